@@ -1,0 +1,134 @@
+//! The work that a sender left for its NIC: finishing a checksum and cutting segments.
+
+use crate::header::{Ethernet, Vlan};
+use crate::layout::{Layout, Malformed, Piece, put, word};
+use crate::{checksum, protocol};
+
+const VXLAN_PORTS: [u16; 2] = [4789, 8472];
+const GENEVE_PORT: u16 = 6081;
+
+/// What is still to be done to a frame before it is fit for a wire.
+///
+/// An *unfinished checksum* holds only the sum of the pseudo-header. A *super-frame* is several
+/// TCP segments or UDP datagrams under one header.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C, align(8))]
+pub struct Offload {
+    /// Zero if the checksum is finished.
+    checksum_start: u16,
+    checksum_offset: u16,
+    /// Zero for a single packet.
+    segment_size: u16,
+}
+
+impl Offload {
+    /// A frame that is ready for the wire.
+    pub const NONE: Offload = Offload { checksum_start: 0, checksum_offset: 0, segment_size: 0 };
+
+    /// The bytes from `start` on are still to be summed into the field at `start + offset`.
+    pub fn unfinished(start: u16, offset: u16) -> Self {
+        Offload { checksum_start: start, checksum_offset: offset, segment_size: 0 }
+    }
+
+    /// Marks a super-frame with `size` bytes of payload to a segment.
+    pub fn with_segment_size(self, size: u16) -> Self {
+        Offload { segment_size: size, ..self }
+    }
+
+    /// Whether nothing is left to do.
+    #[inline]
+    pub fn is_none(self) -> bool {
+        self.checksum_start | self.segment_size == 0
+    }
+
+    /// The `start` and `offset` of an [`unfinished`](Self::unfinished) checksum.
+    #[inline]
+    pub fn checksum(self) -> Option<(usize, usize)> {
+        (self.checksum_start != 0)
+            .then(|| (self.checksum_start.into(), self.checksum_offset.into()))
+    }
+
+    /// The payload bytes in each segment, if this is a super-frame.
+    #[inline]
+    pub fn segment_size(self) -> Option<usize> {
+        (self.segment_size != 0).then(|| self.segment_size.into())
+    }
+
+    /// The state after the frame grew by `bytes` in front of the transport header, or shrank if
+    /// negative. Cutting into that header leaves nothing to finish.
+    #[inline]
+    pub fn shifted(self, bytes: isize) -> Self {
+        let Some((start, _)) = self.checksum() else { return self };
+        match start.checked_add_signed(bytes).map(u16::try_from) {
+            Some(Ok(checksum_start)) if checksum_start > 0 => Offload { checksum_start, ..self },
+            _ => Offload::NONE,
+        }
+    }
+
+    /// Finishes the checksum of `frame` in place, and returns the state that remains.
+    pub fn finish(self, frame: &mut [u8]) -> Result<Self, Malformed> {
+        if let Some((start, offset)) = self.checksum() {
+            if start + offset + 2 > frame.len() {
+                return Err(Malformed::BadOffload);
+            }
+            put(frame, start + offset, checksum::nonzero(!checksum::sum(&frame[start..])));
+        }
+        Ok(Offload::NONE.with_segment_size(self.segment_size))
+    }
+
+    /// Recovers the state of a frame from a source that does not pass it on, such as XDP on veth.
+    ///
+    /// A checksum counts as unfinished only if it equals the sum of the pseudo-header, so one that
+    /// is plainly wrong stays wrong. VXLAN and Geneve are looked into. TCP longer than `mtu` allows
+    /// is a super-frame; the segment size of UDP cannot be recovered.
+    #[inline]
+    pub fn recognise(frame: &[u8], mtu: usize) -> Self {
+        let Ok(outer) = Layout::parse(frame) else { return Offload::NONE };
+        let inner = tunnelled(frame, &outer).filter(|inner| looks_unfinished(frame, inner));
+        let Some(layout) = inner.or(Some(outer).filter(|outer| looks_unfinished(frame, outer)))
+        else {
+            return Offload::NONE;
+        };
+        let (Ok(start), Some(at)) = (u16::try_from(layout.transport), layout.checksum_at()) else {
+            return Offload::NONE;
+        };
+        let offload = Offload::unfinished(start, (at - layout.transport) as u16);
+        if layout.protocol != protocol::TCP || outer.end - outer.network <= mtu {
+            return offload;
+        }
+        let size = mtu.saturating_sub(layout.payload - outer.network);
+        offload.with_segment_size(size.try_into().unwrap_or(u16::MAX))
+    }
+
+    /// The length of the longest frame that `frame` becomes on the wire, without VLAN tags and
+    /// the Ethernet header: what has to fit an MTU.
+    pub fn longest_packet(self, frame: &[u8]) -> usize {
+        let link = Ethernet::skip_tags(frame).map_or(Ethernet::LEN, |(_, offset)| offset);
+        // A device makes room for two tags at most.
+        let link = link.min(Ethernet::LEN + 2 * Vlan::LEN);
+        let segments = self.segment_size().and_then(|_| crate::Segments::new(frame, self).ok());
+        segments.map_or(frame.len(), |segments| segments.len_of(0)).saturating_sub(link)
+    }
+}
+
+#[inline]
+fn looks_unfinished(frame: &[u8], layout: &Layout) -> bool {
+    // A padded frame has been on a wire, so its checksum is finished.
+    layout.has_ports()
+        && layout.piece == Piece::Whole
+        && layout.end == frame.len()
+        && layout.checksum_at().is_some_and(|at| word(frame, at) == layout.pseudo_header(frame))
+}
+
+#[inline]
+fn tunnelled(frame: &[u8], outer: &Layout) -> Option<Layout> {
+    if outer.protocol != protocol::UDP || outer.piece != Piece::Whole {
+        return None;
+    }
+    let options = match word(frame, outer.transport + 2) {
+        port if VXLAN_PORTS.contains(&port) => 0,
+        GENEVE_PORT => usize::from(frame.get(outer.payload)? & 0x3f) * 4,
+        _ => return None,
+    };
+    Layout::parse_from(frame, outer.payload + 8 + options).ok()
+}
