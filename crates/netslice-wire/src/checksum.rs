@@ -33,14 +33,15 @@ pub fn pseudo_header(source: &[u8], destination: &[u8], protocol: u8, len: usize
 
 /// UDP reserves zero for "no checksum" (RFC 768), so it sends the other ones' complement zero.
 #[inline]
-pub(crate) fn nonzero(checksum: u16) -> u16 {
+pub fn nonzero(checksum: u16) -> u16 {
     if checksum == 0 { 0xffff } else { checksum }
 }
 
 const BLOCK: usize = 64;
 
+/// The sum of words that were added as plain numbers, 16 or 32 bits at a time.
 #[inline]
-fn fold(wide: u64) -> u16 {
+pub fn fold(wide: u64) -> u16 {
     let (sum, carry) = (wide as u32).overflowing_add((wide >> 32) as u32);
     let sum = sum + u32::from(carry);
     add(sum as u16, (sum >> 16) as u16)

@@ -1,0 +1,171 @@
+//! The standard command line, for programs of your own: flags, signals, status and summary.
+//!
+//! [`main`] is all of it in one call. For flags or results of your own, flatten [`Flags`] into a
+//! [`clap`] parser, and call [`Flags::run`] and [`Flags::report`].
+
+mod status;
+
+pub use clap;
+
+use crate::error::OrExplain;
+use crate::{Error, Finished, Options, PortSpec, Result, Running, Stage};
+use clap::Parser;
+use serde::Serialize;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use status::{Live, emit, say};
+use std::fmt::Display;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+/// A second signal this long after the first ends a run that will not stop. One that comes sooner
+/// may be the same signal, sent to both the process and its group.
+const IMPATIENCE: Duration = Duration::from_secs(1);
+
+/// Makes a program of a stage: `PROGRAM [FLAGS] PORT...`. `make_stage` is called for each slice.
+pub fn main<S: Stage>(make_stage: impl FnMut(usize) -> S) -> ExitCode {
+    #[derive(Parser)]
+    #[command(about = None, long_about = None, version = None)]
+    struct Program {
+        /// The ports, such as eth0, xdp:eth0, packet:eth0 or null:
+        #[arg(value_name = "PORT", required = true)]
+        ports: Vec<PortSpec>,
+
+        #[command(flatten)]
+        flags: Flags,
+    }
+    let Program { ports, flags } = Program::parse();
+    exit_code(
+        flags.run(&ports, make_stage).and_then(|finished| flags.report(&finished, &Nothing {})),
+    )
+}
+
+/// Prints the error, if there is one, and gives the exit code for it.
+pub fn exit_code(result: Result<()>) -> ExitCode {
+    result.map_or_else(
+        |error| {
+            say(format_args!("error: {error}"));
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// For [`Flags::report`], when a tool has no results of its own.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Nothing {}
+
+impl Display for Nothing {
+    fn fmt(&self, _: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        Ok(())
+    }
+}
+
+/// The flags that every running tool takes.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(about = None, long_about = None, next_help_heading = "Options of every tool")]
+#[non_exhaustive]
+pub struct Flags {
+    /// How to run.
+    #[command(flatten)]
+    pub options: Options,
+
+    /// Print only "ready" and the summary
+    #[arg(long, short)]
+    pub quiet: bool,
+
+    /// Print the summary as JSON, on the last line of standard output
+    #[arg(long)]
+    pub json: bool,
+
+    /// Print each slice's counters this often, as JSON lines on standard output
+    #[arg(long, value_name = "TIME", value_parser = interval, num_args = 0..=1, default_missing_value = "1s")]
+    pub interval: Option<Duration>,
+}
+
+fn interval(text: &str) -> Result<Duration> {
+    match crate::options::seconds(text)? {
+        interval if interval >= Duration::from_millis(1) => Ok(interval),
+        _ => Err(Error::new(format!("`{text}`"), "too short").fix("use 1ms or more")),
+    }
+}
+
+impl Flags {
+    /// Runs a stage until it ends or SIGINT or SIGTERM comes, with status on standard error.
+    pub fn run<S: Stage>(
+        &self,
+        ports: &[PortSpec],
+        make_stage: impl FnMut(usize) -> S,
+    ) -> Result<Finished<S>> {
+        // Before the ports are opened, so that an early signal is not lost or fatal.
+        let mut signals =
+            Signals::new([SIGINT, SIGTERM]).or_explain("netslice", "catch signals")?;
+        let running = crate::start(ports, &self.options, make_stage)?;
+        let (stopper, closer) = (running.stopper(), signals.handle());
+        let listen = move || {
+            let mut first = None;
+            for signal in &mut signals {
+                if first.get_or_insert_with(Instant::now).elapsed() > IMPATIENCE {
+                    let _ = signal_hook::low_level::emulate_default_handler(signal);
+                }
+                stopper.stop();
+            }
+        };
+        let listener = std::thread::Builder::new().name("signals".into()).spawn(listen);
+        listener.or_explain("netslice", "start a thread")?;
+
+        if !self.quiet {
+            status::describe(&running);
+        }
+        say("ready");
+        self.watch(&running);
+        let finished = running.wait();
+        closer.close();
+        finished
+    }
+
+    /// Shows the live rate and the samples until the run ends.
+    fn watch<S>(&self, running: &Running<S>) {
+        let mut live = (!self.quiet).then(Live::default);
+        let idle = if self.quiet { Duration::from_secs(3600) } else { Live::PERIOD };
+        let (period, mut last) = (self.interval.unwrap_or(idle), Instant::now());
+        while !running.has_ended(period.saturating_sub(last.elapsed())) {
+            // Keep the beat, but do not make up for samples that were missed.
+            last = if last.elapsed() / 2 < period { last + period } else { Instant::now() };
+            let Some(slices) = running.sample_slices() else { continue };
+            if self.interval.is_some() {
+                live.iter_mut().for_each(Live::clear);
+                status::samples(&slices);
+            }
+            if let Some(live) = &mut live {
+                live.show(running.total(&slices));
+            }
+        }
+        live.iter_mut().for_each(Live::clear);
+    }
+
+    /// Prints the summary with the tool's own `results`, which must serialise as a map. Returns
+    /// the failure that cut the run short, if any did.
+    pub fn report<S>(
+        &self,
+        finished: &Finished<S>,
+        results: &(impl Serialize + Display),
+    ) -> Result<()> {
+        #[derive(Serialize)]
+        struct Report<'a, Results> {
+            #[serde(flatten)]
+            summary: &'a crate::Summary,
+            #[serde(flatten)]
+            results: &'a Results,
+        }
+        if !(self.json && self.quiet) {
+            status::summarise(&finished.summary);
+            results.to_string().lines().for_each(say);
+        }
+        if self.json {
+            let report = Report { summary: &finished.summary, results };
+            emit(&report).or_explain("standard output", "write the summary")?;
+        }
+        finished.failure.clone().map_or(Ok(()), Err)
+    }
+}

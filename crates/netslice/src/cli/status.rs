@@ -1,0 +1,127 @@
+//! What a tool prints while it runs. A closed terminal or pipe never stops the packets.
+
+use crate::units::si;
+use crate::{Account, Running, Summary};
+use serde::Serialize;
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+const FCS: u64 = 4;
+
+pub fn say(line: impl Display) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+/// Writes one line of JSON to standard output.
+pub fn emit(value: &impl Serialize) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    serde_json::to_writer(&mut out, value)?;
+    writeln!(out).and_then(|()| out.flush())
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn describe<S>(running: &Running<S>) {
+    for port in running.ports() {
+        let queues = counted(port.queues, "queue");
+        say(format_args!(
+            "{}: {} ({}), {queues}",
+            port.port.trim_end_matches(':'),
+            port.backend,
+            port.mode
+        ));
+        port.claims.iter().for_each(|claim| say(format_args!("  claims {claim}")));
+        port.notes.iter().for_each(|note| say(format_args!("  {note}")));
+    }
+    let plan = running.plan();
+    let cpus: crate::slice::CpuSet =
+        plan.slices.iter().flat_map(|slice| slice.u_peer.iter()).collect();
+    let pages = if running.huge_pages { "huge" } else { "small" };
+    let slices = counted(plan.slices.len(), "slice");
+    say(format_args!("{slices} on CPU {cpus} ({}), {pages} pages", plan.placement));
+    plan.notes.iter().for_each(|note| say(format_args!("  {note}")));
+}
+
+pub fn samples(slices: &[Summary]) {
+    #[derive(Serialize)]
+    struct Sample<'a> {
+        slice: usize,
+        seconds: f64,
+        #[serde(flatten)]
+        account: &'a Account,
+    }
+    for (slice, Summary { seconds, account, .. }) in slices.iter().enumerate() {
+        let _ = emit(&Sample { slice, seconds: *seconds, account });
+    }
+}
+
+fn rate(packets: u64, bytes: u64, seconds: f64) -> String {
+    let per_second = |count: u64| if seconds > 0.0 { count as f64 / seconds } else { 0.0 };
+    let bits = 8 * (bytes + FCS * packets);
+    format!("{}, {}", si(per_second(packets), "pps"), si(per_second(bits), "bit/s"))
+}
+
+pub fn summarise(summary: &Summary) {
+    let Summary { seconds, cpu_seconds, account, ports } = summary;
+    say(format_args!("{seconds:.2} s, {cpu_seconds:.2} s of CPU"));
+    for port in ports {
+        let counts = port.counts;
+        let received = rate(counts.received, counts.received_bytes, *seconds);
+        let sent = rate(counts.sent, counts.sent_bytes, *seconds);
+        let passed =
+            port.passed.map_or(String::new(), |count| format!(", left {count} to the host"));
+        let name = port.info.port.trim_end_matches(':');
+        say(format_args!(
+            "{name}: received {} ({received}), sent {} ({sent}){passed}",
+            counts.received, counts.sent
+        ));
+    }
+    say(account);
+    account.counters.iter().for_each(|(name, count)| say(format_args!("{name} {count}")));
+}
+
+/// The rate line: rewritten in place on a terminal, and elsewhere printed while there is traffic.
+#[derive(Default)]
+pub struct Live {
+    last: Summary,
+    on_screen: bool,
+}
+
+impl Live {
+    pub const PERIOD: Duration = Duration::from_secs(1);
+
+    pub fn show(&mut self, now: Summary) {
+        let seconds = now.seconds - self.last.seconds;
+        if seconds < 0.9 * Self::PERIOD.as_secs_f64() {
+            return;
+        }
+        let grown = |count: fn(&Summary) -> u64| count(&now).saturating_sub(count(&self.last));
+        let (received, sent) = (grown(|all| all.account.received), grown(|all| all.account.sent));
+        let received_bytes =
+            grown(|all| all.ports.iter().map(|port| port.counts.received_bytes).sum());
+        let sent_bytes = grown(|all| all.ports.iter().map(|port| port.counts.sent_bytes).sum());
+        let (dropped, missed) =
+            (grown(|all| all.account.total_dropped()), grown(|all| all.account.missed));
+        let line = format!(
+            "in {}  out {}  dropped {dropped}  missed {missed}",
+            rate(received, received_bytes, seconds),
+            rate(sent, sent_bytes, seconds)
+        );
+        if io::stderr().is_terminal() {
+            let _ = write!(io::stderr(), "\r{line}\x1b[K");
+            self.on_screen = true;
+        } else if received + sent + dropped + missed > 0 {
+            say(line);
+        }
+        self.last = now;
+    }
+
+    pub fn clear(&mut self) {
+        if std::mem::take(&mut self.on_screen) {
+            let _ = write!(io::stderr(), "\r\x1b[K");
+        }
+    }
+}

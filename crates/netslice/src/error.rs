@@ -1,0 +1,72 @@
+//! One error type, which names the thing, the cause and the fix.
+
+use std::{fmt, io};
+
+/// The result of setting something up.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, to what, and what to do about it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    thing: String,
+    cause: String,
+    fix: Option<String>,
+}
+
+impl Error {
+    /// An error about `thing`, such as a port or a file.
+    pub fn new(thing: impl fmt::Display, cause: impl fmt::Display) -> Self {
+        Error { thing: thing.to_string(), cause: cause.to_string(), fix: None }
+    }
+
+    /// A system call failed while trying to do `action`, such as "open a socket".
+    pub fn io(thing: impl fmt::Display, action: impl fmt::Display, error: &io::Error) -> Self {
+        let failure = Error::new(thing, format!("cannot {action}: {}", describe(error)));
+        match error.raw_os_error() {
+            Some(libc::EMFILE) => failure.fix("raise the limit on open files with `ulimit -n`"),
+            _ => failure,
+        }
+    }
+
+    /// Says what to do about it.
+    #[must_use]
+    pub fn fix(self, fix: impl fmt::Display) -> Self {
+        Error { fix: Some(fix.to_string()), ..self }
+    }
+
+    /// The cause and the fix, for a message that names the thing itself.
+    pub(crate) fn explanation(&self) -> String {
+        match &self.fix {
+            Some(fix) => format!("{}; {fix}", self.cause),
+            None => self.cause.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}: {}", self.thing, self.explanation())
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// The text of a system error without its number.
+pub(crate) fn describe(error: &io::Error) -> String {
+    let text = error.to_string();
+    match text.split_once(" (os error") {
+        Some((words, _)) => words.to_lowercase(),
+        None => text,
+    }
+}
+
+/// Turns a failed system call into an [`Error`].
+pub(crate) trait OrExplain<T> {
+    fn or_explain(self, thing: impl fmt::Display, action: &str) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> OrExplain<T> for Result<T, E> {
+    fn or_explain(self, thing: impl fmt::Display, action: &str) -> Result<T> {
+        self.map_err(|error| Error::io(thing, action, &error.into()))
+    }
+}

@@ -1,0 +1,308 @@
+//! Frames, and the pools that they come from.
+//!
+//! A pool has one [`Slot`] of private metadata for each buffer, and a [`Frame`] is the only pointer
+//! to its slot. That uniqueness is what every `unsafe` block in this module relies on.
+#![allow(unsafe_code)]
+
+mod batch;
+mod home;
+mod pool;
+
+pub use batch::Batch;
+pub(crate) use pool::{Pool, PoolId, PoolSize};
+
+use crate::Time;
+use netslice_wire::{Malformed, Offload, Packet};
+use std::ops::{Deref, DerefMut};
+use std::{fmt, ptr::NonNull};
+
+/// The size of an ordinary buffer, which is one chunk of the AF_XDP UMEM.
+pub(crate) const SMALL_BUFFER: usize = 2048;
+/// Room for the longest IP packet, its link header and encapsulation.
+const LARGE_BUFFER: usize = 33 * SMALL_BUFFER;
+/// What the kernel leaves in front of an AF_XDP frame, and we in front of any other.
+const HEADROOM: usize = 256;
+/// The longest frame that an ordinary buffer is handed out for.
+pub(crate) const SMALL_FRAME: usize = SMALL_BUFFER - HEADROOM;
+
+/// One cache line: everything about a buffer but its bytes. `start + len <= capacity`.
+#[repr(C, align(64))]
+struct Slot {
+    buffer: NonNull<u8>,
+    home: NonNull<home::Home>,
+    capacity: u32,
+    index: u32,
+    start: u32,
+    len: u32,
+    about: About,
+}
+
+/// What a copy or a segment inherits from its original.
+#[derive(Clone, Copy, Default)]
+struct About {
+    offload: Offload,
+    timestamp: Time,
+    /// Zero until it is asked for.
+    flow_hash: u32,
+    mark: u32,
+    port: u16,
+    /// Dropped by going out of scope, so still to be counted by its pool.
+    abandoned: bool,
+}
+
+/// One packet: an owning, pointer-sized handle to a buffer from a pool.
+///
+/// It dereferences to the bytes, from the Ethernet header on and without the FCS. Sending moves
+/// the handle, so a frame that was sent cannot be touched again:
+///
+/// ```compile_fail,E0382
+/// # fn stage(mut frame: netslice::Frame, cx: &mut netslice::Context) {
+/// cx.send(0, frame);
+/// frame[0] = 1;
+/// # }
+/// ```
+///
+/// A frame may be kept or moved to another thread. One that goes out of scope returns to its pool
+/// and counts as dropped for the reason `unhandled`; [`Context::discard`](crate::Context::discard)
+/// is faster and says why.
+#[repr(transparent)]
+pub struct Frame(NonNull<Slot>);
+
+// SAFETY: a frame is the only way to its slot and buffer, and its `Home` is thread-safe.
+unsafe impl Send for Frame {}
+// SAFETY: nothing is written through a shared reference.
+unsafe impl Sync for Frame {}
+
+/// A frame's buffer is too small for the bytes asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NoRoom;
+
+impl fmt::Display for NoRoom {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("the frame's buffer is too small")
+    }
+}
+
+impl std::error::Error for NoRoom {}
+
+impl Frame {
+    /// The longest frame that a pool can hold.
+    pub const MAX_LEN: usize = LARGE_BUFFER - HEADROOM;
+
+    #[inline]
+    fn slot(&self) -> &Slot {
+        // SAFETY: the slot is ours, and lives until all frames of its pool are home.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline]
+    fn slot_mut(&mut self) -> &mut Slot {
+        // SAFETY: as above.
+        unsafe { self.0.as_mut() }
+    }
+
+    /// The whole buffer, with headroom and tailroom.
+    #[inline]
+    fn buffer(&mut self) -> &mut [u8] {
+        let slot = self.slot();
+        // SAFETY: the buffer is ours, mapped and initialised.
+        unsafe { std::slice::from_raw_parts_mut(slot.buffer.as_ptr(), slot.capacity as usize) }
+    }
+
+    /// The index of the port that this arrived on; zero if a stage created it.
+    #[inline]
+    pub fn port(&self) -> usize {
+        self.slot().about.port.into()
+    }
+
+    /// When this arrived or was created.
+    #[inline]
+    pub fn timestamp(&self) -> Time {
+        self.slot().about.timestamp
+    }
+
+    /// Replaces the [`timestamp`](Self::timestamp).
+    #[inline]
+    pub fn set_timestamp(&mut self, time: Time) {
+        self.slot_mut().about.timestamp = time;
+    }
+
+    /// A word for stages to pass on to each other. It starts as zero and is never sent.
+    #[inline]
+    pub fn mark(&self) -> u32 {
+        self.slot().about.mark
+    }
+
+    /// Replaces the [`mark`](Self::mark).
+    #[inline]
+    pub fn set_mark(&mut self, mark: u32) {
+        self.slot_mut().about.mark = mark;
+    }
+
+    /// What is still to be done before this is fit for a wire.
+    #[inline]
+    pub fn offload(&self) -> Offload {
+        self.slot().about.offload
+    }
+
+    /// Replaces the [`offload`](Self::offload) state.
+    #[inline]
+    pub fn set_offload(&mut self, offload: Offload) {
+        self.slot_mut().about.offload = offload;
+    }
+
+    /// A hash of the two hosts, equal for both directions and for fragments.
+    ///
+    /// It is computed on first use and then kept, also when addresses are rewritten.
+    #[inline]
+    pub fn flow_hash(&mut self) -> u32 {
+        if self.slot().about.flow_hash == 0 {
+            let hash = self.packet().map_or(0, |packet| packet.flow().hosts().symmetric_hash());
+            self.slot_mut().about.flow_hash = hash.max(1);
+        }
+        self.slot().about.flow_hash
+    }
+
+    /// The IP packet in this frame.
+    #[inline]
+    pub fn packet(&self) -> Result<Packet<&[u8]>, Malformed> {
+        Packet::parse_offloaded(&**self, self.offload())
+    }
+
+    /// The IP packet in this frame, with setters that keep checksums right in any offload state.
+    #[inline]
+    pub fn packet_mut(&mut self) -> Result<Packet<&mut [u8]>, Malformed> {
+        let offload = self.offload();
+        Packet::parse_offloaded(&mut **self, offload)
+    }
+
+    /// Grows the frame by `len` bytes at its front, and returns them to be filled in.
+    #[inline]
+    pub fn prepend(&mut self, len: usize) -> Result<&mut [u8], NoRoom> {
+        if len > self.slot().start as usize {
+            self.slide_to(len)?;
+        }
+        let slot = self.slot_mut();
+        slot.start -= len as u32;
+        slot.len += len as u32;
+        slot.about.offload = slot.about.offload.shifted(len as isize);
+        Ok(&mut self[..len])
+    }
+
+    /// Grows the frame by `len` bytes at its end, and returns them to be filled in.
+    #[inline]
+    pub fn append(&mut self, len: usize) -> Result<&mut [u8], NoRoom> {
+        let old = self.len();
+        let last_start = (self.slot().capacity as usize - old).checked_sub(len).ok_or(NoRoom)?;
+        if self.slot().start as usize > last_start {
+            self.slide_to(last_start)?;
+        }
+        self.slot_mut().len += len as u32;
+        Ok(&mut self[old..])
+    }
+
+    /// Removes up to `len` bytes from the front.
+    #[inline]
+    pub fn trim_front(&mut self, len: usize) {
+        let len = len.min(self.len());
+        let slot = self.slot_mut();
+        slot.start += len as u32;
+        slot.len -= len as u32;
+        slot.about.offload = slot.about.offload.shifted(-(len as isize));
+    }
+
+    /// Keeps at most the first `len` bytes.
+    #[inline]
+    pub fn truncate(&mut self, len: usize) {
+        self.slot_mut().len = len.min(self.len()) as u32;
+    }
+
+    /// Starts to load the headers into the cache.
+    #[inline]
+    pub fn prefetch(&self) {
+        crate::sys::memory::prefetch(self.as_ptr());
+    }
+
+    #[cold]
+    fn slide_to(&mut self, start: usize) -> Result<(), NoRoom> {
+        let (from, len) = (self.slot().start as usize, self.len());
+        if start > self.slot().capacity as usize - len {
+            return Err(NoRoom);
+        }
+        self.buffer().copy_within(from..from + len, start);
+        self.slot_mut().start = start as u32;
+        Ok(())
+    }
+
+    /// Makes this a fresh frame of the buffer's bytes from `start`, cut to what the buffer has.
+    #[inline]
+    pub(crate) fn reset(&mut self, start: usize, len: usize) {
+        let slot = self.slot_mut();
+        let start = start.min(slot.capacity as usize);
+        (slot.start, slot.len) = (start as u32, len.min(slot.capacity as usize - start) as u32);
+        slot.about = About::default();
+    }
+
+    #[inline]
+    pub(crate) fn set_origin(&mut self, port: u16, time: Time) {
+        let about = &mut self.slot_mut().about;
+        (about.port, about.timestamp) = (port, time);
+    }
+
+    #[inline]
+    pub(crate) fn inherit(&mut self, original: &Frame) {
+        self.slot_mut().about = original.slot().about;
+    }
+
+    #[inline]
+    pub(crate) fn is_large(&self) -> bool {
+        self.slot().capacity as usize != SMALL_BUFFER
+    }
+
+    /// The index of the buffer and the offset of the data in it, if it is in the UMEM of `pool`.
+    #[inline]
+    pub(crate) fn chunk_in(&self, pool: PoolId) -> Option<(usize, usize)> {
+        let slot = self.slot();
+        (PoolId::of(slot.home) == pool && !self.is_large())
+            .then_some((slot.index as usize, slot.start as usize))
+    }
+}
+
+impl Deref for Frame {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        let Slot { buffer, start, len, .. } = *self.slot();
+        // SAFETY: the buffer is ours, and `start + len` is inside it.
+        unsafe { std::slice::from_raw_parts(buffer.as_ptr().add(start as usize), len as usize) }
+    }
+}
+
+impl DerefMut for Frame {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let Slot { buffer, start, len, .. } = *self.slot();
+        // SAFETY: the buffer is ours, and `start + len` is inside it.
+        unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr().add(start as usize), len as usize) }
+    }
+}
+
+impl Drop for Frame {
+    fn drop(&mut self) {
+        self.slot_mut().about.abandoned = true;
+        // SAFETY: this handle ends here.
+        unsafe { home::stray(self.0) };
+    }
+}
+
+impl fmt::Debug for Frame {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Frame")
+            .field("len", &self.len())
+            .field("port", &self.port())
+            .field("offload", &self.offload())
+            .finish_non_exhaustive()
+    }
+}

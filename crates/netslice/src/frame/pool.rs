@@ -1,0 +1,262 @@
+//! A slice's buffers. Only the owning thread takes from a pool, so that needs no lock.
+
+use super::home::{self, Door, Home};
+use super::{About, Frame, HEADROOM, LARGE_BUFFER, SMALL_BUFFER, SMALL_FRAME, Slot};
+use crate::sys::memory::{Mapping, Region};
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::{io, ops::Add};
+
+/// Frames up to this long start on one of several cache lines. At one offset in buffers 2 KiB
+/// apart, the headers of a batch would compete for two sets of the L1 cache.
+const COLOURED_FRAME: usize = 512;
+const COLOURS: usize = 16;
+
+/// How many buffers of each class.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PoolSize {
+    pub small: usize,
+    pub large: usize,
+}
+
+impl PoolSize {
+    pub fn frames(self) -> usize {
+        self.small.saturating_add(self.large)
+    }
+
+    pub fn bytes(self) -> usize {
+        let small = self.small.saturating_mul(SMALL_BUFFER);
+        small.saturating_add(self.large.saturating_mul(LARGE_BUFFER))
+    }
+}
+
+impl Add for PoolSize {
+    type Output = PoolSize;
+
+    fn add(self, more: PoolSize) -> PoolSize {
+        let small = self.small.saturating_add(more.small);
+        PoolSize { small, large: self.large.saturating_add(more.large) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolId(usize);
+
+impl PoolId {
+    #[inline]
+    pub(super) fn of(home: NonNull<Home>) -> Self {
+        PoolId(home.addr().get())
+    }
+}
+
+pub struct Pool {
+    home: Arc<Home>,
+    size: PoolSize,
+    /// Stacks, so that the buffer most likely to be in the cache is used next.
+    small: Vec<Frame>,
+    large: Vec<Frame>,
+    abandoned: u64,
+}
+
+impl Pool {
+    /// The small buffers come first in memory, and are the UMEM.
+    pub fn new(size: PoolSize, node: Option<usize>) -> io::Result<Self> {
+        u32::try_from(size.frames()).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        let home = Arc::new(Home {
+            buffers: Region::new(size.bytes(), node)?,
+            slots: Mapping::anonymous(size.frames() * size_of::<Slot>())?,
+            knocked: AtomicBool::new(false),
+            door: Mutex::new(Door { returned: Vec::with_capacity(size.frames()), orphaned: None }),
+        });
+        let address = NonNull::new(Arc::as_ptr(&home).cast_mut()).ok_or(io::ErrorKind::Other)?;
+        let frame = |index: usize, offset: usize, capacity: usize| {
+            let slot = home.slots.at::<Slot>(index * size_of::<Slot>(), 1);
+            // SAFETY: the buffer is inside the region, and each index is used once.
+            unsafe {
+                slot.write(Slot {
+                    buffer: home.buffers.start().add(offset),
+                    home: address,
+                    capacity: capacity as u32,
+                    index: index as u32,
+                    start: 0,
+                    len: 0,
+                    about: About::default(),
+                });
+            }
+            Frame(slot)
+        };
+        let umem = size.small * SMALL_BUFFER;
+        let small = (0..size.small).rev().map(|n| frame(n, n * SMALL_BUFFER, SMALL_BUFFER));
+        let large = (0..size.large).rev();
+        let large = large.map(|n| frame(size.small + n, umem + n * LARGE_BUFFER, LARGE_BUFFER));
+        Ok(Pool { small: small.collect(), large: large.collect(), home, size, abandoned: 0 })
+    }
+
+    #[inline]
+    pub fn id(&self) -> PoolId {
+        PoolId(Arc::as_ptr(&self.home).addr())
+    }
+
+    pub fn size(&self) -> PoolSize {
+        self.size
+    }
+
+    pub fn region(&self) -> &Region {
+        &self.home.buffers
+    }
+
+    /// A frame of `len` bytes that hold whatever the buffer held before.
+    #[inline]
+    pub fn alloc(&mut self, len: usize) -> Option<Frame> {
+        let mut frame = match len {
+            ..=SMALL_FRAME => self.take_small()?,
+            _ => self.take_large(len)?,
+        };
+        let colour = frame.slot().index as usize / 2 % COLOURS * 64;
+        frame.reset(HEADROOM + if len <= COLOURED_FRAME { colour } else { 0 }, len);
+        Some(frame)
+    }
+
+    /// A small buffer in no particular state, for the kernel to fill.
+    #[inline]
+    pub fn take_small(&mut self) -> Option<Frame> {
+        if self.small.is_empty() {
+            self.reclaim();
+        }
+        self.small.pop()
+    }
+
+    fn take_large(&mut self, len: usize) -> Option<Frame> {
+        if self.large.is_empty() {
+            self.reclaim();
+        }
+        self.large.pop_if(|_| len <= Frame::MAX_LEN)
+    }
+
+    /// Takes back a frame that has been accounted for, of this pool or another.
+    #[inline]
+    pub fn free(&mut self, frame: Frame) {
+        if PoolId::of(frame.slot().home) != self.id() {
+            // SAFETY: the handle is never used or dropped again.
+            unsafe { home::stray(ManuallyDrop::new(frame).0) };
+        } else if frame.is_large() {
+            self.large.push(frame);
+        } else {
+            self.small.push(frame);
+        }
+    }
+
+    /// Takes in the frames that came home from elsewhere.
+    #[inline]
+    pub fn reclaim(&mut self) {
+        home::send_strays_home();
+        if self.home.knocked.load(Ordering::Relaxed) {
+            self.open_door();
+        }
+    }
+
+    #[inline(never)]
+    fn open_door(&mut self) {
+        let mut door = self.home.door();
+        self.home.knocked.store(false, Ordering::Relaxed);
+        for mut frame in door.returned.drain(..).map(Frame) {
+            self.abandoned += u64::from(std::mem::take(&mut frame.slot_mut().about.abandoned));
+            if frame.is_large() { &mut self.large } else { &mut self.small }.push(frame);
+        }
+    }
+
+    pub fn has_buffers(&self) -> bool {
+        !self.small.is_empty() && !self.large.is_empty()
+    }
+
+    /// Buffers that are not in the pool.
+    pub fn outstanding(&self) -> usize {
+        self.size.frames() - self.small.len() - self.large.len()
+    }
+
+    /// Frames that came home because they went out of scope.
+    pub fn abandoned(&self) -> u64 {
+        self.abandoned
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        home::send_strays_home();
+        let away = self.outstanding();
+        self.small.drain(..).chain(self.large.drain(..)).for_each(std::mem::forget);
+        let mut door = self.home.door();
+        if door.returned.len() < away {
+            door.orphaned = Some((away, Arc::clone(&self.home)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use netslice_wire::Offload;
+
+    fn pool() -> Pool {
+        Pool::new(PoolSize { small: 200, large: 2 }, None).unwrap()
+    }
+
+    #[test]
+    fn a_handle_is_one_word_and_its_metadata_one_cache_line() {
+        assert_eq!((size_of::<Option<Frame>>(), size_of::<Slot>()), (8, 64));
+    }
+
+    #[test]
+    fn buffers_do_not_overlap_and_run_out() {
+        let mut pool = pool();
+        let mut frames: Vec<_> = std::iter::from_fn(|| pool.alloc(60)).collect();
+        assert!(pool.alloc(Frame::MAX_LEN + 1).is_none());
+        frames.extend(std::iter::from_fn(|| pool.alloc(Frame::MAX_LEN)));
+        assert_eq!(frames.len(), 202);
+        frames.iter_mut().zip(0..).for_each(|(frame, tag)| frame.buffer().fill(tag));
+        for (frame, tag) in frames.iter_mut().zip(0..) {
+            assert!(frame.buffer().iter().all(|&byte| byte == tag));
+        }
+    }
+
+    #[test]
+    fn frames_come_home_from_other_threads_and_pools() {
+        let (mut pool, mut other) = (pool(), pool());
+        let frames: Vec<_> = (0..150).map(|_| pool.alloc(60).unwrap()).collect();
+        other.free(pool.alloc(9000).unwrap());
+        std::thread::spawn(|| drop(frames)).join().unwrap();
+        pool.reclaim();
+        assert_eq!((pool.outstanding(), pool.abandoned(), other.outstanding()), (0, 150, 0));
+    }
+
+    #[test]
+    fn memory_outlives_its_pool_until_the_last_frame_is_gone() {
+        let mut pool = pool();
+        let home = Arc::downgrade(&pool.home);
+        let mut frame = pool.alloc(60).unwrap();
+        drop(pool);
+        frame.fill(7);
+        assert!(home.upgrade().is_some());
+        drop(frame);
+        home::send_strays_home();
+        assert!(home.upgrade().is_none());
+    }
+
+    #[test]
+    fn a_frame_grows_to_its_whole_buffer_from_either_end() {
+        let mut pool = pool();
+        let mut frame = pool.alloc(3).unwrap();
+        frame.copy_from_slice(b"abc");
+        frame.set_offload(Offload::unfinished(2, 6));
+        frame.prepend(1500).unwrap().fill(1);
+        frame.append(SMALL_BUFFER - 1503).unwrap().fill(2);
+        assert_eq!(frame.offload().checksum(), Some((1502, 6)));
+        assert!(frame.append(1).is_err() && frame.prepend(1).is_err());
+        assert!(frame.append(usize::MAX).is_err() && frame.prepend(usize::MAX).is_err());
+        frame.trim_front(1499);
+        frame.truncate(5);
+        assert_eq!((&frame[..], frame.offload().checksum()), (&b"\x01abc\x02"[..], Some((3, 6))));
+    }
+}

@@ -1,0 +1,57 @@
+//! Packet processing in user space on stock Linux, on every queue and core.
+//!
+//! Write a [`Stage`], and [`main`] makes it a program with the standard flags, signals and summary:
+//!
+//! ```no_run
+//! use netslice::{Batch, Context, Stage};
+//!
+//! struct DropUdp;
+//!
+//! impl Stage for DropUdp {
+//!     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+//!         for frame in batch.drain() {
+//!             match frame.packet() {
+//!                 Ok(packet) if packet.udp().is_some() => cx.discard(frame, "udp"),
+//!                 _ => cx.send(cx.opposite(), frame),
+//!             }
+//!         }
+//!     }
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     netslice::main(|_slice| DropUdp)
+//! }
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Test a stage without privilege, in virtual time | [`Harness`] |
+//! | Add flags or results of your own | [`cli`] |
+//! | Run stages inside another program | [`start`] |
+//! | Write your own loop | [`Ports`] and [`Slice`] |
+//! | Read, edit and build packets | [`wire`] |
+
+mod account;
+pub mod cli;
+mod engine;
+mod error;
+mod frame;
+mod options;
+pub mod port;
+pub mod slice;
+mod stage;
+mod sys;
+mod time;
+pub mod units;
+
+pub use account::{Account, PortCounts};
+pub use cli::main;
+pub use engine::{Finished, PortSummary, Running, Stopper, Summary, start};
+pub use error::{Error, Result};
+pub use frame::{Batch, Frame, NoRoom};
+pub use netslice_wire as wire;
+pub use options::Options;
+pub use port::PortSpec;
+pub use slice::{Ports, Slice};
+pub use stage::{Context, Harness, Needs, Offloads, Replication, Stage, Table, TableReader};
+pub use time::Time;

@@ -1,0 +1,57 @@
+//! The classifier as a socket filter.
+
+use super::program::code::{ABS, JEQ, JMP, LD, RET};
+use super::program::{Op, Program, Verdict};
+use crate::sys::packet::Instruction;
+
+pub const REJECT: Instruction = statement(RET, 0);
+/// `SKF_AD_OFF + SKF_AD_PKTTYPE`.
+const PACKET_TYPE: u32 = 0xffff_f004;
+
+const fn statement(code: u16, k: u32) -> Instruction {
+    Instruction { code, if_true: 0, if_false: 0, k }
+}
+
+/// A filter that accepts the incoming frames whose verdict is `wanted`.
+pub fn lower(program: &Program, wanted: impl Fn(Verdict) -> bool) -> Vec<Instruction> {
+    let ops = &program.0;
+    // A conditional jump reaches 255 instructions. One that has to go further becomes three,
+    // which may push others out of reach in turn.
+    let mut far = vec![false; ops.len()];
+    let starts = loop {
+        let lengths = far.iter().map(|&far| if far { 3 } else { 1 });
+        let starts: Vec<usize> =
+            lengths.scan(0, |at, len| Some(std::mem::replace(at, *at + len))).collect();
+        let beyond = |(at, op): &(usize, &Op)| matches!(**op, Op::If { yes, no, .. } if !far[*at] && starts[yes.max(no)] - starts[*at] > 256);
+        let newly: Vec<usize> = ops.iter().enumerate().filter(beyond).map(|(at, _)| at).collect();
+        if newly.is_empty() {
+            break starts;
+        }
+        newly.into_iter().for_each(|at| far[at] = true);
+    };
+
+    // Before Linux 6.2, a fan-out group cannot be told to ignore outgoing frames.
+    let outgoing =
+        Instruction { if_false: 1, ..statement(JMP | JEQ, libc::PACKET_OUTGOING.into()) };
+    let mut filter = vec![statement(LD | ABS, PACKET_TYPE), outgoing, REJECT];
+    for (at, &op) in ops.iter().enumerate() {
+        let skip = |to: usize, own: usize| (starts[to] - starts[at] - own) as u32;
+        match op {
+            Op::Do { code, k } => filter.push(statement(code, k)),
+            Op::Goto(to) => filter.push(statement(JMP, skip(to, 1))),
+            Op::End(verdict) => {
+                filter.push(statement(RET, if wanted(verdict) { u32::MAX } else { 0 }))
+            }
+            Op::If { code, k, yes, no } if far[at] => filter.extend([
+                Instruction { code, k, if_true: 0, if_false: 1 },
+                statement(JMP, skip(yes, 2)),
+                statement(JMP, skip(no, 3)),
+            ]),
+            Op::If { code, k, yes, no } => {
+                let (if_true, if_false) = (skip(yes, 1) as u8, skip(no, 1) as u8);
+                filter.push(Instruction { code, k, if_true, if_false });
+            }
+        }
+    }
+    filter
+}

@@ -1,0 +1,136 @@
+//! Classic BPF with labels in place of offsets, and verdicts in place of return values.
+
+/// The parts of a classic opcode (`linux/filter.h`).
+pub mod code {
+    pub const CLASS: u16 = 0x07;
+    pub const LD: u16 = 0x00;
+    pub const LDX: u16 = 0x01;
+    pub const ST: u16 = 0x02;
+    pub const STX: u16 = 0x03;
+    pub const ALU: u16 = 0x04;
+    pub const JMP: u16 = 0x05;
+    pub const RET: u16 = 0x06;
+    pub const MISC: u16 = 0x07;
+
+    pub const SIZE: u16 = 0x18;
+    pub const WORD: u16 = 0x00;
+    pub const HALF: u16 = 0x08;
+    pub const BYTE: u16 = 0x10;
+
+    pub const MODE: u16 = 0xe0;
+    pub const IMM: u16 = 0x00;
+    pub const ABS: u16 = 0x20;
+    pub const IND: u16 = 0x40;
+    pub const MEM: u16 = 0x60;
+
+    pub const ADD: u16 = 0x00;
+    pub const AND: u16 = 0x50;
+    pub const LSH: u16 = 0x60;
+
+    pub const JEQ: u16 = 0x10;
+    pub const JGT: u16 = 0x20;
+    pub const JGE: u16 = 0x30;
+    pub const JSET: u16 = 0x40;
+
+    /// The operand is the index register, not the constant.
+    pub const X: u16 = 0x08;
+    pub const TAX: u16 = 0x00;
+}
+
+/// Who gets a frame. A load past its end gives it to the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Host,
+    Ours,
+    Both,
+}
+
+/// Jumps lead forwards only. In a [`Program`], their targets are indices of operations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Do { code: u16, k: u32 },
+    If { code: u16, k: u32, yes: usize, no: usize },
+    Goto(usize),
+    End(Verdict),
+}
+
+impl Op {
+    fn retarget(self, target: impl Fn(usize) -> usize) -> Op {
+        match self {
+            Op::If { code, k, yes, no } => Op::If { code, k, yes: target(yes), no: target(no) },
+            Op::Goto(to) => Op::Goto(target(to)),
+            other => other,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Program(pub Vec<Op>);
+
+impl Program {
+    pub fn can_give(&self, verdict: Verdict) -> bool {
+        self.0.contains(&Op::End(verdict))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Label(usize);
+
+/// The operation after this one.
+pub const NEXT: Label = Label(usize::MAX);
+
+#[derive(Default)]
+pub struct Writer {
+    ops: Vec<Op>,
+    places: Vec<usize>,
+}
+
+impl Writer {
+    pub fn labels<const N: usize>(&mut self) -> [Label; N] {
+        std::array::from_fn(|_| {
+            self.places.push(0);
+            Label(self.places.len() - 1)
+        })
+    }
+
+    pub fn place(&mut self, label: Label) {
+        self.places[label.0] = self.ops.len();
+    }
+
+    pub fn op(&mut self, code: u16, k: u32) {
+        self.ops.push(Op::Do { code, k });
+    }
+
+    pub fn branch(&mut self, test: u16, k: u32, yes: Label, no: Label) {
+        self.ops.push(Op::If { code: code::JMP | test, k, yes: yes.0, no: no.0 });
+    }
+
+    pub fn goto(&mut self, label: Label) {
+        self.ops.push(Op::Goto(label.0));
+    }
+
+    pub fn end(&mut self, verdict: Verdict) {
+        self.ops.push(Op::End(verdict));
+    }
+
+    /// Resolves the labels and leaves out what cannot be reached, which the verifier would refuse.
+    pub fn finish(self) -> Program {
+        let mut reached = vec![false; self.ops.len()];
+        let (mut kept, mut moved_to) = (Vec::new(), Vec::new());
+        reached[0] = true;
+        for (at, op) in self.ops.iter().enumerate() {
+            moved_to.push(kept.len());
+            if reached[at] {
+                let op = op.retarget(|label| self.places.get(label).copied().unwrap_or(at + 1));
+                match op {
+                    Op::Do { .. } => reached[at + 1] = true,
+                    Op::If { yes, no, .. } => (reached[yes], reached[no]) = (true, true),
+                    Op::Goto(to) => reached[to] = true,
+                    Op::End(_) => {}
+                }
+                kept.push(op);
+            }
+        }
+        Program(kept.into_iter().map(|op| op.retarget(|at| moved_to[at])).collect())
+    }
+}

@@ -1,0 +1,114 @@
+//! The network device behind a port.
+
+use super::PortSpec;
+use crate::error::OrExplain;
+use crate::sys::netlink::{Link, Netlink};
+use crate::sys::{errno, ethtool};
+use crate::{Error, Frame, Result};
+use netlink_packet_route::link::LinkLayerType;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+/// A device as it was when it was looked up.
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub link: Link,
+    pub driver: String,
+}
+
+impl Device {
+    pub fn find(spec: &PortSpec, name: &str, netlink: &mut Netlink) -> Result<Self> {
+        let link = match netlink.link_named(name) {
+            Err(error) if matches!(errno(&error), libc::ENODEV | libc::ERANGE | libc::EINVAL) => {
+                let links = netlink.links().unwrap_or_default();
+                let names: Vec<_> = links.iter().take(16).map(|link| link.name.as_str()).collect();
+                return Err(Error::new(spec, format!("there is no device named {name}"))
+                    .fix(format!("this network namespace has {}", names.join(", "))));
+            }
+            found => found.or_explain(spec, "look the device up")?,
+        };
+        match link.layer {
+            LinkLayerType::Ether => {
+                let driver = ethtool::driver(&link.name).or_else(|| link.kind.clone());
+                Ok(Device { driver: driver.unwrap_or_else(|| "unknown".into()), link })
+            }
+            LinkLayerType::Loopback => {
+                Err(Error::new(spec, "a loopback device would hand back all that is sent")
+                    .fix("use a veth pair"))
+            }
+            _ => Err(Error::new(spec, "the device does not carry Ethernet frames")
+                .fix("use an Ethernet device, such as a TAP in place of a TUN")),
+        }
+    }
+
+    /// Whether it is software, whose senders leave checksums and segmentation undone.
+    pub fn is_virtual(&self) -> bool {
+        self.link.kind.is_some()
+    }
+
+    /// How many queues receive right now, and how many send.
+    pub fn queues(&self) -> (usize, usize) {
+        let (receive, transmit) = match ethtool::channels(&self.link.name) {
+            Ok(now) => (now.combined + now.receive, now.combined + now.transmit),
+            Err(_) if self.is_virtual() => (1, 1),
+            Err(_) => {
+                let listed = self.sysfs().and_then(|path| path.join("queues").read_dir().ok());
+                let receives =
+                    |name: std::ffi::OsString| name.as_encoded_bytes().starts_with(b"rx");
+                let count =
+                    listed.map(|all| all.flatten().filter(|q| receives(q.file_name())).count());
+                (count.map_or(self.link.allocated_queues, |count| count as u32), 1)
+            }
+        };
+        (receive.max(1) as usize, transmit.max(1) as usize)
+    }
+
+    /// The device's folder, unless the mounted sysfs is that of another network namespace.
+    pub fn sysfs(&self) -> Option<PathBuf> {
+        let folder = Path::new("/sys/class/net").join(&self.link.name);
+        let says = |file, expected: String| {
+            std::fs::read_to_string(folder.join(file)).is_ok_and(|text| text.trim() == expected)
+        };
+        (says("ifindex", self.link.index.to_string()) && says("address", self.link.mac.to_string()))
+            .then_some(folder)
+    }
+
+    pub fn numa_node(&self) -> Option<usize> {
+        let folder = self.sysfs()?;
+        // A virtio device hangs one level below its PCI function.
+        let mut files = ["device/numa_node", "device/../numa_node"].into_iter();
+        files.find_map(|file| std::fs::read_to_string(folder.join(file)).ok())?.trim().parse().ok()
+    }
+}
+
+/// What the monitor keeps up to date for the slices.
+#[derive(Debug)]
+pub struct LinkState {
+    running: AtomicBool,
+    mtu: AtomicUsize,
+}
+
+impl LinkState {
+    /// The state of a port without a device.
+    pub fn unlimited() -> Self {
+        LinkState { running: AtomicBool::new(true), mtu: AtomicUsize::new(Frame::MAX_LEN) }
+    }
+
+    /// Returns whether anything changed.
+    pub fn follow(&self, link: &Link) -> bool {
+        let mtu = link.mtu as usize;
+        (self.mtu.swap(mtu, Relaxed) != mtu)
+            | (self.running.swap(link.running, Relaxed) != link.running)
+    }
+
+    #[inline]
+    pub fn running(&self) -> bool {
+        self.running.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn mtu(&self) -> usize {
+        self.mtu.load(Relaxed)
+    }
+}

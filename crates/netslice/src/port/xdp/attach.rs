@@ -1,0 +1,108 @@
+//! Attaching the XDP program, and explaining why the kernel will not.
+
+use super::{Xdp, patiently};
+use crate::error::{OrExplain, describe};
+use crate::port::spec::Kind;
+use crate::sys::bpf::{self, Hook};
+use crate::sys::{errno, netlink::Netlink};
+use crate::{Error, Result};
+
+impl Xdp {
+    /// Attaches in the driver if possible. Only `xdp:` without a mode settles for generic XDP; a
+    /// bare name does better with AF_PACKET.
+    pub(super) fn attach_program(&mut self) -> Result<()> {
+        let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
+        self.await_free_hook(&mut netlink)?;
+        if !self.generic {
+            match self.attach_in_mode(&mut netlink)? {
+                None => return Ok(()),
+                Some(refusal) if self.spec.kind != Kind::Xdp || self.spec.mode.is_some() => {
+                    return Err(refusal);
+                }
+                Some(refusal) if !self.intake.receives() => return Err(refusal),
+                Some(refusal) => {
+                    self.notes.push(format!("native XDP passed over: {}", refusal.explanation()))
+                }
+            }
+            self.generic = true;
+        }
+        // Generic XDP sees super-frames whole.
+        self.multi_buffer |= self.device.is_virtual();
+        self.attach_in_mode(&mut netlink)?.map_or(Ok(()), Err)
+    }
+
+    /// Leaves another's program alone, but gives a netslice that was just killed time to go.
+    fn await_free_hook(&self, netlink: &mut Netlink) -> Result<()> {
+        let look =
+            || match netlink.link(self.device.link.index).ok().and_then(|link| link.xdp_program) {
+                Some(id) => Err((id, bpf::program_name(id))),
+                None => Ok(()),
+            };
+        let may_go = |(_, name): &(u32, Option<String>)| {
+            self.spec.kind == Kind::Xdp && name.as_ref().is_none_or(|name| name == bpf::NAME)
+        };
+        patiently(look, may_go).map_err(|(id, name)| {
+            let name = name.map_or(String::new(), |name| format!("`{name}` "));
+            Error::new(
+                &self.spec,
+                format!("the device already has the XDP program {name}(id {id})"),
+            )
+            .fix(format!("stop its owner, or use packet:{}", self.device.link.name))
+        })
+    }
+
+    /// Fails if no mode could work, and returns the refusal if only this one does not.
+    fn attach_in_mode(&mut self, netlink: &mut Netlink) -> Result<Option<Error>> {
+        let (spec, link) = (&self.spec, &self.device.link);
+        let hook = Hook::Xdp { generic: self.generic, multi_buffer: self.multi_buffer };
+        let loaded = self.classifier.load_xdp(hook, link.allocated_queues.max(1));
+        let loaded = loaded.map_err(|error| {
+            let failure = Error::io(spec, "load the XDP program", &error);
+            match errno(&error) {
+                libc::EPERM | libc::EACCES => Error::new(
+                    spec,
+                    "XDP needs CAP_BPF and CAP_NET_ADMIN, outside any user namespace",
+                )
+                .fix(format!("run as root, or use packet:{}", link.name)),
+                _ => {
+                    failure.fix("without CAP_PERFMON, or with jumbo frames, this needs Linux 5.18")
+                }
+            }
+        })?;
+        let Err((error, loaded)) = self.classifier.attach(loaded) else { return Ok(None) };
+        let words = netlink.explain_xdp_refusal(link.index, &loaded.program, hook.attach_flags());
+        let cause =
+            format!("the kernel refuses the program: {}", words.unwrap_or(describe(&error)));
+        let refusal = Error::new(spec, cause);
+        Ok(Some(match advice(&self.device.driver, &link.name, errno(&error)) {
+            Some(advice) => refusal.fix(advice),
+            None => refusal,
+        }))
+    }
+}
+
+/// What drivers are known to want before they take a program.
+fn advice(driver: &str, device: &str, errno: i32) -> Option<String> {
+    let mtu = format!("lower the MTU with `ip link set {device} mtu 3000`");
+    match (driver, errno) {
+        (_, libc::EOPNOTSUPP) if driver != "gve" => None,
+        ("ena" | "gve", _) => Some(format!(
+            "{driver} needs half of its queues free and a small MTU: see `ethtool -l {device}`, \
+             halve them with `ethtool -L`, and {mtu}"
+        )),
+        ("veth", libc::ERANGE) => Some("give both ends of the pair the same MTU".into()),
+        ("veth", libc::ENOSPC) => Some("give both ends of the pair as many queues".into()),
+        (_, libc::ERANGE | libc::EINVAL) => Some(format!("if it uses jumbo frames, {mtu}")),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn cloud_drivers_get_their_own_advice() {
+        let advice = super::advice("ena", "ens5", libc::EINVAL).unwrap();
+        assert!(advice.contains("half of its queues") && advice.contains("ens5 mtu"), "{advice}");
+        assert_eq!(super::advice("e1000", "eth0", libc::EOPNOTSUPP), None);
+    }
+}

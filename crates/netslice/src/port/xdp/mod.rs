@@ -1,0 +1,296 @@
+//! `xdp:`, an AF_XDP socket for each queue of a device.
+//!
+//! Queue *q* belongs to slice *q* mod *slices*. XDP can give a frame to only one taker, so link
+//! chatter goes on to the host, and a small packet socket on slice 0 picks up our copy.
+
+mod attach;
+#[cfg(test)]
+mod model;
+mod queue;
+mod umem;
+
+pub use umem::Umems;
+
+use super::classifier::{Classifier, Listener};
+use super::intake::Scope;
+use super::packet::{PacketQueue, needs_net_raw};
+use super::spec::XdpMode;
+use super::{Backend, Device, Host, Intake, Opened, PortSpec, Queue, Seat};
+use crate::error::{OrExplain, describe};
+use crate::frame::{PoolSize, SMALL_BUFFER, SMALL_FRAME};
+use crate::sys::xsk::{Flavour, Rings, Socket};
+use crate::sys::{errno, memory};
+use crate::{Error, Result};
+use queue::{Setup, XdpQueue};
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// Receive buffers for one port of one slice, shared out among its queues.
+const RECEIVE_BUDGET: usize = 2048;
+const MIN_RECEIVE_RING: usize = 512;
+const TRANSMIT_RING: usize = 1024;
+const CHATTER_RING: usize = 256;
+const BUSY_POLL_BUDGET: u32 = 64;
+/// The kernel frees a closed socket's queue and locked memory some time later.
+const RELEASE_WAIT: Duration = Duration::from_secs(3);
+/// An Ethernet header with two tags.
+const LINK_HEADER: usize = 22;
+
+pub struct Xdp {
+    spec: PortSpec,
+    device: Device,
+    intake: Intake,
+    classifier: Classifier,
+    generic: bool,
+    multi_buffer: bool,
+    /// Whether zero-copy is still to be tried, or in use.
+    zero_copy: bool,
+    receive_queues: usize,
+    transmit_queues: usize,
+    notes: Vec<String>,
+}
+
+impl Xdp {
+    /// Attaches the program, which passes everything to the host until the sockets are open.
+    pub fn attach(spec: &PortSpec, device: &Device, intake: &Intake, host: &Host) -> Result<Self> {
+        if intake.scope == Scope::Copies {
+            return Err(Error::new(spec, "AF_XDP would take frames away from the host")
+                .fix(format!("use packet:{}", device.link.name)));
+        }
+        if spec.mode == Some(XdpMode::ZeroCopy) && device.is_virtual() {
+            return Err(no_zero_copy(spec, device).fix("leave out mode=zero-copy"));
+        }
+        let mut this = Xdp {
+            classifier: Classifier::new(intake, &device.link, host),
+            spec: spec.clone(),
+            device: device.clone(),
+            intake: intake.clone(),
+            generic: spec.mode == Some(XdpMode::Generic),
+            multi_buffer: device.link.mtu as usize + LINK_HEADER > SMALL_FRAME,
+            zero_copy: matches!(spec.mode, None | Some(XdpMode::ZeroCopy)),
+            receive_queues: 0,
+            transmit_queues: 0,
+            notes: Vec::new(),
+        };
+        if this.zero_copy && device.is_virtual() {
+            this.give_up_zero_copy(&no_zero_copy(spec, device));
+        }
+        // Sending needs no program, except that zero-copy drivers set up their rings for one.
+        if intake.receives() || this.zero_copy {
+            match this.attach_program() {
+                Err(error) if !intake.receives() && spec.mode.is_none() => {
+                    this.give_up_zero_copy(&error)
+                }
+                attached => attached?,
+            }
+        }
+        this.zero_copy &= !this.generic;
+        // Attaching a program makes some drivers change their queues.
+        (this.receive_queues, this.transmit_queues) = device.queues();
+        Ok(this)
+    }
+
+    fn give_up_zero_copy(&mut self, why: &Error) {
+        self.zero_copy = false;
+        self.notes.push(format!("zero-copy passed over: {}", why.explanation()));
+    }
+
+    /// The queues that a slice opens, and the size of their receive rings.
+    fn share(&self, slice: usize, slices: usize) -> (Vec<usize>, usize) {
+        let end = match self.intake.receives() {
+            true => self.receive_queues,
+            false => self.transmit_queues.min(slices),
+        };
+        let queues: Vec<_> = (slice..end).step_by(slices).collect();
+        let even = (RECEIVE_BUDGET / queues.len().next_power_of_two()).max(MIN_RECEIVE_RING);
+        (queues, self.spec.ring.unwrap_or(even))
+    }
+
+    /// A zero-copy driver receives into our buffers even when every frame is the host's.
+    fn stocks_fill_ring(&self) -> bool {
+        self.intake.receives() || self.zero_copy
+    }
+
+    /// Opens a socket on `queue` in the best mode that is left. Only the first may change the mode.
+    fn socket(
+        &mut self,
+        seat: &mut Seat<'_>,
+        queue: usize,
+        ring: usize,
+    ) -> Result<(Arc<Socket>, Rings)> {
+        loop {
+            let flavour = Flavour { zero_copy: self.zero_copy, multi_buffer: self.multi_buffer };
+            let pool = &seat.stock.pool;
+            let umem_len = pool.size().small * SMALL_BUFFER;
+            let limit = memory::raise_lock_limit();
+            let bind = |owner: Option<&Socket>| {
+                let socket = Socket::open()?;
+                if owner.is_none() {
+                    socket.register(pool.region(), umem_len, SMALL_BUFFER)?;
+                }
+                let rings = socket.rings(ring as u32, TRANSMIT_RING as u32)?;
+                socket.bind(self.device.link.index, queue as u32, flavour, owner)?;
+                Ok((socket, rings))
+            };
+            let may_clear = |error: &io::Error| match errno(error) {
+                libc::ENOBUFS => limit.is_none_or(|limit| limit >= umem_len as u64),
+                other => other == libc::EBUSY,
+            };
+            let error = match patiently(|| seat.umems.bind(flavour, bind), may_clear) {
+                Ok(bound) => return Ok(bound),
+                Err(error) => error,
+            };
+            let failure = self.explain(&error, queue, (umem_len, limit));
+            let about_mode = !matches!(errno(&error), libc::EPERM | libc::ENOBUFS | libc::EBUSY);
+            if !about_mode || queue > 0 {
+                return Err(failure);
+            } else if self.zero_copy && self.spec.mode.is_none() {
+                self.give_up_zero_copy(&failure);
+            } else if self.multi_buffer && self.generic && errno(&error) == libc::EINVAL {
+                self.multi_buffer = false;
+                self.notes.push(format!("frames over {SMALL_FRAME} bytes need Linux 6.6"));
+            } else {
+                return Err(failure);
+            }
+        }
+    }
+
+    fn explain(
+        &self,
+        error: &io::Error,
+        queue: usize,
+        (len, limit): (usize, Option<u64>),
+    ) -> Error {
+        let (spec, name) = (&self.spec, &self.device.link.name);
+        match errno(error) {
+            libc::EPERM => needs_net_raw(spec),
+            libc::EAFNOSUPPORT => Error::new(spec, "the kernel was built without AF_XDP")
+                .fix(format!("use packet:{name}")),
+            libc::ENOBUFS => {
+                let (needed, allowed) = (len >> 10, limit.unwrap_or(u64::MAX) >> 10);
+                let cause = format!(
+                    "a slice locks {needed} KiB, and the memlock limit is {allowed} KiB in all"
+                );
+                Error::new(spec, cause).fix("raise it with `ulimit -l`, or grant CAP_IPC_LOCK")
+            }
+            libc::EBUSY => Error::new(spec, format!("queue {queue} has another AF_XDP socket"))
+                .fix(format!("stop the program that holds it, or use packet:{name}")),
+            libc::EOPNOTSUPP if self.zero_copy => no_zero_copy(spec, &self.device),
+            libc::EINVAL if self.multi_buffer && !self.zero_copy => {
+                Error::new(spec, format!("an MTU of {} needs Linux 6.6", self.device.link.mtu))
+                    .fix(format!("use packet:{name}"))
+            }
+            _ => Error::new(spec, format!("cannot bind to queue {queue}: {}", describe(error))),
+        }
+    }
+
+    fn open_slice(
+        &mut self,
+        seat: &mut Seat<'_>,
+        slices: usize,
+        into: &mut Vec<Box<dyn Queue>>,
+    ) -> Result<()> {
+        let _near = seat.plan.visit();
+        let slice = seat.plan.index;
+        let (queues, ring) = self.share(slice, slices);
+        if queues.is_empty() || slice >= self.transmit_queues {
+            into.push(Box::new(PacketQueue::sender(&self.spec, &self.device)?));
+            let note =
+                format!("slice {slice} has no queue of its own, and sends through AF_PACKET");
+            self.notes.push(note);
+        }
+        for queue in queues {
+            let (socket, rings) = self.socket(seat, queue, ring)?;
+            if self.spec.busy_poll {
+                let enabled = socket.prefer_busy_poll(BUSY_POLL_BUDGET);
+                enabled.or_explain(&self.spec, "busy-poll, which needs CAP_NET_ADMIN")?;
+            }
+            let setup = Setup {
+                receive_ring: if self.stocks_fill_ring() { ring } else { 0 },
+                transmit_ring: TRANSMIT_RING,
+                receives: self.intake.receives(),
+                flavour: Flavour { zero_copy: self.zero_copy, multi_buffer: self.multi_buffer },
+                busy_poll: self.spec.busy_poll,
+                recognises_offloads: self.device.is_virtual(),
+            };
+            into.push(Box::new(XdpQueue::new(Arc::clone(&socket), rings, setup, &mut seat.stock)));
+            let steered = self.classifier.steer(queue as u32, socket);
+            steered.or_explain(&self.spec, "steer a queue to its socket")?;
+        }
+        if slice == 0 && self.intake.receives() {
+            into.push(Box::new(self.companion()?));
+        }
+        Ok(())
+    }
+
+    /// The packet socket that holds promiscuous mode and receives what the host gets too.
+    fn companion(&mut self) -> Result<PacketQueue> {
+        let (spec, device) = (&self.spec, &self.device);
+        if self.classifier.shares() {
+            let queue = PacketQueue::receiver(spec, device, CHATTER_RING)?;
+            let filtered = self.classifier.filter(queue.socket(), Listener::Shared);
+            return filtered.or_explain(spec, "attach a socket filter").map(|()| queue);
+        }
+        let queue = PacketQueue::sender(spec, device)?;
+        if spec.promiscuous {
+            queue.hold_promiscuous(spec, device)?;
+        }
+        Ok(queue)
+    }
+}
+
+impl Backend for Xdp {
+    fn buffers(&self, slice: usize, slices: usize) -> PoolSize {
+        let (queues, ring) = self.share(slice, slices);
+        let receiving = if self.stocks_fill_ring() { queues.len() * ring } else { 0 };
+        PoolSize { small: receiving + TRANSMIT_RING, large: 0 }
+    }
+
+    fn open(mut self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+        let slices = seats.len();
+        let mut queues: Vec<Vec<_>> = seats.iter().map(|_| Vec::new()).collect();
+        let mut places = seats.iter_mut().zip(&mut queues);
+        if let Err(error) = places.try_for_each(|(seat, into)| self.open_slice(seat, slices, into))
+        {
+            // The pools live on if there is a fallback.
+            for (seat, queues) in seats.iter_mut().zip(queues) {
+                queues.into_iter().for_each(|queue| _ = queue.close("", &mut seat.stock));
+            }
+            return Err(error);
+        }
+        let mode = match (self.generic, self.zero_copy) {
+            (true, _) => XdpMode::Generic,
+            (_, true) => XdpMode::ZeroCopy,
+            _ => XdpMode::Copy,
+        };
+        Ok(Opened {
+            backend: "xdp",
+            mode: mode.name(),
+            queue_count: (0..slices).map(|slice| self.share(slice, slices).0.len()).sum(),
+            notes: self.notes,
+            queues,
+            classifier: Some(self.classifier),
+        })
+    }
+}
+
+fn no_zero_copy(spec: &PortSpec, device: &Device) -> Error {
+    Error::new(spec, format!("the driver {} has no zero-copy mode", device.driver))
+}
+
+/// Repeats `attempt` for a while, as long as it fails in a way that `may_clear`.
+fn patiently<T, E>(
+    mut attempt: impl FnMut() -> Result<T, E>,
+    may_clear: impl Fn(&E) -> bool,
+) -> Result<T, E> {
+    let started = Instant::now();
+    loop {
+        match attempt() {
+            Err(error) if may_clear(&error) && started.elapsed() < RELEASE_WAIT => {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            result => return result,
+        }
+    }
+}

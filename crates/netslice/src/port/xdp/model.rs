@@ -1,0 +1,229 @@
+//! The queue against a model of a driver that does nothing until it is kicked. No lab device has
+//! zero-copy, so this is where that mode's rules are checked. The indices start just short of 2³².
+
+use super::queue::{Kernel, Setup, XdpQueue};
+use crate::Time;
+use crate::frame::{Frame, Pool, PoolSize, SMALL_BUFFER};
+use crate::port::{Arrival, Queue};
+use crate::stage::Stock;
+use crate::sys::ring::{Consumer, Producer, in_memory};
+use crate::sys::waker::Waker;
+use crate::sys::xsk::{CONTINUES, Descriptor, Flavour, Rings};
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+const RING: usize = 64;
+const KICK_BUDGET: usize = 16;
+
+struct Driver {
+    fill: Consumer<u64>,
+    receive: Producer<Descriptor>,
+    transmit: Consumer<Descriptor>,
+    completion: Producer<u64>,
+    /// Descriptors to deliver, as length and options.
+    arriving: VecDeque<(u32, u32)>,
+    sent: Vec<Descriptor>,
+    stalled: bool,
+    refuses_len: Option<u32>,
+}
+
+struct Model(Arc<Mutex<Driver>>, Waker);
+
+impl Kernel for Model {
+    fn kick_transmit(&mut self) -> io::Result<()> {
+        let driver = &mut *self.0.lock().unwrap();
+        let mut result = Ok(());
+        let budget = driver.transmit.available().min(driver.completion.room()) as usize;
+        for _ in 0..if driver.stalled { 0 } else { budget.min(KICK_BUDGET) } {
+            let descriptor = driver.transmit.pop().unwrap();
+            driver.completion.push(descriptor.address);
+            if Some(descriptor.len) == driver.refuses_len {
+                result = Err(io::Error::from_raw_os_error(libc::EBUSY));
+                break;
+            }
+            driver.sent.push(descriptor);
+        }
+        driver.transmit.release();
+        driver.completion.publish();
+        result
+    }
+
+    fn kick_receive(&mut self) {
+        let driver = &mut *self.0.lock().unwrap();
+        for _ in 0..driver.fill.available().min(driver.receive.room()) {
+            let Some((len, options)) = driver.arriving.pop_front() else { break };
+            let address = driver.fill.pop().unwrap();
+            assert_eq!(address % SMALL_BUFFER as u64, 0);
+            driver.receive.push(Descriptor { address: address + 256, len, options });
+        }
+        driver.fill.release();
+        driver.receive.publish();
+    }
+
+    fn missed(&self) -> u64 {
+        0
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.1.as_fd()
+    }
+}
+
+struct Rig {
+    queue: Box<XdpQueue<Model>>,
+    stock: Stock,
+    driver: Arc<Mutex<Driver>>,
+}
+
+fn stock() -> Stock {
+    Stock::new(Pool::new(PoolSize { small: 4 * RING, large: 2 }, None).unwrap())
+}
+
+impl Rig {
+    fn new(zero_copy: bool, receives: bool) -> Self {
+        let (size, start) = (RING as u32, u32::MAX - 20);
+        let ((fill, kernel_fill), (kernel_receive, receive)) =
+            (in_memory(size, start), in_memory(size, start));
+        let ((transmit, kernel_transmit), (kernel_completion, completion)) =
+            (in_memory(size, start), in_memory(size, start));
+        let driver = Arc::new(Mutex::new(Driver {
+            fill: kernel_fill,
+            receive: kernel_receive,
+            transmit: kernel_transmit,
+            completion: kernel_completion,
+            arriving: VecDeque::new(),
+            sent: Vec::new(),
+            stalled: false,
+            refuses_len: None,
+        }));
+        let setup = Setup {
+            receive_ring: RING,
+            transmit_ring: RING,
+            receives,
+            flavour: Flavour { zero_copy, multi_buffer: true },
+            busy_poll: false,
+            recognises_offloads: false,
+        };
+        let (model, mut stock) = (Model(Arc::clone(&driver), Waker::new().unwrap()), stock());
+        let rings = Rings { fill, receive, transmit, completion };
+        Rig { queue: Box::new(XdpQueue::new(model, rings, setup, &mut stock)), stock, driver }
+    }
+
+    fn driver(&self) -> MutexGuard<'_, Driver> {
+        self.driver.lock().unwrap()
+    }
+
+    fn receive(&mut self) -> Vec<Frame> {
+        let (mut frames, arrival) =
+            (Vec::new(), Arrival { port: 0, time: Time::default(), mtu: 9000 });
+        self.queue.receive(32, arrival, &mut frames, &mut self.stock);
+        frames
+    }
+
+    fn create(&mut self, lens: impl IntoIterator<Item = usize>) -> Vec<Frame> {
+        lens.into_iter().map(|len| self.stock.create(len).unwrap()).collect()
+    }
+
+    /// Sends as the slice does: offer what is left, and push on while anything is unsent.
+    fn send(&mut self, mut frames: Vec<Frame>) {
+        for _ in 0..100 {
+            self.queue.send(&mut frames, &mut self.stock);
+            if self.queue.push_on(&mut self.stock) == 0 && frames.is_empty() {
+                return;
+            }
+        }
+        panic!("the ring never drained");
+    }
+
+    fn account(&mut self) -> crate::Account {
+        self.stock.account(&[self.queue.counts()], self.queue.empty_buffers())
+    }
+
+    fn close(mut self) -> crate::Account {
+        let counts = self.queue.close("closed", &mut self.stock);
+        let account = self.stock.account(&[counts], 0);
+        assert!(account.balanced() && account.held == 0, "{account}");
+        account
+    }
+}
+
+#[test]
+fn any_number_of_frames_leaves_in_order_and_in_place() {
+    for zero_copy in [true, false] {
+        for count in [1, 17, 33, RING - 1, RING, RING + 1] {
+            let mut rig = Rig::new(zero_copy, true);
+            let frames = rig.create(60..60 + count);
+            rig.send(frames);
+            assert!(rig.driver().sent.iter().map(|sent| sent.len as usize).eq(60..60 + count));
+            let account = rig.close();
+            assert_eq!((account.sent, account.copied), (count as u64, 0));
+        }
+    }
+}
+
+#[test]
+fn forwarding_goes_on_across_the_wrap_of_every_index() {
+    let mut rig = Rig::new(true, true);
+    rig.driver().arriving.extend((0..1000).map(|n| (60 + n, 0)));
+    for _ in 0..100 {
+        let frames = rig.receive();
+        rig.send(frames);
+    }
+    assert!(rig.driver().sent.iter().map(|sent| sent.len).eq(60..1060));
+    assert_eq!(rig.close().copied, 0);
+}
+
+#[test]
+fn receiving_resumes_after_every_buffer_was_held() {
+    let mut rig = Rig::new(true, true);
+    rig.driver().arriving.extend([(60, 0); 1000]);
+    let held: Vec<_> = (0..100).flat_map(|_| rig.receive()).collect();
+    assert_eq!((held.len(), rig.account().held), (4 * RING, 4 * RING as u64));
+    assert!(rig.queue.starved());
+    drop(held);
+    (0..100).for_each(|_| drop(rig.receive()));
+    assert_eq!(rig.close().received, 1000);
+}
+
+#[test]
+fn the_fill_ring_is_stocked_when_only_sending() {
+    assert_eq!(Rig::new(true, false).driver().fill.available(), RING as u32);
+}
+
+#[test]
+fn a_stalled_ring_holds_its_frames_and_drops_them_at_the_end() {
+    let mut rig = Rig::new(true, true);
+    rig.driver().stalled = true;
+    let mut frames = rig.create([60; RING + 5]);
+    rig.queue.send(&mut frames, &mut rig.stock);
+    assert_eq!((frames.len(), rig.account().sent, rig.account().held), (5, 0, RING as u64 + 5));
+    drop(frames);
+    assert_eq!(rig.close().dropped["closed"], RING as u64);
+}
+
+#[test]
+fn a_frame_that_the_device_drops_is_not_counted_as_sent() {
+    let mut rig = Rig::new(false, true);
+    rig.driver().refuses_len = Some(61);
+    let frames = rig.create([60, 61, 61, 60, 61]);
+    rig.send(frames);
+    let account = rig.close();
+    assert_eq!((account.sent, account.dropped["tx_refused"]), (2, 3));
+}
+
+#[test]
+fn chains_are_joined_and_large_or_foreign_frames_are_copied() {
+    let (mut rig, mut elsewhere) = (Rig::new(true, true), stock());
+    rig.driver().arriving.extend([(1792, CONTINUES), (1792, CONTINUES), (16, 0)]);
+    let mut frames: Vec<_> = (0..3).flat_map(|_| rig.receive()).collect();
+    frames.push(elsewhere.pool.alloc(99).unwrap());
+    rig.stock.created += 1;
+    rig.send(frames);
+    let sent: Vec<_> = rig.driver().sent.iter().map(|sent| (sent.len, sent.options)).collect();
+    assert_eq!(sent, [(1792, CONTINUES), (1792, CONTINUES), (16, 0), (99, 0)]);
+    assert_eq!(rig.close().copied, 2);
+    elsewhere.pool.reclaim();
+    assert_eq!(elsewhere.pool.outstanding(), 0);
+}

@@ -1,0 +1,334 @@
+//! The data path of one AF_XDP socket.
+//!
+//! While the kernel has a buffer, its handle waits in a table. A descriptor only ever picks a
+//! handle from there, so no descriptor can make two owners of one buffer.
+
+use crate::account::{PortCounts, reason};
+use crate::frame::{Frame, PoolId, SMALL_BUFFER, SMALL_FRAME};
+use crate::port::{Arrival, LARGE_BURST, Queue, Source};
+use crate::stage::{Offloads, Stock};
+use crate::sys::errno;
+use crate::sys::xsk::{CONTINUES, Descriptor, Flavour, Rings, Socket};
+use netslice_wire::Offload;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+/// The most descriptors that the kernel joins into one frame: `MAX_SKB_FRAGS + 1`.
+const MAX_CHAIN: usize = 18;
+
+/// The system calls of the data path, which a model can stand in for.
+pub trait Kernel: Send {
+    fn kick_transmit(&mut self) -> io::Result<()>;
+    fn kick_receive(&mut self);
+    fn missed(&self) -> u64;
+    fn descriptor(&self) -> BorrowedFd<'_>;
+}
+
+impl Kernel for Arc<Socket> {
+    fn kick_transmit(&mut self) -> io::Result<()> {
+        Socket::kick_transmit(self)
+    }
+
+    fn kick_receive(&mut self) {
+        Socket::kick_receive(self);
+    }
+
+    fn missed(&self) -> u64 {
+        Socket::missed(self)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.as_fd()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Setup {
+    /// Buffers to keep with the kernel for receiving.
+    pub receive_ring: usize,
+    pub transmit_ring: usize,
+    pub receives: bool,
+    pub flavour: Flavour,
+    pub busy_poll: bool,
+    /// Whether frames may come with their sender's offloads undone, which XDP does not tell.
+    pub recognises_offloads: bool,
+}
+
+pub struct XdpQueue<K> {
+    kernel: K,
+    rings: Rings,
+    setup: Setup,
+    pool: PoolId,
+    /// By buffer index.
+    lent: Vec<Option<Frame>>,
+    /// Buffers in the fill and receive rings.
+    receiving: usize,
+    /// Buffers in the transmit and completion rings.
+    sending: usize,
+    /// `sent` here counts every frame put on the ring.
+    counts: PortCounts,
+    /// Frames that left the ring and were then dropped by the device.
+    refused: u64,
+    wants_large_buffer: bool,
+}
+
+impl<K: Kernel> XdpQueue<K> {
+    pub fn new(kernel: K, rings: Rings, setup: Setup, stock: &mut Stock) -> Self {
+        let mut queue = XdpQueue {
+            kernel,
+            rings,
+            setup,
+            pool: stock.pool.id(),
+            lent: (0..stock.pool.size().small).map(|_| None).collect(),
+            receiving: 0,
+            sending: 0,
+            counts: PortCounts::default(),
+            refused: 0,
+            wants_large_buffer: false,
+        };
+        queue.refill(stock);
+        queue
+    }
+
+    /// Files a frame of our UMEM, and returns the address of its data. Any other comes back.
+    #[inline]
+    fn lend(&mut self, frame: Frame) -> Result<u64, Frame> {
+        let Some((index, offset)) = frame.chunk_in(self.pool) else { return Err(frame) };
+        self.lent[index] = Some(frame);
+        Ok((index * SMALL_BUFFER + offset) as u64)
+    }
+
+    #[inline]
+    fn redeem(&mut self, address: u64) -> Option<Frame> {
+        self.lent.get_mut(address as usize / SMALL_BUFFER)?.take()
+    }
+
+    fn refill(&mut self, stock: &mut Stock) {
+        let lacking = self.setup.receive_ring - self.receiving;
+        if lacking > 0 {
+            for _ in 0..lacking.min(self.rings.fill.room() as usize) {
+                let Some(Ok(address)) = stock.pool.take_small().map(|frame| self.lend(frame))
+                else {
+                    break;
+                };
+                self.rings.fill.push(address & !(SMALL_BUFFER as u64 - 1));
+                self.receiving += 1;
+            }
+            self.rings.fill.publish();
+        }
+        if self.setup.busy_poll || self.rings.fill.needs_wakeup() {
+            self.kernel.kick_receive();
+        }
+    }
+
+    /// The buffer of the next descriptor, as a frame.
+    #[inline]
+    fn pop(&mut self) -> Option<Frame> {
+        let Descriptor { address, len, .. } = self.rings.receive.pop()?;
+        let mut frame = self.redeem(address)?;
+        self.receiving -= 1;
+        frame.reset(address as usize % SMALL_BUFFER, len as usize);
+        Some(frame)
+    }
+
+    /// Joins a chain of descriptors into one frame. Returns false if that has to wait.
+    #[cold]
+    fn gather(&mut self, out: &mut Vec<Frame>, stock: &mut Stock) -> bool {
+        let (mut pieces, mut len) = (0, 0);
+        loop {
+            let Some(piece) = self.rings.receive.peek(pieces) else { return false };
+            (pieces, len) = (pieces + 1, len + piece.len as usize);
+            if piece.options & CONTINUES == 0 {
+                break;
+            }
+        }
+        let mut whole = stock.pool.alloc(len);
+        self.wants_large_buffer = whole.is_none() && len <= Frame::MAX_LEN;
+        if self.wants_large_buffer {
+            return false;
+        }
+        let mut at = 0;
+        for _ in 0..pieces {
+            let Some(piece) = self.pop() else { continue };
+            if let Some(whole) = &mut whole {
+                whole[at..at + piece.len()].copy_from_slice(&piece);
+            }
+            at += piece.len();
+            stock.pool.free(piece);
+        }
+        match whole {
+            Some(whole) => out.push(whole),
+            None => {
+                self.counts.count_received(len);
+                stock.dropped.add(reason::TOO_LONG, 1);
+            }
+        }
+        true
+    }
+
+    /// Frees the buffers that the kernel has finished sending, and returns how many.
+    fn reap(&mut self, stock: &mut Stock) -> u32 {
+        let completed = self.rings.completion.available();
+        if completed > 0 {
+            while let Some(address) = self.rings.completion.pop() {
+                if let Some(frame) = self.redeem(address) {
+                    self.sending -= 1;
+                    stock.pool.free(frame);
+                }
+            }
+            self.rings.completion.release();
+        }
+        completed
+    }
+
+    /// Puts a frame of our UMEM on the ring.
+    #[inline]
+    fn enqueue(&mut self, frame: Frame, options: u32) -> Result<(), Frame> {
+        let len = frame.len() as u32;
+        let address = self.lend(frame)?;
+        self.rings.transmit.push(Descriptor { address, len, options });
+        self.sending += 1;
+        Ok(())
+    }
+
+    /// Sends a large frame, or one of another pool, from copies.
+    #[cold]
+    fn enqueue_copy(&mut self, frame: Frame, stock: &mut Stock) {
+        let pieces = frame.len().div_ceil(SMALL_FRAME);
+        if pieces > if self.setup.flavour.multi_buffer { MAX_CHAIN } else { 1 } {
+            return stock.discard(frame, reason::TOO_LONG);
+        }
+        let mut copies = [const { None }; MAX_CHAIN];
+        for (copy, bytes) in copies.iter_mut().zip(frame.chunks(SMALL_FRAME)) {
+            *copy = stock.pool.alloc(bytes.len());
+            copy.iter_mut().for_each(|copy| copy.copy_from_slice(bytes));
+        }
+        if copies[..pieces].iter().any(Option::is_none) {
+            copies.into_iter().flatten().for_each(|copy| stock.pool.free(copy));
+            return stock.discard(frame, reason::NO_BUFFER);
+        }
+        for (index, copy) in copies.into_iter().flatten().enumerate() {
+            let _ = self.enqueue(copy, if index + 1 < pieces { CONTINUES } else { 0 });
+        }
+        self.counts.count_sent(frame.len());
+        stock.copied += 1;
+        stock.pool.free(frame);
+    }
+
+    /// Frames on the transmit ring that the kernel has not taken.
+    fn unsent(&self) -> usize {
+        self.rings.transmit.waiting_entries().filter(|entry| entry.options & CONTINUES == 0).count()
+    }
+}
+
+impl<K: Kernel> Queue for XdpQueue<K> {
+    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
+        let first = out.len();
+        if self.rings.receive.available() > 0 {
+            let mut large = 0;
+            while out.len() - first < limit && large < LARGE_BURST {
+                match self.rings.receive.peek(0) {
+                    Some(next) if next.options & CONTINUES == 0 => {
+                        out.extend(self.pop().inspect(Frame::prefetch));
+                    }
+                    Some(_) if self.gather(out, stock) => large += 1,
+                    _ => break,
+                }
+            }
+            self.rings.receive.release();
+        }
+        self.refill(stock);
+        for frame in &mut out[first..] {
+            self.counts.count_received(frame.len());
+            frame.set_origin(arrival.port, arrival.time);
+            if self.setup.recognises_offloads {
+                frame.set_offload(Offload::recognise(frame, arrival.mtu));
+            }
+        }
+    }
+
+    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
+        self.reap(stock);
+        let room = self.setup.transmit_ring - self.sending;
+        let mut room = room.min(self.rings.transmit.room() as usize);
+        let fits = |frame: &&Frame| {
+            let entries = frame.len().div_ceil(SMALL_FRAME).max(1);
+            room.checked_sub(entries).inspect(|left| room = *left).is_some()
+        };
+        let count = frames.iter().take_while(fits).count();
+        for frame in frames.drain(..count) {
+            let len = frame.len();
+            match self.enqueue(frame, 0) {
+                Ok(()) => self.counts.count_sent(len),
+                Err(frame) => self.enqueue_copy(frame, stock),
+            }
+        }
+        self.rings.transmit.publish();
+    }
+
+    fn push_on(&mut self, stock: &mut Stock) -> usize {
+        if self.sending == 0 {
+            return 0;
+        }
+        if self.setup.flavour.zero_copy {
+            let transmit = &self.rings.transmit;
+            if self.setup.busy_poll || transmit.needs_wakeup() {
+                let _ = self.kernel.kick_transmit();
+            }
+            self.reap(stock);
+            // The NIC reads a buffer until it is completed.
+            return self.sending;
+        }
+        // In copy mode one kick sends a bounded batch, and stops at a frame that the device drops.
+        loop {
+            let waiting = self.rings.transmit.waiting();
+            let kicked = if waiting > 0 { self.kernel.kick_transmit() } else { Ok(()) };
+            let refused = kicked.is_err_and(|error| errno(&error) == libc::EBUSY);
+            if refused {
+                self.refused += 1;
+                stock.dropped.add(reason::TX_REFUSED, 1);
+            }
+            let (completed, left) = (self.reap(stock), self.rings.transmit.waiting());
+            if left == 0 || left == waiting && completed == 0 && !refused {
+                return left as usize;
+            }
+        }
+    }
+
+    fn offloads(&self) -> Offloads {
+        Offloads::None
+    }
+
+    fn source(&self) -> Source<'_> {
+        match self.setup.receives {
+            true => Source::Wire {
+                readable: self.kernel.descriptor(),
+                capacity: self.setup.receive_ring,
+            },
+            false => Source::Silent,
+        }
+    }
+
+    fn starved(&self) -> bool {
+        self.wants_large_buffer || self.receiving < self.setup.receive_ring / 2
+    }
+
+    fn counts(&mut self) -> PortCounts {
+        let sent = self.counts.sent.saturating_sub(self.refused + self.unsent() as u64);
+        PortCounts { sent, missed: self.kernel.missed(), ..self.counts }
+    }
+
+    fn empty_buffers(&self) -> usize {
+        (self.receiving + self.sending).saturating_sub(self.unsent())
+    }
+
+    fn close(mut self: Box<Self>, reason: &'static str, stock: &mut Stock) -> PortCounts {
+        let counts = self.counts();
+        stock.dropped.add(reason, self.counts.sent.saturating_sub(counts.sent + self.refused));
+        let XdpQueue { kernel, rings, lent, .. } = *self;
+        drop((kernel, rings));
+        lent.into_iter().flatten().for_each(|frame| stock.pool.free(frame));
+        counts
+    }
+}

@@ -1,0 +1,62 @@
+//! Which socket's UMEM a new socket shares.
+//!
+//! A UMEM takes its flavour from its first socket, so a zero-copy NIC cannot share one with a
+//! copy-only device. The pool is then registered once for each flavour. The memory is the same,
+//! so forwarding between the two still only moves descriptors.
+
+use crate::sys::xsk::{Flavour, Socket};
+use std::io;
+use std::sync::{Arc, Weak};
+
+/// The sockets of one slice that have registered its pool.
+pub struct Umems<S = Socket>(Vec<(Flavour, Weak<S>)>);
+
+impl<S> Umems<S> {
+    pub fn new() -> Self {
+        Umems(Vec::new())
+    }
+
+    /// Calls `open` with the socket to share with, or with none if it has to register the pool.
+    /// It must start afresh each time, because a failed bind spoils a socket and its UMEM.
+    pub fn bind<T>(
+        &mut self,
+        flavour: Flavour,
+        open: impl FnOnce(Option<&S>) -> io::Result<(S, T)>,
+    ) -> io::Result<(Arc<S>, T)> {
+        let mut fitting = self.0.iter().filter(|(owners, _)| *owners == flavour);
+        let owner = fitting.find_map(|(_, socket)| socket.upgrade());
+        let (socket, rings) = open(owner.as_deref())?;
+        let socket = Arc::new(socket);
+        if owner.is_none() {
+            self.0.push((flavour, Arc::downgrade(&socket)));
+        }
+        Ok((socket, rings))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sockets_share_a_umem_only_with_a_live_one_of_their_flavour() {
+        let flavour = |zero_copy| Flavour { zero_copy, multi_buffer: false };
+        let mut umems = Umems::new();
+        let mut bind = |name: &'static str, zero_copy, works| {
+            let failure = io::Error::from_raw_os_error(libc::EOPNOTSUPP);
+            let open = |owner: Option<&&'static str>| {
+                if works { Ok((name, owner.copied())) } else { Err(failure) }
+            };
+            umems.bind(flavour(zero_copy), open)
+        };
+        assert!(bind("failed", true, false).is_err());
+        let (nic, shared_with) = bind("nic", true, true).unwrap();
+        assert_eq!(shared_with, None);
+        let (_veth, shared_with) = bind("veth", false, true).unwrap();
+        assert_eq!(shared_with, None);
+        assert_eq!(bind("second nic", true, true).unwrap().1, Some("nic"));
+        assert_eq!(bind("second veth", false, true).unwrap().1, Some("veth"));
+        drop(nic);
+        assert_eq!(bind("third nic", true, true).unwrap().1, None);
+    }
+}

@@ -1,0 +1,187 @@
+//! One port as one slice uses it. The rule for what cannot be sent lives here, and only here.
+
+use crate::account::{PortCounts, reason};
+use crate::frame::{Frame, PoolSize};
+use crate::port::{Arrival, LinkState, Queue, Source};
+use crate::stage::{Offloads, Stock};
+use crate::{Batch, Time};
+use netslice_wire::Segments;
+use netslice_wire::header::Ethernet;
+use std::sync::Arc;
+
+/// What may wait for a port that is full. Pools are sized for it, so that a dead output cannot
+/// starve any other.
+pub const BACKLOG: PoolSize = PoolSize { small: 512, large: 16 };
+
+pub struct Lane {
+    /// The first one sends.
+    queues: Vec<Box<dyn Queue>>,
+    /// The queue to read first, which rotates so that none is starved.
+    next: usize,
+    link: Arc<LinkState>,
+    takes: Offloads,
+    /// Frames that are fit for the port, and that it has not taken yet.
+    backlog: Vec<Frame>,
+    /// Entries still on the port's own ring.
+    unsent: usize,
+    /// The counts of queues that have been closed.
+    closed: PortCounts,
+    pub on_demand: bool,
+}
+
+impl Lane {
+    pub fn new(queues: Vec<Box<dyn Queue>>, link: Arc<LinkState>, pool: PoolSize) -> Self {
+        Lane {
+            takes: queues.first().map_or(Offloads::None, |queue| queue.offloads()),
+            on_demand: queues.iter().any(|queue| matches!(queue.source(), Source::OnDemand)),
+            backlog: Vec::with_capacity(pool.frames()),
+            closed: PortCounts::default(),
+            next: 0,
+            unsent: 0,
+            queues,
+            link,
+        }
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = &dyn Queue> {
+        self.queues.iter().map(Box::as_ref)
+    }
+
+    /// How many frames can be waiting to be received from a wire.
+    pub fn capacity(&self) -> usize {
+        let capacity = |queue: &dyn Queue| match queue.source() {
+            Source::Wire { capacity, .. } => capacity,
+            _ => 0,
+        };
+        self.queues().map(capacity).sum()
+    }
+
+    #[inline]
+    pub fn mtu(&self) -> usize {
+        self.link.mtu()
+    }
+
+    #[inline]
+    pub fn receive(
+        &mut self,
+        port: usize,
+        limit: usize,
+        now: Time,
+        out: &mut Vec<Frame>,
+        stock: &mut Stock,
+    ) {
+        let (arrival, end) =
+            (Arrival { port: port as u16, time: now, mtu: self.mtu() }, out.len() + limit);
+        for _ in 0..self.queues.len() {
+            self.next = if self.next + 1 < self.queues.len() { self.next + 1 } else { 0 };
+            self.queues[self.next].receive(end - out.len(), arrival, out, stock);
+            if out.len() == end {
+                break;
+            }
+        }
+    }
+
+    /// Whether a frame sent now would have to wait or be dropped.
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        !self.backlog.is_empty() || !self.link.running()
+    }
+
+    /// Whether frames are waiting that only another try will move.
+    #[inline]
+    pub fn is_pending(&self) -> bool {
+        (!self.backlog.is_empty() || self.unsent > 0) && self.link.running()
+    }
+
+    /// Sends `frames` after those that are waiting, and returns whether any moved.
+    ///
+    /// What the port does not take waits, up to [`BACKLOG`], and the rest is dropped. If the caller
+    /// is `patient`, because no wire feeds it, everything waits.
+    #[inline]
+    pub fn send(&mut self, frames: &mut Batch, patient: bool, stock: &mut Stock) -> bool {
+        let (fresh, before) = (!frames.is_empty(), (self.backlog.len(), self.unsent));
+        if !fresh && before == (0, 0) {
+            return false;
+        }
+        if !self.link.running() && !patient {
+            stock.discard_all(frames.drain(), reason::LINK_DOWN);
+            return fresh;
+        }
+        let plain = Ethernet::LEN..=Ethernet::LEN + self.mtu();
+        let mut offers = true;
+        if frames.iter().all(|frame| frame.offload().is_none() && plain.contains(&frame.len())) {
+            self.backlog.append(&mut frames.0);
+        } else {
+            for frame in frames.drain() {
+                self.admit(frame, stock);
+                // Segments need buffers, so let some go before cutting more.
+                if self.backlog.len() > BACKLOG.small {
+                    offers = offers && self.offer(stock);
+                    self.trim(patient, stock);
+                }
+            }
+        }
+        while offers && self.offer(stock) && !self.backlog.is_empty() {}
+        self.trim(patient, stock);
+        fresh || before != (self.backlog.len(), self.unsent)
+    }
+
+    fn admit(&mut self, frame: Frame, stock: &mut Stock) {
+        let offload = frame.offload();
+        if frame.len() < Ethernet::LEN {
+            return stock.discard(frame, reason::TOO_SHORT);
+        }
+        if frame.len() > Ethernet::LEN + self.mtu() && offload.longest_packet(&frame) > self.mtu() {
+            return stock.discard(frame, reason::TOO_LONG);
+        }
+        // A virtio-net header has no way to describe a tunnel.
+        let tunnelled = Segments::new(&frame, offload).is_ok_and(|cut| cut.is_tunnelled());
+        let takes = if tunnelled { self.takes.min(Offloads::Checksums) } else { self.takes };
+        stock.adapt(frame, takes, &mut self.backlog);
+    }
+
+    /// Returns whether the port took any.
+    #[inline]
+    fn offer(&mut self, stock: &mut Stock) -> bool {
+        let waiting = self.backlog.len();
+        if let Some(queue) = self.queues.first_mut().filter(|_| self.link.running()) {
+            if waiting > 0 {
+                queue.send(&mut self.backlog, stock);
+            }
+            self.unsent = queue.push_on(stock);
+        }
+        self.backlog.len() < waiting
+    }
+
+    #[inline]
+    fn trim(&mut self, patient: bool, stock: &mut Stock) {
+        if !patient && self.backlog.len() > BACKLOG.large {
+            let mut large = 0;
+            let within = |frame: &&Frame| {
+                large += usize::from(frame.is_large());
+                large <= BACKLOG.large
+            };
+            let kept = self.backlog.iter().take(BACKLOG.small).take_while(within).count();
+            stock.discard_all(self.backlog.drain(kept..), reason::TX_FULL);
+        }
+    }
+
+    /// The counts, and the buffers that the queues have other than unsent packets.
+    pub fn counts(&mut self) -> (PortCounts, usize) {
+        let (mut counts, mut empty) = (self.closed, 0);
+        for queue in &mut self.queues {
+            counts += queue.counts();
+            empty += queue.empty_buffers();
+        }
+        (counts, empty)
+    }
+
+    pub fn close(&mut self, stock: &mut Stock) {
+        let reason = if self.link.running() { reason::TX_FULL } else { reason::LINK_DOWN };
+        stock.discard_all(self.backlog.drain(..), reason);
+        for queue in self.queues.drain(..) {
+            self.closed += queue.close(reason, stock);
+        }
+        self.unsent = 0;
+    }
+}

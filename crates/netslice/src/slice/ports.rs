@@ -1,0 +1,268 @@
+//! Opening a set of ports and dividing them into slices.
+
+use super::lane::{BACKLOG, Lane};
+use super::plan::Request;
+use super::tune::{self, Tuning};
+use super::{CpuSet, Plan, Slice, topology};
+use crate::error::OrExplain;
+use crate::frame::{Pool, PoolSize};
+use crate::port::{Candidate, Device, Host, Monitor, Port, PortInfo, PortSpec, Seat};
+use crate::stage::Stock;
+use crate::sys::memory;
+use crate::sys::netlink::{Changes, Netlink};
+use crate::sys::waker::Waker;
+use crate::{Error, Needs, Options, Replication, Result};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+const MAX_PORTS: usize = 1024;
+/// For the batch in hand and the segments cut from it.
+const WORKING: PoolSize = PoolSize { small: 1024, large: 24 };
+
+/// What the monitor tells the slices.
+#[derive(Debug)]
+pub(crate) struct Signals {
+    pub wakers: Vec<Waker>,
+    pub failure: OnceLock<Error>,
+}
+
+/// What lives as long as any slice. The fields are dropped in this order.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    _monitor: Option<Monitor>,
+    pub ports: Arc<[Port]>,
+    _tuning: Tuning,
+    pub signals: Arc<Signals>,
+    netlink: Option<Mutex<Netlink>>,
+    pub plan: Plan,
+}
+
+impl Shared {
+    pub fn missed_by_device(&self, port: &Port) -> u64 {
+        let netlink = self
+            .netlink
+            .as_ref()
+            .map(|netlink| netlink.lock().unwrap_or_else(PoisonError::into_inner));
+        netlink.map_or(0, |mut netlink| port.missed_by_device(&mut netlink))
+    }
+}
+
+/// A set of open ports, divided into slices. This is the way in for a loop of your own.
+///
+/// ```
+/// use netslice::{Batch, Needs, Options, Ports};
+///
+/// let specs = ["null:".parse()?, "null:".parse()?];
+/// let mut ports = Ports::open(&specs, &Options::default(), &Needs::new())?;
+/// let mut slice = ports.slice(0)?;
+/// let mut batch = Batch::with_capacity(64);
+/// slice.receive(0, &mut batch)?;
+/// slice.send(1, &mut batch);
+/// assert_eq!(slice.close().sent, 64);
+/// # Ok::<(), netslice::Error>(())
+/// ```
+pub struct Ports {
+    slices: Vec<Option<Slice>>,
+    pub(crate) shared: Arc<Shared>,
+}
+
+impl Ports {
+    /// Opens every queue of `specs`, in the calling thread's network namespace. The ports stay open
+    /// until this and all slices are dropped. `count` and `duration` are left to the caller.
+    pub fn open(specs: &[PortSpec], options: &Options, needs: &Needs) -> Result<Self> {
+        let changes = has_devices(specs).then(Changes::subscribe).transpose();
+        let changes = changes.or_explain("netlink", "follow the host's addresses")?;
+        let Survey { mut netlink, devices, mut plan } = Survey::take(specs, options, needs)?;
+        let host = netlink.as_mut().map(Host::read).transpose()?.unwrap_or_default();
+
+        let mut tuning = Tuning::default();
+        let tuned = || devices.iter().flatten().filter(|_| options.tune);
+        tuned().for_each(|device| tuning.set_queues(device, plan.slices.len()));
+        let mut candidates = Vec::new();
+        for (index, (spec, device)) in specs.iter().zip(&devices).enumerate() {
+            let wants = (needs, needs.intake_of(index));
+            candidates.push(Candidate::choose(
+                spec,
+                device.clone(),
+                wants,
+                has_devices(specs),
+                &host,
+            )?);
+        }
+        let mut seats = seats(&plan, &candidates, options, needs)?;
+        let opened = candidates.into_iter().map(|candidate| candidate.open(&mut seats, &host));
+        let (ports, queues): (Vec<_>, Vec<_>) = opened.collect::<Result<_>>()?;
+        let stocks: Vec<_> = seats.into_iter().map(|seat| seat.stock).collect();
+        tuned().for_each(|device| tuning.steer(device, &plan));
+        plan.notes.append(&mut tuning.notes);
+
+        let ports: Arc<[Port]> = ports.into();
+        let wakers = stocks.iter().map(|_| Waker::new()).collect::<Result<_, _>>();
+        let wakers = wakers.or_explain("netslice", "create an eventfd")?;
+        let signals = Arc::new(Signals { wakers, failure: OnceLock::new() });
+        let monitor = changes.map(|changes| monitor(&ports, changes, &signals)).transpose()?;
+        let netlink = netlink.map(Mutex::new);
+        let shared =
+            Arc::new(Shared { _monitor: monitor, ports, _tuning: tuning, signals, netlink, plan });
+
+        let mut queues: Vec<_> = queues.into_iter().map(Vec::into_iter).collect();
+        let slice = |(index, stock): (usize, Stock)| {
+            let lane = |(queues, port): (&mut std::vec::IntoIter<_>, &Port)| {
+                Lane::new(
+                    queues.next().unwrap_or_default(),
+                    Arc::clone(&port.state),
+                    stock.pool.size(),
+                )
+            };
+            let lanes = queues.iter_mut().zip(&*shared.ports).map(lane).collect();
+            Some(Slice::new(
+                index,
+                lanes,
+                stock,
+                options.batch,
+                needs.offloads,
+                Arc::clone(&shared),
+            ))
+        };
+        let slices = stocks.into_iter().enumerate().map(slice).collect();
+        if options.lock_memory {
+            lock_memory()?;
+        }
+        Ok(Ports { slices, shared })
+    }
+
+    /// How the machine is divided. Traffic of a slice that nobody takes is missed.
+    pub fn plan(&self) -> &Plan {
+        &self.shared.plan
+    }
+
+    /// The path that each port got.
+    pub fn info(&self) -> impl ExactSizeIterator<Item = &PortInfo> {
+        self.shared.ports.iter().map(|port| &port.info)
+    }
+
+    /// Takes slice `index`, which can be done once. Move it to the thread that will run it.
+    pub fn slice(&mut self, index: usize) -> Result<Slice> {
+        let count = self.slices.len();
+        self.slices.get_mut(index).and_then(Option::take).ok_or_else(|| {
+            Error::new(format!("slice {index}"), "it does not exist or was taken before")
+                .fix(format!("take each of the {count} slices once"))
+        })
+    }
+}
+
+impl Plan {
+    /// The plan that [`Ports::open`] would follow. It opens nothing and needs no privilege.
+    pub fn for_ports(specs: &[PortSpec], options: &Options, needs: &Needs) -> Result<Plan> {
+        Ok(Survey::take(specs, options, needs)?.plan)
+    }
+}
+
+fn has_devices(specs: &[PortSpec]) -> bool {
+    specs.iter().any(|spec| spec.device().is_some())
+}
+
+/// What can be found out without changing anything.
+struct Survey {
+    netlink: Option<Netlink>,
+    devices: Vec<Option<Device>>,
+    plan: Plan,
+}
+
+impl Survey {
+    fn take(specs: &[PortSpec], options: &Options, needs: &Needs) -> Result<Self> {
+        options.check()?;
+        if !(1..=MAX_PORTS).contains(&specs.len()) {
+            return Err(Error::new("ports", format!("{} were named", specs.len()))
+                .fix(format!("name 1 to {MAX_PORTS}")));
+        }
+        let netlink = has_devices(specs).then(Netlink::open).transpose();
+        let mut netlink = netlink.or_explain("netlink", "open a socket")?;
+        let mut devices: Vec<Option<Device>> = Vec::new();
+        for spec in specs {
+            let found = spec.device().zip(netlink.as_mut());
+            let device =
+                found.map(|(name, netlink)| Device::find(spec, name, netlink)).transpose()?;
+            let index = device.as_ref().map(|device| device.link.index);
+            if devices.iter().flatten().any(|earlier| Some(earlier.link.index) == index) {
+                return Err(Error::new(spec, "the device is named twice").fix("name each one once"));
+            }
+            devices.push(device);
+        }
+
+        let slices = match (needs.replication, options.slices) {
+            (Replication::Never, Some(count @ 2..)) => {
+                return Err(Error::new(
+                    format!("--slices {count}"),
+                    "this stage cannot be replicated",
+                )
+                .fix("use one slice"));
+            }
+            (Replication::Never, _) => Some(1),
+            (_, slices) => slices,
+        };
+        let queues = |device: &Device| {
+            options.tune.then(|| tune::max_queues(device)).flatten().unwrap_or(device.queues().0)
+        };
+        let hardware = devices.iter().flatten().any(|device| !device.is_virtual());
+        let request = Request {
+            queues: devices.iter().map(|device| device.as_ref().map(queues)).collect(),
+            slices,
+            placement: options.placement,
+            node: devices.iter().flatten().find_map(Device::numa_node),
+            pins: hardware || options.tune || options.cpus.is_some(),
+        };
+        let plan = Plan::make(&topology::read("/sys".as_ref(), &usable_cpus(options)?), &request)?;
+        Ok(Survey { netlink, devices, plan })
+    }
+}
+
+fn usable_cpus(options: &Options) -> Result<CpuSet> {
+    let allowed = CpuSet::allowed()?;
+    match &options.cpus {
+        None => Ok(allowed),
+        Some(cpus) if !cpus.is_empty() && cpus.iter().all(|cpu| allowed.contains(cpu)) => {
+            Ok(cpus.clone())
+        }
+        Some(cpus) => Err(Error::new(format!("--cpus {cpus}"), "this process may not run there")
+            .fix(format!("choose from {allowed}"))),
+    }
+}
+
+fn seats<'plan>(
+    plan: &'plan Plan,
+    ports: &[Candidate],
+    options: &Options,
+    needs: &Needs,
+) -> Result<Vec<Seat<'plan>>> {
+    let slices = plan.slices.len();
+    let crossing = if needs.crosses_slices() { crate::engine::handoff_buffers(slices) } else { 0 };
+    let own = WORKING + needs.held + PoolSize { small: 2 * options.batch + crossing, large: 0 };
+    let seat = |plan: &'plan super::SlicePlan| {
+        let size =
+            ports.iter().fold(own, |size, port| size + BACKLOG + port.buffers(plan.index, slices));
+        let _near = plan.visit();
+        let action = format!("allocate a pool of {} MiB", size.bytes() >> 20);
+        let pool =
+            Pool::new(size, plan.node).or_explain(format!("slice {}", plan.index), &action)?;
+        Ok(Seat::new(plan, Stock::new(pool)))
+    };
+    plan.slices.iter().map(seat).collect()
+}
+
+fn monitor(ports: &Arc<[Port]>, changes: Changes, signals: &Arc<Signals>) -> Result<Monitor> {
+    let signals = Arc::clone(signals);
+    Monitor::spawn(Arc::clone(ports), changes, move |news| {
+        let _ = news.map_err(|error| signals.failure.set(error));
+        signals.wakers.iter().for_each(Waker::wake);
+    })
+}
+
+fn lock_memory() -> Result<()> {
+    let limit = memory::raise_lock_limit();
+    memory::lock_all().map_err(|error| {
+        let limit = limit.map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
+        Error::io("--lock-memory", "lock the process's memory", &error).fix(format!(
+            "raise the memlock limit ({limit}) with `ulimit -l`, or grant CAP_IPC_LOCK"
+        ))
+    })
+}

@@ -1,0 +1,232 @@
+//! `--tune`: moving the kernel's half of each queue to where the plan wants it, and back.
+
+use super::topology::entries;
+use super::{CpuSet, Placement, Plan};
+use crate::error::describe;
+use crate::port::Device;
+use crate::sys::ethtool::{self, Channels};
+use rustix::thread::Pid;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+#[derive(Debug)]
+enum Undo {
+    File(PathBuf, String),
+    Channels(String, Channels),
+}
+
+/// The changes made so far. Dropping it takes them back.
+#[derive(Debug, Default)]
+pub struct Tuning {
+    undo: Vec<Undo>,
+    /// Each change with its old value, for putting it back by hand after `kill -9`.
+    pub notes: Vec<String>,
+}
+
+/// The most queues that a device could have.
+pub fn max_queues(device: &Device) -> Option<usize> {
+    let channels = ethtool::channels(&device.link.name).ok()?;
+    Some(channels.max_combined.max(channels.max_receive) as usize).filter(|&most| most > 0)
+}
+
+impl Tuning {
+    /// Gives the device one queue for each slice, as far as it can.
+    pub fn set_queues(&mut self, device: &Device, slices: usize) {
+        let name = &device.link.name;
+        let Ok(old) = ethtool::channels(name) else { return };
+        // A veth needs as many receive queues as its peer has for sending, so it only grows.
+        let least = if device.is_virtual() { old.combined + old.receive } else { 1 };
+        let (count, mut new) = ((slices as u32).max(least), old);
+        if old.combined > 0 {
+            new.combined = count.min(old.max_combined);
+        } else {
+            (new.receive, new.transmit) = (count.min(old.max_receive), count.min(old.max_transmit));
+        }
+        if new != old {
+            let total = |channels: Channels| channels.combined + channels.receive;
+            let change = format!("the queues of {name} from {} to {}", total(old), total(new));
+            self.record(
+                change,
+                ethtool::set_channels(name, new).map(|()| Undo::Channels(name.clone(), old)),
+            );
+        }
+    }
+
+    pub fn steer(&mut self, device: &Device, plan: &Plan) {
+        match device.sysfs() {
+            _ if plan.placement == Placement::Unpinned => {}
+            Some(folder) => self.steer_in(Path::new("/proc"), &folder, &device.link.name, plan),
+            None => {
+                self.notes.push(format!("cannot tune {}: /sys does not show it", device.link.name))
+            }
+        }
+    }
+
+    fn steer_in(&mut self, proc: &Path, device: &Path, name: &str, plan: &Plan) {
+        let slice = |queue: usize| &plan.slices[queue % plan.slices.len()];
+        let interrupts = queue_interrupts(proc, device);
+        for &(interrupt, queue) in &interrupts {
+            let file = proc.join(format!("irq/{interrupt}/smp_affinity_list"));
+            self.write(file, &slice(queue).k_peer.to_string());
+        }
+        // Without interrupts of its own, a device's half can only be moved as threads.
+        if interrupts.is_empty() {
+            let before = napi_threads(proc, name);
+            self.write(device.join("threaded"), "1");
+            for (queue, &thread) in napi_threads(proc, name).difference(&before).enumerate() {
+                let cpus = &slice(queue).k_peer;
+                self.notes.push(match pin(thread, cpus) {
+                    Ok(()) => format!("tuned the NAPI thread {thread} of {name} to CPU {cpus}"),
+                    Err(error) => {
+                        format!("cannot pin a NAPI thread of {name}: {}", describe(&error))
+                    }
+                });
+            }
+        }
+        // AF_PACKET cannot name its transmit queue, but the kernel picks one by the sending CPU.
+        let transmit: BTreeSet<_> = entries(&device.join("queues"), "tx-").collect();
+        for slice in
+            plan.slices.iter().filter(|slice| transmit.len() > 1 && transmit.contains(&slice.index))
+        {
+            self.write(
+                device.join(format!("queues/tx-{}/xps_cpus", slice.index)),
+                &slice.u_peer.mask(),
+            );
+        }
+    }
+
+    fn write(&mut self, file: PathBuf, new: &str) {
+        let old = fs::read_to_string(&file).map(|old| old.trim().to_owned());
+        if old.as_ref().is_ok_and(|old| old == new) {
+            return;
+        }
+        let change = format!("{} from {} to {new}", file.display(), old.as_deref().unwrap_or("?"));
+        self.record(
+            change,
+            old.and_then(|old| fs::write(&file, new).map(|()| Undo::File(file, old))),
+        );
+    }
+
+    fn record(&mut self, change: String, result: io::Result<Undo>) {
+        self.notes.push(match &result {
+            Ok(_) => format!("tuned {change}"),
+            Err(error) => format!("cannot tune {change}: {}", describe(error)),
+        });
+        self.undo.extend(result);
+    }
+}
+
+impl Drop for Tuning {
+    fn drop(&mut self) {
+        for undo in self.undo.drain(..).rev() {
+            match undo {
+                Undo::File(file, old) => _ = fs::write(file, old),
+                // Refused until the kernel has let go of our closed AF_XDP sockets.
+                Undo::Channels(device, old) => {
+                    for _ in 0..200 {
+                        match ethtool::set_channels(&device, old).map_err(|error| error.kind()) {
+                            Err(io::ErrorKind::InvalidInput | io::ErrorKind::ResourceBusy) => {
+                                std::thread::sleep(Duration::from_millis(10));
+                            }
+                            _ => break,
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn pin(thread: usize, cpus: &CpuSet) -> io::Result<()> {
+    cpus.pin_thread(Some(Pid::from_raw(thread as i32).ok_or(io::ErrorKind::NotFound)?))
+}
+
+fn napi_threads(proc: &Path, device: &str) -> BTreeSet<usize> {
+    let prefix = format!("napi/{device}-");
+    let name = |thread: &usize| fs::read_to_string(proc.join(format!("{thread}/comm")));
+    entries(proc, "")
+        .filter(|thread| name(thread).is_ok_and(|name| name.starts_with(&prefix)))
+        .collect()
+}
+
+/// The device's interrupts that serve a queue, each with that queue.
+fn queue_interrupts(proc: &Path, device: &Path) -> Vec<(usize, usize)> {
+    // A virtio device hangs one level below its PCI function.
+    let folders = ["device/msi_irqs", "device/../msi_irqs"].map(|folder| device.join(folder));
+    let own: BTreeSet<_> = folders.iter().flat_map(|folder| entries(folder, "")).collect();
+    let table = fs::read_to_string(proc.join("interrupts")).unwrap_or_default();
+    let row = |line: &str| {
+        let (number, rest) = line.split_once(':')?;
+        let number = number.trim().parse().ok().filter(|number| own.contains(number))?;
+        Some((number, queue_of(rest.split_whitespace().last()?)?))
+    };
+    table.lines().filter_map(row).collect()
+}
+
+/// The queue in a name such as `ice-eth0-TxRx-3`, `mlx5_comp3@pci:0000:3b:00.0` or `virtio0-input.3`.
+fn queue_of(interrupt: &str) -> Option<usize> {
+    let name = interrupt.split('@').next()?.to_lowercase();
+    let stem = name.trim_end_matches(|digit: char| digit.is_ascii_digit());
+    let role = stem.trim_end_matches(['-', '.', '_']);
+    let for_queue =
+        ["rx", "tx", "comp", "input", "output", "fp", "q"].iter().any(|end| role.ends_with(end));
+    name[stem.len()..].parse().ok().filter(|_| for_queue)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::SlicePlan;
+    use super::*;
+
+    #[test]
+    fn queue_interrupts_are_steered_and_put_back() {
+        let root = tempfile::tempdir().unwrap();
+        let (proc, device) = (root.path().join("proc"), root.path().join("eth0"));
+        let put = |file: PathBuf, text: &str| {
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, text).unwrap();
+        };
+        let affinity = |interrupt| proc.join(format!("irq/{interrupt}/smp_affinity_list"));
+        let xps = |queue| device.join(format!("queues/tx-{queue}/xps_cpus"));
+        let names = [
+            "eth0",
+            "ice-eth0-TxRx-0",
+            "mlx5_comp1@pci:0000:3b:00.0",
+            "virtio0-input.2",
+            "mlx5_async0@pci:0",
+            "eth1-TxRx-0",
+        ];
+        let rows = (40..)
+            .zip(names)
+            .map(|(number, name)| format!(" {number}:  0  7  PCI-MSI 5-edge  {name}\n"));
+        put(proc.join("interrupts"), &rows.collect::<String>());
+        (40..46).for_each(|interrupt| put(affinity(interrupt), "0-63\n"));
+        (40..45)
+            .for_each(|interrupt| put(device.join(format!("device/msi_irqs/{interrupt}")), "msix"));
+        (0..2).for_each(|queue| put(xps(queue), "0\n"));
+        let slice = |index: usize| {
+            let [k_peer, u_peer] = [index, index + 32].map(|cpu| CpuSet::from_iter([cpu]));
+            SlicePlan { index, k_peer, u_peer, node: None }
+        };
+        let plan = Plan {
+            placement: Placement::Sibling,
+            slices: vec![slice(0), slice(1)],
+            queues: vec![],
+            notes: vec![],
+        };
+        let state = || {
+            let files = (40..46).map(affinity).chain((0..2).map(xps));
+            files
+                .map(|file| fs::read_to_string(file).unwrap().trim().to_owned())
+                .collect::<Vec<_>>()
+        };
+
+        let (before, mut tuning) = (state(), Tuning::default());
+        tuning.steer_in(&proc, &device, "eth0", &plan);
+        assert_eq!(state(), ["0-63", "0", "1", "0", "0-63", "0-63", "1,0", "2,0"]);
+        drop(tuning);
+        assert_eq!(state(), before);
+    }
+}

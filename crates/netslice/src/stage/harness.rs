@@ -1,0 +1,185 @@
+//! Running a stage in a test: no privilege, no thread, and virtual time.
+
+use super::{Context, Offloads, Stage, Stock, deliver, deliver_handed, fire_timer};
+use crate::account::{Account, PortCounts};
+use crate::frame::{Pool, PoolSize};
+use crate::{Batch, Error, Result, Time};
+use netslice_wire::Offload;
+use std::time::Duration;
+
+const POOL: PoolSize = PoolSize { small: 2048, large: 16 };
+const ROOM: usize = 64;
+/// What a turn takes, so that a stage that always asks to be woken at once still sees time pass.
+const TURN: Duration = Duration::from_micros(1);
+/// 2001-09-09: far from zero, as real times are.
+const START: Time = Time::from_nanos(1_000_000_000_000_000_000);
+
+/// Drives one instance of a stage as the runtime would, and records what it sends.
+///
+/// Its ports are wires: what comes out is segmented and has finished checksums.
+///
+/// ```
+/// use netslice::{Batch, Context, Harness, Stage, wire::Builder};
+///
+/// struct Wire;
+/// impl Stage for Wire {
+///     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+///         cx.send_all(cx.opposite(), batch);
+///     }
+/// }
+///
+/// let packet = Builder::udp("198.18.0.1:1".parse()?, "198.19.0.1:2".parse()?).build();
+/// let mut harness = Harness::new(Wire, 2);
+/// harness.push(0, &packet);
+/// assert_eq!(harness.take(1), [packet]);
+/// assert!(harness.account().balanced());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Harness<S> {
+    stage: S,
+    offloads: Offloads,
+    cx: Context,
+    counts: Vec<PortCounts>,
+    sent: Vec<Vec<(Time, Vec<u8>)>>,
+}
+
+impl<S: Stage> Harness<S> {
+    /// Starts `stage` between `ports` ports. Panics if there is no memory for its pool.
+    pub fn new(stage: S, ports: usize) -> Self {
+        let needs = stage.needs();
+        let pool = Pool::new(POOL + needs.held, None).expect("memory for the harness's pool");
+        let mut cx = Context::new(Stock::new(pool), ports, 0, 1);
+        cx.now = START;
+        cx.outputs.iter_mut().for_each(|output| output.room = ROOM);
+        cx.handed.extend(needs.crosses_slices().then(Batch::default));
+        let (counts, sent) = (vec![PortCounts::default(); ports], vec![Vec::new(); ports]);
+        let mut harness = Harness { stage, offloads: needs.offloads, cx, counts, sent };
+        harness.stage.start(&mut harness.cx);
+        harness.settle();
+        harness
+    }
+
+    /// Lets one frame arrive on `port`.
+    pub fn push(&mut self, port: usize, frame: &[u8]) {
+        self.push_offloaded(port, frame, Offload::NONE);
+    }
+
+    /// Lets a super-frame, or a frame with an unfinished checksum, arrive on `port`.
+    pub fn push_offloaded(&mut self, port: usize, frame: &[u8], offload: Offload) {
+        self.arrive(port, [(frame, offload)]);
+    }
+
+    /// Lets several frames arrive on `port` as one batch.
+    pub fn push_batch(&mut self, port: usize, frames: &[impl AsRef<[u8]>]) {
+        self.arrive(port, frames.iter().map(|frame| (frame.as_ref(), Offload::NONE)));
+    }
+
+    fn arrive<'a>(&mut self, port: usize, frames: impl IntoIterator<Item = (&'a [u8], Offload)>) {
+        let mut batch = Batch::default();
+        for (bytes, offload) in frames {
+            let Some(mut frame) = self.cx.stock.pool.alloc(bytes.len()) else {
+                self.counts[port].missed += 1;
+                continue;
+            };
+            frame.copy_from_slice(bytes);
+            frame.set_origin(port as u16, self.cx.now);
+            frame.set_offload(offload);
+            self.counts[port].count_received(bytes.len());
+            self.cx.stock.adapt(frame, self.offloads, &mut batch.0);
+        }
+        if !batch.is_empty() {
+            deliver(S::process, &mut self.stage, port, &mut batch, &mut self.cx);
+        }
+        self.settle();
+    }
+
+    /// Lets time pass, jumping from one timer to the next.
+    pub fn advance(&mut self, duration: Duration) {
+        let end = self.cx.now + duration;
+        let mut earliest = self.cx.now;
+        while !self.cx.done && self.cx.next_wake().max(earliest) <= end.min(Time::LATEST) {
+            self.cx.now = self.cx.next_wake().max(earliest);
+            fire_timer(&mut self.stage, &mut self.cx);
+            self.settle();
+            earliest = self.cx.now + TURN;
+        }
+        self.cx.now = end;
+    }
+
+    /// Sends the stage a control command.
+    pub fn command(&mut self, words: &[&str]) -> Result<String> {
+        let answer = self.stage.command(words, &mut self.cx);
+        self.settle();
+        answer
+    }
+
+    /// Ends the run with [`Stage::finish`].
+    pub fn finish(&mut self) {
+        self.stage.finish(&mut self.cx);
+        self.settle();
+    }
+
+    /// Sets the [`room`](Context::room) that `port` reports in each turn. Zero is a blocked port.
+    pub fn set_room(&mut self, port: usize, room: usize) {
+        self.cx.outputs[port].room = room;
+    }
+
+    /// The frames sent on `port` since they were last taken.
+    pub fn take(&mut self, port: usize) -> Vec<Vec<u8>> {
+        self.take_timed(port).into_iter().map(|(_, frame)| frame).collect()
+    }
+
+    /// Like [`take`](Self::take), with the time at which each was sent.
+    pub fn take_timed(&mut self, port: usize) -> Vec<(Time, Vec<u8>)> {
+        std::mem::take(&mut self.sent[port])
+    }
+
+    /// How many frames were dropped for `reason`.
+    pub fn dropped(&mut self, reason: &str) -> u64 {
+        self.account().dropped.get(reason).copied().unwrap_or(0)
+    }
+
+    /// The packet account so far.
+    pub fn account(&mut self) -> Account {
+        self.cx.stock.account(&self.counts, 0)
+    }
+
+    /// The virtual time.
+    pub fn now(&self) -> Time {
+        self.cx.now
+    }
+
+    /// Whether the stage has called [`Context::done`].
+    pub fn is_done(&self) -> bool {
+        self.cx.done
+    }
+
+    /// The error that the stage gave to [`Context::fail`].
+    pub fn failure(&self) -> Option<&Error> {
+        self.cx.failure.as_ref()
+    }
+
+    /// The stage, to look at its state.
+    pub fn stage(&mut self) -> &mut S {
+        &mut self.stage
+    }
+
+    fn settle(&mut self) {
+        while let Some(handed) = self.cx.handed.first_mut().filter(|frames| !frames.is_empty()) {
+            let mut frames = std::mem::take(handed);
+            deliver_handed(&mut self.stage, &mut frames, &mut Batch::default(), &mut self.cx);
+        }
+        let Context { outputs, stock, now, .. } = &mut self.cx;
+        for (port, output) in outputs.iter_mut().enumerate() {
+            for frame in output.frames.drain() {
+                let mut wire = Vec::new();
+                stock.adapt(frame, Offloads::None, &mut wire);
+                for frame in wire {
+                    self.counts[port].count_sent(frame.len());
+                    self.sent[port].push((*now, frame.to_vec()));
+                    stock.pool.free(frame);
+                }
+            }
+        }
+    }
+}

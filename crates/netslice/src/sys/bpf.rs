@@ -1,0 +1,204 @@
+//! The `bpf(2)` commands that we need. Nothing is pinned, so all of it dies with the process.
+
+use super::check;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+
+/// The name of our programs and maps, as `bpftool` and `ip link` show it.
+pub const NAME: &str = "netslice";
+
+const MAP_CREATE: u32 = 0;
+const MAP_LOOKUP: u32 = 1;
+const MAP_UPDATE: u32 = 2;
+const PROGRAM_LOAD: u32 = 5;
+const PROGRAM_BY_ID: u32 = 13;
+const OBJECT_INFO: u32 = 15;
+const LINK_CREATE: u32 = 28;
+const LINK_UPDATE: u32 = 29;
+
+/// `struct bpf_insn`, on a little-endian machine.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Instruction {
+    pub code: u8,
+    /// The source register in the upper four bits, the destination in the lower.
+    pub registers: u8,
+    pub offset: i16,
+    pub immediate: i32,
+}
+
+/// Where a program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    Xdp { generic: bool, multi_buffer: bool },
+    TcxIngress,
+}
+
+impl Hook {
+    fn attach_type(self) -> u32 {
+        match self {
+            Hook::Xdp { .. } => 37,
+            Hook::TcxIngress => 46,
+        }
+    }
+
+    /// `XDP_FLAGS_SKB_MODE` or `XDP_FLAGS_DRV_MODE`.
+    pub fn attach_flags(self) -> u32 {
+        match self {
+            Hook::Xdp { generic: true, .. } => 1 << 1,
+            Hook::Xdp { generic: false, .. } => 1 << 2,
+            Hook::TcxIngress => 0,
+        }
+    }
+}
+
+/// `union bpf_attr`, filled in field by field. The kernel wants the rest zero.
+struct Attributes {
+    bytes: [u8; 128],
+    len: usize,
+}
+
+impl Attributes {
+    fn new() -> Self {
+        Attributes { bytes: [0; 128], len: 0 }
+    }
+
+    fn field(mut self, bytes: &[u8], align: usize) -> Self {
+        let start = self.len.next_multiple_of(align);
+        self.len = start + bytes.len();
+        self.bytes[start..self.len].copy_from_slice(bytes);
+        self
+    }
+
+    fn word(self, value: u32) -> Self {
+        self.field(&value.to_ne_bytes(), 4)
+    }
+
+    fn fd(self, fd: impl AsFd) -> Self {
+        self.word(fd.as_fd().as_raw_fd() as u32)
+    }
+
+    fn pointer<T>(self, pointer: *const T) -> Self {
+        self.field(&(pointer.expose_provenance() as u64).to_ne_bytes(), 8)
+    }
+
+    fn name(self) -> Self {
+        self.field(NAME.as_bytes(), 1).field(&[0; 16 - NAME.len()], 1)
+    }
+
+    /// # Safety
+    /// Every pointer must be valid for what `command` does with it.
+    unsafe fn call(&mut self, command: u32) -> io::Result<i32> {
+        let (bytes, len) = (self.bytes.as_mut_ptr(), self.bytes.len());
+        // SAFETY: the attributes are ours, and the caller answers for the pointers in them.
+        check(unsafe { libc::syscall(libc::SYS_bpf, command, bytes, len) }).map(|fd| fd as i32)
+    }
+
+    /// # Safety
+    /// As for [`call`](Self::call), and `command` must return a new descriptor.
+    unsafe fn create(&mut self, command: u32) -> io::Result<OwnedFd> {
+        // SAFETY: passed on to the caller.
+        unsafe { Ok(OwnedFd::from_raw_fd(self.call(command)?)) }
+    }
+}
+
+fn create_map(kind: u32, value_len: usize, entries: u32) -> io::Result<OwnedFd> {
+    let shape = Attributes::new().word(kind).word(4).word(value_len as u32).word(entries);
+    // SAFETY: no pointer is passed.
+    unsafe { shape.word(0).word(0).word(0).name().create(MAP_CREATE) }
+}
+
+/// An XSKMAP: the AF_XDP socket of each receive queue.
+#[derive(Debug)]
+pub struct SocketMap(pub OwnedFd);
+
+impl SocketMap {
+    pub fn new(queues: u32) -> io::Result<Self> {
+        create_map(17, 4, queues).map(SocketMap)
+    }
+
+    pub fn insert(&self, queue: u32, socket: impl AsFd) -> io::Result<()> {
+        let socket = socket.as_fd().as_raw_fd();
+        let mut entry = Attributes::new().fd(&self.0).pointer(&queue).pointer(&socket);
+        // SAFETY: the key and the value have the map's four bytes each.
+        unsafe { entry.call(MAP_UPDATE) }.map(drop)
+    }
+}
+
+/// One counter, spread over cache lines so that CPUs do not share one.
+#[derive(Debug)]
+pub struct Counter(pub OwnedFd);
+
+impl Counter {
+    pub const LINES: usize = 64;
+    pub const LINE: usize = 64;
+
+    pub fn new() -> io::Result<Self> {
+        create_map(2, Self::LINES * Self::LINE, 1).map(Counter)
+    }
+
+    pub fn read(&self) -> io::Result<u64> {
+        let (key, mut value) = (0u32, [0u64; Self::LINES * Self::LINE / 8]);
+        let mut entry = Attributes::new().fd(&self.0).pointer(&key).pointer(&raw mut value);
+        // SAFETY: the key and the value have the map's sizes.
+        unsafe { entry.call(MAP_LOOKUP) }?;
+        Ok(value.iter().sum())
+    }
+}
+
+/// Loads a program. If the verifier refuses it, the error holds the end of its log.
+pub fn load(hook: Hook, program: &[Instruction]) -> io::Result<OwnedFd> {
+    let (kind, flags, expected) = match hook {
+        Hook::Xdp { multi_buffer, .. } => (6, u32::from(multi_buffer) << 5, hook.attach_type()),
+        Hook::TcxIngress => (3, 0, 0),
+    };
+    let attempt = |log: &mut [u8]| {
+        let address = if log.is_empty() { std::ptr::null_mut() } else { log.as_mut_ptr() };
+        let code = Attributes::new().word(kind).word(program.len() as u32);
+        let code = code.pointer(program.as_ptr()).pointer(c"Dual MIT/GPL".as_ptr());
+        let logged = code.word(u32::from(!log.is_empty())).word(log.len() as u32).pointer(address);
+        // SAFETY: the program, the licence and the log are as long as we say.
+        unsafe { logged.word(0).word(flags).name().word(0).word(expected).create(PROGRAM_LOAD) }
+    };
+    attempt(&mut []).map_err(|error| {
+        let mut log = vec![0; 1 << 20];
+        let _ = attempt(&mut log);
+        let log = String::from_utf8_lossy(&log);
+        let mut lines = log.trim_end_matches('\0').lines();
+        match lines.rfind(|line| !line.is_empty() && !line.starts_with("processed")) {
+            Some(complaint) => io::Error::other(format!("the verifier says: {complaint}")),
+            None => error,
+        }
+    })
+}
+
+/// Keeps a program attached to a device for as long as it is open.
+#[derive(Debug)]
+pub struct Link(OwnedFd);
+
+impl Link {
+    pub fn attach(program: impl AsFd, device: u32, hook: Hook) -> io::Result<Self> {
+        let link = Attributes::new().fd(program).word(device).word(hook.attach_type());
+        // SAFETY: no pointer is passed.
+        unsafe { link.word(hook.attach_flags()).create(LINK_CREATE) }.map(Link)
+    }
+
+    /// Swaps the program between two packets.
+    pub fn replace(&self, program: impl AsFd) -> io::Result<()> {
+        // SAFETY: no pointer is passed.
+        unsafe { Attributes::new().fd(&self.0).fd(program).call(LINK_UPDATE) }.map(drop)
+    }
+}
+
+/// The name of a loaded program. Needs `CAP_SYS_ADMIN`.
+pub fn program_name(id: u32) -> Option<String> {
+    // SAFETY: no pointer is passed.
+    let program = unsafe { Attributes::new().word(id).create(PROGRAM_BY_ID) }.ok()?;
+    // `struct bpf_prog_info` up to its name. With the counts zero, its pointers are not followed.
+    let mut info = [0u8; 80];
+    let mut query = Attributes::new().fd(&program).word(80).pointer(&raw mut info);
+    // SAFETY: the kernel writes at most 80 bytes.
+    unsafe { query.call(OBJECT_INFO) }.ok()?;
+    let name = std::ffi::CStr::from_bytes_until_nul(&info[64..]).ok()?.to_str().ok()?;
+    (!name.is_empty()).then(|| name.to_owned())
+}

@@ -1,0 +1,24 @@
+//! System calls, each behind a safe function. Policy lives elsewhere.
+#![allow(unsafe_code)]
+
+pub mod bpf;
+pub mod ethtool;
+pub mod memory;
+pub mod netlink;
+pub mod packet;
+pub mod ring;
+mod socket;
+pub mod waker;
+pub mod xsk;
+
+use std::io;
+
+/// Turns the C convention of -1 and `errno` into a result.
+fn check<T: PartialOrd + Default>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// The `errno` of a failed system call, or zero.
+pub fn errno(error: &io::Error) -> i32 {
+    error.raw_os_error().unwrap_or(0)
+}

@@ -1,0 +1,242 @@
+//! Links and addresses, over rtnetlink.
+//!
+//! Replies are read attribute by attribute, so that one which a newer kernel added or lengthened
+//! cannot spoil the rest.
+
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NetlinkMessage, NlasIterator, parse_ip, parse_string, parse_u32, parse_u64,
+};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::address::AddressMessage;
+use netlink_packet_route::link::{
+    LinkAttribute, LinkFlags, LinkHeader, LinkLayerType, LinkMessage, LinkXdp,
+};
+use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+use netslice_wire::Mac;
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+const LINK_HEADER: usize = 16;
+const ADDRESS_HEADER: usize = 8;
+/// The error number and the header of the request, before an error's attributes.
+const ERROR_HEADER: usize = 20;
+const NLMSGERR_ATTR_MSG: u16 = 1;
+const IFLA_XDP_PROG_ID: u16 = 4;
+const XDP_FLAGS_UPDATE_IF_NOEXIST: u32 = 1;
+/// The offset of `rx_missed_errors` in `struct rtnl_link_stats64`.
+const RX_MISSED: usize = 15 * 8;
+
+#[derive(Clone, Debug, Default)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub layer: LinkLayerType,
+    pub up: bool,
+    /// Up, and with carrier.
+    pub running: bool,
+    pub mtu: u32,
+    pub mac: Mac,
+    /// Such as `veth`. Hardware has none.
+    pub kind: Option<String>,
+    pub allocated_queues: u32,
+    pub xdp_program: Option<u32>,
+    /// Frames that the NIC dropped for want of a buffer.
+    pub missed: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub device: u32,
+    pub ip: IpAddr,
+    pub prefix: u8,
+}
+
+/// A refused request, with the kernel's own words if it had any.
+struct Refusal {
+    error: io::Error,
+    text: Option<String>,
+}
+
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        Refusal { error, text: None }
+    }
+}
+
+/// Speaks to the network namespace that it was opened in.
+#[derive(Debug)]
+pub struct Netlink(Socket);
+
+impl Netlink {
+    pub fn open() -> io::Result<Self> {
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.bind_auto()?;
+        socket.set_ext_ack(true)?;
+        socket.set_cap_ack(true)?;
+        Ok(Netlink(socket))
+    }
+
+    pub fn link_named(&mut self, name: &str) -> io::Result<Link> {
+        let mut query = LinkMessage::default();
+        query.attributes.push(match name.len() < libc::IFNAMSIZ {
+            true => LinkAttribute::IfName(name.into()),
+            false => LinkAttribute::Other(netlink_packet_core::DefaultNla::new(
+                libc::IFLA_ALT_IFNAME,
+                [name.as_bytes(), &[0]].concat(),
+            )),
+        });
+        self.one_link(query)
+    }
+
+    pub fn link(&mut self, index: u32) -> io::Result<Link> {
+        let mut query = LinkMessage::default();
+        query.header.index = index;
+        self.one_link(query)
+    }
+
+    fn one_link(&mut self, query: LinkMessage) -> io::Result<Link> {
+        let replies = self.request(Message::GetLink(query), NLM_F_ACK).map_err(|no| no.error)?;
+        replies.iter().find_map(|reply| read_link(reply)).ok_or(io::ErrorKind::InvalidData.into())
+    }
+
+    pub fn links(&mut self) -> io::Result<Vec<Link>> {
+        let replies = self.dump(&Message::GetLink(LinkMessage::default()))?;
+        Ok(replies.iter().filter_map(|reply| read_link(reply)).collect())
+    }
+
+    pub fn addresses(&mut self) -> io::Result<Vec<Address>> {
+        let replies = self.dump(&Message::GetAddress(AddressMessage::default()))?;
+        Ok(replies.iter().filter_map(|reply| read_address(reply)).collect())
+    }
+
+    /// Why the kernel will not attach `program`. A BPF link has no way to say, so this makes the
+    /// same request over netlink, and takes it back should it succeed.
+    pub fn explain_xdp_refusal(
+        &mut self,
+        device: u32,
+        program: impl AsFd,
+        flags: u32,
+    ) -> Option<String> {
+        let mut set = |program, flags| {
+            let mut link = LinkMessage::default();
+            link.header.index = device;
+            let xdp = vec![LinkXdp::Fd(program), LinkXdp::Flags(flags)];
+            link.attributes.push(LinkAttribute::Xdp(xdp));
+            self.request(Message::SetLink(link), NLM_F_ACK)
+        };
+        match set(program.as_fd().as_raw_fd(), flags | XDP_FLAGS_UPDATE_IF_NOEXIST) {
+            Ok(_) => set(-1, flags).err()?.text,
+            Err(refusal) => refusal.text,
+        }
+    }
+
+    /// A dump that a change interrupted may lack entries, so it is taken again.
+    fn dump(&mut self, query: &Message) -> io::Result<Vec<Vec<u8>>> {
+        loop {
+            match self.request(query.clone(), NLM_F_DUMP) {
+                Err(refusal) if refusal.error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result.map_err(|refusal| refusal.error),
+            }
+        }
+    }
+
+    /// Sends `message`, and returns the payloads of the replies.
+    fn request(&mut self, message: Message, flags: u16) -> Result<Vec<Vec<u8>>, Refusal> {
+        let mut message = NetlinkMessage::from(message);
+        message.header.flags = NLM_F_REQUEST | flags;
+        message.finalize();
+        let mut bytes = vec![0; message.buffer_len()];
+        message.serialize(&mut bytes);
+        self.0.send(&bytes, 0)?;
+
+        let (mut replies, mut interrupted) = (Vec::new(), false);
+        loop {
+            let (datagram, _) = self.0.recv_from_full()?;
+            let mut rest = &datagram[..];
+            while let Ok(reply) = NetlinkBuffer::new_checked(rest) {
+                interrupted |= reply.flags() & NLM_F_DUMP_INTR != 0;
+                match reply.message_type() {
+                    NLMSG_DONE if interrupted => Err(io::Error::from(io::ErrorKind::Interrupted))?,
+                    NLMSG_DONE => return Ok(replies),
+                    NLMSG_ERROR => return read_refusal(reply.payload()).map_or(Ok(replies), Err),
+                    _ => replies.push(reply.payload().to_vec()),
+                }
+                rest = rest.get(reply.length().next_multiple_of(4) as usize..).unwrap_or_default();
+            }
+        }
+    }
+}
+
+/// Becomes readable when a link or an address changes.
+#[derive(Debug)]
+pub struct Changes(Socket);
+
+impl Changes {
+    pub fn subscribe() -> io::Result<Self> {
+        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.bind(&SocketAddr::new(0, groups as u32))?;
+        socket.set_non_blocking(true)?;
+        Ok(Changes(socket))
+    }
+
+    /// Forgets the news. The caller reads the state afresh, so an overrun loses nothing.
+    pub fn clear(&self) {
+        while matches!(rustix::io::read(self, &mut [0; 16]), Ok(_) | Err(rustix::io::Errno::NOBUFS))
+        {
+        }
+    }
+}
+
+impl AsFd for Changes {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    let mut all = NlasIterator::new(attributes).map_while(Result::ok);
+    let found = all.find(|attribute| attribute.kind() == kind)?;
+    let len = found.length().into();
+    found.into_inner().get(4..len)
+}
+
+fn read_refusal(payload: &[u8]) -> Option<Refusal> {
+    let code = i32::from_ne_bytes(*payload.first_chunk()?);
+    let text = payload.get(ERROR_HEADER..).and_then(|rest| attribute(rest, NLMSGERR_ATTR_MSG));
+    (code != 0).then(|| Refusal {
+        error: io::Error::from_raw_os_error(-code),
+        text: text.and_then(|text| parse_string(text).ok()),
+    })
+}
+
+fn read_link(payload: &[u8]) -> Option<Link> {
+    let header = LinkHeader::parse(payload).ok()?;
+    let get = |kind| attribute(&payload[LINK_HEADER..], kind);
+    let nested = |outer, inner| attribute(get(outer)?, inner);
+    let number = |value: Option<&[u8]>| parse_u32(value?).ok();
+    let missed = get(libc::IFLA_STATS64).and_then(|all| all.get(RX_MISSED..RX_MISSED + 8));
+    Some(Link {
+        index: header.index,
+        name: parse_string(get(libc::IFLA_IFNAME)?).ok()?,
+        layer: header.link_layer_type,
+        up: header.flags.contains(LinkFlags::Up),
+        running: header.flags.contains(LinkFlags::Running),
+        mtu: number(get(libc::IFLA_MTU))?,
+        mac: Mac(get(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).unwrap_or_default()),
+        kind: nested(libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND)
+            .and_then(|kind| parse_string(kind).ok()),
+        allocated_queues: number(get(libc::IFLA_NUM_RX_QUEUES)).unwrap_or(1),
+        xdp_program: number(nested(libc::IFLA_XDP, IFLA_XDP_PROG_ID)),
+        missed: missed.and_then(|count| parse_u64(count).ok()).unwrap_or(0),
+    })
+}
+
+fn read_address(payload: &[u8]) -> Option<Address> {
+    let (&[_, prefix, _, _, device @ ..], rest) = payload.split_first_chunk::<ADDRESS_HEADER>()?;
+    // On a point-to-point link, IFA_ADDRESS is the peer's.
+    let ip = attribute(rest, libc::IFA_LOCAL).or_else(|| attribute(rest, libc::IFA_ADDRESS))?;
+    Some(Address { device: u32::from_ne_bytes(device), ip: parse_ip(ip).ok()?, prefix })
+}

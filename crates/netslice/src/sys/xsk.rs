@@ -1,0 +1,138 @@
+//! AF_XDP sockets (`linux/if_xdp.h`).
+
+use super::memory::{Mapping, Region};
+use super::ring::{Consumer, Offsets, Producer, Ring};
+use super::{check, socket};
+use libc::SOL_XDP;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::ptr::{null, null_mut};
+use zerocopy::FromBytes;
+
+/// In [`Descriptor::options`]: the frame goes on in the next descriptor.
+pub const CONTINUES: u32 = 1;
+
+const USE_SG: u16 = 1 << 4;
+const SO_PREFER_BUSY_POLL: i32 = 69;
+const SO_BUSY_POLL_BUDGET: i32 = 70;
+
+/// `struct xdp_desc`.
+#[derive(Clone, Copy, Debug, FromBytes)]
+#[repr(C)]
+pub struct Descriptor {
+    pub address: u64,
+    pub len: u32,
+    pub options: u32,
+}
+
+#[derive(Debug)]
+pub struct Rings {
+    pub fill: Producer<u64>,
+    pub receive: Consumer<Descriptor>,
+    pub transmit: Producer<Descriptor>,
+    pub completion: Consumer<u64>,
+}
+
+/// What a UMEM takes from its first socket, and imposes on all that share it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flavour {
+    pub zero_copy: bool,
+    pub multi_buffer: bool,
+}
+
+#[derive(Debug)]
+pub struct Socket(OwnedFd);
+
+impl Socket {
+    pub fn open() -> io::Result<Self> {
+        socket::open(libc::AF_XDP).map(Socket)
+    }
+
+    /// Makes the first `len` bytes of `region` this socket's UMEM. The kernel pins the pages, and
+    /// touches only the chunks that it is given through the rings.
+    pub fn register(&self, region: &Region, len: usize, chunk: usize) -> io::Result<()> {
+        /// The first version of `struct xdp_umem_reg`, which every kernel takes.
+        #[repr(C)]
+        struct Registration {
+            address: u64,
+            len: u64,
+            chunk: u32,
+            headroom: u32,
+        }
+        let address = region.start().as_ptr() as u64;
+        let umem = Registration { address, len: len as u64, chunk: chunk as u32, headroom: 0 };
+        socket::set_option(self, SOL_XDP, libc::XDP_UMEM_REG, &umem)
+    }
+
+    /// Creates and maps the four rings.
+    pub fn rings(&self, receive: u32, transmit: u32) -> io::Result<Rings> {
+        socket::set_option(self, SOL_XDP, libc::XDP_UMEM_FILL_RING, &receive)?;
+        socket::set_option(self, SOL_XDP, libc::XDP_RX_RING, &receive)?;
+        socket::set_option(self, SOL_XDP, libc::XDP_TX_RING, &transmit)?;
+        socket::set_option(self, SOL_XDP, libc::XDP_UMEM_COMPLETION_RING, &transmit)?;
+        let [rx, tx, fill, done]: [Offsets; 4] =
+            socket::option(self, SOL_XDP, libc::XDP_MMAP_OFFSETS)?;
+        Ok(Rings {
+            receive: Consumer::new(self.map(0, rx, receive)?),
+            transmit: Producer::new(self.map(0x8000_0000, tx, transmit)?),
+            fill: Producer::new(self.map(0x1_0000_0000, fill, receive)?),
+            completion: Consumer::new(self.map(0x1_8000_0000, done, transmit)?),
+        })
+    }
+
+    fn map<T: FromBytes + Copy>(&self, page: u64, at: Offsets, size: u32) -> io::Result<Ring<T>> {
+        let len = at.entries as usize + size as usize * size_of::<T>();
+        Ok(Ring::new(Mapping::of(self, page, len)?, at, size))
+    }
+
+    /// Binds to a queue, with this socket's own UMEM or else that of `owner`.
+    pub fn bind(
+        &self,
+        device: u32,
+        queue: u32,
+        flavour: Flavour,
+        owner: Option<&Socket>,
+    ) -> io::Result<()> {
+        let mode = if flavour.zero_copy { libc::XDP_ZEROCOPY } else { libc::XDP_COPY };
+        let own = mode | libc::XDP_USE_NEED_WAKEUP | if flavour.multi_buffer { USE_SG } else { 0 };
+        let address = libc::sockaddr_xdp {
+            sxdp_family: libc::AF_XDP as u16,
+            sxdp_flags: if owner.is_some() { libc::XDP_SHARED_UMEM } else { own },
+            sxdp_ifindex: device,
+            sxdp_queue_id: queue,
+            sxdp_shared_umem_fd: owner.map_or(0, |owner| owner.0.as_raw_fd() as u32),
+        };
+        socket::bind(self, &address)
+    }
+
+    /// Makes our system calls run the driver's poll loop.
+    pub fn prefer_busy_poll(&self, budget: u32) -> io::Result<()> {
+        socket::set_option(self, libc::SOL_SOCKET, SO_PREFER_BUSY_POLL, &1i32)?;
+        socket::set_option(self, libc::SOL_SOCKET, libc::SO_BUSY_POLL, &20i32)?;
+        socket::set_option(self, libc::SOL_SOCKET, SO_BUSY_POLL_BUDGET, &budget)
+    }
+
+    pub fn kick_transmit(&self) -> io::Result<()> {
+        let fd = self.0.as_raw_fd();
+        // SAFETY: no memory is passed.
+        check(unsafe { libc::sendto(fd, null(), 0, libc::MSG_DONTWAIT, null(), 0) }).map(drop)
+    }
+
+    pub fn kick_receive(&self) {
+        // SAFETY: no memory is passed.
+        unsafe { libc::recv(self.0.as_raw_fd(), null_mut(), 0, libc::MSG_DONTWAIT) };
+    }
+
+    /// Packets that the kernel had for this socket and could not deliver.
+    pub fn missed(&self) -> u64 {
+        // `struct xdp_statistics`. Its count of an empty fill ring is of events, not packets.
+        let statistics = socket::option::<[u64; 6]>(self, SOL_XDP, libc::XDP_STATISTICS);
+        statistics.map_or(0, |[dropped, invalid, _, ring_full, _, _]| dropped + invalid + ring_full)
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
