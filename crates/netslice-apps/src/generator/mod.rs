@@ -1,0 +1,213 @@
+//! A generator of UDP test traffic, with sequence numbers and timestamps for the [sink](crate::sink).
+
+mod span;
+mod template;
+mod traffic;
+
+pub use span::{Addresses, UdpPorts};
+pub use traffic::{DEFAULT_PORT, Size, Tag, Traffic};
+
+use crate::{FCS, stamp::Stamp};
+use netslice::port::Intake;
+use netslice::units::Rate;
+use netslice::wire::header::{Ethernet, Vlan};
+use netslice::{Batch, Context, Error, Needs, Result, Stage, Time};
+use std::{ops::Range, time::Duration};
+use template::{Template, Tuple};
+use traffic::Dimension;
+
+const OUTPUT: usize = 0;
+/// A generator that fell further behind than this does not make up for it with a burst.
+const MAX_DEBT: Duration = Duration::from_millis(100);
+
+/// Sends [`Traffic`] on output 0, never faster than the port takes it. Each slice has its own flows.
+#[derive(Clone, Debug)]
+pub struct Generator {
+    traffic: Traffic,
+    lengths: Vec<usize>,
+    templates: Vec<Template>,
+    next_template: usize,
+    flows: u32,
+    turns: Turns,
+    left: u64,
+    schedule: Option<Schedule>,
+}
+
+impl Generator {
+    /// Checks the description. Clone the result for each slice.
+    pub fn new(traffic: Traffic) -> Result<Self> {
+        let (lengths, (dimensions, flows)) = (traffic.lengths()?, traffic.dimensions()?);
+        let turns = Turns::new(dimensions, 0..flows);
+        let templates = Vec::new();
+        Ok(Generator {
+            traffic,
+            lengths,
+            templates,
+            next_template: 0,
+            flows,
+            turns,
+            left: 0,
+            schedule: None,
+        })
+    }
+
+    /// How many flows there are, over all slices.
+    pub fn flows(&self) -> usize {
+        self.flows as usize
+    }
+
+    fn check_mtu(&self, mtu: usize) -> Result<()> {
+        let link = Ethernet::LEN + Vlan::LEN * self.traffic.tags.len().min(2);
+        match self.lengths.iter().find(|&&len| len > link + mtu) {
+            None => Ok(()),
+            Some(len) => {
+                Err(Error::new(format!("--size {}", len + FCS), format!("the port's MTU is {mtu}"))
+                    .fix(format!("use {} or less, or raise the MTU", link + mtu + FCS)))
+            }
+        }
+    }
+}
+
+impl Stage for Generator {
+    fn needs(&self) -> Needs {
+        Needs::new().intake_on(OUTPUT, Intake::nothing()).small_packets()
+    }
+
+    fn start(&mut self, cx: &mut Context) {
+        if let Err(error) = self.check_mtu(cx.mtu(OUTPUT)) {
+            return cx.fail(error);
+        }
+        let template = |&len| Template::new(&self.traffic, len, cx.mac(OUTPUT));
+        self.templates = self.lengths.iter().map(template).collect();
+
+        let flows = u64::from(self.flows);
+        let bound = |slice: usize| (flows * slice as u64).div_ceil(cx.slices() as u64);
+        let (first, end) = (bound(cx.slice()), bound(cx.slice() + 1));
+        self.turns = Turns::new(self.turns.dimensions, first as u32..end as u32);
+        // Packet n of the whole run belongs to flow n mod flows.
+        let share =
+            |count: u64| count / flows * (end - first) + (count % flows).clamp(first, end) - first;
+        self.left = if first == end { 0 } else { self.traffic.count.map_or(u64::MAX, share) };
+        let fraction = (end - first) as f64 / flows as f64;
+        let phase = cx.slice() as f64 / cx.slices() as f64;
+        self.schedule = self.traffic.rate.map(|rate| Schedule::new(rate, fraction, phase));
+        cx.wake_at(cx.now());
+    }
+
+    fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        batch.drain().for_each(|frame| cx.consume(frame));
+    }
+
+    fn timer(&mut self, cx: &mut Context) {
+        let (now, room) = (cx.now(), cx.room(OUTPUT) as u64);
+        for _ in 0..room.min(self.left) {
+            let template = &self.templates[self.next_template];
+            if self
+                .schedule
+                .as_mut()
+                .is_some_and(|schedule| schedule.due(now, template.len()) > now)
+            {
+                break;
+            }
+            let Some(mut frame) = cx.alloc(template.len()) else { break };
+            let (flow, sequence, tuple) = self.turns.next();
+            template.write(&mut frame, tuple, Stamp::new(self.traffic.run, flow, sequence, now));
+            cx.send(OUTPUT, frame);
+            self.schedule.iter_mut().for_each(|schedule| schedule.sent(template.len()));
+            self.next_template = if self.next_template + 1 == self.templates.len() {
+                0
+            } else {
+                self.next_template + 1
+            };
+            self.left -= 1;
+        }
+        let len = self.templates[self.next_template].len();
+        match self.schedule.as_mut().filter(|_| room > 0).map(|schedule| schedule.due(now, len)) {
+            _ if self.left == 0 => cx.done(),
+            Some(due) if due > now => cx.wake_at(due),
+            _ => cx.wake_on_room(OUTPUT),
+        }
+    }
+}
+
+/// Goes round a range of flows like an odometer. The sequence number counts the rounds.
+#[derive(Clone, Debug)]
+struct Turns {
+    dimensions: [Dimension; 4],
+    flows: Range<u32>,
+    first_digits: [u32; 4],
+    digits: [u32; 4],
+    flow: u32,
+    round: u32,
+}
+
+impl Turns {
+    fn new(dimensions: [Dimension; 4], flows: Range<u32>) -> Self {
+        let mut rest = flows.start;
+        let digits = dimensions.map(|(_, len)| {
+            let digit = rest % len;
+            rest /= len;
+            digit
+        });
+        Turns { dimensions, first_digits: digits, digits, flow: flows.start, flows, round: 0 }
+    }
+
+    #[inline]
+    fn next(&mut self) -> (u32, u32, Tuple) {
+        let tuple = std::array::from_fn(|n| self.dimensions[n].0 + u128::from(self.digits[n]));
+        let turn = (self.flow, self.round, tuple);
+        self.flow += 1;
+        if self.flow == self.flows.end {
+            (self.flow, self.digits) = (self.flows.start, self.first_digits);
+            self.round = self.round.wrapping_add(1);
+            return turn;
+        }
+        for (digit, (_, len)) in self.digits.iter_mut().zip(self.dimensions) {
+            *digit = if *digit + 1 == len { 0 } else { *digit + 1 };
+            if *digit != 0 {
+                break;
+            }
+        }
+        turn
+    }
+}
+
+/// When each frame is due. Times count from the start, so lateness does not add up.
+#[derive(Clone, Debug)]
+struct Schedule {
+    nanos_per_frame: f64,
+    nanos_per_byte: f64,
+    /// The part of a gap to wait at the start, so that the slices do not all send at once.
+    phase: f64,
+    start: Option<Time>,
+    frames: u64,
+    bytes: u64,
+}
+
+impl Schedule {
+    fn new(rate: Rate, fraction: f64, phase: f64) -> Self {
+        let (nanos_per_frame, nanos_per_byte) = match rate {
+            Rate::Packets(rate) => (1e9 / (rate * fraction), 0.0),
+            Rate::Bits(rate) => (0.0, 8e9 / (rate * fraction)),
+        };
+        Schedule { nanos_per_frame, nanos_per_byte, phase, start: None, frames: 0, bytes: 0 }
+    }
+
+    #[inline]
+    fn due(&mut self, now: Time, len: usize) -> Time {
+        let frames = self.frames as f64 + self.phase;
+        let bytes = self.bytes as f64 + self.phase * (len + FCS) as f64;
+        let nanos = frames * self.nanos_per_frame + bytes * self.nanos_per_byte;
+        let due = *self.start.get_or_insert(now) + Duration::from_nanos(nanos as u64);
+        if now.since(due) > MAX_DEBT {
+            (self.start, self.frames, self.bytes, self.phase) = (Some(now), 0, 0, 0.0);
+        }
+        due
+    }
+
+    #[inline]
+    fn sent(&mut self, len: usize) {
+        self.frames += 1;
+        self.bytes += (len + FCS) as u64;
+    }
+}

@@ -1,0 +1,81 @@
+//! Writing a test packet: copy a template, fill in the flow and the stamp, and add them to sums
+//! that were taken once.
+
+use super::Traffic;
+use crate::stamp::Stamp;
+use netslice::wire::header::{Ipv4, Ipv6, Udp};
+use netslice::wire::{Builder, Mac, checksum, protocol};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+const DEFAULT_DESTINATION: Mac = Mac([2, 0, 0, 0, 0, 2]);
+const DEFAULT_SOURCE: Mac = Mac([2, 0, 0, 0, 0, 1]);
+
+/// Source port, destination port, source and destination.
+pub type Tuple = [u128; 4];
+
+#[derive(Clone, Debug)]
+pub struct Template {
+    bytes: Vec<u8>,
+    ipv6: bool,
+    network: usize,
+    /// The sums with addresses, ports and stamp all zero.
+    ip_sum: u64,
+    udp_sum: u64,
+}
+
+impl Template {
+    pub fn new(traffic: &Traffic, len: usize, device: Option<Mac>) -> Self {
+        let ipv6 = traffic.is_ipv6();
+        let nobody: IpAddr =
+            if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+        let source = traffic.source_mac.or(device).unwrap_or(DEFAULT_SOURCE);
+        let builder = Builder::udp((nobody, 0).into(), (nobody, 0).into())
+            .macs(source, traffic.destination_mac.unwrap_or(DEFAULT_DESTINATION))
+            .min_len(len);
+        let tagged =
+            traffic.tags.iter().fold(builder, |builder, tag| builder.vlan(tag.id, tag.priority));
+        let (bytes, network) = (tagged.build(), 14 + 4 * traffic.tags.len());
+        let udp_len = len - network - if ipv6 { Ipv6::LEN } else { Ipv4::LEN };
+        Template {
+            ip_sum: Ipv4::view(&bytes[network..]).map_or(0, |ip| (!ip.checksum()).into()),
+            // The length counts in the pseudo-header and in the header.
+            udp_sum: u64::from(protocol::UDP) + 2 * udp_len as u64,
+            bytes,
+            ipv6,
+            network,
+        }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// `frame` must be [`len`](Self::len) bytes long.
+    #[inline]
+    pub fn write(&self, frame: &mut [u8], [from_port, to_port, from, to]: Tuple, stamp: Stamp) {
+        frame.copy_from_slice(&self.bytes);
+        let (ip, addresses, ip_len) = match self.ipv6 {
+            true => (&mut frame[self.network..], words(from) + words(to), Ipv6::LEN),
+            false => (&mut frame[self.network..], from as u32 as u64 + to as u32 as u64, Ipv4::LEN),
+        };
+        if let Some(ip) = Ipv6::view_mut(ip).filter(|_| self.ipv6) {
+            ip.set_source(from.into()).set_destination(to.into());
+        } else if let Some(ip) = Ipv4::view_mut(ip) {
+            ip.set_source((from as u32).into()).set_destination((to as u32).into());
+            ip.set_checksum(!checksum::fold(self.ip_sum + addresses));
+        }
+        let (udp, payload) = ip[ip_len..].split_at_mut(Udp::LEN);
+        if let (Some(udp), Some(payload)) = (Udp::view_mut(udp), payload.first_chunk_mut()) {
+            stamp.write(payload);
+            let sum = self.udp_sum + addresses + (from_port + to_port) as u64 + stamp.sum();
+            udp.set_source_port(from_port as u16).set_destination_port(to_port as u16);
+            udp.set_checksum(checksum::nonzero(!checksum::fold(sum)));
+        }
+    }
+}
+
+#[inline]
+fn words(address: u128) -> u64 {
+    (0..4).map(|word| u64::from((address >> (32 * word)) as u32)).sum()
+}

@@ -1,0 +1,203 @@
+//! The far end of the [generator](crate::generator): rate, loss, order and timing.
+
+mod sequence;
+mod times;
+
+pub use sequence::Faults;
+pub use times::Distribution;
+
+use crate::generator::UdpPorts;
+use crate::stamp::Stamp;
+use hashbrown::HashMap;
+use netslice::port::{Claim, Intake};
+use netslice::wire::FlowKey;
+use netslice::{Batch, Context, Frame, Needs, Offloads, Stage, Time};
+use sequence::Sequence;
+use serde::Serialize;
+use std::{cmp::Reverse, fmt, net::SocketAddr};
+use times::Times;
+
+/// A clock that is read once for a batch can be this far behind a packet of the batch.
+const CLOCK_TOLERANCE: i64 = 1_000_000;
+const LISTED_FLOWS: usize = 4096;
+const PRINTED_FLOWS: usize = 10;
+
+/// Consumes all frames, and measures those from the generator.
+#[derive(Debug)]
+pub struct Sink {
+    ports: UdpPorts,
+    max_flows: usize,
+    flows: HashMap<u32, (Sequence, FlowKey)>,
+    test_packets: u64,
+    untracked: u64,
+    from_the_future: u64,
+    last_arrival: Option<Time>,
+    latency: Times,
+    gaps: Times,
+}
+
+impl Sink {
+    /// A sink that claims UDP to `ports` from the host, and follows up to `max_flows` flows.
+    pub fn new(ports: UdpPorts, max_flows: usize) -> Self {
+        Sink {
+            ports,
+            max_flows: max_flows.min(Stamp::MAX_FLOWS as usize),
+            flows: HashMap::new(),
+            test_packets: 0,
+            untracked: 0,
+            from_the_future: 0,
+            last_arrival: None,
+            latency: Times::new(),
+            gaps: Times::new(),
+        }
+    }
+
+    #[inline]
+    fn measure(&mut self, frame: &Frame) {
+        let Some(packet) = frame.packet().ok().filter(|packet| packet.udp().is_some()) else {
+            return;
+        };
+        let Some(stamp) = Stamp::read(packet.payload()) else { return };
+        let (arrival, tracked) = (frame.timestamp(), self.flows.len());
+        self.test_packets += 1;
+        match self.flows.get_mut(&stamp.stream) {
+            Some((sequence, _)) => sequence.record(stamp.sequence),
+            None if tracked < self.max_flows => {
+                self.flows.insert(stamp.stream, (Sequence::new(stamp.sequence), packet.flow()));
+            }
+            None => self.untracked += 1,
+        }
+        match stamp.age(arrival) {
+            age if age < -CLOCK_TOLERANCE => self.from_the_future += 1,
+            age => self.latency.record(age.max(0) as u64, 1),
+        }
+        if let Some(last) = self.last_arrival.replace(arrival) {
+            self.gaps.record(arrival.as_nanos().saturating_sub(last.as_nanos()), 1);
+        }
+    }
+}
+
+impl Stage for Sink {
+    fn needs(&self) -> Needs {
+        let intake = Intake::transit().claim(Claim::udp(self.ports.0.clone())).without_chatter();
+        Needs::new().offloads(Offloads::Checksums).intake(intake).small_packets()
+    }
+
+    fn start(&mut self, _: &mut Context) {
+        self.flows.reserve(self.max_flows);
+    }
+
+    fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        for frame in batch.drain() {
+            self.measure(&frame);
+            cx.consume(frame);
+        }
+    }
+}
+
+/// What the sinks of all slices measured.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// Frames that carried the generator's stamp.
+    pub test_packets: u64,
+    /// Over all flows.
+    #[serde(flatten)]
+    pub faults: Faults,
+    /// How many flows were followed.
+    pub flows: usize,
+    /// Test packets of flows beyond the limit, whose order was not checked.
+    pub untracked: u64,
+    /// Test packets that were stamped later than they arrived: the two clocks disagree.
+    pub from_the_future: u64,
+    /// From the generator's stamp to arrival.
+    pub latency_ns: Option<Distribution>,
+    /// Between successive test packets of a slice.
+    pub inter_arrival_ns: Option<Distribution>,
+    /// Up to 4,096 flows, those with the most faults first.
+    pub per_flow: Vec<FlowReport>,
+}
+
+/// What one flow showed.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct FlowReport {
+    /// The sender, as its first packet arrived.
+    pub source: SocketAddr,
+    /// The receiver.
+    pub destination: SocketAddr,
+    /// Packets, with duplicates.
+    pub received: u64,
+    /// What its sequence numbers show.
+    #[serde(flatten)]
+    pub faults: Faults,
+}
+
+impl Report {
+    /// Adds up the sinks of a run.
+    pub fn of<'a>(sinks: impl IntoIterator<Item = &'a Sink>) -> Self {
+        let sinks: Vec<_> = sinks.into_iter().collect();
+        let total = |count: fn(&Sink) -> u64| sinks.iter().copied().map(count).sum();
+        let merged = |times: fn(&Sink) -> &Times| {
+            let mut all = Times::new();
+            sinks.iter().for_each(|sink| all.add(times(sink)));
+            all.distribution()
+        };
+        let mut flows: Vec<_> = sinks.iter().flat_map(|sink| sink.flows.values()).collect();
+        flows.sort_unstable_by_key(|(sequence, key)| (Reverse(sequence.faults.total()), *key));
+        let mut faults = Faults::default();
+        flows.iter().for_each(|(sequence, _)| faults.add(sequence.faults));
+        let listed = flows.iter().take(LISTED_FLOWS).map(|(sequence, key)| FlowReport {
+            source: key.source(),
+            destination: key.destination(),
+            received: sequence.received,
+            faults: sequence.faults,
+        });
+        Report {
+            test_packets: total(|sink| sink.test_packets),
+            faults,
+            flows: flows.len(),
+            untracked: total(|sink| sink.untracked),
+            from_the_future: total(|sink| sink.from_the_future),
+            latency_ns: merged(|sink| &sink.latency),
+            inter_arrival_ns: merged(|sink| &sink.gaps),
+            per_flow: listed.collect(),
+        }
+    }
+}
+
+impl fmt::Display for Faults {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            out,
+            "lost {}, reordered {}, duplicates {}",
+            self.lost, self.reordered, self.duplicates
+        )
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(out, "test packets {}, flows {}, {}", self.test_packets, self.flows, self.faults)?;
+        for flow in self.per_flow.iter().take(PRINTED_FLOWS).filter(|flow| flow.faults.total() > 0)
+        {
+            writeln!(out, "  {} > {}: {}", flow.source, flow.destination, flow.faults)?;
+        }
+        if self.untracked > 0 {
+            writeln!(out, "{} packets were of flows beyond --max-flows", self.untracked)?;
+        }
+        if self.from_the_future > 0 {
+            writeln!(
+                out,
+                "{} packets came before they were sent: synchronise the clocks",
+                self.from_the_future
+            )?;
+        }
+        for (name, times) in
+            [("latency", &self.latency_ns), ("inter-arrival", &self.inter_arrival_ns)]
+        {
+            times.iter().try_for_each(|times| writeln!(out, "{name}: {times:#}"))?;
+        }
+        Ok(())
+    }
+}

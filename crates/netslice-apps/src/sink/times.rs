@@ -1,0 +1,85 @@
+//! Distributions of times.
+
+use hdrhistogram::Histogram;
+use netslice::units::si;
+use serde::Serialize;
+use std::{collections::BTreeMap, fmt};
+
+/// Longer times count as this: more than 18 minutes.
+const LONGEST: u64 = 1 << 40;
+const SIGNIFICANT_DIGITS: u8 = 2;
+const BAR: u64 = 40;
+
+/// Nanoseconds, to within 1%.
+#[derive(Clone, Debug)]
+pub struct Times(Histogram<u64>);
+
+impl Times {
+    pub fn new() -> Self {
+        Times(Histogram::new_with_max(LONGEST, SIGNIFICANT_DIGITS).expect("the bounds are valid"))
+    }
+
+    #[inline]
+    pub fn record(&mut self, nanos: u64, count: u64) {
+        self.0.saturating_record_n(nanos, count);
+    }
+
+    pub fn add(&mut self, other: &Times) {
+        // Fails only for different bounds.
+        let _ = self.0.add(&other.0);
+    }
+
+    pub fn distribution(&self) -> Option<Distribution> {
+        let at = |quantile| self.0.value_at_quantile(quantile);
+        let mut bins = BTreeMap::<u64, u64>::new();
+        for step in self.0.iter_recorded() {
+            let bound = step.value_iterated_to().next_power_of_two();
+            *bins.entry(bound).or_default() += step.count_at_value();
+        }
+        (!self.0.is_empty()).then(|| Distribution {
+            min: self.0.min(),
+            p50: at(0.5),
+            p90: at(0.9),
+            p99: at(0.99),
+            p999: at(0.999),
+            max: self.0.max(),
+            histogram: bins.into_iter().collect(),
+        })
+    }
+}
+
+/// A distribution of times, in nanoseconds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Distribution {
+    /// The shortest.
+    pub min: u64,
+    /// The median.
+    pub p50: u64,
+    /// The 90th percentile.
+    pub p90: u64,
+    /// The 99th percentile.
+    pub p99: u64,
+    /// The 99.9th percentile.
+    pub p999: u64,
+    /// The longest.
+    pub max: u64,
+    /// The upper bound, a power of two, and the count of each bin that is not empty.
+    pub histogram: Vec<(u64, u64)>,
+}
+
+/// One line, and with `{:#}` a bar for each bin.
+impl fmt::Display for Distribution {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [min, p50, p99, p999, max] = [self.min, self.p50, self.p99, self.p999, self.max]
+            .map(|nanos| si(nanos as f64 / 1e9, "s"));
+        write!(out, "min {min}, median {p50}, 99% {p99}, 99.9% {p999}, max {max}")?;
+        let tallest = self.histogram.iter().map(|&(_, count)| count).max().unwrap_or(1);
+        for &(bound, count) in self.histogram.iter().filter(|_| out.alternate()).collect::<Vec<_>>()
+        {
+            let bar = "#".repeat((count * BAR).div_ceil(tallest) as usize);
+            write!(out, "\n  ≤ {:>8} {count:>11} {bar}", si(bound as f64 / 1e9, "s"))?;
+        }
+        Ok(())
+    }
+}

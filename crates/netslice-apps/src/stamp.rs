@@ -1,0 +1,61 @@
+//! What the generator writes at the start of a UDP payload for the sink: 14 bytes, which is what
+//! a 64-byte frame with a VLAN tag has room for. `docs/traffic.md` gives the layout.
+
+use netslice::Time;
+
+/// Names this layout. Another layout needs another number.
+const MAGIC: u16 = 0x9e51;
+/// Time counts in steps of 16 ns, so that 32 bits span more than a minute.
+const TICK_SHIFT: u32 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    /// The run in the top byte, so that a restarted generator is not taken for duplicates, and
+    /// the flow in the rest.
+    pub stream: u32,
+    pub sequence: u32,
+    ticks: u32,
+}
+
+impl Stamp {
+    pub const LEN: usize = 14;
+    pub const MAX_FLOWS: u32 = 1 << 24;
+
+    #[inline]
+    pub fn new(run: u8, flow: u32, sequence: u32, sent: Time) -> Self {
+        Stamp { stream: u32::from(run) << 24 | flow, sequence, ticks: ticks(sent) }
+    }
+
+    #[inline]
+    pub fn read(payload: &[u8]) -> Option<Self> {
+        let (magic, words) = payload.first_chunk::<{ Self::LEN }>()?.split_first_chunk()?;
+        let [stream, sequence, ticks] = *words.as_chunks().0 else { return None };
+        let [stream, sequence, ticks] = [stream, sequence, ticks].map(u32::from_be_bytes);
+        (u16::from_be_bytes(*magic) == MAGIC).then_some(Stamp { stream, sequence, ticks })
+    }
+
+    #[inline]
+    pub fn write(self, out: &mut [u8; Self::LEN]) {
+        out[..2].copy_from_slice(&MAGIC.to_be_bytes());
+        out[2..6].copy_from_slice(&self.stream.to_be_bytes());
+        out[6..10].copy_from_slice(&self.sequence.to_be_bytes());
+        out[10..].copy_from_slice(&self.ticks.to_be_bytes());
+    }
+
+    /// A number that is congruent to the Internet sum of the written stamp.
+    #[inline]
+    pub fn sum(self) -> u64 {
+        u64::from(MAGIC) + u64::from(self.stream) + u64::from(self.sequence) + u64::from(self.ticks)
+    }
+
+    /// Nanoseconds from sending until `arrival`; negative if the clocks disagree.
+    #[inline]
+    pub fn age(self, arrival: Time) -> i64 {
+        i64::from(ticks(arrival).wrapping_sub(self.ticks) as i32) << TICK_SHIFT
+    }
+}
+
+#[inline]
+fn ticks(time: Time) -> u32 {
+    (time.as_nanos() >> TICK_SHIFT) as u32
+}

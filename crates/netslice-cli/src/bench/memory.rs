@@ -1,0 +1,85 @@
+//! Packet rates between in-memory ports, where no kernel hides our own cost.
+
+use super::peers::{self, TESTPMD};
+use super::report::median;
+use super::{Rig, Row};
+use crate::own::{start, summary};
+use netslice_lab::{Process, wait_until};
+use std::io;
+
+pub const BATCHES: [usize; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 256];
+
+/// Every frame is taken from the pool, written, has its MACs read and rewritten, and is freed.
+fn bridge(rig: &Rig, flags: &str) -> io::Result<Process> {
+    start(None, &format!("bridge null: null: --swap-macs --duration {:?} {flags}", rig.window))
+}
+
+/// Millions of frames a second that the ports took, in both directions together.
+fn rate(bridge: Process) -> io::Result<f64> {
+    let summary = summary(bridge.wait()?)?;
+    Ok(summary.account.sent as f64 / summary.seconds / 1e6)
+}
+
+fn testpmd(rig: &Rig) -> io::Result<f64> {
+    let testpmd = peers::testpmd(rig, None, &["net_null0", "net_null1"], "mac")?;
+    // It prints a rate for each port once a second, and the first pair is zero.
+    let seconds = || {
+        let output = testpmd.stdout();
+        let rates = output
+            .split("Tx-pps:")
+            .skip(3)
+            .filter_map(|rest| rest.split_once("Tx-bps")?.0.trim().parse().ok());
+        rates
+            .collect::<Vec<f64>>()
+            .chunks_exact(2)
+            .map(|ports| (ports[0] + ports[1]) / 1e6)
+            .collect::<Vec<_>>()
+    };
+    std::thread::sleep(rig.window);
+    wait_until("testpmd's rates", || seconds().len() as f64 >= rig.window.as_secs_f64())?;
+    Ok(median(&mut seconds()))
+}
+
+pub fn null() -> Vec<Row> {
+    vec![
+        Row::in_memory("64 B in memory, one core", "Mpps")
+            .with("netslice bridge null: null: --swap-macs", &[], |rig| {
+                rate(bridge(rig, &format!("--cpus {}", rig.cpu))?)
+            })
+            .with("testpmd mac, null devices", &[TESTPMD], testpmd)
+            .ratio_at_least(2.5),
+    ]
+}
+
+pub fn scaling() -> Vec<Row> {
+    vec![
+        Row::in_memory("64 B in memory, two cores", "Mpps")
+            .with("one process, two slices", &[], |rig| {
+                rate(bridge(rig, &format!("--slices 2 --cpus {},{}", rig.hosts_cpu, rig.cpu))?)
+            })
+            .with("two processes, one slice each", &[], |rig| {
+                let both = std::thread::scope(|scope| {
+                    let alone =
+                        |cpu| scope.spawn(move || rate(bridge(rig, &format!("--cpus {cpu}"))?));
+                    [rig.hosts_cpu, rig.cpu].map(alone).map(|thread| thread.join())
+                });
+                both.into_iter()
+                    .map(|rate| rate.map_err(|_| io::Error::other("a thread panicked"))?)
+                    .sum()
+            })
+            .ratio_at_least(0.95),
+    ]
+}
+
+pub fn batch() -> Vec<Row> {
+    let with = |row: Row, batch| {
+        row.with(format!("--batch {batch}"), &[], move |rig| {
+            rate(bridge(rig, &format!("--cpus {} --batch {batch}", rig.cpu))?)
+        })
+    };
+    vec![
+        BATCHES
+            .into_iter()
+            .fold(Row::in_memory("bridge null: null: --swap-macs, 64 B", "Mpps"), with),
+    ]
+}

@@ -1,0 +1,220 @@
+//! `netslice bench`: netslice and its peers in alternation, on the shipped code paths.
+//!
+//! A suite is a list of [`Row`]s. Within a row the contenders take turns, round after round, so
+//! that whatever else the machine does falls on all alike.
+
+mod forwarding;
+mod memory;
+mod peers;
+mod quiet;
+mod report;
+mod tcp;
+
+use netslice::slice::CpuSet;
+use netslice::{Error, Result, units};
+use report::{Measured, Outcome};
+use std::io;
+use std::time::Duration;
+
+type Suite = (&'static str, fn() -> Vec<Row>);
+
+const SUITES: [Suite; 10] = [
+    ("forward", forwarding::forward),
+    ("gen", forwarding::generate),
+    ("tcp", tcp::throughput),
+    ("null", memory::null),
+    ("scaling", memory::scaling),
+    ("idle", quiet::idle),
+    ("latency", quiet::latency),
+    ("batch", || memory::batch().into_iter().chain(forwarding::batch()).collect()),
+    ("size", forwarding::size),
+    ("placement", forwarding::placement),
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The suites to run [default: all]
+    #[arg(value_name = "SUITE", value_parser = SUITES.map(|(name, _)| name))]
+    suites: Vec<String>,
+
+    /// How many turns each contender gets
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    rounds: u32,
+
+    /// How long each turn is measured for, up to 20s
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = units::duration)]
+    duration: Duration,
+
+    /// Print the results as JSON, on the last line of standard output
+    #[arg(long)]
+    json: bool,
+}
+
+/// What every measurement is given.
+struct Rig {
+    window: Duration,
+    /// Where senders and hosts run.
+    hosts_cpu: usize,
+    /// Where the program under test runs.
+    cpu: usize,
+    folder: tempfile::TempDir,
+}
+
+impl Rig {
+    /// A limit for our own tools that no turn reaches.
+    const BOUND: &str = "--duration 90s";
+
+    /// The flags that keep one of our tools to the CPU under test.
+    fn on_cpu(&self) -> String {
+        format!("--cpus {} {}", self.cpu, Self::BOUND)
+    }
+}
+
+/// Something that a contender cannot run without.
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    Root,
+    Program(&'static str),
+    /// A peer in `peers/`, which has to compile.
+    Source(&'static peers::Source),
+    /// Why this machine cannot run it.
+    Impossible(&'static str),
+}
+
+type Measure = Box<dyn Fn(&Rig) -> io::Result<f64>>;
+
+struct Contender {
+    name: String,
+    needs: Vec<Need>,
+    measure: Measure,
+}
+
+/// A bound on a contender's median, or on its ratio to that of a peer. They are named by index.
+#[derive(Clone, Copy)]
+enum Target {
+    Ratio { ours: usize, peer: usize, at_least: f64 },
+    AtMost { ours: usize, limit: f64 },
+}
+
+struct Row {
+    title: &'static str,
+    unit: &'static str,
+    /// Whether everything in it needs namespaces and XDP.
+    needs_root: bool,
+    contenders: Vec<Contender>,
+    targets: Vec<Target>,
+}
+
+impl Row {
+    fn in_memory(title: &'static str, unit: &'static str) -> Self {
+        Row { title, unit, needs_root: false, contenders: Vec::new(), targets: Vec::new() }
+    }
+
+    fn on_veth(title: &'static str, unit: &'static str) -> Self {
+        Row { needs_root: true, ..Self::in_memory(title, unit) }
+    }
+
+    fn with(
+        mut self,
+        name: impl Into<String>,
+        needs: &[Need],
+        measure: impl Fn(&Rig) -> io::Result<f64> + 'static,
+    ) -> Self {
+        let needs = self
+            .needs_root
+            .then_some(Need::Root)
+            .into_iter()
+            .chain(needs.iter().copied())
+            .collect();
+        self.contenders.push(Contender { name: name.into(), needs, measure: Box::new(measure) });
+        self
+    }
+
+    /// The first contender is to reach `at_least` times the one added last.
+    fn ratio_at_least(mut self, at_least: f64) -> Self {
+        self.targets.push(Target::Ratio { ours: 0, peer: self.contenders.len() - 1, at_least });
+        self
+    }
+
+    /// The contender added last is to stay within `limit`.
+    fn at_most(mut self, limit: f64) -> Self {
+        self.targets.push(Target::AtMost { ours: self.contenders.len() - 1, limit });
+        self
+    }
+
+    fn run(&self, rig: &Rig, rounds: u32) -> Vec<Outcome> {
+        let start = |contender: &Contender| match contender
+            .needs
+            .iter()
+            .find_map(|need| lack(*need, rig))
+        {
+            Some(reason) => Outcome::Skipped(reason),
+            None => Outcome::Samples(Vec::new()),
+        };
+        let mut outcomes: Vec<_> = self.contenders.iter().map(start).collect();
+        for _ in 0..rounds {
+            for (contender, outcome) in self.contenders.iter().zip(&mut outcomes) {
+                if let Outcome::Samples(samples) = outcome {
+                    match (contender.measure)(rig) {
+                        Ok(sample) => samples.push(sample),
+                        Err(error) => *outcome = Outcome::Failed(error.to_string()),
+                    }
+                }
+            }
+        }
+        outcomes
+    }
+}
+
+/// Why `need` is not met.
+fn lack(need: Need, rig: &Rig) -> Option<String> {
+    match need {
+        Need::Root => netslice_lab::Namespace::new().err().map(|_| "needs root".into()),
+        Need::Program(name) => {
+            (!netslice_lab::installed(name)).then(|| format!("{name} is not installed"))
+        }
+        Need::Source(source) => source.build(rig).err().map(|_| source.wants.into()),
+        Need::Impossible(reason) => Some(reason.into()),
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let cpus: Vec<_> = CpuSet::allowed()?.iter().collect();
+    let [hosts_cpu, cpu, ..] = cpus[..] else {
+        return Err(Error::new("bench", "it has only one CPU").fix("give it two"));
+    };
+    if !(Duration::from_millis(100)..=Duration::from_secs(20)).contains(&args.duration) {
+        return Err(Error::new("--duration", "out of range").fix("use 100ms to 20s"));
+    }
+    if cfg!(debug_assertions) {
+        status!("this is a debug build; use --release for figures that mean something");
+    }
+    let folder =
+        tempfile::tempdir().map_err(|error| Error::io("bench", "make a folder", &error))?;
+    let rig = Rig { window: args.duration, hosts_cpu, cpu, folder };
+    let machine = report::machine(cpus.len());
+    show!("{machine}; medians of {} alternating rounds of {:?}", args.rounds, args.duration);
+
+    let mut rows = Vec::new();
+    let chosen =
+        |(name, _): &Suite| args.suites.is_empty() || args.suites.iter().any(|one| one == name);
+    for (suite, make_rows) in SUITES.into_iter().filter(chosen) {
+        for row in make_rows() {
+            show!("\n{suite}: {} ({})", row.title, row.unit);
+            let measured = Measured::new(suite, &row, row.run(&rig, args.rounds));
+            measured.print();
+            rows.push(measured);
+        }
+    }
+    if args.json {
+        let seconds = args.duration.as_secs_f64();
+        show!(
+            "{}",
+            serde_json::json!({ "machine": machine, "rounds": args.rounds, "seconds": seconds, "rows": rows })
+        );
+    }
+    match rows.iter().find(|row| row.has_failure()) {
+        Some(row) => Err(Error::new(row.suite, "a contender failed").fix("see its line above")),
+        None => Ok(()),
+    }
+}

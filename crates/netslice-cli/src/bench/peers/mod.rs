@@ -1,0 +1,89 @@
+//! The programs that we measure against.
+
+use super::{Need, Rig};
+use netslice_lab::{Namespace, Process};
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::{io, process::Command};
+
+pub const TESTPMD: Need = Need::Program("dpdk-testpmd");
+
+/// A peer in C, compiled when it is first needed.
+#[derive(PartialEq)]
+pub struct Source {
+    name: &'static str,
+    text: &'static str,
+    libraries: &'static [&'static str],
+    pub wants: &'static str,
+}
+
+pub const PCAP_FORWARDER: Source = Source {
+    name: "pcap_forward",
+    text: include_str!("pcap_forward.c"),
+    libraries: &["-lpcap"],
+    wants: "needs a C compiler and libpcap's headers",
+};
+
+pub const RAW_SENDER: Source = Source {
+    name: "raw_send",
+    text: include_str!("raw_send.c"),
+    libraries: &[],
+    wants: "needs a C compiler",
+};
+
+impl Source {
+    pub fn build(&self, rig: &Rig) -> io::Result<PathBuf> {
+        let program = rig.folder.path().join(self.name);
+        if !program.exists() {
+            let source = program.with_extension("c");
+            std::fs::write(&source, self.text)?;
+            let mut compiler = Command::new("cc");
+            compiler.args(["-O2", "-o"]).args([&program, &source]).args(self.libraries);
+            Process::spawn(&mut compiler)?.wait()?.success()?;
+        }
+        Ok(program)
+    }
+
+    pub fn start(&self, rig: &Rig, inside: &Namespace, arguments: &[&str]) -> io::Result<Process> {
+        Process::spawn(pinned(inside, rig.cpu, self.build(rig)?).args(arguments))?.ready()
+    }
+}
+
+/// A command that stays on one CPU.
+pub fn pinned(inside: &Namespace, cpu: usize, program: impl AsRef<OsStr>) -> Command {
+    let mut command = inside.command("taskset");
+    command.args(["-c", &cpu.to_string()]).arg(program);
+    command
+}
+
+/// Starts testpmd with its forwarding core on the CPU under test, and waits until it forwards.
+pub fn testpmd(
+    rig: &Rig,
+    inside: Option<&Namespace>,
+    devices: &[&str],
+    mode: &str,
+) -> io::Result<Process> {
+    let mut command = inside
+        .map_or_else(|| Command::new("dpdk-testpmd"), |inside| inside.command("dpdk-testpmd"));
+    command.env("RUNTIME_DIRECTORY", rig.folder.path());
+    command.args(["--no-huge", "-m", "256", "--no-pci", "--no-telemetry", "--no-shconf"]);
+    command.args(["--lcores", &format!("0@{0},1@{0}", rig.cpu)]);
+    for device in devices {
+        command.args(["--vdev", device]);
+    }
+    command.args([
+        "--",
+        "--total-num-mbufs",
+        "16384",
+        "--forward-mode",
+        mode,
+        "--stats-period",
+        "1",
+    ]);
+    Process::spawn(&mut command)?.saying("Tx-pps")
+}
+
+/// Forwards between the two devices in the middle of a line, over AF_XDP.
+pub fn testpmd_bridge(rig: &Rig, middle: &Namespace) -> io::Result<Process> {
+    testpmd(rig, Some(middle), &["net_af_xdp0,iface=left", "net_af_xdp1,iface=right"], "io")
+}

@@ -1,0 +1,140 @@
+//! Medians, spreads and ratios, as a table and as JSON.
+
+use super::{Row, Target};
+use serde::Serialize;
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Samples(Vec<f64>),
+    Skipped(String),
+    Failed(String),
+}
+
+#[derive(Clone, Copy, Serialize)]
+struct Spread {
+    median: f64,
+    min: f64,
+    max: f64,
+}
+
+/// `samples` must not be empty.
+pub fn median(samples: &mut [f64]) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[(samples.len() - 1) / 2].midpoint(samples[samples.len() / 2])
+}
+
+#[derive(Serialize)]
+struct Entry {
+    name: String,
+    #[serde(flatten)]
+    spread: Option<Spread>,
+    #[serde(flatten)]
+    outcome: Outcome,
+}
+
+#[derive(Serialize)]
+struct Verdict {
+    of: String,
+    /// With a peer, `value` is a ratio and `target` its least; without, a median and its most.
+    against: Option<String>,
+    value: f64,
+    target: f64,
+    met: bool,
+}
+
+#[derive(Serialize)]
+pub struct Measured {
+    pub suite: &'static str,
+    title: &'static str,
+    unit: &'static str,
+    contenders: Vec<Entry>,
+    targets: Vec<Verdict>,
+}
+
+impl Measured {
+    pub fn new(suite: &'static str, row: &Row, outcomes: Vec<Outcome>) -> Self {
+        let entry = |(contender, outcome): (&super::Contender, Outcome)| {
+            let spread = match &outcome {
+                Outcome::Samples(samples) => {
+                    let mut sorted = samples.clone();
+                    Some(Spread {
+                        median: median(&mut sorted),
+                        min: sorted[0],
+                        max: sorted[sorted.len() - 1],
+                    })
+                }
+                _ => None,
+            };
+            Entry { name: contender.name.clone(), spread, outcome }
+        };
+        let contenders: Vec<_> = row.contenders.iter().zip(outcomes).map(entry).collect();
+        let (name, median) =
+            (|n: usize| contenders[n].name.clone(), |n: usize| Some(contenders[n].spread?.median));
+        let verdict = |target: &Target| match *target {
+            Target::Ratio { ours, peer, at_least } => {
+                let value = median(ours)? / median(peer)?;
+                Some(Verdict {
+                    of: name(ours),
+                    against: Some(name(peer)),
+                    value,
+                    target: at_least,
+                    met: value >= at_least,
+                })
+            }
+            Target::AtMost { ours, limit } => {
+                let value = median(ours)?;
+                Some(Verdict {
+                    of: name(ours),
+                    against: None,
+                    value,
+                    target: limit,
+                    met: value <= limit,
+                })
+            }
+        };
+        let targets = row.targets.iter().filter_map(verdict).collect();
+        Measured { suite, title: row.title, unit: row.unit, contenders, targets }
+    }
+
+    pub fn has_failure(&self) -> bool {
+        self.contenders.iter().any(|entry| matches!(entry.outcome, Outcome::Failed(_)))
+    }
+
+    pub fn print(&self) {
+        for Entry { name, spread, outcome } in &self.contenders {
+            let verdict = self
+                .targets
+                .iter()
+                .find(|verdict| verdict.against.as_ref().unwrap_or(&verdict.of) == name);
+            let verdict =
+                verdict.map_or(String::new(), |Verdict { against, value, target, met, .. }| {
+                    let met = if *met { "met" } else { "MISSED" };
+                    match against {
+                        Some(_) => format!("ours is {value:.2}×, target ≥ {target}×: {met}"),
+                        None => format!("target ≤ {target}: {met}"),
+                    }
+                });
+            match (spread, outcome) {
+                (Some(Spread { median, min, max }), _) => {
+                    let line = format!(
+                        "  {name:<40}{median:>9.3}  {:<18}{verdict}",
+                        format!("{min:.3}–{max:.3}")
+                    );
+                    show!("{}", line.trim_end());
+                }
+                (_, Outcome::Failed(why)) => show!("  {name:<40}failed: {why}"),
+                (_, Outcome::Skipped(why)) => show!("  {name:<40}skipped: {why}"),
+                (None, Outcome::Samples(_)) => {}
+            }
+        }
+    }
+}
+
+pub fn machine(cpus: usize) -> String {
+    let read = |file| std::fs::read_to_string(file).unwrap_or_default();
+    let info = read("/proc/cpuinfo");
+    let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    let model = model.map_or(std::env::consts::ARCH, |(_, model)| model.trim());
+    format!("{cpus} CPUs ({model}), Linux {}", read("/proc/sys/kernel/osrelease").trim())
+}

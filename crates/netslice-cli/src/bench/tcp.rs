@@ -1,0 +1,56 @@
+//! iperf3 across a forwarder, as the receiver reports it. Both hosts share one CPU.
+
+use super::peers::{self, TESTPMD, pinned};
+use super::{Need, Rig, Row};
+use crate::own::start;
+use netslice_lab::{Line, Process};
+use std::io;
+
+const IPERF: Need = Need::Program("iperf3");
+
+fn iperf<T>(rig: &Rig, forwarder: impl FnOnce(&Line) -> io::Result<T>) -> io::Result<f64> {
+    let line = Line::new()?.address_hosts()?;
+    let _forwarder = forwarder(&line)?;
+    let server = ["--server", "--one-off", "--forceflush"];
+    let _server = Process::spawn(pinned(&line.b, rig.hosts_cpu, "iperf3").args(server))?
+        .saying("listening")?;
+    let (address, seconds) = (Line::B[0].to_string(), rig.window.as_secs_f64().ceil().to_string());
+    let client = ["--client", &address, "--time", &seconds, "--omit", "1", "--json"];
+    let report =
+        Process::spawn(pinned(&line.a, rig.hosts_cpu, "iperf3").args(client))?.wait()?.success()?;
+    let report: serde_json::Value = serde_json::from_str(&report.stdout)?;
+    let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
+    rate.map(|bits| bits / 1e9)
+        .ok_or_else(|| io::Error::other(format!("iperf3: {}", report["error"])))
+}
+
+fn ours(rig: &Rig, ports: &str) -> io::Result<f64> {
+    iperf(rig, |line| start(Some(&line.middle), &format!("bridge {ports} {}", rig.on_cpu())))
+}
+
+pub fn throughput() -> Vec<Row> {
+    vec![
+        Row::on_veth("iperf3 through bare device names, default offloads", "Gbit/s")
+            .with("netslice bridge", &[IPERF], |rig| ours(rig, "left right"))
+            .with("kernel bridge", &[IPERF], |rig| {
+                iperf(rig, |line| line.middle.kernel_bridge("bridge", &["left", "right"]))
+            })
+            .ratio_at_least(0.8),
+        Row::on_veth("iperf3 through AF_XDP", "Gbit/s")
+            .with("netslice bridge, default offloads", &[IPERF], |rig| {
+                ours(rig, "xdp:left xdp:right")
+            })
+            .with(
+                "testpmd io, the hosts' offloads off",
+                &[IPERF, TESTPMD, Need::Program("ethtool")],
+                |rig| {
+                    iperf(rig, |line| {
+                        line.a.output("ethtool -K eth0 tx off")?;
+                        line.b.output("ethtool -K eth0 tx off")?;
+                        peers::testpmd_bridge(rig, &line.middle)
+                    })
+                },
+            )
+            .ratio_at_least(0.95),
+    ]
+}

@@ -1,0 +1,51 @@
+//! `netslice plan`
+
+use netslice::slice::Plan;
+use netslice::{Needs, Options, PortSpec, Result};
+
+#[derive(clap::Args)]
+#[command(mut_arg("count", |arg| arg.hide(true)), mut_arg("duration", |arg| arg.hide(true)))]
+pub struct Args {
+    /// The ports that a tool would be given
+    #[arg(value_name = "PORT", required = true)]
+    ports: Vec<PortSpec>,
+
+    /// Print the plan as JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn run(Args { ports, json, options }: &Args) -> Result<()> {
+    let plan = Plan::for_ports(ports, options, &Needs::new())?;
+    if *json {
+        show!("{}", serde_json::json!(plan));
+        return Ok(());
+    }
+    show!("placement: {}", plan.placement);
+    show!("{:<7}{:<6}{:<10}{:<10}queues", "slice", "node", "k-peer", "u-peer");
+    for slice in &plan.slices {
+        let served = |(port, queues): (&PortSpec, &Option<usize>)| {
+            let own = (slice.index..(*queues)?).step_by(plan.slices.len());
+            let own: Vec<_> = own.map(|queue| queue.to_string()).collect();
+            Some(format!(
+                "{} {}",
+                port.device()?,
+                if own.is_empty() { "-".into() } else { own.join(",") }
+            ))
+        };
+        let queues: Vec<_> = ports.iter().zip(&plan.queues).filter_map(served).collect();
+        let node = slice.node.map_or("-".into(), |node| node.to_string());
+        show!(
+            "{:<7}{node:<6}{:<10}{:<10}{}",
+            slice.index,
+            slice.k_peer,
+            slice.u_peer,
+            queues.join("; ")
+        );
+    }
+    plan.notes.iter().for_each(|note| show!("{note}"));
+    Ok(())
+}

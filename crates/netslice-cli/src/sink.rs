@@ -1,0 +1,29 @@
+//! `netslice sink`
+
+use netslice::cli::Flags;
+use netslice::{PortSpec, Result, units};
+use netslice_apps::generator::{DEFAULT_PORT, UdpPorts};
+use netslice_apps::sink::{Report, Sink};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to receive
+    port: PortSpec,
+
+    /// The UDP ports to take even when they are addressed to this host [default: 9]
+    #[arg(long, value_name = "PORTS")]
+    dst_port: Option<UdpPorts>,
+
+    /// The most flows that a slice checks for loss and order
+    #[arg(long, value_name = "N", default_value = "100k", value_parser = units::count)]
+    max_flows: u64,
+
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn run(Args { port, dst_port, max_flows, flags }: Args) -> Result<()> {
+    let ports = dst_port.unwrap_or(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT));
+    let finished = flags.run(&[port], |_| Sink::new(ports.clone(), max_flows as usize))?;
+    flags.report(&finished, &Report::of(&finished.stages))
+}

@@ -1,0 +1,41 @@
+//! Private network namespaces for netslice's demo, tests and benchmarks. Not a stable interface.
+//!
+//! The namespaces have no name and no uplink, and child processes die with their parent, so even
+//! `kill -9` leaves nothing behind.
+
+mod line;
+mod links;
+mod namespace;
+mod process;
+pub mod transfer;
+
+pub use line::Line;
+pub use namespace::{Counters, Namespace, enter_user_namespace};
+pub use process::{Ended, Process, Signal};
+
+use std::io;
+use std::time::{Duration, Instant};
+
+/// The bound on every wait.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Polls until `condition` holds, or fails with `what` was awaited.
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) -> io::Result<()> {
+    let started = Instant::now();
+    while !condition() {
+        if started.elapsed() > PATIENCE {
+            return Err(io::Error::new(
+                io::ErrorKind::TimedOut,
+                format!("gave up waiting for {what}"),
+            ));
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Ok(())
+}
+
+/// Whether `program` is on the `PATH`.
+pub fn installed(program: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).any(|folder| folder.join(program).is_file())
+}

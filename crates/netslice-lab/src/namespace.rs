@@ -1,0 +1,118 @@
+//! A network namespace that lives as long as its handle.
+#![allow(unsafe_code)]
+
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::process::{getegid, geteuid};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+use std::{fs, io};
+
+/// Makes this process the root of a new user namespace, where it may create [`Namespace`]s. It
+/// must have no other thread.
+pub fn enter_user_namespace() -> io::Result<()> {
+    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    // SAFETY: the table of descriptors stays shared.
+    unsafe { unshare_unsafe(UnshareFlags::NEWUSER) }?;
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("0 {user} 1"))?;
+    fs::write("/proc/self/gid_map", format!("0 {group} 1"))
+}
+
+/// Makes `command` die with the thread that spawns it.
+pub(crate) fn tie_to_parent(command: &mut Command) {
+    let tie = || Ok(rustix::process::set_parent_process_death_signal(Some(crate::Signal::KILL))?);
+    // SAFETY: one system call, which is allowed between fork and exec.
+    unsafe { command.pre_exec(tie) };
+}
+
+/// What a device has carried.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Packets in.
+    pub received: u64,
+    /// Packets out.
+    pub sent: u64,
+}
+
+/// A private network namespace. Its devices stay silent until they are given an address.
+#[derive(Clone, Debug)]
+pub struct Namespace(pub(crate) Arc<OwnedFd>);
+
+impl Namespace {
+    /// Needs `CAP_SYS_ADMIN`, or [`enter_user_namespace`].
+    pub fn new() -> io::Result<Self> {
+        let this = on_own_thread(|| {
+            // SAFETY: the table of descriptors stays shared.
+            unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+            Ok(Namespace(Arc::new(fs::File::open("/proc/thread-self/ns/net")?.into())))
+        })?;
+        // Without IPv6, or with /proc/sys read-only, there is nothing to quieten.
+        for (name, value) in
+            [("addr_gen_mode", "1"), ("accept_dad", "0"), ("router_solicitations", "0")]
+        {
+            let _ = this.sysctl(&format!("ipv6/conf/default/{name}"), value);
+        }
+        Ok(this)
+    }
+
+    /// Runs `work` on a thread inside the namespace. Its sockets and threads stay there.
+    pub fn run<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+        on_own_thread(|| {
+            move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network))?;
+            work()
+        })
+    }
+
+    /// A command that runs inside the namespace, with a `/sys` that shows its devices if possible.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let (mut command, namespace) = (Command::new(program), Arc::clone(&self.0));
+        let enter = move || {
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+            // SAFETY: the table of descriptors stays shared.
+            let _ = unsafe { unshare_unsafe(UnshareFlags::NEWNS) }
+                .and_then(|()| {
+                    mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+                })
+                .and_then(|()| mount(c"sysfs", c"/sys", c"sysfs", MountFlags::empty(), None));
+            Ok(())
+        };
+        // SAFETY: only system calls, which are allowed between fork and exec.
+        unsafe { command.pre_exec(enter) };
+        command
+    }
+
+    /// Runs a command line, split at spaces, and returns its standard output if it succeeds.
+    pub fn output(&self, line: &str) -> io::Result<String> {
+        let mut words = line.split_whitespace();
+        let mut command = self.command(words.next().unwrap_or_default());
+        Ok(crate::Process::spawn(command.args(words))?.wait()?.success()?.stdout)
+    }
+
+    /// Writes a setting under `/proc/sys/net`.
+    pub fn sysctl(&self, name: &str, value: &str) -> io::Result<()> {
+        self.run(|| fs::write(format!("/proc/sys/net/{name}"), value))
+    }
+
+    /// Reads a file under `/proc/net`.
+    pub fn proc_net(&self, file: &str) -> io::Result<String> {
+        self.run(|| fs::read_to_string(format!("/proc/thread-self/net/{file}")))
+    }
+
+    /// The kernel's counters for `device`.
+    pub fn counters(&self, device: &str) -> io::Result<Counters> {
+        let (table, label) = (self.proc_net("dev")?, format!("{device}:"));
+        let row = table.lines().find_map(|line| line.trim_start().strip_prefix(&label));
+        let column = |index| row?.split_whitespace().nth(index)?.parse().ok();
+        let counters = column(1).zip(column(9)).map(|(received, sent)| Counters { received, sent });
+        counters.ok_or_else(|| io::Error::other(format!("no counters for {device}")))
+    }
+}
+
+fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    let outcome = std::thread::scope(|scope| scope.spawn(work).join());
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
