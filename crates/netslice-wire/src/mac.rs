@@ -62,7 +62,7 @@ impl FromStr for Mac {
         let groups = text.trim().split([':', '-', '.']);
         let digits = match groups.clone().count() {
             6 => 2,
-            3 => 4,
+            3 if !text.contains(':') => 4,
             _ => return Err(InvalidMac),
         };
         let mut value = 0u64;

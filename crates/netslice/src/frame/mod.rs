@@ -25,6 +25,11 @@ const HEADROOM: usize = 256;
 /// The longest frame that an ordinary buffer is handed out for.
 pub(crate) const SMALL_FRAME: usize = SMALL_BUFFER - HEADROOM;
 
+/// Frames up to this long start on one of several cache lines. At one offset in buffers 2 KiB
+/// apart, the headers of a batch would compete for two sets of the L1 cache.
+const COLOURED_FRAME: usize = 512;
+const COLOURS: usize = 16;
+
 /// One cache line: everything about a buffer but its bytes. `start + len <= capacity`.
 #[repr(C, align(64))]
 struct Slot {
@@ -242,6 +247,13 @@ impl Frame {
         let start = start.min(slot.capacity as usize);
         (slot.start, slot.len) = (start as u32, len.min(slot.capacity as usize - start) as u32);
         slot.about = About::default();
+    }
+
+    /// Makes this a fresh frame of `len` bytes, with the usual headroom.
+    #[inline]
+    pub(crate) fn renew(&mut self, len: usize) {
+        let colour = self.slot().index as usize / 2 % COLOURS * 64;
+        self.reset(HEADROOM + if len <= COLOURED_FRAME { colour } else { 0 }, len);
     }
 
     #[inline]

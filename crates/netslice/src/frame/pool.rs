@@ -1,18 +1,13 @@
 //! A slice's buffers. Only the owning thread takes from a pool, so that needs no lock.
 
 use super::home::{self, Door, Home};
-use super::{About, Frame, HEADROOM, LARGE_BUFFER, SMALL_BUFFER, SMALL_FRAME, Slot};
+use super::{About, Frame, LARGE_BUFFER, SMALL_BUFFER, SMALL_FRAME, Slot};
 use crate::sys::memory::{Mapping, Region};
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{io, ops::Add};
-
-/// Frames up to this long start on one of several cache lines. At one offset in buffers 2 KiB
-/// apart, the headers of a batch would compete for two sets of the L1 cache.
-const COLOURED_FRAME: usize = 512;
-const COLOURS: usize = 16;
 
 /// How many buffers of each class.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -114,9 +109,17 @@ impl Pool {
             ..=SMALL_FRAME => self.take_small()?,
             _ => self.take_large(len)?,
         };
-        let colour = frame.slot().index as usize / 2 % COLOURS * 64;
-        frame.reset(HEADROOM + if len <= COLOURED_FRAME { colour } else { 0 }, len);
+        frame.renew(len);
         Some(frame)
+    }
+
+    /// Appends up to `count` small buffers in no particular state, for the cost of one.
+    #[inline]
+    pub fn take_many(&mut self, count: usize, out: &mut Vec<Frame>) {
+        if self.small.len() < count {
+            self.reclaim();
+        }
+        out.extend(self.small.drain(self.small.len().saturating_sub(count)..));
     }
 
     /// A small buffer in no particular state, for the kernel to fill.
@@ -136,7 +139,7 @@ impl Pool {
     }
 
     /// Takes back a frame that has been accounted for, of this pool or another.
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, frame: Frame) {
         if PoolId::of(frame.slot().home) != self.id() {
             // SAFETY: the handle is never used or dropped again.
@@ -145,6 +148,17 @@ impl Pool {
             self.large.push(frame);
         } else {
             self.small.push(frame);
+        }
+    }
+
+    /// Frees all of `frames`, in one move if they are small and ours.
+    #[inline]
+    pub fn free_all(&mut self, frames: &mut Vec<Frame>) {
+        let id = self.id();
+        if frames.iter().all(|frame| frame.chunk_in(id).is_some()) {
+            self.small.append(frames);
+        } else {
+            frames.drain(..).for_each(|frame| self.free(frame));
         }
     }
 

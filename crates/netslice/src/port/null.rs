@@ -19,6 +19,7 @@ struct List {
     bytes: Vec<u8>,
     /// For each frame: how many of `bytes` to write, and its length.
     entries: Vec<(u32, u32)>,
+    longest: usize,
     /// Whether to clear the rest of a frame, which otherwise shows what the buffer held before.
     clears_payload: bool,
 }
@@ -26,6 +27,7 @@ struct List {
 impl List {
     fn push(&mut self, written: &[u8], len: usize) {
         self.bytes.extend(written);
+        self.longest = self.longest.max(len);
         self.entries.push((written.len() as u32, len as u32));
     }
 }
@@ -34,7 +36,8 @@ pub struct Null(Arc<List>);
 
 impl Null {
     pub fn new(spec: &PortSpec, intake: &Intake, among_devices: bool) -> Result<Self> {
-        let mut list = List { clears_payload: among_devices, ..List::default() };
+        let mut list =
+            List { clears_payload: among_devices && spec.frames.is_none(), ..List::default() };
         match &spec.frames {
             _ if !intake.receives() => {}
             Some(frames) if frames.iter().any(|frame| frame.len() > Frame::MAX_LEN) => {
@@ -89,35 +92,35 @@ struct NullQueue {
 
 impl Queue for NullQueue {
     fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
-        let List { bytes, entries, clears_payload } = &*self.list;
-        let ((mut index, mut offset), mut counts, mut large) = (self.next, self.counts, 0);
-        for _ in 0..limit {
-            let Some(&(written, len)) = entries.get(index) else { break };
-            let (written, len) = (written as usize, len as usize);
-            large += usize::from(len > SMALL_FRAME);
-            let frame = if large <= LARGE_BURST { stock.pool.alloc(len) } else { None };
-            let Some(mut frame) = frame else { break };
-            let (header, payload) = frame.split_at_mut(written);
-            copy(header, &bytes[offset..offset + written]);
-            if *clears_payload {
-                payload.fill(0);
-            }
+        let (list, first) = (&*self.list, out.len());
+        match list.longest {
+            _ if list.entries.is_empty() => return,
+            ..=SMALL_FRAME => stock.pool.take_many(limit, out),
+            len => out.extend((0..limit.min(LARGE_BURST)).map_while(|_| stock.pool.alloc(len))),
+        }
+        let (bytes, entries) = (&list.bytes[..], &list.entries[..]);
+        let ((mut index, mut offset), mut counts) = (self.next, self.counts);
+        for frame in &mut out[first..] {
+            let (written, len) = (entries[index].0 as usize, entries[index].1 as usize);
+            frame.renew(len);
             frame.set_origin(arrival.port, arrival.time);
+            copy(frame, &bytes[offset..offset + written]);
             counts.count_received(len);
-            out.push(frame);
             (index, offset) =
                 if index + 1 == entries.len() { (0, 0) } else { (index + 1, offset + written) };
         }
         (self.next, self.counts) = ((index, offset), counts);
+        if list.clears_payload {
+            out[first..]
+                .iter_mut()
+                .for_each(|frame| frame.iter_mut().skip(HEADER).for_each(|byte| *byte = 0));
+        }
     }
 
     fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
-        let mut counts = self.counts;
-        for frame in frames.drain(..) {
-            counts.count_sent(frame.len());
-            stock.pool.free(frame);
-        }
-        self.counts = counts;
+        self.counts.sent += frames.len() as u64;
+        self.counts.sent_bytes += frames.iter().map(|frame| frame.len() as u64).sum::<u64>();
+        stock.pool.free_all(frames);
     }
 
     fn offloads(&self) -> Offloads {
@@ -137,11 +140,11 @@ impl Queue for NullQueue {
 #[inline]
 fn copy(to: &mut [u8], from: &[u8]) {
     const HALF: usize = HEADER / 2;
-    match from.len() {
-        len @ HALF..=HEADER if len == to.len() => {
+    match (to.get_mut(..from.len()), from.len()) {
+        (Some(to), len @ HALF..=HEADER) => {
             to[..HALF].copy_from_slice(&from[..HALF]);
             to[len - HALF..].copy_from_slice(&from[len - HALF..]);
         }
-        _ => to.copy_from_slice(from),
+        (to, _) => to.into_iter().for_each(|to| to.copy_from_slice(from)),
     }
 }

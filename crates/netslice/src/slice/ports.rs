@@ -29,8 +29,10 @@ pub(crate) struct Signals {
 #[derive(Debug)]
 pub(crate) struct Shared {
     _monitor: Option<Monitor>,
+    /// A veth has NAPI threads to put back only while our program is attached.
+    _steering: Tuning,
     pub ports: Arc<[Port]>,
-    _tuning: Tuning,
+    _queue_counts: Tuning,
     pub signals: Arc<Signals>,
     netlink: Option<Mutex<Netlink>>,
     pub plan: Plan,
@@ -74,9 +76,9 @@ impl Ports {
         let Survey { mut netlink, devices, mut plan } = Survey::take(specs, options, needs)?;
         let host = netlink.as_mut().map(Host::read).transpose()?.unwrap_or_default();
 
-        let mut tuning = Tuning::default();
+        let (mut queue_counts, mut steering) = (Tuning::default(), Tuning::default());
         let tuned = || devices.iter().flatten().filter(|_| options.tune);
-        tuned().for_each(|device| tuning.set_queues(device, plan.slices.len()));
+        tuned().for_each(|device| queue_counts.set_queues(device, plan.slices.len()));
         let mut candidates = Vec::new();
         for (index, (spec, device)) in specs.iter().zip(&devices).enumerate() {
             let wants = (needs, needs.intake_of(index));
@@ -92,8 +94,8 @@ impl Ports {
         let opened = candidates.into_iter().map(|candidate| candidate.open(&mut seats, &host));
         let (ports, queues): (Vec<_>, Vec<_>) = opened.collect::<Result<_>>()?;
         let stocks: Vec<_> = seats.into_iter().map(|seat| seat.stock).collect();
-        tuned().for_each(|device| tuning.steer(device, &plan));
-        plan.notes.append(&mut tuning.notes);
+        tuned().for_each(|device| steering.steer(device, &plan));
+        plan.notes.extend(queue_counts.notes.iter().chain(&steering.notes).cloned());
 
         let ports: Arc<[Port]> = ports.into();
         let wakers = stocks.iter().map(|_| Waker::new()).collect::<Result<_, _>>();
@@ -101,8 +103,15 @@ impl Ports {
         let signals = Arc::new(Signals { wakers, failure: OnceLock::new() });
         let monitor = changes.map(|changes| monitor(&ports, changes, &signals)).transpose()?;
         let netlink = netlink.map(Mutex::new);
-        let shared =
-            Arc::new(Shared { _monitor: monitor, ports, _tuning: tuning, signals, netlink, plan });
+        let shared = Arc::new(Shared {
+            _monitor: monitor,
+            ports,
+            _steering: steering,
+            _queue_counts: queue_counts,
+            signals,
+            netlink,
+            plan,
+        });
 
         let mut queues: Vec<_> = queues.into_iter().map(Vec::into_iter).collect();
         let slice = |(index, stock): (usize, Stock)| {

@@ -74,7 +74,7 @@ impl Attributes {
         self.field(&value.to_ne_bytes(), 4)
     }
 
-    fn fd(self, fd: impl AsFd) -> Self {
+    fn fd(self, fd: &impl AsFd) -> Self {
         self.word(fd.as_fd().as_raw_fd() as u32)
     }
 
@@ -178,7 +178,7 @@ pub struct Link(OwnedFd);
 
 impl Link {
     pub fn attach(program: impl AsFd, device: u32, hook: Hook) -> io::Result<Self> {
-        let link = Attributes::new().fd(program).word(device).word(hook.attach_type());
+        let link = Attributes::new().fd(&program).word(device).word(hook.attach_type());
         // SAFETY: no pointer is passed.
         unsafe { link.word(hook.attach_flags()).create(LINK_CREATE) }.map(Link)
     }
@@ -186,7 +186,7 @@ impl Link {
     /// Swaps the program between two packets.
     pub fn replace(&self, program: impl AsFd) -> io::Result<()> {
         // SAFETY: no pointer is passed.
-        unsafe { Attributes::new().fd(&self.0).fd(program).call(LINK_UPDATE) }.map(drop)
+        unsafe { Attributes::new().fd(&self.0).fd(&program).call(LINK_UPDATE) }.map(drop)
     }
 }
 

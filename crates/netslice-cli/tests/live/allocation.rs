@@ -1,0 +1,96 @@
+//! Forwarding allocates nothing and, with locked memory, takes no page fault.
+#![allow(unsafe_code)]
+
+use crate::support::*;
+use netslice::{Batch, Context, Needs, Stage};
+use netslice_apps::bridge::Bridge;
+use netslice_lab::{Line, transfer};
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: all is passed on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the same contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// The shipped bridge, with a count of what its thread allocated from start to finish.
+struct Watched(Bridge, u64);
+
+impl Stage for Watched {
+    fn needs(&self) -> Needs {
+        self.0.needs()
+    }
+
+    fn start(&mut self, _: &mut Context) {
+        ALLOCATIONS.set(0);
+        drop(std::hint::black_box(Box::new(0)));
+        assert_eq!(ALLOCATIONS.replace(0), 1);
+    }
+
+    fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        self.0.process(batch, cx);
+    }
+
+    fn finish(&mut self, _: &mut Context) {
+        self.1 = ALLOCATIONS.get();
+    }
+}
+
+fn load(line: &Line) -> Test {
+    let (client, server) = transfer::connect(&line.a, &line.b, Line::B[0])?;
+    transfer::tcp(&client, &server, 16 << 20)?;
+    run(&line.a, "gen packet:eth0 --size imix --rate 50kpps --count 10000")?;
+    Ok(())
+}
+
+#[test]
+fn forwarding_allocates_nothing() -> Test {
+    needs_root!();
+    for backend in BACKENDS {
+        let line = Line::new()?.address_hosts()?;
+        let running = run_stage(&line.middle, backend, 1, |_| Watched(Bridge::new(), u64::MAX))?;
+        load(&line)?;
+        let finished = running.stop()?;
+        assert!(finished.summary.account.sent > 2000);
+        assert_eq!(finished.stages[0].1, 0, "{backend}");
+    }
+    Ok(())
+}
+
+#[test]
+fn with_locked_memory_a_loaded_run_takes_no_page_fault() -> Test {
+    needs_root!();
+    for ports in ["left right", "xdp:left xdp:right"] {
+        let line = Line::new()?.address_hosts()?;
+        let bridge = start(&line.middle, &format!("bridge {ports} --lock-memory --quiet"))?;
+        let faults = || {
+            let tasks = std::fs::read_dir(format!("/proc/{}/task", bridge.id())).unwrap().flatten();
+            let mut stats =
+                tasks.map(|task| std::fs::read_to_string(task.path().join("stat")).unwrap());
+            let slice =
+                stats.find_map(|stat| Some(stat.split_once("(slice 0) ")?.1.to_owned())).unwrap();
+            [7, 9].map(|field| slice.split(' ').nth(field).unwrap().to_owned())
+        };
+        let before = faults();
+        load(&line)?;
+        assert_eq!(faults(), before, "{ports}");
+        assert!(bridge.status("VmLck")? > 8192);
+    }
+    Ok(())
+}
