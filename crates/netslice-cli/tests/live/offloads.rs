@@ -50,6 +50,7 @@ fn o1_tcp_and_udp_cross_every_pair_of_back_ends() -> Test {
         "xdp:left xdp:right",
         "packet:left xdp:right",
         "xdp:left packet:right",
+        "packet:left,ring=off xdp:right",
         "xdp:left,mode=generic xdp:right,mode=generic",
     ] {
         let line = Line::new()?.address_hosts()?;
@@ -61,6 +62,18 @@ fn o1_tcp_and_udp_cross_every_pair_of_back_ends() -> Test {
         let segmented = ports.starts_with("packet:") || ports.contains("generic");
         assert_eq!(account.created > 40_000, segmented, "{ports}: {account}");
     }
+    Ok(())
+}
+
+#[test]
+fn o1_super_frames_are_cut_into_jumbo_frames() -> Test {
+    needs_root!("ip");
+    let line = Line::new()?.address_hosts()?;
+    set_mtu(&line, 9000)?;
+    let bridge = start(&line.middle, "bridge packet:left xdp:right")?;
+    exchange(&line, true)?;
+    let account = stop(bridge)?.account;
+    assert!(account.total_dropped() == 0 && account.copied > 14_000, "{account}");
     Ok(())
 }
 

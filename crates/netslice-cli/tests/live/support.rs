@@ -34,7 +34,7 @@ pub fn skip(lacking: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     assert!(std::env::var_os("CI").is_none(), "{test} needs {lacking}");
     // Not `eprintln!`, whose output is hidden for a test that passes.
-    writeln!(io::stderr(), "SKIPPED {test}: it needs {lacking}").unwrap();
+    let _ = writeln!(io::stderr(), "SKIPPED {test}: it needs {lacking}");
 }
 
 pub fn port(backend: &str, device: &str) -> String {
@@ -189,4 +189,12 @@ impl Probe {
     pub fn receive(&mut self, count: usize) -> io::Result<Vec<Vec<u8>>> {
         self.receive_until(|frames| frames.len() >= count)
     }
+}
+
+pub fn set_mtu(line: &netslice_lab::Line, mtu: usize) -> io::Result<()> {
+    let ends =
+        [(&line.a, "eth0"), (&line.middle, "left"), (&line.middle, "right"), (&line.b, "eth0")];
+    ends.iter().try_for_each(|(inside, device)| {
+        inside.output(&format!("ip link set {device} mtu {mtu}")).map(drop)
+    })
 }

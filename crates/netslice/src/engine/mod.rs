@@ -64,7 +64,6 @@ pub fn start<S: Stage>(
 
     let control = Arc::new(Control::new(Arc::clone(&shared.signals)));
     let allowance = options.count.map(|count| Arc::new(Allowance::new(count)));
-    let mut mesh = needs.crosses_slices().then(|| Exchange::mesh(&shared.signals).into_iter());
     let mut running = Running {
         threads: Vec::new(),
         mailboxes: Vec::new(),
@@ -73,6 +72,8 @@ pub fn start<S: Stage>(
         huge_pages: true,
         shared,
     };
+    // Dropped before `running` should a thread not start, so that the others need not wait for it.
+    let mut mesh = needs.crosses_slices().then(|| Exchange::mesh(&control.signals).into_iter());
     let (ready, all_ready) = mpsc::channel::<()>();
     for (index, stage) in stages.into_iter().enumerate() {
         let mut slice = ports.slice(index)?;

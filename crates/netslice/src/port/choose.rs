@@ -134,7 +134,7 @@ pub struct Port {
     pub info: PortInfo,
     pub device: Option<Device>,
     pub state: Arc<LinkState>,
-    receives: bool,
+    pub receives: bool,
     classifier: Mutex<Option<Classifier>>,
 }
 

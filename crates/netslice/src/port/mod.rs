@@ -31,7 +31,7 @@ use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
 /// Large frames that a queue hands over at once. More would push each other out of the L2 cache.
-const LARGE_BURST: usize = 8;
+pub(crate) const LARGE_BURST: usize = 8;
 
 /// The path that a port got.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,7 +41,8 @@ pub struct PortInfo {
     pub port: String,
     /// `xdp`, `packet` or `null`.
     pub backend: String,
-    /// For `xdp`: `zero-copy`, `copy` or `generic`. For `packet`: `ring`. For `null`: `memory`.
+    /// For `xdp`: `zero-copy`, `copy` or `generic`. For `packet`: `ring` or `socket`.
+    /// For `null`: `memory`.
     pub mode: String,
     /// How many queues are open, over all slices.
     pub queues: usize,
@@ -125,7 +126,7 @@ pub(crate) trait Queue: Send {
 
     fn source(&self) -> Source<'_>;
 
-    /// Whether receiving is held up for want of buffers, which no descriptor will announce.
+    /// Whether it must be looked at on a timer and not polled, mostly for want of buffers.
     fn starved(&self) -> bool {
         false
     }

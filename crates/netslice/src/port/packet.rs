@@ -11,8 +11,8 @@ use super::{Queue, Seat, Source};
 use crate::account::{PortCounts, reason};
 use crate::error::{OrExplain, describe};
 use crate::stage::{Offloads, Stock};
-use crate::sys::errno;
-use crate::sys::packet::{ReceiveRing, Slot, Socket, VirtioHeader};
+use crate::sys::packet::{Inbox, ReceiveRing, Slot, Socket, VirtioHeader};
+use crate::sys::{errno, kernel_version};
 use crate::{Error, Frame, Result, Time};
 use netslice_wire::Offload;
 use netslice_wire::header::Tcp;
@@ -51,12 +51,24 @@ impl Backend for Packet {
         for seat in &*seats {
             let _near = seat.plan.visit();
             let queue = match intake.receives() {
-                true => PacketQueue::receiver(spec, device, spec.ring.unwrap_or(DEFAULT_RING))?,
+                true => PacketQueue::receiver(
+                    spec,
+                    device,
+                    spec.ring.filter(|&slots| slots > 0).unwrap_or(DEFAULT_RING),
+                )?,
                 false => PacketQueue::sender(spec, device)?,
             };
             if intake.receives() && seats.len() > 1 {
                 let joined = queue.socket.join_fanout(group, true);
-                group = Some(joined.or_explain(spec, "share the device between slices")?);
+                let joined = joined.or_explain(spec, "share the device between slices");
+                let advice = format!(
+                    "before Linux 6.13 it must be up: `ip link set {} up`",
+                    device.link.name
+                );
+                group = Some(
+                    joined
+                        .map_err(|error| if device.link.up { error } else { error.fix(advice) })?,
+                );
             }
             sockets.push(queue.socket());
             queues.push(vec![Box::new(queue) as Box<dyn Queue>]);
@@ -77,13 +89,25 @@ impl Backend for Packet {
             notes.push(format!("the host also sees the frames that we take (no TCX: {cause})"));
         }
         let (queue_count, classifier) = (queues.len(), Some(classifier));
-        Ok(Opened { backend: "packet", mode: "ring", notes, queue_count, queues, classifier })
+        let mode = if uses_ring(spec, device) { "ring" } else { "socket" };
+        Ok(Opened { backend: "packet", mode, notes, queue_count, queues, classifier })
     }
+}
+
+enum Reader {
+    Ring(ReceiveRing),
+    Inbox(Inbox),
+}
+
+/// Before Linux 6.2 a virtio-net header cannot describe a UDP super-frame, and the first one that
+/// a local sender passes to a ring blocks it for good.
+fn uses_ring(spec: &PortSpec, device: &Device) -> bool {
+    spec.ring.map_or(!device.is_virtual() || kernel_version() >= (6, 2), |slots| slots > 0)
 }
 
 pub struct PacketQueue {
     socket: Arc<Socket>,
-    ring: Option<(ReceiveRing, usize)>,
+    reader: Option<(Reader, usize)>,
     counts: PortCounts,
     starved: bool,
 }
@@ -102,7 +126,11 @@ impl PacketQueue {
         let socket = &queue.socket;
         socket.set_filter(&Listener::DEAF).or_explain(spec, "attach a socket filter")?;
         socket.ignore_outgoing().or_explain(spec, "ignore outgoing frames")?;
-        queue.ring = Some((socket.ring(slots).or_explain(spec, "map a receive ring")?, slots));
+        let reader = match uses_ring(spec, device) {
+            true => socket.ring(slots).map(Reader::Ring),
+            false => Inbox::new(socket, Frame::MAX_LEN).map(Reader::Inbox),
+        };
+        queue.reader = Some((reader.or_explain(spec, "set up receiving")?, slots));
         socket.bind(device.link.index, true).or_explain(spec, "bind to the device")?;
         if spec.promiscuous {
             queue.hold_promiscuous(spec, device)?;
@@ -121,7 +149,7 @@ impl PacketQueue {
         })?;
         socket.set_buffers(SOCKET_BUFFER);
         let socket = Arc::new(socket);
-        Ok(PacketQueue { socket, ring: None, counts: PortCounts::default(), starved: false })
+        Ok(PacketQueue { socket, reader: None, counts: PortCounts::default(), starved: false })
     }
 
     pub fn socket(&self) -> Arc<Socket> {
@@ -181,17 +209,27 @@ fn virtio_header(frame: &Frame) -> VirtioHeader {
 
 impl Queue for PacketQueue {
     fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
-        let Some((ring, _)) = &mut self.ring else { return };
+        let Some((reader, _)) = &mut self.reader else { return };
         let mut large = 0;
         self.starved = false;
         for _ in 0..limit {
-            let Some(slot) = ring.peek().filter(|_| large < LARGE_BURST) else { break };
+            let slot = match reader {
+                _ if large == LARGE_BURST => break,
+                Reader::Ring(ring) => ring.peek(),
+                Reader::Inbox(inbox) => {
+                    let lost =
+                        inbox.fetch(&self.socket).is_err_and(|error| errno(&error) == libc::EINVAL);
+                    self.counts.missed += u64::from(lost);
+                    inbox.peek(arrival.time.as_nanos())
+                }
+            };
+            let Some(slot) = slot else { break };
             let len = slot.len + slot.tag.map_or(0, |tag| tag.len());
             if slot.bytes.len() < slot.len && !slot.queued {
                 // The socket's buffer had no room for the rest.
                 self.counts.missed += 1;
             } else if len > Frame::MAX_LEN {
-                let _ = self.socket.receive(&mut []);
+                let _ = slot.queued.then(|| self.socket.receive(&mut []));
                 self.counts.count_received(len);
                 stock.dropped.add(reason::TOO_LONG, 1);
             } else {
@@ -209,7 +247,10 @@ impl Queue for PacketQueue {
                     stock.pool.free(frame);
                 }
             }
-            ring.release();
+            match reader {
+                Reader::Ring(ring) => ring.release(),
+                Reader::Inbox(inbox) => inbox.release(),
+            }
         }
     }
 
@@ -246,7 +287,7 @@ impl Queue for PacketQueue {
 
     fn source(&self) -> Source<'_> {
         let wire = |&(_, capacity): &_| Source::Wire { readable: self.socket.as_fd(), capacity };
-        self.ring.as_ref().map_or(Source::Silent, wire)
+        self.reader.as_ref().map_or(Source::Silent, wire)
     }
 
     fn starved(&self) -> bool {

@@ -109,6 +109,7 @@ impl PortSpec {
                 let mode = XdpMode::ALL.into_iter().find(|mode| plain(mode.name()) == plain(value));
                 self.mode = Some(mode.ok_or_else(|| refuse("zero-copy, copy or generic"))?);
             }
+            Some("ring") if value == "off" && self.kind == Kind::Packet => self.ring = Some(0),
             Some("ring") => {
                 let ring = number(64..=1 << 18).ok().filter(|ring| ring.is_power_of_two());
                 self.ring = Some(ring.ok_or_else(|| refuse("a power of two from 64 to 262144"))?);

@@ -115,7 +115,8 @@ impl Lane {
             for frame in frames.drain() {
                 self.admit(frame, stock);
                 // Segments need buffers, so let some go before cutting more.
-                if self.backlog.len() > BACKLOG.small {
+                let large = self.backlog.last().is_some_and(Frame::is_large);
+                if self.backlog.len() > if large { BACKLOG.large } else { BACKLOG.small } {
                     offers = offers && self.offer(stock);
                     self.trim(patient, stock);
                 }

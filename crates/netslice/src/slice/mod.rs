@@ -39,7 +39,7 @@ pub struct Slice {
     pub(crate) cx: Context,
     pub(crate) batch: usize,
     offloads: Offloads,
-    /// No wire feeds this slice, so it can wait for its outputs and never has to drop.
+    /// No wire feeds any slice, so it can wait for its outputs and never has to drop.
     patient: bool,
     last_moved: Time,
     scratch: Batch,
@@ -61,7 +61,7 @@ impl Slice {
         let mut slice = Slice {
             scratch: Batch::with_capacity(batch),
             cx: Context::new(stock, lanes.len(), index, shared.plan.slices.len()),
-            patient: lanes.iter().all(|lane| lane.capacity() == 0),
+            patient: !shared.ports.iter().any(|port| port.receives && port.device.is_some()),
             poll_list: Vec::with_capacity(lanes.iter().flat_map(Lane::queues).count() + 1),
             last_moved: Time::default(),
             poller: None,

@@ -5,13 +5,13 @@ use super::plan::Request;
 use super::tune::{self, Tuning};
 use super::{CpuSet, Plan, Slice, topology};
 use crate::error::OrExplain;
-use crate::frame::{Pool, PoolSize};
-use crate::port::{Candidate, Device, Host, Monitor, Port, PortInfo, PortSpec, Seat};
+use crate::frame::{Frame, Pool, PoolSize, SMALL_FRAME};
+use crate::port::{Candidate, Device, Host, LARGE_BURST, Monitor, Port, PortInfo, PortSpec, Seat};
 use crate::stage::Stock;
 use crate::sys::memory;
 use crate::sys::netlink::{Changes, Netlink};
 use crate::sys::waker::Waker;
-use crate::{Error, Needs, Options, Replication, Result};
+use crate::{Error, Needs, Offloads, Options, Replication, Result};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 const MAX_PORTS: usize = 1024;
@@ -51,7 +51,7 @@ impl Shared {
 /// A set of open ports, divided into slices. This is the way in for a loop of your own.
 ///
 /// ```
-/// use netslice::{Batch, Needs, Options, Ports};
+/// use netslice::{Batch, Needs, Offloads, Options, Ports};
 ///
 /// let specs = ["null:".parse()?, "null:".parse()?];
 /// let mut ports = Ports::open(&specs, &Options::default(), &Needs::new())?;
@@ -90,11 +90,16 @@ impl Ports {
                 &host,
             )?);
         }
-        let mut seats = seats(&plan, &candidates, options, needs)?;
+        let mut seats = seats(&plan, &candidates, &devices, options, needs)?;
         let opened = candidates.into_iter().map(|candidate| candidate.open(&mut seats, &host));
         let (ports, queues): (Vec<_>, Vec<_>) = opened.collect::<Result<_>>()?;
         let stocks: Vec<_> = seats.into_iter().map(|seat| seat.stock).collect();
         tuned().for_each(|device| steering.steer(device, &plan));
+        let stripping =
+            ports.iter().filter(|port: &&Port| port.receives && port.info.backend == "xdp");
+        let hardware =
+            stripping.filter_map(|port| port.device.as_ref()).filter(|device| !device.is_virtual());
+        hardware.for_each(|device| steering.keep_vlan_tags(device));
         plan.notes.extend(queue_counts.notes.iter().chain(&steering.notes).cloned());
 
         let ports: Arc<[Port]> = ports.into();
@@ -240,12 +245,20 @@ fn usable_cpus(options: &Options) -> Result<CpuSet> {
 fn seats<'plan>(
     plan: &'plan Plan,
     ports: &[Candidate],
+    devices: &[Option<Device>],
     options: &Options,
     needs: &Needs,
 ) -> Result<Vec<Seat<'plan>>> {
     let slices = plan.slices.len();
     let crossing = if needs.crosses_slices() { crate::engine::handoff_buffers(slices) } else { 0 };
-    let own = WORKING + needs.held + PoolSize { small: 2 * options.batch + crossing, large: 0 };
+    // With jumbo frames, each segment of a super-frame takes a large buffer.
+    let mtus = devices.iter().flatten().map(|device| device.link.mtu as usize);
+    let segments =
+        mtus.filter(|&mtu| mtu > SMALL_FRAME).min().map_or(0, |mtu| Frame::MAX_LEN / mtu + 1);
+    let cut_at_once = if needs.offloads < Offloads::SuperFrames { LARGE_BURST } else { 1 };
+    let own = WORKING
+        + needs.held
+        + PoolSize { small: 2 * options.batch + crossing, large: cut_at_once * segments };
     let seat = |plan: &'plan super::SlicePlan| {
         let size =
             ports.iter().fold(own, |size, port| size + BACKLOG + port.buffers(plan.index, slices));

@@ -15,6 +15,7 @@ use std::{fs, io};
 enum Undo {
     File(PathBuf, String),
     Channels(String, Channels),
+    VlanStripping(String),
 }
 
 /// The changes made so far. Dropping it takes them back.
@@ -51,6 +52,17 @@ impl Tuning {
                 change,
                 ethtool::set_channels(name, new).map(|()| Undo::Channels(name.clone(), old)),
             );
+        }
+    }
+
+    /// XDP never sees a tag that the NIC took out, so this is done with or without `--tune`.
+    pub fn keep_vlan_tags(&mut self, device: &Device) {
+        let name = &device.link.name;
+        let changed = ethtool::set_vlan_stripping(name, false);
+        if !matches!(changed, Ok(false)) {
+            let change =
+                format!("rxvlan of {name} from on to off, without which XDP loses VLAN tags");
+            self.record(change, changed.map(|_| Undo::VlanStripping(name.clone())));
         }
     }
 
@@ -123,6 +135,7 @@ impl Drop for Tuning {
         for undo in self.undo.drain(..).rev() {
             match undo {
                 Undo::File(file, old) => _ = fs::write(file, old),
+                Undo::VlanStripping(device) => _ = ethtool::set_vlan_stripping(&device, true),
                 // Refused until the kernel has let go of our closed AF_XDP sockets.
                 Undo::Channels(device, old) => {
                     for _ in 0..200 {

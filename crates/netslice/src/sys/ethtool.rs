@@ -1,4 +1,4 @@
-//! Queue counts and driver names, through the ethtool ioctl. Unlike sysfs, it always speaks of the
+//! Queue counts, flags and driver names, through the ethtool ioctl. Unlike sysfs, it always speaks of the
 //! calling thread's network namespace.
 
 use super::check;
@@ -7,6 +7,9 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 const GET_DRIVER_INFO: u32 = 0x03;
+const GET_FLAGS: u32 = 0x25;
+const SET_FLAGS: u32 = 0x26;
+const RX_VLAN: u32 = 1 << 8;
 const GET_CHANNELS: u32 = 0x3c;
 const SET_CHANNELS: u32 = 0x3d;
 
@@ -34,6 +37,19 @@ pub fn channels(device: &str) -> io::Result<Channels> {
 pub fn set_channels(device: &str, channels: Channels) -> io::Result<()> {
     // SAFETY: this is the command's structure.
     unsafe { call(device, &mut Channels { command: SET_CHANNELS, ..channels }) }
+}
+
+/// Turns the NIC's removal of VLAN tags on or off, and returns whether it was on.
+pub fn set_vlan_stripping(device: &str, on: bool) -> io::Result<bool> {
+    let mut flags = [GET_FLAGS, 0];
+    // SAFETY: this is `struct ethtool_value`.
+    unsafe { call(device, &mut flags) }?;
+    let was_on = flags[1] & RX_VLAN != 0;
+    if was_on != on {
+        // SAFETY: as above.
+        unsafe { call(device, &mut [SET_FLAGS, flags[1] ^ RX_VLAN]) }?;
+    }
+    Ok(was_on)
 }
 
 pub fn driver(device: &str) -> Option<String> {

@@ -22,3 +22,11 @@ fn check<T: PartialOrd + Default>(result: T) -> io::Result<T> {
 pub fn errno(error: &io::Error) -> i32 {
     error.raw_os_error().unwrap_or(0)
 }
+
+/// The running kernel's major and minor version, for faults that no probe can find safely.
+pub fn kernel_version() -> (u32, u32) {
+    let name = rustix::system::uname();
+    let release = name.release().to_string_lossy();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}

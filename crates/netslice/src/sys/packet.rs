@@ -229,13 +229,12 @@ impl ReceiveRing {
         let slot: &[u8; SLOT - 4] = unsafe { self.mapping.at(self.next + 4, 1).as_ref() };
         let (header, _) = SlotHeader::read_from_prefix(slot).ok()?;
         let (before, frame) = slot.split_at_checked(usize::from(header.mac).checked_sub(4)?)?;
-        let tag = u32::from(header.vlan_protocol) << 16 | u32::from(header.vlan_control);
         Some(Slot {
             bytes: frame.get(..header.captured as usize)?,
             len: header.len as usize,
             queued: status & libc::TP_STATUS_COPY != 0,
             virtio: VirtioHeader::read_from_suffix(before).ok()?.1,
-            tag: (status & libc::TP_STATUS_VLAN_VALID != 0).then(|| tag.to_be_bytes()),
+            tag: tag(status, header.vlan_protocol, header.vlan_control),
             unix_nanos: u64::from(header.seconds) * 1_000_000_000 + u64::from(header.nanos),
         })
     }
@@ -246,4 +245,58 @@ impl ReceiveRing {
         self.status().store(libc::TP_STATUS_KERNEL, Ordering::Release);
         self.next = if self.next + SLOT == self.len { 0 } else { self.next + SLOT };
     }
+}
+
+/// Stands in for a ring: one frame at a time, read with a system call.
+#[derive(Debug)]
+pub struct Inbox {
+    bytes: Vec<u8>,
+    waiting: Option<(usize, VirtioHeader, Option<[u8; 4]>)>,
+}
+
+impl Inbox {
+    pub fn new(socket: &Socket, longest: usize) -> io::Result<Self> {
+        socket::set_option(socket, SOL_PACKET, libc::PACKET_AUXDATA, &1i32)?;
+        Ok(Inbox { bytes: vec![0; longest], waiting: None })
+    }
+
+    /// Reads a frame unless one is waiting. `EINVAL` means that the kernel dropped one, because a
+    /// virtio-net header cannot describe it.
+    pub fn fetch(&mut self, socket: &Socket) -> io::Result<()> {
+        #[repr(C)]
+        struct Control(libc::cmsghdr, libc::tpacket_auxdata);
+        if self.waiting.is_some() {
+            return Ok(());
+        }
+        let mut virtio = VirtioHeader::new_zeroed();
+        let mut parts = [virtio.as_mut_bytes(), &mut self.bytes].map(io::IoSliceMut::new);
+        // SAFETY: all zeros is valid for both.
+        let (mut message, mut control): (libc::msghdr, Control) = unsafe { std::mem::zeroed() };
+        (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr().cast(), 2);
+        message.msg_control = (&raw mut control).cast();
+        message.msg_controllen = size_of::<Control>() as _;
+        // SAFETY: an `IoSliceMut` is an `iovec`, and all buffers are as long as the message says.
+        let len = unsafe { libc::recvmsg(socket.0.as_raw_fd(), &mut message, libc::MSG_TRUNC) };
+        let len = (check(len)? as usize).saturating_sub(size_of::<VirtioHeader>());
+        let about = control.1;
+        self.waiting =
+            Some((len, virtio, tag(about.tp_status, about.tp_vlan_tpid, about.tp_vlan_tci)));
+        Ok(())
+    }
+
+    pub fn peek(&self, unix_nanos: u64) -> Option<Slot<'_>> {
+        let (len, virtio, tag) = self.waiting?;
+        let bytes = &self.bytes[..len.min(self.bytes.len())];
+        Some(Slot { bytes, len, queued: false, virtio, tag, unix_nanos })
+    }
+
+    pub fn release(&mut self) {
+        self.waiting = None;
+    }
+}
+
+#[inline]
+fn tag(status: u32, protocol: u16, control: u16) -> Option<[u8; 4]> {
+    let tag = u32::from(protocol) << 16 | u32::from(control);
+    (status & libc::TP_STATUS_VLAN_VALID != 0).then(|| tag.to_be_bytes())
 }

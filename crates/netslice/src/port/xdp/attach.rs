@@ -4,7 +4,7 @@ use super::{Xdp, patiently};
 use crate::error::{OrExplain, describe};
 use crate::port::spec::Kind;
 use crate::sys::bpf::{self, Hook};
-use crate::sys::{errno, netlink::Netlink};
+use crate::sys::{errno, kernel_version, netlink::Netlink};
 use crate::{Error, Result};
 
 impl Xdp {
@@ -26,8 +26,8 @@ impl Xdp {
             }
             self.generic = true;
         }
-        // Generic XDP sees super-frames whole.
-        self.multi_buffer |= self.device.is_virtual();
+        // Generic XDP sees super-frames whole, which a program can take since Linux 5.18.
+        self.multi_buffer |= self.device.is_virtual() && kernel_version() >= (5, 18);
         self.attach_in_mode(&mut netlink)?.map_or(Ok(()), Err)
     }
 

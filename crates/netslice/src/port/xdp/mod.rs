@@ -29,6 +29,7 @@ use std::time::{Duration, Instant};
 /// Receive buffers for one port of one slice, shared out among its queues.
 const RECEIVE_BUDGET: usize = 2048;
 const MIN_RECEIVE_RING: usize = 512;
+const HOST_RESERVE: usize = 1024;
 const TRANSMIT_RING: usize = 1024;
 const CHATTER_RING: usize = 256;
 const BUSY_POLL_BUDGET: u32 = 64;
@@ -107,9 +108,15 @@ impl Xdp {
         (queues, self.spec.ring.unwrap_or(even))
     }
 
-    /// A zero-copy driver receives into our buffers even when every frame is the host's.
-    fn stocks_fill_ring(&self) -> bool {
-        self.intake.receives() || self.zero_copy
+    /// The buffers to keep with the kernel for a receive ring. A zero-copy driver needs ours for the
+    /// host's frames too, so it gets some even if we only send, and more than the ring can absorb
+    /// while we are stopped.
+    fn stock_for(&self, ring: usize) -> usize {
+        match self.zero_copy {
+            true => ring + ring.min(HOST_RESERVE),
+            false if self.intake.receives() => ring,
+            false => 0,
+        }
     }
 
     /// Opens a socket on `queue` in the best mode that is left. Only the first may change the mode.
@@ -129,7 +136,11 @@ impl Xdp {
                 if owner.is_none() {
                     socket.register(pool.region(), umem_len, SMALL_BUFFER)?;
                 }
-                let rings = socket.rings(ring as u32, TRANSMIT_RING as u32)?;
+                let rings = socket.rings(
+                    self.stock_for(ring).max(ring).next_power_of_two() as u32,
+                    ring as u32,
+                    TRANSMIT_RING as u32,
+                )?;
                 socket.bind(self.device.link.index, queue as u32, flavour, owner)?;
                 Ok((socket, rings))
             };
@@ -207,7 +218,7 @@ impl Xdp {
                 enabled.or_explain(&self.spec, "busy-poll, which needs CAP_NET_ADMIN")?;
             }
             let setup = Setup {
-                receive_ring: if self.stocks_fill_ring() { ring } else { 0 },
+                receive_ring: self.stock_for(ring),
                 transmit_ring: TRANSMIT_RING,
                 receives: self.intake.receives(),
                 flavour: Flavour { zero_copy: self.zero_copy, multi_buffer: self.multi_buffer },
@@ -243,7 +254,7 @@ impl Xdp {
 impl Backend for Xdp {
     fn buffers(&self, slice: usize, slices: usize) -> PoolSize {
         let (queues, ring) = self.share(slice, slices);
-        let receiving = if self.stocks_fill_ring() { queues.len() * ring } else { 0 };
+        let receiving = queues.len() * self.stock_for(ring);
         PoolSize { small: receiving + TRANSMIT_RING, large: 0 }
     }
 

@@ -311,7 +311,9 @@ impl<K: Kernel> Queue for XdpQueue<K> {
     }
 
     fn starved(&self) -> bool {
-        self.wants_large_buffer || self.receiving < self.setup.receive_ring / 2
+        // In copy mode `poll` also sends, and would hide the frames that the device drops.
+        let unsent = !self.setup.flavour.zero_copy && self.rings.transmit.waiting() > 0;
+        unsent || self.wants_large_buffer || self.receiving < self.setup.receive_ring / 2
     }
 
     fn counts(&mut self) -> PortCounts {
