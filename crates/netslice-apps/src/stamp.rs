@@ -27,6 +27,16 @@ impl Stamp {
     }
 
     #[inline]
+    pub fn run(self) -> u8 {
+        (self.stream >> 24) as u8
+    }
+
+    #[inline]
+    pub fn flow(self) -> u32 {
+        self.stream % Self::MAX_FLOWS
+    }
+
+    #[inline]
     pub fn read(payload: &[u8]) -> Option<Self> {
         let (magic, words) = payload.first_chunk::<{ Self::LEN }>()?.split_first_chunk()?;
         let [stream, sequence, ticks] = *words.as_chunks().0 else { return None };

@@ -7,6 +7,7 @@ use netslice::units::{self, Rate};
 use netslice::wire::Mac;
 use netslice::{PortSpec, Result, Stage};
 use netslice_apps::generator::{Addresses, Generator, Size, Tag, Traffic, UdpPorts};
+use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,10 +58,13 @@ pub struct Args {
     next_hop: NextHop,
 
     #[command(flatten)]
+    trial: crate::trial::Args,
+
+    #[command(flatten)]
     flags: Flags,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: Args) -> Result<ExitCode> {
     let (ports, mut flags) = ([args.port], args.flags);
     let mut traffic = Traffic::default();
     (traffic.size, traffic.rate, traffic.ipv6) = (args.size, args.rate, args.ipv6);
@@ -82,7 +86,10 @@ pub fn run(args: Args) -> Result<()> {
     let vlan = traffic.tags.first().map(|tag| tag.id());
     traffic.destination_mac = args.next_hop.resolve(&ports[0], vlan)?;
 
+    if let Some(sink) = &args.trial.sink {
+        return crate::trial::run([&ports[0], sink], traffic, flags, &args.trial);
+    }
     let generator = Generator::new(traffic)?;
     let finished = flags.run(&ports, |_| generator.clone())?;
-    flags.report(&finished, &Nothing {})
+    flags.report(&finished, &Nothing {}).map(|()| ExitCode::SUCCESS)
 }

@@ -18,12 +18,17 @@ macro_rules! status {
 
 mod bench;
 mod bridge;
+mod capture;
 mod demo;
+mod doctor;
 mod generate;
 mod next_hop;
 mod own;
 mod plan;
+mod plot;
+mod replay;
 mod sink;
+mod trial;
 
 use clap::Parser;
 use std::process::ExitCode;
@@ -31,7 +36,9 @@ use std::process::ExitCode;
 /// Packet processing in user space on stock Linux, on every queue and core
 #[derive(Parser)]
 #[command(name = "netslice", version, max_term_width = 100)]
-#[command(after_help = "A PORT is a device name, xdp:DEVICE, packet:DEVICE or null:")]
+#[command(
+    after_help = "A PORT is a device name, xdp:DEVICE, packet:DEVICE, tap:NAME, host:DEVICE, pcap:FILE or null:,\nfollowed by options such as ,filter=udp"
+)]
 enum Tool {
     /// Run traffic through a bridge in private namespaces, and show what happened
     Demo(demo::Args),
@@ -41,6 +48,12 @@ enum Tool {
     Sink(sink::Args),
     /// Forward frames between two ports
     Bridge(bridge::Args),
+    /// Write packets to a pcap or pcapng file
+    Capture(capture::Args),
+    /// Send the packets of a capture file
+    Replay(replay::Args),
+    /// Find where a host loses the packets that a device receives
+    Doctor(doctor::Args),
     /// Show how the machine would be divided into slices
     Plan(plan::Args),
     /// Measure netslice beside the peers that are installed
@@ -50,7 +63,13 @@ enum Tool {
 fn main() -> ExitCode {
     netslice::cli::exit_code(match Tool::parse() {
         Tool::Demo(args) => demo::run(&args),
-        Tool::Gen(args) => generate::run(*args),
+        Tool::Gen(args) => match generate::run(*args) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
+        Tool::Capture(args) => capture::run(args),
+        Tool::Replay(args) => replay::run(args),
+        Tool::Doctor(args) => doctor::run(&args),
         Tool::Sink(args) => sink::run(args),
         Tool::Bridge(args) => bridge::run(args),
         Tool::Plan(args) => plan::run(&args),

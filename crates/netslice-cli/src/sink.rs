@@ -18,12 +18,18 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "100k", value_parser = units::count)]
     max_flows: u64,
 
+    /// Draw latency and inter-arrival times into this file
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<std::path::PathBuf>,
+
     #[command(flatten)]
     flags: Flags,
 }
 
-pub fn run(Args { port, dst_port, max_flows, flags }: Args) -> Result<()> {
+pub fn run(Args { port, dst_port, max_flows, plot, flags }: Args) -> Result<()> {
     let ports = dst_port.unwrap_or(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT));
     let finished = flags.run(&[port], |_| Sink::new(ports.clone(), max_flows as usize))?;
-    flags.report(&finished, &Report::of(&finished.stages))
+    let report = Report::of(&finished.stages);
+    flags.report(&finished, &report)?;
+    plot.iter().try_for_each(|path| crate::plot::write(path, &report))
 }

@@ -102,7 +102,7 @@ impl Layout {
         let transport = network + ip.header_len();
         let end = match ip.total_len() {
             // Segmentation offload may leave the length for the NIC to fill in.
-            0 if ip.protocol() == protocol::TCP => frame.len(),
+            0 if matches!(ip.protocol(), protocol::TCP | protocol::UDP) => frame.len(),
             len => network + usize::from(len),
         };
         if ip.version_and_len() >> 4 != 4 || ip.header_len() < Ipv4::LEN || end < transport {
@@ -128,7 +128,10 @@ impl Layout {
         }
         let mut at = network + Ipv6::LEN;
         let end = match ip.payload_len() {
-            0 if ip.next_header() == protocol::TCP => frame.len(),
+            // Over 64 KiB, Linux puts a jumbo option before TCP.
+            0 if matches!(ip.next_header(), protocol::TCP | protocol::UDP | HOP_BY_HOP) => {
+                frame.len()
+            }
             len => at + usize::from(len),
         };
         let packet = frame.get(..end).ok_or(Malformed::Truncated)?;

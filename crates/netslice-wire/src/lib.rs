@@ -1,4 +1,4 @@
-//! Packet headers, checksums, flow keys and segmentation. No I/O, and only the builders allocate.
+//! Packet headers, checksums, flow keys, segmentation and capture formats. No I/O.
 //!
 //! [`Packet`] finds the IP and transport headers of an Ethernet frame once; after that its
 //! accessors cannot fail and its setters keep every checksum right.
@@ -20,6 +20,7 @@
 //! Not supported: IPv6 jumbograms, SCTP checksums, and parsing past an AH or ESP header.
 
 mod build;
+pub mod capture;
 pub mod checksum;
 mod flow;
 pub mod header;

@@ -1,7 +1,7 @@
 //! Finding a neighbour's Ethernet address: ARP (RFC 826) and neighbour discovery (RFC 4861).
 
-use crate::build::link_header;
-use crate::header::{Arp, Ethernet};
+use crate::build::{as_ipv6, link_header};
+use crate::header::{Arp, Ethernet, Icmp, Ipv6};
 use crate::{Builder, Mac, Packet, ether_type, protocol};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -10,6 +10,9 @@ pub const SOLICITATION: u8 = 135;
 /// The ICMPv6 type that answers.
 pub const ADVERTISEMENT: u8 = 136;
 
+const ADVERTISEMENT_LEN: usize = 32;
+const SOLICITED: u32 = 1 << 30;
+const OVERRIDE: u32 = 1 << 29;
 const SOURCE_MAC_OPTION: u8 = 1;
 const TARGET_MAC_OPTION: u8 = 2;
 /// Proves that no router forwarded the message (RFC 4861 §7.1).
@@ -26,9 +29,7 @@ pub fn request(mac: Mac, source: Option<IpAddr>, target: IpAddr, vlan: Option<u1
                 Some(IpAddr::V4(source)) => source,
                 _ => Ipv4Addr::UNSPECIFIED,
             };
-            let mut arp = Arp::default();
-            arp.set_hardware(1).set_protocol(ether_type::IPV4);
-            arp.set_hardware_len(6).set_protocol_len(4).set_operation(Arp::REQUEST);
+            let mut arp = arp(Arp::REQUEST);
             arp.set_sender_mac(mac).set_sender_ip(source).set_target_ip(target);
             let mut frame = link_header((mac, Mac::BROADCAST), vlan.as_slice(), ether_type::ARP);
             frame.extend(arp.bytes());
@@ -58,14 +59,7 @@ pub fn answer(frame: &[u8]) -> Option<(IpAddr, Mac)> {
         let arp = Arp::view(&frame[offset..]).filter(|arp| arp.operation() == Arp::REPLY)?;
         return Some((arp.sender_ip().into(), arp.sender_mac()));
     }
-    let packet = Packet::parse(frame).ok()?;
-    if packet.protocol() != protocol::ICMPV6
-        || packet.is_fragment()
-        || packet.ttl() != ON_LINK
-        || frame[packet.transport_offset()] != ADVERTISEMENT
-    {
-        return None;
-    }
+    let packet = discovery(frame, ADVERTISEMENT)?;
     let (&target, mut options) = packet.payload().split_first_chunk::<16>()?;
     while let [kind, words @ 1..=255, a, b, c, d, e, f, ..] = *options {
         if kind == TARGET_MAC_OPTION {
@@ -74,4 +68,91 @@ pub fn answer(frame: &[u8]) -> Option<(IpAddr, Mac)> {
         options = options.get(usize::from(words) * 8..)?;
     }
     Some((target.into(), Ethernet::view(frame)?.source()))
+}
+
+fn discovery(frame: &[u8], kind: u8) -> Option<Packet<&[u8]>> {
+    Packet::parse(frame).ok().filter(|packet| {
+        (packet.protocol(), packet.ttl()) == (protocol::ICMPV6, ON_LINK)
+            && !packet.is_fragment()
+            && frame[packet.transport_offset()] == kind
+    })
+}
+
+/// An ARP request or a neighbour solicitation, which can be answered without allocating.
+#[derive(Clone, Copy, Debug)]
+pub struct Question<'frame> {
+    /// The Ethernet header with its VLAN tags.
+    link: &'frame [u8],
+    asker: (Mac, IpAddr),
+    target: IpAddr,
+}
+
+impl<'frame> Question<'frame> {
+    /// The question in `frame`, if it is one.
+    pub fn read(frame: &'frame [u8]) -> Option<Self> {
+        let (kind, offset) = Ethernet::skip_tags(frame)?;
+        let link = &frame[..offset];
+        if kind == ether_type::ARP {
+            let arp = Arp::view(&frame[offset..]).filter(|arp| arp.operation() == Arp::REQUEST)?;
+            let asker = (arp.sender_mac(), arp.sender_ip().into());
+            return Some(Question { link, asker, target: arp.target_ip().into() });
+        }
+        let packet = discovery(frame, SOLICITATION).filter(|packet| packet.ipv6().is_some())?;
+        let target = IpAddr::from(*packet.payload().first_chunk::<16>()?);
+        Some(Question { link, asker: (Ethernet::view(frame)?.source(), packet.source()), target })
+    }
+
+    /// The address asked about.
+    pub fn target(&self) -> IpAddr {
+        self.target
+    }
+
+    /// The length of the answer.
+    pub fn answer_len(&self) -> usize {
+        self.link.len()
+            + if self.target.is_ipv4() { Arp::LEN } else { Ipv6::LEN + ADVERTISEMENT_LEN }
+    }
+
+    /// Writes the answer that the target is at `mac`, on the VLAN that the question came on.
+    ///
+    /// # Panics
+    /// If `out` is not [`answer_len`](Self::answer_len) bytes long.
+    pub fn write_answer(&self, mac: Mac, out: &mut [u8]) {
+        let (link, body) = out.split_at_mut(self.link.len());
+        link.copy_from_slice(self.link);
+        link[..6].copy_from_slice(&self.asker.0.0);
+        link[6..12].copy_from_slice(&mac.0);
+        if let (IpAddr::V4(asker), IpAddr::V4(target)) = (self.asker.1, self.target) {
+            let mut arp = arp(Arp::REPLY);
+            arp.set_sender_mac(mac)
+                .set_sender_ip(target)
+                .set_target_mac(self.asker.0)
+                .set_target_ip(asker);
+            return body.copy_from_slice(arp.bytes());
+        }
+        // One who has no address yet is answered through all nodes (RFC 4861 §7.2.4).
+        let (to, flags) = match as_ipv6(self.asker.1) {
+            Ipv6Addr::UNSPECIFIED => {
+                link[..6].copy_from_slice(&[0x33, 0x33, 0, 0, 0, 1]);
+                (Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1), OVERRIDE)
+            }
+            asker => (asker, SOLICITED | OVERRIDE),
+        };
+        let (mut ip, target) = (Ipv6::default(), as_ipv6(self.target));
+        ip.set_version_class_label(6 << 28).set_payload_len(ADVERTISEMENT_LEN as u16);
+        ip.set_next_header(protocol::ICMPV6)
+            .set_hop_limit(ON_LINK)
+            .set_source(target)
+            .set_destination(to);
+        let icmp = *Icmp::default().set_kind(ADVERTISEMENT).set_rest(flags);
+        let parts = [ip.bytes(), icmp.bytes(), &target.octets(), &[TARGET_MAC_OPTION, 1], &mac.0];
+        body.iter_mut().zip(parts.into_iter().flatten()).for_each(|(to, from)| *to = *from);
+        Packet::parse(out).iter_mut().for_each(Packet::recompute_checksums);
+    }
+}
+
+fn arp(operation: u16) -> Arp {
+    let mut arp = Arp::default();
+    arp.set_hardware(1).set_protocol(ether_type::IPV4).set_hardware_len(6).set_protocol_len(4);
+    *arp.set_operation(operation)
 }

@@ -12,7 +12,6 @@ const GENEVE_PORT: u16 = 6081;
 /// An *unfinished checksum* holds only the sum of the pseudo-header. A *super-frame* is several
 /// TCP segments or UDP datagrams under one header.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C, align(8))]
 pub struct Offload {
     /// Zero if the checksum is finished.
     checksum_start: u16,
@@ -98,6 +97,23 @@ impl Offload {
         }
         let size = mtu.saturating_sub(layout.payload - outer.network);
         offload.with_segment_size(size.try_into().unwrap_or(u16::MAX))
+    }
+
+    /// The state that cuts a recorded super-frame to fit `mtu`, if it is too long and can be cut.
+    ///
+    /// Any TCP can. UDP is taken for a super-frame only if its checksum is unfinished.
+    pub fn to_fit(frame: &[u8], mtu: usize) -> Self {
+        let found = Self::recognise(frame, mtu);
+        match Layout::parse(frame) {
+            _ if found.segment_size().is_some() => found,
+            Ok(layout) if layout.end - layout.network > mtu && layout.piece == Piece::Whole => {
+                let own = found.checksum().is_some_and(|(start, _)| start == layout.transport);
+                let size = mtu.saturating_sub(layout.payload - layout.network).try_into();
+                let cuttable = layout.protocol == protocol::TCP || own;
+                Offload::NONE.with_segment_size(size.ok().filter(|_| cuttable).unwrap_or(0))
+            }
+            _ => Offload::NONE,
+        }
     }
 
     /// The length of the longest frame that `frame` becomes on the wire, without VLAN tags and

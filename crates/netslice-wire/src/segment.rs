@@ -6,6 +6,7 @@ use crate::{Offload, protocol};
 
 const IP_IN_IP: u8 = 4;
 const IPV6_IN_IP: u8 = 41;
+const JUMBO_OPTION: [u8; 2] = [0xc2, 4];
 const GRE: u8 = 47;
 const GRE_CHECKSUM_OR_SEQUENCE: u8 = 0x90;
 
@@ -67,6 +68,14 @@ impl<'frame> Segments<'frame> {
         let (headers, payload) = out.split_at_mut(self.inner.payload);
         headers.copy_from_slice(&self.frame[..self.inner.payload]);
         payload.copy_from_slice(self.payload_of(index));
+        // A jumbo option (RFC 2675) is wrong in a segment, so it becomes padding of the same length.
+        if let Some(option) = out.get_mut(self.inner.network + Ipv6::LEN..self.inner.transport)
+            && let [_, 0, option @ ..] = option
+            && self.inner.ipv6
+            && option.starts_with(&JUMBO_OPTION)
+        {
+            option[..6].copy_from_slice(&[1, 4, 0, 0, 0, 0]);
+        }
 
         if self.inner.protocol == protocol::TCP
             && let Some(tcp) = Tcp::view_mut(&mut out[self.inner.transport..])

@@ -129,5 +129,9 @@ pub(crate) mod reason {
     pub const TX_FULL: &str = "tx_full";
     pub const TX_REFUSED: &str = "tx_refused";
     pub const TOO_LONG: &str = "too_long";
+    pub const FILTERED: &str = "filtered";
+    pub const LINK_TYPE: &str = "link_type";
+    pub const READ_ONLY: &str = "read_only";
+    pub const WRITE_FAILED: &str = "write_failed";
     pub const TOO_SHORT: &str = "too_short";
 }

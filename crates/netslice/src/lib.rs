@@ -36,6 +36,8 @@ pub mod cli;
 mod engine;
 mod error;
 mod frame;
+#[doc(hidden)]
+pub mod inspect;
 mod options;
 pub mod port;
 pub mod slice;

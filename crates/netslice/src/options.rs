@@ -17,7 +17,7 @@ pub struct Options {
     pub count: Option<u64>,
 
     /// Stop after this long, such as 5s
-    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    #[arg(long, value_name = "TIME", value_parser = units::seconds)]
     pub duration: Option<Duration>,
 
     /// How many slices to run; by default one for each queue, as far as the CPUs go
@@ -69,13 +69,5 @@ impl Options {
         };
         within("--batch", self.batch, MAX_BATCH)?;
         within("--slices", self.slices.unwrap_or(1), CpuSet::LIMIT)
-    }
-}
-
-/// A length of time in which a bare number means seconds, as it does for `timeout` and `iperf3`.
-pub(crate) fn seconds(text: &str) -> Result<Duration> {
-    match text.trim().parse::<f64>() {
-        Ok(0.0..) => units::duration(&format!("{text}s")),
-        _ => units::duration(text),
     }
 }

@@ -36,8 +36,13 @@ impl Time {
 
     #[inline]
     pub(crate) fn now() -> Self {
+        Self::from_monotonic(read(ClockId::Monotonic))
+    }
+
+    #[inline]
+    pub(crate) fn from_monotonic(nanos: u64) -> Self {
         static BOOT: LazyLock<u64> = LazyLock::new(boot_time);
-        Time(BOOT.wrapping_add(read(ClockId::Monotonic)))
+        Time(BOOT.wrapping_add(nanos))
     }
 }
 

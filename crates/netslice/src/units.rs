@@ -51,6 +51,14 @@ pub fn duration(text: &str) -> Result<Duration> {
     Duration::try_from_secs_f64(number * seconds).map_err(|_| refuse("too long"))
 }
 
+/// Like [`duration`], but a bare number means seconds, as it does for `timeout` and `iperf3`.
+pub fn seconds(text: &str) -> Result<Duration> {
+    match text.trim().parse::<f64>() {
+        Ok(0.0..) => duration(&format!("{text}s")),
+        _ => duration(text),
+    }
+}
+
 /// Reads a whole number, such as `1000`, `10k`, `1.5M` or `1e6`.
 pub fn count(text: &str) -> Result<u64> {
     if let Ok(exact) = text.trim().parse() {
@@ -62,6 +70,28 @@ pub fn count(text: &str) -> Result<u64> {
     let (count, whole) = (number * scale, (number * scale).round());
     let exact = rest.is_empty() && (count - whole).abs() < 1e-6 && whole < u64::MAX as f64;
     exact.then_some(whole as u64).ok_or_else(refuse)
+}
+
+/// Reads a number of bytes, such as `4096`, `100MB`, `100M` or `1 GiB`.
+pub fn bytes(text: &str) -> Result<u64> {
+    let plain = text.trim().to_lowercase();
+    let plain = plain.strip_suffix('b').unwrap_or(&plain);
+    let binary = |(power, unit): (i32, &str)| {
+        let (number, rest) = split(plain.strip_suffix(unit)?)?;
+        rest.is_empty().then(|| (number * 1024f64.powi(power)) as u64)
+    };
+    let bytes = (1..).zip(["ki", "mi", "gi", "ti"]).find_map(binary).or_else(|| count(plain).ok());
+    bytes.ok_or_else(|| refusal(text, "not a number of bytes", "100MB or 1GiB"))
+}
+
+/// Reads a share such as `0.1%`. A bare number other than zero is refused.
+pub fn fraction(text: &str) -> Result<f64> {
+    match split(text) {
+        Some((0.0, "")) => Ok(0.0),
+        Some((percent @ ..=100.0, "%")) => Ok(percent / 100.0),
+        Some((_, "")) => Err(refusal(text, "that could be a fraction or a percentage", "0.1%")),
+        _ => Err(refusal(text, "not a percentage", "0.1%")),
+    }
 }
 
 /// Three significant digits and an SI prefix: `si(1.234e6, "pps")` is `1.23 Mpps`.
@@ -126,6 +156,16 @@ mod tests {
             assert_eq!(count(text), Ok(1_100_000), "{text}");
         }
         assert!(["1.5", "1,000", "1kB", "1e30", "-1"].iter().all(|text| count(text).is_err()));
+    }
+
+    #[test]
+    fn sizes_and_shares_are_read_as_typed_or_refused() {
+        let sizes =
+            ["100MB", "100 m", "1.5 GiB", "4ki", "512", "512 B"].map(|text| bytes(text).unwrap());
+        assert_eq!(sizes, [100_000_000, 100_000_000, 3 << 29, 4096, 512, 512]);
+        assert!(["100Mbit", "GiB", "1,5G"].iter().all(|text| bytes(text).is_err()));
+        assert_eq!(["0", "0.5 %", "100%"].map(|text| fraction(text).unwrap()), [0.0, 0.005, 1.0]);
+        assert!(["0.1", "101%", "-1%"].iter().all(|text| fraction(text).is_err()));
     }
 
     #[test]

@@ -7,18 +7,15 @@ mod traffic;
 pub use span::{Addresses, UdpPorts};
 pub use traffic::{DEFAULT_PORT, Size, Tag, Traffic};
 
-use crate::{FCS, stamp::Stamp};
+use crate::{FCS, schedule::Schedule, stamp::Stamp};
 use netslice::port::Intake;
-use netslice::units::Rate;
 use netslice::wire::header::{Ethernet, Vlan};
-use netslice::{Batch, Context, Error, Needs, Result, Stage, Time};
+use netslice::{Batch, Context, Error, Needs, Result, Stage};
 use std::{ops::Range, time::Duration};
 use template::{Template, Tuple};
 use traffic::Dimension;
 
 const OUTPUT: usize = 0;
-/// A generator that fell further behind than this does not make up for it with a burst.
-const MAX_DEBT: Duration = Duration::from_millis(100);
 
 /// Sends [`Traffic`] on output 0, never faster than the port takes it. Each slice has its own flows.
 #[derive(Clone, Debug)]
@@ -31,6 +28,7 @@ pub struct Generator {
     turns: Turns,
     left: u64,
     schedule: Option<Schedule>,
+    lateness: Option<(Duration, Duration)>,
 }
 
 impl Generator {
@@ -48,12 +46,40 @@ impl Generator {
             turns,
             left: 0,
             schedule: None,
+            lateness: None,
         })
     }
 
     /// How many flows there are, over all slices.
     pub fn flows(&self) -> usize {
         self.flows as usize
+    }
+
+    pub(crate) fn traffic(&self) -> &Traffic {
+        &self.traffic
+    }
+
+    /// How many packets this instance has made.
+    pub(crate) fn made(&self) -> u64 {
+        let Turns { flows, flow, round, .. } = &self.turns;
+        round * flows.len() as u64 + u64::from(flow - flows.start)
+    }
+
+    /// Whether this instance has made packet `number` of the whole run.
+    pub(crate) fn has_made(&self, number: u64) -> bool {
+        let (round, flow) =
+            (number / u64::from(self.flows), (number % u64::from(self.flows)) as u32);
+        self.turns.flows.contains(&flow) && (round, flow) < (self.turns.round, self.turns.flow)
+    }
+
+    /// A number above all that it has made.
+    pub(crate) fn end_of_numbers(&self) -> u64 {
+        self.turns.round * u64::from(self.flows) + u64::from(self.turns.flow)
+    }
+
+    /// For a paced run that has ended: how far behind it was, and how long it took.
+    pub(crate) fn lateness(&self) -> Option<(Duration, Duration)> {
+        self.lateness
     }
 
     fn check_mtu(&self, mtu: usize) -> Result<()> {
@@ -123,10 +149,18 @@ impl Stage for Generator {
         }
         let len = self.templates[self.next_template].len();
         match self.schedule.as_mut().filter(|_| room > 0).map(|schedule| schedule.due(now, len)) {
-            _ if self.left == 0 => cx.done(),
+            _ if self.left == 0 => {
+                self.finish(cx);
+                cx.done();
+            }
             Some(due) if due > now => cx.wake_at(due),
             _ => cx.wake_on_room(OUTPUT),
         }
+    }
+
+    fn finish(&mut self, cx: &mut Context) {
+        self.lateness =
+            self.lateness.or(self.schedule.as_mut().map(|schedule| schedule.lateness(cx.now())));
     }
 }
 
@@ -138,7 +172,7 @@ struct Turns {
     first_digits: [u32; 4],
     digits: [u32; 4],
     flow: u32,
-    round: u32,
+    round: u64,
 }
 
 impl Turns {
@@ -155,11 +189,11 @@ impl Turns {
     #[inline]
     fn next(&mut self) -> (u32, u32, Tuple) {
         let tuple = std::array::from_fn(|n| self.dimensions[n].0 + u128::from(self.digits[n]));
-        let turn = (self.flow, self.round, tuple);
+        let turn = (self.flow, self.round as u32, tuple);
         self.flow += 1;
         if self.flow == self.flows.end {
             (self.flow, self.digits) = (self.flows.start, self.first_digits);
-            self.round = self.round.wrapping_add(1);
+            self.round += 1;
             return turn;
         }
         for (digit, (_, len)) in self.digits.iter_mut().zip(self.dimensions) {
@@ -169,45 +203,5 @@ impl Turns {
             }
         }
         turn
-    }
-}
-
-/// When each frame is due. Times count from the start, so lateness does not add up.
-#[derive(Clone, Debug)]
-struct Schedule {
-    nanos_per_frame: f64,
-    nanos_per_byte: f64,
-    /// The part of a gap to wait at the start, so that the slices do not all send at once.
-    phase: f64,
-    start: Option<Time>,
-    frames: u64,
-    bytes: u64,
-}
-
-impl Schedule {
-    fn new(rate: Rate, fraction: f64, phase: f64) -> Self {
-        let (nanos_per_frame, nanos_per_byte) = match rate {
-            Rate::Packets(rate) => (1e9 / (rate * fraction), 0.0),
-            Rate::Bits(rate) => (0.0, 8e9 / (rate * fraction)),
-        };
-        Schedule { nanos_per_frame, nanos_per_byte, phase, start: None, frames: 0, bytes: 0 }
-    }
-
-    #[inline]
-    fn due(&mut self, now: Time, len: usize) -> Time {
-        let frames = self.frames as f64 + self.phase;
-        let bytes = self.bytes as f64 + self.phase * (len + FCS) as f64;
-        let nanos = frames * self.nanos_per_frame + bytes * self.nanos_per_byte;
-        let due = *self.start.get_or_insert(now) + Duration::from_nanos(nanos as u64);
-        if now.since(due) > MAX_DEBT {
-            (self.start, self.frames, self.bytes, self.phase) = (Some(now), 0, 0, 0.0);
-        }
-        due
-    }
-
-    #[inline]
-    fn sent(&mut self, len: usize) {
-        self.frames += 1;
-        self.bytes += (len + FCS) as u64;
     }
 }

@@ -6,7 +6,7 @@ mod times;
 pub use sequence::Faults;
 pub use times::Distribution;
 
-use crate::generator::UdpPorts;
+use crate::generator::{DEFAULT_PORT, Generator, UdpPorts};
 use crate::stamp::Stamp;
 use hashbrown::HashMap;
 use netslice::port::{Claim, Intake};
@@ -34,6 +34,17 @@ pub struct Sink {
     last_arrival: Option<Time>,
     latency: Times,
     gaps: Times,
+    expected: Option<Expected>,
+}
+
+/// One bit for each packet of a known run.
+#[derive(Debug)]
+struct Expected {
+    run: u8,
+    flows: u64,
+    arrived: Vec<u64>,
+    /// Packets that came for the first time, since this was last counted.
+    fresh: u64,
 }
 
 impl Sink {
@@ -49,7 +60,35 @@ impl Sink {
             last_arrival: None,
             latency: Times::new(),
             gaps: Times::new(),
+            expected: None,
         }
+    }
+
+    /// The counter in which a sink that is [`expecting`](Self::expecting) counts distinct packets.
+    pub const DISTINCT: &str = "distinct_test_packets";
+
+    /// A sink for the traffic of `generator` alone, which notes each of its first `packets` for a
+    /// [`Verdict`](crate::verdict::Verdict). That takes a bit for each, up to 2³² of them.
+    pub fn expecting(generator: &Generator, packets: u64) -> Self {
+        let (traffic, flows) = (generator.traffic(), generator.flows() as u64);
+        let ports =
+            traffic.destination_ports.clone().unwrap_or(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT));
+        let arrived = vec![0; packets.saturating_add(flows).min(1 << 32).div_ceil(64) as usize];
+        let expected = Some(Expected { run: traffic.run, flows, arrived, fresh: 0 });
+        Sink { expected, ..Sink::new(ports, generator.flows()) }
+    }
+
+    /// How many packets it could note.
+    pub(crate) fn expected(&self) -> u64 {
+        self.expected.as_ref().map_or(0, |expected| 64 * expected.arrived.len() as u64)
+    }
+
+    /// Which of the packets from `64 * word` on have arrived.
+    pub(crate) fn arrivals(&self, word: u64) -> u64 {
+        self.expected
+            .as_ref()
+            .and_then(|expected| expected.arrived.get(word as usize).copied())
+            .unwrap_or(0)
     }
 
     #[inline]
@@ -58,6 +97,16 @@ impl Sink {
             return;
         };
         let Some(stamp) = Stamp::read(packet.payload()) else { return };
+        if let Some(Expected { run, flows, arrived, fresh }) = &mut self.expected {
+            if stamp.run() != *run {
+                return;
+            }
+            let number = u64::from(stamp.sequence) * *flows + u64::from(stamp.flow());
+            if let Some(word) = arrived.get_mut((number / 64) as usize) {
+                *fresh += !*word >> (number % 64) & 1;
+                *word |= 1 << (number % 64);
+            }
+        }
         let (arrival, tracked) = (frame.timestamp(), self.flows.len());
         self.test_packets += 1;
         match self.flows.get_mut(&stamp.stream) {
@@ -69,10 +118,10 @@ impl Sink {
         }
         match stamp.age(arrival) {
             age if age < -CLOCK_TOLERANCE => self.from_the_future += 1,
-            age => self.latency.record(age.max(0) as u64, 1),
+            age => self.latency.record(age.max(0) as u64),
         }
         if let Some(last) = self.last_arrival.replace(arrival) {
-            self.gaps.record(arrival.as_nanos().saturating_sub(last.as_nanos()), 1);
+            self.gaps.record(arrival.as_nanos().saturating_sub(last.as_nanos()));
         }
     }
 }
@@ -80,7 +129,7 @@ impl Sink {
 impl Stage for Sink {
     fn needs(&self) -> Needs {
         let intake = Intake::transit().claim(Claim::udp(self.ports.0.clone())).without_chatter();
-        Needs::new().offloads(Offloads::Checksums).intake(intake).small_packets()
+        Needs::new().offloads(Offloads::Checksums).intake(intake).small_packets().timestamps()
     }
 
     fn start(&mut self, _: &mut Context) {
@@ -91,6 +140,9 @@ impl Stage for Sink {
         for frame in batch.drain() {
             self.measure(&frame);
             cx.consume(frame);
+        }
+        if let Some(expected) = &mut self.expected {
+            cx.count(Self::DISTINCT, std::mem::take(&mut expected.fresh));
         }
     }
 }

@@ -20,8 +20,8 @@ impl Times {
     }
 
     #[inline]
-    pub fn record(&mut self, nanos: u64, count: u64) {
-        self.0.saturating_record_n(nanos, count);
+    pub fn record(&mut self, nanos: u64) {
+        self.0.saturating_record(nanos);
     }
 
     pub fn add(&mut self, other: &Times) {
@@ -32,10 +32,14 @@ impl Times {
     pub fn distribution(&self) -> Option<Distribution> {
         let at = |quantile| self.0.value_at_quantile(quantile);
         let mut bins = BTreeMap::<u64, u64>::new();
-        for step in self.0.iter_recorded() {
-            let bound = step.value_iterated_to().next_power_of_two();
-            *bins.entry(bound).or_default() += step.count_at_value();
-        }
+        let steps: Vec<_> = self
+            .0
+            .iter_recorded()
+            .map(|step| (step.value_iterated_to(), step.count_at_value()))
+            .collect();
+        steps.iter().for_each(|&(nanos, count)| {
+            *bins.entry(nanos.next_power_of_two()).or_default() += count
+        });
         (!self.0.is_empty()).then(|| Distribution {
             min: self.0.min(),
             p50: at(0.5),
@@ -44,6 +48,7 @@ impl Times {
             p999: at(0.999),
             max: self.0.max(),
             histogram: bins.into_iter().collect(),
+            steps,
         })
     }
 }
@@ -66,6 +71,9 @@ pub struct Distribution {
     pub max: u64,
     /// The upper bound, a power of two, and the count of each bin that is not empty.
     pub histogram: Vec<(u64, u64)>,
+    /// The same in steps of about 1%.
+    #[serde(skip)]
+    pub steps: Vec<(u64, u64)>,
 }
 
 /// One line, and with `{:#}` a bar for each bin.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 const WARM_UP: Duration = Duration::from_millis(300);
 
 /// Millions of packets a second that arrive at `device`.
-fn arriving(rig: &Rig, inside: &Namespace, device: &str) -> io::Result<f64> {
+pub fn arriving(rig: &Rig, inside: &Namespace, device: &str) -> io::Result<f64> {
     wait_until("the first packets", || {
         inside.counters(device).is_ok_and(|so_far| so_far.received > 100)
     })?;

@@ -3,6 +3,7 @@
 //! A suite is a list of [`Row`]s. Within a row the contenders take turns, round after round, so
 //! that whatever else the machine does falls on all alike.
 
+mod files;
 mod forwarding;
 mod memory;
 mod peers;
@@ -18,7 +19,7 @@ use std::time::Duration;
 
 type Suite = (&'static str, fn() -> Vec<Row>);
 
-const SUITES: [Suite; 10] = [
+const SUITES: [Suite; 13] = [
     ("forward", forwarding::forward),
     ("gen", forwarding::generate),
     ("tcp", tcp::throughput),
@@ -29,6 +30,9 @@ const SUITES: [Suite; 10] = [
     ("batch", || memory::batch().into_iter().chain(forwarding::batch()).collect()),
     ("size", forwarding::size),
     ("placement", forwarding::placement),
+    ("capture", files::capture),
+    ("replay", files::replay),
+    ("filter", files::filter),
 ];
 
 #[derive(clap::Args)]
@@ -91,9 +95,11 @@ struct Contender {
 
 /// A bound on a contender's median, or on its ratio to that of a peer. They are named by index.
 #[derive(Clone, Copy)]
-enum Target {
-    Ratio { ours: usize, peer: usize, at_least: f64 },
-    AtMost { ours: usize, limit: f64 },
+struct Target {
+    ours: usize,
+    peer: Option<usize>,
+    bound: f64,
+    at_least: bool,
 }
 
 struct Row {
@@ -130,15 +136,35 @@ impl Row {
         self
     }
 
-    /// The first contender is to reach `at_least` times the one added last.
-    fn ratio_at_least(mut self, at_least: f64) -> Self {
-        self.targets.push(Target::Ratio { ours: 0, peer: self.contenders.len() - 1, at_least });
+    /// The first contender is to reach `bound` times the one added last.
+    fn ratio_at_least(mut self, bound: f64) -> Self {
+        self.targets.push(Target {
+            ours: 0,
+            peer: Some(self.contenders.len() - 1),
+            bound,
+            at_least: true,
+        });
         self
     }
 
-    /// The contender added last is to stay within `limit`.
-    fn at_most(mut self, limit: f64) -> Self {
-        self.targets.push(Target::AtMost { ours: self.contenders.len() - 1, limit });
+    fn ratio_at_most(mut self, bound: f64) -> Self {
+        self.targets.push(Target {
+            ours: 0,
+            peer: Some(self.contenders.len() - 1),
+            bound,
+            at_least: false,
+        });
+        self
+    }
+
+    /// The contender added last is to stay within `bound`.
+    fn at_most(mut self, bound: f64) -> Self {
+        self.targets.push(Target {
+            ours: self.contenders.len() - 1,
+            peer: None,
+            bound,
+            at_least: false,
+        });
         self
     }
 

@@ -36,10 +36,11 @@ struct Entry {
 #[derive(Serialize)]
 struct Verdict {
     of: String,
-    /// With a peer, `value` is a ratio and `target` its least; without, a median and its most.
+    /// With a peer, `value` is a ratio; without, a median.
     against: Option<String>,
     value: f64,
     target: f64,
+    at_least: bool,
     met: bool,
 }
 
@@ -71,27 +72,19 @@ impl Measured {
         let contenders: Vec<_> = row.contenders.iter().zip(outcomes).map(entry).collect();
         let (name, median) =
             (|n: usize| contenders[n].name.clone(), |n: usize| Some(contenders[n].spread?.median));
-        let verdict = |target: &Target| match *target {
-            Target::Ratio { ours, peer, at_least } => {
-                let value = median(ours)? / median(peer)?;
-                Some(Verdict {
-                    of: name(ours),
-                    against: Some(name(peer)),
-                    value,
-                    target: at_least,
-                    met: value >= at_least,
-                })
-            }
-            Target::AtMost { ours, limit } => {
-                let value = median(ours)?;
-                Some(Verdict {
-                    of: name(ours),
-                    against: None,
-                    value,
-                    target: limit,
-                    met: value <= limit,
-                })
-            }
+        let verdict = |&Target { ours, peer, bound, at_least }: &Target| {
+            let (own, theirs) = (median(ours)?, peer.map_or(Some(1.0), median)?);
+            // Two zeros are equal.
+            let value = if own == theirs { 1.0 } else { own / theirs };
+            let met = if at_least { value >= bound } else { value <= bound };
+            Some(Verdict {
+                of: name(ours),
+                against: peer.map(name),
+                value,
+                target: bound,
+                at_least,
+                met,
+            })
         };
         let targets = row.targets.iter().filter_map(verdict).collect();
         Measured { suite, title: row.title, unit: row.unit, contenders, targets }
@@ -107,14 +100,17 @@ impl Measured {
                 .targets
                 .iter()
                 .find(|verdict| verdict.against.as_ref().unwrap_or(&verdict.of) == name);
-            let verdict =
-                verdict.map_or(String::new(), |Verdict { against, value, target, met, .. }| {
-                    let met = if *met { "met" } else { "MISSED" };
+            let verdict = verdict.map_or(
+                String::new(),
+                |Verdict { against, value, target, at_least, met, .. }| {
+                    let (met, sign) =
+                        (if *met { "met" } else { "MISSED" }, if *at_least { "≥" } else { "≤" });
                     match against {
-                        Some(_) => format!("ours is {value:.2}×, target ≥ {target}×: {met}"),
-                        None => format!("target ≤ {target}: {met}"),
+                        Some(_) => format!("ours is {value:.2}×, target {sign} {target}×: {met}"),
+                        None => format!("target {sign} {target}: {met}"),
                     }
-                });
+                },
+            );
             match (spread, outcome) {
                 (Some(Spread { median, min, max }), _) => {
                     let line = format!(

@@ -3,24 +3,20 @@
 //! [`main`] is all of it in one call. For flags or results of your own, flatten [`Flags`] into a
 //! [`clap`] parser, and call [`Flags::run`] and [`Flags::report`].
 
+mod signals;
 mod status;
 
 pub use clap;
+pub use signals::{catch_signals, interrupted};
 
 use crate::error::OrExplain;
 use crate::{Error, Finished, Options, PortSpec, Result, Running, Stage};
 use clap::Parser;
 use serde::Serialize;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use status::{Live, emit, say};
 use std::fmt::Display;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
-
-/// A second signal this long after the first ends a run that will not stop. One that comes sooner
-/// may be the same signal, sent to both the process and its group.
-const IMPATIENCE: Duration = Duration::from_secs(1);
 
 /// Makes a program of a stage: `PROGRAM [FLAGS] PORT...`. `make_stage` is called for each slice.
 pub fn main<S: Stage>(make_stage: impl FnMut(usize) -> S) -> ExitCode {
@@ -84,7 +80,7 @@ pub struct Flags {
 }
 
 fn interval(text: &str) -> Result<Duration> {
-    match crate::options::seconds(text)? {
+    match crate::units::seconds(text)? {
         interval if interval >= Duration::from_millis(1) => Ok(interval),
         _ => Err(Error::new(format!("`{text}`"), "too short").fix("use 1ms or more")),
     }
@@ -97,31 +93,30 @@ impl Flags {
         ports: &[PortSpec],
         make_stage: impl FnMut(usize) -> S,
     ) -> Result<Finished<S>> {
-        // Before the ports are opened, so that an early signal is not lost or fatal.
-        let mut signals =
-            Signals::new([SIGINT, SIGTERM]).or_explain("netslice", "catch signals")?;
-        let running = crate::start(ports, &self.options, make_stage)?;
-        let (stopper, closer) = (running.stopper(), signals.handle());
-        let listen = move || {
-            let mut first = None;
-            for signal in &mut signals {
-                if first.get_or_insert_with(Instant::now).elapsed() > IMPATIENCE {
-                    let _ = signal_hook::low_level::emulate_default_handler(signal);
-                }
-                stopper.stop();
-            }
-        };
-        let listener = std::thread::Builder::new().name("signals".into()).spawn(listen);
-        listener.or_explain("netslice", "start a thread")?;
-
-        if !self.quiet {
-            status::describe(&running);
+        if (self.json || self.interval.is_some())
+            && ports.iter().any(PortSpec::writes_standard_output)
+        {
+            return Err(Error::new(
+                "--json and --interval",
+                "the capture goes to standard output too",
+            )
+            .fix("write it to a file"));
         }
+        // Before the ports are opened, so that an early signal is not fatal.
+        catch_signals()?;
+        let running = crate::start(ports, &self.options, make_stage)?;
+        let _stops_on_signal = signals::subscribe(running.stopper());
+        self.describe(&running);
         say("ready");
         self.watch(&running);
-        let finished = running.wait();
-        closer.close();
-        finished
+        running.wait()
+    }
+
+    /// Prints the path that each port got, and the plan. [`run`](Self::run) does that itself.
+    pub fn describe<S>(&self, running: &Running<S>) {
+        if !self.quiet {
+            status::describe(running);
+        }
     }
 
     /// Shows the live rate and the samples until the run ends.
@@ -157,6 +152,11 @@ impl Flags {
             summary: &'a crate::Summary,
             #[serde(flatten)]
             results: &'a Results,
+        }
+        for port in &finished.summary.ports {
+            port.warning
+                .iter()
+                .for_each(|text| say(format_args!("warning: {}: {text}", port.info.port)));
         }
         if !(self.json && self.quiet) {
             status::summarise(&finished.summary);

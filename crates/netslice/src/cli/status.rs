@@ -33,6 +33,18 @@ pub fn describe<S>(running: &Running<S>) {
             port.backend,
             port.mode
         ));
+        if running.wants_timestamps {
+            port.time_source.iter().for_each(|source| {
+                say(format_args!(
+                    "  timestamps: {}",
+                    match source.as_str() {
+                        "kernel" => "by the kernel, for each packet",
+                        "file" => "as recorded",
+                        _ => "by netslice, once for each batch",
+                    }
+                ))
+            });
+        }
         port.claims.iter().for_each(|claim| say(format_args!("  claims {claim}")));
         port.notes.iter().for_each(|note| say(format_args!("  {note}")));
     }
@@ -110,6 +122,8 @@ impl Live {
             rate(received, received_bytes, seconds),
             rate(sent, sent_bytes, seconds)
         );
+        let progress = now.ports.iter().find_map(|port| port.progress);
+        let line = progress.map_or(line.clone(), |share| format!("{:.0}%  {line}", 100.0 * share));
         if io::stderr().is_terminal() {
             let _ = write!(io::stderr(), "\r{line}\x1b[K");
             self.on_screen = true;

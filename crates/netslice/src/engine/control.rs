@@ -1,7 +1,6 @@
 //! What the slices' threads share with the thread that started them.
 
 use crate::slice::Signals;
-use crate::sys::waker::Waker;
 use crate::{Account, PortCounts, Result};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -40,7 +39,7 @@ impl Control {
 
     pub fn stop(&self) {
         if !self.stopping.swap(true, Relaxed) {
-            self.signals.wakers.iter().for_each(Waker::wake);
+            self.signals.wake_all();
         }
     }
 
@@ -51,7 +50,7 @@ impl Control {
 
     pub fn announce_requests(&self) {
         self.requests.fetch_add(1, Release);
-        self.signals.wakers.iter().for_each(Waker::wake);
+        self.signals.wake_all();
     }
 
     #[inline]
@@ -97,9 +96,13 @@ impl Allowance {
         before.unwrap_or(0).min(most) as usize
     }
 
-    /// Gives back what was drawn and not used, and returns whether the count is reached.
-    pub fn settle(&self, drawn: usize, used: usize) -> bool {
+    /// Gives back what was drawn and not used.
+    pub fn settle(&self, drawn: usize, used: usize) {
         self.undrawn.fetch_add((drawn - used) as u64, Relaxed);
-        self.unused.fetch_sub(used as u64, Relaxed) == used as u64
+        self.unused.fetch_sub(used as u64, Relaxed);
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.unused.load(Relaxed) == 0
     }
 }

@@ -70,6 +70,7 @@ pub fn start<S: Stage>(
         control: Arc::clone(&control),
         started: Arc::default(),
         huge_pages: true,
+        wants_timestamps: needs.timestamps,
         shared,
     };
     // Dropped before `running` should a thread not start, so that the others need not wait for it.
@@ -88,6 +89,7 @@ pub fn start<S: Stage>(
             stage,
             slice,
             replication: needs.replication,
+            unhurried: needs.unhurried,
             exchange,
             allowance: allowance.clone(),
             control: Arc::clone(&control),
@@ -126,7 +128,7 @@ fn work<S: Stage>(
     }
     let _leaving = Leaving(Arc::clone(&worker.control));
     if let Err(error) = worker.slice.plan().u_peer.pin() {
-        let _ = worker.control.signals.failure.set(error);
+        worker.control.signals.fail(error);
     }
     // The default slack of 50 µs would make every timer late.
     let _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
@@ -150,6 +152,7 @@ pub struct Running<S> {
     control: Arc<Control>,
     started: Arc<OnceLock<Clocks>>,
     pub(crate) huge_pages: bool,
+    pub(crate) wants_timestamps: bool,
     shared: Arc<Shared>,
 }
 

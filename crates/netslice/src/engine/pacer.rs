@@ -16,13 +16,18 @@ const EARLY: Duration = Duration::from_micros(30);
 pub struct Pacer {
     idle_since: Option<Time>,
     dense: bool,
+    unhurried: bool,
 }
 
 impl Pacer {
+    pub fn new(unhurried: bool) -> Self {
+        Pacer { unhurried, ..Pacer::default() }
+    }
+
     #[inline]
     pub fn worked(&mut self, now: Time) {
         if let Some(since) = self.idle_since.take() {
-            self.dense = now.since(since) < SPARSE;
+            self.dense = now.since(since) < SPARSE && !self.unhurried;
         }
     }
 

@@ -4,6 +4,7 @@ use crate::port::PortInfo;
 use crate::slice::Shared;
 use crate::{Account, PortCounts};
 use serde::{Deserialize, Serialize};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// What a run has done, as `--json` prints it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,7 +22,7 @@ pub struct Summary {
 }
 
 /// The path that a port got, and what went through it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PortSummary {
     /// The path.
@@ -33,6 +34,14 @@ pub struct PortSummary {
     /// Frames that went on to the host, where a program of ours counts them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub passed: Option<u64>,
+    /// Whether the link is up and has carrier.
+    pub carrier: bool,
+    /// For a file of known length: the share of it that has been received, from 0 to 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<f64>,
+    /// For a file that was cut short: where.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
 }
 
 impl Summary {
@@ -46,7 +55,7 @@ impl Summary {
         let ports = ports.map(|(port, counts)| PortSummary {
             info: port.info.clone(),
             counts,
-            passed: None,
+            ..PortSummary::default()
         });
         Summary {
             seconds: times.0,
@@ -71,7 +80,12 @@ impl Summary {
             let missed = shared.missed_by_device(port);
             sum.counts.missed += missed;
             total.account.missed += missed;
-            sum.passed = port.passed();
+            (sum.passed, sum.carrier) = (port.passed(), port.state.running());
+            if let Some(file) = &port.file {
+                sum.progress =
+                    file.progress.get().map(|share| f64::from(share.load(Relaxed)) / 1e6);
+                sum.warning = file.warning.get().cloned();
+            }
         }
         total
     }

@@ -17,6 +17,7 @@ pub struct Worker<S> {
     pub stage: S,
     pub slice: Slice,
     pub replication: Replication,
+    pub unhurried: bool,
     pub exchange: Option<Exchange>,
     pub allowance: Option<Arc<Allowance>>,
     pub control: Arc<Control>,
@@ -33,7 +34,7 @@ impl<S: Stage> Worker<S> {
 
     /// Returns the clocks as they stood when the last frame had left.
     pub fn run(&mut self, end: Time) -> Clocks {
-        let (mut pacer, mut requests, mut done) = (Pacer::default(), 0, false);
+        let (mut pacer, mut requests, mut done) = (Pacer::new(self.unhurried), 0, false);
         loop {
             let now = self.slice.tick();
             if self.control.is_stopping() || now >= end || self.slice.check().is_err() {
@@ -47,7 +48,7 @@ impl<S: Stage> Worker<S> {
             if self.slice.cx.done && !std::mem::replace(&mut done, true) {
                 self.control.stage_done();
             }
-            if self.slice.cx.failure.is_some() {
+            if self.slice.cx.failure.is_some() || self.input_is_over() {
                 break;
             } else if moved {
                 pacer.worked(now);
@@ -60,11 +61,20 @@ impl<S: Stage> Worker<S> {
         self.control.stop();
         self.wind_down();
         if let Some(error) = self.slice.cx.failure.take() {
-            let _ = self.control.signals.failure.set(error);
+            self.control.signals.fail(error);
         }
         let stopped = clocks();
         self.slice.shut();
         stopped
+    }
+
+    #[inline]
+    fn input_is_over(&self) -> bool {
+        (self.is_counted_out() || self.slice.has_ended()) && !self.slice.owes_frames()
+    }
+
+    fn is_counted_out(&self) -> bool {
+        self.allowance.as_deref().is_some_and(Allowance::is_spent)
     }
 
     /// Returns whether any frame moved.
@@ -86,9 +96,7 @@ impl<S: Stage> Worker<S> {
         let allowance = self.allowance.as_deref();
         let limit = allowance.map_or(self.slice.batch, |left| left.draw(self.slice.batch));
         let received = self.slice.pull(port, limit, &mut self.batch);
-        if allowance.is_some_and(|left| left.settle(limit, received)) {
-            self.control.stop();
-        }
+        allowance.inspect(|left| left.settle(limit, received));
         if let Replication::ByFlow(key) = self.replication {
             self.steer(key);
         }
@@ -144,9 +152,15 @@ impl<S: Stage> Worker<S> {
 
     /// Finishes the frames that are in our rings already, and those on their way from other slices.
     fn wind_down(&mut self) {
+        if !self.is_counted_out() {
+            std::thread::sleep(self.slice.delay());
+        }
         for port in 0..self.slice.cx.outputs() {
             let mut left = self.slice.capacity(port);
             while left > 0 {
+                if self.slice.holds_back(port) {
+                    self.slice.linger();
+                }
                 self.slice.tick();
                 let received = self.serve_port(port);
                 self.exchange();

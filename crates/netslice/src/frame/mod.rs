@@ -12,6 +12,7 @@ pub use batch::Batch;
 pub(crate) use pool::{Pool, PoolId, PoolSize};
 
 use crate::Time;
+use netslice_wire::capture::{Direction, LinkType, Record};
 use netslice_wire::{Malformed, Offload, Packet};
 use std::ops::{Deref, DerefMut};
 use std::{fmt, ptr::NonNull};
@@ -50,7 +51,10 @@ struct About {
     /// Zero until it is asked for.
     flow_hash: u32,
     mark: u32,
+    missing: u32,
     port: u16,
+    link_type: LinkType,
+    direction: Option<Direction>,
     /// Dropped by going out of scope, so still to be counted by its pool.
     abandoned: bool,
 }
@@ -92,7 +96,7 @@ impl fmt::Display for NoRoom {
 impl std::error::Error for NoRoom {}
 
 impl Frame {
-    /// The longest frame that a pool can hold.
+    /// The longest frame that every pool can hold. Those for captures hold 256 KiB.
     pub const MAX_LEN: usize = LARGE_BUFFER - HEADROOM;
 
     #[inline]
@@ -133,7 +137,8 @@ impl Frame {
         self.slot_mut().about.timestamp = time;
     }
 
-    /// A word for stages to pass on to each other. It starts as zero and is never sent.
+    /// A word for stages to pass on to each other, which is never sent. It starts as zero, or from
+    /// a looping `pcap:` port as the number of the round.
     #[inline]
     pub fn mark(&self) -> u32 {
         self.slot().about.mark
@@ -155,6 +160,34 @@ impl Frame {
     #[inline]
     pub fn set_offload(&mut self, offload: Offload) {
         self.slot_mut().about.offload = offload;
+    }
+
+    /// What a capture file would say about this frame. Only with [`Intake::copies`](crate::port::Intake::copies)
+    /// can bytes be missing, or the link type be other than Ethernet.
+    #[inline]
+    pub fn record(&self) -> Record {
+        let (about, mut record) = (&self.slot().about, Record::default());
+        (record.unix_nanos, record.missing) = (about.timestamp.as_nanos(), about.missing);
+        (record.link_type, record.direction) = (about.link_type, about.direction);
+        record
+    }
+
+    #[inline]
+    pub(crate) fn set_captured(&mut self, missing: usize, direction: Option<Direction>) {
+        let about = &mut self.slot_mut().about;
+        (about.missing, about.direction) = (missing as u32, direction);
+    }
+
+    #[inline]
+    pub(crate) fn set_link_type(&mut self, link_type: LinkType) {
+        self.slot_mut().about.link_type = link_type;
+    }
+
+    /// The `N` bytes before the frame, where an XDP program leaves its metadata.
+    #[inline]
+    pub(crate) fn before<const N: usize>(&mut self) -> Option<&mut [u8; N]> {
+        let start = self.slot().start as usize;
+        self.buffer()[..start].last_chunk_mut()
     }
 
     /// A hash of the two hosts, equal for both directions and for fragments.

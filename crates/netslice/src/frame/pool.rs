@@ -1,7 +1,7 @@
 //! A slice's buffers. Only the owning thread takes from a pool, so that needs no lock.
 
 use super::home::{self, Door, Home};
-use super::{About, Frame, LARGE_BUFFER, SMALL_BUFFER, SMALL_FRAME, Slot};
+use super::{About, Frame, HEADROOM, LARGE_BUFFER, SMALL_BUFFER, SMALL_FRAME, Slot};
 use crate::sys::memory::{Mapping, Region};
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
@@ -19,11 +19,6 @@ pub struct PoolSize {
 impl PoolSize {
     pub fn frames(self) -> usize {
         self.small.saturating_add(self.large)
-    }
-
-    pub fn bytes(self) -> usize {
-        let small = self.small.saturating_mul(SMALL_BUFFER);
-        small.saturating_add(self.large.saturating_mul(LARGE_BUFFER))
     }
 }
 
@@ -49,6 +44,7 @@ impl PoolId {
 pub struct Pool {
     home: Arc<Home>,
     size: PoolSize,
+    longest: usize,
     /// Stacks, so that the buffer most likely to be in the cache is used next.
     small: Vec<Frame>,
     large: Vec<Frame>,
@@ -57,10 +53,11 @@ pub struct Pool {
 
 impl Pool {
     /// The small buffers come first in memory, and are the UMEM.
-    pub fn new(size: PoolSize, node: Option<usize>) -> io::Result<Self> {
+    pub fn new(size: PoolSize, longest: usize, node: Option<usize>) -> io::Result<Self> {
+        let large_buffer = (longest + HEADROOM).next_multiple_of(SMALL_BUFFER).max(LARGE_BUFFER);
         u32::try_from(size.frames()).map_err(|_| io::ErrorKind::OutOfMemory)?;
         let home = Arc::new(Home {
-            buffers: Region::new(size.bytes(), node)?,
+            buffers: Region::new(size.small * SMALL_BUFFER + size.large * large_buffer, node)?,
             slots: Mapping::anonymous(size.frames() * size_of::<Slot>())?,
             knocked: AtomicBool::new(false),
             door: Mutex::new(Door { returned: Vec::with_capacity(size.frames()), orphaned: None }),
@@ -85,8 +82,15 @@ impl Pool {
         let umem = size.small * SMALL_BUFFER;
         let small = (0..size.small).rev().map(|n| frame(n, n * SMALL_BUFFER, SMALL_BUFFER));
         let large = (0..size.large).rev();
-        let large = large.map(|n| frame(size.small + n, umem + n * LARGE_BUFFER, LARGE_BUFFER));
-        Ok(Pool { small: small.collect(), large: large.collect(), home, size, abandoned: 0 })
+        let large = large.map(|n| frame(size.small + n, umem + n * large_buffer, large_buffer));
+        Ok(Pool {
+            small: small.collect(),
+            large: large.collect(),
+            home,
+            size,
+            longest: large_buffer - HEADROOM,
+            abandoned: 0,
+        })
     }
 
     #[inline]
@@ -96,6 +100,12 @@ impl Pool {
 
     pub fn size(&self) -> PoolSize {
         self.size
+    }
+
+    /// The longest frame that it has a buffer for.
+    #[inline]
+    pub fn longest(&self) -> usize {
+        self.longest
     }
 
     pub fn region(&self) -> &Region {
@@ -135,7 +145,7 @@ impl Pool {
         if self.large.is_empty() {
             self.reclaim();
         }
-        self.large.pop_if(|_| len <= Frame::MAX_LEN)
+        self.large.pop_if(|_| len <= self.longest)
     }
 
     /// Takes back a frame that has been accounted for, of this pool or another.
@@ -214,7 +224,7 @@ mod tests {
     use netslice_wire::Offload;
 
     fn pool() -> Pool {
-        Pool::new(PoolSize { small: 200, large: 2 }, None).unwrap()
+        Pool::new(PoolSize { small: 200, large: 2 }, 0, None).unwrap()
     }
 
     #[test]

@@ -1,14 +1,80 @@
 //! From the name of a port to its open queues, by the best path that is allowed.
 
-use super::classifier::Classifier;
+use super::classifier::{Classifier, Filter};
 use super::intake::Scope;
+use super::pcap::{FileStatus, Reading, Writing};
 use super::spec::Kind;
-use super::{Backend, Device, Host, Intake, LinkState, PortInfo, PortSpec, Queue, Seat};
-use super::{null::Null, packet::Packet, xdp::Xdp};
+use super::{
+    Backend, Device, Gauge, Host, Intake, LinkState, PortInfo, PortSpec, Queue, Screen, Seat,
+};
+use super::{null::Null, packet::Packet, tap::TapDevice, xdp::Xdp};
 use crate::frame::PoolSize;
 use crate::sys::netlink::Netlink;
-use crate::{Needs, Result};
+use crate::{Error, Needs, Result};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// All the ports of a run, since some are opened differently in each other's company.
+pub struct Company<'run> {
+    pub specs: &'run [PortSpec],
+    pub devices: &'run [Option<Device>],
+    pub needs: &'run Needs,
+    pub host: &'run Host,
+}
+
+impl Company<'_> {
+    fn has_devices(&self) -> bool {
+        self.specs.iter().any(PortSpec::is_in_kernel)
+    }
+
+    /// The other port on the device of port `index`: its wire side, or its host side.
+    fn twin(&self, index: usize) -> Option<usize> {
+        let device = |port: usize| Some(self.devices[port].as_ref()?.link.index);
+        (0..self.specs.len()).find(|&other| {
+            other != index && device(other).is_some() && device(other) == device(index)
+        })
+    }
+
+    /// The stage's wishes with the port's own options.
+    fn intake(&self, index: usize) -> Result<Intake> {
+        let (spec, mut intake) = (&self.specs[index], self.needs.intake_of(index).clone());
+        let refuse = |cause: &str, fix: &str| Err(Error::new(spec, cause).fix(fix));
+        match (spec.kind, self.twin(index)) {
+            (Kind::Host, None) => {
+                return refuse(
+                    "its device is not one of the ports",
+                    "name that too, as the wire's side",
+                );
+            }
+            (_, Some(_)) if intake.scope == Scope::Transit => intake.scope = Scope::Everything,
+            (_, Some(_)) => {
+                return refuse(
+                    "this tool does not stand between a wire and its host",
+                    "leave out host:",
+                );
+            }
+            (Kind::Xdp, _) if intake.scope == Scope::Copies => {
+                (intake.scope, intake.outgoing) = (Scope::Transit, false)
+            }
+            _ => {}
+        }
+        if spec.claim.is_some() && !matches!(intake.scope, Scope::Transit | Scope::Everything) {
+            return refuse("this tool takes nothing from the host", "leave out claim=");
+        }
+        if let Some(own) = spec.addresses.iter().find(|&&address| self.host.has(address)) {
+            return refuse(&format!("the host has {own} itself"), "take its traffic with claim=");
+        }
+        if let Some(device) = &self.devices[index] {
+            device.suits(spec, &intake)?;
+            intake.outgoing &= !device.is_loopback();
+            let compile = |text: &Option<String>| {
+                text.as_deref().map(|text| Filter::ethernet(text)?.without_loops()).transpose()
+            };
+            (intake.filter, intake.claim_filter) = (compile(&spec.filter)?, compile(&spec.claim)?);
+        }
+        intake.addresses.clone_from(&spec.addresses);
+        Ok(intake)
+    }
+}
 
 /// A port whose back end is chosen, but whose queues are not open yet.
 pub struct Candidate {
@@ -22,49 +88,90 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// `among_devices` says whether any port of the run is a device.
-    pub fn choose(
-        spec: &PortSpec,
-        device: Option<Device>,
-        (needs, intake): (&Needs, &Intake),
-        among_devices: bool,
-        host: &Host,
-    ) -> Result<Self> {
-        let (mut notes, mut fallback) = (Vec::new(), None);
-        let packet = |device| Box::new(Packet::new(spec, device, intake)) as Box<dyn Backend>;
-        let backend = match (&device, spec.kind) {
-            (None, _) => Box::new(Null::new(spec, intake, among_devices)?),
-            (Some(device), Kind::Packet) => packet(device),
-            (Some(device), Kind::Xdp) => Box::new(Xdp::attach(spec, device, intake, host)?),
-            (Some(device), _) => {
-                let xdp = match reason_against_xdp(device, needs, intake) {
+    pub fn choose(index: usize, company: &Company<'_>) -> Result<Self> {
+        let Company { needs, host, .. } = company;
+        let (spec, intake) = (&company.specs[index], company.intake(index)?);
+        let (mut device, mut notes, mut fallback) =
+            (company.devices[index].clone(), Vec::new(), None);
+        let packet = |device: &Device| Packet {
+            spec: spec.clone(),
+            device: device.clone(),
+            intake: intake.clone(),
+            unhurried: needs.unhurried,
+        };
+        let backend: Box<dyn Backend> = match (spec.kind, &device) {
+            (Kind::Pcap, _) if spec.file.write => {
+                Box::new(Writing::check(spec, company.has_devices())?)
+            }
+            (Kind::Pcap, _) => {
+                let mtus = company.devices.iter().flatten().map(|device| device.link.mtu as usize);
+                let mtu = mtus.min().unwrap_or(if company.has_devices() {
+                    1500
+                } else {
+                    LinkState::NO_LIMIT
+                });
+                Box::new(Reading::open(spec, (intake.scope != Scope::Copies).then_some(mtu))?)
+            }
+            (Kind::Tap | Kind::Host, wire) => {
+                let tap = TapDevice::create(spec, &intake, wire.as_ref())?;
+                device.get_or_insert_with(|| tap.device.clone());
+                Box::new(tap)
+            }
+            (_, None) => Box::new(Null::new(spec, &intake, company.has_devices())?),
+            (Kind::Packet, Some(device)) => Box::new(packet(device)),
+            (Kind::Xdp, Some(device)) => {
+                if needs.intake_of(index).scope == Scope::Copies {
+                    notes.push("AF_XDP sees only what arrives and is not for the host".into());
+                }
+                Box::new(Xdp::attach(packet(device), needs.timestamps, host)?)
+            }
+            (_, Some(device)) => {
+                let xdp = match reason_against_xdp(device, needs, &intake) {
                     Some(reason) => Err(reason.to_owned()),
-                    None => Xdp::attach(spec, device, intake, host).map_err(|no| no.explanation()),
+                    None => Xdp::attach(packet(device), needs.timestamps, host)
+                        .map_err(|no| no.explanation()),
                 };
                 match xdp {
                     Ok(xdp) => {
-                        fallback = Some(packet(device));
+                        fallback = Some(Box::new(packet(device)) as Box<dyn Backend>);
                         Box::new(xdp)
                     }
                     Err(reason) => {
                         notes.push(passed_over(&reason));
-                        packet(device)
+                        Box::new(packet(device))
                     }
                 }
             }
         };
-        Ok(Candidate {
-            spec: spec.clone(),
-            device,
-            intake: intake.clone(),
-            backend,
-            fallback,
-            notes,
-        })
+        Ok(Candidate { spec: spec.clone(), device, intake, backend, fallback, notes })
     }
 
     pub fn buffers(&self, slice: usize, slices: usize) -> PoolSize {
         self.backend.buffers(slice, slices)
+    }
+
+    pub fn longest_frame(&self) -> usize {
+        self.backend.longest_frame()
+    }
+
+    fn screen(&self) -> Result<Option<Screen>> {
+        let Candidate { spec, device, intake, .. } = self;
+        let filter = spec.filter.as_deref().filter(|_| matches!(spec.kind, Kind::Null | Kind::Tap));
+        let (filter, mut mac) = (
+            filter.map(Filter::ethernet).transpose()?,
+            device.as_ref().map(|device| device.link.mac).unwrap_or_default(),
+        );
+        if spec.kind == Kind::Tap {
+            // The device's own address is the host's end of the link.
+            mac.0[5] ^= 1;
+        }
+        let screen = Screen {
+            filter,
+            addresses: spec.addresses.clone(),
+            mac,
+            shows_questions: intake.scope == Scope::Copies,
+        };
+        Ok(Some(screen).filter(|screen| screen.filter.is_some() || !screen.addresses.is_empty()))
     }
 
     /// Returns the port, and its queues for each slice.
@@ -74,6 +181,7 @@ impl Candidate {
         seats: &mut [Seat<'_>],
         host: &Host,
     ) -> Result<(Port, Vec<Vec<Box<dyn Queue>>>)> {
+        let screen = self.screen()?;
         let opened = match (self.backend.open(seats, host), self.fallback) {
             (Err(error), Some(fallback)) => {
                 self.notes.push(passed_over(&error.explanation()));
@@ -93,19 +201,34 @@ impl Candidate {
             }
         }
         let link = self.device.as_ref().map(|device| &device.link);
+        let claims =
+            self.intake.claims.iter().map(ToString::to_string).chain(self.spec.claim.clone());
+        let claims = claims
+            .chain(self.spec.addresses.iter().map(|own| format!("neighbour requests for {own}")));
+        let receives = self.intake.receives() && !self.spec.file.write;
         let info = PortInfo {
             port: self.spec.to_string(),
             backend: opened.backend.into(),
             mode: opened.mode.into(),
             queues: opened.queue_count,
+            time_source: receives.then(|| opened.time_source.into()),
             notes: self.notes,
-            claims: self.intake.claims.iter().map(ToString::to_string).collect(),
+            claims: claims.filter(|_| link.is_some()).collect(),
             mac: link.map(|link| link.mac),
             addresses: link.map(|link| host.addresses_of(link.index)).unwrap_or_default(),
         };
-        let classifier = Mutex::new(opened.classifier);
-        let (device, receives) = (self.device, self.intake.receives());
-        Ok((Port { info, device, state: Arc::new(state), receives, classifier }, opened.queues))
+        let port = Port {
+            info,
+            device: self.device,
+            state: Arc::new(state),
+            receives,
+            screen,
+            file: opened.file,
+            tap: opened.tap,
+            gauges: opened.gauges,
+            classifiers: Mutex::new(opened.classifiers),
+        };
+        Ok((port, opened.queues))
     }
 }
 
@@ -129,29 +252,41 @@ fn reason_against_xdp(device: &Device, needs: &Needs, intake: &Intake) -> Option
 }
 
 /// An open port, without its queues, which the slices have.
-#[derive(Debug)]
 pub struct Port {
     pub info: PortInfo,
     pub device: Option<Device>,
     pub state: Arc<LinkState>,
     pub receives: bool,
-    classifier: Mutex<Option<Classifier>>,
+    pub screen: Option<Screen>,
+    pub file: Option<Arc<FileStatus>>,
+    tap: Option<Device>,
+    pub(super) gauges: Vec<Gauge>,
+    classifiers: Mutex<Vec<Classifier>>,
 }
 
 impl Port {
-    pub(super) fn classifier(&self) -> MutexGuard<'_, Option<Classifier>> {
-        self.classifier.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn classifiers(&self) -> MutexGuard<'_, Vec<Classifier>> {
+        self.classifiers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Frames that went on to the host, where a program of ours counts them.
+    /// Frames that went their usual way, where a program of ours counts them.
     pub fn passed(&self) -> Option<u64> {
-        self.classifier().as_ref()?.passed()
+        self.classifiers().first()?.passed()
     }
 
-    /// Frames that the NIC itself has dropped since the port was opened.
+    /// Frames that the NIC, or the TAP on their way to us, has dropped since the port was opened.
     pub fn missed_by_device(&self, netlink: &mut Netlink) -> u64 {
-        let before = self.device.as_ref().filter(|_| self.receives).map(|device| &device.link);
-        let now = before.and_then(|before| netlink.link(before.index).ok());
-        now.zip(before).map_or(0, |(now, before)| now.missed.saturating_sub(before.missed))
+        let Some(before) = self.tap.as_ref().or(self.device.as_ref()).filter(|_| self.receives)
+        else {
+            return 0;
+        };
+        let (before, now) = (
+            before.link.statistics,
+            netlink.link(before.link.index).unwrap_or_default().statistics,
+        );
+        match self.tap {
+            Some(_) => now.transmit_dropped.saturating_sub(before.transmit_dropped),
+            None => now.missed.saturating_sub(before.missed),
+        }
     }
 }

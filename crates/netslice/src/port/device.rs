@@ -1,10 +1,10 @@
 //! The network device behind a port.
 
-use super::PortSpec;
+use super::{Intake, PortSpec, intake::Scope};
 use crate::error::OrExplain;
 use crate::sys::netlink::{Link, Netlink};
 use crate::sys::{errno, ethtool};
-use crate::{Error, Frame, Result};
+use crate::{Error, Result};
 use netlink_packet_route::link::LinkLayerType;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +18,7 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn find(spec: &PortSpec, name: &str, netlink: &mut Netlink) -> Result<Self> {
+    pub fn find(spec: &impl std::fmt::Display, name: &str, netlink: &mut Netlink) -> Result<Self> {
         let link = match netlink.link_named(name) {
             Err(error) if matches!(errno(&error), libc::ENODEV | libc::ERANGE | libc::EINVAL) => {
                 let links = netlink.links().unwrap_or_default();
@@ -28,11 +28,14 @@ impl Device {
             }
             found => found.or_explain(spec, "look the device up")?,
         };
-        match link.layer {
-            LinkLayerType::Ether => {
-                let driver = ethtool::driver(&link.name).or_else(|| link.kind.clone());
-                Ok(Device { driver: driver.unwrap_or_else(|| "unknown".into()), link })
-            }
+        let driver = ethtool::driver(&link.name).or_else(|| link.kind.clone());
+        Ok(Device { driver: driver.unwrap_or_else(|| "unknown".into()), link })
+    }
+
+    pub(super) fn suits(&self, spec: &PortSpec, intake: &Intake) -> Result<()> {
+        match self.link.layer {
+            LinkLayerType::Ether => Ok(()),
+            LinkLayerType::Loopback if intake.scope == Scope::Copies => Ok(()),
             LinkLayerType::Loopback => {
                 Err(Error::new(spec, "a loopback device would hand back all that is sent")
                     .fix("use a veth pair"))
@@ -42,9 +45,14 @@ impl Device {
         }
     }
 
+    /// There, each frame is seen twice: leaving and arriving.
+    pub fn is_loopback(&self) -> bool {
+        self.link.layer == LinkLayerType::Loopback
+    }
+
     /// Whether it is software, whose senders leave checksums and segmentation undone.
     pub fn is_virtual(&self) -> bool {
-        self.link.kind.is_some()
+        self.link.kind.is_some() || self.is_loopback()
     }
 
     /// How many queues receive right now, and how many send.
@@ -90,9 +98,12 @@ pub struct LinkState {
 }
 
 impl LinkState {
+    /// An MTU that no frame reaches.
+    pub const NO_LIMIT: usize = 1 << 20;
+
     /// The state of a port without a device.
     pub fn unlimited() -> Self {
-        LinkState { running: AtomicBool::new(true), mtu: AtomicUsize::new(Frame::MAX_LEN) }
+        LinkState { running: AtomicBool::new(true), mtu: AtomicUsize::new(Self::NO_LIMIT) }
     }
 
     /// Returns whether anything changed.

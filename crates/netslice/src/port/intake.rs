@@ -1,12 +1,16 @@
 //! Which of a device's traffic is ours.
 
-use netslice_wire::protocol;
+use super::classifier::Filter;
+use netslice_wire::{capture::Direction, protocol};
+use std::net::IpAddr;
 use std::{fmt, ops::RangeInclusive};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Scope {
     #[default]
     Transit,
+    /// The host's traffic too, since its side of the device is a port as well.
+    Everything,
     Copies,
     Nothing,
 }
@@ -18,6 +22,13 @@ pub struct Intake {
     pub(super) scope: Scope,
     pub(super) claims: Vec<Claim>,
     pub(super) without_chatter: bool,
+    pub(super) outgoing: bool,
+    pub(super) without_incoming: bool,
+    snap: Option<usize>,
+    /// These three come from the port's options.
+    pub(super) filter: Option<Filter>,
+    pub(super) claim_filter: Option<Filter>,
+    pub(super) addresses: Vec<IpAddr>,
 }
 
 impl Intake {
@@ -29,7 +40,8 @@ impl Intake {
         Self::default()
     }
 
-    /// A copy of every frame that arrives. The host loses nothing.
+    /// A copy of every frame that arrives. The host loses nothing, and a file's packets come as they
+    /// were recorded, of any link type.
     pub fn copies() -> Self {
         Intake { scope: Scope::Copies, ..Self::default() }
     }
@@ -50,8 +62,37 @@ impl Intake {
         Intake { without_chatter: true, ..self }
     }
 
-    pub(super) fn receives(&self) -> bool {
-        self.scope != Scope::Nothing
+    /// For [`copies`](Self::copies): which way the frames are to go, or `None` for both.
+    pub fn direction(self, only: Option<Direction>) -> Self {
+        let (outgoing, without_incoming) =
+            (only != Some(Direction::In), only == Some(Direction::Out));
+        if self.scope == Scope::Copies {
+            Intake { outgoing, without_incoming, ..self }
+        } else {
+            self
+        }
+    }
+
+    /// For [`copies`](Self::copies): a device need give only the first `len` bytes of a frame.
+    pub fn snap_len(self, len: usize) -> Self {
+        Intake { snap: (self.scope == Scope::Copies).then_some(len.max(64)), ..self }
+    }
+
+    pub(super) fn everything() -> Self {
+        Intake { scope: Scope::Everything, ..Self::default() }
+    }
+
+    /// A filter may have to look at a whole frame again, once its VLAN tag is back.
+    pub(super) fn snap(&self) -> usize {
+        self.snap.filter(|_| !self.has_filters()).unwrap_or(u32::MAX as usize)
+    }
+
+    pub(super) fn has_filters(&self) -> bool {
+        self.filter.is_some() || self.claim_filter.is_some()
+    }
+
+    pub(crate) fn receives(&self) -> bool {
+        self.scope != Scope::Nothing || !self.addresses.is_empty()
     }
 }
 

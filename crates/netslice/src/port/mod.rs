@@ -10,25 +10,32 @@ mod intake;
 mod monitor;
 mod null;
 mod packet;
+mod pcap;
+mod screen;
 mod spec;
+mod tap;
+mod virtio;
 mod xdp;
 
-pub(crate) use choose::{Candidate, Port};
+pub(crate) use choose::{Candidate, Company, Port};
 pub(crate) use classifier::Host;
 pub(crate) use device::{Device, LinkState};
 pub use intake::{Claim, Intake};
-pub(crate) use monitor::Monitor;
+pub(crate) use monitor::{GAUGE_PREFIX, Monitor};
+pub(crate) use screen::Screen;
 pub use spec::PortSpec;
 
 use crate::account::PortCounts;
 use crate::frame::{Frame, PoolSize};
-use crate::slice::SlicePlan;
+use crate::slice::{Signals, SlicePlan};
 use crate::stage::{Offloads, Stock};
 use crate::{Result, Time};
 use netslice_wire::Mac;
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
 
 /// Large frames that a queue hands over at once. More would push each other out of the L2 cache.
 pub(crate) const LARGE_BURST: usize = 8;
@@ -39,13 +46,16 @@ pub(crate) const LARGE_BURST: usize = 8;
 pub struct PortInfo {
     /// The port as it was named.
     pub port: String,
-    /// `xdp`, `packet` or `null`.
+    /// `xdp`, `packet`, `tap`, `host`, `pcap` or `null`.
     pub backend: String,
-    /// For `xdp`: `zero-copy`, `copy` or `generic`. For `packet`: `ring` or `socket`.
-    /// For `null`: `memory`.
+    /// Such as `zero-copy`, `copy` or `generic` for `xdp`. `docs/ports.md` lists them all.
     pub mode: String,
     /// How many queues are open, over all slices.
     pub queues: usize,
+    /// Where received frames get their time: `kernel` stamps each one, `batch` is one reading of
+    /// the clock for a batch, and `file` is the recorded time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_source: Option<String>,
     /// Why a faster path was passed over, and what else is worth knowing.
     pub notes: Vec<String>,
     /// What is taken although it is addressed to the host.
@@ -62,12 +72,13 @@ pub struct PortInfo {
 pub(crate) struct Seat<'plan> {
     pub plan: &'plan SlicePlan,
     pub stock: Stock,
+    signals: Arc<Signals>,
     umems: xdp::Umems,
 }
 
 impl<'plan> Seat<'plan> {
-    pub fn new(plan: &'plan SlicePlan, stock: Stock) -> Self {
-        Seat { plan, stock, umems: xdp::Umems::new() }
+    pub fn new(plan: &'plan SlicePlan, stock: Stock, signals: Arc<Signals>) -> Self {
+        Seat { plan, stock, signals, umems: xdp::Umems::new() }
     }
 }
 
@@ -78,9 +89,17 @@ trait Backend {
         PoolSize::default()
     }
 
+    fn longest_frame(&self) -> usize {
+        Frame::MAX_LEN
+    }
+
     fn open(self: Box<Self>, seats: &mut [Seat<'_>], host: &Host) -> Result<Opened>;
 }
 
+/// Tells from any thread how many frames one ring has missed.
+type Gauge = Box<dyn Fn() -> u64 + Send + Sync>;
+
+#[derive(Default)]
 struct Opened {
     backend: &'static str,
     mode: &'static str,
@@ -88,7 +107,40 @@ struct Opened {
     queue_count: usize,
     /// For each slice at least one. The slice sends on the first, and receives on all.
     queues: Vec<Vec<Box<dyn Queue>>>,
-    classifier: Option<classifier::Classifier>,
+    time_source: &'static str,
+    /// The first one counts what is passed.
+    classifiers: Vec<classifier::Classifier>,
+    gauges: Vec<Gauge>,
+    tap: Option<Device>,
+    file: Option<Arc<pcap::FileStatus>>,
+}
+
+impl Opened {
+    fn new(backend: &'static str, mode: &'static str, time_source: &'static str) -> Self {
+        Opened { backend, mode, time_source, ..Opened::default() }
+    }
+
+    fn with_one_queue_each(self, queues: Vec<impl Queue + 'static>) -> Self {
+        let boxed = |queue| vec![Box::new(queue) as Box<dyn Queue>];
+        Opened {
+            queue_count: queues.len(),
+            queues: queues.into_iter().map(boxed).collect(),
+            ..self
+        }
+    }
+}
+
+/// What a slice has lost so far, for a capture file to record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Losses {
+    pub missed: u64,
+    pub dropped: u64,
+}
+
+impl Losses {
+    fn plus(self, more: Losses) -> Losses {
+        Losses { missed: self.missed + more.missed, dropped: self.dropped + more.dropped }
+    }
 }
 
 /// What a received frame is stamped with.
@@ -105,8 +157,11 @@ pub(crate) enum Source<'queue> {
     Silent,
     /// Frames come whether we are ready or not. The ring holds `capacity` of them.
     Wire { readable: BorrowedFd<'queue>, capacity: usize },
-    /// It has frames whenever they are asked for, so it waits for the outputs and loses none.
-    OnDemand,
+    /// It gives frames when asked, so it waits for the outputs and loses none. Unless it is `ready`
+    /// now, it wakes the slice when it is.
+    OnDemand { ready: bool },
+    /// A file that has been read to its end.
+    Ended,
 }
 
 /// One queue of a port, used by one slice.
@@ -124,7 +179,20 @@ pub(crate) trait Queue: Send {
 
     fn offloads(&self) -> Offloads;
 
+    /// Whether it keeps a record of frames, and so takes any.
+    fn records(&self) -> bool {
+        false
+    }
+
+    /// For one that [`records`](Self::records): the slice is about to sleep or to end.
+    fn rest(&mut self, _losses: Losses, _stock: &mut Stock) {}
+
     fn source(&self) -> Source<'_>;
+
+    /// How long after its arrival a frame is sure to be there.
+    fn delay(&self) -> Duration {
+        Duration::ZERO
+    }
 
     /// Whether it must be looked at on a timer and not polled, mostly for want of buffers.
     fn starved(&self) -> bool {

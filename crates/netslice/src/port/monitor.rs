@@ -1,4 +1,4 @@
-//! The thread that follows the host's addresses and the state of our links.
+//! The thread that follows the host's addresses and the state of our links, and answers `doctor`.
 
 use super::{Host, Port};
 use crate::error::OrExplain;
@@ -6,8 +6,25 @@ use crate::sys::netlink::{Changes, Netlink};
 use crate::sys::{errno, waker::Waker};
 use crate::{Error, Result};
 use rustix::event::{PollFd, PollFlags, poll};
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+
+/// Starts the name of an abstract socket, `netslice/missed/DEVICE/PID/N`, that tells `doctor` what
+/// a port's rings have missed. The kernel shows that to no other process.
+pub const GAUGE_PREFIX: &str = "netslice/missed/";
+
+fn listen(port: &Port) -> Option<UnixListener> {
+    let device = port.device.as_ref().filter(|_| !port.gauges.is_empty())?.link.index;
+    let bind = |n| {
+        let name = format!("{GAUGE_PREFIX}{device}/{}/{n}", std::process::id());
+        UnixListener::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()
+    };
+    (0..64).find_map(bind).filter(|listener| listener.set_nonblocking(true).is_ok())
+}
 
 /// Stops when dropped.
 #[derive(Debug)]
@@ -27,12 +44,31 @@ impl Monitor {
         let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
         let quit = Arc::new(Waker::new().or_explain("netslice", "create an eventfd")?);
         let quitting = Arc::clone(&quit);
+        let gauges: Vec<_> = ports
+            .iter()
+            .enumerate()
+            .filter_map(|(index, port)| Some((listen(port)?, index)))
+            .collect();
         let watch = move || {
             loop {
-                let mut events =
-                    [PollFd::new(&quitting, PollFlags::IN), PollFd::new(&changes, PollFlags::IN)];
+                let listening = gauges.iter().map(|(listener, _)| listener.as_fd());
+                let descriptors = [quitting.as_fd(), changes.as_fd()].into_iter().chain(listening);
+                let mut events: Vec<_> =
+                    descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
                 if poll(&mut events, None).is_ok() && !events[0].revents().is_empty() {
                     return;
+                }
+                for (listener, port) in &gauges {
+                    if let Ok((mut asker, _)) = listener.accept() {
+                        let _ = writeln!(
+                            asker,
+                            "{}",
+                            ports[*port].gauges.iter().map(|gauge| gauge()).sum::<u64>()
+                        );
+                    }
+                }
+                if events[1].revents().is_empty() {
+                    continue;
                 }
                 changes.clear();
                 match follow(&ports, &mut netlink) {
@@ -68,7 +104,7 @@ fn follow(ports: &[Port], netlink: &mut Netlink) -> Result<bool> {
             link => link.or_explain(name, "read the state of the link")?,
         };
         changed |= port.state.follow(&link);
-        if let Some(classifier) = &mut *port.classifier() {
+        for classifier in &mut *port.classifiers() {
             classifier.follow(&host, link.mac).or_explain(name, "follow the host's addresses")?;
         }
     }

@@ -68,18 +68,13 @@ fn udp(flow: u32, len: usize) -> Vec<u8> {
 
 impl Backend for Null {
     fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
-        let queue = |_| {
-            let (list, counts) = (Arc::clone(&self.0), PortCounts::default());
-            vec![Box::new(NullQueue { list, next: (0, 0), counts }) as Box<dyn Queue>]
+        let queue = |_| NullQueue {
+            list: Arc::clone(&self.0),
+            next: (0, 0),
+            counts: PortCounts::default(),
         };
-        Ok(Opened {
-            backend: "null",
-            mode: "memory",
-            notes: Vec::new(),
-            queue_count: seats.len(),
-            queues: (0..seats.len()).map(queue).collect(),
-            classifier: None,
-        })
+        Ok(Opened::new("null", "memory", "batch")
+            .with_one_queue_each(seats.iter().map(queue).collect()))
     }
 }
 
@@ -128,7 +123,7 @@ impl Queue for NullQueue {
     }
 
     fn source(&self) -> Source<'_> {
-        if self.list.entries.is_empty() { Source::Silent } else { Source::OnDemand }
+        if self.list.entries.is_empty() { Source::Silent } else { Source::OnDemand { ready: true } }
     }
 
     fn counts(&mut self) -> PortCounts {

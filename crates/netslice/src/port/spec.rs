@@ -1,8 +1,14 @@
 //! The one spelling of a port: `KIND:NAME[,key=value…]`.
 
+use super::pcap::FileSpec;
 use crate::{Error, Frame, Result, units};
+use netslice_wire::capture::{Format, MAX_RECORD};
+use std::net::IpAddr;
+use std::num::NonZero;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, str::FromStr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +17,9 @@ pub(super) enum Kind {
     Best,
     Xdp,
     Packet,
+    Tap,
+    Host,
+    Pcap,
     Null,
 }
 
@@ -43,6 +52,10 @@ pub struct PortSpec {
     pub(super) ring: Option<usize>,
     pub(super) busy_poll: bool,
     pub(super) promiscuous: bool,
+    pub(super) filter: Option<String>,
+    pub(super) claim: Option<String>,
+    pub(super) addresses: Vec<IpAddr>,
+    pub(super) file: FileSpec,
     pub(super) size: usize,
     pub(super) flows: usize,
     pub(super) frames: Option<Arc<[Vec<u8>]>>,
@@ -66,28 +79,92 @@ impl PortSpec {
             ring: None,
             busy_poll: false,
             promiscuous: true,
+            filter: None,
+            claim: None,
+            addresses: Vec::new(),
+            file: FileSpec::default(),
             size: 64,
             flows: 1,
             frames: None,
         }
     }
 
-    /// The network device that this port uses, if any.
+    /// A `pcap:` port that reads `path`, whatever characters it has. `-` is a standard stream.
+    pub fn pcap(path: impl Into<PathBuf>) -> Self {
+        let file = FileSpec { path: path.into(), ..FileSpec::default() };
+        PortSpec {
+            file: file.clone(),
+            ..Self::new(&format!("pcap:{}", file.path.display()), Kind::Pcap, "")
+        }
+    }
+
+    /// Sets an option as `,key=value` would, but leaves the port's name as it is.
+    pub fn with(mut self, key: &str, value: impl fmt::Display) -> Result<Self> {
+        self.set(key, &value.to_string()).map(|()| self)
+    }
+
+    /// The existing network device that this port uses, if any.
     pub fn device(&self) -> Option<&str> {
-        (self.kind != Kind::Null).then_some(&self.name)
+        matches!(self.kind, Kind::Best | Kind::Xdp | Kind::Packet | Kind::Host)
+            .then_some(&self.name)
+    }
+
+    /// The expression of its `filter=`.
+    pub fn filter(&self) -> Option<&str> {
+        self.filter.as_deref()
+    }
+
+    /// Whether this port writes a capture to standard output.
+    pub fn writes_standard_output(&self) -> bool {
+        self.file.write && self.file.is_standard_stream()
+    }
+
+    pub(crate) fn is_in_kernel(&self) -> bool {
+        !matches!(self.kind, Kind::Pcap | Kind::Null)
+    }
+
+    /// Refuses two ports that would get in each other's way. `same_device` is known by index.
+    pub(crate) fn check_beside(&self, earlier: &PortSpec, same_device: bool) -> Result<()> {
+        let same_name =
+            self.file.path == earlier.file.path && self.file.write == earlier.file.write;
+        let same_file = same_name
+            || self.file.identity().is_some_and(|file| Some(file) == earlier.file.identity());
+        if same_device && (self.kind == Kind::Host) == (earlier.kind == Kind::Host) {
+            Err(Error::new(self, "the device is named twice").fix("name each one once"))
+        } else if [self.kind, earlier.kind] == [Kind::Pcap; 2]
+            && same_file
+            && (self.file.write || earlier.file.write)
+        {
+            Err(Error::new(self, format!("it is the same file as {earlier}"))
+                .fix("write to another"))
+        } else {
+            Ok(())
+        }
     }
 
     fn keys(&self) -> &'static [&'static str] {
         match self.kind {
-            Kind::Best | Kind::Packet => &["ring", "promisc"],
-            Kind::Xdp => &["mode", "busy-poll", "ring", "promisc"],
-            Kind::Null => &["size", "flows"],
+            Kind::Best | Kind::Packet => &["ring", "promisc", "filter", "claim", "addr"],
+            Kind::Xdp => &["mode", "busy-poll", "ring", "promisc", "filter", "claim", "addr"],
+            Kind::Tap => &["ring", "filter", "addr"],
+            Kind::Host => &["ring", "filter"],
+            Kind::Pcap => &[
+                "filter",
+                "loop",
+                "write",
+                "format",
+                "snap",
+                "rotate-size",
+                "rotate-count",
+                "rotate-time",
+                "keep",
+            ],
+            Kind::Null => &["size", "flows", "filter"],
         }
     }
 
-    fn set(&mut self, option: &str) -> Result<()> {
-        let (key, value) = option.split_once('=').unwrap_or((option, "on"));
-        let (key, value) = (key.trim().to_lowercase().replace('_', "-"), value.trim());
+    fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let (key, value) = (plain_key(key), value.trim());
         let text = self.text.clone();
         let refuse = |wanted: &str| {
             Error::new(&text, format!("`{value}` is no value for {key}"))
@@ -114,6 +191,39 @@ impl PortSpec {
                 let ring = number(64..=1 << 18).ok().filter(|ring| ring.is_power_of_two());
                 self.ring = Some(ring.ok_or_else(|| refuse("a power of two from 64 to 262144"))?);
             }
+            Some("filter") => self.filter = Some(value.into()).filter(|_| !value.is_empty()),
+            Some("claim") if value.is_empty() => {
+                return Err(refuse("a filter, such as udp port 53"));
+            }
+            Some("claim") => self.claim = Some(value.into()),
+            Some("addr") => {
+                self.addresses.push(value.parse().map_err(|_| refuse("an IP address"))?)
+            }
+            Some("write") => self.file.write = switch()?,
+            Some("loop") => self.file.loops = Some(units::count(value)?),
+            Some("format") => {
+                self.file.format = Some(match value.to_lowercase().as_str() {
+                    "pcap" => Format::Pcap,
+                    "pcapng" => Format::Pcapng,
+                    _ => return Err(refuse("pcap or pcapng")),
+                });
+            }
+            Some("snap") => self.file.snap = Some(number(0..=MAX_RECORD)?).filter(|&snap| snap > 0),
+            Some("rotate-size") => {
+                let size =
+                    units::bytes(value).ok().filter(|&size| size >= 1000).and_then(NonZero::new);
+                self.file.rotate_size =
+                    Some(size.ok_or_else(|| refuse("1kB or more, like 100MB"))?);
+            }
+            Some("rotate-count") => {
+                self.file.rotate_count = NonZero::new(number(1..=usize::MAX)? as u64)
+            }
+            Some("rotate-time") => {
+                let time =
+                    units::seconds(value).ok().filter(|&time| time >= Duration::from_millis(10));
+                self.file.rotate_time = Some(time.ok_or_else(|| refuse("10ms or more, like 1h"))?);
+            }
+            Some("keep") => self.file.keep = NonZero::new(number(1..=usize::MAX)? as u64),
             Some("busy-poll") => self.busy_poll = switch()?,
             Some("promisc") => self.promiscuous = switch()?,
             Some("size") => self.size = number(64..=Frame::MAX_LEN.min(65_535))?,
@@ -127,34 +237,70 @@ impl PortSpec {
     }
 }
 
+fn plain_key(key: &str) -> String {
+    key.trim().to_lowercase().replace('_', "-")
+}
+
+/// An option without a value is a switch that is on.
+fn key_and_value(option: &str) -> (&str, &str) {
+    option.split_once('=').unwrap_or((option, "on"))
+}
+
 impl FromStr for PortSpec {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
-        let mut parts = text.split(',').map(str::trim);
-        let head = parts.next().unwrap_or_default();
-        let (kind, name) = match head.split_once(':') {
-            None => (Kind::Best, head),
-            Some((kind, name)) => match kind.trim().to_lowercase().as_str() {
-                "xdp" => (Kind::Xdp, name.trim()),
-                "packet" => (Kind::Packet, name.trim()),
-                "null" => (Kind::Null, ""),
+        let (kind, rest) = match text.split_once(':').filter(|(kind, _)| !kind.contains(',')) {
+            None => (Kind::Best, text),
+            Some((kind, rest)) => match kind.trim().to_lowercase().as_str() {
+                "xdp" => (Kind::Xdp, rest),
+                "packet" => (Kind::Packet, rest),
+                "tap" => (Kind::Tap, rest),
+                "host" => (Kind::Host, rest),
+                "pcap" => (Kind::Pcap, rest),
+                "null" => (Kind::Null, rest),
                 _ => {
                     return Err(Error::new(text, format!("unknown kind of port `{kind}`"))
-                        .fix("use DEVICE, xdp:DEVICE, packet:DEVICE or null:"));
+                        .fix("use DEVICE, xdp:, packet:, tap:, host:, pcap: or null:"));
                 }
             },
         };
-        if kind != Kind::Null && (name.is_empty() || name.contains(['/', '\0', ' ', ':'])) {
-            return Err(Error::new(format!("`{text}`"), "the device name is missing or invalid")
-                .fix("write it like eth0 or xdp:eth0"));
+        let mut spec = PortSpec::new(text, kind, "");
+        let parts: Vec<_> = rest.split(',').collect();
+        let is_option =
+            |part: &&&str| part.contains('=') || spec.keys().contains(&&*plain_key(part));
+        let name_parts = match kind {
+            // A file's name may have commas, and `null:` has no name.
+            Kind::Pcap => 1 + parts[1..].iter().take_while(|part| !is_option(part)).count(),
+            Kind::Null => usize::from(!parts[0].contains('=')),
+            _ => 1,
+        };
+        let name = parts[..name_parts].join(",");
+        let invalid = match kind {
+            Kind::Null => false,
+            Kind::Pcap => name.is_empty(),
+            _ => {
+                name.trim().is_empty()
+                    || name.trim().contains(['/', '\0', ' ', ':'])
+                    || kind == Kind::Tap && name.trim().len() > 15
+            }
+        };
+        if invalid {
+            return Err(Error::new(format!("`{text}`"), "the name is missing or invalid")
+                .fix("write it like eth0, xdp:eth0 or pcap:FILE"));
         }
-        let mut spec = PortSpec::new(text, kind, name);
-        // `null:` has no name, so its first option may stand there.
-        let first = head.split_once(':').map(|(_, rest)| rest).filter(|_| kind == Kind::Null);
-        let options = first.filter(|rest| rest.contains('=')).into_iter().chain(parts);
-        options.filter(|option| !option.is_empty()).try_for_each(|option| spec.set(option))?;
+        match kind {
+            Kind::Pcap => spec.file.path = name.into(),
+            _ => spec.name = name.trim().into(),
+        }
+        let options = parts[name_parts..].iter().filter(|option| !option.trim().is_empty());
+        options
+            .map(|option| key_and_value(option))
+            .try_for_each(|(key, value)| spec.set(key, value))?;
+        if !spec.file.write && spec.file.has_options_for_writing() {
+            return Err(Error::new(text, "it has options for writing").fix("add `,write`"));
+        }
         Ok(spec)
     }
 }
@@ -182,6 +328,17 @@ mod tests {
         assert_eq!((spec.kind, spec.device()), (Kind::Xdp, Some("eth0")));
         assert_eq!((spec.mode, spec.ring), (Some(XdpMode::ZeroCopy), Some(4096)));
         assert!(spec.busy_poll && !spec.promiscuous);
+        let spec: PortSpec =
+            "eth0,filter=ip6 host 2001:db8::1 and ip6[6]=17,addr=::2,addr=::3".parse().unwrap();
+        assert_eq!(
+            (spec.filter.unwrap().as_str(), spec.addresses.len()),
+            ("ip6 host 2001:db8::1 and ip6[6]=17", 2)
+        );
+        let file = "pcap:12:00, monday.pcap,Write,snap=96".parse::<PortSpec>().unwrap().file;
+        assert_eq!(
+            (file.path.to_str(), file.write, file.snap),
+            (Some("12:00, monday.pcap"), true, Some(96))
+        );
         for text in ["null:,size=1500", "null:size=1500", "null:a,size=1.5k"] {
             assert_eq!(text.parse::<PortSpec>().unwrap().size, 1500, "{text}");
         }
@@ -191,10 +348,12 @@ mod tests {
     fn a_mistake_is_named_with_its_fix() {
         for (text, expected) in [
             ("dpdk:eth0", "unknown kind of port `dpdk`; use DEVICE"),
-            ("xdp:", "device name is missing"),
-            ("", "device name is missing"),
+            ("xdp:", "name is missing"),
+            ("", "name is missing"),
             ("packet:eth0,mode=copy", "unknown option `mode`; this kind of port takes ring"),
             ("xdp:eth0,mode=fast", "use zero-copy, copy or generic"),
+            ("pcap:a,snap=96", "add `,write`"),
+            ("eth0,addr=198.18.0.1/24", "use an IP address"),
             ("eth0,ring=1000", "power of two"),
             ("null:,size=10", "use 64 to"),
         ] {

@@ -51,7 +51,7 @@ impl CpuSet {
     }
 
     /// The set as sysfs writes a mask: hexadecimal words, the highest first.
-    pub(crate) fn mask(&self) -> String {
+    pub fn mask(&self) -> String {
         let mut words = vec![0u32; self.0.last().map_or(1, |last| last / 32 + 1)];
         self.iter().for_each(|cpu| words[cpu / 32] |= 1 << (cpu % 32));
         words.iter().rev().map(|word| format!("{word:x}")).collect::<Vec<_>>().join(",")

@@ -2,7 +2,7 @@
 
 use crate::account::{PortCounts, reason};
 use crate::frame::{Frame, PoolSize};
-use crate::port::{Arrival, LinkState, Queue, Source};
+use crate::port::{Arrival, LinkState, Losses, Port, Queue, Screen, Source};
 use crate::stage::{Offloads, Stock};
 use crate::{Batch, Time};
 use netslice_wire::Segments;
@@ -12,6 +12,8 @@ use std::sync::Arc;
 /// What may wait for a port that is full. Pools are sized for it, so that a dead output cannot
 /// starve any other.
 pub const BACKLOG: PoolSize = PoolSize { small: 512, large: 16 };
+
+const LONGEST_SUPER_FRAME: usize = 65_535 + Ethernet::LEN;
 
 pub struct Lane {
     /// The first one sends.
@@ -26,20 +28,26 @@ pub struct Lane {
     unsent: usize,
     /// The counts of queues that have been closed.
     closed: PortCounts,
-    pub on_demand: bool,
+    /// Whether it stops receiving while an output is full.
+    pub waits: bool,
+    pub records: bool,
+    pub screen: Option<Screen>,
 }
 
 impl Lane {
-    pub fn new(queues: Vec<Box<dyn Queue>>, link: Arc<LinkState>, pool: PoolSize) -> Self {
+    pub fn new(queues: Vec<Box<dyn Queue>>, port: &Port, pool: PoolSize, unhurried: bool) -> Self {
         Lane {
             takes: queues.first().map_or(Offloads::None, |queue| queue.offloads()),
-            on_demand: queues.iter().any(|queue| matches!(queue.source(), Source::OnDemand)),
+            waits: unhurried
+                || queues.iter().any(|queue| matches!(queue.source(), Source::OnDemand { .. })),
+            records: queues.iter().any(|queue| queue.records()),
+            screen: port.screen.clone(),
             backlog: Vec::with_capacity(pool.frames()),
             closed: PortCounts::default(),
             next: 0,
             unsent: 0,
             queues,
-            link,
+            link: Arc::clone(&port.state),
         }
     }
 
@@ -109,7 +117,9 @@ impl Lane {
         }
         let plain = Ethernet::LEN..=Ethernet::LEN + self.mtu();
         let mut offers = true;
-        if frames.iter().all(|frame| frame.offload().is_none() && plain.contains(&frame.len())) {
+        if self.records
+            || frames.iter().all(|frame| frame.offload().is_none() && plain.contains(&frame.len()))
+        {
             self.backlog.append(&mut frames.0);
         } else {
             for frame in frames.drain() {
@@ -135,9 +145,15 @@ impl Lane {
         if frame.len() > Ethernet::LEN + self.mtu() && offload.longest_packet(&frame) > self.mtu() {
             return stock.discard(frame, reason::TOO_LONG);
         }
-        // A virtio-net header has no way to describe a tunnel.
-        let tunnelled = Segments::new(&frame, offload).is_ok_and(|cut| cut.is_tunnelled());
-        let takes = if tunnelled { self.takes.min(Offloads::Checksums) } else { self.takes };
+        // What a virtio-net header cannot describe.
+        let awkward = |cut: Segments<'_>| {
+            cut.is_tunnelled() || offload.checksum().is_none() || frame.len() > LONGEST_SUPER_FRAME
+        };
+        let takes = if Segments::new(&frame, offload).is_ok_and(awkward) {
+            self.takes.min(Offloads::Checksums)
+        } else {
+            self.takes
+        };
         stock.adapt(frame, takes, &mut self.backlog);
     }
 
@@ -165,6 +181,14 @@ impl Lane {
             let kept = self.backlog.iter().take(BACKLOG.small).take_while(within).count();
             stock.discard_all(self.backlog.drain(kept..), reason::TX_FULL);
         }
+    }
+
+    pub fn rest(&mut self, losses: Losses, stock: &mut Stock) {
+        self.queues.iter_mut().for_each(|queue| queue.rest(losses, stock));
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
     }
 
     /// The counts, and the buffers that the queues have other than unsent packets.

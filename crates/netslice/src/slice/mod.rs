@@ -12,9 +12,10 @@ pub use cpuset::CpuSet;
 pub use plan::{Placement, Plan, SlicePlan};
 pub use ports::Ports;
 pub(crate) use ports::{Shared, Signals};
+pub(crate) use tune::queue_interrupts;
 
 use crate::error::OrExplain;
-use crate::port::Source;
+use crate::port::{Losses, Queue, Source};
 use crate::stage::Stock;
 use crate::sys::waker::Waker;
 use crate::{Account, Batch, Context, Offloads, PortCounts, Result, Time};
@@ -129,7 +130,7 @@ impl Slice {
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
         let poller = match self.poller.take() {
             Some(poller) => poller,
-            None => Poller::new(wires(&self.lanes, true).chain([self.waker().as_fd()]))
+            None => Poller::new(wires(self.lanes.iter(), true).chain([self.waker().as_fd()]))
                 .or_explain("netslice", "create an epoll descriptor")?,
         };
         let delay = self.next_look();
@@ -179,12 +180,15 @@ impl Slice {
     /// Receives up to `limit` frames and readies them for the stage. Returns how many came.
     #[inline]
     pub(crate) fn pull(&mut self, port: usize, limit: usize, batch: &mut Batch) -> usize {
-        if self.lanes.get(port).is_none_or(|lane| lane.on_demand && self.is_blocked()) {
+        if port >= self.lanes.len() || self.holds_back(port) {
             return 0;
         }
         let (first, stock) = (batch.len(), &mut self.cx.stock);
         self.lanes[port].receive(port, limit, self.cx.now, &mut batch.0, stock);
         let received = batch.len() - first;
+        if let Some(screen) = self.lanes[port].screen.as_ref().filter(|_| received > 0) {
+            screen.apply(&mut batch.0, first, &mut self.cx.outputs[port].frames, stock);
+        }
         if self.offloads < Offloads::SuperFrames
             && !batch[first..].iter().all(|frame| frame.offload().is_none())
         {
@@ -194,9 +198,54 @@ impl Slice {
         received
     }
 
+    /// Whether `port` is not to be read for now.
     #[inline]
-    fn is_blocked(&self) -> bool {
-        self.lanes.iter().any(Lane::is_blocked)
+    pub(crate) fn holds_back(&self, port: usize) -> bool {
+        let blocks = |(other, lane): (usize, &Lane)| {
+            lane.has_backlog() || other != port && lane.is_blocked()
+        };
+        self.cx.outputs[port].paused
+            || self.lanes[port].waits && self.lanes.iter().enumerate().any(blocks)
+    }
+
+    fn sources(&self) -> impl Iterator<Item = Source<'_>> {
+        self.lanes.iter().flat_map(Lane::queues).map(Queue::source)
+    }
+
+    /// Whether there are files among the ports, and all have been received to their end.
+    pub fn has_ended(&self) -> bool {
+        let mut files = self
+            .lanes
+            .iter()
+            .zip(&*self.shared.ports)
+            .filter(|(_, port)| port.file.is_some())
+            .peekable();
+        files.peek().is_some()
+            && files
+                .all(|(lane, _)| lane.queues().any(|queue| matches!(queue.source(), Source::Ended)))
+    }
+
+    /// Whether stopping now would lose frames that could have waited.
+    pub(crate) fn owes_frames(&self) -> bool {
+        let can_wait = || {
+            self.sources().any(|source| matches!(source, Source::OnDemand { .. } | Source::Ended))
+        };
+        self.cx.outputs.iter().any(|port| port.paused)
+            || self.lanes.iter().any(Lane::has_backlog) && can_wait()
+    }
+
+    /// How long to wait so that every frame that has arrived can be received.
+    pub(crate) fn delay(&self) -> Duration {
+        self.lanes.iter().flat_map(Lane::queues).map(Queue::delay).max().unwrap_or_default()
+    }
+
+    /// Lets the ports that write files pass on what they have.
+    fn rest(&mut self) {
+        if self.lanes.iter().any(|lane| lane.records) {
+            let missed = self.lanes.iter_mut().map(|lane| lane.counts().0.missed).sum();
+            let losses = Losses { missed, dropped: self.cx.stock.dropped.total() };
+            self.lanes.iter_mut().for_each(|lane| lane.rest(losses, &mut self.cx.stock));
+        }
     }
 
     /// Hands the outputs to their ports, and returns whether any frame moved.
@@ -214,15 +263,18 @@ impl Slice {
         moved
     }
 
+    fn open_lanes(&self) -> impl Iterator<Item = &Lane> {
+        (0..self.lanes.len()).filter(|&port| !self.holds_back(port)).map(|port| &self.lanes[port])
+    }
+
     /// When to look again although no descriptor says so.
     fn next_look(&self) -> Option<Duration> {
         let starved = self.lanes.iter().flat_map(Lane::queues).any(|queue| queue.starved());
-        if self.lanes.iter().any(|lane| lane.on_demand)
-            && !self.is_blocked()
-            && self.cx.stock.pool.has_buffers()
-        {
+        let ready = |queue: &dyn Queue| matches!(queue.source(), Source::OnDemand { ready: true });
+        let ready = self.open_lanes().flat_map(Lane::queues).any(ready);
+        if ready && self.cx.stock.pool.has_buffers() {
             Some(Duration::ZERO)
-        } else if starved || self.lanes.iter().any(|lane| lane.is_pending() || lane.on_demand) {
+        } else if ready || starved || self.lanes.iter().any(Lane::is_pending) {
             Some(self.cx.now.since(self.last_moved).clamp(RETRY.0, RETRY.1))
         } else {
             None
@@ -240,12 +292,13 @@ impl Slice {
     /// Sleeps until a frame arrives, the waker is woken, a retry is due, or `until`.
     pub(crate) fn sleep(&mut self, until: Time) {
         self.cx.stock.pool.reclaim();
+        self.rest();
         let until = self.next_look().map_or(until, |delay| until.min(self.cx.now + delay));
         let timeout =
             Timespec::try_from(until.since(self.cx.now)).ok().filter(|_| until < Time::NEVER);
         let mut list = recycle(std::mem::take(&mut self.poll_list));
         let waker = &self.shared.signals.wakers[self.cx.slice()];
-        let descriptors = [waker.as_fd()].into_iter().chain(wires(&self.lanes, false));
+        let descriptors = [waker.as_fd()].into_iter().chain(wires(self.open_lanes(), false));
         list.extend(descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
         if poll(&mut list, timeout.as_ref()).is_ok() {
             if !list[0].revents().is_empty() {
@@ -272,7 +325,12 @@ impl Slice {
 
     /// Closes the queues, and drops what is still waiting.
     pub(crate) fn shut(&mut self) {
-        self.lanes.iter_mut().for_each(|lane| lane.close(&mut self.cx.stock));
+        // Files last, so that they can record all that the others lost.
+        for records in [false, true] {
+            self.rest();
+            let lanes = self.lanes.iter_mut().filter(|lane| lane.records == records);
+            lanes.for_each(|lane| lane.close(&mut self.cx.stock));
+        }
     }
 }
 
@@ -284,8 +342,11 @@ impl Drop for Slice {
 }
 
 /// The descriptors that announce frames. That of a starved queue would do so without pause.
-fn wires(lanes: &[Lane], starved_too: bool) -> impl Iterator<Item = BorrowedFd<'_>> {
-    lanes.iter().flat_map(Lane::queues).filter_map(move |queue| match queue.source() {
+fn wires<'a>(
+    lanes: impl Iterator<Item = &'a Lane>,
+    starved_too: bool,
+) -> impl Iterator<Item = BorrowedFd<'a>> {
+    lanes.flat_map(Lane::queues).filter_map(move |queue| match queue.source() {
         Source::Wire { readable, .. } if starved_too || !queue.starved() => Some(readable),
         _ => None,
     })

@@ -5,8 +5,10 @@ use super::plan::Request;
 use super::tune::{self, Tuning};
 use super::{CpuSet, Plan, Slice, topology};
 use crate::error::OrExplain;
-use crate::frame::{Frame, Pool, PoolSize, SMALL_FRAME};
-use crate::port::{Candidate, Device, Host, LARGE_BURST, Monitor, Port, PortInfo, PortSpec, Seat};
+use crate::frame::{Pool, PoolSize, SMALL_FRAME};
+use crate::port::{
+    Candidate, Company, Device, Host, LARGE_BURST, Monitor, Port, PortInfo, PortSpec, Seat,
+};
 use crate::stage::Stock;
 use crate::sys::memory;
 use crate::sys::netlink::{Changes, Netlink};
@@ -18,15 +20,26 @@ const MAX_PORTS: usize = 1024;
 /// For the batch in hand and the segments cut from it.
 const WORKING: PoolSize = PoolSize { small: 1024, large: 24 };
 
-/// What the monitor tells the slices.
+/// How other threads reach the slices.
 #[derive(Debug)]
 pub(crate) struct Signals {
     pub wakers: Vec<Waker>,
     pub failure: OnceLock<Error>,
 }
 
+impl Signals {
+    pub fn wake_all(&self) {
+        self.wakers.iter().for_each(Waker::wake);
+    }
+
+    /// Ends the run. The first failure is the one reported.
+    pub fn fail(&self, error: Error) {
+        let _ = self.failure.set(error);
+        self.wake_all();
+    }
+}
+
 /// What lives as long as any slice. The fields are dropped in this order.
-#[derive(Debug)]
 pub(crate) struct Shared {
     _monitor: Option<Monitor>,
     /// A veth has NAPI threads to put back only while our program is attached.
@@ -79,18 +92,13 @@ impl Ports {
         let (mut queue_counts, mut steering) = (Tuning::default(), Tuning::default());
         let tuned = || devices.iter().flatten().filter(|_| options.tune);
         tuned().for_each(|device| queue_counts.set_queues(device, plan.slices.len()));
-        let mut candidates = Vec::new();
-        for (index, (spec, device)) in specs.iter().zip(&devices).enumerate() {
-            let wants = (needs, needs.intake_of(index));
-            candidates.push(Candidate::choose(
-                spec,
-                device.clone(),
-                wants,
-                has_devices(specs),
-                &host,
-            )?);
-        }
-        let mut seats = seats(&plan, &candidates, &devices, options, needs)?;
+        let company = Company { specs, devices: &devices, needs, host: &host };
+        let candidates = (0..specs.len()).map(|index| Candidate::choose(index, &company));
+        let candidates = candidates.collect::<Result<Vec<_>>>()?;
+        let wakers = plan.slices.iter().map(|_| Waker::new()).collect::<Result<_, _>>();
+        let wakers = wakers.or_explain("netslice", "create an eventfd")?;
+        let signals = Arc::new(Signals { wakers, failure: OnceLock::new() });
+        let mut seats = seats(&plan, &candidates, &company, options, &signals)?;
         let opened = candidates.into_iter().map(|candidate| candidate.open(&mut seats, &host));
         let (ports, queues): (Vec<_>, Vec<_>) = opened.collect::<Result<_>>()?;
         let stocks: Vec<_> = seats.into_iter().map(|seat| seat.stock).collect();
@@ -103,9 +111,9 @@ impl Ports {
         plan.notes.extend(queue_counts.notes.iter().chain(&steering.notes).cloned());
 
         let ports: Arc<[Port]> = ports.into();
-        let wakers = stocks.iter().map(|_| Waker::new()).collect::<Result<_, _>>();
-        let wakers = wakers.or_explain("netslice", "create an eventfd")?;
-        let signals = Arc::new(Signals { wakers, failure: OnceLock::new() });
+        if options.lock_memory {
+            lock_memory()?;
+        }
         let monitor = changes.map(|changes| monitor(&ports, changes, &signals)).transpose()?;
         let netlink = netlink.map(Mutex::new);
         let shared = Arc::new(Shared {
@@ -123,8 +131,9 @@ impl Ports {
             let lane = |(queues, port): (&mut std::vec::IntoIter<_>, &Port)| {
                 Lane::new(
                     queues.next().unwrap_or_default(),
-                    Arc::clone(&port.state),
+                    port,
                     stock.pool.size(),
+                    needs.unhurried,
                 )
             };
             let lanes = queues.iter_mut().zip(&*shared.ports).map(lane).collect();
@@ -138,9 +147,6 @@ impl Ports {
             ))
         };
         let slices = stocks.into_iter().enumerate().map(slice).collect();
-        if options.lock_memory {
-            lock_memory()?;
-        }
         Ok(Ports { slices, shared })
     }
 
@@ -172,7 +178,7 @@ impl Plan {
 }
 
 fn has_devices(specs: &[PortSpec]) -> bool {
-    specs.iter().any(|spec| spec.device().is_some())
+    specs.iter().any(PortSpec::is_in_kernel)
 }
 
 /// What can be found out without changing anything.
@@ -197,8 +203,11 @@ impl Survey {
             let device =
                 found.map(|(name, netlink)| Device::find(spec, name, netlink)).transpose()?;
             let index = device.as_ref().map(|device| device.link.index);
-            if devices.iter().flatten().any(|earlier| Some(earlier.link.index) == index) {
-                return Err(Error::new(spec, "the device is named twice").fix("name each one once"));
+            for (earlier, its) in specs.iter().zip(&devices) {
+                spec.check_beside(
+                    earlier,
+                    its.as_ref().is_some_and(|its| Some(its.link.index) == index),
+                )?;
             }
             devices.push(device);
         }
@@ -245,17 +254,20 @@ fn usable_cpus(options: &Options) -> Result<CpuSet> {
 fn seats<'plan>(
     plan: &'plan Plan,
     ports: &[Candidate],
-    devices: &[Option<Device>],
+    &Company { devices, needs, .. }: &Company<'_>,
     options: &Options,
-    needs: &Needs,
+    signals: &Arc<Signals>,
 ) -> Result<Vec<Seat<'plan>>> {
     let slices = plan.slices.len();
     let crossing = if needs.crosses_slices() { crate::engine::handoff_buffers(slices) } else { 0 };
+    let longest = ports.iter().map(Candidate::longest_frame).max().unwrap_or(0);
     // With jumbo frames, each segment of a super-frame takes a large buffer.
     let mtus = devices.iter().flatten().map(|device| device.link.mtu as usize);
-    let segments =
-        mtus.filter(|&mtu| mtu > SMALL_FRAME).min().map_or(0, |mtu| Frame::MAX_LEN / mtu + 1);
-    let cut_at_once = if needs.offloads < Offloads::SuperFrames { LARGE_BURST } else { 1 };
+    let segments = mtus.filter(|&mtu| mtu > SMALL_FRAME).min().map_or(0, |mtu| longest / mtu + 1);
+    let from_wire =
+        (0..ports.len()).any(|port| devices[port].is_some() && needs.intake_of(port).receives());
+    let cut_at_once =
+        if needs.offloads < Offloads::SuperFrames && from_wire { LARGE_BURST } else { 1 };
     let own = WORKING
         + needs.held
         + PoolSize { small: 2 * options.batch + crossing, large: cut_at_once * segments };
@@ -263,10 +275,10 @@ fn seats<'plan>(
         let size =
             ports.iter().fold(own, |size, port| size + BACKLOG + port.buffers(plan.index, slices));
         let _near = plan.visit();
-        let action = format!("allocate a pool of {} MiB", size.bytes() >> 20);
-        let pool =
-            Pool::new(size, plan.node).or_explain(format!("slice {}", plan.index), &action)?;
-        Ok(Seat::new(plan, Stock::new(pool)))
+        let action = format!("allocate a pool of {} buffers", size.frames());
+        let pool = Pool::new(size, longest, plan.node)
+            .or_explain(format!("slice {}", plan.index), &action)?;
+        Ok(Seat::new(plan, Stock::new(pool), Arc::clone(signals)))
     };
     plan.slices.iter().map(seat).collect()
 }
@@ -274,8 +286,7 @@ fn seats<'plan>(
 fn monitor(ports: &Arc<[Port]>, changes: Changes, signals: &Arc<Signals>) -> Result<Monitor> {
     let signals = Arc::clone(signals);
     Monitor::spawn(Arc::clone(ports), changes, move |news| {
-        let _ = news.map_err(|error| signals.failure.set(error));
-        signals.wakers.iter().for_each(Waker::wake);
+        news.map_or_else(|error| signals.fail(error), |()| signals.wake_all())
     })
 }
 

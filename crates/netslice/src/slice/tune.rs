@@ -165,7 +165,7 @@ fn napi_threads(proc: &Path, device: &str) -> BTreeSet<usize> {
 }
 
 /// The device's interrupts that serve a queue, each with that queue.
-fn queue_interrupts(proc: &Path, device: &Path) -> Vec<(usize, usize)> {
+pub fn queue_interrupts(proc: &Path, device: &Path) -> Vec<(usize, usize)> {
     // A virtio device hangs one level below its PCI function.
     let folders = ["device/msi_irqs", "device/../msi_irqs"].map(|folder| device.join(folder));
     let own: BTreeSet<_> = folders.iter().flat_map(|folder| entries(folder, "")).collect();

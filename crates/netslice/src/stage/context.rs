@@ -11,6 +11,8 @@ pub(crate) struct Output {
     pub room: usize,
     pub mtu: usize,
     pub mac: Option<Mac>,
+    /// The stage wants nothing from this port for now.
+    pub paused: bool,
 }
 
 /// A stage's time, buffers, outputs and counters. Output *n* is port *n*.
@@ -33,7 +35,7 @@ impl Context {
     pub(crate) fn new(stock: Stock, ports: usize, slice: usize, slices: usize) -> Self {
         // With room for the whole pool, an output never has to grow.
         let frames = || Batch::with_capacity(stock.pool.size().frames());
-        let output = |_| Output { frames: frames(), room: 0, mtu: 1500, mac: None };
+        let output = |_| Output { frames: frames(), room: 0, mtu: 1500, mac: None, paused: false };
         Context {
             outputs: (0..ports).map(output).collect(),
             handed: Vec::new(),
@@ -192,6 +194,13 @@ impl Context {
     #[inline]
     pub fn wake_on_room(&mut self, output: usize) {
         self.awaited_output = Some(output);
+    }
+
+    /// Stops or resumes receiving from `port`. A file then waits, and the run does not end with it
+    /// until it is resumed; a wire fills its ring.
+    #[inline]
+    pub fn set_paused(&mut self, port: usize, paused: bool) {
+        self.outputs.get_mut(port).into_iter().for_each(|port| port.paused = paused);
     }
 
     /// Says that this instance has nothing more to do. The run ends when all have said so.

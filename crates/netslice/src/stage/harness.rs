@@ -3,7 +3,7 @@
 use super::{Context, Offloads, Stage, Stock, deliver, deliver_handed, fire_timer};
 use crate::account::{Account, PortCounts};
 use crate::frame::{Pool, PoolSize};
-use crate::{Batch, Error, Result, Time};
+use crate::{Batch, Error, Frame, Result, Time};
 use netslice_wire::Offload;
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ impl<S: Stage> Harness<S> {
     /// Starts `stage` between `ports` ports. Panics if there is no memory for its pool.
     pub fn new(stage: S, ports: usize) -> Self {
         let needs = stage.needs();
-        let pool = Pool::new(POOL + needs.held, None).expect("memory for the harness's pool");
+        let pool = Pool::new(POOL + needs.held, 0, None).expect("memory for the harness's pool");
         let mut cx = Context::new(Stock::new(pool), ports, 0, 1);
         cx.now = START;
         cx.outputs.iter_mut().for_each(|output| output.room = ROOM);
@@ -66,24 +66,34 @@ impl<S: Stage> Harness<S> {
 
     /// Lets a super-frame, or a frame with an unfinished checksum, arrive on `port`.
     pub fn push_offloaded(&mut self, port: usize, frame: &[u8], offload: Offload) {
-        self.arrive(port, [(frame, offload)]);
+        self.arrive(port, [frame], |frame| frame.set_offload(offload));
     }
 
     /// Lets several frames arrive on `port` as one batch.
     pub fn push_batch(&mut self, port: usize, frames: &[impl AsRef<[u8]>]) {
-        self.arrive(port, frames.iter().map(|frame| (frame.as_ref(), Offload::NONE)));
+        self.arrive(port, frames.iter().map(AsRef::as_ref), |_| {});
     }
 
-    fn arrive<'a>(&mut self, port: usize, frames: impl IntoIterator<Item = (&'a [u8], Offload)>) {
+    /// Lets one frame arrive on `port`, after `prepare` has set its timestamp, mark or the like.
+    pub fn push_with(&mut self, port: usize, frame: &[u8], prepare: impl Fn(&mut Frame)) {
+        self.arrive(port, [frame], prepare);
+    }
+
+    fn arrive<'a>(
+        &mut self,
+        port: usize,
+        frames: impl IntoIterator<Item = &'a [u8]>,
+        prepare: impl Fn(&mut Frame),
+    ) {
         let mut batch = Batch::default();
-        for (bytes, offload) in frames {
+        for bytes in frames {
             let Some(mut frame) = self.cx.stock.pool.alloc(bytes.len()) else {
                 self.counts[port].missed += 1;
                 continue;
             };
             frame.copy_from_slice(bytes);
             frame.set_origin(port as u16, self.cx.now);
-            frame.set_offload(offload);
+            prepare(&mut frame);
             self.counts[port].count_received(bytes.len());
             self.cx.stock.adapt(frame, self.offloads, &mut batch.0);
         }
@@ -152,6 +162,11 @@ impl<S: Stage> Harness<S> {
     /// Whether the stage has called [`Context::done`].
     pub fn is_done(&self) -> bool {
         self.cx.done
+    }
+
+    /// Whether the stage has [paused](Context::set_paused) `port`.
+    pub fn is_paused(&self, port: usize) -> bool {
+        self.cx.outputs[port].paused
     }
 
     /// The error that the stage gave to [`Context::fail`].

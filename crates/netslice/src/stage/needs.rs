@@ -40,6 +40,8 @@ pub struct Needs {
     pub(crate) replication: Replication,
     pub(crate) hands_off: bool,
     pub(crate) small_packets: bool,
+    pub(crate) timestamps: bool,
+    pub(crate) unhurried: bool,
     intake: Intake,
     port_intakes: Vec<(usize, Intake)>,
 }
@@ -82,6 +84,18 @@ impl Needs {
     /// even where AF_PACKET could carry super-frames.
     pub fn small_packets(self) -> Self {
         Needs { small_packets: true, ..self }
+    }
+
+    /// Asks the kernel to stamp each frame, where the port would otherwise read the clock once for
+    /// a batch. [`PortInfo::time_source`](crate::port::PortInfo::time_source) says what came of it.
+    pub fn timestamps(self) -> Self {
+        Needs { timestamps: true, ..self }
+    }
+
+    /// Trades latency for CPU time and depth, as a recorder wants: the slice never spins, frames
+    /// may come 100 ms late, and they wait in the input's ring while an output is full.
+    pub fn unhurried(self) -> Self {
+        Needs { unhurried: true, ..self }
     }
 
     /// Says which traffic to take from every port.

@@ -22,6 +22,10 @@ impl Tally {
         }
     }
 
+    pub fn total(&self) -> u64 {
+        self.0.iter().map(|(_, count)| count).sum()
+    }
+
     /// Equal names at different addresses are merged here.
     fn totals(&self, extra: &[(&'static str, u64)]) -> BTreeMap<String, u64> {
         let mut totals = BTreeMap::new();

@@ -32,6 +32,7 @@ pub struct Instruction {
 pub enum Hook {
     Xdp { generic: bool, multi_buffer: bool },
     TcxIngress,
+    TcxEgress,
 }
 
 impl Hook {
@@ -39,6 +40,7 @@ impl Hook {
         match self {
             Hook::Xdp { .. } => 37,
             Hook::TcxIngress => 46,
+            Hook::TcxEgress => 47,
         }
     }
 
@@ -47,7 +49,7 @@ impl Hook {
         match self {
             Hook::Xdp { generic: true, .. } => 1 << 1,
             Hook::Xdp { generic: false, .. } => 1 << 2,
-            Hook::TcxIngress => 0,
+            Hook::TcxIngress | Hook::TcxEgress => 0,
         }
     }
 }
@@ -150,7 +152,7 @@ impl Counter {
 pub fn load(hook: Hook, program: &[Instruction]) -> io::Result<OwnedFd> {
     let (kind, flags, expected) = match hook {
         Hook::Xdp { multi_buffer, .. } => (6, u32::from(multi_buffer) << 5, hook.attach_type()),
-        Hook::TcxIngress => (3, 0, 0),
+        Hook::TcxIngress | Hook::TcxEgress => (3, 0, 0),
     };
     let attempt = |log: &mut [u8]| {
         let address = if log.is_empty() { std::ptr::null_mut() } else { log.as_mut_ptr() };

@@ -1,12 +1,18 @@
-//! Queue counts, flags and driver names, through the ethtool ioctl. Unlike sysfs, it always speaks of the
+//! A device's queues, settings and counters, through the ethtool ioctl. Unlike sysfs, it always speaks of the
 //! calling thread's network namespace.
 
 use super::check;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use std::io;
 use std::os::fd::AsRawFd;
+use zerocopy::IntoBytes;
 
 const GET_DRIVER_INFO: u32 = 0x03;
+const GET_COALESCING: u32 = 0x0e;
+const GET_RING: u32 = 0x10;
+const GET_STRINGS: u32 = 0x1b;
+const GET_STATISTICS: u32 = 0x1d;
+const STATISTICS_SET: u32 = 1;
 const GET_FLAGS: u32 = 0x25;
 const SET_FLAGS: u32 = 0x26;
 const RX_VLAN: u32 = 1 << 8;
@@ -52,26 +58,58 @@ pub fn set_vlan_stripping(device: &str, on: bool) -> io::Result<bool> {
     Ok(was_on)
 }
 
-pub fn driver(device: &str) -> Option<String> {
-    // `struct ethtool_drvinfo`: the command, then the name.
-    let mut info = [0u8; 196];
-    info[..4].copy_from_slice(&GET_DRIVER_INFO.to_ne_bytes());
+/// The driver's name, and how many counters it has.
+fn driver_info(device: &str) -> Option<(String, usize)> {
+    // `struct ethtool_drvinfo`.
+    let mut info = [0u32; 49];
+    info[0] = GET_DRIVER_INFO;
     // SAFETY: this has the size of the command's structure.
     unsafe { call(device, &mut info) }.ok()?;
-    Some(std::ffi::CStr::from_bytes_until_nul(&info[4..36]).ok()?.to_string_lossy().into_owned())
+    Some((text(info[1..9].as_bytes()), info[45] as usize))
+}
+
+fn text(field: &[u8]) -> String {
+    String::from_utf8_lossy(field.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+pub fn driver(device: &str) -> Option<String> {
+    Some(driver_info(device)?.0)
+}
+
+/// The receive ring's size, and the most that it could have.
+pub fn receive_ring(device: &str) -> Option<(u32, u32)> {
+    let mut ring = [GET_RING, 0, 0, 0, 0, 0, 0, 0, 0];
+    // SAFETY: this is `struct ethtool_ringparam`.
+    unsafe { call(device, &mut ring) }.ok().map(|()| (ring[5], ring[1]))
+}
+
+/// How many microseconds a receive interrupt may be held back, and whether that adapts to the load.
+pub fn coalescing(device: &str) -> Option<(u32, bool)> {
+    let mut settings = [0u32; 23];
+    settings[0] = GET_COALESCING;
+    // SAFETY: this is `struct ethtool_coalesce`.
+    unsafe { call(device, &mut settings) }.ok().map(|()| (settings[1], settings[10] != 0))
+}
+
+/// What `ethtool -S` shows.
+pub fn statistics(device: &str) -> Option<Vec<(String, u64)>> {
+    // The kernel writes as many as the driver has at that moment, which may have grown.
+    let room = driver_info(device)?.1 + (1 << 16);
+    let (mut names, mut values) = (vec![0u32; 3 + 8 * room], vec![0u64; 1 + room]);
+    names[..2].copy_from_slice(&[GET_STRINGS, STATISTICS_SET]);
+    values.as_mut_bytes()[..4].copy_from_slice(&GET_STATISTICS.to_ne_bytes());
+    // SAFETY: these are `ethtool_gstrings` and `ethtool_stats`, with room for any real driver.
+    unsafe { call(device, &mut names[..]).and_then(|()| call(device, &mut values[..])) }.ok()?;
+    let labels = names[3..].as_bytes().chunks(32).take(names[2] as usize).map(text);
+    Some(labels.zip(values[1..].iter().copied()).collect())
 }
 
 /// # Safety
 /// `command` must be the structure that its first word names.
-unsafe fn call<T>(device: &str, command: &mut T) -> io::Result<()> {
+unsafe fn call<T: ?Sized>(device: &str, command: &mut T) -> io::Result<()> {
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: (&raw mut *command).cast() },
-    };
-    for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(device.bytes()) {
-        *to = from as libc::c_char;
-    }
+    let mut request = super::interface_request(device);
+    request.ifr_ifru.ifru_data = (&raw mut *command).cast();
     // SAFETY: the request is ours, and the caller answers for the command.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) })
         .map(drop)

@@ -3,11 +3,13 @@
 
 pub mod bpf;
 pub mod ethtool;
+pub mod libpcap;
 pub mod memory;
 pub mod netlink;
 pub mod packet;
 pub mod ring;
 mod socket;
+pub mod tap;
 pub mod waker;
 pub mod xsk;
 
@@ -29,4 +31,14 @@ pub fn kernel_version() -> (u32, u32) {
     let release = name.release().to_string_lossy();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse().unwrap_or(0));
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
+/// A `struct ifreq` for the device `name`, which is cut to what fits.
+fn interface_request(name: &str) -> libc::ifreq {
+    // SAFETY: all zeros is a valid request.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+        *to = from as libc::c_char;
+    }
+    request
 }

@@ -25,8 +25,24 @@ const ERROR_HEADER: usize = 20;
 const NLMSGERR_ATTR_MSG: u16 = 1;
 const IFLA_XDP_PROG_ID: u16 = 4;
 const XDP_FLAGS_UPDATE_IF_NOEXIST: u32 = 1;
-/// The offset of `rx_missed_errors` in `struct rtnl_link_stats64`.
-const RX_MISSED: usize = 15 * 8;
+const GENERIC_CONTROL: u16 = 0x10;
+
+/// Of `struct rtnl_link_stats64`, the packets that came and the ways in which they were lost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Statistics {
+    /// Packets that reached the driver.
+    pub received: u64,
+    /// Those that the stack then had no use or no room for.
+    pub dropped: u64,
+    /// Frames with a bad length, CRC or alignment.
+    pub damaged: u64,
+    /// Frames that overran the NIC's own memory.
+    pub overrun: u64,
+    /// Frames that the NIC dropped for want of a buffer in the DMA ring.
+    pub missed: u64,
+    /// Frames dropped on their way out.
+    pub transmit_dropped: u64,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Link {
@@ -42,8 +58,7 @@ pub struct Link {
     pub kind: Option<String>,
     pub allocated_queues: u32,
     pub xdp_program: Option<u32>,
-    /// Frames that the NIC dropped for want of a buffer.
-    pub missed: u64,
+    pub statistics: Statistics,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,6 +126,17 @@ impl Netlink {
         Ok(replies.iter().filter_map(|reply| read_address(reply)).collect())
     }
 
+    /// Brings a device up, and sets the length of its transmit queue and its MTU.
+    pub fn bring_up(&mut self, index: u32, queue: Option<u32>, mtu: Option<u32>) -> io::Result<()> {
+        let mut link = LinkMessage::default();
+        (link.header.index, link.header.flags, link.header.change_mask) =
+            (index, LinkFlags::Up, LinkFlags::Up);
+        link.attributes.extend(
+            queue.map(LinkAttribute::TxQueueLen).into_iter().chain(mtu.map(LinkAttribute::Mtu)),
+        );
+        self.request(Message::SetLink(link), NLM_F_ACK).map(drop).map_err(|no| no.error)
+    }
+
     /// Why the kernel will not attach `program`. A BPF link has no way to say, so this makes the
     /// same request over netlink, and takes it back should it succeed.
     pub fn explain_xdp_refusal(
@@ -169,6 +195,30 @@ impl Netlink {
     }
 }
 
+/// A device's `NETDEV_XDP_ACT_` bits, which the kernel tells since Linux 6.3.
+pub fn xdp_features(device: u32) -> Option<u64> {
+    let socket = Socket::new(netlink_sys::protocols::NETLINK_GENERIC).ok()?;
+    // One command with one attribute, answered by one message. Returns that message's attributes.
+    let ask = |family: u16, command: u8, kind: u16, value: &[u8]| {
+        let len = 24 + value.len().next_multiple_of(4);
+        let mut message =
+            [(len as u32).to_ne_bytes(), [0; 4], [0; 4], [0; 4], [command, 1, 0, 0]].concat();
+        message[4..8].copy_from_slice([family, NLM_F_REQUEST].map(u16::to_ne_bytes).as_flattened());
+        message.extend(
+            [4 + value.len() as u16, kind].map(u16::to_ne_bytes).as_flattened().iter().chain(value),
+        );
+        message.resize(len, 0);
+        socket.send(&message, 0).ok()?;
+        let (reply, _) = socket.recv_from_full().ok()?;
+        let reply = NetlinkBuffer::new_checked(&reply[..])
+            .ok()
+            .filter(|reply| reply.message_type() == family)?;
+        Some(reply.payload().get(4..)?.to_vec())
+    };
+    let family = attribute(&ask(GENERIC_CONTROL, 3, 2, b"netdev\0")?, 1)?.try_into().ok()?;
+    parse_u64(attribute(&ask(u16::from_ne_bytes(family), 1, 1, &device.to_ne_bytes())?, 3)?).ok()
+}
+
 /// Becomes readable when a link or an address changes.
 #[derive(Debug)]
 pub struct Changes(Socket);
@@ -217,7 +267,10 @@ fn read_link(payload: &[u8]) -> Option<Link> {
     let get = |kind| attribute(&payload[LINK_HEADER..], kind);
     let nested = |outer, inner| attribute(get(outer)?, inner);
     let number = |value: Option<&[u8]>| parse_u32(value?).ok();
-    let missed = get(libc::IFLA_STATS64).and_then(|all| all.get(RX_MISSED..RX_MISSED + 8));
+    let count = |field: usize| {
+        let bytes = get(libc::IFLA_STATS64).and_then(|all| all.get(8 * field..8 * field + 8));
+        bytes.and_then(|count| parse_u64(count).ok()).unwrap_or(0)
+    };
     Some(Link {
         index: header.index,
         name: parse_string(get(libc::IFLA_IFNAME)?).ok()?,
@@ -230,7 +283,14 @@ fn read_link(payload: &[u8]) -> Option<Link> {
             .and_then(|kind| parse_string(kind).ok()),
         allocated_queues: number(get(libc::IFLA_NUM_RX_QUEUES)).unwrap_or(1),
         xdp_program: number(nested(libc::IFLA_XDP, IFLA_XDP_PROG_ID)),
-        missed: missed.and_then(|count| parse_u64(count).ok()).unwrap_or(0),
+        statistics: Statistics {
+            received: count(0),
+            dropped: count(6),
+            damaged: count(10) + count(12) + count(13),
+            overrun: count(11) + count(14),
+            missed: count(15),
+            transmit_dropped: count(7),
+        },
     })
 }
 

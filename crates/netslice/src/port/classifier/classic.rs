@@ -1,19 +1,34 @@
 //! The classifier as a socket filter.
 
 use super::program::code::{ABS, JEQ, JMP, LD, RET};
-use super::program::{Op, Program, Verdict};
+use super::program::{Op, Program};
+use super::{Listener, TO_HOST};
+use crate::port::{Intake, intake::Scope};
 use crate::sys::packet::Instruction;
 
 pub const REJECT: Instruction = statement(RET, 0);
-/// `SKF_AD_OFF + SKF_AD_PKTTYPE`.
+// `SKF_AD_OFF` plus an extension.
 const PACKET_TYPE: u32 = 0xffff_f004;
+const MARK: u32 = 0xffff_f014;
+const HAS_VLAN_TAG: u32 = 0xffff_f030;
 
 const fn statement(code: u16, k: u32) -> Instruction {
     Instruction { code, if_true: 0, if_false: 0, k }
 }
 
-/// A filter that accepts the incoming frames whose verdict is `wanted`.
-pub fn lower(program: &Program, wanted: impl Fn(Verdict) -> bool) -> Vec<Instruction> {
+/// Ends the filter with `result` if the extension `field` does, or does not, equal `value`.
+fn decide(field: u32, equals: bool, value: u32, result: Instruction) -> [Instruction; 3] {
+    let test = Instruction {
+        code: JMP | JEQ,
+        k: value,
+        if_true: u8::from(!equals),
+        if_false: u8::from(equals),
+    };
+    [statement(LD | ABS, field), test, result]
+}
+
+/// A filter that accepts the frames that `listener` wants.
+pub fn lower(program: &Program, intake: &Intake, listener: Listener) -> Vec<Instruction> {
     let ops = &program.0;
     // A conditional jump reaches 255 instructions. One that has to go further becomes three,
     // which may push others out of reach in turn.
@@ -30,18 +45,23 @@ pub fn lower(program: &Program, wanted: impl Fn(Verdict) -> bool) -> Vec<Instruc
         newly.into_iter().for_each(|at| far[at] = true);
     };
 
+    let (accept, mut filter) = (statement(RET, intake.snap() as u32), Vec::new());
     // Before Linux 6.2, a fan-out group cannot be told to ignore outgoing frames.
-    let outgoing =
-        Instruction { if_false: 1, ..statement(JMP | JEQ, libc::PACKET_OUTGOING.into()) };
-    let mut filter = vec![statement(LD | ABS, PACKET_TYPE), outgoing, REJECT];
+    if !intake.outgoing || intake.without_incoming {
+        filter.extend(decide(PACKET_TYPE, !intake.outgoing, libc::PACKET_OUTGOING.into(), REJECT));
+    }
+    if intake.scope == Scope::Everything {
+        filter.extend(decide(MARK, true, TO_HOST, REJECT));
+    }
+    if intake.has_filters() {
+        filter.extend(decide(HAS_VLAN_TAG, false, 0, accept));
+    }
     for (at, &op) in ops.iter().enumerate() {
         let skip = |to: usize, own: usize| (starts[to] - starts[at] - own) as u32;
         match op {
             Op::Do { code, k } => filter.push(statement(code, k)),
             Op::Goto(to) => filter.push(statement(JMP, skip(to, 1))),
-            Op::End(verdict) => {
-                filter.push(statement(RET, if wanted(verdict) { u32::MAX } else { 0 }))
-            }
+            Op::End(verdict) => filter.push(if listener.wants(verdict) { accept } else { REJECT }),
             Op::If { code, k, yes, no } if far[at] => filter.extend([
                 Instruction { code, k, if_true: 0, if_false: 1 },
                 statement(JMP, skip(yes, 2)),

@@ -1,8 +1,12 @@
 //! The classifier as an XDP or TCX program: a translation into eBPF (RFC 9669).
 
 use super::program::{Op, Program, Verdict, code};
-use crate::sys::bpf::{Counter, Instruction, SocketMap};
+use super::{FROM_US, TO_HOST};
+use crate::sys::bpf::{Counter, Hook, Instruction, SocketMap};
 use std::os::fd::{AsRawFd, OwnedFd};
+
+/// A timestamp is followed by itself XOR this, which tells it from stale bytes.
+pub const STAMP_CHECK: u64 = 0x6e73_7473;
 
 // Registers. Calls keep r6 to r9 and take their arguments in r1 to r5.
 const R0: u8 = 0;
@@ -18,6 +22,7 @@ const STACK: u8 = 10;
 // Opcodes. Sizes, operations and conditions are the same bits as in classic BPF.
 const LOAD: u8 = 0x61;
 const STORE: u8 = 0x63;
+const STORE_WIDE: u8 = 0x7b;
 const LOAD_WIDE: u8 = 0x18;
 const ATOMIC_ADD: u8 = 0xdb;
 const ALU32: u8 = 0x04;
@@ -31,12 +36,17 @@ const JNE: u8 = 0x50;
 const CALL: u8 = 0x85;
 const EXIT: u8 = 0x95;
 const ADD: u8 = code::ADD as u8;
+const JEQ: u8 = code::JEQ as u8;
 const JGT: u8 = code::JGT as u8;
 
 // Helpers, and the meanings of a wide load's source register.
+const MONOTONIC_TIME: i32 = 5;
 const GET_CPU: i32 = 8;
+const REDIRECT: i32 = 23;
 const SKB_LOAD_BYTES: i32 = 26;
 const REDIRECT_MAP: i32 = 51;
+const ADJUST_METADATA: i32 = 54;
+const XDP_LENGTH: i32 = 188;
 const XDP_LOAD_BYTES: i32 = 189;
 const MAP: u8 = 1;
 const MAP_VALUE: u8 = 2;
@@ -44,8 +54,12 @@ const MAP_VALUE: u8 = 2;
 const XDP_PASS: i32 = 2;
 const TCX_NEXT: i32 = -1;
 const TCX_DROP: i32 = 2;
-/// The offset of `rx_queue_index` in `struct xdp_md`.
+const INGRESS: i32 = 1;
+// Offsets in `struct xdp_md` and `struct __sk_buff`.
+const METADATA: i16 = 8;
 const RX_QUEUE: i16 = 16;
+const MARK: i16 = 8;
+const HAS_VLAN_TAG: i16 = 20;
 /// The verifier follows packet offsets up to 64 KiB.
 const MAX_OFFSET: i32 = 0xfff0;
 /// On the stack, below the 16 scratch words.
@@ -57,11 +71,32 @@ pub enum Access {
     Helper,
 }
 
+/// What to do with a frame that is ours.
+#[derive(Debug)]
+pub enum Take {
+    /// XDP: send it to its queue's socket, with the time in front of it if `stamps`.
+    Socket { sockets: SocketMap, stamps: bool },
+    /// A packet socket has it already.
+    Drop,
+    /// Mark it as for the host, and let it arrive on this device.
+    ArriveOn(u32),
+    /// Send it out of this device instead.
+    LeaveBy(u32),
+}
+
 pub struct Target<'a> {
-    /// Where XDP sends our frames. Without it the program is for TCX, and drops them.
-    pub sockets: Option<&'a SocketMap>,
+    pub hook: Hook,
+    pub take: &'a Take,
     pub passed: &'a Counter,
     pub access: Access,
+    /// TCX sees a frame without its outer VLAN tag, which a user's expression expects.
+    pub leaves_tagged: bool,
+}
+
+impl Target<'_> {
+    fn is_xdp(&self) -> bool {
+        matches!(self.hook, Hook::Xdp { .. })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,6 +104,7 @@ enum Place {
     Op(usize),
     Take,
     Pass,
+    Unmark,
 }
 
 struct Translator<'a> {
@@ -80,8 +116,18 @@ struct Translator<'a> {
 pub fn lower(program: &Program, target: &Target<'_>) -> Vec<Instruction> {
     let mut this = Translator { target, out: Vec::new(), jumps: Vec::new() };
     this.copy(CONTEXT, R1);
-    this.emit(LOAD, DATA, CONTEXT, 0, 0);
-    this.emit(LOAD, DATA_END, CONTEXT, 4, 0);
+    if target.is_xdp() {
+        this.emit(LOAD, DATA, CONTEXT, 0, 0);
+        this.emit(LOAD, DATA_END, CONTEXT, 4, 0);
+    } else {
+        let mark = if target.hook == Hook::TcxEgress { FROM_US } else { TO_HOST };
+        this.emit(LOAD, R0, CONTEXT, MARK, 0);
+        this.jump(JUMP32 | JEQ, R0, 0, mark as i32, Place::Unmark);
+        if target.leaves_tagged {
+            this.emit(LOAD, R0, CONTEXT, HAS_VLAN_TAG, 0);
+            this.jump(JUMP32 | JNE, R0, 0, 0, Place::Pass);
+        }
+    }
     [A, X].into_iter().for_each(|register| this.set(register, 0));
     let mut starts = Vec::new();
     for (at, &op) in program.0.iter().enumerate() {
@@ -90,11 +136,13 @@ pub fn lower(program: &Program, target: &Target<'_>) -> Vec<Instruction> {
     }
     let take = this.ending(Place::Take, Translator::take);
     let pass = this.ending(Place::Pass, Translator::pass);
+    let unmark = this.ending(Place::Unmark, Translator::unmark);
     for (from, to) in this.jumps {
         let to = match to {
             Place::Op(at) => starts[at],
             Place::Take => take,
             Place::Pass => pass,
+            Place::Unmark => unmark,
         };
         // Out of reach becomes a jump to itself, which the verifier refuses.
         this.out[from].offset = i16::try_from(to - from - 1).unwrap_or(-1);
@@ -154,18 +202,43 @@ impl Translator<'_> {
         match (code & code::CLASS, code & code::MODE) {
             (code::LD | code::LDX, code::IMM) => self.set(register, k as i32),
             (code::LD | code::LDX, code::MEM) => self.emit(LOAD, register, STACK, scratch(k), 0),
-            (code::LD | code::LDX, mode) => self.load(code & code::SIZE, mode == code::IND, k),
+            (code::LD | code::LDX, code::LEN) => self.length(register),
+            (code::LD | code::LDX, code::MSH) => {
+                self.load(X, code::BYTE, false, k);
+                self.emit(ALU32 | code::AND as u8, X, 0, 0, 0x0f);
+                self.emit(ALU32 | code::LSH as u8, X, 0, 0, 2);
+            }
+            (code::LD | code::LDX, mode) => self.load(A, code & code::SIZE, mode == code::IND, k),
             (code::ST | code::STX, _) => self.emit(STORE, STACK, register, scratch(k), 0),
             (code::ALU, _) => {
                 let (from, k) = operand(code, k);
+                if from == X && matches!(code & code::OPERATION, code::DIV | code::MOD) {
+                    self.jump(JUMP32 | JEQ, X, 0, 0, Place::Pass);
+                }
                 self.emit(code as u8, A, from, 0, k);
             }
-            _ => self.copy(X, A),
+            _ if code & code::TXA == 0 => self.copy(X, A),
+            _ => self.copy(A, X),
         }
     }
 
-    /// Loads the accumulator from the packet.
-    fn load(&mut self, size: u16, indexed: bool, k: u32) {
+    fn length(&mut self, register: u8) {
+        match self.target.access {
+            _ if !self.target.is_xdp() => self.emit(LOAD, R0, CONTEXT, 0, 0),
+            Access::Direct => {
+                self.copy(R0, DATA_END);
+                self.emit(ALU64 | code::SUB as u8 | FROM_REGISTER, R0, DATA, 0, 0);
+            }
+            Access::Helper => {
+                self.copy(R1, CONTEXT);
+                self.emit(CALL, 0, 0, 0, XDP_LENGTH);
+            }
+        }
+        self.emit(ALU32 | MOV | FROM_REGISTER, register, R0, 0, 0);
+    }
+
+    /// Loads a register from the packet.
+    fn load(&mut self, register: u8, size: u16, indexed: bool, k: u32) {
         let bytes = match size {
             code::WORD => 4,
             code::HALF => 2,
@@ -182,7 +255,7 @@ impl Translator<'_> {
                 self.copy(R1, R0);
                 self.emit(ALU64 | ADD, R1, 0, 0, bytes);
                 self.jump(JUMP | JGT | FROM_REGISTER, R1, DATA_END, 0, Place::Pass);
-                self.emit(LOAD | size as u8, A, R0, 0, 0);
+                self.emit(LOAD | size as u8, register, R0, 0, 0);
             }
             Access::Helper => {
                 self.copy(R1, CONTEXT);
@@ -190,14 +263,14 @@ impl Translator<'_> {
                 self.copy(3, STACK);
                 self.emit(ALU64 | ADD, 3, 0, 0, LOADED.into());
                 self.set(R4, bytes);
-                let xdp = self.target.sockets.is_some();
+                let xdp = self.target.is_xdp();
                 self.emit(CALL, 0, 0, 0, if xdp { XDP_LOAD_BYTES } else { SKB_LOAD_BYTES });
                 self.jump(JUMP32 | JNE, R0, 0, 0, Place::Pass);
-                self.emit(LOAD | size as u8, A, STACK, LOADED, 0);
+                self.emit(LOAD | size as u8, register, STACK, LOADED, 0);
             }
         }
         if bytes > 1 {
-            self.emit(FROM_BIG_ENDIAN, A, 0, 0, 8 * bytes);
+            self.emit(FROM_BIG_ENDIAN, register, 0, 0, 8 * bytes);
         }
     }
 
@@ -212,12 +285,52 @@ impl Translator<'_> {
     }
 
     fn take(&mut self) {
-        let Some(sockets) = self.target.sockets else { return self.set(R0, TCX_DROP) };
-        self.map(R1, MAP, &sockets.0);
-        self.emit(LOAD, 2, CONTEXT, RX_QUEUE, 0);
-        // What to do if the queue has no socket.
-        self.set(3, XDP_PASS);
-        self.emit(CALL, 0, 0, 0, REDIRECT_MAP);
+        let (device, flags) = match *self.target.take {
+            Take::Drop => return self.set(R0, TCX_DROP),
+            Take::Socket { ref sockets, stamps } => {
+                if stamps {
+                    self.stamp();
+                }
+                self.map(R1, MAP, &sockets.0);
+                self.emit(LOAD, 2, CONTEXT, RX_QUEUE, 0);
+                // What to do if the queue has no socket.
+                self.set(3, XDP_PASS);
+                return self.emit(CALL, 0, 0, 0, REDIRECT_MAP);
+            }
+            Take::LeaveBy(device) => (device, 0),
+            Take::ArriveOn(device) => {
+                self.set(R0, TO_HOST as i32);
+                self.emit(STORE, CONTEXT, R0, MARK, 0);
+                (device, INGRESS)
+            }
+        };
+        self.set(R1, device as i32);
+        self.set(2, flags);
+        self.emit(CALL, 0, 0, 0, REDIRECT);
+    }
+
+    /// Writes the monotonic time and its check word as metadata, if the driver has room for that.
+    fn stamp(&mut self) {
+        self.emit(CALL, 0, 0, 0, MONOTONIC_TIME);
+        self.copy(A, R0);
+        self.copy(R1, CONTEXT);
+        self.emit(ALU64 | MOV, 2, 0, 0, -16);
+        self.emit(CALL, 0, 0, 0, ADJUST_METADATA);
+        self.emit(LOAD, R1, CONTEXT, METADATA, 0);
+        self.emit(LOAD, DATA, CONTEXT, 0, 0);
+        self.copy(R0, R1);
+        self.emit(ALU64 | ADD, R0, 0, 0, 16);
+        self.emit(JUMP | JGT | FROM_REGISTER, R0, DATA, 3, 0);
+        self.emit(STORE_WIDE, R1, A, 0, 0);
+        self.emit(ALU64 | code::XOR as u8, A, 0, 0, STAMP_CHECK as i32);
+        self.emit(STORE_WIDE, R1, A, 8, 0);
+    }
+
+    /// For a frame that has been through us: on it goes, as if it never had.
+    fn unmark(&mut self) {
+        self.set(R0, 0);
+        self.emit(STORE, CONTEXT, R0, MARK, 0);
+        self.set(R0, TCX_NEXT);
     }
 
     fn pass(&mut self) {
@@ -228,7 +341,7 @@ impl Translator<'_> {
         self.emit(ALU64 | ADD | FROM_REGISTER, R1, R0, 0, 0);
         self.set(R0, 1);
         self.emit(ATOMIC_ADD, R1, R0, 0, 0);
-        self.set(R0, if self.target.sockets.is_some() { XDP_PASS } else { TCX_NEXT });
+        self.set(R0, if self.target.is_xdp() { XDP_PASS } else { TCX_NEXT });
     }
 }
 

@@ -22,37 +22,32 @@ impl Host {
         Ok(Host(addresses))
     }
 
+    pub fn has(&self, ip: IpAddr) -> bool {
+        self.0.iter().any(|address| address.ip == ip)
+    }
+
     pub fn addresses_of(&self, device: u32) -> Vec<IpAddr> {
         self.0.iter().filter(|address| address.device == device).map(|address| address.ip).collect()
     }
 
-    pub(super) fn ipv4(&self) -> BTreeSet<u32> {
-        self.ipv4_with_prefix().map(|(address, _)| address).collect()
+    pub(super) fn of_family(&self, ipv6: bool) -> BTreeSet<IpAddr> {
+        self.0.iter().map(|address| address.ip).filter(|ip| ip.is_ipv6() == ipv6).collect()
     }
 
     pub(super) fn broadcasts(&self) -> BTreeSet<u32> {
-        let subnets = self.ipv4_with_prefix().filter(|&(_, prefix)| prefix < 31);
-        subnets.map(|(address, prefix)| address | u32::MAX >> prefix).collect()
-    }
-
-    fn ipv4_with_prefix(&self) -> impl Iterator<Item = (u32, u8)> {
-        self.0.iter().filter_map(|address| match address.ip {
-            IpAddr::V4(ip) => Some((ip.to_bits(), address.prefix)),
-            IpAddr::V6(_) => None,
-        })
-    }
-
-    pub(super) fn ipv6(&self) -> BTreeSet<u128> {
-        let bits = |address: &Address| match address.ip {
-            IpAddr::V4(_) => None,
-            IpAddr::V6(ip) => Some(ip.to_bits()),
+        let broadcast = |address: &Address| match address.ip {
+            IpAddr::V4(ip) if address.prefix < 31 => {
+                Some(ip.to_bits() | u32::MAX >> address.prefix)
+            }
+            _ => None,
         };
-        self.0.iter().filter_map(bits).collect()
+        self.0.iter().filter_map(broadcast).collect()
     }
 
     /// Whether the addresses are too many to list, so that the device's MAC has to stand for them.
     pub(super) fn is_crowded(&self) -> bool {
-        2 * self.ipv4().len() + self.broadcasts().len() + 8 * self.ipv6().len() > BUDGET
+        2 * self.of_family(false).len() + self.broadcasts().len() + 8 * self.of_family(true).len()
+            > BUDGET
     }
 
     pub fn note(&self) -> Option<String> {

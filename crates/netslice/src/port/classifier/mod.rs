@@ -1,27 +1,38 @@
 //! The in-kernel classifier, which decides between us and the host.
 //!
-//! [`rules`] writes it once, as a classic BPF [`program`] with the host's addresses as constants.
-//! It becomes a socket filter through [`classic`], which needs no privilege, and an XDP or TCX
-//! program through [`extended`]. When the addresses change, it is written again and swapped.
+//! [`rules`] writes it once, as a classic BPF [`program`] with the host's addresses as constants
+//! and the user's [`filter`]s inside. It becomes a socket filter through [`classic`], which needs no
+//! privilege, and an XDP or TCX program through [`extended`]. When the addresses change, it is
+//! written again and swapped.
 
 mod classic;
 mod extended;
+mod filter;
 mod host;
+mod interpret;
 mod program;
 mod rules;
 
+pub use extended::{STAMP_CHECK, Take};
+pub use filter::Filter;
 pub use host::Host;
 
-use super::Intake;
+use super::{Intake, PortSpec};
 use crate::sys::bpf::{self, Counter, Hook, Link, SocketMap};
-use crate::sys::netlink;
 use crate::sys::packet::{Instruction, Socket};
+use crate::sys::{errno, netlink};
+use crate::{Error, Frame, Table, TableReader};
 use extended::{Access, Target};
 use netslice_wire::Mac;
 use program::{Program, Verdict};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+
+/// Marks a frame that we send on a device whose host side we also hold.
+pub const FROM_US: u32 = 0x6e73_6c01;
+/// Marks a frame that we hand to the host. Both marks are cleared before the stack sees them.
+const TO_HOST: u32 = 0x6e73_6c02;
 
 /// Which of our frames a packet socket gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,11 +51,22 @@ impl Listener {
     }
 }
 
+/// A socket filter sees a frame without its outer VLAN tag, which a user's expression expects. So
+/// tagged frames are let through, and judged by this once the tag is back.
+pub struct Recheck(TableReader<Program>, Listener);
+
+impl Recheck {
+    pub fn wants(&mut self, frame: &Frame) -> bool {
+        self.1.wants(self.0.current().run(frame, frame.len() as u32 + frame.record().missing))
+    }
+}
+
 /// A program that the kernel has accepted, but that is not attached yet.
 #[derive(Debug)]
 pub struct Loaded {
     pub program: OwnedFd,
     hook: Hook,
+    take: Take,
     passed: Counter,
 }
 
@@ -53,20 +75,21 @@ pub struct Classifier {
     intake: Intake,
     device: u32,
     program: Program,
+    published: Table<Program>,
     listeners: Vec<(Arc<Socket>, Listener)>,
-    sockets: Option<SocketMap>,
     attached: Option<(Link, Loaded)>,
 }
 
 impl Classifier {
     pub fn new(intake: &Intake, link: &netlink::Link, host: &Host) -> Self {
+        let program = rules::write(intake, host, link.mac);
         Classifier {
-            program: rules::write(intake, host, link.mac),
+            published: Table::new(program.clone()),
             intake: intake.clone(),
             device: link.index,
             listeners: Vec::new(),
-            sockets: None,
             attached: None,
+            program,
         }
     }
 
@@ -77,26 +100,43 @@ impl Classifier {
 
     /// Filters `socket` from now on.
     pub fn filter(&mut self, socket: Arc<Socket>, listener: Listener) -> io::Result<()> {
-        socket.set_filter(&classic::lower(&self.program, |verdict| listener.wants(verdict)))?;
+        socket.set_filter(&classic::lower(&self.program, &self.intake, listener))?;
         self.listeners.push((socket, listener));
         Ok(())
     }
 
-    /// Hides our frames from the host. Packet sockets see them first.
-    pub fn attach_tcx(&mut self) -> io::Result<()> {
-        let loaded = self.load(Hook::TcxIngress)?;
-        self.attach(loaded).map_err(|(error, _)| error)
+    pub fn recheck(&self, listener: Listener) -> Option<Recheck> {
+        self.intake.has_filters().then(|| Recheck(self.published.reader(), listener))
+    }
+
+    pub fn attach_tcx(&mut self, spec: &PortSpec, hook: Hook, take: Take) -> crate::Result<()> {
+        let attached = self
+            .load(hook, take)
+            .and_then(|loaded| self.attach(loaded).map_err(|(error, _)| error));
+        attached.map_err(|error| match errno(&error) {
+            libc::EPERM | libc::EACCES => {
+                Error::new(spec, "a TCX program needs CAP_BPF and CAP_NET_ADMIN")
+            }
+            libc::EINVAL => Error::new(spec, "a TCX program needs Linux 6.6"),
+            _ => Error::io(spec, "attach a TCX program", &error),
+        })
     }
 
     /// Loads the XDP program. Frames of a queue go to the host until it is [steered](Self::steer).
-    pub fn load_xdp(&mut self, hook: Hook, queues: u32) -> io::Result<Loaded> {
-        self.sockets = Some(SocketMap::new(queues)?);
-        self.load(hook)
+    pub fn load_xdp(&self, hook: Hook, queues: u32, stamps: bool) -> io::Result<Loaded> {
+        let load =
+            |stamps| self.load(hook, Take::Socket { sockets: SocketMap::new(queues)?, stamps });
+        load(stamps).or_else(|error| if stamps { load(false) } else { Err(error) })
     }
 
-    fn load(&self, hook: Hook) -> io::Result<Loaded> {
+    fn load(&self, hook: Hook, take: Take) -> io::Result<Loaded> {
         let passed = Counter::new()?;
-        Ok(Loaded { program: self.compile(&self.program, hook, &passed)?, hook, passed })
+        Ok(Loaded {
+            program: self.compile(&self.program, hook, &take, &passed)?,
+            hook,
+            take,
+            passed,
+        })
     }
 
     /// On failure the program comes back, so that the kernel can be asked for its reason.
@@ -110,18 +150,39 @@ impl Classifier {
 
     /// Sends our frames from `queue` to an AF_XDP socket.
     pub fn steer(&self, queue: u32, socket: impl AsFd) -> io::Result<()> {
-        self.sockets.as_ref().map_or(Ok(()), |sockets| sockets.insert(queue, socket))
+        match &self.attached {
+            Some((_, Loaded { take: Take::Socket { sockets, .. }, .. })) => {
+                sockets.insert(queue, socket)
+            }
+            _ => Ok(()),
+        }
     }
 
-    fn compile(&self, program: &Program, hook: Hook, passed: &Counter) -> io::Result<OwnedFd> {
-        let sockets = self.sockets.as_ref().filter(|_| hook != Hook::TcxIngress);
+    /// Whether the XDP program writes the time in front of each frame.
+    pub fn stamps(&self) -> bool {
+        matches!(&self.attached, Some((_, Loaded { take: Take::Socket { stamps: true, .. }, .. })))
+    }
+
+    fn compile(
+        &self,
+        program: &Program,
+        hook: Hook,
+        take: &Take,
+        passed: &Counter,
+    ) -> io::Result<OwnedFd> {
         let load = |access| {
-            bpf::load(hook, &extended::lower(program, &Target { sockets, passed, access }))
+            let target =
+                Target { hook, take, passed, access, leaves_tagged: self.intake.has_filters() };
+            bpf::load(hook, &extended::lower(program, &target))
         };
         match hook {
+            // Only the helper reaches past a frame's first buffer, where a filter may look.
+            Hook::Xdp { multi_buffer: true, .. } if self.intake.has_filters() => {
+                load(Access::Helper)
+            }
             // Indexing a packet directly is faster, but the verifier wants CAP_PERFMON for it.
             Hook::Xdp { .. } => load(Access::Direct).or_else(|_| load(Access::Helper)),
-            Hook::TcxIngress => load(Access::Helper),
+            Hook::TcxIngress | Hook::TcxEgress => load(Access::Helper),
         }
     }
 
@@ -131,15 +192,16 @@ impl Classifier {
         if program == self.program {
             return Ok(());
         }
-        if let Some((link, Loaded { hook, passed, .. })) = &self.attached {
-            link.replace(self.compile(&program, *hook, passed)?)?;
+        if let Some((link, Loaded { hook, take, passed, .. })) = &self.attached {
+            link.replace(self.compile(&program, *hook, take, passed)?)?;
         }
+        self.published.publish(program.clone());
         self.program = program;
         let mut listeners = std::mem::take(&mut self.listeners).into_iter();
         listeners.try_for_each(|(socket, listener)| self.filter(socket, listener))
     }
 
-    /// Frames that went on to the host.
+    /// Frames that were left to go their usual way.
     pub fn passed(&self) -> Option<u64> {
         self.attached.as_ref()?.1.passed.read().ok()
     }

@@ -22,10 +22,21 @@ pub mod code {
     pub const ABS: u16 = 0x20;
     pub const IND: u16 = 0x40;
     pub const MEM: u16 = 0x60;
+    pub const LEN: u16 = 0x80;
+    /// Four times the low half of a byte: the length of an IPv4 header.
+    pub const MSH: u16 = 0xa0;
 
+    pub const OPERATION: u16 = 0xf0;
     pub const ADD: u16 = 0x00;
+    pub const SUB: u16 = 0x10;
+    pub const MUL: u16 = 0x20;
+    pub const DIV: u16 = 0x30;
+    pub const OR: u16 = 0x40;
     pub const AND: u16 = 0x50;
     pub const LSH: u16 = 0x60;
+    pub const RSH: u16 = 0x70;
+    pub const MOD: u16 = 0x90;
+    pub const XOR: u16 = 0xa0;
 
     pub const JEQ: u16 = 0x10;
     pub const JGT: u16 = 0x20;
@@ -35,6 +46,7 @@ pub mod code {
     /// The operand is the index register, not the constant.
     pub const X: u16 = 0x08;
     pub const TAX: u16 = 0x00;
+    pub const TXA: u16 = 0x80;
 }
 
 /// Who gets a frame. A load past its end gives it to the host.
@@ -111,6 +123,25 @@ impl Writer {
 
     pub fn end(&mut self, verdict: Verdict) {
         self.ops.push(Op::End(verdict));
+    }
+
+    /// Runs `inner`, and goes on at `yes` if it gives [`Verdict::Ours`], and otherwise at `no`.
+    pub fn embed(&mut self, inner: &Program, yes: Label, no: Label) {
+        self.op(code::LD | code::IMM, 0);
+        self.op(code::LDX | code::IMM, 0);
+        let (first, start) = (self.places.len(), self.ops.len());
+        self.places.extend(start..start + inner.0.len());
+        self.ops.extend(inner.0.iter().map(|op| match *op {
+            Op::End(verdict) => Op::Goto(if verdict == Verdict::Ours { yes.0 } else { no.0 }),
+            // The kernel would take such an offset for one of its extensions.
+            Op::Do { code, k: 0x8000_0000.. }
+                if code & code::CLASS == code::LD
+                    && matches!(code & code::MODE, code::ABS | code::IND) =>
+            {
+                Op::End(Verdict::Host)
+            }
+            other => other.retarget(|at| first + at),
+        }));
     }
 
     /// Resolves the labels and leaves out what cannot be reached, which the verifier would refuse.

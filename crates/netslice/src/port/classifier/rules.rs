@@ -2,6 +2,8 @@
 //!
 //! | Frame | Goes to |
 //! |---|---|
+//! | A question about an address of `addr=`, or a match for `claim=` | us |
+//! | No match for `filter=` | the host |
 //! | Claimed, and addressed to the host or to all on the link | us |
 //! | IP to one of the host's addresses, and ARP about one | the host |
 //! | Link chatter: broadcast ARP and IP, 224.0.0.0/24, ff02::/16, 01:80:c2:00:00:0x | both |
@@ -13,7 +15,8 @@ use super::Host;
 use super::program::code::*;
 use super::program::{Label, NEXT, Program, Verdict, Writer};
 use crate::port::intake::{Claim, Intake, Scope};
-use netslice_wire::{Mac, ether_type, protocol};
+use netslice_wire::{Mac, ether_type, neighbour, protocol};
+use std::net::IpAddr;
 
 /// The scratch word that holds the protocol while the index register moves on.
 const PROTOCOL: u32 = 0;
@@ -40,14 +43,28 @@ pub fn write(intake: &Intake, host: &Host, mac: Mac) -> Program {
     let [to_host, ours, both] = out.labels();
     let chatter = if intake.without_chatter { to_host } else { both };
     let mut rules = Rules { out, claims: &intake.claims, host, mac, to_host, ours, both, chatter };
+    if !intake.addresses.is_empty() {
+        rules.questions(&intake.addresses);
+    }
+    if let Some(filter) = &intake.filter {
+        let [matches] = rules.out.labels();
+        rules.out.embed(&filter.program, matches, to_host);
+        rules.out.place(matches);
+    }
     match intake.scope {
-        Scope::Nothing => rules.out.end(Verdict::Host),
-        Scope::Copies => rules.out.end(Verdict::Both),
+        Scope::Nothing => rules.out.goto(to_host),
+        Scope::Copies => rules.out.goto(both),
+        Scope::Everything => rules.out.goto(ours),
         Scope::Transit => rules.ethernet(),
     }
-    for (label, verdict) in [(ours, Verdict::Ours), (to_host, Verdict::Host), (both, Verdict::Both)]
+    for (label, verdict) in [(to_host, Verdict::Host), (both, Verdict::Both), (ours, Verdict::Ours)]
     {
         rules.out.place(label);
+        if let Some(claim) = intake.claim_filter.as_ref().filter(|_| verdict != Verdict::Ours) {
+            let [unclaimed] = rules.out.labels();
+            rules.out.embed(&claim.program, ours, unclaimed);
+            rules.out.place(unclaimed);
+        }
         rules.out.end(verdict);
     }
     rules.out.finish()
@@ -66,8 +83,55 @@ impl Rules<'_> {
         self.out.branch(JEQ, value.into(), NEXT, label);
     }
 
-    fn ethernet(&mut self) {
-        let [untagged, ipv4, ipv6, arp] = self.out.labels();
+    /// Takes ARP and neighbour solicitations about `addresses`.
+    fn questions(&mut self, addresses: &[IpAddr]) {
+        let [arp, other] = self.out.labels();
+        self.skip_tags();
+        self.when(ether_type::ARP, arp);
+        self.unless(ether_type::IPV6, other);
+        self.load(BYTE, 6);
+        self.unless(protocol::ICMPV6, other);
+        self.load(BYTE, 40);
+        self.unless(neighbour::SOLICITATION, other);
+        self.among(addresses.iter().copied().filter(IpAddr::is_ipv6), 48, self.ours);
+        self.out.goto(other);
+        self.out.place(arp);
+        self.among(addresses.iter().copied().filter(IpAddr::is_ipv4), 24, self.ours);
+        self.out.place(other);
+    }
+
+    /// Jumps to `label` if the address at `offset` is one of `addresses`, all of one family.
+    fn among(&mut self, addresses: impl IntoIterator<Item = IpAddr>, offset: u32, label: Label) {
+        for (index, address) in addresses.into_iter().enumerate() {
+            match address {
+                IpAddr::V4(address) => {
+                    if index == 0 {
+                        self.load(WORD, offset);
+                    }
+                    self.when(address.to_bits(), label);
+                }
+                IpAddr::V6(address) => {
+                    let [other] = self.out.labels();
+                    // From the last word, which is the likeliest to differ.
+                    for word in (0..4).rev() {
+                        self.load(WORD, offset + 4 * word);
+                        let same = if word == 0 { label } else { NEXT };
+                        self.out.branch(
+                            JEQ,
+                            (address.to_bits() >> (96 - 32 * word)) as u32,
+                            same,
+                            other,
+                        );
+                    }
+                    self.out.place(other);
+                }
+            }
+        }
+    }
+
+    /// Leaves the EtherType behind up to two VLAN tags in the accumulator.
+    fn skip_tags(&mut self) {
+        let [untagged] = self.out.labels();
         for tags in 0..=2 {
             self.out.op(LDX | IMM, 14 + 4 * tags);
             self.out.op(LD | HALF | ABS, 12 + 4 * tags);
@@ -79,6 +143,11 @@ impl Rules<'_> {
             }
         }
         self.out.place(untagged);
+    }
+
+    fn ethernet(&mut self) {
+        let [ipv4, ipv6, arp] = self.out.labels();
+        self.skip_tags();
         self.when(ether_type::IPV4, ipv4);
         self.when(ether_type::IPV6, ipv6);
         self.when(ether_type::ARP, arp);
@@ -133,20 +202,8 @@ impl Rules<'_> {
             self.out.op(LD | HALF | ABS, 4);
             self.when(u16::from_be_bytes([e, f]), label);
             self.out.place(other);
-        } else if family == Family::V4 {
-            self.load(WORD, offset);
-            self.host.ipv4().into_iter().for_each(|address| self.when(address, label));
         } else {
-            for address in self.host.ipv6() {
-                let [other] = self.out.labels();
-                // From the last word, which is the likeliest to differ.
-                for word in (0..4).rev() {
-                    self.load(WORD, offset + 4 * word);
-                    let same = if word == 0 { label } else { NEXT };
-                    self.out.branch(JEQ, (address >> (96 - 32 * word)) as u32, same, other);
-                }
-                self.out.place(other);
-            }
+            self.among(self.host.of_family(family == Family::V6), offset, label);
         }
     }
 

@@ -55,7 +55,7 @@ impl Xdp {
     fn attach_in_mode(&mut self, netlink: &mut Netlink) -> Result<Option<Error>> {
         let (spec, link) = (&self.spec, &self.device.link);
         let hook = Hook::Xdp { generic: self.generic, multi_buffer: self.multi_buffer };
-        let loaded = self.classifier.load_xdp(hook, link.allocated_queues.max(1));
+        let loaded = self.classifier.load_xdp(hook, link.allocated_queues.max(1), self.stamps);
         let loaded = loaded.map_err(|error| {
             let failure = Error::io(spec, "load the XDP program", &error);
             match errno(&error) {
@@ -64,6 +64,7 @@ impl Xdp {
                     "XDP needs CAP_BPF and CAP_NET_ADMIN, outside any user namespace",
                 )
                 .fix(format!("run as root, or use packet:{}", link.name)),
+                _ if self.intake.has_filters() => failure.fix("try a shorter filter"),
                 _ => {
                     failure.fix("without CAP_PERFMON, or with jumbo frames, this needs Linux 5.18")
                 }

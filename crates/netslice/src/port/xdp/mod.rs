@@ -11,15 +11,15 @@ mod umem;
 
 pub use umem::Umems;
 
-use super::classifier::{Classifier, Listener};
+use super::classifier::{Classifier, Listener, Take};
 use super::intake::Scope;
-use super::packet::{PacketQueue, needs_net_raw};
+use super::packet::{Packet, PacketQueue, needs_net_raw};
 use super::spec::XdpMode;
-use super::{Backend, Device, Host, Intake, Opened, PortSpec, Queue, Seat};
+use super::{Backend, Device, Gauge, Host, Intake, Opened, PortSpec, Queue, Seat};
 use crate::error::{OrExplain, describe};
 use crate::frame::{PoolSize, SMALL_BUFFER, SMALL_FRAME};
 use crate::sys::xsk::{Flavour, Rings, Socket};
-use crate::sys::{errno, memory};
+use crate::sys::{bpf::Hook, errno, memory};
 use crate::{Error, Result};
 use queue::{Setup, XdpQueue};
 use std::io;
@@ -49,16 +49,15 @@ pub struct Xdp {
     zero_copy: bool,
     receive_queues: usize,
     transmit_queues: usize,
+    stamps: bool,
     notes: Vec<String>,
+    gauges: Vec<Gauge>,
 }
 
 impl Xdp {
     /// Attaches the program, which passes everything to the host until the sockets are open.
-    pub fn attach(spec: &PortSpec, device: &Device, intake: &Intake, host: &Host) -> Result<Self> {
-        if intake.scope == Scope::Copies {
-            return Err(Error::new(spec, "AF_XDP would take frames away from the host")
-                .fix(format!("use packet:{}", device.link.name)));
-        }
+    pub fn attach(packet: Packet, stamps: bool, host: &Host) -> Result<Self> {
+        let Packet { spec, device, intake, .. } = &packet;
         if spec.mode == Some(XdpMode::ZeroCopy) && device.is_virtual() {
             return Err(no_zero_copy(spec, device).fix("leave out mode=zero-copy"));
         }
@@ -73,6 +72,8 @@ impl Xdp {
             receive_queues: 0,
             transmit_queues: 0,
             notes: Vec::new(),
+            gauges: Vec::new(),
+            stamps,
         };
         if this.zero_copy && device.is_virtual() {
             this.give_up_zero_copy(&no_zero_copy(spec, device));
@@ -206,7 +207,7 @@ impl Xdp {
         let slice = seat.plan.index;
         let (queues, ring) = self.share(slice, slices);
         if queues.is_empty() || slice >= self.transmit_queues {
-            into.push(Box::new(PacketQueue::sender(&self.spec, &self.device)?));
+            into.push(Box::new(self.packet().sender()?));
             let note =
                 format!("slice {slice} has no queue of its own, and sends through AF_PACKET");
             self.notes.push(note);
@@ -224,8 +225,12 @@ impl Xdp {
                 flavour: Flavour { zero_copy: self.zero_copy, multi_buffer: self.multi_buffer },
                 busy_poll: self.spec.busy_poll,
                 recognises_offloads: self.device.is_virtual(),
+                stamped: self.classifier.stamps(),
             };
             into.push(Box::new(XdpQueue::new(Arc::clone(&socket), rings, setup, &mut seat.stock)));
+            let watched = Arc::downgrade(&socket);
+            self.gauges
+                .push(Box::new(move || watched.upgrade().map_or(0, |socket| socket.missed())));
             let steered = self.classifier.steer(queue as u32, socket);
             steered.or_explain(&self.spec, "steer a queue to its socket")?;
         }
@@ -237,17 +242,21 @@ impl Xdp {
 
     /// The packet socket that holds promiscuous mode and receives what the host gets too.
     fn companion(&mut self) -> Result<PacketQueue> {
-        let (spec, device) = (&self.spec, &self.device);
-        if self.classifier.shares() {
-            let queue = PacketQueue::receiver(spec, device, CHATTER_RING)?;
-            let filtered = self.classifier.filter(queue.socket(), Listener::Shared);
-            return filtered.or_explain(spec, "attach a socket filter").map(|()| queue);
+        let packet = self.packet();
+        if !self.classifier.shares() {
+            return packet
+                .sender()
+                .and_then(|queue| packet.hold_promiscuous(&queue).map(|()| queue));
         }
-        let queue = PacketQueue::sender(spec, device)?;
-        if spec.promiscuous {
-            queue.hold_promiscuous(spec, device)?;
-        }
+        let mut queue = packet.receiver()?;
+        self.gauges.push(queue.listen(&self.spec, &mut self.classifier, Listener::Shared)?);
         Ok(queue)
+    }
+
+    fn packet(&self) -> Packet {
+        let mut spec = self.spec.clone();
+        spec.ring = Some(CHATTER_RING);
+        Packet { spec, device: self.device.clone(), intake: self.intake.clone(), unhurried: false }
     }
 }
 
@@ -258,7 +267,18 @@ impl Backend for Xdp {
         PoolSize { small: receiving + TRANSMIT_RING, large: 0 }
     }
 
-    fn open(mut self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+    fn open(mut self: Box<Self>, seats: &mut [Seat<'_>], host: &Host) -> Result<Opened> {
+        // What `host:` hands to the stack arrives here again. Native XDP is behind it by then, and
+        // only its mark has to come off; generic XDP would take it once more.
+        let mut unmarker = None;
+        if self.intake.scope == Scope::Everything && self.generic {
+            return Err(Error::new(&self.spec, "generic XDP cannot work beside host:")
+                .fix(format!("use packet:{}", self.device.link.name)));
+        } else if self.intake.scope == Scope::Everything {
+            let classifier =
+                unmarker.insert(Classifier::new(&Intake::nothing(), &self.device.link, host));
+            classifier.attach_tcx(&self.spec, Hook::TcxIngress, Take::Drop)?;
+        }
         let slices = seats.len();
         let mut queues: Vec<Vec<_>> = seats.iter().map(|_| Vec::new()).collect();
         let mut places = seats.iter_mut().zip(&mut queues);
@@ -281,7 +301,10 @@ impl Backend for Xdp {
             queue_count: (0..slices).map(|slice| self.share(slice, slices).0.len()).sum(),
             notes: self.notes,
             queues,
-            classifier: Some(self.classifier),
+            time_source: if self.classifier.stamps() { "kernel" } else { "batch" },
+            classifiers: [self.classifier].into_iter().chain(unmarker).collect(),
+            gauges: self.gauges,
+            ..Opened::default()
         })
     }
 }

@@ -78,7 +78,7 @@ struct Rig {
 }
 
 fn stock() -> Stock {
-    Stock::new(Pool::new(PoolSize { small: 4 * RING, large: 2 }, None).unwrap())
+    Stock::new(Pool::new(PoolSize { small: 4 * RING, large: 2 }, 0, None).unwrap())
 }
 
 impl Rig {
@@ -105,6 +105,7 @@ impl Rig {
             flavour: Flavour { zero_copy, multi_buffer: true },
             busy_poll: false,
             recognises_offloads: false,
+            stamped: false,
         };
         let (model, mut stock) = (Model(Arc::clone(&driver), Waker::new().unwrap()), stock());
         let rings = Rings { fill, receive, transmit, completion };

@@ -3,8 +3,10 @@
 //! While the kernel has a buffer, its handle waits in a table. A descriptor only ever picks a
 //! handle from there, so no descriptor can make two owners of one buffer.
 
+use crate::Time;
 use crate::account::{PortCounts, reason};
 use crate::frame::{Frame, PoolId, SMALL_BUFFER, SMALL_FRAME};
+use crate::port::classifier::STAMP_CHECK;
 use crate::port::{Arrival, LARGE_BURST, Queue, Source};
 use crate::stage::{Offloads, Stock};
 use crate::sys::errno;
@@ -53,6 +55,8 @@ pub struct Setup {
     pub busy_poll: bool,
     /// Whether frames may come with their sender's offloads undone, which XDP does not tell.
     pub recognises_offloads: bool,
+    /// Whether the program writes the time in front of each frame.
+    pub stamped: bool,
 }
 
 pub struct XdpQueue<K> {
@@ -144,15 +148,20 @@ impl<K: Kernel> XdpQueue<K> {
             }
         }
         let mut whole = stock.pool.alloc(len);
-        self.wants_large_buffer = whole.is_none() && len <= Frame::MAX_LEN;
+        self.wants_large_buffer = whole.is_none() && len <= stock.pool.longest();
         if self.wants_large_buffer {
             return false;
         }
         let mut at = 0;
         for _ in 0..pieces {
-            let Some(piece) = self.pop() else { continue };
+            let Some(mut piece) = self.pop() else { continue };
             if let Some(whole) = &mut whole {
                 whole[at..at + piece.len()].copy_from_slice(&piece);
+                whole
+                    .before::<16>()
+                    .zip(piece.before().filter(|_| at == 0))
+                    .into_iter()
+                    .for_each(|(to, from)| std::mem::swap(to, from));
             }
             at += piece.len();
             stock.pool.free(piece);
@@ -222,6 +231,15 @@ impl<K: Kernel> XdpQueue<K> {
     }
 }
 
+/// The time that the program wrote, unless the driver has no room for metadata.
+#[inline]
+fn take_stamp(frame: &mut Frame) -> Option<Time> {
+    let metadata = std::mem::take(frame.before::<16>()?);
+    let [time, check] =
+        [metadata.first_chunk()?, metadata.last_chunk()?].map(|word| u64::from_ne_bytes(*word));
+    (time ^ check == STAMP_CHECK).then(|| Time::from_monotonic(time))
+}
+
 impl<K: Kernel> Queue for XdpQueue<K> {
     fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
         let first = out.len();
@@ -241,7 +259,11 @@ impl<K: Kernel> Queue for XdpQueue<K> {
         self.refill(stock);
         for frame in &mut out[first..] {
             self.counts.count_received(frame.len());
-            frame.set_origin(arrival.port, arrival.time);
+            let stamp = if self.setup.stamped { take_stamp(frame) } else { Some(arrival.time) };
+            if stamp.is_none() {
+                stock.counters.add("stamped_by_batch", 1);
+            }
+            frame.set_origin(arrival.port, stamp.unwrap_or(arrival.time));
             if self.setup.recognises_offloads {
                 frame.set_offload(Offload::recognise(frame, arrival.mtu));
             }

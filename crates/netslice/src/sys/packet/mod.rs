@@ -1,21 +1,21 @@
-//! AF_PACKET sockets (`packet(7)`), with virtio-net headers and a TPACKET_V2 receive ring.
+//! AF_PACKET sockets (`packet(7)`), with virtio-net headers.
 
-use super::memory::Mapping;
+mod reader;
+
+pub use reader::{Reader, Slot};
+
 use super::{check, socket};
 use libc::{SOL_PACKET, SOL_SOCKET};
 use rustix::io::readv;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// The most messages that one [`Socket::send`] takes.
 pub const BURST: usize = 64;
 
-const SLOT: usize = 2048;
-const BLOCK: usize = 64 << 10;
-const PACKET_COPY_THRESH: i32 = 7;
 const PACKET_VNET_HDR: i32 = 15;
 const PACKET_IGNORE_OUTGOING: i32 = 23;
 const FANOUT_UNIQUE_ID: u32 = 0x2000;
@@ -44,12 +44,15 @@ pub struct Instruction {
 }
 
 #[derive(Debug)]
-pub struct Socket(OwnedFd);
+pub struct Socket {
+    fd: OwnedFd,
+    missed: AtomicU64,
+}
 
 impl Socket {
     /// A socket whose messages start with a [`VirtioHeader`].
     pub fn open() -> io::Result<Self> {
-        let this = Socket(socket::open(libc::AF_PACKET)?);
+        let this = Socket { fd: socket::open(libc::AF_PACKET)?, missed: AtomicU64::new(0) };
         // The kernel refuses this once there is a ring.
         socket::set_option(&this, SOL_PACKET, PACKET_VNET_HDR, &1i32)?;
         Ok(this)
@@ -65,15 +68,9 @@ impl Socket {
         }
     }
 
-    /// Maps a receive ring. A frame too long for a slot also waits, whole, for [`Self::receive`].
-    pub fn ring(&self, slots: usize) -> io::Result<ReceiveRing> {
-        let version = libc::tpacket_versions::TPACKET_V2 as i32;
-        socket::set_option(self, SOL_PACKET, libc::PACKET_VERSION, &version)?;
-        socket::set_option(self, SOL_PACKET, PACKET_COPY_THRESH, &1i32)?;
-        let len = (slots * SLOT).next_multiple_of(BLOCK);
-        let request = [BLOCK, len / BLOCK, SLOT, len / SLOT].map(|field| field as u32);
-        socket::set_option(self, SOL_PACKET, libc::PACKET_RX_RING, &request)?;
-        Ok(ReceiveRing { mapping: Mapping::of(self, 0, len)?, len, next: 0 })
+    /// Sets the mark of the frames that it sends.
+    pub fn set_mark(&self, mark: u32) -> io::Result<()> {
+        socket::set_option(self, SOL_SOCKET, libc::SO_MARK, &mark)
     }
 
     /// Binds to a device, to send and, if `receiving`, to see its frames of every protocol.
@@ -128,10 +125,16 @@ impl Socket {
         socket::set_option(self, SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
     }
 
-    /// Frames lost to a full ring since the last call.
-    pub fn take_drops(&self) -> u64 {
+    /// Frames that were meant for this socket and lost.
+    pub fn missed(&self) -> u64 {
+        // Reading the kernel's count resets it.
         let statistics = socket::option::<[u32; 2]>(self, SOL_PACKET, libc::PACKET_STATISTICS);
-        statistics.map_or(0, |[_packets, drops]| drops.into())
+        self.count_missed(statistics.map_or(0, |[_packets, drops]| drops.into()))
+    }
+
+    /// Adds to [`missed`](Self::missed), and returns the total.
+    pub fn count_missed(&self, more: u64) -> u64 {
+        self.missed.fetch_add(more, Ordering::Relaxed) + more
     }
 
     /// Reads the next frame that was too long for its slot, and returns its length.
@@ -164,7 +167,7 @@ impl Socket {
             (message.msg_hdr.msg_iov, message.msg_hdr.msg_iovlen) = (vector.as_mut_ptr(), 2);
             count += 1;
         }
-        let (fd, messages) = (self.0.as_raw_fd(), messages.as_mut_ptr().cast());
+        let (fd, messages) = (self.fd.as_raw_fd(), messages.as_mut_ptr().cast());
         // SAFETY: `count` messages were written, and all that they point to outlives the call.
         check(unsafe { libc::sendmmsg(fd, messages, count, 0) }).map(|sent| sent as usize)
     }
@@ -172,131 +175,6 @@ impl Socket {
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
-}
-
-/// `struct tpacket2_hdr` after its status word.
-#[derive(Clone, Copy, FromBytes)]
-#[repr(C)]
-struct SlotHeader {
-    len: u32,
-    captured: u32,
-    mac: u16,
-    _network: u16,
-    seconds: u32,
-    nanos: u32,
-    vlan_control: u16,
-    vlan_protocol: u16,
-}
-
-/// One received frame, still in the ring.
-pub struct Slot<'ring> {
-    /// As much of the frame as fitted.
-    pub bytes: &'ring [u8],
-    pub len: usize,
-    /// Whether the whole frame waits for [`Socket::receive`].
-    pub queued: bool,
-    pub virtio: VirtioHeader,
-    /// The outer VLAN tag, which the kernel took out of the frame.
-    pub tag: Option<[u8; 4]>,
-    pub unix_nanos: u64,
-}
-
-#[derive(Debug)]
-pub struct ReceiveRing {
-    mapping: Mapping,
-    len: usize,
-    /// The offset of the next slot to read.
-    next: usize,
-}
-
-impl ReceiveRing {
-    #[inline]
-    fn status(&self) -> &AtomicU32 {
-        // SAFETY: a slot starts with its status word, which the kernel also accesses atomically.
-        unsafe { self.mapping.at(self.next, 1).as_ref() }
-    }
-
-    /// The oldest frame that has not been [released](Self::release).
-    #[inline]
-    pub fn peek(&self) -> Option<Slot<'_>> {
-        let status = self.status().load(Ordering::Acquire);
-        if status & libc::TP_STATUS_USER == 0 {
-            return None;
-        }
-        // SAFETY: the kernel leaves this slot alone until `release`, which ends the borrow.
-        let slot: &[u8; SLOT - 4] = unsafe { self.mapping.at(self.next + 4, 1).as_ref() };
-        let (header, _) = SlotHeader::read_from_prefix(slot).ok()?;
-        let (before, frame) = slot.split_at_checked(usize::from(header.mac).checked_sub(4)?)?;
-        Some(Slot {
-            bytes: frame.get(..header.captured as usize)?,
-            len: header.len as usize,
-            queued: status & libc::TP_STATUS_COPY != 0,
-            virtio: VirtioHeader::read_from_suffix(before).ok()?.1,
-            tag: tag(status, header.vlan_protocol, header.vlan_control),
-            unix_nanos: u64::from(header.seconds) * 1_000_000_000 + u64::from(header.nanos),
-        })
-    }
-
-    /// Hands the slot that [`peek`](Self::peek) showed back to the kernel.
-    #[inline]
-    pub fn release(&mut self) {
-        self.status().store(libc::TP_STATUS_KERNEL, Ordering::Release);
-        self.next = if self.next + SLOT == self.len { 0 } else { self.next + SLOT };
-    }
-}
-
-/// Stands in for a ring: one frame at a time, read with a system call.
-#[derive(Debug)]
-pub struct Inbox {
-    bytes: Vec<u8>,
-    waiting: Option<(usize, VirtioHeader, Option<[u8; 4]>)>,
-}
-
-impl Inbox {
-    pub fn new(socket: &Socket, longest: usize) -> io::Result<Self> {
-        socket::set_option(socket, SOL_PACKET, libc::PACKET_AUXDATA, &1i32)?;
-        Ok(Inbox { bytes: vec![0; longest], waiting: None })
-    }
-
-    /// Reads a frame unless one is waiting. `EINVAL` means that the kernel dropped one, because a
-    /// virtio-net header cannot describe it.
-    pub fn fetch(&mut self, socket: &Socket) -> io::Result<()> {
-        #[repr(C)]
-        struct Control(libc::cmsghdr, libc::tpacket_auxdata);
-        if self.waiting.is_some() {
-            return Ok(());
-        }
-        let mut virtio = VirtioHeader::new_zeroed();
-        let mut parts = [virtio.as_mut_bytes(), &mut self.bytes].map(io::IoSliceMut::new);
-        // SAFETY: all zeros is valid for both.
-        let (mut message, mut control): (libc::msghdr, Control) = unsafe { std::mem::zeroed() };
-        (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr().cast(), 2);
-        message.msg_control = (&raw mut control).cast();
-        message.msg_controllen = size_of::<Control>() as _;
-        // SAFETY: an `IoSliceMut` is an `iovec`, and all buffers are as long as the message says.
-        let len = unsafe { libc::recvmsg(socket.0.as_raw_fd(), &mut message, libc::MSG_TRUNC) };
-        let len = (check(len)? as usize).saturating_sub(size_of::<VirtioHeader>());
-        let about = control.1;
-        self.waiting =
-            Some((len, virtio, tag(about.tp_status, about.tp_vlan_tpid, about.tp_vlan_tci)));
-        Ok(())
-    }
-
-    pub fn peek(&self, unix_nanos: u64) -> Option<Slot<'_>> {
-        let (len, virtio, tag) = self.waiting?;
-        let bytes = &self.bytes[..len.min(self.bytes.len())];
-        Some(Slot { bytes, len, queued: false, virtio, tag, unix_nanos })
-    }
-
-    pub fn release(&mut self) {
-        self.waiting = None;
-    }
-}
-
-#[inline]
-fn tag(status: u32, protocol: u16, control: u16) -> Option<[u8; 4]> {
-    let tag = u32::from(protocol) << 16 | u32::from(control);
-    (status & libc::TP_STATUS_VLAN_VALID != 0).then(|| tag.to_be_bytes())
 }

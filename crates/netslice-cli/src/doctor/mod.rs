@@ -1,0 +1,155 @@
+//! `netslice doctor`: two looks at the kernel's counters, and what lies between them.
+
+mod losses;
+mod risks;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+
+use netslice::inspect::Nic;
+use netslice::units::{self, Rate};
+use netslice::{Error, Result};
+use serde::Serialize;
+use snapshot::Snapshot;
+use std::time::{Duration, Instant};
+
+/// `NETDEV_XDP_ACT_REDIRECT` and `NETDEV_XDP_ACT_XSK_ZEROCOPY`.
+const XDP_REDIRECT: u64 = 1 << 1;
+const XDP_ZERO_COPY: u64 = 1 << 3;
+const KINDS_OF_LOSS: [&str; 8] = [
+    "nic",
+    "dma_ring",
+    "backlog",
+    "stack",
+    "socket_buffer",
+    "listen_queue",
+    "tcp_pruning",
+    "netslice_rings",
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The device that receives
+    device: String,
+
+    /// How long to watch
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = units::seconds)]
+    duration: Duration,
+
+    /// With --rate: check that TCP windows suffice for this round-trip time, such as 80ms
+    #[arg(long, value_name = "TIME", requires = "rate", value_parser = units::duration)]
+    rtt: Option<Duration>,
+
+    /// The rate that TCP is to reach, such as 1Gbit
+    #[arg(long, requires = "rtt")]
+    rate: Option<Rate>,
+
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+struct Watch {
+    before: Snapshot,
+    after: Snapshot,
+    /// A round-trip time and bits per second.
+    path: Option<(Duration, f64)>,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    kind: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lost: Option<u64>,
+    text: String,
+    fix: String,
+}
+
+impl Watch {
+    fn grown(&self, counter: impl Fn(&Snapshot) -> u64) -> u64 {
+        counter(&self.after).saturating_sub(counter(&self.before))
+    }
+
+    fn interrupts(&self, number: usize) -> u64 {
+        self.grown(|at| {
+            at.interrupts.iter().find(|one| one.number == number).map_or(0, |one| one.count)
+        })
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        losses::find(self).into_iter().chain(risks::find(self)).collect()
+    }
+}
+
+/// The fastest path that the device supports, and words for it.
+fn path(nic: &Nic) -> (&'static str, String) {
+    let (path, words) = match nic.xdp_features {
+        _ if !nic.is_ethernet => ("none", "none, since it is not an Ethernet link"),
+        // It claims no features until a program is attached.
+        _ if nic.driver == "veth" => {
+            ("xdp-copy", "xdp: in copy mode for small packets, and packet: for TCP")
+        }
+        Some(features) if features & XDP_ZERO_COPY != 0 => ("xdp-zero-copy", "xdp: with zero-copy"),
+        Some(features) if features & XDP_REDIRECT != 0 => {
+            ("xdp-copy", "xdp: in copy mode; the driver has no zero-copy")
+        }
+        Some(_) => ("packet", "packet:, since the driver has no native XDP"),
+        None => ("unknown", "packet:, and perhaps xdp:; before Linux 6.3 only trying tells"),
+    };
+    let taken =
+        nic.xdp_program.map_or(String::new(), |id| format!(" (XDP program {id} is attached now)"));
+    (path, format!("{words}{taken}"))
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let bits = match args.rate {
+        Some(Rate::Packets(_)) => {
+            return Err(Error::new("--rate", "TCP needs it in bits").fix("write it like 1Gbit"));
+        }
+        Some(Rate::Bits(bits)) => Some(bits),
+        None => None,
+    };
+    let look = || Ok(Snapshot::take("/".as_ref(), Nic::read(&args.device)?));
+    netslice::cli::catch_signals()?;
+    let (before, started) = (look()?, Instant::now());
+    status!("watching {} for {:?}\nready", args.device, args.duration);
+    while let Some(left) =
+        args.duration.checked_sub(started.elapsed()).filter(|_| !netslice::cli::interrupted())
+    {
+        std::thread::sleep(left.min(Duration::from_millis(20)));
+    }
+    let (seconds, watch) = (
+        started.elapsed().as_secs_f64(),
+        Watch { before, after: look()?, path: args.rtt.zip(bits) },
+    );
+    let (findings, nic, received) =
+        (watch.findings(), &watch.after.nic, watch.grown(|at| at.nic.statistics.received));
+    let (path, words) = path(nic);
+    if args.json {
+        let total = |kind| {
+            findings.iter().filter(|one| one.kind == kind).filter_map(|one| one.lost).sum::<u64>()
+        };
+        let lost: serde_json::Map<_, _> =
+            KINDS_OF_LOSS.into_iter().map(|kind| (kind.into(), total(kind).into())).collect();
+        let (device, driver, queues) = (&nic.name, &nic.driver, nic.queues);
+        show!(
+            "{}",
+            serde_json::json!({ "device": device, "driver": driver, "queues": queues, "path": path, "seconds": seconds, "received": received, "lost": lost, "findings": findings })
+        );
+        return Ok(());
+    }
+    show!(
+        "{}: driver {}, queues {}, {received} packets in {seconds:.1} s",
+        nic.name,
+        nic.driver,
+        nic.queues
+    );
+    show!("netslice path: {words}");
+    findings
+        .iter()
+        .for_each(|Finding { kind, text, fix, .. }| show!("\n{kind}: {text}\n  fix: {fix}"));
+    if findings.is_empty() {
+        show!("nothing was lost, and nothing looks wrong");
+    }
+    Ok(())
+}

@@ -1,0 +1,236 @@
+//! `netslice gen TX --sink RX`: both ends in one process, and a verdict on what lies between.
+
+use netslice::cli::{self, Flags};
+use netslice::slice::CpuSet;
+use netslice::units::{self, Rate, si};
+use netslice::{Error, Finished, Options, PortSpec, Result, Running};
+use netslice_apps::generator::{Generator, Traffic};
+use netslice_apps::sink::{Report, Sink};
+use netslice_apps::verdict::{Search, Verdict};
+use serde::Serialize;
+use std::fmt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+const TOO_MUCH_LOSS: u8 = 3;
+const TOO_SLOW: u8 = 4;
+const INVALID: u8 = 5;
+const DEFAULT_DURATION: Duration = Duration::from_secs(10);
+const CARRIER_WAIT: Duration = Duration::from_secs(15);
+const POLL: Duration = Duration::from_millis(10);
+/// Sizes the record of arrivals when neither count nor rate does. Unused, it takes no memory.
+const FASTEST: f64 = 200e6;
+
+#[derive(clap::Args)]
+#[group(id = "trial")]
+#[command(next_help_heading = "Testing a device")]
+pub struct Args {
+    /// Also receive, on this port, and give a verdict; runs for 10s unless told otherwise
+    #[arg(long, value_name = "PORT")]
+    pub sink: Option<PortSpec>,
+
+    /// Search for the highest rate without loss, up to --rate, in trials of --duration
+    #[arg(long, requires = "sink")]
+    search: bool,
+
+    /// Exit with 3 if more is lost, such as 0 or 0.1%; with --search, the loss to tolerate
+    #[arg(long, value_name = "SHARE", requires = "sink", value_parser = units::fraction)]
+    max_loss: Option<f64>,
+
+    /// Exit with 4 if the 99th percentile of latency is longer, such as 200us
+    #[arg(long, value_name = "TIME", requires = "sink", value_parser = units::duration)]
+    max_p99: Option<Duration>,
+
+    /// Draw latency and inter-arrival times into this file
+    #[arg(long, value_name = "FILE.svg", requires = "sink")]
+    plot: Option<PathBuf>,
+
+    /// How long to wait for missing packets after the last was sent
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = units::duration)]
+    drain: Duration,
+}
+
+#[derive(Serialize)]
+struct Results {
+    #[serde(flatten)]
+    report: Report,
+    #[serde(flatten)]
+    verdict: Verdict,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    search: Option<Found>,
+}
+
+#[derive(Serialize)]
+struct Found {
+    /// The highest rate that passed, if any did.
+    rate: Option<f64>,
+    unit: &'static str,
+    /// Whether the rate above it was never shown to lose packets in the device.
+    limited_by_tester: bool,
+    trials: Vec<Step>,
+}
+
+#[derive(Serialize)]
+struct Step {
+    rate: f64,
+    offered: u64,
+    lost: u64,
+    valid: bool,
+}
+
+impl fmt::Display for Results {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}{}", self.report, self.verdict)?;
+        match &self.search {
+            Some(Found { rate: Some(rate), unit, limited_by_tester, .. }) => {
+                let more = if *limited_by_tester {
+                    "; the device may take more than was offered"
+                } else {
+                    ""
+                };
+                writeln!(out, "the highest rate that passed is {}{more}", si(*rate, unit))
+            }
+            Some(_) => writeln!(out, "no rate passed"),
+            None => Ok(()),
+        }
+    }
+}
+
+struct Bench<'a> {
+    ports: [&'a PortSpec; 2],
+    flags: Flags,
+    receiving: Options,
+    drain: Duration,
+}
+
+type Trial = (Finished<Generator>, Results);
+
+impl Bench<'_> {
+    fn trial(&self, traffic: &Traffic) -> Result<Trial> {
+        let generator = Generator::new(traffic.clone())?;
+        let seconds =
+            self.flags.options.duration.map_or(0.0, |duration| duration.as_secs_f64() + 1.0);
+        let most = traffic.count.unwrap_or(match traffic.rate {
+            Some(Rate::Packets(rate)) => rate * seconds,
+            Some(Rate::Bits(rate)) => rate / 512.0 * seconds,
+            None => FASTEST * seconds,
+        } as u64);
+        let sink = netslice::start(&[self.ports[1].clone()], &self.receiving, |_| {
+            Sink::expecting(&generator, most)
+        })?;
+        self.flags.describe(&sink);
+        wait_for(&sink, CARRIER_WAIT, |so_far| so_far.ports[0].carrier);
+        let mut sent = self.flags.run(&[self.ports[0].clone()], |_| generator.clone())?;
+        let all = sent.summary.account.sent;
+        wait_for(&sink, self.drain, |so_far| {
+            so_far.account.counters.get(Sink::DISTINCT).copied().unwrap_or(0) >= all
+        });
+        let mut received = sink.stop()?;
+        received.summary.account.counters.remove(Sink::DISTINCT);
+
+        let verdict = Verdict::of(
+            (&sent.stages, &sent.summary.account),
+            (&received.stages, &received.summary.account),
+        );
+        let mut report = Report::of(&received.stages);
+        report.faults.lost = verdict.lost;
+        sent.summary.account += &received.summary.account;
+        sent.summary.ports.append(&mut received.summary.ports);
+        sent.failure = sent.failure.or(received.failure);
+        Ok((sent, Results { report, verdict, search: None }))
+    }
+
+    /// Returns the best trial that passed, or else the last.
+    fn search(&self, mut traffic: Traffic, tolerated: f64) -> Result<Trial> {
+        let (ceiling, unit, with): (_, _, fn(f64) -> Rate) = match traffic.rate {
+            Some(Rate::Packets(rate)) => (rate, "pps", Rate::Packets),
+            Some(Rate::Bits(rate)) => (rate, "bit/s", Rate::Bits),
+            None => {
+                let flood = self.trial(&traffic)?.0.summary;
+                ((flood.account.sent as f64 / flood.seconds).max(1.0), "pps", Rate::Packets)
+            }
+        };
+        let mut search = Search::below(ceiling);
+        let mut found = Found { rate: None, unit, limited_by_tester: true, trials: Vec::new() };
+        let mut kept: Option<Trial> = None;
+        while let Some(rate) = search.next_rate().filter(|_| kept.is_none() || !cli::interrupted())
+        {
+            (traffic.rate, traffic.run) = (Some(with(rate)), traffic.run.wrapping_add(1));
+            let trial = self.trial(&traffic)?;
+            trial.0.failure.clone().map_or(Ok(()), Err)?;
+            let Verdict { offered, lost, valid, loss, .. } = trial.1.verdict;
+            let passed = valid && loss <= tolerated && !cli::interrupted();
+            status!(
+                "{}: lost {lost} of {offered}{}",
+                si(rate, unit),
+                if valid { "" } else { ", invalid" }
+            );
+            found.trials.push(Step { rate, offered, lost, valid });
+            found.limited_by_tester = if passed { found.limited_by_tester } else { !valid };
+            if passed || search.best().is_none() {
+                kept = Some(trial);
+            }
+            search.record(passed);
+        }
+        found.rate = search.best();
+        let (finished, results) = kept.ok_or_else(|| Error::new("--search", "no trial was run"))?;
+        Ok((finished, Results { search: Some(found), ..results }))
+    }
+}
+
+fn wait_for(sink: &Running<Sink>, most: Duration, condition: impl Fn(&netslice::Summary) -> bool) {
+    let started = Instant::now();
+    while started.elapsed() < most && sink.sample().is_some_and(|so_far| !condition(&so_far)) {
+        std::thread::sleep(POLL);
+    }
+}
+
+pub fn run(
+    ports: [&PortSpec; 2],
+    traffic: Traffic,
+    mut flags: Flags,
+    args: &Args,
+) -> Result<ExitCode> {
+    if traffic.count.is_none() {
+        flags.options.duration.get_or_insert(DEFAULT_DURATION);
+    }
+    // Each end gets half of the CPUs.
+    let cpus: Vec<_> =
+        flags.options.cpus.clone().map_or_else(CpuSet::allowed, Ok)?.iter().collect();
+    let (sending, receiving) = (&cpus[..cpus.len().div_ceil(2)], &cpus[cpus.len() / 2..]);
+    let mut options = flags.options.clone();
+    (options.cpus, options.slices, options.duration) =
+        (Some(receiving.iter().copied().collect()), None, None);
+    flags.options.cpus = Some(sending.iter().copied().collect());
+    let mut bench = Bench { ports, flags: flags.clone(), receiving: options, drain: args.drain };
+    bench.flags.quiet |= args.search;
+
+    let (finished, results) = match args.search {
+        true => bench.search(traffic, args.max_loss.unwrap_or(0.0))?,
+        false => bench.trial(&traffic)?,
+    };
+    flags.report(&finished, &results)?;
+    args.plot.iter().try_for_each(|path| crate::plot::write(path, &results.report))?;
+
+    let max_loss = args.max_loss.or(args.search.then_some(0.0));
+    let p99 = results
+        .report
+        .latency_ns
+        .as_ref()
+        .map_or(Duration::MAX, |times| Duration::from_nanos(times.p99));
+    let (code, why) = match () {
+        () if !results.verdict.valid && (max_loss.is_some() || args.max_p99.is_some()) => {
+            (INVALID, "the run is invalid")
+        }
+        () if max_loss.is_some_and(|most| results.verdict.loss > most) => {
+            (TOO_MUCH_LOSS, "too many packets were lost")
+        }
+        () if args.max_p99.is_some_and(|most| p99 > most) => {
+            (TOO_SLOW, "the latency is over --max-p99")
+        }
+        () => return Ok(ExitCode::SUCCESS),
+    };
+    status!("FAILED: {why}");
+    Ok(code.into())
+}

@@ -1,0 +1,48 @@
+//! The pcap and pcapng file formats, as bytes in and bytes out.
+
+mod link;
+mod read;
+mod write;
+
+pub use link::{LinkType, Translation};
+pub use read::{Damage, Parser, Step};
+pub use write::Format;
+
+/// The most bytes of one packet that a file may hold, as in libpcap and Wireshark.
+pub const MAX_RECORD: usize = 262_144;
+/// The longest pcapng block.
+pub const MAX_BLOCK: usize = 16 << 20;
+/// The most interfaces in one pcapng section.
+pub const MAX_INTERFACES: usize = 65_536;
+
+const PCAP_NANOS: u32 = 0xa1b2_3c4d;
+const SECTION: u32 = 0x0a0d_0d0a;
+const BYTE_ORDER: u32 = 0x1a2b_3c4d;
+const INTERFACE: u32 = 1;
+const STATISTICS: u32 = 5;
+const ENHANCED_PACKET: u32 = 6;
+const PACKET_FLAGS: u16 = 2;
+const TIME_RESOLUTION: u16 = 9;
+
+/// Which way a packet went, as the capturing host saw it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// It arrived.
+    In = 1,
+    /// The host sent it.
+    Out = 2,
+}
+
+/// What a file says about a packet, besides its bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Record {
+    /// Nanoseconds since the Unix epoch, or zero if the file gives no time.
+    pub unix_nanos: u64,
+    /// Bytes at its end that were not captured.
+    pub missing: u32,
+    /// What its first header is.
+    pub link_type: LinkType,
+    /// Which way it went.
+    pub direction: Option<Direction>,
+}

@@ -1,0 +1,286 @@
+//! Reading pcap and pcapng, one record or block at a time.
+
+use super::*;
+use std::{fmt, ops::Range};
+
+const PCAP_MICROS: u32 = 0xa1b2_c3d4;
+/// Microseconds, with eight more bytes in each record header.
+const PCAP_PATCHED: u32 = 0xa1b2_cd34;
+const OLD_PACKET: u32 = 2;
+const SIMPLE_PACKET: u32 = 3;
+const TIME_OFFSET: u16 = 14;
+const NANOS: u128 = 1_000_000_000;
+
+/// Why a file cannot be read any further.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Damage {
+    /// It does not start like pcap or pcapng.
+    NotACapture,
+    /// Its major version is not one that exists.
+    Version(u16),
+    /// A packet is longer than [`MAX_RECORD`].
+    LongRecord(u32),
+    /// A block is longer than [`MAX_BLOCK`].
+    LongBlock(u32),
+    /// A section has more than [`MAX_INTERFACES`].
+    ManyInterfaces,
+    /// A block's lengths contradict each other.
+    BadBlock,
+    /// A packet names an interface that was not described.
+    NoInterface(u32),
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Damage::NotACapture => write!(out, "this is neither pcap nor pcapng"),
+            Damage::Version(major) => write!(out, "the format has no version {major}"),
+            Damage::LongRecord(len) => {
+                write!(out, "a packet of {len} bytes is over the limit of {MAX_RECORD}")
+            }
+            Damage::LongBlock(len) => {
+                write!(out, "a block of {len} bytes is over the limit of {MAX_BLOCK}")
+            }
+            Damage::ManyInterfaces => {
+                write!(out, "a section is over the limit of {MAX_INTERFACES} interfaces")
+            }
+            Damage::BadBlock => write!(out, "a block's lengths contradict each other"),
+            Damage::NoInterface(id) => {
+                write!(out, "a packet is of interface {id}, which was never described")
+            }
+        }
+    }
+}
+
+impl std::error::Error for Damage {}
+
+/// What the next bytes of a file hold.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Nothing can be said with fewer than this many bytes.
+    Needs(usize),
+    /// This many bytes that are no packet.
+    Other(usize),
+    /// This many bytes, of which the range is a packet.
+    Packet(usize, Range<usize>, Record),
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Interface {
+    link_type: LinkType,
+    snap: u32,
+    ticks_per_second: u128,
+    offset_seconds: i64,
+}
+
+#[derive(Clone, Debug, Default)]
+enum State {
+    #[default]
+    Start,
+    Pcap {
+        link_type: LinkType,
+        nanos_per_tick: u64,
+        header_len: usize,
+    },
+    Pcapng(Vec<Interface>),
+}
+
+/// Reads a file from its start. Give [`step`](Self::step) the bytes that it has not used yet.
+#[derive(Clone, Debug, Default)]
+pub struct Parser {
+    state: State,
+    big_endian: bool,
+}
+
+/// Bytes in a file's order. What is not there reads as zero.
+#[derive(Clone, Copy)]
+struct Fields<'a>(&'a [u8], bool);
+
+impl Fields<'_> {
+    #[inline]
+    fn little_endian<const N: usize>(self, at: usize) -> [u8; N] {
+        let mut bytes = self.0.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N]);
+        if self.1 {
+            bytes.reverse();
+        }
+        bytes
+    }
+
+    #[inline]
+    fn u16(self, at: usize) -> u16 {
+        u16::from_le_bytes(self.little_endian(at))
+    }
+
+    #[inline]
+    fn u32(self, at: usize) -> u32 {
+        u32::from_le_bytes(self.little_endian(at))
+    }
+
+    /// The value of the first option with `code`, among those from `at` on.
+    #[inline]
+    fn option(self, mut at: usize, code: u16) -> Option<Self> {
+        loop {
+            let len = usize::from(self.u16(at + 2));
+            match self.u16(at) {
+                0 => return None,
+                found if found == code => {
+                    return Some(Fields(self.0.get(at + 4..at + 4 + len)?, self.1));
+                }
+                _ => at += 4 + len.next_multiple_of(4),
+            }
+        }
+    }
+}
+
+impl Parser {
+    /// Whether the current file or section was written on a big-endian machine.
+    pub fn is_big_endian(&self) -> bool {
+        self.big_endian
+    }
+
+    /// Looks at the start of `bytes`.
+    #[inline]
+    pub fn step(&mut self, bytes: &[u8]) -> Result<Step, Damage> {
+        let fields = Fields(bytes, self.big_endian);
+        match self.state {
+            State::Start => self.start(bytes),
+            State::Pcapng(_) => self.block(bytes),
+            State::Pcap { header_len, .. } if bytes.len() < header_len => {
+                Ok(Step::Needs(header_len))
+            }
+            State::Pcap { link_type, nanos_per_tick, header_len } => {
+                let captured = fields.u32(8);
+                let end = header_len + checked(captured)?;
+                let unix_nanos = u64::from(fields.u32(0)) * NANOS as u64
+                    + u64::from(fields.u32(4)) * nanos_per_tick;
+                let missing = fields.u32(12).saturating_sub(captured);
+                let record = Record { unix_nanos, missing, link_type, direction: None };
+                Ok(if bytes.len() < end {
+                    Step::Needs(end)
+                } else {
+                    Step::Packet(end, header_len..end, record)
+                })
+            }
+        }
+    }
+
+    fn start(&mut self, bytes: &[u8]) -> Result<Step, Damage> {
+        let Some(&magic) = bytes.first_chunk::<4>() else { return Ok(Step::Needs(4)) };
+        self.big_endian = magic[0] == 0xa1;
+        let fields = Fields(bytes, self.big_endian);
+        let (nanos_per_tick, header_len) = match fields.u32(0) {
+            SECTION => {
+                self.state = State::Pcapng(Vec::new());
+                return self.block(bytes);
+            }
+            PCAP_MICROS => (1000, 16),
+            PCAP_PATCHED => (1000, 24),
+            PCAP_NANOS => (1, 16),
+            _ => return Err(Damage::NotACapture),
+        };
+        match fields.u16(4) {
+            _ if bytes.len() < 24 => Ok(Step::Needs(24)),
+            2 => {
+                // The upper half of the word describes the FCS.
+                let link_type = LinkType(fields.u32(20) as u16);
+                self.state = State::Pcap { link_type, nanos_per_tick, header_len };
+                Ok(Step::Other(24))
+            }
+            major => Err(Damage::Version(major)),
+        }
+    }
+
+    fn block(&mut self, bytes: &[u8]) -> Result<Step, Damage> {
+        let State::Pcapng(interfaces) = &mut self.state else { return Err(Damage::NotACapture) };
+        if bytes.len() < 12 {
+            return Ok(Step::Needs(12));
+        }
+        let kind = Fields(bytes, self.big_endian).u32(0);
+        if kind == SECTION {
+            self.big_endian = match Fields(bytes, true).u32(8) {
+                BYTE_ORDER => true,
+                other if other.swap_bytes() == BYTE_ORDER => false,
+                _ => return Err(Damage::NotACapture),
+            };
+        }
+        let stated = Fields(bytes, self.big_endian).u32(4);
+        // Some writers leave the padding out of the length.
+        let len = match stated as usize {
+            ..12 => return Err(Damage::BadBlock),
+            len @ ..=MAX_BLOCK => len.next_multiple_of(4),
+            _ => return Err(Damage::LongBlock(stated)),
+        };
+        if bytes.len() < len {
+            return Ok(Step::Needs(len));
+        }
+        if Fields(bytes, self.big_endian).u32(len - 4) != stated {
+            return Err(Damage::BadBlock);
+        }
+        let block = Fields(&bytes[..len - 4], self.big_endian);
+        match kind {
+            SECTION if block.u16(12) != 1 => return Err(Damage::Version(block.u16(12))),
+            SECTION => interfaces.clear(),
+            INTERFACE if interfaces.len() == MAX_INTERFACES => return Err(Damage::ManyInterfaces),
+            INTERFACE => interfaces.push(interface(block)?),
+            ENHANCED_PACKET | OLD_PACKET | SIMPLE_PACKET => return packet(kind, block, interfaces),
+            _ => {}
+        }
+        Ok(Step::Other(len))
+    }
+}
+
+#[inline]
+fn checked(captured: u32) -> Result<usize, Damage> {
+    Some(captured as usize).filter(|&len| len <= MAX_RECORD).ok_or(Damage::LongRecord(captured))
+}
+
+fn interface(block: Fields<'_>) -> Result<Interface, Damage> {
+    let resolution = block.option(16, TIME_RESOLUTION).and_then(|value| value.0.first().copied());
+    let ticks_per_second = match resolution.unwrap_or(6) {
+        exponent @ ..0x80 => 10u128.saturating_pow(exponent.into()),
+        exponent => 1 << (exponent & 0x7f),
+    };
+    let offset =
+        block.option(16, TIME_OFFSET).map(|value| i64::from_le_bytes(value.little_endian(0)));
+    let (link_type, snap) = (LinkType(block.u16(8)), block.u32(12));
+    let interface =
+        Interface { link_type, snap, ticks_per_second, offset_seconds: offset.unwrap_or(0) };
+    (block.0.len() >= 16).then_some(interface).ok_or(Damage::BadBlock)
+}
+
+#[inline]
+fn packet(kind: u32, block: Fields<'_>, interfaces: &[Interface]) -> Result<Step, Damage> {
+    let id = match kind {
+        ENHANCED_PACKET => block.u32(8),
+        OLD_PACKET => block.u16(8).into(),
+        _ => 0,
+    };
+    let interface = interfaces.get(id as usize).ok_or(Damage::NoInterface(id))?;
+    let (start, captured, original) = match (kind, interface.snap) {
+        (SIMPLE_PACKET, 0) => (12, block.u32(8), block.u32(8)),
+        (SIMPLE_PACKET, snap) => (12, block.u32(8).min(snap), block.u32(8)),
+        _ => (28, block.u32(20), block.u32(24)),
+    };
+    let end = start + checked(captured)?;
+    if end > block.0.len() {
+        return Err(Damage::BadBlock);
+    }
+    let missing = original.saturating_sub(captured);
+    let mut record = Record { missing, link_type: interface.link_type, ..Record::default() };
+    if kind != SIMPLE_PACKET {
+        let ticks = u64::from(block.u32(12)) << 32 | u64::from(block.u32(16));
+        let nanos = match interface.ticks_per_second {
+            NANOS => ticks.into(),
+            1_000_000 => u128::from(ticks) * 1000,
+            per_second => u128::from(ticks) * NANOS / per_second,
+        };
+        let nanos = nanos as i128 + i128::from(interface.offset_seconds) * NANOS as i128;
+        record.unix_nanos = nanos.clamp(0, u64::MAX.into()) as u64;
+        let flags =
+            block.option(end.next_multiple_of(4), PACKET_FLAGS).map_or(0, |flags| flags.u32(0));
+        record.direction =
+            [None, Some(Direction::In), Some(Direction::Out), None][flags as usize & 3];
+    }
+    Ok(Step::Packet(block.0.len() + 4, start..end, record))
+}

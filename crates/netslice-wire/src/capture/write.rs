@@ -1,0 +1,93 @@
+//! Writing pcap and pcapng: little-endian, with nanosecond timestamps.
+
+use super::*;
+
+const INTERFACE_DROPS: u32 = 5;
+const SYSTEM_DROPS: u32 = 7;
+
+/// A file format. Each method appends to `out`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// One link type, and no drop counts or directions.
+    Pcap,
+    /// The newer format, which has all three.
+    Pcapng,
+}
+
+#[inline]
+fn words<const N: usize>(out: &mut Vec<u8>, words: [u32; N]) {
+    out.extend_from_slice(words.map(u32::to_le_bytes).as_flattened());
+}
+
+fn halves(value: u64) -> [u32; 2] {
+    [(value >> 32) as u32, value as u32]
+}
+
+impl Format {
+    /// The most that a record adds to the bytes of its packet.
+    pub const RECORD_OVERHEAD: usize = 48;
+    /// The length of [`statistics`](Self::statistics), where the format has them.
+    pub const STATISTICS_LEN: usize = 52;
+
+    /// The start of a file. An [`interface`](Self::interface) must follow before any record.
+    pub fn start(self, out: &mut Vec<u8>) {
+        if self == Format::Pcapng {
+            words(out, [SECTION, 28, BYTE_ORDER, 1, u32::MAX, u32::MAX, 28]);
+        }
+    }
+
+    /// Describes the next interface. Pcap has exactly one.
+    pub fn interface(self, link_type: LinkType, snap: u32, out: &mut Vec<u8>) {
+        let (link_type, resolution) = (link_type.0.into(), u32::from(TIME_RESOLUTION) | 1 << 16);
+        match self {
+            Format::Pcap => words(out, [PCAP_NANOS, 2 | 4 << 16, 0, 0, snap, link_type]),
+            Format::Pcapng => words(out, [INTERFACE, 32, link_type, snap, resolution, 9, 0, 32]),
+        }
+    }
+
+    /// A packet of at most [`MAX_RECORD`] bytes.
+    #[inline]
+    pub fn record(self, interface: u32, record: Record, packet: &[u8], out: &mut Vec<u8>) {
+        let captured = packet.len() as u32;
+        let original = captured.saturating_add(record.missing);
+        if self == Format::Pcap {
+            let (seconds, nanos) =
+                (record.unix_nanos / 1_000_000_000, record.unix_nanos % 1_000_000_000);
+            words(out, [seconds as u32, nanos as u32, captured, original]);
+            return out.extend_from_slice(packet);
+        }
+        let padded = captured.next_multiple_of(4);
+        let len = 32 + padded + if record.direction.is_some() { 12 } else { 0 };
+        let [high, low] = halves(record.unix_nanos);
+        words(out, [ENHANCED_PACKET, len, interface, high, low, captured, original]);
+        out.extend_from_slice(packet);
+        out.resize(out.len() + (padded - captured) as usize, 0);
+        match record.direction {
+            Some(direction) => {
+                words(out, [u32::from(PACKET_FLAGS) | 4 << 16, direction as u32, 0, len])
+            }
+            None => words(out, [len]),
+        }
+    }
+
+    /// The length of the record that [`record`](Self::record) wrote at the start of `bytes`.
+    #[inline]
+    pub fn record_len(self, bytes: &[u8]) -> Option<usize> {
+        let (at, header) = if self == Format::Pcap { (8, 16) } else { (4, 0) };
+        Some(header + u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?) as usize)
+    }
+
+    /// Packets lost so far: `missed` before the capturing program saw them, `dropped` by it.
+    pub fn statistics(self, unix_nanos: u64, missed: u64, dropped: u64, out: &mut Vec<u8>) {
+        if self == Format::Pcapng {
+            let ([high, low], len) = (halves(unix_nanos), Self::STATISTICS_LEN as u32);
+            words(out, [STATISTICS, len, 0, high, low]);
+            for (code, count) in [(INTERFACE_DROPS, missed), (SYSTEM_DROPS, dropped)] {
+                words(out, [code | 8 << 16]);
+                out.extend(count.to_le_bytes());
+            }
+            words(out, [0, len]);
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! What `netslice doctor` asks the kernel. Not a stable interface.
+
+use crate::Result;
+use crate::error::OrExplain;
+use crate::port::{Device, GAUGE_PREFIX};
+use crate::sys::ethtool;
+use crate::sys::netlink::{self, Netlink};
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub use netlink::Statistics;
+
+const ANSWER_WAIT: Duration = Duration::from_millis(500);
+
+/// A device at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct Nic {
+    pub name: String,
+    pub driver: String,
+    pub is_virtual: bool,
+    pub is_ethernet: bool,
+    pub running: bool,
+    pub queues: usize,
+    pub sysfs: Option<PathBuf>,
+    pub node: Option<usize>,
+    pub statistics: Statistics,
+    pub driver_statistics: BTreeMap<String, u64>,
+    /// The size of the receive ring, and the most that it could have.
+    pub ring: Option<(u32, u32)>,
+    /// Microseconds, and whether they adapt.
+    pub coalescing: Option<(u32, bool)>,
+    /// `NETDEV_XDP_ACT_` bits.
+    pub xdp_features: Option<u64>,
+    pub xdp_program: Option<u32>,
+    /// For each netslice port on the device, by process and number: what its rings have missed, or
+    /// `None` if it does not answer.
+    pub rings: BTreeMap<(u32, u32), Option<u64>>,
+}
+
+impl Nic {
+    pub fn read(name: &str) -> Result<Self> {
+        let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
+        let device = Device::find(&name, name, &mut netlink)?;
+        let Device { link, driver } = &device;
+        Ok(Nic {
+            name: link.name.clone(),
+            driver: driver.clone(),
+            is_virtual: device.is_virtual(),
+            is_ethernet: link.layer == netlink_packet_route::link::LinkLayerType::Ether,
+            running: link.running,
+            queues: device.queues().0,
+            sysfs: device.sysfs(),
+            node: device.numa_node(),
+            statistics: link.statistics,
+            driver_statistics: ethtool::statistics(&link.name).into_iter().flatten().collect(),
+            ring: ethtool::receive_ring(&link.name),
+            coalescing: ethtool::coalescing(&link.name),
+            xdp_features: netlink::xdp_features(link.index),
+            xdp_program: link.xdp_program,
+            rings: rings(link.index),
+        })
+    }
+}
+
+/// The interrupts of the device in the sysfs folder `device` that serve a queue, each with that queue.
+pub fn queue_interrupts(proc: &Path, device: &Path) -> Vec<(usize, usize)> {
+    crate::slice::queue_interrupts(proc, device)
+}
+
+fn rings(device: u32) -> BTreeMap<(u32, u32), Option<u64>> {
+    let (table, prefix) = (
+        std::fs::read("/proc/thread-self/net/unix").unwrap_or_default(),
+        format!("{GAUGE_PREFIX}{device}/"),
+    );
+    let table = String::from_utf8_lossy(&table);
+    let names: std::collections::BTreeSet<_> =
+        table.lines().filter_map(|row| row.rsplit_once(" @")).map(|(_, name)| name).collect();
+    let entry = |name: &str| {
+        let (process, number) = name.strip_prefix(&prefix)?.split_once('/')?;
+        Some(((process.parse().ok()?, number.parse().ok()?), ask(name)))
+    };
+    names.into_iter().filter_map(entry).collect()
+}
+
+fn ask(name: &str) -> Option<u64> {
+    let (port, mut answer) = (
+        UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?,
+        String::new(),
+    );
+    port.set_read_timeout(Some(ANSWER_WAIT)).ok()?;
+    port.take(32).read_to_string(&mut answer).ok()?;
+    answer.trim().parse().ok()
+}

@@ -1,0 +1,81 @@
+//! tcpdump's filter expressions.
+
+use super::program::{Op, Program, Verdict, code};
+use crate::sys::libpcap::{self, Refusal};
+use crate::sys::packet::Instruction;
+use crate::{Error, Result};
+use netslice_wire::capture::{Format, LinkType, MAX_RECORD};
+
+/// A compiled expression: a program that gives [`Verdict::Ours`] for a match.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Filter {
+    pub text: String,
+    pub(super) program: Program,
+}
+
+impl Filter {
+    pub fn ethernet(text: &str) -> Result<Self> {
+        Self::compile(text, LinkType::ETHERNET, false)
+    }
+
+    /// The byte order is the file's, in which a loopback header is written.
+    pub fn compile(text: &str, link_type: LinkType, big_endian: bool) -> Result<Self> {
+        let mut bytes = Vec::new();
+        Format::Pcap.interface(link_type, MAX_RECORD as u32, &mut bytes);
+        if big_endian {
+            [0..4, 4..6, 6..8, 16..20, 20..24].into_iter().for_each(|field| bytes[field].reverse());
+        }
+        let thing = match link_type {
+            LinkType::ETHERNET => format!("the filter `{text}`"),
+            other => format!("the filter `{text}` on link type {other}"),
+        };
+        let instructions =
+            libpcap::compile(text, bytes.try_into().unwrap_or_default()).map_err(|refusal| {
+                match refusal {
+                    Refusal::Says(complaint) => {
+                        Error::new(thing, complaint).fix("see `man pcap-filter`")
+                    }
+                    Refusal::NotInstalled => {
+                        Error::new(thing, "libpcap compiles filters, and is not installed")
+                            .fix("install it, on Debian as libpcap0.8")
+                    }
+                }
+            })?;
+        Ok(Filter {
+            text: text.into(),
+            program: Program(instructions.iter().enumerate().map(operation).collect()),
+        })
+    }
+
+    /// `len` is the packet's length before any snap length cut it.
+    #[inline]
+    pub fn matches(&self, packet: &[u8], len: usize) -> bool {
+        self.program.run(packet, len as u32) == Verdict::Ours
+    }
+
+    /// Fails if the kernel could not run it.
+    pub fn without_loops(self) -> Result<Self> {
+        let backwards = |(at, op): (usize, &Op)| matches!(*op, Op::Goto(to) if to <= at);
+        match self.program.0.iter().enumerate().any(backwards) {
+            false => Ok(self),
+            true => {
+                Err(Error::new(format!("the filter `{}`", self.text), "the kernel runs no loops")
+                    .fix("use `proto` in place of `protochain`"))
+            }
+        }
+    }
+}
+
+fn operation((at, &Instruction { code, if_true, if_false, k }): (usize, &Instruction)) -> Op {
+    match code & code::CLASS {
+        code::RET => Op::End(if k == 0 { Verdict::Host } else { Verdict::Ours }),
+        code::JMP if code == code::JMP => Op::Goto((at + 1).wrapping_add_signed(k as i32 as isize)),
+        code::JMP => Op::If {
+            code,
+            k,
+            yes: at + 1 + usize::from(if_true),
+            no: at + 1 + usize::from(if_false),
+        },
+        _ => Op::Do { code, k },
+    }
+}

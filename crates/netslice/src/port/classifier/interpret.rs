@@ -1,0 +1,80 @@
+//! Running a program ourselves, with libpcap's rules: a load past the end or a division by zero
+//! gives up, and a shift by 32 or more gives zero.
+
+use super::program::code::*;
+use super::program::{Op, Program, Verdict};
+
+impl Program {
+    #[inline]
+    pub fn run(&self, packet: &[u8], len: u32) -> Verdict {
+        self.try_run(packet, len).unwrap_or(Verdict::Host)
+    }
+
+    #[inline]
+    fn try_run(&self, packet: &[u8], len: u32) -> Option<Verdict> {
+        let (mut a, mut x, mut memory, mut at) = (0u32, 0u32, [0u32; 16], 0);
+        loop {
+            let op = *self.0.get(at)?;
+            at += 1;
+            match op {
+                Op::End(verdict) => return Some(verdict),
+                Op::Goto(to) => at = to,
+                Op::If { code, k, yes, no } => {
+                    let operand = if code & X == 0 { k } else { x };
+                    let holds = match code & OPERATION {
+                        JEQ => a == operand,
+                        JGT => a > operand,
+                        JGE => a >= operand,
+                        _ => a & operand != 0,
+                    };
+                    at = if holds { yes } else { no };
+                }
+                Op::Do { code, k } => match code & CLASS {
+                    class @ (LD | LDX) => {
+                        *(if class == LD { &mut a } else { &mut x }) = match code & MODE {
+                            IMM => k,
+                            ABS => load(packet, k as usize, code)?,
+                            IND => load(packet, x as usize + k as usize, code)?,
+                            MEM => *memory.get(k as usize)?,
+                            LEN => len,
+                            _ => 4 * (load(packet, k as usize, BYTE)? & 0x0f),
+                        };
+                    }
+                    class @ (ST | STX) => {
+                        *memory.get_mut(k as usize)? = if class == ST { a } else { x }
+                    }
+                    ALU => a = calculate(code, a, if code & X == 0 { k } else { x })?,
+                    _ if code & TXA == 0 => x = a,
+                    _ => a = x,
+                },
+            }
+        }
+    }
+}
+
+#[inline]
+fn load(packet: &[u8], at: usize, code: u16) -> Option<u32> {
+    let bytes = packet.get(at..)?;
+    Some(match code & SIZE {
+        WORD => u32::from_be_bytes(*bytes.first_chunk()?),
+        HALF => u16::from_be_bytes(*bytes.first_chunk()?).into(),
+        _ => (*bytes.first()?).into(),
+    })
+}
+
+#[inline]
+fn calculate(code: u16, a: u32, operand: u32) -> Option<u32> {
+    Some(match code & OPERATION {
+        ADD => a.wrapping_add(operand),
+        SUB => a.wrapping_sub(operand),
+        MUL => a.wrapping_mul(operand),
+        DIV => a.checked_div(operand)?,
+        MOD => a.checked_rem(operand)?,
+        OR => a | operand,
+        AND => a & operand,
+        XOR => a ^ operand,
+        LSH => a.checked_shl(operand).unwrap_or(0),
+        RSH => a.checked_shr(operand).unwrap_or(0),
+        _ => a.wrapping_neg(),
+    })
+}

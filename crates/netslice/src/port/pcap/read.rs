@@ -1,0 +1,262 @@
+//! A file as a source of frames. Slice 0 receives them, so that they stay in order.
+
+use super::FileStatus;
+use super::scan::{Chunk, Entry, Scanner};
+use crate::account::{PortCounts, reason};
+use crate::error::OrExplain;
+use crate::port::{Arrival, Backend, Host, Opened, PortSpec, Queue, Seat, Source};
+use crate::slice::Signals;
+use crate::stage::{Offloads, Stock};
+use crate::{Error, Frame, Result, Time};
+use netslice_wire::Offload;
+use netslice_wire::capture::{LinkType, MAX_RECORD};
+use std::os::unix::fs::FileTypeExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
+
+const CHUNKS: usize = 4;
+
+pub struct Reading {
+    spec: PortSpec,
+    /// A file on disk has been looked at already, so that a bad one fails the start.
+    opened: Option<(Scanner, Chunk)>,
+    /// None keeps packets as they were recorded. Otherwise they become Ethernet for this MTU.
+    mtu: Option<usize>,
+}
+
+impl Reading {
+    pub fn open(spec: &PortSpec, mtu: Option<usize>) -> Result<Self> {
+        let may_block = spec
+            .file
+            .path
+            .metadata()
+            .is_ok_and(|file| file.file_type().is_fifo() || file.file_type().is_char_device());
+        let mut opened = None;
+        if !may_block && !spec.file.is_standard_stream() {
+            let (mut scanner, mut chunk) = (Scanner::open(spec)?, Chunk::default());
+            scanner.fill(&mut chunk);
+            if let (Some(Err(error)), []) = (&chunk.end, &chunk.entries[..]) {
+                return Err(error.clone());
+            }
+            opened = Some((scanner, chunk));
+        }
+        Ok(Reading { spec: spec.clone(), opened, mtu })
+    }
+
+    /// Fills chunks until the file ends or the port is closed.
+    fn feed(
+        self,
+        full: &SyncSender<Chunk>,
+        empty: &Receiver<Chunk>,
+        signals: &Signals,
+    ) -> Option<()> {
+        let pass_on = |chunk: Chunk| {
+            let last = chunk.end.is_some();
+            full.send(chunk).ok()?;
+            signals.wakers[0].wake();
+            (!last).then_some(())
+        };
+        let mut scanner = match self.opened {
+            Some((scanner, first)) => pass_on(first).map(|()| scanner)?,
+            None => match Scanner::open(&self.spec) {
+                Ok(scanner) => scanner,
+                Err(error) => return pass_on(Chunk { end: Some(Err(error)), ..Chunk::default() }),
+            },
+        };
+        (1..CHUNKS).map(|_| Chunk::default()).chain(empty).try_for_each(|mut chunk| {
+            scanner.fill(&mut chunk);
+            pass_on(chunk)
+        })
+    }
+}
+
+impl Backend for Reading {
+    fn longest_frame(&self) -> usize {
+        MAX_RECORD + 14
+    }
+
+    fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+        let (status, signals) = (Arc::<FileStatus>::default(), &seats[0].signals);
+        let ((full, chunks), (used, empty)) = (sync_channel(CHUNKS + 1), sync_channel(CHUNKS + 1));
+        let mut input = Some(Input {
+            spec: self.spec.clone(),
+            chunks,
+            used,
+            current: None,
+            next: 0,
+            progress: 0.0,
+            mtu: self.mtu,
+            untranslated: None,
+            translated: false,
+            ended: false,
+            status: Arc::clone(&status),
+            signals: Arc::clone(signals),
+        });
+        let (spec, signals) = (self.spec.clone(), Arc::clone(signals));
+        // Never joined, since it may be waiting for a pipe.
+        let thread = std::thread::Builder::new().name("reader".into());
+        thread
+            .spawn(move || self.feed(&full, &empty, &signals))
+            .or_explain(spec, "start a thread")?;
+        let queues =
+            seats.iter().map(|_| ReadQueue { input: input.take(), counts: PortCounts::default() });
+        let opened = Opened { file: Some(status), ..Opened::new("pcap", "read", "file") };
+        Ok(Opened { queue_count: 1, ..opened.with_one_queue_each(queues.collect()) })
+    }
+}
+
+struct Input {
+    spec: PortSpec,
+    chunks: Receiver<Chunk>,
+    used: SyncSender<Chunk>,
+    current: Option<Chunk>,
+    next: usize,
+    /// At the start of the current chunk.
+    progress: f64,
+    mtu: Option<usize>,
+    untranslated: Option<LinkType>,
+    translated: bool,
+    ended: bool,
+    status: Arc<FileStatus>,
+    signals: Arc<Signals>,
+}
+
+impl Input {
+    /// Moves on until the current chunk has an entry left, if any has come.
+    fn advance(&mut self) {
+        while !self.ended
+            && self.current.as_ref().is_none_or(|chunk| self.next == chunk.entries.len())
+        {
+            if let Some(mut chunk) = self.current.take() {
+                if let Some(end) = chunk.end.take() {
+                    return self.end(end);
+                }
+                self.progress = chunk.progress.unwrap_or(0.0);
+                let _ = self.used.try_send(chunk);
+            }
+            match self.chunks.try_recv() {
+                Ok(chunk) => (self.current, self.next) = (Some(chunk), 0),
+                Err(TryRecvError::Empty) => return,
+                Err(TryRecvError::Disconnected) => {
+                    return self.end(Err(Error::new(&self.spec, "its thread is gone")));
+                }
+            }
+        }
+    }
+
+    fn end(&mut self, end: Result<Option<String>>) {
+        self.ended = true;
+        let failure = match (end, self.untranslated.filter(|_| !self.translated)) {
+            (Err(error), _) => error,
+            (Ok(_), Some(link_type)) => {
+                Error::new(&self.spec, format!("its link type {link_type} cannot be made Ethernet"))
+                    .fix("use a capture of Ethernet, Linux cooked, raw IP or loopback")
+            }
+            (Ok(warning), None) => {
+                return warning.into_iter().for_each(|text| _ = self.status.warning.set(text));
+            }
+        };
+        self.signals.fail(failure);
+    }
+
+    fn show_progress(&self) {
+        if let Some(Chunk { progress: Some(end), entries, .. }) = &self.current {
+            let share = self.progress
+                + (end - self.progress) * self.next as f64 / entries.len().max(1) as f64;
+            self.status.progress.get_or_init(Default::default).store((share * 1e6) as u32, Relaxed);
+        }
+    }
+}
+
+enum Made {
+    Frame(Frame),
+    NoBuffer,
+    NotEthernet,
+}
+
+#[inline]
+fn make(packet: &[u8], entry: &Entry, mtu: Option<usize>, stock: &mut Stock) -> Made {
+    let Some(mtu) = mtu else {
+        let Some(mut frame) = stock.pool.alloc(packet.len()) else { return Made::NoBuffer };
+        frame.copy_from_slice(packet);
+        frame.set_captured(entry.record.missing as usize, entry.record.direction);
+        frame.set_link_type(entry.record.link_type);
+        return Made::Frame(frame);
+    };
+    let Some(translation) = entry.record.link_type.to_ethernet(packet) else {
+        return Made::NotEthernet;
+    };
+    let (header, body) =
+        (translation.header.as_ref().map_or(&[][..], |header| header), &packet[translation.skip..]);
+    // What the snap length cut off comes back as zeros, so that sizes and rates stay true.
+    let captured = header.len() + body.len();
+    let len = (captured + entry.record.missing as usize).min(MAX_RECORD).max(captured);
+    let Some(mut frame) = stock.pool.alloc(len) else { return Made::NoBuffer };
+    frame[..header.len()].copy_from_slice(header);
+    frame[header.len()..captured].copy_from_slice(body);
+    frame[captured..].fill(0);
+    frame.set_captured(0, entry.record.direction);
+    if len > mtu + 14 {
+        frame.set_offload(Offload::to_fit(&frame, mtu));
+    }
+    Made::Frame(frame)
+}
+
+struct ReadQueue {
+    input: Option<Input>,
+    counts: PortCounts,
+}
+
+impl Queue for ReadQueue {
+    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
+        let Some(input) = &mut self.input else { return };
+        input.advance();
+        let Some(chunk) = &input.current else { return };
+        for entry in chunk.entries[input.next..].iter().take(limit) {
+            let packet = &chunk.bytes[entry.packet.clone()];
+            let made = match make(packet, entry, input.mtu, stock) {
+                Made::NoBuffer => break,
+                Made::NotEthernet => None,
+                Made::Frame(frame) => Some(frame),
+            };
+            input.next += 1;
+            self.counts.count_received(made.as_ref().map_or(packet.len(), |frame| frame.len()));
+            let Some(mut frame) = made else {
+                input.untranslated = Some(entry.record.link_type);
+                stock.dropped.add(reason::LINK_TYPE, 1);
+                continue;
+            };
+            input.translated = true;
+            frame.set_origin(arrival.port, Time::from_nanos(entry.record.unix_nanos));
+            frame.set_mark(entry.round);
+            let is_large = frame.is_large();
+            out.push(frame);
+            // The pool has room for the segments of one frame of this size, not of a batch.
+            if is_large {
+                break;
+            }
+        }
+        input.show_progress();
+    }
+
+    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
+        stock.discard_all(frames.drain(..), reason::READ_ONLY);
+    }
+
+    fn offloads(&self) -> Offloads {
+        Offloads::SuperFrames
+    }
+
+    fn source(&self) -> Source<'_> {
+        match &self.input {
+            None => Source::Silent,
+            Some(Input { ended: true, .. }) => Source::Ended,
+            Some(input) => Source::OnDemand { ready: input.current.is_some() },
+        }
+    }
+
+    fn counts(&mut self) -> PortCounts {
+        self.counts
+    }
+}

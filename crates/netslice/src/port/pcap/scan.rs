@@ -1,0 +1,218 @@
+//! Turning a file into chunks of whole records.
+
+use super::FileSpec;
+use crate::error::OrExplain;
+use crate::port::{PortSpec, classifier::Filter};
+use crate::{Error, Result};
+use flate2::read::MultiGzDecoder;
+use netslice_wire::capture::{LinkType, Parser, Record, Step};
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::ops::Range;
+use std::os::fd::AsFd;
+
+/// Small enough to still be in a cache when the slice comes to it.
+const CHUNK: usize = 256 << 10;
+const GZIP: [u8; 2] = [0x1f, 0x8b];
+
+pub struct Entry {
+    pub packet: Range<usize>,
+    pub record: Record,
+    pub round: u32,
+}
+
+#[derive(Default)]
+pub struct Chunk {
+    pub bytes: Vec<u8>,
+    pub entries: Vec<Entry>,
+    /// The share of all rounds that is read with this chunk, if that is known.
+    pub progress: Option<f64>,
+    /// In the last chunk: a warning if the file was cut short, or what went wrong.
+    pub end: Option<Result<Option<String>>>,
+}
+
+/// Moves the times of each round to after those of the one before.
+#[derive(Default)]
+struct Timeline {
+    span: Option<(u64, u64)>,
+    packets: u64,
+    shift: u64,
+}
+
+impl Timeline {
+    fn place(&mut self, nanos: u64) -> u64 {
+        self.packets += 1;
+        if nanos == 0 {
+            return 0;
+        }
+        let (_, latest) = self.span.get_or_insert((nanos, nanos));
+        *latest = nanos.max(*latest);
+        nanos.saturating_add(self.shift)
+    }
+
+    /// Rounds are the average gap apart.
+    fn next_round(&mut self) {
+        let span = self.span.map_or(0, |(first, latest)| latest - first);
+        let gap = span / std::mem::take(&mut self.packets).saturating_sub(1).max(1);
+        self.shift = self.shift.saturating_add(span).saturating_add(gap);
+    }
+}
+
+pub struct Scanner {
+    name: PortSpec,
+    /// The file and its length, if it can be read again.
+    regular: Option<(File, u64)>,
+    input: Box<dyn Read + Send>,
+    parser: Parser,
+    /// The start of a record that the last chunk could not hold.
+    carried: Vec<u8>,
+    /// Bytes of this round that have been parsed, after any decompression.
+    offset: u64,
+    round: u64,
+    timeline: Timeline,
+    filters: Vec<((LinkType, bool), Filter)>,
+    warning: Option<String>,
+}
+
+impl Scanner {
+    /// Blocks until a FIFO has a writer.
+    pub fn open(name: &PortSpec) -> Result<Self> {
+        let file = match name.file.is_standard_stream() {
+            true => io::stdin().as_fd().try_clone_to_owned().map(File::from),
+            false => File::open(&name.file.path),
+        };
+        let file = file.or_explain(name, "open it")?;
+        let len = file.metadata().ok().filter(|about| about.is_file()).map(|about| about.len());
+        if len.is_none() && name.file.loops.is_some_and(|loops| loops != 1) {
+            return Err(Error::new(name, "a pipe can be read only once").fix("loop over a file"));
+        }
+        Ok(Scanner {
+            regular: len
+                .map(|len| Ok((file.try_clone()?, len)))
+                .transpose()
+                .map_err(|error| Error::io(name, "open it", &error))?,
+            input: decompressed(file).or_explain(name, "read it")?,
+            name: name.clone(),
+            parser: Parser::default(),
+            carried: Vec::new(),
+            offset: 0,
+            round: 0,
+            timeline: Timeline::default(),
+            filters: Vec::new(),
+            warning: None,
+        })
+    }
+
+    fn rounds(&self) -> u64 {
+        let FileSpec { loops, .. } = self.name.file;
+        loops.map_or(1, |loops| if loops == 0 { u64::MAX } else { loops })
+    }
+
+    pub fn fill(&mut self, chunk: &mut Chunk) {
+        chunk.entries.clear();
+        chunk.end = self.scan(chunk).map(|ended| ended.then(|| self.warning.take())).transpose();
+        let (rounds, round) = (self.rounds(), self.round as f64);
+        chunk.progress = self.regular.as_mut().filter(|_| rounds < u64::MAX).map(|(file, len)| {
+            let within = file.stream_position().unwrap_or(0) as f64 / (*len).max(1) as f64;
+            ((round + within) / rounds as f64).min(1.0)
+        });
+    }
+
+    /// Returns whether the last round has ended.
+    fn scan(&mut self, chunk: &mut Chunk) -> Result<bool> {
+        let (mut at, mut len) = (0, self.carried.len());
+        chunk.bytes.resize(CHUNK.max(len), 0);
+        chunk.bytes.shrink_to(2 * CHUNK);
+        chunk.bytes[..len].copy_from_slice(&self.carried);
+        loop {
+            let needed = self.parse(chunk, &mut at, len)?;
+            if at == 0 && needed > chunk.bytes.len() {
+                chunk.bytes.resize(needed, 0);
+            }
+            // A pipe may stay silent for long, so what it gave goes on at once.
+            if at + needed > chunk.bytes.len()
+                || self.regular.is_none() && !chunk.entries.is_empty()
+            {
+                self.carried.clear();
+                self.carried.extend(&chunk.bytes[at..len]);
+                return Ok(false);
+            }
+            let cut = match self.input.read(&mut chunk.bytes[len..]) {
+                Ok(0) => at < len || self.offset == 0,
+                Ok(more) => {
+                    len += more;
+                    continue;
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => true,
+                Err(error) => return Err(Error::io(&self.name, "read it", &error)),
+            };
+            if cut {
+                let (end, whole) = (self.offset + (len - at) as u64, self.offset);
+                self.warning = Some(format!(
+                    "it is cut short at byte {end}; all before offset {whole} was read"
+                ));
+            }
+            len = at;
+            if !self.rewind().or_explain(&self.name, "read it again")? {
+                return Ok(true);
+            }
+        }
+    }
+
+    /// Lists the whole records from `at` to `len`, and returns how many bytes the next one needs.
+    fn parse(&mut self, chunk: &mut Chunk, at: &mut usize, len: usize) -> Result<usize> {
+        loop {
+            let step = self.parser.step(&chunk.bytes[*at..len]).map_err(|damage| {
+                Error::new(&self.name, format!("at offset {}, {damage}", self.offset))
+                    .fix("name a pcap or pcapng file, plain or gzipped; `pcapfix` may mend a damaged one")
+            })?;
+            let used = match step {
+                Step::Needs(needed) => return Ok(needed),
+                Step::Other(used) => used,
+                Step::Packet(used, packet, mut record) => {
+                    let packet = *at + packet.start..*at + packet.end;
+                    if self.matches(&chunk.bytes[packet.clone()], record)? {
+                        record.unix_nanos = self.timeline.place(record.unix_nanos);
+                        chunk.entries.push(Entry { packet, record, round: self.round as u32 });
+                    }
+                    used
+                }
+            };
+            *at += used;
+            self.offset += used as u64;
+        }
+    }
+
+    /// The filter sees a packet as it was recorded, like `tcpdump -r`.
+    fn matches(&mut self, packet: &[u8], record: Record) -> Result<bool> {
+        let Some(text) = &self.name.filter else { return Ok(true) };
+        let key = (record.link_type, self.parser.is_big_endian());
+        let index = match self.filters.iter().position(|(known, _)| *known == key) {
+            Some(index) => index,
+            None => {
+                self.filters.push((key, Filter::compile(text, key.0, key.1)?));
+                self.filters.len() - 1
+            }
+        };
+        Ok(self.filters[index].1.matches(packet, packet.len() + record.missing as usize))
+    }
+
+    /// Starts the next round, if there is one and it can hold any packet.
+    fn rewind(&mut self) -> io::Result<bool> {
+        let more = self.round + 1 < self.rounds() && self.timeline.packets > 0;
+        let Some((file, _)) = self.regular.as_mut().filter(|_| more) else { return Ok(false) };
+        file.rewind()?;
+        self.input = decompressed(file.try_clone()?)?;
+        (self.parser, self.offset, self.round) = (Parser::default(), 0, self.round + 1);
+        self.timeline.next_round();
+        Ok(true)
+    }
+}
+
+fn decompressed(file: File) -> io::Result<Box<dyn Read + Send>> {
+    let mut magic = Vec::new();
+    (&file).take(GZIP.len() as u64).read_to_end(&mut magic)?;
+    let (is_gzip, whole) = (magic == GZIP, io::Cursor::new(magic).chain(file));
+    Ok(if is_gzip { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) })
+}

@@ -1,0 +1,61 @@
+//! What a port does to received frames before a stage sees them.
+
+use super::classifier::Filter;
+use crate::account::reason;
+use crate::stage::Stock;
+use crate::{Batch, Frame};
+use netslice_wire::{Mac, neighbour};
+use std::net::IpAddr;
+
+#[derive(Clone, Debug)]
+pub struct Screen {
+    /// For ports that have no kernel to run it.
+    pub filter: Option<Filter>,
+    /// Those of `addr=`.
+    pub addresses: Vec<IpAddr>,
+    pub mac: Mac,
+    /// Whether the stage also gets the questions that were answered.
+    pub shows_questions: bool,
+}
+
+impl Screen {
+    /// Takes out of `frames[first..]` what the stage is not to see. Answers go to `replies`.
+    pub fn apply(
+        &self,
+        frames: &mut Vec<Frame>,
+        first: usize,
+        replies: &mut Batch,
+        stock: &mut Stock,
+    ) {
+        let hidden = frames.extract_if(first.., |frame| {
+            self.question(frame).is_some() && !self.shows_questions || self.rejects(frame)
+        });
+        for frame in hidden {
+            match self.answer(&frame, replies, stock) {
+                true => stock.consume(frame),
+                false => stock.discard(frame, reason::FILTERED),
+            }
+        }
+        for frame in frames[first..].iter().filter(|_| self.shows_questions) {
+            self.answer(frame, replies, stock);
+        }
+    }
+
+    fn rejects(&self, frame: &Frame) -> bool {
+        self.filter.as_ref().is_some_and(|filter| !filter.matches(frame, frame.len()))
+    }
+
+    fn question<'a>(&self, frame: &'a Frame) -> Option<neighbour::Question<'a>> {
+        let question = (!self.addresses.is_empty()).then(|| neighbour::Question::read(frame))?;
+        question.filter(|question| self.addresses.contains(&question.target()))
+    }
+
+    fn answer(&self, frame: &Frame, replies: &mut Batch, stock: &mut Stock) -> bool {
+        let Some(question) = self.question(frame) else { return false };
+        if let Some(mut reply) = stock.create(question.answer_len()) {
+            question.write_answer(self.mac, &mut reply);
+            replies.push(reply);
+        }
+        true
+    }
+}

@@ -1,0 +1,187 @@
+//! `tap:` and `host:`, each a multi-queue TAP device with offloads.
+//!
+//! For `host:eth0` the TAP is only a way in and out of the kernel. What the stack sends on `eth0`
+//! is redirected to it, and what we write to it is redirected to arrive on `eth0`, so the stack
+//! sees no other device. Marks tell both programs which frames have been through us already.
+
+use super::classifier::{Classifier, Take};
+use super::{Arrival, Backend, Device, Host, Intake, LARGE_BURST, Opened, PortSpec, Queue, Seat};
+use super::{Source, virtio};
+use crate::account::{PortCounts, reason};
+use crate::error::OrExplain;
+use crate::frame::SMALL_FRAME;
+use crate::stage::{Offloads, Stock};
+use crate::sys::{bpf::Hook, errno, netlink::Netlink, tap::Tap};
+use crate::{Error, Frame, Result};
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+const DEFAULT_RING: usize = 2048;
+const HOST_TAP: &str = "netslice%d";
+const LARGEST_MTU: u32 = 65_521;
+
+pub struct TapDevice {
+    spec: PortSpec,
+    intake: Intake,
+    pub device: Device,
+    /// For `host:`, the device whose stack side this is.
+    wire: Option<Device>,
+    first: Arc<Tap>,
+    multi_queue: bool,
+}
+
+impl TapDevice {
+    /// Creates the device, or attaches to one that exists, and brings it up.
+    pub fn create(spec: &PortSpec, intake: &Intake, wire: Option<&Device>) -> Result<Self> {
+        let name = if wire.is_some() { HOST_TAP } else { &spec.name };
+        let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
+        let existed = netlink.link_named(name).is_ok();
+        // A device that exists dictates whether it has several queues.
+        let open =
+            |multi_queue| Tap::open(name, multi_queue).map(|(tap, name)| (tap, name, multi_queue));
+        let (first, name, multi_queue) =
+            open(true).or_else(|_| open(false)).map_err(|error| explain(spec, &error))?;
+        let device = Device::find(spec, &name, &mut netlink)?;
+        if wire.is_some() {
+            // Or the TAP would speak for itself, as if it were the host.
+            let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
+        }
+        let ring = (!existed).then_some(spec.ring.unwrap_or(DEFAULT_RING) as u32);
+        if !device.link.up {
+            netlink
+                .bring_up(device.link.index, ring, wire.map(|_| LARGEST_MTU))
+                .or_explain(spec, "bring the device up")?;
+        }
+        let (spec, intake, wire) = (spec.clone(), intake.clone(), wire.cloned());
+        Ok(TapDevice {
+            device: Device::find(&spec, &name, &mut netlink)?,
+            spec,
+            intake,
+            wire,
+            first: Arc::new(first),
+            multi_queue,
+        })
+    }
+
+    fn divert(&self, wire: &Device, host: &Host) -> Result<Vec<Classifier>> {
+        let mut from_host = Classifier::new(&self.intake, &wire.link, host);
+        let mut to_host = Classifier::new(&Intake::everything(), &self.device.link, host);
+        to_host.attach_tcx(&self.spec, Hook::TcxIngress, Take::ArriveOn(wire.link.index))?;
+        from_host.attach_tcx(&self.spec, Hook::TcxEgress, Take::LeaveBy(self.device.link.index))?;
+        Ok(vec![from_host, to_host])
+    }
+}
+
+fn explain(spec: &PortSpec, error: &io::Error) -> Error {
+    let failure = Error::io(spec, "open a TAP device", error);
+    match errno(error) {
+        libc::EPERM | libc::EACCES => {
+            failure.fix("it needs CAP_NET_ADMIN and access to /dev/net/tun")
+        }
+        libc::EINVAL => {
+            failure.fix("use the name of a TAP, or one that is free and under 16 bytes")
+        }
+        libc::EBUSY => failure.fix("stop the program that has it open"),
+        libc::ENOENT | libc::ENODEV => failure.fix("run `modprobe tun`"),
+        _ => failure,
+    }
+}
+
+impl Backend for TapDevice {
+    fn open(self: Box<Self>, seats: &mut [Seat<'_>], host: &Host) -> Result<Opened> {
+        let capacity = self.spec.ring.unwrap_or(DEFAULT_RING);
+        let queue = |slice| {
+            let own =
+                (slice > 0 && self.multi_queue).then(|| Tap::open(&self.device.link.name, true));
+            let own = own.transpose().map_err(|error| explain(&self.spec, &error))?;
+            let receives = self.intake.receives() && (slice == 0 || self.multi_queue);
+            let tap = own.map_or_else(|| Arc::clone(&self.first), |(tap, _)| Arc::new(tap));
+            Ok(TapQueue {
+                tap,
+                capacity: receives.then_some(capacity),
+                counts: PortCounts::default(),
+                starved: false,
+            })
+        };
+        let queues = (0..seats.len()).map(queue).collect::<Result<Vec<_>>>()?;
+        let mode = if self.multi_queue { "multi-queue" } else { "single-queue" };
+        let mut opened =
+            Opened::new(if self.wire.is_some() { "host" } else { "tap" }, mode, "batch");
+        if let Some(wire) = &self.wire {
+            opened.classifiers = self.divert(wire, host)?;
+        }
+        opened.tap = Some(self.device.clone());
+        Ok(opened.with_one_queue_each(queues))
+    }
+}
+
+struct TapQueue {
+    tap: Arc<Tap>,
+    /// None if it does not receive.
+    capacity: Option<usize>,
+    counts: PortCounts,
+    starved: bool,
+}
+
+impl Queue for TapQueue {
+    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
+        let mut larges = 0;
+        for _ in 0..if self.capacity.is_some() { limit } else { 0 } {
+            // The length is not known beforehand, so a small buffer overflows into a large one.
+            let buffers = [SMALL_FRAME, Frame::MAX_LEN].map(|len| stock.pool.alloc(len));
+            self.starved = buffers.iter().any(Option::is_none);
+            let [Some(mut small), Some(mut large)] = buffers else {
+                return buffers.into_iter().flatten().for_each(|spare| stock.pool.free(spare));
+            };
+            let read = self.tap.read(&mut small, &mut large[SMALL_FRAME..]);
+            let (mut frame, spare) = match read {
+                Ok((_, len)) if len > SMALL_FRAME => {
+                    large[..SMALL_FRAME].copy_from_slice(&small);
+                    larges += 1;
+                    (large, small)
+                }
+                _ => (small, large),
+            };
+            stock.pool.free(spare);
+            let Ok((header, len)) = read else { return stock.pool.free(frame) };
+            self.counts.count_received(len);
+            if len >= Frame::MAX_LEN {
+                stock.discard(frame, reason::TOO_LONG);
+            } else {
+                frame.truncate(len);
+                frame.set_offload(virtio::offload(header));
+                frame.set_origin(arrival.port, arrival.time);
+                out.push(frame);
+            }
+            if larges == LARGE_BURST {
+                return;
+            }
+        }
+    }
+
+    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
+        virtio::send(frames, stock, &mut self.counts, |frames| {
+            self.tap.write(virtio::header(&frames[0]), &frames[0]).map(|()| 1)
+        });
+    }
+
+    fn offloads(&self) -> Offloads {
+        Offloads::SuperFrames
+    }
+
+    fn source(&self) -> Source<'_> {
+        self.capacity.map_or(Source::Silent, |capacity| Source::Wire {
+            readable: self.tap.as_fd(),
+            capacity,
+        })
+    }
+
+    fn starved(&self) -> bool {
+        self.starved
+    }
+
+    fn counts(&mut self) -> PortCounts {
+        self.counts
+    }
+}

@@ -1,0 +1,74 @@
+//! Virtio-net headers (Virtio 1.2 §5.1.6), which carry the offload state to and from the kernel.
+
+use crate::Frame;
+use crate::account::{PortCounts, reason};
+use crate::stage::{Offloads, Stock};
+use crate::sys::{errno, packet::VirtioHeader};
+use netslice_wire::{Offload, header::Tcp};
+use std::io;
+
+const NEEDS_CHECKSUM: u8 = 1;
+const GSO_TCPV4: u8 = 1;
+const GSO_TCPV6: u8 = 4;
+const GSO_UDP_L4: u8 = 5;
+const GSO_ECN: u8 = 0x80;
+
+#[inline]
+pub fn offload(header: VirtioHeader) -> Offload {
+    let checksum = match header.flags & NEEDS_CHECKSUM {
+        0 => Offload::NONE,
+        _ => Offload::unfinished(header.checksum_start, header.checksum_offset),
+    };
+    checksum.with_segment_size(header.gso_size)
+}
+
+#[inline]
+pub fn header(frame: &Frame) -> VirtioHeader {
+    let (offload, mut header) = (frame.offload(), VirtioHeader::default());
+    if let Some((start, offset)) = offload.checksum() {
+        header.flags = NEEDS_CHECKSUM;
+        (header.checksum_start, header.checksum_offset) = (start as u16, offset as u16);
+    }
+    if let Some(size) = offload.segment_size()
+        && let Ok(packet) = frame.packet()
+    {
+        (header.gso_size, header.header_len) = (size as u16, packet.payload_offset() as u16);
+        let version = if packet.ipv6().is_some() { GSO_TCPV6 } else { GSO_TCPV4 };
+        header.gso_type = match packet.tcp() {
+            Some(tcp) if tcp.flags() & Tcp::CWR != 0 => version | GSO_ECN,
+            Some(_) => version,
+            None => GSO_UDP_L4,
+        };
+    }
+    header
+}
+
+/// Sends from the front of `frames` until the device is full. `write` returns how many it sent,
+/// or the first one's error.
+pub fn send(
+    frames: &mut Vec<Frame>,
+    stock: &mut Stock,
+    counts: &mut PortCounts,
+    write: impl Fn(&[Frame]) -> io::Result<usize>,
+) {
+    while !frames.is_empty() {
+        match write(frames).map_err(|error| errno(&error)) {
+            Ok(0) | Err(libc::EAGAIN | libc::EINTR | libc::ENETDOWN | libc::ENXIO | libc::EIO) => {
+                return;
+            }
+            Ok(sent) => frames.drain(..sent).for_each(|frame| {
+                counts.count_sent(frame.len());
+                stock.pool.free(frame);
+            }),
+            Err(libc::EMSGSIZE) => stock.discard(frames.remove(0), reason::TOO_LONG),
+            // Before Linux 6.2, the header cannot describe a UDP super-frame.
+            Err(libc::EINVAL) if frames[0].offload().segment_size().is_some() => {
+                let (whole, before) = (frames.remove(0), frames.len());
+                stock.adapt(whole, Offloads::Checksums, frames);
+                let segments = frames.len() - before;
+                frames.rotate_right(segments);
+            }
+            Err(_) => stock.discard(frames.remove(0), reason::TX_REFUSED),
+        }
+    }
+}

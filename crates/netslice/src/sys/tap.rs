@@ -1,0 +1,59 @@
+//! Queues of TAP devices, with virtio-net headers.
+
+use super::check;
+use super::packet::VirtioHeader;
+use rustix::fs::{Mode, OFlags};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use zerocopy::IntoBytes;
+
+const TCP_OFFLOADS: u32 =
+    libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
+/// Since Linux 6.2.
+const UDP_OFFLOADS: u32 = 0x20 | 0x40;
+
+/// A device that this created goes away with its last queue.
+#[derive(Debug)]
+pub struct Tap(OwnedFd);
+
+impl Tap {
+    /// Opens a queue, creating the device if need be. Returns the name, with any `%d` filled in.
+    pub fn open(name: &str, multi_queue: bool) -> io::Result<(Self, String)> {
+        let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let tap = Tap(rustix::fs::open("/dev/net/tun", flags, Mode::empty())?);
+        let queues = if multi_queue { libc::IFF_MULTI_QUEUE } else { 0 };
+        let mut request = super::interface_request(name);
+        request.ifr_ifru.ifru_flags =
+            (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | queues) as _;
+        let (fd, header_len) = (tap.0.as_raw_fd(), size_of::<VirtioHeader>() as i32);
+        // SAFETY: each request gets the structure, pointer or number that it is defined with.
+        unsafe {
+            check(libc::ioctl(fd, libc::TUNSETIFF, &mut request))?;
+            check(libc::ioctl(fd, libc::TUNSETVNETHDRSZ, &header_len))?;
+            let offload = |flags: u32| {
+                check(libc::ioctl(fd, libc::TUNSETOFFLOAD, libc::c_ulong::from(flags)))
+            };
+            offload(TCP_OFFLOADS | UDP_OFFLOADS).or_else(|_| offload(TCP_OFFLOADS))?;
+        }
+        let name = request.ifr_name.iter().take_while(|&&c| c != 0).map(|c| c.to_ne_bytes()[0]);
+        Ok((tap, String::from_utf8_lossy(&name.collect::<Vec<_>>()).into_owned()))
+    }
+
+    /// Reads a frame into `head`, and what does not fit there into `rest`.
+    pub fn read(&self, head: &mut [u8], rest: &mut [u8]) -> io::Result<(VirtioHeader, usize)> {
+        let mut header = VirtioHeader::default();
+        let len =
+            rustix::io::readv(self, &mut [header.as_mut_bytes(), head, rest].map(IoSliceMut::new))?;
+        Ok((header, len.saturating_sub(size_of::<VirtioHeader>())))
+    }
+
+    pub fn write(&self, header: VirtioHeader, frame: &[u8]) -> io::Result<()> {
+        Ok(rustix::io::writev(self, &[header.as_bytes(), frame].map(IoSlice::new)).map(drop)?)
+    }
+}
+
+impl AsFd for Tap {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
