@@ -13,6 +13,9 @@ const OUTPUT: usize = 1;
 /// A batch, with the segments of a super-frame.
 const HELD: usize = 2048;
 
+/// Three years after the epoch.
+const REAL_CLOCK: Time = Time::from_nanos(100_000_000_000_000_000);
+
 /// When to send each frame.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -58,8 +61,11 @@ impl Timing {
     #[inline]
     fn due(&mut self, frame: &Frame, now: Time) -> Time {
         match self {
-            // Some records have no time.
-            Timing::Recorded { speed, origin } if frame.timestamp() != Time::default() => {
+            Timing::Recorded { speed, origin } => {
+                // Before real times, a zero is a record that has none.
+                origin.take_if(|(first, _)| {
+                    *first == Time::default() && frame.timestamp() > REAL_CLOCK
+                });
                 let (first, started) = *origin.get_or_insert((frame.timestamp(), now));
                 started
                     + Duration::from_nanos(
@@ -67,7 +73,7 @@ impl Timing {
                     )
             }
             Timing::Even(schedule) => schedule.due(now, frame.len()),
-            _ => now,
+            Timing::Max => now,
         }
     }
 }

@@ -114,7 +114,7 @@ impl Measured {
             match (spread, outcome) {
                 (Some(Spread { median, min, max }), _) => {
                     let line = format!(
-                        "  {name:<40}{median:>9.3}  {:<18}{verdict}",
+                        "  {name:<40}{median:>9.3}  {:<17} {verdict}",
                         format!("{min:.3}–{max:.3}")
                     );
                     show!("{}", line.trim_end());

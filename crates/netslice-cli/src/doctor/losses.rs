@@ -26,6 +26,22 @@ pub fn find(watch: &Watch) -> Vec<Finding> {
     };
     // A backlog drop counts for its device too, while the backlog's own counter is the whole machine's.
     let backlog = watch.grown(|at| at.backlog_drops).min(device(|all| all.dropped));
+    let rings: Vec<_> = nic
+        .rings
+        .iter()
+        .map(|(port, missed)| {
+            let earlier = watch.before.nic.rings.get(port).copied();
+            (
+                port.0,
+                missed.unwrap_or(0).saturating_sub(earlier.flatten().unwrap_or(0)),
+                earlier == Some(None),
+            )
+        })
+        .collect();
+    // veth counts as its own drop what an AF_XDP ring had no room for.
+    let by_queue =
+        (0..nic.queues).map(|queue| driver(&format!("rx_queue_{queue}_drops"))).sum::<u64>();
+    let counted_elsewhere = backlog + by_queue.min(rings.iter().map(|ring| ring.1).sum());
     let (buffer, window) = (raise("core/rmem_max", 16 << 20), raise("ipv4/tcp_rmem", 16 << 20));
     let mut losses = vec![
         ("nic", device(|all| all.damaged), "arrived damaged: check the cable, the optics and the MTU".into(), format!("ethtool -m {name}; ip -s -s link show {name}")),
@@ -33,16 +49,14 @@ pub fn find(watch: &Watch) -> Vec<Finding> {
         ("nic", POLICED.map(driver).iter().sum(), "were over the allowance of this cloud instance: send less, or take a larger one".into(), format!("ethtool -S {name} | grep allowance")),
         ("dma_ring", ring_empty, "found the DMA ring full: the kernel did not empty it in time".into(), ring_fix),
         ("backlog", backlog, "found a CPU's backlog queue full".into(), format!("sysctl -w net.core.netdev_max_backlog={}", raise("core/netdev_max_backlog", 10_000))),
-        ("stack", device(|all| all.dropped) - backlog, "were dropped on entering the stack, mostly for a protocol or VLAN that the host lacks".into(), format!("netslice capture {name} -w odd.pcapng 'not (ip or ip6 or arp)'")),
+        ("stack", device(|all| all.dropped).saturating_sub(counted_elsewhere), "were dropped on entering the stack, mostly for a protocol or VLAN that the host lacks".into(), format!("netslice capture {name} -w odd.pcapng 'not (ip or ip6 or arp)'")),
         ("socket_buffer", stack(&["UdpRcvbufErrors", "Udp6RcvbufErrors"]), "found a UDP socket's buffer full, on any device; `ss -uamp` shows whose".into(), format!("sysctl -w net.core.rmem_max={buffer} net.core.rmem_default={buffer}")),
         ("socket_buffer", stack(&["TcpExtTCPBacklogDrop", "TcpExtTCPZeroWindowDrop"]), "found a TCP socket's buffer or backlog full, on any device".into(), format!("sysctl -w net.ipv4.tcp_rmem='4096 131072 {window}'")),
         ("listen_queue", stack(&["TcpExtListenOverflows"]), "found a TCP listener's queue full, on any device; `ss -ltp` shows whose, and it must ask for more too".into(), "sysctl -w net.core.somaxconn=16384".into()),
         ("tcp_pruning", stack(&["TcpExtTCPRcvQDrop", "TcpExtTCPOFODrop", "TcpExtOfoPruned"]), "were thrown away by TCP for want of memory, on any device".into(), format!("sysctl -w net.ipv4.tcp_rmem='4096 131072 {window}'")),
     ];
-    for (&(process, number), missed) in &nic.rings {
-        let earlier = watch.before.nic.rings.get(&(process, number)).copied();
-        let since = if earlier == Some(None) { " since it started" } else { "" };
-        let missed = missed.unwrap_or(0).saturating_sub(earlier.flatten().unwrap_or(0));
+    for (process, missed, was_stopped) in rings {
+        let since = if was_stopped { " since it started" } else { "" };
         let what = format!("found the rings of netslice process {process} full{since}");
         losses.push((
             "netslice_rings",

@@ -5,10 +5,15 @@
 mod support;
 
 mod allocation;
+mod captures;
+mod choosing;
 mod command_line;
 mod devices;
+mod diagnosis;
+mod files;
 mod host;
 mod library;
 mod offloads;
 mod privileges;
+mod replay;
 mod rings;

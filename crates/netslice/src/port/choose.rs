@@ -13,6 +13,8 @@ use crate::sys::netlink::Netlink;
 use crate::{Error, Needs, Result};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+const NO_STAMPS: &str = "this kernel does not let an XDP program stamp packets";
+
 /// All the ports of a run, since some are opened differently in each other's company.
 pub struct Company<'run> {
     pub specs: &'run [PortSpec],
@@ -131,6 +133,9 @@ impl Candidate {
                     None => Xdp::attach(packet(device), needs.timestamps, host)
                         .map_err(|no| no.explanation()),
                 };
+                // On a virtual device the little that AF_XDP gains is not worth coarser times.
+                let precise = |xdp: &Xdp| xdp.stamps() || !needs.timestamps || !device.is_virtual();
+                let xdp = xdp.and_then(|xdp| Some(xdp).filter(precise).ok_or(NO_STAMPS.into()));
                 match xdp {
                     Ok(xdp) => {
                         fallback = Some(Box::new(packet(device)) as Box<dyn Backend>);
@@ -259,7 +264,7 @@ pub struct Port {
     pub receives: bool,
     pub screen: Option<Screen>,
     pub file: Option<Arc<FileStatus>>,
-    tap: Option<Device>,
+    pub(super) tap: Option<Device>,
     pub(super) gauges: Vec<Gauge>,
     classifiers: Mutex<Vec<Classifier>>,
 }

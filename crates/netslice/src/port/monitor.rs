@@ -92,7 +92,9 @@ impl Drop for Monitor {
 
 /// Brings the ports up to date, and returns whether the state of a link changed.
 fn follow(ports: &[Port], netlink: &mut Netlink) -> Result<bool> {
-    let host = Host::read(netlink)?;
+    // The way to an address on one of our TAPs leads through us.
+    let taps = ports.iter().filter_map(|port| Some(port.tap.as_ref()?.link.index));
+    let host = taps.fold(Host::read(netlink)?, Host::without);
     let mut changed = false;
     for (port, device) in ports.iter().filter_map(|port| Some((port, port.device.as_ref()?))) {
         let name = &port.info.port;

@@ -102,6 +102,13 @@ impl Backend for Packet {
 
     fn open(self: Box<Self>, seats: &mut [Seat<'_>], host: &Host) -> Result<Opened> {
         let Packet { spec, device, intake, .. } = &*self;
+        if intake.scope == Scope::Everything && intake.filter.is_some() {
+            return Err(Error::new(
+                spec,
+                "beside host:, a filter here would let VLAN traffic go around the stage",
+            )
+            .fix(format!("use xdp:{}, or filter in the stage", device.link.name)));
+        }
         let mut classifier = Classifier::new(intake, &device.link, host);
         let (mut queues, mut group) = (Vec::new(), None);
         for seat in &*seats {
@@ -201,10 +208,13 @@ fn fill(frame: &mut Frame, slot: &Slot<'_>, socket: &Socket) -> bool {
 impl Queue for PacketQueue {
     fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
         let Some(reader) = &mut self.reader else { return };
-        let mut large = 0;
+        let (mut large, end) = (0, out.len() + limit);
         self.starved = false;
-        for _ in 0..limit {
-            let Some(slot) = reader.peek(&self.socket).filter(|_| large < LARGE_BURST) else {
+        // Frames that are passed over do not count, or a full ring could seem empty.
+        for _ in 0..reader.capacity() {
+            let Some(slot) =
+                reader.peek(&self.socket).filter(|_| large < LARGE_BURST && out.len() < end)
+            else {
                 break;
             };
             let wanted = slot.len.min(self.snap);

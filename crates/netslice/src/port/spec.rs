@@ -125,16 +125,9 @@ impl PortSpec {
 
     /// Refuses two ports that would get in each other's way. `same_device` is known by index.
     pub(crate) fn check_beside(&self, earlier: &PortSpec, same_device: bool) -> Result<()> {
-        let same_name =
-            self.file.path == earlier.file.path && self.file.write == earlier.file.write;
-        let same_file = same_name
-            || self.file.identity().is_some_and(|file| Some(file) == earlier.file.identity());
         if same_device && (self.kind == Kind::Host) == (earlier.kind == Kind::Host) {
             Err(Error::new(self, "the device is named twice").fix("name each one once"))
-        } else if [self.kind, earlier.kind] == [Kind::Pcap; 2]
-            && same_file
-            && (self.file.write || earlier.file.write)
-        {
+        } else if self.file.endangers(&earlier.file) || earlier.file.endangers(&self.file) {
             Err(Error::new(self, format!("it is the same file as {earlier}"))
                 .fix("write to another"))
         } else {

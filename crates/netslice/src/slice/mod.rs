@@ -14,6 +14,7 @@ pub use ports::Ports;
 pub(crate) use ports::{Shared, Signals};
 pub(crate) use tune::queue_interrupts;
 
+use crate::account::reason;
 use crate::error::OrExplain;
 use crate::port::{Losses, Queue, Source};
 use crate::stage::Stock;
@@ -24,11 +25,14 @@ use poller::Poller;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 /// Nothing announces that a full port has room or that buffers are back, so we look again after
 /// as long as nothing has moved, within these bounds.
 const RETRY: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(5));
+/// A slice that never sleeps still lets its files catch up this often.
+const REST_PERIOD: Duration = Duration::from_millis(100);
 /// How long closing waits for a port that has stopped taking frames.
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -43,6 +47,7 @@ pub struct Slice {
     /// No wire feeds any slice, so it can wait for its outputs and never has to drop.
     patient: bool,
     last_moved: Time,
+    next_rest: Time,
     scratch: Batch,
     /// Always empty, and kept for its allocation.
     poll_list: Vec<PollFd<'static>>,
@@ -65,6 +70,7 @@ impl Slice {
             patient: !shared.ports.iter().any(|port| port.receives && port.device.is_some()),
             poll_list: Vec::with_capacity(lanes.iter().flat_map(Lane::queues).count() + 1),
             last_moved: Time::default(),
+            next_rest: Time::default(),
             poller: None,
             lanes,
             batch,
@@ -241,9 +247,11 @@ impl Slice {
 
     /// Lets the ports that write files pass on what they have.
     fn rest(&mut self) {
+        self.next_rest = self.cx.now + REST_PERIOD;
         if self.lanes.iter().any(|lane| lane.records) {
             let missed = self.lanes.iter_mut().map(|lane| lane.counts().0.missed).sum();
-            let losses = Losses { missed, dropped: self.cx.stock.dropped.total() };
+            let losses =
+                Losses { missed, dropped: self.cx.stock.dropped.total_but(reason::FILTERED) };
             self.lanes.iter_mut().for_each(|lane| lane.rest(losses, &mut self.cx.stock));
         }
     }
@@ -259,6 +267,9 @@ impl Slice {
         }
         if moved {
             self.last_moved = self.cx.now;
+            if self.cx.now >= self.next_rest {
+                self.rest();
+            }
         }
         moved
     }
@@ -316,8 +327,12 @@ impl Slice {
     pub(crate) fn linger(&mut self) {
         self.last_moved = self.tick();
         self.flush();
-        while self.lanes.iter().any(Lane::is_pending) && self.tick().since(self.last_moved) < LINGER
+        // A file is waited for however long it takes, since closing it waits too.
+        let worth_waiting =
+            |lane: &Lane, still: Duration| lane.is_pending() && (lane.records || still < LINGER);
+        while self.lanes.iter().any(|lane| worth_waiting(lane, Time::now().since(self.last_moved)))
         {
+            self.tick();
             std::thread::sleep(self.cx.now.since(self.last_moved).clamp(RETRY.0, RETRY.1));
             self.flush();
         }
@@ -325,6 +340,9 @@ impl Slice {
 
     /// Closes the queues, and drops what is still waiting.
     pub(crate) fn shut(&mut self) {
+        if self.lanes.iter().flat_map(Lane::queues).next().is_some() {
+            self.shared.signals.open.fetch_sub(1, Ordering::SeqCst);
+        }
         // Files last, so that they can record all that the others lost.
         for records in [false, true] {
             self.rest();
@@ -336,8 +354,11 @@ impl Slice {
 
 impl Drop for Slice {
     fn drop(&mut self) {
-        self.linger();
-        self.shut();
+        // One that never ran must not make its files appear.
+        if self.next_rest != Time::default() {
+            self.linger();
+            self.shut();
+        }
     }
 }
 

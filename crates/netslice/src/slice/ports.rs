@@ -14,6 +14,7 @@ use crate::sys::memory;
 use crate::sys::netlink::{Changes, Netlink};
 use crate::sys::waker::Waker;
 use crate::{Error, Needs, Offloads, Options, Replication, Result};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 const MAX_PORTS: usize = 1024;
@@ -25,6 +26,8 @@ const WORKING: PoolSize = PoolSize { small: 1024, large: 24 };
 pub(crate) struct Signals {
     pub wakers: Vec<Waker>,
     pub failure: OnceLock<Error>,
+    /// Slices that have not begun to close their queues.
+    pub open: AtomicUsize,
 }
 
 impl Signals {
@@ -97,7 +100,8 @@ impl Ports {
         let candidates = candidates.collect::<Result<Vec<_>>>()?;
         let wakers = plan.slices.iter().map(|_| Waker::new()).collect::<Result<_, _>>();
         let wakers = wakers.or_explain("netslice", "create an eventfd")?;
-        let signals = Arc::new(Signals { wakers, failure: OnceLock::new() });
+        let signals =
+            Arc::new(Signals { wakers, failure: OnceLock::new(), open: plan.slices.len().into() });
         let mut seats = seats(&plan, &candidates, &company, options, &signals)?;
         let opened = candidates.into_iter().map(|candidate| candidate.open(&mut seats, &host));
         let (ports, queues): (Vec<_>, Vec<_>) = opened.collect::<Result<_>>()?;
@@ -285,8 +289,10 @@ fn seats<'plan>(
 
 fn monitor(ports: &Arc<[Port]>, changes: Changes, signals: &Arc<Signals>) -> Result<Monitor> {
     let signals = Arc::clone(signals);
-    Monitor::spawn(Arc::clone(ports), changes, move |news| {
-        news.map_or_else(|error| signals.fail(error), |()| signals.wake_all())
+    Monitor::spawn(Arc::clone(ports), changes, move |news| match news {
+        // A TAP of ours goes away with its last queue, which is no failure.
+        Err(error) if signals.open.load(Ordering::SeqCst) > 0 => signals.fail(error),
+        _ => signals.wake_all(),
     })
 }
 

@@ -22,8 +22,8 @@ impl Tally {
         }
     }
 
-    pub fn total(&self) -> u64 {
-        self.0.iter().map(|(_, count)| count).sum()
+    pub fn total_but(&self, except: &str) -> u64 {
+        self.0.iter().filter(|(name, _)| *name != except).map(|(_, count)| count).sum()
     }
 
     /// Equal names at different addresses are merged here.

@@ -12,26 +12,40 @@ const BUDGET: usize = 300;
 
 /// The addresses of every device in the namespace, since Linux accepts any of them on any device.
 #[derive(Clone, Debug, Default)]
-pub struct Host(pub(super) Vec<Address>);
+pub struct Host {
+    own: Vec<Address>,
+    /// Those on our TAP ports, which the stack must not answer for on another device.
+    pub(super) behind_us: Vec<IpAddr>,
+}
 
 impl Host {
     pub fn read(netlink: &mut Netlink) -> Result<Self> {
         let mut addresses =
             netlink.addresses().or_explain("netlink", "list the host's addresses")?;
         addresses.retain(|address| !address.ip.is_loopback());
-        Ok(Host(addresses))
+        Ok(Host { own: addresses, behind_us: Vec::new() })
+    }
+
+    pub fn without(mut self, device: u32) -> Self {
+        self.behind_us.extend(self.addresses_of(device));
+        self.own.retain(|address| address.device != device);
+        self
     }
 
     pub fn has(&self, ip: IpAddr) -> bool {
-        self.0.iter().any(|address| address.ip == ip)
+        self.own.iter().any(|address| address.ip == ip)
     }
 
     pub fn addresses_of(&self, device: u32) -> Vec<IpAddr> {
-        self.0.iter().filter(|address| address.device == device).map(|address| address.ip).collect()
+        self.own
+            .iter()
+            .filter(|address| address.device == device)
+            .map(|address| address.ip)
+            .collect()
     }
 
     pub(super) fn of_family(&self, ipv6: bool) -> BTreeSet<IpAddr> {
-        self.0.iter().map(|address| address.ip).filter(|ip| ip.is_ipv6() == ipv6).collect()
+        self.own.iter().map(|address| address.ip).filter(|ip| ip.is_ipv6() == ipv6).collect()
     }
 
     pub(super) fn broadcasts(&self) -> BTreeSet<u32> {
@@ -41,7 +55,7 @@ impl Host {
             }
             _ => None,
         };
-        self.0.iter().filter_map(broadcast).collect()
+        self.own.iter().filter_map(broadcast).collect()
     }
 
     /// Whether the addresses are too many to list, so that the device's MAC has to stand for them.
@@ -55,7 +69,7 @@ impl Host {
             format!(
                 "the host has {} addresses, too many to list, so it gets all IP traffic to this \
                  device's MAC that is not claimed",
-                self.0.len()
+                self.own.len()
             )
         })
     }

@@ -4,6 +4,9 @@
 use super::program::code::*;
 use super::program::{Op, Program, Verdict};
 
+/// `protochain` loops, and a crafted header can keep it from ever ending.
+const MAX_TURNS: u32 = 256;
+
 impl Program {
     #[inline]
     pub fn run(&self, packet: &[u8], len: u32) -> Verdict {
@@ -13,12 +16,16 @@ impl Program {
     #[inline]
     fn try_run(&self, packet: &[u8], len: u32) -> Option<Verdict> {
         let (mut a, mut x, mut memory, mut at) = (0u32, 0u32, [0u32; 16], 0);
+        let mut turns_left = MAX_TURNS;
         loop {
             let op = *self.0.get(at)?;
             at += 1;
             match op {
                 Op::End(verdict) => return Some(verdict),
-                Op::Goto(to) => at = to,
+                Op::Goto(to) => {
+                    turns_left = turns_left.checked_sub(u32::from(to < at))?;
+                    at = to;
+                }
                 Op::If { code, k, yes, no } => {
                     let operand = if code & X == 0 { k } else { x };
                     let holds = match code & OPERATION {

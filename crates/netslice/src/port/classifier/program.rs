@@ -49,6 +49,15 @@ pub mod code {
     pub const TXA: u16 = 0x80;
 }
 
+const SHIFT_LEFT_BY_X: u16 = code::ALU | code::LSH | code::X;
+const SHIFT_RIGHT_BY_X: u16 = code::ALU | code::RSH | code::X;
+/// libpcap reaches this word only with 16 values in flight.
+const LAST_SCRATCH: u32 = 15;
+
+fn is_packet_load(code: u16) -> bool {
+    code & code::CLASS == code::LD && matches!(code & code::MODE, code::ABS | code::IND)
+}
+
 /// Who gets a frame. A load past its end gives it to the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -129,19 +138,36 @@ impl Writer {
     pub fn embed(&mut self, inner: &Program, yes: Label, no: Label) {
         self.op(code::LD | code::IMM, 0);
         self.op(code::LDX | code::IMM, 0);
-        let (first, start) = (self.places.len(), self.ops.len());
-        self.places.extend(start..start + inner.0.len());
-        self.ops.extend(inner.0.iter().map(|op| match *op {
-            Op::End(verdict) => Op::Goto(if verdict == Verdict::Ours { yes.0 } else { no.0 }),
-            // The kernel would take such an offset for one of its extensions.
-            Op::Do { code, k: 0x8000_0000.. }
-                if code & code::CLASS == code::LD
-                    && matches!(code & code::MODE, code::ABS | code::IND) =>
-            {
-                Op::End(Verdict::Host)
+        let first = self.places.len();
+        self.places.resize(first + inner.0.len(), 0);
+        for (at, &op) in inner.0.iter().enumerate() {
+            self.place(Label(first + at));
+            match op {
+                Op::End(verdict) => self.goto(if verdict == Verdict::Ours { yes } else { no }),
+                // The kernel would take such an offset for one of its extensions.
+                Op::Do { code, k: 0x8000_0000.. } if is_packet_load(code) => {
+                    self.end(Verdict::Host)
+                }
+                Op::Do { code: shift @ (SHIFT_LEFT_BY_X | SHIFT_RIGHT_BY_X), .. } => {
+                    self.shift(shift)
+                }
+                other => self.ops.push(other.retarget(|at| first + at)),
             }
-            other => other.retarget(|at| first + at),
-        }));
+        }
+    }
+
+    /// A shift by 32 or more gives zero in libpcap, while the kernel shifts by what is left of 32.
+    fn shift(&mut self, shift: u16) {
+        let [short, done] = self.labels();
+        self.op(code::ST, LAST_SCRATCH);
+        self.op(code::MISC | code::TXA, 0);
+        self.branch(code::JGE, 32, NEXT, short);
+        self.op(code::LD | code::IMM, 0);
+        self.goto(done);
+        self.place(short);
+        self.op(code::LD | code::MEM, LAST_SCRATCH);
+        self.op(shift, 0);
+        self.place(done);
     }
 
     /// Resolves the labels and leaves out what cannot be reached, which the verifier would refuse.

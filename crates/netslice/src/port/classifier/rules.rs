@@ -43,8 +43,10 @@ pub fn write(intake: &Intake, host: &Host, mac: Mac) -> Program {
     let [to_host, ours, both] = out.labels();
     let chatter = if intake.without_chatter { to_host } else { both };
     let mut rules = Rules { out, claims: &intake.claims, host, mac, to_host, ours, both, chatter };
-    if !intake.addresses.is_empty() {
-        rules.questions(&intake.addresses);
+    let behind_us = if intake.scope == Scope::Transit { &host.behind_us[..] } else { &[] };
+    let answered = [&intake.addresses, behind_us].concat();
+    if !answered.is_empty() {
+        rules.questions(&answered);
     }
     if let Some(filter) = &intake.filter {
         let [matches] = rules.out.labels();

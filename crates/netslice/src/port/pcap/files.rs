@@ -5,7 +5,7 @@ use crate::Time;
 use crate::port::Losses;
 use netslice_wire::capture::{Format, LinkType};
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -181,7 +181,10 @@ impl Current {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => error,
             };
-            let _ = self.file.set_len(self.len + whole(written) as u64);
+            // From where we are, since standard output may be appended to an older file.
+            if let Some(end) = self.file.stream_position().ok().filter(|_| written > 0) {
+                let _ = self.file.set_len(end.saturating_sub((written - whole(written)) as u64));
+            }
             return Err((error, whole(written)));
         }
         self.len += written as u64;

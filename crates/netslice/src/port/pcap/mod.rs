@@ -45,8 +45,23 @@ impl FileSpec {
         self.rotates() || self.format.is_some() || self.snap.is_some() || self.keep.is_some()
     }
 
+    /// Whether writing this could overwrite or delete `other`.
+    pub fn endangers(&self, other: &FileSpec) -> bool {
+        let stem = other
+            .path
+            .canonicalize()
+            .ok()
+            .and_then(|path| Some(path.file_stem()?.to_str()?.to_owned()));
+        let number = stem.and_then(|stem| stem.rsplit_once('_')?.1.parse().ok()).unwrap_or(1);
+        let written =
+            FileSpec { path: files::Files::path(self, number), ..self.clone() }.identity();
+        self.write
+            && (other.write && self.path == other.path
+                || written.is_some() && written == other.identity())
+    }
+
     /// What tells whether two names are one file.
-    pub fn identity(&self) -> Option<(u64, u64)> {
+    fn identity(&self) -> Option<(u64, u64)> {
         let standard = if self.write { "/dev/stdout" } else { "/dev/stdin" };
         let path = if self.is_standard_stream() { Path::new(standard) } else { &self.path };
         path.metadata().ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()))

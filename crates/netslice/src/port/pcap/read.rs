@@ -172,11 +172,14 @@ impl Input {
 enum Made {
     Frame(Frame),
     NoBuffer,
-    NotEthernet,
+    Unusable,
 }
 
 #[inline]
 fn make(packet: &[u8], entry: &Entry, mtu: Option<usize>, stock: &mut Stock) -> Made {
+    if !entry.usable {
+        return Made::Unusable;
+    }
     let Some(mtu) = mtu else {
         let Some(mut frame) = stock.pool.alloc(packet.len()) else { return Made::NoBuffer };
         frame.copy_from_slice(packet);
@@ -185,7 +188,7 @@ fn make(packet: &[u8], entry: &Entry, mtu: Option<usize>, stock: &mut Stock) -> 
         return Made::Frame(frame);
     };
     let Some(translation) = entry.record.link_type.to_ethernet(packet) else {
-        return Made::NotEthernet;
+        return Made::Unusable;
     };
     let (header, body) =
         (translation.header.as_ref().map_or(&[][..], |header| header), &packet[translation.skip..]);
@@ -217,13 +220,14 @@ impl Queue for ReadQueue {
             let packet = &chunk.bytes[entry.packet.clone()];
             let made = match make(packet, entry, input.mtu, stock) {
                 Made::NoBuffer => break,
-                Made::NotEthernet => None,
+                Made::Unusable => None,
                 Made::Frame(frame) => Some(frame),
             };
             input.next += 1;
             self.counts.count_received(made.as_ref().map_or(packet.len(), |frame| frame.len()));
             let Some(mut frame) = made else {
-                input.untranslated = Some(entry.record.link_type);
+                input.untranslated =
+                    Some(entry.record.link_type).filter(|_| entry.usable).or(input.untranslated);
                 stock.dropped.add(reason::LINK_TYPE, 1);
                 continue;
             };

@@ -13,12 +13,16 @@ use std::os::fd::AsFd;
 
 /// Small enough to still be in a cache when the slice comes to it.
 const CHUNK: usize = 256 << 10;
+/// Three years after the epoch, in nanoseconds.
+const REAL_CLOCK: u64 = 100_000_000_000_000_000;
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 
 pub struct Entry {
     pub packet: Range<usize>,
     pub record: Record,
     pub round: u32,
+    /// False if the filter cannot judge its link type.
+    pub usable: bool,
 }
 
 #[derive(Default)]
@@ -42,10 +46,13 @@ struct Timeline {
 impl Timeline {
     fn place(&mut self, nanos: u64) -> u64 {
         self.packets += 1;
-        if nanos == 0 {
+        // A zero is a record without a time, unless the file's clock really starts there.
+        let (first, latest) = self.span.get_or_insert((nanos, nanos));
+        if nanos == 0 && *latest > REAL_CLOCK {
             return 0;
+        } else if *first == 0 && nanos > REAL_CLOCK {
+            *first = nanos;
         }
-        let (_, latest) = self.span.get_or_insert((nanos, nanos));
         *latest = nanos.max(*latest);
         nanos.saturating_add(self.shift)
     }
@@ -70,7 +77,7 @@ pub struct Scanner {
     offset: u64,
     round: u64,
     timeline: Timeline,
-    filters: Vec<((LinkType, bool), Filter)>,
+    filters: Vec<((LinkType, bool), Result<Filter>)>,
     warning: Option<String>,
 }
 
@@ -154,6 +161,9 @@ impl Scanner {
                 ));
             }
             len = at;
+            if self.filters.iter().all(|(_, filter)| filter.is_err()) {
+                self.filters.pop().map_or(Ok(()), |(_, refused)| refused.map(drop))?;
+            }
             if !self.rewind().or_explain(&self.name, "read it again")? {
                 return Ok(true);
             }
@@ -172,9 +182,15 @@ impl Scanner {
                 Step::Other(used) => used,
                 Step::Packet(used, packet, mut record) => {
                     let packet = *at + packet.start..*at + packet.end;
-                    if self.matches(&chunk.bytes[packet.clone()], record)? {
+                    let verdict = self.matches(&chunk.bytes[packet.clone()], record)?;
+                    if verdict != Some(false) {
                         record.unix_nanos = self.timeline.place(record.unix_nanos);
-                        chunk.entries.push(Entry { packet, record, round: self.round as u32 });
+                        chunk.entries.push(Entry {
+                            packet,
+                            record,
+                            round: self.round as u32,
+                            usable: verdict.is_some(),
+                        });
                     }
                     used
                 }
@@ -185,17 +201,24 @@ impl Scanner {
     }
 
     /// The filter sees a packet as it was recorded, like `tcpdump -r`.
-    fn matches(&mut self, packet: &[u8], record: Record) -> Result<bool> {
-        let Some(text) = &self.name.filter else { return Ok(true) };
+    fn matches(&mut self, packet: &[u8], record: Record) -> Result<Option<bool>> {
+        let Some(text) = &self.name.filter else { return Ok(Some(true)) };
         let key = (record.link_type, self.parser.is_big_endian());
         let index = match self.filters.iter().position(|(known, _)| *known == key) {
             Some(index) => index,
             None => {
-                self.filters.push((key, Filter::compile(text, key.0, key.1)?));
+                let filter = Filter::compile(text, key.0, key.1);
+                // What is wrong for Ethernet too is a mistake, not an odd link type.
+                filter.as_ref().map(drop).or_else(|_| Filter::ethernet(text).map(drop))?;
+                self.filters.push((key, filter));
                 self.filters.len() - 1
             }
         };
-        Ok(self.filters[index].1.matches(packet, packet.len() + record.missing as usize))
+        Ok(self.filters[index]
+            .1
+            .as_ref()
+            .ok()
+            .map(|filter| filter.matches(packet, packet.len() + record.missing as usize)))
     }
 
     /// Starts the next round, if there is one and it can hold any packet.

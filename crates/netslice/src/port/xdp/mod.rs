@@ -93,6 +93,11 @@ impl Xdp {
         Ok(this)
     }
 
+    /// Whether the kernel took the program that stamps each frame.
+    pub fn stamps(&self) -> bool {
+        self.classifier.stamps()
+    }
+
     fn give_up_zero_copy(&mut self, why: &Error) {
         self.zero_copy = false;
         self.notes.push(format!("zero-copy passed over: {}", why.explanation()));

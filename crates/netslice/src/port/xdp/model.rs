@@ -228,3 +228,14 @@ fn chains_are_joined_and_large_or_foreign_frames_are_copied() {
     elsewhere.pool.reclaim();
     assert_eq!(elsewhere.pool.outstanding(), 0);
 }
+
+#[test]
+fn a_stamp_in_front_of_a_frame_counts_once() {
+    let mut frame = stock().pool.alloc(60).unwrap();
+    let words = [5u64, 5 ^ crate::port::classifier::STAMP_CHECK].map(u64::to_ne_bytes);
+    frame.before::<16>().unwrap().copy_from_slice(words.as_flattened());
+    assert_eq!(
+        [(); 2].map(|()| super::queue::take_stamp(&mut frame)),
+        [Some(Time::from_monotonic(5)), None]
+    );
+}

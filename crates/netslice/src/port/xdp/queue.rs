@@ -233,7 +233,7 @@ impl<K: Kernel> XdpQueue<K> {
 
 /// The time that the program wrote, unless the driver has no room for metadata.
 #[inline]
-fn take_stamp(frame: &mut Frame) -> Option<Time> {
+pub fn take_stamp(frame: &mut Frame) -> Option<Time> {
     let metadata = std::mem::take(frame.before::<16>()?);
     let [time, check] =
         [metadata.first_chunk()?, metadata.last_chunk()?].map(|word| u64::from_ne_bytes(*word));

@@ -1,0 +1,77 @@
+//! Replay and rewriting, in virtual time.
+
+use netslice::wire::Builder;
+use netslice::{Harness, Time};
+use netslice_apps::replay::{Pace, Replay};
+use netslice_apps::rewrite::Rewrite;
+use std::time::Duration;
+
+/// When frames that were recorded at these microseconds leave, as a file would hand them over.
+fn departures(pace: Pace, recorded: impl IntoIterator<Item = u64>) -> Vec<u64> {
+    let mut harness = Harness::new(Replay::new(pace, Rewrite::default()), 2);
+    let start = harness.now();
+    for micros in recorded {
+        harness
+            .push_with(0, &[0; 60], |frame| frame.set_timestamp(Time::from_nanos(1000 * micros)));
+        while harness.is_paused(0) {
+            harness.advance(Duration::from_micros(7));
+        }
+    }
+    assert!(harness.account().balanced());
+    harness.take_timed(1).iter().map(|(time, _)| time.since(start).as_micros() as u64).collect()
+}
+
+#[test]
+fn f5_a_hundred_thousand_gaps_of_50_microseconds_take_five_seconds() {
+    let left = departures(Pace::Speed(1.0), (0..=100_000).map(|n| 50 * n));
+    assert!(left.into_iter().eq((0..=100_000).map(|n| 50 * n)));
+}
+
+#[test]
+fn f5_a_backward_or_absent_timestamp_shifts_nothing() {
+    let recorded =
+        [0, 1000, 1070, 3, 0, 1700].map(|micros| if micros == 0 { 0 } else { micros + (1 << 50) });
+    assert_eq!(departures(Pace::Speed(1.0), recorded), [0, 0, 70, 70, 70, 700]);
+    assert_eq!(departures("2x".parse().unwrap(), recorded), [0, 0, 35, 35, 35, 350]);
+    assert_eq!(
+        departures(Pace::Rate("10kpps".parse().unwrap()), recorded),
+        [0, 100, 200, 300, 400, 500]
+    );
+    assert_eq!(departures(Pace::Max, recorded), [0; 6]);
+}
+
+fn udp(from: &str, to: &str) -> Builder {
+    Builder::udp(from.parse().unwrap(), to.parse().unwrap()).payload(b"data")
+}
+
+#[test]
+fn prefixes_vlans_and_rounds_are_rewritten_with_right_checksums() {
+    let mut rewrite = Rewrite::default();
+    let maps =
+        ["198.18.0.0/16=198.19.5.0/24", "198.18.7.7=198.19.0.1", "2001:db8::/64=2001:db8:9::/64"];
+    rewrite.prefixes = maps.map(|map| map.parse().unwrap()).into();
+    rewrite.vlans = ["100=200", "7=none", "none=5"].map(|map| map.parse().unwrap()).into();
+    rewrite.vary = true;
+    let mut harness = Harness::new(rewrite, 2);
+    for (round, before, after) in [
+        (
+            0,
+            udp("198.18.3.4:1", "198.18.7.7:2").vlan(100, 5),
+            udp("198.19.5.4:1", "198.19.0.1:2").vlan(200, 5),
+        ),
+        (3, udp("198.18.3.254:1", "198.19.9.9:2").vlan(7, 0), udp("198.19.5.1:1", "198.19.9.12:2")),
+        (
+            1,
+            udp("[2001:db8::5]:1", "[ff02::1]:2"),
+            udp("[2001:db8:9::6]:1", "[ff02::1]:2").vlan(5, 0),
+        ),
+    ] {
+        let (unfinished, offload) = before.build_unfinished();
+        harness.push_with(0, &before.build(), |frame| frame.set_mark(round));
+        harness.push_with(0, &unfinished, |frame| {
+            frame.set_mark(round);
+            frame.set_offload(offload);
+        });
+        assert_eq!(harness.take(1), [after.build(), after.build()]);
+    }
+}

@@ -1,0 +1,179 @@
+//! Losses that the test causes are found, exactly and in their place.
+
+use crate::captures::Folder;
+use crate::support::*;
+use netslice_lab::{Line, Namespace, Signal};
+use serde_json::{Value, json};
+use std::io;
+
+fn doctor(
+    inside: &Namespace,
+    cause: impl FnOnce() -> Test,
+) -> Result<Value, Box<dyn std::error::Error>> {
+    let doctor = start(inside, "doctor left")?;
+    cause()?;
+    Ok(doctor.stop()?.json()?)
+}
+
+fn lost(report: &Value) -> Vec<(&str, u64)> {
+    let all = report["lost"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(kind, count)| (kind.as_str(), count.as_u64().unwrap()));
+    all.filter(|(_, count)| *count > 0).collect()
+}
+
+#[test]
+fn doctor_counts_what_sockets_and_the_stack_lose() -> Test {
+    needs_root!();
+    let (line, host) = (Line::new()?.address_hosts()?, Line::addresses(3)[0]);
+    line.middle.add_address("left", host, 24)?;
+    let [near, far] =
+        netslice_lab::transfer::udp_pair([(&line.a, Line::A[0]), (&line.middle, host)])?;
+    let mut probe = Probe::on(&line.a)?;
+    let mac =
+        line.middle.output("cat /sys/class/net/left/address")?.parse::<netslice::wire::Mac>()?;
+    near.send(b"resolves the neighbour").and_then(|_| far.recv(&mut []))?;
+    let report = doctor(&line.middle, || {
+        (0..17).for_each(|_| {
+            probe.send(&[&mac.0[..], &[2, 0, 0, 0, 0, 1, 0x88, 0xb5], &[0; 46]].concat())
+        });
+        Ok((0..20_000).try_for_each(|_| near.send(&[0; 1000]).map(drop))?)
+    })?;
+    far.set_nonblocking(true)?;
+    let read = std::iter::from_fn(|| far.recv(&mut []).ok()).count() as u64;
+    assert_eq!(lost(&report), [("stack", 17), ("socket_buffer", 20_000 - read)]);
+    assert_eq!(report["path"], "xdp-copy");
+    Ok(())
+}
+
+#[test]
+fn doctor_counts_what_tcp_prunes() -> Test {
+    needs_root!();
+    let (line, host) = (Line::new()?.address_hosts()?, Line::addresses(3)[0]);
+    line.middle.add_address("left", host, 24)?;
+    let (mut client, server) = netslice_lab::transfer::connect(&line.a, &line.middle, host)?;
+    // The window that was offered stands, but the memory behind it is gone.
+    rustix::net::sockopt::set_socket_recv_buffer_size(&server, 1)?;
+    let counted = || -> io::Result<u64> {
+        let shown =
+            line.middle.output("nstat -asz TcpExtTCPRcvQDrop TcpExtTCPOFODrop TcpExtOfoPruned")?;
+        Ok(shown.lines().filter_map(|row| row.split_whitespace().nth(1)?.parse::<u64>().ok()).sum())
+    };
+    let report = doctor(&line.middle, || {
+        client.set_nodelay(true)?;
+        (0..40).try_for_each(|_| io::Write::write_all(&mut client, &[0; 1000]))?;
+        netslice_lab::wait_until("pruning", || counted().is_ok_and(|count| count > 0))?;
+        Ok(line.a.set_up("eth0", false)?)
+    })?;
+    assert_eq!(report["lost"]["tcp_pruning"], counted()?);
+    Ok(())
+}
+
+#[test]
+fn doctor_counts_what_our_rings_miss_and_flags_a_lopsided_queue() -> Test {
+    needs_root!();
+    for backend in ["xdp:left", "packet:left"] {
+        let line = Line::with_queues(2, 1)?;
+        let mut sink = start(&line.middle, &format!("sink {backend}"))?;
+        let report = doctor(&line.middle, || {
+            freeze(&mut sink)?;
+            run(&line.a, "gen xdp:eth0 --count 10000")?;
+            Ok(sink.signal(Signal::CONT)?)
+        })?;
+        freeze(&mut sink)?;
+        assert_has(
+            &doctor(&line.middle, || Ok(()))?.to_string(),
+            &format!("kill -CONT {}", sink.id()),
+        );
+        sink.signal(Signal::CONT)?;
+        assert_eq!(lost(&report), [("netslice_rings", 10_000 - stop(sink)?.account.received)]);
+        assert_eq!(
+            report.to_string().contains("queue 0 of 2 took 100% of the packets"),
+            backend == "xdp:left"
+        );
+    }
+    Ok(())
+}
+
+/// A kernel bridge that drops by an nftables rule, between two devices of namespace A.
+fn device_under_test(rule: &str) -> io::Result<Line> {
+    let line = Line::new()?;
+    line.middle.veth("out", &line.a, "eth1", 1)?;
+    line.middle.kernel_bridge("bridge", &["left", "out"])?;
+    line.middle.output("nft add table netdev t")?;
+    line.middle
+        .output("nft add chain netdev t c { type filter hook ingress device left priority 0 ; }")?;
+    line.middle.output(&format!("nft add rule netdev t c udp dport 9 {rule} drop"))?;
+    Ok(line)
+}
+
+fn verdict(line: &Line, flags: &str) -> io::Result<(Option<i32>, Value)> {
+    let ended =
+        spawn_under(&line.a, "", &format!("gen eth0 --sink eth1 --drain 300ms {flags}"))?.wait()?;
+    Ok((
+        ended.status.code(),
+        serde_json::from_str(&ended.stdout).map_err(|_| io::Error::other(ended.stderr))?,
+    ))
+}
+
+#[test]
+fn the_verdict_names_the_packets_that_were_lost() -> Test {
+    needs_root!("nft");
+    // By the sequence number in the stamp; each round has two flows.
+    let (line, folder) = (device_under_test("@th,112,32 { 0, 100-104, 499 }")?, Folder::new());
+    let (code, report) = verdict(
+        &line,
+        &format!("--count 1000 --flows 2 --max-loss 1% --plot {}", folder.file("plot.svg")),
+    )?;
+    assert_eq!(
+        report["lost_ranges"],
+        json!([{"first": 0, "count": 2}, {"first": 200, "count": 10}, {"first": 998, "count": 2}])
+    );
+    assert_eq!((code, &report["lost"], &report["valid"]), (Some(3), &json!(14), &json!(true)));
+    assert_eq!(report["ports"][1]["time_source"], "kernel");
+    assert!(report["counters"].is_null() && report["inter_arrival_ns"]["p50"].as_u64() > Some(0));
+    assert_has(&std::fs::read_to_string(folder.file("plot.svg"))?, "Latency: min");
+
+    assert_eq!(verdict(&line, "--count 1000 --max-loss 1%")?.0, Some(0));
+    assert_eq!(verdict(&line, "--count 1000 --max-p99 1ns")?.0, Some(4));
+    let (code, report) = verdict(&line, "--count 20000 --rate 900Mpps --max-loss 50%")?;
+    assert_eq!(code, Some(5));
+    assert_has(&report["invalid_because"].to_string(), "missed its rate");
+    Ok(())
+}
+
+#[test]
+fn a_run_that_lost_packets_in_our_own_receiver_is_invalid() -> Test {
+    needs_root!("nft");
+    let line = device_under_test("udp sport 1")?;
+    let mut tester = start(&line.a, "gen packet:eth0 --sink eth1,ring=64 --rate 100pps")?;
+    freeze(&mut tester)?;
+    run(&line.a, "gen packet:eth0 --count 1000")?;
+    tester.signal(Signal::CONT)?;
+    assert_has(&tester.stop()?.json()?["invalid_because"].to_string(), "our own receiver lost");
+    Ok(())
+}
+
+#[test]
+fn the_search_finds_the_rate_from_which_packets_are_lost() -> Test {
+    needs_root!("nft");
+    // In a trial of 0.2 s, packet 200 is sent only above 1,000 packets a second.
+    let (_, report) =
+        verdict(&device_under_test("@th,112,32 200")?, "--search --rate 4kpps --duration 200ms")?;
+    let trials = report["search"]["trials"].as_array().unwrap();
+    assert!(
+        trials
+            .iter()
+            .all(|trial| trial["lost"] == u64::from(trial["offered"].as_u64() > Some(200))),
+        "{trials:?}"
+    );
+    let passed = trials.iter().filter(|trial| trial["lost"] == 0 && trial["valid"] == true);
+    assert_eq!(
+        report["search"]["rate"].as_f64(),
+        passed.filter_map(|trial| trial["rate"].as_f64()).reduce(f64::max)
+    );
+    assert!(trials.len() > 5, "{trials:?}");
+    Ok(())
+}
