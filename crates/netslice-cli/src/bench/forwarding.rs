@@ -54,6 +54,12 @@ pub fn forward() -> Vec<Row> {
                 across(rig, 64, |middle| PCAP_FORWARDER.start(rig, middle, &["left", "right"]))
             })
             .ratio_at_least(1.5)
+            .with("netslice bridge xdp: xdp: --tune", &[], |rig| {
+                let (cpus, bound) = (format!("--cpus {},{}", rig.hosts_cpu, rig.cpu), Rig::BOUND);
+                across(rig, 64, |middle| {
+                    start(Some(middle), &format!("bridge xdp:left xdp:right --tune {cpus} {bound}"))
+                })
+            })
             .with("netslice bridge packet: packet:", &[], |rig| bridge(rig, "packet", 64, ""))
             .with("kernel bridge, on the sender's CPU", &[], |rig| {
                 across(rig, 64, |middle| middle.kernel_bridge("bridge", &["left", "right"]))

@@ -95,3 +95,22 @@ fn a_panic_ends_the_run_and_names_the_stage() -> Test {
     assert_has(&running.wait().err().unwrap().to_string(), "Hosts: it panicked on slice 0");
     Ok(())
 }
+
+#[test]
+fn a_null_port_goes_round_its_list_in_order() -> Test {
+    for lens in [[60, 60, 60], [60, 20, 3000]] {
+        let list: Vec<_> = (1..).zip(lens).map(|(byte, len)| vec![byte; len]).collect();
+        let mut ports =
+            netslice::Ports::open(&[PortSpec::null(list.clone())], &options(1), &Needs::new())?;
+        let (mut slice, mut batch) = (ports.slice(0)?, Batch::default());
+        (0..3).try_for_each(|_| slice.receive(0, &mut batch).map(drop))?;
+        assert!(
+            batch.len() > 20
+                && batch
+                    .iter()
+                    .zip(list.iter().cycle())
+                    .all(|(frame, listed)| frame[..] == *listed)
+        );
+    }
+    Ok(())
+}

@@ -19,7 +19,13 @@ impl Ethernet {
     /// Addresses the frame back to its sender.
     #[inline]
     pub fn swap_addresses(&mut self) {
-        std::mem::swap(&mut self.destination, &mut self.source);
+        // As whole words: six-byte moves would be twice as many.
+        let (front, back) = zerocopy::IntoBytes::as_mut_bytes(self).split_at_mut(8);
+        if let (Some(front), Some(back)) = (front.first_chunk_mut(), back.first_chunk_mut()) {
+            let (low, high) = (u64::from_le_bytes(*front), u64::from(u32::from_le_bytes(*back)));
+            *front = (low >> 48 | high << 16 | low << 48).to_le_bytes();
+            *back = ((low >> 16) as u32).to_le_bytes();
+        }
     }
 
     /// The EtherType behind all VLAN tags of `frame`, and the offset of what it names.

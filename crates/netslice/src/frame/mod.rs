@@ -285,8 +285,14 @@ impl Frame {
     /// Makes this a fresh frame of `len` bytes, with the usual headroom.
     #[inline]
     pub(crate) fn renew(&mut self, len: usize) {
-        let colour = self.slot().index as usize / 2 % COLOURS * 64;
-        self.reset(HEADROOM + if len <= COLOURED_FRAME { colour } else { 0 }, len);
+        if len > COLOURED_FRAME {
+            return self.reset(HEADROOM, len);
+        }
+        // Every buffer has room for these, so nothing needs cutting.
+        const { assert!(HEADROOM + COLOURS * 64 + COLOURED_FRAME <= SMALL_BUFFER) };
+        let slot = self.slot_mut();
+        slot.start = (HEADROOM + slot.index as usize / 2 % COLOURS * 64) as u32;
+        (slot.len, slot.about) = (len as u32, About::default());
     }
 
     #[inline]

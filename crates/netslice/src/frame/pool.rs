@@ -161,15 +161,20 @@ impl Pool {
         }
     }
 
-    /// Frees all of `frames`, in one move if they are small and ours.
+    /// Frees all of `frames`, in one move if they are small and ours. Returns their total length.
     #[inline]
-    pub fn free_all(&mut self, frames: &mut Vec<Frame>) {
-        let id = self.id();
-        if frames.iter().all(|frame| frame.chunk_in(id).is_some()) {
+    pub fn free_all(&mut self, frames: &mut Vec<Frame>) -> u64 {
+        let (id, mut bytes, mut others) = (self.id().0, 0, 0);
+        for slot in frames.iter().map(Frame::slot) {
+            bytes += u64::from(slot.len);
+            others |= PoolId::of(slot.home).0 ^ id | slot.capacity as usize ^ SMALL_BUFFER;
+        }
+        if others == 0 {
             self.small.append(frames);
         } else {
             frames.drain(..).for_each(|frame| self.free(frame));
         }
+        bytes
     }
 
     /// Takes in the frames that came home from elsewhere.

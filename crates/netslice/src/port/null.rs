@@ -12,6 +12,7 @@ use std::sync::Arc;
 const FCS: usize = 4;
 /// Enough for the headers of a generated frame, and one cache line.
 const HEADER: usize = 64;
+const HALF: usize = HEADER / 2;
 
 /// The frames to receive, back to back.
 #[derive(Default)]
@@ -20,6 +21,8 @@ struct List {
     /// For each frame: how many of `bytes` to write, and its length.
     entries: Vec<(u32, u32)>,
     longest: usize,
+    /// The length of all frames, if they have one and are written whole.
+    uniform: Option<usize>,
     /// Whether to clear the rest of a frame, which otherwise shows what the buffer held before.
     clears_payload: bool,
 }
@@ -28,7 +31,56 @@ impl List {
     fn push(&mut self, written: &[u8], len: usize) {
         self.bytes.extend(written);
         self.longest = self.longest.max(len);
+        let alike = written.len() == len && (self.entries.is_empty() || self.uniform == Some(len));
+        self.uniform = alike.then_some(len);
         self.entries.push((written.len() as u32, len as u32));
+    }
+
+    /// Writes the next frame. Returns how many frames that was, and their bytes.
+    fn write(
+        &self,
+        (index, offset): &mut (usize, usize),
+        frames: &mut [Frame],
+        arrival: Arrival,
+    ) -> (usize, u64) {
+        let ((written, len), frame) = (self.entries[*index], &mut frames[0]);
+        frame.renew(len as usize);
+        frame.set_origin(arrival.port, arrival.time);
+        frame[..written as usize].copy_from_slice(&self.bytes[*offset..][..written as usize]);
+        (*index, *offset) = if *index + 1 == self.entries.len() {
+            (0, 0)
+        } else {
+            (*index + 1, *offset + written as usize)
+        };
+        (1, len.into())
+    }
+
+    /// Like [`write`](Self::write), for all `frames` of a list of short ones. With one length the
+    /// checks leave the loop, and two overlapping moves take the place of `memcpy`.
+    fn write_short(
+        &self,
+        len: usize,
+        (_, offset): &mut (usize, usize),
+        frames: &mut [Frame],
+        arrival: Arrival,
+    ) -> (usize, u64) {
+        let (len, all) = (len.clamp(HALF, HEADER), &self.bytes[..]);
+        let mut rest = &all[*offset..];
+        for frame in &mut *frames {
+            let Some((from, after)) =
+                rest.split_at_checked(len).or_else(|| all.split_at_checked(len))
+            else {
+                break;
+            };
+            frame.renew(len);
+            frame.set_origin(arrival.port, arrival.time);
+            let to = &mut frame[..len];
+            to[..HALF].copy_from_slice(&from[..HALF]);
+            to[len - HALF..].copy_from_slice(&from[len - HALF..]);
+            rest = after;
+        }
+        *offset = all.len() - rest.len();
+        (frames.len(), (frames.len() * len) as u64)
     }
 }
 
@@ -93,18 +145,16 @@ impl Queue for NullQueue {
             ..=SMALL_FRAME => stock.pool.take_many(limit, out),
             len => out.extend((0..limit.min(LARGE_BURST)).map_while(|_| stock.pool.alloc(len))),
         }
-        let (bytes, entries) = (&list.bytes[..], &list.entries[..]);
-        let ((mut index, mut offset), mut counts) = (self.next, self.counts);
-        for frame in &mut out[first..] {
-            let (written, len) = (entries[index].0 as usize, entries[index].1 as usize);
-            frame.renew(len);
-            frame.set_origin(arrival.port, arrival.time);
-            copy(frame, &bytes[offset..offset + written]);
-            counts.count_received(len);
-            (index, offset) =
-                if index + 1 == entries.len() { (0, 0) } else { (index + 1, offset + written) };
+        let mut frames = &mut out[first..];
+        self.counts.received += frames.len() as u64;
+        while !frames.is_empty() {
+            let (written, bytes) = match list.uniform {
+                Some(len @ HALF..=HEADER) => list.write_short(len, &mut self.next, frames, arrival),
+                _ => list.write(&mut self.next, frames, arrival),
+            };
+            self.counts.received_bytes += bytes;
+            frames = &mut frames[written..];
         }
-        (self.next, self.counts) = ((index, offset), counts);
         if list.clears_payload {
             out[first..]
                 .iter_mut()
@@ -114,8 +164,7 @@ impl Queue for NullQueue {
 
     fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
         self.counts.sent += frames.len() as u64;
-        self.counts.sent_bytes += frames.iter().map(|frame| frame.len() as u64).sum::<u64>();
-        stock.pool.free_all(frames);
+        self.counts.sent_bytes += stock.pool.free_all(frames);
     }
 
     fn offloads(&self) -> Offloads {
@@ -128,18 +177,5 @@ impl Queue for NullQueue {
 
     fn counts(&mut self) -> PortCounts {
         self.counts
-    }
-}
-
-/// Copies a header with two overlapping moves, where a call to `memcpy` would cost more.
-#[inline]
-fn copy(to: &mut [u8], from: &[u8]) {
-    const HALF: usize = HEADER / 2;
-    match (to.get_mut(..from.len()), from.len()) {
-        (Some(to), len @ HALF..=HEADER) => {
-            to[..HALF].copy_from_slice(&from[..HALF]);
-            to[len - HALF..].copy_from_slice(&from[len - HALF..]);
-        }
-        (to, _) => to.into_iter().for_each(|to| to.copy_from_slice(from)),
     }
 }

@@ -219,6 +219,7 @@ impl Slice {
     }
 
     /// Whether there are files among the ports, and all have been received to their end.
+    #[inline]
     pub fn has_ended(&self) -> bool {
         let mut files = self
             .lanes
