@@ -3,6 +3,7 @@
 pub mod bridge;
 pub mod capture;
 pub mod generator;
+mod prefix;
 pub mod replay;
 pub mod rewrite;
 mod schedule;

@@ -1,5 +1,6 @@
 //! Ranges of addresses and ports, as people write them.
 
+use crate::prefix::{Prefix, bits};
 use netslice::{Error, Result};
 use std::net::IpAddr;
 use std::{ops::RangeInclusive, str::FromStr};
@@ -16,24 +17,21 @@ pub struct Addresses {
 
 impl From<IpAddr> for Addresses {
     fn from(address: IpAddr) -> Self {
-        let bits = match address {
-            IpAddr::V4(address) => address.to_bits().into(),
-            IpAddr::V6(address) => address.to_bits(),
-        };
-        Addresses { first: bits, last: bits, ipv6: address.is_ipv6() }
+        Addresses { first: bits(address), last: bits(address), ipv6: address.is_ipv6() }
     }
 }
 
 impl Addresses {
     fn read(text: &str) -> Option<Self> {
         let one = |text: &str| text.trim().parse::<IpAddr>().ok().map(Addresses::from);
-        if let Some((base, prefix)) = text.split_once('/') {
-            let (base, prefix) = (one(base)?, prefix.trim().parse().ok()?);
-            let host_bits = if base.ipv6 { 128u32 } else { 32 }.checked_sub(prefix)?;
-            let mask = u128::MAX.checked_shr(128 - host_bits).unwrap_or(0);
-            let edge = u128::from(!base.ipv6 && host_bits > 1);
-            let (first, last) = ((base.first & !mask) + edge, (base.first | mask) - edge);
-            return Some(Addresses { first, last, ..base });
+        if text.contains('/') {
+            let Prefix { network, host_mask, ipv6 } = Prefix::read(text)?;
+            let edge = u128::from(!ipv6 && host_mask > 1);
+            return Some(Addresses {
+                first: network + edge,
+                last: (network | host_mask) - edge,
+                ipv6,
+            });
         }
         let Some((first, last)) = text.split_once('-') else { return one(text) };
         let first = one(first)?;

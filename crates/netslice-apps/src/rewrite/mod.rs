@@ -1,5 +1,6 @@
 //! Fitting recorded traffic into another network.
 
+use crate::prefix::{Prefix, bits};
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::wire::{Mac, ether_type};
 use netslice::{Batch, Context, Error, Frame, Needs, NoRoom, Offloads, Result, Stage};
@@ -16,37 +17,6 @@ const VARYING_BITS: u32 = 16;
 pub struct PrefixMap {
     from: Prefix,
     to: Prefix,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Prefix {
-    network: u128,
-    host_mask: u128,
-    ipv6: bool,
-}
-
-fn bits(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => address.to_bits().into(),
-        IpAddr::V6(address) => address.to_bits(),
-    }
-}
-
-impl Prefix {
-    fn read(text: &str) -> Option<Self> {
-        let (address, len) =
-            text.split_once('/').map_or((text, None), |(address, len)| (address, Some(len)));
-        let address: IpAddr = address.trim().parse().ok()?;
-        let width: u32 = if address.is_ipv6() { 128 } else { 32 };
-        let host_bits =
-            width.checked_sub(len.map_or(Some(width), |len| len.trim().parse().ok())?)?;
-        let host_mask = u128::MAX.checked_shr(128 - host_bits).unwrap_or(0);
-        Some(Prefix { network: bits(address) & !host_mask, host_mask, ipv6: address.is_ipv6() })
-    }
-
-    fn contains(self, address: IpAddr) -> bool {
-        address.is_ipv6() == self.ipv6 && bits(address) & !self.host_mask == self.network
-    }
 }
 
 impl FromStr for PrefixMap {

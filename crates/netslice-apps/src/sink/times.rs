@@ -82,9 +82,11 @@ impl fmt::Display for Distribution {
         let [min, p50, p99, p999, max] = [self.min, self.p50, self.p99, self.p999, self.max]
             .map(|nanos| si(nanos as f64 / 1e9, "s"));
         write!(out, "min {min}, median {p50}, 99% {p99}, 99.9% {p999}, max {max}")?;
+        if !out.alternate() {
+            return Ok(());
+        }
         let tallest = self.histogram.iter().map(|&(_, count)| count).max().unwrap_or(1);
-        for &(bound, count) in self.histogram.iter().filter(|_| out.alternate()).collect::<Vec<_>>()
-        {
+        for &(bound, count) in &self.histogram {
             let bar = "#".repeat((count * BAR).div_ceil(tallest) as usize);
             write!(out, "\n  ≤ {:>8} {count:>11} {bar}", si(bound as f64 / 1e9, "s"))?;
         }
