@@ -81,7 +81,7 @@ impl Stage for Firewall {
 fn run(Args { device, allow, flags }: Args) -> Result<()> {
     let ports = [device.parse()?, format!("host:{device}").parse()?];
     let finished =
-        flags.run(&ports, |_| Firewall { allowed: allow.clone(), ..Firewall::default() })?;
+        flags.run(&ports, move |_| Firewall { allowed: allow.clone(), ..Firewall::default() })?;
     flags.report(&finished, &Nothing {})
 }
 

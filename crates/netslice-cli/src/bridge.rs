@@ -23,6 +23,6 @@ pub struct Args {
 }
 
 pub fn run(Args { left, right, swap_macs, flags }: Args) -> Result<()> {
-    let finished = flags.run(&[left, right], |_| Bridge::new().swap_macs(swap_macs))?;
+    let finished = flags.run(&[left, right], move |_| Bridge::new().swap_macs(swap_macs))?;
     flags.report(&finished, &Nothing {})
 }

@@ -91,6 +91,6 @@ pub fn run(args: Args) -> Result<()> {
     let mut flags = args.flags;
     // Several slices would each be in order, but not with each other.
     flags.options.slices.get_or_insert(1);
-    let finished = flags.run(&[filtered(args.port, &args.filter)?, file], |_| capture)?;
+    let finished = flags.run(&[filtered(args.port, &args.filter)?, file], move |_| capture)?;
     flags.report(&finished, &Nothing {})
 }

@@ -90,6 +90,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return crate::trial::run([&ports[0], sink], traffic, flags, &args.trial);
     }
     let generator = Generator::new(traffic)?;
-    let finished = flags.run(&ports, |_| generator.clone())?;
+    let finished = flags.run(&ports, move |_| generator.clone())?;
     flags.report(&finished, &Nothing {}).map(|()| ExitCode::SUCCESS)
 }

@@ -19,6 +19,7 @@ macro_rules! status {
 mod bench;
 mod bridge;
 mod capture;
+mod ctl;
 mod demo;
 mod doctor;
 mod generate;
@@ -27,7 +28,10 @@ mod own;
 mod plan;
 mod plot;
 mod replay;
+mod run;
+mod share;
 mod sink;
+mod top;
 mod trial;
 
 use clap::Parser;
@@ -37,7 +41,7 @@ use std::process::ExitCode;
 #[derive(Parser)]
 #[command(name = "netslice", version, max_term_width = 100)]
 #[command(
-    after_help = "A PORT is a device name, xdp:DEVICE, packet:DEVICE, tap:NAME, host:DEVICE, pcap:FILE or null:,\nfollowed by options such as ,filter=udp"
+    after_help = "A PORT is a device name, xdp:DEVICE, packet:DEVICE, tap:NAME, host:DEVICE, pipe:NAME,\nmemif:PATH, channel:PATH, pcap:FILE or null:, followed by options such as ,filter=udp"
 )]
 enum Tool {
     /// Run traffic through a bridge in private namespaces, and show what happened
@@ -47,11 +51,19 @@ enum Tool {
     /// Receive test traffic, and measure rate, loss, order and latency
     Sink(sink::Args),
     /// Forward frames between two ports
-    Bridge(bridge::Args),
+    Bridge(Box<bridge::Args>),
     /// Write packets to a pcap or pcapng file
     Capture(capture::Args),
     /// Send the packets of a capture file
     Replay(replay::Args),
+    /// Run a graph of stages from a TOML file
+    Run(netslice::cli::GraphFile),
+    /// Hold a port, and give programs without privilege their share of its packets
+    Share(share::Args),
+    /// List the running tools, look inside one, or change where its stages run
+    Ctl(ctl::Args),
+    /// Show a running tool's rates, drops, queues and bottleneck
+    Top(top::Args),
     /// Find where a host loses the packets that a device receives
     Doctor(doctor::Args),
     /// Show how the machine would be divided into slices
@@ -69,9 +81,13 @@ fn main() -> ExitCode {
         },
         Tool::Capture(args) => capture::run(args),
         Tool::Replay(args) => replay::run(args),
+        Tool::Run(args) => run::run(&args),
+        Tool::Share(args) => share::run(args),
+        Tool::Ctl(args) => ctl::run(args),
+        Tool::Top(args) => top::run(args),
         Tool::Doctor(args) => doctor::run(&args),
         Tool::Sink(args) => sink::run(args),
-        Tool::Bridge(args) => bridge::run(args),
+        Tool::Bridge(args) => bridge::run(*args),
         Tool::Plan(args) => plan::run(&args),
         Tool::Bench(args) => bench::run(&args),
     })

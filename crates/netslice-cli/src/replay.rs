@@ -68,6 +68,7 @@ pub fn run(args: Args) -> Result<()> {
     (rewrite.prefixes, rewrite.vlans, rewrite.source_mac) = (args.map, args.vlan, args.src_mac);
     (rewrite.vary, rewrite.fix_checksums) = (args.vary, args.fix_checksums);
     let pace = args.rate.map_or(args.speed, Pace::Rate);
-    let finished = args.flags.run(&[file, args.port], |_| Replay::new(pace, rewrite.clone()))?;
+    let finished =
+        args.flags.run(&[file, args.port], move |_| Replay::new(pace, rewrite.clone()))?;
     args.flags.report(&finished, &Nothing {})
 }

@@ -28,7 +28,7 @@ pub struct Args {
 
 pub fn run(Args { port, dst_port, max_flows, plot, flags }: Args) -> Result<()> {
     let ports = dst_port.unwrap_or(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT));
-    let finished = flags.run(&[port], |_| Sink::new(ports.clone(), max_flows as usize))?;
+    let finished = flags.run(&[port], move |_| Sink::new(ports.clone(), max_flows as usize))?;
     let report = Report::of(&finished.stages);
     flags.report(&finished, &report)?;
     plot.iter().try_for_each(|path| crate::plot::write(path, &report))

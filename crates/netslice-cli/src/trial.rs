@@ -116,12 +116,13 @@ impl Bench<'_> {
             Some(Rate::Bits(rate)) => rate / 512.0 * seconds,
             None => FASTEST * seconds,
         } as u64);
-        let sink = netslice::start(&[self.ports[1].clone()], &self.receiving, |_| {
-            Sink::expecting(&generator, most)
+        let awaited = generator.clone();
+        let sink = netslice::start(&[self.ports[1].clone()], &self.receiving, move |_| {
+            Sink::expecting(&awaited, most)
         })?;
         self.flags.describe(&sink);
         wait_for(&sink, CARRIER_WAIT, |so_far| so_far.ports[0].carrier);
-        let mut sent = self.flags.run(&[self.ports[0].clone()], |_| generator.clone())?;
+        let mut sent = self.flags.run(&[self.ports[0].clone()], move |_| generator.clone())?;
         let all = sent.summary.account.sent;
         wait_for(&sink, self.drain, |so_far| {
             so_far.account.counters.get(Sink::DISTINCT).copied().unwrap_or(0) >= all

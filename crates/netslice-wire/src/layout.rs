@@ -81,13 +81,13 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    #[inline]
+    #[inline(always)]
     pub fn parse(frame: &[u8]) -> Result<Self, Malformed> {
         Self::parse_from(frame, 0)
     }
 
     /// Parses the Ethernet frame that starts at `link`, such as the one inside a tunnel.
-    #[inline]
+    #[inline(always)]
     pub fn parse_from(frame: &[u8], link: usize) -> Result<Self, Malformed> {
         match frame.get(link..).and_then(Ethernet::skip_tags).ok_or(Malformed::Truncated)? {
             (ether_type::IPV4, offset) => Self::ipv4(frame, link + offset),
@@ -96,7 +96,7 @@ impl Layout {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ipv4(frame: &[u8], network: usize) -> Result<Self, Malformed> {
         let ip = frame.get(network..).and_then(Ipv4::view).ok_or(Malformed::Truncated)?;
         let transport = network + ip.header_len();
@@ -158,7 +158,7 @@ impl Layout {
             .with_transport(frame)
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_transport(mut self, frame: &[u8]) -> Result<Self, Malformed> {
         let body = frame.get(self.transport..self.end).ok_or(Malformed::Truncated)?;
         let header_len = match self.protocol {

@@ -38,7 +38,7 @@ impl<Bytes: AsRef<[u8]>> Packet<Bytes> {
     }
 
     /// Finds the headers of a frame in the given offload state.
-    #[inline]
+    #[inline(always)]
     pub fn parse_offloaded(frame: Bytes, offload: Offload) -> Result<Self, Malformed> {
         Ok(Packet { layout: Layout::parse(frame.as_ref())?, bytes: frame, offload })
     }

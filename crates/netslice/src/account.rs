@@ -38,7 +38,7 @@ impl Account {
         self.dropped.values().sum()
     }
 
-    /// Whether the sum holds. While slices hand frames to each other, only their total does, and
+    /// Whether the sum holds. While threads hand frames to each other, only their total does, and
     /// only at rest.
     pub fn balanced(&self) -> bool {
         self.received + self.created == self.sent + self.consumed + self.held + self.total_dropped()
@@ -123,7 +123,9 @@ pub(crate) mod reason {
     pub const UNHANDLED: &str = "unhandled";
     pub const NO_BUFFER: &str = "no_buffer";
     pub const NO_SUCH_OUTPUT: &str = "no_such_output";
-    pub const HANDOFF_FULL: &str = "handoff_full";
+    pub const EDGE_FULL: &str = "edge_full";
+    pub const CHANNEL_FULL: &str = "channel_full";
+    pub const SEND_ONLY: &str = "send_only";
     pub const STOPPING: &str = "stopping";
     pub const LINK_DOWN: &str = "link_down";
     pub const TX_FULL: &str = "tx_full";

@@ -1,22 +1,25 @@
 //! One error type, which names the thing, the cause and the fix.
 
-use std::{fmt, io};
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use std::{fmt, io, ops::Range};
 
 /// The result of setting something up.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, to what, and what to do about it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Error {
     thing: String,
     cause: String,
     fix: Option<String>,
+    /// The line of a file that it is about.
+    excerpt: Option<Box<str>>,
 }
 
 impl Error {
     /// An error about `thing`, such as a port or a file.
     pub fn new(thing: impl fmt::Display, cause: impl fmt::Display) -> Self {
-        Error { thing: thing.to_string(), cause: cause.to_string(), fix: None }
+        Error { thing: thing.to_string(), cause: cause.to_string(), fix: None, excerpt: None }
     }
 
     /// A system call failed while trying to do `action`, such as "open a socket".
@@ -34,6 +37,19 @@ impl Error {
         Error { fix: Some(fix.to_string()), ..self }
     }
 
+    /// Shows the bytes `span` of the file at `path`, which has `text`, under the message.
+    #[must_use]
+    pub fn at(self, path: impl fmt::Display, text: &str, span: Range<usize>) -> Self {
+        let within = |at: usize| {
+            (0..=at.min(text.len())).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0)
+        };
+        let mark =
+            AnnotationKind::Primary.span(within(span.start)..within(span.end.max(span.start)));
+        let snippet = Snippet::source(text).path(path.to_string()).annotation(mark);
+        let excerpt = Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]);
+        Error { excerpt: Some(excerpt.into()), ..self }
+    }
+
     /// The cause and the fix, for a message that names the thing itself.
     pub(crate) fn explanation(&self) -> String {
         match &self.fix {
@@ -45,7 +61,8 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}: {}", self.thing, self.explanation())
+        write!(out, "{}: {}", self.thing, self.explanation())?;
+        self.excerpt.iter().try_for_each(|excerpt| write!(out, "\n{excerpt}"))
     }
 }
 

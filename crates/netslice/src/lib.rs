@@ -26,16 +26,23 @@
 //! | To | Use |
 //! |---|---|
 //! | Test a stage without privilege, in virtual time | [`Harness`] |
+//! | Join several stages, and spread them over cores | [`Graph`] |
+//! | Keep state for each flow | [`FlowTable`] |
 //! | Add flags or results of your own | [`cli`] |
 //! | Run stages inside another program | [`start`] |
 //! | Write your own loop | [`Ports`] and [`Slice`] |
 //! | Read, edit and build packets | [`wire`] |
 
 mod account;
+mod bell;
 pub mod cli;
+#[doc(hidden)]
+pub mod control;
 mod engine;
 mod error;
+mod folder;
 mod frame;
+pub mod graph;
 #[doc(hidden)]
 pub mod inspect;
 mod options;
@@ -45,15 +52,19 @@ mod stage;
 mod sys;
 mod time;
 pub mod units;
+mod watch;
 
 pub use account::{Account, PortCounts};
 pub use cli::main;
-pub use engine::{Finished, PortSummary, Running, Stopper, Summary, start};
+pub use engine::{Finished, Remapped, Running, Stopper, start};
+pub use engine::{PortSummary, ReplicaSummary, StageSummary, Summary, ThreadSummary};
 pub use error::{Error, Result};
 pub use frame::{Batch, Frame, NoRoom};
+pub use graph::Graph;
 pub use netslice_wire as wire;
 pub use options::Options;
-pub use port::PortSpec;
+pub use port::{Filter, PortSpec};
 pub use slice::{Ports, Slice};
+pub use stage::{Bucket, Buckets, FlowTable};
 pub use stage::{Context, Harness, Needs, Offloads, Replication, Stage, Table, TableReader};
 pub use time::Time;

@@ -1,5 +1,6 @@
 //! How to run: the settings that every tool shares.
 
+use crate::graph::Remap;
 use crate::slice::{CpuSet, Placement};
 use crate::{Error, Result, units};
 use std::time::Duration;
@@ -36,6 +37,10 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = DEFAULT_BATCH)]
     pub batch: usize,
 
+    /// Where a stage runs, such as detect:replicas=2,cpus=2-3,spread=flow; see docs/graphs.md
+    #[arg(long, value_name = "STAGE:HOW")]
+    pub map: Vec<Remap>,
+
     /// Set queue counts, interrupts and NAPI threads to match the plan, until exit
     #[arg(long)]
     pub tune: bool,
@@ -54,6 +59,7 @@ impl Default for Options {
             cpus: None,
             placement: None,
             batch: DEFAULT_BATCH,
+            map: Vec::new(),
             tune: false,
             lock_memory: false,
         }

@@ -24,7 +24,7 @@ impl Bridge {
 
 impl Stage for Bridge {
     fn needs(&self) -> Needs {
-        Needs::new().offloads(Offloads::SuperFrames)
+        Needs::new().offloads(Offloads::SuperFrames).inputs(1..=2).outputs(1..=2)
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {

@@ -3,6 +3,7 @@
 mod span;
 mod template;
 mod traffic;
+mod turns;
 
 pub use span::{Addresses, UdpPorts};
 pub use traffic::{DEFAULT_PORT, Size, Tag, Traffic};
@@ -11,9 +12,9 @@ use crate::{FCS, schedule::Schedule, stamp::Stamp};
 use netslice::port::Intake;
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::{Batch, Context, Error, Needs, Result, Stage};
-use std::{ops::Range, time::Duration};
-use template::{Template, Tuple};
-use traffic::Dimension;
+use std::time::Duration;
+use template::Template;
+use turns::Turns;
 
 const OUTPUT: usize = 0;
 
@@ -29,6 +30,23 @@ pub struct Generator {
     left: u64,
     schedule: Option<Schedule>,
     lateness: Option<(Duration, Duration)>,
+    scratch: Scratch,
+}
+
+/// Empty between two calls, so a copy is a new one.
+#[derive(Debug)]
+struct Scratch(Batch);
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Scratch(Batch::with_capacity(512))
+    }
+}
+
+impl Clone for Scratch {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
 }
 
 impl Generator {
@@ -47,6 +65,7 @@ impl Generator {
             left: 0,
             schedule: None,
             lateness: None,
+            scratch: Scratch::default(),
         })
     }
 
@@ -82,6 +101,52 @@ impl Generator {
         self.lateness
     }
 
+    /// For unpaced frames of one size.
+    fn send_at_once(&mut self, count: u64, cx: &mut Context) {
+        let (template, run, now) = (&self.templates[0], self.traffic.run, cx.now());
+        cx.alloc_many(template.len(), count as usize, &mut self.scratch.0);
+        for frame in self.scratch.0.iter_mut() {
+            let turns = &mut self.turns;
+            template.write(
+                frame,
+                &turns.tuple,
+                Stamp::new(run, turns.flow, turns.round as u32, now),
+            );
+            turns.advance();
+        }
+        self.left -= self.scratch.0.len() as u64;
+        cx.send_all(OUTPUT, &mut self.scratch.0);
+    }
+
+    fn send_one_by_one(&mut self, count: u64, cx: &mut Context) {
+        let now = cx.now();
+        for _ in 0..count {
+            let (template, turns) = (&self.templates[self.next_template], &mut self.turns);
+            if self
+                .schedule
+                .as_mut()
+                .is_some_and(|schedule| schedule.due(now, template.len()) > now)
+            {
+                break;
+            }
+            let Some(mut frame) = cx.alloc(template.len()) else { break };
+            template.write(
+                &mut frame,
+                &turns.tuple,
+                Stamp::new(self.traffic.run, turns.flow, turns.round as u32, now),
+            );
+            turns.advance();
+            cx.send(OUTPUT, frame);
+            self.schedule.iter_mut().for_each(|schedule| schedule.sent(template.len()));
+            self.next_template = if self.next_template + 1 == self.templates.len() {
+                0
+            } else {
+                self.next_template + 1
+            };
+            self.left -= 1;
+        }
+    }
+
     fn check_mtu(&self, mtu: usize) -> Result<()> {
         let link = Ethernet::LEN + Vlan::LEN * self.traffic.tags.len().min(2);
         match self.lengths.iter().find(|&&len| len > link + mtu) {
@@ -96,7 +161,11 @@ impl Generator {
 
 impl Stage for Generator {
     fn needs(&self) -> Needs {
-        Needs::new().intake_on(OUTPUT, Intake::nothing()).small_packets()
+        Needs::new()
+            .intake_on(OUTPUT, Intake::nothing())
+            .small_packets()
+            .stays_in_slices()
+            .outputs(1..=1)
     }
 
     fn start(&mut self, cx: &mut Context) {
@@ -107,15 +176,15 @@ impl Stage for Generator {
         self.templates = self.lengths.iter().map(template).collect();
 
         let flows = u64::from(self.flows);
-        let bound = |slice: usize| (flows * slice as u64).div_ceil(cx.slices() as u64);
-        let (first, end) = (bound(cx.slice()), bound(cx.slice() + 1));
+        let bound = |slice: usize| (flows * slice as u64).div_ceil(cx.replicas() as u64);
+        let (first, end) = (bound(cx.replica()), bound(cx.replica() + 1));
         self.turns = Turns::new(self.turns.dimensions, first as u32..end as u32);
         // Packet n of the whole run belongs to flow n mod flows.
         let share =
             |count: u64| count / flows * (end - first) + (count % flows).clamp(first, end) - first;
         self.left = if first == end { 0 } else { self.traffic.count.map_or(u64::MAX, share) };
         let fraction = (end - first) as f64 / flows as f64;
-        let phase = cx.slice() as f64 / cx.slices() as f64;
+        let phase = cx.replica() as f64 / cx.replicas() as f64;
         self.schedule = self.traffic.rate.map(|rate| Schedule::new(rate, fraction, phase));
         cx.wake_at(cx.now());
     }
@@ -126,26 +195,9 @@ impl Stage for Generator {
 
     fn timer(&mut self, cx: &mut Context) {
         let (now, room) = (cx.now(), cx.room(OUTPUT) as u64);
-        for _ in 0..room.min(self.left) {
-            let template = &self.templates[self.next_template];
-            if self
-                .schedule
-                .as_mut()
-                .is_some_and(|schedule| schedule.due(now, template.len()) > now)
-            {
-                break;
-            }
-            let Some(mut frame) = cx.alloc(template.len()) else { break };
-            let (flow, sequence, tuple) = self.turns.next();
-            template.write(&mut frame, tuple, Stamp::new(self.traffic.run, flow, sequence, now));
-            cx.send(OUTPUT, frame);
-            self.schedule.iter_mut().for_each(|schedule| schedule.sent(template.len()));
-            self.next_template = if self.next_template + 1 == self.templates.len() {
-                0
-            } else {
-                self.next_template + 1
-            };
-            self.left -= 1;
+        match (&self.templates[..], &self.schedule) {
+            ([_], None) => self.send_at_once(room.min(self.left), cx),
+            _ => self.send_one_by_one(room.min(self.left), cx),
         }
         let len = self.templates[self.next_template].len();
         match self.schedule.as_mut().filter(|_| room > 0).map(|schedule| schedule.due(now, len)) {
@@ -161,47 +213,5 @@ impl Stage for Generator {
     fn finish(&mut self, cx: &mut Context) {
         self.lateness =
             self.lateness.or(self.schedule.as_mut().map(|schedule| schedule.lateness(cx.now())));
-    }
-}
-
-/// Goes round a range of flows like an odometer. The sequence number counts the rounds.
-#[derive(Clone, Debug)]
-struct Turns {
-    dimensions: [Dimension; 4],
-    flows: Range<u32>,
-    first_digits: [u32; 4],
-    digits: [u32; 4],
-    flow: u32,
-    round: u64,
-}
-
-impl Turns {
-    fn new(dimensions: [Dimension; 4], flows: Range<u32>) -> Self {
-        let mut rest = flows.start;
-        let digits = dimensions.map(|(_, len)| {
-            let digit = rest % len;
-            rest /= len;
-            digit
-        });
-        Turns { dimensions, first_digits: digits, digits, flow: flows.start, flows, round: 0 }
-    }
-
-    #[inline]
-    fn next(&mut self) -> (u32, u32, Tuple) {
-        let tuple = std::array::from_fn(|n| self.dimensions[n].0 + u128::from(self.digits[n]));
-        let turn = (self.flow, self.round as u32, tuple);
-        self.flow += 1;
-        if self.flow == self.flows.end {
-            (self.flow, self.digits) = (self.flows.start, self.first_digits);
-            self.round += 1;
-            return turn;
-        }
-        for (digit, (_, len)) in self.digits.iter_mut().zip(self.dimensions) {
-            *digit = if *digit + 1 == len { 0 } else { *digit + 1 };
-            if *digit != 0 {
-                break;
-            }
-        }
-        turn
     }
 }

@@ -7,6 +7,7 @@ use netslice::wire::header::{Ipv4, Ipv6, Udp};
 use netslice::wire::{Builder, Mac, checksum, protocol};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+const SHORTEST: usize = 60;
 const DEFAULT_DESTINATION: Mac = Mac([2, 0, 0, 0, 0, 2]);
 const DEFAULT_SOURCE: Mac = Mac([2, 0, 0, 0, 0, 1]);
 
@@ -52,9 +53,13 @@ impl Template {
     }
 
     /// `frame` must be [`len`](Self::len) bytes long.
-    #[inline]
-    pub fn write(&self, frame: &mut [u8], [from_port, to_port, from, to]: Tuple, stamp: Stamp) {
-        frame.copy_from_slice(&self.bytes);
+    #[inline(always)]
+    pub fn write(&self, frame: &mut [u8], &[from_port, to_port, from, to]: &Tuple, stamp: Stamp) {
+        match (<&mut [u8; SHORTEST]>::try_from(&mut *frame), self.bytes.first_chunk()) {
+            // A copy of known length is a few moves, and not a call.
+            (Ok(frame), Some(bytes)) => *frame = *bytes,
+            _ => frame.copy_from_slice(&self.bytes),
+        }
         let (ip, addresses, ip_len) = match self.ipv6 {
             true => (&mut frame[self.network..], words(from) + words(to), Ipv6::LEN),
             false => (&mut frame[self.network..], from as u32 as u64 + to as u32 as u64, Ipv4::LEN),

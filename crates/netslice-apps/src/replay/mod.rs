@@ -101,7 +101,7 @@ impl Replay {
 impl Stage for Replay {
     fn needs(&self) -> Needs {
         let needs = Needs::new().intake_on(OUTPUT, Intake::nothing());
-        needs.replication(Replication::Never).holds(HELD).small_packets()
+        needs.replication(Replication::Never).stays_in_slices().holds(HELD).small_packets()
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {

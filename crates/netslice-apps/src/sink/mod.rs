@@ -129,7 +129,12 @@ impl Sink {
 impl Stage for Sink {
     fn needs(&self) -> Needs {
         let intake = Intake::transit().claim(Claim::udp(self.ports.0.clone())).without_chatter();
-        Needs::new().offloads(Offloads::Checksums).intake(intake).small_packets().timestamps()
+        Needs::new()
+            .offloads(Offloads::Checksums)
+            .intake(intake)
+            .small_packets()
+            .timestamps()
+            .outputs(0..=0)
     }
 
     fn start(&mut self, _: &mut Context) {
@@ -137,10 +142,8 @@ impl Stage for Sink {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        for frame in batch.drain() {
-            self.measure(&frame);
-            cx.consume(frame);
-        }
+        batch.iter().for_each(|frame| self.measure(frame));
+        cx.consume_all(batch);
         if let Some(expected) = &mut self.expected {
             cx.count(Self::DISTINCT, std::mem::take(&mut expected.fresh));
         }

@@ -12,41 +12,62 @@ const BAR: u64 = 40;
 
 /// Nanoseconds, to within 1%.
 #[derive(Clone, Debug)]
-pub struct Times(Histogram<u64>);
+pub struct Times {
+    histogram: Histogram<u64>,
+    /// A value and how often it has come in a row, since the frames of a batch often have one time.
+    run: (u64, u64),
+}
 
 impl Times {
     pub fn new() -> Self {
-        Times(Histogram::new_with_max(LONGEST, SIGNIFICANT_DIGITS).expect("the bounds are valid"))
+        let histogram = Histogram::new_with_max(LONGEST, SIGNIFICANT_DIGITS);
+        Times { histogram: histogram.expect("the bounds are valid"), run: (0, 0) }
     }
 
     #[inline]
     pub fn record(&mut self, nanos: u64) {
-        self.0.saturating_record(nanos);
+        if nanos != self.run.0 {
+            let ended = std::mem::replace(&mut self.run, (nanos, 0));
+            self.record_run(ended);
+        }
+        self.run.1 += 1;
+    }
+
+    fn record_run(&mut self, (nanos, count): (u64, u64)) {
+        if count > 0 {
+            self.histogram.saturating_record_n(nanos, count);
+        }
+    }
+
+    fn whole(&self) -> Histogram<u64> {
+        let mut all = self.clone();
+        all.record_run(self.run);
+        all.histogram
     }
 
     pub fn add(&mut self, other: &Times) {
         // Fails only for different bounds.
-        let _ = self.0.add(&other.0);
+        let _ = self.histogram.add(other.whole());
     }
 
     pub fn distribution(&self) -> Option<Distribution> {
-        let at = |quantile| self.0.value_at_quantile(quantile);
+        let all = self.whole();
+        let at = |quantile| all.value_at_quantile(quantile);
         let mut bins = BTreeMap::<u64, u64>::new();
-        let steps: Vec<_> = self
-            .0
+        let steps: Vec<_> = all
             .iter_recorded()
             .map(|step| (step.value_iterated_to(), step.count_at_value()))
             .collect();
         steps.iter().for_each(|&(nanos, count)| {
             *bins.entry(nanos.next_power_of_two()).or_default() += count
         });
-        (!self.0.is_empty()).then(|| Distribution {
-            min: self.0.min(),
+        (!all.is_empty()).then(|| Distribution {
+            min: all.min(),
             p50: at(0.5),
             p90: at(0.9),
             p99: at(0.99),
             p999: at(0.999),
-            max: self.0.max(),
+            max: all.max(),
             histogram: bins.into_iter().collect(),
             steps,
         })

@@ -71,7 +71,8 @@ fn both_directions_of_a_flow_reach_one_replica_and_the_count_is_exact() -> Test 
     options.count = Some(100_003);
     let by_flow = Replication::ByFlow(Frame::flow_hash);
     let finished =
-        netslice::start(&conversations(), &options, |_| Hosts(by_flow, HashSet::new()))?.wait()?;
+        netslice::start(&conversations(), &options, move |_| Hosts(by_flow, HashSet::new()))?
+            .wait()?;
     let account = finished.summary.account;
     assert!(account.balanced() && account.held == 0 && account.received == 100_003, "{account}");
     assert!(finished.stages.iter().all(|stage| stage.1.len() > 15));
@@ -92,7 +93,7 @@ fn a_panic_ends_the_run_and_names_the_stage() -> Test {
     let not_ip = [PortSpec::null([vec![0; 60]])];
     let running =
         netslice::start(&not_ip, &Options::default(), |_| Hosts(Replication::Any, HashSet::new()))?;
-    assert_has(&running.wait().err().unwrap().to_string(), "Hosts: it panicked on slice 0");
+    assert_has(&running.wait()?.failure.unwrap().to_string(), "hosts: it panicked on slice 0");
     Ok(())
 }
 

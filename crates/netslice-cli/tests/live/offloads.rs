@@ -109,7 +109,7 @@ fn o1_a_stage_gets_only_the_offloads_that_it_takes() -> Test {
     needs_root!();
     for takes in [Offloads::None, Offloads::Checksums] {
         let line = Line::new()?.address_hosts()?;
-        let running = run_stage(&line.middle, "packet:{}", 1, |_| Picky(takes))?;
+        let running = run_stage(&line.middle, "packet:{}", 1, move |_| Picky(takes))?;
         exchange(&line, true)?;
         let account = running.stop()?.summary.account;
         assert!(account.balanced(), "{account}");

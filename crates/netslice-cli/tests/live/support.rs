@@ -144,7 +144,7 @@ pub fn run_stage<S: Stage>(
     middle: &Namespace,
     backend: &str,
     slices: usize,
-    stage: impl FnMut(usize) -> S + Send,
+    stage: impl FnMut(usize) -> S + Send + 'static,
 ) -> io::Result<Running<S>> {
     let ports = specs(&[&port(backend, "left"), &port(backend, "right")]);
     middle.run(|| netslice::start(&ports, &options(slices), stage).map_err(io::Error::other))

@@ -2,6 +2,7 @@
 
 use super::*;
 
+const COMMENT: u32 = 1;
 const INTERFACE_DROPS: u32 = 5;
 const SYSTEM_DROPS: u32 = 7;
 
@@ -68,6 +69,24 @@ impl Format {
                 words(out, [u32::from(PACKET_FLAGS) | 4 << 16, direction as u32, 0, len])
             }
             None => words(out, [len]),
+        }
+    }
+
+    /// Adds a comment to the last [`record`](Self::record), which starts at `start`. Pcap has none.
+    pub fn comment(self, start: usize, text: &str, out: &mut Vec<u8>) {
+        let word =
+            |at: usize| Some(u32::from_le_bytes(*out.get(start + at..)?.first_chunk()?) as usize);
+        let (Some(len), Some(captured)) = (word(4), word(20)) else { return };
+        if self == Format::Pcapng && len >= 32 && start + len == out.len() {
+            // The trailing length goes, and the end of the options if there are any.
+            out.truncate(out.len() - if len > 32 + captured.next_multiple_of(4) { 8 } else { 4 });
+            let text = &text.as_bytes()[..text.len().min(0xfffc)];
+            words(out, [COMMENT | (text.len() as u32) << 16]);
+            out.extend_from_slice(text);
+            out.resize(start + (out.len() - start).next_multiple_of(4), 0);
+            let len = (out.len() + 8 - start) as u32;
+            words(out, [0, len]);
+            out[start + 4..start + 8].copy_from_slice(&len.to_le_bytes());
         }
     }
 

@@ -3,23 +3,27 @@
 //! [`main`] is all of it in one call. For flags or results of your own, flatten [`Flags`] into a
 //! [`clap`] parser, and call [`Flags::run`] and [`Flags::report`].
 
+mod graph;
 mod signals;
 mod status;
 
 pub use clap;
+pub use graph::{GraphFile, graph_main};
 pub use signals::{catch_signals, interrupted};
 
+use crate::control::Server;
 use crate::error::OrExplain;
-use crate::{Error, Finished, Options, PortSpec, Result, Running, Stage};
+use crate::{Error, Finished, Graph, Options, PortSpec, Result, Running, Stage};
 use clap::Parser;
 use serde::Serialize;
 use status::{Live, emit, say};
 use std::fmt::Display;
+use std::net::{TcpListener, ToSocketAddrs};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-/// Makes a program of a stage: `PROGRAM [FLAGS] PORT...`. `make_stage` is called for each slice.
-pub fn main<S: Stage>(make_stage: impl FnMut(usize) -> S) -> ExitCode {
+/// Makes a program of a stage: `PROGRAM [FLAGS] PORT...`. `make_stage` is called for each replica.
+pub fn main<S: Stage>(make_stage: impl FnMut(usize) -> S + Send + 'static) -> ExitCode {
     #[derive(Parser)]
     #[command(about = None, long_about = None, version = None)]
     struct Program {
@@ -77,6 +81,50 @@ pub struct Flags {
     /// Print each slice's counters this often, as JSON lines on standard output
     #[arg(long, value_name = "TIME", value_parser = interval, num_args = 0..=1, default_missing_value = "1s")]
     pub interval: Option<Duration>,
+
+    /// What `netslice ctl` and `top` call this run [default: the tool's name]
+    #[arg(long, value_parser = name)]
+    pub name: Option<String>,
+
+    /// Serve Prometheus metrics at http://ADDRESS/metrics; a port alone is on 127.0.0.1
+    #[arg(long, value_name = "ADDRESS")]
+    pub metrics: Option<String>,
+}
+
+fn is_plain(letter: char) -> bool {
+    letter.is_ascii_alphanumeric() || "_-".contains(letter)
+}
+
+const MAX_NAME: usize = 32;
+
+fn name(text: &str) -> Result<String> {
+    match (1..=MAX_NAME).contains(&text.len()) && text.chars().all(is_plain) {
+        true => Ok(text.into()),
+        false => Err(Error::new(format!("`{text}`"), "that is no name")
+            .fix("use up to 32 letters, digits, _ and -")),
+    }
+}
+
+/// The program's name, or for `netslice` that of the subcommand.
+fn default_name() -> String {
+    let mut words = std::env::args_os().map(|word| {
+        std::path::Path::new(&word).file_name().unwrap_or_default().display().to_string()
+    });
+    let name = words.find(|word| word != "netslice").unwrap_or_default();
+    name.chars().map(|letter| if is_plain(letter) { letter } else { '_' }).take(MAX_NAME).collect()
+}
+
+fn listen_for_metrics(address: &str) -> Result<TcpListener> {
+    let thing = format!("--metrics {address}");
+    let found = match address.trim_start_matches(':').parse::<u16>() {
+        Ok(port) => ("127.0.0.1", port).to_socket_addrs(),
+        Err(_) => address.to_socket_addrs(),
+    };
+    let found = found.map_err(|_| {
+        Error::new(&thing, "that is no address").fix("write it like 9100 or 0.0.0.0:9100")
+    })?;
+    let listener = TcpListener::bind(found.as_slice()).or_explain(&thing, "listen there")?;
+    listener.set_nonblocking(true).map(|()| listener).or_explain(&thing, "listen there")
 }
 
 fn interval(text: &str) -> Result<Duration> {
@@ -91,10 +139,19 @@ impl Flags {
     pub fn run<S: Stage>(
         &self,
         ports: &[PortSpec],
-        make_stage: impl FnMut(usize) -> S,
+        make_stage: impl FnMut(usize) -> S + Send + 'static,
     ) -> Result<Finished<S>> {
+        self.launch(Graph::lone(ports, make_stage))
+    }
+
+    /// Like [`run`](Self::run), for a graph.
+    pub fn run_graph(&self, graph: Graph) -> Result<Finished> {
+        self.launch(graph)
+    }
+
+    fn launch<S: 'static>(&self, graph: Graph) -> Result<Finished<S>> {
         if (self.json || self.interval.is_some())
-            && ports.iter().any(PortSpec::writes_standard_output)
+            && graph.specs().iter().any(PortSpec::writes_standard_output)
         {
             return Err(Error::new(
                 "--json and --interval",
@@ -104,36 +161,53 @@ impl Flags {
         }
         // Before the ports are opened, so that an early signal is not fatal.
         catch_signals()?;
-        let running = crate::start(ports, &self.options, make_stage)?;
+        let metrics = self.metrics.as_deref().map(listen_for_metrics).transpose()?;
+        let address = metrics.as_ref().and_then(|listener| listener.local_addr().ok());
+        let running = crate::engine::launch(graph, &self.options)?;
         let _stops_on_signal = signals::subscribe(running.stopper());
+        let server = Server::start(
+            &running.engine,
+            &self.name.clone().unwrap_or_else(default_name),
+            metrics,
+        )?;
         self.describe(&running);
+        server
+            .trouble
+            .iter()
+            .for_each(|error| say(format_args!("warning: no ctl or top: {error}")));
+        address.iter().for_each(|address| say(format_args!("metrics at http://{address}/metrics")));
         say("ready");
         self.watch(&running);
+        drop(server);
         running.wait()
     }
 
     /// Prints the path that each port got, and the plan. [`run`](Self::run) does that itself.
-    pub fn describe<S>(&self, running: &Running<S>) {
+    pub fn describe<S: 'static>(&self, running: &Running<S>) {
         if !self.quiet {
             status::describe(running);
         }
     }
 
     /// Shows the live rate and the samples until the run ends.
-    fn watch<S>(&self, running: &Running<S>) {
+    fn watch<S: 'static>(&self, running: &Running<S>) {
         let mut live = (!self.quiet).then(Live::default);
-        let idle = if self.quiet { Duration::from_secs(3600) } else { Live::PERIOD };
-        let (period, mut last) = (self.interval.unwrap_or(idle), Instant::now());
+        let (period, mut last) = (self.interval.unwrap_or(Live::PERIOD), Instant::now());
         while !running.has_ended(period.saturating_sub(last.elapsed())) {
             // Keep the beat, but do not make up for samples that were missed.
             last = if last.elapsed() / 2 < period { last + period } else { Instant::now() };
-            let Some(slices) = running.sample_slices() else { continue };
+            for warning in running.engine.shared.signals.take_warnings() {
+                live.iter_mut().for_each(Live::clear);
+                say(format_args!("warning: {warning}"));
+            }
+            let wanted = live.is_some() || self.interval.is_some();
+            let Some(summary) = wanted.then(|| running.sample()).flatten() else { continue };
             if self.interval.is_some() {
                 live.iter_mut().for_each(Live::clear);
-                status::samples(&slices);
+                status::samples(&summary);
             }
             if let Some(live) = &mut live {
-                live.show(running.total(&slices));
+                live.show(summary);
             }
         }
         live.iter_mut().for_each(Live::clear);

@@ -1,7 +1,7 @@
 //! What a tool prints while it runs. A closed terminal or pipe never stops the packets.
 
 use crate::units::si;
-use crate::{Account, Running, Summary};
+use crate::{Account, Running, Summary, ThreadSummary};
 use serde::Serialize;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -24,7 +24,7 @@ fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-pub fn describe<S>(running: &Running<S>) {
+pub fn describe<S: 'static>(running: &Running<S>) {
     for port in running.ports() {
         let queues = counted(port.queues, "queue");
         say(format_args!(
@@ -33,7 +33,7 @@ pub fn describe<S>(running: &Running<S>) {
             port.backend,
             port.mode
         ));
-        if running.wants_timestamps {
+        if running.engine.wants_timestamps {
             port.time_source.iter().for_each(|source| {
                 say(format_args!(
                     "  timestamps: {}",
@@ -51,22 +51,23 @@ pub fn describe<S>(running: &Running<S>) {
     let plan = running.plan();
     let cpus: crate::slice::CpuSet =
         plan.slices.iter().flat_map(|slice| slice.u_peer.iter()).collect();
-    let pages = if running.huge_pages { "huge" } else { "small" };
+    let pages = if running.engine.huge_pages { "huge" } else { "small" };
     let slices = counted(plan.slices.len(), "slice");
     say(format_args!("{slices} on CPU {cpus} ({}), {pages} pages", plan.placement));
     plan.notes.iter().for_each(|note| say(format_args!("  {note}")));
+    running.engine.describe().iter().for_each(say);
 }
 
-pub fn samples(slices: &[Summary]) {
+pub fn samples(summary: &Summary) {
     #[derive(Serialize)]
     struct Sample<'a> {
         slice: usize,
         seconds: f64,
         #[serde(flatten)]
-        account: &'a Account,
+        thread: &'a ThreadSummary,
     }
-    for (slice, Summary { seconds, account, .. }) in slices.iter().enumerate() {
-        let _ = emit(&Sample { slice, seconds: *seconds, account });
+    for (slice, thread) in summary.threads.iter().enumerate() {
+        let _ = emit(&Sample { slice, seconds: summary.seconds, thread });
     }
 }
 
@@ -77,7 +78,7 @@ fn rate(packets: u64, bytes: u64, seconds: f64) -> String {
 }
 
 pub fn summarise(summary: &Summary) {
-    let Summary { seconds, cpu_seconds, account, ports } = summary;
+    let Summary { seconds, cpu_seconds, account, ports, stages, .. } = summary;
     say(format_args!("{seconds:.2} s, {cpu_seconds:.2} s of CPU"));
     for port in ports {
         let counts = port.counts;
@@ -91,8 +92,27 @@ pub fn summarise(summary: &Summary) {
             counts.received, counts.sent
         ));
     }
+    for stage in stages.iter().filter(|_| stages.len() > 1) {
+        let (mut received, mut sent, mut all) = (0, 0, Account::default());
+        for replica in &stage.replicas {
+            (received, sent) = (received + replica.received, sent + replica.sent);
+            all += &Account {
+                dropped: replica.dropped.clone(),
+                counters: replica.counters.clone(),
+                ..Account::default()
+            };
+        }
+        let dropped = all.dropped.iter().map(|(why, count)| format!(", dropped {count} ({why})"));
+        let counted = all.counters.iter().map(|(name, count)| format!(", {name} {count}"));
+        say(format_args!(
+            "{}: in {received}, out {sent}{}",
+            stage.name,
+            dropped.chain(counted).collect::<String>()
+        ));
+    }
     say(account);
-    account.counters.iter().for_each(|(name, count)| say(format_args!("{name} {count}")));
+    let counters = account.counters.iter().filter(|_| stages.len() == 1);
+    counters.for_each(|(name, count)| say(format_args!("{name} {count}")));
 }
 
 /// The rate line: rewritten in place on a terminal, and elsewhere printed while there is traffic.

@@ -1,56 +1,131 @@
-//! What the slices' threads share with the thread that started them.
+//! What the threads of a run share with each other, and with the thread that started them.
 
-use crate::slice::Signals;
-use crate::{Account, PortCounts, Result};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::mpsc::Sender;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use super::edge::Doorbell;
+use super::instance::Instance;
+use super::meeting::Meeting;
+use super::remap::Handover;
+use super::summary::Sample;
+use super::wiring::Wiring;
+use crate::graph::Layout;
+use crate::slice::{CpuSet, Signals};
+use crate::watch::Probe;
+use crate::{Error, Result};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// Served by a slice between two turns.
+/// Served by a thread between two turns. All threads get them in the same order.
 pub enum Request {
-    Counts(Sender<(Account, Vec<PortCounts>)>),
-    Command(Vec<String>, Sender<Result<String>>),
+    Sample(Sender<Sample>),
+    /// For the instances of a stage, or only for its first.
+    Command {
+        node: usize,
+        all: bool,
+        words: Vec<String>,
+        reply: Sender<Vec<(usize, Result<String>)>>,
+    },
+    Watch(Option<Box<Probe>>),
+    /// Moves to these CPUs and starts an instance, which is sent back.
+    Prepare(CpuSet, Option<Box<Instance>>, Sender<Option<Box<Instance>>>),
+    Remap(Arc<Handover>, Wiring, Sender<Option<Duration>>),
+    Stop(Arc<Meeting>),
 }
+
+#[derive(Default)]
+struct Roster {
+    mailboxes: Vec<(Sender<Request>, Arc<Doorbell>)>,
+    stopping: bool,
+    running: usize,
+    /// For each stage: how many of its instances are done, and whether that is all of them.
+    done: Vec<(usize, bool)>,
+}
+
+/// Which kinds of backlog a thread has, or any thread has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Congestion {
+    pub edges: bool,
+    pub ports: bool,
+}
+
+impl Congestion {
+    fn bits(self) -> u64 {
+        u64::from(self.edges) | u64::from(self.ports) << 32
+    }
+}
+
+/// Alone on its cache line.
+#[derive(Default)]
+#[repr(align(128))]
+struct Apart(AtomicU64);
 
 pub struct Control {
     pub signals: Arc<Signals>,
-    stopping: AtomicBool,
-    /// Goes up after each round of requests, so that a slice need not look at its channel.
+    /// Goes up after each round of requests, so that a thread need not look at its channel.
     requests: AtomicU64,
-    /// Slices whose stage has not said that it is done.
-    working: AtomicUsize,
-    running: Mutex<usize>,
+    /// How many threads have each kind of backlog.
+    congestion: Apart,
+    /// A thread has ended out of turn, so no meeting can be complete.
+    pub short_handed: AtomicBool,
+    roster: Mutex<Roster>,
     ended: Condvar,
 }
 
 impl Control {
-    pub fn new(signals: Arc<Signals>) -> Self {
+    pub fn new(signals: Arc<Signals>, stages: usize) -> Self {
         Control {
-            stopping: AtomicBool::new(false),
             requests: AtomicU64::new(0),
-            working: AtomicUsize::new(signals.wakers.len()),
-            running: Mutex::new(signals.wakers.len()),
+            congestion: Apart::default(),
+            short_handed: AtomicBool::new(false),
+            roster: Mutex::new(Roster { done: vec![(0, false); stages], ..Roster::default() }),
             ended: Condvar::new(),
             signals,
         }
     }
 
-    pub fn stop(&self) {
-        if !self.stopping.swap(true, Relaxed) {
-            self.signals.wake_all();
+    fn roster(&self) -> MutexGuard<'_, Roster> {
+        self.roster.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn open_roster(&self) -> Result<MutexGuard<'_, Roster>> {
+        Some(self.roster())
+            .filter(|roster| !roster.stopping)
+            .ok_or(Error::new("the run", "it is ending"))
+    }
+
+    /// Adds the next thread, which has to call [`thread_ended`](Self::thread_ended).
+    pub fn enrol(&self, bell: &Arc<Doorbell>) -> Result<Receiver<Request>> {
+        let (mut roster, (mailbox, requests)) = (self.open_roster()?, mpsc::channel());
+        roster.mailboxes.push((mailbox, Arc::clone(bell)));
+        roster.running += 1;
+        Ok(requests)
+    }
+
+    pub fn bells(&self) -> Vec<Arc<Doorbell>> {
+        self.roster().mailboxes.iter().map(|(_, bell)| Arc::clone(bell)).collect()
+    }
+
+    /// Gives each thread the request for its index.
+    pub fn post(&self, request: impl FnMut(usize) -> Request) -> Result<()> {
+        self.post_to(&*self.open_roster()?, request);
+        Ok(())
+    }
+
+    fn post_to(&self, roster: &Roster, mut request: impl FnMut(usize) -> Request) {
+        for (thread, (mailbox, _)) in roster.mailboxes.iter().enumerate() {
+            let _ = mailbox.send(request(thread));
         }
-    }
-
-    #[inline]
-    pub fn is_stopping(&self) -> bool {
-        self.stopping.load(Relaxed)
-    }
-
-    pub fn announce_requests(&self) {
         self.requests.fetch_add(1, Release);
-        self.signals.wake_all();
+        roster.mailboxes.iter().for_each(|(_, bell)| bell.waker.wake());
+    }
+
+    pub fn stop(&self) {
+        if let Ok(mut roster) = self.open_roster() {
+            let meeting = Arc::new(Meeting::new(roster.mailboxes.len()));
+            self.post_to(&roster, |_| Request::Stop(Arc::clone(&meeting)));
+            roster.stopping = true;
+        }
     }
 
     #[inline]
@@ -58,22 +133,41 @@ impl Control {
         self.requests.load(Acquire)
     }
 
-    pub fn stage_done(&self) {
-        if self.working.fetch_sub(1, AcqRel) == 1 {
+    /// Notes a change in one thread's backlogs, and returns whether any thread has one.
+    #[inline]
+    pub fn congestion(&self, before: Congestion, now: Congestion) -> Congestion {
+        if before != now {
+            self.congestion.0.fetch_add(now.bits().wrapping_sub(before.bits()), Relaxed);
+        }
+        let all = self.congestion.0.load(Relaxed);
+        Congestion { edges: all as u32 != 0, ports: all >> 32 != 0 }
+    }
+
+    /// Ends the run once a stage is done, and every stage without an input is too.
+    pub fn instance_done(&self, layout: &Layout, node: usize, replicas: usize) {
+        let over = {
+            let done = &mut self.roster().done;
+            done[node] = (done[node].0 + 1, done[node].0 + 1 >= replicas);
+            let mut stages = layout.nodes.iter().zip(&*done);
+            done.iter().any(|(_, all)| *all)
+                && stages.all(|(node, (_, all))| *all || node.inputs > 0)
+        };
+        if over {
             self.stop();
         }
     }
 
-    pub fn thread_ended(&self) {
-        *self.running.lock().unwrap_or_else(PoisonError::into_inner) -= 1;
+    pub fn thread_ended(&self, in_turn: bool) {
+        self.short_handed.fetch_or(!in_turn, Relaxed);
+        self.stop();
+        self.roster().running -= 1;
         self.ended.notify_all();
     }
 
     /// Returns whether all threads have ended.
     pub fn wait(&self, timeout: Duration) -> bool {
-        let running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self.ended.wait_timeout_while(running, timeout, |running| *running > 0);
-        *waited.unwrap_or_else(PoisonError::into_inner).0 == 0
+        let waited = self.ended.wait_timeout_while(self.roster(), timeout, |all| all.running > 0);
+        waited.unwrap_or_else(PoisonError::into_inner).0.running == 0
     }
 }
 

@@ -1,76 +1,97 @@
-//! The run-to-completion loop of one slice.
+//! The run-to-completion loop of one thread. A slice has queues; any other thread has none.
 
-use super::control::{Allowance, Control, Request};
-use super::handoff::Exchange;
+use super::control::{Allowance, Congestion, Control, Request};
+use super::edge::Doorbell;
+use super::floor::Floor;
+use super::meeting::{Meeting, Progress};
 use super::pacer::Pacer;
+use super::remap::Handover;
+use super::summary::Sample;
+use super::wiring::Wiring;
 use super::{Clocks, clocks};
-use crate::stage::{deliver, deliver_handed, fire_timer};
-use crate::{Batch, Frame, Replication, Slice, Stage, Time};
+use crate::graph::Layout;
+use crate::{Batch, Error, Frame, Result, Slice, Time};
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-/// Flow keys map to this many buckets, and each bucket to a slice.
-const BUCKETS: usize = 1024;
+/// How long a remap waits for the frames between the threads, before it gives up.
+const DRAIN_WAIT: Duration = Duration::from_secs(5);
+/// Frames that stages still get after the ports have closed, if they keep them going in circles.
+const LAST_FRAMES: u64 = 20_000_000;
 
-pub struct Worker<S> {
-    pub stage: S,
+pub struct Worker {
+    pub thread: usize,
     pub slice: Slice,
-    pub replication: Replication,
-    pub unhurried: bool,
-    pub exchange: Option<Exchange>,
-    pub allowance: Option<Arc<Allowance>>,
+    pub floor: Floor,
+    pub layout: Arc<Layout>,
+    pub bell: Arc<Doorbell>,
     pub control: Arc<Control>,
     pub requests: Receiver<Request>,
+    pub allowance: Option<Arc<Allowance>>,
+    pub unhurried: bool,
+    /// For each port, what a wire brought while the graph stood still.
+    pub stash: Vec<VecDeque<Frame>>,
     pub batch: Batch,
-    pub handed: Batch,
+    pub congestion: Congestion,
 }
 
-impl<S: Stage> Worker<S> {
+impl Worker {
     pub fn start(&mut self) {
         self.slice.tick();
-        self.stage.start(&mut self.slice.cx);
+        for index in 0..self.floor.instances.len() {
+            self.floor.instances[index].call(&mut self.slice.cx, |stage, cx| stage.start(cx));
+            self.floor.collect(index, &mut self.slice.cx);
+        }
     }
 
     /// Returns the clocks as they stood when the last frame had left.
     pub fn run(&mut self, end: Time) -> Clocks {
-        let (mut pacer, mut requests, mut done) = (Pacer::new(self.unhurried), 0, false);
-        loop {
+        let (mut pacer, mut requests) = (Pacer::new(self.unhurried), u64::MAX);
+        let meeting = loop {
             let now = self.slice.tick();
-            if self.control.is_stopping() || now >= end || self.slice.check().is_err() {
-                break;
+            if self.is_over(now, end) {
+                self.report_failure();
+                self.control.stop();
             }
             if self.control.requests() != requests {
                 requests = self.control.requests();
-                self.serve_requests();
+                if let Some(meeting) = self.serve_requests() {
+                    break meeting;
+                }
             }
-            let moved = self.turn();
-            if self.slice.cx.done && !std::mem::replace(&mut done, true) {
-                self.control.stage_done();
-            }
-            if self.slice.cx.failure.is_some() || self.input_is_over() {
-                break;
-            } else if moved {
+            if self.turn() {
+                self.slice.last_moved = now;
                 pacer.worked(now);
-            } else if let Some(until) = pacer.idled(now, self.slice.cx.next_wake().min(end)) {
-                self.sleep(until);
+            } else if let Some(until) =
+                pacer.idled(now, self.floor.next_wake(&self.slice.cx).min(end))
+            {
+                self.sleep(until, end);
             } else {
                 std::hint::spin_loop();
             }
-        }
-        self.control.stop();
-        self.wind_down();
-        if let Some(error) = self.slice.cx.failure.take() {
-            self.control.signals.fail(error);
-        }
+        };
+        self.wind_down(&meeting);
+        self.report_failure();
         let stopped = clocks();
         self.slice.shut();
         stopped
     }
 
+    fn report_failure(&mut self) {
+        if let Some(error) = self.slice.cx.failure.take() {
+            self.control.signals.fail(error);
+        }
+    }
+
     #[inline]
-    fn input_is_over(&self) -> bool {
-        (self.is_counted_out() || self.slice.has_ended()) && !self.slice.owes_frames()
+    fn is_over(&self, now: Time, end: Time) -> bool {
+        let input_is_over = (self.is_counted_out() || self.slice.has_ended())
+            && self.thread < self.slice.slices()
+            && !self.slice.owes_frames();
+        now >= end || self.slice.cx.failure.is_some() || self.slice.has_failed() || input_is_over
     }
 
     fn is_counted_out(&self) -> bool {
@@ -81,103 +102,244 @@ impl<S: Stage> Worker<S> {
     #[inline]
     fn turn(&mut self) -> bool {
         let mut moved = false;
-        for port in 0..self.slice.cx.outputs() {
+        for port in 0..self.stash.len() {
             moved |= self.serve_port(port) > 0;
         }
-        fire_timer(&mut self.stage, &mut self.slice.cx);
-        moved |= self.exchange();
-        self.slice.cx.stock.pool.reclaim();
-        moved | self.slice.flush()
+        self.floor.fire_timers(self.allowance.as_deref(), &mut self.slice.cx);
+        moved |= self.move_on();
+        for instance in self.floor.instances.iter_mut().filter(|one| one.desk.done && !one.reported)
+        {
+            instance.reported = true;
+            self.control.instance_done(&self.layout, instance.node, instance.desk.replicas);
+        }
+        moved
     }
 
-    /// Takes one batch from `port` through the stage and out again, while it is still in the cache.
+    /// Moves the frames that are in the graph already.
     #[inline]
-    fn serve_port(&mut self, port: usize) -> usize {
+    fn move_on(&mut self) -> bool {
+        let mut moved = self.floor.run(&mut self.slice.cx);
+        let crosses = self.floor.wiring.crosses_threads();
+        if crosses {
+            moved |= self.floor.exchange(&mut self.slice.cx);
+        }
+        self.slice.cx.stock.reclaim();
+        moved |= self.slice.flush();
+        if crosses || self.slice.congestion != Congestion::default() {
+            let edges = self.floor.wiring.has_backlog();
+            let own = Congestion { edges, ports: crosses && self.slice.has_patient_backlog() };
+            let before = std::mem::replace(&mut self.congestion, own);
+            self.slice.set_congestion(self.control.congestion(before, own));
+        }
+        moved
+    }
+
+    #[inline]
+    fn receive(&mut self, port: usize) -> usize {
         let allowance = self.allowance.as_deref();
         let limit = allowance.map_or(self.slice.batch, |left| left.draw(self.slice.batch));
         let received = self.slice.pull(port, limit, &mut self.batch);
         allowance.inspect(|left| left.settle(limit, received));
-        if let Replication::ByFlow(key) = self.replication {
-            self.steer(key);
-        }
+        received
+    }
+
+    /// Takes one batch from `port` through the graph and out again, while it is still in the cache.
+    #[inline]
+    fn serve_port(&mut self, port: usize) -> usize {
+        let Some(edge) = self.layout.ports[port].1 else { return 0 };
+        let received =
+            if self.stash[port].is_empty() { self.receive(port) } else { self.unstash(port) };
         if !self.batch.is_empty() {
-            deliver(S::process, &mut self.stage, port, &mut self.batch, &mut self.slice.cx);
+            self.floor.enter(edge, &mut self.batch, &mut self.slice.cx);
             self.slice.flush();
         }
         received
     }
 
-    /// Hands off the frames whose bucket belongs to another slice.
-    fn steer(&mut self, key: fn(&mut Frame) -> u32) {
-        let cx = &mut self.slice.cx;
-        if cx.slices() > 1 {
-            for mut frame in self.batch.drain() {
-                match key(&mut frame) as usize % BUCKETS % cx.slices() {
-                    owner if owner == cx.slice() => self.handed.push(frame),
-                    owner => cx.hand_to(owner, frame),
-                }
-            }
-            std::mem::swap(&mut self.batch, &mut self.handed);
+    /// Makes room in the ring of a wire, which does not wait.
+    fn stash(&mut self, port: usize) {
+        if self.slice.is_wire(port) && !self.slice.cx.stock.pool.is_low() {
+            self.receive(port);
+            self.stash[port].extend(self.batch.drain());
         }
     }
 
-    #[inline]
-    fn exchange(&mut self) -> bool {
-        let Some(exchange) = &mut self.exchange else { return false };
-        exchange.send(&mut self.slice.cx);
-        exchange.receive(self.slice.batch, &mut self.handed);
-        let any = !self.handed.is_empty();
-        deliver_handed(&mut self.stage, &mut self.handed, &mut self.batch, &mut self.slice.cx);
-        any
+    #[cold]
+    fn unstash(&mut self, port: usize) -> usize {
+        self.stash(port);
+        let count = if self.slice.congestion.edges {
+            0
+        } else {
+            self.slice.batch.min(self.stash[port].len())
+        };
+        self.batch.0.extend(self.stash[port].drain(..count));
+        count
     }
 
-    fn sleep(&mut self, until: Time) {
-        if self.exchange.as_ref().is_none_or(Exchange::may_sleep) {
+    fn sleep(&mut self, until: Time, end: Time) {
+        let crosses = self.floor.wiring.crosses_threads();
+        if crosses {
+            self.bell.doze();
+        }
+        if !self.floor.wiring.has_news() && !self.is_over(self.slice.cx.now, end) {
             self.slice.sleep(until);
         }
-        self.exchange.iter().for_each(Exchange::woke);
+        if crosses {
+            self.bell.woke();
+        }
     }
 
-    fn serve_requests(&mut self) {
+    pub fn sample(&mut self) -> Sample {
+        Sample::take(&mut self.slice, &self.floor)
+    }
+
+    /// Returns the meeting at which the run ends, once that is asked for.
+    fn serve_requests(&mut self) -> Option<Arc<Meeting>> {
         while let Ok(request) = self.requests.try_recv() {
             match request {
-                Request::Counts(reply) => _ = reply.send(self.slice.counts()),
-                Request::Command(words, reply) => {
-                    let words: Vec<_> = words.iter().map(String::as_str).collect();
-                    let _ = reply.send(self.stage.command(&words, &mut self.slice.cx));
+                Request::Sample(reply) => _ = reply.send(self.sample()),
+                Request::Command { node, all, words, reply } => {
+                    _ = reply.send(self.command(node, all, &words))
                 }
+                Request::Watch(probe) => self.slice.cx.stock.set_probe(probe),
+                Request::Prepare(cpus, mut instance, reply) => {
+                    if self.thread >= self.slice.slices() {
+                        let _ = cpus.pin();
+                    }
+                    if let Some(instance) = &mut instance {
+                        instance.call(&mut self.slice.cx, |stage, cx| stage.start(cx));
+                    }
+                    let _ = reply.send(instance);
+                }
+                Request::Remap(handover, wiring, reply) => {
+                    _ = reply.send(self.remap(&handover, wiring))
+                }
+                Request::Stop(meeting) => return Some(meeting),
+            }
+        }
+        None
+    }
+
+    fn command(
+        &mut self,
+        node: usize,
+        all: bool,
+        words: &[String],
+    ) -> Vec<(usize, Result<String>)> {
+        let (words, mut answers): (Vec<_>, _) =
+            (words.iter().map(String::as_str).collect(), Vec::new());
+        for index in 0..self.floor.instances.len() {
+            let instance = &mut self.floor.instances[index];
+            if instance.node == node && (all || instance.desk.replica == 0) {
+                let answer =
+                    instance.call(&mut self.slice.cx, |stage, cx| stage.command(&words, cx));
+                let broken = || Err(Error::new(&self.layout.nodes[node].name, "it has panicked"));
+                answers.push((instance.desk.replica, answer.unwrap_or_else(broken)));
+                self.floor.collect(index, &mut self.slice.cx);
+            }
+        }
+        answers
+    }
+
+    /// Moves frames on until none is left between the stages of any thread. `between` is called
+    /// between turns, with the time so far. Returns false if the meeting was called off.
+    fn drain(
+        &mut self,
+        meeting: &Meeting,
+        round: usize,
+        mut between: impl FnMut(&mut Self, Duration),
+    ) -> bool {
+        let started = self.slice.tick();
+        let mut last_moved = started;
+        loop {
+            let (now, works) = (self.slice.tick(), self.floor.has_work());
+            if self.control.short_handed.load(Relaxed) {
+                meeting.call_off(round);
+            }
+            match meeting.report(round, self.thread, (!works).then(|| self.floor.wiring.balance()))
+            {
+                Progress::Going => between(self, now.since(started)),
+                progress => return progress == Progress::Over,
+            }
+            if if works { self.move_on() } else { self.slice.flush() } {
+                last_moved = now;
+            } else if now.since(last_moved) < Duration::from_millis(1) {
+                std::thread::yield_now();
+            } else {
+                std::thread::sleep(Duration::from_micros(50));
             }
         }
     }
 
-    /// Finishes the frames that are in our rings already, and those on their way from other slices.
-    fn wind_down(&mut self) {
+    /// Returns for how long this thread took no new frames through the graph, or `None` if nothing
+    /// was changed.
+    fn remap(&mut self, handover: &Handover, wiring: Wiring) -> Option<Duration> {
+        let (meeting, started) = (&handover.meeting, self.slice.tick());
+        let keep_receiving =
+            |worker: &mut Self| (0..worker.stash.len()).for_each(|port| worker.stash(port));
+        let drained = self.drain(meeting, 0, |worker, waited| {
+            keep_receiving(worker);
+            if waited > DRAIN_WAIT {
+                meeting.call_off(0);
+            }
+        });
+        if !drained {
+            return None;
+        }
+        handover.give(&mut self.floor.instances);
+        // A thread that is through may send at once, so that has to be into the new rings.
+        self.floor.rewire(Wiring::default());
+        self.drain(meeting, 1, |worker, _| keep_receiving(worker));
+        handover.take(self.thread, &mut self.floor.instances);
+        self.floor.rewire(wiring);
+        (0..self.floor.instances.len())
+            .for_each(|index| self.floor.collect(index, &mut self.slice.cx));
+        let before = std::mem::take(&mut self.congestion);
+        self.slice.set_congestion(self.control.congestion(before, self.congestion));
+        Some(self.slice.tick().since(started))
+    }
+
+    /// Finishes the frames that are in our rings already, and then each stage in turn.
+    fn wind_down(&mut self, meeting: &Meeting) {
         if !self.is_counted_out() {
             std::thread::sleep(self.slice.delay());
         }
-        for port in 0..self.slice.cx.outputs() {
-            let mut left = self.slice.capacity(port);
-            while left > 0 {
+        for port in 0..self.stash.len() {
+            let mut left = self.slice.capacity(port) + self.stash[port].len();
+            while left > 0 && !self.control.short_handed.load(Relaxed) {
+                self.slice.tick();
+                self.move_on();
+                if self.congestion.edges {
+                    std::thread::yield_now();
+                    continue;
+                }
+                self.slice.set_congestion(Congestion::default());
                 if self.slice.holds_back(port) {
                     self.slice.linger();
                 }
-                self.slice.tick();
-                let received = self.serve_port(port);
-                self.exchange();
-                left = if received == 0 { 0 } else { left.saturating_sub(received) };
+                left = Some(self.serve_port(port))
+                    .filter(|&n| n > 0)
+                    .map_or(0, |n| left.saturating_sub(n));
             }
+            self.slice
+                .cx
+                .stock
+                .discard_all(self.stash[port].drain(..), crate::account::reason::STOPPING);
         }
-        self.exchange();
-        self.exchange.iter_mut().for_each(Exchange::hang_up);
-        while self.exchange.as_ref().is_some_and(|exchange| !exchange.is_finished()) {
-            self.slice.tick();
-            if !(self.exchange() | self.slice.flush()) {
-                std::thread::sleep(Duration::from_micros(100));
+        let handled = |floor: &Floor| floor.instances.iter().map(|one| one.received).sum::<u64>();
+        let most = handled(&self.floor) + LAST_FRAMES;
+        let bound = |worker: &mut Self, _| worker.floor.drops_all |= handled(&worker.floor) > most;
+        self.drain(meeting, 0, bound);
+        for (round, node) in (1..).zip(self.layout.downstream_order()) {
+            for index in 0..self.floor.instances.len() {
+                if self.floor.instances[index].node == node {
+                    self.floor.instances[index]
+                        .call(&mut self.slice.cx, |stage, cx| stage.finish(cx));
+                    self.floor.collect(index, &mut self.slice.cx);
+                }
             }
+            self.drain(meeting, round, bound);
         }
-        self.slice.tick();
-        self.stage.finish(&mut self.slice.cx);
-        self.exchange();
         self.slice.linger();
     }
 }

@@ -21,6 +21,16 @@ impl Batch {
         self.0.push(frame);
     }
 
+    /// Moves all frames of `other` to the end.
+    #[inline]
+    pub fn append(&mut self, other: &mut Batch) {
+        if self.is_empty() && self.0.capacity() == other.0.capacity() {
+            std::mem::swap(self, other);
+        } else {
+            self.0.append(&mut other.0);
+        }
+    }
+
     /// Takes all frames out, in order.
     #[inline]
     pub fn drain(&mut self) -> impl ExactSizeIterator<Item = Frame> + '_ {

@@ -3,9 +3,11 @@
 //! Such *strays* gather in a small per-thread bin and go home together, so the lock is taken once
 //! for a batch. If the pool itself is gone, its memory stays until the last stray is back.
 
-use super::Slot;
+use super::{About, Fate, Frame, Geometry, PoolId, SMALL_BUFFER, Slot};
 use crate::sys::memory::{Mapping, Region};
 use std::cell::RefCell;
+use std::io;
+use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,7 +17,16 @@ const BIN: usize = 64;
 /// The part of a pool that all threads share.
 pub(super) struct Home {
     pub buffers: Region,
-    pub slots: Mapping,
+    slots: Mapping,
+    pub geometry: Geometry,
+    /// For another process's pool that is one of our own, seen through a pipe.
+    pub original: Option<PoolId>,
+    /// For each buffer of a pool of our own, whether it is with a peer.
+    pub on_loan: Box<[AtomicBool]>,
+    /// What a borrower of this memory has to keep open, or `None` once it may not be passed on.
+    pub leases: Mutex<Option<Vec<OwnedFd>>>,
+    /// Whether `leases` is `None`.
+    pub retired: AtomicBool,
     /// A hint that `door.returned` is not empty, so that the pool need not lock to find out.
     pub knocked: AtomicBool,
     pub door: Mutex<Door>,
@@ -32,6 +43,77 @@ pub(super) struct Door {
 unsafe impl Send for Door {}
 
 impl Home {
+    /// `buffers` must be as long as `geometry` says.
+    pub fn new(
+        buffers: Region,
+        geometry: Geometry,
+        original: Option<PoolId>,
+        leases: Vec<OwnedFd>,
+    ) -> io::Result<Arc<Self>> {
+        let frames = geometry.size.frames();
+        assert!(geometry.bytes().is_some_and(|bytes| bytes <= buffers.len()));
+        let own = if leases.is_empty() { frames } else { 0 };
+        Ok(Arc::new(Home {
+            buffers,
+            slots: Mapping::anonymous(frames * size_of::<Slot>())?,
+            geometry,
+            original,
+            on_loan: (0..own).map(|_| AtomicBool::new(false)).collect(),
+            leases: Mutex::new(Some(leases)),
+            retired: AtomicBool::new(false),
+            knocked: AtomicBool::new(false),
+            door: Mutex::new(Door { returned: Vec::with_capacity(frames), orphaned: None }),
+        }))
+    }
+
+    /// An empty frame for buffer `index`. Panics if there is no such buffer.
+    ///
+    /// # Safety
+    /// There must be no other frame for it, and `self` must be [kept](Self::outlast) for this one.
+    #[inline]
+    pub unsafe fn frame(self: &Arc<Self>, index: usize) -> Frame {
+        let slot = self.slots.at::<Slot>(index * size_of::<Slot>(), 1);
+        let (offset, capacity) = self.geometry.buffer(index);
+        // SAFETY: the slot is unused, and the buffer of an index that has one is inside the region.
+        unsafe {
+            slot.write(Slot {
+                buffer: self.buffers.start().add(offset),
+                home: NonNull::new_unchecked(Arc::as_ptr(self).cast_mut()),
+                index: index as u32,
+                start: 0,
+                len: 0,
+                chunks: (capacity / SMALL_BUFFER) as u16,
+                direction: None,
+                fate: Fate::Counted,
+                about: About::default(),
+            });
+        }
+        Frame(slot)
+    }
+
+    /// Takes in the frames that came home from elsewhere.
+    #[inline(never)]
+    pub fn open_door(&self, mut take: impl FnMut(Frame, Fate)) {
+        let mut door = self.door();
+        self.knocked.store(false, Ordering::Relaxed);
+        for mut frame in door.returned.drain(..).map(Frame) {
+            let fate = frame.slot().fate;
+            if fate != Fate::Counted {
+                frame.slot_mut().fate = Fate::Counted;
+            }
+            take(frame, fate);
+        }
+    }
+
+    /// Keeps the memory, once its owner is gone, until `away` frames have come back.
+    pub fn outlast(self: &Arc<Self>, away: usize) {
+        send_strays_home();
+        let mut door = self.door();
+        if door.returned.len() < away {
+            door.orphaned = Some((away, Arc::clone(self)));
+        }
+    }
+
     pub fn door(&self) -> MutexGuard<'_, Door> {
         self.door.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -48,6 +130,7 @@ thread_local! {
 }
 
 impl Bin {
+    #[inline(never)]
     fn empty(&mut self) {
         let mut rest = &self.slots[..std::mem::take(&mut self.len)];
         while let Some(&first) = rest.first() {
@@ -71,6 +154,7 @@ impl Drop for Bin {
 ///
 /// # Safety
 /// The caller must own `slot`, and gives it up.
+#[inline]
 pub(super) unsafe fn stray(slot: NonNull<Slot>) {
     let binned = STRAYS.try_with(|bin| {
         let bin = &mut *bin.borrow_mut();
@@ -84,6 +168,20 @@ pub(super) unsafe fn stray(slot: NonNull<Slot>) {
         // SAFETY: passed on to the caller. The thread is ending and its bin is gone.
         unsafe { deliver(&[slot]) };
     }
+}
+
+/// Sends `frames` home together, if there are any and they are all of one pool.
+pub(super) fn send_home(frames: &mut Vec<Frame>) -> bool {
+    if frames.is_empty() || frames.iter().any(|frame| frame.slot().home != frames[0].slot().home) {
+        return false;
+    }
+    // SAFETY: a frame is its slot's pointer, and the vector forgets the frames before they are given up.
+    unsafe {
+        let slots = std::slice::from_raw_parts(frames.as_ptr().cast(), frames.len());
+        frames.set_len(0);
+        deliver(slots);
+    }
+    true
 }
 
 /// Sends this thread's strays home without waiting for the bin to fill.

@@ -5,13 +5,15 @@
 #![allow(unsafe_code)]
 
 mod batch;
+mod borrowed;
 mod home;
 mod pool;
 
 pub use batch::Batch;
-pub(crate) use pool::{Pool, PoolId, PoolSize};
+pub(crate) use borrowed::{Borrowed, Memory};
+pub(crate) use pool::{Geometry, Pool, PoolId, PoolSize};
 
-use crate::Time;
+use crate::{Bucket, Time};
 use netslice_wire::capture::{Direction, LinkType, Record};
 use netslice_wire::{Malformed, Offload, Packet};
 use std::ops::{Deref, DerefMut};
@@ -36,11 +38,32 @@ const COLOURS: usize = 16;
 struct Slot {
     buffer: NonNull<u8>,
     home: NonNull<home::Home>,
-    capacity: u32,
     index: u32,
     start: u32,
     len: u32,
+    /// The capacity, in small buffers.
+    chunks: u16,
+    direction: Option<Direction>,
+    fate: Fate,
     about: About,
+}
+
+impl Slot {
+    #[inline]
+    fn capacity(&self) -> usize {
+        usize::from(self.chunks) * SMALL_BUFFER
+    }
+}
+
+/// What a pool has to know about a frame that comes home from elsewhere.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Fate {
+    #[default]
+    Counted,
+    /// Dropped by going out of scope, so still to be counted.
+    Abandoned,
+    /// Another process may still be using the buffer, so it is never used again.
+    Forfeited,
 }
 
 /// What a copy or a segment inherits from its original.
@@ -54,9 +77,8 @@ struct About {
     missing: u32,
     port: u16,
     link_type: LinkType,
-    direction: Option<Direction>,
-    /// Dropped by going out of scope, so still to be counted by its pool.
-    abandoned: bool,
+    /// Its number in `ctl trace`, or zero.
+    trace: u16,
 }
 
 /// One packet: an owning, pointer-sized handle to a buffer from a pool.
@@ -116,7 +138,7 @@ impl Frame {
     fn buffer(&mut self) -> &mut [u8] {
         let slot = self.slot();
         // SAFETY: the buffer is ours, mapped and initialised.
-        unsafe { std::slice::from_raw_parts_mut(slot.buffer.as_ptr(), slot.capacity as usize) }
+        unsafe { std::slice::from_raw_parts_mut(slot.buffer.as_ptr(), slot.capacity()) }
     }
 
     /// The index of the port that this arrived on; zero if a stage created it.
@@ -168,14 +190,23 @@ impl Frame {
     pub fn record(&self) -> Record {
         let (about, mut record) = (&self.slot().about, Record::default());
         (record.unix_nanos, record.missing) = (about.timestamp.as_nanos(), about.missing);
-        (record.link_type, record.direction) = (about.link_type, about.direction);
+        (record.link_type, record.direction) = (about.link_type, self.slot().direction);
         record
     }
 
     #[inline]
     pub(crate) fn set_captured(&mut self, missing: usize, direction: Option<Direction>) {
-        let about = &mut self.slot_mut().about;
-        (about.missing, about.direction) = (missing as u32, direction);
+        let slot = self.slot_mut();
+        (slot.about.missing, slot.direction) = (missing as u32, direction);
+    }
+
+    #[inline]
+    pub(crate) fn trace(&self) -> u16 {
+        self.slot().about.trace
+    }
+
+    pub(crate) fn set_trace(&mut self, trace: u16) {
+        self.slot_mut().about.trace = trace;
     }
 
     #[inline]
@@ -202,14 +233,20 @@ impl Frame {
         self.slot().about.flow_hash
     }
 
-    /// The IP packet in this frame.
+    /// The [`Bucket`] of its [`flow_hash`](Self::flow_hash).
     #[inline]
+    pub fn bucket(&mut self) -> Bucket {
+        Bucket::of(self.flow_hash())
+    }
+
+    /// The IP packet in this frame.
+    #[inline(always)]
     pub fn packet(&self) -> Result<Packet<&[u8]>, Malformed> {
         Packet::parse_offloaded(&**self, self.offload())
     }
 
     /// The IP packet in this frame, with setters that keep checksums right in any offload state.
-    #[inline]
+    #[inline(always)]
     pub fn packet_mut(&mut self) -> Result<Packet<&mut [u8]>, Malformed> {
         let offload = self.offload();
         Packet::parse_offloaded(&mut **self, offload)
@@ -232,7 +269,7 @@ impl Frame {
     #[inline]
     pub fn append(&mut self, len: usize) -> Result<&mut [u8], NoRoom> {
         let old = self.len();
-        let last_start = (self.slot().capacity as usize - old).checked_sub(len).ok_or(NoRoom)?;
+        let last_start = (self.slot().capacity() - old).checked_sub(len).ok_or(NoRoom)?;
         if self.slot().start as usize > last_start {
             self.slide_to(last_start)?;
         }
@@ -262,10 +299,16 @@ impl Frame {
         crate::sys::memory::prefetch(self.as_ptr());
     }
 
+    /// Starts to take the headers' cache line from whichever core has it, to write there.
+    #[inline]
+    pub(crate) fn prefetch_to_write(&self) {
+        crate::sys::memory::prefetch_to_write(self.as_ptr());
+    }
+
     #[cold]
     fn slide_to(&mut self, start: usize) -> Result<(), NoRoom> {
         let (from, len) = (self.slot().start as usize, self.len());
-        if start > self.slot().capacity as usize - len {
+        if start > self.slot().capacity() - len {
             return Err(NoRoom);
         }
         self.buffer().copy_within(from..from + len, start);
@@ -277,9 +320,9 @@ impl Frame {
     #[inline]
     pub(crate) fn reset(&mut self, start: usize, len: usize) {
         let slot = self.slot_mut();
-        let start = start.min(slot.capacity as usize);
-        (slot.start, slot.len) = (start as u32, len.min(slot.capacity as usize - start) as u32);
-        slot.about = About::default();
+        let start = start.min(slot.capacity());
+        (slot.start, slot.len) = (start as u32, len.min(slot.capacity() - start) as u32);
+        (slot.about, slot.direction) = (About::default(), None);
     }
 
     /// Makes this a fresh frame of `len` bytes, with the usual headroom.
@@ -292,7 +335,7 @@ impl Frame {
         const { assert!(HEADROOM + COLOURS * 64 + COLOURED_FRAME <= SMALL_BUFFER) };
         let slot = self.slot_mut();
         slot.start = (HEADROOM + slot.index as usize / 2 % COLOURS * 64) as u32;
-        (slot.len, slot.about) = (len as u32, About::default());
+        (slot.len, slot.about, slot.direction) = (len as u32, About::default(), None);
     }
 
     #[inline]
@@ -303,20 +346,42 @@ impl Frame {
 
     #[inline]
     pub(crate) fn inherit(&mut self, original: &Frame) {
-        self.slot_mut().about = original.slot().about;
+        let slot = self.slot_mut();
+        (slot.about, slot.direction) = (original.slot().about, original.slot().direction);
     }
 
     #[inline]
     pub(crate) fn is_large(&self) -> bool {
-        self.slot().capacity as usize != SMALL_BUFFER
+        self.slot().chunks != 1
+    }
+
+    #[inline]
+    fn home(&self) -> &home::Home {
+        // SAFETY: a home lives until all of its frames are back.
+        unsafe { self.slot().home.as_ref() }
+    }
+
+    /// The pool, the index of the buffer in it, and the offset of the data in the buffer.
+    #[inline]
+    pub(crate) fn address(&self) -> (PoolId, usize, usize) {
+        let slot = self.slot();
+        (PoolId::of(slot.home), slot.index as usize, slot.start as usize)
     }
 
     /// The index of the buffer and the offset of the data in it, if it is in the UMEM of `pool`.
+    /// That includes a frame which went out through one pipe and came back through another.
     #[inline]
     pub(crate) fn chunk_in(&self, pool: PoolId) -> Option<(usize, usize)> {
-        let slot = self.slot();
-        (PoolId::of(slot.home) == pool && !self.is_large())
-            .then_some((slot.index as usize, slot.start as usize))
+        let (own, index, start) = self.address();
+        ((own == pool || self.home().original == Some(pool)) && !self.is_large())
+            .then_some((index, start))
+    }
+
+    /// Gives up a frame that was counted, and whose buffer another process may still be using.
+    pub(crate) fn forfeit(mut self) {
+        self.slot_mut().fate = Fate::Forfeited;
+        // SAFETY: the handle is never used or dropped again.
+        unsafe { home::stray(std::mem::ManuallyDrop::new(self).0) };
     }
 }
 
@@ -342,7 +407,7 @@ impl DerefMut for Frame {
 
 impl Drop for Frame {
     fn drop(&mut self) {
-        self.slot_mut().about.abandoned = true;
+        self.slot_mut().fate = Fate::Abandoned;
         // SAFETY: this handle ends here.
         unsafe { home::stray(self.0) };
     }

@@ -1,12 +1,12 @@
 //! A slice's buffers. Only the owning thread takes from a pool, so that needs no lock.
 
-use super::home::{self, Door, Home};
-use super::{About, Frame, HEADROOM, LARGE_BUFFER, SMALL_BUFFER, SMALL_FRAME, Slot};
-use crate::sys::memory::{Mapping, Region};
+use super::home::{self, Home};
+use super::{Fate, Frame, HEADROOM, LARGE_BUFFER, Memory, SMALL_BUFFER, SMALL_FRAME};
+use crate::sys::memory::Region;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::{io, ops::Add};
 
 /// How many buffers of each class.
@@ -31,6 +31,36 @@ impl Add for PoolSize {
     }
 }
 
+/// Where a pool's buffers are: the small ones first, which are the UMEM, and then the large.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    pub size: PoolSize,
+    pub large_buffer: usize,
+}
+
+impl Geometry {
+    const MAX_FRAMES: usize = 1 << 23;
+    const MAX_BUFFER: usize = (1 << 19) - SMALL_BUFFER;
+
+    /// The length of the memory, or `None` if no pool looks like this.
+    pub fn bytes(self) -> Option<usize> {
+        let Geometry { size, large_buffer } = self;
+        let valid = (1..=Self::MAX_FRAMES).contains(&size.frames())
+            && (LARGE_BUFFER..=Self::MAX_BUFFER).contains(&large_buffer)
+            && large_buffer.is_multiple_of(SMALL_BUFFER);
+        valid.then(|| size.small * SMALL_BUFFER + size.large * large_buffer)
+    }
+
+    /// The offset and capacity of a buffer.
+    #[inline]
+    pub(super) fn buffer(self, index: usize) -> (usize, usize) {
+        match index.checked_sub(self.size.small) {
+            None => (index * SMALL_BUFFER, SMALL_BUFFER),
+            Some(n) => (self.size.small * SMALL_BUFFER + n * self.large_buffer, self.large_buffer),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PoolId(usize);
 
@@ -38,6 +68,11 @@ impl PoolId {
     #[inline]
     pub(super) fn of(home: NonNull<Home>) -> Self {
         PoolId(home.addr().get())
+    }
+
+    #[inline]
+    pub(super) fn of_shared(home: &Arc<Home>) -> Self {
+        PoolId(Arc::as_ptr(home).addr())
     }
 }
 
@@ -49,53 +84,35 @@ pub struct Pool {
     small: Vec<Frame>,
     large: Vec<Frame>,
     abandoned: u64,
+    forfeited: usize,
+    /// While someone watches the drops, abandoned frames wait here to be shown and counted.
+    pub set_aside: Option<Vec<Frame>>,
 }
 
 impl Pool {
-    /// The small buffers come first in memory, and are the UMEM.
     pub fn new(size: PoolSize, longest: usize, node: Option<usize>) -> io::Result<Self> {
         let large_buffer = (longest + HEADROOM).next_multiple_of(SMALL_BUFFER).max(LARGE_BUFFER);
-        u32::try_from(size.frames()).map_err(|_| io::ErrorKind::OutOfMemory)?;
-        let home = Arc::new(Home {
-            buffers: Region::new(size.small * SMALL_BUFFER + size.large * large_buffer, node)?,
-            slots: Mapping::anonymous(size.frames() * size_of::<Slot>())?,
-            knocked: AtomicBool::new(false),
-            door: Mutex::new(Door { returned: Vec::with_capacity(size.frames()), orphaned: None }),
-        });
-        let address = NonNull::new(Arc::as_ptr(&home).cast_mut()).ok_or(io::ErrorKind::Other)?;
-        let frame = |index: usize, offset: usize, capacity: usize| {
-            let slot = home.slots.at::<Slot>(index * size_of::<Slot>(), 1);
-            // SAFETY: the buffer is inside the region, and each index is used once.
-            unsafe {
-                slot.write(Slot {
-                    buffer: home.buffers.start().add(offset),
-                    home: address,
-                    capacity: capacity as u32,
-                    index: index as u32,
-                    start: 0,
-                    len: 0,
-                    about: About::default(),
-                });
-            }
-            Frame(slot)
-        };
-        let umem = size.small * SMALL_BUFFER;
-        let small = (0..size.small).rev().map(|n| frame(n, n * SMALL_BUFFER, SMALL_BUFFER));
-        let large = (0..size.large).rev();
-        let large = large.map(|n| frame(size.small + n, umem + n * large_buffer, large_buffer));
+        let geometry = Geometry { size, large_buffer };
+        let bytes = geometry.bytes().ok_or(io::ErrorKind::OutOfMemory)?;
+        let home = Home::new(Region::new(bytes, node)?, geometry, None, Vec::new())?;
+        Memory::announce(&home);
+        // SAFETY: each index is used once, and dropping the pool sees to the rest.
+        let frame = |index: usize| unsafe { home.frame(index) };
         Ok(Pool {
-            small: small.collect(),
-            large: large.collect(),
+            small: (0..size.small).rev().map(frame).collect(),
+            large: (size.small..size.frames()).rev().map(frame).collect(),
             home,
             size,
             longest: large_buffer - HEADROOM,
             abandoned: 0,
+            forfeited: 0,
+            set_aside: None,
         })
     }
 
     #[inline]
     pub fn id(&self) -> PoolId {
-        PoolId(Arc::as_ptr(&self.home).addr())
+        PoolId::of_shared(&self.home)
     }
 
     pub fn size(&self) -> PoolSize {
@@ -167,11 +184,11 @@ impl Pool {
         let (id, mut bytes, mut others) = (self.id().0, 0, 0);
         for slot in frames.iter().map(Frame::slot) {
             bytes += u64::from(slot.len);
-            others |= PoolId::of(slot.home).0 ^ id | slot.capacity as usize ^ SMALL_BUFFER;
+            others |= PoolId::of(slot.home).0 ^ id | usize::from(slot.chunks ^ 1);
         }
         if others == 0 {
             self.small.append(frames);
-        } else {
+        } else if frames[0].address().0 == self.id() || !home::send_home(frames) {
             frames.drain(..).for_each(|frame| self.free(frame));
         }
         bytes
@@ -188,12 +205,24 @@ impl Pool {
 
     #[inline(never)]
     fn open_door(&mut self) {
-        let mut door = self.home.door();
-        self.home.knocked.store(false, Ordering::Relaxed);
-        for mut frame in door.returned.drain(..).map(Frame) {
-            self.abandoned += u64::from(std::mem::take(&mut frame.slot_mut().about.abandoned));
-            if frame.is_large() { &mut self.large } else { &mut self.small }.push(frame);
-        }
+        let Pool { home, small, large, abandoned, forfeited, set_aside, .. } = self;
+        home.open_door(|frame, fate| match (fate, &mut *set_aside) {
+            (Fate::Forfeited, _) => {
+                *forfeited += 1;
+                std::mem::forget(frame);
+            }
+            (Fate::Abandoned, Some(aside)) => aside.push(frame),
+            _ => {
+                *abandoned += u64::from(fate == Fate::Abandoned);
+                if frame.is_large() { &mut *large } else { &mut *small }.push(frame);
+            }
+        });
+    }
+
+    /// Whether less is left than a turn may need.
+    #[inline]
+    pub fn is_low(&self) -> bool {
+        self.small.len() < 512 || self.large.len() < 8
     }
 
     pub fn has_buffers(&self) -> bool {
@@ -202,7 +231,7 @@ impl Pool {
 
     /// Buffers that are not in the pool.
     pub fn outstanding(&self) -> usize {
-        self.size.frames() - self.small.len() - self.large.len()
+        self.size.frames() - self.small.len() - self.large.len() - self.forfeited
     }
 
     /// Frames that came home because they went out of scope.
@@ -213,13 +242,9 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        home::send_strays_home();
-        let away = self.outstanding();
+        self.set_aside = None;
+        self.home.outlast(self.outstanding());
         self.small.drain(..).chain(self.large.drain(..)).for_each(std::mem::forget);
-        let mut door = self.home.door();
-        if door.returned.len() < away {
-            door.orphaned = Some((away, Arc::clone(&self.home)));
-        }
     }
 }
 
@@ -234,7 +259,7 @@ mod tests {
 
     #[test]
     fn a_handle_is_one_word_and_its_metadata_one_cache_line() {
-        assert_eq!((size_of::<Option<Frame>>(), size_of::<Slot>()), (8, 64));
+        assert_eq!((size_of::<Option<Frame>>(), size_of::<super::super::Slot>()), (8, 64));
     }
 
     #[test]

@@ -3,6 +3,8 @@
 use super::classifier::{Classifier, Filter};
 use super::intake::Scope;
 use super::pcap::{FileStatus, Reading, Writing};
+use super::peer::{Channel, Hub, Memif, Pipe, Service};
+use super::source::Threaded;
 use super::spec::Kind;
 use super::{
     Backend, Device, Gauge, Host, Intake, LinkState, PortInfo, PortSpec, Queue, Screen, Seat,
@@ -11,6 +13,8 @@ use super::{null::Null, packet::Packet, tap::TapDevice, xdp::Xdp};
 use crate::frame::PoolSize;
 use crate::sys::netlink::Netlink;
 use crate::{Error, Needs, Result};
+use netslice_wire::Mac;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 const NO_STAMPS: &str = "this kernel does not let an XDP program stamp packets";
@@ -26,6 +30,10 @@ pub struct Company<'run> {
 impl Company<'_> {
     fn has_devices(&self) -> bool {
         self.specs.iter().any(PortSpec::is_in_kernel)
+    }
+
+    fn is_live(&self) -> bool {
+        self.specs.iter().any(PortSpec::is_live)
     }
 
     /// The other port on the device of port `index`: its wire side, or its host side.
@@ -69,7 +77,7 @@ impl Company<'_> {
             device.suits(spec, &intake)?;
             intake.outgoing &= !device.is_loopback();
             let compile = |text: &Option<String>| {
-                text.as_deref().map(|text| Filter::ethernet(text)?.without_loops()).transpose()
+                text.as_deref().map(|text| Filter::new(text)?.without_loops()).transpose()
             };
             (intake.filter, intake.claim_filter) = (compile(&spec.filter)?, compile(&spec.claim)?);
         }
@@ -95,6 +103,7 @@ impl Candidate {
         let (spec, intake) = (&company.specs[index], company.intake(index)?);
         let (mut device, mut notes, mut fallback) =
             (company.devices[index].clone(), Vec::new(), None);
+        let (receives, holds) = (intake.receives(), needs.held.frames() > 0);
         let packet = |device: &Device| Packet {
             spec: spec.clone(),
             device: device.clone(),
@@ -103,7 +112,7 @@ impl Candidate {
         };
         let backend: Box<dyn Backend> = match (spec.kind, &device) {
             (Kind::Pcap, _) if spec.file.write => {
-                Box::new(Writing::check(spec, company.has_devices())?)
+                Box::new(Writing::check(spec, company.is_live())?)
             }
             (Kind::Pcap, _) => {
                 let mtus = company.devices.iter().flatten().map(|device| device.link.mtu as usize);
@@ -119,7 +128,23 @@ impl Candidate {
                 device.get_or_insert_with(|| tap.device.clone());
                 Box::new(tap)
             }
-            (_, None) => Box::new(Null::new(spec, &intake, company.has_devices())?),
+            (Kind::Pipe, _) => Box::new(Pipe { spec: spec.clone(), receives, holds }),
+            (Kind::Memif, _) => Box::new(Memif { spec: spec.clone(), receives }),
+            (Kind::Channel, _) => Box::new(Channel { spec: spec.clone(), receives, holds }),
+            (Kind::Share, _) => {
+                let shares = |port: &&PortSpec| port.hub().is_some_and(|hub| hub.name == spec.name);
+                let patient = company.specs.iter().find(shares).is_some_and(|port| !port.is_live());
+                Box::new(Hub { spec: spec.clone(), patient, holds })
+            }
+            (_, None) => match &spec.source {
+                Some(body) => Box::new(Threaded(spec.clone(), Arc::clone(body))),
+                // Stale bytes stay within a pipe's peer, which sees the whole pool anyway.
+                None => Box::new(Null::new(
+                    spec,
+                    &intake,
+                    company.specs.iter().any(|port| port.is_live() && port.kind != Kind::Pipe),
+                )?),
+            },
             (Kind::Packet, Some(device)) => Box::new(packet(device)),
             (Kind::Xdp, Some(device)) => {
                 if needs.intake_of(index).scope == Scope::Copies {
@@ -161,12 +186,17 @@ impl Candidate {
 
     fn screen(&self) -> Result<Option<Screen>> {
         let Candidate { spec, device, intake, .. } = self;
-        let filter = spec.filter.as_deref().filter(|_| matches!(spec.kind, Kind::Null | Kind::Tap));
+        let filter = spec
+            .filter
+            .as_deref()
+            .filter(|_| matches!(spec.kind, Kind::Null | Kind::Tap | Kind::Pipe | Kind::Memif));
         let (filter, mut mac) = (
-            filter.map(Filter::ethernet).transpose()?,
+            filter.map(Filter::new).transpose()?,
             device.as_ref().map(|device| device.link.mac).unwrap_or_default(),
         );
-        if spec.kind == Kind::Tap {
+        if device.is_none() {
+            mac = mac_of(spec);
+        } else if spec.kind == Kind::Tap {
             // The device's own address is the host's end of the link.
             mac.0[5] ^= 1;
         }
@@ -195,7 +225,7 @@ impl Candidate {
             (opened, _) => opened?,
         };
         self.notes.extend(opened.notes);
-        let state = LinkState::unlimited();
+        let state = opened.state.unwrap_or_else(|| Arc::new(LinkState::unlimited()));
         if let Some(Device { link, .. }) = &self.device {
             state.follow(link);
             self.notes.extend(host.note().filter(|_| self.intake.scope == Scope::Transit));
@@ -210,7 +240,8 @@ impl Candidate {
             self.intake.claims.iter().map(ToString::to_string).chain(self.spec.claim.clone());
         let claims = claims
             .chain(self.spec.addresses.iter().map(|own| format!("neighbour requests for {own}")));
-        let receives = self.intake.receives() && !self.spec.file.write;
+        let receives = self.intake.receives() && !self.spec.file.write && !self.spec.peer.inner;
+        let is_wire = receives && (self.device.is_some() || self.spec.kind == Kind::Memif);
         let info = PortInfo {
             port: self.spec.to_string(),
             backend: opened.backend.into(),
@@ -225,8 +256,11 @@ impl Candidate {
         let port = Port {
             info,
             device: self.device,
-            state: Arc::new(state),
+            state,
             receives,
+            is_wire,
+            is_peer: receives && matches!(self.spec.kind, Kind::Pipe | Kind::Channel),
+            _service: opened.service,
             screen,
             file: opened.file,
             tap: opened.tap,
@@ -235,6 +269,14 @@ impl Candidate {
         };
         Ok((port, opened.queues))
     }
+}
+
+/// A locally administered address for a port without a device, which differs between processes.
+fn mac_of(spec: &PortSpec) -> Mac {
+    let hash =
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((&spec.name, std::process::id()));
+    let [a, b, c, d, e, ..] = hash.to_le_bytes();
+    Mac([2, a, b, c, d, e])
 }
 
 fn passed_over(reason: &str) -> String {
@@ -262,6 +304,11 @@ pub struct Port {
     pub device: Option<Device>,
     pub state: Arc<LinkState>,
     pub receives: bool,
+    /// Whether frames come from it that will not wait.
+    pub is_wire: bool,
+    /// Whether frames come from another process that can wait.
+    pub is_peer: bool,
+    _service: Option<Service>,
     pub screen: Option<Screen>,
     pub file: Option<Arc<FileStatus>>,
     pub(super) tap: Option<Device>,

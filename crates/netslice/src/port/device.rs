@@ -113,6 +113,10 @@ impl LinkState {
             | (self.running.swap(link.running, Relaxed) != link.running)
     }
 
+    pub fn set_running(&self, running: bool) {
+        self.running.store(running, Relaxed);
+    }
+
     #[inline]
     pub fn running(&self) -> bool {
         self.running.load(Relaxed)

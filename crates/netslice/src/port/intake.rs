@@ -78,6 +78,13 @@ impl Intake {
         Intake { snap: (self.scope == Scope::Copies).then_some(len.max(64)), ..self }
     }
 
+    pub(crate) fn with_claims_of(mut self, other: Intake) -> Self {
+        let new: Vec<_> =
+            other.claims.into_iter().filter(|claim| !self.claims.contains(claim)).collect();
+        self.claims.extend(new);
+        self
+    }
+
     pub(super) fn everything() -> Self {
         Intake { scope: Scope::Everything, ..Self::default() }
     }

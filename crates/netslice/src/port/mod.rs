@@ -11,18 +11,24 @@ mod monitor;
 mod null;
 mod packet;
 mod pcap;
+mod peer;
 mod screen;
+mod source;
 mod spec;
 mod tap;
 mod virtio;
 mod xdp;
 
 pub(crate) use choose::{Candidate, Company, Port};
+pub use classifier::Filter;
 pub(crate) use classifier::Host;
 pub(crate) use device::{Device, LinkState};
 pub use intake::{Claim, Intake};
 pub(crate) use monitor::{GAUGE_PREFIX, Monitor};
+pub(crate) use peer::PASSED_ON;
+pub use peer::Peers;
 pub(crate) use screen::Screen;
+pub use source::Feed;
 pub use spec::PortSpec;
 
 use crate::account::PortCounts;
@@ -46,7 +52,7 @@ pub(crate) const LARGE_BURST: usize = 8;
 pub struct PortInfo {
     /// The port as it was named.
     pub port: String,
-    /// `xdp`, `packet`, `tap`, `host`, `pcap` or `null`.
+    /// The kind of port, such as `xdp`, `packet` or `pipe`.
     pub backend: String,
     /// Such as `zero-copy`, `copy` or `generic` for `xdp`. `docs/ports.md` lists them all.
     pub mode: String,
@@ -113,6 +119,9 @@ struct Opened {
     gauges: Vec<Gauge>,
     tap: Option<Device>,
     file: Option<Arc<pcap::FileStatus>>,
+    /// For a port in shared memory: the thread that finds its peer, and whether it has one.
+    service: Option<peer::Service>,
+    state: Option<Arc<LinkState>>,
 }
 
 impl Opened {
@@ -157,6 +166,8 @@ pub(crate) enum Source<'queue> {
     Silent,
     /// Frames come whether we are ready or not. The ring holds `capacity` of them.
     Wire { readable: BorrowedFd<'queue>, capacity: usize },
+    /// Another process sends frames through shared memory. If it `waits` for us, none need be lost.
+    Peer { readable: BorrowedFd<'queue>, capacity: usize, waits: bool },
     /// It gives frames when asked, so it waits for the outputs and loses none. Unless it is `ready`
     /// now, it wakes the slice when it is.
     OnDemand { ready: bool },
@@ -189,6 +200,28 @@ pub(crate) trait Queue: Send {
 
     fn source(&self) -> Source<'_>;
 
+    /// For a [`Source::Peer`]: the work of each turn, whether or not it is received from.
+    fn tend(&mut self, _now: Time, _stock: &mut Stock) {}
+
+    /// Does at once what [`tend`](Self::tend) would leave to later turns.
+    fn settle(&mut self, _stock: &mut Stock) {}
+
+    /// The slice is about to sleep, and wants to be woken for frames if it is `listening`. Returns
+    /// when to look again without that.
+    fn doze(&mut self, _listening: bool) -> Option<Duration> {
+        None
+    }
+
+    fn woke(&mut self, _stock: &mut Stock) {}
+
+    fn peers(&self) -> Option<Peers> {
+        None
+    }
+
+    /// For a [`Source::Peer`], in place of [`close`](Self::close). It goes on counting the peer's
+    /// frames that are still here.
+    fn hang_up(&mut self, _stock: &mut Stock) {}
+
     /// How long after its arrival a frame is sure to be there.
     fn delay(&self) -> Duration {
         Duration::ZERO
@@ -201,8 +234,9 @@ pub(crate) trait Queue: Send {
 
     fn counts(&mut self) -> PortCounts;
 
-    /// Buffers that it has, other than packets that it has yet to send.
-    fn empty_buffers(&self) -> usize {
+    /// Buffers that it has, other than packets that it has yet to send, less those that it has
+    /// borrowed from a peer.
+    fn empty_buffers(&self) -> isize {
         0
     }
 

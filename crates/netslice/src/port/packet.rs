@@ -222,7 +222,7 @@ impl Queue for PacketQueue {
             if len > stock.pool.longest() {
                 let _ = slot.queued.then(|| self.socket.receive(&mut []));
                 self.counts.count_received(len);
-                stock.dropped.add(reason::TOO_LONG, 1);
+                stock.books.dropped.add(reason::TOO_LONG, 1);
             } else if slot.bytes.len() < wanted && !slot.queued {
                 // The socket's buffer had no room for the rest.
                 self.socket.count_missed(1);

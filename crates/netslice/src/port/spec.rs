@@ -1,13 +1,15 @@
 //! The one spelling of a port: `KIND:NAME[,key=value…]`.
 
 use super::pcap::FileSpec;
+use super::peer::PeerSpec;
+use super::source::{Body, Feed};
 use crate::{Error, Frame, Result, units};
 use netslice_wire::capture::{Format, MAX_RECORD};
 use std::net::IpAddr;
 use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, str::FromStr};
 
@@ -21,6 +23,12 @@ pub(super) enum Kind {
     Host,
     Pcap,
     Null,
+    Pipe,
+    Memif,
+    Channel,
+    /// The holder's end of the channels of another port.
+    Share,
+    Source,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +64,8 @@ pub struct PortSpec {
     pub(super) claim: Option<String>,
     pub(super) addresses: Vec<IpAddr>,
     pub(super) file: FileSpec,
+    pub(super) peer: PeerSpec,
+    pub(super) source: Option<Body>,
     pub(super) size: usize,
     pub(super) flows: usize,
     pub(super) frames: Option<Arc<[Vec<u8>]>>,
@@ -70,9 +80,31 @@ impl PortSpec {
         }
     }
 
+    /// A port that receives what `run` sends to its [`Feed`]. `run` gets a thread of its own, and may
+    /// block. Like a file it loses nothing, and the run ends when it returns.
+    ///
+    /// ```
+    /// let ten = netslice::PortSpec::source("ten", |feed| (0..10).try_for_each(|_| feed.send(&[0; 60])));
+    /// let graph = netslice::Graph::new().port("ten", ten).port("out", "null:".parse()?);
+    /// let finished = graph.link("ten -> out").start(&Default::default())?.wait()?;
+    /// assert_eq!(finished.summary.account.sent, 10);
+    /// # Ok::<(), netslice::Error>(())
+    /// ```
+    pub fn source(name: &str, run: impl FnOnce(&mut Feed) -> Result<()> + Send + 'static) -> Self {
+        let source: Body = Arc::new(Mutex::new(Some(Box::new(run))));
+        PortSpec { source: Some(source), ..Self::new(name, Kind::Source, name) }
+    }
+
+    /// The port for the channels that this one offers with `share=`.
+    pub(crate) fn hub(&self) -> Option<Self> {
+        let path = self.peer.share.as_ref()?.display().to_string();
+        let peer = PeerSpec { share: None, ..self.peer.clone() };
+        Some(PortSpec { peer, ..Self::new(&format!("share:{path}"), Kind::Share, &path) })
+    }
+
     fn new(text: &str, kind: Kind, name: &str) -> Self {
         PortSpec {
-            text: text.into(),
+            text: without_secret(text),
             kind,
             name: name.into(),
             mode: None,
@@ -83,6 +115,8 @@ impl PortSpec {
             claim: None,
             addresses: Vec::new(),
             file: FileSpec::default(),
+            peer: PeerSpec::default(),
+            source: None,
             size: 64,
             flows: 1,
             frames: None,
@@ -120,6 +154,11 @@ impl PortSpec {
     }
 
     pub(crate) fn is_in_kernel(&self) -> bool {
+        self.device().is_some() || self.kind == Kind::Tap
+    }
+
+    /// Whether its frames come and go at a pace that is not ours.
+    pub(crate) fn is_live(&self) -> bool {
         !matches!(self.kind, Kind::Pcap | Kind::Null)
     }
 
@@ -153,6 +192,10 @@ impl PortSpec {
                 "keep",
             ],
             Kind::Null => &["size", "flows", "filter"],
+            Kind::Pipe => &["ring", "filter", "addr"],
+            Kind::Memif => &["role", "id", "secret", "queues", "ring", "trusted", "filter", "addr"],
+            Kind::Channel => &["filter", "spread", "inner", "addr"],
+            Kind::Share | Kind::Source => &[],
         }
     }
 
@@ -173,13 +216,18 @@ impl PortSpec {
             "off" | "no" | "false" | "0" => Ok(false),
             _ => Err(refuse("on or off")),
         };
-        match self.keys().iter().find(|known| **known == key).copied() {
+        match self.keys().iter().chain(&PeerSpec::SHARING).find(|known| **known == key).copied() {
             Some("mode") => {
                 let plain = |name: &str| name.to_lowercase().replace(['-', '_'], "");
                 let mode = XdpMode::ALL.into_iter().find(|mode| plain(mode.name()) == plain(value));
                 self.mode = Some(mode.ok_or_else(|| refuse("zero-copy, copy or generic"))?);
             }
             Some("ring") if value == "off" && self.kind == Kind::Packet => self.ring = Some(0),
+            Some("ring") if !self.is_in_kernel() => {
+                let ring =
+                    number(64..=PeerSpec::MAX_RING).ok().filter(|ring| ring.is_power_of_two());
+                self.ring = Some(ring.ok_or_else(|| refuse("a power of two from 64 to 16384"))?);
+            }
             Some("ring") => {
                 let ring = number(64..=1 << 18).ok().filter(|ring| ring.is_power_of_two());
                 self.ring = Some(ring.ok_or_else(|| refuse("a power of two from 64 to 262144"))?);
@@ -221,8 +269,12 @@ impl PortSpec {
             Some("promisc") => self.promiscuous = switch()?,
             Some("size") => self.size = number(64..=Frame::MAX_LEN.min(65_535))?,
             Some("flows") => self.flows = number(0..=1 << 20)?,
-            _ => {
-                let known = format!("this kind of port takes {}", self.keys().join(", "));
+            Some("secret") => self.peer.set(&key, value, None).map_err(|wanted| {
+                Error::new(&text, "the secret is too long").fix(format!("use {wanted}"))
+            })?,
+            Some(key) => self.peer.set(key, value, switch().ok()).map_err(refuse)?,
+            None => {
+                let known = format!("this kind of port takes {} and share", self.keys().join(", "));
                 return Err(Error::new(&text, format!("unknown option `{key}`")).fix(known));
             }
         }
@@ -232,6 +284,17 @@ impl PortSpec {
 
 fn plain_key(key: &str) -> String {
     key.trim().to_lowercase().replace('_', "-")
+}
+
+/// The name of a port appears in logs and metrics.
+fn without_secret(text: &str) -> String {
+    let hide =
+        |part| if plain_key(key_and_value(part).0) == "secret" { "secret=…" } else { part };
+    text.split(',')
+        .enumerate()
+        .map(|(n, part)| if n == 0 { part } else { hide(part) })
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 /// An option without a value is a switch that is on.
@@ -253,9 +316,12 @@ impl FromStr for PortSpec {
                 "host" => (Kind::Host, rest),
                 "pcap" => (Kind::Pcap, rest),
                 "null" => (Kind::Null, rest),
+                "pipe" => (Kind::Pipe, rest),
+                "memif" => (Kind::Memif, rest),
+                "channel" => (Kind::Channel, rest),
                 _ => {
                     return Err(Error::new(text, format!("unknown kind of port `{kind}`"))
-                        .fix("use DEVICE, xdp:, packet:, tap:, host:, pcap: or null:"));
+                        .fix("use DEVICE, xdp:, packet:, tap:, host:, pipe:, memif:, channel:, pcap: or null:"));
                 }
             },
         };
@@ -273,6 +339,9 @@ impl FromStr for PortSpec {
         let invalid = match kind {
             Kind::Null => false,
             Kind::Pcap => name.is_empty(),
+            Kind::Pipe | Kind::Memif | Kind::Channel => {
+                name.trim().is_empty() || name.contains('\0')
+            }
             _ => {
                 name.trim().is_empty()
                     || name.trim().contains(['/', '\0', ' ', ':'])
@@ -281,7 +350,7 @@ impl FromStr for PortSpec {
         };
         if invalid {
             return Err(Error::new(format!("`{text}`"), "the name is missing or invalid")
-                .fix("write it like eth0, xdp:eth0 or pcap:FILE"));
+                .fix("write it like eth0, xdp:eth0, pipe:NAME or pcap:FILE"));
         }
         match kind {
             Kind::Pcap => spec.file.path = name.into(),
@@ -293,6 +362,14 @@ impl FromStr for PortSpec {
             .try_for_each(|(key, value)| spec.set(key, value))?;
         if !spec.file.write && spec.file.has_options_for_writing() {
             return Err(Error::new(text, "it has options for writing").fix("add `,write`"));
+        }
+        if spec.peer.share.is_none() && spec.peer.restricts_sharing() {
+            return Err(Error::new(&spec, "it has options for sharing").fix("add `,share=PATH`"));
+        }
+        if spec.peer.inner && spec.filter.is_some() {
+            return Err(
+                Error::new(&spec, "the inner side receives nothing").fix("leave out filter=")
+            );
         }
         Ok(spec)
     }

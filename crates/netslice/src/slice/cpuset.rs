@@ -7,7 +7,9 @@ use std::collections::BTreeSet;
 use std::{fmt, str::FromStr};
 
 /// A set of CPUs, written like `0-3,8`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct CpuSet(BTreeSet<usize>);
 
 impl CpuSet {

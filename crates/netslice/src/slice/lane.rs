@@ -2,12 +2,13 @@
 
 use crate::account::{PortCounts, reason};
 use crate::frame::{Frame, PoolSize};
-use crate::port::{Arrival, LinkState, Losses, Port, Queue, Screen, Source};
+use crate::port::{Arrival, LinkState, Losses, Peers, Port, Queue, Screen, Source};
 use crate::stage::{Offloads, Stock};
 use crate::{Batch, Time};
 use netslice_wire::Segments;
 use netslice_wire::header::Ethernet;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// What may wait for a port that is full. Pools are sized for it, so that a dead output cannot
 /// starve any other.
@@ -16,6 +17,7 @@ pub const BACKLOG: PoolSize = PoolSize { small: 512, large: 16 };
 const LONGEST_SUPER_FRAME: usize = 65_535 + Ethernet::LEN;
 
 pub struct Lane {
+    port: usize,
     /// The first one sends.
     queues: Vec<Box<dyn Queue>>,
     /// The queue to read first, which rotates so that none is starved.
@@ -30,13 +32,31 @@ pub struct Lane {
     closed: PortCounts,
     /// Whether it stops receiving while an output is full.
     pub waits: bool,
+    /// No wire feeds it, so what it cannot send yet can wait and never has to be dropped.
+    pub patient: bool,
+    /// Whether its queue is in memory that is shared with another process.
+    pub has_peers: bool,
     pub records: bool,
+    /// The lane of its channels, if it is shared.
+    pub hub: Option<usize>,
+    is_closed: bool,
     pub screen: Option<Screen>,
 }
 
 impl Lane {
-    pub fn new(queues: Vec<Box<dyn Queue>>, port: &Port, pool: PoolSize, unhurried: bool) -> Self {
+    pub fn new(
+        index: usize,
+        queues: Vec<Box<dyn Queue>>,
+        port: &Port,
+        pool: PoolSize,
+        unhurried: bool,
+    ) -> Self {
         Lane {
+            port: index,
+            patient: false,
+            has_peers: queues.iter().any(|queue| queue.peers().is_some()),
+            hub: None,
+            is_closed: false,
             takes: queues.first().map_or(Offloads::None, |queue| queue.offloads()),
             waits: unhurried
                 || queues.iter().any(|queue| matches!(queue.source(), Source::OnDemand { .. })),
@@ -52,13 +72,13 @@ impl Lane {
     }
 
     pub fn queues(&self) -> impl Iterator<Item = &dyn Queue> {
-        self.queues.iter().map(Box::as_ref)
+        self.queues.iter().map(Box::as_ref).filter(|_| !self.is_closed)
     }
 
     /// How many frames can be waiting to be received from a wire.
     pub fn capacity(&self) -> usize {
         let capacity = |queue: &dyn Queue| match queue.source() {
-            Source::Wire { capacity, .. } => capacity,
+            Source::Wire { capacity, .. } | Source::Peer { capacity, .. } => capacity,
             _ => 0,
         };
         self.queues().map(capacity).sum()
@@ -103,15 +123,15 @@ impl Lane {
 
     /// Sends `frames` after those that are waiting, and returns whether any moved.
     ///
-    /// What the port does not take waits, up to [`BACKLOG`], and the rest is dropped. If the caller
-    /// is `patient`, because no wire feeds it, everything waits.
+    /// What the port does not take waits, up to [`BACKLOG`], and the rest is dropped. In a lane
+    /// that is `patient`, everything waits.
     #[inline]
-    pub fn send(&mut self, frames: &mut Batch, patient: bool, stock: &mut Stock) -> bool {
+    pub fn send(&mut self, frames: &mut Batch, stock: &mut Stock) -> bool {
         let (fresh, before) = (!frames.is_empty(), (self.backlog.len(), self.unsent));
         if !fresh && before == (0, 0) {
             return false;
         }
-        if !self.link.running() && !patient {
+        if !self.link.running() && !self.patient {
             stock.discard_all(frames.drain(), reason::LINK_DOWN);
             return fresh;
         }
@@ -130,12 +150,12 @@ impl Lane {
                 let large = self.backlog.last().is_some_and(Frame::is_large);
                 if self.backlog.len() > if large { BACKLOG.large } else { BACKLOG.small } {
                     offers = offers && self.offer(stock);
-                    self.trim(patient, stock);
+                    self.trim(stock);
                 }
             }
         }
         while offers && self.offer(stock) && !self.backlog.is_empty() {}
-        self.trim(patient, stock);
+        self.trim(stock);
         fresh || before != (self.backlog.len(), self.unsent)
     }
 
@@ -165,7 +185,12 @@ impl Lane {
         let waiting = self.backlog.len();
         if let Some(queue) = self.queues.first_mut().filter(|_| self.link.running()) {
             if waiting > 0 {
+                stock.probe.iter_mut().for_each(|probe| probe.offering(&self.backlog));
                 queue.send(&mut self.backlog, stock);
+                stock
+                    .probe
+                    .iter_mut()
+                    .for_each(|probe| probe.taken(self.port, waiting - self.backlog.len()));
             }
             self.unsent = queue.push_on(stock);
         }
@@ -173,8 +198,8 @@ impl Lane {
     }
 
     #[inline]
-    fn trim(&mut self, patient: bool, stock: &mut Stock) {
-        if !patient && self.backlog.len() > BACKLOG.large {
+    fn trim(&mut self, stock: &mut Stock) {
+        if !self.patient && self.backlog.len() > BACKLOG.large {
             let mut large = 0;
             let within = |frame: &&Frame| {
                 large += usize::from(frame.is_large());
@@ -193,8 +218,39 @@ impl Lane {
         !self.backlog.is_empty()
     }
 
+    /// For the lane of a port's channels: takes out the frames that programs have asked for.
+    pub fn divert(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
+        for queue in &mut self.queues {
+            queue.send(frames, stock);
+            self.unsent = queue.push_on(stock);
+        }
+    }
+
+    #[inline]
+    pub fn tend(&mut self, now: Time, stock: &mut Stock) {
+        if self.has_peers {
+            self.queues.iter_mut().for_each(|queue| queue.tend(now, stock));
+        }
+    }
+
+    pub fn settle(&mut self, stock: &mut Stock) {
+        self.queues.iter_mut().for_each(|queue| queue.settle(stock));
+    }
+
+    pub fn doze(&mut self, listening: bool) -> Option<Duration> {
+        self.queues.iter_mut().filter_map(|queue| queue.doze(listening)).min()
+    }
+
+    pub fn woke(&mut self, stock: &mut Stock) {
+        self.queues.iter_mut().for_each(|queue| queue.woke(stock));
+    }
+
+    pub fn peers(&self) -> Option<Peers> {
+        self.queues.first()?.peers()
+    }
+
     /// The counts, and the buffers that the queues have other than unsent packets.
-    pub fn counts(&mut self) -> (PortCounts, usize) {
+    pub fn counts(&mut self) -> (PortCounts, isize) {
         let (mut counts, mut empty) = (self.closed, 0);
         for queue in &mut self.queues {
             counts += queue.counts();
@@ -206,9 +262,10 @@ impl Lane {
     pub fn close(&mut self, stock: &mut Stock) {
         let reason = if self.link.running() { reason::TX_FULL } else { reason::LINK_DOWN };
         stock.discard_all(self.backlog.drain(..), reason);
-        for queue in self.queues.drain(..) {
+        self.queues.iter_mut().for_each(|queue| queue.hang_up(stock));
+        for queue in self.queues.extract_if(.., |queue| queue.peers().is_none()) {
             self.closed += queue.close(reason, stock);
         }
-        self.unsent = 0;
+        (self.unsent, self.is_closed) = (0, true);
     }
 }

@@ -11,12 +11,14 @@ mod tune;
 pub use cpuset::CpuSet;
 pub use plan::{Placement, Plan, SlicePlan};
 pub use ports::Ports;
-pub(crate) use ports::{Shared, Signals};
+pub(crate) use ports::{Shared, Signals, usable_cpus};
 pub(crate) use tune::queue_interrupts;
 
 use crate::account::reason;
+use crate::engine::Congestion;
 use crate::error::OrExplain;
-use crate::port::{Losses, Queue, Source};
+use crate::frame::Pool;
+use crate::port::{Losses, PASSED_ON, Peers, Queue, Source};
 use crate::stage::Stock;
 use crate::sys::waker::Waker;
 use crate::{Account, Batch, Context, Offloads, PortCounts, Result, Time};
@@ -40,14 +42,19 @@ const LINGER: Duration = Duration::from_secs(1);
 ///
 /// Dropping it sends what is waiting, as [`close`](Self::close) does.
 pub struct Slice {
+    index: usize,
+    /// Empty in a thread that only runs stages.
     lanes: Vec<Lane>,
     pub(crate) cx: Context,
     pub(crate) batch: usize,
     offloads: Offloads,
-    /// No wire feeds any slice, so it can wait for its outputs and never has to drop.
-    patient: bool,
-    last_moved: Time,
+    pub(crate) waker: Arc<Waker>,
+    /// What the threads of the run have waiting, if they hand each other frames.
+    pub(crate) congestion: Congestion,
+    pub(crate) last_moved: Time,
     next_rest: Time,
+    /// Whether the channels of a shared port are read before the port, which alternates.
+    hubs_first: bool,
     scratch: Batch,
     /// Always empty, and kept for its allocation.
     poll_list: Vec<PollFd<'static>>,
@@ -60,34 +67,75 @@ impl Slice {
         index: usize,
         lanes: Vec<Lane>,
         stock: Stock,
-        batch: usize,
-        offloads: Offloads,
-        shared: Arc<Shared>,
+        (batch, offloads): (usize, Offloads),
+        waker: Arc<Waker>,
+        shared: &Arc<Shared>,
     ) -> Self {
         let mut slice = Slice {
             scratch: Batch::with_capacity(batch),
-            cx: Context::new(stock, lanes.len(), index, shared.plan.slices.len()),
-            patient: !shared.ports.iter().any(|port| port.receives && port.device.is_some()),
+            cx: Context::new(stock, shared.ports.len()),
             poll_list: Vec::with_capacity(lanes.iter().flat_map(Lane::queues).count() + 1),
+            congestion: Congestion::default(),
             last_moved: Time::default(),
             next_rest: Time::default(),
+            hubs_first: false,
             poller: None,
+            shared: Arc::clone(shared),
+            index,
             lanes,
             batch,
             offloads,
-            shared,
+            waker,
         };
-        for (output, port) in slice.cx.outputs.iter_mut().zip(&*slice.shared.ports) {
-            output.mac = port.info.mac;
+        slice.cx.desk.outputs.truncate(shared.named);
+        (slice.cx.desk.replica, slice.cx.desk.replicas) = (index, slice.slices());
+        for (view, port) in slice.cx.ports.iter_mut().zip(&*shared.ports) {
+            view.mac = port.info.mac;
         }
+        slice.cx.ports[shared.ports.len()].mtu =
+            shared.ports.iter().map(|port| port.state.mtu()).min().unwrap_or(0);
         slice.tick();
         slice.flush();
         slice
     }
 
+    /// A pool and a place to sleep, for a thread that only runs stages.
+    pub(crate) fn without_queues(shared: &Arc<Shared>, batch: usize) -> Result<Self> {
+        let (size, longest) = shared.spare_pool;
+        let pool = Pool::new(size, longest, None).or_explain("a worker", "allocate a pool")?;
+        let waker = Arc::new(Waker::new().or_explain("a worker", "create an eventfd")?);
+        Ok(Slice::new(
+            0,
+            Vec::new(),
+            Stock::new(pool),
+            (batch, Offloads::SuperFrames),
+            waker,
+            shared,
+        ))
+    }
+
+    /// Leaves offloads to the edges of a graph, which also knows which ports a wire can reach.
+    pub(crate) fn serve_graph(&mut self, patient: &[bool], frames: usize) {
+        self.offloads = Offloads::SuperFrames;
+        self.lanes
+            .iter_mut()
+            .zip(patient)
+            .for_each(|(lane, &patient)| lane.patient = patient && lane.hub.is_none());
+        self.cx
+            .desk
+            .outputs
+            .iter_mut()
+            .for_each(|output| output.frames = Batch::with_capacity(frames));
+    }
+
+    #[inline]
+    pub(crate) fn slices(&self) -> usize {
+        self.shared.plan.slices.len()
+    }
+
     /// The slice's k-peer and u-peer CPUs, and its NUMA node.
     pub fn plan(&self) -> &SlicePlan {
-        &self.shared.plan.slices[self.cx.slice()]
+        &self.shared.plan.slices[self.index]
     }
 
     /// Whether the pool is on huge pages.
@@ -136,10 +184,10 @@ impl Slice {
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
         let poller = match self.poller.take() {
             Some(poller) => poller,
-            None => Poller::new(wires(self.lanes.iter(), true).chain([self.waker().as_fd()]))
+            None => Poller::new(wires(self.lanes.iter(), true).chain([self.waker.as_fd()]))
                 .or_explain("netslice", "create an epoll descriptor")?,
         };
-        let delay = self.next_look();
+        let delay = self.doze();
         let poller = self.poller.insert(poller);
         poller.remind(delay);
         Ok(poller.epoll.as_fd())
@@ -147,7 +195,7 @@ impl Slice {
 
     /// The account so far.
     pub fn account(&mut self) -> Account {
-        self.counts().0
+        self.counts().0.0
     }
 
     /// Sends what is waiting, closes the queues, and returns the final account.
@@ -157,13 +205,34 @@ impl Slice {
         self.account()
     }
 
-    pub(crate) fn counts(&mut self) -> (Account, Vec<PortCounts>) {
-        let (ports, empty): (Vec<_>, Vec<usize>) = self.lanes.iter_mut().map(Lane::counts).unzip();
+    pub(crate) fn counts(&mut self) -> ((Account, i64), Vec<PortCounts>) {
+        self.settle();
+        let (ports, empty): (Vec<_>, Vec<isize>) = self.lanes.iter_mut().map(Lane::counts).unzip();
         (self.cx.stock.account(&ports, empty.iter().sum()), ports)
     }
 
-    pub(crate) fn waker(&self) -> &Waker {
-        &self.shared.signals.wakers[self.cx.slice()]
+    pub(crate) fn peers(&self) -> impl Iterator<Item = Option<Peers>> {
+        self.lanes.iter().map(Lane::peers)
+    }
+
+    #[inline]
+    pub(crate) fn has_failed(&self) -> bool {
+        self.shared.signals.failure.get().is_some()
+    }
+
+    pub(crate) fn is_wire(&self, port: usize) -> bool {
+        self.shared.is_lossy(port)
+    }
+
+    pub(crate) fn has_patient_backlog(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.patient && lane.has_backlog())
+    }
+
+    #[inline]
+    pub(crate) fn set_congestion(&mut self, congestion: Congestion) {
+        if std::mem::replace(&mut self.congestion, congestion) != congestion {
+            self.update_views();
+        }
     }
 
     #[inline]
@@ -181,20 +250,21 @@ impl Slice {
     /// How many frames may be waiting in the rings of `port`.
     pub(crate) fn capacity(&self, port: usize) -> usize {
         self.lanes[port].capacity()
+            + self.lanes[port].hub.map_or(0, |hub| self.lanes[hub].capacity())
     }
 
     /// Receives up to `limit` frames and readies them for the stage. Returns how many came.
     #[inline]
     pub(crate) fn pull(&mut self, port: usize, limit: usize, batch: &mut Batch) -> usize {
-        if port >= self.lanes.len() || self.holds_back(port) {
+        if port >= self.shared.named {
             return 0;
         }
-        let (first, stock) = (batch.len(), &mut self.cx.stock);
-        self.lanes[port].receive(port, limit, self.cx.now, &mut batch.0, stock);
-        let received = batch.len() - first;
-        if let Some(screen) = self.lanes[port].screen.as_ref().filter(|_| received > 0) {
-            screen.apply(&mut batch.0, first, &mut self.cx.outputs[port].frames, stock);
-        }
+        let first = batch.len();
+        let received = match self.lanes[port].hub {
+            None => self.pull_port(port, limit, batch),
+            Some(hub) => self.pull_shared(port, hub, limit, batch),
+        };
+        let stock = &mut self.cx.stock;
         if self.offloads < Offloads::SuperFrames
             && !batch[first..].iter().all(|frame| frame.offload().is_none())
         {
@@ -204,14 +274,67 @@ impl Slice {
         received
     }
 
+    #[inline]
+    fn pull_port(&mut self, port: usize, limit: usize, batch: &mut Batch) -> usize {
+        if self.holds_back(port) {
+            return 0;
+        }
+        let (first, stock) = (batch.len(), &mut self.cx.stock);
+        self.lanes[port].receive(port, limit, self.cx.now, &mut batch.0, stock);
+        let received = batch.len() - first;
+        if let Some(screen) = self.lanes[port].screen.as_ref().filter(|_| received > 0) {
+            screen.apply(&mut batch.0, first, &mut self.cx.desk.outputs[port].frames, stock);
+        }
+        received
+    }
+
+    /// Programs get their pick of what the port receives. What they send goes out of it, and what
+    /// they pass on comes as if it had just arrived.
+    fn pull_shared(&mut self, port: usize, hub: usize, limit: usize, batch: &mut Batch) -> usize {
+        let (mut frames, mut received) = (std::mem::take(&mut self.scratch), 0);
+        self.hubs_first ^= Some(port) == self.lanes.iter().position(|lane| lane.hub.is_some());
+        for from_hub in [self.hubs_first, !self.hubs_first] {
+            if from_hub {
+                self.lanes[hub].receive(
+                    port,
+                    limit - received,
+                    self.cx.now,
+                    &mut frames.0,
+                    &mut self.cx.stock,
+                );
+                received += frames.len();
+                self.cx.desk.outputs[port]
+                    .frames
+                    .0
+                    .extend(frames.extract(|frame| frame.mark() != PASSED_ON));
+                frames.iter_mut().for_each(|frame| frame.set_mark(0));
+            } else {
+                received += self.pull_port(port, limit - received, &mut frames);
+                self.lanes[hub].divert(&mut frames.0, &mut self.cx.stock);
+            }
+            batch.0.append(&mut frames.0);
+        }
+        self.scratch = frames;
+        received
+    }
+
     /// Whether `port` is not to be read for now.
     #[inline]
     pub(crate) fn holds_back(&self, port: usize) -> bool {
+        let (lane, Congestion { edges, ports }) = (&self.lanes[port], self.congestion);
         let blocks = |(other, lane): (usize, &Lane)| {
             lane.has_backlog() || other != port && lane.is_blocked()
         };
-        self.cx.outputs[port].paused
-            || self.lanes[port].waits && self.lanes.iter().enumerate().any(blocks)
+        let programs_lag = || lane.hub.is_some_and(|hub| self.lanes[hub].is_pending());
+        // A peer's window bounds what waits here. Two that waited for each other's room would never move.
+        let runs_dry = || self.cx.stock.pool.is_low() && self.has_patient_backlog();
+        self.cx.ports[port].paused
+            || lane.waits
+                && (edges || ports || self.lanes.iter().enumerate().any(blocks) || programs_lag())
+            || lane.has_peers
+                && self.shared.ports[port].is_peer
+                && !self.is_wire(port)
+                && (edges || runs_dry())
     }
 
     fn sources(&self) -> impl Iterator<Item = Source<'_>> {
@@ -235,10 +358,17 @@ impl Slice {
     /// Whether stopping now would lose frames that could have waited.
     pub(crate) fn owes_frames(&self) -> bool {
         let can_wait = || {
-            self.sources().any(|source| matches!(source, Source::OnDemand { .. } | Source::Ended))
+            self.sources().any(|source| {
+                matches!(
+                    source,
+                    Source::OnDemand { .. } | Source::Ended | Source::Peer { waits: true, .. }
+                )
+            })
         };
-        self.cx.outputs.iter().any(|port| port.paused)
-            || self.lanes.iter().any(Lane::has_backlog) && can_wait()
+        let programs_lag = self.lanes.iter().skip(self.shared.named).any(Lane::is_pending);
+        self.cx.ports.iter().any(|port| port.paused)
+            || (self.lanes.iter().any(Lane::has_backlog) || programs_lag || self.congestion.edges)
+                && can_wait()
     }
 
     /// How long to wait so that every frame that has arrived can be received.
@@ -252,7 +382,7 @@ impl Slice {
         if self.lanes.iter().any(|lane| lane.records) {
             let missed = self.lanes.iter_mut().map(|lane| lane.counts().0.missed).sum();
             let losses =
-                Losses { missed, dropped: self.cx.stock.dropped.total_but(reason::FILTERED) };
+                Losses { missed, dropped: self.cx.stock.books.dropped.total_but(reason::FILTERED) };
             self.lanes.iter_mut().for_each(|lane| lane.rest(losses, &mut self.cx.stock));
         }
     }
@@ -261,11 +391,12 @@ impl Slice {
     #[inline]
     pub(crate) fn flush(&mut self) -> bool {
         let mut moved = false;
-        for (lane, output) in self.lanes.iter_mut().zip(&mut self.cx.outputs) {
-            moved |= lane.send(&mut output.frames, self.patient, &mut self.cx.stock);
-            output.room = if lane.is_blocked() { 0 } else { self.batch.min(lane::BACKLOG.small) };
-            output.mtu = lane.mtu();
+        let mut outputs = self.cx.desk.outputs.iter_mut().map(|output| &mut output.frames);
+        for lane in &mut self.lanes {
+            moved |= lane.send(outputs.next().unwrap_or(&mut self.scratch), &mut self.cx.stock);
+            lane.tend(self.cx.now, &mut self.cx.stock);
         }
+        self.update_views();
         if moved {
             self.last_moved = self.cx.now;
             if self.cx.now >= self.next_rest {
@@ -273,6 +404,20 @@ impl Slice {
             }
         }
         moved
+    }
+
+    #[inline]
+    fn update_views(&mut self) {
+        let Some((nowhere, views)) = self.cx.ports.split_last_mut() else { return };
+        let congested = self.congestion != Congestion::default();
+        nowhere.room = if congested { 0 } else { self.batch.min(lane::BACKLOG.small) };
+        let room = nowhere.room;
+        for (port, (view, shared)) in views.iter_mut().zip(&*self.shared.ports).enumerate() {
+            let backlog = self.lanes.get(port).is_some_and(Lane::has_backlog);
+            view.room = if backlog || !shared.state.running() { 0 } else { room };
+            view.mtu = shared.state.mtu();
+            nowhere.room = if backlog { 0 } else { nowhere.room };
+        }
     }
 
     fn open_lanes(&self) -> impl Iterator<Item = &Lane> {
@@ -286,31 +431,59 @@ impl Slice {
         let ready = self.open_lanes().flat_map(Lane::queues).any(ready);
         if ready && self.cx.stock.pool.has_buffers() {
             Some(Duration::ZERO)
-        } else if ready || starved || self.lanes.iter().any(Lane::is_pending) {
+        } else if ready
+            || starved
+            || self.congestion != Congestion::default()
+            || self.lanes.iter().any(Lane::is_pending)
+        {
             Some(self.cx.now.since(self.last_moved).clamp(RETRY.0, RETRY.1))
         } else {
             None
         }
     }
 
+    /// For when no next turn is sure to come soon.
+    #[inline]
+    fn settle(&mut self) {
+        // Twice, because what one peer gives back may have been borrowed from another.
+        for _ in 0..2 {
+            self.lanes
+                .iter_mut()
+                .filter(|lane| lane.has_peers)
+                .for_each(|lane| lane.settle(&mut self.cx.stock));
+        }
+    }
+
+    /// Asks the peers to wake us, and returns when to look again without that.
+    fn doze(&mut self) -> Option<Duration> {
+        let each = (0..self.lanes.len()).map(|port| {
+            let listening = !self.holds_back(port);
+            self.lanes[port].doze(listening)
+        });
+        each.flatten().min().into_iter().chain(self.next_look()).min()
+    }
+
     #[inline]
     fn remind(&mut self) {
+        self.settle();
         if self.poller.is_some() {
-            let delay = self.next_look();
+            let delay = self.doze();
             self.poller.iter_mut().for_each(|poller| poller.remind(delay));
         }
     }
 
     /// Sleeps until a frame arrives, the waker is woken, a retry is due, or `until`.
     pub(crate) fn sleep(&mut self, until: Time) {
-        self.cx.stock.pool.reclaim();
+        self.settle();
+        self.cx.stock.reclaim();
         self.rest();
-        let until = self.next_look().map_or(until, |delay| until.min(self.cx.now + delay));
+        let until = self.doze().map_or(until, |delay| until.min(self.cx.now + delay));
         let timeout =
             Timespec::try_from(until.since(self.cx.now)).ok().filter(|_| until < Time::NEVER);
         let mut list = recycle(std::mem::take(&mut self.poll_list));
-        let waker = &self.shared.signals.wakers[self.cx.slice()];
-        let descriptors = [waker.as_fd()].into_iter().chain(wires(self.open_lanes(), false));
+        let (waker, peers) = (&self.waker, self.lanes.iter().filter(|lane| lane.has_peers));
+        let open = self.open_lanes().filter(|lane| !lane.has_peers).chain(peers);
+        let descriptors = [waker.as_fd()].into_iter().chain(wires(open, false));
         list.extend(descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
         if poll(&mut list, timeout.as_ref()).is_ok() {
             if !list[0].revents().is_empty() {
@@ -322,6 +495,7 @@ impl Slice {
             }
         }
         self.poll_list = recycle(list);
+        self.lanes.iter_mut().for_each(|lane| lane.woke(&mut self.cx.stock));
     }
 
     /// Sends what is waiting for as long as it moves.
@@ -356,7 +530,9 @@ impl Slice {
 impl Drop for Slice {
     fn drop(&mut self) {
         // One that never ran must not make its files appear.
-        if self.next_rest != Time::default() {
+        if self.next_rest != Time::default()
+            && self.lanes.iter().flat_map(Lane::queues).next().is_some()
+        {
             self.linger();
             self.shut();
         }
@@ -370,6 +546,7 @@ fn wires<'a>(
 ) -> impl Iterator<Item = BorrowedFd<'a>> {
     lanes.flat_map(Lane::queues).filter_map(move |queue| match queue.source() {
         Source::Wire { readable, .. } if starved_too || !queue.starved() => Some(readable),
+        Source::Peer { readable, .. } => Some(readable),
         _ => None,
     })
 }

@@ -24,15 +24,28 @@ const WORKING: PoolSize = PoolSize { small: 1024, large: 24 };
 /// How other threads reach the slices.
 #[derive(Debug)]
 pub(crate) struct Signals {
-    pub wakers: Vec<Waker>,
+    pub wakers: Vec<Arc<Waker>>,
     pub failure: OnceLock<Error>,
+    /// What has gone wrong without ending the run, until the tool has shown it.
+    warnings: Mutex<Vec<String>>,
     /// Slices that have not begun to close their queues.
     pub open: AtomicUsize,
 }
 
 impl Signals {
     pub fn wake_all(&self) {
-        self.wakers.iter().for_each(Waker::wake);
+        self.wakers.iter().for_each(|waker| waker.wake());
+    }
+
+    pub fn warn(&self, error: &Error) {
+        let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
+        if warnings.len() < 16 {
+            warnings.push(error.to_string());
+        }
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Ends the run. The first failure is the one reported.
@@ -52,9 +65,19 @@ pub(crate) struct Shared {
     pub signals: Arc<Signals>,
     netlink: Option<Mutex<Netlink>>,
     pub plan: Plan,
+    /// How many ports were named. Those for channels follow them.
+    pub named: usize,
+    never_waits: bool,
+    /// For a thread without queues: its pool, and the longest frame in it.
+    pub(super) spare_pool: (PoolSize, usize),
 }
 
 impl Shared {
+    /// Whether frames from `port` are dropped, and not held back, when they cannot go on.
+    pub fn is_lossy(&self, port: usize) -> bool {
+        self.ports[port].is_wire || self.never_waits && self.ports[port].is_peer
+    }
+
     pub fn missed_by_device(&self, port: &Port) -> u64 {
         let netlink = self
             .netlink
@@ -87,6 +110,10 @@ impl Ports {
     /// Opens every queue of `specs`, in the calling thread's network namespace. The ports stay open
     /// until this and all slices are dropped. `count` and `duration` are left to the caller.
     pub fn open(specs: &[PortSpec], options: &Options, needs: &Needs) -> Result<Self> {
+        let (named, hubs) = (specs.len(), specs.iter().filter_map(PortSpec::hub));
+        let specs: &[_] = &specs.iter().cloned().chain(hubs).collect::<Vec<_>>();
+        let needs = &(named..specs.len())
+            .fold(needs.clone(), |needs, hub| needs.intake_on(hub, Default::default()));
         let changes = has_devices(specs).then(Changes::subscribe).transpose();
         let changes = changes.or_explain("netlink", "follow the host's addresses")?;
         let Survey { mut netlink, devices, mut plan } = Survey::take(specs, options, needs)?;
@@ -98,11 +125,16 @@ impl Ports {
         let company = Company { specs, devices: &devices, needs, host: &host };
         let candidates = (0..specs.len()).map(|index| Candidate::choose(index, &company));
         let candidates = candidates.collect::<Result<Vec<_>>>()?;
-        let wakers = plan.slices.iter().map(|_| Waker::new()).collect::<Result<_, _>>();
+        let wakers =
+            plan.slices.iter().map(|_| Waker::new().map(Arc::new)).collect::<Result<_, _>>();
         let wakers = wakers.or_explain("netslice", "create an eventfd")?;
-        let signals =
-            Arc::new(Signals { wakers, failure: OnceLock::new(), open: plan.slices.len().into() });
-        let mut seats = seats(&plan, &candidates, &company, options, &signals)?;
+        let signals = Arc::new(Signals {
+            wakers,
+            failure: OnceLock::new(),
+            warnings: Mutex::default(),
+            open: plan.slices.len().into(),
+        });
+        let (mut seats, spare_pool) = seats(&plan, &candidates, &company, options, &signals)?;
         let opened = candidates.into_iter().map(|candidate| candidate.open(&mut seats, &host));
         let (ports, queues): (Vec<_>, Vec<_>) = opened.collect::<Result<_>>()?;
         let stocks: Vec<_> = seats.into_iter().map(|seat| seat.stock).collect();
@@ -128,27 +160,24 @@ impl Ports {
             signals,
             netlink,
             plan,
+            named,
+            never_waits: needs.never_waits,
+            spare_pool,
         });
 
         let mut queues: Vec<_> = queues.into_iter().map(Vec::into_iter).collect();
         let slice = |(index, stock): (usize, Stock)| {
-            let lane = |(queues, port): (&mut std::vec::IntoIter<_>, &Port)| {
-                Lane::new(
-                    queues.next().unwrap_or_default(),
-                    port,
-                    stock.pool.size(),
-                    needs.unhurried,
-                )
+            let mut hubs = named..;
+            let lane = |(port, queues): (usize, &mut std::vec::IntoIter<_>)| {
+                let (queues, size) = (queues.next().unwrap_or_default(), stock.pool.size());
+                let mut lane = Lane::new(port, queues, &shared.ports[port], size, needs.unhurried);
+                lane.patient = !(0..named).any(|port| shared.is_lossy(port));
+                lane.hub = specs[port].hub().and_then(|_| hubs.next());
+                lane
             };
-            let lanes = queues.iter_mut().zip(&*shared.ports).map(lane).collect();
-            Some(Slice::new(
-                index,
-                lanes,
-                stock,
-                options.batch,
-                needs.offloads,
-                Arc::clone(&shared),
-            ))
+            let lanes = queues.iter_mut().enumerate().map(lane).collect();
+            let waker = Arc::clone(&shared.signals.wakers[index]);
+            Some(Slice::new(index, lanes, stock, (options.batch, needs.offloads), waker, &shared))
         };
         let slices = stocks.into_iter().enumerate().map(slice).collect();
         Ok(Ports { slices, shared })
@@ -243,7 +272,7 @@ impl Survey {
     }
 }
 
-fn usable_cpus(options: &Options) -> Result<CpuSet> {
+pub(crate) fn usable_cpus(options: &Options) -> Result<CpuSet> {
     let allowed = CpuSet::allowed()?;
     match &options.cpus {
         None => Ok(allowed),
@@ -261,9 +290,10 @@ fn seats<'plan>(
     &Company { devices, needs, .. }: &Company<'_>,
     options: &Options,
     signals: &Arc<Signals>,
-) -> Result<Vec<Seat<'plan>>> {
+) -> Result<(Vec<Seat<'plan>>, (PoolSize, usize))> {
     let slices = plan.slices.len();
-    let crossing = if needs.crosses_slices() { crate::engine::handoff_buffers(slices) } else { 0 };
+    // No ring between two threads has fewer than 256 places.
+    let crossing = if needs.in_transit > 0 { needs.in_transit.max(256 * slices) } else { 0 };
     let longest = ports.iter().map(Candidate::longest_frame).max().unwrap_or(0);
     // With jumbo frames, each segment of a super-frame takes a large buffer.
     let mtus = devices.iter().flatten().map(|device| device.link.mtu as usize);
@@ -284,7 +314,7 @@ fn seats<'plan>(
             .or_explain(format!("slice {}", plan.index), &action)?;
         Ok(Seat::new(plan, Stock::new(pool), Arc::clone(signals)))
     };
-    plan.slices.iter().map(seat).collect()
+    Ok((plan.slices.iter().map(seat).collect::<Result<_>>()?, (own + BACKLOG, longest)))
 }
 
 fn monitor(ports: &Arc<[Port]>, changes: Changes, signals: &Arc<Signals>) -> Result<Monitor> {

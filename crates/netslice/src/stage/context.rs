@@ -2,53 +2,105 @@
 
 use super::Stock;
 use crate::account::reason;
+use crate::frame::SMALL_FRAME;
 use crate::{Batch, Error, Frame, Time};
 use netslice_wire::Mac;
 
-/// Frames on their way to a port, and what the stage may know about it.
-pub(crate) struct Output {
-    pub frames: Batch,
+/// What a stage may know about a port.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PortView {
     pub room: usize,
     pub mtu: usize,
     pub mac: Option<Mac>,
-    /// The stage wants nothing from this port for now.
+    /// A stage wants nothing from this port for now.
     pub paused: bool,
 }
 
-/// A stage's time, buffers, outputs and counters. Output *n* is port *n*.
-pub struct Context {
-    pub(crate) outputs: Vec<Output>,
-    /// Frames for each slice; empty unless the stage asked to hand frames off.
-    pub(crate) handed: Vec<Batch>,
-    pub(crate) stock: Stock,
-    pub(crate) now: Time,
-    pub(crate) input: usize,
-    pub(crate) wake: Time,
-    pub(crate) awaited_output: Option<usize>,
-    pub(crate) done: bool,
-    pub(crate) failure: Option<Error>,
-    slice: usize,
-    slices: usize,
+pub(crate) struct Output {
+    pub frames: Batch,
+    /// The port that they will reach unless a stage turns them aside. Where there is none, this is
+    /// the index of one more view, after the ports'.
+    pub port: usize,
 }
 
-impl Context {
-    pub(crate) fn new(stock: Stock, ports: usize, slice: usize, slices: usize) -> Self {
-        // With room for the whole pool, an output never has to grow.
-        let frames = || Batch::with_capacity(stock.pool.size().frames());
-        let output = |_| Output { frames: frames(), room: 0, mtu: 1500, mac: None, paused: false };
-        Context {
-            outputs: (0..ports).map(output).collect(),
+/// The part of a context that belongs to one instance of a stage, and moves with it.
+pub(crate) struct Desk {
+    pub outputs: Vec<Output>,
+    /// For each input, the ports that feed it directly.
+    pub feeds: Vec<Vec<usize>>,
+    /// Frames for each replica; empty unless the stage asked to hand frames off.
+    pub handed: Vec<Batch>,
+    pub input: usize,
+    pub wake: Time,
+    pub awaited_output: Option<usize>,
+    pub most_room: usize,
+    pub done: bool,
+    pub replica: usize,
+    pub replicas: usize,
+}
+
+impl Desk {
+    /// Output *n* leads to `ports[n]`, and has room for `frames`, so that it need not grow.
+    pub fn new(ports: impl IntoIterator<Item = usize>, frames: usize) -> Self {
+        let output = |port| Output { frames: Batch::with_capacity(frames), port };
+        let outputs: Vec<_> = ports.into_iter().map(output).collect();
+        Desk {
+            feeds: outputs.iter().map(|output| vec![output.port]).collect(),
+            outputs,
             handed: Vec::new(),
-            stock,
-            now: Time::default(),
             input: 0,
             wake: Time::NEVER,
             awaited_output: None,
+            most_room: usize::MAX,
             done: false,
-            failure: None,
-            slice,
-            slices,
+            replica: 0,
+            replicas: 1,
         }
+    }
+
+    #[inline]
+    fn room(&self, output: usize, ports: &[PortView]) -> usize {
+        let room = |out: &Output| {
+            Some(ports.get(out.port)?.room.min(self.most_room).saturating_sub(out.frames.len()))
+        };
+        self.outputs.get(output).and_then(room).unwrap_or(0)
+    }
+
+    #[inline]
+    pub fn next_wake(&self, now: Time, ports: &[PortView]) -> Time {
+        match self.awaited_output {
+            Some(output) if self.room(output, ports) > 0 => now,
+            _ => self.wake,
+        }
+    }
+}
+
+/// A stage's time, buffers, outputs and counters.
+///
+/// For a stage that runs alone, input *n* and output *n* are port *n*. In a
+/// [`Graph`](crate::Graph) they are what its links say.
+pub struct Context {
+    pub(crate) desk: Desk,
+    pub(crate) stock: Stock,
+    pub(crate) now: Time,
+    pub(crate) ports: Vec<PortView>,
+    pub(crate) failure: Option<Error>,
+}
+
+impl Context {
+    pub(crate) fn new(stock: Stock, ports: usize) -> Self {
+        Context {
+            desk: Desk::new(0..ports, stock.pool.size().frames()),
+            ports: vec![PortView { mtu: 1500, ..PortView::default() }; ports + 1],
+            stock,
+            now: Time::default(),
+            failure: None,
+        }
+    }
+
+    #[inline]
+    fn view(&self, output: usize) -> Option<&PortView> {
+        self.ports.get(self.desk.outputs.get(output)?.port)
     }
 
     /// The time, read once for each turn of the loop.
@@ -57,51 +109,52 @@ impl Context {
         self.now
     }
 
-    /// The index of this slice.
+    /// The index of this instance among the stage's replicas. Unless it was mapped otherwise, there
+    /// is one in each slice.
     #[inline]
-    pub fn slice(&self) -> usize {
-        self.slice
+    pub fn replica(&self) -> usize {
+        self.desk.replica
     }
 
-    /// How many slices there are.
+    /// How many replicas there are at present.
     #[inline]
-    pub fn slices(&self) -> usize {
-        self.slices
+    pub fn replicas(&self) -> usize {
+        self.desk.replicas
     }
 
-    /// The port that the current batch arrived on.
+    /// The input that the current batch arrived on.
     #[inline]
     pub fn input(&self) -> usize {
-        self.input
+        self.desk.input
     }
 
     /// How many outputs there are.
     #[inline]
     pub fn outputs(&self) -> usize {
-        self.outputs.len()
+        self.desk.outputs.len()
     }
 
-    /// The other side of a bump in the wire: ports pair up as 0 and 1, 2 and 3, and so on. A port
+    /// The other side of a bump in the wire: inputs and outputs pair up as 0 and 1, 2 and 3, and so on. One
     /// without a partner is its own opposite.
     #[inline]
     pub fn opposite(&self) -> usize {
-        (self.input ^ 1).min(self.outputs.len().saturating_sub(1))
+        (self.desk.input ^ 1).min(self.desk.outputs.len().saturating_sub(1))
     }
 
-    /// The MTU of an output.
+    /// The MTU of the port that an output leads to.
     pub fn mtu(&self, output: usize) -> usize {
-        self.outputs.get(output).map_or(0, |output| output.mtu)
+        self.view(output).map_or(0, |port| port.mtu)
     }
 
     /// The Ethernet address that an output's device had when it was opened.
     pub fn mac(&self, output: usize) -> Option<Mac> {
-        self.outputs.get(output)?.mac
+        self.view(output)?.mac
     }
 
     /// Sends a frame. If the port cannot take it, it is dropped and counted.
     #[inline]
     pub fn send(&mut self, output: usize, frame: Frame) {
-        match self.outputs.get_mut(output) {
+        match self.desk.outputs.get_mut(output) {
             Some(output) => output.frames.push(frame),
             None => self.discard(frame, reason::NO_SUCH_OUTPUT),
         }
@@ -110,8 +163,8 @@ impl Context {
     /// Sends a whole batch, at almost no cost for each frame.
     #[inline]
     pub fn send_all(&mut self, output: usize, batch: &mut Batch) {
-        match self.outputs.get_mut(output) {
-            Some(output) => output.frames.0.append(&mut batch.0),
+        match self.desk.outputs.get_mut(output) {
+            Some(output) => output.frames.append(batch),
             None => self.discard_all(batch, reason::NO_SUCH_OUTPUT),
         }
     }
@@ -120,13 +173,13 @@ impl Context {
     /// For stages that can wait, such as a generator.
     #[inline]
     pub fn room(&self, output: usize) -> usize {
-        self.outputs.get(output).map_or(0, |out| out.room.saturating_sub(out.frames.len()))
+        self.desk.room(output, &self.ports)
     }
 
-    /// Gives a frame to the instance of this stage on `slice`. See [`Needs::hands_off`](crate::Needs::hands_off).
+    /// Gives a frame to the instance of this stage that is `replica`. See [`Needs::hands_off`](crate::Needs::hands_off).
     #[inline]
-    pub fn hand_to(&mut self, slice: usize, frame: Frame) {
-        match self.handed.get_mut(slice) {
+    pub fn hand_to(&mut self, replica: usize, frame: Frame) {
+        match self.desk.handed.get_mut(replica) {
             Some(frames) => frames.push(frame),
             None => self.discard(frame, reason::NO_SUCH_OUTPUT),
         }
@@ -148,6 +201,29 @@ impl Context {
     #[inline]
     pub fn consume(&mut self, frame: Frame) {
         self.stock.consume(frame);
+    }
+
+    /// Ends a whole batch that has served its purpose.
+    #[inline]
+    pub fn consume_all(&mut self, batch: &mut Batch) {
+        self.stock.consume_all(&mut batch.0);
+    }
+
+    /// Appends up to `count` new frames of `len` bytes to `batch`, as [`alloc`](Self::alloc) would
+    /// make them. It is faster, above all when the buffers were last used on another core.
+    #[inline]
+    pub fn alloc_many(&mut self, len: usize, count: usize, batch: &mut Batch) {
+        if len > SMALL_FRAME {
+            return batch.0.extend((0..count).map_while(|_| self.alloc(len)));
+        }
+        let first = batch.len();
+        self.stock.pool.take_many(count, &mut batch.0);
+        for frame in &mut batch[first..] {
+            frame.renew(len);
+            frame.set_timestamp(self.now);
+            frame.prefetch_to_write();
+        }
+        self.stock.books.created += (batch.len() - first) as u64;
     }
 
     /// A new frame of `len` bytes, or `None` if the pool has no buffer for it.
@@ -179,46 +255,46 @@ impl Context {
     /// Adds to a counter of the stage's own, which the summary shows.
     #[inline]
     pub fn count(&mut self, name: &'static str, count: u64) {
-        self.stock.counters.add(name, count);
+        self.stock.books.counters.add(name, count);
     }
 
     /// Asks for one call of [`Stage::timer`](crate::Stage::timer) at `time`. Of several requests
     /// the earliest holds, and the call clears them all.
     #[inline]
     pub fn wake_at(&mut self, time: Time) {
-        self.wake = self.wake.min(time);
+        self.desk.wake = self.desk.wake.min(time);
     }
 
     /// Asks for one call of [`Stage::timer`](crate::Stage::timer) once `output` has
     /// [`room`](Self::room).
     #[inline]
     pub fn wake_on_room(&mut self, output: usize) {
-        self.awaited_output = Some(output);
+        self.desk.awaited_output = Some(output);
     }
 
-    /// Stops or resumes receiving from `port`. A file then waits, and the run does not end with it
-    /// until it is resumed; a wire fills its ring.
+    /// Stops or resumes receiving from the ports that feed `input`, in this slice. A file then waits,
+    /// and the run does not end with it until it is resumed; a wire fills its ring.
     #[inline]
-    pub fn set_paused(&mut self, port: usize, paused: bool) {
-        self.outputs.get_mut(port).into_iter().for_each(|port| port.paused = paused);
+    pub fn set_paused(&mut self, input: usize, paused: bool) {
+        for &port in self.desk.feeds.get(input).into_iter().flatten() {
+            self.ports[port].paused = paused;
+        }
     }
 
-    /// Says that this instance has nothing more to do. The run ends when all have said so.
+    /// Says that this instance has nothing more to do. The run ends when all of the stage's have
+    /// said so, and those of every stage without an input.
     pub fn done(&mut self) {
-        self.done = true;
+        self.desk.done = true;
     }
 
     /// Ends the whole run with an error, for what the stage cannot go on without.
     pub fn fail(&mut self, error: Error) {
         self.failure.get_or_insert(error);
-        self.done = true;
+        self.desk.done = true;
     }
 
     #[inline]
     pub(crate) fn next_wake(&self) -> Time {
-        match self.awaited_output {
-            Some(output) if self.room(output) > 0 => self.now,
-            _ => self.wake,
-        }
+        self.desk.next_wake(self.now, &self.ports)
     }
 }

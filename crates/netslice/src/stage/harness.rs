@@ -1,6 +1,6 @@
 //! Running a stage in a test: no privilege, no thread, and virtual time.
 
-use super::{Context, Offloads, Stage, Stock, deliver, deliver_handed, fire_timer};
+use super::{Context, Offloads, Stage, Stock, deliver, fire_timer};
 use crate::account::{Account, PortCounts};
 use crate::frame::{Pool, PoolSize};
 use crate::{Batch, Error, Frame, Result, Time};
@@ -48,10 +48,10 @@ impl<S: Stage> Harness<S> {
     pub fn new(stage: S, ports: usize) -> Self {
         let needs = stage.needs();
         let pool = Pool::new(POOL + needs.held, 0, None).expect("memory for the harness's pool");
-        let mut cx = Context::new(Stock::new(pool), ports, 0, 1);
+        let mut cx = Context::new(Stock::new(pool), ports);
         cx.now = START;
-        cx.outputs.iter_mut().for_each(|output| output.room = ROOM);
-        cx.handed.extend(needs.crosses_slices().then(Batch::default));
+        cx.ports.iter_mut().for_each(|port| port.room = ROOM);
+        cx.desk.handed.extend(needs.hands_off.then(Batch::default));
         let (counts, sent) = (vec![PortCounts::default(); ports], vec![Vec::new(); ports]);
         let mut harness = Harness { stage, offloads: needs.offloads, cx, counts, sent };
         harness.stage.start(&mut harness.cx);
@@ -98,7 +98,7 @@ impl<S: Stage> Harness<S> {
             self.cx.stock.adapt(frame, self.offloads, &mut batch.0);
         }
         if !batch.is_empty() {
-            deliver(S::process, &mut self.stage, port, &mut batch, &mut self.cx);
+            deliver(&mut self.stage, port, false, &mut batch, &mut self.cx);
         }
         self.settle();
     }
@@ -107,7 +107,7 @@ impl<S: Stage> Harness<S> {
     pub fn advance(&mut self, duration: Duration) {
         let end = self.cx.now + duration;
         let mut earliest = self.cx.now;
-        while !self.cx.done && self.cx.next_wake().max(earliest) <= end.min(Time::LATEST) {
+        while !self.cx.desk.done && self.cx.next_wake().max(earliest) <= end.min(Time::LATEST) {
             self.cx.now = self.cx.next_wake().max(earliest);
             fire_timer(&mut self.stage, &mut self.cx);
             self.settle();
@@ -131,7 +131,7 @@ impl<S: Stage> Harness<S> {
 
     /// Sets the [`room`](Context::room) that `port` reports in each turn. Zero is a blocked port.
     pub fn set_room(&mut self, port: usize, room: usize) {
-        self.cx.outputs[port].room = room;
+        self.cx.ports[port].room = room;
     }
 
     /// The frames sent on `port` since they were last taken.
@@ -151,7 +151,7 @@ impl<S: Stage> Harness<S> {
 
     /// The packet account so far.
     pub fn account(&mut self) -> Account {
-        self.cx.stock.account(&self.counts, 0)
+        self.cx.stock.account(&self.counts, 0).0
     }
 
     /// The virtual time.
@@ -161,12 +161,12 @@ impl<S: Stage> Harness<S> {
 
     /// Whether the stage has called [`Context::done`].
     pub fn is_done(&self) -> bool {
-        self.cx.done
+        self.cx.desk.done
     }
 
     /// Whether the stage has [paused](Context::set_paused) `port`.
     pub fn is_paused(&self, port: usize) -> bool {
-        self.cx.outputs[port].paused
+        self.cx.ports[port].paused
     }
 
     /// The error that the stage gave to [`Context::fail`].
@@ -180,12 +180,13 @@ impl<S: Stage> Harness<S> {
     }
 
     fn settle(&mut self) {
-        while let Some(handed) = self.cx.handed.first_mut().filter(|frames| !frames.is_empty()) {
+        while let Some(handed) = self.cx.desk.handed.first_mut().filter(|frames| !frames.is_empty())
+        {
             let mut frames = std::mem::take(handed);
-            deliver_handed(&mut self.stage, &mut frames, &mut Batch::default(), &mut self.cx);
+            deliver(&mut self.stage, self.cx.desk.input, true, &mut frames, &mut self.cx);
         }
-        let Context { outputs, stock, now, .. } = &mut self.cx;
-        for (port, output) in outputs.iter_mut().enumerate() {
+        let Context { desk, stock, now, .. } = &mut self.cx;
+        for (port, output) in desk.outputs.iter_mut().enumerate() {
             for frame in output.frames.drain() {
                 let mut wire = Vec::new();
                 stock.adapt(frame, Offloads::None, &mut wire);

@@ -1,25 +1,29 @@
 //! Stages: the logic of a packet processor, with no socket and no clock.
 
 mod context;
+mod flows;
 mod harness;
 mod needs;
 mod stock;
 mod table;
 
 pub use context::Context;
+pub(crate) use context::Desk;
+pub use flows::{Bucket, Buckets, FlowTable};
 pub use harness::Harness;
 pub use needs::{Needs, Offloads, Replication};
-pub(crate) use stock::Stock;
+pub(crate) use stock::{Books, Stock};
 pub use table::{Table, TableReader};
 
 use crate::account::reason;
 use crate::{Batch, Error, Result, Time};
+use std::any::Any;
 
-/// The logic of a packet processor. Each slice runs an instance of its own.
+/// The logic of a packet processor. Each replica is an instance of its own.
 ///
 /// A stage gets its time, buffers and counters from the [`Context`], so the same code runs on a
 /// NIC and in the [`Harness`].
-pub trait Stage: Send + 'static {
+pub trait Stage: Any + Send {
     /// Takes frames that arrived on [`cx.input()`](Context::input). Send, consume, discard or keep
     /// each; those left in the batch are dropped as `unhandled`.
     fn process(&mut self, batch: &mut Batch, cx: &mut Context);
@@ -29,7 +33,7 @@ pub trait Stage: Send + 'static {
         Needs::new()
     }
 
-    /// Called once on the slice's own CPU, before any frame. Large tables that are allocated here
+    /// Called once on the instance's own CPU, before any frame. Large tables that are allocated here
     /// land on the right NUMA node.
     fn start(&mut self, _cx: &mut Context) {}
 
@@ -37,12 +41,18 @@ pub trait Stage: Send + 'static {
     /// [`Context::wake_on_room`].
     fn timer(&mut self, _cx: &mut Context) {}
 
-    /// Takes frames from [`Context::hand_to`], in runs that arrived on the same port.
+    /// Takes frames from [`Context::hand_to`]. The input is the one that their sender was serving.
     fn handed(&mut self, batch: &mut Batch, cx: &mut Context) {
         self.process(batch, cx);
     }
 
-    /// Answers a control command, between two batches.
+    /// The state that has to follow a flow when the replicas change, such as a [`FlowTable`].
+    /// Without it, a stage that is replicated [by flow](Replication::ByFlow) keeps their number.
+    fn flows(&mut self) -> Option<&mut dyn Buckets> {
+        None
+    }
+
+    /// Answers a control command, between two batches. See [`Needs::command`].
     fn command(&mut self, words: &[&str], _cx: &mut Context) -> Result<String> {
         Err(Error::new(format!("`{}`", words.join(" ")), "this stage has no such command"))
     }
@@ -51,41 +61,29 @@ pub trait Stage: Send + 'static {
     fn finish(&mut self, _cx: &mut Context) {}
 }
 
-/// Calls `method` with frames from `input`, and drops what it leaves behind.
+/// Gives the stage frames from `input`, and drops what it leaves behind.
 #[inline]
-pub(crate) fn deliver<S: Stage>(
-    method: impl FnOnce(&mut S, &mut Batch, &mut Context),
-    stage: &mut S,
+pub(crate) fn deliver(
+    stage: &mut dyn Stage,
     input: usize,
+    handed: bool,
     batch: &mut Batch,
     cx: &mut Context,
 ) {
-    cx.input = input;
-    method(stage, batch, cx);
+    cx.desk.input = input;
+    if handed {
+        stage.handed(batch, cx);
+    } else {
+        stage.process(batch, cx);
+    }
     if !batch.is_empty() {
         cx.discard_all(batch, reason::UNHANDLED);
     }
 }
 
-/// Delivers frames from other slices. `run` is scratch space.
-pub(crate) fn deliver_handed<S: Stage>(
-    stage: &mut S,
-    frames: &mut Batch,
-    run: &mut Batch,
-    cx: &mut Context,
-) {
-    let mut frames = frames.drain().peekable();
-    while let Some(port) = frames.peek().map(crate::Frame::port) {
-        run.0.extend(std::iter::from_fn(|| frames.next_if(|frame| frame.port() == port)));
-        deliver(S::handed, stage, port, run, cx);
-    }
-}
-
-/// Calls the stage's timer if it is due.
+/// Calls the stage's timer, which is due.
 #[inline]
-pub(crate) fn fire_timer(stage: &mut impl Stage, cx: &mut Context) {
-    if cx.next_wake() <= cx.now {
-        (cx.wake, cx.awaited_output) = (Time::NEVER, None);
-        stage.timer(cx);
-    }
+pub(crate) fn fire_timer(stage: &mut dyn Stage, cx: &mut Context) {
+    (cx.desk.wake, cx.desk.awaited_output, cx.desk.input) = (Time::NEVER, None, 0);
+    stage.timer(cx);
 }

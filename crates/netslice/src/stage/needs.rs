@@ -3,6 +3,7 @@
 use crate::Frame;
 use crate::frame::PoolSize;
 use crate::port::Intake;
+use std::ops::RangeInclusive;
 
 /// The offload state that a stage or a port can take. The runtime does the rest before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,14 +22,30 @@ pub enum Offloads {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub enum Replication {
-    /// Each instance takes what its slice's queues receive.
+    /// Any instance can take any frame.
     #[default]
     Any,
     /// Frames with the same key, such as [`Frame::flow_hash`], go to the same instance, whichever
-    /// queue received them.
+    /// queue received them. The key's [`Bucket`](crate::Bucket) decides which.
     ByFlow(fn(&mut Frame) -> u32),
     /// One instance sees everything.
     Never,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Command {
+    pub usage: &'static str,
+    pub help: &'static str,
+    pub for_each_replica: bool,
+}
+
+impl Command {
+    /// How many of its leading lower-case words there are, if `words` starts with them.
+    pub fn matches(&self, words: &[&str]) -> Option<usize> {
+        let fixed = self.usage.split(' ').take_while(|word| word.starts_with(char::is_lowercase));
+        let count = fixed.clone().count();
+        fixed.eq(words.iter().copied().take(count)).then_some(count)
+    }
 }
 
 /// What a stage, or a loop of your own, asks of the runtime.
@@ -42,6 +59,13 @@ pub struct Needs {
     pub(crate) small_packets: bool,
     pub(crate) timestamps: bool,
     pub(crate) unhurried: bool,
+    pub(crate) never_waits: bool,
+    pub(crate) stays_in_slices: bool,
+    pub(crate) inputs: Option<RangeInclusive<usize>>,
+    pub(crate) outputs: Option<RangeInclusive<usize>>,
+    pub(crate) commands: Vec<Command>,
+    /// Buffers for frames on their way between threads.
+    pub(crate) in_transit: usize,
     intake: Intake,
     port_intakes: Vec<(usize, Intake)>,
 }
@@ -52,8 +76,8 @@ impl Needs {
         Self::default()
     }
 
-    /// Says which offload state the stage can take. [`Frame::packet_mut`] handles them all, and
-    /// TCP is several times faster when it may stay in super-frames.
+    /// Says which offload state the stage can take, and may send. [`Frame::packet_mut`] handles them
+    /// all, and TCP is several times faster when it may stay in super-frames.
     pub fn offloads(self, offloads: Offloads) -> Self {
         Needs { offloads, ..self }
     }
@@ -75,9 +99,16 @@ impl Needs {
         Needs { replication, ..self }
     }
 
-    /// Asks for rings between the slices, for [`Context::hand_to`](crate::Context::hand_to).
+    /// Asks for rings between the replicas, for [`Context::hand_to`](crate::Context::hand_to). Their
+    /// number then stays as it was at the start.
     pub fn hands_off(self) -> Self {
         Needs { hands_off: true, ..self }
+    }
+
+    /// Refuses any mapping but the default, for a stage that divides its work by
+    /// [`Context::replica`](crate::Context::replica), or that [pauses](crate::Context::set_paused) ports.
+    pub fn stays_in_slices(self) -> Self {
+        Needs { stays_in_slices: true, ..self }
     }
 
     /// Says that packet rate matters more than bulk TCP, so that a bare device name gets AF_XDP
@@ -98,14 +129,45 @@ impl Needs {
         Needs { unhurried: true, ..self }
     }
 
+    /// Says that one slow output must not hold up the others, as in a switch: frames from pipes are
+    /// then dropped where they would have waited.
+    pub fn never_waits(self) -> Self {
+        Needs { never_waits: true, ..self }
+    }
+
+    /// Says how many inputs the stage works with, so that a graph with another number is refused.
+    pub fn inputs(self, inputs: RangeInclusive<usize>) -> Self {
+        Needs { inputs: Some(inputs), ..self }
+    }
+
+    /// Like [`inputs`](Self::inputs), for outputs.
+    pub fn outputs(self, outputs: RangeInclusive<usize>) -> Self {
+        Needs { outputs: Some(outputs), ..self }
+    }
+
+    /// Registers a command for `netslice ctl`, such as `"flush"` or `"show HOST"`. Its leading
+    /// lower-case words select it, and [`Stage::command`](crate::Stage::command) of every replica
+    /// gets all the words.
+    pub fn command(mut self, usage: &'static str, help: &'static str) -> Self {
+        self.commands.push(Command { usage, help, for_each_replica: true });
+        self
+    }
+
+    /// Like [`command`](Self::command), but only one replica gets it. This is for settings that all
+    /// share through a [`Table`](crate::Table), which replicas that are added later have too.
+    pub fn shared_command(mut self, usage: &'static str, help: &'static str) -> Self {
+        self.commands.push(Command { usage, help, for_each_replica: false });
+        self
+    }
+
     /// Says which traffic to take from every port.
     pub fn intake(self, intake: Intake) -> Self {
         Needs { intake, ..self }
     }
 
-    /// Says which traffic to take from one port, whatever [`intake`](Self::intake) says.
-    pub fn intake_on(mut self, port: usize, intake: Intake) -> Self {
-        self.port_intakes.push((port, intake));
+    /// Says which traffic to take from the port on one input, whatever [`intake`](Self::intake) says.
+    pub fn intake_on(mut self, input: usize, intake: Intake) -> Self {
+        self.port_intakes.push((input, intake));
         self
     }
 

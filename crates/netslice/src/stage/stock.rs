@@ -3,17 +3,20 @@
 use super::Offloads;
 use crate::account::{Account, PortCounts, reason};
 use crate::frame::{Frame, Pool};
+use crate::watch::Probe;
 use netslice_wire::Segments;
 use std::collections::BTreeMap;
 
 /// Counts by name. The names are few and constant, so comparing addresses nearly always finds one.
 pub struct Tally(Vec<(&'static str, u64)>);
 
-impl Tally {
-    fn new() -> Self {
+impl Default for Tally {
+    fn default() -> Self {
         Tally(Vec::with_capacity(128))
     }
+}
 
+impl Tally {
     #[inline]
     pub fn add(&mut self, name: &'static str, count: u64) {
         match self.0.iter_mut().find(|(known, _)| std::ptr::eq(*known, name)) {
@@ -27,17 +30,18 @@ impl Tally {
     }
 
     /// Equal names at different addresses are merged here.
-    fn totals(&self, extra: &[(&'static str, u64)]) -> BTreeMap<String, u64> {
+    fn totals(&self) -> BTreeMap<String, u64> {
         let mut totals = BTreeMap::new();
-        for (name, count) in self.0.iter().chain(extra).filter(|(_, count)| *count > 0) {
+        for (name, count) in self.0.iter().filter(|(_, count)| *count > 0) {
             *totals.entry((*name).to_owned()).or_default() += count;
         }
         totals
     }
 }
 
-pub struct Stock {
-    pub pool: Pool,
+/// What one instance of a stage did with frames, or the runtime on one thread.
+#[derive(Default)]
+pub struct Books {
     pub created: u64,
     pub consumed: u64,
     pub copied: u64,
@@ -45,35 +49,87 @@ pub struct Stock {
     pub counters: Tally,
 }
 
+impl Books {
+    pub fn account(&self) -> Account {
+        Account {
+            created: self.created,
+            consumed: self.consumed,
+            dropped: self.dropped.totals(),
+            copied: self.copied,
+            counters: self.counters.totals(),
+            ..Account::default()
+        }
+    }
+}
+
+pub struct Stock {
+    pub pool: Pool,
+    /// Those of whoever is at work.
+    pub books: Books,
+    /// Set while `ctl trace` or `ctl capture` runs.
+    pub probe: Option<Box<Probe>>,
+}
+
 impl Stock {
     pub fn new(pool: Pool) -> Self {
-        let (dropped, counters) = (Tally::new(), Tally::new());
-        Stock { pool, created: 0, consumed: 0, copied: 0, dropped, counters }
+        Stock { pool, books: Books::default(), probe: None }
     }
 
     #[inline]
     pub fn create(&mut self, len: usize) -> Option<Frame> {
         let frame = self.pool.alloc(len)?;
-        self.created += 1;
+        self.books.created += 1;
         Some(frame)
     }
 
     #[inline]
     pub fn consume(&mut self, frame: Frame) {
-        self.consumed += 1;
+        if let Some(probe) = &mut self.probe {
+            probe.consumed(&frame);
+        }
+        self.books.consumed += 1;
         self.pool.free(frame);
+    }
+
+    #[inline]
+    pub fn consume_all(&mut self, frames: &mut Vec<Frame>) {
+        if let Some(probe) = &mut self.probe {
+            frames.iter().for_each(|frame| probe.consumed(frame));
+        }
+        self.books.consumed += frames.len() as u64;
+        self.pool.free_all(frames);
     }
 
     #[inline]
     pub fn discard(&mut self, frame: Frame, reason: &'static str) {
-        self.dropped.add(reason, 1);
-        self.pool.free(frame);
+        self.discard_all(std::iter::once(frame), reason);
     }
 
     #[inline]
     pub fn discard_all(&mut self, frames: impl ExactSizeIterator<Item = Frame>, why: &'static str) {
-        self.dropped.add(why, frames.len() as u64);
-        frames.for_each(|frame| self.pool.free(frame));
+        self.books.dropped.add(why, frames.len() as u64);
+        for frame in frames {
+            if let Some(probe) = &mut self.probe {
+                probe.dropped(&frame, why);
+            }
+            self.pool.free(frame);
+        }
+    }
+
+    /// Puts a probe in place, or takes it away.
+    pub fn set_probe(&mut self, probe: Option<Box<Probe>>) {
+        self.reclaim();
+        self.pool.set_aside = probe.is_some().then(Vec::new);
+        self.probe = probe;
+    }
+
+    /// Takes in the frames that came home from elsewhere.
+    #[inline]
+    pub fn reclaim(&mut self) {
+        self.pool.reclaim();
+        while let Some(frame) = self.pool.set_aside.as_mut().and_then(Vec::pop) {
+            self.discard(frame, reason::UNHANDLED);
+        }
     }
 
     /// Appends `frame` to `out`, finished and segmented as far as its next taker needs.
@@ -98,9 +154,9 @@ impl Stock {
             Err(fault) => return self.discard(frame, fault.reason()),
         };
         for index in 0..segments.count() {
-            self.created += 1;
+            self.books.created += 1;
             let Some(mut segment) = self.pool.alloc(segments.len_of(index)) else {
-                self.dropped.add(reason::NO_BUFFER, 1);
+                self.books.dropped.add(reason::NO_BUFFER, 1);
                 continue;
             };
             segments.write(index, &mut segment);
@@ -108,23 +164,28 @@ impl Stock {
             segment.set_offload(netslice_wire::Offload::NONE);
             out.push(segment);
         }
-        self.consume(frame);
+        self.books.consumed += 1;
+        self.pool.free(frame);
     }
 
     /// The account, given the ports' counts and how many buffers they have that are no packet.
-    pub fn account(&mut self, ports: &[PortCounts], empty_buffers: usize) -> Account {
-        self.pool.reclaim();
+    ///
+    /// The second result is `held`. It is negative where more frames of other threads have ended
+    /// up in the ports than are out of this pool.
+    pub fn account(&mut self, ports: &[PortCounts], empty_buffers: isize) -> (Account, i64) {
+        self.reclaim();
         let total = |field: fn(&PortCounts) -> u64| ports.iter().map(field).sum();
-        Account {
+        let held = (self.pool.outstanding() as isize - empty_buffers) as i64;
+        let mut account = Account {
             received: total(|port| port.received),
-            created: self.created,
             sent: total(|port| port.sent),
-            consumed: self.consumed,
-            held: self.pool.outstanding().saturating_sub(empty_buffers) as u64,
-            dropped: self.dropped.totals(&[(reason::UNHANDLED, self.pool.abandoned())]),
+            held: held.max(0) as u64,
             missed: total(|port| port.missed),
-            copied: self.copied,
-            counters: self.counters.totals(&[]),
+            ..self.books.account()
+        };
+        if self.pool.abandoned() > 0 {
+            *account.dropped.entry(reason::UNHANDLED.into()).or_default() += self.pool.abandoned();
         }
+        (account, held)
     }
 }

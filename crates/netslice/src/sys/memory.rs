@@ -1,11 +1,13 @@
 //! Mapped memory.
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
+use rustix::fs::{fstat, fstatfs, ftruncate};
 use rustix::mm::{MapFlags, MlockAllFlags, ProtFlags, mlockall, mmap, mmap_anonymous, munmap};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::{AtomicU16, AtomicU64};
 
 const HUGE_PAGE: usize = 2 << 20;
 const MADV_COLLAPSE: i32 = 25;
@@ -61,9 +63,10 @@ impl Drop for Mapping {
     }
 }
 
-/// The memory of a pool: a sealed memfd, mapped and faulted in.
+/// Memory that can be shared: a sealed memfd, mapped.
 #[derive(Debug)]
 pub struct Region {
+    file: OwnedFd,
     reservation: Mapping,
     offset: usize,
     len: usize,
@@ -82,19 +85,43 @@ impl Region {
         Ok(Region { huge_pages: region.advise(MADV_COLLAPSE).is_ok(), ..region })
     }
 
-    fn map(len: usize, node: Option<usize>, kind: MemfdFlags) -> io::Result<Self> {
-        let file = sealed_file(len, kind)?;
-        // Huge pages need an aligned address, so reserve more than is needed and map inside.
+    /// On small pages, for what is too little to fill a huge one.
+    pub fn small(len: usize) -> io::Result<Self> {
+        Self::map(len.next_multiple_of(rustix::param::page_size()), None, MemfdFlags::empty())
+    }
+
+    /// Maps the first `len` bytes of another process's memory. Touching a page that the file no
+    /// longer has would raise SIGBUS, so it must be sealed against shrinking. Huge pages can be
+    /// taken away despite the seal, so they need `trusted`, and then any file will do.
+    pub fn adopt(file: OwnedFd, len: usize, trusted: bool) -> io::Result<Self> {
+        let sealed = fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        let system = fstatfs(&file)?;
+        if !trusted && (!sealed || system.f_type != libc::TMPFS_MAGIC) {
+            return Err(io::Error::other("it is not a memfd that is sealed against shrinking"));
+        }
+        if len == 0 || (fstat(&file)?.st_size as u64) < len as u64 {
+            return Err(io::Error::other("it is shorter than was said"));
+        }
+        Self::place(file, len, (system.f_bsize as usize).max(HUGE_PAGE))
+    }
+
+    /// Huge pages need an aligned address, so this reserves more than is needed and maps inside.
+    fn place(file: OwnedFd, len: usize, alignment: usize) -> io::Result<Self> {
+        let reserved = len.next_multiple_of(alignment) + alignment;
         // SAFETY: the kernel picks an unused address.
-        let reservation = unsafe {
-            mmap_anonymous(null_mut(), len + HUGE_PAGE, ProtFlags::empty(), MapFlags::PRIVATE)
-        }?;
-        let reservation = Mapping::own(reservation.cast(), len + HUGE_PAGE)?;
-        let offset = reservation.start.align_offset(HUGE_PAGE);
-        let region = Region { reservation, offset, len, huge_pages: false };
-        let start = region.start().as_ptr().cast();
+        let reservation =
+            unsafe { mmap_anonymous(null_mut(), reserved, ProtFlags::empty(), MapFlags::PRIVATE) }?;
+        let reservation = Mapping::own(reservation.cast(), reserved)?;
+        let offset = reservation.start.align_offset(alignment);
+        let region = Region { file, reservation, offset, len, huge_pages: false };
+        let (start, flags) = (region.start().as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: this replaces only a part of our own reservation, which nothing refers to.
-        unsafe { mmap(start, len, READ_WRITE, MapFlags::SHARED | MapFlags::FIXED, &file, 0) }?;
+        unsafe { mmap(start, len, READ_WRITE, flags, &region.file, 0) }?;
+        Ok(region)
+    }
+
+    fn map(len: usize, node: Option<usize>, kind: MemfdFlags) -> io::Result<Self> {
+        let region = Self::place(sealed_file(len, kind)?, len, HUGE_PAGE)?;
         if let Some(node) = node {
             region.prefer_node(node);
         }
@@ -104,9 +131,58 @@ impl Region {
         Ok(region)
     }
 
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    fn bytes_at(&self, offset: usize, len: usize) -> Option<*mut u8> {
+        // SAFETY: the offset is inside the region, which is inside the reservation.
+        (offset <= self.len && len <= self.len - offset)
+            .then(|| unsafe { self.reservation.start.as_ptr().add(self.offset + offset) })
+    }
+
+    /// Words that another process may change at any time, if they are aligned and inside.
+    #[inline]
+    pub fn words<Word: SharedWord>(&self, offset: usize, count: usize) -> Option<&[Word]> {
+        let start = self.bytes_at(offset, count.checked_mul(size_of::<Word>())?)?.cast::<Word>();
+        // SAFETY: they are mapped for as long as `self` lives, and any bits are a valid atomic.
+        start.is_aligned().then(|| unsafe { std::slice::from_raw_parts(start, count) })
+    }
+
+    /// Copies out of a region that no frame points into. Returns whether the range is inside.
+    #[inline]
+    pub fn read(&self, offset: usize, to: &mut [u8]) -> bool {
+        let Some(from) = self.bytes_at(offset, to.len()) else { return false };
+        // SAFETY: both ranges are valid. A peer that writes meanwhile only changes the bytes.
+        unsafe { copy(from, to.as_mut_ptr(), to.len()) };
+        true
+    }
+
+    /// The opposite of [`read`](Self::read).
+    #[inline]
+    pub fn write(&self, offset: usize, from: &[u8]) -> bool {
+        let Some(to) = self.bytes_at(offset, from.len()) else { return false };
+        // SAFETY: as above.
+        unsafe { copy(from.as_ptr(), to, from.len()) };
+        true
+    }
+
+    #[inline]
+    pub fn prefetch(&self, offset: usize, to_write: bool) {
+        let address = self.start().as_ptr().wrapping_add(offset);
+        if to_write { prefetch_to_write(address) } else { prefetch(address) }
+    }
+
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
-        self.reservation.at(self.offset, self.len)
+        // SAFETY: `place` left the offset inside the reservation.
+        unsafe { self.reservation.start.add(self.offset) }
     }
 
     fn advise(&self, advice: i32) -> io::Result<()> {
@@ -125,6 +201,28 @@ impl Region {
             unsafe {
                 libc::syscall(libc::SYS_mbind, start, self.len, MPOL_PREFERRED, &nodes, bits, 0)
             };
+        }
+    }
+}
+
+/// The atomic integers, for which any bits are valid.
+pub trait SharedWord: Sync {}
+impl SharedWord for AtomicU16 {}
+impl SharedWord for AtomicU64 {}
+
+/// For the shortest frames, two overlapping moves take the place of a call.
+///
+/// # Safety
+/// As for `copy_nonoverlapping`.
+#[inline]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if (32..=64).contains(&len) {
+            from.copy_to_nonoverlapping(to, 32);
+            from.add(len - 32).copy_to_nonoverlapping(to.add(len - 32), 32);
+        } else {
+            from.copy_to_nonoverlapping(to, len);
         }
     }
 }
@@ -167,5 +265,20 @@ pub fn prefetch(address: *const u8) {
     // SAFETY: a prefetch never faults.
     unsafe {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
+    }
+}
+
+/// Like [`prefetch`], and takes the line away from other cores.
+#[inline]
+pub fn prefetch_to_write(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and an x86-64 CPU without this one ignores it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly));
     }
 }

@@ -4,12 +4,14 @@
 pub mod bpf;
 pub mod ethtool;
 pub mod libpcap;
+pub mod local;
 pub mod memory;
 pub mod netlink;
 pub mod packet;
 pub mod ring;
 mod socket;
 pub mod tap;
+pub mod users;
 pub mod waker;
 pub mod xsk;
 

@@ -6,20 +6,55 @@ use crate::sys::packet::Instruction;
 use crate::{Error, Result};
 use netslice_wire::capture::{Format, LinkType, MAX_RECORD};
 
-/// A compiled expression: a program that gives [`Verdict::Ours`] for a match.
+/// As in the kernel.
+const MAX_INSTRUCTIONS: usize = 4096;
+
+/// A compiled filter expression, in the language of tcpdump. See `man pcap-filter`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Filter {
-    pub text: String,
+    pub(crate) text: String,
+    /// It gives [`Verdict::Ours`] for a match.
     pub(super) program: Program,
 }
 
 impl Filter {
-    pub fn ethernet(text: &str) -> Result<Self> {
+    /// Compiles an expression for Ethernet frames, with the system's libpcap.
+    pub fn new(text: &str) -> Result<Self> {
         Self::compile(text, LinkType::ETHERNET, false)
     }
 
+    /// Whether it matches an Ethernet frame.
+    #[inline]
+    pub fn accepts(&self, frame: &[u8]) -> bool {
+        self.matches(frame, frame.len())
+    }
+
+    pub(crate) fn everything() -> Self {
+        Filter { text: String::new(), program: Program(vec![Op::End(Verdict::Ours)]) }
+    }
+
+    /// The program as classic BPF, to send to another process.
+    pub(crate) fn instructions(&self) -> Vec<(u16, u8, u8, u32)> {
+        let instruction = |(at, op): (usize, &Op)| match *op {
+            Op::End(verdict) => (code::RET, 0, 0, (verdict == Verdict::Ours).into()),
+            Op::Goto(to) => (code::JMP, 0, 0, to.wrapping_sub(at + 1) as u32),
+            Op::If { code, k, yes, no } => (code, (yes - at - 1) as u8, (no - at - 1) as u8, k),
+            Op::Do { code, k } => (code, 0, 0, k),
+        };
+        self.program.0.iter().enumerate().map(instruction).collect()
+    }
+
+    /// Any instructions are safe to interpret, so this only bounds the time that they take.
+    pub(crate) fn from_instructions(instructions: &[(u16, u8, u8, u32)]) -> Option<Self> {
+        let whole = |&(code, if_true, if_false, k): &_| Instruction { code, if_true, if_false, k };
+        let ops =
+            instructions.iter().enumerate().map(|(at, fields)| operation((at, &whole(fields))));
+        let filter = Filter { text: String::new(), program: Program(ops.collect()) };
+        filter.without_loops().ok().filter(|_| instructions.len() <= MAX_INSTRUCTIONS)
+    }
+
     /// The byte order is the file's, in which a loopback header is written.
-    pub fn compile(text: &str, link_type: LinkType, big_endian: bool) -> Result<Self> {
+    pub(crate) fn compile(text: &str, link_type: LinkType, big_endian: bool) -> Result<Self> {
         let mut bytes = Vec::new();
         Format::Pcap.interface(link_type, MAX_RECORD as u32, &mut bytes);
         if big_endian {
@@ -49,12 +84,12 @@ impl Filter {
 
     /// `len` is the packet's length before any snap length cut it.
     #[inline]
-    pub fn matches(&self, packet: &[u8], len: usize) -> bool {
+    pub(crate) fn matches(&self, packet: &[u8], len: usize) -> bool {
         self.program.run(packet, len as u32) == Verdict::Ours
     }
 
     /// Fails if the kernel could not run it.
-    pub fn without_loops(self) -> Result<Self> {
+    pub(crate) fn without_loops(self) -> Result<Self> {
         let backwards = |(at, op): (usize, &Op)| matches!(*op, Op::Goto(to) if to <= at);
         match self.program.0.iter().enumerate().any(backwards) {
             false => Ok(self),
@@ -77,5 +112,13 @@ fn operation((at, &Instruction { code, if_true, if_false, k }): (usize, &Instruc
             no: at + 1 + usize::from(if_false),
         },
         _ => Op::Do { code, k },
+    }
+}
+
+impl std::str::FromStr for Filter {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::new(text)
     }
 }

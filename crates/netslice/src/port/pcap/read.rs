@@ -228,7 +228,7 @@ impl Queue for ReadQueue {
             let Some(mut frame) = made else {
                 input.untranslated =
                     Some(entry.record.link_type).filter(|_| entry.usable).or(input.untranslated);
-                stock.dropped.add(reason::LINK_TYPE, 1);
+                stock.books.dropped.add(reason::LINK_TYPE, 1);
                 continue;
             };
             input.translated = true;

@@ -209,7 +209,7 @@ impl Scanner {
             None => {
                 let filter = Filter::compile(text, key.0, key.1);
                 // What is wrong for Ethernet too is a mistake, not an odd link type.
-                filter.as_ref().map(drop).or_else(|_| Filter::ethernet(text).map(drop))?;
+                filter.as_ref().map(drop).or_else(|_| Filter::new(text).map(drop))?;
                 self.filters.push((key, filter));
                 self.filters.len() - 1
             }

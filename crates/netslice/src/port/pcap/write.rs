@@ -77,7 +77,7 @@ impl Writing {
         }
         let by_name =
             if extension == "pcap" || extension == "cap" { Format::Pcap } else { Format::Pcapng };
-        let filter = spec.filter.as_deref().map(Filter::ethernet).transpose()?;
+        let filter = spec.filter.as_deref().map(Filter::new).transpose()?;
         Ok(Writing { spec: spec.clone(), format: file.format.unwrap_or(by_name), filter, live })
     }
 
@@ -237,7 +237,7 @@ impl WriteQueue {
 
     fn take_back(&mut self, mut buffer: Buffer, stock: &mut Stock) {
         self.counts.sent -= buffer.unwritten;
-        stock.dropped.add(reason::WRITE_FAILED, buffer.unwritten);
+        stock.books.dropped.add(reason::WRITE_FAILED, buffer.unwritten);
         buffer.records.clear();
         buffer.count = 0;
         // Next in line, while it is still in a cache.
@@ -257,11 +257,11 @@ impl WriteQueue {
         let mut record = frame.record();
         let len = frame.len() + record.missing as usize;
         if self.port.filter.as_ref().is_some_and(|filter| !filter.matches(frame, len)) {
-            stock.dropped.add(reason::FILTERED, 1);
+            stock.books.dropped.add(reason::FILTERED, 1);
             return true;
         }
         let Some(interface) = self.interface(record.link_type) else {
-            stock.dropped.add(reason::LINK_TYPE, 1);
+            stock.books.dropped.add(reason::LINK_TYPE, 1);
             return true;
         };
         let packet = &frame[..frame.len().min(self.port.snap())];

@@ -139,12 +139,12 @@ impl Rig {
     }
 
     fn account(&mut self) -> crate::Account {
-        self.stock.account(&[self.queue.counts()], self.queue.empty_buffers())
+        self.stock.account(&[self.queue.counts()], self.queue.empty_buffers()).0
     }
 
     fn close(mut self) -> crate::Account {
         let counts = self.queue.close("closed", &mut self.stock);
-        let account = self.stock.account(&[counts], 0);
+        let account = self.stock.account(&[counts], 0).0;
         assert!(account.balanced() && account.held == 0, "{account}");
         account
     }
@@ -220,7 +220,7 @@ fn chains_are_joined_and_large_or_foreign_frames_are_copied() {
     rig.driver().arriving.extend([(1792, CONTINUES), (1792, CONTINUES), (16, 0)]);
     let mut frames: Vec<_> = (0..3).flat_map(|_| rig.receive()).collect();
     frames.push(elsewhere.pool.alloc(99).unwrap());
-    rig.stock.created += 1;
+    rig.stock.books.created += 1;
     rig.send(frames);
     let sent: Vec<_> = rig.driver().sent.iter().map(|sent| (sent.len, sent.options)).collect();
     assert_eq!(sent, [(1792, CONTINUES), (1792, CONTINUES), (16, 0), (99, 0)]);

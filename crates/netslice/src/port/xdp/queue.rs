@@ -99,7 +99,9 @@ impl<K: Kernel> XdpQueue<K> {
     #[inline]
     fn lend(&mut self, frame: Frame) -> Result<u64, Frame> {
         let Some((index, offset)) = frame.chunk_in(self.pool) else { return Err(frame) };
-        self.lent[index] = Some(frame);
+        // Only a peer that is out of order can hand back a buffer which the kernel has.
+        let Some(place @ None) = self.lent.get_mut(index) else { return Err(frame) };
+        *place = Some(frame);
         Ok((index * SMALL_BUFFER + offset) as u64)
     }
 
@@ -170,7 +172,7 @@ impl<K: Kernel> XdpQueue<K> {
             Some(whole) => out.push(whole),
             None => {
                 self.counts.count_received(len);
-                stock.dropped.add(reason::TOO_LONG, 1);
+                stock.books.dropped.add(reason::TOO_LONG, 1);
             }
         }
         true
@@ -221,7 +223,7 @@ impl<K: Kernel> XdpQueue<K> {
             let _ = self.enqueue(copy, if index + 1 < pieces { CONTINUES } else { 0 });
         }
         self.counts.count_sent(frame.len());
-        stock.copied += 1;
+        stock.books.copied += 1;
         stock.pool.free(frame);
     }
 
@@ -261,7 +263,7 @@ impl<K: Kernel> Queue for XdpQueue<K> {
             self.counts.count_received(frame.len());
             let stamp = if self.setup.stamped { take_stamp(frame) } else { Some(arrival.time) };
             if stamp.is_none() {
-                stock.counters.add("stamped_by_batch", 1);
+                stock.books.counters.add("stamped_by_batch", 1);
             }
             frame.set_origin(arrival.port, stamp.unwrap_or(arrival.time));
             if self.setup.recognises_offloads {
@@ -309,7 +311,7 @@ impl<K: Kernel> Queue for XdpQueue<K> {
             let refused = kicked.is_err_and(|error| errno(&error) == libc::EBUSY);
             if refused {
                 self.refused += 1;
-                stock.dropped.add(reason::TX_REFUSED, 1);
+                stock.books.dropped.add(reason::TX_REFUSED, 1);
             }
             let (completed, left) = (self.reap(stock), self.rings.transmit.waiting());
             if left == 0 || left == waiting && completed == 0 && !refused {
@@ -343,13 +345,16 @@ impl<K: Kernel> Queue for XdpQueue<K> {
         PortCounts { sent, missed: self.kernel.missed(), ..self.counts }
     }
 
-    fn empty_buffers(&self) -> usize {
-        (self.receiving + self.sending).saturating_sub(self.unsent())
+    fn empty_buffers(&self) -> isize {
+        (self.receiving + self.sending).saturating_sub(self.unsent()) as isize
     }
 
     fn close(mut self: Box<Self>, reason: &'static str, stock: &mut Stock) -> PortCounts {
         let counts = self.counts();
-        stock.dropped.add(reason, self.counts.sent.saturating_sub(counts.sent + self.refused));
+        stock
+            .books
+            .dropped
+            .add(reason, self.counts.sent.saturating_sub(counts.sent + self.refused));
         let XdpQueue { kernel, rings, lent, .. } = *self;
         drop((kernel, rings));
         lent.into_iter().flatten().for_each(|frame| stock.pool.free(frame));

@@ -1,0 +1,69 @@
+//! A policer.
+
+use crate::FCS;
+use netslice::units::Rate;
+use netslice::{Batch, Context, Needs, Replication, Stage, Time};
+use std::time::Duration;
+
+/// Drops what goes beyond a rate, in each direction. It goes by the frames' timestamps, so a capture
+/// is limited as it was recorded, however fast it is read.
+#[derive(Clone, Debug)]
+pub struct RateLimit {
+    rate: Rate,
+    burst: f64,
+    /// For each input: the seconds of credit, and when that was.
+    credit: [(f64, Time); 2],
+}
+
+impl RateLimit {
+    /// Lets `rate` through, and after a pause `burst` worth of it at once.
+    pub fn new(rate: Rate, burst: Duration) -> Self {
+        let burst = burst.as_secs_f64();
+        RateLimit { rate, burst, credit: [(burst, Time::default()); 2] }
+    }
+}
+
+impl Stage for RateLimit {
+    fn needs(&self) -> Needs {
+        Needs::new().replication(Replication::Never).inputs(1..=2).outputs(1..=2)
+    }
+
+    fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        let (credit, last) = &mut self.credit[cx.input() % 2];
+        for frame in batch.drain() {
+            let earned = frame.timestamp().since(*last).as_secs_f64();
+            // Frames from several slices are a little out of step, but a looped file starts afresh.
+            if earned > 0.0 || last.since(frame.timestamp()) > Duration::from_secs(1) {
+                (*credit, *last) = ((*credit + earned).min(self.burst), frame.timestamp());
+            }
+            // Credit may go below zero, or a frame that costs more than the burst would never pass.
+            if *credit < 0.0 {
+                cx.discard(frame, "over_rate");
+                continue;
+            }
+            *credit -= match self.rate {
+                Rate::Packets(rate) => 1.0 / rate,
+                Rate::Bits(rate) => (8 * (frame.len() + FCS)) as f64 / rate,
+            };
+            cx.send(cx.opposite(), frame);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_direction_gets_the_rate_and_one_burst() {
+        let limit = RateLimit::new("8Mbit".parse().unwrap(), Duration::from_millis(100));
+        let mut harness = netslice::Harness::new(limit, 2);
+        for _ in 0..10_000 {
+            (0..2).for_each(|side| harness.push(side, &[0; 996]));
+            harness.advance(Duration::from_micros(100));
+        }
+        for passed in [0, 1].map(|side| harness.take(side).len()) {
+            assert!(passed.abs_diff(1100) <= 1, "{passed}");
+        }
+    }
+}

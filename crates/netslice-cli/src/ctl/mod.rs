@@ -1,0 +1,148 @@
+//! `netslice ctl`
+
+mod watch;
+
+use netslice::control::{Instance, Reply, Request};
+use netslice::graph::Mapping;
+use netslice::{Error, Result, units};
+use serde_json::json;
+use std::time::Duration;
+
+/// Longer than a remap may take.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Any other words go to the stage that has registered them; `netslice ctl commands` lists those."
+)]
+pub struct Args {
+    /// The running tool, by name or process ID [default: the only one]
+    #[arg(long, short, global = true, value_name = "NAME")]
+    instance: Option<String>,
+
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List the running tools; this is the default
+    List,
+    /// Show the counters of every port, thread and stage
+    Stats,
+    /// Exit with 0 if every thread answers and every port has carrier
+    Health,
+    /// Change a stage's replicas or CPUs; without options, fuse it into the slices
+    Map {
+        stage: String,
+        #[command(flatten)]
+        mapping: Mapping,
+    },
+    /// Show the stages that matching packets pass, and their fate
+    Trace(watch::Trace),
+    /// Write the packets on an edge, or those that are dropped, as pcapng
+    Capture(watch::Capture),
+    /// List the commands that stages have registered
+    Commands,
+    /// Give a command to one stage
+    Stage {
+        stage: String,
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        words: Vec<String>,
+    },
+    /// End the run, as SIGTERM does
+    Stop,
+    #[command(external_subcommand)]
+    Other(Vec<String>),
+}
+
+pub fn run(Args { instance, json, command }: Args) -> Result<()> {
+    let find = || Instance::find(instance.as_deref());
+    let request = match command.unwrap_or(Command::List) {
+        Command::List => return list(json),
+        Command::Health => return health(&find()?, json),
+        Command::Trace(trace) => return trace.run(&find()?, json),
+        Command::Capture(capture) => return capture.run(&find()?),
+        Command::Stats => Request::Stats,
+        Command::Map { stage, mapping } => Request::Map { stage, mapping },
+        Command::Commands => Request::Commands,
+        Command::Stage { stage, words } => Request::Command { stage: Some(stage), words },
+        Command::Other(words) => Request::Command { stage: None, words },
+        Command::Stop => Request::Stop,
+    };
+    let instance = find()?;
+    match instance.ask(&request, Some(PATIENCE))?.reply()? {
+        Reply::Stats(summary) if json => show!("{}", json!(summary)),
+        Reply::Stats(summary) => show!("{}", crate::top::totals(&instance, &summary)),
+        Reply::Mapped(done) if json => show!("{}", json!(done)),
+        Reply::Mapped(done) => {
+            let paused = units::si(done.paused_seconds, "s");
+            show!("{}\nmoved {} buckets; paused for {paused}", done.placement, done.moved_buckets);
+        }
+        Reply::Commands(commands) if json => {
+            let each = commands.iter().map(
+                |[stage, usage, help]| json!({ "stage": stage, "usage": usage, "help": help }),
+            );
+            show!("{}", json!(each.collect::<Vec<_>>()));
+        }
+        Reply::Commands(commands) => {
+            commands.iter().for_each(|[stage, usage, help]| show!("{usage:<32} {stage}: {help}"))
+        }
+        Reply::Answers(answers) if json => show!("{}", json!({ "answers": answers })),
+        Reply::Answers(answers) => {
+            answers.iter().flat_map(|answer| answer.lines()).for_each(|line| show!("{line}"))
+        }
+        _ => return Err(Error::new(instance.name, "its answer is out of turn")),
+    }
+    Ok(())
+}
+
+fn list(json: bool) -> Result<()> {
+    let mut rows = Vec::new();
+    for instance in Instance::all()? {
+        let reply = instance
+            .ask(&Request::Stats, Some(Duration::from_secs(1)))
+            .and_then(|mut session| session.reply());
+        let summary = if let Ok(Reply::Stats(summary)) = reply { Some(summary) } else { None };
+        let ports: Vec<_> =
+            summary.iter().flat_map(|all| &all.ports).map(|port| port.info.port.clone()).collect();
+        let stages: Vec<_> =
+            summary.iter().flat_map(|all| &all.stages).map(|stage| stage.name.clone()).collect();
+        if !json {
+            let about = summary.as_ref().map_or("does not answer".into(), |all| {
+                format!("{:>8.0} s  {}  [{}]", all.seconds, ports.join(" "), stages.join(" "))
+            });
+            show!("{:>8}  {:<12}{about}", instance.process, instance.name);
+        }
+        let seconds = summary.map(|summary| summary.seconds);
+        rows.push(json!({ "name": instance.name, "pid": instance.process, "seconds": seconds, "ports": ports, "stages": stages }));
+    }
+    match (json, rows.is_empty()) {
+        (true, _) => show!("{}", json!(rows)),
+        (_, true) => status!("no tool of this user's is running"),
+        _ => {}
+    }
+    Ok(())
+}
+
+fn health(instance: &Instance, json: bool) -> Result<()> {
+    let outcome = instance.stats().and_then(|summary| {
+        match summary.ports.iter().find(|port| !port.carrier) {
+            Some(port) => Err(Error::new(&port.info.port, "it has no carrier")),
+            None => Ok(()),
+        }
+    });
+    if json {
+        show!(
+            "{}",
+            json!({ "healthy": outcome.is_ok(), "problem": outcome.as_ref().err().map(Error::to_string) })
+        );
+    } else if outcome.is_ok() {
+        show!("healthy");
+    }
+    outcome
+}

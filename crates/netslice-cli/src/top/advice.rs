@@ -1,0 +1,76 @@
+//! Which stage holds the others up, and what to do about it.
+
+use netslice::Summary;
+
+/// A thread whose stages take this share of its time has little left for more.
+const SATURATED: f64 = 0.75;
+
+/// The share of the time between two samples that a replica ran for.
+pub fn busy(before: &Summary, now: &Summary, stage: usize, replica: usize) -> f64 {
+    let seconds = |all: &Summary| Some(all.stages.get(stage)?.replicas.get(replica)?.busy_seconds);
+    let share = (seconds(now).unwrap_or(0.0) - seconds(before).unwrap_or(0.0))
+        / (now.seconds - before.seconds);
+    if share.is_finite() { share.clamp(0.0, 1.0) } else { 0.0 }
+}
+
+/// The costliest stage on the busiest thread, if that is saturated or has a queue building up.
+pub fn bottleneck(process: u32, before: &Summary, now: &Summary) -> Option<String> {
+    let each = now.stages.iter().enumerate().flat_map(|(index, stage)| {
+        let replicas = stage.replicas.iter().enumerate();
+        replicas.map(move |(number, replica)| (stage, replica, busy(before, now, index, number)))
+    });
+    let all: Vec<_> = each.collect();
+    let on_thread = |name: &str| {
+        all.iter()
+            .filter(|(_, replica, _)| replica.thread == name)
+            .map(|(.., busy)| busy)
+            .sum::<f64>()
+    };
+    let rank = |(_, replica, busy): &&(_, &netslice::ReplicaSummary, f64)| {
+        (on_thread(&replica.thread), *busy)
+    };
+    let (stage, replica, busy) = all
+        .iter()
+        .max_by(|a, b| rank(a).partial_cmp(&rank(b)).unwrap_or(std::cmp::Ordering::Equal))?;
+    if on_thread(&replica.thread) < SATURATED && 2 * replica.queued <= replica.queue_size {
+        return None;
+    }
+    let finding =
+        format!("bottleneck: {} takes {:.0}% of {}", stage.name, 100.0 * busy, replica.thread);
+    let active = stage.replicas.iter().filter(|replica| replica.active).count();
+    let spread = stage.spread.map_or(String::new(), |spread| format!(" --spread {spread}"));
+    Some(match &stage.fixed {
+        Some(why) => format!("{finding}, but {why}"),
+        None => format!(
+            "{finding}; to replicate it:\n  netslice ctl -i {process} map {} --replicas {}{spread}",
+            stage.name,
+            active + 1
+        ),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after_a_second(stages: &[(&str, &str, f64)]) -> Option<String> {
+        let mut now = Summary::default();
+        now.seconds = 1.0;
+        for &(name, thread, busy) in stages {
+            let (mut stage, mut replica) =
+                (netslice::StageSummary::default(), netslice::ReplicaSummary::default());
+            (replica.thread, replica.busy_seconds, replica.active) = (thread.into(), busy, true);
+            (stage.name, stage.replicas) = (name.into(), vec![replica]);
+            now.stages.push(stage);
+        }
+        bottleneck(7, &Summary::default(), &now)
+    }
+
+    #[test]
+    fn the_costliest_stage_of_a_saturated_thread_is_named() {
+        let advice =
+            after_a_second(&[("a", "slice 0", 0.4), ("b", "slice 0", 0.5), ("c", "worker 0", 0.7)]);
+        assert!(advice.unwrap().ends_with("netslice ctl -i 7 map b --replicas 2"));
+        assert_eq!(after_a_second(&[("a", "slice 0", 0.4), ("c", "worker 0", 0.7)]), None);
+    }
+}

@@ -1,0 +1,56 @@
+//! `netslice top`
+
+mod advice;
+mod screen;
+
+pub use screen::totals;
+
+use netslice::control::Instance;
+use netslice::{Error, Result, cli, units};
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The running tool, by name or process ID [default: the only one]
+    #[arg(long, short, value_name = "NAME")]
+    instance: Option<String>,
+
+    /// The time between two screens
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = units::seconds)]
+    interval: Duration,
+
+    /// Stop after this many screens
+    #[arg(long, short = 'n', value_name = "N")]
+    count: Option<u64>,
+}
+
+pub fn run(Args { instance, interval, count }: Args) -> Result<()> {
+    if interval < Duration::from_millis(10) {
+        return Err(Error::new("--interval", "too short").fix("use 10ms or more"));
+    }
+    let (instance, mut out) = (Instance::find(instance.as_deref())?, std::io::stdout().lock());
+    let mut before = instance.stats()?;
+    cli::catch_signals()?;
+    for _ in 0..count.unwrap_or(u64::MAX) {
+        let started = Instant::now();
+        while let Some(left) = interval.checked_sub(started.elapsed()) {
+            if cli::interrupted() {
+                return Ok(());
+            }
+            std::thread::sleep(left.min(Duration::from_millis(50)));
+        }
+        let now = instance.stats()?;
+        let text = screen::rates(&instance, &before, &now);
+        // Over the last screen, line by line, so that nothing flickers.
+        let shown = match out.is_terminal() && count != Some(1) {
+            true => write!(out, "\x1b[H{}\x1b[K\n\x1b[J", text.replace('\n', "\x1b[K\n")),
+            false => writeln!(out, "{text}\n"),
+        };
+        if shown.and_then(|()| out.flush()).is_err() {
+            break;
+        }
+        before = now;
+    }
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! The command line of `netslice run`, for programs with stage types of their own.
+
+use super::{Flags, Nothing, exit_code};
+use crate::error::OrExplain;
+use crate::graph::Registry;
+use crate::{Finished, Result};
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+/// Makes a program that runs graphs with the types in `registry`: `PROGRAM [FLAGS] GRAPH.toml`.
+pub fn graph_main(registry: &Registry) -> ExitCode {
+    let args: GraphFile = clap::Parser::parse();
+    let report = |finished| args.flags.report(&finished, &Nothing {});
+    exit_code(args.run(registry).and_then(|finished| finished.map_or(Ok(()), report)))
+}
+
+/// The arguments of [`graph_main`], to flatten into a parser of your own.
+#[derive(Clone, Debug, clap::Parser)]
+#[command(about = None, long_about = None, version = None)]
+#[non_exhaustive]
+pub struct GraphFile {
+    /// The graph
+    #[arg(value_name = "GRAPH.toml")]
+    pub path: PathBuf,
+
+    /// Only check it, and say where each stage would run
+    #[arg(long, conflicts_with = "dot")]
+    pub check: bool,
+
+    /// Only print it in Graphviz's language, to draw with `dot -Tsvg`
+    #[arg(long)]
+    pub dot: bool,
+
+    /// The usual flags.
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+impl GraphFile {
+    /// Runs the graph, or with `--check` or `--dot` prints that and returns `None`.
+    pub fn run(&self, registry: &Registry) -> Result<Option<Finished>> {
+        let (graph, options) = (registry.load(&self.path)?, &self.flags.options);
+        let text = match (self.check, self.dot) {
+            (true, _) => {
+                graph.check(options)?.iter().map(|line| format!("{line}\n")).collect::<String>()
+                    + "the graph is valid\n"
+            }
+            (_, true) => graph.dot(options)?,
+            _ => return self.flags.run_graph(graph).map(Some),
+        };
+        std::io::stdout()
+            .write_all(text.as_bytes())
+            .map(|()| None)
+            .or_explain("standard output", "write")
+    }
+}

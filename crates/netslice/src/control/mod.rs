@@ -1,0 +1,69 @@
+//! The control socket of a running tool, which `netslice ctl` and `top` talk to. Not a stable
+//! interface: use those tools.
+//!
+//! A client sends one line of JSON, and gets one for each [`Reply`].
+
+mod client;
+mod metrics;
+mod serve;
+mod server;
+
+pub use crate::watch::trace::Story;
+pub use client::{Instance, Session};
+pub(crate) use server::Server;
+
+use crate::graph::Mapping;
+use crate::{Remapped, Summary};
+use serde::{Deserialize, Serialize};
+
+const SUFFIX: &str = "ctl";
+
+/// What a client asks for.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum Request {
+    Stats,
+    Commands,
+    Command {
+        stage: Option<String>,
+        words: Vec<String>,
+    },
+    Map {
+        stage: String,
+        mapping: Mapping,
+    },
+    Trace {
+        filter: Option<String>,
+        count: u16,
+    },
+    /// Without an edge, of the drops.
+    Capture {
+        edge: Option<String>,
+        filter: Option<String>,
+        count: Option<u64>,
+    },
+    Stop,
+}
+
+/// What it gets.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum Reply {
+    Stats(Box<Summary>),
+    /// Stage, usage and help.
+    Commands(Vec<[String; 3]>),
+    Answers(Vec<String>),
+    Mapped(Remapped),
+    /// A trace or capture is in place. It lasts until the client shuts its side.
+    Watching,
+    Story(Story),
+    /// This many bytes of pcapng follow.
+    Bytes(usize),
+    Done {
+        packets: u64,
+        lost: u64,
+    },
+    Error(crate::Error),
+}

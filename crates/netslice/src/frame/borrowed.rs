@@ -1,0 +1,169 @@
+//! Pools between processes: frames in the memory of a peer, and our memory as a peer gets it.
+
+use super::home::{self, Home};
+use super::{Fate, Frame, Geometry, PoolId};
+use crate::sys::memory::Region;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+/// The memory of a pool, ours or borrowed.
+pub struct Memory(Arc<Home>);
+
+fn own_pools() -> MutexGuard<'static, Vec<Weak<Home>>> {
+    static POOLS: Mutex<Vec<Weak<Home>>> = Mutex::new(Vec::new());
+    POOLS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn identity(region: &Region) -> Option<(u64, u64)> {
+    rustix::fs::fstat(region.file()).ok().map(|file| (file.st_dev, file.st_ino))
+}
+
+impl Memory {
+    /// Notes a pool of our own, so that it is recognised when it comes back through a pipe.
+    pub(super) fn announce(home: &Arc<Home>) {
+        let mut pools = own_pools();
+        pools.retain(|pool| pool.strong_count() > 0);
+        pools.push(Arc::downgrade(home));
+    }
+
+    pub fn of(frame: &Frame) -> Self {
+        let home = frame.slot().home.as_ptr();
+        // SAFETY: the pointer is that of an `Arc`, which lives as long as the frame.
+        unsafe {
+            Arc::increment_strong_count(home);
+            Memory(Arc::from_raw(home))
+        }
+    }
+
+    #[inline]
+    pub fn id(&self) -> PoolId {
+        PoolId::of_shared(&self.0)
+    }
+
+    pub fn geometry(&self) -> Geometry {
+        self.0.geometry
+    }
+
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.0.buffers.file()
+    }
+
+    /// The leases under which it was borrowed, or `None` if it may not be passed on any more.
+    pub fn leases(&self) -> MutexGuard<'_, Option<Vec<OwnedFd>>> {
+        self.0.leases.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
+    pub fn is_retired(&self) -> bool {
+        self.0.retired.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn set_on_loan(&self, index: usize, on_loan: bool) {
+        self.0.on_loan.get(index).inspect(|flag| flag.store(on_loan, Relaxed));
+    }
+}
+
+/// A peer's pool. It makes at most one frame for each buffer, whatever the peer says.
+pub struct Borrowed {
+    home: Arc<Home>,
+    /// The pool of our own that this is another view of.
+    original: Option<Arc<Home>>,
+    held: Vec<bool>,
+    out: usize,
+    /// Frames that will never come back.
+    forfeited: usize,
+}
+
+impl Borrowed {
+    /// `leases` must not be empty.
+    pub fn adopt(file: OwnedFd, geometry: Geometry, leases: Vec<OwnedFd>) -> io::Result<Self> {
+        let bytes = geometry.bytes().ok_or_else(|| io::Error::other("no pool is of that size"))?;
+        let seals = rustix::fs::fcntl_get_seals(&file)?;
+        if !seals.contains(rustix::fs::SealFlags::SHRINK) {
+            return Err(io::Error::other("the pool is not sealed"));
+        }
+        let region = Region::adopt(file, bytes, true)?;
+        let same = |home: &Arc<Home>| {
+            home.geometry == geometry && identity(&home.buffers) == identity(&region)
+        };
+        let original = own_pools().iter().filter_map(Weak::upgrade).find(same);
+        let home = Home::new(region, geometry, original.as_ref().map(PoolId::of_shared), leases)?;
+        let held = vec![false; geometry.size.frames()];
+        Ok(Borrowed { home, original, held, out: 0, forfeited: 0 })
+    }
+
+    /// The frame of a descriptor, unless it points outside its buffer or at one that we hold.
+    #[inline]
+    pub fn claim(&mut self, index: usize, start: usize, len: usize) -> Option<Frame> {
+        let held = self.held.get_mut(index).filter(|held| !**held)?;
+        let at_home = self.original.as_ref().is_some_and(|own| !own.on_loan[index].load(Relaxed));
+        if at_home || start + len > self.home.geometry.buffer(index).1 {
+            return None;
+        }
+        (*held, self.out) = (true, self.out + 1);
+        // SAFETY: `held` says that there is no other, and dropping `self` sees to the rest.
+        let mut frame = unsafe { self.home.frame(index) };
+        let slot = frame.slot_mut();
+        (slot.start, slot.len) = (start as u32, len as u32);
+        Some(frame)
+    }
+
+    /// Calls `give_back` with the index of each buffer whose frame was freed, and whether it is
+    /// large. Returns how many of those frames were dropped without being counted.
+    #[inline]
+    pub fn collect(&mut self, mut give_back: impl FnMut(usize, bool)) -> u64 {
+        let mut abandoned = 0;
+        if self.out == 0 {
+            return 0;
+        }
+        home::send_strays_home();
+        if self.home.knocked.load(Relaxed) {
+            self.home.open_door(|frame, fate| {
+                let (index, large) = (frame.slot().index as usize, frame.is_large());
+                std::mem::forget(frame);
+                self.out -= 1;
+                abandoned += u64::from(fate == Fate::Abandoned);
+                if fate == Fate::Forfeited {
+                    self.forfeited += 1;
+                } else {
+                    self.held[index] = false;
+                    give_back(index, large);
+                }
+            });
+        }
+        abandoned
+    }
+
+    /// Frames that have not been freed.
+    #[inline]
+    pub fn out(&self) -> usize {
+        self.out
+    }
+
+    /// The buffers that have not been given back.
+    pub fn holdings(&self) -> impl Iterator<Item = usize> + '_ {
+        let held = self.held.iter().enumerate().filter(|(_, held)| **held);
+        held.map(|(index, _)| index).take(self.out + self.forfeited)
+    }
+
+    /// Stops its frames from being lent on, and takes the leases back.
+    pub fn retire(&self) -> Vec<OwnedFd> {
+        self.home.retired.store(true, Relaxed);
+        Memory(Arc::clone(&self.home)).leases().take().unwrap_or_default()
+    }
+
+    /// Keeps `leases` open for as long as any of its frames exists.
+    pub fn keep_with_frames(&self, leases: Vec<OwnedFd>) {
+        let memory = Memory(Arc::clone(&self.home));
+        memory.leases().get_or_insert_default().extend(leases);
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        self.home.outlast(self.out);
+    }
+}

@@ -1,0 +1,41 @@
+//! Drawing a graph with Graphviz.
+
+use super::links::End;
+use super::{Built, Target};
+
+fn label(lines: &[&str]) -> String {
+    let escaped = lines.iter().map(|line| line.replace('\\', "\\\\").replace('"', "\\\""));
+    format!("label=\"{}\"", escaped.collect::<Vec<_>>().join("\\n"))
+}
+
+pub fn draw(Built { layout, specs, mappings, .. }: &Built) -> String {
+    let mut lines = vec!["rankdir=LR".to_owned()];
+    for (index, ((name, _), spec)) in layout.ports.iter().zip(specs).enumerate() {
+        lines.push(format!("port{index} [shape=ellipse, {}]", label(&[name, &spec.to_string()])));
+    }
+    for (index, (node, mapping)) in layout.nodes.iter().zip(mappings).enumerate() {
+        let label = label(&[&node.name, &node.kind, &mapping.to_string()]);
+        lines.push(format!("stage{index} [shape=box, {label}]"));
+    }
+    for edge in &layout.edges {
+        let mut numbers = Vec::new();
+        let from = match edge.from {
+            End::Port(port) => format!("port{port}"),
+            End::Stage(node, output) => {
+                let several = layout.nodes[node].edges.len() > 1;
+                numbers.extend(several.then(|| format!("taillabel={output}")));
+                format!("stage{node}")
+            }
+        };
+        let to = match layout.inlets[edge.inlet].target {
+            Target::Port(port) => format!("port{port}"),
+            Target::Stage { node, input, .. } => {
+                numbers
+                    .extend((layout.nodes[node].inputs > 1).then(|| format!("headlabel={input}")));
+                format!("stage{node}")
+            }
+        };
+        lines.push(format!("{from} -> {to} [{}]", numbers.join(", ")).replace(" []", ""));
+    }
+    format!("digraph netslice {{\n  {};\n}}\n", lines.join(";\n  "))
+}

@@ -1,0 +1,210 @@
+//! Graphs: ports and stages joined by links. What a graph computes is separate from where it runs.
+
+mod dot;
+mod file;
+mod layout;
+mod links;
+mod mapping;
+
+pub use file::{Registry, Settings};
+pub(crate) use layout::{Inlet, Layout, Target};
+pub use mapping::{Mapping, Remap, Spread};
+pub(crate) use mapping::{Placement, Seats};
+
+use crate::slice::Plan;
+use crate::{Error, Options, PortSpec, Result, Running, Stage};
+use links::{Edge, End};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Makes the instance of a stage that is the given replica.
+pub(crate) type Maker = Box<dyn FnMut(usize) -> Box<dyn Stage> + Send>;
+
+/// Where a part of the graph stands in its file, if it came from one.
+type Span = Option<Range<usize>>;
+
+struct Node {
+    name: String,
+    kind: String,
+    make: Maker,
+    mapping: Mapping,
+    span: Span,
+}
+
+/// Ports and stages, joined by links. `docs/graphs.md` describes links, mappings and the file form.
+///
+/// ```
+/// use netslice::graph::{Graph, Mapping};
+/// # use netslice::{Batch, Context, Options, Stage};
+/// # struct Inspect;
+/// # impl Stage for Inspect {
+/// #     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+/// #         cx.send_all(0, batch);
+/// #     }
+/// # }
+///
+/// let graph = Graph::new()
+///     .port("in", "null:,flows=100".parse()?)
+///     .port("out", "null:".parse()?)
+///     .stage("inspect", |_replica| Inspect)
+///     .link("in -> inspect -> out")
+///     .map("inspect", Mapping::new().replicas(2));
+///
+/// let mut options = Options::default();
+/// options.count = Some(10_000);
+/// let finished = graph.start(&options)?.wait()?;
+/// assert_eq!(finished.summary.account.sent, 10_000);
+/// assert_eq!(finished.replicas::<Inspect>("inspect").count(), 2);
+/// # Ok::<(), netslice::Error>(())
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct Graph {
+    ports: Vec<(String, PortSpec, Span)>,
+    nodes: Vec<Node>,
+    links: Vec<(String, Span)>,
+    remaps: Vec<Remap>,
+    /// Whether it is one stage, whose inputs and outputs are the ports in their order.
+    lone: bool,
+    /// The name and text of its file.
+    file: Option<(String, String)>,
+}
+
+/// A graph that has been checked, with the first instance of each stage.
+pub(crate) struct Built {
+    pub layout: Arc<Layout>,
+    pub specs: Vec<PortSpec>,
+    pub makers: Vec<Maker>,
+    pub firsts: Vec<Box<dyn Stage>>,
+    pub mappings: Vec<Mapping>,
+}
+
+impl Graph {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// One stage between `ports`, named after its type.
+    pub(crate) fn lone<S: Stage>(
+        ports: &[PortSpec],
+        make: impl FnMut(usize) -> S + Send + 'static,
+    ) -> Self {
+        let name = kind_of::<S>();
+        let port = |graph: Graph, spec: &PortSpec| graph.port(&spec.to_string(), spec.clone());
+        Graph { lone: true, ..ports.iter().fold(Graph::new(), port).stage(&name, make) }
+    }
+
+    /// Adds a port. It receives only if a link leaves it.
+    pub fn port(mut self, name: &str, spec: PortSpec) -> Self {
+        self.ports.push((name.into(), spec, None));
+        self
+    }
+
+    /// Adds a stage. `make` is called with the index of each replica, also while the graph runs.
+    pub fn stage<S: Stage>(
+        mut self,
+        name: &str,
+        mut make: impl FnMut(usize) -> S + Send + 'static,
+    ) -> Self {
+        let make: Maker = Box::new(move |replica| Box::new(make(replica)));
+        let (name, kind) = (name.into(), kind_of::<S>());
+        self.nodes.push(Node { name, kind, make, mapping: Mapping::new(), span: None });
+        self
+    }
+
+    /// Adds a chain of links, such as `"a -> b -> c"`, `"b.1 -> d"` or `"left <-> b <-> right"`.
+    pub fn link(mut self, chain: &str) -> Self {
+        self.links.push((chain.into(), None));
+        self
+    }
+
+    /// Says where a stage runs, unless [`Options::map`] says otherwise. By default it is fused
+    /// into each slice.
+    pub fn map(mut self, stage: &str, mapping: Mapping) -> Self {
+        self.remaps.push(Remap { stage: stage.into(), mapping });
+        self
+    }
+
+    pub(crate) fn specs(&self) -> Vec<PortSpec> {
+        self.ports.iter().map(|(_, spec, _)| spec.clone()).collect()
+    }
+
+    /// Finds what [`start`](Self::start) would refuse, without opening a port. Returns a line for
+    /// each stage that says where it would run.
+    pub fn check(self, options: &Options) -> Result<Vec<String>> {
+        let Built { layout, specs, mappings, .. } = self.build(options)?;
+        let plan = Plan::for_ports(&specs, options, &layout.port_needs(&mappings))?;
+        let placement = Placement::new(&layout, mappings, &plan, options)?;
+        Ok((0..layout.nodes.len()).map(|node| placement.describe(&layout, node)).collect())
+    }
+
+    /// The graph in Graphviz's language. Its devices need not exist.
+    pub fn dot(self, options: &Options) -> Result<String> {
+        self.build(options).map(|built| dot::draw(&built))
+    }
+
+    /// Opens the ports and runs the graph. It returns once all threads are ready.
+    pub fn start(self, options: &Options) -> Result<Running> {
+        crate::engine::launch(self, options)
+    }
+
+    fn locate(&self, span: &Span, error: Error) -> Error {
+        match (&self.file, span) {
+            (Some((path, text)), Some(span)) => error.at(path, text, span.clone()),
+            _ => error,
+        }
+    }
+
+    fn edges(&self) -> Result<Vec<Edge>> {
+        if self.lone {
+            let both = |port| {
+                let ends = (End::Port(port), End::Stage(0, port));
+                [Edge { from: ends.0, to: ends.1 }, Edge { from: ends.1, to: ends.0 }]
+            };
+            return Ok((0..self.ports.len()).flat_map(both).collect());
+        }
+        links::check_names(self)?;
+        links::resolve(self)
+    }
+
+    pub(crate) fn build(mut self, options: &Options) -> Result<Built> {
+        let edges = self.edges()?;
+        for Remap { stage, mapping } in self.remaps.iter().chain(&options.map) {
+            let names = self.nodes.iter().map(|node| node.name.as_str());
+            let node = find_stage(names, stage)?;
+            (self.nodes[node].mapping, self.nodes[node].span) = (mapping.clone(), None);
+        }
+        let firsts: Vec<_> = self.nodes.iter_mut().map(|node| (node.make)(0)).collect();
+        let layout = Layout::new(&self, &edges, firsts.iter().map(|stage| stage.needs()))?;
+        for (node, laid) in self.nodes.iter().zip(&layout.nodes) {
+            node.mapping.suits(laid).map_err(|error| self.locate(&node.span, error))?;
+        }
+        let specs = self.specs();
+        let (makers, mappings) =
+            self.nodes.into_iter().map(|node| (node.make, node.mapping)).unzip();
+        Ok(Built { layout: Arc::new(layout), specs, makers, firsts, mappings })
+    }
+}
+
+/// The index of `name` among the `names` of the stages.
+pub(crate) fn find_stage<'a>(
+    names: impl Iterator<Item = &'a str> + Clone,
+    name: &str,
+) -> Result<usize> {
+    names.clone().position(|known| known.eq_ignore_ascii_case(name)).ok_or_else(|| {
+        Error::new(format!("`{name}`"), "there is no such stage")
+            .fix(format!("choose from {}", names.collect::<Vec<_>>().join(", ")))
+    })
+}
+
+/// `rate_limit` for `some::path::RateLimit<T>`.
+fn kind_of<S>() -> String {
+    let path = std::any::type_name::<S>().split('<').next().unwrap_or_default();
+    let mut name = String::new();
+    for letter in path.rsplit("::").next().unwrap_or_default().chars() {
+        name.extend((letter.is_uppercase() && !name.is_empty()).then_some('_'));
+        name.extend(letter.to_lowercase());
+    }
+    name
+}

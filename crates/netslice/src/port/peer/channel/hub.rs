@@ -1,0 +1,380 @@
+//! The holder's end of channels: `share=` on one of its ports.
+//!
+//! It is a port of its own, out of the stages' sight. Whatever the shared port receives is offered
+//! to it first, and it takes the frames that a program's filter matches.
+
+use super::super::pipe::{LARGE_WINDOW, Lender, Shared};
+use super::super::queue::{PeerQueue, Traits};
+use super::super::service::{self, Agent, Connection, Failure};
+use super::super::{Link, Peers};
+use super::{MAX_REQUEST, RING, Reply, Request, Ring, VERSION, copier};
+use crate::account::{PortCounts, reason};
+use crate::error::OrExplain;
+use crate::frame::{Frame, PoolSize};
+use crate::port::{Arrival, Backend, Host, Opened, PortSpec, Queue, Seat, Source};
+use crate::stage::{Offloads, Stock};
+use crate::sys::local::{Listener, Received, Socket};
+use crate::sys::memory::Region;
+use crate::{Filter, Result, Time};
+use rustix::event::PollFlags;
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The mark of a frame that a program has passed on to the holder's stages.
+pub const PASSED_ON: u32 = 1;
+const MAX_PROGRAMS: usize = 64;
+/// A program with more slices than this, and than the holder, has some that get nothing.
+const MAX_LINKS: usize = 64;
+/// What may wait for a program whose ring is full, if a wire feeds it.
+const BACKLOG: usize = 128;
+
+/// Programs with one filter.
+struct Group {
+    /// Earlier groups get their pick first.
+    rank: u64,
+    filter: Filter,
+    in_turn: bool,
+}
+
+struct Member {
+    program: u64,
+    group: Option<Arc<Group>>,
+    inner: bool,
+    backlog: Vec<Frame>,
+}
+
+pub struct Hub {
+    pub spec: PortSpec,
+    /// Whether the shared port waits when a program is slow.
+    pub patient: bool,
+    pub holds: bool,
+}
+
+impl Backend for Hub {
+    fn buffers(&self, _: usize, _: usize) -> PoolSize {
+        PoolSize { small: 8 * RING, large: 2 * LARGE_WINDOW }
+    }
+
+    fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+        let (spec, patient) = (self.spec.clone(), self.patient);
+        let listener = Listener::bind(
+            Path::new(&spec.name),
+            spec.peer.share_mode.unwrap_or(0o600),
+            spec.peer.share_group,
+        );
+        let listener = listener.or_explain(&spec, "listen there")?;
+        let traits =
+            Traits { offloads: Offloads::SuperFrames, receives: true, waits: false, ring: RING };
+        let wrap = |queue| HubQueue {
+            queue,
+            patient,
+            groups: Vec::new(),
+            seen: 0,
+            others: Vec::with_capacity(1024),
+        };
+        let opened = Opened::new("share", "channels", "batch");
+        service::open((opened, &spec), traits, seats, wrap, move |agent| {
+            self.serve(agent, &listener)
+        })
+    }
+}
+
+impl Hub {
+    /// Callers are served when they speak, so that a silent one holds nobody up.
+    fn serve(&self, agent: &mut Agent<Member>, listener: &Listener) {
+        agent.set_running(true);
+        agent.report(Ok(()));
+        let mut programs: Vec<(Connection, Option<Arc<Group>>)> = Vec::new();
+        let mut callers: VecDeque<Socket> = VecDeque::new();
+        for serial in 0.. {
+            let speaking = callers
+                .iter()
+                .map(AsFd::as_fd)
+                .chain([listener.as_fd()])
+                .map(|fd| (fd, PollFlags::IN));
+            let all: Vec<_> = speaking
+                .chain(programs.iter().flat_map(|(sockets, _)| sockets.descriptors()))
+                .collect();
+            let Some(ready) = agent.wait(&all, None) else { return };
+            programs.retain(|(sockets, _)| sockets.is_up());
+            if let Some(caller) = callers.remove(ready) {
+                let admitted = self.admit(&caller, &programs, serial);
+                if let Err(refusal) = &admitted {
+                    let reply = Reply { refusal: Some(refusal.clone()), ..Reply::default() };
+                    let _ = caller.send(&serde_json::to_vec(&reply).unwrap_or_default(), &[]);
+                }
+                let connected = admitted.ok().and_then(|(request, group)| {
+                    Some((self.connect(agent, &caller, &request, &group, serial).ok()?, group))
+                });
+                programs.extend(connected);
+            }
+            callers.extend(listener.accept());
+            callers.drain(..callers.len().saturating_sub(MAX_PROGRAMS));
+        }
+    }
+
+    fn admit(
+        &self,
+        caller: &Socket,
+        programs: &[(Connection, Option<Arc<Group>>)],
+        rank: u64,
+    ) -> Result<(Request, Option<Arc<Group>>), String> {
+        let (user, allowed) =
+            (caller.peer_user().map_err(|error| error.to_string())?, &self.spec.peer.share_users);
+        if !allowed.is_empty()
+            && !allowed.contains(&user)
+            && user != rustix::process::geteuid().as_raw()
+        {
+            return Err(format!("user {user} is not allowed"));
+        }
+        let mut message = vec![0; MAX_REQUEST];
+        let Received::Message(len, _) = caller.receive(&mut message) else {
+            return Err("the request is too long".into());
+        };
+        let request: Request = serde_json::from_slice(&message[..len]).unwrap_or_default();
+        if request.version != VERSION {
+            return Err(format!(
+                "it speaks version {VERSION} of the layout, not {}",
+                request.version
+            ));
+        }
+        if programs.len() >= MAX_PROGRAMS {
+            return Err(format!("it has {MAX_PROGRAMS} programs already"));
+        }
+        let Some(instructions) = &request.filter else { return Ok((request, None)) };
+        let filter = Filter::from_instructions(instructions)
+            .ok_or("the filter is too long, or has a loop")?;
+        let group = match programs
+            .iter()
+            .filter_map(|(_, group)| group.as_ref())
+            .find(|group| group.filter == filter)
+        {
+            Some(group) if group.in_turn != request.in_turn => {
+                return Err("programs with that filter use the other spread".into());
+            }
+            Some(group) => Arc::clone(group),
+            None => Arc::new(Group { rank, filter, in_turn: request.in_turn }),
+        };
+        Ok((request, Some(group)))
+    }
+
+    fn connect(
+        &self,
+        agent: &mut Agent<Member>,
+        caller: &Socket,
+        request: &Request,
+        group: &Option<Arc<Group>>,
+        program: u64,
+    ) -> Result<Connection, Failure> {
+        let lends = caller.peer_user()? == rustix::process::geteuid().as_raw();
+        let count = request.slices.min(MAX_LINKS).max(agent.slices());
+        caller.send(
+            &serde_json::to_vec(&Reply { refusal: None, links: count, lends }).unwrap_or_default(),
+            &[],
+        )?;
+        let (mut connection, mut links) = (Connection::default(), Vec::new());
+        for _ in 0..count {
+            let (ours, theirs) = Socket::pair()?;
+            let ours = Arc::new(ours);
+            connection.0.push(Arc::clone(&ours));
+            let (memory, link): (_, Box<dyn Link>) = if lends {
+                let shared = Shared::create(RING)?;
+                (
+                    shared.region().file().try_clone_to_owned()?,
+                    Box::new(Lender::new(shared, false, ours, self.holds, &agent.signals)),
+                )
+            } else {
+                let region = Region::small(2 * Ring::bytes(RING))?;
+                (
+                    region.file().try_clone_to_owned()?,
+                    copier(region, true, ours).ok_or(Failure::Gone)?,
+                )
+            };
+            caller.send(&[0], &[theirs.as_fd(), memory.as_fd()])?;
+            links.push((
+                link,
+                Member {
+                    program,
+                    group: group.clone(),
+                    inner: request.inner,
+                    backlog: Vec::with_capacity(4 * RING),
+                },
+            ));
+        }
+        agent.attach(links);
+        Ok(connection)
+    }
+}
+
+/// A group as one slice has it: for each program, the indices of its links.
+struct Team {
+    group: Arc<Group>,
+    programs: Vec<(u64, Vec<usize>)>,
+    turn: usize,
+}
+
+impl Team {
+    /// By flow, the program with the highest hash wins, so one that comes or goes moves few flows.
+    #[inline]
+    fn pick(&mut self, frame: &mut Frame) -> usize {
+        let (links, key) = match &self.programs[..] {
+            [(_, links)] if links.len() == 1 => return links[0],
+            all if self.group.in_turn => {
+                self.turn = self.turn.wrapping_add(1);
+                (&all[self.turn % all.len()].1, self.turn / all.len())
+            }
+            all => {
+                let flow = u64::from(frame.flow_hash());
+                let weight = |(program, _): &&(u64, _)| {
+                    let mixed = (flow << 32 ^ program).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                    (mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93)
+                };
+                (&all.iter().max_by_key(weight).unwrap_or(&all[0]).1, flow as usize)
+            }
+        };
+        links[key % links.len()]
+    }
+}
+
+struct HubQueue {
+    queue: PeerQueue<Member>,
+    patient: bool,
+    groups: Vec<Team>,
+    /// The queue's count of changes when the groups were made.
+    seen: u64,
+    others: Vec<Frame>,
+}
+
+impl HubQueue {
+    #[cold]
+    fn regroup(&mut self) {
+        self.seen = self.queue.changes;
+        self.groups.clear();
+        for (index, one) in self.queue.links.iter().enumerate().filter(|(_, one)| one.link.is_up())
+        {
+            let Some(group) = &one.role.group else { continue };
+            let at = self
+                .groups
+                .binary_search_by_key(&group.rank, |team| team.group.rank)
+                .unwrap_or_else(|at| {
+                    self.groups.insert(
+                        at,
+                        Team { group: Arc::clone(group), programs: Vec::new(), turn: 0 },
+                    );
+                    at
+                });
+            match self.groups[at]
+                .programs
+                .last_mut()
+                .filter(|(program, _)| *program == one.role.program)
+            {
+                Some((_, links)) => links.push(index),
+                None => self.groups[at].programs.push((one.role.program, vec![index])),
+            }
+        }
+    }
+}
+
+impl Queue for HubQueue {
+    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
+        self.queue.receive_with(limit, out, stock, |member, frames| {
+            for frame in frames {
+                frame.set_origin(arrival.port, arrival.time);
+                frame.set_mark(if member.inner { PASSED_ON } else { 0 });
+            }
+        });
+    }
+
+    /// Takes the frames that match, and leaves the rest.
+    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
+        self.queue.take_new_links();
+        let mut members =
+            self.groups.iter().flat_map(|team| &team.programs).flat_map(|(_, links)| links);
+        if self.seen != self.queue.changes
+            || members.any(|&index| !self.queue.links[index].link.is_up())
+        {
+            self.regroup();
+        }
+        for mut frame in frames.drain(..) {
+            match self.groups.iter_mut().find(|team| team.group.filter.accepts(&frame)) {
+                None => self.others.push(frame),
+                // Programs that have stopped must not take the holder's last buffers.
+                Some(_) if !self.patient && stock.pool.is_low() => {
+                    stock.discard(frame, reason::CHANNEL_FULL)
+                }
+                Some(team) => {
+                    let one = &mut self.queue.links[team.pick(&mut frame)];
+                    stock.adapt(frame, one.link.offloads(), &mut one.role.backlog);
+                }
+            }
+        }
+        frames.append(&mut self.others);
+    }
+
+    fn push_on(&mut self, stock: &mut Stock) -> usize {
+        let mut waiting = 0;
+        for one in self.queue.links.iter_mut().filter(|one| !one.role.backlog.is_empty()) {
+            let backlog = &mut one.role.backlog;
+            if one.link.is_up() {
+                one.link.send(backlog, stock);
+            }
+            if !one.link.is_up() {
+                stock.discard_all(backlog.drain(..), reason::LINK_DOWN);
+            } else if !self.patient && backlog.len() > BACKLOG {
+                stock.discard_all(backlog.drain(BACKLOG..), reason::CHANNEL_FULL);
+            }
+            waiting += backlog.len();
+        }
+        waiting
+    }
+
+    fn offloads(&self) -> Offloads {
+        Offloads::SuperFrames
+    }
+
+    fn tend(&mut self, now: Time, stock: &mut Stock) {
+        self.queue.tend_links(now, stock, |member, stock| {
+            stock.discard_all(member.backlog.drain(..), reason::LINK_DOWN)
+        });
+    }
+
+    fn settle(&mut self, stock: &mut Stock) {
+        self.queue.settle(stock);
+    }
+
+    fn doze(&mut self, listening: bool) -> Option<Duration> {
+        self.queue.doze(listening)
+    }
+
+    fn woke(&mut self, stock: &mut Stock) {
+        self.queue.woke(stock);
+    }
+
+    fn source(&self) -> Source<'_> {
+        self.queue.source()
+    }
+
+    fn starved(&self) -> bool {
+        self.queue.starved()
+    }
+
+    fn counts(&mut self) -> PortCounts {
+        self.queue.counts()
+    }
+
+    fn peers(&self) -> Option<Peers> {
+        self.queue.peers()
+    }
+
+    fn empty_buffers(&self) -> isize {
+        self.queue.empty_buffers()
+    }
+
+    fn hang_up(&mut self, stock: &mut Stock) {
+        self.queue.hang_up(stock);
+        self.push_on(stock);
+    }
+}

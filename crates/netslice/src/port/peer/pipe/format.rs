@@ -1,0 +1,178 @@
+//! What the two ends of a pipe share and say, in version [`VERSION`]. `docs/pipes.md` describes it.
+
+use super::ring;
+use crate::frame::{Geometry, PoolSize};
+use crate::sys::memory::Region;
+use netslice_wire::Offload;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub const VERSION: u32 = 1;
+const MAGIC: u64 = (u32::from_be_bytes(*b"nspi") as u64) << 32 | VERSION as u64;
+/// The header, and each side's flag, have two cache lines to themselves.
+const APART: usize = 16;
+
+/// Pools that one link can have open in each direction.
+pub const POOLS: usize = 63;
+
+/// The memory of one link: a header, and for each side its flag, its frames and its returns.
+pub struct Shared {
+    region: Region,
+    /// The most frames that a side may have lent.
+    pub window: usize,
+}
+
+/// What one side writes.
+pub struct Side<'shared> {
+    pub asleep: &'shared AtomicU64,
+    pub frames: &'shared [AtomicU64],
+    pub returns: &'shared [AtomicU64],
+}
+
+impl Shared {
+    /// A frame can take two entries, and each pool one more.
+    fn side_words(window: usize) -> usize {
+        APART + ring::words(4 * window) + ring::words(window)
+    }
+
+    fn bytes(window: usize) -> usize {
+        8 * (APART + 2 * Self::side_words(window))
+    }
+
+    pub fn create(window: usize) -> io::Result<Self> {
+        let shared = Shared { region: Region::small(Self::bytes(window))?, window };
+        shared.words()[0].store(MAGIC, Relaxed);
+        Ok(shared)
+    }
+
+    pub fn adopt(file: OwnedFd, window: usize) -> io::Result<Self> {
+        if !window.is_power_of_two() || !(64..=super::PeerSpec::MAX_RING).contains(&window) {
+            return Err(io::Error::other("no ring is of that size"));
+        }
+        let shared = Shared { region: Region::adopt(file, Self::bytes(window), false)?, window };
+        (shared.words()[0].load(Relaxed) == MAGIC)
+            .then_some(shared)
+            .ok_or(io::Error::other("it has another layout"))
+    }
+
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    #[inline]
+    fn words(&self) -> &[AtomicU64] {
+        self.region.words(0, Self::bytes(self.window) / 8).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn side(&self, side: bool) -> Side<'_> {
+        let len = Self::side_words(self.window);
+        let words = &self.words()[APART + usize::from(side) * len..][..len];
+        let (frames, returns) = words[APART..].split_at(ring::words(4 * self.window));
+        Side { asleep: &words[0], frames, returns }
+    }
+}
+
+/// One word of a ring. Among the returns there are only frames, without start and length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Entry {
+    Frame {
+        pool: usize,
+        index: usize,
+        start: usize,
+        len: usize,
+    },
+    /// The state of the next frame.
+    Offload(Offload),
+    /// The next announcement on the socket is of this pool.
+    Open(usize),
+    /// No more frames of this pool will come.
+    Retire(usize),
+}
+
+impl Entry {
+    pub const MAX_START: usize = 0xffff;
+
+    #[inline]
+    pub fn pool(self) -> Option<usize> {
+        if let Entry::Frame { pool, .. } = self { Some(pool) } else { None }
+    }
+
+    #[inline]
+    pub fn encode(self) -> u64 {
+        let special = |kind: u64, value: usize| (POOLS as u64) << 58 | kind << 48 | value as u64;
+        match self {
+            Entry::Frame { pool, index, start, len } => {
+                (pool << 58 | len << 39 | start << 23 | index) as u64
+            }
+            Entry::Offload(offload) => {
+                let (start, offset) = offload.checksum().unwrap_or_default();
+                special(0, offload.segment_size().unwrap_or(0) << 32 | offset << 16 | start)
+            }
+            Entry::Open(pool) => special(1, pool),
+            Entry::Retire(pool) => special(2, pool),
+        }
+    }
+
+    #[inline]
+    pub fn decode(word: u64) -> Option<Self> {
+        let bits = |from: u32, count: u32| (word >> from) as usize & ((1 << count) - 1);
+        if bits(58, 6) < POOLS {
+            return Some(Entry::Frame {
+                pool: bits(58, 6),
+                len: bits(39, 19),
+                start: bits(23, 16),
+                index: bits(0, 23),
+            });
+        }
+        match (bits(48, 10), bits(0, 48)) {
+            (0, _) => {
+                let [start, offset, size] = [0, 16, 32].map(|from| bits(from, 16) as u16);
+                Some(Entry::Offload(Offload::unfinished(start, offset).with_segment_size(size)))
+            }
+            (1, pool @ ..POOLS) => Some(Entry::Open(pool)),
+            (2, pool @ ..POOLS) => Some(Entry::Retire(pool)),
+            _ => None,
+        }
+    }
+}
+
+/// On a link's socket, a message of one byte only wakes the reader. One of this length announces
+/// a pool, and comes with its memory and its leases.
+pub const ANNOUNCEMENT: usize = 12;
+
+pub fn announcement(Geometry { size, large_buffer }: Geometry) -> Vec<u8> {
+    [size.small, size.large, large_buffer]
+        .iter()
+        .flat_map(|&field| (field as u32).to_le_bytes())
+        .collect()
+}
+
+pub fn read_announcement(message: &[u8; ANNOUNCEMENT]) -> Geometry {
+    let field = |n: usize| u32::from_le_bytes(message.as_chunks().0[n]) as usize;
+    Geometry { size: PoolSize { small: field(0), large: field(1) }, large_buffer: field(2) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn entries_keep_the_bits_of_version_1() {
+        let offload = Offload::unfinished(34, 16).with_segment_size(1448);
+        for (entry, word) in [
+            (Entry::Frame { pool: 2, index: 5, start: 256, len: 60 }, 0x0800_1e00_8000_0005),
+            (
+                Entry::Frame { pool: 62, index: (1 << 23) - 1, start: 0xffff, len: (1 << 19) - 1 },
+                0xfbff_ffff_ffff_ffff,
+            ),
+            (Entry::Offload(offload), 0xfc00_05a8_0010_0022),
+            (Entry::Open(3), 0xfc01_0000_0000_0003),
+            (Entry::Retire(62), 0xfc02_0000_0000_003e),
+        ] {
+            assert_eq!((entry.encode(), Entry::decode(word)), (word, Some(entry)));
+        }
+        assert_eq!(Entry::decode(0xfc01_0000_0000_003f), None);
+    }
+}

@@ -1,0 +1,577 @@
+//! A link that lends frames: the peer gets a descriptor, and works on the bytes where they are.
+
+use super::super::{Link, Nonsense, Peers, Watcher};
+use super::format::{ANNOUNCEMENT, Entry, POOLS, Shared};
+use super::loans::{Export, GRACE, Import};
+use super::ring::{Reader, Writer};
+use crate::Time;
+use crate::account::{PortCounts, reason};
+use crate::bell::{self, Ringer};
+use crate::frame::{Frame, Memory, PoolId};
+use crate::slice::Signals;
+use crate::stage::{Offloads, Stock};
+use crate::sys::local::{Received, Socket};
+use netslice_wire::Offload;
+use rustix::event::epoll::EventFlags;
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The most large frames that a side lends.
+pub const LARGE_WINDOW: usize = 32;
+/// Each look at the returns moves cache lines between cores, so they go in portions of the window,
+/// or after this long.
+const RETURN_PERIOD: Duration = Duration::from_micros(20);
+const PORTIONS: usize = 4;
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Up,
+    /// The peer is gone, but its last frames are still in the ring.
+    Draining,
+    Down,
+}
+
+pub struct Lender {
+    shared: Shared,
+    side: bool,
+    state: State,
+    socket: Option<Arc<Socket>>,
+    watcher: Option<Watcher>,
+    signals: Arc<Signals>,
+    frames: (Writer, Reader),
+    returns: (Writer, Reader),
+    ringer: Ringer,
+    /// The time of the last turn, and when returns are next due in any case.
+    turn: Time,
+    next_returns: Time,
+    /// By their number on the link. Number 0 is kept for the slice's own pool.
+    exports: Vec<Option<Export>>,
+    /// The export that was used last.
+    recent: Option<(PoolId, usize)>,
+    imports: Vec<Option<Import>>,
+    announced: VecDeque<([u8; ANNOUNCEMENT], Vec<OwnedFd>)>,
+    next_offload: Offload,
+    /// All of them, and the large ones.
+    lent: (usize, usize),
+    borrowed: (usize, usize),
+    /// Whether stages keep frames, so that some have to be copied before the window is used up.
+    holds: bool,
+    counts: PortCounts,
+    broken: bool,
+    /// It has gone down since the leases were last looked at.
+    must_recover: bool,
+}
+
+impl Lender {
+    pub fn new(
+        shared: Shared,
+        side: bool,
+        socket: Arc<Socket>,
+        holds: bool,
+        signals: &Arc<Signals>,
+    ) -> Self {
+        Lender {
+            shared,
+            side,
+            state: State::Up,
+            socket: Some(socket),
+            watcher: None,
+            signals: Arc::clone(signals),
+            frames: Default::default(),
+            returns: Default::default(),
+            ringer: Ringer::default(),
+            turn: Time::default(),
+            next_returns: Time::default(),
+            exports: Vec::new(),
+            recent: None,
+            imports: Vec::new(),
+            announced: VecDeque::new(),
+            next_offload: Offload::NONE,
+            lent: (0, 0),
+            borrowed: (0, 0),
+            holds,
+            counts: PortCounts::default(),
+            broken: false,
+            must_recover: false,
+        }
+    }
+
+    fn hang_up(&mut self, state: State) {
+        if let Some(socket) = self.socket.take() {
+            self.watcher.iter().for_each(|watcher| watcher.remove(&socket));
+            socket.hang_up();
+        }
+        (self.state, self.must_recover) = (state, true);
+        if state == State::Down {
+            self.announced.clear();
+        }
+    }
+
+    #[inline]
+    fn cut_if_nonsense(&mut self, outcome: Result<(), Nonsense>) {
+        if outcome.is_err() {
+            self.broken = true;
+            self.hang_up(State::Down);
+        }
+    }
+
+    fn read_socket(&mut self) -> Result<(), Nonsense> {
+        let mut message = [0; ANNOUNCEMENT];
+        for _ in 0..4 * POOLS {
+            match self.socket.as_ref().map(|socket| socket.receive(&mut message)) {
+                Some(Received::Message(1, _)) => {}
+                Some(Received::Message(ANNOUNCEMENT, descriptors))
+                    if self.announced.len() < POOLS =>
+                {
+                    self.announced.push_back((message, descriptors));
+                }
+                Some(Received::Message(..)) => return Err(Nonsense),
+                Some(Received::Closed) => self.hang_up(State::Draining),
+                Some(Received::Nothing) | None => break,
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn obey(&mut self, entry: Option<Entry>) -> Result<(), Nonsense> {
+        match entry.ok_or(Nonsense)? {
+            Entry::Offload(offload) => self.next_offload = offload,
+            Entry::Retire(pool) => self
+                .imports
+                .get_mut(pool)
+                .and_then(Option::as_mut)
+                .ok_or(Nonsense)?
+                .close(Time::default()),
+            Entry::Open(pool) => {
+                if self.announced.is_empty() {
+                    self.read_socket()?;
+                }
+                let (announcement, descriptors) = self.announced.pop_front().ok_or(Nonsense)?;
+                self.imports.resize_with(self.imports.len().max(pool + 1), || None);
+                if self.imports[pool]
+                    .as_ref()
+                    .is_some_and(|old| old.is_open() || old.pool.out() > 0)
+                {
+                    return Err(Nonsense);
+                }
+                self.imports[pool] = Some(Import::new(&announcement, descriptors)?);
+            }
+            Entry::Frame { .. } => return Err(Nonsense),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn try_receive(&mut self, limit: usize, out: &mut Vec<Frame>) -> Result<(), Nonsense> {
+        let end = out.len() + limit;
+        let mut available =
+            self.frames.1.available(self.shared.side(!self.side).frames, limit.max(1))?;
+        if available == 0 && self.state == State::Draining {
+            self.hang_up(State::Down);
+        }
+        self.frames.1.prepare(self.shared.side(!self.side).frames, 2 * limit);
+        while available > 0 && out.len() < end {
+            let (ring, mut reader) = (self.shared.side(!self.side).frames, self.frames.1);
+            let mut entry = Entry::decode(reader.pop(ring));
+            available -= 1;
+            let Some(Entry::Frame { pool, .. }) = entry else {
+                self.frames.1 = reader;
+                self.obey(entry)?;
+                continue;
+            };
+            let import = self
+                .imports
+                .get_mut(pool)
+                .and_then(Option::as_mut)
+                .filter(|import| import.is_open());
+            let (import, first) = (import.ok_or(Nonsense)?, out.len());
+            let mut left = available
+                .min(end - first - 1)
+                .min((self.shared.window - self.borrowed.0).checked_sub(1).ok_or(Nonsense)?);
+            // A run of frames from one pool.
+            let (mut bytes, mut large, mut outcome) = (0, 0, Ok(()));
+            while let Some(Entry::Frame { index, start, len, .. }) =
+                entry.filter(|entry| entry.pool() == Some(pool))
+            {
+                self.frames.1 = reader;
+                let Some(frame) = import.pool.claim(index, start, len) else {
+                    outcome = Err(Nonsense);
+                    break;
+                };
+                frame.prefetch();
+                (bytes, large) = (bytes + len as u64, large + usize::from(frame.is_large()));
+                out.push(frame);
+                entry = (left > 0).then(|| Entry::decode(reader.pop(ring))).flatten();
+                left = left.saturating_sub(1);
+            }
+            let count = out.len() - first;
+            self.borrowed = (self.borrowed.0 + count, self.borrowed.1 + large);
+            self.counts.received += count as u64;
+            self.counts.received_bytes += bytes;
+            outcome?;
+            out[first].set_offload(std::mem::take(&mut self.next_offload));
+            available -= count - 1;
+        }
+        self.frames.1.release(self.shared.side(!self.side).frames);
+        Ok(())
+    }
+
+    /// Frees what the peer has given back.
+    #[inline]
+    fn reap(&mut self, stock: &mut Stock) -> Result<(), Nonsense> {
+        let (ring, mut reader) = (self.shared.side(!self.side).returns, self.returns.1);
+        let count = reader.available(ring, 1)?;
+        reader.prepare(ring, count);
+        let mut large = 0;
+        for _ in 0..count {
+            let Some(Entry::Frame { pool, index, .. }) = Entry::decode(reader.pop(ring)) else {
+                return Err(Nonsense);
+            };
+            let frame = self
+                .exports
+                .get_mut(pool)
+                .and_then(Option::as_mut)
+                .ok_or(Nonsense)?
+                .redeem(index)?;
+            large += usize::from(frame.is_large());
+            stock.pool.free(frame);
+        }
+        reader.release(ring);
+        (self.returns.1, self.lent) = (reader, (self.lent.0 - count, self.lent.1 - large));
+        Ok(())
+    }
+
+    /// Gives back the buffers of the frames that have been freed.
+    #[inline]
+    fn give_back(&mut self, stock: &mut Stock) -> Result<(), Nonsense> {
+        let (ring, up) = (self.shared.side(self.side).returns, self.state == State::Up);
+        // The window leaves room for all, unless the peer has lent more than it may.
+        let fits = !up || self.returns.0.room(ring, self.borrowed.0)? >= self.borrowed.0;
+        if !fits {
+            return Err(Nonsense);
+        }
+        self.borrowed.0 = 0;
+        let (mut writer, large_before) = (self.returns.0, self.borrowed.1);
+        for (pool, import) in self.imports.iter_mut().enumerate() {
+            let Some(import) = import else { continue };
+            let abandoned = import.pool.collect(|index, large| {
+                self.borrowed.1 -= usize::from(large);
+                if up {
+                    writer.push(ring, Entry::Frame { pool, index, start: 0, len: 0 }.encode());
+                }
+            });
+            if abandoned > 0 {
+                stock.books.dropped.add(reason::UNHANDLED, abandoned);
+            }
+            self.borrowed.0 += import.pool.out();
+        }
+        let fresh = writer.unpublished() - self.returns.0.unpublished();
+        writer.prepare(ring, fresh);
+        if writer.unpublished() >= self.shared.window / PORTIONS / 2
+            || self.borrowed.1 < large_before
+        {
+            writer.publish(ring);
+        }
+        self.returns.0 = writer;
+        Ok(())
+    }
+
+    /// The number of the export for a frame's pool, which is announced if need be.
+    #[cold]
+    fn export(&mut self, frame: &Frame, own: PoolId) -> Option<usize> {
+        let id = frame.address().0;
+        let is_it = |export: &Option<Export>| {
+            export.as_ref().is_some_and(|export| export.memory.id() == id)
+        };
+        if let Some(number) = self.exports.iter().position(is_it) {
+            self.recent = self.exports[number]
+                .as_ref()
+                .filter(|export| !export.retired)
+                .map(|_| (id, number));
+            return self.recent.map(|_| number);
+        }
+        let is_free = |number: &usize| self.exports.get(*number).is_none_or(Option::is_none);
+        let number = if id == own { 0 } else { (1..POOLS).find(is_free)? };
+        let memory = Some(Memory::of(frame)).filter(|memory| !memory.is_retired())?;
+        let export = Export::announce(memory, self.socket.as_ref()?, self.watcher.as_ref()?)?;
+        self.exports.resize_with(self.exports.len().max(number + 1), || None);
+        self.exports[number] = Some(export);
+        self.frames.0.push(self.shared.side(self.side).frames, Entry::Open(number).encode());
+        Some(number)
+    }
+
+    /// Finds a frame that can be lent in place of this one: itself, or else a copy.
+    #[cold]
+    fn lendable(&mut self, frame: Frame, stock: &mut Stock) -> Option<(usize, Frame)> {
+        let own = stock.pool.id();
+        if let Some(number) =
+            self.export(&frame, own).filter(|_| frame.address().2 <= Entry::MAX_START)
+        {
+            return Some((number, frame));
+        }
+        let copy = copy_of(&frame, stock);
+        match (copy.as_ref().and_then(|copy| self.export(copy, own)), copy) {
+            (Some(number), Some(copy)) => {
+                stock.books.copied += 1;
+                stock.pool.free(frame);
+                Some((number, copy))
+            }
+            (_, copy) => {
+                stock.discard(
+                    frame,
+                    if copy.is_some() { reason::TX_REFUSED } else { reason::NO_BUFFER },
+                );
+                copy.into_iter().for_each(|copy| stock.pool.free(copy));
+                None
+            }
+        }
+    }
+
+    #[inline]
+    fn try_send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) -> Result<(), Nonsense> {
+        if self.lent.0 + frames.len() > self.shared.window || self.lent.1 >= LARGE_WINDOW {
+            self.reap(stock)?;
+        }
+        let wanted = frames.len().min(self.shared.window - self.lent.0);
+        let room = self.frames.0.room(self.shared.side(self.side).frames, 2 * wanted + POOLS)?;
+        let mut large = self.lent.1;
+        let fits = |frame: &&Frame| {
+            large += usize::from(frame.is_large());
+            large <= LARGE_WINDOW || !frame.is_large()
+        };
+        let count =
+            frames.iter().take(wanted.min(room.saturating_sub(POOLS) / 2)).take_while(fits).count();
+        let mut frames = frames.drain(..count);
+        while let Some(first) = frames.next() {
+            let (id, _, start) = first.address();
+            let (number, first) = match self
+                .recent
+                .filter(|&(recent, _)| recent == id && start <= Entry::MAX_START)
+            {
+                Some((_, number)) => (number, first),
+                None => match self.lendable(first, stock) {
+                    Some(found) => found,
+                    None => continue,
+                },
+            };
+            let (ring, mut writer) = (self.shared.side(self.side).frames, self.frames.0);
+            let (id, Some(export)) = (first.address().0, &mut self.exports[number]) else {
+                continue;
+            };
+            if !first.offload().is_none() {
+                writer.push(ring, Entry::Offload(first.offload()).encode());
+            }
+            self.lent.1 += usize::from(first.is_large());
+            // With it goes a run of plain frames from the same pool.
+            let is_plain = |frame: &&Frame| {
+                frame.address().0 == id && frame.offload().is_none() && !frame.is_large()
+            };
+            let (run, mut bytes) = (frames.as_slice().iter().take_while(is_plain).count(), 0);
+            let mut lend = |frame: Frame| {
+                let ((_, index, start), len) = (frame.address(), frame.len());
+                writer.push(ring, Entry::Frame { pool: number, index, start, len }.encode());
+                bytes += len as u64;
+                export.lend(index, frame);
+            };
+            lend(first);
+            frames.by_ref().take(run).for_each(lend);
+            (self.frames.0, self.lent.0) = (writer, self.lent.0 + 1 + run);
+            self.counts.sent += 1 + run as u64;
+            self.counts.sent_bytes += bytes;
+        }
+        self.publish();
+        self.frames.0.prepare(self.shared.side(self.side).frames, count);
+        Ok(())
+    }
+
+    #[inline]
+    fn publish(&mut self) {
+        if self.frames.0.publish(self.shared.side(self.side).frames)
+            && self.ringer.published(self.shared.side(!self.side).asleep)
+        {
+            self.ring();
+        }
+    }
+
+    fn ring(&self) {
+        // A socket that is full will wake the peer too.
+        let _ = self.socket.as_ref().map(|socket| socket.send(&[0], &[]));
+    }
+
+    /// Tells the peer of pools that may not be lent on any more, and forgets those that are all back.
+    #[inline]
+    fn retire_exports(&mut self) -> Result<(), Nonsense> {
+        for number in 1..self.exports.len() {
+            let Some(export) =
+                self.exports[number].as_mut().filter(|export| export.memory.is_retired())
+            else {
+                continue;
+            };
+            let ring = self.shared.side(self.side).frames;
+            if !export.retired && self.frames.0.room(ring, 1)? > 0 {
+                self.frames.0.push(ring, Entry::Retire(number).encode());
+                (export.retired, self.recent) = (true, None);
+            }
+            self.exports[number].take_if(|export| export.retired && export.count == 0);
+            self.publish();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn try_tend(&mut self, now: Time, stock: &mut Stock) -> Result<(), Nonsense> {
+        if self.borrowed.0 > 0 {
+            self.give_back(stock)?;
+        }
+        if std::mem::replace(&mut self.turn, now) == now {
+            return Ok(());
+        }
+        if self.ringer.turn_ended(self.shared.side(!self.side).asleep) {
+            self.ring();
+        }
+        for place in &mut self.imports {
+            let Some(import) =
+                place.as_mut().filter(|import| !import.is_open() || self.state == State::Down)
+            else {
+                continue;
+            };
+            import.close(now + GRACE);
+            if import.say_what_is_held(now) {
+                self.signals.wake_all();
+            }
+            place.take_if(|import| import.pool.out() == 0);
+        }
+        if self.state == State::Up {
+            if now >= self.next_returns {
+                self.next_returns = now + RETURN_PERIOD;
+                self.reap(stock)?;
+                if self.borrowed.0 > 0 {
+                    self.give_back(stock)?;
+                }
+                self.returns.0.publish(self.shared.side(self.side).returns);
+            }
+            self.retire_exports()?;
+        }
+        Ok(())
+    }
+}
+
+fn copy_of(frame: &Frame, stock: &mut Stock) -> Option<Frame> {
+    let mut copy = stock.pool.alloc(frame.len())?;
+    copy.copy_from_slice(frame);
+    copy.inherit(frame);
+    Some(copy)
+}
+
+impl Link for Lender {
+    fn watch_with(&mut self, watcher: Watcher) {
+        if self.socket.as_ref().is_some_and(|socket| watcher.add(socket, EventFlags::IN).is_err()) {
+            self.hang_up(State::Down);
+        }
+        self.watcher = Some(watcher);
+    }
+
+    fn receive(&mut self, limit: usize, out: &mut Vec<Frame>, stock: &mut Stock) {
+        if self.state == State::Down {
+            return;
+        }
+        let (first, outcome) = (out.len(), self.try_receive(limit, out));
+        self.cut_if_nonsense(outcome);
+        if self.holds
+            && (4 * self.borrowed.0 > 3 * self.shared.window
+                || 4 * self.borrowed.1 > 3 * LARGE_WINDOW)
+        {
+            for frame in &mut out[first..] {
+                let Some(copy) = copy_of(frame, stock) else { break };
+                stock.books.copied += 1;
+                stock.pool.free(std::mem::replace(frame, copy));
+            }
+        }
+    }
+
+    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
+        let outcome = self.try_send(frames, stock);
+        self.cut_if_nonsense(outcome);
+    }
+
+    fn offloads(&self) -> Offloads {
+        Offloads::SuperFrames
+    }
+
+    fn tend(&mut self, now: Time, stock: &mut Stock) {
+        let outcome = self.try_tend(now, stock);
+        self.cut_if_nonsense(outcome);
+        if std::mem::take(&mut self.must_recover) {
+            self.attend(stock);
+        }
+    }
+
+    fn settle(&mut self, stock: &mut Stock) {
+        for _ in 0..2 {
+            (self.turn, self.next_returns) = Default::default();
+            self.tend(Time::now(), stock);
+        }
+    }
+
+    fn attend(&mut self, stock: &mut Stock) {
+        let outcome = self.read_socket();
+        self.cut_if_nonsense(outcome);
+        let Some(watcher) = &self.watcher else { return };
+        for place in &mut self.exports {
+            place.iter_mut().for_each(|export| export.read_leases(watcher));
+            if self.state != State::Up {
+                place.iter_mut().for_each(|export| export.recover(&mut stock.pool));
+                place.take_if(|export| export.count == 0);
+            }
+        }
+    }
+
+    fn doze(&mut self, listening: bool) -> Option<Duration> {
+        if listening && self.state != State::Down {
+            bell::doze(self.shared.side(self.side).asleep);
+            if self.state == State::Draining
+                || self.frames.1.available(self.shared.side(!self.side).frames, 1) != Ok(0)
+            {
+                return Some(Duration::ZERO);
+            }
+        }
+        let must_retire = |export: &Export| self.state == State::Up && export.memory.is_retired();
+        let closing = |import: &Import| !import.is_open() || self.state == State::Down;
+        let unsettled = self.exports.iter().flatten().any(must_retire)
+            || self.imports.iter().flatten().any(closing);
+        (self.borrowed.0 > 0 || unsettled).then_some(GRACE / 4)
+    }
+
+    fn woke(&mut self) {
+        bell::woke(self.shared.side(self.side).asleep);
+    }
+
+    fn starved(&self) -> bool {
+        self.state == State::Up
+            && (2 * self.borrowed.0 >= self.shared.window || 2 * self.borrowed.1 >= LARGE_WINDOW)
+    }
+
+    fn is_up(&self) -> bool {
+        self.state == State::Up
+    }
+
+    fn is_finished(&self) -> bool {
+        self.state == State::Down
+            && self.imports.iter().all(Option::is_none)
+            && self.exports.iter().flatten().all(|export| export.count == 0)
+    }
+
+    fn counts(&self) -> (PortCounts, Peers) {
+        let lent = self.exports.iter().flatten().map(|export| export.count as u64).sum();
+        let (links, broken) = (self.is_up().into(), self.broken.into());
+        (self.counts, Peers { links, lent, borrowed: self.borrowed.0 as u64, broken })
+    }
+
+    fn shut(&mut self) {
+        self.hang_up(State::Down);
+        self.exports.clear();
+    }
+}

@@ -1,0 +1,145 @@
+//! A source that owns its thread: code that may block, and that feeds frames into slice 0.
+
+use super::pcap::FileStatus;
+use super::{Arrival, Backend, Host, LARGE_BURST, Opened, PortSpec, Queue, Seat, Source};
+use crate::account::{PortCounts, reason};
+use crate::error::OrExplain;
+use crate::frame::Frame;
+use crate::slice::Signals;
+use crate::stage::{Offloads, Stock};
+use crate::{Error, Result, bell};
+use rtrb::{Consumer, Producer, RingBuffer};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+const FRAMES: usize = 4096;
+const BYTES: usize = 1 << 20;
+const RETRY: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(5));
+
+/// The code of a source, until its port is opened.
+pub type Body = Arc<Mutex<Option<Box<dyn FnOnce(&mut Feed) -> Result<()> + Send>>>>;
+
+/// Where a [source](PortSpec::source) puts its frames.
+pub struct Feed {
+    name: String,
+    lengths: Producer<usize>,
+    bytes: Producer<u8>,
+    asleep: Arc<AtomicU64>,
+    signals: Arc<Signals>,
+}
+
+impl Feed {
+    /// Sends a copy of `frame`, and waits if the graph is behind. Fails once the run has ended,
+    /// which is the sign to return, or if the frame is longer than [`Frame::MAX_LEN`].
+    pub fn send(&mut self, frame: &[u8]) -> Result<()> {
+        if frame.len() > Frame::MAX_LEN {
+            return Err(Error::new(&self.name, format!("a frame has {} bytes", frame.len()))
+                .fix(format!("keep each within {}", Frame::MAX_LEN)));
+        }
+        let mut pause = RETRY.0;
+        while !self.has_ended() {
+            if !self.lengths.is_full() && self.bytes.push_entire_slice(frame).is_ok() {
+                let _ = self.lengths.push(frame.len());
+                if bell::must_ring(&*self.asleep) {
+                    self.signals.wakers[0].wake();
+                }
+                return Ok(());
+            }
+            std::thread::sleep(pause);
+            pause = (2 * pause).min(RETRY.1);
+        }
+        Err(Error::new(&self.name, "the run has ended"))
+    }
+
+    /// Whether the run has ended. A source that waits for something else should look now and then.
+    pub fn has_ended(&self) -> bool {
+        self.lengths.is_abandoned()
+    }
+}
+
+pub struct Threaded(pub PortSpec, pub Body);
+
+impl Backend for Threaded {
+    fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+        let Threaded(spec, body) = *self;
+        let body = body.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let body = body.ok_or_else(|| Error::new(&spec, "a source runs only once"))?;
+        let (lengths, bytes, asleep) =
+            (RingBuffer::new(FRAMES), RingBuffer::new(BYTES), Arc::default());
+        let (name, signals) = (spec.to_string(), Arc::clone(&seats[0].signals));
+        let mut feed =
+            Feed { name, lengths: lengths.0, bytes: bytes.0, asleep: Arc::clone(&asleep), signals };
+        let run = move || {
+            let outcome = catch_unwind(AssertUnwindSafe(|| body(&mut feed)));
+            let outcome = outcome.unwrap_or_else(|_| Err(Error::new(&feed.name, "it panicked")));
+            let signals = Arc::clone(&feed.signals);
+            outcome
+                .err()
+                .filter(|_| !feed.has_ended())
+                .into_iter()
+                .for_each(|error| signals.fail(error));
+            drop(feed);
+            signals.wakers[0].wake();
+        };
+        // It is not joined, because it may be blocked in a call that we cannot end.
+        std::thread::Builder::new()
+            .name(spec.to_string().replace('\0', ""))
+            .spawn(run)
+            .or_explain(&spec, "start a thread")?;
+        let mut rings = Some((lengths.1, bytes.1, asleep));
+        let queues =
+            seats.iter().map(|_| FeedQueue { rings: rings.take(), counts: PortCounts::default() });
+        let opened = Opened::new("source", "thread", "batch").with_one_queue_each(queues.collect());
+        Ok(Opened { file: Some(Arc::<FileStatus>::default()), queue_count: 1, ..opened })
+    }
+}
+
+struct FeedQueue {
+    rings: Option<(Consumer<usize>, Consumer<u8>, Arc<AtomicU64>)>,
+    counts: PortCounts,
+}
+
+impl Queue for FeedQueue {
+    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
+        let (Some((lengths, bytes, _)), mut large) = (&mut self.rings, 0) else { return };
+        for _ in 0..limit {
+            let next = lengths.peek().ok().filter(|_| large < LARGE_BURST);
+            let Some(mut frame) = next.and_then(|&len| stock.pool.alloc(len)) else { break };
+            let _ = (lengths.pop(), bytes.pop_entire_slice(&mut frame));
+            frame.set_origin(arrival.port, arrival.time);
+            large += usize::from(frame.is_large());
+            self.counts.count_received(frame.len());
+            out.push(frame);
+        }
+    }
+
+    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
+        stock.discard_all(frames.drain(..), reason::READ_ONLY);
+    }
+
+    fn offloads(&self) -> Offloads {
+        Offloads::SuperFrames
+    }
+
+    fn source(&self) -> Source<'_> {
+        let Some((lengths, ..)) = &self.rings else { return Source::Silent };
+        let ended = lengths.is_abandoned();
+        fence(Ordering::Acquire);
+        if ended && lengths.is_empty() {
+            Source::Ended
+        } else {
+            Source::OnDemand { ready: !lengths.is_empty() }
+        }
+    }
+
+    fn doze(&mut self, listening: bool) -> Option<Duration> {
+        self.rings.iter().filter(|_| listening).for_each(|(.., asleep)| bell::doze(&**asleep));
+        None
+    }
+
+    fn counts(&mut self) -> PortCounts {
+        self.counts
+    }
+}

@@ -1,0 +1,201 @@
+//! Unix sockets that carry whole messages, and descriptors with them. No call here blocks, except
+//! those that take a time.
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub const MAX_DESCRIPTORS: usize = 16;
+const SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS), ScmCredentials(1));
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// `@NAME` is in the abstract namespace.
+fn address(path: &Path) -> io::Result<SocketAddrUnix> {
+    Ok(match path.as_os_str().as_bytes().strip_prefix(b"@") {
+        Some(name) => SocketAddrUnix::new_abstract_name(name)?,
+        None => SocketAddrUnix::new(path)?,
+    })
+}
+
+fn open() -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
+}
+
+#[derive(Debug)]
+pub struct Socket(OwnedFd);
+
+pub enum Received {
+    /// With its length.
+    Message(usize, Vec<OwnedFd>),
+    Nothing,
+    Closed,
+}
+
+impl Socket {
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (one, other) =
+            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+        Ok((Socket(one), Socket(other)))
+    }
+
+    pub fn connect(path: &Path) -> io::Result<Self> {
+        let socket = open()?;
+        net::connect(&socket, &address(path)?)?;
+        Ok(Socket(socket))
+    }
+
+    pub fn peer_user(&self) -> io::Result<u32> {
+        peer_user(self)
+    }
+
+    pub fn send(&self, message: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); SPACE];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+            return Err(Errno::TOOMANYREFS.into());
+        }
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        Ok(net::sendmsg(self, &[IoSlice::new(message)], &mut control, flags).map(drop)?)
+    }
+
+    /// A message that does not fit, with all its descriptors, counts as the end.
+    pub fn receive(&self, message: &mut [u8]) -> Received {
+        let mut space = [MaybeUninit::uninit(); SPACE];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        // A peer that left messages unread causes one error, ahead of those that it had sent.
+        let outcome = match net::recvmsg(self, &mut [IoSliceMut::new(message)], &mut control, flags)
+        {
+            Err(Errno::CONNRESET) => {
+                net::recvmsg(self, &mut [IoSliceMut::new(message)], &mut control, flags)
+            }
+            outcome => outcome,
+        };
+        match outcome {
+            Err(Errno::AGAIN | Errno::INTR) => Received::Nothing,
+            Ok(got)
+                if got.bytes > 0
+                    && !got.flags.intersects(ReturnFlags::TRUNC | ReturnFlags::CTRUNC) =>
+            {
+                let rights = control.drain().filter_map(|message| match message {
+                    RecvAncillaryMessage::ScmRights(rights) => Some(rights),
+                    _ => None,
+                });
+                Received::Message(got.bytes, rights.flatten().collect())
+            }
+            _ => Received::Closed,
+        }
+    }
+
+    /// Whether either end has closed, though there may still be messages to read.
+    pub fn is_hung_up(&self) -> bool {
+        wait(&[(self.as_fd(), PollFlags::RDHUP)], Some(Duration::ZERO)).is_some()
+    }
+
+    /// Closes it for everyone who has a copy.
+    pub fn hang_up(&self) {
+        let _ = net::shutdown(self, net::Shutdown::Both);
+    }
+}
+
+impl From<OwnedFd> for Socket {
+    fn from(socket: OwnedFd) -> Self {
+        Socket(socket)
+    }
+}
+
+impl From<Socket> for OwnedFd {
+    fn from(socket: Socket) -> Self {
+        socket.0
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The user at the other end of a Unix socket.
+pub fn peer_user(socket: impl AsFd) -> io::Result<u32> {
+    // The process ID is zero if the peer is in another namespace, which rustix cannot express.
+    let [_process, user, _group]: [u32; 3] =
+        super::socket::option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
+    Ok(user)
+}
+
+/// The index of the first descriptor that is ready, unless `timeout` passes.
+pub fn wait(
+    descriptors: &[(BorrowedFd<'_>, PollFlags)],
+    timeout: Option<Duration>,
+) -> Option<usize> {
+    let mut list: Vec<_> =
+        descriptors.iter().map(|&(fd, events)| PollFd::from_borrowed_fd(fd, events)).collect();
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    rustix::io::retry_on_intr(|| poll(&mut list, timeout.as_ref())).ok()?;
+    list.iter().position(|entry| !entry.revents().is_empty())
+}
+
+/// Removes its file when dropped.
+#[derive(Debug)]
+pub struct Listener {
+    socket: OwnedFd,
+    file: Option<(PathBuf, u64)>,
+}
+
+impl Listener {
+    /// Takes the place of a socket that nobody listens on, and of no other file. Nobody can connect
+    /// until the file has its `mode` and `group`.
+    pub fn bind(path: &Path, mode: u32, group: Option<u32>) -> io::Result<Self> {
+        let (socket, address) = (open()?, address(path)?);
+        let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
+        let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+        if is_socket && Socket::connect(path).is_err_and(refused) {
+            std::fs::remove_file(path)?;
+        }
+        rustix::fs::fchmod(&socket, rustix::fs::Mode::empty())?;
+        net::bind(&socket, &address)?;
+        let mut listener = Listener { socket, file: None };
+        if address.abstract_name().is_none() {
+            listener.file = Some((path.into(), path.symlink_metadata()?.ino()));
+            std::os::unix::fs::lchown(path, None, group)?;
+            std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+        }
+        net::listen(&listener.socket, 64)?;
+        Ok(listener)
+    }
+
+    pub fn accept(&self) -> Option<Socket> {
+        let accepted = net::accept_with(&self.socket, FLAGS);
+        // Without a descriptor to spare the listener stays readable, and its thread would spin.
+        if matches!(accepted, Err(Errno::MFILE | Errno::NFILE)) {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        accepted.ok().map(Socket)
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Some((path, inode)) = &self.file
+            && path.symlink_metadata().is_ok_and(|file| file.ino() == *inode)
+        {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}
