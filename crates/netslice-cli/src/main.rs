@@ -70,6 +70,9 @@ enum Tool {
     Plan(plan::Args),
     /// Measure netslice beside the peers that are installed
     Bench(bench::Args),
+    /// `run`, with the stage types that the benchmarks use
+    #[command(hide = true)]
+    BenchGraph(netslice::cli::GraphFile),
 }
 
 fn main() -> ExitCode {
@@ -89,6 +92,7 @@ fn main() -> ExitCode {
         Tool::Sink(args) => sink::run(args),
         Tool::Bridge(args) => bridge::run(*args),
         Tool::Plan(args) => plan::run(&args),
+        Tool::BenchGraph(args) => bench::stages::run(&args),
         Tool::Bench(args) => bench::run(&args),
     })
 }

@@ -5,7 +5,7 @@ use netslice::{Needs, Options, PortSpec, Result};
 
 #[derive(clap::Args)]
 #[command(mut_arg("count", |arg| arg.hide(true)), mut_arg("duration", |arg| arg.hide(true)))]
-#[command(mut_arg("map", |arg| arg.hide(true)))]
+#[command(mut_arg("mapping", |arg| arg.hide(true)))]
 pub struct Args {
     /// The ports that a tool would be given
     #[arg(value_name = "PORT", required = true)]

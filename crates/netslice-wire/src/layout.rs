@@ -121,6 +121,7 @@ impl Layout {
         .with_transport(frame)
     }
 
+    #[inline(always)]
     pub fn ipv6(frame: &[u8], network: usize) -> Result<Self, Malformed> {
         let ip = frame.get(network..).and_then(Ipv6::view).ok_or(Malformed::Truncated)?;
         if ip.version_class_label() >> 28 != 6 {

@@ -1,16 +1,17 @@
-//! What `netslice doctor` asks the kernel. Not a stable interface.
+//! What `netslice doctor` asks the kernel, and what `bench` measures from inside. Not a stable interface.
 
 use crate::Result;
 use crate::error::OrExplain;
 use crate::port::{Device, GAUGE_PREFIX};
-use crate::sys::ethtool;
+use crate::slice::CpuSet;
 use crate::sys::netlink::{self, Netlink};
+use crate::sys::{ethtool, waker::Waker};
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use netlink::Statistics;
 
@@ -94,4 +95,43 @@ fn ask(name: &str) -> Option<u64> {
     port.set_read_timeout(Some(ANSWER_WAIT)).ok()?;
     port.take(32).read_to_string(&mut answer).ok()?;
     answer.trim().parse().ok()
+}
+
+/// For `bench`: the time that both ends of an edge between two threads spend on one frame.
+///
+/// Frames go round two edges in batches, so each thread writes and reads each frame once, with the
+/// calls that a turn of the engine makes.
+pub fn edge_nanoseconds(cpus: [usize; 2], batch: usize, window: Duration) -> Result<f64> {
+    use crate::engine::edge::{Doorbell, Inbox, Outbox, edge};
+    use crate::frame::{Frame, Pool, PoolSize};
+    const RING: usize = 1024;
+    let mut pool = Pool::new(PoolSize { small: RING, large: 0 }, 0, None)
+        .or_explain("bench", "allocate a pool")?;
+    let bell = || {
+        Waker::new()
+            .map(|waker| Doorbell::new(waker.into()))
+            .or_explain("bench", "create an eventfd")
+    };
+    let ((mut there, arriving), (back, returning)) = (edge(RING, &bell()?), edge(RING, &bell()?));
+    pool.take_many(RING, &mut there.backlog);
+    let circulate = |cpu, mut inbox: Inbox<Frame>, mut outbox: Outbox<Frame>| {
+        CpuSet::from_iter([cpu]).pin()?;
+        let started = Instant::now();
+        while started.elapsed() < window {
+            for _ in 0..1000 {
+                inbox.pull(batch, &mut outbox.backlog);
+                outbox.end_turn();
+            }
+        }
+        Ok(started.elapsed().as_secs_f64() * 1e9 / inbox.received as f64)
+    };
+    std::thread::scope(|scope| {
+        let ends = [(cpus[0], returning, there), (cpus[1], arriving, back)];
+        let threads =
+            ends.map(|(cpu, inbox, outbox)| scope.spawn(move || circulate(cpu, inbox, outbox)));
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or(Ok(f64::NAN)))
+            .try_fold(0.0, |most: f64, time: Result<f64>| Ok(most.max(time?)))
+    })
 }

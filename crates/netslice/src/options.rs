@@ -39,7 +39,7 @@ pub struct Options {
 
     /// Where a stage runs, such as detect:replicas=2,cpus=2-3,spread=flow; see docs/graphs.md
     #[arg(long, value_name = "STAGE:HOW")]
-    pub map: Vec<Remap>,
+    pub mapping: Vec<Remap>,
 
     /// Set queue counts, interrupts and NAPI threads to match the plan, until exit
     #[arg(long)]
@@ -59,7 +59,7 @@ impl Default for Options {
             cpus: None,
             placement: None,
             batch: DEFAULT_BATCH,
-            map: Vec::new(),
+            mapping: Vec::new(),
             tune: false,
             lock_memory: false,
         }

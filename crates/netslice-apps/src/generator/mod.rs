@@ -11,12 +11,14 @@ pub use traffic::{DEFAULT_PORT, Size, Tag, Traffic};
 use crate::{FCS, schedule::Schedule, stamp::Stamp};
 use netslice::port::Intake;
 use netslice::wire::header::{Ethernet, Vlan};
-use netslice::{Batch, Context, Error, Needs, Result, Stage};
+use netslice::{Batch, Context, Error, Frame, Needs, Result, Stage};
 use std::time::Duration;
 use template::Template;
 use turns::Turns;
 
 const OUTPUT: usize = 0;
+/// A buffer may have to be fetched from the core that read it. That overlaps with writing this many.
+const LOOKAHEAD: usize = 12;
 
 /// Sends [`Traffic`] on output 0, never faster than the port takes it. Each slice has its own flows.
 #[derive(Clone, Debug)]
@@ -105,10 +107,11 @@ impl Generator {
     fn send_at_once(&mut self, count: u64, cx: &mut Context) {
         let (template, run, now) = (&self.templates[0], self.traffic.run, cx.now());
         cx.alloc_many(template.len(), count as usize, &mut self.scratch.0);
-        for frame in self.scratch.0.iter_mut() {
-            let turns = &mut self.turns;
-            template.write(
-                frame,
+        let (frames, turns) = (&mut self.scratch.0[..], &mut self.turns);
+        frames.iter().take(LOOKAHEAD).for_each(Frame::prefetch_to_write);
+        for index in 0..frames.len() {
+            frames.get(index + LOOKAHEAD).inspect(|later| later.prefetch_to_write());
+            template.write(&mut frames[index],
                 &turns.tuple,
                 Stamp::new(run, turns.flow, turns.round as u32, now),
             );

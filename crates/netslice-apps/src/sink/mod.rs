@@ -10,7 +10,7 @@ use crate::generator::{DEFAULT_PORT, Generator, UdpPorts};
 use crate::stamp::Stamp;
 use hashbrown::HashMap;
 use netslice::port::{Claim, Intake};
-use netslice::wire::FlowKey;
+use netslice::wire::{FlowKey, protocol};
 use netslice::{Batch, Context, Frame, Needs, Offloads, Stage, Time};
 use sequence::Sequence;
 use serde::Serialize;
@@ -27,7 +27,10 @@ const PRINTED_FLOWS: usize = 10;
 pub struct Sink {
     ports: UdpPorts,
     max_flows: usize,
-    flows: HashMap<u32, (Sequence, FlowKey)>,
+    /// In the order of their first packets.
+    flows: Vec<Flow>,
+    places: HashMap<u32, u32>,
+    recent: usize,
     test_packets: u64,
     untracked: u64,
     from_the_future: u64,
@@ -35,6 +38,13 @@ pub struct Sink {
     latency: Times,
     gaps: Times,
     expected: Option<Expected>,
+}
+
+#[derive(Debug)]
+struct Flow {
+    stream: u32,
+    sequence: Sequence,
+    key: FlowKey,
 }
 
 /// One bit for each packet of a known run.
@@ -53,7 +63,9 @@ impl Sink {
         Sink {
             ports,
             max_flows: max_flows.min(Stamp::MAX_FLOWS as usize),
-            flows: HashMap::new(),
+            flows: Vec::new(),
+            places: HashMap::new(),
+            recent: 0,
             test_packets: 0,
             untracked: 0,
             from_the_future: 0,
@@ -91,12 +103,34 @@ impl Sink {
             .unwrap_or(0)
     }
 
+    #[inline(never)]
+    fn look_up(&mut self, Stamp { stream, sequence, .. }: Stamp, frame: &Frame) {
+        match (self.places.get(&stream), frame.packet()) {
+            (Some(&place), _) => {
+                self.recent = place as usize;
+                self.flows[self.recent].sequence.record(sequence);
+            }
+            (None, Ok(packet)) if self.flows.len() < self.max_flows => {
+                self.recent = self.flows.len();
+                self.places.insert(stream, self.recent as u32);
+                self.flows.push(Flow {
+                    stream,
+                    sequence: Sequence::new(sequence),
+                    key: packet.flow(),
+                });
+            }
+            _ => self.untracked += 1,
+        }
+    }
+
     #[inline]
     fn measure(&mut self, frame: &Frame) {
-        let Some(packet) = frame.packet().ok().filter(|packet| packet.udp().is_some()) else {
+        let Ok(packet) = frame.packet() else { return };
+        let Some(stamp) =
+            Stamp::read(packet.payload()).filter(|_| packet.protocol() == protocol::UDP)
+        else {
             return;
         };
-        let Some(stamp) = Stamp::read(packet.payload()) else { return };
         if let Some(Expected { run, flows, arrived, fresh }) = &mut self.expected {
             if stamp.run() != *run {
                 return;
@@ -107,14 +141,13 @@ impl Sink {
                 *word |= 1 << (number % 64);
             }
         }
-        let (arrival, tracked) = (frame.timestamp(), self.flows.len());
+        let arrival = frame.timestamp();
         self.test_packets += 1;
-        match self.flows.get_mut(&stamp.stream) {
-            Some((sequence, _)) => sequence.record(stamp.sequence),
-            None if tracked < self.max_flows => {
-                self.flows.insert(stamp.stream, (Sequence::new(stamp.sequence), packet.flow()));
-            }
-            None => self.untracked += 1,
+        // A generator sends its flows in turn, so the one after the last is worth a look first.
+        self.recent = if self.recent + 1 < self.flows.len() { self.recent + 1 } else { 0 };
+        match self.flows.get_mut(self.recent).filter(|flow| flow.stream == stamp.stream) {
+            Some(flow) => flow.sequence.record(stamp.sequence),
+            None => self.look_up(stamp, frame),
         }
         match stamp.age(arrival) {
             age if age < -CLOCK_TOLERANCE => self.from_the_future += 1,
@@ -139,6 +172,7 @@ impl Stage for Sink {
 
     fn start(&mut self, _: &mut Context) {
         self.flows.reserve(self.max_flows);
+        self.places.reserve(self.max_flows);
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
@@ -198,8 +232,12 @@ impl Report {
             sinks.iter().for_each(|sink| all.add(times(sink)));
             all.distribution()
         };
-        let mut flows: Vec<_> = sinks.iter().flat_map(|sink| sink.flows.values()).collect();
-        flows.sort_unstable_by_key(|(sequence, key)| (Reverse(sequence.faults.total()), *key));
+        let mut flows: Vec<_> = sinks
+            .iter()
+            .flat_map(|sink| &sink.flows)
+            .map(|flow| (&flow.sequence, &flow.key))
+            .collect();
+        flows.sort_unstable_by_key(|(sequence, key)| (Reverse(sequence.faults.total()), **key));
         let mut faults = Faults::default();
         flows.iter().for_each(|(sequence, _)| faults.add(sequence.faults));
         let listed = flows.iter().take(LISTED_FLOWS).map(|(sequence, key)| FlowReport {

@@ -48,7 +48,9 @@ impl Sequence {
     pub fn record(&mut self, number: u32) {
         self.received += 1;
         let ahead = number.wrapping_sub(self.highest);
-        if ahead as i32 > 0 {
+        if ahead == 1 {
+            (self.highest, self.span, self.seen) = (number, self.span + 1, self.seen << 1 | 1);
+        } else if ahead as i32 > 0 {
             self.faults.lost += u64::from(ahead - 1);
             self.seen = self.seen.checked_shl(ahead).unwrap_or(0) | 1;
             (self.highest, self.span) = (number, self.span + u64::from(ahead));
@@ -57,6 +59,7 @@ impl Sequence {
         }
     }
 
+    #[cold]
     fn record_late(&mut self, behind: u32) {
         let bit = 1u128.checked_shl(behind).unwrap_or(0);
         if u64::from(behind) > self.span {

@@ -33,6 +33,7 @@ impl Times {
         self.run.1 += 1;
     }
 
+    #[inline(never)]
     fn record_run(&mut self, (nanos, count): (u64, u64)) {
         if count > 0 {
             self.histogram.saturating_record_n(nanos, count);

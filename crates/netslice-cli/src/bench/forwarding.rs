@@ -80,7 +80,9 @@ pub fn generate() -> Vec<Row> {
         Row::on_veth("64 B into a veth", "Mpps")
             .with("netslice gen xdp:", &[], ours("xdp"))
             .with("testpmd txonly, AF_XDP", &[TESTPMD], |rig| {
-                from(rig, |a| peers::testpmd(rig, Some(a), &["net_af_xdp0,iface=eth0"], "txonly"))
+                from(rig, |a| {
+                    peers::testpmd(rig, Some(a), rig.cpu, &["net_af_xdp0,iface=eth0"], "txonly")
+                })
             })
             .ratio_at_least(0.95)
             .with("raw socket, a call per packet", &[Need::Source(&RAW_SENDER)], |rig| {

@@ -20,24 +20,48 @@ fn rate(bridge: Process) -> io::Result<f64> {
     Ok(summary.account.sent as f64 / summary.seconds / 1e6)
 }
 
-fn testpmd(rig: &Rig) -> io::Result<f64> {
-    let testpmd = peers::testpmd(rig, None, &["net_null0", "net_null1"], "mac")?;
-    // It prints a rate for each port once a second, and the first pair is zero.
+/// The median of the rates that testpmd prints for a `direction`, over all its `ports`. It prints
+/// them once a second, and those of the first `skipped` seconds are left out.
+pub fn steady_rate(
+    rig: &Rig,
+    testpmd: &Process,
+    direction: &str,
+    ports: usize,
+    skipped: usize,
+) -> io::Result<f64> {
     let seconds = || {
-        let output = testpmd.stdout();
+        let (output, end) = (testpmd.stdout(), format!("{direction}-bps"));
         let rates = output
-            .split("Tx-pps:")
-            .skip(3)
-            .filter_map(|rest| rest.split_once("Tx-bps")?.0.trim().parse().ok());
-        rates
-            .collect::<Vec<f64>>()
-            .chunks_exact(2)
-            .map(|ports| (ports[0] + ports[1]) / 1e6)
-            .collect::<Vec<_>>()
+            .split(&format!("{direction}-pps:"))
+            .skip(1 + skipped * ports)
+            .filter_map(|rest| rest.split_once(&end)?.0.trim().parse().ok())
+            .collect::<Vec<f64>>();
+        rates.chunks_exact(ports).map(|rates| rates.iter().sum::<f64>() / 1e6).collect::<Vec<_>>()
     };
     std::thread::sleep(rig.window);
     wait_until("testpmd's rates", || seconds().len() as f64 >= rig.window.as_secs_f64())?;
     Ok(median(&mut seconds()))
+}
+
+pub fn testpmd(rig: &Rig) -> io::Result<f64> {
+    steady_rate(
+        rig,
+        &peers::testpmd(rig, None, rig.cpu, &["net_null0", "net_null1"], "mac")?,
+        "Tx",
+        2,
+        1,
+    )
+}
+
+/// The sum of what `alone` measures on each of the two CPUs at the same time.
+pub fn together(rig: &Rig, alone: impl Fn(usize) -> io::Result<f64> + Sync) -> io::Result<f64> {
+    let both = std::thread::scope(|scope| {
+        let alone = &alone;
+        [rig.hosts_cpu, rig.cpu]
+            .map(|cpu| scope.spawn(move || alone(cpu)))
+            .map(|thread| thread.join())
+    });
+    both.into_iter().map(|rate| rate.map_err(|_| io::Error::other("a thread panicked"))?).sum()
 }
 
 pub fn null() -> Vec<Row> {
@@ -58,14 +82,7 @@ pub fn scaling() -> Vec<Row> {
                 rate(bridge(rig, &format!("--slices 2 --cpus {},{}", rig.hosts_cpu, rig.cpu))?)
             })
             .with("two processes, one slice each", &[], |rig| {
-                let both = std::thread::scope(|scope| {
-                    let alone =
-                        |cpu| scope.spawn(move || rate(bridge(rig, &format!("--cpus {cpu}"))?));
-                    [rig.hosts_cpu, rig.cpu].map(alone).map(|thread| thread.join())
-                });
-                both.into_iter()
-                    .map(|rate| rate.map_err(|_| io::Error::other("a thread panicked"))?)
-                    .sum()
+                together(rig, |cpu| rate(bridge(rig, &format!("--cpus {cpu}"))?))
             })
             .ratio_at_least(0.95),
     ]

@@ -5,10 +5,13 @@
 
 mod files;
 mod forwarding;
+mod graphs;
 mod memory;
 mod peers;
+mod processes;
 mod quiet;
 mod report;
+pub mod stages;
 mod tcp;
 
 use netslice::slice::CpuSet;
@@ -19,7 +22,7 @@ use std::time::Duration;
 
 type Suite = (&'static str, fn() -> Vec<Row>);
 
-const SUITES: [Suite; 13] = [
+const SUITES: [Suite; 19] = [
     ("forward", forwarding::forward),
     ("gen", forwarding::generate),
     ("tcp", tcp::throughput),
@@ -33,6 +36,12 @@ const SUITES: [Suite; 13] = [
     ("capture", files::capture),
     ("replay", files::replay),
     ("filter", files::filter),
+    ("pipe", processes::pipes),
+    ("edge", graphs::edge),
+    ("fused", graphs::fused),
+    ("mapping", graphs::mappings),
+    ("budget", graphs::budgets),
+    ("pinning", graphs::pinning),
 ];
 
 #[derive(clap::Args)]
@@ -137,14 +146,21 @@ impl Row {
     }
 
     /// The first contender is to reach `bound` times the one added last.
-    fn ratio_at_least(mut self, bound: f64) -> Self {
-        self.targets.push(Target {
-            ours: 0,
-            peer: Some(self.contenders.len() - 1),
-            bound,
-            at_least: true,
-        });
+    fn ratio_at_least(self, bound: f64) -> Self {
+        self.each_at_least(&[bound])
+    }
+
+    /// The same for as many of the first as there are `bounds`.
+    fn each_at_least(mut self, bounds: &[f64]) -> Self {
+        let peer = Some(self.contenders.len() - 1);
+        let target = |(ours, &bound)| Target { ours, peer, bound, at_least: true };
+        self.targets.extend(bounds.iter().enumerate().map(target));
         self
+    }
+
+    fn all_at_least(self, bound: f64) -> Self {
+        let bounds = vec![bound; self.contenders.len() - 1];
+        self.each_at_least(&bounds)
     }
 
     fn ratio_at_most(mut self, bound: f64) -> Self {

@@ -96,17 +96,20 @@ impl Measured {
 
     pub fn print(&self) {
         for Entry { name, spread, outcome } in &self.contenders {
-            let verdict = self
-                .targets
-                .iter()
-                .find(|verdict| verdict.against.as_ref().unwrap_or(&verdict.of) == name);
+            // A ratio stands beside the peer, unless that has several.
+            let shared = |verdict: &Verdict| {
+                self.targets.iter().filter(|other| other.against == verdict.against).count() > 1
+            };
+            let verdict = self.targets.iter().find(|verdict| {
+                verdict.against.as_ref().filter(|_| !shared(verdict)).unwrap_or(&verdict.of) == name
+            });
             let verdict = verdict.map_or(
                 String::new(),
                 |Verdict { against, value, target, at_least, met, .. }| {
                     let (met, sign) =
                         (if *met { "met" } else { "MISSED" }, if *at_least { "≥" } else { "≤" });
                     match against {
-                        Some(_) => format!("ours is {value:.2}×, target {sign} {target}×: {met}"),
+                        Some(_) => format!("ours is {value:.3}×, target {sign} {target}×: {met}"),
                         None => format!("target {sign} {target}: {met}"),
                     }
                 },

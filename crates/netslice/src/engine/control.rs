@@ -68,6 +68,7 @@ pub struct Control {
     congestion: Apart,
     /// A thread has ended out of turn, so no meeting can be complete.
     pub short_handed: AtomicBool,
+    pub hurried: AtomicBool,
     roster: Mutex<Roster>,
     ended: Condvar,
 }
@@ -78,6 +79,7 @@ impl Control {
             requests: AtomicU64::new(0),
             congestion: Apart::default(),
             short_handed: AtomicBool::new(false),
+            hurried: AtomicBool::new(false),
             roster: Mutex::new(Roster { done: vec![(0, false); stages], ..Roster::default() }),
             ended: Condvar::new(),
             signals,
@@ -120,7 +122,14 @@ impl Control {
         roster.mailboxes.iter().for_each(|(_, bell)| bell.waker.wake());
     }
 
+    /// Ends the run, without waiting long for outputs that are stuck.
     pub fn stop(&self) {
+        self.hurried.store(true, Relaxed);
+        self.conclude();
+    }
+
+    /// Ends the run because its input has ended.
+    pub fn conclude(&self) {
         if let Ok(mut roster) = self.open_roster() {
             let meeting = Arc::new(Meeting::new(roster.mailboxes.len()));
             self.post_to(&roster, |_| Request::Stop(Arc::clone(&meeting)));
@@ -153,13 +162,15 @@ impl Control {
                 && stages.all(|(node, (_, all))| *all || node.inputs > 0)
         };
         if over {
-            self.stop();
+            self.conclude();
         }
     }
 
     pub fn thread_ended(&self, in_turn: bool) {
-        self.short_handed.fetch_or(!in_turn, Relaxed);
-        self.stop();
+        if !in_turn {
+            self.short_handed.store(true, Relaxed);
+            self.stop();
+        }
         self.roster().running -= 1;
         self.ended.notify_all();
     }
@@ -176,11 +187,16 @@ impl Control {
 pub struct Allowance {
     undrawn: AtomicU64,
     unused: AtomicU64,
+    announced: AtomicBool,
 }
 
 impl Allowance {
     pub fn new(count: u64) -> Self {
-        Allowance { undrawn: AtomicU64::new(count), unused: AtomicU64::new(count) }
+        Allowance {
+            undrawn: AtomicU64::new(count),
+            unused: AtomicU64::new(count),
+            announced: AtomicBool::new(false),
+        }
     }
 
     pub fn draw(&self, most: usize) -> usize {
@@ -194,6 +210,11 @@ impl Allowance {
     pub fn settle(&self, drawn: usize, used: usize) {
         self.undrawn.fetch_add((drawn - used) as u64, Relaxed);
         self.unused.fetch_sub(used as u64, Relaxed);
+    }
+
+    /// Returns true once, to the worker that is to tell the slices that it is spent.
+    pub fn announce(&self) -> bool {
+        !self.announced.swap(true, Relaxed)
     }
 
     pub fn is_spent(&self) -> bool {

@@ -4,13 +4,14 @@
 //! in which they filled. So a cycle needs no recursion, and a fused edge only swaps two vectors.
 
 use super::control::Allowance;
-use super::instance::Instance;
+use super::instance::{Instance, panic_error};
 use super::ordered::Item;
 use super::wiring::{Route, Way, Wiring};
 use crate::account::reason;
 use crate::graph::{Layout, Target};
 use crate::{Batch, Bucket, Context, Time};
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 /// What may wait for a full ring. Beyond it, frames that a wire may have sent are dropped.
@@ -63,6 +64,8 @@ pub struct Floor {
     pub instances: Vec<Instance>,
     /// For each stage, the instance here that takes frames.
     active: Vec<Option<usize>>,
+    /// For each stage with one output, the inlet on this thread that takes its frames as they are.
+    next_in_chain: Vec<Option<usize>>,
     pub wiring: Wiring,
     inlets: Inlets,
     /// For each inlet, whether no wire feeds it, so that it can wait and never has to drop.
@@ -71,8 +74,8 @@ pub struct Floor {
     batch: Batch,
     kept: Batch,
     limit: usize,
-    /// Set when a run cannot end in any other way.
-    pub drops_all: bool,
+    /// How many more frames the stages are given. It runs out only if a run cannot end otherwise.
+    pub steps_left: u64,
 }
 
 impl Floor {
@@ -82,19 +85,32 @@ impl Floor {
         Floor {
             instances: Vec::new(),
             active: vec![None; layout.nodes.len()],
+            next_in_chain: vec![None; layout.nodes.len()],
             wiring: Wiring::default(),
             inlets: Inlets { layout: Arc::clone(layout), waiting, due },
             patient,
             batch: Batch::with_capacity(frames),
             kept: Batch::with_capacity(frames),
             limit,
-            drops_all: false,
+            steps_left: u64::MAX,
         }
     }
 
     /// Call after the instances have changed. The old rings must be empty.
     pub fn rewire(&mut self, wiring: Wiring) {
         self.wiring = wiring;
+        let layout = &self.inlets.layout;
+        for (next, node) in self.next_in_chain.iter_mut().zip(&layout.nodes) {
+            let edge = node
+                .edges
+                .first()
+                .map(|&edge| &layout.edges[edge])
+                .filter(|_| !node.needs.hands_off);
+            let stays =
+                |inlet: &usize| matches!(self.wiring.routes.get(*inlet), Some(Route::One(None)));
+            *next =
+                edge.filter(|edge| edge.adapts_to.is_none()).map(|edge| edge.inlet).filter(stays);
+        }
         self.active.fill(None);
         for (index, Instance { node, desk, .. }) in self.instances.iter().enumerate() {
             if desk.replica < desk.replicas {
@@ -146,11 +162,19 @@ impl Floor {
                 None
             }
             Route::ByFlow { key, owners, ways } => {
-                for mut frame in self.batch.drain() {
-                    match ways[usize::from(owners[Bucket::of(key(&mut frame)).index()])] {
-                        None => self.kept.push(frame),
-                        Some(way) => outboxes[way].1.backlog.push(frame),
+                let sort = || {
+                    for mut frame in self.batch.drain() {
+                        match ways[usize::from(owners[Bucket::of(key(&mut frame)).index()])] {
+                            None => self.kept.push(frame),
+                            Some(way) => outboxes[way].1.backlog.push(frame),
+                        }
                     }
+                };
+                if let (Err(panic), Target::Stage { node, .. }) =
+                    (catch_unwind(AssertUnwindSafe(sort)), self.inlets.layout.inlets[inlet].target)
+                {
+                    cx.failure
+                        .get_or_insert(panic_error(&self.inlets.layout.nodes[node].name, &*panic));
                 }
                 std::mem::swap(&mut self.batch, &mut self.kept);
                 ways.iter().flatten().for_each(|&way| _ = outboxes[way].1.push());
@@ -164,18 +188,29 @@ impl Floor {
     }
 
     /// Gives the frames in hand to the port or the instance on this thread.
-    #[inline]
-    fn arrive(&mut self, inlet: usize, cx: &mut Context) {
-        match self.inlets.layout.inlets[inlet].target {
-            _ if self.batch.is_empty() => {}
-            Target::Port(port) => cx.send_all(port, &mut self.batch),
-            Target::Stage { node, input, handed } => match self.active[node] {
-                Some(index) if !self.drops_all => {
-                    self.instances[index].process(input, handed, &mut self.batch, cx);
-                    self.collect(index, cx);
+    #[inline(never)]
+    fn arrive(&mut self, mut inlet: usize, cx: &mut Context) {
+        for steps_left in (0..STEPS).rev() {
+            let (node, input, handed) = match self.inlets.layout.inlets[inlet].target {
+                _ if self.batch.is_empty() => return,
+                Target::Port(port) => return cx.send_all(port, &mut self.batch),
+                Target::Stage { node, input, handed } => (node, input, handed),
+            };
+            let Some(index) = self.active[node].filter(|_| self.steps_left > 0) else {
+                return cx.discard_all(&mut self.batch, reason::STOPPING);
+            };
+            self.steps_left = self.steps_left.saturating_sub(self.batch.len() as u64);
+            let instance = &mut self.instances[index];
+            instance.process(input, handed, &mut self.batch, cx);
+            // Along a plain chain the frames stay in hand, if none wait that they could overtake.
+            let is_plain = steps_left > 0 && self.inlets.due.is_empty() && cx.stock.probe.is_none();
+            match (self.next_in_chain[node].filter(|_| is_plain), &mut instance.desk.outputs[..]) {
+                (Some(next), [only]) => {
+                    std::mem::swap(&mut self.batch, &mut only.frames);
+                    (instance.sent, inlet) = (instance.sent + self.batch.len() as u64, next);
                 }
-                _ => cx.discard_all(&mut self.batch, reason::STOPPING),
-            },
+                _ => return self.collect(index, cx),
+            }
         }
     }
 
@@ -239,7 +274,7 @@ impl Floor {
                 if !inbox.pull(self.limit, &mut self.batch.0) {
                     break;
                 }
-                self.batch.iter().for_each(crate::Frame::prefetch);
+                self.batch.fetch_from_other_core();
                 let inlet = *inlet;
                 self.arrive(inlet, cx);
                 self.run(cx);
@@ -272,10 +307,11 @@ impl Floor {
                 continue;
             }
             let instance = &mut self.instances[index];
-            self.batch.iter().for_each(crate::Frame::prefetch);
-            match self.drops_all {
-                false => instance.process(input, false, &mut self.batch, cx),
-                true => cx.discard_all(&mut self.batch, reason::STOPPING),
+            self.batch.fetch_from_other_core();
+            self.steps_left = self.steps_left.saturating_sub(self.batch.len() as u64);
+            match self.steps_left {
+                0 => cx.discard_all(&mut self.batch, reason::STOPPING),
+                _ => instance.process(input, false, &mut self.batch, cx),
             }
             for (number, output) in instance.desk.outputs.iter_mut().enumerate() {
                 if !output.frames.is_empty() {
@@ -299,6 +335,7 @@ impl Floor {
                 let caller = &mut self.wiring.callers[index];
                 let Some(output) = caller.answer(&mut self.kept) else { break };
                 let edge = self.inlets.layout.nodes[caller.node].edges[output];
+                self.kept.fetch_from_other_core();
                 self.inlets.pass(edge, &mut self.kept, cx);
                 self.run(cx);
             }

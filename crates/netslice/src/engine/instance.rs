@@ -18,7 +18,7 @@ struct Stopwatch {
 }
 
 impl Stopwatch {
-    const PERIOD: Duration = Duration::from_micros(100);
+    const PERIOD: Duration = Duration::from_micros(250);
 
     #[inline]
     fn start(&mut self, now: Time, work: usize) -> Option<Time> {
@@ -29,22 +29,36 @@ impl Stopwatch {
     #[inline]
     fn stop(&mut self, started: Option<Time>, work: usize) {
         if let Some(started) = started {
-            let (now, share) =
-                (Time::now(), std::mem::take(&mut self.untimed) as f64 / work as f64);
-            self.busy += now.since(started).mul_f64(share);
-            self.next = started + Self::PERIOD;
+            self.record(started, work);
         }
     }
+
+    #[cold]
+    fn record(&mut self, started: Time, work: usize) {
+        let (now, share) = (Time::now(), std::mem::take(&mut self.untimed) as f64 / work as f64);
+        self.busy += now.since(started).mul_f64(share);
+        self.next = started + Self::PERIOD;
+    }
+}
+
+pub fn panic_error(stage: &str, panic: &dyn std::any::Any) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    let thread = std::thread::current();
+    Error::new(
+        format!("the stage {stage}"),
+        format!("it panicked on {}: {text}", thread.name().unwrap_or_default()),
+    )
 }
 
 pub struct Instance {
     pub node: usize,
     pub stage: Box<dyn Stage>,
-    pub desk: Desk,
-    pub books: Books,
+    pub desk: Box<Desk>,
+    pub books: Box<Books>,
     pub received: u64,
     pub sent: u64,
-    name: String,
+    pub name: String,
     /// For batches, and for timers.
     stopwatches: [Stopwatch; 2],
     /// It has panicked, and is not called again.
@@ -77,8 +91,8 @@ impl Instance {
         Instance {
             node,
             stage,
-            desk,
-            books: Books::default(),
+            desk: desk.into(),
+            books: Box::default(),
             received: 0,
             sent: 0,
             name: laid.name.clone(),
@@ -115,15 +129,11 @@ impl Instance {
 
     #[cold]
     fn panicked(&mut self, panic: &dyn std::any::Any, cx: &mut Context) {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        let thread = std::thread::current();
-        let cause = format!("it panicked on {}: {text}", thread.name().unwrap_or_default());
-        cx.failure.get_or_insert(Error::new(format!("the stage {}", self.name), cause));
+        cx.failure.get_or_insert(panic_error(&self.name, panic));
         (self.broken, self.desk.wake, self.desk.awaited_output) = (true, Time::NEVER, None);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn process(&mut self, input: usize, handed: bool, batch: &mut Batch, cx: &mut Context) {
         let count = batch.len();
         self.received += if handed { 0 } else { count as u64 };

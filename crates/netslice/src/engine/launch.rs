@@ -37,6 +37,7 @@ pub fn launch<S>(graph: Graph, options: &Options) -> Result<Running<S>> {
     let engine = Arc::new(Engine {
         control: Arc::new(Control::new(Arc::clone(&shared.signals), layout.nodes.len())),
         started: Arc::default(),
+        failed_start: Arc::default(),
         allowance: options.count.map(|count| Arc::new(Allowance::new(count))),
         options: options.clone(),
         patient: layout.inlets.iter().map(is_patient).collect(),
@@ -47,7 +48,12 @@ pub fn launch<S>(graph: Graph, options: &Options) -> Result<Running<S>> {
         unhurried: needs.unhurried,
         wants_timestamps: needs.timestamps,
         watched: Mutex::new(()),
-        state: Mutex::new(State { placement: placement.clone(), makers, threads: Vec::new() }),
+        state: Mutex::new(State {
+            placement: placement.clone(),
+            makers,
+            threads: Vec::new(),
+            of_the_gone: Default::default(),
+        }),
         layout,
         shared,
     });
@@ -78,7 +84,7 @@ pub fn launch<S>(graph: Graph, options: &Options) -> Result<Running<S>> {
     // Nothing is ever sent: this ends when every thread has dropped its sender.
     let _ = all_ready.recv();
     engine.started.get_or_init(clocks);
-    Ok(running)
+    engine.failed_start.get().cloned().map_or(Ok(running), Err)
 }
 
 /// Starts one more thread, which has nothing to do yet.
@@ -133,6 +139,7 @@ fn spawn(
         state.placement.threads[worker.thread].clone(),
     );
     let (started, duration) = (Arc::clone(&engine.started), engine.options.duration);
+    let failed_start = Arc::clone(&engine.failed_start);
     let work = move || {
         let mut presence = presence;
         if let Err(error) = cpus.pin() {
@@ -140,7 +147,9 @@ fn spawn(
         }
         // The default slack of 50 µs would make every timer late.
         let _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
-        worker.start();
+        if let Some(error) = worker.start() {
+            let _ = failed_start.set(error);
+        }
         drop(ready);
         let start = started.wait().0;
         let stopped = worker.run(duration.map_or(Time::NEVER, |duration| start + duration));

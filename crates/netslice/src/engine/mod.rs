@@ -51,6 +51,8 @@ struct State {
     placement: Placement,
     makers: Vec<Maker>,
     threads: Vec<JoinHandle<Ended>>,
+    /// What was counted by replicas that were started for a remap which was then called off.
+    of_the_gone: crate::Account,
 }
 
 /// A run as other threads see it.
@@ -62,6 +64,8 @@ pub(crate) struct Engine {
     control: Arc<Control>,
     state: Mutex<State>,
     started: Arc<OnceLock<Clocks>>,
+    /// What a stage failed with before it had a frame.
+    failed_start: Arc<OnceLock<Error>>,
     allowance: Option<Arc<Allowance>>,
     options: Options,
     /// By inlet: whether no wire feeds it.
@@ -109,7 +113,7 @@ impl Engine {
     pub fn sample(&self) -> Result<Summary> {
         let state = self.state();
         let samples = self.ask(&state, ANSWER_WAIT, |_, reply| Request::Sample(reply))?;
-        Ok(self.summarise(&state.placement, clocks(), samples))
+        Ok(self.summarise(&state, clocks(), samples))
     }
 
     /// A line for each stage that says where it runs, unless there is nothing to say.

@@ -5,13 +5,14 @@
 //! buckets change hands, and all threads go on with the new rings. So nothing is lost or overtaken.
 
 use super::control::Request;
-use super::instance::Instance;
+use super::instance::{Instance, panic_error};
 use super::meeting::Meeting;
 use super::wiring::Wiring;
 use super::{Engine, launch};
 use crate::graph::{Mapping, Seats};
 use crate::{Bucket, Error, Replication, Result};
 use serde::{Deserialize, Serialize};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -52,15 +53,20 @@ impl Handover {
     }
 
     /// The last thread to give moves the buckets.
-    pub fn give(&self, own: &mut Vec<Instance>) {
+    pub fn give(&self, own: &mut Vec<Instance>) -> Result<()> {
         let (instances, awaited) = &mut *self.table();
         instances.extend(own.extract_if(.., |instance| instance.node == self.node));
         *awaited -= 1;
         if *awaited > 0 {
-            return;
+            return Ok(());
         }
         instances.sort_unstable_by_key(|instance| instance.desk.replica);
         instances.iter_mut().for_each(|instance| instance.desk.replicas = self.after.replicas);
+        let moved = catch_unwind(AssertUnwindSafe(|| self.move_buckets(instances)));
+        moved.map_err(|panic| panic_error(&instances[0].name, &*panic))
+    }
+
+    fn move_buckets(&self, instances: &mut [Instance]) {
         for (bucket, from, to) in self.moves() {
             if let Ok([from, to]) = instances.get_disjoint_mut([from, to])
                 && let (Some(old), Some(new)) = (from.stage.flows(), to.stage.flows())
@@ -124,9 +130,14 @@ impl Engine {
         let remap = |_, reply| {
             Request::Remap(Arc::clone(&handover), wirings.next().unwrap_or_default(), reply)
         };
-        let answers = self.post(remap)?;
         // The threads all do it or all leave it, so the first answer tells which.
-        let pauses: Option<Vec<Duration>> = answers.iter().take(bells.len()).collect();
+        let pauses = self
+            .post(remap)
+            .map(|answers| answers.iter().take(bells.len()).collect::<Option<Vec<_>>>());
+        for unused in handover.table().0.drain(..).filter(|_| !matches!(pauses, Ok(Some(_)))) {
+            state.of_the_gone += &unused.books.account();
+        }
+        let pauses = pauses?;
         let paused = pauses.and_then(|pauses| pauses.into_iter().max()).ok_or_else(|| {
             Error::new(stage, "the frames in the graph did not drain, so nothing was changed")
                 .fix("look for a stage that is stuck, or for frames that go in circles")

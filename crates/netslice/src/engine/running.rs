@@ -133,7 +133,7 @@ impl<S: 'static> Running<S> {
         let mut ended = ended.ok_or(Error::new("netslice", "one of its threads panicked"))?;
         let stopped = ended.iter().map(|thread| thread.stopped).max().unwrap_or_else(clocks);
         let samples = ended.iter_mut().map(|thread| thread.worker.sample()).collect();
-        let summary = self.engine.summarise(&state.placement, stopped, samples);
+        let summary = self.engine.summarise(&state, stopped, samples);
 
         let mut instances: Vec<_> =
             ended.into_iter().flat_map(|one| one.worker.floor.instances).collect();

@@ -1,8 +1,8 @@
 //! What a run did.
 
 use super::floor::Floor;
-use super::{Clocks, Engine, clocks};
-use crate::graph::{Placement, Spread};
+use super::{Clocks, Engine, State, clocks};
+use crate::graph::Spread;
 use crate::port::{Peers, PortInfo};
 use crate::slice::CpuSet;
 use crate::{Account, PortCounts, Slice};
@@ -149,7 +149,7 @@ impl Engine {
     /// Adds up the threads, and what only the devices know.
     pub(super) fn summarise(
         &self,
-        placement: &Placement,
+        State { placement, of_the_gone, .. }: &State,
         (now, cpu): Clocks,
         samples: Vec<Sample>,
     ) -> Summary {
@@ -188,6 +188,7 @@ impl Engine {
                 account,
             });
         }
+        total.account += of_the_gone;
         total.account.missed += missed;
         total.account.held = held.max(0) as u64;
         total

@@ -52,6 +52,12 @@ impl Wiring {
         for inlet in 0..layout.inlets.len() {
             let threads_of = |sender| match sender {
                 Target::Port(_) => (0..placement.slices).collect(),
+                // What such a stage sends goes on from the thread that gave it the batch.
+                Target::Stage { node, .. }
+                    if placement.nodes[node].spread == Some(Spread::Ordered) =>
+                {
+                    (0..bells.len()).collect()
+                }
                 Target::Stage { node, .. } => placement.nodes[node].hosts.clone(),
             };
             let senders: BTreeSet<_> =

@@ -39,12 +39,13 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn start(&mut self) {
+    pub fn start(&mut self) -> Option<Error> {
         self.slice.tick();
         for index in 0..self.floor.instances.len() {
             self.floor.instances[index].call(&mut self.slice.cx, |stage, cx| stage.start(cx));
             self.floor.collect(index, &mut self.slice.cx);
         }
+        self.slice.cx.failure.clone()
     }
 
     /// Returns the clocks as they stood when the last frame had left.
@@ -54,7 +55,11 @@ impl Worker {
             let now = self.slice.tick();
             if self.is_over(now, end) {
                 self.report_failure();
-                self.control.stop();
+                if now >= end || self.slice.has_failed() {
+                    self.control.stop()
+                } else {
+                    self.control.conclude()
+                }
             }
             if self.control.requests() != requests {
                 requests = self.control.requests();
@@ -73,7 +78,7 @@ impl Worker {
                 std::hint::spin_loop();
             }
         };
-        self.wind_down(&meeting);
+        self.wind_down(&meeting, end);
         self.report_failure();
         let stopped = clocks();
         self.slice.shut();
@@ -107,6 +112,12 @@ impl Worker {
         }
         self.floor.fire_timers(self.allowance.as_deref(), &mut self.slice.cx);
         moved |= self.move_on();
+        if self.thread >= self.slice.slices()
+            && self.is_counted_out()
+            && self.allowance.as_ref().is_some_and(|left| left.announce())
+        {
+            self.control.signals.wake_all();
+        }
         for instance in self.floor.instances.iter_mut().filter(|one| one.desk.done && !one.reported)
         {
             instance.reported = true;
@@ -247,12 +258,14 @@ impl Worker {
         &mut self,
         meeting: &Meeting,
         round: usize,
+        ports_too: bool,
         mut between: impl FnMut(&mut Self, Duration),
     ) -> bool {
         let started = self.slice.tick();
         let mut last_moved = started;
         loop {
-            let (now, works) = (self.slice.tick(), self.floor.has_work());
+            let (now, works) =
+                (self.slice.tick(), self.floor.has_work() || ports_too && self.slice.is_sending());
             if self.control.short_handed.load(Relaxed) {
                 meeting.call_off(round);
             }
@@ -277,7 +290,8 @@ impl Worker {
         let (meeting, started) = (&handover.meeting, self.slice.tick());
         let keep_receiving =
             |worker: &mut Self| (0..worker.stash.len()).for_each(|port| worker.stash(port));
-        let drained = self.drain(meeting, 0, |worker, waited| {
+        // A flow may leave by another slice afterwards, and must not overtake what waits in this one.
+        let drained = self.drain(meeting, 0, self.slice.slices() > 1, |worker, waited| {
             keep_receiving(worker);
             if waited > DRAIN_WAIT {
                 meeting.call_off(0);
@@ -286,10 +300,11 @@ impl Worker {
         if !drained {
             return None;
         }
-        handover.give(&mut self.floor.instances);
-        // A thread that is through may send at once, so that has to be into the new rings.
+        if let Err(error) = handover.give(&mut self.floor.instances) {
+            self.control.signals.fail(error);
+        }
         self.floor.rewire(Wiring::default());
-        self.drain(meeting, 1, |worker, _| keep_receiving(worker));
+        self.drain(meeting, 1, false, |worker, _| keep_receiving(worker));
         handover.take(self.thread, &mut self.floor.instances);
         self.floor.rewire(wiring);
         (0..self.floor.instances.len())
@@ -300,7 +315,8 @@ impl Worker {
     }
 
     /// Finishes the frames that are in our rings already, and then each stage in turn.
-    fn wind_down(&mut self, meeting: &Meeting) {
+    fn wind_down(&mut self, meeting: &Meeting, end: Time) {
+        self.floor.steps_left = LAST_FRAMES;
         if !self.is_counted_out() {
             std::thread::sleep(self.slice.delay());
         }
@@ -326,11 +342,8 @@ impl Worker {
                 .stock
                 .discard_all(self.stash[port].drain(..), crate::account::reason::STOPPING);
         }
-        let handled = |floor: &Floor| floor.instances.iter().map(|one| one.received).sum::<u64>();
-        let most = handled(&self.floor) + LAST_FRAMES;
-        let bound = |worker: &mut Self, _| worker.floor.drops_all |= handled(&worker.floor) > most;
-        self.drain(meeting, 0, bound);
-        for (round, node) in (1..).zip(self.layout.downstream_order()) {
+        self.drain(meeting, 0, false, |_, _| {});
+        for (round, node) in (1..).zip(Arc::clone(&self.layout).order.iter().copied()) {
             for index in 0..self.floor.instances.len() {
                 if self.floor.instances[index].node == node {
                     self.floor.instances[index]
@@ -338,8 +351,12 @@ impl Worker {
                     self.floor.collect(index, &mut self.slice.cx);
                 }
             }
-            self.drain(meeting, round, bound);
+            self.drain(meeting, round, false, |_, _| {});
         }
-        self.slice.linger();
+        // What a file or a generator has sent is waited for, however long its output takes.
+        let control = &self.control;
+        self.slice.linger_while(|now| {
+            now < end && !control.hurried.load(Relaxed) && control.signals.failure.get().is_none()
+        });
     }
 }

@@ -5,7 +5,7 @@ use super::{Fate, Frame, Geometry, PoolId};
 use crate::sys::memory::Region;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 /// The memory of a pool, ours or borrowed.
@@ -60,9 +60,10 @@ impl Memory {
         self.0.retired.load(Relaxed)
     }
 
+    /// For a pool of our own, which of its buffers are with a peer. Empty for any other.
     #[inline]
-    pub fn set_on_loan(&self, index: usize, on_loan: bool) {
-        self.0.on_loan.get(index).inspect(|flag| flag.store(on_loan, Relaxed));
+    pub fn on_loan(&self) -> &[AtomicBool] {
+        &self.0.on_loan
     }
 }
 
@@ -95,20 +96,37 @@ impl Borrowed {
         Ok(Borrowed { home, original, held, out: 0, forfeited: 0 })
     }
 
-    /// The frame of a descriptor, unless it points outside its buffer or at one that we hold.
+    /// Appends the frame of each descriptor, which is an index, a start and a length. It stops at one
+    /// that points outside its buffer, or at a buffer that we hold. Returns the frames' length, and
+    /// how many are large.
     #[inline]
-    pub fn claim(&mut self, index: usize, start: usize, len: usize) -> Option<Frame> {
-        let held = self.held.get_mut(index).filter(|held| !**held)?;
-        let at_home = self.original.as_ref().is_some_and(|own| !own.on_loan[index].load(Relaxed));
-        if at_home || start + len > self.home.geometry.buffer(index).1 {
-            return None;
+    pub fn claim(
+        &mut self,
+        descriptors: impl Iterator<Item = [usize; 3]>,
+        out: &mut Vec<Frame>,
+    ) -> (u64, usize) {
+        let (held, layout, first) = (&mut self.held[..], self.home.layout(), out.len());
+        let on_loan = self.original.as_ref().map(|own| &own.on_loan[..]);
+        let (mut bytes, mut large) = (0, 0);
+        for [index, start, len] in descriptors {
+            let Some(held @ false) = held.get_mut(index) else { break };
+            let capacity = layout.geometry.buffer(index).1;
+            if start.saturating_add(len) > capacity
+                || on_loan.is_some_and(|lent| !lent[index].load(Relaxed))
+            {
+                break;
+            }
+            *held = true;
+            // SAFETY: `held` has a place for each buffer, and said that it has no other frame. The
+            // bytes are inside it, and dropping `self` sees to the rest.
+            let frame = unsafe { layout.frame(index, start, len) };
+            frame.prefetch();
+            out.push(frame);
+            (bytes, large) =
+                (bytes + len as u64, large + usize::from(index >= layout.geometry.size.small));
         }
-        (*held, self.out) = (true, self.out + 1);
-        // SAFETY: `held` says that there is no other, and dropping `self` sees to the rest.
-        let mut frame = unsafe { self.home.frame(index) };
-        let slot = frame.slot_mut();
-        (slot.start, slot.len) = (start as u32, len as u32);
-        Some(frame)
+        self.out += out.len() - first;
+        (bytes, large)
     }
 
     /// Calls `give_back` with the index of each buffer whose frame was freed, and whether it is
@@ -121,18 +139,20 @@ impl Borrowed {
         }
         home::send_strays_home();
         if self.home.knocked.load(Relaxed) {
+            let (held, mut back, mut forfeited) = (&mut self.held[..], 0, 0);
             self.home.open_door(|frame, fate| {
                 let (index, large) = (frame.slot().index as usize, frame.is_large());
                 std::mem::forget(frame);
-                self.out -= 1;
+                back += 1;
                 abandoned += u64::from(fate == Fate::Abandoned);
                 if fate == Fate::Forfeited {
-                    self.forfeited += 1;
+                    forfeited += 1;
                 } else {
-                    self.held[index] = false;
+                    held[index] = false;
                     give_back(index, large);
                 }
             });
+            (self.out, self.forfeited) = (self.out - back, self.forfeited + forfeited);
         }
         abandoned
     }

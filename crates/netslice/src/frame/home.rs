@@ -32,6 +32,43 @@ pub(super) struct Home {
     pub door: Mutex<Door>,
 }
 
+/// What it takes to make a pool's frames, in a form that stays in registers.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    home: NonNull<Home>,
+    slots: NonNull<Slot>,
+    buffers: NonNull<u8>,
+    pub geometry: Geometry,
+}
+
+impl Layout {
+    /// A fresh frame of `len` bytes from `start` in buffer `index`.
+    ///
+    /// # Safety
+    /// The buffer must exist, have those bytes and have no other frame, and the home must be
+    /// [kept](Home::outlast) for this one.
+    #[inline(always)]
+    pub unsafe fn frame(self, index: usize, start: usize, len: usize) -> Frame {
+        let (offset, capacity) = self.geometry.buffer(index);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let slot = self.slots.add(index);
+            slot.write(Slot {
+                buffer: self.buffers.add(offset),
+                home: self.home,
+                index: index as u32,
+                start: start as u32,
+                len: len as u32,
+                chunks: (capacity / SMALL_BUFFER) as u16,
+                direction: None,
+                fate: Fate::Counted,
+                about: About::default(),
+            });
+            Frame(slot)
+        }
+    }
+}
+
 pub(super) struct Door {
     /// Has capacity for every slot of the pool.
     pub returned: Vec<NonNull<Slot>>,
@@ -66,33 +103,19 @@ impl Home {
         }))
     }
 
-    /// An empty frame for buffer `index`. Panics if there is no such buffer.
-    ///
-    /// # Safety
-    /// There must be no other frame for it, and `self` must be [kept](Self::outlast) for this one.
     #[inline]
-    pub unsafe fn frame(self: &Arc<Self>, index: usize) -> Frame {
-        let slot = self.slots.at::<Slot>(index * size_of::<Slot>(), 1);
-        let (offset, capacity) = self.geometry.buffer(index);
-        // SAFETY: the slot is unused, and the buffer of an index that has one is inside the region.
-        unsafe {
-            slot.write(Slot {
-                buffer: self.buffers.start().add(offset),
-                home: NonNull::new_unchecked(Arc::as_ptr(self).cast_mut()),
-                index: index as u32,
-                start: 0,
-                len: 0,
-                chunks: (capacity / SMALL_BUFFER) as u16,
-                direction: None,
-                fate: Fate::Counted,
-                about: About::default(),
-            });
+    pub fn layout(self: &Arc<Self>) -> Layout {
+        Layout {
+            // SAFETY: an `Arc` is not null.
+            home: unsafe { NonNull::new_unchecked(Arc::as_ptr(self).cast_mut()) },
+            slots: self.slots.at(0, self.geometry.size.frames()),
+            buffers: self.buffers.start(),
+            geometry: self.geometry,
         }
-        Frame(slot)
     }
 
     /// Takes in the frames that came home from elsewhere.
-    #[inline(never)]
+    #[inline]
     pub fn open_door(&self, mut take: impl FnMut(Frame, Fate)) {
         let mut door = self.door();
         self.knocked.store(false, Ordering::Relaxed);

@@ -301,7 +301,7 @@ impl Frame {
 
     /// Starts to take the headers' cache line from whichever core has it, to write there.
     #[inline]
-    pub(crate) fn prefetch_to_write(&self) {
+    pub fn prefetch_to_write(&self) {
         crate::sys::memory::prefetch_to_write(self.as_ptr());
     }
 

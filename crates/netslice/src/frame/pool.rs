@@ -20,6 +20,17 @@ impl PoolSize {
     pub fn frames(self) -> usize {
         self.small.saturating_add(self.large)
     }
+
+    /// How many of the first `frames` there can be, with `small` in all and `large` large ones.
+    #[inline]
+    pub fn fitting(self, frames: &[Frame]) -> usize {
+        let mut large = 0;
+        let within = |frame: &&Frame| {
+            large += usize::from(frame.is_large());
+            large <= self.large
+        };
+        frames.iter().take(self.small).take_while(within).count()
+    }
 }
 
 impl Add for PoolSize {
@@ -97,7 +108,7 @@ impl Pool {
         let home = Home::new(Region::new(bytes, node)?, geometry, None, Vec::new())?;
         Memory::announce(&home);
         // SAFETY: each index is used once, and dropping the pool sees to the rest.
-        let frame = |index: usize| unsafe { home.frame(index) };
+        let frame = |index: usize| unsafe { home.layout().frame(index, 0, 0) };
         Ok(Pool {
             small: (0..size.small).rev().map(frame).collect(),
             large: (size.small..size.frames()).rev().map(frame).collect(),

@@ -48,6 +48,8 @@ pub struct Layout {
     pub nodes: Vec<LaidNode>,
     pub edges: Vec<LaidEdge>,
     pub inlets: Vec<Inlet>,
+    /// The stages, each after those that send to it, as far as cycles allow.
+    pub order: Vec<usize>,
     lone: bool,
 }
 
@@ -121,8 +123,10 @@ impl Layout {
                 .map(|target| Inlet { target, origins: Vec::new() })
                 .collect(),
             nodes,
+            order: Vec::new(),
             lone: graph.lone,
         };
+        layout.order = layout.downstream_order();
         for port in 0..layout.ports.len() {
             layout
                 .reach(port)
@@ -186,8 +190,7 @@ impl Layout {
         self.edges.iter().filter(|edge| edge.inlet == inlet).map(sender).collect()
     }
 
-    /// The stages, each after those that send to it, as far as cycles allow.
-    pub fn downstream_order(&self) -> Vec<usize> {
+    fn downstream_order(&self) -> Vec<usize> {
         let sends = |from: usize, to: usize| {
             let mut targets = self.nodes[from]
                 .edges

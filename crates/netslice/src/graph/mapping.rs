@@ -95,6 +95,9 @@ impl Mapping {
             _ if node.needs.stays_in_slices && *self != Mapping::new() => {
                 refuse("this stage runs only in the slices", "use --slices and --cpus")
             }
+            _ if self.cpus.as_ref().is_some_and(CpuSet::is_empty) => {
+                refuse("it is given no CPU", "name one")
+            }
             (_, Some(count), _) if !(1..=MAX_REPLICAS).contains(&count) => refuse(
                 &format!("it cannot have {count} replicas"),
                 &format!("use 1 to {MAX_REPLICAS}"),

@@ -119,7 +119,7 @@ impl Graph {
         self
     }
 
-    /// Says where a stage runs, unless [`Options::map`] says otherwise. By default it is fused
+    /// Says where a stage runs, unless [`Options::mapping`] says otherwise. By default it is fused
     /// into each slice.
     pub fn map(mut self, stage: &str, mapping: Mapping) -> Self {
         self.remaps.push(Remap { stage: stage.into(), mapping });
@@ -170,7 +170,7 @@ impl Graph {
 
     pub(crate) fn build(mut self, options: &Options) -> Result<Built> {
         let edges = self.edges()?;
-        for Remap { stage, mapping } in self.remaps.iter().chain(&options.map) {
+        for Remap { stage, mapping } in self.remaps.iter().chain(&options.mapping) {
             let names = self.nodes.iter().map(|node| node.name.as_str());
             let node = find_stage(names, stage)?;
             (self.nodes[node].mapping, self.nodes[node].span) = (mapping.clone(), None);

@@ -200,12 +200,7 @@ impl Lane {
     #[inline]
     fn trim(&mut self, stock: &mut Stock) {
         if !self.patient && self.backlog.len() > BACKLOG.large {
-            let mut large = 0;
-            let within = |frame: &&Frame| {
-                large += usize::from(frame.is_large());
-                large <= BACKLOG.large
-            };
-            let kept = self.backlog.iter().take(BACKLOG.small).take_while(within).count();
+            let kept = BACKLOG.fitting(&self.backlog);
             stock.discard_all(self.backlog.drain(kept..), reason::TX_FULL);
         }
     }

@@ -104,6 +104,7 @@ impl Slice {
         let (size, longest) = shared.spare_pool;
         let pool = Pool::new(size, longest, None).or_explain("a worker", "allocate a pool")?;
         let waker = Arc::new(Waker::new().or_explain("a worker", "create an eventfd")?);
+        shared.signals.add_worker(&waker);
         Ok(Slice::new(
             0,
             Vec::new(),
@@ -166,6 +167,7 @@ impl Slice {
     /// Sends `batch` on `port`, along with anything sent through the [`context`](Self::context).
     /// It never blocks: a little waits for a full port, and the rest is dropped and counted.
     pub fn send(&mut self, port: usize, batch: &mut Batch) {
+        self.tick();
         self.cx.send_all(port, batch);
         self.flush();
         self.remind();
@@ -222,6 +224,10 @@ impl Slice {
 
     pub(crate) fn is_wire(&self, port: usize) -> bool {
         self.shared.is_lossy(port)
+    }
+
+    pub(crate) fn is_sending(&self) -> bool {
+        self.lanes.iter().take(self.shared.named).any(Lane::is_pending)
     }
 
     pub(crate) fn has_patient_backlog(&self) -> bool {
@@ -500,17 +506,25 @@ impl Slice {
 
     /// Sends what is waiting for as long as it moves.
     pub(crate) fn linger(&mut self) {
+        self.linger_while(|_| false);
+    }
+
+    /// Like [`linger`](Self::linger), but what no wire has sent waits for as long as `insists` says.
+    pub(crate) fn linger_while(&mut self, insists: impl Fn(Time) -> bool) {
         self.last_moved = self.tick();
         self.flush();
         // A file is waited for however long it takes, since closing it waits too.
-        let worth_waiting =
-            |lane: &Lane, still: Duration| lane.is_pending() && (lane.records || still < LINGER);
+        let worth_waiting = |lane: &Lane, still: Duration| {
+            lane.is_pending() && (lane.records || still < LINGER)
+                || lane.patient && lane.has_backlog() && insists(Time::now())
+        };
         while self.lanes.iter().any(|lane| worth_waiting(lane, Time::now().since(self.last_moved)))
         {
             self.tick();
             std::thread::sleep(self.cx.now.since(self.last_moved).clamp(RETRY.0, RETRY.1));
             self.flush();
         }
+        self.settle();
     }
 
     /// Closes the queues, and drops what is still waiting.

@@ -25,6 +25,8 @@ const WORKING: PoolSize = PoolSize { small: 1024, large: 24 };
 #[derive(Debug)]
 pub(crate) struct Signals {
     pub wakers: Vec<Arc<Waker>>,
+    /// Those of the threads without queues.
+    workers: Mutex<Vec<Arc<Waker>>>,
     pub failure: OnceLock<Error>,
     /// What has gone wrong without ending the run, until the tool has shown it.
     warnings: Mutex<Vec<String>>,
@@ -34,7 +36,12 @@ pub(crate) struct Signals {
 
 impl Signals {
     pub fn wake_all(&self) {
-        self.wakers.iter().for_each(|waker| waker.wake());
+        let workers = self.workers.lock().unwrap_or_else(PoisonError::into_inner);
+        self.wakers.iter().chain(&*workers).for_each(|waker| waker.wake());
+    }
+
+    pub fn add_worker(&self, waker: &Arc<Waker>) {
+        self.workers.lock().unwrap_or_else(PoisonError::into_inner).push(Arc::clone(waker));
     }
 
     pub fn warn(&self, error: &Error) {
@@ -132,6 +139,7 @@ impl Ports {
             wakers,
             failure: OnceLock::new(),
             warnings: Mutex::default(),
+            workers: Mutex::default(),
             open: plan.slices.len().into(),
         });
         let (mut seats, spare_pool) = seats(&plan, &candidates, &company, options, &signals)?;

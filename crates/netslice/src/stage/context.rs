@@ -80,7 +80,8 @@ impl Desk {
 /// For a stage that runs alone, input *n* and output *n* are port *n*. In a
 /// [`Graph`](crate::Graph) they are what its links say.
 pub struct Context {
-    pub(crate) desk: Desk,
+    /// In a box, like the stock's books, so that changing places with another costs two words.
+    pub(crate) desk: Box<Desk>,
     pub(crate) stock: Stock,
     pub(crate) now: Time,
     pub(crate) ports: Vec<PortView>,
@@ -90,7 +91,7 @@ pub struct Context {
 impl Context {
     pub(crate) fn new(stock: Stock, ports: usize) -> Self {
         Context {
-            desk: Desk::new(0..ports, stock.pool.size().frames()),
+            desk: Desk::new(0..ports, stock.pool.size().frames()).into(),
             ports: vec![PortView { mtu: 1500, ..PortView::default() }; ports + 1],
             stock,
             now: Time::default(),
@@ -210,7 +211,7 @@ impl Context {
     }
 
     /// Appends up to `count` new frames of `len` bytes to `batch`, as [`alloc`](Self::alloc) would
-    /// make them. It is faster, above all when the buffers were last used on another core.
+    /// make them, for less than it takes one by one.
     #[inline]
     pub fn alloc_many(&mut self, len: usize, count: usize, batch: &mut Batch) {
         if len > SMALL_FRAME {
@@ -221,7 +222,6 @@ impl Context {
         for frame in &mut batch[first..] {
             frame.renew(len);
             frame.set_timestamp(self.now);
-            frame.prefetch_to_write();
         }
         self.stock.books.created += (batch.len() - first) as u64;
     }

@@ -65,14 +65,14 @@ impl Books {
 pub struct Stock {
     pub pool: Pool,
     /// Those of whoever is at work.
-    pub books: Books,
+    pub books: Box<Books>,
     /// Set while `ctl trace` or `ctl capture` runs.
     pub probe: Option<Box<Probe>>,
 }
 
 impl Stock {
     pub fn new(pool: Pool) -> Self {
-        Stock { pool, books: Books::default(), probe: None }
+        Stock { pool, books: Box::default(), probe: None }
     }
 
     #[inline]

@@ -37,6 +37,8 @@ pub enum Received {
     /// With its length.
     Message(usize, Vec<OwnedFd>),
     Nothing,
+    /// A message that did not fit, or whose descriptors did not.
+    Damaged,
     Closed,
 }
 
@@ -67,7 +69,6 @@ impl Socket {
         Ok(net::sendmsg(self, &[IoSlice::new(message)], &mut control, flags).map(drop)?)
     }
 
-    /// A message that does not fit, with all its descriptors, counts as the end.
     pub fn receive(&self, message: &mut [u8]) -> Received {
         let mut space = [MaybeUninit::uninit(); SPACE];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -82,10 +83,10 @@ impl Socket {
         };
         match outcome {
             Err(Errno::AGAIN | Errno::INTR) => Received::Nothing,
-            Ok(got)
-                if got.bytes > 0
-                    && !got.flags.intersects(ReturnFlags::TRUNC | ReturnFlags::CTRUNC) =>
-            {
+            Ok(got) if got.flags.intersects(ReturnFlags::TRUNC | ReturnFlags::CTRUNC) => {
+                Received::Damaged
+            }
+            Ok(got) if got.bytes > 0 => {
                 let rights = control.drain().filter_map(|message| match message {
                     RecvAncillaryMessage::ScmRights(rights) => Some(rights),
                     _ => None,
@@ -98,7 +99,7 @@ impl Socket {
 
     /// Whether either end has closed, though there may still be messages to read.
     pub fn is_hung_up(&self) -> bool {
-        wait(&[(self.as_fd(), PollFlags::RDHUP)], Some(Duration::ZERO)).is_some()
+        is_ready(self, PollFlags::RDHUP)
     }
 
     /// Closes it for everyone who has a copy.
@@ -123,6 +124,18 @@ impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// Closing a descriptor that a peer has sent can block for as long as the peer likes. Since
+/// Linux 6.16 a socket, and those that it accepts, can refuse them.
+pub fn refuse_descriptors(socket: impl AsFd) {
+    const SO_PASSRIGHTS: i32 = 83;
+    let _ = super::socket::set_option(socket, libc::SOL_SOCKET, SO_PASSRIGHTS, &0i32);
+}
+
+/// Whether `descriptor` is ready now.
+pub fn is_ready(descriptor: impl AsFd, events: PollFlags) -> bool {
+    poll(&mut [PollFd::new(&descriptor, events)], Some(&Timespec::default())) == Ok(1)
 }
 
 /// The user at the other end of a Unix socket.

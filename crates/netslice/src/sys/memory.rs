@@ -78,16 +78,18 @@ impl Region {
     pub fn new(len: usize, node: Option<usize>) -> io::Result<Self> {
         let len = len.next_multiple_of(HUGE_PAGE);
         let reserved = MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
-        if let Ok(region) = Self::map(len, node, reserved) {
+        let map = |kind| Self::map(sealed_file("netslice-pool", len, kind)?, len, node);
+        if let Ok(region) = map(reserved) {
             return Ok(Region { huge_pages: true, ..region });
         }
-        let region = Self::map(len, node, MemfdFlags::empty())?;
+        let region = map(MemfdFlags::empty())?;
         Ok(Region { huge_pages: region.advise(MADV_COLLAPSE).is_ok(), ..region })
     }
 
     /// On small pages, for what is too little to fill a huge one.
     pub fn small(len: usize) -> io::Result<Self> {
-        Self::map(len.next_multiple_of(rustix::param::page_size()), None, MemfdFlags::empty())
+        let len = len.next_multiple_of(rustix::param::page_size());
+        Self::map(sealed_file("netslice-rings", len, MemfdFlags::empty())?, len, None)
     }
 
     /// Maps the first `len` bytes of another process's memory. Touching a page that the file no
@@ -120,8 +122,8 @@ impl Region {
         Ok(region)
     }
 
-    fn map(len: usize, node: Option<usize>, kind: MemfdFlags) -> io::Result<Self> {
-        let region = Self::place(sealed_file(len, kind)?, len, HUGE_PAGE)?;
+    fn map(file: OwnedFd, len: usize, node: Option<usize>) -> io::Result<Self> {
+        let region = Self::place(file, len, HUGE_PAGE)?;
         if let Some(node) = node {
             region.prefer_node(node);
         }
@@ -227,8 +229,8 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-fn sealed_file(len: usize, kind: MemfdFlags) -> io::Result<OwnedFd> {
-    let file = memfd_create("netslice", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | kind)?;
+fn sealed_file(name: &str, len: usize, kind: MemfdFlags) -> io::Result<OwnedFd> {
+    let file = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | kind)?;
     ftruncate(&file, len as u64)?;
     fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)

@@ -56,10 +56,11 @@ pub fn pinned(inside: &Namespace, cpu: usize, program: impl AsRef<OsStr>) -> Com
     command
 }
 
-/// Starts testpmd with its forwarding core on the CPU under test, and waits until it forwards.
+/// Starts testpmd with its forwarding core on `cpu`, and waits until it forwards.
 pub fn testpmd(
     rig: &Rig,
     inside: Option<&Namespace>,
+    cpu: usize,
     devices: &[&str],
     mode: &str,
 ) -> io::Result<Process> {
@@ -67,7 +68,7 @@ pub fn testpmd(
         .map_or_else(|| Command::new("dpdk-testpmd"), |inside| inside.command("dpdk-testpmd"));
     command.env("RUNTIME_DIRECTORY", rig.folder.path());
     command.args(["--no-huge", "-m", "256", "--no-pci", "--no-telemetry", "--no-shconf"]);
-    command.args(["--lcores", &format!("0@{0},1@{0}", rig.cpu)]);
+    command.args(["--lcores", &format!("0@{cpu},1@{cpu}")]);
     for device in devices {
         command.args(["--vdev", device]);
     }
@@ -85,5 +86,11 @@ pub fn testpmd(
 
 /// Forwards between the two devices in the middle of a line, over AF_XDP.
 pub fn testpmd_bridge(rig: &Rig, middle: &Namespace) -> io::Result<Process> {
-    testpmd(rig, Some(middle), &["net_af_xdp0,iface=left", "net_af_xdp1,iface=right"], "io")
+    testpmd(
+        rig,
+        Some(middle),
+        rig.cpu,
+        &["net_af_xdp0,iface=left", "net_af_xdp1,iface=right"],
+        "io",
+    )
 }

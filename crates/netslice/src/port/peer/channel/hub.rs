@@ -13,7 +13,7 @@ use crate::error::OrExplain;
 use crate::frame::{Frame, PoolSize};
 use crate::port::{Arrival, Backend, Host, Opened, PortSpec, Queue, Seat, Source};
 use crate::stage::{Offloads, Stock};
-use crate::sys::local::{Listener, Received, Socket};
+use crate::sys::local::{self, Listener, Received, Socket};
 use crate::sys::memory::Region;
 use crate::{Filter, Result, Time};
 use rustix::event::PollFlags;
@@ -26,10 +26,14 @@ use std::time::Duration;
 /// The mark of a frame that a program has passed on to the holder's stages.
 pub const PASSED_ON: u32 = 1;
 const MAX_PROGRAMS: usize = 64;
+/// Each link of another user's takes 2 MB of the holder's memory.
+const MAX_OF_ANOTHER_USER: usize = 16;
 /// A program with more slices than this, and than the holder, has some that get nothing.
-const MAX_LINKS: usize = 64;
+const MAX_LINKS: usize = 8;
 /// What may wait for a program whose ring is full, if a wire feeds it.
-const BACKLOG: usize = 128;
+const BACKLOG: PoolSize = PoolSize { small: 128, large: 4 };
+/// Nothing waits for one that has taken no frame for this long.
+const STALLED: Duration = Duration::from_millis(100);
 
 /// Programs with one filter.
 struct Group {
@@ -44,6 +48,15 @@ struct Member {
     group: Option<Arc<Group>>,
     inner: bool,
     backlog: Vec<Frame>,
+    /// Since when frames have waited without any being taken.
+    stuck_since: Option<Time>,
+}
+
+/// A program that is attached.
+struct Program {
+    sockets: Connection,
+    group: Option<Arc<Group>>,
+    user: Option<u32>,
 }
 
 pub struct Hub {
@@ -66,6 +79,7 @@ impl Backend for Hub {
             spec.peer.share_group,
         );
         let listener = listener.or_explain(&spec, "listen there")?;
+        local::refuse_descriptors(&listener);
         let traits =
             Traits { offloads: Offloads::SuperFrames, receives: true, waits: false, ring: RING };
         let wrap = |queue| HubQueue {
@@ -73,6 +87,7 @@ impl Backend for Hub {
             patient,
             groups: Vec::new(),
             seen: 0,
+            now: Time::default(),
             others: Vec::with_capacity(1024),
         };
         let opened = Opened::new("share", "channels", "batch");
@@ -87,7 +102,7 @@ impl Hub {
     fn serve(&self, agent: &mut Agent<Member>, listener: &Listener) {
         agent.set_running(true);
         agent.report(Ok(()));
-        let mut programs: Vec<(Connection, Option<Arc<Group>>)> = Vec::new();
+        let mut programs: Vec<Program> = Vec::new();
         let mut callers: VecDeque<Socket> = VecDeque::new();
         for serial in 0.. {
             let speaking = callers
@@ -96,10 +111,10 @@ impl Hub {
                 .chain([listener.as_fd()])
                 .map(|fd| (fd, PollFlags::IN));
             let all: Vec<_> = speaking
-                .chain(programs.iter().flat_map(|(sockets, _)| sockets.descriptors()))
+                .chain(programs.iter().flat_map(|program| program.sockets.descriptors()))
                 .collect();
             let Some(ready) = agent.wait(&all, None) else { return };
-            programs.retain(|(sockets, _)| sockets.is_up());
+            programs.retain(|program| program.sockets.is_up());
             if let Some(caller) = callers.remove(ready) {
                 let admitted = self.admit(&caller, &programs, serial);
                 if let Err(refusal) = &admitted {
@@ -107,7 +122,8 @@ impl Hub {
                     let _ = caller.send(&serde_json::to_vec(&reply).unwrap_or_default(), &[]);
                 }
                 let connected = admitted.ok().and_then(|(request, group)| {
-                    Some((self.connect(agent, &caller, &request, &group, serial).ok()?, group))
+                    let sockets = self.connect(agent, &caller, &request, &group, serial).ok()?;
+                    Some(Program { sockets, group, user: caller.peer_user().ok() })
                 });
                 programs.extend(connected);
             }
@@ -119,7 +135,7 @@ impl Hub {
     fn admit(
         &self,
         caller: &Socket,
-        programs: &[(Connection, Option<Arc<Group>>)],
+        programs: &[Program],
         rank: u64,
     ) -> Result<(Request, Option<Arc<Group>>), String> {
         let (user, allowed) =
@@ -144,12 +160,16 @@ impl Hub {
         if programs.len() >= MAX_PROGRAMS {
             return Err(format!("it has {MAX_PROGRAMS} programs already"));
         }
+        let theirs = programs.iter().filter(|program| program.user == Some(user)).count();
+        if theirs >= MAX_OF_ANOTHER_USER && user != rustix::process::geteuid().as_raw() {
+            return Err(format!("user {user} has {theirs} programs already"));
+        }
         let Some(instructions) = &request.filter else { return Ok((request, None)) };
         let filter = Filter::from_instructions(instructions)
             .ok_or("the filter is too long, or has a loop")?;
         let group = match programs
             .iter()
-            .filter_map(|(_, group)| group.as_ref())
+            .filter_map(|program| program.group.as_ref())
             .find(|group| group.filter == filter)
         {
             Some(group) if group.in_turn != request.in_turn => {
@@ -187,6 +207,7 @@ impl Hub {
                     Box::new(Lender::new(shared, false, ours, self.holds, &agent.signals)),
                 )
             } else {
+                local::refuse_descriptors(&ours);
                 let region = Region::small(2 * Ring::bytes(RING))?;
                 (
                     region.file().try_clone_to_owned()?,
@@ -201,6 +222,7 @@ impl Hub {
                     group: group.clone(),
                     inner: request.inner,
                     backlog: Vec::with_capacity(4 * RING),
+                    stuck_since: None,
                 },
             ));
         }
@@ -245,6 +267,7 @@ struct HubQueue {
     groups: Vec<Team>,
     /// The queue's count of changes when the groups were made.
     seen: u64,
+    now: Time,
     others: Vec<Frame>,
 }
 
@@ -301,13 +324,14 @@ impl Queue for HubQueue {
         for mut frame in frames.drain(..) {
             match self.groups.iter_mut().find(|team| team.group.filter.accepts(&frame)) {
                 None => self.others.push(frame),
-                // Programs that have stopped must not take the holder's last buffers.
-                Some(_) if !self.patient && stock.pool.is_low() => {
-                    stock.discard(frame, reason::CHANNEL_FULL)
-                }
                 Some(team) => {
                     let one = &mut self.queue.links[team.pick(&mut frame)];
-                    stock.adapt(frame, one.link.offloads(), &mut one.role.backlog);
+                    // Programs that keep what they are lent must not take the holder's last buffers.
+                    if !self.patient && stock.pool.is_low() && one.link.counts().1.lent > 0 {
+                        stock.discard(frame, reason::CHANNEL_FULL);
+                    } else {
+                        stock.adapt(frame, one.link.offloads(), &mut one.role.backlog);
+                    }
                 }
             }
         }
@@ -317,14 +341,18 @@ impl Queue for HubQueue {
     fn push_on(&mut self, stock: &mut Stock) -> usize {
         let mut waiting = 0;
         for one in self.queue.links.iter_mut().filter(|one| !one.role.backlog.is_empty()) {
-            let backlog = &mut one.role.backlog;
+            let Member { backlog, stuck_since, .. } = &mut one.role;
+            let before = backlog.len();
             if one.link.is_up() {
                 one.link.send(backlog, stock);
             }
+            *stuck_since = (backlog.len() == before).then(|| stuck_since.unwrap_or(self.now));
+            let stalled = stuck_since.is_some_and(|since| self.now.since(since) > STALLED);
             if !one.link.is_up() {
                 stock.discard_all(backlog.drain(..), reason::LINK_DOWN);
-            } else if !self.patient && backlog.len() > BACKLOG {
-                stock.discard_all(backlog.drain(BACKLOG..), reason::CHANNEL_FULL);
+            } else if !self.patient {
+                let kept = if stalled { 0 } else { BACKLOG.fitting(backlog) };
+                stock.discard_all(backlog.drain(kept..), reason::CHANNEL_FULL);
             }
             waiting += backlog.len();
         }
@@ -336,6 +364,7 @@ impl Queue for HubQueue {
     }
 
     fn tend(&mut self, now: Time, stock: &mut Stock) {
+        self.now = now;
         self.queue.tend_links(now, stock, |member, stock| {
             stock.discard_all(member.backlog.drain(..), reason::LINK_DOWN)
         });

@@ -9,7 +9,7 @@ use crate::sys::local::{self, Received, Socket};
 use crate::sys::memory::Region;
 use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -134,10 +134,7 @@ impl Link for Copier {
         let outcome = sending.0.send(&self.regions, frames, (stock, &mut self.counts));
         match (&outcome, &sending.1) {
             (Ok(true), None) => _ = self.socket.send(&[0], &[]),
-            (Ok(true), Some(event))
-                if local::wait(&[(event.as_fd(), PollFlags::OUT)], Some(Duration::ZERO))
-                    .is_some() =>
-            {
+            (Ok(true), Some(event)) if local::is_ready(event, PollFlags::OUT) => {
                 let _ = rustix::io::write(event, &1u64.to_ne_bytes());
             }
             _ => {}
@@ -156,7 +153,7 @@ impl Link for Copier {
                 let messages = (0..64).map(|_| self.socket.receive(&mut [0]));
                 matches!(
                     { messages }.find(|got| !matches!(got, Received::Message(..))),
-                    Some(Received::Closed)
+                    Some(Received::Closed | Received::Damaged)
                 )
             }
             false => self.socket.is_hung_up(),

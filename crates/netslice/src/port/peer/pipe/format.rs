@@ -94,9 +94,11 @@ pub enum Entry {
 impl Entry {
     pub const MAX_START: usize = 0xffff;
 
+    /// The index, start and length in `word`, if it is a frame of `pool`.
     #[inline]
-    pub fn pool(self) -> Option<usize> {
-        if let Entry::Frame { pool, .. } = self { Some(pool) } else { None }
+    pub fn frame_of(pool: usize, word: u64) -> Option<[usize; 3]> {
+        let bits = |from: u32, count: u32| (word >> from) as usize & ((1 << count) - 1);
+        (bits(58, 6) == pool).then(|| [bits(0, 23), bits(23, 16), bits(39, 19)])
     }
 
     #[inline]
@@ -118,12 +120,12 @@ impl Entry {
     #[inline]
     pub fn decode(word: u64) -> Option<Self> {
         let bits = |from: u32, count: u32| (word >> from) as usize & ((1 << count) - 1);
-        if bits(58, 6) < POOLS {
-            return Some(Entry::Frame {
-                pool: bits(58, 6),
-                len: bits(39, 19),
-                start: bits(23, 16),
-                index: bits(0, 23),
+        if let pool @ ..POOLS = bits(58, 6) {
+            return Self::frame_of(pool, word).map(|[index, start, len]| Entry::Frame {
+                pool,
+                index,
+                start,
+                len,
             });
         }
         match (bits(48, 10), bits(0, 48)) {

@@ -16,6 +16,7 @@ use rustix::event::epoll::EventFlags;
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// The most large frames that a side lends.
@@ -24,6 +25,7 @@ pub const LARGE_WINDOW: usize = 32;
 /// or after this long.
 const RETURN_PERIOD: Duration = Duration::from_micros(20);
 const PORTIONS: usize = 4;
+const DEADLOCK: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -58,6 +60,10 @@ pub struct Lender {
     borrowed: (usize, usize),
     /// Whether stages keep frames, so that some have to be copied before the window is used up.
     holds: bool,
+    /// Since when the window has been full, with frames waiting.
+    stuck_since: Option<Time>,
+    /// Whether it was once stuck for so long that borrowed frames may be waiting for themselves.
+    circular: bool,
     counts: PortCounts,
     broken: bool,
     /// It has gone down since the leases were last looked at.
@@ -92,6 +98,8 @@ impl Lender {
             lent: (0, 0),
             borrowed: (0, 0),
             holds,
+            stuck_since: None,
+            circular: false,
             counts: PortCounts::default(),
             broken: false,
             must_recover: false,
@@ -127,7 +135,7 @@ impl Lender {
                 {
                     self.announced.push_back((message, descriptors));
                 }
-                Some(Received::Message(..)) => return Err(Nonsense),
+                Some(Received::Message(..) | Received::Damaged) => return Err(Nonsense),
                 Some(Received::Closed) => self.hang_up(State::Draining),
                 Some(Received::Nothing) | None => break,
             }
@@ -174,46 +182,26 @@ impl Lender {
         }
         self.frames.1.prepare(self.shared.side(!self.side).frames, 2 * limit);
         while available > 0 && out.len() < end {
-            let (ring, mut reader) = (self.shared.side(!self.side).frames, self.frames.1);
-            let mut entry = Entry::decode(reader.pop(ring));
-            available -= 1;
+            let most = available.min(end - out.len()).min(self.shared.window - self.borrowed.0);
+            let words = self.frames.1.peek(self.shared.side(!self.side).frames, most.max(1));
+            let (entry, first) = (Entry::decode(words[0].load(Relaxed)), out.len());
             let Some(Entry::Frame { pool, .. }) = entry else {
-                self.frames.1 = reader;
+                self.frames.1.advance(1);
+                available -= 1;
                 self.obey(entry)?;
                 continue;
             };
-            let import = self
-                .imports
-                .get_mut(pool)
-                .and_then(Option::as_mut)
-                .filter(|import| import.is_open());
-            let (import, first) = (import.ok_or(Nonsense)?, out.len());
-            let mut left = available
-                .min(end - first - 1)
-                .min((self.shared.window - self.borrowed.0).checked_sub(1).ok_or(Nonsense)?);
-            // A run of frames from one pool.
-            let (mut bytes, mut large, mut outcome) = (0, 0, Ok(()));
-            while let Some(Entry::Frame { index, start, len, .. }) =
-                entry.filter(|entry| entry.pool() == Some(pool))
-            {
-                self.frames.1 = reader;
-                let Some(frame) = import.pool.claim(index, start, len) else {
-                    outcome = Err(Nonsense);
-                    break;
-                };
-                frame.prefetch();
-                (bytes, large) = (bytes + len as u64, large + usize::from(frame.is_large()));
-                out.push(frame);
-                entry = (left > 0).then(|| Entry::decode(reader.pop(ring))).flatten();
-                left = left.saturating_sub(1);
-            }
+            let import = self.imports.get_mut(pool).and_then(Option::as_mut);
+            let import = import.filter(|import| import.is_open() && most > 0).ok_or(Nonsense)?;
+            let (bytes, large) = import.claim_run(pool, words, out);
             let count = out.len() - first;
             self.borrowed = (self.borrowed.0 + count, self.borrowed.1 + large);
             self.counts.received += count as u64;
             self.counts.received_bytes += bytes;
-            outcome?;
-            out[first].set_offload(std::mem::take(&mut self.next_offload));
-            available -= count - 1;
+            // A run ends before a descriptor that is refused, so that one starts an empty run.
+            out.get_mut(first).ok_or(Nonsense)?.set_offload(std::mem::take(&mut self.next_offload));
+            self.frames.1.advance(count);
+            available -= count;
         }
         self.frames.1.release(self.shared.side(!self.side).frames);
         Ok(())
@@ -222,25 +210,22 @@ impl Lender {
     /// Frees what the peer has given back.
     #[inline]
     fn reap(&mut self, stock: &mut Stock) -> Result<(), Nonsense> {
-        let (ring, mut reader) = (self.shared.side(!self.side).returns, self.returns.1);
-        let count = reader.available(ring, 1)?;
-        reader.prepare(ring, count);
-        let mut large = 0;
-        for _ in 0..count {
-            let Some(Entry::Frame { pool, index, .. }) = Entry::decode(reader.pop(ring)) else {
+        let (ring, reader) = (self.shared.side(!self.side).returns, &mut self.returns.1);
+        let mut left = reader.available(ring, 1)?;
+        reader.prepare(ring, left);
+        while left > 0 {
+            let words = reader.peek(ring, left);
+            let Some(Entry::Frame { pool, .. }) = Entry::decode(words[0].load(Relaxed)) else {
                 return Err(Nonsense);
             };
-            let frame = self
-                .exports
-                .get_mut(pool)
-                .and_then(Option::as_mut)
-                .ok_or(Nonsense)?
-                .redeem(index)?;
-            large += usize::from(frame.is_large());
-            stock.pool.free(frame);
+            let export = self.exports.get_mut(pool).and_then(Option::as_mut).ok_or(Nonsense)?;
+            let (count @ 1.., large) = export.redeem_run(pool, words, &mut stock.pool) else {
+                return Err(Nonsense);
+            };
+            reader.advance(count);
+            (left, self.lent) = (left - count, (self.lent.0 - count, self.lent.1 - large));
         }
         reader.release(ring);
-        (self.returns.1, self.lent) = (reader, (self.lent.0 - count, self.lent.1 - large));
         Ok(())
     }
 
@@ -344,6 +329,10 @@ impl Lender {
         };
         let count =
             frames.iter().take(wanted.min(room.saturating_sub(POOLS) / 2)).take_while(fits).count();
+        self.stuck_since = (count == 0).then(|| self.stuck_since.unwrap_or(self.turn));
+        if count == 0 {
+            self.break_circle(frames, stock);
+        }
         let mut frames = frames.drain(..count);
         while let Some(first) = frames.next() {
             let (id, _, start) = first.address();
@@ -369,15 +358,9 @@ impl Lender {
             let is_plain = |frame: &&Frame| {
                 frame.address().0 == id && frame.offload().is_none() && !frame.is_large()
             };
-            let (run, mut bytes) = (frames.as_slice().iter().take_while(is_plain).count(), 0);
-            let mut lend = |frame: Frame| {
-                let ((_, index, start), len) = (frame.address(), frame.len());
-                writer.push(ring, Entry::Frame { pool: number, index, start, len }.encode());
-                bytes += len as u64;
-                export.lend(index, frame);
-            };
-            lend(first);
-            frames.by_ref().take(run).for_each(lend);
+            let run = frames.as_slice().iter().take_while(is_plain).count();
+            let mut bytes = export.lend(number, std::iter::once(first), &mut writer, ring);
+            bytes += export.lend(number, frames.by_ref().take(run), &mut writer, ring);
             (self.frames.0, self.lent.0) = (writer, self.lent.0 + 1 + run);
             self.counts.sent += 1 + run as u64;
             self.counts.sent_bytes += bytes;
@@ -385,6 +368,21 @@ impl Lender {
         self.publish();
         self.frames.0.prepare(self.shared.side(self.side).frames, count);
         Ok(())
+    }
+
+    /// A frame that crosses this link for the second time still takes up the window from its first.
+    /// Copying it gives that place back.
+    #[cold]
+    fn break_circle(&mut self, frames: &mut [Frame], stock: &mut Stock) {
+        self.circular |= self.stuck_since.is_some_and(|since| self.turn.since(since) > DEADLOCK);
+        let own = stock.pool.id();
+        for frame in
+            frames.iter_mut().take_while(|_| self.circular).filter(|frame| frame.address().0 != own)
+        {
+            let Some(copy) = copy_of(frame, stock) else { break };
+            stock.books.copied += 1;
+            stock.pool.free(std::mem::replace(frame, copy));
+        }
     }
 
     #[inline]

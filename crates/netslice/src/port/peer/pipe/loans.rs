@@ -10,12 +10,15 @@
 //! new lease for just those. A buffer comes back when no open lease covers it.
 
 use super::super::{Nonsense, Watcher};
-use super::format;
+use super::format::{self, Entry};
+use super::ring::Writer;
 use crate::Time;
 use crate::frame::{Borrowed, Frame, Memory, Pool};
-use crate::sys::local::{MAX_DESCRIPTORS, Received, Socket};
+use crate::sys::local::{self, MAX_DESCRIPTORS, Received, Socket};
+use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// How long a survivor lets its frames run their course before it says which it holds, and how
@@ -24,7 +27,8 @@ pub const GRACE: Duration = Duration::from_millis(100);
 const MAX_LEASES: usize = 256;
 
 struct Lease {
-    socket: Socket,
+    /// `None` if it could not be kept, as when there is no descriptor to spare. It then never ends.
+    socket: Option<Socket>,
     /// `None` for all buffers.
     covers: Option<Vec<u32>>,
 }
@@ -43,61 +47,91 @@ pub struct Export {
 impl Export {
     /// Sends the pool to the peer. Fails if it may not be lent on, or the socket is full.
     pub fn announce(memory: Memory, socket: &Socket, watcher: &Watcher) -> Option<Self> {
-        let (ours, theirs) = Socket::pair().ok()?;
-        {
+        let ours = {
             let upstream = memory.leases();
             let upstream =
                 upstream.as_ref().filter(|leases| leases.len() + 2 <= MAX_DESCRIPTORS)?;
+            let (ours, theirs) = Socket::pair().ok()?;
             let all: Vec<_> = [memory.file(), theirs.as_fd()]
                 .into_iter()
                 .chain(upstream.iter().map(AsFd::as_fd))
                 .collect();
             watcher.add(&ours, EventFlags::IN).ok()?;
             socket.send(&format::announcement(memory.geometry()), &all).ok()?;
-        }
+            ours
+        };
         let lent = (0..memory.geometry().size.frames()).map(|_| None).collect();
         Some(Export {
             memory,
             lent,
             count: 0,
-            leases: vec![Lease { socket: ours, covers: None }],
+            leases: vec![Lease { socket: Some(ours), covers: None }],
             retired: false,
         })
     }
 
-    #[inline]
-    pub fn lend(&mut self, index: usize, frame: Frame) {
-        self.memory.set_on_loan(index, true);
-        self.lent[index] = Some(frame);
-        self.count += 1;
+    /// Puts frames of this pool, which is `number` on the link, on the ring. Returns their length.
+    #[inline(never)]
+    pub fn lend(
+        &mut self,
+        number: usize,
+        frames: impl ExactSizeIterator<Item = Frame>,
+        writer: &mut Writer,
+        ring: &[AtomicU64],
+    ) -> u64 {
+        let (lent, on_loan, mut own, mut bytes) =
+            (&mut self.lent[..], self.memory.on_loan(), *writer, 0);
+        self.count += frames.len();
+        for frame in frames {
+            let ((_, index, start), len) = (frame.address(), frame.len());
+            own.push(ring, Entry::Frame { pool: number, index, start, len }.encode());
+            on_loan.get(index).inspect(|flag| flag.store(true, Relaxed));
+            // A buffer has one handle, so the place is empty.
+            std::mem::forget(lent[index].replace(frame));
+            bytes += len as u64;
+        }
+        *writer = own;
+        bytes
     }
 
-    #[inline]
-    pub fn redeem(&mut self, index: usize) -> Result<Frame, Nonsense> {
-        let frame = self.lent.get_mut(index).and_then(Option::take).ok_or(Nonsense)?;
-        self.memory.set_on_loan(index, false);
-        self.count -= 1;
-        Ok(frame)
+    /// Frees the buffers that the first of `words` give back, as far as they are of this pool and
+    /// were lent. Returns how many, and how many of them are large.
+    #[inline(never)]
+    pub fn redeem_run(
+        &mut self,
+        number: usize,
+        words: &[AtomicU64],
+        pool: &mut Pool,
+    ) -> (usize, usize) {
+        let (lent, on_loan, mut count, mut large) =
+            (&mut self.lent[..], self.memory.on_loan(), 0, 0);
+        for word in words {
+            let Some([index, ..]) = Entry::frame_of(number, word.load(Relaxed)) else { break };
+            let Some(frame) = lent.get_mut(index).and_then(Option::take) else { break };
+            on_loan.get(index).inspect(|flag| flag.store(false, Relaxed));
+            (count, large) = (count + 1, large + usize::from(frame.is_large()));
+            pool.free(frame);
+        }
+        self.count -= count;
+        (count, large)
     }
 
     /// Takes note of what the survivors have said, and of the leases that were closed.
     pub fn read_leases(&mut self, watcher: &Watcher) {
         let (mut message, mut next) = (Vec::new(), 0);
         for _ in 0..2 * MAX_LEASES {
-            let Some(lease) = self.leases.get(next) else { break };
-            if crate::sys::local::wait(
-                &[(lease.socket.as_fd(), rustix::event::PollFlags::IN)],
-                Some(Duration::ZERO),
-            )
-            .is_none()
-            {
+            let Some(lease) = self.leases.get_mut(next) else { break };
+            let Some(socket) =
+                lease.socket.as_ref().filter(|socket| local::is_ready(socket, PollFlags::IN))
+            else {
                 next += 1;
                 continue;
-            }
+            };
             message.resize(4 * super::PeerSpec::MAX_RING, 0);
-            match lease.socket.receive(&mut message) {
+            match socket.receive(&mut message) {
                 Received::Nothing => next += 1,
                 Received::Closed => drop(self.leases.remove(next)),
+                Received::Damaged => lease.socket = None,
                 Received::Message(len, mut sockets) => {
                     let covers = Some(
                         message[..len]
@@ -108,10 +142,14 @@ impl Export {
                             .map(u32::from_le_bytes)
                             .collect(),
                     );
-                    let new = sockets.pop().filter(|new| {
-                        self.leases.len() < MAX_LEASES && watcher.add(new, EventFlags::IN).is_ok()
-                    });
-                    self.leases.extend(new.map(|socket| Lease { socket: socket.into(), covers }));
+                    let socket = sockets
+                        .pop()
+                        .filter(|new| watcher.add(new, EventFlags::IN).is_ok())
+                        .map(Socket::from);
+                    match self.leases.len() < MAX_LEASES {
+                        true => self.leases.push(Lease { socket, covers }),
+                        false => self.leases[next].socket = None,
+                    }
                 }
             }
         }
@@ -127,7 +165,10 @@ impl Export {
             });
         }
         for index in (0..held.len()).filter(|&index| !held[index]) {
-            self.redeem(index).into_iter().for_each(|frame| pool.free(frame));
+            let Some(frame) = self.lent[index].take() else { continue };
+            self.memory.on_loan().get(index).inspect(|flag| flag.store(false, Relaxed));
+            self.count -= 1;
+            pool.free(frame);
         }
     }
 }
@@ -161,6 +202,20 @@ impl Import {
         let file = descriptors.pop().filter(|_| !leases.is_empty()).ok_or(Nonsense)?;
         let pool = Borrowed::adopt(file, format::read_announcement(announcement), leases);
         Ok(Import { pool: pool.map_err(|_| Nonsense)?, ending: None })
+    }
+
+    /// Makes frames of the first of `words`, as far as they are valid descriptors in this pool.
+    /// Returns their length, and how many are large.
+    #[inline(never)]
+    pub fn claim_run(
+        &mut self,
+        number: usize,
+        words: &[AtomicU64],
+        out: &mut Vec<Frame>,
+    ) -> (u64, usize) {
+        let descriptors =
+            words.iter().map_while(|word| Entry::frame_of(number, word.load(Relaxed)));
+        self.pool.claim(descriptors, out)
     }
 
     #[inline]

@@ -165,7 +165,7 @@ impl Pipe {
             Self::hear(agent, &caller).inspect_err(|_| _ = Self::say(&caller, Hello::default()))?;
         let links = theirs.links.min(PeerSpec::MAX_QUEUES).max(agent.slices());
         let window =
-            theirs.window.next_power_of_two().clamp(64, PeerSpec::MAX_RING).min(self.window());
+            theirs.window.clamp(64, PeerSpec::MAX_RING).next_power_of_two().min(self.window());
         Self::say(&caller, Hello { links, window, taken, ..Hello::default() })?;
         if taken {
             return Err(Failure::Gone);

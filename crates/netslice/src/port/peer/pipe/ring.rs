@@ -109,18 +109,24 @@ impl Reader {
     /// Starts to load up to `count` of the entries that are known to be there.
     #[inline]
     pub fn prepare(&self, ring: &[impl Word], count: usize) {
-        lines(ring, self.tail, count.min(self.head.wrapping_sub(self.tail) as usize))
-            .for_each(prefetch);
+        lines(ring, self.tail, count.min(self.head.wrapping_sub(self.tail) as usize)).for_each(prefetch);
     }
 
-    /// A private copy of the next entry, which must be [`available`](Self::available).
+    /// Up to `count` entries, which must be [`available`](Self::available), as far as the ring's end.
+    /// Each is to be loaded once, since the writer can change it.
     #[inline]
-    pub fn pop(&mut self, ring: &[impl Word]) -> u64 {
-        self.tail = self.tail.wrapping_add(1);
-        entry(ring, self.tail.wrapping_sub(1)).load(Relaxed)
+    pub fn peek<'ring, W: Word>(&self, ring: &'ring [W], count: usize) -> &'ring [W] {
+        let entries = &ring[ENTRIES..];
+        let rest = &entries[self.tail as usize & (entries.len() - 1)..];
+        &rest[..count.min(rest.len())]
     }
 
-    /// Lets the writer use the places of what was popped.
+    #[inline]
+    pub fn advance(&mut self, count: usize) {
+        self.tail = self.tail.wrapping_add(count as u64);
+    }
+
+    /// Lets the writer use the places of what was read.
     #[inline]
     pub fn release(&mut self, ring: &[impl Word]) {
         if std::mem::replace(&mut self.released, self.tail) != self.tail {
@@ -166,7 +172,8 @@ mod tests {
                 while reader.available(&shared.0, 1).unwrap() == 0 {
                     loom::thread::yield_now();
                 }
-                assert_eq!(reader.pop(&shared.0), n as u64);
+                assert_eq!(reader.peek(&shared.0, 1)[0].load(Relaxed), n as u64);
+                reader.advance(1);
                 // SAFETY: as above.
                 assert_eq!(shared.1[n].with(|buffer| unsafe { *buffer }), 100 + n);
                 reader.release(&shared.0);

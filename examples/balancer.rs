@@ -1,0 +1,160 @@
+//! A stateful load balancer, as a stage type of one's own in a graph's file.
+//!
+//! It sits between clients and servers that all have the service's address and answer directly. A
+//! new connection goes to the next server, and stays there while servers and replicas come and go.
+//!
+//!     cargo run --release --example balancer -- examples/balancer.toml
+//!     netslice ctl server add 02:00:00:00:00:13
+//!     netslice ctl map balancer --replicas 4
+
+use netslice::graph::Registry;
+use netslice::wire::{FlowKey, Mac, header::Ethernet};
+use netslice::{Batch, Buckets, Context, Error, FlowTable, Frame, Needs, Offloads, Replication};
+use netslice::{Result, Stage, Table, TableReader, Time};
+use std::net::IpAddr;
+use std::time::Duration;
+
+const CLIENTS: usize = 0;
+const MAX_CONNECTIONS: usize = 200_000;
+const IDLE: Duration = Duration::from_secs(300);
+
+struct Balancer {
+    service: IpAddr,
+    /// Shared by all replicas.
+    servers: (Table<Vec<Mac>>, TableReader<Vec<Mac>>),
+    turn: usize,
+    connections: FlowTable<FlowKey, Mac>,
+}
+
+impl Balancer {
+    fn new(service: IpAddr, servers: &Table<Vec<Mac>>) -> Self {
+        let connections = FlowTable::new(MAX_CONNECTIONS, IDLE);
+        Balancer { service, servers: (servers.clone(), servers.reader()), turn: 0, connections }
+    }
+
+    fn steer(&mut self, frame: &mut Frame, now: Time) -> Result<(), &'static str> {
+        let flow = frame.packet().ok().map(|packet| packet.flow());
+        let Some(flow) = flow.filter(|flow| flow.destination().ip() == self.service) else {
+            return Ok(());
+        };
+        let server = match self.connections.get(frame.bucket(), &flow, now) {
+            Some(server) => *server,
+            None => {
+                let servers = self.servers.1.current();
+                self.turn = (self.turn + 1).checked_rem(servers.len()).ok_or("no_server")?;
+                let next = || servers[self.turn];
+                *self
+                    .connections
+                    .get_or_insert(frame.bucket(), flow, now, next)
+                    .ok_or("table_full")?
+            }
+        };
+        Ethernet::view_mut(frame).ok_or("too_short")?.set_destination(server);
+        Ok(())
+    }
+}
+
+impl Stage for Balancer {
+    fn needs(&self) -> Needs {
+        Needs::new()
+            .offloads(Offloads::SuperFrames)
+            .replication(Replication::ByFlow(Frame::flow_hash))
+            .shared_command("server add MAC", "give new connections to this server too")
+            .shared_command("server drain MAC", "give it no more; those that it has stay")
+            .command("connections", "list each connection and its server")
+    }
+
+    fn flows(&mut self) -> Option<&mut dyn Buckets> {
+        Some(&mut self.connections)
+    }
+
+    fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        for mut frame in batch.drain() {
+            match if cx.input() == CLIENTS { self.steer(&mut frame, cx.now()) } else { Ok(()) } {
+                Ok(()) => cx.send(cx.opposite(), frame),
+                Err(reason) => cx.discard(frame, reason),
+            }
+        }
+        self.timer(cx);
+    }
+
+    fn timer(&mut self, cx: &mut Context) {
+        cx.wake_at(self.connections.expire(cx.now(), |_, _| {}));
+    }
+
+    fn command(&mut self, words: &[&str], _: &mut Context) -> Result<String> {
+        match *words {
+            ["server", verb @ ("add" | "drain"), mac] => {
+                let mac: Mac = mac.parse().map_err(|error| Error::new(mac, error))?;
+                let others =
+                    self.servers.1.current().iter().copied().filter(|&server| server != mac);
+                let servers: Vec<_> = others.chain((verb == "add").then_some(mac)).collect();
+                let answer = format!("{} servers", servers.len());
+                self.servers.0.publish(servers);
+                Ok(answer)
+            }
+            ["connections"] => {
+                let line = |(flow, server): (&FlowKey, _)| format!("{} {server}\n", flow.source());
+                Ok(self.connections.iter().map(line).collect())
+            }
+            _ => {
+                Err(Error::new(words.join(" "), "no such command")
+                    .fix("see `netslice ctl commands`"))
+            }
+        }
+    }
+}
+
+fn registry() -> Registry {
+    netslice_apps::registry().stage("balancer", |settings| {
+        let (service, servers) =
+            (settings.require("service")?, Table::new(settings.list("servers")?));
+        Ok(move |_replica| Balancer::new(service, &servers))
+    })
+}
+
+fn main() -> std::process::ExitCode {
+    netslice::cli::graph_main(&registry())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use netslice::graph::Mapping;
+
+    /// The example's own file, with 500 connections in memory in place of its devices.
+    #[test]
+    fn connections_keep_their_servers_when_servers_and_replicas_change() -> Result<()> {
+        let text = include_str!("balancer.toml")
+            .replace("eth0", "null:,flows=500")
+            .replace("eth1", "null:,flows=0");
+        let mut options = netslice::Options::default();
+        options.duration = Some(Duration::from_secs(60));
+        let running = registry().parse("balancer.toml".as_ref(), &text)?.start(&options)?;
+        let connections = || {
+            let awaited = running.sample().unwrap().account.sent + 20_000;
+            while running.sample().unwrap().account.sent < awaited {}
+            let mut all: Vec<_> = running
+                .command(&["connections"])
+                .unwrap()
+                .concat()
+                .lines()
+                .map(String::from)
+                .collect();
+            all.sort();
+            all
+        };
+        let before = connections();
+        assert_eq!(
+            [":11", ":12"]
+                .map(|server| before.iter().filter(|line| line.ends_with(server)).count()),
+            [250, 250]
+        );
+        running.remap("balancer", Mapping::new().replicas(3))?;
+        assert_eq!(running.command(&["server", "drain", "02:00:00:00:00:11"])?, ["1 servers"]);
+        assert_eq!(connections(), before);
+        assert!(running.command(&["connections"])?.iter().all(|own| own.lines().count() > 100));
+        assert!(running.command(&["server", "add", "nonsense"]).is_err());
+        Ok(())
+    }
+}
