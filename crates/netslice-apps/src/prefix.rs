@@ -18,14 +18,10 @@ pub fn bits(address: IpAddr) -> u128 {
 
 impl Prefix {
     pub fn read(text: &str) -> Option<Self> {
-        let (address, len) =
-            text.split_once('/').map_or((text, None), |(address, len)| (address, Some(len)));
-        let address: IpAddr = address.trim().parse().ok()?;
-        let width: u32 = if address.is_ipv6() { 128 } else { 32 };
-        let host_bits =
-            width.checked_sub(len.map_or(Some(width), |len| len.trim().parse().ok())?)?;
-        let host_mask = u128::MAX.checked_shr(128 - host_bits).unwrap_or(0);
-        Some(Prefix { network: bits(address) & !host_mask, host_mask, ipv6: address.is_ipv6() })
+        let prefix: netslice::wire::Prefix = text.parse().ok()?;
+        let ipv6 = prefix.network().is_ipv6();
+        let host_mask = u128::MAX.checked_shr(u32::from(prefix.bits()) + if ipv6 { 0 } else { 96 });
+        Some(Prefix { network: bits(prefix.network()), host_mask: host_mask.unwrap_or(0), ipv6 })
     }
 
     pub fn contains(self, address: IpAddr) -> bool {

@@ -3,7 +3,11 @@
 use crate::basic::{Count, FlowHash, RateLimit, Select, Tee};
 use crate::bridge::Bridge;
 use crate::generator::{DEFAULT_PORT, Generator, Traffic, UdpPorts};
+use crate::nat::{self, Nat};
+use crate::relay::Relay;
+use crate::router::{Router, Routing};
 use crate::sink::Sink;
+use crate::switch::{self, Switch};
 use netslice::graph::{Registry, Settings};
 use netslice::{Result, Stage, units};
 use std::time::Duration;
@@ -30,6 +34,14 @@ pub fn registry() -> Registry {
         .stage("bridge", |settings| {
             copies(Bridge::new().swap_macs(settings.get("swap_macs")?.unwrap_or(false)))
         })
+        .stage("switch", |settings| copies(switch(settings)?))
+        .stage("router", |settings| routing(settings).map(|routing| move |_| Router::new(&routing)))
+        .stage("nat", |settings| copies(nat(settings)?))
+        .stage("relay", |settings| {
+            let (listen, source, to) =
+                (settings.require("listen")?, settings.get("source")?, settings.list("to")?);
+            copies(Relay::new(listen, source, &to, &routing(settings)?)?)
+        })
         .stage("gen", |settings| copies(Generator::new(traffic(settings)?)?))
         .stage("sink", |settings| {
             let ports = settings.get("dst_port")?.unwrap_or(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT));
@@ -54,4 +66,39 @@ fn traffic(settings: &mut Settings) -> Result<Traffic> {
         tags: settings.list("vlan")?,
         ..Traffic::default()
     })
+}
+
+fn limit(settings: &mut Settings, key: &str, default: usize) -> Result<usize> {
+    Ok(settings.get_with(key, units::count)?.map_or(default, |count| count as usize))
+}
+
+fn switch(settings: &mut Settings) -> Result<Switch> {
+    let default = switch::Settings::default();
+    Switch::new(switch::Settings {
+        stations: limit(settings, "stations", default.stations)?,
+        ageing: settings.get_with("ageing", units::seconds)?.unwrap_or(default.ageing),
+        vlans: settings.list("vlan")?,
+    })
+}
+
+fn routing(settings: &mut Settings) -> Result<Routing> {
+    Ok(Routing::new().file(settings.path("routes")?).beacon(settings.get("beacon")?))
+}
+
+fn nat(settings: &mut Settings) -> Result<Nat> {
+    let default = nat::Settings::default();
+    let own = nat::Settings {
+        addresses: settings.list("address")?,
+        ports: settings.get::<UdpPorts>("ports")?.map(|ports| ports.0),
+        forwards: settings.list("forward")?,
+        max_sessions: limit(settings, "max_sessions", default.max_sessions)?,
+        max_per_host: limit(settings, "max_per_host", default.max_per_host)?,
+        udp_timeout: settings
+            .get_with("udp_timeout", units::seconds)?
+            .unwrap_or(default.udp_timeout),
+        tcp_timeout: settings
+            .get_with("tcp_timeout", units::seconds)?
+            .unwrap_or(default.tcp_timeout),
+    };
+    Nat::new(&own, &routing(settings)?)
 }

@@ -23,14 +23,18 @@ mod ctl;
 mod demo;
 mod doctor;
 mod generate;
+mod nat;
 mod next_hop;
 mod own;
 mod plan;
 mod plot;
+mod relay;
 mod replay;
+mod router;
 mod run;
 mod share;
 mod sink;
+mod switch;
 mod top;
 mod trial;
 
@@ -56,6 +60,14 @@ enum Tool {
     Capture(capture::Args),
     /// Send the packets of a capture file
     Replay(replay::Args),
+    /// Switch Ethernet between ports, with learning and VLANs
+    Switch(switch::Args),
+    /// Route IPv4 and IPv6 by the kernel's table, or by a file
+    Router(router::Args),
+    /// Route, and translate IPv4 addresses and ports
+    Nat(Box<nat::Args>),
+    /// Send a copy of a UDP stream to each of a list of receivers
+    Relay(relay::Args),
     /// Run a graph of stages from a TOML file
     Run(netslice::cli::GraphFile),
     /// Hold a port, and give programs without privilege their share of its packets
@@ -84,6 +96,10 @@ fn main() -> ExitCode {
         },
         Tool::Capture(args) => capture::run(args),
         Tool::Replay(args) => replay::run(args),
+        Tool::Switch(args) => switch::run(args),
+        Tool::Router(args) => router::run(args),
+        Tool::Nat(args) => nat::run(*args),
+        Tool::Relay(args) => relay::run(args),
         Tool::Run(args) => run::run(&args),
         Tool::Share(args) => share::run(args),
         Tool::Ctl(args) => ctl::run(args),

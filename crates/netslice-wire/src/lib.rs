@@ -23,20 +23,27 @@ mod build;
 pub mod capture;
 pub mod checksum;
 mod flow;
+mod fragment;
 pub mod header;
+pub mod icmp;
 mod layout;
 mod mac;
 pub mod neighbour;
 mod offload;
 mod packet;
+mod prefix;
+mod readdress;
 mod segment;
 
 pub use build::Builder;
 pub use flow::FlowKey;
+pub use fragment::Fragments;
 pub use layout::Malformed;
 pub use mac::{InvalidMac, Mac};
 pub use offload::Offload;
 pub use packet::{Packet, WrongFamily};
+pub use prefix::{InvalidPrefix, Prefix};
+pub use readdress::Readdress;
 pub use segment::Segments;
 
 /// EtherType values.

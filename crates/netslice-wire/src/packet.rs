@@ -12,8 +12,8 @@ use std::{fmt, ops::Range};
 /// checksum that was wrong stays wrong, and a UDP datagram without one stays without.
 #[derive(Clone, Debug)]
 pub struct Packet<Bytes> {
-    bytes: Bytes,
-    layout: Layout,
+    pub(crate) bytes: Bytes,
+    pub(crate) layout: Layout,
     offload: Offload,
 }
 
@@ -160,7 +160,7 @@ impl<Bytes: AsRef<[u8]>> Packet<Bytes> {
 
     /// Whether this packet's own transport checksum is unfinished, not one inside a tunnel.
     #[inline]
-    fn unfinished(&self) -> bool {
+    pub(crate) fn unfinished(&self) -> bool {
         self.offload.checksum().is_some_and(|(start, _)| start == self.layout.transport)
     }
 

@@ -35,6 +35,7 @@
 
 mod account;
 mod bell;
+pub mod cache;
 pub mod cli;
 #[doc(hidden)]
 pub mod control;
@@ -45,6 +46,7 @@ mod frame;
 pub mod graph;
 #[doc(hidden)]
 pub mod inspect;
+pub mod kernel;
 mod options;
 pub mod port;
 pub mod slice;

@@ -60,7 +60,7 @@ impl Stage for Tee {
             for frame in batch.iter() {
                 match cx.duplicate(frame) {
                     Some(copy) => cx.send(output, copy),
-                    None => cx.count("copies_without_buffer", 1),
+                    None => cx.count_lost_copy(),
                 }
             }
         }

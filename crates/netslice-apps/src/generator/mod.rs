@@ -111,7 +111,8 @@ impl Generator {
         frames.iter().take(LOOKAHEAD).for_each(Frame::prefetch_to_write);
         for index in 0..frames.len() {
             frames.get(index + LOOKAHEAD).inspect(|later| later.prefetch_to_write());
-            template.write(&mut frames[index],
+            template.write(
+                &mut frames[index],
                 &turns.tuple,
                 Stamp::new(run, turns.flow, turns.round as u32, now),
             );

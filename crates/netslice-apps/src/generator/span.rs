@@ -22,6 +22,13 @@ impl From<IpAddr> for Addresses {
 }
 
 impl Addresses {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = IpAddr> {
+        (self.first..=self.last).map(|bits| match self.ipv6 {
+            true => IpAddr::V6(bits.into()),
+            false => IpAddr::V4((bits as u32).into()),
+        })
+    }
+
     fn read(text: &str) -> Option<Self> {
         let one = |text: &str| text.trim().parse::<IpAddr>().ok().map(Addresses::from);
         if text.contains('/') {

@@ -14,7 +14,7 @@ use crate::frame::PoolSize;
 use crate::sys::netlink::Netlink;
 use crate::{Error, Needs, Result};
 use netslice_wire::Mac;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 const NO_STAMPS: &str = "this kernel does not let an XDP program stamp packets";
@@ -70,8 +70,12 @@ impl Company<'_> {
         if spec.claim.is_some() && !matches!(intake.scope, Scope::Transit | Scope::Everything) {
             return refuse("this tool takes nothing from the host", "leave out claim=");
         }
-        if let Some(own) = spec.addresses.iter().find(|&&address| self.host.has(address)) {
-            return refuse(&format!("the host has {own} itself"), "take its traffic with claim=");
+        intake.addresses.extend(&spec.addresses);
+        if let Some(own) = intake.addresses.iter().find(|&&address| self.host.has(address)) {
+            return refuse(
+                &format!("the host has {own} itself"),
+                "use an address that it lacks, or take its traffic with claim=",
+            );
         }
         if let Some(device) = &self.devices[index] {
             device.suits(spec, &intake)?;
@@ -81,7 +85,6 @@ impl Company<'_> {
             };
             (intake.filter, intake.claim_filter) = (compile(&spec.filter)?, compile(&spec.claim)?);
         }
-        intake.addresses.clone_from(&spec.addresses);
         Ok(intake)
     }
 }
@@ -173,7 +176,9 @@ impl Candidate {
                 }
             }
         };
-        Ok(Candidate { spec: spec.clone(), device, intake, backend, fallback, notes })
+        let mut spec = spec.clone();
+        spec.addresses.clone_from(&intake.addresses);
+        Ok(Candidate { spec, device, intake, backend, fallback, notes })
     }
 
     pub fn buffers(&self, slice: usize, slices: usize) -> PoolSize {
@@ -195,7 +200,7 @@ impl Candidate {
             device.as_ref().map(|device| device.link.mac).unwrap_or_default(),
         );
         if device.is_none() {
-            mac = mac_of(spec);
+            mac = mac_of(spec).unwrap_or_default();
         } else if spec.kind == Kind::Tap {
             // The device's own address is the host's end of the link.
             mac.0[5] ^= 1;
@@ -250,7 +255,13 @@ impl Candidate {
             time_source: receives.then(|| opened.time_source.into()),
             notes: self.notes,
             claims: claims.filter(|_| link.is_some()).collect(),
-            mac: link.map(|link| link.mac),
+            mac: link.map(|link| link.mac).or_else(|| mac_of(&self.spec)),
+            device: link
+                .map(|link| link.index)
+                .filter(|_| !matches!(self.spec.kind, Kind::Tap | Kind::Host)),
+            exclusive: link.is_none()
+                || opened.tap.is_some()
+                || opened.classifiers.iter().any(|one| one.passed().is_some()),
             addresses: link.map(|link| host.addresses_of(link.index)).unwrap_or_default(),
         };
         let port = Port {
@@ -271,12 +282,14 @@ impl Candidate {
     }
 }
 
-/// A locally administered address for a port without a device, which differs between processes.
-fn mac_of(spec: &PortSpec) -> Mac {
-    let hash =
-        BuildHasherDefault::<DefaultHasher>::default().hash_one((&spec.name, std::process::id()));
-    let [a, b, c, d, e, ..] = hash.to_le_bytes();
-    Mac([2, a, b, c, d, e])
+/// For a port without a device: the address of `mac=`, or if it answers for `addr=`, one made of that.
+fn mac_of(spec: &PortSpec) -> Option<Mac> {
+    let [a, b, c, d] = match spec.addresses.first() {
+        Some(IpAddr::V4(address)) => address.octets(),
+        Some(IpAddr::V6(address)) => (address.to_bits() as u32).to_be_bytes(),
+        None => return spec.mac,
+    };
+    Some(spec.mac.unwrap_or(Mac([2, 0x6e, a, b, c, d])))
 }
 
 fn passed_over(reason: &str) -> String {

@@ -22,10 +22,11 @@ pub struct Intake {
     pub(super) scope: Scope,
     pub(super) claims: Vec<Claim>,
     pub(super) without_chatter: bool,
+    pub(super) spares_device: bool,
     pub(super) outgoing: bool,
     pub(super) without_incoming: bool,
     snap: Option<usize>,
-    /// These three come from the port's options.
+    /// These two come from the port's options.
     pub(super) filter: Option<Filter>,
     pub(super) claim_filter: Option<Filter>,
     pub(super) addresses: Vec<IpAddr>,
@@ -57,6 +58,18 @@ impl Intake {
         self
     }
 
+    /// Keeps the claims off the addresses of the port's own device. They still hold for those of
+    /// the host's other devices.
+    pub fn sparing_its_addresses(self) -> Self {
+        Intake { spares_device: true, ..self }
+    }
+
+    /// Has the port answer ARP or neighbour discovery for an address that the host lacks, as `addr=` does.
+    pub fn answer_for(mut self, address: IpAddr) -> Self {
+        self.addresses.push(address);
+        self
+    }
+
     /// Leaves link chatter to the host alone.
     pub fn without_chatter(self) -> Self {
         Intake { without_chatter: true, ..self }
@@ -81,7 +94,14 @@ impl Intake {
     pub(crate) fn with_claims_of(mut self, other: Intake) -> Self {
         let new: Vec<_> =
             other.claims.into_iter().filter(|claim| !self.claims.contains(claim)).collect();
+        self.spares_device |= self.claims.is_empty() && other.spares_device;
         self.claims.extend(new);
+        let new: Vec<_> = other
+            .addresses
+            .into_iter()
+            .filter(|address| !self.addresses.contains(address))
+            .collect();
+        self.addresses.extend(new);
         self
     }
 
@@ -123,6 +143,12 @@ impl Claim {
         Claim { protocol: protocol::UDP, ports: Some(ports) }
     }
 
+    /// Replies to IPv4 pings with these identifiers. The host gets them too, since it cannot be
+    /// kept from choosing such an identifier itself.
+    pub fn echo_replies(identifiers: RangeInclusive<u16>) -> Self {
+        Claim { protocol: protocol::ICMP, ports: Some(identifiers) }
+    }
+
     /// TCP to these ports.
     pub fn tcp(ports: RangeInclusive<u16>) -> Self {
         Claim { protocol: protocol::TCP, ports: Some(ports) }
@@ -134,6 +160,9 @@ impl fmt::Display for Claim {
         let name = if self.protocol == protocol::TCP { "tcp" } else { "udp" };
         match self.ports.clone().map(RangeInclusive::into_inner) {
             None => write!(out, "proto {}", self.protocol),
+            Some((first, last)) if self.protocol == protocol::ICMP => {
+                write!(out, "a copy of ping replies with identifiers {first}-{last}")
+            }
             Some((first, last)) if first == last => write!(out, "{name} port {first}"),
             Some((first, last)) => write!(out, "{name} portrange {first}-{last}"),
         }

@@ -66,9 +66,15 @@ pub struct PortInfo {
     pub notes: Vec<String>,
     /// What is taken although it is addressed to the host.
     pub claims: Vec<String>,
-    /// The device's Ethernet address when it was opened.
+    /// The device's Ethernet address when it was opened, or that of `mac=`.
     #[serde(skip)]
     pub mac: Option<Mac>,
+    /// The index of its device.
+    #[serde(skip)]
+    pub device: Option<u32>,
+    /// Whether the host's stack never sees what the port takes.
+    #[serde(skip)]
+    pub exclusive: bool,
     /// The device's own addresses when it was opened.
     #[serde(skip)]
     pub addresses: Vec<IpAddr>,

@@ -63,6 +63,7 @@ pub struct PortSpec {
     pub(super) filter: Option<String>,
     pub(super) claim: Option<String>,
     pub(super) addresses: Vec<IpAddr>,
+    pub(super) mac: Option<netslice_wire::Mac>,
     pub(super) file: FileSpec,
     pub(super) peer: PeerSpec,
     pub(super) source: Option<Body>,
@@ -114,6 +115,7 @@ impl PortSpec {
             filter: None,
             claim: None,
             addresses: Vec::new(),
+            mac: None,
             file: FileSpec::default(),
             peer: PeerSpec::default(),
             source: None,
@@ -191,10 +193,12 @@ impl PortSpec {
                 "rotate-time",
                 "keep",
             ],
-            Kind::Null => &["size", "flows", "filter"],
-            Kind::Pipe => &["ring", "filter", "addr"],
-            Kind::Memif => &["role", "id", "secret", "queues", "ring", "trusted", "filter", "addr"],
-            Kind::Channel => &["filter", "spread", "inner", "addr"],
+            Kind::Null => &["size", "flows", "filter", "mac"],
+            Kind::Pipe => &["ring", "filter", "addr", "mac"],
+            Kind::Memif => {
+                &["role", "id", "secret", "queues", "ring", "trusted", "filter", "addr", "mac"]
+            }
+            Kind::Channel => &["filter", "spread", "inner", "addr", "mac"],
             Kind::Share | Kind::Source => &[],
         }
     }
@@ -239,6 +243,9 @@ impl PortSpec {
             Some("claim") => self.claim = Some(value.into()),
             Some("addr") => {
                 self.addresses.push(value.parse().map_err(|_| refuse("an IP address"))?)
+            }
+            Some("mac") => {
+                self.mac = Some(value.parse().map_err(|_| refuse("an Ethernet address"))?)
             }
             Some("write") => self.file.write = switch()?,
             Some("loop") => self.file.loops = Some(units::count(value)?),

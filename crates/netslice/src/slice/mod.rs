@@ -87,6 +87,7 @@ impl Slice {
             offloads,
             waker,
         };
+        slice.cx.infos = shared.ports.iter().map(|port| port.info.clone()).collect();
         slice.cx.desk.outputs.truncate(shared.named);
         (slice.cx.desk.replica, slice.cx.desk.replicas) = (index, slice.slices());
         for (view, port) in slice.cx.ports.iter_mut().zip(&*shared.ports) {

@@ -3,6 +3,7 @@
 use super::Stock;
 use crate::account::reason;
 use crate::frame::SMALL_FRAME;
+use crate::port::PortInfo;
 use crate::{Batch, Error, Frame, Time};
 use netslice_wire::Mac;
 
@@ -85,6 +86,7 @@ pub struct Context {
     pub(crate) stock: Stock,
     pub(crate) now: Time,
     pub(crate) ports: Vec<PortView>,
+    pub(crate) infos: Vec<PortInfo>,
     pub(crate) failure: Option<Error>,
 }
 
@@ -95,6 +97,7 @@ impl Context {
             ports: vec![PortView { mtu: 1500, ..PortView::default() }; ports + 1],
             stock,
             now: Time::default(),
+            infos: Vec::new(),
             failure: None,
         }
     }
@@ -140,6 +143,11 @@ impl Context {
     #[inline]
     pub fn opposite(&self) -> usize {
         (self.desk.input ^ 1).min(self.desk.outputs.len().saturating_sub(1))
+    }
+
+    /// The port that an output leads to, straight or through stages that are bumps in the wire.
+    pub fn port(&self, output: usize) -> Option<&PortInfo> {
+        self.infos.get(self.desk.outputs.get(output)?.port)
     }
 
     /// The MTU of the port that an output leads to.
@@ -244,10 +252,27 @@ impl Context {
         Some(frame)
     }
 
+    /// Like [`alloc`](Self::alloc), for what is made of `original`: it gets that frame's port,
+    /// timestamp and mark, and `ctl trace` follows it.
+    #[inline]
+    pub fn alloc_like(&mut self, original: &Frame, len: usize) -> Option<Frame> {
+        let mut frame = self.stock.create(len)?;
+        frame.inherit(original);
+        frame.set_offload(netslice_wire::Offload::NONE);
+        Some(frame)
+    }
+
+    /// Appends a frame to `batch` as it would be on a wire: with its checksum finished, and in
+    /// segments if it is a super-frame.
+    pub fn finish_offloads(&mut self, frame: Frame, batch: &mut Batch) {
+        self.stock.adapt(frame, crate::Offloads::None, &mut batch.0);
+    }
+
     /// A copy of a frame, with its port, timestamp, mark and offload state.
     #[inline]
     pub fn duplicate(&mut self, frame: &Frame) -> Option<Frame> {
-        let mut copy = self.create(frame)?;
+        let mut copy = self.stock.create(frame.len())?;
+        crate::sys::memory::copy_bytes(frame, &mut copy);
         copy.inherit(frame);
         Some(copy)
     }

@@ -1,6 +1,7 @@
 //! Stages: the logic of a packet processor, with no socket and no clock.
 
 mod context;
+mod fanout;
 mod flows;
 mod harness;
 mod needs;

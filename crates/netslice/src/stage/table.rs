@@ -69,6 +69,12 @@ pub struct TableReader<T> {
     value: Arc<T>,
 }
 
+impl<T> Clone for TableReader<T> {
+    fn clone(&self) -> Self {
+        Table(Arc::clone(&self.versions)).reader()
+    }
+}
+
 impl<T> TableReader<T> {
     /// The newest value. Call it once for a batch; it costs one load unless the value changed.
     #[inline]

@@ -229,6 +229,13 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Like `copy_from_slice`, as far as both go, and faster for the shortest frames.
+#[inline]
+pub fn copy_bytes(from: &[u8], to: &mut [u8]) {
+    // SAFETY: both are that long, and a mutable slice overlaps no other.
+    unsafe { copy(from.as_ptr(), to.as_mut_ptr(), from.len().min(to.len())) };
+}
+
 fn sealed_file(name: &str, len: usize, kind: MemfdFlags) -> io::Result<OwnedFd> {
     let file = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | kind)?;
     ftruncate(&file, len as u64)?;
@@ -253,6 +260,16 @@ pub fn raise_lock_limit() -> Option<u64> {
     let maximum = getrlimit(Resource::Memlock).maximum;
     let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
     maximum
+}
+
+/// Asks for huge pages for the part of `memory` that they fit into, before it is touched.
+pub fn prefer_huge_pages<T>(memory: &mut [std::mem::MaybeUninit<T>]) {
+    let (start, len) = (memory.as_mut_ptr().cast::<u8>(), size_of_val(memory));
+    let skipped = start.align_offset(HUGE_PAGE);
+    if let whole @ 1.. = len.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE {
+        // SAFETY: the range is inside `memory`, and this advice does not change its contents.
+        unsafe { libc::madvise(start.add(skipped).cast(), whole, libc::MADV_HUGEPAGE) };
+    }
 }
 
 /// Starts to load the cache line at `address`.

@@ -30,6 +30,8 @@ enum Family {
 struct Rules<'a> {
     out: Writer,
     claims: &'a [Claim],
+    /// Addresses that no claim is for.
+    spared: Vec<IpAddr>,
     host: &'a Host,
     mac: Mac,
     to_host: Label,
@@ -38,11 +40,17 @@ struct Rules<'a> {
     chatter: Label,
 }
 
-pub fn write(intake: &Intake, host: &Host, mac: Mac) -> Program {
+pub fn write(intake: &Intake, host: &Host, device: u32, mac: Mac) -> Program {
     let mut out = Writer::default();
     let [to_host, ours, both] = out.labels();
     let chatter = if intake.without_chatter { to_host } else { both };
-    let mut rules = Rules { out, claims: &intake.claims, host, mac, to_host, ours, both, chatter };
+    let spared = if intake.spares_device && !host.is_crowded() {
+        host.addresses_of(device)
+    } else {
+        Vec::new()
+    };
+    let mut rules =
+        Rules { out, spared, claims: &intake.claims, host, mac, to_host, ours, both, chatter };
     let behind_us = if intake.scope == Scope::Transit { &host.behind_us[..] } else { &[] };
     let answered = [&intake.addresses, behind_us].concat();
     if !answered.is_empty() {
@@ -172,6 +180,9 @@ impl Rules<'_> {
 
     fn ip(&mut self, family: Family) {
         let [for_host, for_all] = self.out.labels();
+        let spared =
+            self.spared.clone().into_iter().filter(|own| own.is_ipv4() == (family == Family::V4));
+        self.among(spared, if family == Family::V4 { 16 } else { 24 }, self.to_host);
         if family == Family::V4 {
             self.for_host(family, 16, for_host);
             self.load(WORD, 16);
@@ -278,12 +289,18 @@ impl Rules<'_> {
             let [other] = self.out.labels();
             self.out.op(LD | MEM, PROTOCOL);
             self.unless(claim.protocol, other);
+            let is_echo = claim.protocol == protocol::ICMP && claim.ports.is_some();
+            if is_echo {
+                // A reply, or in an error the request.
+                self.load(BYTE, 0);
+                self.unless(if port_offset == 0 { 8u8 } else { 0 }, other);
+            }
             if let Some(ports) = &claim.ports {
-                self.load(HALF, port_offset);
+                self.load(HALF, if is_echo { 4 } else { port_offset });
                 self.out.branch(JGE, (*ports.start()).into(), NEXT, other);
                 self.out.branch(JGT, (*ports.end()).into(), other, NEXT);
             }
-            self.out.goto(self.ours);
+            self.out.goto(if is_echo { self.both } else { self.ours });
             self.out.place(other);
         }
     }

@@ -109,7 +109,8 @@ impl Reader {
     /// Starts to load up to `count` of the entries that are known to be there.
     #[inline]
     pub fn prepare(&self, ring: &[impl Word], count: usize) {
-        lines(ring, self.tail, count.min(self.head.wrapping_sub(self.tail) as usize)).for_each(prefetch);
+        lines(ring, self.tail, count.min(self.head.wrapping_sub(self.tail) as usize))
+            .for_each(prefetch);
     }
 
     /// Up to `count` entries, which must be [`available`](Self::available), as far as the ring's end.

@@ -3,6 +3,10 @@
 //! Replies are read attribute by attribute, so that one which a newer kernel added or lengthened
 //! cannot spoil the rest.
 
+mod routing;
+
+pub use routing::Subscription;
+
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
     NetlinkMessage, NlasIterator, parse_ip, parse_string, parse_u32, parse_u64,
@@ -170,6 +174,17 @@ impl Netlink {
 
     /// Sends `message`, and returns the payloads of the replies.
     fn request(&mut self, message: Message, flags: u16) -> Result<Vec<Vec<u8>>, Refusal> {
+        let mut replies = Vec::new();
+        self.request_each(message, flags, |_, reply| replies.push(reply.to_vec())).map(|()| replies)
+    }
+
+    /// Sends `message`, and calls `each` with the type and payload of each reply.
+    fn request_each(
+        &mut self,
+        message: Message,
+        flags: u16,
+        mut each: impl FnMut(u16, &[u8]),
+    ) -> Result<(), Refusal> {
         let mut message = NetlinkMessage::from(message);
         message.header.flags = NLM_F_REQUEST | flags;
         message.finalize();
@@ -177,7 +192,7 @@ impl Netlink {
         message.serialize(&mut bytes);
         self.0.send(&bytes, 0)?;
 
-        let (mut replies, mut interrupted) = (Vec::new(), false);
+        let mut interrupted = false;
         loop {
             let (datagram, _) = self.0.recv_from_full()?;
             let mut rest = &datagram[..];
@@ -185,9 +200,9 @@ impl Netlink {
                 interrupted |= reply.flags() & NLM_F_DUMP_INTR != 0;
                 match reply.message_type() {
                     NLMSG_DONE if interrupted => Err(io::Error::from(io::ErrorKind::Interrupted))?,
-                    NLMSG_DONE => return Ok(replies),
-                    NLMSG_ERROR => return read_refusal(reply.payload()).map_or(Ok(replies), Err),
-                    _ => replies.push(reply.payload().to_vec()),
+                    NLMSG_DONE => return Ok(()),
+                    NLMSG_ERROR => return read_refusal(reply.payload()).map_or(Ok(()), Err),
+                    kind => each(kind, reply.payload()),
                 }
                 rest = rest.get(reply.length().next_multiple_of(4) as usize..).unwrap_or_default();
             }
@@ -246,7 +261,7 @@ impl AsFd for Changes {
     }
 }
 
-fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+pub fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
     let mut all = NlasIterator::new(attributes).map_while(Result::ok);
     let found = all.find(|attribute| attribute.kind() == kind)?;
     let len = found.length().into();

@@ -1,0 +1,197 @@
+//! Translating one packet. An error is the reason to drop it.
+
+use super::packet::{End, Ends, set_address, set_id};
+use super::sessions::{Inside, Sessions};
+use super::settings::{Forward, Protocol};
+use netslice::wire::checksum::sum;
+use netslice::wire::header::{Icmp, Ipv4, Tcp};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::sync::Arc;
+
+type Outcome<T = ()> = Result<T, &'static str>;
+
+#[derive(Clone)]
+pub struct Translator {
+    pub sessions: Arc<Sessions>,
+    /// Empty while a shared address is awaited.
+    pub addresses: Vec<Ipv4Addr>,
+    pub forwards: Vec<Forward>,
+    /// In seconds.
+    pub now: u32,
+    /// The next IP ID and the step to the one after, so that no two replicas use the same.
+    pub ids: (u16, u16),
+}
+
+impl Translator {
+    #[inline]
+    pub fn index_of(&self, address: Ipv4Addr) -> Option<usize> {
+        let offset = address.to_bits().wrapping_sub(self.addresses.first()?.to_bits()) as usize;
+        if self.addresses.get(offset) == Some(&address) {
+            Some(offset)
+        } else {
+            self.addresses.iter().position(|&own| own == address)
+        }
+    }
+
+    /// The slot that a packet's `end` at an outside address would be in.
+    #[inline]
+    pub fn slot_at(&self, ends: &Ends, end: End) -> Option<usize> {
+        self.sessions
+            .slot_of(ends.protocol, (self.index_of(*ends.get(end).ip())?, ends.get(end).port()))
+    }
+
+    #[inline]
+    fn outside_of(&self, slot: usize) -> Outcome<SocketAddrV4> {
+        let (address, port) = self.sessions.outside_of(slot);
+        Ok(SocketAddrV4::new(*self.addresses.get(address).ok_or("no_address")?, port))
+    }
+
+    #[inline]
+    fn forwarded_from(
+        &self,
+        protocol: Protocol,
+        inside: SocketAddrV4,
+    ) -> Option<Outcome<SocketAddrV4>> {
+        let forward = self
+            .forwards
+            .iter()
+            .find(|forward| (forward.protocol, forward.to) == (protocol, inside))?;
+        Some(
+            self.addresses
+                .first()
+                .map(|&address| SocketAddrV4::new(address, forward.port))
+                .ok_or("no_address"),
+        )
+    }
+
+    /// The inside end for an outside one, and its slot unless it is a forward.
+    #[inline]
+    fn inside_of(
+        &self,
+        ends: &Ends,
+        end: End,
+        slot: Option<usize>,
+    ) -> Outcome<(SocketAddrV4, Option<usize>)> {
+        if let Some(inside) = slot.and_then(|slot| self.sessions.inside_of(slot)) {
+            return Ok((inside.end(), slot));
+        }
+        let is_it = |forward: &&Forward| {
+            (forward.protocol, forward.port) == (ends.protocol, ends.get(end).port())
+        };
+        let forward = self
+            .forwards
+            .iter()
+            .find(is_it)
+            .filter(|_| self.addresses.first() == Some(ends.get(end).ip()));
+        forward.map(|forward| (forward.to, None)).ok_or("no_session")
+    }
+
+    /// `guess` is what [`Sessions::guess`] gave for the source.
+    #[inline]
+    pub fn outbound(
+        &mut self,
+        ends: &mut Ends,
+        guess: Option<usize>,
+        ip: &mut [u8],
+        unfinished: Option<usize>,
+    ) -> Outcome {
+        let (inside, sighting) =
+            (Inside::new(ends.protocol, ends.get(End::Source)), ends.sighting(End::Source));
+        if !ends.has_port_at(End::Source) || !ends.is_whole(ip) {
+            return Err("not_translatable");
+        }
+        let outside = match guess.filter(|&slot| self.sessions.inside_of(slot) == Some(inside)) {
+            Some(slot) => {
+                self.sessions.note(slot, sighting, self.now);
+                self.outside_of(slot)?
+            }
+            None => self.find_or_begin(ends, inside)?,
+        };
+        ends.set(End::Source, outside, ip, unfinished);
+        // Two hosts may use one ID at once, and their fragments would then mix at the far end.
+        if ip[6] & (Ipv4::DONT_FRAGMENT >> 8) as u8 == 0 {
+            set_id(self.ids.0, ip);
+            let segments = 1 + (ip.len() / 512) as u16 * u16::from(unfinished.is_some());
+            self.ids.0 = self.ids.0.wrapping_add(self.ids.1.wrapping_mul(segments));
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn find_or_begin(&self, ends: &Ends, inside: Inside) -> Outcome<SocketAddrV4> {
+        if let Some(outside) = self.forwarded_from(ends.protocol, inside.end()) {
+            return outside;
+        }
+        let (hash, sighting) = (self.sessions.hash(inside), ends.sighting(End::Source));
+        let slot = match self.sessions.find(inside, hash) {
+            Some(slot) => slot,
+            None if self.addresses.is_empty() => return Err("no_address"),
+            None if ends.protocol == Protocol::Tcp
+                && ends.flags & (Tcp::SYN | Tcp::RST) != Tcp::SYN =>
+            {
+                self.sessions.find_surely(inside, hash).ok_or("no_session")?
+            }
+            None => self.sessions.begin(inside, hash, sighting, self.now)?,
+        };
+        self.sessions.note(slot, sighting, self.now);
+        self.outside_of(slot)
+    }
+
+    /// `slot` is what [`slot_at`](Self::slot_at) gave for the destination.
+    #[inline]
+    pub fn inbound(
+        &self,
+        ends: &mut Ends,
+        slot: Option<usize>,
+        ip: &mut [u8],
+        unfinished: Option<usize>,
+    ) -> Outcome {
+        if !ends.has_port_at(End::Destination) || !ends.is_whole(ip) {
+            return Err("not_translatable");
+        }
+        let (inside, slot) = self.inside_of(ends, End::Destination, slot)?;
+        slot.inspect(|&slot| self.sessions.note(slot, ends.sighting(End::Destination), self.now));
+        ends.set(End::Destination, inside, ip, unfinished);
+        Ok(())
+    }
+
+    /// Translates an ICMP error, and the packet that it quotes (RFC 5508 §4). It changes no session.
+    #[cold]
+    pub fn error(&self, outbound: bool, ip: &mut [u8]) -> Outcome {
+        let start = Ipv4::view(ip)
+            .filter(|ip| ip.protocol() == netslice::wire::protocol::ICMP)
+            .ok_or("not_translatable")?
+            .header_len();
+        let (header, message) = ip.split_at_mut_checked(start).ok_or("not_translatable")?;
+        if !Icmp::view(message).is_some_and(|icmp| matches!(icmp.kind(), 3 | 11 | 12)) {
+            return Err("not_translatable");
+        }
+        let (is_sound, quoted) = (sum(message) == 0xffff, &mut message[Icmp::LEN..]);
+        let mut ends = Ends::read(quoted).ok_or("not_translatable")?;
+        if !is_sound
+            || Ipv4::view(quoted).is_none_or(|ip| sum(&quoted[..ip.header_len()]) != 0xffff)
+        {
+            return Err("bad_checksum");
+        }
+        // The quoted packet went the other way.
+        let end = if outbound { End::Destination } else { End::Source };
+        let new = match outbound {
+            true => self.forwarded_from(ends.protocol, ends.get(end)).unwrap_or_else(|| {
+                let inside = Inside::new(ends.protocol, ends.get(end));
+                self.outside_of(
+                    self.sessions
+                        .find_surely(inside, self.sessions.hash(inside))
+                        .ok_or("no_session")?,
+                )
+            })?,
+            false => self.inside_of(&ends, end, self.slot_at(&ends, end))?.0,
+        };
+        ends.has_port_at(end).then_some(()).ok_or("not_translatable")?;
+        ends.set(end, new, quoted, None);
+        set_address(end.other(), *new.ip(), header);
+        message[2..4].fill(0);
+        let checksum = !sum(message);
+        message[2..4].copy_from_slice(&checksum.to_be_bytes());
+        Ok(())
+    }
+}

@@ -1,0 +1,450 @@
+//! The data path of a router.
+
+use super::admit::{Summary, admit, count_hop};
+use super::routes::Fib;
+use super::source::{Probes, Routing, Status};
+use super::target::{Interface, Snapshot, Target, Way};
+use super::waiting::{Held, MAX_FRAMES, MAX_LARGE, Waiting};
+use netslice::wire::header::Ethernet;
+use netslice::wire::icmp::{Complaint, Problem};
+use netslice::wire::{Fragments, Offload};
+use netslice::{Batch, Context, Frame, Needs, Offloads, Result, Time, cache};
+use std::hash::BuildHasher;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// As Linux by default: 1,000 errors a second, and 50 at once.
+const ERROR_GAP: Duration = Duration::from_millis(1);
+const ERROR_BURST: u32 = 50;
+const CONFIRM_GAP: Duration = Duration::from_millis(100);
+
+/// A router's data path, for stages that route as a part of their work. Frames are Ethernet with IP.
+///
+/// ICMP errors gather in [`errors`](Self::errors), where the stage may look at them, until it calls
+/// [`send_errors`](Self::send_errors).
+pub struct Forwarder {
+    pub(super) fib: Fib,
+    numbers: Vec<u32>,
+    slow: SlowPath,
+    pub(super) status: Arc<Status>,
+}
+
+/// Everything that does not go straight to a known gateway.
+struct SlowPath {
+    tries: Fib,
+    waiting: Waiting,
+    /// The version of the snapshot that the waiting frames were last tried with.
+    tried: u64,
+    released: Vec<Held>,
+    probes: Probes,
+    /// When a stale neighbour with this hash was last asked for.
+    confirmed: [Time; 64],
+    errors: Batch,
+    /// When the next error is due at the steady rate: for "too big", and for all others.
+    next_error: [Time; 2],
+    error_id: u16,
+    pieces: Batch,
+    /// Keyed, so that two routers in a row do not split flows the same way.
+    hasher: hashbrown::DefaultHashBuilder,
+}
+
+impl Forwarder {
+    /// What a stage needs for it.
+    pub fn needs() -> Needs {
+        Needs::new()
+            .offloads(Offloads::SuperFrames)
+            .holds(MAX_FRAMES)
+            .holds_large(MAX_LARGE)
+            .never_waits()
+    }
+
+    /// Call it in [`Stage::start`](netslice::Stage::start). The stage's outputs are the router's ports.
+    pub fn start(routing: &Routing, cx: &Context) -> Result<Self> {
+        let (fib, probes, status) = routing.attach(cx)?;
+        let slow = SlowPath {
+            tries: fib.clone(),
+            waiting: Waiting::new(),
+            tried: 0,
+            released: Vec::with_capacity(MAX_FRAMES),
+            probes,
+            confirmed: [Time::default(); 64],
+            errors: Batch::with_capacity(1024),
+            next_error: [Time::default(); 2],
+            error_id: 0,
+            pieces: Batch::with_capacity(1024),
+            hasher: routing.hasher(),
+        };
+        Ok(Forwarder { fib, numbers: Vec::with_capacity(8192), slow, status })
+    }
+
+    /// The ports as they are now.
+    pub fn interfaces(&mut self) -> &[Interface] {
+        &self.fib.snapshot.current().interfaces
+    }
+
+    /// Drops the frames from [`Context::input`] that are not valid unicast IP to this router's
+    /// Ethernet address, and takes the padding off the rest.
+    #[inline]
+    pub fn admit(&mut self, batch: &mut Batch, cx: &mut Context) {
+        let mac = self.interfaces().get(cx.input()).and_then(|interface| interface.mac);
+        if batch.iter_mut().all(|frame| admit(frame, mac).is_ok()) {
+            return;
+        }
+        for mut frame in batch.extract(|frame| admit(frame, mac).is_err()) {
+            let reason = admit(&mut frame, mac).err().unwrap_or_default();
+            cx.discard(frame, reason);
+        }
+    }
+
+    /// Forwards frames that were [admitted](Self::admit).
+    #[inline]
+    pub fn forward(&mut self, batch: &mut Batch, cx: &mut Context) {
+        self.route::<true>(batch, cx);
+    }
+
+    /// Sends packets that start here: the TTL stays, and no error is made about them.
+    #[inline]
+    pub fn send(&mut self, batch: &mut Batch, cx: &mut Context) {
+        self.route::<false>(batch, cx);
+    }
+
+    /// Like [`send`](Self::send), by a way that the caller has chosen.
+    pub fn send_via(&mut self, frame: Frame, way: Way, cx: &mut Context) {
+        let snapshot = self.fib.snapshot.current();
+        self.slow.catch_up(snapshot, cx);
+        match Summary::of(&frame) {
+            Some(ip) => self.slow.leave(frame, ip, way, false, snapshot, cx),
+            None => cx.discard(frame, "not_ip"),
+        }
+    }
+
+    /// Starts to load the route of an address into the cache.
+    #[inline]
+    pub fn prefetch(&self, destination: Ipv4Addr) {
+        cache::prefetch(self.fib.tries[0].start(destination.to_bits()));
+    }
+
+    /// Whether the route to `destination` has a way out of `port`.
+    #[inline]
+    pub fn may_leave_by(&mut self, destination: IpAddr, port: usize) -> bool {
+        let number = self.fib.lookup(destination);
+        let snapshot = self.fib.snapshot.current();
+        match snapshot.shortcuts.get(number as usize) {
+            Some(shortcut) if shortcut.mtu > 0 => usize::from(shortcut.port) == port,
+            _ => snapshot.ways(number).iter().any(|way| way.port == port),
+        }
+    }
+
+    #[inline]
+    fn route<const FORWARDED: bool>(&mut self, batch: &mut Batch, cx: &mut Context) {
+        let ipv4 = |frame: &Frame| {
+            frame
+                .first_chunk::<34>()
+                .filter(|head| head[12..14] == [8, 0])
+                .and_then(|head| head.last_chunk().copied())
+        };
+        batch.iter().filter_map(ipv4).for_each(|destination| self.prefetch(destination.into()));
+        let (fib, trie) = (&self.fib, &*self.fib.tries[0]);
+        self.numbers.clear();
+        self.numbers.extend(batch.iter().map(|frame| match ipv4(frame) {
+            Some(destination) => trie.lookup(u128::from(u32::from_be_bytes(destination)) << 96),
+            None => Summary::of(frame).map_or(0, |ip| fib.lookup(ip.destination)),
+        }));
+        // After the lookups, so that it is at least as new as they are.
+        let snapshot = self.fib.snapshot.current();
+        self.slow.catch_up(snapshot, cx);
+        for (mut frame, &number) in batch.drain().zip(&self.numbers) {
+            let (shortcut, len) =
+                (snapshot.shortcuts.get(number as usize).copied().unwrap_or_default(), frame.len());
+            match frame.first_chunk_mut::<34>() {
+                Some(head)
+                    if len <= Ethernet::LEN + usize::from(shortcut.mtu)
+                        && (!FORWARDED || may_go_on(head)) =>
+                {
+                    head[..12].copy_from_slice(&shortcut.header);
+                    if FORWARDED {
+                        count_hop(head);
+                    }
+                    cx.send(shortcut.port.into(), frame);
+                }
+                _ => self.slow.route(frame, number, FORWARDED, snapshot, cx),
+            }
+        }
+    }
+
+    /// The ICMP errors that have been made and not yet sent.
+    pub fn errors(&mut self) -> &mut Batch {
+        &mut self.slow.errors
+    }
+
+    /// Sends them.
+    #[inline]
+    pub fn send_errors(&mut self, cx: &mut Context) {
+        if !self.slow.errors.is_empty() {
+            let mut errors = std::mem::take(&mut self.slow.errors);
+            self.send(&mut errors, cx);
+            errors.append(&mut self.slow.errors);
+            self.slow.errors = errors;
+        }
+    }
+
+    /// Call it in [`Stage::timer`](netslice::Stage::timer), for the frames that wait for a neighbour.
+    pub fn timer(&mut self, cx: &mut Context) {
+        self.slow.release(cx.now(), self.fib.snapshot.current(), cx);
+    }
+
+    /// Call it in [`Stage::finish`](netslice::Stage::finish). Frames that still wait are dropped.
+    pub fn finish(&mut self, cx: &mut Context) {
+        self.slow.release(cx.now() + Duration::from_secs(3600), self.fib.snapshot.current(), cx);
+        cx.discard_all(&mut self.slow.errors, "stopping");
+    }
+}
+
+/// Whether the TTL lasts, and an IPv6 source is good beyond its link.
+#[inline]
+fn may_go_on(head: &[u8; 34]) -> bool {
+    if head[12] == 0x08 { head[22] > 1 } else { head[21] > 1 && head[22] != 0xfe }
+}
+
+impl Snapshot {
+    #[inline]
+    fn ways(&self, number: u32) -> &[Way] {
+        match self.targets.get(number as usize).map(|target| &**target) {
+            Some(Target::Via(ways)) => ways,
+            _ => &[],
+        }
+    }
+}
+
+impl SlowPath {
+    /// Frames that have waited go before any that come later.
+    #[inline]
+    fn catch_up(&mut self, snapshot: &Snapshot, cx: &mut Context) {
+        if !self.waiting.is_empty() && self.tried != snapshot.version {
+            self.release(cx.now(), snapshot, cx);
+        }
+    }
+
+    fn release(&mut self, now: Time, snapshot: &Snapshot, cx: &mut Context) {
+        let mut released = std::mem::take(&mut self.released);
+        self.tried = snapshot.version;
+        let next = self.waiting.release(
+            now,
+            |neighbour| snapshot.neighbours.contains_key(neighbour),
+            &mut released,
+        );
+        next.into_iter().for_each(|next| cx.wake_at(next));
+        for held in released.drain(..) {
+            match snapshot.neighbours.get(&held.neighbour) {
+                Some(found) => {
+                    self.emit(snapshot.interfaces[held.neighbour.0].header_to(found.mac), held, cx)
+                }
+                None => self.refuse(
+                    held.frame,
+                    held.forwarded.then_some(Problem::NoNeighbour),
+                    "no_neighbour",
+                    snapshot,
+                    cx,
+                ),
+            }
+        }
+        self.released = released;
+    }
+
+    #[inline(never)]
+    fn route(
+        &mut self,
+        frame: Frame,
+        number: u32,
+        forwarded: bool,
+        snapshot: &Snapshot,
+        cx: &mut Context,
+    ) {
+        let Some(ip) = Summary::of(&frame) else { return cx.discard(frame, "not_ip") };
+        let beyond_scope =
+            matches!(ip.source, IpAddr::V6(source) if source.is_unicast_link_local());
+        let (problem, reason) = match (
+            snapshot.targets.get(number as usize).map(|target| &**target),
+            snapshot.ways(number),
+        ) {
+            (Some(Target::Blackhole), _) => (None, "blackhole"),
+            (Some(Target::Unreachable), _) => (Some(Problem::Unreachable), "unreachable"),
+            (Some(Target::Prohibit), _) => (Some(Problem::Prohibited), "prohibited"),
+            (Some(Target::Host), _) => (None, "for_host"),
+            (Some(Target::Elsewhere), _) => (None, "other_device"),
+            (_, []) => (Some(Problem::NoRoute), "no_route"),
+            _ if forwarded && ip.hops <= 1 => (Some(Problem::Expired), "ttl_expired"),
+            _ if forwarded && beyond_scope => (Some(Problem::BeyondScope), "martian"),
+            (_, &[way]) => return self.leave(frame, ip, way, forwarded, snapshot, cx),
+            (_, ways) => {
+                let flow = frame.packet().ok().map(|packet| packet.flow());
+                let total: u64 = ways.iter().map(|way| u64::from(way.weight)).sum();
+                // Ranges of the hash, so that a way which goes moves few flows of the others (RFC 2992).
+                let mut point =
+                    ((self.hasher.hash_one((ip.source, ip.destination, flow)) >> 32) * total) >> 32;
+                let chosen = ways.iter().find(|way| {
+                    point.checked_sub(way.weight.into()).map(|rest| point = rest).is_none()
+                });
+                return self.leave(frame, ip, *chosen.unwrap_or(&ways[0]), forwarded, snapshot, cx);
+            }
+        };
+        self.refuse(frame, problem.filter(|_| forwarded), reason, snapshot, cx);
+    }
+
+    #[inline]
+    fn leave(
+        &mut self,
+        frame: Frame,
+        ip: Summary,
+        way: Way,
+        forwarded: bool,
+        snapshot: &Snapshot,
+        cx: &mut Context,
+    ) {
+        let Some(interface) = snapshot.interfaces.get(way.port) else {
+            return cx.discard(frame, "no_such_output");
+        };
+        let mtu = interface.mtu.min(way.mtu.unwrap_or(usize::MAX));
+        if !ip.may_fragment && is_too_long(&frame, mtu) {
+            return self.refuse(
+                frame,
+                forwarded.then_some(Problem::TooBig(mtu as u32)),
+                "too_big",
+                snapshot,
+                cx,
+            );
+        }
+        let neighbour = (way.port, way.gateway.unwrap_or(ip.destination));
+        let held = Held { frame, neighbour, mtu, forwarded };
+        let probe = |probes: &Probes| {
+            probes
+                .iter()
+                .zip(interface.device)
+                .for_each(|(probes, device)| _ = probes.try_send((device, neighbour.1)))
+        };
+        match snapshot.neighbours.get(&neighbour) {
+            Some(found) => {
+                if found.stale {
+                    let last = &mut self.confirmed[self.hasher.hash_one(neighbour) as usize % 64];
+                    if cx.now().since(*last) > CONFIRM_GAP {
+                        *last = cx.now();
+                        probe(&self.probes);
+                    }
+                }
+                self.emit(interface.header_to(found.mac), held, cx);
+            }
+            // Nobody would look for it.
+            None if interface.device.is_none() => self.refuse(
+                held.frame,
+                forwarded.then_some(Problem::NoNeighbour),
+                "no_neighbour",
+                snapshot,
+                cx,
+            ),
+            None => match self.waiting.hold(held, way.gateway.is_some(), cx.now()) {
+                Ok(true) => {
+                    probe(&self.probes);
+                    cx.wake_at(cx.now() + Duration::from_micros(100));
+                }
+                Ok(false) => {}
+                Err(frame) => cx.discard(frame, "neighbour_queue_full"),
+            },
+        }
+    }
+
+    #[inline]
+    fn emit(
+        &mut self,
+        header: [u8; 12],
+        Held { mut frame, neighbour: (port, _), mtu, forwarded }: Held,
+        cx: &mut Context,
+    ) {
+        frame[..12].copy_from_slice(&header);
+        if forwarded {
+            count_hop(&mut frame);
+        }
+        if !is_too_long(&frame, mtu) {
+            return cx.send(port, frame);
+        }
+        cx.finish_offloads(frame, &mut self.pieces);
+        for whole in self.pieces.drain() {
+            match Fragments::new(&whole, mtu) {
+                Ok(fragments) => {
+                    for index in 0..fragments.count() {
+                        let Some(mut fragment) = cx.alloc_like(&whole, fragments.len_of(index))
+                        else {
+                            cx.count_lost_copy();
+                            continue;
+                        };
+                        fragments.write(index, &mut fragment);
+                        cx.send(port, fragment);
+                    }
+                    cx.consume(whole);
+                }
+                Err(fault) => cx.discard(whole, fault.reason()),
+            }
+        }
+    }
+
+    #[cold]
+    fn refuse(
+        &mut self,
+        mut frame: Frame,
+        problem: Option<Problem>,
+        reason: &'static str,
+        snapshot: &Snapshot,
+        cx: &mut Context,
+    ) {
+        if let Some(problem) = problem {
+            let due = &mut self.next_error[usize::from(matches!(problem, Problem::TooBig(_)))];
+            if due.since(cx.now()) >= ERROR_GAP * ERROR_BURST {
+                cx.count("errors_withheld", 1);
+            } else {
+                *due = (*due).max(cx.now()) + ERROR_GAP;
+                // The quote is to show the packet as it would be on a wire.
+                if frame.offload().segment_size().is_none()
+                    && frame.offload().finish(&mut frame).is_ok()
+                {
+                    frame.set_offload(Offload::NONE);
+                }
+                self.complain(&frame, problem, snapshot, cx);
+            }
+        }
+        cx.discard(frame, reason);
+    }
+
+    fn complain(
+        &mut self,
+        frame: &Frame,
+        problem: Problem,
+        snapshot: &Snapshot,
+        cx: &mut Context,
+    ) -> Option<()> {
+        let complaint = Complaint::about(frame, problem)?;
+        let (to, on_link) = (complaint.destination(), Way::new(cx.input(), None));
+        // Such a sender is on the link that its packet came from, whatever the routes say.
+        let is_link_local = matches!(to, IpAddr::V6(to) if to.is_unicast_link_local());
+        let way = if is_link_local {
+            Some(&on_link)
+        } else {
+            snapshot.ways(self.tries.lookup(to)).first()
+        };
+        let source = way.and_then(|way| snapshot.source(way.port, way.gateway.unwrap_or(to), to));
+        // Without a way back, a stage such as NAT may yet find one.
+        let source = source.or_else(|| snapshot.source(cx.input(), to, to))?;
+        let mut error = cx.alloc_like(frame, complaint.frame_len())?;
+        self.error_id = self.error_id.wrapping_add(1);
+        complaint.write(source, self.error_id, &mut error);
+        match Summary::of(&error).filter(|_| is_link_local) {
+            Some(ip) => self.leave(error, ip, on_link, false, snapshot, cx),
+            None => self.errors.push(error),
+        }
+        Some(())
+    }
+}
+
+#[inline]
+fn is_too_long(frame: &Frame, mtu: usize) -> bool {
+    frame.len() > Ethernet::LEN + mtu && frame.offload().longest_packet(frame) > mtu
+}

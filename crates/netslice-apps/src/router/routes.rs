@@ -1,0 +1,389 @@
+//! All routes, and keeping the tries and the snapshot in step with them.
+
+use super::target::{Interface, Neighbour, Snapshot, Target};
+use super::trie::{MAX_VALUE, Trie, TrieWriter};
+use hashbrown::HashMap;
+use netslice::wire::{Mac, Prefix};
+use netslice::{Error, Result, Table, TableReader, cache};
+use std::collections::{BTreeMap, VecDeque};
+use std::net::{IpAddr, Ipv4Addr};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+/// A target's number is used again only when this many others wait, so that a packet which has just
+/// looked it up does not get the next one's.
+const COOLING: usize = 1024;
+const LOOKAHEAD: usize = 32;
+
+/// Among the routes of one prefix the lowest wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Origin {
+    Local,
+    Static,
+    Kernel,
+}
+
+/// In words, so that the key takes 28 bytes and not 48.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Place {
+    network: [u32; 4],
+    ipv6: bool,
+    len: u8,
+}
+
+impl Place {
+    fn of(prefix: Prefix) -> Self {
+        let bits = aligned(prefix.network());
+        Place {
+            network: [96, 64, 32, 0].map(|shift| (bits >> shift) as u32),
+            ipv6: prefix.network().is_ipv6(),
+            len: prefix.bits(),
+        }
+    }
+
+    fn bits(self) -> u128 {
+        self.network.iter().fold(0, |bits, &word| bits << 32 | u128::from(word))
+    }
+}
+
+#[inline]
+pub(super) fn aligned(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
+        IpAddr::V6(address) => address.to_bits(),
+    }
+}
+
+/// With the metric, and the position among equals.
+type Key = (Place, Origin, u32, i16);
+
+/// How a route stands to those with its prefix and metric.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Position {
+    First,
+    Last,
+    InPlaceOfFirst,
+}
+
+/// The reading side of [`Routes`].
+#[derive(Clone)]
+pub struct Fib {
+    pub(super) tries: [Arc<Trie>; 2],
+    pub(super) snapshot: TableReader<Snapshot>,
+}
+
+impl Fib {
+    /// Writes the number of each address's target to `targets`, or zero where there is no route.
+    #[inline]
+    pub fn lookup_ipv4(&self, addresses: &[Ipv4Addr], targets: &mut [u32]) {
+        let trie = &*self.tries[0];
+        addresses
+            .iter()
+            .take(LOOKAHEAD)
+            .for_each(|address| cache::prefetch(trie.start(address.to_bits())));
+        for (index, (address, target)) in addresses.iter().zip(targets).enumerate() {
+            addresses
+                .get(index + LOOKAHEAD)
+                .inspect(|later| cache::prefetch(trie.start(later.to_bits())));
+            *target = trie.lookup(u128::from(address.to_bits()) << 96);
+        }
+    }
+
+    /// The number of one address's target.
+    #[inline]
+    pub fn lookup(&self, address: IpAddr) -> u32 {
+        self.tries[usize::from(address.is_ipv6())].lookup(aligned(address))
+    }
+
+    /// The target that a lookup has just given the number of.
+    pub fn target(&mut self, number: u32) -> Option<&Target> {
+        self.snapshot
+            .current()
+            .targets
+            .get(number as usize)
+            .filter(|_| number != 0)
+            .map(|target| &**target)
+    }
+}
+
+/// A routing table. One thread changes it, and that never holds up the [`Fib`]s that read it.
+///
+/// Changes take effect at [`commit`](Self::commit).
+pub struct Routes {
+    /// With the target's number. Its top bit is set for a route that a reload has not seen yet.
+    all: BTreeMap<Key, u32>,
+    changed: Vec<Place>,
+    tries: [TrieWriter; 2],
+    numbers: HashMap<Arc<Target>, u32>,
+    /// How many routes lead to each target.
+    uses: Vec<u32>,
+    unused: VecDeque<u32>,
+    next: Snapshot,
+    is_published: bool,
+    published: Table<Snapshot>,
+}
+
+const UNSEEN: u32 = 1 << 31;
+
+impl Routes {
+    /// An empty table for these ports. It takes 64 MiB.
+    pub fn new(interfaces: Vec<Interface>) -> Self {
+        let next = Snapshot {
+            interfaces,
+            targets: vec![Arc::new(Target::Via(Vec::new()))],
+            ..Snapshot::default()
+        };
+        let mut routes = Routes {
+            all: BTreeMap::new(),
+            changed: Vec::new(),
+            tries: [24, 16].map(TrieWriter::new),
+            numbers: HashMap::new(),
+            uses: vec![1],
+            unused: VecDeque::new(),
+            is_published: false,
+            published: Table::new(Snapshot::default()),
+            next,
+        };
+        routes.publish();
+        routes
+    }
+
+    /// A reader, for one thread.
+    pub fn fib(&self) -> Fib {
+        Fib {
+            tries: self.tries.each_ref().map(|writer| Arc::clone(&writer.trie)),
+            snapshot: self.published.reader(),
+        }
+    }
+
+    /// Adds a route, in place of any with that prefix and metric. It wins over the kernel's.
+    pub fn add(&mut self, prefix: Prefix, metric: u32, target: Target) -> Result<()> {
+        self.put(prefix, (Origin::Static, metric), target, Position::InPlaceOfFirst)
+    }
+
+    /// Takes out a route that was [added](Self::add), and returns whether there was one.
+    pub fn remove(&mut self, prefix: Prefix, metric: u32) -> bool {
+        let found =
+            self.all.range(equals(prefix, (Origin::Static, metric))).next().map(|(key, _)| *key);
+        found.inspect(|key| self.take(*key)).is_some()
+    }
+
+    /// Says where a neighbour is, for good.
+    pub fn add_neighbour(&mut self, port: usize, address: IpAddr, mac: Mac) {
+        self.edit()
+            .neighbours
+            .insert((port, address), Neighbour { mac, stale: false, fixed: true });
+    }
+
+    /// Gives a port an address, for the errors that it sends, and a route to its subnet.
+    pub fn add_address(&mut self, port: usize, address: IpAddr, subnet: Prefix) -> Result<()> {
+        let interface = self
+            .edit()
+            .interfaces
+            .get_mut(port)
+            .ok_or_else(|| Error::new(port, "there is no such port"))?;
+        interface.addresses.push((address, subnet));
+        self.put(address.into(), (Origin::Static, 0), Target::Host, Position::InPlaceOfFirst)?;
+        let on_link = Target::Via(vec![super::Way::new(port, None)]);
+        if subnet == address.into() { Ok(()) } else { self.add(subnet, 0, on_link) }
+    }
+
+    /// The ports.
+    pub fn interfaces(&self) -> &[Interface] {
+        &self.next.interfaces
+    }
+
+    /// How many routes there are.
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    /// The bytes of the lookup tables that are in use.
+    pub fn table_bytes(&self) -> usize {
+        (4 << 24) + (4 << 16) + 1024 * self.tries.iter().map(TrieWriter::groups).sum::<usize>()
+    }
+
+    pub(super) fn snapshot(&self) -> &Snapshot {
+        &self.next
+    }
+
+    pub(super) fn edit(&mut self) -> &mut Snapshot {
+        self.is_published = false;
+        &mut self.next
+    }
+
+    fn number_of(&mut self, target: Target) -> Result<u32> {
+        if let Some(&number) = self.numbers.get(&target) {
+            self.uses[number as usize] += 1;
+            return Ok(number);
+        }
+        let (target, fresh) = (Arc::new(target), self.uses.len() as u32);
+        let number = if self.unused.len() > COOLING { self.unused.pop_front() } else { None }
+            .unwrap_or(fresh);
+        if number > MAX_VALUE {
+            return Err(Error::new(
+                "the routes",
+                format!("they have more than {MAX_VALUE} different next hops"),
+            ));
+        }
+        self.uses.resize(self.uses.len().max(number as usize + 1), 0);
+        self.uses[number as usize] = 1;
+        let targets = &mut self.edit().targets;
+        targets.resize(targets.len().max(number as usize + 1), Arc::clone(&target));
+        targets[number as usize] = Arc::clone(&target);
+        self.numbers.insert(target, number);
+        Ok(number)
+    }
+
+    fn take(&mut self, key: Key) {
+        let Some(number) = self.all.remove(&key).map(|number| number & !UNSEEN) else { return };
+        self.changed.push(key.0);
+        self.uses[number as usize] -= 1;
+        if self.uses[number as usize] == 0 {
+            self.numbers.remove(&self.next.targets[number as usize]);
+            self.unused.push_back(number);
+        }
+    }
+
+    fn target_of(&self, number: u32) -> &Target {
+        &self.next.targets[(number & !UNSEEN) as usize]
+    }
+
+    pub(super) fn put(
+        &mut self,
+        prefix: Prefix,
+        rank: (Origin, u32),
+        target: Target,
+        position: Position,
+    ) -> Result<()> {
+        let others: Vec<_> =
+            self.all.range(equals(prefix, rank)).map(|(key, number)| (*key, *number)).collect();
+        let same = others.iter().find(|(_, number)| *self.target_of(*number) == target);
+        if let Some(&(key, number)) =
+            same.filter(|same| position != Position::InPlaceOfFirst || **same == others[0])
+        {
+            self.all.insert(key, number & !UNSEEN);
+            return Ok(());
+        }
+        let number = self.number_of(target)?;
+        let order = match (position, others.first(), others.last()) {
+            (Position::First, Some((first, _)), _) => first.3.saturating_sub(1),
+            (Position::Last, _, Some((last, _))) => last.3.saturating_add(1),
+            (_, first, _) => first.map_or(0, |(first, _)| first.3),
+        };
+        let key = (Place::of(prefix), rank.0, rank.1, order);
+        self.take(key);
+        self.all.insert(key, number);
+        self.changed.push(key.0);
+        Ok(())
+    }
+
+    /// Takes out the routes of this prefix and rank that `select` picks. Returns how many it took,
+    /// and how many are left.
+    pub(super) fn take_if(
+        &mut self,
+        prefix: Prefix,
+        rank: (Origin, u32),
+        select: impl Fn(&Target) -> bool,
+    ) -> (usize, usize) {
+        let equals = self
+            .all
+            .range(equals(prefix, rank))
+            .map(|(key, number)| (*key, select(self.target_of(*number))));
+        let (taken, left): (Vec<_>, Vec<_>) = equals.partition(|(_, selected)| *selected);
+        taken.iter().for_each(|(key, _)| self.take(*key));
+        (taken.len(), left.len())
+    }
+
+    /// Lets `load` [put](Self::put) all of the kernel's routes, and then takes out those that it has not.
+    pub(super) fn reload(&mut self, load: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.all
+            .iter_mut()
+            .filter(|(key, _)| key.1 != Origin::Static)
+            .for_each(|(_, number)| *number |= UNSEEN);
+        load(self)?;
+        let gone: Vec<_> = self
+            .all
+            .iter()
+            .filter(|(_, number)| **number & UNSEEN != 0)
+            .map(|(key, _)| *key)
+            .collect();
+        gone.into_iter().for_each(|key| self.take(key));
+        Ok(())
+    }
+
+    fn best(&self, place: Place) -> Option<u32> {
+        let all = self.all.range(
+            (place, Origin::Local, 0, i16::MIN)..=(place, Origin::Kernel, u32::MAX, i16::MAX),
+        );
+        let is_alive =
+            |number: &u32| !matches!(self.target_of(*number), Target::Via(ways) if ways.is_empty());
+        all.map(|(_, number)| number & !UNSEEN).find(is_alive)
+    }
+
+    fn publish(&mut self) {
+        let next = &mut self.next;
+        next.version += 1;
+        self.published.publish(Snapshot {
+            shortcuts: next
+                .targets
+                .iter()
+                .map(|target| next.shortcut(target).unwrap_or_default())
+                .collect(),
+            targets: next.targets.clone(),
+            neighbours: next.neighbours.clone(),
+            interfaces: next.interfaces.clone(),
+            other_addresses: next.other_addresses.clone(),
+            version: next.version,
+        });
+        self.is_published = true;
+    }
+
+    /// Shows the changes to the readers. It fails if a million groups do not hold the long prefixes.
+    pub fn commit(&mut self) -> Result<()> {
+        // First, so that a reader which finds a new number also finds its target.
+        if !self.is_published {
+            self.publish();
+        }
+        let mut outcome = Ok(());
+        for place in std::mem::take(&mut self.changed) {
+            let parent = |len: u8| {
+                let bits = place.bits() & u128::MAX.checked_shl(128 - u32::from(len)).unwrap_or(0);
+                Some((
+                    len,
+                    self.best(Place {
+                        network: [96, 64, 32, 0].map(|shift| (bits >> shift) as u32),
+                        len,
+                        ..place
+                    })?,
+                ))
+            };
+            let (best, trie) = (
+                self.best(place).ok_or_else(|| (0..place.len).rev().find_map(parent)),
+                usize::from(place.ipv6),
+            );
+            outcome = outcome.and(match best {
+                Ok(number) => self.tries[trie].insert(place.bits(), place.len, number),
+                Err(parent) => self.tries[trie].remove(place.bits(), place.len, parent),
+            });
+        }
+        outcome.map_err(|_| {
+            Error::new("the routes", "their long prefixes take more than 1 GiB")
+                .fix("aggregate them")
+        })
+    }
+
+    /// Commits if enough has gathered, so that a large load needs little memory.
+    pub(super) fn commit_now_and_then(&mut self) -> Result<()> {
+        if self.changed.len() >= 4096.max(self.uses.len()) { self.commit() } else { Ok(()) }
+    }
+}
+
+fn equals(prefix: Prefix, (origin, metric): (Origin, u32)) -> RangeInclusive<Key> {
+    (Place::of(prefix), origin, metric, i16::MIN)..=(Place::of(prefix), origin, metric, i16::MAX)
+}

@@ -1,0 +1,203 @@
+//! Longest-prefix match in a table that one thread changes while others read it, without a lock.
+//!
+//! The first bits of an address index a flat array, and each further byte a group of 256 entries.
+//! With 24 bits for IPv4 that is DIR-24-8 (Gupta, Lin and McKeown, 1998): one read for nearly every
+//! packet. Each entry knows the length of the prefix that it came from, so a change touches only
+//! the entries that it covers.
+
+use netslice::cache;
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
+
+/// A leaf is the prefix's length above its value. A group is its generation above its index.
+const GROUP: u32 = 1 << 31;
+const VALUE_BITS: u32 = 23;
+const INDEX_BITS: u32 = 20;
+pub const MAX_VALUE: u32 = (1 << VALUE_BITS) - 1;
+/// Groups are allocated 1 MiB at a time.
+const CHUNK: usize = 1024;
+
+type Group = [AtomicU32; 256];
+
+/// Addresses are aligned to the left of 128 bits. The value of no prefix is zero.
+pub struct Trie {
+    root: Box<[AtomicU32]>,
+    root_bits: u32,
+    chunks: Box<[OnceLock<Box<[Group]>>]>,
+}
+
+impl Trie {
+    #[inline]
+    fn group(&self, entry: u32) -> &[AtomicU32] {
+        let index = entry as usize % (1 << INDEX_BITS);
+        self.chunks[index / CHUNK].get().map_or(&[], |chunk| &chunk[index % CHUNK])
+    }
+
+    /// The first entry for an address, of which `first_bits` are the first 32.
+    #[inline]
+    pub fn start(&self, first_bits: u32) -> &AtomicU32 {
+        &self.root[(first_bits >> (32 - self.root_bits)) as usize]
+    }
+
+    #[inline]
+    pub fn lookup(&self, address: u128) -> u32 {
+        let start = self.start((address >> 96) as u32);
+        match start.load(Acquire) {
+            leaf if leaf & GROUP == 0 => leaf & MAX_VALUE,
+            _ => self.descend(start, address),
+        }
+    }
+
+    #[inline(never)]
+    fn descend(&self, start: &AtomicU32, address: u128) -> u32 {
+        let (mut place, mut entry, mut rest) =
+            (start, start.load(Acquire), address << self.root_bits);
+        while entry & GROUP != 0 {
+            let Some(below) = self.group(entry).get((rest >> 120) as usize) else { return 0 };
+            let found = below.load(Acquire);
+            // The group may have been given up meanwhile, and be in use for other addresses.
+            (place, entry, rest) = match place.load(Relaxed) == entry {
+                true => (below, found, rest << 8),
+                false => (start, start.load(Acquire), address << self.root_bits),
+            };
+        }
+        entry & MAX_VALUE
+    }
+}
+
+/// No group is left for a prefix.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Full;
+
+pub struct TrieWriter {
+    pub trie: Arc<Trie>,
+    used: u32,
+    /// The entries of groups that were given up, oldest first.
+    spare: VecDeque<u32>,
+}
+
+fn leaf(len: u8, value: u32) -> u32 {
+    u32::from(len) << VALUE_BITS | value
+}
+
+impl TrieWriter {
+    pub fn new(root_bits: u32) -> Self {
+        let (root, chunks) =
+            (cache::table(1 << root_bits, AtomicU32::default), (1 << INDEX_BITS) / CHUNK);
+        let trie = Trie { root, root_bits, chunks: (0..chunks).map(|_| OnceLock::new()).collect() };
+        TrieWriter { trie: Arc::new(trie), used: 0, spare: VecDeque::new() }
+    }
+
+    /// Adds a prefix, or changes its value.
+    pub fn insert(&mut self, network: u128, len: u8, value: u32) -> Result<(), Full> {
+        self.change(network, len, leaf(len, value))
+    }
+
+    /// Takes a prefix out. `parent` is the length and value of the longest that covers it.
+    pub fn remove(
+        &mut self,
+        network: u128,
+        len: u8,
+        parent: Option<(u8, u32)>,
+    ) -> Result<(), Full> {
+        self.change(network, len, parent.map_or(0, |(len, value)| leaf(len, value)))
+    }
+
+    fn change(&mut self, network: u128, len: u8, leaf: u32) -> Result<(), Full> {
+        let trie = Arc::clone(&self.trie);
+        self.walk(&trie, &trie.root, 0, (network, len.into(), leaf))
+    }
+
+    /// `level` is indexed by the bits of an address from `from` on.
+    fn walk(
+        &mut self,
+        trie: &Trie,
+        level: &[AtomicU32],
+        from: u32,
+        change @ (network, len, leaf): (u128, u32, u32),
+    ) -> Result<(), Full> {
+        let bits = level.len().ilog2();
+        let index = (network << from >> (128 - bits)) as usize;
+        if let Some(free_bits) = (from + bits).checked_sub(len) {
+            cover(trie, &level[index..][..1 << free_bits], len, leaf);
+            return Ok(());
+        }
+        let mut entry = level[index].load(Relaxed);
+        if entry & GROUP == 0 {
+            entry = self.new_group(entry)?;
+            level[index].store(entry, Release);
+        }
+        let group = trie.group(entry);
+        let outcome = self.walk(trie, group, from + bits, change);
+        let first = group[0].load(Relaxed);
+        if first >> VALUE_BITS <= from + bits
+            && group.iter().all(|other| other.load(Relaxed) == first)
+        {
+            level[index].store(first, Release);
+            self.spare.push_back(entry);
+        }
+        outcome
+    }
+
+    fn new_group(&mut self, leaf: u32) -> Result<u32, Full> {
+        let entry = match self.spare.pop_front() {
+            Some(old) => old.wrapping_add(1 << INDEX_BITS) | GROUP,
+            None => {
+                let chunk = self.trie.chunks.get(self.used as usize / CHUNK).ok_or(Full)?;
+                chunk.get_or_init(|| {
+                    cache::table(CHUNK, || std::array::from_fn(|_| AtomicU32::default()))
+                });
+                self.used += 1;
+                GROUP | (self.used - 1)
+            }
+        };
+        self.trie.group(entry).iter().for_each(|place| place.store(leaf, Release));
+        Ok(entry)
+    }
+
+    /// How many groups of 1 KiB are in use.
+    pub fn groups(&self) -> usize {
+        self.used as usize - self.spare.len()
+    }
+}
+
+/// Writes `leaf` wherever no longer prefix than `len` has.
+fn cover(trie: &Trie, places: &[AtomicU32], len: u32, leaf: u32) {
+    for place in places {
+        match place.load(Relaxed) {
+            group if group & GROUP != 0 => cover(trie, trie.group(group), len, leaf),
+            old if old >> VALUE_BITS <= len => place.store(leaf, Release),
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::sync::atomic::AtomicBool;
+
+    /// One group serves two addresses in turn, and a reader must never get the other's value.
+    #[test]
+    fn a_reader_is_not_misled_by_a_group_that_is_used_again() {
+        let (mut writer, done) = (TrieWriter::new(8), AtomicBool::new(false));
+        let (trie, [ours, theirs]) = (Arc::clone(&writer.trie), [0x0101 << 112, 0x0201 << 112]);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(Relaxed) {
+                    assert_ne!(trie.lookup(ours), 2);
+                }
+            });
+            for (network, value) in [(ours, 1), (theirs, 2)].into_iter().cycle().take(200_000) {
+                writer
+                    .insert(network, 16, value)
+                    .and_then(|()| writer.remove(network, 16, None))
+                    .unwrap();
+            }
+            done.store(true, Relaxed);
+        });
+        assert_eq!((writer.used, writer.groups()), (1, 0));
+    }
+}

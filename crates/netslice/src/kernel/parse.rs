@@ -1,0 +1,133 @@
+//! rtnetlink's messages about routes and neighbours (`linux/rtnetlink.h`, `linux/neighbour.h`).
+
+use super::{Change, NextHop, Reachability, Route, RouteKind};
+use crate::sys::netlink::attribute;
+use netlink_packet_core::{parse_ip, parse_u32};
+use netslice_wire::{Mac, Prefix};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+const RTA_VIA: u16 = 18;
+const RTA_ENCAP: u16 = 22;
+const RTAX_MTU: u16 = 2;
+const RTNH_F_DEAD: u8 = 1;
+const RTM_DELNEXTHOP: u16 = 105;
+
+pub fn change(kind: u16, flags: u16, payload: &[u8]) -> Option<Change> {
+    let has = |flag: i32| flags & flag as u16 != 0;
+    Some(match kind {
+        libc::RTM_NEWROUTE => match route(payload)? {
+            route if has(libc::NLM_F_REPLACE) => Change::Replaced(route),
+            route if has(libc::NLM_F_APPEND) || route.prefix.network().is_ipv6() => {
+                Change::Appended(route)
+            }
+            route => Change::Prepended(route),
+        },
+        libc::RTM_DELROUTE => Change::Deleted(route(payload)?),
+        libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => neighbour(payload, kind == libc::RTM_DELNEIGH)?,
+        libc::RTM_NEWLINK | libc::RTM_NEWADDR => Change::Devices,
+        // IPv4 routes go with these in silence, and so they do with a device that went down and up.
+        libc::RTM_DELLINK | libc::RTM_DELADDR | RTM_DELNEXTHOP => Change::Lost,
+        _ => return None,
+    })
+    .map(|change| {
+        if kind == libc::RTM_NEWLINK && went_up_or_down(payload) { Change::Lost } else { change }
+    })
+}
+
+fn went_up_or_down(link: &[u8]) -> bool {
+    link.get(12..16)
+        .and_then(|changed| parse_u32(changed).ok())
+        .is_some_and(|changed| changed & libc::IFF_UP as u32 != 0)
+}
+
+fn is_ipv6(family: u8) -> Option<bool> {
+    [libc::AF_INET, libc::AF_INET6]
+        .contains(&family.into())
+        .then_some(i32::from(family) == libc::AF_INET6)
+}
+
+fn route(payload: &[u8]) -> Option<Route> {
+    let (&[family, len, source_len, tos, table, _, _, kind, flags @ ..], rest) =
+        payload.split_first_chunk::<12>()?;
+    let (number, flags) =
+        (|name| parse_u32(attribute(rest, name)?).ok(), u32::from_ne_bytes(flags));
+    let anywhere: IpAddr =
+        if is_ipv6(family)? { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    if ![libc::RT_TABLE_MAIN, libc::RT_TABLE_LOCAL].contains(&table)
+        || source_len != 0
+        || tos != 0
+        || flags & libc::RTM_F_CLONED != 0
+    {
+        return None;
+    }
+    let network =
+        attribute(rest, libc::RTA_DST).map_or(Some(anywhere), |address| parse_ip(address).ok())?;
+    let mtu = attribute(rest, libc::RTA_METRICS)
+        .and_then(|metrics| parse_u32(attribute(metrics, RTAX_MTU)?).ok());
+    let kind = match kind {
+        libc::RTN_UNICAST => match attribute(rest, libc::RTA_MULTIPATH) {
+            Some(all) => next_hops(all),
+            None => number(libc::RTA_OIF)
+                .and_then(|device| next_hop(device, 1, rest))
+                .map(|hop| vec![hop]),
+        }
+        .map_or(RouteKind::Other, RouteKind::Unicast),
+        libc::RTN_LOCAL | libc::RTN_BROADCAST | libc::RTN_ANYCAST => RouteKind::Local,
+        libc::RTN_BLACKHOLE => RouteKind::Blackhole,
+        libc::RTN_UNREACHABLE => RouteKind::Unreachable,
+        libc::RTN_PROHIBIT => RouteKind::Prohibit,
+        _ => RouteKind::Other,
+    };
+    let kind = if flags as u8 & RTNH_F_DEAD != 0 { RouteKind::Unicast(Vec::new()) } else { kind };
+    Some(Route {
+        prefix: Prefix::new(network, len)?,
+        metric: number(libc::RTA_PRIORITY).unwrap_or(0),
+        mtu: mtu.map(|mtu| mtu as usize),
+        kind,
+    })
+}
+
+/// `None` if it encapsulates.
+fn next_hop(device: u32, weight: u16, attributes: &[u8]) -> Option<NextHop> {
+    // A gateway of the other family has its family in front.
+    let gateway = attribute(attributes, libc::RTA_GATEWAY)
+        .or_else(|| attribute(attributes, RTA_VIA)?.get(2..));
+    attribute(attributes, RTA_ENCAP).is_none().then(|| NextHop {
+        device,
+        gateway: gateway.and_then(|address| parse_ip(address).ok()),
+        weight,
+    })
+}
+
+fn next_hops(mut all: &[u8]) -> Option<Vec<NextHop>> {
+    let mut hops = Vec::new();
+    while let Some(&[low, high, flags, weight, device @ ..]) = all.first_chunk::<8>() {
+        let len = usize::from(u16::from_ne_bytes([low, high]));
+        let hop = next_hop(u32::from_ne_bytes(device), u16::from(weight) + 1, all.get(8..len)?)?;
+        hops.extend((flags & RTNH_F_DEAD == 0).then_some(hop));
+        all = all.get(len.next_multiple_of(4)..).unwrap_or_default();
+    }
+    Some(hops)
+}
+
+fn neighbour(payload: &[u8], deleted: bool) -> Option<Change> {
+    let (&[family, _, _, _, a, b, c, d, low, high, ..], rest) =
+        payload.split_first_chunk::<12>()?;
+    is_ipv6(family)?;
+    let mac = attribute(rest, libc::NDA_LLADDR)
+        .and_then(|mac| mac.try_into().ok())
+        .map(Mac)
+        .filter(|_| !deleted);
+    let reachability = match (mac, u16::from_ne_bytes([low, high])) {
+        (None, _) | (_, libc::NUD_NONE | libc::NUD_INCOMPLETE | libc::NUD_FAILED) => {
+            Reachability::Unknown
+        }
+        (Some(mac), libc::NUD_STALE) => Reachability::Stale(mac),
+        (Some(mac), _) => Reachability::Known(mac),
+    };
+    Some(Change::Neighbour(
+        u32::from_ne_bytes([a, b, c, d]),
+        parse_ip(attribute(rest, libc::NDA_DST)?).ok()?,
+        reachability,
+    ))
+}
