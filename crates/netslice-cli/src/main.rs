@@ -85,6 +85,9 @@ enum Tool {
     /// `run`, with the stage types that the benchmarks use
     #[command(hide = true)]
     BenchGraph(netslice::cli::GraphFile),
+    /// One appliance under a benchmark's load
+    #[command(hide = true)]
+    BenchLoad(bench::loads::Args),
 }
 
 fn main() -> ExitCode {
@@ -109,6 +112,7 @@ fn main() -> ExitCode {
         Tool::Bridge(args) => bridge::run(*args),
         Tool::Plan(args) => plan::run(&args),
         Tool::BenchGraph(args) => bench::stages::run(&args),
+        Tool::BenchLoad(args) => bench::loads::run(&args),
         Tool::Bench(args) => bench::run(&args),
     })
 }

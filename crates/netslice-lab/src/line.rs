@@ -45,6 +45,35 @@ impl Line {
         Ok(line)
     }
 
+    /// The addresses that [`address_subnets`](Self::address_subnets) gives to `b`.
+    pub const FAR: [IpAddr; 2] = [
+        IpAddr::V4(Ipv4Addr::new(198, 19, 0, 2)),
+        IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 2)),
+    ];
+
+    /// Gives each side a subnet of both families, with `middle` as its default router at address 1.
+    /// `a` has [`B`](Self::B)'s addresses, and `b` has [`FAR`](Self::FAR). It needs `ip`.
+    pub fn address_subnets(self) -> io::Result<Self> {
+        for (host, device, ipv4, ipv6) in [
+            (&self.a, "left", "198.18.0.", "2001:db8::"),
+            (&self.b, "right", "198.19.0.", "2001:db8:1::"),
+        ] {
+            for (subnet, end) in [(ipv4, "/24"), (ipv6, "/64 nodad")] {
+                self.middle.output(&format!("ip address add {subnet}1{end} dev {device}"))?;
+                host.output(&format!("ip address add {subnet}2{end} dev eth0"))?;
+                host.output(&format!("ip route add default via {subnet}1"))?;
+            }
+        }
+        // Neighbour discovery for a forwarded packet is sent from a link-local address.
+        let has_settled = |inside: &Namespace| {
+            inside.output("ip -6 address show tentative").is_ok_and(|found| found.is_empty())
+        };
+        crate::wait_until("link-local addresses", || {
+            [&self.a, &self.middle, &self.b].into_iter().all(has_settled)
+        })?;
+        Ok(self)
+    }
+
     /// Puts both hosts in one subnet of each family that the kernel has.
     pub fn address_hosts(self) -> io::Result<Self> {
         for (host, [ipv4, ipv6]) in [(&self.a, Self::A), (&self.b, Self::B)] {

@@ -1,7 +1,7 @@
 //! What edges, fused stages and mappings cost.
 
 use super::memory::{testpmd, together};
-use super::peers::TESTPMD;
+use super::peers::{self, TESTPMD};
 use super::stages::steps_per_microsecond;
 use super::{Need, Rig, Row};
 use crate::own::{start, summary};
@@ -112,19 +112,13 @@ pub fn fused() -> Vec<Row> {
 fn rte_ring(rig: &Rig) -> io::Result<f64> {
     let mut command = Command::new("stdbuf");
     command.env("DPDK_TEST", "ring_perf_autotest").env("RUNTIME_DIRECTORY", rig.folder.path());
-    command.args("-oL dpdk-test --no-huge -m 512 --no-pci --no-shconf --no-telemetry --log-level=lib.eal:debug -l".split(' '));
-    let test = Process::spawn(command.arg(both_cpus(rig)))?.saying("using all")?;
-    let (output, log) = (test.stdout(), test.stderr() + &test.stdout());
-    let after = |text: &str, label| {
-        text.split_once(label)?.1.split_whitespace().next()?.parse::<f64>().ok()
-    };
-    let cycles = output
-        .split_once("### Testing using two")
-        .and_then(|(_, rest)| after(rest, "SP/SC: bulk (size: 32):"));
-    let nanoseconds = cycles
-        .zip(after(&log, "TSC frequency is ~"))
-        .map(|(cycles, kilohertz)| cycles / kilohertz * 1e6);
-    nanoseconds.ok_or_else(|| io::Error::other("dpdk-test printed no figure for two cores"))
+    command
+        .args(["-oL", "dpdk-test", "-m", "512", "-l", &both_cpus(rig)])
+        .args(peers::DPDK_ALONE.split(' '));
+    let test = Process::spawn(&mut command)?.saying("using all")?;
+    let output = test.stdout();
+    let two_cores = output.split_once("### Testing using two").unwrap_or_default().1;
+    peers::nanoseconds(two_cores, "SP/SC: bulk (size: 32):", &(test.stderr() + &output))
 }
 
 pub fn edge() -> Vec<Row> {

@@ -3,15 +3,18 @@
 //! A suite is a list of [`Row`]s. Within a row the contenders take turns, round after round, so
 //! that whatever else the machine does falls on all alike.
 
+mod appliances;
 mod files;
 mod forwarding;
 mod graphs;
+pub mod loads;
 mod memory;
 mod peers;
 mod processes;
 mod quiet;
 mod report;
 pub mod stages;
+mod table;
 mod tcp;
 
 use netslice::slice::CpuSet;
@@ -22,7 +25,7 @@ use std::time::Duration;
 
 type Suite = (&'static str, fn() -> Vec<Row>);
 
-const SUITES: [Suite; 19] = [
+const SUITES: [Suite; 23] = [
     ("forward", forwarding::forward),
     ("gen", forwarding::generate),
     ("tcp", tcp::throughput),
@@ -42,6 +45,10 @@ const SUITES: [Suite; 19] = [
     ("mapping", graphs::mappings),
     ("budget", graphs::budgets),
     ("pinning", graphs::pinning),
+    ("appliances", appliances::rates),
+    ("appliance-scaling", appliances::scaling),
+    ("appliance-tables", appliances::tables),
+    ("appliance-tcp", appliances::tcp),
 ];
 
 #[derive(clap::Args)]
@@ -87,6 +94,7 @@ impl Rig {
 #[derive(Clone, Copy, PartialEq)]
 enum Need {
     Root,
+    Corpus,
     Program(&'static str),
     /// A peer in `peers/`, which has to compile.
     Source(&'static peers::Source),
@@ -212,6 +220,9 @@ impl Row {
 fn lack(need: Need, rig: &Rig) -> Option<String> {
     match need {
         Need::Root => netslice_lab::Namespace::new().err().map(|_| "needs root".into()),
+        Need::Corpus => {
+            table::path().is_none().then(|| "needs the corpus, in NETSLICE_CORPUS".into())
+        }
         Need::Program(name) => {
             (!netslice_lab::installed(name)).then(|| format!("{name} is not installed"))
         }

@@ -6,15 +6,19 @@ use crate::own::start;
 use netslice_lab::{Line, Process};
 use std::io;
 
-const IPERF: Need = Need::Program("iperf3");
+pub const IPERF: Need = Need::Program("iperf3");
 
 fn iperf<T>(rig: &Rig, forwarder: impl FnOnce(&Line) -> io::Result<T>) -> io::Result<f64> {
     let line = Line::new()?.address_hosts()?;
     let _forwarder = forwarder(&line)?;
+    iperf_to(rig, &line, Line::B[0])
+}
+
+pub fn iperf_to(rig: &Rig, line: &Line, server: std::net::IpAddr) -> io::Result<f64> {
+    let (address, seconds) = (server.to_string(), rig.window.as_secs_f64().ceil().to_string());
     let server = ["--server", "--one-off", "--forceflush"];
     let _server = Process::spawn(pinned(&line.b, rig.hosts_cpu, "iperf3").args(server))?
         .saying("listening")?;
-    let (address, seconds) = (Line::B[0].to_string(), rig.window.as_secs_f64().ceil().to_string());
     let client = ["--client", &address, "--time", &seconds, "--omit", "1", "--json"];
     let report =
         Process::spawn(pinned(&line.a, rig.hosts_cpu, "iperf3").args(client))?.wait()?.success()?;

@@ -120,13 +120,18 @@ fn udp(flow: u32, len: usize) -> Vec<u8> {
 
 impl Backend for Null {
     fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
-        let queue = |_| NullQueue {
+        // Each slice starts at its own place, as the queues of a NIC get different packets.
+        let start = |slice: usize| {
+            let before = &self.0.entries[..self.0.entries.len() * slice / seats.len()];
+            (before.len(), before.iter().map(|&(written, _)| written as usize).sum())
+        };
+        let queue = |slice| NullQueue {
             list: Arc::clone(&self.0),
-            next: (0, 0),
+            next: start(slice),
             counts: PortCounts::default(),
         };
         Ok(Opened::new("null", "memory", "batch")
-            .with_one_queue_each(seats.iter().map(queue).collect()))
+            .with_one_queue_each((0..seats.len()).map(queue).collect()))
     }
 }
 

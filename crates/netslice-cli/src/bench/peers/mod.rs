@@ -94,3 +94,18 @@ pub fn testpmd_bridge(rig: &Rig, middle: &Namespace) -> io::Result<Process> {
         "io",
     )
 }
+
+/// For DPDK's test programs. The log then has the frequency of the clock whose cycles they count.
+pub const DPDK_ALONE: &str =
+    "--no-huge --no-pci --no-shconf --no-telemetry --log-level=lib.eal:debug";
+
+/// The cycles that follow `label` in `output`, as a time.
+pub fn nanoseconds(output: &str, label: &str, log: &str) -> io::Result<f64> {
+    let after = |text: &str, label| {
+        text.split_once(label)?.1.split_whitespace().next()?.parse::<f64>().ok()
+    };
+    let time = after(output, label)
+        .zip(after(log, "TSC frequency is ~"))
+        .map(|(cycles, kilohertz)| cycles / kilohertz * 1e6);
+    time.ok_or_else(|| io::Error::other(format!("the peer printed no `{label}`")))
+}

@@ -249,6 +249,10 @@ impl Ring {
             out.push(frame);
         }
         counts.count_received(len.min(1 << 20));
+        // DPDK 22.11 leaves the flag of a packet's first descriptor as it finds it.
+        for position in (0..pieces as u16).map(|n| self.next.wrapping_add(n)) {
+            view.at(position)[0].fetch_and(!u64::from(CONTINUES), Relaxed);
+        }
         self.next = self.next.wrapping_add(pieces as u16);
         Ok(true)
     }
