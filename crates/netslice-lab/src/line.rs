@@ -58,19 +58,14 @@ impl Line {
             (&self.a, "left", "198.18.0.", "2001:db8::"),
             (&self.b, "right", "198.19.0.", "2001:db8:1::"),
         ] {
+            // Neighbour discovery for a forwarded packet is sent from a link-local address.
+            self.middle.output(&format!("ip address add fe80::1/64 nodad dev {device}"))?;
             for (subnet, end) in [(ipv4, "/24"), (ipv6, "/64 nodad")] {
                 self.middle.output(&format!("ip address add {subnet}1{end} dev {device}"))?;
                 host.output(&format!("ip address add {subnet}2{end} dev eth0"))?;
                 host.output(&format!("ip route add default via {subnet}1"))?;
             }
         }
-        // Neighbour discovery for a forwarded packet is sent from a link-local address.
-        let has_settled = |inside: &Namespace| {
-            inside.output("ip -6 address show tentative").is_ok_and(|found| found.is_empty())
-        };
-        crate::wait_until("link-local addresses", || {
-            [&self.a, &self.middle, &self.b].into_iter().all(has_settled)
-        })?;
         Ok(self)
     }
 

@@ -50,12 +50,13 @@ pub fn tcp(mut from: &TcpStream, mut to: &TcpStream, len: usize) -> io::Result<D
     })
 }
 
-/// Two UDP sockets that are connected to each other.
+/// Two UDP sockets. The first is connected to the second, which takes datagrams from anywhere, since
+/// a NAT may be between them.
 pub fn udp_pair(ends: [(&Namespace, IpAddr); 2]) -> io::Result<[UdpSocket; 2]> {
     let [near, far] = ends.map(|(host, address)| host.run(|| UdpSocket::bind((address, 0))));
     let (near, far) = (near?, far?);
-    for (socket, peer) in [(&near, &far), (&far, &near)] {
-        socket.connect(peer.local_addr()?)?;
+    near.connect(far.local_addr()?)?;
+    for socket in [&near, &far] {
         socket.set_read_timeout(Some(PATIENCE))?;
     }
     Ok([near, far])
@@ -64,9 +65,12 @@ pub fn udp_pair(ends: [(&Namespace, IpAddr); 2]) -> io::Result<[UdpSocket; 2]> {
 /// Sends a numbered datagram there and back, with nothing else in flight, and returns the time.
 pub fn round_trip([near, far]: &[UdpSocket; 2], number: u64) -> io::Result<Duration> {
     let (started, mut datagram) = (Instant::now(), [0; 8]);
+    let mut address = far.local_addr()?;
     for (from, to) in [(near, far), (far, near)] {
-        from.send(&number.to_be_bytes())?;
-        if to.recv(&mut datagram)? != 8 || datagram != number.to_be_bytes() {
+        let len;
+        from.send_to(&number.to_be_bytes(), address)?;
+        (len, address) = to.recv_from(&mut datagram)?;
+        if len != 8 || datagram != number.to_be_bytes() {
             return Err(io::Error::other(format!("another datagram came in place of {number}")));
         }
     }

@@ -5,73 +5,81 @@ use crate::layout::{put, word};
 use crate::{Packet, protocol};
 use std::net::{IpAddr, SocketAddr};
 
-/// A datagram's sums without its destination, so that each new one costs a few additions.
+/// A datagram's sums with a new source and no destination, so that each copy costs a few additions.
 #[derive(Clone, Copy, Debug)]
 pub struct Readdress {
-    address_at: usize,
+    source: SocketAddr,
+    network: usize,
     transport: usize,
-    /// Where IPv4's checksum is, and its sum.
-    ip: Option<(usize, u64)>,
+    ip: u64,
     /// `None` for a datagram without a checksum.
     udp: Option<u64>,
     unfinished: bool,
 }
 
+#[inline(always)]
+fn sum_of(address: IpAddr) -> u64 {
+    match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => sum(&address.octets()).into(),
+    }
+}
+
 impl Readdress {
-    /// Gives a whole UDP datagram its new `source`. `None` if it is something else, is of the other
-    /// family, or has a routing header.
-    #[inline]
-    pub fn from_source(mut packet: Packet<&mut [u8]>, source: SocketAddr) -> Option<Self> {
-        let (layout, unfinished) = (packet.layout, packet.unfinished());
-        let field = layout.destination();
+    /// For copies of a whole UDP datagram that are to come from `source`. `None` if it is something
+    /// else, is of the other family, or has a routing header.
+    #[inline(always)]
+    pub fn new(packet: &Packet<&[u8]>, source: SocketAddr) -> Option<Self> {
+        let (frame, layout, unfinished) = (packet.bytes, packet.layout, packet.unfinished());
         if layout.protocol != protocol::UDP
             || packet.is_fragment()
-            || field.start != layout.final_destination
+            || layout.ipv6 != source.is_ipv6()
+            || layout.destination().start != layout.final_destination
         {
             return None;
         }
-        packet.set_source(source.ip()).ok()?;
-        packet.set_source_port(source.port());
-        let (frame, transport) = (packet.bytes, layout.transport);
-        let (address, port) =
-            (u64::from(!sum(&frame[field.clone()])), u64::from(!word(frame, transport + 2)));
+        let (network, transport) = (layout.network, layout.transport);
+        let without = |at| u64::from(!word(frame, at));
+        let old = fold(sum_of(packet.source()) + sum_of(packet.destination()));
+        let addresses = u64::from(!old) + sum_of(source.ip());
+        let ports = without(transport) + without(transport + 2) + u64::from(source.port());
         let udp = match word(frame, transport + 6) {
             // The field then holds the sum of the pseudo-header, which has no port.
-            pseudo if unfinished => Some(u64::from(pseudo) + address),
+            pseudo if unfinished => Some(u64::from(pseudo) + addresses),
             0 => None,
-            checksum => Some(u64::from(!checksum) + address + port),
+            checksum => Some(u64::from(!checksum) + addresses + ports),
         };
-        let ip = (!layout.ipv6)
-            .then(|| (layout.network + 10, u64::from(!word(frame, layout.network + 10)) + address));
-        Some(Readdress { address_at: field.start, transport, ip, udp, unfinished })
+        let ip = without(network + 10) + addresses;
+        Some(Readdress { source, network, transport, ip, udp, unfinished })
     }
 
     /// Addresses a copy of that datagram's frame. It does nothing for the other family.
     ///
     /// # Panics
     /// If `frame` is shorter than that datagram's headers.
-    #[inline]
+    #[inline(always)]
     pub fn to(&self, destination: SocketAddr, frame: &mut [u8]) {
-        let address = match (destination.ip(), self.ip) {
-            (IpAddr::V4(address), Some((at, rest))) => {
-                frame[self.address_at..][..4].copy_from_slice(&address.octets());
-                put(frame, at, !fold(rest + u64::from(address.to_bits())));
-                address.to_bits().into()
+        let address = sum_of(destination.ip());
+        match (self.source, destination) {
+            (SocketAddr::V4(from), SocketAddr::V4(to)) => {
+                let header = &mut frame[self.network..][..20];
+                put(header, 10, !fold(self.ip + address));
+                header[12..16].copy_from_slice(&from.ip().octets());
+                header[16..].copy_from_slice(&to.ip().octets());
             }
-            (IpAddr::V6(address), None) => {
-                frame[self.address_at..][..16].copy_from_slice(&address.octets());
-                u64::from(sum(&address.octets()))
+            (SocketAddr::V6(from), SocketAddr::V6(to)) => {
+                let header = &mut frame[self.network..][..40];
+                header[8..24].copy_from_slice(&from.ip().octets());
+                header[24..].copy_from_slice(&to.ip().octets());
             }
             _ => return,
-        };
-        put(frame, self.transport + 2, destination.port());
+        }
+        let (header, port) = (&mut frame[self.transport..][..8], destination.port());
+        put(header, 0, self.source.port());
+        put(header, 2, port);
         match self.udp {
-            Some(rest) if self.unfinished => put(frame, self.transport + 6, fold(rest + address)),
-            Some(rest) => put(
-                frame,
-                self.transport + 6,
-                nonzero(!fold(rest + address + u64::from(destination.port()))),
-            ),
+            Some(rest) if self.unfinished => put(header, 6, fold(rest + address)),
+            Some(rest) => put(header, 6, nonzero(!fold(rest + address + u64::from(port)))),
             None => {}
         }
     }

@@ -41,17 +41,17 @@ pub struct Timeouts {
 impl State {
     pub const NEW: State = State(0);
 
-    #[inline]
+    #[inline(always)]
     pub fn ends(self) -> u32 {
         self.0 as u32
     }
 
-    #[inline]
+    #[inline(always)]
     fn seen(self) -> u8 {
         (self.0 >> 32) as u8
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_closed(self) -> bool {
         self.seen() & SEVERAL == 0
             && (self.seen() & RESET != 0 || self.seen() & (FIN_OUT | FIN_IN) == FIN_OUT | FIN_IN)
@@ -75,7 +75,7 @@ impl Timeouts {
     }
 
     /// The state after a packet, if that is worth writing.
-    #[inline]
+    #[inline(always)]
     pub fn after(self, state: State, packet: Sighting, now: u32) -> Option<State> {
         let lasts = match packet.protocol {
             Protocol::Tcp => return self.after_tcp(state, packet, now),
@@ -87,7 +87,7 @@ impl Timeouts {
         (state.ends() <= now + lasts).then(|| State((now + lasts + SLACK.min(lasts)).into()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn after_tcp(
         self,
         state: State,

@@ -16,7 +16,7 @@ use netslice::port::{Claim, Intake};
 use netslice::wire::ether_type;
 use netslice::wire::header::{Ethernet, Ipv4};
 use netslice::{Batch, Context, Error, Frame, Needs, Result, Stage, Time};
-use packet::{End, Ends};
+use packet::{End, Ends, is_plain, set_address};
 use sessions::{Inside, Sessions};
 use settings::Protocol;
 use std::net::{IpAddr, Ipv4Addr};
@@ -40,8 +40,8 @@ pub struct Nat {
     routing: Routing,
     forwarder: Option<Forwarder>,
     fragments: Fragments,
-    /// For each frame of a batch: its ends, and its hash or the slot that is being loaded.
-    looked_up: Vec<(Option<Ends>, Option<usize>)>,
+    /// For each frame of a batch: its hash and then the slot that is being loaded, if it is plain.
+    looked_up: Vec<Option<u32>>,
     translated: Batch,
     next_sweep: Time,
 }
@@ -57,6 +57,12 @@ fn ipv4(frame: &[u8]) -> Option<&Ipv4> {
     Ethernet::view(frame)
         .filter(|link| link.ether_type() == ether_type::IPV4)
         .and_then(|_| Ipv4::view(&frame[Ethernet::LEN..]))
+}
+
+/// Where in the IP packet an unfinished checksum starts.
+#[inline(always)]
+fn unfinished(frame: &Frame) -> Option<usize> {
+    frame.offload().checksum().and_then(|(start, _)| start.checked_sub(Ethernet::LEN))
 }
 
 #[inline]
@@ -154,68 +160,100 @@ impl Nat {
 
     /// Translates admitted frames, and forwards them.
     fn translate(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
-        let Nat {
-            translator, forwarder: Some(forwarder), looked_up, translated, fragments, ..
-        } = self
-        else {
-            return;
+        let Some(forwarder) = &mut self.forwarder else { return };
+        Self::catch_up(&mut self.translator, self.shared, forwarder, cx);
+        let done = match cx.input() {
+            OUTSIDE => self.translate_known::<true>(batch),
+            _ => self.translate_known::<false>(batch),
         };
-        let from_outside = cx.input() == OUTSIDE;
-        Self::catch_up(translator, self.shared, forwarder, cx);
+        if done < batch.len() {
+            for (index, frame) in batch.drain().enumerate() {
+                match self.looked_up[index] {
+                    Some(_) => self.translated.push(frame),
+                    None => self.translate_any(frame, handed, cx),
+                }
+            }
+            batch.append(&mut self.translated);
+        }
+        self.forwarder.iter_mut().for_each(|forwarder| forwarder.forward(batch, cx));
+        self.conclude(cx);
+    }
+
+    /// Translates, in place, the plain frames that have a session, and returns how many those are.
+    /// The others get `None` in `looked_up`.
+    fn translate_known<const INBOUND: bool>(&mut self, batch: &mut Batch) -> usize {
+        let Nat { translator, forwarder: Some(forwarder), looked_up, .. } = self else { return 0 };
         // Each pass starts to load what the next one reads.
+        let sessions = &*translator.sessions;
+        let prefetched = |slot: Option<usize>| {
+            slot.inspect(|&slot| sessions.prefetch_slot(slot)).map(|slot| slot as u32)
+        };
         looked_up.clear();
         looked_up.extend(batch.iter().map(|frame| {
-            let Some(ends) = ipv4(frame).and_then(|_| Ends::read(&frame[Ethernet::LEN..])) else {
-                return (None, None);
-            };
-            if from_outside {
-                let slot = translator.slot_at(&ends, End::Destination);
-                return (Some(ends), slot.inspect(|&slot| translator.sessions.prefetch_slot(slot)));
+            let ends = Ends::of_plain(frame).filter(|_| is_plain(frame))?;
+            if INBOUND {
+                return prefetched(translator.slot_at(&ends, End::Destination));
             }
-            forwarder.prefetch(*ends.get(End::Destination).ip());
-            (
-                Some(ends),
-                Some(translator.sessions.hash(Inside::new(ends.protocol, ends.get(End::Source)))
-                    as usize),
-            )
+            Some(sessions.hash(Inside::new(ends.protocol, ends.get(End::Source))))
         }));
-        for (_, found) in looked_up.iter_mut().filter(|_| !from_outside) {
-            *found = found
-                .and_then(|hash| translator.sessions.guess(hash as u32))
-                .inspect(|&slot| translator.sessions.prefetch_slot(slot));
-        }
-        for (mut frame, &(ends, slot)) in batch.drain().zip(&*looked_up) {
-            let Some(&ip) = ipv4(&frame) else {
-                translated.push(frame);
-                continue;
-            };
-            let way = Way::of(ip.destination(), from_outside, translator, forwarder);
-            if is_fragment(&ip) && way.is_ok_and(Way::translates) {
-                // One replica has to see all fragments of a datagram.
-                let owner = ((ip.source().to_bits() ^ ip.destination().to_bits())
-                    .wrapping_mul(0x9e37_79b1)
-                    >> 16) as usize
-                    % cx.replicas();
-                if owner != cx.replica() && !handed {
-                    cx.hand_to(owner, frame);
-                    continue;
-                } else if ends.is_none() && ip.fragment_offset() > 0 {
-                    fragments.later(Datagram::of(&ip, from_outside), frame, translated, cx);
-                    fragments.expire(cx.now(), cx);
-                    continue;
-                }
-            }
-            match way.and_then(|way| way.follow(ends, slot, &mut frame, translator).map(|()| way)) {
-                Ok(way) if is_fragment(&ip) && way.translates() => {
-                    fragments.first(Datagram::of(&ip, from_outside), frame, cx.now(), translated);
-                    fragments.expire(cx.now(), cx);
-                }
-                Ok(_) => translated.push(frame),
-                Err(reason) => cx.discard(frame, reason),
+        if !INBOUND {
+            for (frame, found) in batch.iter().zip(&mut *looked_up) {
+                let leaves = |ip: &Ipv4| {
+                    translator.index_of(ip.destination()).is_none()
+                        && forwarder.may_leave_by(ip.destination().into(), OUTSIDE)
+                };
+                let hash = found.filter(|_| ipv4(frame).is_some_and(leaves));
+                *found = prefetched(hash.and_then(|hash| sessions.guess(hash)));
             }
         }
-        forwarder.forward(translated, cx);
-        self.conclude(cx);
+        let mut done = 0;
+        for (frame, found) in batch.iter_mut().zip(looked_up) {
+            let (slot, unfinished) = (found.map(|slot| slot as usize), unfinished(frame));
+            let outcome = Ends::of_plain(frame).filter(|_| slot.is_some()).map(|mut ends| {
+                let ip = &mut frame[Ethernet::LEN..];
+                match INBOUND {
+                    true => translator.inbound(&mut ends, slot, ip, unfinished),
+                    false => translator.outbound(&mut ends, slot, ip, unfinished),
+                }
+            });
+            match outcome {
+                Some(Ok(())) => done += 1,
+                _ => *found = None,
+            }
+        }
+        done
+    }
+
+    /// Appends any frame to `translated`, unless it has to wait or to be dropped.
+    #[inline(never)]
+    fn translate_any(&mut self, mut frame: Frame, handed: bool, cx: &mut Context) {
+        let Nat { translator, forwarder: Some(forwarder), translated, fragments, .. } = self else {
+            return;
+        };
+        let Some(&ip) = ipv4(&frame) else { return translated.push(frame) };
+        let (ends, from_outside) = (Ends::read(&frame[Ethernet::LEN..]), cx.input() == OUTSIDE);
+        let way = Way::of(ip.destination(), from_outside, translator, forwarder);
+        let datagram = Some(Datagram::of(&ip, from_outside))
+            .filter(|_| is_fragment(&ip) && way.is_ok_and(Way::translates));
+        if let Some(datagram) = datagram {
+            // One replica has to see all fragments of a datagram.
+            let hosts = ip.source().to_bits() ^ ip.destination().to_bits();
+            let owner = (hosts.wrapping_mul(0x9e37_79b1) >> 16) as usize % cx.replicas();
+            if owner != cx.replica() && !handed {
+                return cx.hand_to(owner, frame);
+            } else if ip.fragment_offset() > 0 {
+                fragments.later(datagram, frame, translated, cx);
+                return fragments.expire(cx.now(), cx);
+            }
+        }
+        match (way.and_then(|way| way.follow(ends, &mut frame, translator)), datagram) {
+            (Ok(()), Some(datagram)) => {
+                fragments.first(datagram, frame, cx.now(), translated);
+                fragments.expire(cx.now(), cx);
+            }
+            (Ok(()), None) => translated.push(frame),
+            (Err(reason), _) => cx.discard(frame, reason),
+        }
     }
 
     /// Sends the router's errors, which are about translated packets, and keeps the sweep going.
@@ -226,8 +264,17 @@ impl Nat {
         for mut error in translated.drain() {
             let way =
                 ipv4(&error).map(|ip| Way::of(ip.destination(), false, translator, forwarder));
-            match way.map_or(Ok(()), |way| way?.follow(None, None, &mut error, translator)) {
-                Ok(()) => forwarder.errors().push(error),
+            match way.map_or(Ok(()), |way| way?.follow(None, &mut error, translator)) {
+                Ok(()) => {
+                    // Only now is it known which side the error leaves by (RFC 1812 §4.3.2.4).
+                    let is_inward = way.is_some_and(|way| way.is_ok_and(|way| way.destination));
+                    let to = ipv4(&error).filter(|_| is_inward).map(Ipv4::destination);
+                    if let Some(IpAddr::V4(own)) = to.and_then(|to| forwarder.source_for(to.into()))
+                    {
+                        set_address(End::Source, own, &mut error[Ethernet::LEN..]);
+                    }
+                    forwarder.errors().push(error);
+                }
                 Err(reason) => cx.discard(error, reason),
             }
         }
@@ -284,25 +331,25 @@ impl Way {
         self.source || self.destination
     }
 
-    #[inline]
     fn follow(
         self,
         ends: Option<Ends>,
-        slot: Option<usize>,
         frame: &mut Frame,
         translator: &mut Translator,
     ) -> Result<(), &'static str> {
-        let unfinished =
-            frame.offload().checksum().and_then(|(start, _)| start.checked_sub(Ethernet::LEN));
-        let ip = &mut frame[Ethernet::LEN..];
+        let (unfinished, ip) = (unfinished(frame), &mut frame[Ethernet::LEN..]);
         match (ends, self.source, self.destination) {
             (_, false, false) => Ok(()),
-            (Some(mut ends), true, false) => translator.outbound(&mut ends, slot, ip, unfinished),
-            (Some(mut ends), false, true) => translator.inbound(&mut ends, slot, ip, unfinished),
-            (Some(mut ends), true, true) => {
-                translator.outbound(&mut ends, slot, ip, unfinished)?;
+            (Some(mut ends), source, destination) => {
+                if source {
+                    translator.outbound(&mut ends, None, ip, unfinished)?;
+                }
                 let slot = translator.slot_at(&ends, End::Destination);
-                translator.inbound(&mut ends, slot, ip, unfinished)
+                if destination {
+                    translator.inbound(&mut ends, slot, ip, unfinished)
+                } else {
+                    Ok(())
+                }
             }
             (None, true, false) => translator.error(true, ip),
             // From inside it is about a hairpinned packet, or is the router's about an outbound one.
@@ -347,6 +394,7 @@ impl Stage for Nat {
     }
 
     fn start(&mut self, cx: &mut Context) {
+        self.translator.addresses.reserve(1);
         self.translator.ids = (cx.replica() as u16, cx.replicas().next_power_of_two() as u16);
         self.forwarder = self
             .check_ports(cx)

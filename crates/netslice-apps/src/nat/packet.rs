@@ -3,7 +3,7 @@
 use super::lifetime::Sighting;
 use super::settings::Protocol;
 use netslice::wire::checksum::{fold, nonzero};
-use netslice::wire::header::Ipv4;
+use netslice::wire::header::{Ethernet, Ipv4};
 use netslice::wire::protocol;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -14,7 +14,7 @@ pub enum End {
 }
 
 impl End {
-    #[inline]
+    #[inline(always)]
     pub fn other(self) -> End {
         if self == End::Source { End::Destination } else { End::Source }
     }
@@ -31,30 +31,58 @@ pub struct Ends {
     ports: [u16; 2],
 }
 
-#[inline]
+#[inline(always)]
 fn word(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes([bytes[at], bytes[at + 1]])
 }
 
-#[inline]
+#[inline(always)]
 fn put(bytes: &mut [u8], at: usize, value: u16) {
     bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
 }
 
 /// What to add to a sum when `old` becomes `new`.
-#[inline]
+#[inline(always)]
 fn difference(old: u32, new: u32) -> u64 {
     u64::from(!old) + u64::from(new)
 }
 
-#[inline]
+#[inline(always)]
 fn adjusted(checksum: u16, difference: u64) -> u16 {
     !fold(u64::from(!checksum) + difference)
 }
 
+/// Whether a frame is TCP or UDP in IPv4, without options and not a fragment.
+#[inline(always)]
+pub fn is_plain(frame: &[u8]) -> bool {
+    frame.first_chunk::<24>().is_some_and(|head| {
+        head[12..15] == [8, 0, 0x45]
+            && word(head, 20) & 0x3fff == 0
+            && matches!(head[23], protocol::TCP | protocol::UDP)
+    })
+}
+
 impl Ends {
+    /// Like [`read`](Self::read), from a frame that is [plain](is_plain), with all offsets constant.
+    #[inline(always)]
+    pub fn of_plain(frame: &[u8]) -> Option<Self> {
+        let ip = frame.get(Ethernet::LEN..)?;
+        let (header, body) = (Ipv4::view(ip)?, ip.get(Ipv4::LEN..Ipv4::LEN + 8)?);
+        let (protocol, flags) = match header.protocol() {
+            protocol::TCP => (Protocol::Tcp, *ip.get(Ipv4::LEN + 13)?),
+            _ => (Protocol::Udp, 0),
+        };
+        Some(Ends {
+            protocol,
+            transport: Ipv4::LEN as u8,
+            flags,
+            addresses: [header.source(), header.destination()],
+            ports: [word(body, 0), word(body, 2)],
+        })
+    }
+
     /// `None` for a later fragment, and for anything else that has no ports.
-    #[inline]
+    #[inline(always)]
     pub fn read(ip: &[u8]) -> Option<Self> {
         let header = Ipv4::view(ip)
             .filter(|header| header.fragment_offset() == 0 && header.header_len() >= Ipv4::LEN)?;
@@ -78,25 +106,25 @@ impl Ends {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, end: End) -> SocketAddrV4 {
         SocketAddrV4::new(self.addresses[end as usize], self.ports[end as usize])
     }
 
     /// Whether `end` is the one that a session may be for: of ICMP, the one that asks.
-    #[inline]
+    #[inline(always)]
     pub fn has_port_at(&self, end: End) -> bool {
         self.protocol != Protocol::Icmp || matches!(self.flags, 8 | 13) == (end == End::Source)
     }
 
     /// Whether its checksum is there to be rewritten. TCP's could hide in a second fragment (RFC 1858).
-    #[inline]
+    #[inline(always)]
     pub fn is_whole(&self, ip: &[u8]) -> bool {
         self.protocol != Protocol::Tcp || ip.len() >= usize::from(self.transport) + 20
     }
 
     /// `end` is the session's.
-    #[inline]
+    #[inline(always)]
     pub fn sighting(&self, end: End) -> Sighting {
         let peer = self.get(end.other());
         let peer = (peer.ip().to_bits().wrapping_mul(0x9e37_79b1) >> 8) ^ u32::from(peer.port());
@@ -104,7 +132,7 @@ impl Ends {
     }
 
     /// `unfinished` is where in `ip` an unfinished checksum starts.
-    #[inline]
+    #[inline(always)]
     pub fn set(&mut self, end: End, new: SocketAddrV4, ip: &mut [u8], unfinished: Option<usize>) {
         let (old, transport) = (self.get(end), usize::from(self.transport));
         let address = set_address(end, *new.ip(), ip);
@@ -135,7 +163,7 @@ impl Ends {
 }
 
 /// Writes an address into a whole IP header. Returns what that adds to a sum.
-#[inline]
+#[inline(always)]
 pub fn set_address(end: End, new: Ipv4Addr, ip: &mut [u8]) -> u64 {
     let Some(header) = Ipv4::view_mut(ip) else { return 0 };
     let old = if end == End::Source { header.source() } else { header.destination() };
@@ -149,7 +177,7 @@ pub fn set_address(end: End, new: Ipv4Addr, ip: &mut [u8]) -> u64 {
     difference
 }
 
-#[inline]
+#[inline(always)]
 pub fn set_id(id: u16, ip: &mut [u8]) {
     if let Some(header) = Ipv4::view_mut(ip) {
         header

@@ -29,7 +29,7 @@ const EVICTIONS: usize = 64;
 pub struct Inside(u64);
 
 impl Inside {
-    #[inline]
+    #[inline(always)]
     pub fn new(protocol: Protocol, end: SocketAddrV4) -> Self {
         Inside(
             (protocol as u64 + 1) << 48
@@ -38,7 +38,7 @@ impl Inside {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn end(self) -> SocketAddrV4 {
         SocketAddrV4::new(((self.0 >> 16) as u32).into(), self.0 as u16)
     }
@@ -130,51 +130,51 @@ impl Sessions {
         self.slots.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn slot_of(&self, protocol: Protocol, (address, port): Outside) -> Option<usize> {
         let offset = Some(usize::from(port.wrapping_sub(self.ports.0)))
             .filter(|&offset| offset < self.ports.1)?;
         Some((address * Protocol::ALL.len() + protocol as usize) * self.ports.1 + offset)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn outside_of(&self, slot: usize) -> Outside {
         let (row, offset) = (slot as u32 / self.ports.1 as u32, slot as u32 % self.ports.1 as u32);
         (row as usize / Protocol::ALL.len(), self.ports.0 + offset as u16)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn inside_of(&self, slot: usize) -> Option<Inside> {
         Some(Inside(self.slots[slot].inside.load(Acquire)))
             .filter(|inside| !matches!(inside.0, 0 | RESERVED))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn prefetch_slot(&self, slot: usize) {
         self.slots.get(slot).inspect(|slot| cache::prefetch(*slot));
     }
 
     /// Also starts to load its place in the index into the cache.
-    #[inline]
+    #[inline(always)]
     pub fn hash(&self, inside: Inside) -> u32 {
         let hash = (self.hasher.hash_one(inside).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
         cache::prefetch(self.place(hash, 0));
         hash
     }
 
-    #[inline]
+    #[inline(always)]
     fn bucket(hash: u32) -> usize {
         (hash >> (32 - BUCKETS.ilog2())) as usize
     }
 
-    #[inline]
+    #[inline(always)]
     fn place(&self, hash: u32, step: usize) -> &AtomicU64 {
         &self.index[Self::bucket(hash) * self.places
             + ((hash as usize).wrapping_add(step) & (self.places - 1))]
     }
 
     /// The steps and slots of the entries with this hash.
-    #[inline]
+    #[inline(always)]
     fn candidates(&self, hash: u32) -> impl Iterator<Item = (usize, usize)> {
         let entries =
             (0..self.places).map(move |step| (step, self.place(hash, step).load(Relaxed)));
@@ -185,12 +185,12 @@ impl Sessions {
     }
 
     /// The slot that a session with this hash most likely has.
-    #[inline]
+    #[inline(always)]
     pub fn guess(&self, hash: u32) -> Option<usize> {
         self.candidates(hash).next().map(|(_, slot)| slot)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, inside: Inside, hash: u32) -> Option<usize> {
         self.candidates(hash)
             .map(|(_, slot)| slot)
@@ -204,7 +204,7 @@ impl Sessions {
         self.find(inside, hash)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn note(&self, slot: usize, packet: Sighting, now: u32) {
         let state = &self.slots[slot].state;
         if self.timeouts.after(State(state.load(Relaxed)), packet, now).is_some() {

@@ -32,7 +32,7 @@ impl fmt::Display for Protocol {
     }
 }
 
-/// A port of the first outside address that always leads to one inside host, written like
+/// A port of the lowest outside address that always leads to one inside host, written like
 /// `tcp:8080=198.18.0.2:80`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Forward {
@@ -119,6 +119,7 @@ impl Settings {
                 }
             }
         }
+        addresses.sort();
         let ports =
             self.ports.clone().unwrap_or(if addresses.is_empty() { 61_000 } else { 1024 }..=65_535);
         if addresses.len() > MAX_ADDRESSES || self.forwards.len() > MAX_FORWARDS {

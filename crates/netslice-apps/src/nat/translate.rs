@@ -13,7 +13,7 @@ type Outcome<T = ()> = Result<T, &'static str>;
 #[derive(Clone)]
 pub struct Translator {
     pub sessions: Arc<Sessions>,
-    /// Empty while a shared address is awaited.
+    /// In order. Empty while a shared address is awaited.
     pub addresses: Vec<Ipv4Addr>,
     pub forwards: Vec<Forward>,
     /// In seconds.
@@ -23,30 +23,32 @@ pub struct Translator {
 }
 
 impl Translator {
-    #[inline]
+    #[inline(always)]
     pub fn index_of(&self, address: Ipv4Addr) -> Option<usize> {
-        let offset = address.to_bits().wrapping_sub(self.addresses.first()?.to_bits()) as usize;
-        if self.addresses.get(offset) == Some(&address) {
-            Some(offset)
-        } else {
-            self.addresses.iter().position(|&own| own == address)
+        let [first, last] =
+            [self.addresses.first()?, self.addresses.last()?].map(|end| end.to_bits());
+        let offset = address.to_bits().wrapping_sub(first) as usize;
+        match (last - first) as usize {
+            span if offset > span => None,
+            span if span + 1 == self.addresses.len() => Some(offset),
+            _ => self.addresses.binary_search(&address).ok(),
         }
     }
 
     /// The slot that a packet's `end` at an outside address would be in.
-    #[inline]
+    #[inline(always)]
     pub fn slot_at(&self, ends: &Ends, end: End) -> Option<usize> {
         self.sessions
             .slot_of(ends.protocol, (self.index_of(*ends.get(end).ip())?, ends.get(end).port()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn outside_of(&self, slot: usize) -> Outcome<SocketAddrV4> {
         let (address, port) = self.sessions.outside_of(slot);
         Ok(SocketAddrV4::new(*self.addresses.get(address).ok_or("no_address")?, port))
     }
 
-    #[inline]
+    #[inline(always)]
     fn forwarded_from(
         &self,
         protocol: Protocol,
@@ -65,29 +67,30 @@ impl Translator {
     }
 
     /// The inside end for an outside one, and its slot unless it is a forward.
-    #[inline]
+    #[inline(always)]
     fn inside_of(
         &self,
         ends: &Ends,
         end: End,
         slot: Option<usize>,
     ) -> Outcome<(SocketAddrV4, Option<usize>)> {
-        if let Some(inside) = slot.and_then(|slot| self.sessions.inside_of(slot)) {
-            return Ok((inside.end(), slot));
+        match slot.and_then(|slot| self.sessions.inside_of(slot)) {
+            Some(inside) => Ok((inside.end(), slot)),
+            None => self.forwarded_to(ends.protocol, ends.get(end)).map(|inside| (inside, None)),
         }
-        let is_it = |forward: &&Forward| {
-            (forward.protocol, forward.port) == (ends.protocol, ends.get(end).port())
-        };
-        let forward = self
-            .forwards
-            .iter()
-            .find(is_it)
-            .filter(|_| self.addresses.first() == Some(ends.get(end).ip()));
-        forward.map(|forward| (forward.to, None)).ok_or("no_session")
+    }
+
+    #[inline(never)]
+    fn forwarded_to(&self, protocol: Protocol, outside: SocketAddrV4) -> Outcome<SocketAddrV4> {
+        let is_it =
+            |forward: &&Forward| (forward.protocol, forward.port) == (protocol, outside.port());
+        let forward = self.forwards.iter().find(is_it);
+        let forward = forward.filter(|_| self.addresses.first() == Some(outside.ip()));
+        forward.map(|forward| forward.to).ok_or("no_session")
     }
 
     /// `guess` is what [`Sessions::guess`] gave for the source.
-    #[inline]
+    #[inline(always)]
     pub fn outbound(
         &mut self,
         ends: &mut Ends,
@@ -105,7 +108,7 @@ impl Translator {
                 self.sessions.note(slot, sighting, self.now);
                 self.outside_of(slot)?
             }
-            None => self.find_or_begin(ends, inside)?,
+            None => self.find_or_begin(*ends, inside)?,
         };
         ends.set(End::Source, outside, ip, unfinished);
         // Two hosts may use one ID at once, and their fragments would then mix at the far end.
@@ -118,7 +121,7 @@ impl Translator {
     }
 
     #[inline(never)]
-    fn find_or_begin(&self, ends: &Ends, inside: Inside) -> Outcome<SocketAddrV4> {
+    fn find_or_begin(&self, ends: Ends, inside: Inside) -> Outcome<SocketAddrV4> {
         if let Some(outside) = self.forwarded_from(ends.protocol, inside.end()) {
             return outside;
         }
@@ -138,7 +141,7 @@ impl Translator {
     }
 
     /// `slot` is what [`slot_at`](Self::slot_at) gave for the destination.
-    #[inline]
+    #[inline(always)]
     pub fn inbound(
         &self,
         ends: &mut Ends,

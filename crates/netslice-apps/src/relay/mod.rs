@@ -100,6 +100,7 @@ impl Relay {
         if packet.destination() == listen.ip() && packet.is_fragment() {
             return Err("fragment");
         } else if packet.destination() != listen.ip()
+            || packet.network_offset() != netslice::wire::header::Ethernet::LEN
             || packet.udp().is_none_or(|udp| udp.destination_port() != listen.port())
         {
             return Err("not_the_stream");
@@ -107,10 +108,9 @@ impl Relay {
             return Err("ttl_expired");
         }
         packet.set_ttl(packet.ttl() - 1);
-        let (start, end) =
-            (packet.network_offset(), packet.payload_offset() + packet.payload().len());
+        let end = packet.payload_offset() + packet.payload().len();
         frame.truncate(end);
-        if start == netslice::wire::header::Ethernet::LEN { Ok(()) } else { Err("not_the_stream") }
+        Ok(())
     }
 }
 
@@ -138,11 +138,13 @@ impl Stage for Relay {
         let (Some(forwarder), receivers) = (&mut self.forwarder, self.receivers.1.current()) else {
             return;
         };
-        for mut frame in batch.drain() {
-            match Self::take(self.listen, &mut frame) {
-                Ok(()) => cx.fan_out(frame, self.source, receivers, &mut self.copies),
-                Err(reason) => cx.discard(frame, reason),
-            }
+        // In a pass of its own: to copy bytes that have only just been written stalls the CPU.
+        for mut frame in batch.extract(|frame| Self::take(self.listen, frame).is_err()) {
+            let reason = Self::take(self.listen, &mut frame).err().unwrap_or_default();
+            cx.discard(frame, reason);
+        }
+        for frame in batch.drain() {
+            cx.fan_out(frame, self.source, receivers, &mut self.copies);
             if self.copies.len() >= GATHERED {
                 forwarder.send(&mut self.copies, cx);
             }

@@ -7,28 +7,39 @@ use std::net::{IpAddr, Ipv4Addr};
 
 const SOURCE_ROUTES: [u8; 2] = [131, 137];
 
-/// Checks a frame that has come to `mac`, and takes off its padding. The error is the reason to drop it.
-#[inline]
-pub fn admit(frame: &mut Frame, mac: Option<Mac>) -> Result<(), &'static str> {
-    let Some(head) = frame.first_chunk::<{ Ethernet::LEN + Ipv4::LEN }>() else {
-        return admit_unusual(frame, mac);
-    };
-    let word = |at: usize| u32::from_be_bytes([head[at], head[at + 1], head[at + 2], head[at + 3]]);
-    let sum: u64 = [14, 18, 22, 26, 30].map(|at| u64::from(word(at))).iter().sum();
-    // Without a branch for each, since nearly every packet passes.
-    let is_ordinary = |first_byte: u8| (1..224).contains(&first_byte) & (first_byte != 127);
-    let usual = mac.is_none_or(|mac| head[..6] == mac.0)
-        & (head[0] & 1 == 0)
-        & (word(12) >> 8 == 0x08_0045)
-        & (checksum::fold(sum) == 0xffff)
-        & (word(14) as u16 as usize + Ethernet::LEN == frame.len())
-        & is_ordinary(head[26])
-        & is_ordinary(head[30]);
-    if usual { Ok(()) } else { admit_unusual(frame, mac) }
+/// The bits of a destination address that matter, and what they must be.
+#[derive(Clone, Copy)]
+pub struct Station(u64, u64);
+
+impl Station {
+    /// Without an address, it is any that is not a group's.
+    pub fn new(mac: Option<Mac>) -> Self {
+        mac.map_or(Station(1, 0), |Mac([a, b, c, d, e, f])| {
+            Station(u64::MAX >> 16, u64::from_le_bytes([a & !1, b, c, d, e, f, 0, 0]))
+        })
+    }
 }
 
+/// The destination of a frame that is plain IPv4, to `station` and without any fault or padding.
+#[inline(always)]
+pub fn usual(frame: &[u8], station: Station) -> Option<Ipv4Addr> {
+    let head = frame.first_chunk::<{ Ethernet::LEN + Ipv4::LEN }>()?;
+    let bytes = |at: usize| [head[at], head[at + 1], head[at + 2], head[at + 3]];
+    let word = |at| u64::from(u32::from_le_bytes(bytes(at)));
+    let is_ordinary = |first_byte: u8| (1..224).contains(&first_byte) && first_byte != 127;
+    (u64::from_le_bytes(*head.first_chunk()?) & station.0 == station.1
+        && word(12) & 0xff_ffff == 0x45_0008
+        // One's complement sums are remainders of this, in either byte order (RFC 1071).
+        && (word(14) + word(18) + word(22) + word(26) + word(30)).is_multiple_of(0xffff)
+        && usize::from(u16::from_be_bytes([head[16], head[17]])) + Ethernet::LEN == frame.len()
+        && is_ordinary(head[26])
+        && is_ordinary(head[30]))
+    .then(|| bytes(30).into())
+}
+
+/// Checks a frame that has come to `mac`, and takes off its padding. The error is the reason to drop it.
 #[inline(never)]
-fn admit_unusual(frame: &mut Frame, mac: Option<Mac>) -> Result<(), &'static str> {
+pub fn admit(frame: &mut Frame, mac: Option<Mac>) -> Result<(), &'static str> {
     let link = Ethernet::view(frame).ok_or("too_short")?;
     if link.destination().is_group() {
         return Err("not_unicast");

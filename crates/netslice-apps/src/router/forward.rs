@@ -1,6 +1,6 @@
 //! The data path of a router.
 
-use super::admit::{Summary, admit, count_hop};
+use super::admit::{Station, Summary, admit, count_hop, usual};
 use super::routes::Fib;
 use super::source::{Probes, Routing, Status};
 use super::target::{Interface, Snapshot, Target, Way};
@@ -10,13 +10,14 @@ use netslice::wire::icmp::{Complaint, Problem};
 use netslice::wire::{Fragments, Offload};
 use netslice::{Batch, Context, Frame, Needs, Offloads, Result, Time, cache};
 use std::hash::BuildHasher;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 /// As Linux by default: 1,000 errors a second, and 50 at once.
 const ERROR_GAP: Duration = Duration::from_millis(1);
 const ERROR_BURST: u32 = 50;
+const READY: u32 = 1 << 31;
 const CONFIRM_GAP: Duration = Duration::from_millis(100);
 
 /// A router's data path, for stages that route as a part of their work. Frames are Ethernet with IP.
@@ -25,6 +26,7 @@ const CONFIRM_GAP: Duration = Duration::from_millis(100);
 /// [`send_errors`](Self::send_errors).
 pub struct Forwarder {
     pub(super) fib: Fib,
+    /// For each frame of a batch: its target's number, or [`READY`] with its output.
     numbers: Vec<u32>,
     slow: SlowPath,
     pub(super) status: Arc<Status>,
@@ -84,11 +86,19 @@ impl Forwarder {
     }
 
     /// Drops the frames from [`Context::input`] that are not valid unicast IP to this router's
-    /// Ethernet address, and takes the padding off the rest.
+    /// Ethernet address. The rest lose their padding, and their routes start to load into the cache.
     #[inline]
     pub fn admit(&mut self, batch: &mut Batch, cx: &mut Context) {
         let mac = self.interfaces().get(cx.input()).and_then(|interface| interface.mac);
-        if batch.iter_mut().all(|frame| admit(frame, mac).is_ok()) {
+        let (station, trie) = (Station::new(mac), &*self.fib.tries[0]);
+        let passes = |frame: &mut Frame| match usual(frame, station) {
+            Some(destination) => {
+                cache::prefetch(trie.start(destination.to_bits()));
+                true
+            }
+            None => admit(frame, mac).is_ok(),
+        };
+        if batch.iter_mut().all(passes) {
             return;
         }
         for mut frame in batch.extract(|frame| admit(frame, mac).is_err()) {
@@ -119,14 +129,16 @@ impl Forwarder {
         }
     }
 
-    /// Starts to load the route of an address into the cache.
-    #[inline]
-    pub fn prefetch(&self, destination: Ipv4Addr) {
-        cache::prefetch(self.fib.tries[0].start(destination.to_bits()));
+    /// The router's own address on the way to `destination`.
+    pub fn source_for(&mut self, destination: IpAddr) -> Option<IpAddr> {
+        let number = self.fib.lookup(destination);
+        let snapshot = self.fib.snapshot.current();
+        let way = snapshot.ways(number).first()?;
+        snapshot.source(way.port, way.gateway.unwrap_or(destination), destination)
     }
 
     /// Whether the route to `destination` has a way out of `port`.
-    #[inline]
+    #[inline(always)]
     pub fn may_leave_by(&mut self, destination: IpAddr, port: usize) -> bool {
         let number = self.fib.lookup(destination);
         let snapshot = self.fib.snapshot.current();
@@ -144,31 +156,39 @@ impl Forwarder {
                 .filter(|head| head[12..14] == [8, 0])
                 .and_then(|head| head.last_chunk().copied())
         };
-        batch.iter().filter_map(ipv4).for_each(|destination| self.prefetch(destination.into()));
         let (fib, trie) = (&self.fib, &*self.fib.tries[0]);
         self.numbers.clear();
         self.numbers.extend(batch.iter().map(|frame| match ipv4(frame) {
             Some(destination) => trie.lookup(u128::from(u32::from_be_bytes(destination)) << 96),
-            None => Summary::of(frame).map_or(0, |ip| fib.lookup(ip.destination)),
+            None => fib.lookup_frame(frame),
         }));
         // After the lookups, so that it is at least as new as they are.
         let snapshot = self.fib.snapshot.current();
         self.slow.catch_up(snapshot, cx);
-        for (mut frame, &number) in batch.drain().zip(&self.numbers) {
-            let (shortcut, len) =
-                (snapshot.shortcuts.get(number as usize).copied().unwrap_or_default(), frame.len());
-            match frame.first_chunk_mut::<34>() {
-                Some(head)
-                    if len <= Ethernet::LEN + usize::from(shortcut.mtu)
-                        && (!FORWARDED || may_go_on(head)) =>
-                {
-                    head[..12].copy_from_slice(&shortcut.header);
-                    if FORWARDED {
-                        count_hop(head);
-                    }
-                    cx.send(shortcut.port.into(), frame);
+        let shortcuts = &snapshot.shortcuts[..];
+        let (mut all, mut any) = (u32::MAX, 0);
+        for (frame, number) in batch.iter_mut().zip(&mut self.numbers) {
+            let len = frame.len();
+            if let (Some(head), Some(shortcut)) =
+                (frame.first_chunk_mut(), shortcuts.get(*number as usize))
+                && len <= Ethernet::LEN + usize::from(shortcut.mtu)
+                && (!FORWARDED || may_go_on(head))
+            {
+                *number = READY | u32::from(shortcut.port);
+                head[..12].copy_from_slice(&shortcut.header);
+                if FORWARDED {
+                    count_hop(head);
                 }
-                _ => self.slow.route(frame, number, FORWARDED, snapshot, cx),
+            }
+            (all, any) = (all & *number, any | *number);
+        }
+        if all == any && all & READY != 0 {
+            return cx.send_all((all ^ READY) as usize, batch);
+        }
+        for (frame, &number) in batch.drain().zip(&self.numbers) {
+            match number & READY {
+                0 => self.slow.route(frame, number, FORWARDED, snapshot, cx),
+                _ => cx.send((number ^ READY) as usize, frame),
             }
         }
     }
@@ -205,6 +225,13 @@ impl Forwarder {
 #[inline]
 fn may_go_on(head: &[u8; 34]) -> bool {
     if head[12] == 0x08 { head[22] > 1 } else { head[21] > 1 && head[22] != 0xfe }
+}
+
+impl Fib {
+    #[inline(never)]
+    fn lookup_frame(&self, frame: &[u8]) -> u32 {
+        Summary::of(frame).map_or(0, |ip| self.lookup(ip.destination))
+    }
 }
 
 impl Snapshot {

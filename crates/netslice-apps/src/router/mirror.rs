@@ -1,6 +1,7 @@
 //! Applying the kernel's routes, neighbours and addresses to a table.
 
-use super::routes::{Origin, Position, Routes};
+use super::ranked::Origin;
+use super::routes::{Position, Routes};
 use super::target::{Neighbour, Target, Way};
 use netslice::Result;
 use netslice::kernel::{Change, Device, NextHop, Reachability, Route, RouteKind};
@@ -22,7 +23,11 @@ impl Routes {
         let target = match &route.kind {
             RouteKind::Unicast(hops) => match hops.iter().filter_map(way).collect::<Vec<_>>() {
                 ways if ways.is_empty() && !hops.is_empty() => Target::Elsewhere,
-                ways => Target::Via(ways),
+                mut ways => {
+                    // The kernel lists those of an IPv6 route in no fixed order.
+                    ways.sort_by_key(|way| (way.port, way.gateway));
+                    Target::Via(ways)
+                }
             },
             RouteKind::Local => Target::Host,
             RouteKind::Blackhole => Target::Blackhole,

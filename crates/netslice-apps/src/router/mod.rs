@@ -7,6 +7,7 @@ mod admit;
 mod file;
 mod forward;
 mod mirror;
+mod ranked;
 mod routes;
 mod source;
 mod target;

@@ -1,50 +1,19 @@
 //! All routes, and keeping the tries and the snapshot in step with them.
 
+use super::ranked::{Key, Origin, Ranked};
 use super::target::{Interface, Neighbour, Snapshot, Target};
 use super::trie::{MAX_VALUE, Trie, TrieWriter};
 use hashbrown::HashMap;
 use netslice::wire::{Mac, Prefix};
 use netslice::{Error, Result, Table, TableReader, cache};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr};
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 /// A target's number is used again only when this many others wait, so that a packet which has just
 /// looked it up does not get the next one's.
 const COOLING: usize = 1024;
 const LOOKAHEAD: usize = 32;
-
-/// Among the routes of one prefix the lowest wins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Origin {
-    Local,
-    Static,
-    Kernel,
-}
-
-/// In words, so that the key takes 28 bytes and not 48.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
-    network: [u32; 4],
-    ipv6: bool,
-    len: u8,
-}
-
-impl Place {
-    fn of(prefix: Prefix) -> Self {
-        let bits = aligned(prefix.network());
-        Place {
-            network: [96, 64, 32, 0].map(|shift| (bits >> shift) as u32),
-            ipv6: prefix.network().is_ipv6(),
-            len: prefix.bits(),
-        }
-    }
-
-    fn bits(self) -> u128 {
-        self.network.iter().fold(0, |bits, &word| bits << 32 | u128::from(word))
-    }
-}
 
 #[inline]
 pub(super) fn aligned(address: IpAddr) -> u128 {
@@ -53,9 +22,6 @@ pub(super) fn aligned(address: IpAddr) -> u128 {
         IpAddr::V6(address) => address.to_bits(),
     }
 }
-
-/// With the metric, and the position among equals.
-type Key = (Place, Origin, u32, i16);
 
 /// How a route stands to those with its prefix and metric.
 #[derive(Clone, Copy, PartialEq)]
@@ -111,8 +77,8 @@ impl Fib {
 /// Changes take effect at [`commit`](Self::commit).
 pub struct Routes {
     /// With the target's number. Its top bit is set for a route that a reload has not seen yet.
-    all: BTreeMap<Key, u32>,
-    changed: Vec<Place>,
+    all: Ranked,
+    changed: Vec<Prefix>,
     tries: [TrieWriter; 2],
     numbers: HashMap<Arc<Target>, u32>,
     /// How many routes lead to each target.
@@ -134,7 +100,7 @@ impl Routes {
             ..Snapshot::default()
         };
         let mut routes = Routes {
-            all: BTreeMap::new(),
+            all: Ranked::default(),
             changed: Vec::new(),
             tries: [24, 16].map(TrieWriter::new),
             numbers: HashMap::new(),
@@ -163,9 +129,7 @@ impl Routes {
 
     /// Takes out a route that was [added](Self::add), and returns whether there was one.
     pub fn remove(&mut self, prefix: Prefix, metric: u32) -> bool {
-        let found =
-            self.all.range(equals(prefix, (Origin::Static, metric))).next().map(|(key, _)| *key);
-        found.inspect(|key| self.take(*key)).is_some()
+        self.take_if(prefix, (Origin::Static, metric), |_| true).0 > 0
     }
 
     /// Says where a neighbour is, for good.
@@ -200,7 +164,7 @@ impl Routes {
 
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
+        self.len() == 0
     }
 
     /// The bytes of the lookup tables that are in use.
@@ -241,7 +205,7 @@ impl Routes {
     }
 
     fn take(&mut self, key: Key) {
-        let Some(number) = self.all.remove(&key).map(|number| number & !UNSEEN) else { return };
+        let Some(number) = self.all.remove(key).map(|number| number & !UNSEEN) else { return };
         self.changed.push(key.0);
         self.uses[number as usize] -= 1;
         if self.uses[number as usize] == 0 {
@@ -261,8 +225,7 @@ impl Routes {
         target: Target,
         position: Position,
     ) -> Result<()> {
-        let others: Vec<_> =
-            self.all.range(equals(prefix, rank)).map(|(key, number)| (*key, *number)).collect();
+        let others: Vec<_> = self.all.between(prefix, rank, rank).collect();
         let same = others.iter().find(|(_, number)| *self.target_of(*number) == target);
         if let Some(&(key, number)) =
             same.filter(|same| position != Position::InPlaceOfFirst || **same == others[0])
@@ -276,7 +239,7 @@ impl Routes {
             (Position::Last, _, Some((last, _))) => last.3.saturating_add(1),
             (_, first, _) => first.map_or(0, |(first, _)| first.3),
         };
-        let key = (Place::of(prefix), rank.0, rank.1, order);
+        let key = (prefix, rank.0, rank.1, order);
         self.take(key);
         self.all.insert(key, number);
         self.changed.push(key.0);
@@ -293,8 +256,8 @@ impl Routes {
     ) -> (usize, usize) {
         let equals = self
             .all
-            .range(equals(prefix, rank))
-            .map(|(key, number)| (*key, select(self.target_of(*number))));
+            .between(prefix, rank, rank)
+            .map(|(key, number)| (key, select(self.target_of(number))));
         let (taken, left): (Vec<_>, Vec<_>) = equals.partition(|(_, selected)| *selected);
         taken.iter().for_each(|(key, _)| self.take(*key));
         (taken.len(), left.len())
@@ -302,25 +265,16 @@ impl Routes {
 
     /// Lets `load` [put](Self::put) all of the kernel's routes, and then takes out those that it has not.
     pub(super) fn reload(&mut self, load: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        self.all
-            .iter_mut()
-            .filter(|(key, _)| key.1 != Origin::Static)
-            .for_each(|(_, number)| *number |= UNSEEN);
+        let theirs = self.all.numbers().filter(|(origin, _)| *origin != Origin::Static);
+        theirs.for_each(|(_, number)| *number |= UNSEEN);
         load(self)?;
-        let gone: Vec<_> = self
-            .all
-            .iter()
-            .filter(|(_, number)| **number & UNSEEN != 0)
-            .map(|(key, _)| *key)
-            .collect();
-        gone.into_iter().for_each(|key| self.take(key));
+        let gone: Vec<_> = self.all.iter().filter(|(_, number)| number & UNSEEN != 0).collect();
+        gone.into_iter().for_each(|(key, _)| self.take(key));
         Ok(())
     }
 
-    fn best(&self, place: Place) -> Option<u32> {
-        let all = self.all.range(
-            (place, Origin::Local, 0, i16::MIN)..=(place, Origin::Kernel, u32::MAX, i16::MAX),
-        );
+    fn best(&self, prefix: Prefix) -> Option<u32> {
+        let all = self.all.between(prefix, (Origin::Local, 0), (Origin::Kernel, u32::MAX));
         let is_alive =
             |number: &u32| !matches!(self.target_of(*number), Target::Via(ways) if ways.is_empty());
         all.map(|(_, number)| number & !UNSEEN).find(is_alive)
@@ -351,25 +305,14 @@ impl Routes {
             self.publish();
         }
         let mut outcome = Ok(());
-        for place in std::mem::take(&mut self.changed) {
-            let parent = |len: u8| {
-                let bits = place.bits() & u128::MAX.checked_shl(128 - u32::from(len)).unwrap_or(0);
-                Some((
-                    len,
-                    self.best(Place {
-                        network: [96, 64, 32, 0].map(|shift| (bits >> shift) as u32),
-                        len,
-                        ..place
-                    })?,
-                ))
-            };
-            let (best, trie) = (
-                self.best(place).ok_or_else(|| (0..place.len).rev().find_map(parent)),
-                usize::from(place.ipv6),
-            );
+        for prefix in std::mem::take(&mut self.changed) {
+            let (network, len) = (prefix.network(), prefix.bits());
+            let parent = |len: u8| Some((len, self.best(Prefix::new(network, len)?)?));
+            let best = self.best(prefix).ok_or_else(|| (0..len).rev().find_map(parent));
+            let trie = &mut self.tries[usize::from(network.is_ipv6())];
             outcome = outcome.and(match best {
-                Ok(number) => self.tries[trie].insert(place.bits(), place.len, number),
-                Err(parent) => self.tries[trie].remove(place.bits(), place.len, parent),
+                Ok(number) => trie.insert(aligned(network), len, number),
+                Err(parent) => trie.remove(aligned(network), len, parent),
             });
         }
         outcome.map_err(|_| {
@@ -382,8 +325,4 @@ impl Routes {
     pub(super) fn commit_now_and_then(&mut self) -> Result<()> {
         if self.changed.len() >= 4096.max(self.uses.len()) { self.commit() } else { Ok(()) }
     }
-}
-
-fn equals(prefix: Prefix, (origin, metric): (Origin, u32)) -> RangeInclusive<Key> {
-    (Place::of(prefix), origin, metric, i16::MIN)..=(Place::of(prefix), origin, metric, i16::MAX)
 }

@@ -121,7 +121,7 @@ impl TrieWriter {
         let bits = level.len().ilog2();
         let index = (network << from >> (128 - bits)) as usize;
         if let Some(free_bits) = (from + bits).checked_sub(len) {
-            cover(trie, &level[index..][..1 << free_bits], len, leaf);
+            self.cover(trie, &level[index..][..1 << free_bits], from + bits, (len, leaf));
             return Ok(());
         }
         let mut entry = level[index].load(Relaxed);
@@ -129,16 +129,33 @@ impl TrieWriter {
             entry = self.new_group(entry)?;
             level[index].store(entry, Release);
         }
-        let group = trie.group(entry);
-        let outcome = self.walk(trie, group, from + bits, change);
+        let outcome = self.walk(trie, trie.group(entry), from + bits, change);
+        self.collapse(trie, &level[index], from + bits);
+        outcome
+    }
+
+    /// Writes `leaf` wherever no longer prefix than `len` has. Each place stands for `depth` bits.
+    fn cover(&mut self, trie: &Trie, places: &[AtomicU32], depth: u32, (len, leaf): (u32, u32)) {
+        for place in places {
+            match place.load(Relaxed) {
+                group if group & GROUP != 0 => {
+                    self.cover(trie, trie.group(group), depth + 8, (len, leaf));
+                    self.collapse(trie, place, depth);
+                }
+                old if old >> VALUE_BITS <= len => place.store(leaf, Release),
+                _ => {}
+            }
+        }
+    }
+
+    /// Gives up the group at `place` if it has no prefix of more than `depth` bits.
+    fn collapse(&mut self, trie: &Trie, place: &AtomicU32, depth: u32) {
+        let (entry, group) = (place.load(Relaxed), trie.group(place.load(Relaxed)));
         let first = group[0].load(Relaxed);
-        if first >> VALUE_BITS <= from + bits
-            && group.iter().all(|other| other.load(Relaxed) == first)
-        {
-            level[index].store(first, Release);
+        if first >> VALUE_BITS <= depth && group.iter().all(|other| other.load(Relaxed) == first) {
+            place.store(first, Release);
             self.spare.push_back(entry);
         }
-        outcome
     }
 
     fn new_group(&mut self, leaf: u32) -> Result<u32, Full> {
@@ -160,17 +177,6 @@ impl TrieWriter {
     /// How many groups of 1 KiB are in use.
     pub fn groups(&self) -> usize {
         self.used as usize - self.spare.len()
-    }
-}
-
-/// Writes `leaf` wherever no longer prefix than `len` has.
-fn cover(trie: &Trie, places: &[AtomicU32], len: u32, leaf: u32) {
-    for place in places {
-        match place.load(Relaxed) {
-            group if group & GROUP != 0 => cover(trie, trie.group(group), len, leaf),
-            old if old >> VALUE_BITS <= len => place.store(leaf, Release),
-            _ => {}
-        }
     }
 }
 

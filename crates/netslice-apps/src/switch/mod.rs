@@ -41,8 +41,31 @@ pub struct Switch {
     stations: Arc<Stations>,
     vlans: Vec<PortVlans>,
     ports: Vec<Membership>,
-    /// For each frame of a batch: its VLAN, sender and receiver.
-    looked_up: Vec<Result<(u16, Hashed, Hashed), &'static str>>,
+    /// For each frame of a batch: its sender and its receiver, and then where it goes.
+    located: Vec<(Verdict, [Hashed; 2])>,
+}
+
+/// A frame's VLAN, whether it has a tag, and its output, in one word to be quick to compare.
+#[derive(Clone, Copy, PartialEq)]
+struct Verdict(u32);
+
+impl Verdict {
+    const REFUSED: Verdict = Verdict(0);
+
+    #[inline(always)]
+    fn new(vlan: u16, is_tagged: bool) -> Self {
+        Verdict(u32::from(is_tagged) << 15 | u32::from(vlan))
+    }
+
+    #[inline(always)]
+    fn set_output(&mut self, output: Option<usize>) {
+        self.0 |= (output.unwrap_or(0xffff) as u32) << 16;
+    }
+
+    #[inline(always)]
+    fn parts(self) -> (u16, bool, usize) {
+        (self.0 as u16 & 0xfff, self.0 & 1 << 15 != 0, (self.0 >> 16) as usize)
+    }
 }
 
 impl Switch {
@@ -58,16 +81,13 @@ impl Switch {
             stations: Arc::new(Stations::new(stations, ageing)),
             vlans,
             ports: Vec::new(),
-            looked_up: Vec::new(),
+            located: Vec::new(),
         })
     }
 
-    #[inline]
-    fn classify(
-        stations: &Stations,
-        frame: &[u8],
-        port: &Membership,
-    ) -> Result<(u16, Hashed, Hashed), &'static str> {
+    /// A frame's VLAN, sender and receiver. The error is the reason to drop it.
+    #[inline(always)]
+    fn classify(frame: &[u8], port: &Membership) -> Result<(u16, Key, Key), &'static str> {
         let link = Ethernet::view(frame).ok_or("too_short")?;
         let vlan = match link.ether_type() {
             ether_type::VLAN => {
@@ -78,22 +98,21 @@ impl Switch {
             }
             _ => port.untagged,
         };
-        let (vlan, from, to) = (vlan.ok_or("other_vlan")?, link.source(), link.destination());
-        if from.is_group() || from.0 == [0; 6] {
+        let mac = |at: usize| frame[at..].first_chunk().map_or(0, |mac| u64::from_le_bytes(*mac));
+        let (vlan, from, to) = (vlan.ok_or("other_vlan")?, mac(6), mac(0));
+        if from & 1 != 0 || from << 16 == 0 {
             return Err("bad_source");
         }
-        Ok((vlan, stations.locate(Key::new(from.0, vlan)), stations.locate(Key::new(to.0, vlan))))
+        Ok((vlan, Key::new(from, vlan), Key::new(to, vlan)))
     }
 
     /// Sends a frame with the tag that `output` has for `vlan`.
-    #[inline]
+    #[inline(always)]
     fn send(&self, output: usize, vlan: u16, mut frame: Frame, cx: &mut Context) {
-        let is_tagged = frame[ADDRESSES..Ethernet::LEN] == ether_type::VLAN.to_be_bytes();
-        if is_tagged || self.ports[output].untagged != Some(vlan) {
-            let wanted = (self.ports[output].untagged != Some(vlan)).then_some(vlan);
-            if retag(&mut frame, is_tagged, wanted).is_none() {
-                return cx.discard(frame, "too_long");
-            }
+        let is_tagged = is_tagged(&frame);
+        let wanted = (self.ports[output].untagged != Some(vlan)).then_some(vlan);
+        if (is_tagged || wanted.is_some()) && retag(&mut frame, is_tagged, wanted).is_none() {
+            return cx.discard(frame, "too_long");
         }
         cx.send(output, frame);
     }
@@ -120,6 +139,12 @@ impl Switch {
     }
 }
 
+#[inline(always)]
+fn is_tagged(frame: &[u8]) -> bool {
+    Ethernet::view(frame).is_some_and(|link| link.ether_type() == ether_type::VLAN)
+}
+
+#[inline(never)]
 fn retag(frame: &mut Frame, is_tagged: bool, wanted: Option<u16>) -> Option<()> {
     match (is_tagged, wanted) {
         (true, None) => {
@@ -161,7 +186,7 @@ impl Stage for Switch {
     fn start(&mut self, cx: &mut Context) {
         let names: Vec<_> = (0..cx.outputs()).map(|port| port_name(cx, port)).collect();
         self.ports = vec![Membership::trunk(); names.len()];
-        self.looked_up.reserve(8192);
+        self.located.reserve(8192);
         for PortVlans { port, membership } in &self.vlans {
             match find_port(names.iter().map(String::as_str), port) {
                 Ok(port) => self.ports[port] = membership.clone(),
@@ -175,23 +200,41 @@ impl Stage for Switch {
         let Some(port) = self.ports.get(input) else {
             return cx.discard_all(batch, "no_such_output");
         };
-        self.looked_up.clear();
-        self.looked_up.extend(batch.iter().map(|frame| Self::classify(stations, frame, port)));
-        for (frame, looked_up) in batch.drain().zip(&self.looked_up) {
-            let (vlan, from, to) = match *looked_up {
-                Ok(found) => found,
-                Err(reason) => {
-                    cx.discard(frame, reason);
-                    continue;
-                }
-            };
-            if !stations.learn(from, input, now) {
-                cx.count("not_learned", 1);
+        self.located.clear();
+        self.located.extend(batch.iter().map(|frame| match Self::classify(frame, port) {
+            Ok((vlan, from, to)) => {
+                (Verdict::new(vlan, is_tagged(frame)), [stations.locate(from), stations.locate(to)])
             }
-            match stations.find(to, now).filter(|&output| output < self.ports.len()) {
-                Some(output) if output == input => cx.discard(frame, "same_port"),
-                Some(output) => self.send(output, vlan, frame, cx),
-                None => self.flood(vlan, frame, cx),
+            Err(_) => (Verdict::REFUSED, Default::default()),
+        }));
+        let (mut all, mut any) = (u32::MAX, 0);
+        for (verdict, [from, to]) in &mut self.located {
+            if *verdict != Verdict::REFUSED {
+                if !stations.learn(*from, input, now) {
+                    cx.count("not_learned", 1);
+                }
+                verdict.set_output(stations.find(*to, now));
+            }
+            (all, any) = (all & verdict.0, any | verdict.0);
+        }
+        if let (vlan, false, output) = Verdict(all).parts()
+            && all == any
+            && output != input
+            && self.ports.get(output).is_some_and(|port| port.untagged == Some(vlan))
+        {
+            return cx.send_all(output, batch);
+        }
+        for (frame, (verdict, _)) in batch.drain().zip(&self.located) {
+            match verdict.parts() {
+                (0, ..) => {
+                    let reason = Self::classify(&frame, port).err().unwrap_or_default();
+                    cx.discard(frame, reason);
+                }
+                (_, _, output) if output == input => cx.discard(frame, "same_port"),
+                (vlan, _, output) if output < self.ports.len() => {
+                    self.send(output, vlan, frame, cx)
+                }
+                (vlan, ..) => self.flood(vlan, frame, cx),
             }
         }
     }

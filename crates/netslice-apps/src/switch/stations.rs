@@ -9,35 +9,32 @@ use std::hash::BuildHasher;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// A station is in its own set or the next.
-const SETS_TRIED: usize = 2;
+/// A station is in the entry that its hash names, or in one of those that follow.
+const WINDOW: usize = 16;
 
 /// The address above the VLAN, and a bit that tells it from an empty entry.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Key(u64);
 
 impl Key {
-    #[inline]
-    pub fn new(mac: [u8; 6], vlan: u16) -> Self {
-        let [a, b, c, d, e, f] = mac;
-        Key(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]) << 16 | 1 << 15 | u64::from(vlan))
+    /// The address is in the low 48 bits of `mac`, first byte lowest.
+    #[inline(always)]
+    pub fn new(mac: u64, vlan: u16) -> Self {
+        Key(mac << 16 | 1 << 15 | u64::from(vlan))
     }
 }
 
 /// The two words are written one after the other, so the second repeats bits of the first's hash.
 #[derive(Default)]
+#[repr(align(16))]
 struct Entry {
     key: AtomicU64,
     /// Those bits, the port, and when the station was last seen.
     seen: AtomicU64,
 }
 
-#[derive(Default)]
-#[repr(align(64))]
-struct Set([Entry; 4]);
-
 /// Where a key belongs.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Hashed {
     key: Key,
     hash: u64,
@@ -46,13 +43,15 @@ pub struct Hashed {
 impl Hashed {
     #[inline]
     fn tag(self, port: usize) -> u32 {
-        (self.hash >> 48 << 16) as u32 | port as u32
+        self.hash as u32 & !0xffff | port as u32
     }
 }
 
 /// Times are in seconds.
 pub struct Stations {
-    sets: Box<[Set]>,
+    entries: Box<[Entry]>,
+    /// It leaves the bits of a hash that are an index.
+    shift: u32,
     secret: [u64; 2],
     ageing: u32,
 }
@@ -60,52 +59,47 @@ pub struct Stations {
 impl Stations {
     /// It has at least twice as many places as `stations`, so that nearly all of those fit.
     pub fn new(stations: usize, ageing: u32) -> Self {
-        let (sets, random) = (
-            stations.div_ceil(2).next_power_of_two().max(SETS_TRIED),
-            std::hash::RandomState::new(),
-        );
+        let (places, random) = ((2 * stations).next_power_of_two(), std::hash::RandomState::new());
         Stations {
-            sets: cache::table(sets, Set::default),
+            entries: cache::table(places + WINDOW, Entry::default),
+            shift: 64 - places.ilog2(),
             secret: [0, 1].map(|n| random.hash_one(n) | 1),
             ageing,
         }
     }
 
-    /// Also starts to load its set into the cache.
-    #[inline]
+    /// Also starts to load its entry into the cache.
+    #[inline(always)]
     pub fn locate(&self, key: Key) -> Hashed {
         let product = u128::from(key.0 ^ self.secret[0]) * u128::from(self.secret[1]);
         let hash = (product as u64 ^ (product >> 64) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        cache::prefetch(self.set(hash, 0));
+        cache::prefetch(&self.entries[(hash >> self.shift) as usize]);
         Hashed { key, hash }
     }
 
-    #[inline]
-    fn set(&self, hash: u64, step: usize) -> &Set {
-        &self.sets[((hash >> 24) as usize + step) & (self.sets.len() - 1)]
+    fn window(&self, hash: u64) -> &[Entry] {
+        &self.entries[(hash >> self.shift) as usize..][..WINDOW]
     }
 
-    fn entries(&self, hash: u64) -> impl Iterator<Item = &Entry> {
-        (0..SETS_TRIED).flat_map(move |step| &self.set(hash, step).0)
+    #[inline(always)]
+    fn entry(&self, station: Hashed) -> Option<&Entry> {
+        match &self.entries[(station.hash >> self.shift) as usize] {
+            first if first.key.load(Relaxed) == station.key.0 => Some(first),
+            _ => self.search(station),
+        }
     }
 
-    #[inline]
-    fn entry(&self, Hashed { key, hash }: Hashed) -> Option<&Entry> {
-        // Without a branch on the place in the set, which no predictor could guess.
-        let set = &self.set(hash, 0).0;
-        let found = (0..4)
-            .map(|place| u32::from(set[place].key.load(Relaxed) == key.0) << place)
-            .sum::<u32>();
-        set.get(found.trailing_zeros() as usize)
-            .or_else(|| self.set(hash, 1).0.iter().find(|entry| entry.key.load(Relaxed) == key.0))
+    #[inline(never)]
+    fn search(&self, Hashed { key, hash }: Hashed) -> Option<&Entry> {
+        self.window(hash).iter().find(|entry| entry.key.load(Relaxed) == key.0)
     }
 
     #[inline]
     fn is_fresh(&self, seen: u64, now: u32) -> bool {
-        (seen as u32).saturating_add(self.ageing) >= now
+        seen as u32 >= now.saturating_sub(self.ageing)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, station: Hashed, now: u32) -> Option<usize> {
         let seen = self.entry(station)?.seen.load(Relaxed);
         let port = usize::from((seen >> 32) as u16);
@@ -113,7 +107,7 @@ impl Stations {
     }
 
     /// Returns false if there is no place for it.
-    #[inline]
+    #[inline(always)]
     pub fn learn(&self, station: Hashed, port: usize, now: u32) -> bool {
         let seen = u64::from(station.tag(port)) << 32 | u64::from(now);
         match self.entry(station) {
@@ -133,7 +127,8 @@ impl Stations {
             is_free && entry.key.compare_exchange(key, station.key.0, Relaxed, Relaxed).is_ok()
                 || entry.key.load(Relaxed) == station.key.0
         };
-        self.entries(station.hash)
+        self.window(station.hash)
+            .iter()
             .find(takes)
             .map(|entry| entry.seen.store(seen, Relaxed))
             .is_some()
@@ -141,7 +136,7 @@ impl Stations {
 
     /// Each station with its VLAN, port and age.
     pub fn list(&self, now: u32) -> impl Iterator<Item = (Mac, u16, usize, u32)> {
-        self.sets.iter().flat_map(|set| &set.0).filter_map(move |entry| {
+        self.entries.iter().filter_map(move |entry| {
             let (key, seen) = (entry.key.load(Relaxed), entry.seen.load(Relaxed));
             let [_, _, mac @ ..] = key.to_le_bytes();
             (key != 0 && self.is_fresh(seen, now)).then(|| {
@@ -156,6 +151,6 @@ impl Stations {
     }
 
     pub fn clear(&self) {
-        self.sets.iter().flat_map(|set| &set.0).for_each(|entry| entry.key.store(0, Relaxed));
+        self.entries.iter().for_each(|entry| entry.key.store(0, Relaxed));
     }
 }

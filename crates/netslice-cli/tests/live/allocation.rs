@@ -3,7 +3,8 @@
 
 use crate::support::*;
 use netslice::{Batch, Context, Needs, Stage};
-use netslice_apps::bridge::Bridge;
+use netslice_apps::router::{Router, Routing};
+use netslice_apps::{bridge::Bridge, nat::Nat, relay::Relay, switch::Switch};
 use netslice_lab::{Line, transfer};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -29,15 +30,16 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// The shipped bridge, with a count of what its thread allocated from start to finish.
-struct Watched(Bridge, u64);
+/// A shipped stage, with a count of what its thread allocated from start to finish.
+struct Watched<S>(S, u64);
 
-impl Stage for Watched {
+impl<S: Stage> Stage for Watched<S> {
     fn needs(&self) -> Needs {
         self.0.needs()
     }
 
-    fn start(&mut self, _: &mut Context) {
+    fn start(&mut self, cx: &mut Context) {
+        self.0.start(cx);
         ALLOCATIONS.set(0);
         drop(std::hint::black_box(Box::new(0)));
         assert_eq!(ALLOCATIONS.replace(0), 1);
@@ -47,8 +49,13 @@ impl Stage for Watched {
         self.0.process(batch, cx);
     }
 
-    fn finish(&mut self, _: &mut Context) {
+    fn timer(&mut self, cx: &mut Context) {
+        self.0.timer(cx);
+    }
+
+    fn finish(&mut self, cx: &mut Context) {
         self.1 = ALLOCATIONS.get();
+        self.0.finish(cx);
     }
 }
 
@@ -70,6 +77,40 @@ fn forwarding_allocates_nothing() -> Test {
         assert!(finished.summary.account.sent > 2000);
         assert_eq!(finished.stages[0].1, 0, "{backend}");
     }
+    Ok(())
+}
+
+fn allocations_of<S: Stage>(
+    make: impl Fn() -> S + Send + 'static,
+) -> Result<u64, Box<dyn std::error::Error>> {
+    let line = Line::new()?.address_subnets()?;
+    let running = run_stage(&line.middle, "{}", 1, move |_| Watched(make(), u64::MAX))?;
+    // New sessions, absent neighbours, errors, and the relay's stream.
+    for to in ["198.19.0.2-9 --src-port 1-100", "198.19.77.1", "198.18.0.1 --dst-port 5000"] {
+        run(
+            &line.a,
+            &format!(
+                "gen packet:eth0 --via 198.18.0.1 --size imix --rate 20kpps --count 3000 --dst {to}"
+            ),
+        )?;
+    }
+    let finished = running.stop()?;
+    assert!(finished.summary.account.sent > 300, "{}", finished.summary.account);
+    Ok(finished.stages[0].1)
+}
+
+#[test]
+fn the_appliances_allocate_nothing() -> Test {
+    needs_root!("ip");
+    let (listen, to) =
+        ("198.18.0.1:5000".parse()?, ["198.19.0.2:1".parse()?, "198.19.0.2:2".parse()?]);
+    let counts = [
+        allocations_of(|| Switch::new(Default::default()).unwrap())?,
+        allocations_of(|| Router::new(&Routing::new()))?,
+        allocations_of(|| Nat::new(&Default::default(), &Routing::new()).unwrap())?,
+        allocations_of(move || Relay::new(listen, None, &to, &Routing::new()).unwrap())?,
+    ];
+    assert_eq!(counts, [0; 4]);
     Ok(())
 }
 

@@ -5,12 +5,14 @@
 mod support;
 
 mod allocation;
+mod appliances;
 mod captures;
 mod channels;
 mod choosing;
 mod command_line;
 mod devices;
 mod diagnosis;
+mod failover;
 mod files;
 mod graphs;
 mod host;
@@ -22,4 +24,6 @@ mod pipes;
 mod privileges;
 mod replay;
 mod rings;
+mod routing;
 mod site;
+mod translation;

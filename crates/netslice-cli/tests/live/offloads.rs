@@ -4,7 +4,7 @@ use crate::support::*;
 use netslice::wire::{Mac, Packet};
 use netslice::{Batch, Context, Needs, Offloads, Stage};
 use netslice_lab::{Line, transfer, wait_until};
-use std::net::UdpSocket;
+use std::net::{IpAddr, UdpSocket};
 use std::os::fd::AsRawFd;
 
 #[allow(unsafe_code)]
@@ -15,7 +15,11 @@ fn set_segment_size(socket: &UdpSocket, size: i32) {
 }
 
 fn exchange(line: &Line, with_udp_segment: bool) -> Test {
-    for (a, b) in Line::A.into_iter().zip(Line::B) {
+    exchange_between(line, [Line::A, Line::B], with_udp_segment)
+}
+
+pub fn exchange_between(line: &Line, [a, b]: [[IpAddr; 2]; 2], with_udp_segment: bool) -> Test {
+    for (a, b) in a.into_iter().zip(b) {
         let (client, server) = transfer::connect(&line.a, &line.b, b)?;
         transfer::tcp(&client, &server, 64 << 20)?;
         transfer::tcp(&server, &client, 1 << 20)?;

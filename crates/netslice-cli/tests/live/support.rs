@@ -198,3 +198,17 @@ pub fn set_mtu(line: &netslice_lab::Line, mtu: usize) -> io::Result<()> {
         inside.output(&format!("ip link set {device} mtu {mtu}")).map(drop)
     })
 }
+
+/// Gives both devices of `middle` the Ethernet address that a [`Builder`] sends to.
+pub fn with_builder_macs(line: &netslice_lab::Line) -> io::Result<()> {
+    ["left", "right"].iter().try_for_each(|device| {
+        line.middle.output(&format!("ip link set {device} address 02:00:00:00:00:02")).map(drop)
+    })
+}
+
+/// The hops that traceroute shows.
+pub fn traceroute(host: &Namespace, arguments: &str) -> io::Result<Vec<String>> {
+    let lines = host.output(&format!("traceroute -n -q 1 -N 1 -m 4 -w 10,0,0 {arguments}"))?;
+    let hop = |line: &str| line.split_whitespace().nth(1).unwrap_or_default().to_owned();
+    Ok(lines.lines().skip(1).map(hop).collect())
+}

@@ -24,6 +24,7 @@ pub struct Translation {
 }
 
 impl Default for LinkType {
+    #[inline]
     fn default() -> Self {
         Self::ETHERNET
     }

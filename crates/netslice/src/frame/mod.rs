@@ -350,6 +350,18 @@ impl Frame {
         (slot.about, slot.direction) = (original.slot().about, original.slot().direction);
     }
 
+    /// Returns the new bytes. The buffer must be of the size that the original's length needs.
+    #[inline(always)]
+    pub(crate) fn become_copy_of(&mut self, original: &Frame) -> &mut [u8] {
+        let (from, about, direction) =
+            (&**original, original.slot().about, original.slot().direction);
+        self.renew(from.len());
+        (self.slot_mut().about, self.slot_mut().direction) = (about, direction);
+        let to = &mut **self;
+        crate::sys::memory::copy_bytes(from, to);
+        to
+    }
+
     #[inline]
     pub(crate) fn is_large(&self) -> bool {
         self.slot().chunks != 1

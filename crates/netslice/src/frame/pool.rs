@@ -141,7 +141,7 @@ impl Pool {
     }
 
     /// A frame of `len` bytes that hold whatever the buffer held before.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&mut self, len: usize) -> Option<Frame> {
         let mut frame = match len {
             ..=SMALL_FRAME => self.take_small()?,
@@ -169,6 +169,7 @@ impl Pool {
         self.small.pop()
     }
 
+    #[inline(never)]
     fn take_large(&mut self, len: usize) -> Option<Frame> {
         if self.large.is_empty() {
             self.reclaim();

@@ -72,6 +72,8 @@ impl List {
             else {
                 break;
             };
+            // A long list comes from memory, and the CPU's own prefetcher stops at each page.
+            crate::sys::memory::prefetch(from.as_ptr().wrapping_add(2048));
             frame.renew(len);
             frame.set_origin(arrival.port, arrival.time);
             let to = &mut frame[..len];

@@ -27,6 +27,10 @@ impl Screen {
         replies: &mut Batch,
         stock: &mut Stock,
     ) {
+        let is_ipv4 = |frame: &Frame| frame.get(12..14) == Some(&[8, 0]);
+        if self.filter.is_none() && frames[first..].iter().all(is_ipv4) {
+            return;
+        }
         let hidden = frames.extract_if(first.., |frame| {
             self.question(frame).is_some() && !self.shows_questions || self.rejects(frame)
         });

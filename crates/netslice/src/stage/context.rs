@@ -272,8 +272,7 @@ impl Context {
     #[inline]
     pub fn duplicate(&mut self, frame: &Frame) -> Option<Frame> {
         let mut copy = self.stock.create(frame.len())?;
-        crate::sys::memory::copy_bytes(frame, &mut copy);
-        copy.inherit(frame);
+        copy.become_copy_of(frame);
         Some(copy)
     }
 

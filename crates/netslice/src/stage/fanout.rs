@@ -2,6 +2,7 @@
 
 use super::Context;
 use crate::account::reason;
+use crate::frame::SMALL_FRAME;
 use crate::{Batch, Frame};
 use netslice_wire::Readdress;
 use std::net::SocketAddr;
@@ -11,7 +12,7 @@ impl Context {
     ///
     /// The headers are read once, and the checksums are updated without a look at the payload. The
     /// last one is `frame` itself. What is not UDP in the family of `source` is dropped as
-    /// `not_udp`, and a destination of another family is passed over.
+    /// `not_udp`. With a destination of another family it is dropped as `other_family`.
     #[inline]
     pub fn fan_out(
         &mut self,
@@ -20,22 +21,25 @@ impl Context {
         destinations: &[SocketAddr],
         batch: &mut Batch,
     ) {
-        let readdress =
-            frame.packet_mut().ok().and_then(|packet| Readdress::from_source(packet, source));
+        let readdress = frame.packet().ok().and_then(|packet| Readdress::new(&packet, source));
         let Some(readdress) = readdress else { return self.discard(frame, "not_udp") };
-        let mut destinations = destinations.iter().filter(|one| one.is_ipv4() == source.is_ipv4());
-        let Some(&last) = destinations.next_back() else {
+        let Some((&last, others)) = destinations.split_last() else {
             return self.discard(frame, "no_receiver");
         };
-        for &destination in destinations {
-            match self.duplicate(&frame) {
-                Some(mut copy) => {
-                    readdress.to(destination, &mut copy);
-                    batch.push(copy);
-                }
-                None => self.count_lost_copy(),
-            }
+        if destinations.iter().any(|one| one.is_ipv4() != source.is_ipv4()) {
+            return self.discard(frame, "other_family");
         }
+        let (first, pool) = (batch.len(), &mut self.stock.pool);
+        match frame.len() {
+            ..=SMALL_FRAME => pool.take_many(others.len(), &mut batch.0),
+            len => batch.0.extend(others.iter().map_while(|_| pool.alloc(len))),
+        }
+        let copies = &mut batch[first..];
+        for (copy, &destination) in copies.iter_mut().zip(others) {
+            readdress.to(destination, copy.become_copy_of(&frame));
+        }
+        self.stock.books.created += copies.len() as u64;
+        (copies.len()..others.len()).for_each(|_| self.count_lost_copy());
         readdress.to(last, &mut frame);
         batch.push(frame);
     }

@@ -75,7 +75,7 @@ impl Stock {
         Stock { pool, books: Box::default(), probe: None }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn create(&mut self, len: usize) -> Option<Frame> {
         let frame = self.pool.alloc(len)?;
         self.books.created += 1;

@@ -1,0 +1,237 @@
+//! The NAT against RFC 4787, 5382 and 5508, in virtual time.
+
+mod common;
+
+use common::*;
+use netslice::Harness;
+use netslice::wire::header::Tcp;
+use netslice::wire::{Builder, Fragments};
+use netslice_apps::nat::{Nat, Settings};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+const HOST: &str = "198.18.1.1:1000";
+const PEER: &str = "198.19.1.1:53";
+const STRANGER: &str = "198.19.2.2:9";
+
+struct Rig(Harness<Nat>);
+
+impl Rig {
+    fn new(set: impl FnOnce(&mut Settings)) -> Self {
+        let mut settings = Settings::default();
+        settings.addresses = vec!["198.19.0.100".parse().unwrap()];
+        set(&mut settings);
+        Rig(Harness::new(Nat::new(&settings, &routing("")).unwrap(), 2))
+    }
+
+    fn cross(&mut self, from: usize, to: usize, frame: &[u8]) -> Option<Vec<u8>> {
+        self.0.push(from, frame);
+        self.0.take(to).pop()
+    }
+
+    /// The source that a packet has outside.
+    fn out(&mut self, packet: Builder) -> Option<String> {
+        self.cross(0, 1, &packet.build()).map(|frame| sound(&frame).flow().source().to_string())
+    }
+
+    /// The destination that a packet has inside.
+    fn back(&mut self, packet: Builder) -> Option<String> {
+        self.cross(1, 0, &packet.build())
+            .map(|frame| sound(&frame).flow().destination().to_string())
+    }
+
+    fn after(&mut self, seconds: u64) -> usize {
+        self.0.advance(Duration::from_secs(seconds));
+        self.0.stage().sessions()
+    }
+}
+
+fn tcp(from: &str, to: &str, flags: u8) -> Builder {
+    Builder::tcp(from.parse().unwrap(), to.parse().unwrap(), flags)
+}
+
+fn icmp(from: &str, to: &str, kind: u8, rest: u32) -> Builder {
+    let ip = |end: &str| end.parse::<SocketAddr>().unwrap().ip();
+    Builder::icmp(ip(from), ip(to), kind, 0, rest)
+}
+
+#[test]
+fn a_mapping_serves_every_peer_and_a_host_keeps_one_address() {
+    let mut nat = Rig::new(|settings| {
+        settings.addresses =
+            ["198.19.0.120", "198.19.0.100-101"].map(|text| text.parse().unwrap()).into()
+    });
+    let mut all = std::collections::HashSet::new();
+    for host in 1..=6 {
+        let mapped = (1000..1050).map(|port| {
+            let inside = format!("198.18.1.{host}:{port}");
+            let outside = nat.out(udp(&inside, PEER)).unwrap();
+            assert_eq!(nat.out(udp(&inside, STRANGER)).as_ref(), Some(&outside));
+            assert_eq!(nat.back(udp("198.19.3.3:3", &outside)), Some(inside));
+            assert_eq!(nat.back(tcp(PEER, &outside, Tcp::SYN)), None);
+            outside.parse::<SocketAddr>().unwrap()
+        });
+        let mapped: Vec<_> = mapped.collect();
+        assert!(
+            mapped
+                .iter()
+                .zip(0..)
+                .all(|(end, n)| end.ip() == mapped[0].ip() && end.port() % 2 == n % 2)
+        );
+        all.extend(mapped);
+    }
+    assert_eq!(all.len(), 300);
+    assert_eq!(all.iter().map(SocketAddr::ip).collect::<std::collections::HashSet<_>>().len(), 3);
+    assert_eq!(nat.back(udp(PEER, HOST)), None);
+    assert_eq!(nat.0.command(&["sessions", "198.18.1.2"]).unwrap().lines().count(), 51);
+}
+
+#[test]
+fn udp_lasts_five_minutes_from_the_last_packet_out() {
+    let mut nat = Rig::new(|_| {});
+    let outside = nat.out(udp(HOST, PEER)).unwrap();
+    nat.after(299);
+    assert_eq!(nat.out(udp(HOST, PEER)).as_ref(), Some(&outside));
+    nat.after(299);
+    assert!(nat.back(udp(PEER, &outside)).is_some());
+    assert_eq!((nat.after(15), nat.back(udp(PEER, &outside))), (0, None));
+}
+
+#[test]
+fn tcp_lasts_as_its_state_asks_and_no_stranger_ends_it() {
+    let mut nat = Rig::new(|_| {});
+    assert_eq!(nat.out(tcp(HOST, PEER, Tcp::ACK)), None);
+    nat.out(tcp(HOST, PEER, Tcp::SYN)).unwrap();
+    assert_eq!([nat.after(239), nat.after(15)], [1, 0]);
+
+    // Both open at once (RFC 5382 REQ-2).
+    let outside = nat.out(tcp(HOST, PEER, Tcp::SYN)).unwrap();
+    nat.back(tcp(PEER, &outside, Tcp::SYN)).unwrap();
+    nat.out(tcp(HOST, PEER, Tcp::SYN | Tcp::ACK)).unwrap();
+    nat.back(tcp(STRANGER, &outside, Tcp::RST));
+    assert_eq!(nat.after(7439), 1);
+    nat.out(tcp(HOST, PEER, Tcp::FIN | Tcp::ACK)).unwrap();
+    assert_eq!(nat.after(239), 1);
+    nat.back(tcp(PEER, &outside, Tcp::FIN | Tcp::ACK)).unwrap();
+    assert_eq!([nat.after(9), nat.after(15)], [1, 0]);
+}
+
+#[test]
+fn pings_are_mapped_by_their_identifier() {
+    let mut nat = Rig::new(|_| {});
+    let request = nat.cross(0, 1, &icmp(HOST, PEER, 8, 77 << 16 | 5).build()).unwrap();
+    let rest = u32::from_be_bytes(request[38..42].try_into().unwrap());
+    assert_eq!((sound(&request).source().to_string(), rest as u16), ("198.19.0.100".into(), 5));
+    assert_eq!(nat.cross(1, 0, &icmp(PEER, "198.19.0.100:0", 8, rest).build()), None);
+    nat.after(59);
+    let reply = nat.cross(1, 0, &icmp(PEER, "198.19.0.100:0", 0, rest).build()).unwrap();
+    assert_eq!(reply[12..], icmp(PEER, HOST, 0, 77 << 16 | 5).ttl(63).build()[12..]);
+}
+
+#[test]
+fn n2_errors_are_translated_with_what_they_quote_and_end_no_session() {
+    let mut nat = Rig::new(|_| {});
+    for packet in [udp(HOST, PEER), tcp(HOST, PEER, Tcp::SYN), icmp(HOST, PEER, 8, 7 << 16)] {
+        let packet = packet.payload(b"abc");
+        let (sent, seen) = (nat.cross(0, 1, &packet.build()).unwrap(), packet.ttl(63).build());
+        for quoted in [28, sent.len() - 14] {
+            let error =
+                icmp(STRANGER, "198.19.0.100:0", 11, 0).payload(&sent[14..][..quoted]).build();
+            let expected =
+                icmp(STRANGER, HOST, 11, 0).ttl(63).payload(&seen[14..][..quoted]).build();
+            assert_eq!(nat.cross(1, 0, &error).unwrap()[12..], expected[12..]);
+            let mut damaged = error;
+            damaged[43] ^= 4;
+            assert_eq!(nat.cross(1, 0, &damaged), None);
+        }
+    }
+    // From inside, and from the NAT itself: neither may show the inside address.
+    let outside = nat.out(udp(HOST, PEER)).unwrap();
+    let arrived = nat.cross(1, 0, &udp(PEER, &outside).build()).unwrap();
+    let errors = [
+        nat.cross(0, 1, &icmp(HOST, PEER, 3, 0).payload(&arrived[14..]).build()).unwrap(),
+        nat.cross(1, 1, &udp(PEER, &outside).ttl(1).build()).unwrap(),
+    ];
+    for (error, ttl) in errors.iter().zip([63, 1]) {
+        assert_eq!(sound(error).source().to_string(), "198.19.0.100");
+        assert_eq!(sound(error).payload(), &udp(PEER, &outside).ttl(ttl).build()[14..]);
+    }
+    assert_eq!(nat.after(1), 3);
+}
+
+#[test]
+fn limits_hold_for_a_host_for_the_table_and_for_the_ports() {
+    let mut nat = Rig::new(|settings| {
+        (settings.max_per_host, settings.max_sessions) = (10, 25);
+        (settings.ports, settings.forwards) =
+            (Some(2000..=2020), vec!["udp:2005=198.18.1.9:53".parse().unwrap()]);
+    });
+    for (host, port) in (1..=3).flat_map(|host| (1..=12).map(move |port| (host, port))) {
+        let outside = nat.out(udp(&format!("198.18.1.{host}:{port}"), PEER));
+        assert!(outside.is_none_or(|outside| !outside.ends_with(":2005")));
+    }
+    (1..=8).for_each(|port| _ = nat.out(tcp(&format!("198.18.1.4:{port}"), PEER, Tcp::SYN)));
+    assert_eq!(
+        ["host_limit", "no_free_port", "table_full"].map(|reason| nat.0.dropped(reason)),
+        [4, 12, 3]
+    );
+    assert_eq!(nat.back(udp(PEER, "198.19.0.100:2005")).unwrap(), "198.18.1.9:53");
+    assert_eq!(nat.out(udp("198.18.1.9:53", PEER)).unwrap(), "198.19.0.100:2005");
+    assert_eq!(nat.after(320), 0);
+    assert!(nat.out(udp("198.18.1.1:99", PEER)).is_some());
+}
+
+#[test]
+fn n3_fragments_without_a_first_one_are_bounded_and_given_up() {
+    let mut nat = Rig::new(|_| {});
+    for id in 0..1000u16 {
+        let whole =
+            patched(udp(HOST, PEER).min_len(200).build(), 18, &[(id >> 8) as u8, id as u8, 0, 0]);
+        let fragments = Fragments::new(&whole, 100).unwrap();
+        let mut second = vec![0; fragments.len_of(1)];
+        fragments.write(1, &mut second);
+        nat.0.push(0, &second);
+    }
+    assert_eq!(nat.0.account().held, 256);
+    nat.after(3);
+    assert_eq!((nat.0.account().held, nat.0.dropped("no_first_fragment")), (0, 1000));
+}
+
+#[test]
+fn no_damaged_frame_shows_an_inside_address_or_escapes_the_account() {
+    let (mut nat, mut random) =
+        (Rig::new(|settings| settings.ports = Some(2000..=2009)), Random(1));
+    let quote = |packet: Builder| packet.build().split_off(14);
+    let outside = nat.out(udp(HOST, PEER)).unwrap();
+    let frames = [
+        (0, udp(HOST, PEER)),
+        (0, tcp(HOST, PEER, Tcp::SYN)),
+        (0, udp(HOST, &outside)),
+        (0, icmp(HOST, PEER, 3, 0).payload(&quote(udp(PEER, HOST)))),
+        (1, udp(PEER, &outside)),
+        (1, icmp(PEER, &outside, 3, 0).payload(&quote(udp(&outside, PEER)))),
+    ];
+    for _ in 0..100_000 {
+        let (port, frame) = &frames[random.below(frames.len())];
+        let mut frame = random.damage(frame.build());
+        // Or nearly every damaged error would end at its checksum.
+        if let Ok(mut packet) = netslice::wire::Packet::parse(&mut frame[..]) {
+            packet.recompute_checksums();
+        }
+        nat.0.push(*port, &frame);
+        nat.0.advance(Duration::from_millis(1));
+        nat.0.take(0);
+        assert!(
+            nat.0.take(1).iter().all(|frame| frame[12] != 8 || frame[26..30] == [198, 19, 0, 100])
+        );
+    }
+    nat.0.finish();
+    let account = nat.0.account();
+    assert!(
+        account.balanced()
+            && account.held == 0
+            && account.sent > 20_000
+            && nat.0.dropped("unhandled") == 0,
+        "{account}"
+    );
+}
