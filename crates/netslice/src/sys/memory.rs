@@ -107,9 +107,18 @@ impl Region {
         Self::place(file, len, (system.f_bsize as usize).max(HUGE_PAGE))
     }
 
-    /// Huge pages need an aligned address, so this reserves more than is needed and maps inside.
+    /// Huge pages need an aligned address. If the kernel picks none, this reserves more than is
+    /// needed and maps inside.
     fn place(file: OwnedFd, len: usize, alignment: usize) -> io::Result<Self> {
-        let reserved = len.next_multiple_of(alignment) + alignment;
+        let whole = len.next_multiple_of(alignment);
+        // SAFETY: the kernel picks an unused address.
+        let start = unsafe { mmap(null_mut(), whole, READ_WRITE, MapFlags::SHARED, &file, 0) }?;
+        let anywhere = Mapping::own(start.cast(), whole)?;
+        if anywhere.start.align_offset(alignment) == 0 {
+            return Ok(Region { file, reservation: anywhere, offset: 0, len, huge_pages: false });
+        }
+        drop(anywhere);
+        let reserved = whole + alignment;
         // SAFETY: the kernel picks an unused address.
         let reservation =
             unsafe { mmap_anonymous(null_mut(), reserved, ProtFlags::empty(), MapFlags::PRIVATE) }?;
@@ -118,7 +127,11 @@ impl Region {
         let region = Region { file, reservation, offset, len, huge_pages: false };
         let (start, flags) = (region.start().as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: this replaces only a part of our own reservation, which nothing refers to.
-        unsafe { mmap(start, len, READ_WRITE, flags, &region.file, 0) }?;
+        if let Err(error) = unsafe { mmap(start, len, READ_WRITE, flags, &region.file, 0) } {
+            // It may have left a hole, which another thread's mapping may be in by now.
+            std::mem::forget(region.reservation);
+            return Err(error.into());
+        }
         Ok(region)
     }
 
@@ -299,5 +312,28 @@ pub fn prefetch_to_write(address: *const u8) {
     // SAFETY: a prefetch never faults.
     unsafe {
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Without reserved huge pages each region begins with a mapping that fails.
+    #[test]
+    fn making_a_region_unmaps_nothing_of_another_threads() {
+        let make = || {
+            for _ in 0..60 {
+                let (region, other) = (Region::new(1, None).unwrap(), Region::small(1).unwrap());
+                assert!(region.start().align_offset(HUGE_PAGE) == 0 && other.write(0, &[1]));
+                for _ in 0..20 {
+                    let mapping = Mapping::anonymous(HUGE_PAGE).unwrap();
+                    std::thread::yield_now();
+                    // SAFETY: the byte is inside the mapping.
+                    unsafe { mapping.at::<u8>(0, 1).write_volatile(1) };
+                }
+            }
+        };
+        std::thread::scope(|scope| (0..6).for_each(|_| _ = scope.spawn(make)));
     }
 }
