@@ -14,11 +14,13 @@ pub struct Stamp {
     /// the flow in the rest.
     pub stream: u32,
     pub sequence: u32,
-    ticks: u32,
+    pub ticks: u32,
 }
 
 impl Stamp {
     pub const LEN: usize = 14;
+    /// Where the sequence number is.
+    pub const SEQUENCE: usize = 6;
     pub const MAX_FLOWS: u32 = 1 << 24;
 
     #[inline]

@@ -142,3 +142,21 @@ fn the_sink_finds_each_fault_in_its_flow_and_times_the_path() {
     assert!(report.latency_ns.unwrap().p50.abs_diff(1_000_000_000) < 10_000_000);
     assert!(report.inter_arrival_ns.unwrap().p99.abs_diff(10_000) < 100);
 }
+
+#[test]
+fn a_burst_of_one_flow_is_sound_and_measures_the_same_in_batches() {
+    let mut frames = generate(|traffic| traffic.count = Some(70_000));
+    assert!(frames.iter().all(|frame| Packet::parse(&frame[..]).unwrap().checksums_are_valid()));
+    frames.swap(100, 130);
+    frames.insert(700, frames[690].clone());
+    frames.drain(1000..1003);
+    frames[2000][23] = 6;
+    frames[3000].truncate(50);
+    let [single, batched] = [1, 200].map(|size| {
+        let mut sink = Harness::new(Sink::new("9".parse().unwrap(), 4), 1);
+        frames.chunks(size).for_each(|some| sink.push_batch(0, some));
+        Report::of([&*sink.stage()])
+    });
+    assert_eq!(format!("{single:?}"), format!("{batched:?}"));
+    assert_eq!(batched.faults.to_string(), "lost 5, reordered 30, duplicates 1");
+}

@@ -103,7 +103,7 @@ impl<Bytes: AsRef<[u8]>> Packet<Bytes> {
     }
 
     /// The addresses, protocol and ports. All fragments get zero ports, so that they share a key.
-    #[inline]
+    #[inline(always)]
     pub fn flow(&self) -> FlowKey {
         let (from, to) = self.ports().filter(|_| !self.is_fragment()).unwrap_or((0, 0));
         FlowKey::new(self.protocol(), (self.source(), from).into(), (self.destination(), to).into())

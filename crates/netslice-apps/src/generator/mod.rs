@@ -109,14 +109,24 @@ impl Generator {
         cx.alloc_many(template.len(), count as usize, &mut self.scratch.0);
         let (frames, turns) = (&mut self.scratch.0[..], &mut self.turns);
         frames.iter().take(LOOKAHEAD).for_each(Frame::prefetch_to_write);
-        for index in 0..frames.len() {
-            frames.get(index + LOOKAHEAD).inspect(|later| later.prefetch_to_write());
-            template.write(
-                &mut frames[index],
-                &turns.tuple,
-                Stamp::new(run, turns.flow, turns.round as u32, now),
-            );
-            turns.advance();
+        let stamp = |turns: &Turns| Stamp::new(run, turns.flow, turns.round as u32, now);
+        let pattern =
+            (turns.flows.len() == 1).then(|| template.pattern(&turns.tuple, stamp(turns)));
+        let fetch =
+            |frames: &[Frame], index| frames.get(index + LOOKAHEAD).map(Frame::prefetch_to_write);
+        if let Some(pattern) = pattern.flatten() {
+            let first = turns.round as u32;
+            for index in 0..frames.len() {
+                fetch(frames, index);
+                pattern.write(&mut frames[index], first.wrapping_add(index as u32));
+            }
+            turns.round += frames.len() as u64;
+        } else {
+            for index in 0..frames.len() {
+                fetch(frames, index);
+                template.write(&mut frames[index], &turns.tuple, stamp(turns));
+                turns.advance();
+            }
         }
         self.left -= self.scratch.0.len() as u64;
         cx.send_all(OUTPUT, &mut self.scratch.0);

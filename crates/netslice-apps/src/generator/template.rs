@@ -52,6 +52,16 @@ impl Template {
         self.bytes.len()
     }
 
+    /// For short frames of plain IPv4: one flow's packet, from which the next are quick to write.
+    #[inline]
+    pub fn pattern(&self, tuple: &Tuple, stamp: Stamp) -> Option<Pattern> {
+        let mut bytes = [0; SHORTEST];
+        (self.len() == SHORTEST && self.network == 14 && !self.ipv6).then(|| {
+            self.write(&mut bytes, tuple, Stamp { sequence: 0, ..stamp });
+            Pattern { bytes, sum: (!u16::from_be_bytes([bytes[40], bytes[41]])).into() }
+        })
+    }
+
     /// `frame` must be [`len`](Self::len) bytes long.
     #[inline(always)]
     pub fn write(&self, frame: &mut [u8], &[from_port, to_port, from, to]: &Tuple, stamp: Stamp) {
@@ -76,6 +86,24 @@ impl Template {
             let sum = self.udp_sum + addresses + (from_port + to_port) as u64 + stamp.sum();
             udp.set_source_port(from_port as u16).set_destination_port(to_port as u16);
             udp.set_checksum(checksum::nonzero(!checksum::fold(sum)));
+        }
+    }
+}
+
+/// A packet with the sequence number zero, and its UDP sum.
+pub struct Pattern {
+    bytes: [u8; SHORTEST],
+    sum: u64,
+}
+
+impl Pattern {
+    #[inline(always)]
+    pub fn write(&self, frame: &mut [u8], sequence: u32) {
+        if let Some(frame) = frame.first_chunk_mut() {
+            *frame = self.bytes;
+            let checksum = checksum::nonzero(!checksum::fold(self.sum + u64::from(sequence)));
+            frame[40..42].copy_from_slice(&checksum.to_be_bytes());
+            frame[42 + Stamp::SEQUENCE..][..4].copy_from_slice(&sequence.to_be_bytes());
         }
     }
 }

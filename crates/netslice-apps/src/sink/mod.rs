@@ -19,6 +19,8 @@ use times::Times;
 
 /// A clock that is read once for a batch can be this far behind a packet of the batch.
 const CLOCK_TOLERANCE: i64 = 1_000_000;
+/// Ethernet, IPv4 and UDP, without tags or options.
+const PLAIN_HEADERS: usize = 42;
 const LISTED_FLOWS: usize = 4096;
 const PRINTED_FLOWS: usize = 10;
 
@@ -123,17 +125,19 @@ impl Sink {
         }
     }
 
+    /// Measures the first of `frames`, and those that continue its burst. Returns how many that is.
     #[inline]
-    fn measure(&mut self, frame: &Frame) {
-        let Ok(packet) = frame.packet() else { return };
+    fn measure(&mut self, frames: &[Frame]) -> usize {
+        let [frame, later @ ..] = frames else { return 0 };
+        let Ok(packet) = frame.packet() else { return 1 };
         let Some(stamp) =
             Stamp::read(packet.payload()).filter(|_| packet.protocol() == protocol::UDP)
         else {
-            return;
+            return 1;
         };
         if let Some(Expected { run, flows, arrived, fresh }) = &mut self.expected {
             if stamp.run() != *run {
-                return;
+                return 1;
             }
             let number = u64::from(stamp.sequence) * *flows + u64::from(stamp.flow());
             if let Some(word) = arrived.get_mut((number / 64) as usize) {
@@ -142,21 +146,53 @@ impl Sink {
             }
         }
         let arrival = frame.timestamp();
-        self.test_packets += 1;
         // A generator sends its flows in turn, so the one after the last is worth a look first.
         self.recent = if self.recent + 1 < self.flows.len() { self.recent + 1 } else { 0 };
+        let mut more = 0;
         match self.flows.get_mut(self.recent).filter(|flow| flow.stream == stamp.stream) {
-            Some(flow) => flow.sequence.record(stamp.sequence),
+            Some(flow) => {
+                flow.sequence.record(stamp.sequence);
+                if self.expected.is_none() && packet.payload_offset() == PLAIN_HEADERS {
+                    more = burst(frame, stamp, later);
+                    flow.sequence.record_after(stamp.sequence, more);
+                }
+            }
             None => self.look_up(stamp, frame),
         }
+        let count = 1 + u64::from(more);
+        self.test_packets += count;
         match stamp.age(arrival) {
-            age if age < -CLOCK_TOLERANCE => self.from_the_future += 1,
-            age => self.latency.record(age.max(0) as u64),
+            age if age < -CLOCK_TOLERANCE => self.from_the_future += count,
+            age => self.latency.record(age.max(0) as u64, count),
         }
         if let Some(last) = self.last_arrival.replace(arrival) {
-            self.gaps.record(arrival.as_nanos().saturating_sub(last.as_nanos()));
+            self.gaps.record(arrival.as_nanos().saturating_sub(last.as_nanos()), 1);
         }
+        if more > 0 {
+            self.gaps.record(0, more.into());
+        }
+        count as usize
     }
+}
+
+/// How many of `later` are like `first`, in headers and times, and have the numbers that follow.
+#[inline]
+fn burst(first: &Frame, mut stamp: Stamp, later: &[Frame]) -> u32 {
+    // All but the UDP checksum.
+    let headers = |frame: &Frame| {
+        let words = frame.first_chunk::<{ PLAIN_HEADERS - 2 }>()?.as_chunks().0;
+        Some(std::array::from_fn::<_, 5, _>(|index| u64::from_ne_bytes(words[index])))
+    };
+    let Some(known) = headers(first) else { return 0 };
+    let differs =
+        |other: [u64; 5]| (0..5).fold(0, |bits, index| bits | other[index] ^ known[index]);
+    let continues = |frame: &&Frame| {
+        stamp.sequence = stamp.sequence.wrapping_add(1);
+        frame.get(PLAIN_HEADERS..).and_then(Stamp::read) == Some(stamp)
+            && (frame.len(), frame.timestamp()) == (first.len(), first.timestamp())
+            && headers(frame).map(differs) == Some(0)
+    };
+    later.iter().take_while(continues).count() as u32
 }
 
 impl Stage for Sink {
@@ -176,7 +212,10 @@ impl Stage for Sink {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        batch.iter().for_each(|frame| self.measure(frame));
+        let mut rest = &batch[..];
+        while !rest.is_empty() {
+            rest = &rest[self.measure(rest)..];
+        }
         cx.consume_all(batch);
         if let Some(expected) = &mut self.expected {
             cx.count(Self::DISTINCT, std::mem::take(&mut expected.fresh));

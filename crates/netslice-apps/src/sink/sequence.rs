@@ -59,6 +59,17 @@ impl Sequence {
         }
     }
 
+    /// Records the `count` numbers after `number`.
+    #[inline]
+    pub fn record_after(&mut self, number: u32, count: u32) {
+        if number != self.highest || count >= WINDOW {
+            return (1..=count).for_each(|step| self.record(number.wrapping_add(step)));
+        }
+        (self.highest, self.seen) = (number.wrapping_add(count), !(!self.seen << count));
+        self.span += u64::from(count);
+        self.received += u64::from(count);
+    }
+
     #[cold]
     fn record_late(&mut self, behind: u32) {
         let bit = 1u128.checked_shl(behind).unwrap_or(0);

@@ -25,12 +25,12 @@ impl Times {
     }
 
     #[inline]
-    pub fn record(&mut self, nanos: u64) {
+    pub fn record(&mut self, nanos: u64, count: u64) {
         if nanos != self.run.0 {
             let ended = std::mem::replace(&mut self.run, (nanos, 0));
             self.record_run(ended);
         }
-        self.run.1 += 1;
+        self.run.1 += count;
     }
 
     #[inline(never)]

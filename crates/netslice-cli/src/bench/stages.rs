@@ -63,7 +63,7 @@ impl Stage for Pinned {
     }
 }
 
-/// The same in one table for all, with a lock for each bucket.
+/// The same in one table for all, which reserves as much, with a lock for each bucket.
 struct Locked(Arc<[Mutex<HashMap<FlowKey, u64, hashbrown::DefaultHashBuilder>>]>);
 
 impl Stage for Locked {
@@ -85,8 +85,11 @@ pub fn run(args: &GraphFile) -> Result<()> {
         .stage("pinned", |_| Ok(|_| Pinned(FlowTable::new(MAX_FLOWS, Duration::MAX))))
         .stage("locked", |settings| {
             let locks: usize = settings.require("locks")?;
-            let table: Arc<[_]> =
-                (0..locks.clamp(1, netslice::Bucket::COUNT)).map(|_| Mutex::default()).collect();
+            let locks = locks.clamp(1, netslice::Bucket::COUNT);
+            let part = |_| {
+                HashMap::with_capacity_and_hasher(MAX_FLOWS.div_ceil(locks), Default::default())
+            };
+            let table: Arc<[_]> = (0..locks).map(part).map(Mutex::new).collect();
             Ok(move |_| Locked(Arc::clone(&table)))
         });
     args.run(&registry)?.map_or(Ok(()), |finished| args.flags.report(&finished, &Nothing {}))

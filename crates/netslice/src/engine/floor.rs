@@ -9,7 +9,7 @@ use super::ordered::Item;
 use super::wiring::{Route, Way, Wiring};
 use crate::account::reason;
 use crate::graph::{Layout, Target};
-use crate::{Batch, Bucket, Context, Time};
+use crate::{Batch, Bucket, Context, Frame, Time};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -64,8 +64,8 @@ pub struct Floor {
     pub instances: Vec<Instance>,
     /// For each stage, the instance here that takes frames.
     active: Vec<Option<usize>>,
-    /// For each stage with one output, the inlet on this thread that takes its frames as they are.
-    next_in_chain: Vec<Option<usize>>,
+    /// For each instance, the one here that takes its first output as it is, and on which input.
+    next_in_chain: Vec<Option<(usize, usize)>>,
     pub wiring: Wiring,
     inlets: Inlets,
     /// For each inlet, whether no wire feeds it, so that it can wait and never has to drop.
@@ -85,7 +85,7 @@ impl Floor {
         Floor {
             instances: Vec::new(),
             active: vec![None; layout.nodes.len()],
-            next_in_chain: vec![None; layout.nodes.len()],
+            next_in_chain: Vec::new(),
             wiring: Wiring::default(),
             inlets: Inlets { layout: Arc::clone(layout), waiting, due },
             patient,
@@ -99,24 +99,25 @@ impl Floor {
     /// Call after the instances have changed. The old rings must be empty.
     pub fn rewire(&mut self, wiring: Wiring) {
         self.wiring = wiring;
-        let layout = &self.inlets.layout;
-        for (next, node) in self.next_in_chain.iter_mut().zip(&layout.nodes) {
-            let edge = node
-                .edges
-                .first()
-                .map(|&edge| &layout.edges[edge])
-                .filter(|_| !node.needs.hands_off);
-            let stays =
-                |inlet: &usize| matches!(self.wiring.routes.get(*inlet), Some(Route::One(None)));
-            *next =
-                edge.filter(|edge| edge.adapts_to.is_none()).map(|edge| edge.inlet).filter(stays);
-        }
         self.active.fill(None);
         for (index, Instance { node, desk, .. }) in self.instances.iter().enumerate() {
             if desk.replica < desk.replicas {
                 self.active[*node] = Some(index);
             }
         }
+        let layout = &self.inlets.layout;
+        let next = |instance: &Instance| {
+            let node = Some(&layout.nodes[instance.node]).filter(|node| !node.needs.hands_off)?;
+            let edge = Some(&layout.edges[*node.edges.first()?])
+                .filter(|edge| edge.adapts_to.is_none())?;
+            match (self.wiring.routes.get(edge.inlet)?, layout.inlets[edge.inlet].target) {
+                (Route::One(None), Target::Stage { node, input, handed: false }) => {
+                    Some((self.active[node]?, input))
+                }
+                _ => None,
+            }
+        };
+        self.next_in_chain = self.instances.iter().map(next).collect();
     }
 
     /// Takes frames from the start of `edge` as far as they get on this thread.
@@ -189,25 +190,28 @@ impl Floor {
 
     /// Gives the frames in hand to the port or the instance on this thread.
     #[inline(never)]
-    fn arrive(&mut self, mut inlet: usize, cx: &mut Context) {
-        for steps_left in (0..STEPS).rev() {
-            let (node, input, handed) = match self.inlets.layout.inlets[inlet].target {
-                _ if self.batch.is_empty() => return,
-                Target::Port(port) => return cx.send_all(port, &mut self.batch),
-                Target::Stage { node, input, handed } => (node, input, handed),
-            };
-            let Some(index) = self.active[node].filter(|_| self.steps_left > 0) else {
-                return cx.discard_all(&mut self.batch, reason::STOPPING);
-            };
+    fn arrive(&mut self, inlet: usize, cx: &mut Context) {
+        let (node, mut input, mut handed) = match self.inlets.layout.inlets[inlet].target {
+            _ if self.batch.is_empty() => return,
+            Target::Port(port) => return cx.send_all(port, &mut self.batch),
+            Target::Stage { node, input, handed } => (node, input, handed),
+        };
+        let Some(mut index) = self.active[node].filter(|_| self.steps_left > 0) else {
+            return cx.discard_all(&mut self.batch, reason::STOPPING);
+        };
+        // Along a plain chain the frames stay in hand, if none wait that they could overtake.
+        let mut hops =
+            if self.inlets.due.is_empty() && cx.stock.probe.is_none() { STEPS } else { 0 };
+        loop {
             self.steps_left = self.steps_left.saturating_sub(self.batch.len() as u64);
-            let instance = &mut self.instances[index];
+            let (next, instance) = (self.next_in_chain[index], &mut self.instances[index]);
             instance.process(input, handed, &mut self.batch, cx);
-            // Along a plain chain the frames stay in hand, if none wait that they could overtake.
-            let is_plain = steps_left > 0 && self.inlets.due.is_empty() && cx.stock.probe.is_none();
-            match (self.next_in_chain[node].filter(|_| is_plain), &mut instance.desk.outputs[..]) {
-                (Some(next), [only]) => {
+            match (next.filter(|_| hops > 0 && self.steps_left > 0), &mut instance.desk.outputs[..])
+            {
+                (Some(next), [only]) if !only.frames.is_empty() => {
+                    instance.sent += only.frames.len() as u64;
                     std::mem::swap(&mut self.batch, &mut only.frames);
-                    (instance.sent, inlet) = (instance.sent + self.batch.len() as u64, next);
+                    ((index, input), handed, hops) = (next, false, hops - 1);
                 }
                 _ => return self.collect(index, cx),
             }
@@ -274,7 +278,7 @@ impl Floor {
                 if !inbox.pull(self.limit, &mut self.batch.0) {
                     break;
                 }
-                self.batch.fetch_from_other_core();
+                Frame::fetch_from_other_core(&self.batch);
                 let inlet = *inlet;
                 self.arrive(inlet, cx);
                 self.run(cx);
@@ -307,7 +311,7 @@ impl Floor {
                 continue;
             }
             let instance = &mut self.instances[index];
-            self.batch.fetch_from_other_core();
+            Frame::fetch_from_other_core(&self.batch);
             self.steps_left = self.steps_left.saturating_sub(self.batch.len() as u64);
             match self.steps_left {
                 0 => cx.discard_all(&mut self.batch, reason::STOPPING),
@@ -335,7 +339,7 @@ impl Floor {
                 let caller = &mut self.wiring.callers[index];
                 let Some(output) = caller.answer(&mut self.kept) else { break };
                 let edge = self.inlets.layout.nodes[caller.node].edges[output];
-                self.kept.fetch_from_other_core();
+                Frame::fetch_from_other_core(&self.kept);
                 self.inlets.pass(edge, &mut self.kept, cx);
                 self.run(cx);
             }

@@ -103,7 +103,7 @@ impl Instance {
     }
 
     /// Calls the stage with its own desk and books in the thread's context. A panic ends the run.
-    #[inline]
+    #[inline(always)]
     pub fn call<T>(
         &mut self,
         cx: &mut Context,

@@ -31,15 +31,6 @@ impl Batch {
         }
     }
 
-    /// Starts to take the frames' cache lines from the core that had them: all slots, and then all
-    /// headers, so that the waits overlap.
-    #[inline]
-    pub(crate) fn fetch_from_other_core(&self) {
-        self.iter()
-            .for_each(|frame| crate::sys::memory::prefetch_to_write(frame.0.as_ptr().cast()));
-        self.iter().for_each(Frame::prefetch_to_write);
-    }
-
     /// Takes all frames out, in order.
     #[inline]
     pub fn drain(&mut self) -> impl ExactSizeIterator<Item = Frame> + '_ {

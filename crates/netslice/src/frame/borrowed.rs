@@ -131,7 +131,7 @@ impl Borrowed {
 
     /// Calls `give_back` with the index of each buffer whose frame was freed, and whether it is
     /// large. Returns how many of those frames were dropped without being counted.
-    #[inline]
+    #[inline(always)]
     pub fn collect(&mut self, mut give_back: impl FnMut(usize, bool)) -> u64 {
         let mut abandoned = 0;
         if self.out == 0 {
@@ -140,18 +140,21 @@ impl Borrowed {
         home::send_strays_home();
         if self.home.knocked.load(Relaxed) {
             let (held, mut back, mut forfeited) = (&mut self.held[..], 0, 0);
-            self.home.open_door(|frame, fate| {
-                let (index, large) = (frame.slot().index as usize, frame.is_large());
-                std::mem::forget(frame);
-                back += 1;
-                abandoned += u64::from(fate == Fate::Abandoned);
-                if fate == Fate::Forfeited {
-                    forfeited += 1;
-                } else {
-                    held[index] = false;
-                    give_back(index, large);
-                }
-            });
+            self.home.open_door(
+                |_| {},
+                |frame, fate| {
+                    let (index, large) = (frame.slot().index as usize, frame.is_large());
+                    std::mem::forget(frame);
+                    back += 1;
+                    abandoned += u64::from(fate == Fate::Abandoned);
+                    if fate == Fate::Forfeited {
+                        forfeited += 1;
+                    } else {
+                        held[index] = false;
+                        give_back(index, large);
+                    }
+                },
+            );
             (self.out, self.forfeited) = (self.out - back, self.forfeited + forfeited);
         }
         abandoned

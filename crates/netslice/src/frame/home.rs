@@ -114,11 +114,14 @@ impl Home {
         }
     }
 
-    /// Takes in the frames that came home from elsewhere.
-    #[inline]
-    pub fn open_door(&self, mut take: impl FnMut(Frame, Fate)) {
+    /// Takes in the frames that came home from elsewhere. `look` sees them all first.
+    #[inline(always)]
+    pub fn open_door(&self, look: impl FnOnce(&[Frame]), mut take: impl FnMut(Frame, Fate)) {
         let mut door = self.door();
         self.knocked.store(false, Ordering::Relaxed);
+        let (slots, count) = (door.returned.as_ptr(), door.returned.len());
+        // SAFETY: a frame is its slot's pointer, and these slots are the door's.
+        look(unsafe { std::slice::from_raw_parts(slots.cast(), count) });
         for mut frame in door.returned.drain(..).map(Frame) {
             let fate = frame.slot().fate;
             if fate != Fate::Counted {

@@ -227,7 +227,10 @@ impl Frame {
     #[inline]
     pub fn flow_hash(&mut self) -> u32 {
         if self.slot().about.flow_hash == 0 {
-            let hash = self.packet().map_or(0, |packet| packet.flow().hosts().symmetric_hash());
+            let hash = self.packet().map_or(0, |packet| {
+                let (from, to) = ((packet.source(), 0).into(), (packet.destination(), 0).into());
+                netslice_wire::FlowKey::new(0, from, to).symmetric_hash()
+            });
             self.slot_mut().about.flow_hash = hash.max(1);
         }
         self.slot().about.flow_hash
@@ -303,6 +306,20 @@ impl Frame {
     #[inline]
     pub fn prefetch_to_write(&self) {
         crate::sys::memory::prefetch_to_write(self.as_ptr());
+    }
+
+    /// Takes the frames' slots and headers from the core that had them, so that the waits overlap.
+    /// A CPU drops the prefetches that it has no room for, so each few are awaited with a read.
+    #[inline]
+    pub(crate) fn fetch_from_other_core(frames: &[Frame]) {
+        for few in frames.chunks(16) {
+            few.iter()
+                .for_each(|frame| crate::sys::memory::prefetch_to_write(frame.0.as_ptr().cast()));
+            few.iter().for_each(Frame::prefetch_to_write);
+            std::hint::black_box(
+                few.iter().fold(0, |all, frame| all | frame.first().unwrap_or(&0)),
+            );
+        }
     }
 
     #[cold]

@@ -218,7 +218,8 @@ impl Pool {
     #[inline(never)]
     fn open_door(&mut self) {
         let Pool { home, small, large, abandoned, forfeited, set_aside, .. } = self;
-        home.open_door(|frame, fate| match (fate, &mut *set_aside) {
+        // They are the next to be used, and another core has their lines.
+        home.open_door(Frame::fetch_from_other_core, |frame, fate| match (fate, &mut *set_aside) {
             (Fate::Forfeited, _) => {
                 *forfeited += 1;
                 std::mem::forget(frame);

@@ -239,11 +239,11 @@ impl Lender {
             return Err(Nonsense);
         }
         self.borrowed.0 = 0;
-        let (mut writer, large_before) = (self.returns.0, self.borrowed.1);
+        let (mut writer, mut large_back) = (self.returns.0, 0);
         for (pool, import) in self.imports.iter_mut().enumerate() {
             let Some(import) = import else { continue };
             let abandoned = import.pool.collect(|index, large| {
-                self.borrowed.1 -= usize::from(large);
+                large_back += usize::from(large);
                 if up {
                     writer.push(ring, Entry::Frame { pool, index, start: 0, len: 0 }.encode());
                 }
@@ -253,11 +253,10 @@ impl Lender {
             }
             self.borrowed.0 += import.pool.out();
         }
+        self.borrowed.1 -= large_back;
         let fresh = writer.unpublished() - self.returns.0.unpublished();
         writer.prepare(ring, fresh);
-        if writer.unpublished() >= self.shared.window / PORTIONS / 2
-            || self.borrowed.1 < large_before
-        {
+        if writer.unpublished() >= self.shared.window / PORTIONS / 2 || large_back > 0 {
             writer.publish(ring);
         }
         self.returns.0 = writer;
