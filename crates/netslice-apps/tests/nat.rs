@@ -117,6 +117,48 @@ fn tcp_lasts_as_its_state_asks_and_no_stranger_ends_it() {
 }
 
 #[test]
+fn a_port_with_several_connections_lasts_until_the_last_has_ended() {
+    let (mut nat, peers) = (Rig::new(|_| {}), [PEER, STRANGER]);
+    peers.iter().for_each(|peer| _ = nat.out(tcp(HOST, peer, Tcp::SYN)).unwrap());
+    assert_eq!([nat.after(239), nat.after(15)], [1, 0], "nobody answered");
+    for peer in peers {
+        let outside = nat.out(tcp(HOST, peer, Tcp::SYN)).unwrap();
+        nat.back(tcp(peer, &outside, Tcp::SYN | Tcp::ACK)).unwrap();
+    }
+    for _ in 0..3 {
+        nat.out(tcp(HOST, PEER, Tcp::FIN | Tcp::ACK)).unwrap();
+    }
+    assert_eq!(nat.after(7000), 1);
+    nat.out(tcp(HOST, STRANGER, Tcp::FIN | Tcp::ACK)).unwrap();
+    assert_eq!([nat.after(239), nat.after(15)], [1, 0]);
+}
+
+#[test]
+fn only_the_hosts_own_finished_connections_make_room_for_it() {
+    let (mut nat, other) = (Rig::new(|settings| settings.max_per_host = 1), "198.18.1.2:1");
+    let [outside, _] = [HOST, other].map(|host| {
+        let outside = nat.out(tcp(host, PEER, Tcp::SYN)).unwrap();
+        nat.back(tcp(PEER, &outside, Tcp::FIN | Tcp::ACK)).unwrap();
+        nat.out(tcp(host, PEER, Tcp::FIN | Tcp::ACK)).unwrap();
+        outside
+    });
+    nat.out(tcp(other, PEER, Tcp::ACK)).unwrap();
+    assert_eq!((nat.out(tcp("198.18.1.1:2", PEER, Tcp::SYN)), nat.after(0)), (None, 2));
+    nat.back(tcp(PEER, &outside, Tcp::ACK)).unwrap();
+    assert!(nat.out(tcp("198.18.1.1:2", PEER, Tcp::SYN)).is_some() && nat.after(0) == 2);
+}
+
+#[test]
+fn what_is_for_an_inside_host_never_leaves_by_the_outside_port() {
+    let forward = "udp:53=198.19.7.7:53".parse().unwrap();
+    let mut nat = Rig::new(|settings| settings.forwards = vec![forward]);
+    for (port, from) in [(0, HOST), (1, PEER)] {
+        assert_eq!(nat.cross(port, 1, &udp(from, "198.19.0.100:53").build()), None);
+    }
+    assert_eq!(nat.0.dropped("wrong_side"), 2);
+}
+
+#[test]
 fn pings_are_mapped_by_their_identifier() {
     let mut nat = Rig::new(|_| {});
     let request = nat.cross(0, 1, &icmp(HOST, PEER, 8, 77 << 16 | 5).build()).unwrap();

@@ -15,8 +15,14 @@ const ANSWERED: u8 = 1;
 const FIN_OUT: u8 = 2;
 const FIN_IN: u8 = 4;
 const RESET: u8 = 8;
-/// The inside port talks to several peers at once, so the end of one connection says nothing.
-const SEVERAL: u8 = 16;
+/// Something has come after both FINs.
+const LAST_ACK: u8 = 16;
+/// The inside port talks to several peers at once. In place of a peer's hash there are then two tags,
+/// for those that the inside host has not finished with.
+const SEVERAL: u8 = 32;
+/// There were more than two, so no end of a connection says anything.
+const CROWDED: u8 = 64;
+const TAG_BITS: u32 = 12;
 
 /// When it ends, what TCP has been seen, and a hash of the peer that this was with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,14 +63,64 @@ impl State {
             && (self.seen() & RESET != 0 || self.seen() & (FIN_OUT | FIN_IN) == FIN_OUT | FIN_IN)
     }
 
+    /// Whether nothing more is expected of it.
+    pub fn is_spent(self) -> bool {
+        self.is_closed() && self.seen() & (RESET | LAST_ACK) != 0
+    }
+
+    #[inline(always)]
+    fn is_established(self) -> bool {
+        match self.seen() & (ANSWERED | FIN_OUT | FIN_IN | RESET | SEVERAL | CROWDED) {
+            seen if seen == ANSWERED | SEVERAL => self.0 >> 40 != 0,
+            seen => seen & !(SEVERAL | CROWDED) == ANSWERED,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self.seen() {
             _ if self.is_closed() => "closed",
             seen if seen & ANSWERED == 0 => "opening",
-            seen if seen & SEVERAL == 0 && seen & (FIN_OUT | FIN_IN) != 0 => "closing",
-            _ => "established",
+            _ if self.is_established() => "established",
+            _ => "closing",
         }
     }
+}
+
+/// What has been seen after a packet of the one connection.
+#[inline(always)]
+fn with_one(mut seen: u8, Sighting { outbound, flags, .. }: Sighting) -> u8 {
+    seen |= match flags {
+        _ if flags & Tcp::RST != 0 => RESET,
+        _ if flags & Tcp::FIN != 0 => [FIN_IN, FIN_OUT][usize::from(outbound)],
+        _ if seen & (FIN_OUT | FIN_IN) == FIN_OUT | FIN_IN => LAST_ACK,
+        _ => 0,
+    };
+    // A reset that the inside host ignored was forged or late.
+    if outbound && flags & (Tcp::RST | Tcp::SYN | Tcp::ACK) == Tcp::ACK {
+        seen &= !RESET;
+    }
+    seen | if outbound { 0 } else { ANSWERED }
+}
+
+/// Never zero.
+fn tag(peer: u32) -> u32 {
+    (peer.wrapping_mul(0x9e37_79b1) >> (32 - TAG_BITS)).max(1)
+}
+
+/// Tags are too short to keep strangers out, so only the inside host takes one away.
+#[inline(never)]
+fn with_several(mut seen: u8, known: u32, packet: Sighting) -> Option<(u8, u32)> {
+    let (mut tags, own) = ([known >> TAG_BITS, known % (1 << TAG_BITS)], tag(packet.peer));
+    let place = |wanted| tags.iter().position(|&tag| tag == wanted);
+    match (packet.outbound, place(own), place(0)) {
+        (false, None, _) if seen & (CROWDED | ANSWERED) != CROWDED => return None,
+        (false, ..) => seen |= ANSWERED,
+        (true, Some(place), _) if packet.flags & (Tcp::FIN | Tcp::RST) != 0 => tags[place] = 0,
+        (true, None, Some(free)) if packet.flags & Tcp::SYN != 0 => tags[free] = own,
+        (true, None, None) if packet.flags & Tcp::SYN != 0 => seen |= CROWDED,
+        _ => {}
+    }
+    Some((seen, tags[0] << TAG_BITS | tags[1]))
 }
 
 impl Timeouts {
@@ -88,47 +144,27 @@ impl Timeouts {
     }
 
     #[inline(always)]
-    fn after_tcp(
-        self,
-        state: State,
-        Sighting { outbound, flags, peer, .. }: Sighting,
-        now: u32,
-    ) -> Option<State> {
-        let (mut seen, mut known) = (state.seen(), (state.0 >> 40) as u32);
-        let opens = flags & (Tcp::SYN | Tcp::ACK) == Tcp::SYN;
-        if state == State::NEW || outbound && opens && state.is_closed() {
-            (seen, known) = (0, peer);
-        } else if peer != known {
+    fn after_tcp(self, state: State, packet: Sighting, now: u32) -> Option<State> {
+        let (seen, known) = (state.seen(), (state.0 >> 40) as u32);
+        let opens = packet.outbound && packet.flags & Tcp::SYN != 0;
+        let (seen, known) = match () {
+            () if state == State::NEW || opens && state.is_closed() => (0, packet.peer),
+            () if seen & SEVERAL != 0 => with_several(seen, known, packet)?,
+            () if packet.peer == known => (with_one(seen, packet), known),
+            () if opens => {
+                let first = if seen & FIN_OUT == 0 { tag(known) } else { 0 };
+                // Two connections with one tag could not be told apart.
+                let alike = if first == tag(packet.peer) { CROWDED } else { 0 };
+                with_several(seen & ANSWERED | SEVERAL | alike, first, packet)?
+            }
             // A stranger can neither close a session nor keep it.
-            if !outbound || flags & Tcp::RST != 0 {
-                return None;
-            }
-            seen |= SEVERAL | ANSWERED;
-        }
-        seen |= match flags {
-            _ if flags & Tcp::RST != 0 => RESET,
-            _ if flags & Tcp::FIN != 0 => {
-                if outbound {
-                    FIN_OUT
-                } else {
-                    FIN_IN
-                }
-            }
-            _ => 0,
+            () => return None,
         };
-        // A reset that the inside host ignored was forged or late.
-        if outbound && flags & (Tcp::RST | Tcp::SYN | Tcp::ACK) == Tcp::ACK {
-            seen &= !RESET;
-        }
-        let next = State(
-            u64::from(known) << 40 | u64::from(seen | if outbound { 0 } else { ANSWERED }) << 32,
-        );
-        let lasts = match next.seen() {
-            _ if next.is_closed() => CLOSED,
-            seen if seen & SEVERAL != 0 || seen & (ANSWERED | FIN_OUT | FIN_IN) == ANSWERED => {
-                self.tcp
-            }
-            _ => TRANSITORY.min(self.tcp),
+        let next = State(u64::from(known) << 40 | u64::from(seen) << 32);
+        let lasts = match () {
+            () if next.is_established() => self.tcp,
+            () if next.is_closed() => CLOSED,
+            () => TRANSITORY.min(self.tcp),
         };
         (next.0 >> 32 != state.0 >> 32 || state.ends() <= now + lasts)
             .then(|| State(next.0 | u64::from(now + lasts + SLACK.min(lasts))))

@@ -42,7 +42,9 @@ pub struct Nat {
     fragments: Fragments,
     /// For each frame of a batch: its hash and then the slot that is being loaded, if it is plain.
     looked_up: Vec<Option<u32>>,
+    /// Frames that may leave by the outside port, and those of which IPv4 must not.
     translated: Batch,
+    inward: Batch,
     next_sweep: Time,
 }
 
@@ -113,6 +115,7 @@ impl Nat {
             fragments,
             looked_up,
             translated,
+            inward: Batch::with_capacity(8192),
             next_sweep: Time::default(),
         }
     }
@@ -169,13 +172,22 @@ impl Nat {
         if done < batch.len() {
             for (index, frame) in batch.drain().enumerate() {
                 match self.looked_up[index] {
+                    Some(_) if cx.input() == OUTSIDE => self.inward.push(frame),
                     Some(_) => self.translated.push(frame),
                     None => self.translate_any(frame, handed, cx),
                 }
             }
             batch.append(&mut self.translated);
         }
-        self.forwarder.iter_mut().for_each(|forwarder| forwarder.forward(batch, cx));
+        let Some(forwarder) = &mut self.forwarder else { return };
+        // The routes may have changed since they were asked, or may lead an inside address out.
+        match cx.input() {
+            OUTSIDE => forwarder.keep_ipv4_off(OUTSIDE, |forwarder| forwarder.forward(batch, cx)),
+            _ => forwarder.forward(batch, cx),
+        }
+        if !self.inward.is_empty() {
+            forwarder.keep_ipv4_off(OUTSIDE, |forwarder| forwarder.forward(&mut self.inward, cx));
+        }
         self.conclude(cx);
     }
 
@@ -224,15 +236,18 @@ impl Nat {
         done
     }
 
-    /// Appends any frame to `translated`, unless it has to wait or to be dropped.
+    /// Appends any frame to `translated` or `inward`, unless it has to wait or to be dropped.
     #[inline(never)]
     fn translate_any(&mut self, mut frame: Frame, handed: bool, cx: &mut Context) {
-        let Nat { translator, forwarder: Some(forwarder), translated, fragments, .. } = self else {
+        let Nat { translator, forwarder: Some(forwarder), translated, inward, fragments, .. } =
+            self
+        else {
             return;
         };
         let Some(&ip) = ipv4(&frame) else { return translated.push(frame) };
         let (ends, from_outside) = (Ends::read(&frame[Ethernet::LEN..]), cx.input() == OUTSIDE);
         let way = Way::of(ip.destination(), from_outside, translator, forwarder);
+        let translated = if way.is_ok_and(Way::is_outward) { translated } else { inward };
         let datagram = Some(Datagram::of(&ip, from_outside))
             .filter(|_| is_fragment(&ip) && way.is_ok_and(Way::translates));
         if let Some(datagram) = datagram {
@@ -259,7 +274,9 @@ impl Nat {
     /// Sends the router's errors, which are about translated packets, and keeps the sweep going.
     #[inline]
     fn conclude(&mut self, cx: &mut Context) {
-        let Nat { translator, forwarder: Some(forwarder), translated, .. } = self else { return };
+        let Nat { translator, forwarder: Some(forwarder), translated, inward, .. } = self else {
+            return;
+        };
         translated.append(forwarder.errors());
         for mut error in translated.drain() {
             let way =
@@ -273,12 +290,18 @@ impl Nat {
                     {
                         set_address(End::Source, own, &mut error[Ethernet::LEN..]);
                     }
-                    forwarder.errors().push(error);
+                    match way {
+                        Some(Ok(way)) if way.is_outward() => forwarder.errors().push(error),
+                        _ => inward.push(error),
+                    }
                 }
                 Err(reason) => cx.discard(error, reason),
             }
         }
         forwarder.send_errors(cx);
+        if !inward.is_empty() {
+            forwarder.keep_ipv4_off(OUTSIDE, |forwarder| forwarder.send(inward, cx));
+        }
         if translator.sessions.len() > 0 {
             cx.wake_at(self.next_sweep);
         }
@@ -331,6 +354,11 @@ impl Way {
         self.source || self.destination
     }
 
+    #[inline]
+    fn is_outward(self) -> bool {
+        self.source && !self.destination
+    }
+
     fn follow(
         self,
         ends: Option<Ends>,
@@ -372,8 +400,8 @@ impl Stage for Nat {
                 .into_iter()
                 .chain(forwards)
             {
-                intake = intake
-                    .claim([Claim::tcp, Claim::udp, Claim::echo_replies][protocol as usize](ports));
+                let claim = [Claim::tcp, Claim::udp, Claim::echo_replies][protocol as usize](ports);
+                intake = intake.claim(claim.to_address_of(OUTSIDE));
             }
         }
         let own = self.translator.addresses.iter().filter(|_| !self.shared);
@@ -385,10 +413,7 @@ impl Stage for Nat {
             .hands_off();
         // Inside, the claims are for hairpin.
         Forwarder::with_commands(
-            needs
-                .intake(intake.sparing_its_addresses())
-                .intake_on(OUTSIDE, outside)
-                .outputs(2..=usize::MAX),
+            needs.intake(intake).intake_on(OUTSIDE, outside).outputs(2..=usize::MAX),
         )
         .shared_command("sessions [HOST]", "list the sessions, or those of one inside host")
     }

@@ -220,7 +220,7 @@ impl Sessions {
         else {
             return;
         };
-        if !State(old).is_closed() && after(old).is_some_and(State::is_closed) {
+        if !State(old).is_spent() && after(old).is_some_and(State::is_spent) {
             let mut closed = lock(&self.closed);
             if closed.len() == closed.capacity() {
                 closed.pop_front();
@@ -244,7 +244,14 @@ impl Sessions {
             else {
                 break;
             };
-            if self.end_if(slot as usize, State::is_closed) {
+            let owner = self.inside_of(slot as usize).map(|owner| *owner.end().ip());
+            let is_spent = State(self.slots[slot as usize].state.load(Relaxed)).is_spent();
+            if outcome == Err("host_limit") && owner.is_some_and(|ip| ip != *inside.end().ip()) {
+                // To end it would not help this host.
+                let mut closed = lock(&self.closed);
+                let has_room = closed.len() < closed.capacity();
+                closed.extend((is_spent && has_room).then_some(slot));
+            } else if self.end_if(slot as usize, State::is_spent) {
                 outcome = self.try_to_begin(inside, hash, packet, now);
             }
         }

@@ -112,7 +112,8 @@ impl Translator {
         };
         ends.set(End::Source, outside, ip, unfinished);
         // Two hosts may use one ID at once, and their fragments would then mix at the far end.
-        if ip[6] & (Ipv4::DONT_FRAGMENT >> 8) as u8 == 0 {
+        let flags = u16::from(ip[6]) << 8 & (Ipv4::DONT_FRAGMENT | Ipv4::MORE_FRAGMENTS);
+        if flags != Ipv4::DONT_FRAGMENT {
             set_id(self.ids.0, ip);
             let segments = 1 + (ip.len() / 512) as u16 * u16::from(unfinished.is_some());
             self.ids.0 = self.ids.0.wrapping_add(self.ids.1.wrapping_mul(segments));

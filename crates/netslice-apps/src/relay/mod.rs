@@ -117,7 +117,9 @@ impl Relay {
 impl Stage for Relay {
     fn needs(&self) -> Needs {
         let intake = Intake::transit()
-            .claim(Claim::udp(self.listen.port()..=self.listen.port()))
+            .claim(
+                Claim::udp(self.listen.port()..=self.listen.port()).to(&[self.listen.ip().into()]),
+            )
             .without_chatter();
         let needs = Forwarder::needs()
             .holds(512 + 2 * MAX_RECEIVERS)

@@ -117,7 +117,7 @@ impl Routes {
             return Ok(());
         }
         words.keyword(&["ip"]);
-        let ipv6 = words.keyword(&["-4", "-6"]) == Some("-6");
+        let ipv6 = words.keyword(&["-4", "-6"]).map(|family| family == "-6");
         let object = words.keyword(&["route", "neighbour", "neighbor", "neigh", "address", "addr"]);
         words.keyword(&["add", "replace"]);
         match object {
@@ -169,7 +169,7 @@ impl Routes {
         self.interfaces().iter().position(has).or_else(known)
     }
 
-    fn read_route(&mut self, mut words: Words<'_>, ipv6: bool) -> Result<()> {
+    fn read_route(&mut self, mut words: Words<'_>, ipv6: Option<bool>) -> Result<()> {
         let kind = words.keyword(&["blackhole", "unreachable", "prohibit", "unicast"]);
         let prefix = words
             .keyword(&["default"])
@@ -206,7 +206,10 @@ impl Routes {
         if ways.len() > MAX_WAYS {
             return Err(Error::new("the route", format!("it has more than {MAX_WAYS} next hops")));
         }
-        let ipv6 = ipv6 || ways[0].1.is_some_and(|gateway| gateway.is_ipv6());
+        if let Some(prefix) = prefix.filter(|it| ipv6 == Some(it.network().is_ipv4())) {
+            return Err(Error::new(prefix, "it is not of the family that the line names"));
+        }
+        let ipv6 = ipv6.unwrap_or(ways[0].1.is_some_and(|gateway| gateway.is_ipv6()));
         let anywhere: IpAddr =
             if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
         let way = |&(port, gateway, weight): &(Option<usize>, Option<IpAddr>, u16)| {

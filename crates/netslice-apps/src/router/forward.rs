@@ -5,9 +5,9 @@ use super::routes::Fib;
 use super::source::{Probes, Routing, Status};
 use super::target::{Interface, Snapshot, Target, Way};
 use super::waiting::{Held, MAX_FRAMES, MAX_LARGE, Waiting};
+use netslice::wire::Offload;
 use netslice::wire::header::Ethernet;
 use netslice::wire::icmp::{Complaint, Problem};
-use netslice::wire::{Fragments, Offload};
 use netslice::{Batch, Context, Frame, Needs, Offloads, Result, Time, cache};
 use std::hash::BuildHasher;
 use std::net::IpAddr;
@@ -47,6 +47,9 @@ struct SlowPath {
     next_error: [Time; 2],
     error_id: u16,
     pieces: Batch,
+    fragments: Batch,
+    /// A port that IPv4 must not leave by, or else one that there is not.
+    barred: usize,
     /// Keyed, so that two routers in a row do not split flows the same way.
     hasher: hashbrown::DefaultHashBuilder,
 }
@@ -75,6 +78,8 @@ impl Forwarder {
             next_error: [Time::default(); 2],
             error_id: 0,
             pieces: Batch::with_capacity(1024),
+            fragments: Batch::with_capacity(4096),
+            barred: usize::MAX,
             hasher: routing.hasher(),
         };
         Ok(Forwarder { fib, numbers: Vec::with_capacity(8192), slow, status })
@@ -129,6 +134,14 @@ impl Forwarder {
         }
     }
 
+    /// While `work` runs, IPv4 whose route leaves by `port` is dropped.
+    #[inline]
+    pub(crate) fn keep_ipv4_off(&mut self, port: usize, work: impl FnOnce(&mut Self)) {
+        self.slow.barred = port;
+        work(self);
+        self.slow.barred = usize::MAX;
+    }
+
     /// The router's own address on the way to `destination`.
     pub fn source_for(&mut self, destination: IpAddr) -> Option<IpAddr> {
         let number = self.fib.lookup(destination);
@@ -165,13 +178,14 @@ impl Forwarder {
         // After the lookups, so that it is at least as new as they are.
         let snapshot = self.fib.snapshot.current();
         self.slow.catch_up(snapshot, cx);
-        let shortcuts = &snapshot.shortcuts[..];
+        let (shortcuts, barred) = (&snapshot.shortcuts[..], self.slow.barred);
         let (mut all, mut any) = (u32::MAX, 0);
         for (frame, number) in batch.iter_mut().zip(&mut self.numbers) {
             let len = frame.len();
             if let (Some(head), Some(shortcut)) =
                 (frame.first_chunk_mut(), shortcuts.get(*number as usize))
                 && len <= Ethernet::LEN + usize::from(shortcut.mtu)
+                && usize::from(shortcut.port) != barred
                 && (!FORWARDED || may_go_on(head))
             {
                 *number = READY | u32::from(shortcut.port);
@@ -332,6 +346,9 @@ impl SlowPath {
         let Some(interface) = snapshot.interfaces.get(way.port) else {
             return cx.discard(frame, "no_such_output");
         };
+        if way.port == self.barred && ip.source.is_ipv4() {
+            return cx.discard(frame, "wrong_side");
+        }
         let mtu = interface.mtu.min(way.mtu.unwrap_or(usize::MAX));
         if !ip.may_fragment && is_too_long(&frame, mtu) {
             return self.refuse(
@@ -395,23 +412,8 @@ impl SlowPath {
             return cx.send(port, frame);
         }
         cx.finish_offloads(frame, &mut self.pieces);
-        for whole in self.pieces.drain() {
-            match Fragments::new(&whole, mtu) {
-                Ok(fragments) => {
-                    for index in 0..fragments.count() {
-                        let Some(mut fragment) = cx.alloc_like(&whole, fragments.len_of(index))
-                        else {
-                            cx.count_lost_copy();
-                            continue;
-                        };
-                        fragments.write(index, &mut fragment);
-                        cx.send(port, fragment);
-                    }
-                    cx.consume(whole);
-                }
-                Err(fault) => cx.discard(whole, fault.reason()),
-            }
-        }
+        self.pieces.drain().for_each(|whole| cx.fragment(whole, mtu, &mut self.fragments));
+        cx.send_all(port, &mut self.fragments);
     }
 
     #[cold]

@@ -44,6 +44,11 @@ impl Routes {
     /// Returns false if the table can only be put right by reading everything again.
     pub(super) fn follow(&mut self, change: Change) -> Result<bool> {
         let (route, position) = match change {
+            Change::Replaced(route) | Change::Deleted(route)
+                if self.is_ambiguous(route.prefix, self.translate(&route).0) =>
+            {
+                return Ok(false);
+            }
             Change::Appended(route) => (route, Position::Last),
             Change::Prepended(route) => (route, Position::First),
             Change::Replaced(route) => (route, Position::InPlaceOfFirst),

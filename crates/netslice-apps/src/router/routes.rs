@@ -76,7 +76,7 @@ impl Fib {
 ///
 /// Changes take effect at [`commit`](Self::commit).
 pub struct Routes {
-    /// With the target's number. Its top bit is set for a route that a reload has not seen yet.
+    /// With the target's number, and [`MARKS`].
     all: Ranked,
     changed: Vec<Prefix>,
     tries: [TrieWriter; 2],
@@ -89,7 +89,11 @@ pub struct Routes {
     published: Table<Snapshot>,
 }
 
+/// A reload has not seen the route yet.
 const UNSEEN: u32 = 1 << 31;
+/// It stands for several of the kernel's, which differ in what we do not read, such as the protocol.
+const SEVERAL: u32 = 1 << 30;
+const MARKS: u32 = UNSEEN | SEVERAL;
 
 impl Routes {
     /// An empty table for these ports. It takes 64 MiB.
@@ -205,7 +209,7 @@ impl Routes {
     }
 
     fn take(&mut self, key: Key) {
-        let Some(number) = self.all.remove(key).map(|number| number & !UNSEEN) else { return };
+        let Some(number) = self.all.remove(key).map(|number| number & !MARKS) else { return };
         self.changed.push(key.0);
         self.uses[number as usize] -= 1;
         if self.uses[number as usize] == 0 {
@@ -215,7 +219,7 @@ impl Routes {
     }
 
     fn target_of(&self, number: u32) -> &Target {
-        &self.next.targets[(number & !UNSEEN) as usize]
+        &self.next.targets[(number & !MARKS) as usize]
     }
 
     pub(super) fn put(
@@ -227,13 +231,24 @@ impl Routes {
     ) -> Result<()> {
         let others: Vec<_> = self.all.between(prefix, rank, rank).collect();
         let same = others.iter().find(|(_, number)| *self.target_of(*number) == target);
-        if let Some(&(key, number)) =
-            same.filter(|same| position != Position::InPlaceOfFirst || **same == others[0])
-        {
-            self.all.insert(key, number & !UNSEEN);
-            return Ok(());
-        }
-        let number = self.number_of(target)?;
+        let same = same.filter(|same| position != Position::InPlaceOfFirst || **same == others[0]);
+        let number = match same.copied() {
+            None => self.number_of(target)?,
+            Some((key, number)) if number & UNSEEN == 0 => {
+                let several = if position == Position::InPlaceOfFirst { 0 } else { SEVERAL };
+                self.all.insert(key, number | several);
+                return Ok(());
+            }
+            // A reload shows them in their order.
+            Some((key, number)) if others.iter().any(|one| one.0 > key && one.1 & UNSEEN == 0) => {
+                self.all.remove(key);
+                number & !MARKS
+            }
+            Some((key, number)) => {
+                self.all.insert(key, number & !MARKS);
+                return Ok(());
+            }
+        };
         let order = match (position, others.first(), others.last()) {
             (Position::First, Some((first, _)), _) => first.3.saturating_sub(1),
             (Position::Last, _, Some((last, _))) => last.3.saturating_add(1),
@@ -244,6 +259,11 @@ impl Routes {
         self.all.insert(key, number);
         self.changed.push(key.0);
         Ok(())
+    }
+
+    /// Whether a route of this prefix and rank stands for several of the kernel's.
+    pub(super) fn is_ambiguous(&self, prefix: Prefix, rank: (Origin, u32)) -> bool {
+        self.all.between(prefix, rank, rank).any(|(_, number)| number & SEVERAL != 0)
     }
 
     /// Takes out the routes of this prefix and rank that `select` picks. Returns how many it took,
@@ -277,7 +297,7 @@ impl Routes {
         let all = self.all.between(prefix, (Origin::Local, 0), (Origin::Kernel, u32::MAX));
         let is_alive =
             |number: &u32| !matches!(self.target_of(*number), Target::Via(ways) if ways.is_empty());
-        all.map(|(_, number)| number & !UNSEEN).find(is_alive)
+        all.map(|(_, number)| number & !MARKS).find(is_alive)
     }
 
     fn publish(&mut self) {

@@ -5,7 +5,7 @@
 
 use super::routes::{Fib, Routes};
 use super::target::Interface;
-use netslice::kernel::{Beacon, Change, Mirror, MirrorGuard, Prober};
+use netslice::kernel::{Beacon, Change, Device, Mirror, MirrorGuard, Prober};
 use netslice::slice::CpuSet;
 use netslice::{Context, Error, Result};
 use std::net::IpAddr;
@@ -13,9 +13,13 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 /// Requests to find a neighbour that may wait for the kernel.
 const PROBES: usize = 1024;
+/// The kernel tells of a lost device or address before it takes out the routes that go with it. So
+/// a reload is done once more after this long, as is one that has failed.
+const SECOND_LOOK: Duration = Duration::from_secs(1);
 
 /// What `ctl` shows, without having to wait for the table.
 #[derive(Default)]
@@ -170,7 +174,7 @@ impl Routing {
         if let Some(mut mirror) = mirror {
             let (shared, mut prober, (probes, requests)) =
                 (Arc::clone(&started.shared), Prober::open()?, mpsc::sync_channel(PROBES));
-            shared.change(|routes| reload(routes, &mut mirror, &own))?;
+            let devices = shared.change(|routes| reload(routes, &mut mirror, &own))?;
             let status = Arc::clone(&shared.status);
             self.spawn("routes", move || follow(&shared, mirror, devices, &own))?;
             self.spawn("neighbours", move || {
@@ -204,30 +208,30 @@ impl Status {
 
 type Addresses = [Vec<(IpAddr, netslice::wire::Prefix)>];
 
-/// The old routes stay in force until the new ones are all there.
-fn reload(routes: &mut Routes, mirror: &mut Mirror, own: &Addresses) -> Result<()> {
+/// The old routes stay in force until the new ones are all there. Returns the devices.
+fn reload(routes: &mut Routes, mirror: &mut Mirror, own: &Addresses) -> Result<Vec<Device>> {
+    let mut devices = Vec::new();
+    routes.commit()?;
     routes.reload(|routes| {
         let (mut outcome, mut neighbours) = (Ok(()), Vec::new());
         mirror.read_all(|change| match change {
             Change::Neighbour(..) => neighbours.push(change),
             route => outcome = outcome.clone().and(routes.follow(route).map(drop)),
         })?;
-        routes.follow_devices(&mirror.devices()?, own);
+        devices = mirror.devices()?;
+        routes.follow_devices(&devices, own);
         routes.edit().neighbours.retain(|_, neighbour| neighbour.fixed);
         neighbours.into_iter().try_for_each(|change| routes.follow(change).map(drop)).and(outcome)
-    })
+    })?;
+    Ok(devices)
 }
 
-fn follow(
-    shared: &Shared,
-    mut mirror: Mirror,
-    mut devices: Vec<netslice::kernel::Device>,
-    own: &Addresses,
-) {
-    let mut changes = Vec::new();
-    while mirror.wait(|change| changes.push(change)) {
-        shared.status.note(shared.change(|routes| {
-            let mut in_step = true;
+fn follow(shared: &Shared, mut mirror: Mirror, mut devices: Vec<Device>, own: &Addresses) {
+    let (mut changes, mut again) = (Vec::new(), None::<Instant>);
+    let until = |again: Instant| again.saturating_duration_since(Instant::now());
+    while mirror.wait(again.map(until), |change| changes.push(change)) {
+        let (is_due, mut in_step) = (again.take_if(|at| until(*at).is_zero()).is_some(), true);
+        let outcome = shared.change(|routes| {
             if changes.extract_if(.., |change| *change == Change::Devices).count() > 0 {
                 let before = std::mem::replace(&mut devices, mirror.devices()?);
                 routes.follow_devices(&devices, own);
@@ -239,12 +243,15 @@ fn follow(
             for change in changes.drain(..) {
                 in_step &= routes.follow(change)?;
             }
-            if !in_step {
-                routes.commit()?;
-                reload(routes, &mut mirror, own)?;
+            if is_due || !in_step {
+                devices = reload(routes, &mut mirror, own)?;
                 shared.status.reloads.fetch_add(1, Relaxed);
             }
             Ok(())
-        }));
+        });
+        if !in_step || outcome.is_err() {
+            again = again.or(Some(Instant::now() + SECOND_LOOK));
+        }
+        shared.status.note(outcome);
     }
 }

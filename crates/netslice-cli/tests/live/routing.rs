@@ -227,6 +227,11 @@ fn ip_configures_it_while_it_runs() -> Test {
             "198.19.8.1",
             &format!("{left}\n{right}"),
         ),
+        ("route add 198.19.5.0/24 via 198.19.0.2 proto 40", "198.19.5.1", right),
+        ("route append 198.19.5.0/24 via 198.18.0.2", "198.19.5.1", right),
+        ("route append 198.19.5.0/24 via 198.19.0.2 proto 41", "198.19.5.1", right),
+        ("route delete 198.19.5.0/24 via 198.19.0.2 proto 40", "198.19.5.1", left),
+        ("route delete 198.19.5.0/24 via 198.18.0.2", "198.19.5.1", right),
         ("route add 2001:db8:8::/48 via 2001:db8::2", "2001:db8:8::1", left6),
         (
             "route append 2001:db8:8::/48 via 2001:db8:1::2",

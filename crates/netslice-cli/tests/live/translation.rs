@@ -168,6 +168,12 @@ fn n4_forwards_and_hairpin_work() -> Test {
             ))?;
             assert_eq!(from.ip().to_string(), seen);
         }
+        // The host keeps that port on its other addresses.
+        line.middle.output("ip address add 198.19.0.7/24 dev right")?;
+        let _own = line.middle.run(|| TcpListener::bind("0.0.0.0:8080"))?;
+        for (client, own) in [(&line.b, "198.19.0.7:8080"), (&line.a, "198.18.0.1:8080")] {
+            client.run(|| TcpStream::connect_timeout(&own.parse().unwrap(), PATIENCE))?;
+        }
         let far = socket(&line.b, "198.19.0.2:3478")?;
         let [(first, first_outside), (second, second_outside)] =
             ["198.18.0.2:1000", "198.18.0.3:1000"].map(|host| {

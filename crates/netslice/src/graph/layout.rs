@@ -258,11 +258,16 @@ impl Layout {
     /// The first stage says what is taken from a port, and those behind it add their claims.
     fn intake(&self, port: usize) -> Intake {
         let of = |inlet: usize| match self.inlets[inlet].target {
-            Target::Stage { node, input, .. } => self.nodes[node].needs.intake_of(input).clone(),
-            Target::Port(_) => Intake::transit(),
+            Target::Stage { handed: true, .. } => None,
+            Target::Stage { node, input, .. } => {
+                let LaidNode { needs, edges, .. } = &self.nodes[node];
+                let port_of = |output: usize| self.port_beyond(*edges.get(output)?);
+                Some(needs.intake_of(input).clone().renumbered(port_of))
+            }
+            Target::Port(_) => Some(Intake::transit()),
         };
         let reach = self.reach(port).into_iter().take(if self.lone { 1 } else { usize::MAX });
-        reach.map(of).reduce(Intake::with_claims_of).unwrap_or(Intake::nothing())
+        reach.filter_map(of).reduce(Intake::with_claims_of).unwrap_or(Intake::nothing())
     }
 }
 

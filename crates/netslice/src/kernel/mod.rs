@@ -14,6 +14,7 @@ use std::io::{PipeReader, PipeWriter};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 /// A network device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -123,6 +124,12 @@ pub struct MirrorGuard(#[expect(dead_code, reason = "closing it is the signal")]
 impl Mirror {
     /// Changes are kept from now on.
     pub fn open() -> Result<(Self, MirrorGuard)> {
+        let mode = std::fs::read_to_string("/proc/sys/net/ipv4/nexthop_compat_mode");
+        if mode.is_ok_and(|mode| mode.trim() == "0") {
+            let cause = "the kernel is set not to tell where routes with next-hop objects lead";
+            return Err(crate::Error::new("netlink", cause)
+                .fix("run `sysctl net.ipv4.nexthop_compat_mode=1`"));
+        }
         let open = || {
             let (closed, guard) = std::io::pipe()?;
             let mirror =
@@ -161,11 +168,12 @@ impl Mirror {
         self.queries.dump_routing(each).or_explain("netlink", "list the routes")
     }
 
-    /// Waits for changes, and calls `each` for a good many. Returns false once the guard is gone.
-    pub fn wait(&mut self, mut each: impl FnMut(Change)) -> bool {
+    /// Waits for changes, for at most `timeout`, and calls `each` for a good many. Returns false once
+    /// the guard is gone.
+    pub fn wait(&mut self, timeout: Option<Duration>, mut each: impl FnMut(Change)) -> bool {
         if local::wait(
             &[(self.closed.as_fd(), PollFlags::IN), (self.changes.as_fd(), PollFlags::IN)],
-            None,
+            timeout,
         ) == Some(0)
         {
             return false;

@@ -46,7 +46,9 @@ impl Company<'_> {
 
     /// The stage's wishes with the port's own options.
     fn intake(&self, index: usize) -> Result<Intake> {
-        let (spec, mut intake) = (&self.specs[index], self.needs.intake_of(index).clone());
+        let device = |port: usize| Some(self.devices.get(port)?.as_ref()?.link.index as usize);
+        let (spec, mut intake) =
+            (&self.specs[index], self.needs.intake_of(index).clone().renumbered(device));
         let refuse = |cause: &str, fix: &str| Err(Error::new(spec, cause).fix(fix));
         match (spec.kind, self.twin(index)) {
             (Kind::Host, None) => {

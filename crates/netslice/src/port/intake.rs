@@ -1,7 +1,7 @@
 //! Which of a device's traffic is ours.
 
 use super::classifier::Filter;
-use netslice_wire::{capture::Direction, protocol};
+use netslice_wire::{Prefix, capture::Direction, protocol};
 use std::net::IpAddr;
 use std::{fmt, ops::RangeInclusive};
 
@@ -22,7 +22,6 @@ pub struct Intake {
     pub(super) scope: Scope,
     pub(super) claims: Vec<Claim>,
     pub(super) without_chatter: bool,
-    pub(super) spares_device: bool,
     pub(super) outgoing: bool,
     pub(super) without_incoming: bool,
     snap: Option<usize>,
@@ -58,12 +57,6 @@ impl Intake {
         self
     }
 
-    /// Keeps the claims off the addresses of the port's own device. They still hold for those of
-    /// the host's other devices.
-    pub fn sparing_its_addresses(self) -> Self {
-        Intake { spares_device: true, ..self }
-    }
-
     /// Has the port answer ARP or neighbour discovery for an address that the host lacks, as `addr=` does.
     pub fn answer_for(mut self, address: IpAddr) -> Self {
         self.addresses.push(address);
@@ -94,7 +87,6 @@ impl Intake {
     pub(crate) fn with_claims_of(mut self, other: Intake) -> Self {
         let new: Vec<_> =
             other.claims.into_iter().filter(|claim| !self.claims.contains(claim)).collect();
-        self.spares_device |= self.claims.is_empty() && other.spares_device;
         self.claims.extend(new);
         let new: Vec<_> = other
             .addresses
@@ -102,6 +94,15 @@ impl Intake {
             .filter(|address| !self.addresses.contains(address))
             .collect();
         self.addresses.extend(new);
+        self
+    }
+
+    /// Puts another index for each one that a claim names a port by. Claims without one go.
+    pub(crate) fn renumbered(mut self, new: impl Fn(usize) -> Option<usize>) -> Self {
+        self.claims.retain_mut(|claim| match &mut claim.to {
+            Place::AddressOf(index) => new(*index).map(|new| *index = new).is_some(),
+            _ => true,
+        });
         self
     }
 
@@ -123,48 +124,85 @@ impl Intake {
     }
 }
 
+/// Which of the host's addresses a claim is for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Place {
+    Anywhere,
+    Within(Vec<Prefix>),
+    /// The index is that of an output, then of its port, and in the end of that port's device.
+    AddressOf(usize),
+}
+
 /// Traffic that is taken although it is addressed to the host, with the ICMP errors about it.
 ///
 /// Later fragments name no port, so the host and we both get those of a claimed protocol.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct Claim {
-    pub(super) protocol: u8,
+    pub(super) protocol: Option<u8>,
     pub(super) ports: Option<RangeInclusive<u16>>,
+    pub(super) to: Place,
+    pub(super) from: Vec<Prefix>,
 }
 
 impl Claim {
+    fn new(protocol: Option<u8>, ports: Option<RangeInclusive<u16>>) -> Self {
+        Claim { protocol, ports, to: Place::Anywhere, from: Vec::new() }
+    }
+
     /// A whole IP protocol.
     pub fn protocol(protocol: u8) -> Self {
-        Claim { protocol, ports: None }
+        Self::new(Some(protocol), None)
     }
 
     /// UDP to these ports.
     pub fn udp(ports: RangeInclusive<u16>) -> Self {
-        Claim { protocol: protocol::UDP, ports: Some(ports) }
+        Self::new(Some(protocol::UDP), Some(ports))
     }
 
-    /// Replies to IPv4 pings with these identifiers. The host gets them too, since it cannot be
-    /// kept from choosing such an identifier itself.
+    /// Replies to IPv4 pings and timestamp requests with these identifiers. The host gets them too,
+    /// since it cannot be kept from choosing such an identifier itself.
     pub fn echo_replies(identifiers: RangeInclusive<u16>) -> Self {
-        Claim { protocol: protocol::ICMP, ports: Some(identifiers) }
+        Self::new(Some(protocol::ICMP), Some(identifiers))
     }
 
     /// TCP to these ports.
     pub fn tcp(ports: RangeInclusive<u16>) -> Self {
-        Claim { protocol: protocol::TCP, ports: Some(ports) }
+        Self::new(Some(protocol::TCP), Some(ports))
+    }
+
+    /// All IP from these networks, or from anywhere if they are more than 16.
+    pub fn from_networks(networks: &[Prefix]) -> Self {
+        let from = if networks.len() <= 16 { networks.into() } else { Vec::new() };
+        Claim { from, ..Self::new(None, None) }
+    }
+
+    /// Narrows it to the host's addresses in these networks, or to single multicast groups.
+    pub fn to(self, networks: &[Prefix]) -> Self {
+        Claim { to: Place::Within(networks.into()), ..self }
+    }
+
+    /// Narrows it to the first IPv4 address of the device that `output` leads to, as that changes.
+    pub fn to_address_of(self, output: usize) -> Self {
+        Claim { to: Place::AddressOf(output), ..self }
     }
 }
 
 impl fmt::Display for Claim {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = if self.protocol == protocol::TCP { "tcp" } else { "udp" };
-        match self.ports.clone().map(RangeInclusive::into_inner) {
-            None => write!(out, "proto {}", self.protocol),
-            Some((first, last)) if self.protocol == protocol::ICMP => {
+        let list =
+            |nets: &[Prefix]| nets.iter().map(Prefix::to_string).collect::<Vec<_>>().join(" ");
+        let name = if self.protocol == Some(protocol::TCP) { "tcp" } else { "udp" };
+        match (self.protocol, self.ports.clone().map(RangeInclusive::into_inner)) {
+            (None, _) if self.from.is_empty() => write!(out, "all IP"),
+            (None, _) => write!(out, "all IP from {}", list(&self.from)),
+            (Some(protocol), None) => write!(out, "proto {protocol}"),
+            (Some(protocol::ICMP), Some((first, last))) => {
                 write!(out, "a copy of ping replies with identifiers {first}-{last}")
             }
-            Some((first, last)) if first == last => write!(out, "{name} port {first}"),
-            Some((first, last)) => write!(out, "{name} portrange {first}-{last}"),
-        }
+            (_, Some((first, last))) if first == last => write!(out, "{name} port {first}"),
+            (_, Some((first, last))) => write!(out, "{name} portrange {first}-{last}"),
+        }?;
+        if let Place::Within(nets) = &self.to { write!(out, " to {}", list(nets)) } else { Ok(()) }
     }
 }

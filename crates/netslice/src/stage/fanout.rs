@@ -1,13 +1,32 @@
-//! One datagram to many receivers.
+//! Making several frames of one: copies for many receivers, or fragments.
 
 use super::Context;
 use crate::account::reason;
 use crate::frame::SMALL_FRAME;
 use crate::{Batch, Frame};
-use netslice_wire::Readdress;
+use netslice_wire::{Fragments, Readdress};
 use std::net::SocketAddr;
 
 impl Context {
+    /// Appends the fragments of an IPv4 packet to `batch`, for a link of that MTU. Its
+    /// [offloads](Self::finish_offloads) must be finished. One that forbids it is dropped.
+    pub fn fragment(&mut self, whole: Frame, mtu: usize, batch: &mut Batch) {
+        let fragments = match Fragments::new(&whole, mtu) {
+            Ok(fragments) => fragments,
+            Err(fault) => return self.discard(whole, fault.reason()),
+        };
+        for index in 0..fragments.count() {
+            match self.alloc_like(&whole, fragments.len_of(index)) {
+                Some(mut fragment) => {
+                    fragments.write(index, &mut fragment);
+                    batch.push(fragment);
+                }
+                None => self.count_lost_copy(),
+            }
+        }
+        self.consume(whole);
+    }
+
     /// Appends a UDP datagram to `batch` once for each of `destinations`, as if from `source`.
     ///
     /// The headers are read once, and the checksums are updated without a look at the payload. The

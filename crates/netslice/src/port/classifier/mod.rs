@@ -82,7 +82,7 @@ pub struct Classifier {
 
 impl Classifier {
     pub fn new(intake: &Intake, link: &netlink::Link, host: &Host) -> Self {
-        let program = rules::write(intake, host, link.index, link.mac);
+        let program = rules::write(intake, host, link.mac);
         Classifier {
             published: Table::new(program.clone()),
             intake: intake.clone(),
@@ -188,7 +188,7 @@ impl Classifier {
 
     /// Swaps in a program for the host as it is now.
     pub fn follow(&mut self, host: &Host, mac: Mac) -> io::Result<()> {
-        let program = rules::write(&self.intake, host, self.device, mac);
+        let program = rules::write(&self.intake, host, mac);
         if program == self.program {
             return Ok(());
         }

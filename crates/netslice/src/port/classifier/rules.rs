@@ -14,12 +14,14 @@
 use super::Host;
 use super::program::code::*;
 use super::program::{Label, NEXT, Program, Verdict, Writer};
-use crate::port::intake::{Claim, Intake, Scope};
-use netslice_wire::{Mac, ether_type, neighbour, protocol};
+use crate::port::intake::{Claim, Intake, Place, Scope};
+use netslice_wire::{Mac, Prefix, ether_type, neighbour, protocol};
 use std::net::IpAddr;
 
 /// The scratch word that holds the protocol while the index register moves on.
 const PROTOCOL: u32 = 0;
+/// A claim for more of the host's addresses is one for all of them, so that the program stays short.
+const MAX_DESTINATIONS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Family {
@@ -30,8 +32,6 @@ enum Family {
 struct Rules<'a> {
     out: Writer,
     claims: &'a [Claim],
-    /// Addresses that no claim is for.
-    spared: Vec<IpAddr>,
     host: &'a Host,
     mac: Mac,
     to_host: Label,
@@ -40,17 +40,11 @@ struct Rules<'a> {
     chatter: Label,
 }
 
-pub fn write(intake: &Intake, host: &Host, device: u32, mac: Mac) -> Program {
+pub fn write(intake: &Intake, host: &Host, mac: Mac) -> Program {
     let mut out = Writer::default();
     let [to_host, ours, both] = out.labels();
     let chatter = if intake.without_chatter { to_host } else { both };
-    let spared = if intake.spares_device && !host.is_crowded() {
-        host.addresses_of(device)
-    } else {
-        Vec::new()
-    };
-    let mut rules =
-        Rules { out, spared, claims: &intake.claims, host, mac, to_host, ours, both, chatter };
+    let mut rules = Rules { out, claims: &intake.claims, host, mac, to_host, ours, both, chatter };
     let behind_us = if intake.scope == Scope::Transit { &host.behind_us[..] } else { &[] };
     let answered = [&intake.addresses, behind_us].concat();
     if !answered.is_empty() {
@@ -180,9 +174,6 @@ impl Rules<'_> {
 
     fn ip(&mut self, family: Family) {
         let [for_host, for_all] = self.out.labels();
-        let spared =
-            self.spared.clone().into_iter().filter(|own| own.is_ipv4() == (family == Family::V4));
-        self.among(spared, if family == Family::V4 { 16 } else { 24 }, self.to_host);
         if family == Family::V4 {
             self.for_host(family, 16, for_host);
             self.load(WORD, 16);
@@ -197,10 +188,12 @@ impl Rules<'_> {
             self.load(HALF, 24);
             self.out.branch(JEQ, 0xff02, for_all, self.ours);
         }
-        for (label, otherwise) in [(for_host, self.to_host), (for_all, self.chatter)] {
+        for (label, otherwise, is_unicast) in
+            [(for_host, self.to_host, true), (for_all, self.chatter, false)]
+        {
             self.out.place(label);
-            if !self.claims.is_empty() {
-                self.claimed(family, otherwise);
+            for claims in self.claims.chunk_by(|a, b| (&a.to, &a.from) == (&b.to, &b.from)) {
+                self.claim_group(claims, family, is_unicast);
             }
             self.out.goto(otherwise);
         }
@@ -220,11 +213,72 @@ impl Rules<'_> {
         }
     }
 
+    /// Jumps to `label` if the address at `offset` is in `net`.
+    fn within(&mut self, net: Prefix, offset: u32, label: Label) {
+        let ([other], bits) = (self.out.labels(), u32::from(net.bits()));
+        let network = match net.network() {
+            IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
+            IpAddr::V6(address) => address.to_bits(),
+        };
+        for word in 0..bits.div_ceil(32) {
+            self.load(WORD, offset + 4 * word);
+            self.out.op(ALU | AND, u32::MAX << (32 * word + 32).saturating_sub(bits));
+            self.unless((network >> (96 - 32 * word)) as u32, other);
+        }
+        self.out.goto(label);
+        self.out.place(other);
+    }
+
+    /// `claims` are for the same addresses. It goes on behind them if none matches.
+    fn claim_group(&mut self, claims: &[Claim], family: Family, is_unicast: bool) {
+        let (ipv6, Claim { to, from, .. }) = (family == Family::V6, &claims[0]);
+        let fits = |address: &IpAddr| address.is_ipv6() == ipv6;
+        let destinations: Option<Vec<_>> = match to {
+            Place::Anywhere => None,
+            Place::AddressOf(device) => {
+                let own = self.host.addresses_of(*device as u32).into_iter().find(IpAddr::is_ipv4);
+                Some(own.into_iter().filter(|own| is_unicast && fits(own)).collect())
+            }
+            Place::Within(nets) if is_unicast => {
+                let own = self.host.of_family(ipv6).into_iter();
+                Some(own.filter(|&own| nets.iter().any(|net| net.contains(own))).collect())
+                    .filter(|own: &Vec<_>| own.len() <= MAX_DESTINATIONS)
+            }
+            Place::Within(nets) => {
+                let groups = nets.iter().map(|net| net.network()).filter(IpAddr::is_multicast);
+                Some(groups.filter(fits).collect())
+            }
+        };
+        let sources: Vec<_> = from.iter().filter(|net| fits(&net.network())).collect();
+        if destinations.as_ref().is_some_and(Vec::is_empty) || sources.is_empty() != from.is_empty()
+        {
+            return;
+        }
+        let [to_it, from_it, unclaimed] = self.out.labels();
+        // An earlier group has moved the index register on.
+        self.skip_tags();
+        if let Some(destinations) = destinations {
+            self.among(destinations, if ipv6 { 24 } else { 16 }, to_it);
+            self.out.goto(unclaimed);
+        }
+        self.out.place(to_it);
+        if !sources.is_empty() {
+            sources.iter().for_each(|&&net| self.within(net, if ipv6 { 8 } else { 12 }, from_it));
+            self.out.goto(unclaimed);
+        }
+        self.out.place(from_it);
+        match claims.iter().any(|claim| claim.protocol.is_none()) {
+            true => self.out.goto(self.ours),
+            false => self.claimed(claims, family, unclaimed),
+        }
+        self.out.place(unclaimed);
+    }
+
     /// Takes what is claimed, and ICMP errors about what was sent from a claimed port.
-    fn claimed(&mut self, family: Family, otherwise: Label) {
+    fn claimed(&mut self, claims: &[Claim], family: Family, otherwise: Label) {
         let [later_fragment, error] = self.out.labels();
         self.skip_ip_header(family, later_fragment);
-        self.match_claims(2);
+        self.match_claims(claims, 2);
 
         self.out.op(LD | MEM, PROTOCOL);
         self.unless(
@@ -242,13 +296,16 @@ impl Rules<'_> {
         self.out.op(LD | IMM, 8);
         self.advance();
         self.skip_ip_header(family, otherwise);
-        self.match_claims(0);
+        self.match_claims(claims, 0);
         self.out.goto(otherwise);
 
         self.out.place(later_fragment);
         self.out.op(LD | MEM, PROTOCOL);
-        for claim in self.claims {
-            self.when(claim.protocol, if claim.ports.is_some() { self.both } else { self.ours });
+        for claim in claims {
+            self.when(
+                claim.protocol.unwrap_or(0),
+                if claim.ports.is_some() { self.both } else { self.ours },
+            );
         }
     }
 
@@ -284,16 +341,20 @@ impl Rules<'_> {
         self.out.op(MISC | TAX, 0);
     }
 
-    fn match_claims(&mut self, port_offset: u32) {
-        for claim in self.claims {
+    fn match_claims(&mut self, claims: &[Claim], port_offset: u32) {
+        for claim in claims {
             let [other] = self.out.labels();
             self.out.op(LD | MEM, PROTOCOL);
-            self.unless(claim.protocol, other);
-            let is_echo = claim.protocol == protocol::ICMP && claim.ports.is_some();
+            self.unless(claim.protocol.unwrap_or(0), other);
+            let is_echo = claim.protocol == Some(protocol::ICMP) && claim.ports.is_some();
             if is_echo {
                 // A reply, or in an error the request.
+                let ([query], [echo, timestamp]) =
+                    (self.out.labels(), if port_offset == 0 { [8u8, 13] } else { [0, 14] });
                 self.load(BYTE, 0);
-                self.unless(if port_offset == 0 { 8u8 } else { 0 }, other);
+                self.when(echo, query);
+                self.unless(timestamp, other);
+                self.out.place(query);
             }
             if let Some(ports) = &claim.ports {
                 self.load(HALF, if is_echo { 4 } else { port_offset });
