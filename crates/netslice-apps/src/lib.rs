@@ -4,6 +4,8 @@
 pub mod basic;
 pub mod bridge;
 pub mod capture;
+pub mod esp;
+pub mod gateway;
 pub mod generator;
 pub mod nat;
 mod prefix;

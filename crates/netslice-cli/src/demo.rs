@@ -3,7 +3,7 @@
 use crate::own::{start, summary};
 use netslice::units::si;
 use netslice::{Error, Result, Summary};
-use netslice_lab::{Line, enter_user_namespace, transfer};
+use netslice_lab::{Line, Sites, enter_user_namespace, transfer};
 use serde_json::{Value, json};
 use std::io;
 
@@ -18,8 +18,20 @@ Three private network namespaces, which vanish when the demo ends:
    [ gen, TCP ]──veth──[ netslice bridge ]──veth──[ sink, TCP ]
 ";
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Subject {
+    /// Test traffic and TCP through a bridge
+    Bridge,
+    /// Two sites that are joined by IPsec
+    Gateway,
+}
+
 #[derive(clap::Args)]
 pub struct Args {
+    /// What to show
+    #[arg(default_value = "bridge")]
+    subject: Subject,
+
     /// Print the results as JSON, on the last line of standard output
     #[arg(long)]
     json: bool,
@@ -27,9 +39,15 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let line = Line::new().or_else(|_| enter_user_namespace().and_then(|()| Line::new()));
-    let results = match line {
-        Ok(line) => on_veth(line),
-        Err(error) => in_memory(&error),
+    let results = match (args.subject, line) {
+        (Subject::Bridge, Ok(line)) => on_veth(line),
+        (Subject::Bridge, Err(error)) => in_memory(&error),
+        (Subject::Gateway, Ok(line)) => {
+            Sites::cabled(1).and_then(|sites| crate::gateway::demo::run(&sites, has_xdp(&line)))
+        }
+        (Subject::Gateway, Err(error)) => {
+            return Err(Error::io("demo", "make network namespaces", &error).fix("run it as root"));
+        }
     };
     let results = results.map_err(|error| Error::io("demo", "finish", &error))?;
     if args.json {
@@ -45,11 +63,14 @@ fn path(bridge: &Summary) -> String {
         .map_or(String::new(), |port| format!("{} ({})", port.info.backend, port.info.mode))
 }
 
+fn has_xdp(line: &Line) -> bool {
+    let probe = start(Some(&line.middle), "bridge xdp:left xdp:right --count 0");
+    probe.and_then(|probe| probe.wait()?.success()).is_ok()
+}
+
 fn on_veth(line: Line) -> io::Result<Value> {
     show!("{PICTURE}");
-    let has_xdp = start(Some(&line.middle), "bridge xdp:left xdp:right --count 0")
-        .and_then(|probe| probe.wait()?.success())
-        .is_ok();
+    let has_xdp = has_xdp(&line);
     let kind = if has_xdp { "xdp" } else { "packet" };
 
     let flood = test_traffic(&line, kind, "--count 5M")?;

@@ -22,6 +22,7 @@ mod capture;
 mod ctl;
 mod demo;
 mod doctor;
+mod gateway;
 mod generate;
 mod nat;
 mod next_hop;
@@ -68,6 +69,8 @@ enum Tool {
     Nat(Box<nat::Args>),
     /// Send a copy of a UDP stream to each of a list of receivers
     Relay(relay::Args),
+    /// Join networks across an untrusted one, with IPsec
+    Gateway(gateway::Args),
     /// Run a graph of stages from a TOML file
     Run(netslice::cli::GraphFile),
     /// Hold a port, and give programs without privilege their share of its packets
@@ -103,6 +106,7 @@ fn main() -> ExitCode {
         Tool::Router(args) => router::run(args),
         Tool::Nat(args) => nat::run(*args),
         Tool::Relay(args) => relay::run(args),
+        Tool::Gateway(args) => gateway::run(args),
         Tool::Run(args) => run::run(&args),
         Tool::Share(args) => share::run(args),
         Tool::Ctl(args) => ctl::run(args),

@@ -7,11 +7,13 @@ mod line;
 mod links;
 mod namespace;
 mod process;
+mod sites;
 pub mod transfer;
 
 pub use line::Line;
 pub use namespace::{Counters, Namespace, enter_user_namespace};
 pub use process::{Ended, Process, Signal};
+pub use sites::Sites;
 
 use std::io;
 use std::time::{Duration, Instant};

@@ -8,6 +8,7 @@ use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::{
     InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkHeader, LinkInfo, LinkMessage,
 };
+use netlink_packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteType};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use std::io;
@@ -18,6 +19,10 @@ fn link(name: &str, attributes: impl IntoIterator<Item = LinkAttribute>) -> Link
     let mut link = LinkMessage::default();
     link.attributes = [LinkAttribute::IfName(name.into())].into_iter().chain(attributes).collect();
     link
+}
+
+fn family(ip: IpAddr) -> AddressFamily {
+    if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
 impl Namespace {
@@ -72,14 +77,26 @@ impl Namespace {
     /// Gives a device an address.
     pub fn add_address(&self, name: &str, ip: IpAddr, prefix: u8) -> io::Result<()> {
         let mut address = AddressMessage::default();
-        address.header.family =
-            if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        address.header.family = family(ip);
         (address.header.index, address.header.prefix_len) = (self.header(name)?.index, prefix);
         address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
         self.request(Message::NewAddress(address))?;
+        let mut end = std::net::SocketAddr::new(ip, 0);
+        if let std::net::SocketAddr::V6(end) = &mut end {
+            end.set_scope_id(self.header(name)?.index);
+        }
         wait_until("the address to be usable", || {
-            self.run(|| std::net::UdpSocket::bind((ip, 0))).is_ok()
+            self.run(|| std::net::UdpSocket::bind(end)).is_ok()
         })
+    }
+
+    /// Adds the default route of `gateway`'s family.
+    pub fn add_default_route(&self, gateway: IpAddr) -> io::Result<()> {
+        let mut route = RouteMessage::default();
+        route.header.address_family = family(gateway);
+        (route.header.table, route.header.kind) = (RouteHeader::RT_TABLE_MAIN, RouteType::Unicast);
+        route.attributes.push(RouteAttribute::Gateway(gateway.into()));
+        self.request(Message::NewRoute(route)).map(drop)
     }
 
     fn header(&self, name: &str) -> io::Result<LinkHeader> {
@@ -89,7 +106,8 @@ impl Namespace {
 
     /// Returns the payload of the first reply.
     fn request(&self, message: Message) -> io::Result<Vec<u8>> {
-        let creates = matches!(message, Message::NewLink(_) | Message::NewAddress(_));
+        let creates =
+            matches!(message, Message::NewLink(_) | Message::NewAddress(_) | Message::NewRoute(_));
         let mut message = NetlinkMessage::from(message);
         message.header.flags = NLM_F_REQUEST | NLM_F_ACK | if creates { NLM_F_CREATE } else { 0 };
         message.finalize();

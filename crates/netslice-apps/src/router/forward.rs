@@ -5,9 +5,9 @@ use super::routes::Fib;
 use super::source::{Probes, Routing, Status};
 use super::target::{Interface, Snapshot, Target, Way};
 use super::waiting::{Held, MAX_FRAMES, MAX_LARGE, Waiting};
-use netslice::wire::Offload;
 use netslice::wire::header::Ethernet;
 use netslice::wire::icmp::{Complaint, Problem};
+use netslice::wire::{Mac, Offload};
 use netslice::{Batch, Context, Frame, Needs, Offloads, Result, Time, cache};
 use std::hash::BuildHasher;
 use std::net::IpAddr;
@@ -95,6 +95,17 @@ impl Forwarder {
     #[inline]
     pub fn admit(&mut self, batch: &mut Batch, cx: &mut Context) {
         let mac = self.interfaces().get(cx.input()).and_then(|interface| interface.mac);
+        self.admit_to(mac, batch, cx);
+    }
+
+    /// Like [`admit`](Self::admit), for frames whose Ethernet destination may be any station.
+    #[inline]
+    pub fn admit_from_anyone(&mut self, batch: &mut Batch, cx: &mut Context) {
+        self.admit_to(None, batch, cx);
+    }
+
+    #[inline]
+    fn admit_to(&mut self, mac: Option<Mac>, batch: &mut Batch, cx: &mut Context) {
         let (station, trie) = (Station::new(mac), &*self.fib.tries[0]);
         let passes = |frame: &mut Frame| match usual(frame, station) {
             Some(destination) => {
@@ -148,6 +159,13 @@ impl Forwarder {
         let snapshot = self.fib.snapshot.current();
         let way = snapshot.ways(number).first()?;
         snapshot.source(way.port, way.gateway.unwrap_or(destination), destination)
+    }
+
+    /// The MTU that the route to `destination` has of its own.
+    #[inline]
+    pub fn route_mtu(&mut self, destination: IpAddr) -> Option<usize> {
+        let number = self.fib.lookup(destination);
+        self.fib.snapshot.current().ways(number).iter().filter_map(|way| way.mtu).min()
     }
 
     /// Whether the route to `destination` has a way out of `port`.

@@ -44,6 +44,14 @@ impl Routes {
     /// Returns false if the table can only be put right by reading everything again.
     pub(super) fn follow(&mut self, change: Change) -> Result<bool> {
         let (route, position) = match change {
+            Change::Appended(route)
+            | Change::Prepended(route)
+            | Change::Replaced(route)
+            | Change::Deleted(route)
+                if Some(route.protocol) == self.ignored =>
+            {
+                return Ok(true);
+            }
             Change::Replaced(route) | Change::Deleted(route)
                 if self.is_ambiguous(route.prefix, self.translate(&route).0) =>
             {

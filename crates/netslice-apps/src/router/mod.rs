@@ -14,6 +14,7 @@ mod target;
 mod trie;
 mod waiting;
 
+pub(crate) use admit::count_hop;
 pub(crate) use file::find_port;
 pub use forward::Forwarder;
 pub use routes::{Fib, Routes};

@@ -87,6 +87,8 @@ pub struct Routes {
     next: Snapshot,
     is_published: bool,
     published: Table<Snapshot>,
+    /// The protocol of the kernel's routes that are left out.
+    pub(super) ignored: Option<u8>,
 }
 
 /// A reload has not seen the route yet.
@@ -112,6 +114,7 @@ impl Routes {
             unused: VecDeque::new(),
             is_published: false,
             published: Table::new(Snapshot::default()),
+            ignored: None,
             next,
         };
         routes.publish();

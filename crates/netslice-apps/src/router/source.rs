@@ -83,6 +83,7 @@ pub(super) type Probes = Option<SyncSender<(u32, IpAddr)>>;
 pub struct Routing {
     file: Option<PathBuf>,
     beacon: Option<String>,
+    ignored: Option<u8>,
     /// Those of the thread that made it, since a slice's are no place for reloads.
     cpus: Option<CpuSet>,
     /// The same for all replicas, so that they choose the same way for a flow.
@@ -95,6 +96,7 @@ impl Default for Routing {
         Routing {
             file: None,
             beacon: None,
+            ignored: None,
             cpus: CpuSet::allowed().ok(),
             hasher: Default::default(),
             started: Arc::default(),
@@ -123,6 +125,11 @@ impl Routing {
         Routing { beacon, ..self }
     }
 
+    /// Leaves out the kernel's routes that have this [protocol](netslice::kernel::Route::protocol).
+    pub fn without(self, protocol: u8) -> Self {
+        Routing { ignored: Some(protocol), ..self }
+    }
+
     /// Changes the table of a stage that has started. Call it from a thread that may wait.
     pub fn update<T>(&self, edit: impl FnOnce(&mut Routes) -> Result<T>) -> Result<T> {
         let started =
@@ -149,6 +156,7 @@ impl Routing {
             None => Interface::new(&output.to_string(), None, cx.mtu(output)),
         };
         let mut routes = Routes::new((0..cx.outputs()).map(interface).collect());
+        routes.ignored = self.ignored;
         let (mut mirror, guard) = routes
             .interfaces()
             .iter()

@@ -16,7 +16,7 @@ use std::time::Instant;
 
 /// Runs `load` at once in a process for each set of CPUs, with a slice on each CPU. Returns the sum
 /// of their `field`.
-fn loaded(rig: &Rig, load: &str, processes: &[&[usize]], field: &str) -> io::Result<f64> {
+pub fn loaded(rig: &Rig, load: &str, processes: &[&[usize]], field: &str) -> io::Result<f64> {
     let spawn = |cpus: &&[usize]| {
         let list = cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
         let arguments = format!(

@@ -7,6 +7,7 @@
 
 use super::table::{self, GATEWAYS, Random};
 use netslice::wire::{Builder, Mac, Packet, Prefix};
+use netslice::{Account, Summary};
 use netslice::{Batch, Context, Error, Graph, Needs, Offloads, Options, PortSpec, Result, Stage};
 use netslice_apps::nat::{self, Nat};
 use netslice_apps::relay::Relay;
@@ -16,7 +17,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-const OWN: Mac = Mac([2, 0, 0, 0, 1, 0]);
+pub const OWN: Mac = Mac([2, 0, 0, 0, 1, 0]);
 const SESSIONS: u32 = 1_000_000;
 const STATIONS: u16 = 10_000;
 const RECEIVERS: u8 = 6;
@@ -27,11 +28,15 @@ pub enum Load {
     Switch,
     Nat,
     Relay,
+    Gateway,
 }
 
 #[derive(clap::Args)]
 pub struct Args {
     load: Load,
+
+    #[command(flatten)]
+    tunnel: super::tunnel_load::Args,
 
     #[command(flatten)]
     options: Options,
@@ -85,8 +90,12 @@ fn graph<S: Stage>(
     Ok(graph)
 }
 
-/// Millions of frames a second that the ports took, once `warm_up` frames have come in.
-fn measure(graph: Graph, warm_up: usize, options: &Options) -> Result<f64> {
+/// The counts at the start and at the end of the window, which comes once all threads are warm.
+pub fn sample(
+    graph: Graph,
+    is_warm: impl Fn(&Account) -> bool,
+    options: &Options,
+) -> Result<[Summary; 2]> {
     let (window, mut options) =
         (options.duration.unwrap_or(Duration::from_secs(2)), options.clone());
     options.duration = Some(window + Duration::from_secs(20));
@@ -96,7 +105,7 @@ fn measure(graph: Graph, warm_up: usize, options: &Options) -> Result<f64> {
         running.sample().ok_or_else(|| Error::new("bench", "the run ended early"))
     };
     let mut first = sample(Duration::ZERO)?;
-    while first.threads.iter().any(|thread| thread.account.received < 2 * warm_up as u64) {
+    while !first.threads.iter().all(|thread| is_warm(&thread.account)) {
         first = sample(Duration::from_millis(20))?;
     }
     // The other process of a pair may have taken longer to get here.
@@ -104,9 +113,13 @@ fn measure(graph: Graph, warm_up: usize, options: &Options) -> Result<f64> {
     while !netslice::cli::interrupted() {
         first = sample(Duration::from_millis(20))?;
     }
-    let last = sample(window)?;
-    let count =
-        |all: &netslice::Summary, name| all.account.counters.get(name).copied().unwrap_or(0);
+    Ok([first, sample(window)?])
+}
+
+/// Millions of frames a second that the ports took, once `warm_up` frames have come in.
+fn measure(graph: Graph, warm_up: usize, options: &Options) -> Result<f64> {
+    let [first, last] = sample(graph, |account| account.received >= 2 * warm_up as u64, options)?;
+    let count = |all: &Summary, name| all.account.counters.get(name).copied().unwrap_or(0);
     // A switch floods until it has learned.
     if count(&last, "wrong") > 0
         || count(&last, "flooded") > count(&first, "flooded")
@@ -120,7 +133,7 @@ fn measure(graph: Graph, warm_up: usize, options: &Options) -> Result<f64> {
     Ok((last.account.sent - first.account.sent) as f64 / (last.seconds - first.seconds) / 1e6)
 }
 
-fn udp(from: impl Into<SocketAddr>, to: impl Into<SocketAddr>, payload: &[u8]) -> Builder {
+pub fn udp(from: impl Into<SocketAddr>, to: impl Into<SocketAddr>, payload: &[u8]) -> Builder {
     Builder::udp(from.into(), to.into()).payload(payload).macs(gateway_mac(0), OWN).min_len(60)
 }
 
@@ -273,13 +286,14 @@ fn relay(options: &Options) -> Result<f64> {
     measure(graph([list, Vec::new()], rule, move |_| relay.clone())?, 256, options)
 }
 
-pub fn run(Args { load, options }: &Args) -> Result<()> {
+pub fn run(Args { load, tunnel, options }: &Args) -> Result<()> {
     netslice::cli::catch_signals()?;
     let (rate, bytes) = match load {
         Load::Router => (router(options)?, 0.0),
         Load::Switch => (switch(options)?, 0.0),
         Load::Nat => nat(options)?,
         Load::Relay => (relay(options)?, 0.0),
+        Load::Gateway => return super::tunnel_load::run(tunnel, options),
     };
     show!("{}", serde_json::json!({ "mpps": rate, "bytes": bytes }));
     Ok(())

@@ -16,6 +16,8 @@ mod report;
 pub mod stages;
 mod table;
 mod tcp;
+mod tunnel_load;
+mod tunnels;
 
 use netslice::slice::CpuSet;
 use netslice::{Error, Result, units};
@@ -25,7 +27,7 @@ use std::time::Duration;
 
 type Suite = (&'static str, fn() -> Vec<Row>);
 
-const SUITES: [Suite; 23] = [
+const SUITES: [Suite; 26] = [
     ("forward", forwarding::forward),
     ("gen", forwarding::generate),
     ("tcp", tcp::throughput),
@@ -49,6 +51,9 @@ const SUITES: [Suite; 23] = [
     ("appliance-scaling", appliances::scaling),
     ("appliance-tables", appliances::tables),
     ("appliance-tcp", appliances::tcp),
+    ("esp", tunnels::ciphers),
+    ("esp-scaling", tunnels::scaling),
+    ("esp-tcp", tunnels::tcp),
 ];
 
 #[derive(clap::Args)]

@@ -5,6 +5,7 @@ use super::{Need, Rig, Row};
 use crate::own::start;
 use netslice_lab::{Line, Process};
 use std::io;
+use std::net::IpAddr;
 
 pub const IPERF: Need = Need::Program("iperf3");
 
@@ -14,14 +15,19 @@ fn iperf<T>(rig: &Rig, forwarder: impl FnOnce(&Line) -> io::Result<T>) -> io::Re
     iperf_to(rig, &line, Line::B[0])
 }
 
-pub fn iperf_to(rig: &Rig, line: &Line, server: std::net::IpAddr) -> io::Result<f64> {
+pub fn iperf_to(rig: &Rig, line: &Line, server: IpAddr) -> io::Result<f64> {
+    iperf_on(rig, line, server, [rig.hosts_cpu; 2])
+}
+
+/// `cpus` are the client's and the server's.
+pub fn iperf_on(rig: &Rig, line: &Line, server: IpAddr, cpus: [usize; 2]) -> io::Result<f64> {
     let (address, seconds) = (server.to_string(), rig.window.as_secs_f64().ceil().to_string());
     let server = ["--server", "--one-off", "--forceflush"];
-    let _server = Process::spawn(pinned(&line.b, rig.hosts_cpu, "iperf3").args(server))?
-        .saying("listening")?;
+    let _server =
+        Process::spawn(pinned(&line.b, cpus[1], "iperf3").args(server))?.saying("listening")?;
     let client = ["--client", &address, "--time", &seconds, "--omit", "1", "--json"];
     let report =
-        Process::spawn(pinned(&line.a, rig.hosts_cpu, "iperf3").args(client))?.wait()?.success()?;
+        Process::spawn(pinned(&line.a, cpus[0], "iperf3").args(client))?.wait()?.success()?;
     let report: serde_json::Value = serde_json::from_str(&report.stdout)?;
     let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
     rate.map(|bits| bits / 1e9)

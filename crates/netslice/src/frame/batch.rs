@@ -33,7 +33,7 @@ impl Batch {
 
     /// Takes all frames out, in order.
     #[inline]
-    pub fn drain(&mut self) -> impl ExactSizeIterator<Item = Frame> + '_ {
+    pub fn drain(&mut self) -> std::vec::Drain<'_, Frame> {
         self.0.drain(..)
     }
 

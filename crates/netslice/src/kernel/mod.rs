@@ -1,7 +1,10 @@
 //! The kernel's devices, addresses, routes and neighbours, for stages that are configured with the
 //! tools that Linux has. It is for a control thread: every call here makes system calls.
 
+mod edit;
 mod parse;
+
+pub use edit::{Editor, forwards};
 
 use crate::Result;
 use crate::error::OrExplain;
@@ -44,6 +47,13 @@ pub struct NextHop {
     pub weight: u16,
 }
 
+impl NextHop {
+    /// Out of the device with this index, to `gateway` or else straight to the destination.
+    pub fn new(device: u32, gateway: Option<IpAddr>) -> Self {
+        NextHop { device, gateway, weight: 1 }
+    }
+}
+
 /// What a route does.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -70,6 +80,8 @@ pub struct Route {
     pub prefix: Prefix,
     /// Among routes for one prefix, the lowest wins.
     pub metric: u32,
+    /// Who has added it, as in `ip route show proto`.
+    pub protocol: u8,
     /// An MTU of its own.
     pub mtu: Option<usize>,
     /// What it does.

@@ -47,7 +47,7 @@ fn is_ipv6(family: u8) -> Option<bool> {
 }
 
 fn route(payload: &[u8]) -> Option<Route> {
-    let (&[family, len, source_len, tos, table, _, _, kind, flags @ ..], rest) =
+    let (&[family, len, source_len, tos, table, protocol, _, kind, flags @ ..], rest) =
         payload.split_first_chunk::<12>()?;
     let (number, flags) =
         (|name| parse_u32(attribute(rest, name)?).ok(), u32::from_ne_bytes(flags));
@@ -82,6 +82,7 @@ fn route(payload: &[u8]) -> Option<Route> {
     Some(Route {
         prefix: Prefix::new(network, len)?,
         metric: number(libc::RTA_PRIORITY).unwrap_or(0),
+        protocol,
         mtu: mtu.map(|mtu| mtu as usize),
         kind,
     })

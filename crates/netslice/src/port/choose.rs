@@ -264,6 +264,13 @@ impl Candidate {
             exclusive: link.is_none()
                 || opened.tap.is_some()
                 || opened.classifiers.iter().any(|one| one.passed().is_some()),
+            offloads: opened
+                .queues
+                .iter()
+                .flatten()
+                .map(|it| it.offloads())
+                .min()
+                .unwrap_or_default(),
             addresses: link.map(|link| host.addresses_of(link.index)).unwrap_or_default(),
         };
         let port = Port {

@@ -171,10 +171,10 @@ impl Claim {
         Self::new(Some(protocol::TCP), Some(ports))
     }
 
-    /// All IP from these networks, or from anywhere if they are more than 16.
+    /// All IP from these networks, or from anywhere if there are none. Each makes the program in the
+    /// kernel longer, which has room for some dozens.
     pub fn from_networks(networks: &[Prefix]) -> Self {
-        let from = if networks.len() <= 16 { networks.into() } else { Vec::new() };
-        Claim { from, ..Self::new(None, None) }
+        Claim { from: networks.into(), ..Self::new(None, None) }
     }
 
     /// Narrows it to the host's addresses in these networks, or to single multicast groups.

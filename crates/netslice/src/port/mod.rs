@@ -75,6 +75,9 @@ pub struct PortInfo {
     /// Whether the host's stack never sees what the port takes.
     #[serde(skip)]
     pub exclusive: bool,
+    /// The offload state that it can send as it is.
+    #[serde(skip)]
+    pub offloads: Offloads,
     /// The device's own addresses when it was opened.
     #[serde(skip)]
     pub addresses: Vec<IpAddr>,

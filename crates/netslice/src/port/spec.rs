@@ -145,6 +145,11 @@ impl PortSpec {
             .then_some(&self.name)
     }
 
+    /// The name of its TAP, if it is a `tap:`.
+    pub fn tap(&self) -> Option<&str> {
+        (self.kind == Kind::Tap).then_some(&self.name)
+    }
+
     /// The expression of its `filter=`.
     pub fn filter(&self) -> Option<&str> {
         self.filter.as_deref()

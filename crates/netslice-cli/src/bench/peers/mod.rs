@@ -1,5 +1,7 @@
 //! The programs that we measure against.
 
+pub mod vpn;
+
 use super::{Need, Rig};
 use netslice_lab::{Namespace, Process};
 use std::ffi::OsStr;
@@ -29,6 +31,13 @@ pub const RAW_SENDER: Source = Source {
     text: include_str!("raw_send.c"),
     libraries: &[],
     wants: "needs a C compiler",
+};
+
+pub const OPENSSL_CBC: Source = Source {
+    name: "openssl_cbc",
+    text: include_str!("openssl_cbc.c"),
+    libraries: &["-lcrypto"],
+    wants: "needs a C compiler and the headers of OpenSSL 3",
 };
 
 impl Source {

@@ -20,8 +20,6 @@ use std::net::IpAddr;
 
 /// The scratch word that holds the protocol while the index register moves on.
 const PROTOCOL: u32 = 0;
-/// A claim for more of the host's addresses is one for all of them, so that the program stays short.
-const MAX_DESTINATIONS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Family {
@@ -242,7 +240,6 @@ impl Rules<'_> {
             Place::Within(nets) if is_unicast => {
                 let own = self.host.of_family(ipv6).into_iter();
                 Some(own.filter(|&own| nets.iter().any(|net| net.contains(own))).collect())
-                    .filter(|own: &Vec<_>| own.len() <= MAX_DESTINATIONS)
             }
             Place::Within(nets) => {
                 let groups = nets.iter().map(|net| net.network()).filter(IpAddr::is_multicast);

@@ -3,8 +3,10 @@
 //! Replies are read attribute by attribute, so that one which a newer kernel added or lengthened
 //! cannot spoil the rest.
 
+mod edit;
 mod routing;
 
+pub use edit::RouteEntry;
 pub use routing::Subscription;
 
 use netlink_packet_core::{

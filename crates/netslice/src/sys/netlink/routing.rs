@@ -2,9 +2,9 @@
 
 use super::Netlink;
 use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NetlinkBuffer};
+use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourFlags, NeighbourMessage};
 use netlink_packet_route::route::RouteMessage;
-use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 use rustix::net::sockopt;
 use std::io;
@@ -36,8 +36,7 @@ impl Netlink {
 
     pub fn use_neighbour(&mut self, device: u32, address: IpAddr) -> io::Result<()> {
         let mut neighbour = NeighbourMessage::default();
-        neighbour.header.family =
-            if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        neighbour.header.family = super::edit::family(address);
         (neighbour.header.ifindex, neighbour.header.flags) = (device, NeighbourFlags::Use);
         neighbour.attributes.push(NeighbourAttribute::Destination(match address {
             IpAddr::V4(address) => address.into(),

@@ -1,0 +1,115 @@
+//! AES-CBC (RFC 3602) with HMAC-SHA-256-128 (RFC 4868).
+
+use super::{HEADER, ICV};
+use aes::cipher::{BlockCipherEncrypt, BlockModeDecrypt, InnerIvInit, KeyInit};
+use aes::{Aes128, Aes256, Block};
+use hmac::{Hmac, Mac};
+use sha2::Sha256;
+
+pub const BLOCK: usize = 16;
+/// Each block of a packet waits for the one before, so it takes this many to keep AES-NI busy.
+pub const LANES: usize = 8;
+
+#[expect(clippy::large_enum_variant, reason = "it is in a box")]
+enum Aes {
+    Short(Aes128),
+    Long(Aes256),
+}
+
+pub struct Cbc {
+    aes: Aes,
+    hmac: Hmac<Sha256>,
+}
+
+impl Cbc {
+    pub fn new(key: &[u8], auth_key: &[u8]) -> Option<Self> {
+        let aes = Aes128::new_from_slice(key).map(Aes::Short);
+        let aes = aes.or_else(|_| Aes256::new_from_slice(key).map(Aes::Long));
+        Some(Cbc { aes: aes.ok()?, hmac: Hmac::new_from_slice(auth_key).ok()? })
+    }
+
+    /// Encrypts side by side. Each of `packets` is an IV, and then its blocks.
+    pub fn encrypt(&self, packets: &mut [&mut [[u8; BLOCK]]; LANES]) {
+        let mut chained = [Block::default(); LANES];
+        for (last, packet) in chained.iter_mut().zip(&*packets) {
+            *last = packet.first().copied().unwrap_or_default().into();
+        }
+        let lanes =
+            packets.iter().rposition(|packet| !packet.is_empty()).map_or(0, |last| last + 1);
+        // Fewer than all are done one after the other, which is quicker only for very few.
+        let lanes = if lanes > 2 { LANES } else { lanes };
+        for step in 1..packets.iter().map(|packet| packet.len()).max().unwrap_or(0) {
+            for (last, packet) in chained.iter_mut().zip(&*packets) {
+                if let Some(block) = packet.get(step) {
+                    *last = std::array::from_fn::<_, BLOCK, _>(|at| last[at] ^ block[at]).into();
+                }
+            }
+            match &self.aes {
+                Aes::Short(aes) => aes.encrypt_blocks(&mut chained[..lanes]),
+                Aes::Long(aes) => aes.encrypt_blocks(&mut chained[..lanes]),
+            }
+            for (last, packet) in chained.iter().zip(&mut *packets) {
+                if let Some(block) = packet.get_mut(step) {
+                    *block = (*last).into();
+                }
+            }
+        }
+    }
+
+    /// `packet` is an ESP packet without its ICV.
+    pub fn decrypt(&self, packet: &mut [u8]) {
+        let Some([iv, blocks @ ..]) =
+            packet.get_mut(HEADER..).map(|rest| Block::slice_as_chunks_mut(rest).0)
+        else {
+            return;
+        };
+        match &self.aes {
+            Aes::Short(aes) => ::cbc::Decryptor::inner_iv_init(aes, iv).decrypt_blocks(blocks),
+            Aes::Long(aes) => ::cbc::Decryptor::inner_iv_init(aes, iv).decrypt_blocks(blocks),
+        }
+    }
+
+    /// `high` is the half of an extended sequence number that is not sent.
+    fn hmac(&self, packet: &[u8], high: Option<u32>) -> Hmac<Sha256> {
+        let mut hmac = self.hmac.clone().chain_update(packet);
+        high.inspect(|high| hmac.update(&high.to_be_bytes()));
+        hmac
+    }
+
+    pub fn sign(&self, packet: &[u8], high: Option<u32>, icv: &mut [u8; ICV]) {
+        icv.copy_from_slice(&self.hmac(packet, high).finalize().into_bytes()[..ICV]);
+    }
+
+    /// In constant time.
+    pub fn is_signed(&self, packet: &[u8], high: Option<u32>, icv: &[u8; ICV]) -> bool {
+        self.hmac(packet, high).verify_truncated_left(icv).is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn case_2_of_rfc_3602_in_every_lane() {
+        let cbc =
+            Cbc::new(&0xc286696d887c9aa0611bbb3e2025a45a_u128.to_be_bytes(), &[0; 32]).unwrap();
+        let iv = 0x562e17996d093d28ddb3ba695a2e6f58_u128;
+        let plain = [iv, 0x000102030405060708090a0b0c0d0e0f, 0x101112131415161718191a1b1c1d1e1f];
+        let sealed = [iv, 0xd296cd94c2cccf8a3a863028b5e1dc0a, 0x7586602d253cfff91b8266bea6d61ab1];
+        let [plain, sealed] = [plain, sealed].map(|blocks| blocks.map(u128::to_be_bytes));
+        let mut packets = [plain; LANES];
+        cbc.encrypt(&mut packets.each_mut().map(|blocks| &mut blocks[..]));
+        assert_eq!(packets, [sealed; LANES]);
+        let mut packet = [&[0; HEADER], sealed.as_flattened()].concat();
+        cbc.decrypt(&mut packet);
+        assert_eq!(&packet[HEADER..], plain.as_flattened());
+    }
+
+    #[test]
+    fn case_auth256_1_of_rfc_4868() {
+        let mut icv = [0; ICV];
+        Cbc::new(&[0; 16], &[0x0b; 32]).unwrap().sign(b"Hi There", None, &mut icv);
+        assert_eq!(icv, 0x198a607eb44bfbc69903a0f1cf2bbdc5_u128.to_be_bytes());
+    }
+}

@@ -1,0 +1,81 @@
+//! The receiving end of an SA.
+
+use super::replay::Window;
+use super::{Cipher, HEADER, ICV, Keyed, Keys, TRAILER, associated, nonce};
+use netslice::Result;
+use std::ops::Range;
+
+/// What was in an authentic packet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Opened {
+    /// Where the payload is now.
+    pub payload: Range<usize>,
+    /// Its protocol.
+    pub next_header: u8,
+    /// Whether no packet with a higher number has come.
+    pub is_newest: bool,
+}
+
+/// Opens packets, each at most once.
+pub struct Inbound {
+    cipher: Cipher,
+    extended: bool,
+    keyed: Keyed,
+    window: Window,
+}
+
+impl Inbound {
+    /// It refuses the numbers up to `received`.
+    pub fn new(keys: &Keys, received: u64) -> Result<Self> {
+        let Keys { cipher, extended, .. } = *keys;
+        Ok(Inbound { cipher, extended, keyed: Keyed::new(keys)?, window: Window::new(received) })
+    }
+
+    /// The highest number that has come.
+    #[inline]
+    pub fn received(&self) -> u64 {
+        self.window.top()
+    }
+
+    /// Checks and decrypts an ESP packet in place. The error is the reason to drop it.
+    #[inline]
+    pub fn open(&mut self, packet: &mut [u8]) -> Result<Opened, &'static str> {
+        let (front, (signed, icv)) =
+            (self.cipher.front(), packet.split_last_chunk_mut::<ICV>().ok_or("truncated")?);
+        let len =
+            signed.len().checked_sub(front).filter(|&len| len >= TRAILER).ok_or("truncated")?;
+        let [header, iv] =
+            [0, HEADER].map(|at| signed[at..].first_chunk().copied().unwrap_or_default());
+        let (spi, low) =
+            ((u64::from_be_bytes(header) >> 32) as u32, u64::from_be_bytes(header) as u32);
+        let number = if self.extended { self.window.extend(low) } else { low.into() };
+        if !self.window.is_new(number) {
+            return Err("replayed");
+        }
+        match &self.keyed {
+            Keyed::Aead(key, salt) => {
+                let (mut data, body) = ([0; 12], &mut signed[front..]);
+                let data = associated(spi, number, self.extended, &mut data);
+                key.open_in_place_separate_tag(nonce(*salt, iv), data, (*icv).into(), body, 0..)
+                    .map_err(|_| "bad_icv")?;
+            }
+            Keyed::Cbc(_) if len & self.cipher.mask() != 0 => return Err("truncated"),
+            Keyed::Cbc(cbc)
+                if cbc.is_signed(signed, self.extended.then_some((number >> 32) as u32), icv) =>
+            {
+                cbc.decrypt(signed)
+            }
+            Keyed::Cbc(_) => return Err("bad_icv"),
+        }
+        let is_newest = self.window.note(number);
+        let [ref rest @ .., padding, next_header] = signed[front..] else {
+            return Err("truncated");
+        };
+        let len = rest.len().checked_sub(padding.into()).ok_or("bad_padding")?;
+        if !rest[len..].iter().zip(1..=255).all(|(&byte, count)| byte == count) {
+            return Err("bad_padding");
+        }
+        Ok(Opened { payload: front..front + len, next_header, is_newest })
+    }
+}

@@ -1,0 +1,83 @@
+//! The anti-replay window (RFC 4303 §3.4.3), as a ring of words that needs no shifting (RFC 6479).
+
+const WORDS: u64 = 64;
+/// One word is always being cleared.
+const SIZE: u64 = (WORDS - 1) * 64;
+
+pub struct Window {
+    top: u64,
+    seen: [u64; WORDS as usize],
+}
+
+#[inline]
+fn word(number: u64) -> usize {
+    (number / 64 % WORDS) as usize
+}
+
+impl Window {
+    /// All up to `top` count as seen.
+    pub fn new(top: u64) -> Self {
+        let mut seen = [u64::MAX; WORDS as usize];
+        seen[word(top)] = u64::MAX >> (63 - top % 64);
+        Window { top, seen }
+    }
+
+    #[inline]
+    pub fn top(&self) -> u64 {
+        self.top
+    }
+
+    /// The first number from the window's start on that has these low bits (appendix A2.2).
+    #[inline]
+    pub fn extend(&self, low: u32) -> u64 {
+        let bottom = self.top.saturating_sub(SIZE - 1);
+        bottom.wrapping_add(low.wrapping_sub(bottom as u32).into())
+    }
+
+    #[inline]
+    pub fn is_new(&self, number: u64) -> bool {
+        number > self.top
+            || self.top - number < SIZE && self.seen[word(number)] >> (number % 64) & 1 == 0
+    }
+
+    /// For a new number whose packet was authentic. Returns whether it is the highest.
+    #[inline]
+    pub fn note(&mut self, number: u64) -> bool {
+        for step in 1..=(number / 64).saturating_sub(self.top / 64).min(WORDS) {
+            self.seen[((self.top / 64 + step) % WORDS) as usize] = 0;
+        }
+        self.seen[word(number)] |= 1 << (number % 64);
+        self.top = self.top.max(number);
+        self.top == number
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::collections::HashSet;
+
+    #[test]
+    fn it_agrees_with_a_set_of_all_numbers_across_the_wrap_of_the_low_half() {
+        for start in [0, 63, (1 << 32) - 50_000] {
+            let (mut window, mut seen, mut top, mut state) =
+                (Window::new(start), HashSet::new(), start, 1u64);
+            for _ in 0..200_000 {
+                state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+                let (reach, random) = ([3, 70, 5000, 9000][(state >> 62) as usize], state >> 20);
+                let number = if random % 8 == 0 {
+                    top + random / 8 % reach
+                } else {
+                    top.saturating_sub(random / 8 % reach)
+                };
+                let is_new = number > start && number + SIZE > top && !seen.contains(&number);
+                assert_eq!(window.is_new(number), is_new, "{number} at {top}");
+                assert_eq!(window.extend(number as u32) == number, number + SIZE > top);
+                if is_new {
+                    assert_eq!(window.note(number), number > top);
+                    (top, _) = (top.max(number), seen.insert(number));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Key pairs, and Noise IK with them.
+
+use crate::esp::{Secret, Wiped};
+use base64::prelude::*;
+use netslice::{Error, Result};
+use snow::params::{CipherChoice, DHChoice, HashChoice};
+use snow::resolvers::{CryptoResolver, DefaultResolver};
+use snow::types::{self, Dh, Random};
+use std::{fmt, str::FromStr};
+
+const PATTERN: &str = "Noise_IK_25519_ChaChaPoly_SHA256";
+const LEN: usize = 32;
+
+/// An X25519 private key. As text it is in Base64.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PrivateKey(Secret);
+
+/// An X25519 public key. As text it is in Base64.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PublicKey(pub(super) [u8; LEN]);
+
+impl PrivateKey {
+    /// A new one.
+    pub fn generate() -> Result<Self> {
+        Secret::random(LEN).map(PrivateKey)
+    }
+
+    /// The text for a key file.
+    pub fn to_text(&self) -> Secret {
+        BASE64_STANDARD.encode(self.0.expose()).into_bytes().into()
+    }
+
+    fn curve(&self) -> Option<Box<dyn Dh>> {
+        let mut curve = Wiping.resolve_dh(&DHChoice::Curve25519)?;
+        curve.set(self.0.expose());
+        Some(curve)
+    }
+
+    /// Its public key.
+    pub fn public(&self) -> PublicKey {
+        PublicKey(self.curve().and_then(|curve| curve.pubkey().try_into().ok()).unwrap_or_default())
+    }
+
+    /// The secret that only we and `peer` can work out. `None` for a point of low order.
+    pub(super) fn agree(&self, peer: PublicKey) -> Option<Secret> {
+        let curve = self.curve()?;
+        let shared = Secret::filled(LEN, |out| curve.dh(&peer.0, out)).ok()?;
+        (shared.expose().iter().fold(0, |any, byte| any | byte) != 0).then_some(shared)
+    }
+}
+
+fn decode(text: &str) -> Result<Secret> {
+    let bytes = BASE64_STANDARD.decode(text.trim()).ok().map(Secret::from);
+    bytes.filter(|bytes| bytes.expose().len() == LEN).ok_or_else(|| {
+        Error::new("the key", "it is not 32 bytes in Base64")
+            .fix("make one with `netslice gateway keygen FILE`")
+    })
+}
+
+impl FromStr for PrivateKey {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        decode(text).map(PrivateKey)
+    }
+}
+
+impl FromStr for PublicKey {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        decode(text).map(|bytes| PublicKey(bytes.expose().try_into().unwrap_or_default()))
+    }
+}
+
+impl fmt::Display for PublicKey {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&BASE64_STANDARD.encode(self.0))
+    }
+}
+
+pub type Noise = Wiped<snow::HandshakeState>;
+
+/// The initiator knows its `peer`.
+pub fn begin(own: &PrivateKey, peer: Option<PublicKey>, prologue: &[u8]) -> Option<Noise> {
+    let build = |own: &[u8]| {
+        let builder = snow::Builder::with_resolver(PATTERN.parse()?, Box::new(Wiping));
+        let builder = builder.local_private_key(own)?.prologue(prologue)?;
+        match &peer {
+            Some(peer) => builder.remote_public_key(&peer.0)?.build_initiator(),
+            None => builder.build_responder(),
+        }
+    };
+    Some(Wiped::new(build(own.0.expose()).ok()?, build(&[0; LEN]).ok()?))
+}
+
+/// snow's primitives, with private keys that are overwritten when they go.
+struct Wiping;
+
+impl CryptoResolver for Wiping {
+    fn resolve_rng(&self) -> Option<Box<dyn Random>> {
+        DefaultResolver.resolve_rng()
+    }
+
+    fn resolve_dh(&self, choice: &DHChoice) -> Option<Box<dyn Dh>> {
+        Some(Box::new(WipedCurve(DefaultResolver.resolve_dh(choice)?)))
+    }
+
+    fn resolve_hash(&self, choice: &HashChoice) -> Option<Box<dyn types::Hash>> {
+        DefaultResolver.resolve_hash(choice)
+    }
+
+    fn resolve_cipher(&self, choice: &CipherChoice) -> Option<Box<dyn types::Cipher>> {
+        DefaultResolver.resolve_cipher(choice)
+    }
+}
+
+struct WipedCurve(Box<dyn Dh>);
+
+impl Drop for WipedCurve {
+    fn drop(&mut self) {
+        self.0.set(&[0; LEN]);
+        std::hint::black_box(&*self.0);
+    }
+}
+
+impl Dh for WipedCurve {
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
+    fn pub_len(&self) -> usize {
+        self.0.pub_len()
+    }
+
+    fn priv_len(&self) -> usize {
+        self.0.priv_len()
+    }
+
+    fn set(&mut self, key: &[u8]) {
+        self.0.set(key);
+    }
+
+    fn generate(&mut self, random: &mut dyn Random) -> Result<(), snow::Error> {
+        self.0.generate(random)
+    }
+
+    fn pubkey(&self) -> &[u8] {
+        self.0.pubkey()
+    }
+
+    fn privkey(&self) -> &[u8] {
+        self.0.privkey()
+    }
+
+    fn dh(&self, peer: &[u8], out: &mut [u8]) -> Result<(), snow::Error> {
+        self.0.dh(peer, out)
+    }
+}

@@ -1,0 +1,391 @@
+//! The life of one tunnel: when to shake hands, which SAs to use, and where the peer is.
+
+use super::handshake::{self, Gate, Initiation, Message, Offer};
+use super::path_mtu::PathMtu;
+use super::shared::{Counts, Lane, Noticed, Outgoing, Session, Sign, TunnelView, lock};
+use super::{Keying, Numbers, Path, Tunnel};
+use crate::esp::{Inbound, Outbound};
+use netslice::{Result, Time};
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+/// A peer that wants a sign of life gets one after this long, unless it gets data.
+const ANSWER: Duration = Duration::from_secs(1);
+/// Without one for this long it may have restarted.
+const SILENCE: Duration = Duration::from_secs(3);
+/// Between initiations. The last is repeated.
+const RETRIES: [u64; 5] = [1, 1, 2, 3, 5];
+/// Keys outlast their time for rekeying by a tenth and this much.
+const GRACE: Duration = Duration::from_secs(60);
+/// Sessions that are kept besides the one in use: as many earlier ones, and as many unconfirmed.
+const KEPT: usize = 2;
+/// A response that takes longer may have been held back.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+struct Known {
+    session: Arc<Session>,
+    born: Time,
+    /// Where its handshake came from.
+    path: Option<Path>,
+    /// What had been sent and received at the last look.
+    seen: [Counts; 2],
+}
+
+/// What a peer needs from the control side, and leaves for it.
+pub struct Turn<'control> {
+    pub now: Time,
+    pub port: u16,
+    pub slices: usize,
+    pub new_spi: &'control mut dyn FnMut() -> u32,
+    pub outgoing: Vec<Outgoing>,
+    pub changed: bool,
+}
+
+pub struct Peer {
+    pub mark: u32,
+    pub tunnel: Arc<Tunnel>,
+    gate: Option<Arc<Gate>>,
+    pub configured: Option<Path>,
+    pub path: Option<Path>,
+    /// Oldest first.
+    sessions: Vec<Known>,
+    /// The SPI that names the session in use.
+    sending: Option<u32>,
+    initiation: Option<Initiation>,
+    last_stamp: u64,
+    tries: usize,
+    next_try: Time,
+    next_keepalive: Time,
+    /// Since when we owe a sign of life, and since when we wait for one.
+    owing: Option<Time>,
+    awaiting: Option<Time>,
+    last_heard: Option<Time>,
+    path_mtu: PathMtu,
+    noticed: Arc<Noticed>,
+    bytes: [u64; 2],
+    handshakes: u64,
+    pub trouble: Option<&'static str>,
+    status: Arc<Mutex<String>>,
+}
+
+impl Peer {
+    pub fn new(mark: u32, tunnel: Tunnel) -> Result<Self> {
+        Ok(Peer {
+            mark,
+            gate: tunnel.negotiated().map(Gate::new).transpose()?.map(Arc::new),
+            tunnel: Arc::new(tunnel),
+            configured: None,
+            path: None,
+            sessions: Vec::new(),
+            sending: None,
+            initiation: None,
+            last_stamp: 0,
+            tries: 0,
+            next_try: Time::default(),
+            next_keepalive: Time::default(),
+            owing: None,
+            awaiting: None,
+            last_heard: None,
+            path_mtu: PathMtu::default(),
+            noticed: Arc::default(),
+            bytes: [0; 2],
+            handshakes: 0,
+            trouble: None,
+            status: Arc::default(),
+        })
+    }
+
+    pub fn sessions(&self) -> impl Iterator<Item = &Arc<Session>> {
+        self.sessions.iter().map(|known| &known.session)
+    }
+
+    /// The SPIs that are taken.
+    pub fn spis(&self) -> impl Iterator<Item = u32> {
+        let manual = if let Keying::Manual { inbound, .. } = &self.tunnel.keying {
+            Some(inbound.spi)
+        } else {
+            None
+        };
+        self.sessions()
+            .map(|session| session.spi)
+            .chain(self.initiation.as_ref().map(|begun| begun.offer.spi))
+            .chain(manual)
+    }
+
+    fn in_use(&self) -> Option<&Known> {
+        self.sessions.iter().find(|known| Some(known.session.spi) == self.sending)
+    }
+
+    pub fn view(&self) -> TunnelView {
+        TunnelView {
+            tunnel: Arc::clone(&self.tunnel),
+            gate: self.gate.clone(),
+            path: self.path,
+            // With manual keys, a packet from before a restart can pass for a fresh one.
+            roams: self.gate.is_some() || self.configured.is_none(),
+            path_mtu: self.path_mtu.get().min(self.tunnel.mtu.unwrap_or(usize::MAX)),
+            sending: self.in_use().map(|known| Arc::clone(&known.session)),
+            noticed: Arc::clone(&self.noticed),
+            status: Arc::clone(&self.status),
+        }
+    }
+
+    /// Makes the SAs of a manual tunnel, unless it has them. They may send nothing yet.
+    pub fn resume(&mut self, Numbers { sent, received }: Numbers) -> Result<()> {
+        let (Keying::Manual { outbound, inbound }, None) = (&self.tunnel.keying, self.sending)
+        else {
+            return Ok(());
+        };
+        let session = Session {
+            spi: inbound.spi,
+            outbound: vec![Lane::new(Outbound::new(outbound, sent)?, sent, sent)],
+            inbound: vec![Lane::new(Inbound::new(inbound, received)?, received, 0)],
+            in_udp: self.tunnel.in_udp,
+            spreads: false,
+            confirmed: true.into(),
+        };
+        self.sending = Some(session.spi);
+        self.keep(session, None, Time::default());
+        Ok(())
+    }
+
+    fn keep(&mut self, session: Session, path: Option<Path>, born: Time) {
+        self.sessions.push(Known {
+            session: Arc::new(session),
+            born,
+            path,
+            seen: Default::default(),
+        });
+        self.forget_spares();
+    }
+
+    fn forget_spares(&mut self) {
+        let mut kept = [0; 2];
+        self.sessions.reverse();
+        self.sessions.retain(|Known { session, .. }| {
+            let count = &mut kept[usize::from(session.confirmed.load(Relaxed))];
+            Some(session.spi) == self.sending || (*count += 1, *count <= KEPT).1
+        });
+        self.sessions.reverse();
+    }
+
+    fn offer(&self, turn: &mut Turn<'_>) -> Offer {
+        // A peer whose address we were not given may be behind a firewall that lets in only replies.
+        let spreads = self.configured.is_some()
+            && self.tunnel.negotiated().is_some_and(|keys| keys.spread_ports);
+        Offer {
+            spi: (turn.new_spi)(),
+            lanes: turn.slices.min(handshake::MAX_LANES),
+            in_udp: self.tunnel.in_udp,
+            spreads,
+        }
+    }
+
+    fn move_to(&mut self, path: Option<Path>, turn: &mut Turn<'_>) {
+        if path.is_some() && path != self.path {
+            (self.path, self.path_mtu, turn.changed) = (path, PathMtu::default(), true);
+        }
+    }
+
+    fn switch_to(&mut self, spi: u32, path: Option<Path>, turn: &mut Turn<'_>) {
+        self.move_to(path, turn);
+        (self.sending, self.handshakes) = (Some(spi), self.handshakes + 1);
+        (self.tries, self.next_try, self.awaiting, self.trouble) = (0, turn.now, None, None);
+        turn.changed = true;
+    }
+
+    pub fn handshake(&mut self, path: Path, message: &Message, turn: &mut Turn<'_>) {
+        let Some(gate) = self.gate.clone() else { return };
+        if message.is_initiation() {
+            let ends = [path.remote, SocketAddr::new(path.local, turn.port)];
+            match handshake::respond(&self.tunnel, &gate, self.offer(turn), message, ends) {
+                // It may be a replay from before a restart, so nothing moves until the keys are used.
+                Ok((session, response)) => {
+                    self.keep(session, Some(path), turn.now);
+                    turn.outgoing.push(Outgoing::Datagram(path, response));
+                    turn.changed = true;
+                }
+                Err(trouble) => self.trouble = Some(trouble),
+            }
+        } else if let Some(begun) = self.initiation.take_if(|begun| begun.stamp == message.stamp())
+        {
+            match begun.finish(&self.tunnel, message) {
+                Ok(session) => {
+                    self.switch_to(session.spi, Some(path), turn);
+                    self.keep(session, Some(path), turn.now);
+                    self.send_keepalive(true, turn);
+                }
+                Err(trouble) => self.trouble = Some(trouble),
+            }
+        }
+    }
+
+    pub fn heard(&mut self, spi: u32, path: Option<Path>, turn: &mut Turn<'_>) {
+        let place = |spi| self.sessions.iter().position(|known| Some(known.session.spi) == spi);
+        let (Some(index), in_use) = (place(Some(spi)), place(self.sending)) else { return };
+        let Known { session, path: first, .. } = &self.sessions[index];
+        if !session.confirmed.swap(true, Relaxed) && in_use < Some(index) {
+            self.switch_to(spi, path.or(*first), turn);
+            self.forget_spares();
+        } else if in_use <= Some(index) {
+            // The last packet of an earlier session is its newest, however long it was held back.
+            self.move_to(path, turn);
+        }
+    }
+
+    fn send_sign(&mut self, flags: u8, mtu: usize, turn: &mut Turn<'_>) {
+        turn.outgoing.push(Outgoing::Sign(self.mark, Sign { flags, mtu: mtu.min(0xffff) as u16 }));
+    }
+
+    fn send_keepalive(&mut self, asks: bool, turn: &mut Turn<'_>) {
+        match self.path.filter(|_| self.sending.is_some()) {
+            Some(_) if self.gate.is_some() => {
+                self.send_sign(if asks { Sign::ASKS } else { 0 }, 0, turn)
+            }
+            // RFC 3948 §2.3.
+            Some(path) if self.tunnel.in_udp => {
+                turn.outgoing.push(Outgoing::Datagram(path, vec![0xff]))
+            }
+            _ => {}
+        }
+        self.owing = None;
+        if asks {
+            self.next_keepalive = turn.now + self.tunnel.keepalive.unwrap_or_default();
+        }
+    }
+
+    fn look_at_counts(&mut self, now: Time) {
+        let mut news = [Counts::default(); 2];
+        for Known { session, seen, .. } in &mut self.sessions {
+            let counts = [Counts::of(&session.outbound), Counts::of(&session.inbound)];
+            for (way, before) in std::mem::replace(seen, counts).into_iter().enumerate() {
+                news[way].packets += counts[way].packets - before.packets;
+                news[way].asking += counts[way].asking - before.asking;
+                self.bytes[way] += counts[way].bytes - before.bytes;
+            }
+        }
+        let [sent, received] = news;
+        self.owing =
+            self.owing.filter(|_| sent.packets == 0).or((received.asking > 0).then_some(now));
+        self.awaiting =
+            self.awaiting.or((sent.asking > 0).then_some(now)).filter(|_| received.packets == 0);
+        self.last_heard = (received.packets > 0).then_some(now).or(self.last_heard);
+    }
+
+    fn follow_mtu(&mut self, turn: &mut Turn<'_>) {
+        let (before, signs) = (self.path_mtu.get(), self.noticed.signs.swap(0, Relaxed));
+        self.path_mtu.follow(&self.noticed, turn.now);
+        if self.gate.is_some() && self.in_use().is_some() {
+            let their_mtu = self.noticed.inbound_mtu.swap(0, Relaxed);
+            if their_mtu > 0 || signs & Sign::PROBE != 0 {
+                self.send_sign(
+                    if signs & Sign::PROBE != 0 { Sign::PROBED } else { 0 },
+                    their_mtu,
+                    turn,
+                );
+            }
+            if !self.is_silent(turn.now) && self.path_mtu.probe(signs, self.last_heard, turn.now) {
+                [Sign::PROBE, Sign::ASKS]
+                    .into_iter()
+                    .for_each(|flag| self.send_sign(flag, 0, turn));
+            }
+        }
+        turn.changed |= self.path_mtu.get() != before;
+    }
+
+    pub fn tick(&mut self, turn: &mut Turn<'_>) {
+        let (now, tunnel) = (turn.now, Arc::clone(&self.tunnel));
+        self.look_at_counts(now);
+        self.follow_mtu(turn);
+        self.initiation.take_if(|begun| now.since(Time::from_nanos(begun.stamp)) > PATIENCE);
+        if tunnel.keepalive.is_some() && now >= self.next_keepalive {
+            self.send_keepalive(true, turn);
+        }
+        if let Some(keys) = tunnel.negotiated() {
+            if self.owing.is_some_and(|since| now.since(since) >= ANSWER) {
+                self.send_keepalive(false, turn);
+            }
+            let (count, lasts) =
+                (self.sessions.len(), keys.rekey_time.saturating_add(keys.rekey_time / 10 + GRACE));
+            self.sessions.retain(|known| {
+                now.since(known.born)
+                    < if known.session.confirmed.load(Relaxed) { lasts } else { GRACE }
+            });
+            turn.changed |= self.sessions.len() < count;
+            let is_worn = |known: &Known| {
+                // Or both would begin at once, each time.
+                let later = if keys.private_key.public().0 < keys.peer_key.0 {
+                    Duration::ZERO
+                } else {
+                    keys.rekey_time / 10
+                };
+                known.seen[0].bytes >= keys.rekey_bytes
+                    || now.since(known.born).saturating_sub(later) >= keys.rekey_time
+            };
+            let is_near = |known: &Known| {
+                known.seen[0].bytes >= keys.rekey_bytes || now.since(known.born) >= keys.rekey_time
+            };
+            if now >= self.next_try
+                && (self.is_silent(now)
+                    || self.in_use().is_none_or(|known| is_near(known) && is_worn(known)))
+            {
+                self.initiate(turn);
+            }
+        }
+        *lock(&self.status) = self.describe(now);
+    }
+
+    fn is_silent(&self, now: Time) -> bool {
+        self.gate.is_some() && self.awaiting.is_some_and(|since| now.since(since) >= SILENCE)
+    }
+
+    fn initiate(&mut self, turn: &mut Turn<'_>) {
+        // Where it was last, and where it should be, in turn.
+        let path = if self.tries.is_multiple_of(2) {
+            self.path.or(self.configured)
+        } else {
+            self.configured.or(self.path)
+        };
+        let (Some(path), Some(gate)) = (path, &self.gate) else { return };
+        self.last_stamp = turn.now.as_nanos().max(self.last_stamp + 1);
+        let ends = [SocketAddr::new(path.local, turn.port), path.remote];
+        let (begun, datagram) =
+            Initiation::new(&self.tunnel, gate, self.offer(turn), self.last_stamp, ends).unzip();
+        turn.outgoing.extend(datagram.map(|datagram| Outgoing::Datagram(path, datagram)));
+        self.next_try = turn.now + Duration::from_secs(RETRIES[self.tries.min(RETRIES.len() - 1)]);
+        (self.initiation, self.tries) = (begun, self.tries + 1);
+    }
+
+    pub fn state(&self, now: Time) -> &'static str {
+        match (self.in_use(), self.path.or(self.configured)) {
+            (_, None) => "waiting",
+            (None, _) => "connecting",
+            _ if self.is_silent(now) => "silent",
+            _ => "up",
+        }
+    }
+
+    fn describe(&self, now: Time) -> String {
+        let (session, [sent, received]) = (self.in_use().map(|known| &known.session), self.bytes);
+        let parts = [
+            Some(format!("{} {} {}", self.tunnel.name, self.state(now), self.tunnel.cipher())),
+            self.path
+                .or(self.configured)
+                .map(|path| format!("local {} remote {}", path.local, path.remote)),
+            session.map(|sas| {
+                format!(
+                    "{} sas {}+{}",
+                    if sas.in_udp { "udp" } else { "esp" },
+                    sas.outbound.len(),
+                    sas.inbound.len()
+                )
+            }),
+            Some(format!("handshakes {} sent {sent} received {received}", self.handshakes)),
+            self.last_heard.map(|time| format!("heard {}s", now.since(time).as_secs())),
+            self.trouble.map(|trouble| format!("({trouble})")),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    }
+}

@@ -1,0 +1,280 @@
+//! Sorting what comes from the WAN, and opening it.
+
+use super::{LOOK, Work};
+use crate::esp::{self, Inbound};
+use crate::gateway::outer::{IPV4_IN_IP, IPV6_IN_IP};
+use crate::gateway::reassembly::Piece;
+use crate::gateway::shared::{Counts, Event, Lane, Session, Sign, TunnelView, View, lock};
+use crate::gateway::{LAN, Path, handshake};
+use netslice::wire::header::{Ethernet, Ipv6, Udp};
+use netslice::wire::{Packet, ether_type, protocol};
+use netslice::{Batch, Context, Frame};
+use std::ops::Range;
+use std::sync::MutexGuard;
+use std::sync::atomic::Ordering::Relaxed;
+
+const PACKET_TOO_BIG: u8 = 2;
+const CONGESTED: u8 = 3;
+
+/// An outer packet. Bare ESP has port zero.
+struct Arrival {
+    path: Path,
+    payload: Range<usize>,
+    ecn: u8,
+}
+
+/// The SA that the last packet was for, kept locked for those that follow.
+struct Open<'view> {
+    spi: u32,
+    mark: u32,
+    tunnel: &'view TunnelView,
+    session: &'view Session,
+    index: usize,
+    lane: &'view Lane<Inbound>,
+    sa: Option<MutexGuard<'view, Inbound>>,
+    counts: Counts,
+    /// Whether the control side has been told of it in this batch.
+    is_reported: bool,
+}
+
+impl<'view> Open<'view> {
+    fn find(spi: u32, view: &'view View) -> Option<Self> {
+        let (mark, session, index) = view.inbound.get(&spi)?;
+        let (tunnel, lane) = (view.tunnels.get(mark)?, session.inbound.get(*index)?);
+        Some(Open {
+            spi,
+            mark: *mark,
+            tunnel,
+            session,
+            index: *index,
+            lane,
+            sa: None,
+            counts: Counts::default(),
+            is_reported: false,
+        })
+    }
+}
+
+impl Drop for Open<'_> {
+    fn drop(&mut self) {
+        self.sa.iter().for_each(|sa| self.lane.count(sa.received(), self.counts));
+    }
+}
+
+/// Heeds an ICMPv6 "packet too big" that quotes one of our tunnels' peers. It is not authentic, but
+/// can do no more than make packets as short as 1,280 bytes.
+#[cold]
+fn heed_too_big(packet: &Packet<&[u8]>, frame: &[u8], view: &View) -> Option<()> {
+    let &[PACKET_TOO_BIG, _, _, _, mtu @ ..] =
+        frame.get(packet.transport_offset()..)?.first_chunk::<8>()?
+    else {
+        return None;
+    };
+    let quoted = Ipv6::view(packet.payload()).filter(|_| packet.checksums_are_valid())?;
+    let is_it = |path: Path| {
+        (path.local, path.remote.ip()) == (quoted.source().into(), quoted.destination().into())
+    };
+    let mut tunnels =
+        view.tunnels.values().filter(|tunnel| tunnel.path.is_some_and(is_it)).peekable();
+    tunnels.peek()?;
+    tunnels.for_each(|tunnel| {
+        tunnel.noticed.outbound_mtu.store(u32::from_be_bytes(mtu) as usize, Relaxed)
+    });
+    Some(())
+}
+
+/// Carries the outer ECN field over (RFC 6040 §4.2). Returns false if the packet is to be dropped.
+#[cold]
+fn carry_ecn(frame: &mut Frame, outer: u8) -> bool {
+    let Ok(mut packet) = frame.packet_mut() else { return true };
+    let class = packet.traffic_class();
+    match (class & 3, outer) {
+        (0, CONGESTED) => return false,
+        (1.., CONGESTED) | (2, 1) => packet.set_traffic_class(class & !3 | outer),
+        _ => {}
+    }
+    true
+}
+
+impl Work {
+    /// `Ok(None)` is for a frame that has served its purpose.
+    #[inline(always)]
+    fn arrival(&self, frame: &Frame, view: &View) -> Result<Option<Arrival>, &'static str> {
+        let packet = frame.packet().map_err(|fault| fault.reason())?;
+        let (port, start) = match (packet.protocol(), packet.ports()) {
+            (protocol::UDP, Some((from @ 1.., to))) if to == self.shared.port => {
+                (from, packet.transport_offset() + Udp::LEN)
+            }
+            (esp::PROTOCOL, _) => (0, packet.transport_offset()),
+            (protocol::ICMPV6, _) if heed_too_big(&packet, frame, view).is_some() => {
+                return Ok(None);
+            }
+            _ => return Err("clear"),
+        };
+        let path = Path { local: packet.destination(), remote: (packet.source(), port).into() };
+        let payload = start..packet.payload_offset() + packet.payload().len();
+        Ok((frame.get(payload.clone()) != Some(&[0xff])).then(|| Arrival {
+            path,
+            payload,
+            ecn: packet.traffic_class() & 3,
+        }))
+    }
+
+    #[cold]
+    fn pass_handshake(
+        &mut self,
+        datagram: &[u8],
+        path: Path,
+        view: &View,
+        cx: &mut Context,
+    ) -> Result<(), &'static str> {
+        let mark = handshake::hint(datagram)
+            .and_then(|hint| view.hints.get(&hint))
+            .ok_or("unknown_peer")?;
+        let message = view
+            .tunnels
+            .get(mark)
+            .and_then(|tunnel| tunnel.gate.as_ref())
+            .ok_or("unknown_peer")?
+            .admit(datagram)?;
+        self.eager_until = cx.now() + LOOK;
+        cx.wake_at(cx.now());
+        self.shared
+            .events
+            .try_send(Event::Handshake(*mark, path, message))
+            .map_err(|_| "control_busy")
+    }
+
+    pub(super) fn receive(
+        &mut self,
+        batch: &mut Batch,
+        handed: bool,
+        view: &View,
+        cx: &mut Context,
+    ) {
+        let mut open = None;
+        for frame in batch.drain() {
+            match Piece::of(&frame) {
+                None => self.take(frame, !handed, 0, &mut open, view, cx),
+                Some(piece) if ![protocol::UDP, esp::PROTOCOL].contains(&piece.datagram.2) => {
+                    cx.discard(frame, "clear")
+                }
+                Some(piece) => {
+                    // One replica has to see all fragments of a datagram.
+                    let owner =
+                        (piece.datagram.1.wrapping_mul(0x9e37_79b1) >> 16) as usize % cx.replicas();
+                    if owner != cx.replica() {
+                        cx.hand_to(owner, frame);
+                    } else if let Some((whole, longest)) = self.reassembly.add(piece, frame, cx) {
+                        self.take(whole, false, longest, &mut open, view, cx);
+                    }
+                }
+            }
+        }
+    }
+
+    /// `fragments` is the length of the longest that it came in, or zero.
+    #[inline(always)]
+    fn take<'view>(
+        &mut self,
+        mut frame: Frame,
+        may_steer: bool,
+        fragments: usize,
+        open: &mut Option<Open<'view>>,
+        view: &'view View,
+        cx: &mut Context,
+    ) {
+        let arrival = match self.arrival(&frame, view) {
+            Ok(Some(arrival)) => arrival,
+            Ok(None) => return cx.consume(frame),
+            Err(reason) => return cx.discard(frame, reason),
+        };
+        let (datagram, is_udp) = (
+            frame.get(arrival.payload.clone()).unwrap_or_default(),
+            arrival.path.remote.port() != 0,
+        );
+        let spi = datagram.first_chunk().copied().map_or(0, u32::from_be_bytes);
+        if spi == 0 && is_udp {
+            return match self.pass_handshake(datagram, arrival.path, view, cx) {
+                Ok(()) => cx.consume(frame),
+                Err(reason) => cx.discard(frame, reason),
+            };
+        } else if open.as_ref().is_none_or(|open| open.spi != spi) {
+            *open = Open::find(spi, view);
+        }
+        let Some(open) = open.as_mut().filter(|open| open.session.in_udp == is_udp) else {
+            return cx.discard(frame, "unknown_spi");
+        };
+        // Where the NIC cannot tell the SAs apart, they are shared out here.
+        if may_steer
+            && !(self.has_queues && is_udp && open.session.spreads)
+            && !open.index.is_multiple_of(cx.replicas())
+        {
+            return cx.hand_to((cx.replica() + open.index) % cx.replicas(), frame);
+        }
+        match self.open(&mut frame, arrival, fragments, open) {
+            Ok(true) => cx.send(LAN, frame),
+            Ok(false) => cx.consume(frame),
+            Err(reason) => cx.discard(frame, reason),
+        }
+    }
+
+    /// Leaves the inner packet in the frame, and returns whether there is one.
+    #[inline(always)]
+    fn open(
+        &self,
+        frame: &mut Frame,
+        Arrival { mut path, payload, ecn }: Arrival,
+        fragments: usize,
+        open: &mut Open<'_>,
+    ) -> Result<bool, &'static str> {
+        let (tunnel, session, sa) =
+            (open.tunnel, open.session, open.sa.get_or_insert_with(|| lock(&open.lane.sa)));
+        let opened = sa.open(&mut frame[payload.clone()])?;
+        let inner = payload.start + opened.payload.start..payload.start + opened.payload.end;
+        if !session.in_udp {
+            path.remote.set_port(tunnel.path.map_or(self.shared.port, |known| known.remote.port()));
+        }
+        // Other SAs' source ports say nothing of where the peer listens.
+        let moves = tunnel.path != Some(path)
+            && tunnel.roams
+            && opened.is_newest
+            && (open.index == 0 || !session.spreads);
+        if (moves || !session.confirmed.load(Relaxed))
+            && !std::mem::replace(&mut open.is_reported, true)
+        {
+            let _ = self.shared.events.try_send(Event::Heard {
+                tunnel: open.mark,
+                spi: session.spi,
+                path: moves.then_some(path),
+            });
+        }
+        if fragments > 0 {
+            tunnel.noticed.inbound_mtu.store(fragments, Relaxed);
+        }
+        open.counts.packets += 1;
+        let kind = match (opened.next_header, &frame[inner.clone()]) {
+            (IPV4_IN_IP, _) => ether_type::IPV4,
+            (IPV6_IN_IP, _) => ether_type::IPV6,
+            (esp::DUMMY, &[flags, high, low, ..]) if tunnel.gate.is_some() => {
+                open.counts.asking += u64::from(flags & Sign::ASKS);
+                tunnel.noticed.signs.fetch_or(flags, Relaxed);
+                tunnel
+                    .noticed
+                    .outbound_mtu
+                    .fetch_max(u16::from_be_bytes([high, low]).into(), Relaxed);
+                return Ok(false);
+            }
+            (esp::DUMMY, _) => return Ok(false),
+            _ => return Err("not_ip"),
+        };
+        (open.counts.asking, open.counts.bytes) =
+            (open.counts.asking + 1, open.counts.bytes + inner.len() as u64);
+        frame.truncate(inner.end);
+        frame.trim_front(inner.start - Ethernet::LEN);
+        let [high, low] = kind.to_be_bytes();
+        frame[..Ethernet::LEN].copy_from_slice(&[2, 0, 0, 0, 0, 2, 2, 0, 0, 0, 0, 1, high, low]);
+        frame.set_mark(open.mark);
+        if ecn & 1 != 0 && !carry_ecn(frame, ecn) { Err("congested") } else { Ok(true) }
+    }
+}

@@ -1,0 +1,148 @@
+//! Sealing, and sending to the WAN.
+
+use super::Work;
+use crate::esp::{self, Plain};
+use crate::gateway::outer::{IPV4_IN_IP, IPV6_IN_IP, Outer, fragment_ipv6};
+use crate::gateway::shared::{Counts, Outgoing, Sign, View, lock};
+use crate::gateway::{SOURCE_PORTS, WAN};
+use netslice::wire::header::Ethernet;
+use netslice::{Batch, Context, Frame};
+use std::sync::atomic::Ordering::Relaxed;
+
+const LONGEST_PROBE: usize = 9000;
+
+/// The protocol and the traffic class of what a frame carries.
+#[inline(always)]
+fn inner(frame: &[u8]) -> (u8, u8) {
+    match frame.first_chunk::<16>() {
+        Some([.., 0x08, _, _, class]) => (IPV4_IN_IP, *class),
+        Some([.., 0x86, _, high, low]) => (IPV6_IN_IP, high << 4 | low >> 4),
+        _ => (esp::DUMMY, 0),
+    }
+}
+
+impl Work {
+    #[inline]
+    fn next_id(ids: &mut (u32, u32)) -> u32 {
+        ids.0 = ids.0.wrapping_add(ids.1);
+        ids.0
+    }
+
+    pub(super) fn send(&mut self, batch: &mut Batch, view: &View, cx: &mut Context) {
+        let mut frames = batch.drain();
+        while let Some(mark) = frames.as_slice().first().map(Frame::mark) {
+            let count = frames.as_slice().iter().take_while(|frame| frame.mark() == mark).count();
+            frames.by_ref().take(count).for_each(|frame| self.run.push(frame));
+            // The one SA of a manual tunnel has one sender, so that its packets leave in order.
+            let owner = mark as usize % cx.replicas();
+            match view.tunnels.get(&mark) {
+                Some(tunnel) if tunnel.gate.is_none() && owner != cx.replica() => {
+                    self.run.drain().for_each(|frame| cx.hand_to(owner, frame))
+                }
+                _ => self.seal(mark, cx.replica(), true, view, cx),
+            }
+        }
+        self.forwarder.send(&mut self.sealed, cx);
+    }
+
+    /// Moves `run` to `sealed`.
+    #[inline]
+    fn seal(&mut self, mark: u32, lane: usize, asks: bool, view: &View, cx: &mut Context) {
+        let Some(tunnel) = view.tunnels.get(&mark) else {
+            return cx.discard_all(&mut self.run, "no_tunnel");
+        };
+        let Some((session, path)) = tunnel.sending.as_ref().zip(tunnel.path) else {
+            return cx.discard_all(&mut self.run, "no_sa");
+        };
+        let index = lane % session.outbound.len();
+        let port = self.shared.port.saturating_add(if session.spreads {
+            index as u16 % SOURCE_PORTS
+        } else {
+            0
+        });
+        let Some(outer) = Outer::new(path, session.in_udp.then_some(port)) else {
+            return cx.discard_all(&mut self.run, "no_sa");
+        };
+        let (lane, start) = (&session.outbound[index], outer.len());
+        let mut sa = lock(&lane.sa);
+        let (cipher, mut left) =
+            (sa.cipher(), sa.left().min(lane.limit.load(Relaxed).saturating_sub(sa.sent())));
+        let (exhausted, mut bytes) = (left < self.run.len() as u64, 0);
+        self.inner.clear();
+        let lacks_room = |frame: &mut Frame| {
+            let (len, (protocol, class)) =
+                (frame.len().saturating_sub(Ethernet::LEN), inner(frame));
+            let fits = left > 0
+                && frame.len() >= Ethernet::LEN
+                && start + cipher.front() + len + cipher.back(len) <= 0xffff;
+            if !fits
+                || frame.prepend(start + cipher.front() - Ethernet::LEN).is_err()
+                || frame.append(cipher.back(len)).is_err()
+            {
+                return true;
+            }
+            self.inner.push((len, protocol, class));
+            (left, bytes) = (left - 1, bytes + len as u64);
+            false
+        };
+        for frame in self.run.extract(lacks_room) {
+            cx.discard(frame, if exhausted { "no_sequence_number" } else { "too_long" });
+        }
+        let packets = self.run.iter_mut().zip(&self.inner);
+        sa.seal(packets.map(|(frame, &(len, next_header, _))| Plain {
+            bytes: &mut frame[start..],
+            len,
+            next_header,
+        }));
+        let packets = self.run.len() as u64;
+        lane.count(sa.sent(), Counts { packets, asking: packets * u64::from(asks), bytes });
+        drop(sa);
+
+        let mut mtu = tunnel.path_mtu.min(cx.mtu(WAN));
+        if let Some(narrower) = self.forwarder.route_mtu(path.remote.ip()).filter(|&it| it < mtu) {
+            tunnel.noticed.outbound_mtu.store(narrower, Relaxed);
+            mtu = narrower;
+        }
+        for (mut frame, &(_, _, class)) in self.run.drain().zip(&self.inner) {
+            let id = Self::next_id(&mut self.ids);
+            outer.write(&mut frame, class, id as u16);
+            // Should a route lead to the other side, the stage there finds no tunnel for it.
+            frame.set_mark(0);
+            match frame.len() <= Ethernet::LEN + mtu {
+                true => self.sealed.push(frame),
+                false if path.local.is_ipv4() => cx.fragment(frame, mtu, &mut self.sealed),
+                false => fragment_ipv6(frame, mtu, id, &mut self.sealed, cx),
+            }
+        }
+    }
+
+    pub(super) fn send_own(&mut self, message: &Outgoing, view: &View, cx: &mut Context) {
+        match *message {
+            Outgoing::Datagram(path, ref payload) => {
+                let Some(outer) = Outer::new(path, Some(self.shared.port)) else { return };
+                let Some(mut frame) = cx.alloc(outer.len() + payload.len()) else {
+                    return cx.count_lost_copy();
+                };
+                frame[outer.len()..].copy_from_slice(payload);
+                outer.write(&mut frame, 0, Self::next_id(&mut self.ids) as u16);
+                self.sealed.push(frame);
+            }
+            Outgoing::Sign(mark, Sign { flags, mtu }) => {
+                let tunnel = view.tunnels.get(&mark).filter(|_| flags & Sign::PROBE != 0);
+                let len = tunnel
+                    .map_or(0, |tunnel| tunnel.inner_mtu(cx.mtu(WAN)))
+                    .clamp(3, LONGEST_PROBE);
+                let Some(mut frame) = cx.alloc(Ethernet::LEN + len) else {
+                    return cx.count_lost_copy();
+                };
+                let [high, low] = mtu.to_be_bytes();
+                frame.fill(0);
+                frame[Ethernet::LEN..][..3].copy_from_slice(&[flags, high, low]);
+                self.run.push(frame);
+                // The first SA's packets are those that come from the listening port.
+                self.seal(mark, 0, flags & Sign::ASKS != 0, view, cx);
+            }
+        }
+        self.forwarder.send(&mut self.sealed, cx);
+    }
+}

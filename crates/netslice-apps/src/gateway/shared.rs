@@ -1,0 +1,187 @@
+//! What the control side and the slices tell each other.
+
+use super::handshake::{Gate, Message};
+use super::{Path, Tunnel};
+use crate::esp::{Inbound, Outbound};
+use hashbrown::HashMap;
+use netslice::wire::Prefix;
+use netslice::{Context, Result, Table};
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+const EVENTS: usize = 1024;
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One SA. A slice locks it for a run of packets, so it is with whichever slice gets those, and is
+/// never in two places. The control side reads only the counts.
+#[repr(align(128))]
+pub struct Lane<Sa> {
+    pub sa: Mutex<Sa>,
+    /// The highest sequence number, and for sending the highest that may be used.
+    pub number: AtomicU64,
+    pub limit: AtomicU64,
+    pub packets: AtomicU64,
+    /// Those that want a sign of life in return.
+    pub asking: AtomicU64,
+    pub bytes: AtomicU64,
+}
+
+impl<Sa> Lane<Sa> {
+    pub fn new(sa: Sa, number: u64, limit: u64) -> Self {
+        let [number, limit, packets, asking, bytes] = [number, limit, 0, 0, 0].map(AtomicU64::new);
+        Lane { sa: sa.into(), number, limit, packets, asking, bytes }
+    }
+
+    /// Call it with the lock held.
+    #[inline]
+    pub fn count(&self, number: u64, Counts { packets, asking, bytes }: Counts) {
+        self.number.store(number, Relaxed);
+        for (total, more) in
+            [(&self.packets, packets), (&self.asking, asking), (&self.bytes, bytes)]
+        {
+            total.store(total.load(Relaxed) + more, Relaxed);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Counts {
+    pub packets: u64,
+    pub asking: u64,
+    pub bytes: u64,
+}
+
+impl Counts {
+    pub fn of<Sa>(lanes: &[Lane<Sa>]) -> Self {
+        let sum = |field: fn(&Lane<Sa>) -> &AtomicU64| {
+            lanes.iter().map(|lane| field(lane).load(Relaxed)).sum()
+        };
+        Counts {
+            packets: sum(|lane| &lane.packets),
+            asking: sum(|lane| &lane.asking),
+            bytes: sum(|lane| &lane.bytes),
+        }
+    }
+}
+
+/// The SAs of one handshake: one for each slice of their sender.
+pub struct Session {
+    /// The SPI of the first inbound SA. The others follow it.
+    pub spi: u32,
+    pub outbound: Vec<Lane<Outbound>>,
+    pub inbound: Vec<Lane<Inbound>>,
+    pub in_udp: bool,
+    /// Whether each SA has its own source port.
+    pub spreads: bool,
+    /// Whether the peer is known to have these keys.
+    pub confirmed: AtomicBool,
+}
+
+/// What slices have noticed of a path's MTU since the control side last looked, or zero.
+#[derive(Default)]
+pub struct Noticed {
+    pub outbound_mtu: AtomicUsize,
+    pub inbound_mtu: AtomicUsize,
+    /// The flags of the peer's [`Sign`]s.
+    pub signs: AtomicU8,
+}
+
+pub struct TunnelView {
+    pub tunnel: Arc<Tunnel>,
+    pub gate: Option<Arc<Gate>>,
+    pub path: Option<Path>,
+    /// Whether authentic packets from elsewhere change the path.
+    pub roams: bool,
+    pub path_mtu: usize,
+    pub sending: Option<Arc<Session>>,
+    pub noticed: Arc<Noticed>,
+    pub status: Arc<Mutex<String>>,
+}
+
+impl TunnelView {
+    /// Over a path that is as wide as the port.
+    #[inline]
+    pub fn widest_mtu(&self, wan_mtu: usize) -> usize {
+        self.tunnel.inner_mtu(wan_mtu, self.path.is_none_or(|path| path.local.is_ipv6()))
+    }
+
+    #[inline]
+    pub fn inner_mtu(&self, wan_mtu: usize) -> usize {
+        self.widest_mtu(wan_mtu.min(self.path_mtu))
+    }
+}
+
+/// All that the slices go by. It is replaced whole.
+#[derive(Default)]
+pub struct View {
+    /// By their marks, which are never used again.
+    pub tunnels: HashMap<u32, TunnelView>,
+    /// Each remote network with its tunnel, longest first.
+    pub remote_nets: Vec<(Prefix, u32)>,
+    /// By SPI: the tunnel, and the SA's place in its session.
+    pub inbound: HashMap<u32, (u32, Arc<Session>, usize)>,
+    /// The tunnel of each handshake's hint.
+    pub hints: HashMap<u64, u32>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "slices do not allocate")]
+pub enum Event {
+    /// It has passed the tunnel's gate.
+    Handshake(u32, Path, Message),
+    /// An authentic packet came in this session, for the first time or by a new path.
+    Heard { tunnel: u32, spi: u32, path: Option<Path> },
+}
+
+pub enum Outgoing {
+    Datagram(Path, Vec<u8>),
+    Sign(u32, Sign),
+}
+
+/// What a dummy packet of a negotiated tunnel says.
+#[derive(Clone, Copy)]
+pub struct Sign {
+    pub flags: u8,
+    /// The longest fragment of the receiver's that has come, or zero.
+    pub mtu: u16,
+}
+
+impl Sign {
+    /// It wants a sign of life in return.
+    pub const ASKS: u8 = 1;
+    /// It is as long as a packet may be.
+    pub const PROBE: u8 = 2;
+    /// A probe has come.
+    pub const PROBED: u8 = 4;
+}
+
+pub type OnStart = Box<dyn FnOnce(&Context) -> Result<()> + Send>;
+
+pub struct Shared {
+    pub port: u16,
+    pub view: Table<View>,
+    pub events: SyncSender<Event>,
+    pub outbox: Mutex<VecDeque<Outgoing>>,
+    /// Zero until the stage has started.
+    pub slices: AtomicUsize,
+    pub on_start: Mutex<Option<OnStart>>,
+}
+
+impl Shared {
+    pub fn new(port: u16) -> (Arc<Self>, Receiver<Event>) {
+        let ((events, receiver), view) = (mpsc::sync_channel(EVENTS), Table::new(View::default()));
+        let shared = Shared {
+            port,
+            view,
+            events,
+            outbox: Mutex::default(),
+            slices: 0.into(),
+            on_start: None.into(),
+        };
+        (Arc::new(shared), receiver)
+    }
+}

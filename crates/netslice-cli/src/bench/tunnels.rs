@@ -1,0 +1,151 @@
+//! The gateway against bare ciphers, and against other tunnels.
+
+use super::appliances::loaded;
+use super::peers::{self, OPENSSL_CBC, vpn};
+use super::tcp::{IPERF, iperf_on};
+use super::{Need, Rig, Row};
+use crate::gateway::demo::{await_tunnel, start_pair};
+use netslice_lab::{Line, Process, Sites};
+use ring::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use std::io;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+const WAYS: [&str; 2] = ["sealing", "opening"];
+const CRYPTO_PERF: &str = "dpdk-test-crypto-perf";
+
+/// ring on a batch of packets in place, with as many bytes as ESP gives it.
+fn bare_cipher(rig: &Rig, len: usize, way: usize) -> io::Result<f64> {
+    let measure = || {
+        netslice::slice::CpuSet::from_iter([rig.cpu]).pin().ok()?;
+        let key = LessSafeKey::new(UnboundKey::new(&AES_128_GCM, &[7; 16]).ok()?);
+        let mut packets = vec![(vec![0; (len + 2).next_multiple_of(4)], [0; 16]); 64];
+        let (nonce, data) = (|| Nonce::assume_unique_for_key([1; 12]), Aad::from([2; 12]));
+        let (mut times, mut count) = ([Duration::ZERO; 2], 0);
+        while times[0] + times[1] < rig.window {
+            let started = Instant::now();
+            for (bytes, tag) in &mut packets {
+                tag.copy_from_slice(
+                    key.seal_in_place_separate_tag(nonce(), data, bytes).ok()?.as_ref(),
+                );
+            }
+            let middle = Instant::now();
+            for (bytes, tag) in &mut packets {
+                key.open_in_place_separate_tag(nonce(), data, (*tag).into(), bytes, 0..).ok()?;
+            }
+            (times, count) = (
+                [times[0] + (middle - started), times[1] + middle.elapsed()],
+                count + packets.len(),
+            );
+        }
+        Some(8.0 * (len * count) as f64 / times[way].as_secs_f64() / 1e9)
+    };
+    let rate = std::thread::scope(|scope| scope.spawn(measure).join());
+    rate.ok().flatten().ok_or_else(|| io::Error::other("the cipher failed"))
+}
+
+fn dpdk(rig: &Rig, len: usize, way: usize) -> io::Result<f64> {
+    let arguments = format!(
+        "{} -m 1024 --lcores 0@{},1@{} --vdev crypto_aesni_mb -- --ptest throughput --silent --csv-friendly \
+         --devtype crypto_aesni_mb --optype aead --aead-algo aes-gcm --aead-op {} --aead-key-sz 16 \
+         --aead-iv-sz 12 --aead-aad-sz 8 --digest-sz 16 --buffer-sz {len} --total-ops 1000000 \
+         --burst-sz 32 --pool-sz 1024",
+        peers::DPDK_ALONE,
+        rig.hosts_cpu,
+        rig.cpu,
+        ["encrypt", "decrypt"][way]
+    );
+    let mut command = Command::new(CRYPTO_PERF);
+    command.env("RUNTIME_DIRECTORY", rig.folder.path()).args(arguments.split(' '));
+    let output = Process::spawn(&mut command)?.wait()?.success()?.stdout;
+    let rate = output.lines().find_map(|line| line.split([';', ',']).nth(8)?.parse().ok());
+    rate.ok_or_else(|| io::Error::other(format!("{CRYPTO_PERF} printed no rate")))
+}
+
+fn openssl(rig: &Rig, len: usize, way: usize) -> io::Result<f64> {
+    let mut command = Command::new("taskset");
+    command.args(["-c", &rig.cpu.to_string()]).arg(OPENSSL_CBC.build(rig)?);
+    command.args([len.to_string(), rig.window.as_secs_f64().to_string()]);
+    let output = Process::spawn(&mut command)?.wait()?.success()?.stdout;
+    output.split_whitespace().nth(way).unwrap_or_default().parse().map_err(io::Error::other)
+}
+
+pub fn ciphers() -> Vec<Row> {
+    let ours = |title, cipher: &str, len: usize, way: usize| {
+        let load = format!("gateway --cipher {cipher} --len {len}");
+        Row::in_memory(title, "Gbit/s").with("netslice, the whole path", &[], move |rig| {
+            loaded(rig, &load, &[&[rig.cpu]], WAYS[way])
+        })
+    };
+    let gcm = |title, len, way, bound| {
+        ours(title, "aes128-gcm", len, way)
+            .with("the bare cipher", &[], move |rig| bare_cipher(rig, len, way))
+            .ratio_at_least(bound)
+    };
+    let large = |title, way| {
+        gcm(title, 1400, way, 0.85)
+            .with("DPDK's ipsec-mb, the cipher alone", &[Need::Program(CRYPTO_PERF)], move |rig| {
+                dpdk(rig, 1400, way)
+            })
+            .ratio_at_least(1.5)
+    };
+    let cbc = |title, way, bound| {
+        ours(title, "aes128-cbc-sha256", 1400, way)
+            .with("OpenSSL's cipher and HMAC", &[Need::Source(&OPENSSL_CBC)], move |rig| {
+                openssl(rig, 1400, way)
+            })
+            .ratio_at_least(bound)
+    };
+    vec![
+        large("AES-128-GCM, sealing 1,400 B", 0),
+        large("AES-128-GCM, opening 1,400 B", 1),
+        gcm("AES-128-GCM, sealing 64 B", 64, 0, 0.7),
+        gcm("AES-128-GCM, opening 64 B", 64, 1, 0.7),
+        cbc("AES-128-CBC with HMAC, sealing 1,400 B", 0, 1.2),
+        cbc("AES-128-CBC with HMAC, opening 1,400 B", 1, 0.85),
+    ]
+}
+
+pub fn scaling() -> Vec<Row> {
+    vec![
+        Row::in_memory("both ends of one tunnel on two cores, 1,400 B", "Gbit/s")
+            .with("one process, two slices", &[], |rig| {
+                loaded(rig, "gateway", &[&[rig.hosts_cpu, rig.cpu]], "both")
+            })
+            .with("two processes, one slice each", &[], |rig| {
+                loaded(rig, "gateway", &[&[rig.hosts_cpu], &[rig.cpu]], "both")
+            })
+            .ratio_at_least(0.95),
+    ]
+}
+
+/// Each site, with its host and its gateway, has one CPU.
+fn through(
+    rig: &Rig,
+    start: fn(&Rig, &Sites, [usize; 2]) -> io::Result<Vec<Process>>,
+) -> io::Result<f64> {
+    let (sites, cpus) = (Sites::cabled(1)?, [rig.hosts_cpu, rig.cpu]);
+    let _gateways = start(rig, &sites, cpus)?;
+    await_tunnel(&sites).and_then(|()| iperf_on(rig, &sites.line, Line::FAR[0], cpus))
+}
+
+fn ours(rig: &Rig, sites: &Sites, cpus: [usize; 2]) -> io::Result<Vec<Process>> {
+    start_pair(sites, rig.folder.path(), |side| {
+        let text = format!("lan = 'lan'\nwan = 'wan'\n[[tunnel]]\n{}", sites.tunnel(side, 0));
+        (text, format!("--cpus {} {}", cpus[side], Rig::BOUND))
+    })
+}
+
+pub fn tcp() -> Vec<Row> {
+    let with_iperf = |needs: &[Need]| [needs, &[IPERF]].concat();
+    vec![
+        Row::on_veth("iperf3 through two gateways", "Gbit/s")
+            .with("netslice gateway", &[IPERF], |rig| through(rig, ours))
+            .with("strongSwan, user-space ESP", &with_iperf(&vpn::STRONGSWAN), |rig| {
+                through(rig, vpn::strongswan)
+            })
+            .ratio_at_least(3.0)
+            .with("wireguard-go", &with_iperf(&vpn::WIREGUARD), |rig| through(rig, vpn::wireguard))
+            .ratio_at_least(1.0),
+    ]
+}

@@ -1,0 +1,88 @@
+//! `netslice demo gateway`, and the pair of gateways that the benchmarks use too.
+
+use super::secrets;
+use crate::own::{start, summary};
+use netslice::units::si;
+use netslice_lab::{Line, Process, Sites, transfer, wait_until};
+use serde_json::{Value, json};
+use std::io;
+use std::path::Path;
+
+const TRANSFER: usize = 128 << 20;
+
+const PICTURE: &str = "\
+Four private network namespaces, which vanish when the demo ends:
+
+    host A             site A                  site B             host B
+   [ TCP ]──veth──[ netslice gateway ]══ESP══[ netslice gateway ]──veth──[ TCP ]
+";
+
+/// Starts a gateway at each site, with new keys, and waits until they are joined. `describe` gives
+/// a side's file without the keys, and its flags.
+pub fn start_pair(
+    sites: &Sites,
+    folder: &Path,
+    describe: impl Fn(usize) -> (String, String),
+) -> io::Result<Vec<Process>> {
+    let folder = tempfile::tempdir_in(folder)?;
+    let file = |side: usize, ending: &str| folder.path().join(format!("{side}.{ending}"));
+    let keys = [0, 1].map(|side| secrets::generate(&file(side, "key")).map_err(io::Error::other));
+    let begin = |(side, peer): (usize, io::Result<_>)| {
+        let (text, flags) = describe(side);
+        let keys = format!("private_key_file = \"{side}.key\"\npeer_public_key = \"{}\"\n", peer?);
+        std::fs::write(file(side, "toml"), text + &keys)?;
+        let arguments = format!("gateway {} {flags}", file(side, "toml").display());
+        start(Some(&sites.gateways[side]), &arguments)
+    };
+    let gateways = keys.into_iter().rev().enumerate().map(begin).collect::<io::Result<_>>()?;
+    await_tunnel(sites).map(|()| gateways)
+}
+
+/// Waits until a datagram has gone from host to host and back.
+pub fn await_tunnel(sites: &Sites) -> io::Result<()> {
+    wait_until("the tunnel", || {
+        let ask = |pair: [std::net::UdpSocket; 2]| {
+            let soon = Some(std::time::Duration::from_millis(100));
+            pair.iter().try_for_each(|end| end.set_read_timeout(soon))?;
+            transfer::round_trip(&pair, 0)
+        };
+        let ends = [(&sites.line.a, Line::B[0]), (&sites.line.b, Line::FAR[0])];
+        transfer::udp_pair(ends).and_then(ask).is_ok()
+    })
+}
+
+pub fn run(sites: &Sites, has_bpf: bool) -> io::Result<Value> {
+    show!("{PICTURE}");
+    let folder = tempfile::tempdir()?;
+    let routes = folder.path().join("routes");
+    let over_memory =
+        "198.18.1.0/24 via 198.18.1.9 dev 1\nneigh 198.18.1.9 dev 1 lladdr 02:00:00:00:00:09";
+    std::fs::write(&routes, if has_bpf { "" } else { over_memory })?;
+    let describe = |side: usize| {
+        let role = ["server", "client"][side];
+        let memif = format!("memif:{}/wan,role={role}", folder.path().display());
+        let wan = if has_bpf { "wan" } else { &memif };
+        let text =
+            format!("lan = \"lan\"\nwan = \"{wan}\"\n\n[[tunnel]]\n{}", sites.tunnel(side, 0));
+        if side == 0 {
+            show!("1. Site A's file, less the two lines with its keys:\n");
+            text.lines().for_each(|line| show!("   {line}"));
+        }
+        (text, format!("--routes {} --duration 120s", routes.display()))
+    };
+    let gateways = start_pair(sites, folder.path(), describe)?;
+    let (client, server) = transfer::connect(&sites.line.a, &sites.line.b, Line::FAR[0])?;
+    let bits_per_second =
+        8.0 * TRANSFER as f64 / transfer::tcp(&client, &server, TRANSFER)?.as_secs_f64();
+    let gateways =
+        gateways.into_iter().map(|it| summary(it.stop()?)).collect::<io::Result<Vec<_>>>()?;
+    show!("\n2. {} MiB of TCP with default offloads, under AES-128-GCM", TRANSFER >> 20);
+    show!("   rate     {}, every byte checked", si(bits_per_second, "bit/s"));
+    gateways.iter().zip('A'..).for_each(|(it, site)| show!("   site {site}   {}", it.account));
+    if !has_bpf {
+        show!("\nThe WAN was shared memory. As root it would be a veth pair.");
+    }
+    Ok(
+        json!({ "tcp": { "bytes": TRANSFER, "bits_per_second": bits_per_second }, "gateways": gateways }),
+    )
+}

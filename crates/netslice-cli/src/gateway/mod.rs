@@ -1,0 +1,108 @@
+//! `netslice gateway`
+
+mod config;
+pub mod demo;
+mod driver;
+mod host;
+mod locator;
+mod numbers;
+mod secrets;
+mod section;
+
+use crate::router::RoutingArgs;
+pub use driver::clock;
+
+use config::Site;
+use driver::Driver;
+use netslice::cli::Flags;
+use netslice::{Error, Result};
+use netslice_apps::gateway::Gateway;
+use std::fmt;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+
+    /// The ports and the tunnels; SIGHUP reads it again
+    #[arg(value_name = "SITE.toml", required = true)]
+    site: Option<PathBuf>,
+
+    /// Only check the file and its keys
+    #[arg(long)]
+    check: bool,
+
+    #[command(flatten)]
+    routing: RoutingArgs,
+
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Write a new private key to a file, and print its public key
+    Keygen { file: PathBuf },
+    /// Print the public key of a private key's file
+    Pubkey { file: PathBuf },
+    /// Remove the blackhole routes that gateways have left: those for one file's networks, or all
+    Down {
+        #[arg(value_name = "SITE.toml")]
+        site: Option<PathBuf>,
+    },
+}
+
+#[derive(serde::Serialize)]
+struct Report {
+    tunnels: Vec<TunnelReport>,
+}
+
+#[derive(Clone, PartialEq, serde::Serialize)]
+struct TunnelReport {
+    name: String,
+    state: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trouble: Option<&'static str>,
+}
+
+impl fmt::Display for TunnelReport {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} is {}", self.name, self.state)?;
+        self.trouble.iter().try_for_each(|trouble| write!(out, ": {trouble}"))
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.tunnels.iter().try_for_each(|tunnel| writeln!(out, "{tunnel}"))
+    }
+}
+
+pub fn run(Args { action, site, check, routing, flags }: Args) -> Result<()> {
+    match action {
+        Some(Action::Keygen { file }) => show!("{}", secrets::generate(&file)?),
+        Some(Action::Pubkey { file }) => show!("{}", secrets::private_key(&file)?.public()),
+        Some(Action::Down { site }) => {
+            let site = site.as_deref().map(Site::load).transpose()?;
+            status!("removed {} routes", host::take_down(site.as_ref())?);
+        }
+        None if check => show!("{} tunnels", Site::load(&site.unwrap_or_default())?.links.len()),
+        None => return serve(site.unwrap_or_default(), routing, &flags),
+    }
+    Ok(())
+}
+
+fn serve(path: PathBuf, routing: RoutingArgs, flags: &Flags) -> Result<()> {
+    // A core file would hold the keys.
+    rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)
+        .map_err(|error| Error::io("the gateway", "forbid core files", &error.into()))?;
+    let site = Site::load(&path)?;
+    let (gateway, control) = Gateway::new(site.port, &routing.routing().without(host::PROTOCOL));
+    let gateway = gateway.guarding(site.guards()?);
+    let graph = gateway.graph(site.lan.clone(), site.wan.clone());
+    let driver = Driver::start(path, site, &gateway, control, flags.quiet)?;
+    let (finished, tunnels) = (flags.run_graph(graph), driver.stop());
+    flags.report(&finished?, &Report { tunnels: tunnels? })
+}

@@ -1,0 +1,86 @@
+//! Two sites, for gateways.
+
+use crate::{Line, Namespace};
+use std::io;
+use std::net::{IpAddr, Ipv6Addr};
+
+/// Two hosts, each behind a gateway. Between those there is a cable, or a kernel router:
+///
+/// ```text
+///  line.a      gateways[0]       line.middle       gateways[1]      line.b
+/// [ eth0 ]───[ lan     wan ]───[ left  right ]───[ wan     lan ]───[ eth0 ]
+/// ```
+#[derive(Debug)]
+pub struct Sites {
+    /// The hosts have [`Line::B`] and [`Line::FAR`].
+    pub line: Line,
+    /// They do not forward.
+    pub gateways: [Namespace; 2],
+    /// Each gateway's addresses on the WAN.
+    pub ends: [[IpAddr; 2]; 2],
+}
+
+/// The subnets are numbered: 0 and 256 are the LANs, and 1 and 2 make the WAN.
+fn addresses(subnet: u16, host: u8) -> [IpAddr; 2] {
+    let [high, low] = subnet.to_be_bytes();
+    let ipv6 = Ipv6Addr::new(0x2001, 0xdb8, high.into(), low.into(), 0, 0, 0, host.into());
+    [[198, 18 + high, low, host].into(), ipv6.into()]
+}
+
+fn address(inside: &Namespace, device: &str, subnet: u16, host: u8) -> io::Result<()> {
+    let ([ipv4, ipv6], link_local) =
+        (addresses(subnet, host), Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, host.into()));
+    let all = [(ipv4, 24), (ipv6, 64), (link_local.into(), 64)];
+    all.into_iter().try_for_each(|(ip, prefix)| inside.add_address(device, ip, prefix))
+}
+
+fn route_via(inside: &Namespace, subnet: u16, host: u8) -> io::Result<()> {
+    addresses(subnet, host).into_iter().try_for_each(|router| inside.add_default_route(router))
+}
+
+impl Sites {
+    /// Each LAN's networks.
+    pub const NETS: [[&str; 2]; 2] =
+        [["198.18.0.0/24", "2001:db8::/64"], ["198.19.0.0/24", "2001:db8:1::/64"]];
+
+    /// With a cable, and that many queues on each device.
+    pub fn cabled(queues: u32) -> io::Result<Self> {
+        let sites = Self::apart(queues, 1)?;
+        sites.gateways[0].veth("wan", &sites.gateways[1], "wan", queues)?;
+        (0..2).try_for_each(|side| address(&sites.gateways[side], "wan", 1, side as u8 + 1))?;
+        Ok(sites)
+    }
+
+    /// With a router.
+    pub fn routed(queues: u32) -> io::Result<Self> {
+        let sites = Self::apart(queues, 2)?;
+        let router = &sites.line.middle;
+        for ((gateway, device), subnet) in sites.gateways.iter().zip(["left", "right"]).zip(1..) {
+            router.veth(device, gateway, "wan", queues)?;
+            address(router, device, subnet, 254)?;
+            address(gateway, "wan", subnet, subnet as u8)?;
+            route_via(gateway, subnet, 254)?;
+        }
+        router.sysctl("ipv4/ip_forward", "1")?;
+        router.sysctl("ipv6/conf/all/forwarding", "1").map(|()| sites)
+    }
+
+    fn apart(queues: u32, far_subnet: u16) -> io::Result<Self> {
+        let line = Line { a: Namespace::new()?, middle: Namespace::new()?, b: Namespace::new()? };
+        let gateways = [Namespace::new()?, Namespace::new()?];
+        for ((gateway, host), subnet) in gateways.iter().zip([&line.a, &line.b]).zip([0, 256]) {
+            gateway.veth("lan", host, "eth0", queues)?;
+            address(gateway, "lan", subnet, 1)?;
+            address(host, "eth0", subnet, 2)?;
+            route_via(host, subnet, 1)?;
+        }
+        Ok(Sites { line, gateways, ends: [addresses(1, 1), addresses(far_subnet, 2)] })
+    }
+
+    /// The lines of a `[[tunnel]]` that say where it goes. `family` is 0 for IPv4 outside.
+    pub fn tunnel(&self, side: usize, family: usize) -> String {
+        let (local, remote) = (Self::NETS[side], Self::NETS[1 - side]);
+        let peer = self.ends[1 - side][family];
+        format!("remote = \"{peer}\"\nlocal_nets = {local:?}\nremote_nets = {remote:?}\n")
+    }
+}

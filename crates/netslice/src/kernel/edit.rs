@@ -1,0 +1,82 @@
+//! Changing the kernel's routes and devices, for tools that set up their own.
+
+use super::{Change, NextHop, Route, parse};
+use crate::Result;
+use crate::error::OrExplain;
+use crate::sys::errno;
+use crate::sys::netlink::{Netlink, RouteEntry};
+use netslice_wire::{Mac, Prefix};
+use std::net::IpAddr;
+
+/// Edits the main table of the network namespace that it was opened in. It needs `CAP_NET_ADMIN`.
+#[derive(Debug)]
+pub struct Editor {
+    netlink: Netlink,
+    protocol: u8,
+}
+
+impl Editor {
+    /// `protocol` marks the routes that it adds, and it removes no others.
+    pub fn open(protocol: u8) -> Result<Self> {
+        let netlink = Netlink::open().or_explain("netlink", "open a socket")?;
+        Ok(Editor { netlink, protocol })
+    }
+
+    /// The routes of the main and the local table that `select` picks.
+    pub fn routes(&mut self, select: impl Fn(&Route) -> bool) -> Result<Vec<Route>> {
+        let mut found = Vec::new();
+        let each = |kind, payload: &[u8]| {
+            if let Some(Change::Appended(route)) =
+                parse::change(kind, libc::NLM_F_APPEND as u16, payload)
+            {
+                found.extend(select(&route).then_some(route));
+            }
+        };
+        self.netlink.dump_routing(each).or_explain("netlink", "list the routes").map(|()| found)
+    }
+
+    /// The index of a device.
+    pub fn device(&mut self, name: &str) -> Result<u32> {
+        self.netlink.link_named(name).map(|link| link.index).or_explain(name, "find that device")
+    }
+
+    /// Adds a route in place of the one with that prefix and metric. Without a way it is a blackhole.
+    pub fn put_route(&mut self, prefix: Prefix, metric: u32, way: Option<NextHop>) -> Result<()> {
+        let way = way.map(|way| (way.device, way.gateway));
+        let entry = RouteEntry { prefix, metric, protocol: self.protocol };
+        self.netlink.put_route(entry, way).or_explain(prefix, "add a route for it")
+    }
+
+    /// Removes one of its own routes, if it is there.
+    pub fn remove_route(&mut self, prefix: Prefix, metric: u32) -> Result<()> {
+        match self.netlink.remove_route(RouteEntry { prefix, metric, protocol: self.protocol }) {
+            Err(error) if errno(&error) == libc::ESRCH => Ok(()),
+            outcome => outcome.or_explain(prefix, "remove its route"),
+        }
+    }
+
+    /// Gives a device an address that can be used at once.
+    pub fn put_address(&mut self, device: u32, address: IpAddr, subnet: Prefix) -> Result<()> {
+        self.netlink.put_address(device, address, subnet.bits()).or_explain(address, "assign it")
+    }
+
+    /// Has a device send without looking for neighbours, always to and from `mac`.
+    pub fn make_point_to_point(&mut self, device: u32, mac: Mac, mtu: usize) -> Result<()> {
+        let outcome = self.netlink.make_point_to_point(device, mac, mtu as u32);
+        outcome.or_explain(format!("device {device}"), "set it up")
+    }
+}
+
+/// Whether the kernel forwards the IPv4 or IPv6 that arrives on a device.
+pub fn forwards(device: &str, ipv6: bool) -> bool {
+    let is_set = |path: String| {
+        std::fs::read_to_string(format!("/proc/sys/net/{path}")).is_ok_and(|it| it.trim() != "0")
+    };
+    match ipv6 {
+        false => is_set(format!("ipv4/conf/{device}/forwarding")),
+        true => {
+            is_set("ipv6/conf/all/forwarding".into())
+                || is_set(format!("ipv6/conf/{device}/force_forwarding"))
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Requests that add routes and addresses.
+
+use super::Netlink;
+use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE};
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::route::{
+    RouteAttribute, RouteHeader, RouteMessage, RouteScope, RouteType,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+use netslice_wire::{Mac, Prefix};
+use std::io;
+use std::net::IpAddr;
+
+/// What names a route of the main table.
+#[derive(Clone, Copy)]
+pub struct RouteEntry {
+    pub prefix: Prefix,
+    pub metric: u32,
+    pub protocol: u8,
+}
+
+pub fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+impl RouteEntry {
+    fn message(self) -> RouteMessage {
+        let (mut route, network) = (RouteMessage::default(), self.prefix.network());
+        (route.header.address_family, route.header.destination_prefix_length) =
+            (family(network), self.prefix.bits());
+        (route.header.table, route.header.protocol) =
+            (RouteHeader::RT_TABLE_MAIN, self.protocol.into());
+        route.attributes = vec![
+            RouteAttribute::Destination(network.into()),
+            RouteAttribute::Priority(self.metric),
+        ];
+        route
+    }
+}
+
+impl Netlink {
+    fn order(&mut self, message: Message, flags: u16) -> io::Result<()> {
+        self.request(message, NLM_F_ACK | flags).map(drop).map_err(|no| no.error)
+    }
+
+    /// `way` is a device and a gateway.
+    pub fn put_route(
+        &mut self,
+        entry: RouteEntry,
+        way: Option<(u32, Option<IpAddr>)>,
+    ) -> io::Result<()> {
+        let mut route = entry.message();
+        route.header.kind = if way.is_some() { RouteType::Unicast } else { RouteType::BlackHole };
+        route.attributes.extend(way.map(|(device, _)| RouteAttribute::Oif(device)));
+        match way {
+            Some((_, Some(gateway))) => {
+                route.attributes.push(RouteAttribute::Gateway(gateway.into()))
+            }
+            Some((_, None)) => route.header.scope = RouteScope::Link,
+            None => {}
+        }
+        self.order(Message::NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    pub fn remove_route(&mut self, entry: RouteEntry) -> io::Result<()> {
+        let mut route = entry.message();
+        route.header.scope = RouteScope::NoWhere;
+        self.order(Message::DelRoute(route), 0)
+    }
+
+    pub fn put_address(&mut self, device: u32, ip: IpAddr, prefix: u8) -> io::Result<()> {
+        let mut address = AddressMessage::default();
+        (address.header.family, address.header.flags) = (family(ip), AddressHeaderFlags::Nodad);
+        (address.header.index, address.header.prefix_len) = (device, prefix);
+        address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
+        self.order(Message::NewAddress(address), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    pub fn make_point_to_point(&mut self, device: u32, mac: Mac, mtu: u32) -> io::Result<()> {
+        let mut link = LinkMessage::default();
+        (link.header.index, link.header.flags, link.header.change_mask) =
+            (device, LinkFlags::Noarp, LinkFlags::Noarp);
+        link.attributes = vec![LinkAttribute::Mtu(mtu), LinkAttribute::Address(mac.0.into())];
+        self.order(Message::SetLink(link), 0)
+    }
+}
