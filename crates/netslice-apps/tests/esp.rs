@@ -78,7 +78,7 @@ fn any_changed_bit_is_refused_and_moves_no_window() {
 #[test]
 fn a_number_of_32_bits_never_wraps() {
     let keys = Keys::new(0x1001, Cipher::Aes128Gcm, vec![1; 20].into(), Secret::default());
-    let (mut outbound, mut packets) = (Outbound::new(&keys, 0xffff_fffe).unwrap(), [[7; 36]; 2]);
+    let (mut outbound, mut packets) = (Outbound::new(&keys, 0xffff_fffe).unwrap(), [[7; 48]; 2]);
     outbound.seal(packets.iter_mut().map(|bytes| Plain { bytes, len: 2, next_header: 4 }));
-    assert_eq!((&packets[0][4..8], packets[1]), (&[0xff; 4][..], [0; 36]));
+    assert_eq!((&packets[0][4..8], packets[1]), (&[0xff; 4][..], [0; 48]));
 }

@@ -4,9 +4,10 @@ mod common;
 mod pair;
 
 use common::{Random, patched, sound};
+use netslice::Time;
 use netslice::wire::Builder;
 use netslice::wire::header::Tcp;
-use netslice_apps::esp::Cipher;
+use netslice_apps::esp::{Cipher, Outbound, Plain};
 use netslice_apps::gateway::*;
 use pair::*;
 use std::collections::HashSet;
@@ -216,11 +217,11 @@ fn no_damaged_frame_gets_through_or_escapes_the_account() {
 fn probes_find_a_path_that_drops_long_packets_in_silence_and_that_it_has_healed() {
     let mut pair = Pair::of([0, 1].map(|side| tunnel(side, |_| {})));
     (0..40).for_each(|_| pair.tick(|frame| frame.len() <= 1400));
-    assert!(pair.sides.iter_mut().all(|side| side.status().ends_with("mtu 1218\n")));
+    assert!(pair.sides.iter_mut().all(|side| side.status().ends_with("mtu 1214\n")));
     // A sender that is told and does not listen still gets through.
     let sealed = pair.sides[0].seal(&datagram(0).min_len(1400).build());
     assert!(sealed.len() == 2 && sealed.iter().all(|frame| frame.len() <= 1294));
-    assert_eq!(pair.sides[0].selectors.take(LAN)[0][34..42][6..], 1218u16.to_be_bytes());
+    assert_eq!(pair.sides[0].selectors.take(LAN)[0][34..42][6..], 1214u16.to_be_bytes());
     assert_eq!(sealed.iter().rev().flat_map(|frame| pair.sides[1].open(frame)).count(), 1);
     pair.run(610 * SECOND);
     assert!(pair.sides.iter_mut().all(|side| side.status().ends_with("mtu 1438\n")));
@@ -244,4 +245,17 @@ fn an_error_from_a_router_beyond_the_peer_passes_and_a_redirect_does_not() {
         let error = Builder::icmp([198, 18, 7, 7].into(), [198, 19, 0, 2].into(), kind, 0, 0);
         assert_eq!(pair.cross(0, &error.payload(&quote).build()).len(), count);
     }
+}
+
+#[test]
+fn a_peer_that_was_written_from_the_manual_is_understood() {
+    let (mut second, now) = (Side::new(1, tunnel(1, |_| {}), false), Time::from_nanos(1 << 60));
+    let mut stranger = stranger::Stranger::new(1);
+    let noise = stranger.noise(&stranger::Stranger::offer());
+    let response = stranger.call(&noise, &mut second, now).remove(0);
+    let (keys, inner) = (stranger.finish(&response), datagram(0).build().split_off(14));
+    let mut packet = [&[0; 16], &inner[..], &vec![0; keys.cipher.back(inner.len())]].concat();
+    let plain = Plain { bytes: &mut packet, len: inner.len(), next_header: 4 };
+    Outbound::new(&keys, 0).unwrap().seal([plain].into_iter());
+    assert_eq!(second.open(&stranger::to_second(&packet)).len(), 1);
 }

@@ -83,10 +83,11 @@ impl Cipher {
         HEADER + if self.has_counter() { 8 } else { cbc::BLOCK }
     }
 
-    /// What the encrypted part is a multiple of, less one.
+    /// What the encrypted part that we send is a multiple of, less one. GCM could do with less, but
+    /// a part of a block takes it as long as ten whole ones.
     #[inline]
     fn mask(self) -> usize {
-        if self.has_counter() { 3 } else { cbc::BLOCK - 1 }
+        if self == Cipher::ChaCha20Poly1305 { 3 } else { cbc::BLOCK - 1 }
     }
 
     /// The bytes after a payload of `len`.

@@ -6,6 +6,8 @@ use aes::Aes128;
 use aes::cipher::{BlockCipherEncrypt, KeyInit};
 use netslice::{Error, Result};
 
+const PADDING: [u8; BLOCK] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16];
+
 /// A packet to seal in place.
 #[derive(Debug)]
 pub struct Plain<'packet> {
@@ -68,33 +70,36 @@ impl Outbound {
                 continue;
             }
             self.sent += 1;
-            let padding = back - TRAILER - ICV;
-            let trailer = &mut bytes[front + len..][..padding + TRAILER];
-            trailer[..padding].iter_mut().zip(1..).for_each(|(byte, count)| *byte = count);
-            trailer[padding..].copy_from_slice(&[padding as u8, next_header]);
+            // What is too much of the padding is written over.
+            let (padding, tail) = (back - TRAILER - ICV, &mut bytes[front + len..]);
+            tail[..PADDING.len()].copy_from_slice(&PADDING);
+            tail[padding..][..TRAILER].copy_from_slice(&[padding as u8, next_header]);
             let header = u64::from(self.spi) << 32 | u64::from(self.sent as u32);
             bytes[..HEADER].copy_from_slice(&header.to_be_bytes());
-            match &self.keyed {
-                Keyed::Aead(key, salt) => {
-                    let (iv, mut data) = (self.sent.to_be_bytes(), [0; 12]);
-                    bytes[HEADER..front].copy_from_slice(&iv);
-                    let (body, icv) = bytes[front..].split_at_mut(len + back - ICV);
-                    let data = associated(self.spi, self.sent, self.extended, &mut data);
-                    match key.seal_in_place_separate_tag(nonce(*salt, iv), data, body) {
-                        Ok(tag) => icv.copy_from_slice(tag.as_ref()),
-                        Err(_) => body.fill(0),
-                    }
-                }
-                Keyed::Cbc(cbc) => {
-                    (waiting[count], count) = ((bytes, self.sent), (count + 1) % LANES);
-                    if count == 0 {
-                        self.seal_together(cbc, &mut waiting);
-                    }
-                }
+            // A cipher that read these bytes at once would have to wait for them.
+            (waiting[count], count) = ((bytes, self.sent), (count + 1) % LANES);
+            if count == 0 {
+                self.encrypt(&mut waiting);
             }
         }
-        if let Keyed::Cbc(cbc) = &self.keyed {
-            self.seal_together(cbc, &mut waiting[..count]);
+        self.encrypt(&mut waiting[..count]);
+    }
+
+    #[inline]
+    fn encrypt(&self, packets: &mut [(&mut [u8], u64)]) {
+        let (key, salt) = match &self.keyed {
+            Keyed::Aead(key, salt) => (key, *salt),
+            Keyed::Cbc(cbc) => return self.seal_together(cbc, packets),
+        };
+        for (bytes, number) in packets {
+            let (iv, mut data, end) = (number.to_be_bytes(), [0; 12], bytes.len() - ICV);
+            bytes[HEADER..][..iv.len()].copy_from_slice(&iv);
+            let (body, icv) = bytes[HEADER + iv.len()..].split_at_mut(end - HEADER - iv.len());
+            let data = associated(self.spi, *number, self.extended, &mut data);
+            match key.seal_in_place_separate_tag(nonce(salt, iv), data, body) {
+                Ok(tag) => icv[..ICV].copy_from_slice(tag.as_ref()),
+                Err(_) => body.fill(0),
+            }
         }
     }
 

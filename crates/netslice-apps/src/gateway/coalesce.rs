@@ -6,6 +6,11 @@ use netslice::{Batch, Context, Frame};
 
 const LONGEST: usize = 65_000;
 
+#[inline]
+fn may_be_bulk_tcp(frame: &[u8]) -> bool {
+    frame.len() > 256 && frame[if frame[12] == 0x08 { 23 } else { 20 }] == protocol::TCP
+}
+
 /// Where TCP and its payload start, in a frame of data that nothing will fragment.
 #[inline]
 fn plain(frame: &Frame) -> Option<(usize, usize)> {
@@ -48,7 +53,8 @@ fn follows(last: &Frame, next: &Frame, (transport, payload): (usize, usize)) -> 
 fn run(frames: &[Frame]) -> Option<(usize, (usize, usize))> {
     // The cheap test first, since most frames that are not in a run differ in length.
     let [first, second, ..] = frames else { return None };
-    let layout = (second.len() <= first.len() && first.len() > 256).then(|| plain(first))??;
+    let layout =
+        (second.len() <= first.len() && may_be_bulk_tcp(first)).then(|| plain(first))??;
     let continues = |pair: &&[Frame]| {
         pair[0].len() == first.len()
             && pair[1].len() <= first.len()
@@ -100,6 +106,9 @@ fn join(
 
 /// `spare` is empty, and is left so.
 pub fn coalesce(batch: &mut Batch, spare: &mut Batch, cx: &mut Context) {
+    if !batch.iter().any(|frame| may_be_bulk_tcp(frame)) {
+        return;
+    }
     let mut frames = batch.drain();
     while !frames.as_slice().is_empty() {
         let found = run(frames.as_slice());

@@ -1,6 +1,7 @@
 //! The control side: all tunnels, and publishing them to the slices.
 
 use super::peer::{Peer, Turn};
+use super::policy::Policy;
 use super::shared::{Event, Shared, View, lock};
 use super::{Path, Tunnel};
 use netslice::{Error, Result, Time};
@@ -186,7 +187,6 @@ impl Control {
         for peer in &self.peers {
             let tunnel = peer.view();
             view.hints.extend(tunnel.gate.iter().map(|gate| (gate.hints[0], peer.mark)));
-            view.remote_nets.extend(peer.tunnel.remote_nets.iter().map(|&net| (net, peer.mark)));
             for session in peer.sessions() {
                 let sa = |lane: usize| {
                     (session.spi + lane as u32, (peer.mark, Arc::clone(session), lane))
@@ -195,7 +195,7 @@ impl Control {
             }
             view.tunnels.insert(peer.mark, tunnel);
         }
-        view.remote_nets.sort_by_key(|(net, _)| std::cmp::Reverse(net.bits()));
+        view.policy = Policy::new(self.peers.iter().map(|peer| (peer.mark, &peer.tunnel)));
         self.shared.view.publish(view);
     }
 }

@@ -17,6 +17,7 @@ mod noise;
 mod outer;
 mod path_mtu;
 mod peer;
+mod policy;
 mod protect;
 mod reassembly;
 mod selectors;

@@ -64,7 +64,7 @@ impl Outer {
         Ethernet::LEN + len(matches!(self.ip, Header::V6(_)), self.ports.is_some())
     }
 
-    /// Writes the headers of a frame that has room for them, and whose payload is final. The
+    /// Writes the headers of a frame that has room for them, but for the checksum of UDP in IPv6. The
     /// Ethernet addresses are left to the router.
     #[inline(always)]
     pub fn write(&self, frame: &mut [u8], class: u8, id: u16) {
@@ -94,13 +94,15 @@ impl Outer {
         let Some([from, to]) = self.ports else { return };
         let header = u64::from(from) << 48 | u64::from(to) << 32 | (body.len() as u64) << 16;
         body[..Udp::LEN].copy_from_slice(&header.to_be_bytes());
-        if let Header::V6(ip) = &self.ip {
-            let pseudo = checksum::pseudo_header(
-                &ip.source().octets(),
-                &ip.destination().octets(),
-                protocol::UDP,
-                body.len(),
-            );
+    }
+
+    /// For frames whose payload is final.
+    #[inline]
+    pub fn finish(&self, frames: &mut [Frame]) {
+        let (Header::V6(ip), Some(_)) = (&self.ip, self.ports) else { return };
+        let ends = [ip.source().octets(), ip.destination().octets()];
+        for body in frames.iter_mut().map(|frame| &mut frame[Ethernet::LEN + Ipv6::LEN..]) {
+            let pseudo = checksum::pseudo_header(&ends[0], &ends[1], protocol::UDP, body.len());
             let checksum = checksum::nonzero(!checksum::add(pseudo, checksum::sum(body)));
             body[Udp::CHECKSUM_AT..Udp::LEN].copy_from_slice(&checksum.to_be_bytes());
         }

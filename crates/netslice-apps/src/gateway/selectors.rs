@@ -1,7 +1,8 @@
 //! The LAN's side of a gateway: which tunnel a packet belongs to, and whether it fits.
 
 use super::coalesce::coalesce;
-use super::shared::{TunnelView, View};
+use super::policy::{Choice, Ends};
+use super::shared::View;
 use super::{Gateway, LAN, WAN};
 use crate::router::{Forwarder, Routing};
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Tcp};
@@ -56,44 +57,24 @@ fn quoted_destination(packet: &Packet<&[u8]>, frame: &[u8]) -> Option<IpAddr> {
     (source == packet.destination()).then_some(destination)
 }
 
-/// The two addresses of an admitted packet, as they stand in it.
-#[derive(Clone, Copy, PartialEq)]
-enum Ends {
-    V4([u8; 8]),
-    V6([u8; 32]),
-}
-
-impl Ends {
-    /// `None` for what needs a closer look: a SYN, options, or the last hop if that `counts`.
-    #[inline(always)]
-    fn of_plain(frame: &[u8], counts: bool) -> Option<Self> {
-        let head = frame.first_chunk::<34>()?;
-        let (ends, hops, protocol, flags) = match head[12..15] {
-            [0x08, 0x00, 0x45] => (Ends::V4(*head.last_chunk()?), head[22], head[23], 47),
-            [0x86, 0xdd, _] if [protocol::TCP, protocol::UDP].contains(&head[20]) => {
-                (Ends::V6(*frame.get(22..)?.first_chunk()?), head[21], head[20], 67)
-            }
-            _ => return None,
-        };
-        let is_syn = protocol == protocol::TCP && frame.get(flags)? & Tcp::SYN != 0;
-        (!is_syn && hops > u8::from(counts)).then_some(ends)
-    }
-
-    fn addresses(self) -> Option<[IpAddr; 2]> {
-        Some(match self {
-            Ends::V4(both) => [*both.first_chunk::<4>()?, *both.last_chunk()?].map(IpAddr::from),
-            Ends::V6(both) => [*both.first_chunk::<16>()?, *both.last_chunk()?].map(IpAddr::from),
-        })
-    }
-}
-
-impl View {
-    fn tunnel_for(&self, local: IpAddr, remote: IpAddr) -> Option<(u32, &TunnelView)> {
-        let candidates = self.remote_nets.iter().filter(|(net, _)| net.contains(remote));
-        candidates
-            .filter_map(|(_, mark)| Some((*mark, self.tunnels.get(mark)?)))
-            .find(|(_, view)| view.tunnel.covers(local, remote))
-    }
+/// The source and the destination of an admitted frame, unless it needs a closer look: a SYN, one
+/// with options, or one on its last hop if that `counts`.
+#[inline(always)]
+fn usual_ends(frame: &[u8], counts: bool) -> Option<Ends> {
+    let head = frame.first_chunk::<34>()?;
+    let ipv4 = |at: usize| Some(u128::from(u32::from_be_bytes(*head[at..].first_chunk()?)) << 96);
+    let ipv6 = |at: usize| Some(u128::from_be_bytes(*frame.get(at..)?.first_chunk()?));
+    let (ends, hops, protocol, flags) = match head[12..15] {
+        [0x08, 0x00, 0x45] => {
+            (Ends { ipv6: false, bits: [ipv4(26)?, ipv4(30)?] }, head[22], head[23], 47)
+        }
+        [0x86, 0xdd, _] if [protocol::TCP, protocol::UDP].contains(&head[20]) => {
+            (Ends { ipv6: true, bits: [ipv6(22)?, ipv6(38)?] }, head[21], head[20], 67)
+        }
+        _ => return None,
+    };
+    let is_syn = protocol == protocol::TCP && frame.get(flags)? & Tcp::SYN != 0;
+    (!is_syn && hops > u8::from(counts)).then_some(ends)
 }
 
 /// Lowers the MSS of a SYN, so that TCP needs no ICMP to find the tunnel's MTU.
@@ -210,21 +191,22 @@ impl Selectors {
     fn leave(&mut self, batch: &mut Batch, is_own: bool, cx: &mut Context) {
         let (Some(lan), view) = (&mut self.lan, self.view.current()) else { return };
         let (counts_hop, wan_mtu) = (!is_own && !lan.is_host, cx.mtu(WAN));
-        let select = |local: IpAddr, remote| {
-            let (mark, tunnel) = view.tunnel_for(local, remote)?;
-            let least = if local.is_ipv6() { LEAST_IPV6_MTU } else { 68 };
+        let select = |ends: Ends| {
+            let choice = view.policy.choose(ends)?;
+            let (tunnel, least) =
+                (view.tunnels.get(&choice.mark)?, if ends.ipv6 { LEAST_IPV6_MTU } else { 68 });
             let mtus = [tunnel.inner_mtu(wan_mtu), tunnel.widest_mtu(wan_mtu)];
-            Some((mark, mtus.map(|mtu| mtu.max(least))))
+            Some((choice, mtus.map(|mtu| mtu.max(least))))
         };
-        let mut last = (None, None);
+        let mut last: Option<(Choice, _)> = None;
         let mut is_usual = |frame: &mut Frame| {
-            let ends = Ends::of_plain(frame, counts_hop)?;
-            if last.0 != Some(ends) {
-                last = (Some(ends), ends.addresses().and_then(|[from, to]| select(from, to)));
+            let ends = usual_ends(frame, counts_hop)?;
+            if last.as_ref().is_none_or(|(choice, _)| !choice.holds_for(ends)) {
+                last = select(ends);
             }
-            let (mark, _) = last.1.filter(|(_, [mtu, _])| frame.len() <= Ethernet::LEN + mtu)?;
-            frame.set_mark(mark);
-            Some(())
+            let (choice, [mtu, _]) = last.as_ref()?;
+            frame.set_mark(choice.mark);
+            (frame.len() <= Ethernet::LEN + mtu).then_some(())
         };
         if !batch.iter_mut().all(|frame| is_usual(frame).is_some()) {
             for mut frame in batch.drain() {
@@ -233,15 +215,15 @@ impl Selectors {
                     continue;
                 };
                 let (to, hops, is_syn) = (packet.destination(), packet.ttl(), is_syn(&packet));
-                match select(packet.source(), to)
-                    .or_else(|| select(quoted_destination(&packet, &frame)?, to))
+                match select(Ends::new(packet.source(), to))
+                    .or_else(|| select(Ends::new(quoted_destination(&packet, &frame)?, to)))
                 {
                     None => cx.discard(frame, "no_tunnel"),
                     Some(_) if counts_hop && hops <= 1 => {
                         lan.complain(&frame, Problem::Expired, LAN, cx);
                         cx.discard(frame, "ttl_expired");
                     }
-                    Some((mark, mtus)) => {
+                    Some((Choice { mark, .. }, mtus)) => {
                         if is_syn {
                             clamp_mss(&mut frame, mtus[0]);
                         }
@@ -261,16 +243,18 @@ impl Selectors {
     fn enter(&mut self, batch: &mut Batch, cx: &mut Context) {
         let (Some(lan), view) = (&mut self.lan, self.view.current()) else { return };
         // Not only may the tunnel carry it: it is the one that the answer would take.
-        let owns =
-            |mark, remote, local| view.tunnel_for(local, remote).is_some_and(|it| it.0 == mark);
+        let owns = |mark, ends| view.policy.choose(ends).filter(|choice| choice.mark == mark);
         // The router sees to that itself.
-        let (mtu, mut last) = (if lan.is_host { cx.mtu(LAN) } else { 1 << 16 }, None);
+        let (mtu, mut last) = (if lan.is_host { cx.mtu(LAN) } else { 1 << 16 }, None::<Choice>);
         let mut is_usual = |frame: &Frame| {
-            let ends =
-                Ends::of_plain(frame, false).filter(|_| frame.len() <= Ethernet::LEN + mtu)?;
-            if last != Some((frame.mark(), ends)) {
-                ends.addresses().filter(|&[from, to]| owns(frame.mark(), from, to))?;
-                last = Some((frame.mark(), ends));
+            let mut ends =
+                usual_ends(frame, false).filter(|_| frame.len() <= Ethernet::LEN + mtu)?;
+            ends.bits.reverse();
+            if last
+                .as_ref()
+                .is_none_or(|choice| choice.mark != frame.mark() || !choice.holds_for(ends))
+            {
+                last = Some(owns(frame.mark(), ends)?);
             }
             Some(())
         };
@@ -280,7 +264,8 @@ impl Selectors {
                     cx.discard(frame, "bad_header");
                     continue;
                 };
-                let is_from = |remote| owns(mark, remote, packet.destination());
+                let is_from =
+                    |remote| owns(mark, Ends::new(packet.destination(), remote)).is_some();
                 if !is_from(packet.source())
                     && !quoted_destination(&packet, &frame).is_some_and(is_from)
                 {

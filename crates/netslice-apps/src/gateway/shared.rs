@@ -1,10 +1,10 @@
 //! What the control side and the slices tell each other.
 
 use super::handshake::{Gate, Message};
+use super::policy::Policy;
 use super::{Path, Tunnel};
 use crate::esp::{Inbound, Outbound};
 use hashbrown::HashMap;
-use netslice::wire::Prefix;
 use netslice::{Context, Result, Table};
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -121,8 +121,7 @@ impl TunnelView {
 pub struct View {
     /// By their marks, which are never used again.
     pub tunnels: HashMap<u32, TunnelView>,
-    /// Each remote network with its tunnel, longest first.
-    pub remote_nets: Vec<(Prefix, u32)>,
+    pub policy: Policy,
     /// By SPI: the tunnel, and the SA's place in its session.
     pub inbound: HashMap<u32, (u32, Arc<Session>, usize)>,
     /// The tunnel of each handshake's hint.

@@ -117,12 +117,6 @@ impl Tunnel {
         if let Keying::Negotiated(keys) = &self.keying { Some(keys) } else { None }
     }
 
-    #[inline]
-    pub(super) fn covers(&self, local: IpAddr, remote: IpAddr) -> bool {
-        let has = |nets: &[Prefix], address| nets.iter().any(|net| net.contains(address));
-        has(&self.local_nets, local) && has(&self.remote_nets, remote)
-    }
-
     /// Finds mistakes, also those between it and `others`.
     pub(super) fn check(&self, others: &[Tunnel]) -> Result<()> {
         let refuse = |cause: &str, fix: &str| Err(Error::new(&self.name, cause).fix(fix));

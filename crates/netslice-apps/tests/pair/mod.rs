@@ -1,7 +1,9 @@
 //! Two gateways that are joined in memory, in virtual time. The fuzz targets use it too.
 #![allow(dead_code, reason = "each user takes its own part")]
 
-use netslice::wire::{Builder, Packet};
+pub mod stranger;
+
+use netslice::wire::{Builder, Packet, checksum};
 use netslice::{Harness, Time};
 use netslice_apps::gateway::*;
 use netslice_apps::router::{Interface, Routes, Routing};
@@ -89,6 +91,16 @@ pub struct Pair {
 
 pub fn datagram(from: usize) -> Builder {
     Builder::udp(HOSTS[from].parse().unwrap(), HOSTS[1 - from].parse().unwrap())
+}
+
+/// So that changed bytes get further than the first check.
+pub fn with_header_checksum(mut frame: Vec<u8>) -> Vec<u8> {
+    if let Some([8, 0, header @ ..]) = frame.get_mut(12..34) {
+        header[10..12].fill(0);
+        let sum = !checksum::sum(header);
+        header[10..12].copy_from_slice(&sum.to_be_bytes());
+    }
+    frame
 }
 
 pub fn is_handshake(frame: &[u8]) -> bool {

@@ -133,7 +133,7 @@ fn measure(graph: Graph, warm_up: usize, options: &Options) -> Result<f64> {
     Ok((last.account.sent - first.account.sent) as f64 / (last.seconds - first.seconds) / 1e6)
 }
 
-pub fn udp(from: impl Into<SocketAddr>, to: impl Into<SocketAddr>, payload: &[u8]) -> Builder {
+fn udp(from: impl Into<SocketAddr>, to: impl Into<SocketAddr>, payload: &[u8]) -> Builder {
     Builder::udp(from.into(), to.into()).payload(payload).macs(gateway_mac(0), OWN).min_len(60)
 }
 

@@ -3,7 +3,7 @@
 //! A clock is read between them. Each direction is charged all the time but the other's, so both
 //! pay for the ports.
 
-use super::loads::{self, udp};
+use super::loads;
 use crate::gateway::clock;
 use netslice::{Batch, Context, Error, Graph, Options, PortSpec, Result, Stage, Summary};
 use netslice_apps::esp::Cipher;
@@ -45,7 +45,7 @@ impl Stage for Lap {
 
 fn gateway(side: usize, keys: &[PrivateKey; 2], cipher: Cipher) -> Result<Gateway> {
     let net = |side: usize| NETS[side].parse().map_err(|error| Error::new("bench", error));
-    let mut routes = Routes::new(vec![Interface::new("port", Some(loads::OWN), 1500); 2]);
+    let mut routes = Routes::new(vec![Interface::new("port", None, 1500); 2]);
     for (port, net) in [net(side)?, IpAddr::from(ENDS[1 - side]).into()].into_iter().enumerate() {
         routes.add_neighbour(port, ROUTER.into(), loads::OWN);
         routes.add(net, 0, Target::Via(vec![Way::new(port, Some(ROUTER.into()))]))?;
@@ -69,9 +69,8 @@ fn gateway(side: usize, keys: &[PrivateKey; 2], cipher: Cipher) -> Result<Gatewa
 
 pub fn run(&Args { cipher, len }: &Args, options: &Options) -> Result<()> {
     let keys = [PrivateKey::generate()?, PrivateKey::generate()?];
-    let frame = |n| udp(([198, 18, 0, 2], n), ([198, 19, 0, 2], 9), &[]).min_len(14 + len).build();
     let mut graph = Graph::new()
-        .port("lan0", PortSpec::null((0..16).map(frame)))
+        .port("lan0", format!("null:,flows=256,size={}", len + 18).parse()?)
         .port("lan1", PortSpec::null([]))
         .stage("in", |_| Lap("ports"));
     for (side, lap) in ["sealing", "opening"].into_iter().enumerate() {

@@ -14,12 +14,12 @@ use std::time::{Duration, Instant};
 const WAYS: [&str; 2] = ["sealing", "opening"];
 const CRYPTO_PERF: &str = "dpdk-test-crypto-perf";
 
-/// ring on a batch of packets in place, with as many bytes as ESP gives it.
+/// ring on a batch of packets in place, without ESP's padding and trailer.
 fn bare_cipher(rig: &Rig, len: usize, way: usize) -> io::Result<f64> {
     let measure = || {
         netslice::slice::CpuSet::from_iter([rig.cpu]).pin().ok()?;
         let key = LessSafeKey::new(UnboundKey::new(&AES_128_GCM, &[7; 16]).ok()?);
-        let mut packets = vec![(vec![0; (len + 2).next_multiple_of(4)], [0; 16]); 64];
+        let mut packets = vec![(vec![0; len], [0; 16]); 64];
         let (nonce, data) = (|| Nonce::assume_unique_for_key([1; 12]), Aad::from([2; 12]));
         let (mut times, mut count) = ([Duration::ZERO; 2], 0);
         while times[0] + times[1] < rig.window {

@@ -131,7 +131,7 @@ fn n5_no_size_vanishes() -> Test {
         let _gateways = lab.join([2, 2])?;
         if narrow == "path" || narrow == "route" {
             // While the gateway learns of it, the MTU that a sender was told may not be the last.
-            lab.await_state(0, ["mtu 1218", "mtu 1198"][family])?;
+            lab.await_state(0, ["mtu 1214", "mtu 1198"][family])?;
         }
         for (inner, dont_fragment) in [(0, false), (0, true), (1, true), (1, false)] {
             every_size(line, inner, dont_fragment)
@@ -404,6 +404,39 @@ fn it_refuses_what_would_be_unsafe_and_shows_no_key() -> Test {
     for damaged in [state.replace(" 0\n", " 1\n"), state[..state.len() - 2].into(), String::new()] {
         std::fs::write(lab.folder.path("0.state"), damaged)?;
         assert_has(&lab.refusal(0)?, "damaged");
+    }
+    Ok(())
+}
+
+#[test]
+fn it_runs_with_no_more_than_the_capabilities_of_its_unit() -> Test {
+    needs_root!("ip", "setpriv");
+    let unit = include_str!("../../../../packaging/netslice-gateway@.service");
+    let kept = unit.lines().find_map(|line| line.strip_prefix("CapabilityBoundingSet=")).unwrap();
+    let kept = format!(
+        "--bounding-set=-all,{}",
+        kept.to_lowercase().replace("cap_", "+").replace(' ', ",")
+    );
+    for ports in [PORTS, XDP_PORTS] {
+        let lab = Lab::new(Sites::cabled(1)?)?;
+        lab.configure(ports, 0, "")?;
+        let arguments = format!("gateway {} --quiet", lab.folder.path("0.toml"));
+        let near = spawn_under(&lab.sites.gateways[0], &format!("setpriv {kept}"), &arguments)?;
+        let _running = [near.ready()?, lab.start(1, 1)?];
+        lab.await_tunnel().and_then(|()| lab.transfer(1 << 20))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_demo_joins_two_sites_with_and_without_privilege() -> Test {
+    needs_root!("setpriv");
+    let outside = Namespace::new()?;
+    for (wrapper, wan) in [("env", "packet"), ("setpriv --bounding-set=-bpf,-sys_admin", "memif")] {
+        let mut words = wrapper.split(' ').chain([NETSLICE, "demo", "gateway", "--json"]);
+        let demo =
+            netslice_lab::Process::spawn(outside.command(words.next().unwrap()).args(words))?;
+        assert_eq!(demo.wait()?.json()?["gateways"][0]["ports"][1]["backend"], wan);
     }
     Ok(())
 }

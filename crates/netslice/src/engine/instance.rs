@@ -51,6 +51,7 @@ pub fn panic_error(stage: &str, panic: &dyn std::any::Any) -> Error {
     )
 }
 
+#[repr(align(128))]
 pub struct Instance {
     pub node: usize,
     pub stage: Box<dyn Stage>,

@@ -4,6 +4,7 @@ use super::{Ended, Engine, Remapped, Summary, clocks};
 use crate::graph::{Graph, Mapping};
 use crate::port::PortInfo;
 use crate::slice::Plan;
+use crate::stage::Apart;
 use crate::{Error, Options, PortSpec, Result, Stage};
 use std::any::Any;
 use std::marker::PhantomData;
@@ -61,7 +62,7 @@ impl Finished {
     pub fn replicas<'a, T: Stage>(&'a self, stage: &'a str) -> impl Iterator<Item = &'a T> {
         let named =
             self.others.iter().filter(move |(node, _)| self.summary.stages[*node].name == stage);
-        named.filter_map(|(_, stage)| stage.downcast_ref())
+        named.filter_map(|(_, stage)| Some(&stage.downcast_ref::<Apart<T>>()?.0))
     }
 }
 
@@ -140,8 +141,8 @@ impl<S: 'static> Running<S> {
         instances.sort_by_key(|instance| (instance.node, instance.desk.replica));
         let (mut stages, mut others) = (Vec::new(), Vec::new());
         for instance in instances {
-            match (instance.stage as Box<dyn Any + Send>).downcast() {
-                Ok(stage) => stages.push(*stage),
+            match (instance.stage as Box<dyn Any + Send>).downcast::<Apart<S>>() {
+                Ok(stage) => stages.push(stage.0),
                 Err(stage) => others.push((instance.node, stage)),
             }
         }

@@ -3,6 +3,7 @@
 use super::{Graph, Maker, Mapping, Node};
 use crate::error::OrExplain;
 use crate::port::Feed;
+use crate::stage::Apart;
 use crate::{Error, PortSpec, Result, Stage};
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -174,7 +175,7 @@ impl Registry {
     ) -> Self {
         let factory = move |settings: &mut Settings| {
             let mut make = read(settings)?;
-            Ok(Made::Stage(Box::new(move |replica| Box::new(make(replica)))))
+            Ok(Made::Stage(Box::new(move |replica| Box::new(Apart(make(replica))))))
         };
         self.0.insert(plain(kind), Box::new(factory));
         self

@@ -281,7 +281,10 @@ impl Placement {
                 .fix(format!("use at most {MAX_REPLICAS}")));
         }
         let seats = &mut self.nodes[node];
-        let owners = Arc::new(share_out(&seats.owners, chosen.len().min(MAX_REPLICAS)));
+        // A slice also receives, and sorts the frames for all.
+        let weight = |thread: &usize| if *thread < self.slices { 15 } else { 16 };
+        let weights: Vec<_> = chosen.iter().take(MAX_REPLICAS).map(weight).collect();
+        let owners = Arc::new(share_out(&seats.owners, &weights));
         let hosts = chosen.iter().chain(seats.hosts.iter().skip(chosen.len())).copied().collect();
         *seats = Seats { mapping, hosts, replicas: chosen.len(), spread, owners };
         Ok(())
@@ -324,9 +327,12 @@ impl Placement {
     }
 }
 
-/// Gives each of `replicas` an equal share of the buckets, and moves as few as that takes.
-fn share_out(before: &[u8; Bucket::COUNT], replicas: usize) -> [u8; Bucket::COUNT] {
-    let mut room: Vec<_> = (0..replicas).map(|n| (Bucket::COUNT + n) / replicas).collect();
+/// Gives each replica its share of the buckets, and moves as few as that takes.
+fn share_out(before: &[u8; Bucket::COUNT], weights: &[usize]) -> [u8; Bucket::COUNT] {
+    let up_to = |end: usize| {
+        Bucket::COUNT * weights[..end].iter().sum::<usize>() / weights.iter().sum::<usize>()
+    };
+    let mut room: Vec<_> = (0..weights.len()).map(|n| up_to(n + 1) - up_to(n)).collect();
     let stay = |owner: u8| {
         let room = room.get_mut(usize::from(owner)).filter(|room| **room > 0)?;
         *room -= 1;
@@ -345,7 +351,7 @@ mod tests {
     fn buckets_are_shared_evenly_and_few_move() {
         let (mut owners, mut before) = ([0; Bucket::COUNT], 1);
         for replicas in [2, 3, 7, 6, 256, 1] {
-            let next = share_out(&owners, replicas);
+            let next = share_out(&owners, &vec![1; replicas]);
             let share =
                 |replica| next.iter().filter(|&&owner| usize::from(owner) == replica).count();
             assert!((0..replicas).all(|n| share(n).abs_diff(Bucket::COUNT / replicas) <= 1));

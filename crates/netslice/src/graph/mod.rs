@@ -12,6 +12,7 @@ pub use mapping::{Mapping, Remap, Spread};
 pub(crate) use mapping::{Placement, Seats};
 
 use crate::slice::Plan;
+use crate::stage::Apart;
 use crate::{Error, Options, PortSpec, Result, Running, Stage};
 use links::{Edge, End};
 use std::ops::Range;
@@ -107,7 +108,7 @@ impl Graph {
         name: &str,
         mut make: impl FnMut(usize) -> S + Send + 'static,
     ) -> Self {
-        let make: Maker = Box::new(move |replica| Box::new(make(replica)));
+        let make: Maker = Box::new(move |replica| Box::new(Apart(make(replica))));
         let (name, kind) = (name.into(), kind_of::<S>());
         self.nodes.push(Node { name, kind, make, mapping: Mapping::new(), span: None });
         self

@@ -7,7 +7,6 @@ use crate::stage::{Offloads, Stock};
 use crate::{Error, Result};
 use netslice_wire::Builder;
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 const FCS: usize = 4;
 /// Enough for the headers of a generated frame, and one cache line.
@@ -15,7 +14,7 @@ const HEADER: usize = 64;
 const HALF: usize = HEADER / 2;
 
 /// The frames to receive, back to back.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct List {
     bytes: Vec<u8>,
     /// For each frame: how many of `bytes` to write, and its length.
@@ -86,7 +85,7 @@ impl List {
     }
 }
 
-pub struct Null(Arc<List>);
+pub struct Null(List);
 
 impl Null {
     pub fn new(spec: &PortSpec, intake: &Intake, among_devices: bool) -> Result<Self> {
@@ -105,7 +104,7 @@ impl Null {
                 })
             }
         }
-        Ok(Null(Arc::new(list)))
+        Ok(Null(list))
     }
 }
 
@@ -128,7 +127,7 @@ impl Backend for Null {
             (before.len(), before.iter().map(|&(written, _)| written as usize).sum())
         };
         let queue = |slice| NullQueue {
-            list: Arc::clone(&self.0),
+            list: self.0.clone(),
             next: start(slice),
             counts: PortCounts::default(),
         };
@@ -137,8 +136,10 @@ impl Backend for Null {
     }
 }
 
+#[repr(align(128))]
 struct NullQueue {
-    list: Arc<List>,
+    /// A copy, since lines that another core has read lately come more slowly than from memory.
+    list: List,
     /// The index of the next entry, and the offset of its bytes.
     next: (usize, usize),
     counts: PortCounts,
@@ -146,7 +147,7 @@ struct NullQueue {
 
 impl Queue for NullQueue {
     fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
-        let (list, first) = (&*self.list, out.len());
+        let (list, first) = (&self.list, out.len());
         match list.longest {
             _ if list.entries.is_empty() => return,
             ..=SMALL_FRAME => stock.pool.take_many(limit, out),

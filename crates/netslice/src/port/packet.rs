@@ -152,6 +152,7 @@ impl Backend for Packet {
     }
 }
 
+#[repr(align(128))]
 pub struct PacketQueue {
     socket: Arc<Socket>,
     reader: Option<Reader>,

@@ -116,6 +116,7 @@ impl Backend for TapDevice {
     }
 }
 
+#[repr(align(128))]
 struct TapQueue {
     tap: Arc<Tap>,
     /// None if it does not receive.

@@ -16,6 +16,7 @@ pub const BACKLOG: PoolSize = PoolSize { small: 512, large: 16 };
 
 const LONGEST_SUPER_FRAME: usize = 65_535 + Ethernet::LEN;
 
+#[repr(align(128))]
 pub struct Lane {
     port: usize,
     /// The first one sends.

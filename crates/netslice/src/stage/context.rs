@@ -9,6 +9,7 @@ use netslice_wire::Mac;
 
 /// What a stage may know about a port.
 #[derive(Clone, Copy, Default)]
+#[repr(align(128))]
 pub(crate) struct PortView {
     pub room: usize,
     pub mtu: usize,
@@ -17,6 +18,7 @@ pub(crate) struct PortView {
     pub paused: bool,
 }
 
+#[repr(align(128))]
 pub(crate) struct Output {
     pub frames: Batch,
     /// The port that they will reach unless a stage turns them aside. Where there is none, this is
@@ -25,6 +27,7 @@ pub(crate) struct Output {
 }
 
 /// The part of a context that belongs to one instance of a stage, and moves with it.
+#[repr(align(128))]
 pub(crate) struct Desk {
     pub outputs: Vec<Output>,
     /// For each input, the ports that feed it directly.

@@ -1,5 +1,6 @@
 //! Stages: the logic of a packet processor, with no socket and no clock.
 
+mod apart;
 mod context;
 mod fanout;
 mod flows;
@@ -8,6 +9,7 @@ mod needs;
 mod stock;
 mod table;
 
+pub(crate) use apart::Apart;
 pub use context::Context;
 pub(crate) use context::Desk;
 pub use flows::{Bucket, Buckets, FlowTable};

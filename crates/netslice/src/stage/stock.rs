@@ -41,6 +41,7 @@ impl Tally {
 
 /// What one instance of a stage did with frames, or the runtime on one thread.
 #[derive(Default)]
+#[repr(align(128))]
 pub struct Books {
     pub created: u64,
     pub consumed: u64,

@@ -31,9 +31,9 @@ struct Work {
     shared: Arc<Shared>,
     forwarder: Forwarder,
     reassembly: Reassembly,
-    /// The frames of one tunnel, with each one's length, protocol and traffic class.
+    /// The frames of one tunnel, with each one's length and protocol.
     run: Batch,
-    inner: Vec<(usize, u8, u8)>,
+    inner: Vec<(u16, u8)>,
     sealed: Batch,
     /// The next IP ID and the step to the one after, so that no two replicas use the same.
     ids: (u32, u32),

@@ -35,6 +35,32 @@ struct Open<'view> {
     counts: Counts,
     /// Whether the control side has been told of it in this batch.
     is_reported: bool,
+    /// That of packets which need no more than to be opened.
+    signature: Option<Signature>,
+}
+
+/// The addresses, the ports and the SPI of an outer packet, and where its ESP starts.
+#[derive(Clone, Copy, PartialEq)]
+struct Signature(u64, u64, usize);
+
+impl Signature {
+    /// For admitted IPv4 without options, fragments or a congestion mark.
+    #[inline(always)]
+    fn of(frame: &[u8]) -> Option<Self> {
+        let head = frame.first_chunk::<46>()?;
+        let word = |at: usize| {
+            u64::from(u32::from_ne_bytes([head[at], head[at + 1], head[at + 2], head[at + 3]]))
+        };
+        let udp_len = usize::from(u16::from_be_bytes([head[38], head[39]]));
+        let (rest, start) = match head[23] {
+            protocol::UDP if 34 + udp_len == frame.len() => (word(34) << 32 | word(42), 42),
+            esp::PROTOCOL => (word(34), 34),
+            _ => return None,
+        };
+        let is_plain =
+            head[12..15] == [8, 0, 0x45] && head[15] & 1 | head[20] & 0x3f | head[21] == 0;
+        is_plain.then_some(Signature(word(26) << 32 | word(30), rest, start))
+    }
 }
 
 impl<'view> Open<'view> {
@@ -51,7 +77,50 @@ impl<'view> Open<'view> {
             sa: None,
             counts: Counts::default(),
             is_reported: false,
+            signature: None,
         })
+    }
+
+    /// Leaves the inner packet in the frame. Returns whether there is one, and whether it is the newest.
+    #[inline(always)]
+    fn unpack(
+        &mut self,
+        frame: &mut Frame,
+        payload: Range<usize>,
+    ) -> Result<(bool, bool), &'static str> {
+        let opened =
+            self.sa.get_or_insert_with(|| lock(&self.lane.sa)).open(&mut frame[payload.clone()])?;
+        let inner = payload.start + opened.payload.start..payload.start + opened.payload.end;
+        self.counts.packets += 1;
+        let kind = match opened.next_header {
+            IPV4_IN_IP => ether_type::IPV4,
+            IPV6_IN_IP => ether_type::IPV6,
+            esp::DUMMY => {
+                self.heed(&frame[inner]);
+                return Ok((false, opened.is_newest));
+            }
+            _ => return Err("not_ip"),
+        };
+        self.counts.asking += 1;
+        self.counts.bytes += inner.len() as u64;
+        frame.truncate(inner.end);
+        frame.trim_front(inner.start - Ethernet::LEN);
+        let [high, low] = kind.to_be_bytes();
+        frame[..Ethernet::LEN].copy_from_slice(&[2, 0, 0, 0, 0, 2, 2, 0, 0, 0, 0, 1, high, low]);
+        frame.set_mark(self.mark);
+        Ok((true, opened.is_newest))
+    }
+
+    #[cold]
+    fn heed(&mut self, dummy: &[u8]) {
+        if let (&[flags, high, low, ..], Some(_)) = (dummy, &self.tunnel.gate) {
+            self.counts.asking += u64::from(flags & Sign::ASKS);
+            self.tunnel.noticed.signs.fetch_or(flags, Relaxed);
+            self.tunnel
+                .noticed
+                .outbound_mtu
+                .fetch_max(u16::from_be_bytes([high, low]).into(), Relaxed);
+        }
     }
 }
 
@@ -152,8 +221,19 @@ impl Work {
         view: &View,
         cx: &mut Context,
     ) {
-        let mut open = None;
-        for frame in batch.drain() {
+        let mut open: Option<Open<'_>> = None;
+        for mut frame in batch.drain() {
+            if let (Some(open), Some(signature)) = (&mut open, Signature::of(&frame))
+                && open.signature == Some(signature)
+            {
+                let payload = signature.2..frame.len();
+                match open.unpack(&mut frame, payload) {
+                    Ok((true, _)) => cx.send(LAN, frame),
+                    Ok((false, _)) => cx.consume(frame),
+                    Err(reason) => cx.discard(frame, reason),
+                }
+                continue;
+            }
             match Piece::of(&frame) {
                 None => self.take(frame, !handed, 0, &mut open, view, cx),
                 Some(piece) if ![protocol::UDP, esp::PROTOCOL].contains(&piece.datagram.2) => {
@@ -174,7 +254,7 @@ impl Work {
     }
 
     /// `fragments` is the length of the longest that it came in, or zero.
-    #[inline(always)]
+    #[inline(never)]
     fn take<'view>(
         &mut self,
         mut frame: Frame,
@@ -228,53 +308,32 @@ impl Work {
         fragments: usize,
         open: &mut Open<'_>,
     ) -> Result<bool, &'static str> {
-        let (tunnel, session, sa) =
-            (open.tunnel, open.session, open.sa.get_or_insert_with(|| lock(&open.lane.sa)));
-        let opened = sa.open(&mut frame[payload.clone()])?;
-        let inner = payload.start + opened.payload.start..payload.start + opened.payload.end;
+        let (tunnel, session, signature) = (open.tunnel, open.session, Signature::of(frame));
+        let (has_packet, is_newest) = open.unpack(frame, payload)?;
         if !session.in_udp {
             path.remote.set_port(tunnel.path.map_or(self.shared.port, |known| known.remote.port()));
         }
         // Other SAs' source ports say nothing of where the peer listens.
-        let moves = tunnel.path != Some(path)
-            && tunnel.roams
-            && opened.is_newest
-            && (open.index == 0 || !session.spreads);
-        if (moves || !session.confirmed.load(Relaxed))
+        let may_move =
+            tunnel.path != Some(path) && tunnel.roams && (open.index == 0 || !session.spreads);
+        let moved = (may_move && is_newest).then_some(path);
+        if (moved.is_some() || !session.confirmed.load(Relaxed))
             && !std::mem::replace(&mut open.is_reported, true)
         {
             let _ = self.shared.events.try_send(Event::Heard {
                 tunnel: open.mark,
                 spi: session.spi,
-                path: moves.then_some(path),
+                path: moved,
             });
         }
         if fragments > 0 {
             tunnel.noticed.inbound_mtu.store(fragments, Relaxed);
         }
-        open.counts.packets += 1;
-        let kind = match (opened.next_header, &frame[inner.clone()]) {
-            (IPV4_IN_IP, _) => ether_type::IPV4,
-            (IPV6_IN_IP, _) => ether_type::IPV6,
-            (esp::DUMMY, &[flags, high, low, ..]) if tunnel.gate.is_some() => {
-                open.counts.asking += u64::from(flags & Sign::ASKS);
-                tunnel.noticed.signs.fetch_or(flags, Relaxed);
-                tunnel
-                    .noticed
-                    .outbound_mtu
-                    .fetch_max(u16::from_be_bytes([high, low]).into(), Relaxed);
-                return Ok(false);
-            }
-            (esp::DUMMY, _) => return Ok(false),
-            _ => return Err("not_ip"),
-        };
-        (open.counts.asking, open.counts.bytes) =
-            (open.counts.asking + 1, open.counts.bytes + inner.len() as u64);
-        frame.truncate(inner.end);
-        frame.trim_front(inner.start - Ethernet::LEN);
-        let [high, low] = kind.to_be_bytes();
-        frame[..Ethernet::LEN].copy_from_slice(&[2, 0, 0, 0, 0, 2, 2, 0, 0, 0, 0, 1, high, low]);
-        frame.set_mark(open.mark);
-        if ecn & 1 != 0 && !carry_ecn(frame, ecn) { Err("congested") } else { Ok(true) }
+        open.signature = signature.filter(|_| !may_move && fragments == 0);
+        if has_packet && ecn & 1 != 0 && !carry_ecn(frame, ecn) {
+            Err("congested")
+        } else {
+            Ok(has_packet)
+        }
     }
 }

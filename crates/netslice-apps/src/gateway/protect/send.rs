@@ -29,20 +29,31 @@ impl Work {
     }
 
     pub(super) fn send(&mut self, batch: &mut Batch, view: &View, cx: &mut Context) {
+        let first = batch.first().map_or(0, Frame::mark);
+        if batch.iter().all(|frame| frame.mark() == first) {
+            std::mem::swap(batch, &mut self.run);
+            self.dispatch(first, view, cx);
+            std::mem::swap(batch, &mut self.run);
+        }
         let mut frames = batch.drain();
         while let Some(mark) = frames.as_slice().first().map(Frame::mark) {
             let count = frames.as_slice().iter().take_while(|frame| frame.mark() == mark).count();
             frames.by_ref().take(count).for_each(|frame| self.run.push(frame));
-            // The one SA of a manual tunnel has one sender, so that its packets leave in order.
-            let owner = mark as usize % cx.replicas();
-            match view.tunnels.get(&mark) {
-                Some(tunnel) if tunnel.gate.is_none() && owner != cx.replica() => {
-                    self.run.drain().for_each(|frame| cx.hand_to(owner, frame))
-                }
-                _ => self.seal(mark, cx.replica(), true, view, cx),
-            }
+            self.dispatch(mark, view, cx);
         }
         self.forwarder.send(&mut self.sealed, cx);
+    }
+
+    /// The one SA of a manual tunnel has one sender, so that its packets leave in order.
+    #[inline]
+    fn dispatch(&mut self, mark: u32, view: &View, cx: &mut Context) {
+        let owner = mark as usize % cx.replicas();
+        match view.tunnels.get(&mark) {
+            Some(tunnel) if tunnel.gate.is_none() && owner != cx.replica() => {
+                self.run.drain().for_each(|frame| cx.hand_to(owner, frame))
+            }
+            _ => self.seal(mark, cx.replica(), true, view, cx),
+        }
     }
 
     /// Moves `run` to `sealed`.
@@ -67,7 +78,7 @@ impl Work {
         let mut sa = lock(&lane.sa);
         let (cipher, mut left) =
             (sa.cipher(), sa.left().min(lane.limit.load(Relaxed).saturating_sub(sa.sent())));
-        let (exhausted, mut bytes) = (left < self.run.len() as u64, 0);
+        let (exhausted, mut bytes, mut longest) = (left < self.run.len() as u64, 0, 0);
         self.inner.clear();
         let lacks_room = |frame: &mut Frame| {
             let (len, (protocol, class)) =
@@ -81,17 +92,20 @@ impl Work {
             {
                 return true;
             }
-            self.inner.push((len, protocol, class));
-            (left, bytes) = (left - 1, bytes + len as u64);
+            outer.write(frame, class, Self::next_id(&mut self.ids) as u16);
+            // Should a route lead to the other side, the stage there finds no tunnel for it.
+            frame.set_mark(0);
+            self.inner.push((len as u16, protocol));
+            (left, bytes, longest) = (left - 1, bytes + len as u64, longest.max(frame.len()));
             false
         };
         for frame in self.run.extract(lacks_room) {
             cx.discard(frame, if exhausted { "no_sequence_number" } else { "too_long" });
         }
         let packets = self.run.iter_mut().zip(&self.inner);
-        sa.seal(packets.map(|(frame, &(len, next_header, _))| Plain {
+        sa.seal(packets.map(|(frame, &(len, next_header))| Plain {
             bytes: &mut frame[start..],
-            len,
+            len: len.into(),
             next_header,
         }));
         let packets = self.run.len() as u64;
@@ -103,15 +117,17 @@ impl Work {
             tunnel.noticed.outbound_mtu.store(narrower, Relaxed);
             mtu = narrower;
         }
-        for (mut frame, &(_, _, class)) in self.run.drain().zip(&self.inner) {
-            let id = Self::next_id(&mut self.ids);
-            outer.write(&mut frame, class, id as u16);
-            // Should a route lead to the other side, the stage there finds no tunnel for it.
-            frame.set_mark(0);
+        outer.finish(&mut self.run);
+        if longest <= Ethernet::LEN + mtu {
+            return self.sealed.append(&mut self.run);
+        }
+        for frame in self.run.drain() {
             match frame.len() <= Ethernet::LEN + mtu {
                 true => self.sealed.push(frame),
                 false if path.local.is_ipv4() => cx.fragment(frame, mtu, &mut self.sealed),
-                false => fragment_ipv6(frame, mtu, id, &mut self.sealed, cx),
+                false => {
+                    fragment_ipv6(frame, mtu, Self::next_id(&mut self.ids), &mut self.sealed, cx)
+                }
             }
         }
     }
@@ -125,6 +141,7 @@ impl Work {
                 };
                 frame[outer.len()..].copy_from_slice(payload);
                 outer.write(&mut frame, 0, Self::next_id(&mut self.ids) as u16);
+                outer.finish(std::slice::from_mut(&mut frame));
                 self.sealed.push(frame);
             }
             Outgoing::Sign(mark, Sign { flags, mtu }) => {

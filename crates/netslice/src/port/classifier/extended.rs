@@ -129,6 +129,8 @@ pub fn lower(program: &Program, target: &Target<'_>) -> Vec<Instruction> {
         }
     }
     [A, X].into_iter().for_each(|register| this.set(register, 0));
+    // Without CAP_PERFMON the verifier does not count on a helper to have filled it.
+    this.emit(STORE_WIDE, STACK, A, LOADED, 0);
     let mut starts = Vec::new();
     for (at, &op) in program.0.iter().enumerate() {
         starts.push(this.out.len());

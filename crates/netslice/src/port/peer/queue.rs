@@ -24,6 +24,7 @@ pub struct Attached<Role> {
     seen: PortCounts,
 }
 
+#[repr(align(128))]
 pub struct PeerQueue<Role = ()> {
     pub links: Vec<Attached<Role>>,
     /// Goes up when a link comes or goes.

@@ -59,6 +59,7 @@ pub struct Setup {
     pub stamped: bool,
 }
 
+#[repr(align(128))]
 pub struct XdpQueue<K> {
     kernel: K,
     rings: Rings,

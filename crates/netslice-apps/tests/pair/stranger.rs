@@ -1,0 +1,83 @@
+//! The first side's handshake once more, written from `docs/gateway-protocol.md`, with any payload.
+
+use super::{Side, key, path};
+use base64::prelude::*;
+use hmac::{Hmac, KeyInit, Mac};
+use netslice::Time;
+use netslice::wire::Builder;
+use netslice_apps::esp::{Cipher, Keys, Secret};
+use sha2::{Digest, Sha256};
+use snow::resolvers::{CryptoResolver, DefaultResolver};
+
+pub struct Stranger {
+    noise: snow::HandshakeState,
+    header: Vec<u8>,
+    gate: Vec<u8>,
+}
+
+fn expand(key: &[u8], info: &[&[u8]], len: usize) -> Vec<u8> {
+    let mut out = vec![0; len];
+    hkdf::Hkdf::<Sha256>::new(None, key).expand_multi_info(info, &mut out).unwrap();
+    out
+}
+
+/// The frame that brings the second side a datagram.
+pub fn to_second(payload: &[u8]) -> Vec<u8> {
+    Builder::udp(path(1).remote, path(0).remote).payload(payload).build()
+}
+
+impl Stranger {
+    pub fn new(stamp: u64) -> Self {
+        let own = BASE64_STANDARD.decode(key(0).to_text().expose()).unwrap();
+        let peer = BASE64_STANDARD.decode(key(1).public().to_string()).unwrap();
+        let mut curve = DefaultResolver.resolve_dh(&snow::params::DHChoice::Curve25519).unwrap();
+        let mut shared = [0; 32];
+        curve.set(&own);
+        curve.dh(&peer, &mut shared).unwrap();
+        let hint = expand(&shared, &[b"netslice hint", &peer], 8);
+        let header = [&[0, 0, 0, 0, 1, 1, 0, 0], &hint[..], &stamp.to_be_bytes()].concat();
+        let noise = snow::Builder::new("Noise_IK_25519_ChaChaPoly_SHA256".parse().unwrap());
+        let noise = noise.local_private_key(&own).unwrap().remote_public_key(&peer).unwrap();
+        let noise = noise.prologue(&header).unwrap().build_initiator().unwrap();
+        Stranger { noise, header, gate: expand(&shared, &[b"netslice gate"], 32) }
+    }
+
+    /// What a gateway would say: its SPI is 0x1100, it has one SA, and it wants UDP.
+    pub fn offer() -> Vec<u8> {
+        let mapped = |[a, b, c, d]: [u8; 4]| [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, a, b, c, d];
+        let net = |site| Sha256::digest([&mapped([198, site, 0, 0])[..], &[24, 0]].concat());
+        let end = |host| [&mapped([198, 18, 1, host])[..], &4500u16.to_be_bytes()].concat();
+        let parts = [[net(18), net(19)].concat(), b"aes128-gcm".into(), [end(1), end(2)].concat()];
+        [vec![0, 0, 0x11, 0, 1, 1], parts.map(|it| Sha256::digest(it)[..16].to_vec()).concat()]
+            .concat()
+    }
+
+    pub fn noise(&mut self, payload: &[u8]) -> Vec<u8> {
+        let mut message = vec![0; payload.len() + 96];
+        self.noise.write_message(payload, &mut message).unwrap();
+        message
+    }
+
+    /// Sends `noise` in its envelope, and returns the datagrams that come back.
+    pub fn call(&self, noise: &[u8], second: &mut Side, now: Time) -> Vec<Vec<u8>> {
+        let body = [&self.header, noise].concat();
+        let tag =
+            Hmac::<Sha256>::new_from_slice(&self.gate).unwrap().chain_update(&body).finalize();
+        second.open(&to_second(&[&body, &tag.into_bytes()[..16]].concat()));
+        second.control.turn(now);
+        second.protect.advance(std::time::Duration::from_millis(100));
+        second.protect.take(1).into_iter().map(|frame| frame[42..].to_vec()).collect()
+    }
+
+    /// The SA that we send with.
+    pub fn finish(mut self, response: &[u8]) -> Keys {
+        let mut payload = [0; 100];
+        self.noise.read_message(&response[24..response.len() - 16], &mut payload).unwrap();
+        let ours = self.noise.dangerously_get_raw_split().0;
+        let key = expand(&ours, &[b"netslice esp key", self.noise.get_handshake_hash(), &[0]], 20);
+        let spi = u32::from_be_bytes(*payload.first_chunk().unwrap());
+        let mut keys = Keys::new(spi, Cipher::Aes128Gcm, key.into(), Secret::default());
+        keys.extended = true;
+        keys
+    }
+}

@@ -1,0 +1,42 @@
+//! Keeping the replicas of a stage, which one thread makes, out of each other's cache lines.
+
+use super::{Buckets, Context, Needs, Stage};
+use crate::{Batch, Result};
+
+/// The runtime's own state for each thread is aligned likewise. CPUs fetch lines in pairs.
+#[repr(align(128))]
+pub struct Apart<S>(pub S);
+
+impl<S: Stage> Stage for Apart<S> {
+    fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        self.0.process(batch, cx);
+    }
+
+    fn needs(&self) -> Needs {
+        self.0.needs()
+    }
+
+    fn start(&mut self, cx: &mut Context) {
+        self.0.start(cx);
+    }
+
+    fn timer(&mut self, cx: &mut Context) {
+        self.0.timer(cx);
+    }
+
+    fn handed(&mut self, batch: &mut Batch, cx: &mut Context) {
+        self.0.handed(batch, cx);
+    }
+
+    fn flows(&mut self) -> Option<&mut dyn Buckets> {
+        self.0.flows()
+    }
+
+    fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
+        self.0.command(words, cx)
+    }
+
+    fn finish(&mut self, cx: &mut Context) {
+        self.0.finish(cx);
+    }
+}
