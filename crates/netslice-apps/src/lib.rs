@@ -4,9 +4,11 @@
 pub mod basic;
 pub mod bridge;
 pub mod capture;
+mod delay_line;
 pub mod esp;
 pub mod gateway;
 pub mod generator;
+mod mix;
 pub mod nat;
 mod prefix;
 mod registry;
@@ -19,6 +21,7 @@ pub mod sink;
 mod stamp;
 pub mod switch;
 pub mod verdict;
+pub mod wan;
 
 pub use registry::registry;
 

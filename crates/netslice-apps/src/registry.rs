@@ -8,6 +8,7 @@ use crate::relay::Relay;
 use crate::router::{Router, Routing};
 use crate::sink::Sink;
 use crate::switch::{self, Switch};
+use crate::wan::{self, Wan};
 use netslice::graph::{Registry, Settings};
 use netslice::{Result, Stage, units};
 use std::time::Duration;
@@ -42,6 +43,7 @@ pub fn registry() -> Registry {
                 (settings.require("listen")?, settings.get("source")?, settings.list("to")?);
             copies(Relay::new(listen, source, &to, &routing(settings)?)?)
         })
+        .stage("wan", |settings| copies(wan(settings)?))
         .stage("gen", |settings| copies(Generator::new(traffic(settings)?)?))
         .stage("sink", |settings| {
             let ports = settings.get("dst_port")?.unwrap_or(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT));
@@ -101,4 +103,15 @@ fn nat(settings: &mut Settings) -> Result<Nat> {
             .unwrap_or(default.tcp_timeout),
     };
     Nat::new(&own, &routing(settings)?)
+}
+
+fn wan(settings: &mut Settings) -> Result<Wan> {
+    let mut link = wan::Settings::default();
+    link.seed = settings.get("seed")?.unwrap_or(link.seed);
+    link.limit = limit(settings, "limit", link.limit)?;
+    for key in wan::Settings::KEYS {
+        let check = |text: &str| wan::Settings::default().set(key, text).map(|()| text.to_owned());
+        settings.get_with(key, check)?.map_or(Ok(()), |text| link.set(key, &text))?;
+    }
+    Wan::new(link)
 }

@@ -24,6 +24,8 @@ enum Subject {
     Bridge,
     /// Two sites that are joined by IPsec
     Gateway,
+    /// TCP over a long, lossy link, without and with gateways that repair it
+    Wan,
 }
 
 #[derive(clap::Args)]
@@ -45,7 +47,8 @@ pub fn run(args: &Args) -> Result<()> {
         (Subject::Gateway, Ok(line)) => {
             Sites::cabled(1).and_then(|sites| crate::gateway::demo::run(&sites, has_xdp(&line)))
         }
-        (Subject::Gateway, Err(error)) => {
+        (Subject::Wan, Ok(line)) => crate::gateway::wan_demo::run(has_xdp(&line)),
+        (_, Err(error)) => {
             return Err(Error::io("demo", "make network namespaces", &error).fix("run it as root"));
         }
     };

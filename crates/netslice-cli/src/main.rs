@@ -38,6 +38,7 @@ mod sink;
 mod switch;
 mod top;
 mod trial;
+mod wan;
 
 use clap::Parser;
 use std::process::ExitCode;
@@ -69,8 +70,10 @@ enum Tool {
     Nat(Box<nat::Args>),
     /// Send a copy of a UDP stream to each of a list of receivers
     Relay(relay::Args),
-    /// Join networks across an untrusted one, with IPsec
+    /// Join networks across an untrusted one, with IPsec, and speed up long or lossy links
     Gateway(gateway::Args),
+    /// Emulate a link: delay, jitter, a bottleneck, loss, reordering and damage
+    Wan(Box<wan::Args>),
     /// Run a graph of stages from a TOML file
     Run(netslice::cli::GraphFile),
     /// Hold a port, and give programs without privilege their share of its packets
@@ -107,6 +110,7 @@ fn main() -> ExitCode {
         Tool::Nat(args) => nat::run(*args),
         Tool::Relay(args) => relay::run(args),
         Tool::Gateway(args) => gateway::run(args),
+        Tool::Wan(args) => wan::run(*args),
         Tool::Run(args) => run::run(&args),
         Tool::Share(args) => share::run(args),
         Tool::Ctl(args) => ctl::run(args),

@@ -51,6 +51,26 @@ impl Sites {
         Ok(sites)
     }
 
+    /// With a cable that is cut in two. A forwarder between `left` and `right` has to join it.
+    pub fn bridged(queues: u32) -> io::Result<Self> {
+        let sites = Self::apart(queues, 1)?;
+        for ((gateway, device), host) in sites.gateways.iter().zip(["left", "right"]).zip(1..) {
+            sites.line.middle.veth(device, gateway, "wan", queues)?;
+            address(gateway, "wan", 1, host)?;
+        }
+        Ok(sites)
+    }
+
+    /// The same, with the kernel routing where the gateways would be.
+    pub fn without_gateways() -> io::Result<Self> {
+        let sites = Self::bridged(1)?;
+        for (router, other) in sites.gateways.iter().zip([2, 1]) {
+            route_via(router, 1, other)?;
+            router.sysctl("ipv4/ip_forward", "1")?;
+        }
+        Ok(sites)
+    }
+
     /// With a router.
     pub fn routed(queues: u32) -> io::Result<Self> {
         let sites = Self::apart(queues, 2)?;

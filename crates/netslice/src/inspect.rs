@@ -1,4 +1,4 @@
-//! What `netslice doctor` asks the kernel, and what `bench` measures from inside. Not a stable interface.
+//! What the tools ask the kernel, and what `bench` measures from inside. Not a stable interface.
 
 use crate::Result;
 use crate::error::OrExplain;
@@ -13,6 +13,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use crate::sys::unacknowledged;
 pub use netlink::Statistics;
 
 const ANSWER_WAIT: Duration = Duration::from_millis(500);

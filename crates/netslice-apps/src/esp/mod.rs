@@ -44,10 +44,12 @@ pub enum Cipher {
     Aes128CbcSha256,
     /// RFC 3602, with the HMAC of RFC 4868.
     Aes256CbcSha256,
+    /// RFC 4543, which **does not encrypt**. No name is read as this one.
+    Aes128Gmac,
 }
 
 impl Cipher {
-    /// All of them.
+    /// All that encrypt.
     pub const ALL: &[Cipher] = &[
         Cipher::Aes128Gcm,
         Cipher::Aes256Gcm,
@@ -58,7 +60,7 @@ impl Cipher {
 
     fn aead(self) -> Option<&'static aead::Algorithm> {
         match self {
-            Cipher::Aes128Gcm => Some(&aead::AES_128_GCM),
+            Cipher::Aes128Gcm | Cipher::Aes128Gmac => Some(&aead::AES_128_GCM),
             Cipher::Aes256Gcm => Some(&aead::AES_256_GCM),
             Cipher::ChaCha20Poly1305 => Some(&aead::CHACHA20_POLY1305),
             _ => None,
@@ -73,7 +75,12 @@ impl Cipher {
 
     /// The lengths of [`Keys::key`] and [`Keys::auth_key`].
     pub fn key_lens(self) -> (usize, usize) {
-        let len = if matches!(self, Cipher::Aes128Gcm | Cipher::Aes128CbcSha256) { 16 } else { 32 };
+        let len =
+            if matches!(self, Cipher::Aes128Gcm | Cipher::Aes128Gmac | Cipher::Aes128CbcSha256) {
+                16
+            } else {
+                32
+            };
         if self.has_counter() { (len + SALT, 0) } else { (len, 32) }
     }
 
@@ -110,6 +117,7 @@ impl fmt::Display for Cipher {
             Cipher::ChaCha20Poly1305 => "chacha20-poly1305",
             Cipher::Aes128CbcSha256 => "aes128-cbc-sha256",
             Cipher::Aes256CbcSha256 => "aes256-cbc-sha256",
+            Cipher::Aes128Gmac => "unencrypted",
         })
     }
 }
@@ -172,7 +180,7 @@ enum Keyed {
 }
 
 impl Keyed {
-    fn new(Keys { spi, cipher, key, auth_key, .. }: &Keys) -> Result<Self> {
+    fn new(Keys { spi, cipher, key, auth_key, extended }: &Keys) -> Result<Self> {
         let (key, auth_key, lens) = (key.expose(), auth_key.expose(), cipher.key_lens());
         let refuse = || {
             Error::new(format!("SPI {spi:#x}"), "a key has the wrong length").fix(format!(
@@ -186,6 +194,11 @@ impl Keyed {
             );
         } else if (key.len(), auth_key.len()) != lens {
             return Err(refuse());
+        } else if *extended && *cipher == Cipher::Aes128Gmac {
+            return Err(Error::new(
+                format!("SPI {spi:#x}"),
+                "GMAC has no extended sequence numbers here",
+            ));
         }
         let keyed = match (cipher.aead(), key.split_last_chunk()) {
             (Some(algorithm), Some((key, salt))) => {

@@ -3,6 +3,7 @@
 use super::replay::Window;
 use super::{Cipher, HEADER, ICV, Keyed, Keys, TRAILER, associated, nonce};
 use netslice::Result;
+use ring::aead::Aad;
 use std::ops::Range;
 
 /// What was in an authentic packet.
@@ -55,8 +56,11 @@ impl Inbound {
         }
         match &self.keyed {
             Keyed::Aead(key, salt) => {
-                let (mut data, body) = ([0; 12], &mut signed[front..]);
-                let data = associated(spi, number, self.extended, &mut data);
+                let mut data = [0; 12];
+                let (data, body) = match self.cipher {
+                    Cipher::Aes128Gmac => (Aad::from(&*signed), &mut [][..]),
+                    _ => (associated(spi, number, self.extended, &mut data), &mut signed[front..]),
+                };
                 key.open_in_place_separate_tag(nonce(*salt, iv), data, (*icv).into(), body, 0..)
                     .map_err(|_| "bad_icv")?;
             }

@@ -5,6 +5,7 @@ use super::{Cipher, HEADER, ICV, Keyed, Keys, Secret, TRAILER, associated, nonce
 use aes::Aes128;
 use aes::cipher::{BlockCipherEncrypt, KeyInit};
 use netslice::{Error, Result};
+use ring::aead::Aad;
 
 const PADDING: [u8; BLOCK] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16];
 
@@ -94,8 +95,14 @@ impl Outbound {
         for (bytes, number) in packets {
             let (iv, mut data, end) = (number.to_be_bytes(), [0; 12], bytes.len() - ICV);
             bytes[HEADER..][..iv.len()].copy_from_slice(&iv);
-            let (body, icv) = bytes[HEADER + iv.len()..].split_at_mut(end - HEADER - iv.len());
-            let data = associated(self.spi, *number, self.extended, &mut data);
+            let (signed, icv) = bytes.split_at_mut(end);
+            let (data, body) = match self.cipher {
+                Cipher::Aes128Gmac => (Aad::from(&*signed), &mut [][..]),
+                _ => (
+                    associated(self.spi, *number, self.extended, &mut data),
+                    &mut signed[HEADER + iv.len()..],
+                ),
+            };
             match key.seal_in_place_separate_tag(nonce(salt, iv), data, body) {
                 Ok(tag) => icv[..ICV].copy_from_slice(tag.as_ref()),
                 Err(_) => body.fill(0),

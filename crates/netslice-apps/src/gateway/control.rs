@@ -2,7 +2,7 @@
 
 use super::peer::{Peer, Turn};
 use super::policy::Policy;
-use super::shared::{Event, Shared, View, lock};
+use super::shared::{Event, Shared, Stages, View, lock};
 use super::{Path, Tunnel};
 use netslice::{Error, Result, Time};
 use std::hash::BuildHasher;
@@ -63,7 +63,7 @@ impl Control {
         }
     }
 
-    /// Finds the mistakes that [`configure`](Self::configure) would.
+    /// Finds the mistakes that any gateway would refuse.
     pub fn check(tunnels: &[Tunnel]) -> Result<()> {
         if tunnels.len() > MAX_TUNNELS {
             return Err(Error::new(
@@ -74,10 +74,25 @@ impl Control {
         (0..tunnels.len()).try_for_each(|index| tunnels[index].check(&tunnels[..index]))
     }
 
+    /// Finds those too that lie in the stages which this gateway was started with.
+    pub fn check_here(&self, tunnels: &[Tunnel]) -> Result<()> {
+        Self::check(tunnels)?;
+        let Some(Stages { accelerates, splits }) = *lock(&self.shared.stages) else {
+            return Ok(());
+        };
+        let lacks_stage = |it: &&Tunnel| {
+            it.features.accelerates() && !accelerates || it.features.split_tcp && !splits
+        };
+        tunnels.iter().find(lacks_stage).map_or(Ok(()), |tunnel| {
+            let cause = "it needs a stage for fec, dedup, rate or split_tcp, and the gateway started without";
+            Err(Error::new(&tunnel.name, cause).fix("restart the gateway"))
+        })
+    }
+
     /// Makes these the tunnels, and returns their IDs. One that is there already goes on undisturbed.
     /// After an error nothing has changed.
     pub fn configure(&mut self, tunnels: &[Tunnel]) -> Result<Vec<TunnelId>> {
-        Self::check(tunnels)?;
+        self.check_here(tunnels)?;
         let is_new = |tunnel: &&Tunnel| self.peers.iter().all(|peer| *peer.tunnel != **tunnel);
         let new = tunnels.iter().filter(is_new).zip(self.marks + 1..);
         let new = new
@@ -187,6 +202,7 @@ impl Control {
         for peer in &self.peers {
             let tunnel = peer.view();
             view.hints.extend(tunnel.gate.iter().map(|gate| (gate.hints[0], peer.mark)));
+            view.peers.extend(peer.configured.map(|path| (path.remote.ip(), peer.mark)));
             for session in peer.sessions() {
                 let sa = |lane: usize| {
                     (session.spi + lane as u32, (peer.mark, Arc::clone(session), lane))

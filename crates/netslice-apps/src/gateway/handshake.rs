@@ -6,8 +6,8 @@
 
 use super::noise::{self, Noise};
 use super::shared::{Lane, Session};
-use super::{Negotiated, PublicKey, Tunnel};
-use crate::esp::{Inbound, Keys, Outbound, Secret};
+use super::{Features, Negotiated, PublicKey, Tunnel};
+use crate::esp::{Cipher, Inbound, Keys, Outbound, Secret};
 use hmac::{Hmac, KeyInit, Mac};
 use netslice::wire::Prefix;
 use netslice::{Error, Result};
@@ -20,6 +20,7 @@ const INITIATION: u8 = 1;
 const RESPONSE: u8 = 2;
 const HEADER: usize = 24;
 const TAG: usize = 16;
+const DIGEST: usize = 16;
 const LONGEST: usize = 256;
 /// The low byte of an SPI is the SA's place in its session.
 pub const MAX_LANES: usize = 255;
@@ -160,8 +161,8 @@ fn octets(address: IpAddr) -> [u8; 16] {
     }
 }
 
-/// What both ends must agree on, and how the initiator sees the path: 16 bytes of hash for each.
-fn digests(nets: [&[Prefix]; 2], tunnel: &Tunnel, ends: [SocketAddr; 2]) -> [Vec<u8>; 3] {
+/// The local and the remote networks, in a form that their order does not change.
+pub fn networks(nets: [&[Prefix]; 2]) -> Vec<u8> {
     let side = |nets: &[Prefix]| {
         let each = |net: &Prefix| {
             [&octets(net.network())[..], &[net.bits(), net.network().is_ipv6().into()]].concat()
@@ -171,9 +172,26 @@ fn digests(nets: [&[Prefix]; 2], tunnel: &Tunnel, ends: [SocketAddr; 2]) -> [Vec
         all.dedup();
         Sha256::digest(all.concat())
     };
+    nets.map(side).concat()
+}
+
+/// What a difference in each digest but the last means. A refusal is an index into these.
+const DIFFERENCES: [&str; 5] = [
+    "the peer's networks are not the mirror image of ours",
+    "the peer has another cipher",
+    "only one end has fec",
+    "the ends differ in dedup",
+    "only one end has split_tcp",
+];
+
+/// What both ends must agree on, and how the initiator sees the path: a hash of each.
+fn digests(nets: [&[Prefix]; 2], tunnel: &Tunnel, ends: [SocketAddr; 2]) -> [Vec<u8>; 6] {
+    let Features { fec, dedup, split_tcp, .. } = tunnel.features;
     let ends = ends.map(|end| [&octets(end.ip())[..], &end.port().to_be_bytes()].concat());
-    [nets.map(side).concat(), tunnel.cipher().to_string().into(), ends.concat()]
-        .map(|bytes| Sha256::digest(bytes)[..16].to_vec())
+    let [fec, split] = [fec.is_some(), split_tcp].map(|is_on| vec![is_on.into()]);
+    let cache = dedup.unwrap_or(0).to_be_bytes().into();
+    [networks(nets), tunnel.cipher().to_string().into(), fec, cache, split, ends.concat()]
+        .map(|bytes| Sha256::digest(bytes)[..DIGEST].to_vec())
 }
 
 fn session(
@@ -197,7 +215,10 @@ fn session(
             derive(b"netslice esp key", cipher.key_lens().0)?,
             derive(b"netslice esp auth", cipher.key_lens().1)?,
         );
-        Some(Keys { extended: true, ..Keys::new(spi + lane as u32, cipher, key, auth_key) })
+        Some(Keys {
+            extended: cipher != Cipher::Aes128Gmac,
+            ..Keys::new(spi + lane as u32, cipher, key, auth_key)
+        })
     };
     let outbound =
         |lane| Some(Lane::new(Outbound::new(&sa(0, theirs.spi, lane)?, 0).ok()?, 0, u64::MAX));
@@ -240,13 +261,20 @@ impl Initiation {
     }
 
     pub fn finish(mut self, tunnel: &Tunnel, response: &Message) -> Result<Session, &'static str> {
-        let theirs = Offer::read(&response.read(&mut self.noise)?)?;
+        let payload = response.read(&mut self.noise)?;
+        if let [refusal] = payload[..] {
+            return Err(DIFFERENCES.get(usize::from(refusal)).unwrap_or(&"the peer refuses us"));
+        }
+        let theirs = Offer::read(&payload)?;
         tunnel
             .negotiated()
             .and_then(|keys| session(&mut self.noise, keys, self.offer, theirs, theirs))
             .ok_or(FAILED)
     }
 }
+
+/// What is wrong, and the datagram that tells the peer so.
+pub type Refusal = (&'static str, Option<Vec<u8>>);
 
 /// Answers an initiation. `ends` are its source and destination as it arrived.
 pub fn respond(
@@ -255,26 +283,28 @@ pub fn respond(
     offer: Offer,
     initiation: &Message,
     ends: [SocketAddr; 2],
-) -> Result<(Session, Vec<u8>), &'static str> {
-    let keys = tunnel.negotiated().ok_or(FAILED)?;
-    let mut noise = noise::begin(&keys.private_key, None, &initiation.0[..HEADER]).ok_or(FAILED)?;
-    let payload = initiation.read(&mut noise)?;
-    if noise.get_remote_static() != Some(&keys.peer_key.0) {
-        return Err("the handshake is from another key");
+) -> Result<(Session, Vec<u8>), Refusal> {
+    let read = || {
+        let keys = tunnel.negotiated().ok_or(FAILED)?;
+        let mut noise =
+            noise::begin(&keys.private_key, None, &initiation.0[..HEADER]).ok_or(FAILED)?;
+        let payload = initiation.read(&mut noise)?;
+        if noise.get_remote_static() != Some(&keys.peer_key.0) {
+            return Err("the handshake is from another key");
+        }
+        Ok((keys, noise, Offer::read(&payload)?, payload))
+    };
+    let (keys, mut noise, theirs, payload) = read().map_err(|trouble| (trouble, None))?;
+    let digests = digests([&tunnel.remote_nets, &tunnel.local_nets], tunnel, ends);
+    let differs =
+        |&index: &usize| payload[Offer::LEN..].chunks(DIGEST).nth(index) != Some(&digests[index]);
+    let header = gate.header(RESPONSE, initiation.stamp());
+    if let Some(index) = (0..DIFFERENCES.len()).find(differs) {
+        return Err((DIFFERENCES[index], gate.wrap(header, &mut noise, &[index as u8])));
     }
-    let (theirs, digests) =
-        (Offer::read(&payload)?, digests([&tunnel.remote_nets, &tunnel.local_nets], tunnel, ends));
-    let agrees =
-        |index: usize| payload[Offer::LEN..].chunks(16).nth(index) == Some(&digests[index]);
-    if !agrees(0) {
-        return Err("the peer's networks are not the mirror image of ours");
-    } else if !agrees(1) {
-        return Err("the peer has another cipher");
-    }
-    let has_nat = !agrees(2);
+    let has_nat = differs(&DIFFERENCES.len());
     let in_udp = offer.in_udp || theirs.in_udp || has_nat;
     let agreed = Offer { in_udp, spreads: offer.spreads && theirs.spreads && !has_nat, ..offer };
-    let datagram =
-        gate.wrap(gate.header(RESPONSE, initiation.stamp()), &mut noise, &agreed.write());
-    session(&mut noise, keys, offer, theirs, agreed).zip(datagram).ok_or(FAILED)
+    let datagram = gate.wrap(header, &mut noise, &agreed.write());
+    session(&mut noise, keys, offer, theirs, agreed).zip(datagram).ok_or((FAILED, None))
 }

@@ -1,17 +1,20 @@
-//! A site-to-site IPsec gateway, as a chain of two stages and a [`Control`] beside them:
+//! A site-to-site IPsec gateway, as a chain of stages and a [`Control`] beside them:
 //!
 //! ```text
-//!  LAN ◄──► Selectors ◄──► Protect ◄──► WAN
-//!                           ▲   │ handshakes, moved endpoints
-//!             SAs, messages │   ▼
-//!                          Control
+//!  LAN ◄──► Selectors ◄──► Split ◄──► Accelerate ◄──► Protect ◄──► WAN
+//!                            ▲                         ▲   │ handshakes, moved endpoints
+//!                            ▼           SAs, messages │   ▼
+//!                        TCP stack                    Control
 //! ```
 //!
+//! The middle two are there only for tunnels with [`Features`].
 //! Between the stages a frame's [mark](netslice::Frame::mark) names its tunnel. The control side
 //! has no I/O either: whoever runs it brings the time, the addresses and the stored numbers.
 
+mod accelerate;
 mod coalesce;
 mod control;
+mod features;
 mod handshake;
 mod noise;
 mod outer;
@@ -22,12 +25,16 @@ mod protect;
 mod reassembly;
 mod selectors;
 mod shared;
+mod split;
 mod tunnel;
 
+pub use accelerate::Accelerate;
 pub use control::{Control, Numbers, TunnelId};
+pub use features::{Features, Fec};
 pub use noise::{PrivateKey, PublicKey};
 pub use protect::Protect;
 pub use selectors::Selectors;
+pub use split::Split;
 pub use tunnel::{Keying, Negotiated, Path, Tunnel};
 
 use crate::router::Routing;
@@ -51,6 +58,7 @@ pub struct Gateway {
     shared: Arc<shared::Shared>,
     routing: Routing,
     guards: Vec<Claim>,
+    stack: Option<PortSpec>,
 }
 
 impl Gateway {
@@ -58,7 +66,12 @@ impl Gateway {
     pub fn new(port: u16, routing: &Routing) -> (Self, Control) {
         let (shared, events) = shared::Shared::new(port);
         (
-            Gateway { shared: Arc::clone(&shared), routing: routing.clone(), guards: Vec::new() },
+            Gateway {
+                shared: Arc::clone(&shared),
+                routing: routing.clone(),
+                guards: Vec::new(),
+                stack: None,
+            },
             Control::new(shared, events),
         )
     }
@@ -70,19 +83,44 @@ impl Gateway {
         Gateway { guards, ..self }
     }
 
+    /// Gives it the port that leads to the stack of a [`Split`].
+    #[must_use]
+    pub fn splitting(self, stack: Option<PortSpec>) -> Self {
+        Gateway { stack, ..self }
+    }
+
+    /// Says how many connections that stack's proxy has, for `ctl`.
+    pub fn set_connections(&self, count: usize) {
+        self.shared.connections.store(count, std::sync::atomic::Ordering::Relaxed);
+    }
+
     /// Has `prepare` called once when the ports are open, with the context of a [`Protect`].
     pub fn on_start(&self, prepare: impl FnOnce(&Context) -> Result<()> + Send + 'static) {
         *shared::lock(&self.shared.on_start) = Some(Box::new(prepare));
     }
 
-    /// The whole chain between two ports.
+    /// The chain between two ports, with the stages that the tunnels need which are configured by now.
+    /// From then on, the control side refuses tunnels that need others.
     pub fn graph(&self, lan: PortSpec, wan: PortSpec) -> Graph {
-        let (first, second) = (self.clone(), self.clone());
-        Graph::new()
+        let mut view = self.shared.view.reader();
+        let accelerates = view.current().tunnels.values().any(|tunnel| tunnel.link.is_some());
+        *shared::lock(&self.shared.stages) =
+            Some(shared::Stages { accelerates, splits: self.stack.is_some() });
+        let [first, second, third, last] = [(); 4].map(|()| self.clone());
+        let mut graph = Graph::new()
             .port("lan", lan)
             .port("wan", wan)
-            .stage("selectors", move |_| Selectors::new(&first))
-            .stage("esp", move |_| Protect::new(&second))
-            .link("lan <-> selectors <-> esp <-> wan")
+            .stage("selectors", move |_| Selectors::new(&first));
+        let mut chain = String::from("lan <-> selectors");
+        if let Some(stack) = self.stack.clone() {
+            graph = graph.port("stack", stack).stage("split", move |_| Split::new(&second));
+            graph = graph.link(&format!("{chain} <-> split.0")).link("split.2 <-> stack");
+            chain = "split.1".into();
+        }
+        if accelerates {
+            graph = graph.stage("accelerate", move |_| Accelerate::new(&third));
+            chain += " <-> accelerate";
+        }
+        graph.stage("esp", move |_| Protect::new(&last)).link(&format!("{chain} <-> esp <-> wan"))
     }
 }

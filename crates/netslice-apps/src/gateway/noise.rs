@@ -25,6 +25,11 @@ impl PrivateKey {
         Secret::random(LEN).map(PrivateKey)
     }
 
+    /// One that anybody who knows `seed` has.
+    pub(super) fn known_from(seed: &[u8]) -> Self {
+        PrivateKey(<sha2::Sha256 as sha2::Digest>::digest(seed).to_vec().into())
+    }
+
     /// The text for a key file.
     pub fn to_text(&self) -> Secret {
         BASE64_STANDARD.encode(self.0.expose()).into_bytes().into()

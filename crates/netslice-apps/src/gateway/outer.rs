@@ -1,6 +1,7 @@
 //! The headers around ESP: Ethernet, IP and perhaps UDP (RFC 4301 §5.1.2, RFC 3948).
 
 use super::Path;
+use super::accelerate::format;
 use crate::esp;
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Udp};
 use netslice::wire::{checksum, ether_type, protocol};
@@ -16,6 +17,24 @@ pub const FRAGMENT_HEADER: usize = 8;
 #[inline]
 pub fn len(ipv6: bool, in_udp: bool) -> usize {
     (if ipv6 { Ipv6::LEN } else { Ipv4::LEN }) + if in_udp { Udp::LEN } else { 0 }
+}
+
+/// The protocol and the traffic class of what a frame carries.
+#[inline(always)]
+pub fn carried(frame: &[u8]) -> (u8, u8) {
+    match frame.first_chunk::<16>() {
+        Some([.., 0x08, _, _, class]) => (IPV4_IN_IP, *class),
+        Some([.., 0x86, _, high, low]) => (IPV6_IN_IP, high << 4 | low >> 4),
+        Some([class, .., 0x88, _, _, _]) => (format::NEXT_HEADER, *class),
+        _ => (esp::DUMMY, 0),
+    }
+}
+
+/// Writes the Ethernet header of a packet that has come out of a tunnel.
+#[inline(always)]
+pub fn write_link(frame: &mut [u8], kind: u16) {
+    let [high, low] = kind.to_be_bytes();
+    frame[..Ethernet::LEN].copy_from_slice(&[2, 0, 0, 0, 0, 2, 2, 0, 0, 0, 0, 1, high, low]);
 }
 
 /// The headers of one SA's packets.

@@ -1,5 +1,6 @@
 //! The life of one tunnel: when to shake hands, which SAs to use, and where the peer is.
 
+use super::accelerate::Link;
 use super::handshake::{self, Gate, Initiation, Message, Offer};
 use super::path_mtu::PathMtu;
 use super::shared::{Counts, Lane, Noticed, Outgoing, Session, Sign, TunnelView, lock};
@@ -47,6 +48,7 @@ pub struct Peer {
     pub mark: u32,
     pub tunnel: Arc<Tunnel>,
     gate: Option<Arc<Gate>>,
+    link: Option<Arc<Link>>,
     pub configured: Option<Path>,
     pub path: Option<Path>,
     /// Oldest first.
@@ -67,6 +69,7 @@ pub struct Peer {
     bytes: [u64; 2],
     handshakes: u64,
     pub trouble: Option<&'static str>,
+    mismatch_at: Time,
     status: Arc<Mutex<String>>,
 }
 
@@ -75,6 +78,12 @@ impl Peer {
         Ok(Peer {
             mark,
             gate: tunnel.negotiated().map(Gate::new).transpose()?.map(Arc::new),
+            link: tunnel
+                .features
+                .accelerates()
+                .then(|| Link::new(tunnel.features))
+                .transpose()?
+                .map(Arc::new),
             tunnel: Arc::new(tunnel),
             configured: None,
             path: None,
@@ -93,6 +102,7 @@ impl Peer {
             bytes: [0; 2],
             handshakes: 0,
             trouble: None,
+            mismatch_at: Time::default(),
             status: Arc::default(),
         })
     }
@@ -122,9 +132,10 @@ impl Peer {
         TunnelView {
             tunnel: Arc::clone(&self.tunnel),
             gate: self.gate.clone(),
+            link: self.link.clone(),
             path: self.path,
             // With manual keys, a packet from before a restart can pass for a fresh one.
-            roams: self.gate.is_some() || self.configured.is_none(),
+            roams: (self.gate.is_some() || self.configured.is_none()) && self.tunnel.is_encrypted(),
             path_mtu: self.path_mtu.get().min(self.tunnel.mtu.unwrap_or(usize::MAX)),
             sending: self.in_use().map(|known| Arc::clone(&known.session)),
             noticed: Arc::clone(&self.noticed),
@@ -198,6 +209,12 @@ impl Peer {
 
     pub fn handshake(&mut self, path: Path, message: &Message, turn: &mut Turn<'_>) {
         let Some(gate) = self.gate.clone() else { return };
+        // Anybody can work out the keys of a tunnel without encryption.
+        if !self.tunnel.is_encrypted()
+            && self.configured.is_none_or(|known| known.remote.ip() != path.remote.ip())
+        {
+            return;
+        }
         if message.is_initiation() {
             let ends = [path.remote, SocketAddr::new(path.local, turn.port)];
             match handshake::respond(&self.tunnel, &gate, self.offer(turn), message, ends) {
@@ -207,7 +224,10 @@ impl Peer {
                     turn.outgoing.push(Outgoing::Datagram(path, response));
                     turn.changed = true;
                 }
-                Err(trouble) => self.trouble = Some(trouble),
+                Err((trouble, refusal)) => {
+                    self.trouble = Some(trouble);
+                    turn.outgoing.extend(refusal.map(|refusal| Outgoing::Datagram(path, refusal)));
+                }
             }
         } else if let Some(begun) = self.initiation.take_if(|begun| begun.stamp == message.stamp())
         {
@@ -295,10 +315,26 @@ impl Peer {
         turn.changed |= self.path_mtu.get() != before;
     }
 
+    fn look_for_trouble(&mut self, now: Time) {
+        const MISMATCH: &str = "the peer's packets are of another version, fec or dedup";
+        const STRANGER: &str =
+            "the peer has other keys, or with encryption = \"none\" other networks";
+        if self.noticed.mismatch.swap(false, Relaxed) {
+            (self.trouble, self.mismatch_at) = (Some(MISMATCH), now);
+        } else if self.last_heard > Some(self.mismatch_at + SILENCE) {
+            self.trouble.take_if(|trouble| *trouble == MISMATCH);
+        }
+        // It is not authentic, so it counts only when something is wrong anyway.
+        if self.noticed.stranger.swap(false, Relaxed) && self.state(now) != "up" {
+            self.trouble = Some(STRANGER);
+        }
+    }
+
     pub fn tick(&mut self, turn: &mut Turn<'_>) {
         let (now, tunnel) = (turn.now, Arc::clone(&self.tunnel));
         self.look_at_counts(now);
         self.follow_mtu(turn);
+        self.look_for_trouble(now);
         self.initiation.take_if(|begun| now.since(Time::from_nanos(begun.stamp)) > PATIENCE);
         if tunnel.keepalive.is_some() && now >= self.next_keepalive {
             self.send_keepalive(true, turn);
@@ -383,6 +419,7 @@ impl Peer {
                 )
             }),
             Some(format!("handshakes {} sent {sent} received {received}", self.handshakes)),
+            self.link.as_ref().map(|link| link.describe(now)).filter(|text| !text.is_empty()),
             self.last_heard.map(|time| format!("heard {}s", now.since(time).as_secs())),
             self.trouble.map(|trouble| format!("({trouble})")),
         ];

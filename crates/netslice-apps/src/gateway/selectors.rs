@@ -15,7 +15,7 @@ use std::time::Duration;
 const ERROR_GAP: Duration = Duration::from_millis(1);
 const ERROR_BURST: u32 = 50;
 /// RFC 8200 §5. Below it, the outer packet is fragmented.
-const LEAST_IPV6_MTU: usize = 1280;
+pub const LEAST_IPV6_MTU: usize = 1280;
 
 /// Side 0 is the LAN. What leaves by side 1 fits its tunnel, and what comes from there is let into
 /// the LAN only if that tunnel may carry it. Nothing passes in the clear.
@@ -37,24 +37,27 @@ struct Lan {
     pieces: Batch,
 }
 
-/// The destination of the packet that an ICMP error quotes. A router on the way need not be in
-/// the tunnel's networks itself (RFC 4301 §6.2).
+/// A router on the way need not be in the tunnel's networks itself (RFC 4301 §6.2).
 #[cold]
 fn quoted_destination(packet: &Packet<&[u8]>, frame: &[u8]) -> Option<IpAddr> {
+    quoted(packet, frame).map(|(destination, _)| destination)
+}
+
+/// The destination and the protocol of the packet that an ICMP error quotes.
+pub fn quoted(packet: &Packet<&[u8]>, frame: &[u8]) -> Option<(IpAddr, u8)> {
     let ipv6 = match (packet.protocol(), frame.get(packet.transport_offset())?) {
         _ if packet.is_fragment() => return None,
         (protocol::ICMP, 3 | 11 | 12) => false,
         (protocol::ICMPV6, 1..=4) => true,
         _ => return None,
     };
-    let (source, destination): (IpAddr, _) =
-        match ipv6 {
-            true => Ipv6::view(packet.payload())
-                .map(|ip| (ip.source().into(), ip.destination().into()))?,
-            false => Ipv4::view(packet.payload())
-                .map(|ip| (ip.source().into(), ip.destination().into()))?,
-        };
-    (source == packet.destination()).then_some(destination)
+    let (source, destination, protocol): (IpAddr, _, _) = match ipv6 {
+        true => Ipv6::view(packet.payload())
+            .map(|ip| (ip.source().into(), ip.destination().into(), ip.next_header()))?,
+        false => Ipv4::view(packet.payload())
+            .map(|ip| (ip.source().into(), ip.destination().into(), ip.protocol()))?,
+    };
+    (source == packet.destination()).then_some((destination, protocol))
 }
 
 /// The source and the destination of an admitted frame, unless it needs a closer look: a SYN, one
@@ -79,7 +82,7 @@ fn usual_ends(frame: &[u8], counts: bool) -> Option<Ends> {
 
 /// Lowers the MSS of a SYN, so that TCP needs no ICMP to find the tunnel's MTU.
 #[cold]
-fn clamp_mss(frame: &mut Frame, mtu: usize) -> Option<()> {
+pub fn clamp_mss(frame: &mut Frame, mtu: usize) -> Option<()> {
     let packet = frame.packet().ok()?;
     let (transport, end) = (packet.transport_offset(), packet.payload_offset());
     let most =

@@ -1,10 +1,12 @@
 //! What the control side and the slices tell each other.
 
+use super::accelerate::Link;
 use super::handshake::{Gate, Message};
 use super::policy::Policy;
 use super::{Path, Tunnel};
 use crate::esp::{Inbound, Outbound};
 use hashbrown::HashMap;
+use netslice::wire::header::Ethernet;
 use netslice::{Context, Result, Table};
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -82,13 +84,24 @@ pub struct Session {
     pub confirmed: AtomicBool,
 }
 
-/// What slices have noticed of a path's MTU since the control side last looked, or zero.
+/// What slices have noticed since the control side last looked, or zero.
 #[derive(Default)]
 pub struct Noticed {
     pub outbound_mtu: AtomicUsize,
     pub inbound_mtu: AtomicUsize,
     /// The flags of the peer's [`Sign`]s.
     pub signs: AtomicU8,
+    /// A packet was not of this tunnel's features.
+    pub mismatch: AtomicBool,
+    /// A handshake from the peer's address was not for us.
+    pub stranger: AtomicBool,
+}
+
+impl Noticed {
+    #[cold]
+    pub fn note_mismatch(&self) {
+        self.mismatch.store(true, Relaxed);
+    }
 }
 
 pub struct TunnelView {
@@ -99,11 +112,21 @@ pub struct TunnelView {
     pub roams: bool,
     pub path_mtu: usize,
     pub sending: Option<Arc<Session>>,
+    pub link: Option<Arc<Link>>,
     pub noticed: Arc<Noticed>,
     pub status: Arc<Mutex<String>>,
 }
 
 impl TunnelView {
+    /// The length of the frame that carries `len` bytes in ESP, as rates count it.
+    #[inline]
+    pub fn wire_len(&self, len: usize) -> usize {
+        let in_udp = self.sending.as_ref().is_none_or(|session| session.in_udp);
+        let outer = super::outer::len(self.path.is_some_and(|path| path.local.is_ipv6()), in_udp);
+        let cipher = self.tunnel.cipher();
+        Ethernet::LEN + outer + cipher.front() + len + cipher.back(len) + crate::FCS
+    }
+
     /// Over a path that is as wide as the port.
     #[inline]
     pub fn widest_mtu(&self, wan_mtu: usize) -> usize {
@@ -126,6 +149,8 @@ pub struct View {
     pub inbound: HashMap<u32, (u32, Arc<Session>, usize)>,
     /// The tunnel of each handshake's hint.
     pub hints: HashMap<u64, u32>,
+    /// One tunnel for each peer's address.
+    pub peers: HashMap<std::net::IpAddr, u32>,
 }
 
 #[expect(clippy::large_enum_variant, reason = "slices do not allocate")]
@@ -160,6 +185,13 @@ impl Sign {
 
 pub type OnStart = Box<dyn FnOnce(&Context) -> Result<()> + Send>;
 
+/// Which of the optional stages a graph has.
+#[derive(Clone, Copy)]
+pub struct Stages {
+    pub accelerates: bool,
+    pub splits: bool,
+}
+
 pub struct Shared {
     pub port: u16,
     pub view: Table<View>,
@@ -168,6 +200,8 @@ pub struct Shared {
     /// Zero until the stage has started.
     pub slices: AtomicUsize,
     pub on_start: Mutex<Option<OnStart>>,
+    pub stages: Mutex<Option<Stages>>,
+    pub connections: AtomicUsize,
 }
 
 impl Shared {
@@ -180,6 +214,8 @@ impl Shared {
             outbox: Mutex::default(),
             slices: 0.into(),
             on_start: None.into(),
+            stages: None.into(),
+            connections: 0.into(),
         };
         (Arc::new(shared), receiver)
     }

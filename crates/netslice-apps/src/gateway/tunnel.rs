@@ -1,6 +1,7 @@
 //! What an operator says about a tunnel.
 
-use super::{PrivateKey, PublicKey};
+use super::accelerate::format;
+use super::{Features, PrivateKey, PublicKey};
 use crate::esp::{Cipher, Inbound, Keys};
 use netslice::wire::Prefix;
 use netslice::{Error, Result};
@@ -49,6 +50,19 @@ impl Negotiated {
             spread_ports: true,
         }
     }
+
+    /// For a private link: **packets go in the clear**, and the keys follow from the networks, so
+    /// they find damage and mismatched ends but keep nobody out. The peer's path must be set.
+    pub fn unencrypted(local_nets: &[Prefix], remote_nets: &[Prefix]) -> Self {
+        let key = |nets| {
+            PrivateKey::known_from(
+                &[b"netslice none", &super::handshake::networks(nets)[..]].concat(),
+            )
+        };
+        let keys =
+            Self::new(key([local_nets, remote_nets]), key([remote_nets, local_nets]).public());
+        Negotiated { cipher: Cipher::Aes128Gmac, ..keys }
+    }
 }
 
 /// Where a tunnel's SAs come from.
@@ -84,6 +98,8 @@ pub struct Tunnel {
     pub keepalive: Option<Duration>,
     /// The MTU of the path, if it is known to be below the WAN port's.
     pub mtu: Option<usize>,
+    /// What it does for a long or lossy link.
+    pub features: Features,
 }
 
 impl Tunnel {
@@ -96,7 +112,16 @@ impl Tunnel {
     ) -> Self {
         let (in_udp, keepalive) =
             (matches!(keying, Keying::Negotiated(_)), Some(Duration::from_secs(25)));
-        Tunnel { name: name.into(), local_nets, remote_nets, keying, in_udp, keepalive, mtu: None }
+        Tunnel {
+            name: name.into(),
+            local_nets,
+            remote_nets,
+            keying,
+            in_udp,
+            keepalive,
+            mtu: None,
+            features: Features::default(),
+        }
     }
 
     /// The cipher of what it sends.
@@ -110,7 +135,15 @@ impl Tunnel {
     /// The longest packet that it carries whole, over a WAN of that MTU and family.
     pub fn inner_mtu(&self, wan_mtu: usize, ipv6: bool) -> usize {
         let outer = super::outer::len(ipv6, self.in_udp || self.negotiated().is_some());
-        self.cipher().capacity(wan_mtu.min(self.mtu.unwrap_or(usize::MAX)).saturating_sub(outer))
+        let carried = self
+            .cipher()
+            .capacity(wan_mtu.min(self.mtu.unwrap_or(usize::MAX)).saturating_sub(outer));
+        let most = if self.features.fec.is_some() { format::LONGEST } else { usize::MAX };
+        carried.saturating_sub(format::overhead(&self.features)).min(most)
+    }
+
+    pub(super) fn is_encrypted(&self) -> bool {
+        self.cipher() != Cipher::Aes128Gmac
     }
 
     pub(super) fn negotiated(&self) -> Option<&Negotiated> {
@@ -141,6 +174,7 @@ impl Tunnel {
         } else if self.mtu.is_some_and(|mtu| mtu < 576) {
             return refuse("its MTU is too small", "use 576 or more");
         }
+        self.features.check(&self.name)?;
         match &self.keying {
             Keying::Negotiated(keys) if keys.private_key.public() == keys.peer_key => {
                 return refuse(

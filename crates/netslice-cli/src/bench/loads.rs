@@ -29,6 +29,8 @@ pub enum Load {
     Nat,
     Relay,
     Gateway,
+    Repair,
+    Dedup,
 }
 
 #[derive(clap::Args)]
@@ -37,6 +39,9 @@ pub struct Args {
 
     #[command(flatten)]
     tunnel: super::tunnel_load::Args,
+
+    #[command(flatten)]
+    accelerator: super::accelerator_load::Args,
 
     #[command(flatten)]
     options: Options,
@@ -208,7 +213,7 @@ fn switch(options: &Options) -> Result<f64> {
     )
 }
 
-fn resident_bytes() -> f64 {
+pub fn resident_bytes() -> f64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let kibibytes = status
         .split_once("VmRSS:")
@@ -286,7 +291,7 @@ fn relay(options: &Options) -> Result<f64> {
     measure(graph([list, Vec::new()], rule, move |_| relay.clone())?, 256, options)
 }
 
-pub fn run(Args { load, tunnel, options }: &Args) -> Result<()> {
+pub fn run(Args { load, tunnel, accelerator, options }: &Args) -> Result<()> {
     netslice::cli::catch_signals()?;
     let (rate, bytes) = match load {
         Load::Router => (router(options)?, 0.0),
@@ -294,6 +299,8 @@ pub fn run(Args { load, tunnel, options }: &Args) -> Result<()> {
         Load::Nat => nat(options)?,
         Load::Relay => (relay(options)?, 0.0),
         Load::Gateway => return super::tunnel_load::run(tunnel, options),
+        Load::Repair => return super::accelerator_load::repair(accelerator, tunnel.len, options),
+        Load::Dedup => return super::accelerator_load::dedup(accelerator, options),
     };
     show!("{}", serde_json::json!({ "mpps": rate, "bytes": bytes }));
     Ok(())

@@ -3,11 +3,15 @@
 //! A suite is a list of [`Row`]s. Within a row the contenders take turns, round after round, so
 //! that whatever else the machine does falls on all alike.
 
+mod accelerator;
+mod accelerator_load;
 mod appliances;
+mod curves;
 mod files;
 mod forwarding;
 mod graphs;
 pub mod loads;
+mod long_links;
 mod memory;
 mod peers;
 mod processes;
@@ -23,11 +27,12 @@ use netslice::slice::CpuSet;
 use netslice::{Error, Result, units};
 use report::{Measured, Outcome};
 use std::io;
+use std::path::PathBuf;
 use std::time::Duration;
 
 type Suite = (&'static str, fn() -> Vec<Row>);
 
-const SUITES: [Suite; 26] = [
+const SUITES: [Suite; 32] = [
     ("forward", forwarding::forward),
     ("gen", forwarding::generate),
     ("tcp", tcp::throughput),
@@ -54,6 +59,12 @@ const SUITES: [Suite; 26] = [
     ("esp", tunnels::ciphers),
     ("esp-scaling", tunnels::scaling),
     ("esp-tcp", tunnels::tcp),
+    ("wan", long_links::emulator),
+    ("loss", long_links::loss),
+    ("repair-costs", long_links::costs),
+    ("repair", accelerator::repair),
+    ("split", long_links::split),
+    ("dedup", accelerator::dedup),
 ];
 
 #[derive(clap::Args)]
@@ -69,6 +80,10 @@ pub struct Args {
     /// How long each turn is measured for, up to 20s
     #[arg(long, value_name = "TIME", default_value = "2s", value_parser = units::duration)]
     duration: Duration,
+
+    /// Draw goodput against loss and against round trip, as SVG files in this folder
+    #[arg(long, value_name = "FOLDER")]
+    plots: Option<PathBuf>,
 
     /// Print the results as JSON, on the last line of standard output
     #[arg(long)]
@@ -125,8 +140,9 @@ struct Target {
 }
 
 struct Row {
-    title: &'static str,
+    title: String,
     unit: &'static str,
+    point: Option<curves::Point>,
     /// Whether everything in it needs namespaces and XDP.
     needs_root: bool,
     contenders: Vec<Contender>,
@@ -134,11 +150,18 @@ struct Row {
 }
 
 impl Row {
-    fn in_memory(title: &'static str, unit: &'static str) -> Self {
-        Row { title, unit, needs_root: false, contenders: Vec::new(), targets: Vec::new() }
+    fn in_memory(title: impl Into<String>, unit: &'static str) -> Self {
+        Row {
+            title: title.into(),
+            unit,
+            point: None,
+            needs_root: false,
+            contenders: Vec::new(),
+            targets: Vec::new(),
+        }
     }
 
-    fn on_veth(title: &'static str, unit: &'static str) -> Self {
+    fn on_veth(title: impl Into<String>, unit: &'static str) -> Self {
         Row { needs_root: true, ..Self::in_memory(title, unit) }
     }
 
@@ -187,14 +210,21 @@ impl Row {
     }
 
     /// The contender added last is to stay within `bound`.
-    fn at_most(mut self, bound: f64) -> Self {
-        self.targets.push(Target {
-            ours: self.contenders.len() - 1,
-            peer: None,
-            bound,
-            at_least: false,
-        });
+    fn at_most(self, bound: f64) -> Self {
+        self.bounded(bound, false)
+    }
+
+    fn at_least(self, bound: f64) -> Self {
+        self.bounded(bound, true)
+    }
+
+    fn bounded(mut self, bound: f64, at_least: bool) -> Self {
+        self.targets.push(Target { ours: self.contenders.len() - 1, peer: None, bound, at_least });
         self
+    }
+
+    fn plotted(self, file: &'static str, axis: &'static str, x: f64) -> Self {
+        Row { point: Some(curves::Point { file, axis, x }), ..self }
     }
 
     fn run(&self, rig: &Rig, rounds: u32) -> Vec<Outcome> {
@@ -247,6 +277,10 @@ pub fn run(args: &Args) -> Result<()> {
     if cfg!(debug_assertions) {
         status!("this is a debug build; use --release for figures that mean something");
     }
+    if let Some(folder) = &args.plots {
+        std::fs::create_dir_all(folder)
+            .map_err(|error| Error::io(folder.display(), "make it", &error))?;
+    }
     let folder =
         tempfile::tempdir().map_err(|error| Error::io("bench", "make a folder", &error))?;
     let rig = Rig { window: args.duration, hosts_cpu, cpu, folder };
@@ -271,6 +305,7 @@ pub fn run(args: &Args) -> Result<()> {
             serde_json::json!({ "machine": machine, "rounds": args.rounds, "seconds": seconds, "rows": rows })
         );
     }
+    args.plots.iter().try_for_each(|folder| curves::write(folder, &rows))?;
     match rows.iter().find(|row| row.has_failure()) {
         Some(row) => Err(Error::new(row.suite, "a contender failed").fix("see its line above")),
         None => Ok(()),

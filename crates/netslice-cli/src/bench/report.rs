@@ -47,8 +47,10 @@ struct Verdict {
 #[derive(Serialize)]
 pub struct Measured {
     pub suite: &'static str,
-    title: &'static str,
-    unit: &'static str,
+    title: String,
+    #[serde(skip)]
+    pub point: Option<super::curves::Point>,
+    pub unit: &'static str,
     contenders: Vec<Entry>,
     targets: Vec<Verdict>,
 }
@@ -87,7 +89,18 @@ impl Measured {
             })
         };
         let targets = row.targets.iter().filter_map(verdict).collect();
-        Measured { suite, title: row.title, unit: row.unit, contenders, targets }
+        Measured {
+            suite,
+            title: row.title.clone(),
+            point: row.point,
+            unit: row.unit,
+            contenders,
+            targets,
+        }
+    }
+
+    pub fn medians(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.contenders.iter().filter_map(|entry| Some((&*entry.name, entry.spread?.median)))
     }
 
     pub fn has_failure(&self) -> bool {
@@ -100,20 +113,19 @@ impl Measured {
             let shared = |verdict: &Verdict| {
                 self.targets.iter().filter(|other| other.against == verdict.against).count() > 1
             };
-            let verdict = self.targets.iter().find(|verdict| {
+            let is_here = |verdict: &&Verdict| {
                 verdict.against.as_ref().filter(|_| !shared(verdict)).unwrap_or(&verdict.of) == name
-            });
-            let verdict = verdict.map_or(
-                String::new(),
-                |Verdict { against, value, target, at_least, met, .. }| {
-                    let (met, sign) =
-                        (if *met { "met" } else { "MISSED" }, if *at_least { "≥" } else { "≤" });
-                    match against {
-                        Some(_) => format!("ours is {value:.3}×, target {sign} {target}×: {met}"),
-                        None => format!("target {sign} {target}: {met}"),
-                    }
-                },
-            );
+            };
+            let describe = |Verdict { against, value, target, at_least, met, .. }: &Verdict| {
+                let (met, sign) =
+                    (if *met { "met" } else { "MISSED" }, if *at_least { "≥" } else { "≤" });
+                match against {
+                    Some(_) => format!("ours is {value:.3}×, target {sign} {target}×: {met}"),
+                    None => format!("target {sign} {target}: {met}"),
+                }
+            };
+            let verdict =
+                self.targets.iter().filter(is_here).map(describe).collect::<Vec<_>>().join("; ");
             match (spread, outcome) {
                 (Some(Spread { median, min, max }), _) => {
                     let line = format!(

@@ -6,6 +6,7 @@ use crate::own::start;
 use netslice_lab::{Line, Process};
 use std::io;
 use std::net::IpAddr;
+use std::process::Command;
 
 pub const IPERF: Need = Need::Program("iperf3");
 
@@ -21,17 +22,36 @@ pub fn iperf_to(rig: &Rig, line: &Line, server: IpAddr) -> io::Result<f64> {
 
 /// `cpus` are the client's and the server's.
 pub fn iperf_on(rig: &Rig, line: &Line, server: IpAddr, cpus: [usize; 2]) -> io::Result<f64> {
-    let (address, seconds) = (server.to_string(), rig.window.as_secs_f64().ceil().to_string());
-    let server = ["--server", "--one-off", "--forceflush"];
-    let _server =
-        Process::spawn(pinned(&line.b, cpus[1], "iperf3").args(server))?.saying("listening")?;
-    let client = ["--client", &address, "--time", &seconds, "--omit", "1", "--json"];
-    let report =
-        Process::spawn(pinned(&line.a, cpus[0], "iperf3").args(client))?.wait()?.success()?;
-    let report: serde_json::Value = serde_json::from_str(&report.stdout)?;
-    let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
-    rate.map(|bits| bits / 1e9)
-        .ok_or_else(|| io::Error::other(format!("iperf3: {}", report["error"])))
+    let hosts =
+        [(&line.a, cpus[0]), (&line.b, cpus[1])].map(|(host, cpu)| pinned(host, cpu, "iperf3"));
+    let flags = format!("--omit 1 --time {}", rig.window.as_secs_f64().ceil());
+    Ok(Iperf::start(hosts, server, &flags)?.mbits()? / 1e3)
+}
+
+pub struct Iperf {
+    client: Process,
+    _server: Process,
+}
+
+impl Iperf {
+    pub fn start(
+        [mut client, mut server]: [Command; 2],
+        address: IpAddr,
+        flags: &str,
+    ) -> io::Result<Self> {
+        server.args(["--server", "--one-off", "--forceflush"]);
+        client.args(["--client", &address.to_string(), "--json"]).args(flags.split(' '));
+        let _server = Process::spawn(&mut server)?.saying("listening")?;
+        Ok(Iperf { client: Process::spawn(&mut client)?, _server })
+    }
+
+    pub fn mbits(self) -> io::Result<f64> {
+        let report: serde_json::Value =
+            serde_json::from_str(&self.client.wait()?.success()?.stdout)?;
+        let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
+        rate.map(|bits| bits / 1e6)
+            .ok_or_else(|| io::Error::other(format!("iperf3: {}", report["error"])))
+    }
 }
 
 fn ours(rig: &Rig, ports: &str) -> io::Result<f64> {

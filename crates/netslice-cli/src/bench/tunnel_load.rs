@@ -25,13 +25,13 @@ pub struct Args {
 
     /// The length of the inner IP packets
     #[arg(long, default_value_t = 1400)]
-    len: usize,
+    pub len: usize,
 }
 
 thread_local!(static LAST_LAP: Cell<Instant> = Cell::new(Instant::now()));
 
 /// Counts the nanoseconds since the last lap of frames on their way from the first LAN.
-struct Lap(&'static str);
+pub struct Lap(pub &'static str);
 
 impl Stage for Lap {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
@@ -43,9 +43,14 @@ impl Stage for Lap {
     }
 }
 
-fn gateway(side: usize, keys: &[PrivateKey; 2], cipher: Cipher) -> Result<Gateway> {
+pub fn gateway(
+    side: usize,
+    keys: &[PrivateKey; 2],
+    cipher: Cipher,
+    features: Features,
+) -> Result<Gateway> {
     let net = |side: usize| NETS[side].parse().map_err(|error| Error::new("bench", error));
-    let mut routes = Routes::new(vec![Interface::new("port", None, 1500); 2]);
+    let mut routes = Routes::new(vec![Interface::new("port", None, 9000); 2]);
     for (port, net) in [net(side)?, IpAddr::from(ENDS[1 - side]).into()].into_iter().enumerate() {
         routes.add_neighbour(port, ROUTER.into(), loads::OWN);
         routes.add(net, 0, Target::Via(vec![Way::new(port, Some(ROUTER.into()))]))?;
@@ -53,8 +58,9 @@ fn gateway(side: usize, keys: &[PrivateKey; 2], cipher: Cipher) -> Result<Gatewa
     let (gateway, mut control) = Gateway::new(DEFAULT_PORT, &Routing::with_routes(routes));
     let mut keys = Negotiated::new(keys[side].clone(), keys[1 - side].public());
     keys.cipher = cipher;
-    let tunnel =
+    let mut tunnel =
         Tunnel::new("it", vec![net(side)?], vec![net(1 - side)?], Keying::Negotiated(keys));
+    tunnel.features = features;
     let path = Path { local: ENDS[side].into(), remote: (ENDS[1 - side], DEFAULT_PORT).into() };
     control.configure(&[tunnel])?.into_iter().for_each(|id| control.set_path(id, Some(path)));
     let mut now = clock();
@@ -74,7 +80,8 @@ pub fn run(&Args { cipher, len }: &Args, options: &Options) -> Result<()> {
         .port("lan1", PortSpec::null([]))
         .stage("in", |_| Lap("ports"));
     for (side, lap) in ["sealing", "opening"].into_iter().enumerate() {
-        let (first, second) = gateway(side, &keys, cipher).map(|it| (it.clone(), it))?;
+        let (first, second) =
+            gateway(side, &keys, cipher, Features::default()).map(|it| (it.clone(), it))?;
         let selectors = |graph: Graph| {
             graph.stage(&format!("selectors{side}"), move |_| Selectors::new(&first))
         };

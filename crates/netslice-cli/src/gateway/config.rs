@@ -6,7 +6,7 @@ use netslice::wire::Prefix;
 use netslice::{Error, PortSpec, Result, units};
 use netslice_apps::esp::{Cipher, Keys, Secret};
 use netslice_apps::gateway::{
-    Control, DEFAULT_PORT, Keying, Negotiated, PrivateKey, SOURCE_PORTS, Tunnel,
+    Control, DEFAULT_PORT, Features, Keying, Negotiated, PrivateKey, SOURCE_PORTS, Tunnel,
 };
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZero;
@@ -89,17 +89,56 @@ impl Site {
         for (key, nets) in [("remote_nets", &remote_nets), ("local_nets", &local_nets)] {
             nets.first().ok_or_else(|| section.lacks(key))?;
         }
-        let (keying, state_file) = match section.section("manual")? {
-            Some(manual) => manual_keys(manual).map(|(keys, file)| (keys, Some(file)))?,
-            None => (negotiated_keys(section)?, None),
+        let (keying, state_file) = if section.get("encryption", is_encrypted)? == Some(false) {
+            remote.as_ref().ok_or_else(|| section.lacks("remote"))?;
+            let mut keys = Negotiated::unencrypted(&local_nets, &remote_nets);
+            keys.spread_ports = section.get("spread_ports", switch)?.unwrap_or(keys.spread_ports);
+            (Keying::Negotiated(keys), None)
+        } else if let Some(manual) = section.section("manual")? {
+            manual_keys(manual).map(|(keys, file)| (keys, Some(file)))?
+        } else {
+            (negotiated_keys(section)?, None)
         };
         // Not its place in the file, which changes when another is taken out.
         let name = name.unwrap_or_else(|| remote_nets[0].to_string());
         let mut tunnel = Tunnel::new(&name, local_nets, remote_nets, keying);
         tunnel.in_udp = section.get("encapsulation", is_udp)?.unwrap_or(tunnel.in_udp);
-        tunnel.keepalive = section.get("keepalive", keepalive)?.unwrap_or(tunnel.keepalive);
+        tunnel.keepalive =
+            section.get("keepalive", unless_off(seconds))?.unwrap_or(tunnel.keepalive);
         tunnel.mtu = section.get("mtu", parsed)?;
+        tunnel.features = features(section)?;
         section.finish().map(|()| Link { tunnel, local, remote, state_file })
+    }
+}
+
+fn features(section: &mut Section<'_>) -> Result<Features> {
+    let mut features = Features::default();
+    features.fec = section.get("fec", unless_off(str::parse))?.flatten();
+    features.hold = section.get("hold", units::duration)?.unwrap_or(features.hold);
+    features.dedup = section.get("dedup", unless_off(units::bytes))?.flatten();
+    features.rate = section.get("rate", unless_off(bit_rate))?.flatten();
+    features.split_tcp = section.get("split_tcp", switch)?.unwrap_or(false);
+    Ok(features)
+}
+
+fn unless_off<T>(read: impl Fn(&str) -> Result<T>) -> impl Fn(&str) -> Result<Option<T>> {
+    move |text| if switch(text) == Ok(false) { Ok(None) } else { read(text).map(Some) }
+}
+
+fn bit_rate(text: &str) -> Result<u64> {
+    match text.parse()? {
+        units::Rate::Bits(bits) => Ok(bits as u64),
+        units::Rate::Packets(_) => {
+            refuse(text, "a tunnel's rate is in bits", "write it like 100Mbit")
+        }
+    }
+}
+
+fn is_encrypted(text: &str) -> Result<bool> {
+    match text.to_lowercase().as_str() {
+        "esp" => Ok(true),
+        "none" => Ok(false),
+        _ => refuse(text, "that is no encryption", "use esp or none; `cipher` chooses the cipher"),
     }
 }
 
@@ -216,10 +255,6 @@ fn volume(text: &str) -> Result<u64> {
         bytes @ 1_000_000.. => Ok(bytes),
         _ => refuse(text, "too little", "use 1MB or more"),
     }
-}
-
-fn keepalive(text: &str) -> Result<Option<Duration>> {
-    if switch(text) == Ok(false) { Ok(None) } else { seconds(text).map(Some) }
 }
 
 fn without_0x(text: &str) -> Option<&str> {

@@ -9,6 +9,9 @@ use std::io;
 use std::path::Path;
 
 const TRANSFER: usize = 128 << 20;
+/// For a WAN that is shared memory, because we may not load BPF programs.
+pub const ROUTES_OVER_MEMORY: &str =
+    "198.18.1.0/24 via 198.18.1.9 dev 1\nneigh 198.18.1.9 dev 1 lladdr 02:00:00:00:00:09";
 
 const PICTURE: &str = "\
 Four private network namespaces, which vanish when the demo ends:
@@ -42,7 +45,7 @@ pub fn start_pair(
 pub fn await_tunnel(sites: &Sites) -> io::Result<()> {
     wait_until("the tunnel", || {
         let ask = |pair: [std::net::UdpSocket; 2]| {
-            let soon = Some(std::time::Duration::from_millis(100));
+            let soon = Some(std::time::Duration::from_millis(500));
             pair.iter().try_for_each(|end| end.set_read_timeout(soon))?;
             transfer::round_trip(&pair, 0)
         };
@@ -55,9 +58,7 @@ pub fn run(sites: &Sites, has_bpf: bool) -> io::Result<Value> {
     show!("{PICTURE}");
     let folder = tempfile::tempdir()?;
     let routes = folder.path().join("routes");
-    let over_memory =
-        "198.18.1.0/24 via 198.18.1.9 dev 1\nneigh 198.18.1.9 dev 1 lladdr 02:00:00:00:00:09";
-    std::fs::write(&routes, if has_bpf { "" } else { over_memory })?;
+    std::fs::write(&routes, if has_bpf { "" } else { ROUTES_OVER_MEMORY })?;
     let describe = |side: usize| {
         let role = ["server", "client"][side];
         let memif = format!("memif:{}/wan,role={role}", folder.path().display());

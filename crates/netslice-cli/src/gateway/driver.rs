@@ -5,6 +5,7 @@ use super::TunnelReport;
 use super::config::{Link, Site};
 use super::locator::Locator;
 use super::numbers::{Reservation, StateFile};
+use super::split::Stack;
 use netslice::port::Claim;
 use netslice::wire::Mac;
 use netslice::{Error, Result, Time};
@@ -43,7 +44,7 @@ impl Driver {
     pub fn start(
         path: PathBuf,
         site: Site,
-        gateway: &Gateway,
+        (gateway, stack): (&Gateway, Option<Stack>),
         control: Control,
         quiet: bool,
     ) -> Result<Self> {
@@ -56,12 +57,14 @@ impl Driver {
         let mut work =
             Work { path, guards, site: own, control, files, reservations, ports, warned };
         site.check_host()?;
+        site.check_memory(None)?;
         let ids = work.open_files(&site).and_then(|paths| work.adopt(&site, &paths))?;
         // Before the blackholes, which may hide the name server.
         let locator = Locator::start(site.clone(), ids)?;
-        let ports = Arc::clone(&work.ports);
+        let (ports, own) = (Arc::clone(&work.ports), gateway.clone());
         gateway.on_start(move |cx| {
             let &(mac, mtu) = ports.get_or_init(|| (cx.mac(LAN).unwrap_or_default(), cx.mtu(WAN)));
+            stack.map_or(Ok(()), |stack| stack.start(own))?;
             site.block().and_then(|()| site.set_up_tap(mac, mtu, None))
         });
         let stops = Arc::clone(&stopping);
@@ -218,6 +221,8 @@ impl Work {
             .fix("restart the gateway"));
         }
         site.check_host()?;
+        site.check_memory(Some(&self.site))?;
+        self.control.check_here(&site.tunnels())?;
         let paths = self.open_files(&site)?;
         site.block()?;
         locator.follow(site.clone(), self.adopt(&site, &paths)?);

@@ -95,6 +95,26 @@ impl Site {
         })
     }
 
+    /// Refuses caches that would bring the out-of-memory killer. Those of tunnels that go on are there.
+    pub fn check_memory(&self, before: Option<&Site>) -> Result<()> {
+        let (running, tunnels) = (before.map(Site::tunnels).unwrap_or_default(), self.tunnels());
+        let wanted: u64 =
+            tunnels.iter().filter(|it| !running.contains(it)).map(|it| it.features.memory()).sum();
+        let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+        let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
+        match line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok()) {
+            Some(kibibytes) if wanted > kibibytes << 10 => {
+                let cause = format!(
+                    "the caches of both directions take {} MiB, and {} MiB are free",
+                    wanted >> 20,
+                    kibibytes >> 10
+                );
+                Err(Error::new("dedup", cause).fix("make them smaller, at both ends"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Whether a name server may send a peer's traffic there, and so around the tunnels.
     pub fn may_have_peer_at(&self, address: IpAddr) -> bool {
         !self.remote_nets().any(|net| net.bits() > 0 && net.contains(address))

@@ -8,6 +8,8 @@ mod locator;
 mod numbers;
 mod secrets;
 mod section;
+mod split;
+pub mod wan_demo;
 
 use crate::router::RoutingArgs;
 pub use driver::clock;
@@ -100,9 +102,13 @@ fn serve(path: PathBuf, routing: RoutingArgs, flags: &Flags) -> Result<()> {
         .map_err(|error| Error::io("the gateway", "forbid core files", &error.into()))?;
     let site = Site::load(&path)?;
     let (gateway, control) = Gateway::new(site.port, &routing.routing().without(host::PROTOCOL));
-    let gateway = gateway.guarding(site.guards()?);
-    let graph = gateway.graph(site.lan.clone(), site.wan.clone());
-    let driver = Driver::start(path, site, &gateway, control, flags.quiet)?;
+    let stack = split::Stack::for_site(&site)?;
+    let gateway = gateway
+        .guarding(site.guards()?)
+        .splitting(stack.as_ref().map(split::Stack::port).transpose()?);
+    let (lan, wan) = (site.lan.clone(), site.wan.clone());
+    let driver = Driver::start(path, site, (&gateway, stack), control, flags.quiet)?;
+    let graph = gateway.graph(lan, wan);
     let (finished, tunnels) = (flags.run_graph(graph), driver.stop());
     flags.report(&finished?, &Report { tunnels: tunnels? })
 }

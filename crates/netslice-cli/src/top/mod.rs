@@ -1,6 +1,7 @@
 //! `netslice top`
 
 mod advice;
+mod repair;
 mod screen;
 
 pub use screen::totals;

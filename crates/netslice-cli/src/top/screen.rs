@@ -169,7 +169,10 @@ impl Screen<'_> {
             self.now.seconds,
             100.0 * cpu
         );
-        [title, self.ports(), self.threads(), self.stages(), last].join("\n\n")
+        let tables = [title, self.ports(), self.threads(), self.stages()];
+        let parts =
+            tables.into_iter().chain(super::repair::line(self.before, self.now)).chain([last]);
+        parts.collect::<Vec<_>>().join("\n\n")
     }
 }
 

@@ -164,6 +164,9 @@ impl Layout {
                     (&[first, second], 0..=1) if self.nodes[node].inputs == 2 => {
                         edge = if input == 0 { second } else { first }
                     }
+                    (&[first, second, ..], 0..=1) if self.nodes[node].needs.is_bump => {
+                        edge = if input == 0 { second } else { first }
+                    }
                     _ => break,
                 },
             }

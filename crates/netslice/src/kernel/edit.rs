@@ -60,6 +60,17 @@ impl Editor {
         self.netlink.put_address(device, address, subnet.bits()).or_explain(address, "assign it")
     }
 
+    /// Has the stack take whatever arrives for `prefix` as its own, while what it sends there still
+    /// goes by the main table. This is for a [`Namespace`](super::Namespace), once for each family.
+    pub fn answer_for(&mut self, prefix: Prefix) -> Result<()> {
+        let (loopback, entry) =
+            (self.device("lo")?, RouteEntry { prefix, metric: 1, protocol: self.protocol });
+        let outcome = self.netlink.bring_up(loopback, None, None);
+        outcome
+            .and_then(|()| self.netlink.answer_for(entry, loopback))
+            .or_explain(prefix, "make it local")
+    }
+
     /// Has a device send without looking for neighbours, always to and from `mac`.
     pub fn make_point_to_point(&mut self, device: u32, mac: Mac, mtu: usize) -> Result<()> {
         let outcome = self.netlink.make_point_to_point(device, mac, mtu as u32);

@@ -2,9 +2,11 @@
 //! tools that Linux has. It is for a control thread: every call here makes system calls.
 
 mod edit;
+mod namespace;
 mod parse;
 
 pub use edit::{Editor, forwards};
+pub use namespace::Namespace;
 
 use crate::Result;
 use crate::error::OrExplain;

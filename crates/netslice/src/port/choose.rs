@@ -130,7 +130,9 @@ impl Candidate {
             }
             (Kind::Tap | Kind::Host, wire) => {
                 let tap = TapDevice::create(spec, &intake, wire.as_ref())?;
-                device.get_or_insert_with(|| tap.device.clone());
+                if spec.namespace.is_none() {
+                    device.get_or_insert_with(|| tap.device.clone());
+                }
                 Box::new(tap)
             }
             (Kind::Pipe, _) => Box::new(Pipe { spec: spec.clone(), receives, holds }),
@@ -248,7 +250,8 @@ impl Candidate {
         let claims = claims
             .chain(self.spec.addresses.iter().map(|own| format!("neighbour requests for {own}")));
         let receives = self.intake.receives() && !self.spec.file.write && !self.spec.peer.inner;
-        let is_wire = receives && (self.device.is_some() || self.spec.kind == Kind::Memif);
+        let is_wire = receives
+            && (self.device.is_some() || matches!(self.spec.kind, Kind::Memif | Kind::Tap));
         let info = PortInfo {
             port: self.spec.to_string(),
             backend: opened.backend.into(),
@@ -284,6 +287,7 @@ impl Candidate {
             screen,
             file: opened.file,
             tap: opened.tap,
+            missed_elsewhere: opened.missed_elsewhere,
             gauges: opened.gauges,
             classifiers: Mutex::new(opened.classifiers),
         };
@@ -334,6 +338,7 @@ pub struct Port {
     pub screen: Option<Screen>,
     pub file: Option<Arc<FileStatus>>,
     pub(super) tap: Option<Device>,
+    missed_elsewhere: Option<Gauge>,
     pub(super) gauges: Vec<Gauge>,
     classifiers: Mutex<Vec<Classifier>>,
 }
@@ -352,7 +357,7 @@ impl Port {
     pub fn missed_by_device(&self, netlink: &mut Netlink) -> u64 {
         let Some(before) = self.tap.as_ref().or(self.device.as_ref()).filter(|_| self.receives)
         else {
-            return 0;
+            return self.missed_elsewhere.as_ref().map_or(0, |gauge| gauge());
         };
         let (before, now) = (
             before.link.statistics,

@@ -127,6 +127,8 @@ struct Opened {
     classifiers: Vec<classifier::Classifier>,
     gauges: Vec<Gauge>,
     tap: Option<Device>,
+    /// What a TAP in another namespace has dropped.
+    missed_elsewhere: Option<Gauge>,
     file: Option<Arc<pcap::FileStatus>>,
     /// For a port in shared memory: the thread that finds its peer, and whether it has one.
     service: Option<peer::Service>,

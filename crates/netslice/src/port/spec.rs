@@ -67,6 +67,7 @@ pub struct PortSpec {
     pub(super) file: FileSpec,
     pub(super) peer: PeerSpec,
     pub(super) source: Option<Body>,
+    pub(super) namespace: Option<crate::kernel::Namespace>,
     pub(super) size: usize,
     pub(super) flows: usize,
     pub(super) frames: Option<Arc<[Vec<u8>]>>,
@@ -119,6 +120,7 @@ impl PortSpec {
             file: FileSpec::default(),
             peer: PeerSpec::default(),
             source: None,
+            namespace: None,
             size: 64,
             flows: 1,
             frames: None,
@@ -137,6 +139,14 @@ impl PortSpec {
     /// Sets an option as `,key=value` would, but leaves the port's name as it is.
     pub fn with(mut self, key: &str, value: impl fmt::Display) -> Result<Self> {
         self.set(key, &value.to_string()).map(|()| self)
+    }
+
+    /// Has a `tap:` made in `namespace`. It then has one queue, and its MTU and state are not followed.
+    pub fn inside(self, namespace: &crate::kernel::Namespace) -> Result<Self> {
+        match self.kind {
+            Kind::Tap => Ok(PortSpec { namespace: Some(namespace.clone()), ..self }),
+            _ => Err(Error::new(&self, "only a tap: can be in another namespace")),
+        }
     }
 
     /// The existing network device that this port uses, if any.

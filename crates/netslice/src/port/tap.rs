@@ -15,7 +15,7 @@ use crate::sys::{bpf::Hook, errno, netlink::Netlink, tap::Tap};
 use crate::{Error, Frame, Result};
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 const DEFAULT_RING: usize = 2048;
 const HOST_TAP: &str = "netslice%d";
@@ -29,19 +29,29 @@ pub struct TapDevice {
     wire: Option<Device>,
     first: Arc<Tap>,
     multi_queue: bool,
+    /// For one in another namespace.
+    netlink: Option<Netlink>,
 }
 
 impl TapDevice {
     /// Creates the device, or attaches to one that exists, and brings it up.
     pub fn create(spec: &PortSpec, intake: &Intake, wire: Option<&Device>) -> Result<Self> {
+        match &spec.namespace {
+            Some(namespace) => namespace.run(|| Self::create_here(spec, intake, wire)),
+            None => Self::create_here(spec, intake, wire),
+        }
+    }
+
+    fn create_here(spec: &PortSpec, intake: &Intake, wire: Option<&Device>) -> Result<Self> {
         let name = if wire.is_some() { HOST_TAP } else { &spec.name };
         let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
         let existed = netlink.link_named(name).is_ok();
         // A device that exists dictates whether it has several queues.
         let open =
             |multi_queue| Tap::open(name, multi_queue).map(|(tap, name)| (tap, name, multi_queue));
-        let (first, name, multi_queue) =
-            open(true).or_else(|_| open(false)).map_err(|error| explain(spec, &error))?;
+        let (first, name, multi_queue) = open(spec.namespace.is_none())
+            .or_else(|_| open(false))
+            .map_err(|error| explain(spec, &error))?;
         let device = Device::find(spec, &name, &mut netlink)?;
         if wire.is_some() {
             // Or the TAP would speak for itself, as if it were the host.
@@ -56,6 +66,7 @@ impl TapDevice {
         let (spec, intake, wire) = (spec.clone(), intake.clone(), wire.cloned());
         Ok(TapDevice {
             device: Device::find(&spec, &name, &mut netlink)?,
+            netlink: spec.namespace.is_some().then_some(netlink),
             spec,
             intake,
             wire,
@@ -111,7 +122,15 @@ impl Backend for TapDevice {
         if let Some(wire) = &self.wire {
             opened.classifiers = self.divert(wire, host)?;
         }
-        opened.tap = Some(self.device.clone());
+        match self.netlink.map(Mutex::new) {
+            None => opened.tap = Some(self.device),
+            Some(netlink) => {
+                let index = self.device.link.index;
+                let link = move || netlink.lock().ok()?.link(index).ok();
+                opened.missed_elsewhere =
+                    Some(Box::new(move || link().unwrap_or_default().statistics.transmit_dropped));
+            }
+        }
         Ok(opened.with_one_queue_each(queues))
     }
 }

@@ -153,6 +153,11 @@ impl Context {
         self.infos.get(self.desk.outputs.get(output)?.port)
     }
 
+    /// The first port that feeds an input directly.
+    pub fn source(&self, input: usize) -> Option<&PortInfo> {
+        self.infos.get(*self.desk.feeds.get(input)?.first()?)
+    }
+
     /// The MTU of the port that an output leads to.
     pub fn mtu(&self, output: usize) -> usize {
         self.view(output).map_or(0, |port| port.mtu)

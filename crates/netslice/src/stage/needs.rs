@@ -61,6 +61,7 @@ pub struct Needs {
     pub(crate) unhurried: bool,
     pub(crate) never_waits: bool,
     pub(crate) stays_in_slices: bool,
+    pub(crate) is_bump: bool,
     pub(crate) inputs: Option<RangeInclusive<usize>>,
     pub(crate) outputs: Option<RangeInclusive<usize>>,
     pub(crate) commands: Vec<Command>,
@@ -133,6 +134,12 @@ impl Needs {
     /// then dropped where they would have waited.
     pub fn never_waits(self) -> Self {
         Needs { never_waits: true, ..self }
+    }
+
+    /// Says that sides 0 and 1 are opposite each other although there are more, so that
+    /// [`Context::port`](crate::Context::port) of other stages sees through this one.
+    pub fn bump_in_the_wire(self) -> Self {
+        Needs { is_bump: true, ..self }
     }
 
     /// Says how many inputs the stage works with, so that a graph with another number is refused.

@@ -6,6 +6,7 @@ pub mod ethtool;
 pub mod libpcap;
 pub mod local;
 pub mod memory;
+pub mod namespace;
 pub mod netlink;
 pub mod packet;
 pub mod ring;
@@ -25,6 +26,14 @@ fn check<T: PartialOrd + Default>(result: T) -> io::Result<T> {
 /// The `errno` of a failed system call, or zero.
 pub fn errno(error: &io::Error) -> i32 {
     error.raw_os_error().unwrap_or(0)
+}
+
+/// The bytes that were written to a TCP socket, and that its peer has not acknowledged.
+pub fn unacknowledged(socket: std::os::fd::BorrowedFd<'_>) -> usize {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one `int`.
+    unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&socket), libc::TIOCOUTQ, &mut bytes) };
+    bytes.try_into().unwrap_or(0)
 }
 
 /// The running kernel's major and minor version, for faults that no probe can find safely.

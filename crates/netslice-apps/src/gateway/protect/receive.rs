@@ -2,7 +2,8 @@
 
 use super::{LOOK, Work};
 use crate::esp::{self, Inbound};
-use crate::gateway::outer::{IPV4_IN_IP, IPV6_IN_IP};
+use crate::gateway::accelerate::format;
+use crate::gateway::outer::{IPV4_IN_IP, IPV6_IN_IP, write_link};
 use crate::gateway::reassembly::Piece;
 use crate::gateway::shared::{Counts, Event, Lane, Session, Sign, TunnelView, View, lock};
 use crate::gateway::{LAN, Path, handshake};
@@ -99,14 +100,18 @@ impl<'view> Open<'view> {
                 self.heed(&frame[inner]);
                 return Ok((false, opened.is_newest));
             }
+            format::NEXT_HEADER if self.tunnel.tunnel.features.wraps() => format::ETHER_TYPE,
+            format::NEXT_HEADER => {
+                self.tunnel.noticed.note_mismatch();
+                return Err("mismatch");
+            }
             _ => return Err("not_ip"),
         };
         self.counts.asking += 1;
         self.counts.bytes += inner.len() as u64;
         frame.truncate(inner.end);
         frame.trim_front(inner.start - Ethernet::LEN);
-        let [high, low] = kind.to_be_bytes();
-        frame[..Ethernet::LEN].copy_from_slice(&[2, 0, 0, 0, 0, 2, 2, 0, 0, 0, 0, 1, high, low]);
+        write_link(frame, kind);
         frame.set_mark(self.mark);
         Ok((true, opened.is_newest))
     }
@@ -197,9 +202,12 @@ impl Work {
         view: &View,
         cx: &mut Context,
     ) -> Result<(), &'static str> {
-        let mark = handshake::hint(datagram)
-            .and_then(|hint| view.hints.get(&hint))
-            .ok_or("unknown_peer")?;
+        let Some(mark) = handshake::hint(datagram).and_then(|hint| view.hints.get(&hint)) else {
+            let expected =
+                view.peers.get(&path.remote.ip()).and_then(|mark| view.tunnels.get(mark));
+            expected.iter().for_each(|tunnel| tunnel.noticed.stranger.store(true, Relaxed));
+            return Err("unknown_peer");
+        };
         let message = view
             .tunnels
             .get(mark)

@@ -1,8 +1,9 @@
 //! Sealing, and sending to the WAN.
 
 use super::Work;
-use crate::esp::{self, Plain};
-use crate::gateway::outer::{IPV4_IN_IP, IPV6_IN_IP, Outer, fragment_ipv6};
+use crate::esp::Plain;
+use crate::gateway::accelerate::format;
+use crate::gateway::outer::{Outer, carried, fragment_ipv6};
 use crate::gateway::shared::{Counts, Outgoing, Sign, View, lock};
 use crate::gateway::{SOURCE_PORTS, WAN};
 use netslice::wire::header::Ethernet;
@@ -10,16 +11,6 @@ use netslice::{Batch, Context, Frame};
 use std::sync::atomic::Ordering::Relaxed;
 
 const LONGEST_PROBE: usize = 9000;
-
-/// The protocol and the traffic class of what a frame carries.
-#[inline(always)]
-fn inner(frame: &[u8]) -> (u8, u8) {
-    match frame.first_chunk::<16>() {
-        Some([.., 0x08, _, _, class]) => (IPV4_IN_IP, *class),
-        Some([.., 0x86, _, high, low]) => (IPV6_IN_IP, high << 4 | low >> 4),
-        _ => (esp::DUMMY, 0),
-    }
-}
 
 impl Work {
     #[inline]
@@ -82,7 +73,7 @@ impl Work {
         self.inner.clear();
         let lacks_room = |frame: &mut Frame| {
             let (len, (protocol, class)) =
-                (frame.len().saturating_sub(Ethernet::LEN), inner(frame));
+                (frame.len().saturating_sub(Ethernet::LEN), carried(frame));
             let fits = left > 0
                 && frame.len() >= Ethernet::LEN
                 && start + cipher.front() + len + cipher.back(len) <= 0xffff;
@@ -147,7 +138,9 @@ impl Work {
             Outgoing::Sign(mark, Sign { flags, mtu }) => {
                 let tunnel = view.tunnels.get(&mark).filter(|_| flags & Sign::PROBE != 0);
                 let len = tunnel
-                    .map_or(0, |tunnel| tunnel.inner_mtu(cx.mtu(WAN)))
+                    .map_or(0, |tunnel| {
+                        tunnel.inner_mtu(cx.mtu(WAN)) + format::overhead(&tunnel.tunnel.features)
+                    })
                     .clamp(3, LONGEST_PROBE);
                 let Some(mut frame) = cx.alloc(Ethernet::LEN + len) else {
                     return cx.count_lost_copy();

@@ -7,6 +7,7 @@ use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use netlink_packet_route::route::{
     RouteAttribute, RouteHeader, RouteMessage, RouteScope, RouteType,
 };
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netslice_wire::{Mac, Prefix};
 use std::io;
@@ -67,6 +68,26 @@ impl Netlink {
         let mut route = entry.message();
         route.header.scope = RouteScope::NoWhere;
         self.order(Message::DelRoute(route), 0)
+    }
+
+    pub fn answer_for(&mut self, entry: RouteEntry, loopback: u32) -> io::Result<()> {
+        let rule = |table, attributes| {
+            let mut rule = RuleMessage::default();
+            (rule.header.family, rule.attributes) = (family(entry.prefix.network()), attributes);
+            (rule.header.table, rule.header.action) = (table, RuleAction::ToTable);
+            rule
+        };
+        // What the stack sends counts as coming from `lo`.
+        let own = vec![RuleAttribute::Priority(1), RuleAttribute::Iifname("lo".into())];
+        self.order(Message::NewRule(rule(RouteHeader::RT_TABLE_MAIN, own)), NLM_F_CREATE)?;
+        let local = |priority| rule(libc::RT_TABLE_LOCAL, vec![RuleAttribute::Priority(priority)]);
+        self.order(Message::NewRule(local(2)), NLM_F_CREATE)?;
+        self.order(Message::DelRule(local(0)), 0)?;
+        let mut route = entry.message();
+        (route.header.table, route.header.kind) = (libc::RT_TABLE_LOCAL, RouteType::Local);
+        route.header.scope = RouteScope::Host;
+        route.attributes.push(RouteAttribute::Oif(loopback));
+        self.order(Message::NewRoute(route), NLM_F_CREATE)
     }
 
     pub fn put_address(&mut self, device: u32, ip: IpAddr, prefix: u8) -> io::Result<()> {

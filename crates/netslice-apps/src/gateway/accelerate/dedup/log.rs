@@ -1,0 +1,133 @@
+//! The latest bytes of an endless stream, and which blocks of them the receiver has.
+
+use netslice::cache;
+use std::ops::Range;
+
+pub const BLOCK: u64 = 64;
+const WORD: u64 = u64::BITS as u64;
+
+pub struct Log {
+    bytes: Box<[u8]>,
+    present: Box<[u64]>,
+    /// The position after the last byte.
+    top: u64,
+}
+
+impl Log {
+    pub fn new(size: u64) -> Self {
+        let words = (size / (BLOCK * WORD)).max(1);
+        let bytes = cache::table((words * WORD * BLOCK) as usize, || 0);
+        Log { bytes, present: cache::table(words as usize, || 0), top: 0 }
+    }
+
+    #[inline]
+    pub fn size(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
+    #[inline]
+    pub fn top(&self) -> u64 {
+        self.top
+    }
+
+    /// The first position whose block has not been written over.
+    #[inline]
+    pub fn oldest(&self) -> u64 {
+        self.top.next_multiple_of(BLOCK).saturating_sub(self.size())
+    }
+
+    pub fn forget(&mut self) {
+        self.present.fill(0);
+    }
+
+    pub fn restart(&mut self) {
+        self.forget();
+        self.top = 0;
+    }
+
+    #[inline]
+    fn change(&mut self, blocks: Range<u64>, to: bool) {
+        let (mut block, mut index) =
+            (blocks.start, (blocks.start / WORD) as usize % self.present.len());
+        while block < blocks.end {
+            let count = (WORD - block % WORD).min(blocks.end - block);
+            let mask = u64::MAX >> (WORD - count) << (block % WORD);
+            self.present[index] =
+                if to { self.present[index] | mask } else { self.present[index] & !mask };
+            (block, index) =
+                (block + count, if index + 1 == self.present.len() { 0 } else { index + 1 });
+        }
+    }
+
+    /// Notes the whole blocks among these positions as present.
+    #[inline]
+    pub fn confirm(&mut self, range: Range<u64>) {
+        let (start, end) = (range.start.max(self.oldest()), range.end.min(self.top));
+        self.change(start.div_ceil(BLOCK)..end / BLOCK, true);
+    }
+
+    /// Does nothing with what is too old.
+    #[inline]
+    pub fn write(&mut self, at: u64, bytes: &[u8]) {
+        let end = at + bytes.len() as u64;
+        if end > self.top {
+            let first = self.top.max(end.saturating_sub(self.size()));
+            self.change(first.div_ceil(BLOCK)..end.div_ceil(BLOCK), false);
+            self.top = end;
+        }
+        if at >= self.oldest() {
+            let start = (at % self.size()) as usize;
+            let (head, tail) = bytes.split_at(bytes.len().min(self.bytes.len() - start));
+            self.bytes[start..][..head.len()].copy_from_slice(head);
+            self.bytes[..tail.len()].copy_from_slice(tail);
+        }
+    }
+
+    #[inline]
+    fn has(&self, block: usize) -> bool {
+        self.present
+            .get(block / WORD as usize)
+            .is_some_and(|word| word >> (block as u64 % WORD) & 1 != 0)
+    }
+
+    /// Up to `most` bytes from `at` on that are present and in one piece.
+    #[inline]
+    pub fn after(&self, at: u64, most: usize) -> &[u8] {
+        if !(self.oldest()..self.top).contains(&at) {
+            return &[];
+        }
+        let (start, block) = ((at % self.size()) as usize, BLOCK as usize);
+        let limit = start + most.min((self.top - at) as usize);
+        let gap = (start / block..limit.div_ceil(block)).find(|&it| !self.has(it));
+        &self.bytes[start..gap.map_or(limit, |gap| start.max(gap * block))]
+    }
+
+    /// The same before `at`.
+    #[inline]
+    pub fn before(&self, at: u64, most: usize) -> &[u8] {
+        if !(self.oldest()..=self.top).contains(&at) {
+            return &[];
+        }
+        let (end, block) = ((at % self.size()) as usize, BLOCK as usize);
+        let limit = end.saturating_sub(most.min((at - self.oldest()) as usize));
+        let gap = (limit / block..end.div_ceil(block)).rfind(|&it| !self.has(it));
+        &self.bytes[gap.map_or(limit, |gap| end.min((gap + 1) * block))..end]
+    }
+
+    /// The runs of present blocks from position `from` on.
+    pub fn runs(&self, from: u64) -> impl Iterator<Item = Range<u64>> {
+        let (mut block, end) = (from.max(self.oldest()) / BLOCK, self.top / BLOCK);
+        let mut skip = move |present: bool| {
+            while block < end {
+                let word = self.present[(block / WORD) as usize % self.present.len()];
+                let others = (if present { !word } else { word }) >> (block % WORD);
+                block += u64::from(others.trailing_zeros()).min(WORD - block % WORD);
+                if others != 0 {
+                    break;
+                }
+            }
+            block.min(end)
+        };
+        std::iter::from_fn(move || Some(skip(false)..skip(true)).filter(|run| !run.is_empty()))
+    }
+}

@@ -1,0 +1,207 @@
+//! Finding what has been sent before.
+
+use super::log::{BLOCK, Log};
+use super::{HAS_COPIES, HEADER, MARK, MAX_HEADERS, POSITION_BITS, Reference};
+use crate::mix::mix;
+use netslice::wire::header::Ethernet;
+use netslice::{Frame, cache};
+
+const LEAST_PAYLOAD: usize = 64;
+/// The rolling hash forgets a byte after this many.
+const WINDOW: usize = 32;
+/// One place in 128 has a hash below this.
+const ANCHOR: u64 = 1 << 57;
+const MAX_REFERENCES: usize = 255;
+/// An entry of the index has the low bits of a position, and bits of the hash above them.
+const ENTRY_BITS: u32 = 40;
+const ENTRY_POSITION: u64 = (1 << ENTRY_BITS) - 1;
+
+static GEAR: [u64; 256] = {
+    let (mut gear, mut byte) = ([0; 256], 0);
+    while byte < gear.len() {
+        gear[byte] = mix(byte as u64);
+        byte += 1;
+    }
+    gear
+};
+
+/// A window whose hash was picked.
+#[derive(Clone, Copy)]
+struct Anchor {
+    end: usize,
+    slot: usize,
+    tag: u64,
+}
+
+pub struct Shrinker {
+    log: Log,
+    index: Box<[u64]>,
+    /// The position after the last that the receiver has reported.
+    reported: u64,
+    /// Where the next payload is, if it goes on as the last one did.
+    expected: Option<u64>,
+    anchors: Vec<Anchor>,
+    /// With each one's start in the payload.
+    references: Vec<(usize, Reference)>,
+    body: Vec<u8>,
+}
+
+fn common_start(a: &[u8], b: &[u8]) -> usize {
+    let words = a.as_chunks::<32>().0.iter().zip(b.as_chunks::<32>().0);
+    let whole = 32 * words.take_while(|(a, b)| a == b).count();
+    whole + a[whole..].iter().zip(&b[whole..]).take_while(|(a, b)| a == b).count()
+}
+
+fn common_end(a: &[u8], b: &[u8]) -> usize {
+    a.iter().rev().zip(b.iter().rev()).take_while(|(a, b)| a == b).count()
+}
+
+impl Shrinker {
+    pub fn new(size: u64) -> Self {
+        Shrinker {
+            log: Log::new(size),
+            index: cache::table((size / BLOCK).max(1) as usize, || 0),
+            reported: 0,
+            expected: None,
+            anchors: Vec::with_capacity(Frame::MAX_LEN / WINDOW + 1),
+            references: Vec::with_capacity(MAX_REFERENCES),
+            body: Vec::with_capacity(Frame::MAX_LEN),
+        }
+    }
+
+    /// The receiver has lost its cache.
+    pub fn forget(&mut self) {
+        self.log.forget();
+        self.reported = self.log.top();
+    }
+
+    /// Takes the runs of a report.
+    pub fn confirm(&mut self, runs: &[u8]) {
+        let Some((first, runs)) = runs.split_first_chunk() else { return };
+        let mut end = u64::from_be_bytes(*first).min(self.log.top());
+        for &run in runs.as_chunks().0 {
+            let run = u64::from_be_bytes(run);
+            let start = end + (run >> 32) * BLOCK;
+            end = start + u64::from(run as u32) * BLOCK;
+            self.log.confirm(start..end);
+            self.reported = self.reported.max(end.min(self.log.top()));
+        }
+    }
+
+    /// Something is kept in hand, for the receiver may have gone on when a late packet comes.
+    fn oldest(&self) -> u64 {
+        (self.log.top() + self.log.size() / 16).saturating_sub(self.log.size())
+    }
+
+    /// What is older is indexed again where it recurs, so that it outlasts its first copy.
+    fn is_young(&self, position: u64) -> bool {
+        self.log.top().saturating_sub(position) < self.log.size() / 2
+    }
+
+    fn done(&self) -> usize {
+        self.references.last().map_or(0, |(start, reference)| start + reference.len)
+    }
+
+    /// Refers to what is the same around `at` in the payload and `position` in the log.
+    fn try_match(&mut self, payload: &[u8], at: usize, position: u64) {
+        let (done, Some(room)) = (self.done(), position.checked_sub(self.oldest())) else { return };
+        if at < done || self.references.len() == MAX_REFERENCES {
+            return;
+        }
+        let before = self.log.before(position, (at - done).min(room as usize));
+        let back = common_end(before, &payload[..at]);
+        let len = back + common_start(self.log.after(position, payload.len() - at), &payload[at..]);
+        if len >= WINDOW {
+            let distance = self.log.top() - (position - back as u64);
+            self.references.push((at - back, Reference { skip: at - back - done, len, distance }));
+        }
+    }
+
+    fn pick_anchors(&mut self, payload: &[u8]) {
+        let (index, anchors) = (&self.index, &mut self.anchors);
+        let mut pick = |end: usize, hash: u64| {
+            let hash = mix(hash);
+            let slot = ((u128::from(hash) * index.len() as u128) >> 64) as usize;
+            cache::prefetch(&index[slot]);
+            anchors.push(Anchor { end, slot, tag: hash << ENTRY_BITS });
+        };
+        let (mut hash, mut last) = (0u64, 0);
+        for (at, &byte) in payload.iter().enumerate() {
+            hash = (hash << 2).wrapping_add(GEAR[usize::from(byte)]);
+            if hash < ANCHOR && at + 1 >= last + WINDOW {
+                last = at + 1;
+                pick(last, hash);
+            }
+        }
+        // A run of one byte has a single hash, which is unlikely to be picked.
+        if last == 0 {
+            pick(payload.len(), hash);
+        }
+    }
+
+    fn search(&mut self, payload: &[u8]) {
+        self.anchors.clear();
+        self.pick_anchors(payload);
+        let top = self.log.top();
+        for at in 0..self.anchors.len() {
+            let Anchor { end, slot, tag } = self.anchors[at];
+            let entry = self.index[slot];
+            let known = top.checked_sub(top.wrapping_sub(entry) & ENTRY_POSITION);
+            if let Some(position) = known.filter(|_| entry & !ENTRY_POSITION == tag) {
+                self.try_match(payload, end, position);
+                // An entry that the receiver has, or may soon have, is better than a new one.
+                if self.is_young(position)
+                    && (position > self.reported || !self.log.before(position, 1).is_empty())
+                {
+                    continue;
+                }
+            }
+            self.index[slot] = tag | (top + end as u64) & ENTRY_POSITION;
+        }
+    }
+
+    /// Logs the payload of an IP packet, and leaves out what it can. Returns how many bytes that is.
+    pub fn shrink(&mut self, frame: &mut Frame) -> usize {
+        let start = frame.packet().map_or(0, |packet| packet.payload_offset());
+        let headers = start.saturating_sub(Ethernet::LEN).min(MAX_HEADERS) & !3;
+        if frame.len() < Ethernet::LEN + headers + LEAST_PAYLOAD || frame.prepend(HEADER).is_err() {
+            return 0;
+        }
+        let (top, packet) = (self.log.top(), &frame[Ethernet::LEN + HEADER..]);
+        let payload = &packet[headers..];
+        self.references.clear();
+        if let Some(position) = self.expected {
+            self.try_match(payload, 0, position);
+        }
+        let is_whole = self.done() == payload.len();
+        if !(is_whole && self.expected.is_some_and(|position| self.is_young(position))) {
+            self.search(payload);
+        }
+        let last = self.references.last().filter(|_| self.done() == payload.len());
+        self.expected = last.map(|(_, last)| top - last.distance + last.len as u64);
+        self.log.write(top, payload);
+
+        let mut word = MARK | (headers as u64 / 4) << POSITION_BITS | top;
+        let mut saved = 0;
+        if let Some((_, first)) = self.references.first_mut() {
+            first.skip += headers;
+            self.write_body(packet);
+            (word, saved) = (word | HAS_COPIES, packet.len() - self.body.len());
+            frame.truncate(Ethernet::LEN + HEADER + self.body.len());
+            frame[Ethernet::LEN + HEADER..].copy_from_slice(&self.body);
+        }
+        frame[Ethernet::LEN..][..HEADER].copy_from_slice(&word.to_be_bytes());
+        saved
+    }
+
+    fn write_body(&mut self, mut packet: &[u8]) {
+        self.body.clear();
+        self.body.push(self.references.len() as u8);
+        self.body.extend(self.references.iter().flat_map(|(_, reference)| reference.to_bytes()));
+        for (_, Reference { skip, len, .. }) in &self.references {
+            self.body.extend_from_slice(&packet[..*skip]);
+            packet = &packet[skip + len..];
+        }
+        self.body.extend_from_slice(packet);
+    }
+}

@@ -1,0 +1,52 @@
+//! Loss repair by layered interleaving (Balakrishnan et al., "Maelstrom", NSDI 2008).
+
+mod decoder;
+mod encoder;
+
+pub use decoder::{Decoder, Outlet, Tally, Verdict};
+pub use encoder::{Code, Encoder};
+
+pub const MAX_PACKETS: usize = 32;
+/// What a buffer for one packet starts with. It grows for a jumbo frame.
+const USUAL_LEN: usize = 1536;
+
+/// The packets of one repair.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Named {
+    pub last: u64,
+    pub stride: u8,
+    pub count: u8,
+}
+
+impl Named {
+    #[inline]
+    fn numbers(self) -> impl Iterator<Item = u64> + Clone {
+        (0..self.count).map(move |step| self.last - u64::from(step) * u64::from(self.stride))
+    }
+
+    fn first(self) -> u64 {
+        self.last - u64::from(self.count - 1) * u64::from(self.stride)
+    }
+}
+
+/// XORs `packets` into `sum`, as far as that goes. Four of one length take a single pass.
+#[inline]
+fn add_into<'a>(sum: &mut [u8], packets: impl Iterator<Item = &'a [u8]>) {
+    let add = |sum: &mut [u8], packet: &[u8]| {
+        sum.iter_mut().zip(packet).for_each(|(sum, byte)| *sum ^= byte)
+    };
+    let (mut group, mut count): ([&[u8]; 4], _) = (Default::default(), 0);
+    for packet in packets {
+        (group[count], count) = (packet, (count + 1) % group.len());
+        if count == 0 {
+            let common = group.iter().fold(sum.len(), |least, packet| least.min(packet.len()));
+            let ((head, tail), [a, b, c, d]) =
+                (sum.split_at_mut(common), group.map(|it| &it[..common]));
+            for at in 0..common {
+                head[at] ^= a[at] ^ b[at] ^ c[at] ^ d[at];
+            }
+            group.iter().for_each(|packet| add(tail, &packet[common..]));
+        }
+    }
+    group[..count].iter().for_each(|packet| add(sum, packet));
+}

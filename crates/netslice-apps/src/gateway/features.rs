@@ -1,0 +1,106 @@
+//! What a tunnel does for a long or lossy link. `docs/long-links.md` explains each.
+
+use netslice::{Error, Result};
+use std::str::FromStr;
+use std::time::Duration;
+
+const MIB: u64 = 1 << 20;
+
+/// How many repairs are sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fec {
+    /// As many as the loss that the peer reports calls for.
+    Auto,
+    /// One in each layer for every so many packets.
+    Fixed {
+        /// From 2 to 32.
+        packets: u8,
+        /// From 1 to 4.
+        layers: u8,
+    },
+}
+
+impl Fec {
+    fn is_valid(self) -> bool {
+        matches!(self, Fec::Auto | Fec::Fixed { packets: 2..=32, layers: 1..=4 })
+    }
+
+    fn refusal(what: impl std::fmt::Display) -> Error {
+        Error::new(what, "that is no code")
+            .fix("write auto, or 2 to 32 packets and 1 to 4 layers, as in \"8,3\"")
+    }
+}
+
+/// Reads `auto` or `8,3`.
+impl FromStr for Fec {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let fixed = || {
+            let (packets, layers) = text.split_once(',')?;
+            Some(Fec::Fixed {
+                packets: packets.trim().parse().ok()?,
+                layers: layers.trim().parse().ok()?,
+            })
+        };
+        let fec = if text.eq_ignore_ascii_case("auto") { Some(Fec::Auto) } else { fixed() };
+        fec.filter(|fec| fec.is_valid()).ok_or_else(|| Fec::refusal(format!("`{text}`")))
+    }
+}
+
+/// By default all are off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Features {
+    /// Loss repair. The peer must have it too, but may have another code.
+    pub fec: Option<Fec>,
+    /// The longest that a packet waits for the repair of an earlier one.
+    pub hold: Duration,
+    /// The bytes of each direction's cache, the same at both ends.
+    pub dedup: Option<u64>,
+    /// The most bits a second to send, as they are on the wire.
+    pub rate: Option<u64>,
+    /// Whether TCP connections end at the gateway. The same at both ends.
+    pub split_tcp: bool,
+}
+
+impl Default for Features {
+    fn default() -> Self {
+        let hold = Duration::from_millis(100);
+        Features { fec: None, hold, dedup: None, rate: None, split_tcp: false }
+    }
+}
+
+impl Features {
+    /// The memory that the caches of both directions take, with their index.
+    pub fn memory(&self) -> u64 {
+        self.dedup
+            .map_or(0, |cache| cache.saturating_mul(2).saturating_add(cache / 8 + cache / 256))
+    }
+
+    /// Whether its packets have a header of ours.
+    #[inline]
+    pub(super) fn wraps(&self) -> bool {
+        self.fec.is_some() || self.dedup.is_some()
+    }
+
+    pub(super) fn accelerates(&self) -> bool {
+        self.wraps() || self.rate.is_some()
+    }
+
+    pub(super) fn check(&self, tunnel: &str) -> Result<()> {
+        let refuse = |cause: &str, fix: &str| Err(Error::new(tunnel, cause).fix(fix));
+        if self.fec.is_some_and(|fec| !fec.is_valid()) {
+            Err(Fec::refusal(tunnel))
+        } else if !(Duration::from_millis(1)..=Duration::from_secs(2)).contains(&self.hold) {
+            refuse("its hold is out of range", "use 1ms to 2s")
+        } else if self.dedup.is_some_and(|cache| !(1_000_000..=65_536 * MIB).contains(&cache)) {
+            refuse("its cache is too small or too large", "give dedup 1MB to 64GiB")
+        } else if self.rate.is_some_and(|rate| rate < 10_000) {
+            refuse("its rate is too low", "use 10kbit or more")
+        } else {
+            Ok(())
+        }
+    }
+}

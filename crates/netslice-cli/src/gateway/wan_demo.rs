@@ -1,0 +1,68 @@
+//! `netslice demo wan`
+
+use super::demo::{ROUTES_OVER_MEMORY, await_tunnel, start_pair};
+use crate::own::{start, summary};
+use netslice::units::si;
+use netslice_lab::{Line, Sites, transfer};
+use serde_json::{Value, json};
+use std::io;
+
+const LINK: &str = "--rate 100Mbit --delay 50ms --loss 1%";
+const FEATURES: &str = "fec = \"8,3\"";
+const BOUND: &str = "--duration 120s";
+/// Without the gateways, more would take too long.
+const TRANSFERS: [usize; 2] = [1 << 20, 32 << 20];
+
+const PICTURE: &str = "\
+Private network namespaces, which vanish when the demo ends:
+
+   [ TCP ]───────────────────[ netslice wan ]───────────────────[ TCP ]
+   [ TCP ]───[ gateway ]═════[ netslice wan ]═════[ gateway ]───[ TCP ]
+";
+
+/// Bits a second, with the congestion control that most hosts have.
+fn goodput(Line { a, b, .. }: &Line, len: usize) -> io::Result<f64> {
+    let (client, server) = transfer::connect(a, b, Line::FAR[0])?;
+    let chosen = ["cubic", "reno"]
+        .map(|name| move |socket| rustix::net::sockopt::set_tcp_congestion(socket, name));
+    chosen[0](&client).or_else(|_| chosen[1](&client))?;
+    let rate = 8.0 * len as f64 / transfer::tcp(&client, &server, len)?.as_secs_f64();
+    show!("   {} MiB at {}, every byte checked", len >> 20, si(rate, "bit/s"));
+    Ok(rate)
+}
+
+pub fn run(has_bpf: bool) -> io::Result<Value> {
+    show!("{PICTURE}\n1. TCP over `netslice wan {LINK}`");
+    let bare = Sites::without_gateways()?;
+    let link = start(Some(&bare.line.middle), &format!("wan left right {LINK} {BOUND}"))?;
+    let without = await_tunnel(&bare).and_then(|()| goodput(&bare.line, TRANSFERS[0]))?;
+    summary(link.stop()?)?;
+
+    show!("\n2. The same link between two gateways with {FEATURES}");
+    let (sites, folder) = (Sites::bridged(1)?, tempfile::tempdir()?);
+    let routes = folder.path().join("routes");
+    std::fs::write(&routes, if has_bpf { "" } else { ROUTES_OVER_MEMORY })?;
+    let port = |device: &str, side: usize, role: &str| match has_bpf {
+        true => device.to_owned(),
+        false => format!("memif:{}/{side},role={role}", folder.path().display()),
+    };
+    let ports = [port("left", 0, "server"), port("right", 1, "server")].join(" ");
+    let link = start(Some(&sites.line.middle), &format!("wan {ports} {LINK} {BOUND}"))?;
+    let describe = |side| {
+        let (wan, tunnel) = (port("wan", side, "client"), sites.tunnel(side, 0));
+        let text = format!("lan = 'lan'\nwan = '{wan}'\n[[tunnel]]\n{tunnel}{FEATURES}\n");
+        (text, format!("--routes {} {BOUND}", routes.display()))
+    };
+    let gateways = start_pair(&sites, folder.path(), describe)?;
+    let with = goodput(&sites.line, TRANSFERS[1])?;
+    let gateways =
+        gateways.into_iter().map(|it| summary(it.stop()?)).collect::<io::Result<Vec<_>>>()?;
+    summary(link.stop()?)?;
+    let count = |name| gateways.iter().filter_map(|it| it.account.counters.get(name)).sum::<u64>();
+    let (repaired, lost) = (count("repaired"), count("repaired") + count("unrepaired"));
+    show!(
+        "   {repaired} of {lost} lost packets were repaired, and TCP was {:.0} times as fast",
+        with / without
+    );
+    Ok(json!({ "bits_per_second": { "bare": without, "repaired": with }, "gateways": gateways }))
+}
