@@ -1,6 +1,7 @@
 //! Two gateways that are joined in memory, in virtual time. The fuzz targets use it too.
 #![allow(dead_code, reason = "each user takes its own part")]
 
+pub mod long;
 pub mod stranger;
 
 use netslice::wire::{Builder, Packet, checksum};
@@ -44,6 +45,7 @@ pub struct Side {
     pub protect: Harness<Protect>,
     pub control: Control,
     pub id: TunnelId,
+    pub gateway: Gateway,
 }
 
 impl Side {
@@ -52,7 +54,7 @@ impl Side {
         let id = control.configure(&[tunnel]).unwrap()[0];
         control.set_path(id, calls.then(|| path(side)));
         let selectors = Harness::new(Selectors::new(&gateway), 2);
-        Side { selectors, protect: Harness::new(Protect::new(&gateway), 2), control, id }
+        Side { selectors, protect: Harness::new(Protect::new(&gateway), 2), control, id, gateway }
     }
 
     /// What goes to the WAN for a frame from the LAN.

@@ -56,7 +56,11 @@ impl Path {
         let Line { a, b, .. } = &self.sites.line;
         let sink = start(Some(b), &format!("sink packet:eth0 {}", Rig::BOUND))?;
         summary(
-            start(Some(a), &format!("gen packet:eth0 --dst {} {flags}", Line::FAR[0]))?.wait()?,
+            start(
+                Some(a),
+                &format!("gen packet:eth0 --via 198.18.0.1 --dst {} {flags}", Line::FAR[0]),
+            )?
+            .wait()?,
         )?;
         std::thread::sleep(Duration::from_millis(500));
         sink.stop()?.json()
@@ -192,8 +196,11 @@ pub fn split() -> Vec<Row> {
 fn bottleneck(rig: &Rig) -> io::Result<f64> {
     let path = Path::new(rig, &lossy(0.0), None)?;
     let Line { a, b, .. } = &path.sites.line;
-    let flood =
-        format!("gen packet:eth0 --dst {} --rate 150Mbit --size 1500 {}", Line::FAR[0], Rig::BOUND);
+    let flood = format!(
+        "gen packet:eth0 --via 198.18.0.1 --dst {} --rate 150Mbit --size 1500 {}",
+        Line::FAR[0],
+        Rig::BOUND
+    );
     let _flood = start(Some(a), &flood)?;
     let count = |pause| {
         std::thread::sleep(pause);

@@ -45,7 +45,8 @@ fn scapy_opens_what_every_cipher_seals_and_the_other_way_round() -> Test {
     }
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
     let (folder, mut jobs, mut cases) = (Site::new(), String::new(), Vec::new());
-    for (&cipher, extended) in Cipher::ALL.iter().flat_map(|it| [(it, false), (it, true)]) {
+    let all = Cipher::ALL.iter().flat_map(|&it| [(it, false), (it, true)]);
+    for (cipher, extended) in all.chain([(Cipher::Aes128Gmac, false)]) {
         let [key, auth_key] = <[_; 2]>::from(cipher.key_lens()).map(transfer::pattern);
         let mut keys = Keys::new(0x1001, cipher, key.clone().into(), auth_key.clone().into());
         keys.extended = extended;

@@ -66,7 +66,7 @@ fn o4_the_gateways_own_connections_never_stall() -> Test {
     Ok(())
 }
 
-fn narrow_the_path(router: &Namespace, mtu: usize) -> io::Result<()> {
+pub fn narrow_the_path(router: &Namespace, mtu: usize) -> io::Result<()> {
     ["left", "right"].into_iter().zip(1..).try_for_each(|(device, subnet)| {
         let way = format!("dev {device} mtu lock {mtu}");
         router.output(&format!("ip route replace 198.18.{subnet}.0/24 {way}"))?;
@@ -75,7 +75,7 @@ fn narrow_the_path(router: &Namespace, mtu: usize) -> io::Result<()> {
 }
 
 /// Sends datagrams of every size from 1,200 to 1,600, each until it arrives or its sender is told.
-fn every_size(line: &Line, family: usize, dont_fragment: bool) -> Test {
+pub fn every_size(line: &Line, family: usize, dont_fragment: bool) -> Test {
     use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery as V4, Ipv6PathMtuDiscovery as V6};
     let [near, far] =
         transfer::udp_pair([(&line.a, Line::B[family]), (&line.b, Line::FAR[family])])?;

@@ -4,6 +4,7 @@ import hmac
 import sys
 from pathlib import Path
 
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from scapy.layers.inet import IP
 from scapy.layers.ipsec import ESP, SecurityAssociation
 
@@ -15,8 +16,20 @@ def signed(packet, auth_key, high):
     return packet[:-16] + hmac.digest(bytes.fromhex(auth_key), text, "sha256")[:16]
 
 
+def gmac(packet, key):
+    """RFC 4543, which scapy 2.5 lacks. It is sealed again with another IV."""
+    cipher, salt = AESGCM(key[:16]), key[16:]
+    cipher.decrypt(salt + packet[8:16], packet[-16:], packet[:-16])
+    text = packet[:8] + b"other IV" + packet[16:-16]
+    sealed = text + cipher.encrypt(salt + text[8:16], b"", text)
+    return text[16 : -2 - text[-2]].hex(), sealed.hex()
+
+
 for line in Path(sys.argv[1]).read_text().splitlines():
     cipher, key, auth_key, high, low, packet = line.split(",")
+    if cipher == "unencrypted":
+        print(*gmac(bytes.fromhex(packet), bytes.fromhex(key)))
+        continue
     outer = IP(src="198.18.1.1", dst="198.18.1.2")
     sa = SecurityAssociation(
         ESP,

@@ -71,7 +71,11 @@ impl Lab {
     /// Writes both files. `more` goes into the tunnel, and `manual` in it stands for such keys.
     pub fn configure(&self, ports: &str, family: usize, more: &str) -> io::Result<()> {
         (0..2).try_for_each(|side| {
-            let keys = if more.contains("manual") { manual(side) } else { self.negotiated(side) };
+            let keys = match more {
+                _ if more.contains("manual") => manual(side),
+                _ if more.contains("encryption") => String::new(),
+                _ => self.negotiated(side),
+            };
             let (tunnel, more) = (self.sites.tunnel(side, family), more.replace("manual", ""));
             self.write(side, &format!("{ports}\n[[tunnel]]\n{tunnel}{more}\n{keys}"))
         })
@@ -131,6 +135,12 @@ impl Lab {
             let (client, server) = transfer::connect(&self.sites.line.a, &self.sites.line.b, far)?;
             transfer::tcp(&client, &server, len).and(transfer::tcp(&server, &client, len)).map(drop)
         })
+    }
+
+    /// For [`Sites::bridged`].
+    pub fn emulate(&self, flags: &str) -> io::Result<Process> {
+        self.folder
+            .start_in(&self.sites.line.middle, &format!("wan left right --name link {flags}"))
     }
 
     /// Sees all that crosses the WAN's router.

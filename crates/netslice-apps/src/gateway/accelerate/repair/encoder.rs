@@ -174,15 +174,17 @@ impl Encoder {
         if tail > 0 {
             send(self, Named { last, stride: 1, count: tail as u8 });
         }
-        let mut sent = [(tail.max(1), 1); 4];
+        // Each layer has another number of bins, or its repairs would say nothing new.
+        let mut taken = [1; 4];
         for layer in 1..self.code.layers.into() {
             let count = open.min(self.code.reach(self.strides[layer]) + 1);
-            let bins = count.div_ceil(self.code.packets.into());
-            for bin in (0..bins).filter(|_| !sent.contains(&(count, bins))) {
+            let mut enough = count.div_ceil(self.code.packets.into())..=count / 2;
+            let Some(bins) = enough.find(|bins| !taken.contains(bins)) else { continue };
+            for bin in 0..bins {
                 let count = (count - bin).div_ceil(bins) as u8;
                 send(self, Named { last: last - bin, stride: bins as u8, count });
             }
-            sent[layer] = (count, bins);
+            taken[layer] = bins;
         }
         self.floor = self.next;
     }

@@ -1,0 +1,60 @@
+//! The link emulator between real hosts.
+
+use crate::site::{Site, faultless};
+use crate::support::*;
+use netslice_lab::{Line, transfer};
+use std::time::Duration;
+
+#[test]
+fn n10_a_second_of_delay_at_20000_packets_a_second_loses_nothing() -> Test {
+    needs_root!();
+    let line = Line::new()?;
+    let link = start(&line.middle, "wan packet:left,ring=65536 right --delay 1s")?;
+    let sink = start(&line.b, "sink packet:eth0,ring=65536 --count 40000")?;
+    run(&line.a, "gen packet:eth0 --rate 20kpps --count 40000")?;
+    let ended = sink.wait()?;
+    let report: serde_json::Value = serde_json::from_str(ended.stdout.lines().last().unwrap())?;
+    assert!(report["latency_ns"]["min"].as_u64() > Some(990_000_000), "{report}");
+    assert_eq!((faultless(ended)?, stop(link)?.account.total_dropped()), (40_000, 0));
+    Ok(())
+}
+
+#[test]
+fn n10_loss_hits_segments_and_ctl_changes_the_link() -> Test {
+    needs_root!();
+    let (site, line) = (Site::new(), Line::new()?.address_hosts()?);
+    let link = site.start_in(&line.middle, "wan left right")?;
+    let (client, server) = transfer::connect(&line.a, &line.b, Line::B[0])?;
+    let pair = transfer::udp_pair([(&line.a, Line::A[0]), (&line.b, Line::B[0])])?;
+    site.run("ctl set delay 30ms,10ms")?.success()?;
+    assert!(transfer::round_trip(&pair, 0)? >= Duration::from_millis(40));
+    assert_has(&refusal(site.run("ctl set loss much")?), "much");
+    site.run("ctl set delay 0").and(site.run("ctl set loss 2%,0"))?.success()?;
+    assert_has(&site.run("ctl settings")?.stdout, "loss 2%,0%\n");
+    // That is 11,600 segments, in a few hundred super-frames.
+    transfer::tcp(&client, &server, 16 << 20)?;
+    let lost = stop(link)?.account.dropped["lost"];
+    assert!(lost > 150, "{lost}");
+    Ok(())
+}
+
+#[test]
+fn a_capture_is_impaired_in_its_own_time() -> Test {
+    let site = Site::new();
+    site.start("gen pcap:$in.pcap,write --rate 10kpps --count 1000 --slices 1")?
+        .wait()?
+        .success()?;
+    let graph = "links = ['in -> link -> out']\n[ports]\nin = 'pcap:IN'\nout = 'pcap:OUT,write'\n\
+        [stages.link]\ntype = 'wan'\ndelay = '10min'\nloss = '10%'\nseed = 3\n";
+    std::fs::write(
+        site.path("g.toml"),
+        graph.replace("IN", &site.path("in.pcap")).replace("OUT", &site.path("out.pcap")),
+    )?;
+    let account = summary(site.start("run $g.toml")?.wait()?)?.account;
+    assert!((850..950).contains(&account.sent) && account.dropped["lost"] == 1000 - account.sent);
+    let first_second = |name| {
+        std::fs::read(site.path(name)).map(|it| u32::from_ne_bytes(it[24..28].try_into().unwrap()))
+    };
+    assert!((600..=601).contains(&(first_second("out.pcap")? - first_second("in.pcap")?)));
+    Ok(())
+}
