@@ -26,7 +26,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<(u8, u8, &[u8])>)| {
         for &(kind, pause, bytes) in input.1.iter().take(64) {
             let header = [0x88, 0xb5, 0x10 | kind & 3, 0, 0, 0, kind >> 7];
             let frame =
-                [&[0; 12], &header[..], if kind & 3 == 3 { own } else { &[] }, bytes].concat();
+                [&[0; 12][..], &header, if kind & 3 == 3 { own } else { &[] }, bytes].concat();
             end.accelerate.push_with(WAN, &frame, |frame| frame.set_mark(mark));
             end.accelerate.advance(STEP * u32::from(pause).pow(2));
         }

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use std::collections::{BinaryHeap, VecDeque};
 
 /// Longer frames take a large buffer, as [`Needs::holds`](netslice::Needs::holds) says.
-const SMALL_FRAME: usize = 1792;
+pub const SMALL_FRAME: usize = 1792;
 
 struct Waiting {
     /// Its time, and a number that keeps those of one time in order.

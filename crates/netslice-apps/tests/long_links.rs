@@ -343,3 +343,17 @@ fn nonsense_from_the_peer_breaks_nothing_for_long() {
     pair.run(5 * SECOND);
     assert_eq!(stream(&mut pair, 0..1000, Some(300)).len(), 1000);
 }
+
+#[test]
+fn reports_leave_most_of_a_narrow_way_back_to_data() {
+    let mut narrow = fec("8,3");
+    narrow.rate = Some(32_000);
+    let mut pair = LongPair::of([tunnel_with(0, fec("8,3")), tunnel_with(1, narrow)]);
+    for second in 0..10 {
+        stream(&mut pair, 0..4000, None);
+        pair.send(1, &datagram(1).build());
+        pair.run(SECOND / 100);
+        assert_eq!(pair.ends[0].delivered.len(), second + 1);
+    }
+    assert!(8 * pair.ends[1].bytes_sent < 10 * 8000, "{}", pair.ends[1].bytes_sent);
+}

@@ -154,3 +154,11 @@ fn what_is_beyond_the_limit_is_counted_and_the_rest_leaves_at_the_end() {
     link.finish();
     assert_eq!((link.take(1).len(), link.dropped("over_limit")), (25_000, 1000));
 }
+
+#[test]
+fn a_setting_that_is_corrected_holds_nothing_up() {
+    let mut link = link(1, "delay=50min rate=10bit");
+    assert!(carry(&mut link, 0, 1).is_empty());
+    link.command(&["set", "delay", "1ms"]).and(link.command(&["set", "rate", "1Gbit"])).unwrap();
+    assert_eq!(numbers(&mut link, 100).len(), 100);
+}

@@ -209,12 +209,6 @@ impl Peer {
 
     pub fn handshake(&mut self, path: Path, message: &Message, turn: &mut Turn<'_>) {
         let Some(gate) = self.gate.clone() else { return };
-        // Anybody can work out the keys of a tunnel without encryption.
-        if !self.tunnel.is_encrypted()
-            && self.configured.is_none_or(|known| known.remote.ip() != path.remote.ip())
-        {
-            return;
-        }
         if message.is_initiation() {
             let ends = [path.remote, SocketAddr::new(path.local, turn.port)];
             match handshake::respond(&self.tunnel, &gate, self.offer(turn), message, ends) {

@@ -2,7 +2,7 @@
 
 use super::coalesce::coalesce;
 use super::policy::{Choice, Ends};
-use super::shared::View;
+use super::shared::{View, refresh};
 use super::{Gateway, LAN, WAN};
 use crate::router::{Forwarder, Routing};
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Tcp};
@@ -339,6 +339,7 @@ impl Stage for Selectors {
         };
         self.lan =
             Forwarder::start(&self.routing, cx).map(lan).map_err(|error| cx.fail(error)).ok();
+        refresh(&mut self.view, cx);
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
@@ -355,6 +356,7 @@ impl Stage for Selectors {
 
     fn timer(&mut self, cx: &mut Context) {
         self.lan.iter_mut().for_each(|lan| lan.forwarder.timer(cx));
+        refresh(&mut self.view, cx);
         self.conclude(cx);
     }
 

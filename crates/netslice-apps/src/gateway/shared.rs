@@ -7,7 +7,7 @@ use super::{Path, Tunnel};
 use crate::esp::{Inbound, Outbound};
 use hashbrown::HashMap;
 use netslice::wire::header::Ethernet;
-use netslice::{Context, Result, Table};
+use netslice::{Context, Result, Table, TableReader};
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -151,6 +151,12 @@ pub struct View {
     pub hints: HashMap<u64, u32>,
     /// One tunnel for each peer's address.
     pub peers: HashMap<std::net::IpAddr, u32>,
+}
+
+/// For a stage's timer, so that an idle replica lets go of old keys and caches.
+pub fn refresh(view: &mut TableReader<View>, cx: &mut Context) {
+    view.current();
+    cx.wake_at(cx.now() + std::time::Duration::from_secs(1));
 }
 
 #[expect(clippy::large_enum_variant, reason = "slices do not allocate")]

@@ -4,7 +4,7 @@ use super::coalesce::coalesce;
 use super::outer::Outer;
 use super::policy::Ends;
 use super::selectors::{LEAST_IPV6_MTU, clamp_mss, quoted};
-use super::shared::{Shared, View};
+use super::shared::{Shared, View, refresh};
 use super::{Gateway, LAN, Path, WAN};
 use netslice::wire::header::{Ethernet, Tcp};
 use netslice::wire::icmp::{Complaint, Problem};
@@ -140,10 +140,15 @@ impl Work {
     fn route(&mut self, mut frame: Frame, view: &View, cx: &mut Context) {
         // The rest is the stack's own chatter.
         let Some([from, to]) = connection(&frame) else { return cx.consume(frame) };
-        let outward = tunnel_of([from, to], view, cx).map(|tunnel| (WAN, tunnel));
-        let Some((side, (mark, mtu))) =
-            outward.or_else(|| Some((LAN, tunnel_of([to, from], view, cx)?)))
-        else {
+        // Where networks overlap both ways may fit. The narrower remote one then says who is far.
+        let way = |(side, ends): (usize, [IpAddr; 2])| {
+            let (mark, mtu) = tunnel_of(ends, view, cx)?;
+            let tunnel = &view.tunnels.get(&mark)?.tunnel;
+            let nets = tunnel.remote_nets.iter().filter(|net| net.contains(ends[1]));
+            tunnel.features.split_tcp.then(|| (nets.map(|net| net.bits()).max(), side, mark, mtu))
+        };
+        let ways = [(LAN, [to, from]), (WAN, [from, to])].into_iter().filter_map(way);
+        let Some((_, side, mark, mtu)) = ways.max() else {
             return cx.discard(frame, "no_tunnel");
         };
         frame.set_mark(mark);
@@ -220,6 +225,14 @@ impl Stage for Split {
             coalesce(&mut work.to_stack, &mut work.spare, cx);
         }
         cx.send_all(STACK, &mut work.to_stack);
+    }
+
+    fn start(&mut self, cx: &mut Context) {
+        self.timer(cx);
+    }
+
+    fn timer(&mut self, cx: &mut Context) {
+        refresh(&mut self.view, cx);
     }
 
     fn command(&mut self, _: &[&str], _: &mut Context) -> Result<String> {

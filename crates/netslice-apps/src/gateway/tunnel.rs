@@ -171,6 +171,11 @@ impl Tunnel {
                 "one side has a family that the other lacks",
                 "give both IPv4, IPv6 or both",
             );
+        } else if self.features.split_tcp && shares(&self.local_nets, &self.remote_nets) {
+            return refuse(
+                "split_tcp cannot tell its sides apart",
+                "give each side its own networks",
+            );
         } else if self.mtu.is_some_and(|mtu| mtu < 576) {
             return refuse("its MTU is too small", "use 576 or more");
         }

@@ -67,6 +67,13 @@ impl Direction {
         Some(self.free_at.0)
     }
 
+    /// New settings are not held up by what the old ones began.
+    fn follow(&mut self, way: &Way, now: Time) {
+        self.free_at.0 = self.free_at.0.min(now + way.queue);
+        self.last_arrival = self.last_arrival.min(self.free_at.0.max(now) + way.delay + way.jitter);
+        self.burst_left = if way.loss > 0.0 { self.burst_left.min(way.burst) } else { 0 };
+    }
+
     fn is_lost(&mut self, way: &Way) -> bool {
         // Of the frames outside a burst, this share begins one.
         let begins = way.loss / (way.loss + way.burst as f64 * (1.0 - way.loss));
@@ -206,13 +213,14 @@ impl Stage for Wan {
         }
     }
 
-    fn command(&mut self, words: &[&str], _: &mut Context) -> Result<String> {
+    fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         match words {
             ["settings"] => Ok(self.settings.to_string()),
             ["set", key, value @ ..] if !value.is_empty() => {
                 self.settings.set(key, &value.join(" "))?;
-                let bursts = self.directions.iter_mut().zip(&self.settings.ways);
-                bursts.filter(|(_, way)| way.loss == 0.0).for_each(|(it, _)| it.burst_left = 0);
+                let live = self.directions.iter_mut().zip(&self.settings.ways);
+                live.filter(|(it, _)| !it.is_recorded)
+                    .for_each(|(it, way)| it.follow(way, cx.now()));
                 Ok(String::new())
             }
             _ => Err(crate::no_such_command(words)),

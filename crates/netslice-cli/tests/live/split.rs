@@ -159,3 +159,15 @@ fn after_a_restart_even_an_end_that_only_listens_is_reset() -> Test {
     }
     Ok(())
 }
+
+#[test]
+fn answers_go_to_the_lan_although_a_wider_tunnel_would_take_them() -> Test {
+    needs_root!("ip");
+    let lab = Lab::new(Sites::cabled(1)?)?;
+    lab.configure(PORTS, 0, "split_tcp = true")?;
+    let wide = "[[tunnel]]\nremote = '198.18.1.9'\nlocal_nets = '198.18.0.0/15'\nremote_nets = '0.0.0.0/0'\n\
+        encryption = 'none'\nsplit_tcp = true\n";
+    lab.write(0, &(std::fs::read_to_string(lab.folder.path("0.toml"))? + wide))?;
+    let _gateways = lab.join([1, 1])?;
+    Ok(lab.transfer(100_000)?)
+}

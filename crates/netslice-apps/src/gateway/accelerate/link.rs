@@ -183,6 +183,11 @@ impl Listener {
         has_news.then(|| self.reported_at + REPORT_GAPS[usize::from(self.unreported <= A_FEW)])
     }
 
+    /// The next report comes no sooner than this after the last.
+    pub fn postpone(&mut self, gap: Duration) {
+        self.reported_at += gap.saturating_sub(REPORT_GAPS[0]);
+    }
+
     pub fn write_report(&mut self, now: Time, out: &mut Vec<u8>) {
         Report { about: self.epoch.unwrap_or(0), clock: format::clock(now), ..self.report }
             .write(out);

@@ -11,7 +11,7 @@ mod send;
 
 pub(super) use link::Link;
 
-use super::shared::{TunnelView, View, lock};
+use super::shared::{TunnelView, View, lock, refresh};
 use super::{Gateway, LAN, WAN};
 use crate::delay_line::DelayLine;
 use hashbrown::HashMap;
@@ -24,6 +24,8 @@ use std::time::Duration;
 const QUEUED: [usize; 2] = [8192, 256];
 /// Those whose times are this close leave together.
 const GRAIN: Duration = Duration::from_micros(200);
+/// Reports take at most one part in this many of a limited rate.
+const REPORT_SHARE: u32 = 10;
 const MAX_RUN: usize = 8192;
 
 /// Does for marked frames what their tunnel's [`Features`](super::Features) ask, but for splitting
@@ -121,7 +123,7 @@ impl Work {
             if listener.report_at().is_some_and(|time| time <= now) {
                 report.clear();
                 listener.write_report(now, report);
-                sender.report(report);
+                listener.postpone(sender.report(report) * REPORT_SHARE);
             }
             let due = earliest([release_at, flush_at, listener.report_at()]);
             (*lanes, *chores_at) = (holding, earliest([*chores_at, due]));
@@ -164,9 +166,7 @@ impl Stage for Accelerate {
             self.work.do_chores(false, self.view.current(), cx);
         }
         self.work.rest(cx);
-        // An idle replica must not keep a removed tunnel's caches and keys.
-        self.view.current();
-        cx.wake_at(cx.now() + Duration::from_secs(1));
+        refresh(&mut self.view, cx);
     }
 
     fn start(&mut self, cx: &mut Context) {

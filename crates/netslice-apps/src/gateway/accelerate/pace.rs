@@ -53,6 +53,10 @@ impl Booking<'_> {
         self.time().as_nanos() > self.latest
     }
 
+    pub fn duration(&self, bytes: usize) -> Duration {
+        Duration::from_nanos(bytes as u64 * self.cost / 1024)
+    }
+
     #[inline]
     pub fn spend(&mut self, bytes: usize) {
         self.spent += bytes as u64 * self.cost;

@@ -4,12 +4,13 @@ use super::format::{self, Header, LANES, Place};
 use super::link::Link;
 use super::pace::Booking;
 use super::repair::{Encoder, Named};
-use crate::delay_line::DelayLine;
+use crate::delay_line::{DelayLine, SMALL_FRAME};
 use crate::gateway::WAN;
 use crate::gateway::outer;
 use crate::gateway::shared::{TunnelView, lock};
 use netslice::wire::header::Ethernet;
 use netslice::{Batch, Context, Frame, Time};
+use std::time::Duration;
 
 /// A packet is let in only if the repairs that it completes fit too.
 const ROOM: usize = 5;
@@ -77,15 +78,17 @@ impl<'a> Sender<'a> {
         }
     }
 
-    /// It does not wait in the queue, whose delay the peer would take for the path's.
-    pub fn report(&mut self, body: &[u8]) {
-        if let Some(mut frame) = self.own_frame(Header::Report, body.len()) {
-            frame[Ethernet::LEN + Header::Report.len()..].copy_from_slice(body);
-            let len = self.tunnel.wire_len(frame.len() - Ethernet::LEN);
-            self.booking.spend(len);
-            self.overhead += len;
-            self.cx.send(WAN, frame);
-        }
+    /// It goes past the queue, so as to be fresh. Returns how long it takes at the tunnel's rate.
+    pub fn report(&mut self, body: &[u8]) -> Duration {
+        let Some(mut frame) = self.own_frame(Header::Report, body.len()) else {
+            return Duration::ZERO;
+        };
+        frame[Ethernet::LEN + Header::Report.len()..].copy_from_slice(body);
+        let len = self.tunnel.wire_len(frame.len() - Ethernet::LEN);
+        self.booking.spend(len);
+        self.overhead += len;
+        self.cx.send(WAN, frame);
+        self.booking.duration(len)
     }
 
     /// Sends the repairs that have waited long enough. Returns when to look again.
@@ -114,6 +117,13 @@ impl<'a> Sender<'a> {
             // A repaired packet has no outer header to bring a congestion mark, so none is invited.
             let (class, len) = (outer::carried(&frame).1 & !3, frame.len());
             let left_out = shrinker.as_mut().map_or(0, |shrinker| shrinker.shrink(&mut frame));
+            // It must not take a large buffer into the queue as a small frame.
+            if len > SMALL_FRAME
+                && frame.len() <= SMALL_FRAME
+                && let Some(copy) = self.cx.duplicate(&frame)
+            {
+                self.cx.consume(std::mem::replace(&mut frame, copy));
+            }
             let header = match &mut encoder {
                 Some(encoder) => {
                     let (number, back) = encoder.push(&frame[Ethernet::LEN..], self.booking.time());

@@ -208,12 +208,13 @@ impl Work {
             expected.iter().for_each(|tunnel| tunnel.noticed.stranger.store(true, Relaxed));
             return Err("unknown_peer");
         };
-        let message = view
-            .tunnels
-            .get(mark)
-            .and_then(|tunnel| tunnel.gate.as_ref())
-            .ok_or("unknown_peer")?
-            .admit(datagram)?;
+        // Anybody can work out the keys of a tunnel without encryption.
+        let may_call = |it: &&TunnelView| {
+            it.tunnel.is_encrypted()
+                || it.path.is_some_and(|known| known.remote.ip() == path.remote.ip())
+        };
+        let gate = view.tunnels.get(mark).filter(may_call).and_then(|tunnel| tunnel.gate.as_ref());
+        let message = gate.ok_or("unknown_peer")?.admit(datagram)?;
         self.eager_until = cx.now() + LOOK;
         cx.wake_at(cx.now());
         self.shared

@@ -102,10 +102,16 @@ impl Leg {
         self.has_ended && self.socket.peer_addr().is_err()
     }
 
-    /// What came before its reset has reached the other leg's peer, as it would have without us.
-    fn is_drained_into(&self, other: &Leg) -> bool {
-        other.is_broken
-            || self.has_ended && netslice::inspect::unacknowledged(other.socket.as_fd()) == 0
+    pub fn is_alive(&self) -> bool {
+        !self.is_broken && self.socket.peer_addr().is_ok()
+    }
+
+    /// What came before its reset is to reach the other leg's peer, as it would have without us.
+    fn break_off(&self, other: &Leg) -> Progress {
+        match netslice::inspect::unacknowledged(other.socket.as_fd()) {
+            bytes if other.is_broken || self.has_ended && bytes == 0 => Progress::Over,
+            bytes => Progress::Breaking(bytes),
+        }
     }
 }
 
@@ -114,8 +120,8 @@ pub enum Progress {
     /// Until the next event.
     Idle,
     Busy,
-    /// One leg has failed, and its last bytes are still on their way. No event tells of their arrival.
-    Breaking,
+    /// One leg has failed, and this many bytes are on their way. No event tells of their arrival.
+    Breaking(usize),
     Over,
 }
 
@@ -123,9 +129,7 @@ pub fn pump([near, far]: [&mut Leg; 2], buffer: &mut [u8]) -> Progress {
     if near.pour_into(far, buffer) | far.pour_into(near, buffer) {
         Progress::Busy
     } else if near.is_broken || far.is_broken {
-        let is_drained =
-            if near.is_broken { near.is_drained_into(far) } else { far.is_drained_into(near) };
-        if is_drained { Progress::Over } else { Progress::Breaking }
+        if near.is_broken { near.break_off(far) } else { far.break_off(near) }
     } else if near.has_ended && far.has_ended && near.is_closed() && far.is_closed() {
         Progress::Over
     } else {

@@ -67,9 +67,10 @@ struct Proxy {
     ids: HashMap<Ends, u64>,
     listeners: HashMap<SocketAddr, Listener>,
     listening: HashMap<u64, SocketAddr>,
-    /// Those that have more to move, and those that may not stay as they are for long.
+    /// Those that have more to move, and those that may not stay as they are for long, with the
+    /// bytes that were on their way when the wait began.
     busy: HashSet<u64>,
-    deadlines: HashMap<u64, Instant>,
+    deadlines: HashMap<u64, (Instant, usize)>,
     buffer: Vec<u8>,
 }
 
@@ -184,6 +185,8 @@ impl Proxy {
             let Some(ends) = ends_of(&syn) else { continue };
             match self.ids.get(&ends).and_then(|id| self.connections.get_mut(id)) {
                 Some(known @ Connection { client: Client::Waiting, .. }) => known.syn = syn,
+                // The stack would refuse it. The client tries again when this one is gone.
+                Some(Connection { client: Client::Joined(inward), .. }) if !inward.is_alive() => {}
                 // It is a repeat, or the client has restarted. The stack knows what to do about both.
                 Some(_) => self.tell_stage(&syn),
                 None => {
@@ -251,7 +254,7 @@ impl Proxy {
         }
         self.listeners.entry(server).and_modify(|listener| listener.invited += 1);
         self.connections.entry(id).and_modify(|connection| connection.client = Client::Invited);
-        self.deadlines.insert(id, Instant::now() + PATIENCE);
+        self.deadlines.insert(id, (Instant::now() + PATIENCE, 0));
         Ok(())
     }
 
@@ -300,11 +303,13 @@ impl Proxy {
             Progress::Over => self.remove(id),
             // Only a connection that makes no progress runs out of time.
             Progress::Busy => _ = (self.busy.insert(id), self.deadlines.remove(&id)),
-            _ if self.deadlines.get(&id).is_some_and(|&end| Instant::now() >= end) => {
+            Progress::Breaking(bytes) if self.deadlines.get(&id).is_none_or(|it| bytes < it.1) => {
+                self.deadlines.insert(id, (Instant::now() + PATIENCE, bytes));
+            }
+            _ if self.deadlines.get(&id).is_some_and(|it| Instant::now() >= it.0) => {
                 self.remove(id)
             }
-            Progress::Breaking => _ = self.deadlines.entry(id).or_insert(Instant::now() + PATIENCE),
-            Progress::Idle => {}
+            _ => {}
         }
     }
 

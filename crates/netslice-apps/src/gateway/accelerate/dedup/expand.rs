@@ -98,6 +98,9 @@ impl Expander {
         let payload = frame.get(Ethernet::LEN + headers..).ok_or("malformed")?;
         let end = position + payload.len() as u64;
         self.log.write(position, payload);
+        if position < self.log.oldest() {
+            return Ok(());
+        }
         let start = if position == self.run.end { self.run.start } else { position };
         if position >= self.run.end {
             self.run = start..end;
