@@ -8,6 +8,7 @@ mod delay_line;
 pub mod esp;
 pub mod gateway;
 pub mod generator;
+pub mod ids;
 mod mix;
 pub mod nat;
 mod prefix;

@@ -24,6 +24,7 @@ mod demo;
 mod doctor;
 mod gateway;
 mod generate;
+mod ids;
 mod nat;
 mod next_hop;
 mod own;
@@ -74,6 +75,8 @@ enum Tool {
     Gateway(gateway::Args),
     /// Emulate a link: delay, jitter, a bottleneck, loss, reordering and damage
     Wan(Box<wan::Args>),
+    /// Detect intrusions by Snort or Suricata rules, and between two ports drop them
+    Ids(Box<ids::Args>),
     /// Run a graph of stages from a TOML file
     Run(netslice::cli::GraphFile),
     /// Hold a port, and give programs without privilege their share of its packets
@@ -111,6 +114,7 @@ fn main() -> ExitCode {
         Tool::Relay(args) => relay::run(args),
         Tool::Gateway(args) => gateway::run(args),
         Tool::Wan(args) => wan::run(*args),
+        Tool::Ids(args) => ids::run(*args),
         Tool::Run(args) => run::run(&args),
         Tool::Share(args) => share::run(args),
         Tool::Ctl(args) => ctl::run(args),

@@ -7,6 +7,7 @@ mod accelerator;
 mod accelerator_load;
 mod appliances;
 mod curves;
+mod detector;
 mod files;
 mod forwarding;
 mod graphs;
@@ -15,6 +16,7 @@ mod long_links;
 mod memory;
 mod peers;
 mod processes;
+mod prose;
 mod quiet;
 mod report;
 pub mod stages;
@@ -32,7 +34,7 @@ use std::time::Duration;
 
 type Suite = (&'static str, fn() -> Vec<Row>);
 
-const SUITES: [Suite; 32] = [
+const SUITES: [Suite; 34] = [
     ("forward", forwarding::forward),
     ("gen", forwarding::generate),
     ("tcp", tcp::throughput),
@@ -65,6 +67,8 @@ const SUITES: [Suite; 32] = [
     ("repair", accelerator::repair),
     ("split", long_links::split),
     ("dedup", accelerator::dedup),
+    ("ids", detector::rules),
+    ("ids-scaling", detector::scaling),
 ];
 
 #[derive(clap::Args)]

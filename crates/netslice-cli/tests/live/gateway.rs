@@ -282,12 +282,11 @@ fn two_machines_with_one_device_each_meet_through_a_nat_that_rebinds() -> Test {
         transfer::connect(hidden, public, lab.sites.ends[1][0])?,
     ];
     for zone in 1..=2 {
-        // A new zone has no mappings. Only the hidden end's keepalive can make one.
+        // A new zone has no mappings. Only the hidden end's keepalive can make one, and it must
+        // not meet the new zone with the old port.
         nat(&format!(
-            "flush chain ip it zone ; add rule ip it zone ip protocol udp ct zone set {zone}"
-        ))?;
-        nat(&format!(
-            "flush chain ip it out ; add rule ip it out oifname right ip protocol udp masquerade to :2000{zone}"
+            "flush chain ip it zone ; add rule ip it zone ip protocol udp ct zone set {zone} ; \
+             flush chain ip it out ; add rule ip it out oifname right ip protocol udp masquerade to :2000{zone}"
         ))?;
         lab.await_state(1, &format!(":2000{zone}"))?;
         for (client, server) in &sessions {

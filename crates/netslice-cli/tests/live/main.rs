@@ -18,6 +18,7 @@ mod files;
 mod gateway;
 mod graphs;
 mod host;
+mod ids;
 mod inside;
 mod library;
 mod long_links;

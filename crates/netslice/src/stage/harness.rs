@@ -40,7 +40,7 @@ pub struct Harness<S> {
     offloads: Offloads,
     cx: Context,
     counts: Vec<PortCounts>,
-    sent: Vec<Vec<(Time, Vec<u8>)>>,
+    sent: Vec<Vec<(Time, u32, Vec<u8>)>>,
 }
 
 impl<S: Stage> Harness<S> {
@@ -141,7 +141,12 @@ impl<S: Stage> Harness<S> {
 
     /// Like [`take`](Self::take), with the time at which each was sent.
     pub fn take_timed(&mut self, port: usize) -> Vec<(Time, Vec<u8>)> {
-        std::mem::take(&mut self.sent[port])
+        self.sent[port].drain(..).map(|(time, _, frame)| (time, frame)).collect()
+    }
+
+    /// Like [`take`](Self::take), with each one's [mark](Frame::mark), for the next stage's harness.
+    pub fn take_marked(&mut self, port: usize) -> Vec<(u32, Vec<u8>)> {
+        self.sent[port].drain(..).map(|(_, mark, frame)| (mark, frame)).collect()
     }
 
     /// How many frames were dropped for `reason`.
@@ -192,7 +197,7 @@ impl<S: Stage> Harness<S> {
                 stock.adapt(frame, Offloads::None, &mut wire);
                 for frame in wire {
                     self.counts[port].count_sent(frame.len());
-                    self.sent[port].push((*now, frame.to_vec()));
+                    self.sent[port].push((*now, frame.mark(), frame.to_vec()));
                     stock.pool.free(frame);
                 }
             }

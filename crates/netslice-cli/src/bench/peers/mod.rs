@@ -40,6 +40,13 @@ pub const OPENSSL_CBC: Source = Source {
     wants: "needs a C compiler and the headers of OpenSSL 3",
 };
 
+pub const HYPERSCAN: Source = Source {
+    name: "hyperscan",
+    text: include_str!("hyperscan.c"),
+    libraries: &["-lhs"],
+    wants: "needs a C compiler and Hyperscan's headers",
+};
+
 impl Source {
     pub fn build(&self, rig: &Rig) -> io::Result<PathBuf> {
         let program = rig.folder.path().join(self.name);

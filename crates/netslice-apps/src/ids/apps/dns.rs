@@ -1,0 +1,57 @@
+//! The names in a DNS query (RFC 1035 §4.1).
+
+use super::{Buffer, Fields};
+
+pub const PORTS: [u16; 2] = [53, 5353];
+pub const HEADER: usize = 12;
+const MAX_QUESTIONS: u16 = 32;
+const MAX_LABELS: usize = 255;
+
+/// Appends the name at `at`, and returns where it ends.
+fn name(message: &[u8], mut at: usize, out: &mut Vec<u8>) -> Option<usize> {
+    let (start, mut end) = (out.len(), None);
+    for _ in 0..MAX_LABELS {
+        match usize::from(*message.get(at)?) {
+            0 => return end.or(Some(at + 1)),
+            len @ 1..64 if out.len() - start < 1024 => {
+                out.extend((out.len() > start).then_some(b'.'));
+                out.extend(message.get(at + 1..at + 1 + len)?);
+                at += 1 + len;
+            }
+            high @ 192.. => {
+                (end, at) =
+                    (end.or(Some(at + 2)), (high & 63) << 8 | usize::from(*message.get(at + 1)?))
+            }
+            _ => return None,
+        }
+    }
+    None
+}
+
+/// The questions of one message.
+pub struct Questions {
+    at: usize,
+    left: u16,
+}
+
+impl Questions {
+    /// A response has none that count.
+    pub fn of(message: &[u8]) -> Self {
+        let left = match message.first_chunk::<HEADER>() {
+            Some(&[_, _, 0..128, _, high, low, ..]) => u16::from_be_bytes([high, low]),
+            _ => 0,
+        };
+        Questions { at: HEADER, left: left.min(MAX_QUESTIONS) }
+    }
+
+    /// Puts the next one's name in `fields`.
+    pub fn next(&mut self, message: &[u8], fields: &mut Fields) -> bool {
+        let mut end = None;
+        fields.clear();
+        if self.left > 0 {
+            fields.set(Buffer::Query, |out| end = name(message, self.at, out));
+        }
+        (self.at, self.left) = end.map_or((0, 0), |end| (end + 4, self.left - 1));
+        end.is_some()
+    }
+}

@@ -1,0 +1,62 @@
+//! The server's name in a ClientHello (RFC 8446 §4.1.2, RFC 6066 §3), over any number of records.
+
+use super::{Buffer, Fields};
+
+pub const HANDSHAKE: u8 = 22;
+const CLIENT_HELLO: u8 = 1;
+
+/// The payloads of the handshake records, of which the last may be cut short.
+fn payloads(mut stream: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
+    std::iter::from_fn(move || {
+        let (&[HANDSHAKE, 3, _, high, low], rest) = stream.split_first_chunk()? else {
+            return None;
+        };
+        let payload;
+        (payload, stream) = rest.split_at(rest.len().min(u16::from_be_bytes([high, low]).into()));
+        Some(payload)
+    })
+}
+
+/// Whether all of the greeting is there. `None` if it is none.
+pub fn is_complete(stream: &[u8]) -> Option<bool> {
+    if stream.get(1).is_some_and(|&major| major != 3) {
+        return None;
+    }
+    let mut start = payloads(stream).flatten().map(|&byte| usize::from(byte));
+    match [(); 4].map(|()| start.next()) {
+        [Some(kind), ..] if kind != usize::from(CLIENT_HELLO) => None,
+        [_, Some(a), Some(b), Some(c)] => {
+            Some(payloads(stream).map(<[u8]>::len).sum::<usize>() >= 4 + (a << 16 | b << 8 | c))
+        }
+        _ => Some(false),
+    }
+}
+
+/// Takes a field whose length is in its first `width` bytes.
+fn counted<'a>(rest: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
+    let len = rest.split_off(..width)?.iter().fold(0, |len, &byte| len << 8 | usize::from(byte));
+    rest.split_off(..len.min(rest.len()))
+}
+
+fn server_name(hello: &[u8]) -> Option<&[u8]> {
+    // After the header, the version and the random bytes: the session, the ciphers and compression.
+    let mut rest = hello.get(38..)?;
+    [1, 2, 1].into_iter().try_for_each(|width| counted(&mut rest, width).map(drop))?;
+    let mut extensions = counted(&mut rest, 2)?;
+    loop {
+        let (kind, mut body) = (extensions.split_off(..2)?, counted(&mut extensions, 2)?);
+        if kind == [0, 0] {
+            return counted(&mut counted(&mut body, 2)?.get(1..)?, 2);
+        }
+    }
+}
+
+pub fn read(stream: &[u8], fields: &mut Fields) {
+    payloads(stream).for_each(|payload| fields.bytes.extend(payload));
+    let start = fields.bytes.as_ptr().addr();
+    let span = server_name(&fields.bytes).map(|name| (name.as_ptr().addr() - start, name.len()));
+    let (at, len) = span.unwrap_or_default();
+    fields.bytes.truncate(at + len);
+    fields.bytes.drain(..at);
+    fields.spans[Buffer::ServerName as usize] = span.map(|_| (0, len as u32));
+}

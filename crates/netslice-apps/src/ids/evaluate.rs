@@ -1,0 +1,284 @@
+//! Whether a rule's steps hold for some bytes, of which more may follow.
+//!
+//! A step that more bytes could still overturn does not hold yet. So what holds once holds for good,
+//! however a stream is cut.
+
+use super::rules::{
+    Content, Field, Flags, Number, Operator, Origin, PacketTest, Regex, Step, VARIABLES,
+};
+use netslice::wire::{Packet, protocol};
+use regex_automata::Input;
+use std::ops::Range;
+
+/// The most steps for one rule, since going back to try later matches multiplies them.
+const BUDGET: u32 = 3000;
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum End {
+    /// More may come.
+    Open,
+    /// More has come, but these bytes will not be seen together again.
+    Cut,
+    Final,
+}
+
+#[derive(Clone, Copy)]
+pub struct Text<'a> {
+    pub bytes: &'a [u8],
+    /// How many bytes of its message come before it.
+    pub before: i64,
+    pub end: End,
+}
+
+impl<'a> Text<'a> {
+    pub fn whole(bytes: &'a [u8]) -> Self {
+        Text { bytes, before: 0, end: End::Final }
+    }
+
+    fn len(&self) -> i64 {
+        self.bytes.len() as i64
+    }
+
+    fn clip(&self, at: i64) -> usize {
+        at.clamp(0, self.len()) as usize
+    }
+}
+
+pub struct Evaluation {
+    variables: [u64; VARIABLES],
+    budget: u32,
+}
+
+/// Whether it matters to `rest` where the last step ended.
+fn is_followed(rest: &[Step]) -> bool {
+    rest.iter().take_while(|step| step.is_relative() || !step.moves_cursor()).any(Step::is_relative)
+}
+
+fn find(content: &Content, bytes: &[u8]) -> Option<usize> {
+    let needle = content.finder.needle();
+    if !content.nocase {
+        return content.finder.find(bytes);
+    }
+    let mut starts =
+        memchr::memchr2_iter(needle[0].to_ascii_lowercase(), needle[0].to_ascii_uppercase(), bytes);
+    starts.find(|&at| {
+        bytes.get(at..at + needle.len()).is_some_and(|there| there.eq_ignore_ascii_case(needle))
+    })
+}
+
+/// As `strtoull` reads it, with the bytes that it takes.
+fn text_number(bytes: &[u8], radix: u32) -> Option<(u64, usize)> {
+    let text = bytes.trim_ascii_start();
+    let (radix, digits) = match (radix, text) {
+        (0 | 16, [b'0', b'x' | b'X', digits @ ..])
+            if digits.first().is_some_and(u8::is_ascii_hexdigit) =>
+        {
+            (16, digits)
+        }
+        (0, [b'0', ..]) => (8, text),
+        (0, _) => (10, text),
+        _ => (radix, text),
+    };
+    let len = digits.iter().take_while(|&&byte| char::from(byte).is_digit(radix)).count();
+    let value = u64::from_str_radix(str::from_utf8(&digits[..len]).ok()?, radix).ok()?;
+    Some((value, bytes.len() - digits.len() + len))
+}
+
+impl Evaluation {
+    pub fn new() -> Self {
+        Evaluation { variables: [0; VARIABLES], budget: BUDGET }
+    }
+
+    pub fn is_exhausted(&self) -> bool {
+        self.budget == 0
+    }
+
+    fn value(&self, number: Number) -> i64 {
+        match number {
+            Number::Is(value) => value,
+            Number::Variable(index) => self.variables[index] as i64,
+        }
+    }
+
+    /// Small enough to add to others.
+    fn distance(&self, number: Number) -> i64 {
+        if let Number::Is(value) = number {
+            value
+        } else {
+            (self.value(number) as u64).min(1 << 40) as i64
+        }
+    }
+
+    fn place(&self, number: Number, relative: bool, text: Text<'_>, cursor: usize) -> i64 {
+        self.distance(number) + if relative { cursor as i64 } else { -text.before }
+    }
+
+    /// The number, and where it ends.
+    fn read(&self, field: &Field, text: Text<'_>, cursor: usize) -> Option<(u64, usize)> {
+        let at = usize::try_from(self.place(field.offset, field.relative, text, cursor)).ok()?;
+        let rest = text.bytes.get(at..)?;
+        let (value, len) = match (field.radix, field.len) {
+            (Some(radix), 0) => {
+                text_number(rest, radix).filter(|it| it.1 < rest.len() || text.end == End::Final)?
+            }
+            (Some(radix), len) => text_number(rest.get(..len)?, radix)?,
+            (None, len) => {
+                let (bytes, join) = (rest.get(..len)?.iter(), |value: u64, byte: &u8| {
+                    value << 8 | u64::from(*byte)
+                });
+                (
+                    if field.little_endian {
+                        bytes.rev().fold(0, join)
+                    } else {
+                        bytes.fold(0, join)
+                    },
+                    len,
+                )
+            }
+        };
+        let value =
+            ((value & field.mask) >> field.mask.trailing_zeros()).checked_mul(field.multiplier)?;
+        Some((value.checked_next_multiple_of(field.align)?, at + len))
+    }
+
+    fn content(&mut self, content: &Content, rest: &[Step], text: Text<'_>, cursor: usize) -> bool {
+        let len = content.finder.needle().len();
+        let start =
+            self.place(content.start.unwrap_or(Number::Is(0)), content.relative, text, cursor);
+        let end = content.len.map(|len| start + self.distance(len));
+        let Range { start: mut from, end: to } =
+            text.clip(start)..text.clip(end.unwrap_or(i64::MAX));
+        if content.at_end {
+            from = from.max(text.bytes.len().saturating_sub(len));
+        }
+        let next = |from: usize| Some(from + find(content, text.bytes.get(from..to)?)?);
+        if content.at_end && text.end != End::Final {
+            return false;
+        } else if content.negated {
+            let is_all_there = match end {
+                Some(end) => {
+                    (end <= text.len() || text.end == End::Final)
+                        && (start >= 0 || text.before == 0)
+                }
+                None => text.end != End::Open,
+            };
+            return is_all_there && next(from).is_none() && self.holds(rest, text, cursor);
+        }
+        while let Some(at) = next(from).filter(|_| self.budget > 0) {
+            match self.holds(rest, text, at + len) {
+                false if is_followed(rest) => from = at + 1,
+                holds => return holds,
+            }
+        }
+        false
+    }
+
+    fn regex(&mut self, regex: &Regex, rest: &[Step], text: Text<'_>, cursor: usize) -> bool {
+        let base = if regex.relative { cursor } else { 0 };
+        // With a byte before the search, `^` knows that this is not the start.
+        let mut from = usize::from(!regex.relative && regex.is_anchored && text.before > 0);
+        let bytes = &text.bytes[base..];
+        let next = |from: usize| {
+            (from <= bytes.len())
+                .then(|| regex.regex.search(&Input::new(bytes).range(from..)))
+                .flatten()
+        };
+        if regex.negated {
+            let is_all_there = text.end != End::Open && from == 0;
+            return is_all_there && next(from).is_none() && self.holds(rest, text, cursor);
+        }
+        let may_change = text.end != End::Final && (regex.looks_ahead || is_followed(rest));
+        while let Some(found) = next(from).filter(|_| self.budget > 0) {
+            if may_change && found.end() == bytes.len() {
+                return false;
+            }
+            // Each search may read all the bytes.
+            self.budget = self.budget.saturating_sub(10);
+            match self.holds(rest, text, base + found.end()) {
+                false if is_followed(rest) => from = found.start() + 1,
+                holds => return holds,
+            }
+        }
+        false
+    }
+
+    /// Where the cursor is after a step that has no choice.
+    fn apply(&mut self, step: &Step, text: Text<'_>, cursor: usize) -> Option<usize> {
+        match *step {
+            Step::Test { ref field, operator, negated, value } => {
+                let (ours, value) = (self.read(field, text, cursor)?.0, self.value(value) as u64);
+                let holds = match operator {
+                    Operator::Less => ours < value,
+                    Operator::AtMost => ours <= value,
+                    Operator::Equal => ours == value,
+                    Operator::AtLeast => ours >= value,
+                    Operator::Greater => ours > value,
+                    Operator::And => ours & value != 0,
+                    Operator::Xor => ours ^ value != 0,
+                };
+                (holds != negated).then_some(cursor)
+            }
+            Step::Jump { field, from, after } => {
+                let (value, end) = self.read(
+                    &Field { radix: field.radix.filter(|_| field.len > 0), ..field },
+                    text,
+                    cursor,
+                )?;
+                let origin = match from {
+                    Origin::Here => end as i64,
+                    Origin::Start => -text.before,
+                    Origin::End => (text.end == End::Final).then_some(text.len())?,
+                };
+                usize::try_from(origin + value.min(1 << 40) as i64 + after)
+                    .ok()
+                    .filter(|&to| to <= text.bytes.len())
+            }
+            Step::Extract { ref field, variable } => {
+                let (value, end) = self.read(field, text, cursor)?;
+                self.variables[variable] = value;
+                Some(end)
+            }
+            Step::DataAt { at, relative, negated } => {
+                // As in Suricata, a relative one counts bytes, and any other names one.
+                let is_there =
+                    self.place(at, relative, text, cursor) < text.len() + i64::from(relative);
+                (is_there != negated && (is_there || text.end == End::Final)).then_some(cursor)
+            }
+            Step::Size(bounds) => bounds.hold(text.bytes.len()).then_some(cursor),
+            Step::Content(_) | Step::Regex(_) => None,
+        }
+    }
+
+    pub fn holds(&mut self, steps: &[Step], text: Text<'_>, cursor: usize) -> bool {
+        self.budget = self.budget.saturating_sub(1);
+        match steps.split_first() {
+            None => true,
+            Some((Step::Content(content), rest)) => self.content(content, rest, text, cursor),
+            Some((Step::Regex(regex), rest)) => self.regex(regex, rest, text, cursor),
+            Some((step, rest)) => {
+                self.apply(step, text, cursor).is_some_and(|cursor| self.holds(rest, text, cursor))
+            }
+        }
+    }
+}
+
+pub fn packet_holds(test: PacketTest, packet: &Packet<&[u8]>, frame: &[u8]) -> bool {
+    let is_icmp = [protocol::ICMP, protocol::ICMPV6].contains(&packet.protocol());
+    let icmp = |at: usize| {
+        frame.get(packet.transport_offset() + at).filter(|_| is_icmp).map(|&byte| usize::from(byte))
+    };
+    match test {
+        PacketTest::Size(bounds) => bounds.hold(packet.payload().len()),
+        PacketTest::Ttl(bounds) => bounds.hold(packet.ttl().into()),
+        PacketTest::IcmpType(bounds) => icmp(0).is_some_and(|kind| bounds.hold(kind)),
+        PacketTest::IcmpCode(bounds) => icmp(1).is_some_and(|code| bounds.hold(code)),
+        PacketTest::Flags { how, flags, ignored } => {
+            packet.tcp().map(|tcp| tcp.flags() & !ignored).is_some_and(|set| match how {
+                Flags::Exactly => set == flags & !ignored,
+                Flags::All => set & flags == flags & !ignored,
+                Flags::Any => set & flags != 0,
+                Flags::None => set & flags != flags & !ignored || flags == 0 && set != 0,
+            })
+        }
+    }
+}

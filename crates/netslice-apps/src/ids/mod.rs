@@ -1,0 +1,196 @@
+//! An intrusion detector, as four stages:
+//!
+//! ```text
+//!  ports ──► Decode ──► Reassemble ──► Detect ──► ports, if inline
+//!              │ port scans              │ alerts
+//!              └─────────► Log ◄─────────┘
+//! ```
+//!
+//! The first three keep their state by pairs of hosts, so each can have any number of replicas. What
+//! one has found out goes to the next in the frame's mark, and alerts are frames too.
+
+mod alert;
+mod apps;
+mod compile;
+mod decode;
+mod defragment;
+mod detect;
+mod escape;
+mod evaluate;
+mod inspect;
+mod log;
+mod mark;
+mod matcher;
+mod memory;
+mod reassemble;
+mod rules;
+mod scans;
+mod stream;
+mod tracker;
+mod window;
+
+pub use decode::Decode;
+pub use detect::Detect;
+pub use log::{Alerts, Log};
+pub use reassemble::Reassemble;
+pub use rules::{Rules, Skipped};
+
+use compile::RuleSet;
+use memory::{Held, Memory};
+use netslice::{Error, Graph, PortSpec, Result, Table};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+use tracker::Tracker;
+
+/// How long a flow is remembered without a packet.
+const IDLE: Duration = Duration::from_secs(300);
+
+/// How alerts are written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// A line of text.
+    #[default]
+    Text,
+    /// A line of JSON, as in Suricata's `eve.json`.
+    Eve,
+}
+
+/// Where the detector sits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Seat {
+    /// It takes what a file or another program gives it, and waits for a slow log.
+    #[default]
+    Offline,
+    /// It gets copies of all that a device receives and sends.
+    Watching,
+    /// It forwards between two ports, and can drop.
+    Inline,
+}
+
+/// Start from the default, and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Where it sits.
+    pub seat: Seat,
+    /// How alerts are written.
+    pub format: Format,
+    /// Whether an alert shows the first bytes of its packet's payload.
+    pub shows_payload: bool,
+    /// Whether packets with a wrong checksum are left out. Inline they are dropped in any case.
+    pub verifies_checksums: bool,
+    /// Whether port scans are looked for.
+    pub finds_scans: bool,
+    /// The most flows that one replica follows.
+    pub max_flows: usize,
+    /// The most bytes that all streams together keep.
+    pub stream_memory: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Settings {
+            seat: Seat::default(),
+            format: Format::default(),
+            shows_payload: false,
+            verifies_checksums: false,
+            finds_scans: true,
+            max_flows: 400_000,
+            stream_memory: 1 << 30,
+        }
+    }
+}
+
+struct Shared {
+    settings: Settings,
+    rules: Table<RuleSet>,
+    generations: AtomicU32,
+    memory: Memory,
+    fragments: Held,
+    segments: Held,
+    scans: scans::Scans,
+    thresholds: Tracker<u64>,
+    outbox: log::Outbox,
+}
+
+impl Shared {
+    #[inline]
+    fn is_inline(&self) -> bool {
+        self.settings.seat == Seat::Inline
+    }
+}
+
+/// What the stages of one detector share. Clones are the same detector.
+#[derive(Clone)]
+pub struct Ids(Arc<Shared>);
+
+fn compiled(rules: &Rules, format: Format, generation: u32) -> Result<RuleSet> {
+    match rules.loaded() {
+        0 => Err(Error::new("the rules", format!("none can be used: {rules}"))),
+        _ => RuleSet::new(rules, format, generation),
+    }
+}
+
+impl Ids {
+    /// A detector, and where its alerts come out. Fails if no rule is loaded.
+    pub fn new(rules: &Rules, settings: Settings) -> Result<(Self, Alerts)> {
+        if !(1..=50_000_000).contains(&settings.max_flows) {
+            return Err(Error::new("max_flows", "out of range").fix("use 1 to 50M"));
+        }
+        let (outbox, alerts) = log::outbox();
+        let shared = Shared {
+            rules: Table::new(compiled(rules, settings.format, 0)?),
+            generations: 0.into(),
+            memory: Memory::new(settings.stream_memory),
+            fragments: Held::new(defragment::MAX_HELD),
+            segments: Held::new(reassemble::MAX_HELD),
+            scans: scans::Scans::new(settings.format),
+            thresholds: Tracker::new(),
+            outbox,
+            settings,
+        };
+        Ok((Ids(Arc::new(shared)), alerts))
+    }
+
+    /// Swaps the rules between two batches. Flows keep their state. After an error the old ones stay.
+    pub fn set_rules(&self, rules: &Rules) -> Result<()> {
+        let generation = self.0.generations.fetch_add(1, Relaxed).wrapping_add(1);
+        compiled(rules, self.0.settings.format, generation).map(|set| self.0.rules.publish(set))
+    }
+
+    /// How many alerts have been dropped, because those before were not taken in time.
+    pub fn alerts_lost(&self) -> u64 {
+        self.0.outbox.lost.load(Relaxed)
+    }
+
+    /// The stages behind one port, or if it is inline between two.
+    pub fn graph(&self, ports: &[PortSpec]) -> Result<Graph> {
+        let [first, second, third, last] = [(); 4].map(|()| self.clone());
+        let graph = Graph::new()
+            .stage("decode", move |_| Decode::new(&first))
+            .stage("reassemble", move |_| Reassemble::new(&second))
+            .stage("detect", move |_| Detect::new(&third))
+            .stage("log", move |_| Log::new(&last))
+            .link("decode -> reassemble -> detect -> log")
+            .link("decode.1 -> log");
+        match (ports, self.0.is_inline()) {
+            ([only], false) => Ok(graph.port("in", only.clone()).link("in -> decode")),
+            ([left, right], true) => {
+                let links = [
+                    "left -> decode.0",
+                    "right -> decode.1",
+                    "detect.1 -> right",
+                    "detect.2 -> left",
+                ];
+                Ok(links.into_iter().fold(
+                    graph.port("left", left.clone()).port("right", right.clone()),
+                    Graph::link,
+                ))
+            }
+            _ => Err(Error::new("the ports", "it takes one to watch, or two to sit between")),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! `byte_test`, `byte_jump`, `byte_extract` and `isdataat`.
+
+use super::text::{Parsed, integer, negation};
+use super::{Field, Number, Operator, Origin, Step, VARIABLES};
+
+/// The names that `byte_extract` has given so far.
+#[derive(Default)]
+pub struct Names(Vec<String>);
+
+impl Names {
+    /// A position or a length.
+    pub fn number(&self, text: &str) -> Parsed<Number> {
+        self.variable(text).map_or_else(|| integer::<i32>(text).map(|it| Number::Is(it.into())), Ok)
+    }
+
+    fn variable(&self, text: &str) -> Option<Number> {
+        self.0.iter().position(|name| name == text.trim()).map(Number::Variable)
+    }
+
+    /// `more` takes the options that only one of the keywords has.
+    fn field(
+        &self,
+        [len, offset]: [&str; 2],
+        options: &[&str],
+        mut more: impl FnMut(&mut Field, &str, &str) -> Parsed<bool>,
+    ) -> Parsed<Field> {
+        let (len, offset) = (integer(len)?, self.number(offset)?);
+        let mut field = Field {
+            len,
+            offset,
+            relative: false,
+            little_endian: false,
+            radix: None,
+            mask: u64::MAX,
+            multiplier: 1,
+            align: 1,
+        };
+        for option in options {
+            let (word, value) = option.split_once(char::is_whitespace).unwrap_or((option, ""));
+            match word.to_lowercase().as_str() {
+                "relative" => field.relative = true,
+                "big" => field.little_endian = false,
+                "little" => field.little_endian = true,
+                "string" => field.radix = field.radix.or(Some(0)),
+                "dec" => field.radix = Some(10),
+                "hex" => field.radix = Some(16),
+                "oct" => field.radix = Some(8),
+                word if more(&mut field, word, value)? => {}
+                _ => return Err(format!("its option `{option}` is not supported")),
+            }
+        }
+        match field.len <= if field.radix.is_some() { 23 } else { 8 } {
+            true => Ok(field),
+            false => Err("it reads too many bytes".into()),
+        }
+    }
+
+    pub fn test(&self, parts: &[&str]) -> Parsed<Step> {
+        let [len, operator, value, offset, options @ ..] = parts else {
+            return Err("it needs a length, an operator, a value and an offset".into());
+        };
+        let field = self.field([len, offset], options, |field, word, value| {
+            field.mask = if word == "bitmask" { integer::<u32>(value)?.into() } else { field.mask };
+            Ok(word == "bitmask" && field.mask != 0)
+        })?;
+        let (negated, operator) = negation(operator);
+        let operator = match operator {
+            "<" => Operator::Less,
+            "<=" => Operator::AtMost,
+            "=" | "" => Operator::Equal,
+            ">=" => Operator::AtLeast,
+            ">" => Operator::Greater,
+            "&" => Operator::And,
+            "^" => Operator::Xor,
+            other => return Err(format!("`{other}` is no operator")),
+        };
+        let value = self.variable(value).map_or_else(|| integer(value).map(Number::Is), Ok)?;
+        Ok(Step::Test { field, operator, negated, value })
+    }
+
+    pub fn jump(&self, parts: &[&str]) -> Parsed<Step> {
+        let [len, offset, options @ ..] = parts else {
+            return Err("it needs a length and an offset".into());
+        };
+        let (mut from, mut after) = (Origin::Here, 0);
+        let field = self.field([len, offset], options, |field, word, value| {
+            match word {
+                "from_beginning" => from = Origin::Start,
+                "from_end" => from = Origin::End,
+                "post_offset" => after = integer::<i32>(value)?.into(),
+                _ => return scaling(field, word, value),
+            }
+            Ok(true)
+        })?;
+        Ok(Step::Jump { field, from, after })
+    }
+
+    pub fn extract(&mut self, parts: &[&str]) -> Parsed<Step> {
+        let [len, offset, name, options @ ..] = parts else {
+            return Err("it needs a length, an offset and a name".into());
+        };
+        if self.0.len() == VARIABLES || self.variable(name).is_some() {
+            return Err("the name is taken, or there are more than 8".into());
+        }
+        let step = Step::Extract {
+            field: self.field([len, offset], options, scaling)?,
+            variable: self.0.len(),
+        };
+        self.0.push((*name).into());
+        Ok(step)
+    }
+
+    pub fn data_at(&self, parts: &[&str]) -> Parsed<Step> {
+        let (negated, at) = negation(parts.first().unwrap_or(&""));
+        let has =
+            |word: &str| parts.iter().skip(1).filter(|it| it.eq_ignore_ascii_case(word)).count();
+        match 1 + has("relative") + has("rawbytes") == parts.len() {
+            true => {
+                Ok(Step::DataAt { at: self.number(at)?, relative: has("relative") > 0, negated })
+            }
+            false => Err("it has an option that is not supported".into()),
+        }
+    }
+}
+
+fn scaling(field: &mut Field, word: &str, value: &str) -> Parsed<bool> {
+    match word {
+        "multiplier" => field.multiplier = integer::<u16>(value)?.into(),
+        "align" if value.is_empty() => field.align = 4,
+        "align" => field.align = integer::<u8>(value)?.max(1).into(),
+        _ => return Ok(false),
+    }
+    Ok(true)
+}

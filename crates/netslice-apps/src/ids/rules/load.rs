@@ -1,0 +1,240 @@
+//! Files of rules, and the account of what could not be used.
+
+use super::header::Variables;
+use super::options::{Draft, bit, content, shortened};
+use super::{Action, BitChange, Header, Refusal, Rule, Scope, text};
+use crate::ids::escape;
+use netslice::{Error, Result};
+use serde::Serialize;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fmt;
+
+/// That of the signatures from a plain list.
+const PATTERN_GID: u32 = 2;
+
+/// A rule that is not used at all.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Skipped {
+    /// Its file and line, like `local.rules:12`.
+    pub place: String,
+    /// The first keyword, or other part, that could not be used.
+    pub keyword: String,
+    /// Why not.
+    pub cause: String,
+    /// How it starts.
+    pub text: String,
+}
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}: {}: {}\n    {}", self.place, self.keyword, self.cause, self.text)
+    }
+}
+
+/// A set of rules. Give it its variables, and then its files.
+pub struct Rules {
+    variables: Variables,
+    /// The variables that files cannot change.
+    fixed: HashSet<String>,
+    /// By their IDs, each with its place.
+    rules: BTreeMap<u64, (Rule, String)>,
+    skipped: Vec<Skipped>,
+    /// The flowbits that skipped rules would have changed.
+    doubtful: HashSet<u64>,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Rules {
+            variables: Variables::new(),
+            fixed: HashSet::new(),
+            rules: BTreeMap::new(),
+            skipped: Vec::new(),
+            doubtful: HashSet::new(),
+        }
+    }
+}
+
+/// Those that are no comment, joined where they end in a `\`, each with its number.
+fn lines(bytes: &[u8], joins: bool) -> Vec<(usize, String)> {
+    let (text, mut lines, mut goes_on) =
+        (String::from_utf8_lossy(bytes), Vec::<(_, String)>::new(), false);
+    for (index, line) in text.trim_start_matches('\u{feff}').lines().map(str::trim_end).enumerate()
+    {
+        let piece = line.strip_suffix('\\').filter(|_| joins);
+        match lines.last_mut().filter(|_| goes_on) {
+            _ if line.trim_start().starts_with('#') => continue,
+            Some((_, last)) => *last += piece.unwrap_or(line),
+            None => lines.push((index + 1, piece.unwrap_or(line).trim_start().into())),
+        }
+        goes_on = piece.is_some();
+    }
+    lines.retain(|(_, line)| !line.is_empty());
+    lines
+}
+
+impl Rules {
+    /// Sets variables such as `("HOME_NET", "[10.0.0.0/8,!10.1.0.0/16]")`, whatever the files say.
+    pub fn with_variables<'a>(
+        variables: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self> {
+        let mut rules = Rules::default();
+        for (name, value) in variables {
+            let name = name.trim().trim_start_matches('$').to_uppercase();
+            rules.variables.set(&name, value.trim().trim_matches('"'));
+            rules.fixed.insert(name);
+        }
+        for name in &rules.fixed {
+            rules.variables.check(name).map_err(|cause| Error::new(format!("${name}"), cause))?;
+        }
+        Ok(rules)
+    }
+
+    /// Adds the rules of the file `name`.
+    pub fn add_rules(&mut self, name: &str, file: &[u8]) {
+        for (number, line) in lines(file, true) {
+            let (first, rest) = line.split_once(char::is_whitespace).unwrap_or_default();
+            let is_variable = ["var", "ipvar", "portvar"].contains(&first.to_lowercase().as_str());
+            match rest.trim().split_once(char::is_whitespace).filter(|_| is_variable) {
+                Some((name, _)) if self.fixed.contains(&name.to_uppercase()) => {}
+                Some((name, value)) => {
+                    self.variables.set(name, value.split('#').next().unwrap_or(value).trim())
+                }
+                None => {
+                    let rule = self.parse(&line);
+                    self.keep(rule, format!("{name}:{number}"), &line);
+                }
+            }
+        }
+        self.skip_doubtful();
+    }
+
+    /// Adds a plain list, with a signature such as `GET|20|/secret` in each line.
+    pub fn add_patterns(&mut self, name: &str, file: &[u8]) {
+        let before =
+            self.rules.range(u64::from(PATTERN_GID) << 32..u64::from(PATTERN_GID + 1) << 32).last();
+        let first = before.map_or(0, |(_, (rule, _))| rule.about.sid);
+        for (number, line) in lines(file, false) {
+            let mut draft = Draft::new(Action::Alert, Header::default(), Scope::Either);
+            let bytes = text::pattern(&line, false).map_err(|cause| ("pattern".to_owned(), cause));
+            let rule = bytes.and_then(|bytes| {
+                draft.push(None, content(&bytes, false));
+                draft
+                    .take("sid", &first.saturating_add(number as u32).to_string())
+                    .map_err(|cause| ("sid".to_owned(), cause))?;
+                let mut rule = draft.finish()?;
+                (rule.about.gid, rule.about.message) = (PATTERN_GID, shortened(&line));
+                Ok(rule)
+            });
+            self.keep(rule, format!("{name}:{number}"), &line);
+        }
+    }
+
+    fn parse(&mut self, line: &str) -> Result<Rule, Refusal> {
+        let is_end = |&(at, _): &(usize, &str)| {
+            line[at + 1..].trim_start().chars().next().is_none_or(|it| it == '#')
+        };
+        let end = line.rmatch_indices(')').find(is_end).map(|(at, _)| at);
+        let parts = end.and_then(|end| line[..end].split_once('('));
+        let (header, options) =
+            parts.ok_or(("syntax".to_owned(), "it has no options in parentheses".to_owned()))?;
+        let (words, options) =
+            (text::split_outside(header, char::is_whitespace), text::options(options));
+        let mut build = || {
+            let action = match words.first().unwrap_or(&"").to_lowercase().as_str() {
+                "alert" => Action::Alert,
+                "drop" => Action::Drop,
+                "pass" => Action::Pass,
+                other => return Err((format!("action {other}"), "it is not supported".into())),
+            };
+            let (header, scope) = Header::parse(&words[1..], &mut self.variables)?;
+            let mut draft = Draft::new(action, header, scope);
+            for (keyword, value) in &options {
+                draft.take(keyword, value).map_err(|cause| (keyword.clone(), cause))?;
+            }
+            draft.finish()
+        };
+        build().inspect_err(|_| {
+            let bits = options
+                .iter()
+                .filter(|it| it.0 == "flowbits")
+                .filter_map(|it| it.1.split_once(','));
+            self.doubtful
+                .extend(bits.filter(|it| !it.0.to_lowercase().contains("is")).map(|it| bit(it.1)));
+        })
+    }
+
+    fn skip(&mut self, place: String, (keyword, cause): Refusal, text: &str) {
+        let [place, keyword, cause, text] =
+            [(&*place, 4096), (&keyword, 40), (&cause, 200), (text, 100)]
+                .map(|(text, most)| escape::for_terminal(text, most));
+        self.skipped.push(Skipped { place, keyword, cause, text });
+    }
+
+    /// Of two with one ID the later revision stays, or else the first.
+    fn keep(&mut self, rule: Result<Rule, Refusal>, place: String, line: &str) {
+        let mut rule = match rule {
+            Ok(rule) => (rule, place),
+            Err(refusal) => return self.skip(place, refusal, line),
+        };
+        let Some(other) = self.rules.get_mut(&rule.0.about.id()) else {
+            return drop(self.rules.insert(rule.0.about.id(), rule));
+        };
+        if rule.0.about.rev > other.0.about.rev {
+            std::mem::swap(&mut rule, other);
+        }
+        let cause = format!("the rule at {} has it too", other.1);
+        self.skip(rule.1, ("sid".into(), cause), &rule.0.about.message);
+    }
+
+    /// A rule that needs a bit to be unset would lose that condition with the rule that sets it.
+    fn skip_doubtful(&mut self) {
+        let is_doubtful = |rule: &Rule, bits: &HashSet<u64>| {
+            rule.bit_tests
+                .iter()
+                .any(|(wanted, all)| !wanted && all.iter().any(|it| bits.contains(it)))
+        };
+        while let Some(&id) = self
+            .rules
+            .iter()
+            .find(|(_, (rule, _))| is_doubtful(rule, &self.doubtful))
+            .map(|(id, _)| id)
+        {
+            let Some((rule, place)) = self.rules.remove(&id) else { return };
+            self.doubtful.extend(
+                rule.bit_changes.iter().filter(|it| it.0 != BitChange::Unset).map(|it| it.1),
+            );
+            let cause = "it wants a bit to be unset that a skipped rule sets".into();
+            self.skip(place, ("flowbits".into(), cause), &rule.about.message);
+        }
+    }
+
+    /// How many are used.
+    pub fn loaded(&self) -> usize {
+        self.rules.len()
+    }
+
+    /// Those that are not.
+    pub fn skipped(&self) -> &[Skipped] {
+        &self.skipped
+    }
+
+    pub(in crate::ids) fn all(&self) -> impl Iterator<Item = &Rule> {
+        self.rules.values().map(|(rule, _)| rule)
+    }
+}
+
+/// The counts, with those of the skipped rules by keyword.
+impl fmt::Display for Rules {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} loaded, {} skipped", self.loaded(), self.skipped.len())?;
+        let mut groups = HashMap::<_, (usize, &Skipped)>::new();
+        self.skipped.iter().for_each(|it| groups.entry(&it.keyword).or_insert((0, it)).0 += 1);
+        let mut groups: Vec<_> = groups.into_values().collect();
+        groups.sort_by_key(|(count, first)| (!count, &first.keyword));
+        groups.iter().try_for_each(|(count, Skipped { place, keyword, cause, .. })| {
+            write!(out, "\n{count:>6}  {keyword}, as in {place}: {cause}")
+        })
+    }
+}

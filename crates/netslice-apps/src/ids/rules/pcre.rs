@@ -1,0 +1,175 @@
+//! `pcre`, in the dialect of regex-automata, which takes linear time. What cannot be said there is refused.
+
+use super::Regex;
+use super::text::{Parsed, negation, quoted};
+use crate::ids::apps::Buffer;
+use regex_automata::meta;
+use regex_automata::util::syntax;
+use std::fmt::Write;
+
+const LARGEST: usize = 4 << 20;
+const CACHE: usize = 256 << 10;
+const FINAL_NEWLINE: &str = r"(?:\n?\z)";
+
+struct Translation<'text> {
+    rest: &'text [u8],
+    out: String,
+    in_class: bool,
+    /// Whether `$` means the same in both dialects.
+    keeps_dollar: bool,
+    is_anchored: bool,
+    looks_ahead: bool,
+}
+
+impl Translation<'_> {
+    fn literal(&mut self, byte: u8) {
+        let _ = write!(self.out, r"\x{byte:02x}");
+    }
+
+    fn digits(&mut self, radix: u32, most: usize) -> u8 {
+        let digits =
+            self.rest.iter().take(most).map_while(|&byte| char::from(byte).to_digit(radix));
+        let (value, count) =
+            digits.fold((0, 0), |(value, count), digit| (value * radix + digit, count + 1));
+        self.rest = &self.rest[count..];
+        value as u8
+    }
+
+    fn escape(&mut self) -> Parsed<()> {
+        let &byte = self.rest.split_off_first().ok_or("it ends with a `\\`")?;
+        self.is_anchored |= byte == b'A';
+        self.looks_ahead |= b"bBzZ".contains(&byte);
+        match byte {
+            b'x' if self.rest.first() != Some(&b'{') => {
+                let value = self.digits(16, 2);
+                self.literal(value);
+            }
+            b'0' => {
+                let value = self.digits(8, 2);
+                self.literal(value);
+            }
+            b'b' if self.in_class => self.literal(8),
+            b'e' => self.literal(0x1b),
+            b'h' => self.out += r"[\t\x20\xa0]",
+            b'v' => self.out += r"[\n-\r\x85]",
+            b'Z' => self.out += FINAL_NEWLINE,
+            _ if b"AbBdDsSwWzafnrt".contains(&byte) => self.out.extend(['\\', byte.into()]),
+            b'1'..=b'9' => return Err("back-references can take exponential time".into()),
+            _ if byte.is_ascii_alphanumeric() => {
+                return Err(format!("`\\{}` is not supported", char::from(byte)));
+            }
+            _ => self.literal(byte),
+        }
+        Ok(())
+    }
+
+    /// The rest of a repetition such as `{2,5}`. Any other `{` stands for itself.
+    fn count_len(&self) -> Option<usize> {
+        let len = self.rest.iter().take(16).position(|&byte| byte == b'}')?;
+        let is_count = self.rest[..len].iter().all(|byte| byte.is_ascii_digit() || *byte == b',');
+        (is_count && self.rest[0].is_ascii_digit()).then_some(len + 1)
+    }
+
+    fn copy(&mut self, first: u8, len: usize) {
+        let more = self.rest.split_off(..len).unwrap_or_default();
+        self.out.extend([first].iter().chain(more).map(|&byte| char::from(byte)));
+    }
+
+    fn class_member(&mut self, byte: u8) {
+        let name = self.rest.windows(2).take(10).position(|end| end == b":]");
+        // A `-` beside a class such as `\w` is no range.
+        let is_class =
+            |text: &[u8]| matches!(text, [b'\\', b'd' | b'D' | b's' | b'S' | b'w' | b'W', ..]);
+        let last = &self.out.as_bytes()[self.out.len().saturating_sub(2)..];
+        match (byte, name.filter(|_| self.rest.starts_with(b":"))) {
+            (b']', _) => (self.in_class, self.out) = (false, std::mem::take(&mut self.out) + "]"),
+            (b'[', Some(len)) => self.copy(byte, len + 2),
+            (b'-', _) if !is_class(last) && !is_class(self.rest) && !last.ends_with(b"-") => {
+                self.out.push('-')
+            }
+            _ => self.literal(byte),
+        }
+    }
+
+    fn run(&mut self) -> Parsed<()> {
+        while let Some(&byte) = self.rest.split_off_first() {
+            let mut repeats = b"*+?".contains(&byte) && !self.in_class;
+            match (byte, self.count_len()) {
+                (b'\\', _) => self.escape()?,
+                _ if self.in_class => self.class_member(byte),
+                (b'[', _) => {
+                    self.copy(byte, self.rest.starts_with(b"^").into());
+                    if let Some(rest) = self.rest.strip_prefix(b"]") {
+                        self.literal(b']');
+                        self.rest = rest;
+                    }
+                    self.in_class = true;
+                }
+                (b'{', Some(len)) => {
+                    repeats = true;
+                    self.copy(byte, len);
+                }
+                (b'{' | b'}' | 0x80.., _) => self.literal(byte),
+                (b'$', _) => {
+                    self.looks_ahead = true;
+                    self.out += if self.keeps_dollar { "$" } else { FINAL_NEWLINE };
+                }
+                _ => {
+                    self.is_anchored |= byte == b'^';
+                    self.copy(byte, 0);
+                }
+            }
+            if repeats && self.rest.starts_with(b"+") {
+                return Err("possessive repetition is not supported".into());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// With the buffer that one of its flags names.
+pub fn parse(value: &str) -> Parsed<(Regex, Option<Buffer>)> {
+    let (negated, value) = negation(value);
+    let parts = quoted(value)?.strip_prefix('/').and_then(|rest| rest.rsplit_once('/'));
+    let (source, flags) = parts
+        .filter(|it| !it.0.contains(char::REPLACEMENT_CHARACTER))
+        .ok_or("write it like \"/expression/flags\", in UTF-8")?;
+    let mut buffer = None;
+    for flag in flags.chars().filter(|flag| !"ismxAEGRBO".contains(*flag)) {
+        let named = Buffer::ALL.into_iter().find(|buffer| buffer.flag() == Some(flag));
+        buffer = Some(named.ok_or_else(|| format!("its flag `{flag}` is not supported"))?);
+    }
+    let has = |flag| flags.contains(flag);
+    let sets_lines = |(at, _): (usize, &str)| {
+        source[at + 2..].chars().take_while(char::is_ascii_lowercase).any(|it| it == 'm')
+    };
+    let mut translation = Translation {
+        rest: source.as_bytes(),
+        out: String::new(),
+        in_class: false,
+        keeps_dollar: has('m') || has('E') || source.match_indices("(?").any(sets_lines),
+        is_anchored: has('A'),
+        looks_ahead: false,
+    };
+    translation.run()?;
+    let Translation { out, is_anchored, looks_ahead, .. } = translation;
+    let dialect =
+        syntax::Config::new().unicode(false).utf8(false).nest_limit(50).case_insensitive(has('i'));
+    let dialect = dialect
+        .dot_matches_new_line(has('s'))
+        .multi_line(has('m'))
+        .ignore_whitespace(has('x'))
+        .swap_greed(has('G'));
+    let limits = meta::Config::new()
+        .utf8_empty(false)
+        .nfa_size_limit(Some(LARGEST))
+        .hybrid_cache_capacity(CACHE);
+    let limits = limits.which_captures(regex_automata::nfa::thompson::WhichCaptures::Implicit);
+    let source = if has('A') { format!(r"\A(?:{out})") } else { out };
+    let regex =
+        meta::Builder::new().syntax(dialect).configure(limits).build(&source).map_err(|error| {
+            let cause = error.syntax_error().map_or("it is too large".into(), ToString::to_string);
+            cause.rsplit("error: ").next().unwrap_or_default().to_owned()
+        })?;
+    Ok((Regex { regex, negated, relative: has('R'), is_anchored, looks_ahead }, buffer))
+}

@@ -1,0 +1,199 @@
+//! Writing alerts to standard output, a file or syslog, on a thread of its own.
+
+use netslice::{Error, Result, units};
+use netslice_apps::ids::{Alerts, Format};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+/// The facility `auth`, and the severity `warning` (RFC 3164 §4.1).
+const SYSLOG_HEADER: &[u8] = b"<36>netslice: ";
+const LOOK: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Style {
+    /// JSON lines, as in Suricata's eve.json
+    #[value(alias = "json")]
+    Eve,
+    /// One line of text
+    #[value(alias = "fast")]
+    Text,
+}
+
+#[derive(clap::Args)]
+pub struct Output {
+    /// Append alerts to this file, which SIGHUP opens again [default: standard output]
+    #[arg(long, value_name = "FILE")]
+    alerts: Option<PathBuf>,
+
+    /// Send alerts to syslog, or with --syslog=SOCKET to that one
+    #[arg(long, value_name = "SOCKET", conflicts_with = "alerts", num_args = 0..=1, require_equals = true, default_missing_value = "/dev/log")]
+    syslog: Option<PathBuf>,
+
+    /// [default: eve with --alerts, else text]
+    #[arg(long, value_enum)]
+    format: Option<Style>,
+
+    /// Rename the file to FILE.1, and so on, before it passes this size
+    #[arg(long, value_name = "SIZE", requires = "alerts", value_parser = units::bytes)]
+    rotate_size: Option<u64>,
+
+    /// How many renamed files to keep [default: all]
+    #[arg(long, value_name = "N", requires = "rotate_size", value_parser = clap::value_parser!(u32).range(1..))]
+    keep: Option<u32>,
+}
+
+impl Output {
+    pub fn format(&self) -> Format {
+        match (self.format, &self.alerts) {
+            (Some(Style::Eve), _) | (None, Some(_)) => Format::Eve,
+            _ => Format::Text,
+        }
+    }
+
+    fn file(&self) -> Option<&Path> {
+        self.alerts.as_deref().filter(|path| *path != Path::new("-"))
+    }
+
+    fn failure(&self, action: &str, error: &io::Error) -> Error {
+        Error::io(
+            self.file().or(self.syslog.as_deref()).unwrap_or("standard output".as_ref()).display(),
+            action,
+            error,
+        )
+    }
+}
+
+enum Sink {
+    Standard,
+    /// With its size.
+    File(File, u64),
+    Syslog(UnixDatagram),
+}
+
+pub struct Scribe<'a> {
+    output: &'a Output,
+    sink: Sink,
+    written: u64,
+}
+
+fn connect(output: &Output) -> io::Result<Sink> {
+    if let Some(path) = output.file() {
+        let file = File::options().append(true).create(true).open(path)?;
+        let size = file.metadata()?.len();
+        Ok(Sink::File(file, size))
+    } else if let Some(path) = &output.syslog {
+        UnixDatagram::unbound()
+            .and_then(|socket| socket.connect(path).map(|()| Sink::Syslog(socket)))
+    } else {
+        Ok(Sink::Standard)
+    }
+}
+
+/// `FILE` becomes `FILE.1`, that `FILE.2`, and so on.
+fn rotate(path: &Path, keep: Option<u32>) -> io::Result<()> {
+    let name = |number: u32| match number {
+        0 => path.to_owned(),
+        _ => PathBuf::from([path.as_os_str(), format!(".{number}").as_ref()].join("".as_ref())),
+    };
+    let last =
+        (1..keep.unwrap_or(u32::MAX)).take_while(|&number| name(number).exists()).count() as u32;
+    (0..=last).rev().try_for_each(|number| std::fs::rename(name(number), name(number + 1)))
+}
+
+impl<'a> Scribe<'a> {
+    pub fn open(output: &'a Output) -> Result<Self> {
+        if output.rotate_size.is_some()
+            && output.file().is_none_or(|path| path.exists() && !path.is_file())
+        {
+            return Err(Error::new("--rotate-size", "the alerts do not go to an ordinary file"));
+        }
+        Ok(Scribe {
+            output,
+            sink: connect(output).map_err(|error| output.failure("open it", &error))?,
+            written: 0,
+        })
+    }
+
+    /// Writes as many whole lines as go together, and returns their length.
+    fn write_some(&mut self, lines: &[u8]) -> io::Result<usize> {
+        let first = memchr::memchr(b'\n', lines).map_or(lines.len(), |at| at + 1);
+        match &mut self.sink {
+            Sink::Standard => io::stdout().lock().write_all(lines).map(|()| lines.len()),
+            Sink::Syslog(socket) => socket
+                .send(&[SYSLOG_HEADER, lines[..first].trim_ascii_end()].concat())
+                .map(|_| first),
+            Sink::File(file, size) => {
+                let room = self
+                    .output
+                    .rotate_size
+                    .unwrap_or(u64::MAX)
+                    .saturating_sub(*size)
+                    .min(lines.len() as u64);
+                let Some(len) = memchr::memrchr(b'\n', &lines[..room as usize])
+                    .map(|at| at + 1)
+                    .or((*size == 0).then_some(first))
+                else {
+                    self.output.file().map_or(Ok(()), |path| rotate(path, self.output.keep))?;
+                    self.sink = connect(self.output)?;
+                    return Ok(0);
+                };
+                if let Err(error) = file.write_all(&lines[..len]) {
+                    // Half a line would spoil the next one too.
+                    let _ = file.metadata().and_then(|now| file.set_len(now.len().min(*size)));
+                    return Err(error);
+                }
+                *size += len as u64;
+                Ok(len)
+            }
+        }
+    }
+
+    fn write(&mut self, mut lines: &[u8]) -> io::Result<()> {
+        while !lines.is_empty() {
+            // The daemon may have been restarted.
+            let len = match self.write_some(lines) {
+                Err(_) if self.output.syslog.is_some() => connect(self.output)
+                    .map(|sink| self.sink = sink)
+                    .and_then(|()| self.write_some(lines))?,
+                outcome => outcome?,
+            };
+            self.written += memchr::memchr_iter(b'\n', &lines[..len]).count() as u64;
+            lines = &lines[len..];
+        }
+        Ok(())
+    }
+
+    /// A failure does not end the run, since traffic may depend on it. Returns the lines written, and
+    /// the first failure.
+    pub fn run(
+        mut self,
+        alerts: &Alerts,
+        [reopen, stopping]: [&AtomicBool; 2],
+    ) -> (u64, Result<()>) {
+        let (mut outcome, mut is_failing) = (Ok(()), false);
+        loop {
+            let is_last = stopping.load(Relaxed);
+            let reopened = reopen
+                .swap(false, Relaxed)
+                .then(|| connect(self.output).map(|sink| self.sink = sink));
+            match reopened.or_else(|| {
+                alerts.take(if is_last { Duration::ZERO } else { LOOK }, |lines| self.write(lines))
+            }) {
+                None if is_last => return (self.written, outcome),
+                None => {}
+                Some(Ok(())) => is_failing = false,
+                Some(Err(error)) => {
+                    let error = self.output.failure("write alerts", &error);
+                    if !std::mem::replace(&mut is_failing, true) {
+                        status!("warning: {error}");
+                    }
+                    outcome = outcome.and(Err(error));
+                }
+            }
+        }
+    }
+}
