@@ -29,6 +29,7 @@ fn check(cases: &[Case], forms: impl Fn(u16, &str) -> Vec<Vec<Vec<u8>>>) {
             }
         }
     }
+    assert_eq!(detector.count("rules_given_up"), 0);
 }
 
 fn in_segments(port: u16, message: impl AsRef<[u8]>) -> Vec<Vec<Vec<u8>>> {
@@ -47,6 +48,7 @@ fn payload_keywords_hold_in_a_datagram_and_in_a_stream() {
         (r#"content:"a"; content:"bc"; within:3;"#, &["a.bc", "a....abc"], &["a..bc"]),
         (r#"content:"a"; content:"b"; distance:1; within:2;"#, &["a.b", "a..b"], &["ab", "a...b"]),
         (r#"content:"cd"; content:"ab"; distance:-4; within:2;"#, &[".abcd"], &["ab.cd"]),
+        (r#"content:"aaaa"; content:"ab"; nocase; distance:0;"#, &["aaaaaaB"], &[&"a".repeat(300)]),
         (r#"content:"ab"; startswith;"#, &["ab."], &[".ab"]),
         (r#"content:"ab"; endswith;"#, &["ab.ab"], &["ab."]),
         (r#"content:"long one"; content:"b"; fast_pattern;"#, &["b long one"], &["long one"]),
@@ -177,9 +179,13 @@ fn flow_flowbits_and_pass_follow_the_conversation() {
            alert tcp any any -> any any (content:"QUIT"; flowbits:unset,in; noalert; sid:4;)
            alert tcp any any -> any any (content:"230"; depth:3; flowbits:isset,in; sid:5;)
            alert tcp any any -> any any (content:"230"; depth:3; flowbits:isnotset,in; sid:6;)
-           pass tcp any any -> any any (content:"friend"; sid:7;)"#,
+           pass tcp any any -> any any (content:"friend"; sid:7;)
+           alert tcp any any -> any any (content:"DELE"; flowbits:isset,in; sid:8;)
+           alert http any any -> any any (content:"GET"; dsize:>9; sid:9;)"#,
     );
-    let cases: [(&[&str], &[u32]); 5] = [
+    let cases: [(&[&str], &[u32]); 7] = [
+        (&["DELE", "USER", "-"], &[]),
+        (&["-", "USER", "DELE"], &[8]),
         (&["word"], &[1]),
         (&["-", "word", "-", "word"], &[2, 2]),
         (&["USER", "230", "QUIT", "230"], &[5, 6]),
@@ -189,6 +195,7 @@ fn flow_flowbits_and_pass_follow_the_conversation() {
     for (messages, expected) in cases {
         assert_eq!(detector.sids_of(Talk::new(0).all(messages, 2)), expected, "{messages:?}");
     }
+    assert_eq!(detector.sids_of(Talk::new(0).all(&["GET / HTTP/1.0\r\n\r\n"], 99)), [9]);
     let talk = Talk::new(1);
     assert_eq!(
         detector
@@ -331,9 +338,9 @@ fn i2_a_rule_is_used_whole_or_reported() {
 
 #[test]
 fn f8_rules_and_patterns_read_the_same_however_they_were_saved() {
-    let file = "\u{feff}# note\r\n\r\n\tALERT\tUDP any ANY -> any 9 \\ \r\n (Content: \"a b\" ; NoCase; SID: 1)  # why\r\nnonsense";
+    let file = "\u{feff}# note\r\n\r\n\tALERT\tUDP any ANY -> any 9 \\ \r\n (Content: \"a b\" ; NoCase; SID: 1;)  # why (not)\r\nnonsense";
     let mut rules = read(file);
-    rules.add_patterns("list", "\u{feff}# note\r\nx|00 ff|\"\\  \r\n\r\n|23|last".as_bytes());
+    rules.add_patterns("list", "\u{feff}# note\rx|00 ff|\"\\  \r\n\r\n|23|last".as_bytes());
     assert_eq!(rules.skipped().iter().map(|it| &it.place).collect::<Vec<_>>(), ["test.rules:5"]);
     assert_eq!(
         Detector::with(&rules, |_| {}).sids_of([datagram(9, b"A B x\0\xff\"\\ #last")]),

@@ -173,6 +173,53 @@ fn a_decoy_does_not_hide_a_signature() {
 }
 
 #[test]
+fn inline_a_client_cannot_talk_its_way_past_a_rule() {
+    let rule = DROP.replace("sid", "flow:to_server,established; sid");
+    let mut detector = Detector::inline(&rule);
+    let packet = |talk: &Talk, flags, ahead| talk.builder(CLIENT, flags, ahead);
+
+    // It answers its own SYN, to be taken for the server.
+    let talk = Talk::new(0);
+    let own_answer = packet(&talk, Tcp::SYN | Tcp::ACK, -1).sequence(talk.next[CLIENT] - 1, 501);
+    detector.push_all(
+        [
+            talk.open(),
+            vec![packet(&talk, Tcp::SYN, 0).sequence(500, 0).build(), own_answer.build()],
+        ]
+        .concat(),
+    );
+    assert_eq!(detector.push_all([talk.at(CLIENT, 0, EVIL)]), 0);
+
+    // It pretends to start again. Only the server can confirm that.
+    detector.push_all([packet(&talk, Tcp::RST, 17).build()]);
+    assert_eq!(detector.push_all([talk.open(), vec![talk.at(CLIENT, 0, "x")]].concat()), 1);
+    let mut talk = Talk { next: [1 << 20, 1 << 21], ..talk };
+    let frames = [talk.open(), vec![talk.say(CLIENT, "x")]].concat();
+    assert!(
+        frames.iter().zip([0, 1, 0, 0]).all(|(frame, side)| detector.push(side, frame).len() == 1)
+    );
+
+    // It sends bytes that the server will ignore, and then others in their place.
+    let talk = Talk::new(1);
+    detector.push_all(
+        [talk.open(), vec![packet(&talk, Tcp::PSH, 0).payload(&[0; 7000]).build()]].concat(),
+    );
+    assert_eq!(detector.push_all([talk.at(CLIENT, 0, EVIL)]), 0);
+    for (port, is_acknowledged) in [(2, false), (3, true)] {
+        let mut talk = Talk::new(port);
+        detector.push_all([talk.open(), vec![talk.say(CLIENT, "x")]].concat());
+        detector.push_all(is_acknowledged.then(|| talk.at(SERVER, 0, "")));
+        assert_eq!(detector.push_all([talk.at(CLIENT, -1, "y")]), usize::from(is_acknowledged));
+    }
+
+    // It waits until it is forgotten, or fills the table.
+    let mut small = Detector::with(&rules(&rule), |settings| {
+        (settings.seat, settings.max_flows) = (Seat::Inline, 1)
+    });
+    assert_eq!(small.push_all([4, 5].map(|port| Talk::new(port).at(CLIENT, 0, EVIL))), 0);
+}
+
+#[test]
 fn a_stream_is_picked_up_in_its_middle_and_after_a_gap() {
     let (mut detector, mut talk) = (Detector::new(ALERT), Talk::new(0));
     assert_eq!(

@@ -15,6 +15,9 @@ use std::{fs, io};
 /// must have no other thread.
 pub fn enter_user_namespace() -> io::Result<()> {
     let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    // A thread that has been joined is still counted by the kernel for a moment.
+    let is_alone = || fs::read_dir("/proc/self/task").map_or(true, |threads| threads.count() == 1);
+    crate::wait_until("other threads to end", is_alone)?;
     // SAFETY: the table of descriptors stays shared.
     unsafe { unshare_unsafe(UnshareFlags::NEWUSER) }?;
     fs::write("/proc/self/setgroups", "deny")?;

@@ -161,6 +161,9 @@ fn address(address: IpAddr, out: &mut Vec<u8>) {
 pub struct Writer {
     second: Option<u64>,
     date: Vec<u8>,
+    /// The start of the last line, which the other alerts of that packet share, and what it was made of.
+    head: Vec<u8>,
+    last: Option<([u8; FIXED], Time)>,
 }
 
 impl Writer {
@@ -198,11 +201,8 @@ impl Writer {
     /// Does nothing with a frame that is no alert.
     #[inline]
     pub fn write(&mut self, frame: &[u8], time: Time, format: Format, out: &mut Vec<u8>) {
-        let Some((&[flags, carried, direction, app, ref ends @ ..], rest)) =
-            frame.split_first_chunk::<FIXED>()
-        else {
-            return;
-        };
+        let Some((fixed, rest)) = frame.split_first_chunk::<FIXED>() else { return };
+        let &[flags, carried, direction, app, ref ends @ ..] = fixed;
         let ends = [0, 1].map(|end| {
             let [octets @ .., high, low] = ends.as_chunks::<END>().0[end];
             let address = IpAddr::V6(Ipv6Addr::from(octets));
@@ -213,8 +213,17 @@ impl Writer {
         });
         let app = APPS.iter().find(|it| it.0 as u8 == app).map(|it| it.1);
         let line = Line { ends, carried, is_blocked: flags & 1 != 0, direction, app, parts: rest };
-        out.extend(if format == Format::Eve { r#"{"timestamp":""# } else { "" }.as_bytes());
-        self.time(time, out);
+        if self.last.replace((*fixed, time)) != self.last {
+            let mut head = std::mem::take(&mut self.head);
+            head.clear();
+            head.extend(if format == Format::Eve { r#"{"timestamp":""# } else { "" }.as_bytes());
+            self.time(time, &mut head);
+            if format == Format::Eve {
+                line.eve_head(&mut head);
+            }
+            self.head = head;
+        }
+        out.extend(&self.head);
         if format == Format::Eve {
             line.eve(out)
         } else {
@@ -280,12 +289,7 @@ impl Line<'_> {
     }
 
     #[inline]
-    fn eve(&self, out: &mut Vec<u8>) {
-        let string = |name: &str, bytes: &[u8], out: &mut Vec<u8>| {
-            let _ = write!(out, r#""{name}":""#);
-            escape::json(bytes.iter().map(|&byte| byte.into()), out);
-            out.push(b'"');
-        };
+    fn eve_head(&self, out: &mut Vec<u8>) {
         out.extend(br#"","flow_id":"#);
         decimal(FlowKey::new(self.carried, self.ends[0], self.ends[1]).symmetric_hash(), 1, out);
         out.extend(br#","event_type":"alert""#);
@@ -309,6 +313,15 @@ impl Line<'_> {
         } else {
             br#"","alert":{"action":"allowed","#
         });
+    }
+
+    #[inline]
+    fn eve(&self, out: &mut Vec<u8>) {
+        let string = |name: &str, bytes: &[u8], out: &mut Vec<u8>| {
+            let _ = write!(out, r#""{name}":""#);
+            escape::json(bytes.iter().map(|&byte| byte.into()), out);
+            out.push(b'"');
+        };
         out.extend(self.part(LABEL).unwrap_or_default());
         out.push(b'}');
         out.extend(

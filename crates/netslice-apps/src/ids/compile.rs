@@ -7,6 +7,7 @@ use super::matcher::{LONGEST, Matcher, Pattern};
 use super::rules::{Action, Content, Rule, Rules, Scope, Step};
 use hashbrown::HashMap;
 use netslice::Result;
+use netslice::cache::prefetch;
 use netslice::wire::protocol;
 
 pub struct Compiled {
@@ -103,6 +104,20 @@ impl Compiled {
                 && rule.threshold.or(rule.filter).is_none(),
             rule: rule.clone(),
         }
+    }
+
+    /// Starts to load what a match reads.
+    #[inline]
+    pub fn prefetch(&self) {
+        let Rule { header, to_client, bit_tests, bit_changes, threshold, filter, about, .. } =
+            &self.rule;
+        prefetch(header);
+        prefetch(to_client);
+        prefetch(bit_tests);
+        prefetch(bit_changes);
+        [threshold, filter].into_iter().for_each(prefetch);
+        prefetch(&about.sid);
+        prefetch(&self.label);
     }
 
     fn sees_tcp(&self) -> bool {

@@ -6,6 +6,7 @@ use super::mark::{self, Clock};
 use super::rules::Action;
 use super::stream::Stream;
 use super::{IDLE, Ids, Shared};
+use netslice::wire::header::Tcp;
 use netslice::wire::{FlowKey, protocol};
 use netslice::{
     Batch, Bucket, Buckets, Context, FlowTable, Frame, Needs, Replication, Stage, TableReader, Time,
@@ -22,6 +23,10 @@ struct Flow {
     streams: [Stream; 2],
     generation: u32,
     last: Time,
+    /// Whether its key in the table goes to the client.
+    is_reversed: bool,
+    /// If it is blocked: the port from which a SYN has come since.
+    reopened_from: Option<u32>,
 }
 
 /// What all of one batch's inspections have in common.
@@ -107,21 +112,17 @@ impl Desk<'_> {
         }
         let (mut inspection, streams, scratch) = self.open(flow, key, to_client);
         let stream = &mut streams[usize::from(to_client)];
+        let (is_first, app) =
+            (has(mark::BEGINS_DIRECTION) || !has(mark::TRACKED), inspection.facts.app);
         if !has(mark::STREAM_ONLY) {
-            inspection.packet(
-                packet,
-                frame,
-                has(mark::BEGINS_DIRECTION) || !has(mark::TRACKED),
-                scratch,
-            );
+            inspection.packet(packet, frame, is_first, |_| true, scratch);
         }
         if has(mark::GAP) {
             stream.skip_gap(&mut inspection, scratch);
         }
-        // A keep-alive probe may have any one byte.
+
         let conflicts = behind > 0
             && behind < mark::BEHIND
-            && (behind, payload.len()) != (1, 1)
             && stream.window.contradicts(payload, behind.into());
         if conflicts {
             inspection.cx.count("overlap_conflicts", 1);
@@ -140,6 +141,12 @@ impl Desk<'_> {
             stream.end_message(&mut inspection, scratch);
         }
         stream.settle(&mut inspection);
+        if inspection.facts.app != app
+            && packet.protocol() == protocol::TCP
+            && !has(mark::STREAM_ONLY)
+        {
+            inspection.packet(packet, frame, is_first, |rule| rule.header.app.is_some(), scratch);
+        }
         // Its bytes are in the stream now, so they would pass if they were sent again.
         if inspection.verdict == Action::Drop && !new.is_empty() {
             inspection.facts.fate = Some(Action::Drop);
@@ -158,9 +165,10 @@ impl Desk<'_> {
         let (state, packet) = (frame.mark(), frame.packet().ok()?);
         let key =
             if state & mark::TO_CLIENT != 0 { packet.flow().reversed() } else { packet.flow() };
+        let filed = key.min(key.reversed());
         let known = match state & mark::TRACKED != 0 {
-            true => flows.get_or_insert(bucket, key, now, Box::default),
-            false => flows.get(bucket, &key, now),
+            true => flows.get_or_insert(bucket, filed, now, Box::default),
+            false => flows.get(bucket, &filed, now),
         };
         let Some(flow) = known else {
             let mut flow = Flow::default();
@@ -168,19 +176,30 @@ impl Desk<'_> {
             self.close(&mut flow, key);
             return verdict;
         };
-        // A blocked flow stays so until its ports are used for a new connection.
-        if state & mark::BEGINS_FLOW != 0
-            && flow.last > Time::default()
-            && (flow.facts.fate != Some(Action::Drop) || packet.payload().is_empty())
-        {
-            self.close(flow, key);
+        let mut is_new = state & mark::BEGINS_FLOW != 0 && flow.last > Time::default();
+        if flow.facts.fate == Some(Action::Drop) {
+            // It stays blocked until the other end has accepted a new connection.
+            let (side, flags) = (
+                state & mark::FROM_RIGHT,
+                packet.tcp().map(|tcp| tcp.flags() & (Tcp::SYN | Tcp::ACK)),
+            );
+            if flags == Some(Tcp::SYN) && packet.payload().is_empty() {
+                flow.reopened_from = Some(side);
+                return None;
+            }
+            is_new = flags == Some(Tcp::SYN | Tcp::ACK)
+                && flow.reopened_from == Some(side ^ mark::FROM_RIGHT);
+        }
+        if is_new {
+            self.close(flow, if flow.is_reversed { filed.reversed() } else { filed });
             **flow = Flow::default();
         }
+        flow.is_reversed = filed != key;
         let verdict = self.inspect(flow, key, frame, &packet);
         if state & mark::ENDS_FLOW != 0 {
             self.close(flow, key);
             if flow.facts.fate != Some(Action::Drop) {
-                flows.remove(bucket, &key);
+                flows.remove(bucket, &filed);
             }
         }
         verdict
@@ -220,7 +239,10 @@ impl Detect {
             scratch: &mut self.scratch,
             cx,
         };
-        self.flows.expire(now, |key, mut flow| desk.close(&mut flow, key));
+        self.flows.expire(now, |filed, mut flow| {
+            let key = if flow.is_reversed { filed.reversed() } else { filed };
+            desk.close(&mut flow, key);
+        });
     }
 }
 

@@ -12,6 +12,8 @@ use std::ops::Range;
 
 /// The most steps for one rule, since going back to try later matches multiplies them.
 const BUDGET: u32 = 3000;
+/// Searching this many bytes counts as a step.
+const STRIDE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum End {
@@ -47,6 +49,8 @@ impl<'a> Text<'a> {
 pub struct Evaluation {
     variables: [u64; VARIABLES],
     budget: u32,
+    /// The steps that were left after a content that is nowhere from its start on.
+    missing: Option<usize>,
 }
 
 /// Whether it matters to `rest` where the last step ended.
@@ -86,7 +90,7 @@ fn text_number(bytes: &[u8], radix: u32) -> Option<(u64, usize)> {
 
 impl Evaluation {
     pub fn new() -> Self {
-        Evaluation { variables: [0; VARIABLES], budget: BUDGET }
+        Evaluation { variables: [0; VARIABLES], budget: BUDGET, missing: None }
     }
 
     pub fn is_exhausted(&self) -> bool {
@@ -164,9 +168,23 @@ impl Evaluation {
             };
             return is_all_there && next(from).is_none() && self.holds(rest, text, cursor);
         }
-        while let Some(at) = next(from).filter(|_| self.budget > 0) {
+        let first = from;
+        while self.budget > 0 {
+            let found = next(from);
+            self.budget = self
+                .budget
+                .saturating_sub((found.unwrap_or(to).saturating_sub(from) / STRIDE) as u32);
+            self.missing =
+                (found.is_none() && from == first && end.is_none()).then_some(rest.len());
+            let Some(at) = found else { break };
             match self.holds(rest, text, at + len) {
-                false if is_followed(rest) => from = at + 1,
+                // If the next content is missing after this match, it is after a later one too.
+                false
+                    if is_followed(rest)
+                        && self.missing.is_none_or(|left| left + 1 != rest.len()) =>
+                {
+                    from = at + 1
+                }
                 holds => return holds,
             }
         }

@@ -26,8 +26,7 @@ pub struct Facts {
 /// Buffers that are used again for each packet.
 #[derive(Default)]
 pub struct Scratch {
-    pub flags: Vec<u8>,
-    pub hits: Vec<(u32, Range<usize>)>,
+    pub hits: Vec<(u32, Range<u64>)>,
     pub rules: Vec<u32>,
     pub text: Vec<u8>,
     pub fields: Fields,
@@ -56,20 +55,19 @@ pub struct Evidence<'a> {
 impl Group {
     /// Appends the rules that may match `text`.
     #[inline]
-    pub fn candidates(&self, text: &[u8], flags: &mut Vec<u8>, out: &mut Vec<u32>) {
+    pub fn candidates(&self, text: &[u8], out: &mut Vec<u32>) {
         out.extend(&self.always);
         self.matcher.iter().for_each(|matcher| {
-            matcher
-                .scan(text, flags, |id, _| out.extend(Some(id).filter(|id| out.last() != Some(id))))
+            matcher.scan(text, |id, _| out.extend(Some(id).filter(|id| out.last() != Some(id))))
         });
     }
 }
 
 impl RuleSet {
     /// In their order, and each once.
-    pub fn field_candidates(&self, fields: &Fields, flags: &mut Vec<u8>, out: &mut Vec<u32>) {
+    pub fn field_candidates(&self, fields: &Fields, out: &mut Vec<u32>) {
         for (buffer, group) in &self.fields {
-            fields.get(*buffer).into_iter().for_each(|text| group.candidates(text, flags, out));
+            fields.get(*buffer).into_iter().for_each(|text| group.candidates(text, out));
         }
         out.sort_unstable();
         out.dedup();
@@ -198,11 +196,12 @@ impl Inspection<'_> {
         packet: &Packet<&[u8]>,
         frame: &[u8],
         is_first: bool,
+        is_due: impl Fn(&Rule) -> bool,
         scratch: &mut Scratch,
     ) {
         let (set, payload, is_tcp) =
             (self.set, packet.payload(), packet.protocol() == protocol::TCP);
-        let Scratch { flags, rules, fields, .. } = scratch;
+        let Scratch { rules, fields, .. } = scratch;
         let is_dns = |(from, to)| {
             !is_tcp
                 && payload.len() >= dns::HEADER
@@ -212,11 +211,11 @@ impl Inspection<'_> {
             .then(|| dns::Questions::of(payload));
         self.facts.app = self.facts.app.or(questions.as_ref().map(|_| App::Dns));
         rules.clear();
-        if is_tcp { &set.segments } else { &set.datagrams }.candidates(payload, flags, rules);
+        if is_tcp { &set.segments } else { &set.datagrams }.candidates(payload, rules);
         loop {
             let has_question = questions.as_mut().is_some_and(|it| it.next(payload, fields));
             if has_question {
-                set.field_candidates(fields, flags, rules);
+                set.field_candidates(fields, rules);
             } else if rules.is_empty() {
                 return;
             }
@@ -226,7 +225,8 @@ impl Inspection<'_> {
             for compiled @ Compiled { rule, is_bare, .. } in
                 rules.drain(..).map(|index| &set.rules[index as usize])
             {
-                if self.concerns(rule)
+                if is_due(rule)
+                    && self.concerns(rule)
                     && self.is_ripe(rule)
                     && rule.packet_tests.iter().all(|&test| packet_holds(test, packet, frame))
                     && self.data_holds(rule, Some(Text::whole(payload)), evidence.fields)

@@ -12,6 +12,10 @@ use std::ops::Range;
 /// Of a longer pattern, only a part should be given.
 pub const LONGEST: usize = 32;
 const GRAM: usize = 4;
+/// The positions that are filtered together, which make 64 words of flags.
+const PIECE: usize = 512;
+/// The offset of the last gram of a key.
+const OVERLAP: usize = 8;
 /// For each class of patterns: the bytes of its key, and the flag of each gram with its offset.
 const CLASSES: [(usize, &[(u8, usize)]); 4] = [
     (4, &[(0, 0)]),
@@ -61,8 +65,33 @@ pub struct Matcher {
 }
 
 #[inline(always)]
-fn slot(gram: [u8; GRAM]) -> usize {
-    ((u32::from_le_bytes(gram) | FOLD as u32).wrapping_mul(0x9e37_79b1) >> 16) as usize
+fn slot(folded: &[u8]) -> usize {
+    (folded.first_chunk().map_or(0, |&gram| u32::from_le_bytes(gram)).wrapping_mul(0x9e37_79b1)
+        >> 16) as usize
+}
+
+/// The numbers of those that are set.
+#[inline(always)]
+fn bits(mut word: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (word != 0).then(|| word.trailing_zeros() as usize);
+        word &= word.wrapping_sub(1);
+        lowest
+    })
+}
+
+/// Leaves a bit for each class at each position that has all its flags. Returns which words have any.
+#[inline]
+fn combine(flags: &[u8; PIECE + OVERLAP], words: &mut [u64]) -> u64 {
+    let from = |at: usize| flags[at..].as_chunks::<8>().0.iter().map(|&it| u64::from_le_bytes(it));
+    for (word, ((first, second), (third, fourth))) in
+        words.iter_mut().zip(from(0).zip(from(2)).zip(from(4).zip(from(8))))
+    {
+        let later =
+            EACH_BYTE | ((second >> 3) & (EACH_BYTE * 2)) | ((third >> 3) & (EACH_BYTE * 12));
+        *word = first & later & ((EACH_BYTE * 7) | (fourth >> 4));
+    }
+    words.iter().rev().fold(0, |any, &word| 2 * any + u64::from(word != 0))
 }
 
 #[inline(always)]
@@ -104,8 +133,9 @@ impl Matcher {
                 .find(|&at| !matcher.first.contains_key(&key(&bytes[at..], len)))
                 .unwrap_or(0);
             for &(flag, at) in grams {
-                matcher.flags[slot(std::array::from_fn(|byte| bytes[offset + at + byte]))] |=
-                    1 << flag;
+                matcher.flags[slot(&std::array::from_fn::<_, GRAM, _>(|byte| {
+                    bytes[offset + at + byte] | FOLD as u8
+                }))] |= 1 << flag;
             }
             let next =
                 matcher.first.insert(key(&bytes[offset..], len), matcher.entries.len() as u32);
@@ -122,7 +152,7 @@ impl Matcher {
     }
 
     /// Calls `found` with the ID and the place of every occurrence, in no order.
-    pub fn scan(&self, text: &[u8], flags: &mut Vec<u8>, mut found: impl FnMut(u32, Range<usize>)) {
+    pub fn scan(&self, text: &[u8], mut found: impl FnMut(u32, Range<usize>)) {
         if let Some((automaton, entries)) = &self.short {
             for candidate in automaton.find_overlapping_iter(text) {
                 let entry = &entries[candidate.pattern().as_usize()];
@@ -132,41 +162,33 @@ impl Matcher {
                     .for_each(|place| found(entry.id, place));
             }
         }
-        let len = self.look_up_grams(text, flags);
-        for (start, flags) in flags[..len + 16].windows(16).enumerate().step_by(8) {
-            let word = |at: usize| u64::from_le_bytes(std::array::from_fn(|byte| flags[at + byte]));
-            let second =
-                EACH_BYTE | word(2) >> 3 & (EACH_BYTE * 2) | word(4) >> 3 & (EACH_BYTE * 12);
-            let mut left = word(0) & second & ((EACH_BYTE * 7) | (word(8) >> 4));
-            while left != 0 {
-                let (at, class) = (
-                    start + left.trailing_zeros() as usize / 8,
-                    left.trailing_zeros() as usize % 4,
-                );
-                left &= left - 1;
-                self.confirm(text, at, CLASSES[class].0, &mut found);
+        let mut folded = [0; PIECE + OVERLAP + GRAM];
+        let mut flags = [0; PIECE + OVERLAP];
+        for start in (0..text.len().saturating_sub(GRAM - 1)).step_by(PIECE) {
+            let rest = &text[start..];
+            // What is left after the text can only cause a comparison.
+            folded.iter_mut().zip(rest).for_each(|(folded, byte)| *folded = byte | FOLD as u8);
+            let len = rest.len().min(PIECE).next_multiple_of(16);
+            self.look_up_grams(&folded, &mut flags[..len + OVERLAP]);
+            let mut words = [0; PIECE / 8];
+            let any = combine(&flags, &mut words[..len / 8]);
+            for word in bits(any) {
+                for bit in bits(words[word]) {
+                    self.confirm(text, start + 8 * word + bit / 8, CLASSES[bit % 4].0, &mut found);
+                }
             }
         }
     }
 
-    /// Returns how many there are. Sixteen zeros follow them.
     #[inline]
-    fn look_up_grams(&self, text: &[u8], flags: &mut Vec<u8>) -> usize {
-        let len = text.len().saturating_sub(GRAM - 1);
-        if flags.len() < len + 16 {
-            flags.resize(len + 16, 0);
-        }
-        let (whole, rest) = flags[..len].as_chunks_mut::<16>();
-        for (flags, text) in whole.iter_mut().zip(text.windows(16 + GRAM - 1).step_by(16)) {
-            for at in 0..16 {
-                flags[at] = self.flags[slot([text[at], text[at + 1], text[at + 2], text[at + 3]])];
+    fn look_up_grams(&self, folded: &[u8; PIECE + OVERLAP + GRAM], flags: &mut [u8]) {
+        for (flags, text) in
+            flags.as_chunks_mut::<8>().0.iter_mut().zip(folded.windows(8 + GRAM).step_by(8))
+        {
+            for (at, flag) in flags.iter_mut().enumerate() {
+                *flag = self.flags[slot(&text[at..])];
             }
         }
-        for (flag, gram) in rest.iter_mut().zip(text[16 * whole.len()..].windows(GRAM)) {
-            *flag = self.flags[slot([gram[0], gram[1], gram[2], gram[3]])];
-        }
-        flags[len..len + 16].fill(0);
-        len
     }
 
     #[inline]
@@ -177,7 +199,7 @@ impl Matcher {
         len: usize,
         found: &mut impl FnMut(u32, Range<usize>),
     ) {
-        let mut next = self.first.get(&key(&text[at..], len)).copied();
+        let mut next = self.first.get(&key(text.get(at..).unwrap_or_default(), len)).copied();
         while let Some(entry) = next.and_then(|index| self.entries.get(index as usize)) {
             entry.place(text, at).into_iter().for_each(|place| found(entry.id, place));
             next = entry.next;
@@ -203,15 +225,15 @@ mod tests {
 
         #[test]
         fn it_finds_what_a_naive_search_finds(
-            text in letters(0..300),
-            pieces in prop::collection::vec((0..300usize, 1..=LONGEST, any::<bool>()), 1..40),
+            text in letters(0..1200),
+            pieces in prop::collection::vec((0..1200usize, 1..=LONGEST, any::<bool>()), 1..40),
             others in prop::collection::vec(letters(1..16), 1..20),
         ) {
             let pieces = pieces.iter().filter_map(|&(at, len, nocase)| Some((text.get(at..at + len)?, nocase)));
             let all = pieces.chain(others.iter().map(|bytes| (&bytes[..], bytes.len() % 2 == 0)));
             let patterns: Vec<_> = all.zip(0..).map(|((bytes, nocase), id)| Pattern { bytes, nocase, id }).collect();
             let (mut fast, mut naive) = (Vec::new(), Vec::new());
-            Matcher::new(&patterns).unwrap().unwrap().scan(&text, &mut vec![255; 77], |id, place| fast.push((id, place.start)));
+            Matcher::new(&patterns).unwrap().unwrap().scan(&text,  |id, place| fast.push((id, place.start)));
             for Pattern { bytes, nocase, id } in patterns {
                 let is_there = |there: &[u8]| there == bytes || nocase && there.eq_ignore_ascii_case(bytes);
                 naive.extend(text.windows(bytes.len()).enumerate().filter(|it| is_there(it.1)).map(|it| (id, it.0)));

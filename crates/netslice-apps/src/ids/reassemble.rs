@@ -171,8 +171,8 @@ struct Connection {
     halves: [Half; 2],
     client: usize,
     is_established: bool,
-    /// That of a SYN in the middle, which begins a new connection only if it is accepted.
-    proposed: Option<u32>,
+    /// The half and the number of a SYN in the middle, which begins a new connection only if it is accepted.
+    proposed: Option<(usize, u32)>,
 }
 
 impl Connection {
@@ -198,11 +198,11 @@ impl Connection {
         if !segment.has(Tcp::SYN) {
             return false;
         } else if segment.has(Tcp::ACK) {
-            return self.proposed.is_some() && self.proposed == segment.acknowledged;
+            return segment.acknowledged.is_some_and(|it| self.proposed == Some((from ^ 1, it)));
         }
         let half = &self.halves[from];
         if half.next.is_some_and(|next| next.wrapping_sub(half.seen) != segment.sequence) {
-            self.proposed = Some(segment.sequence);
+            self.proposed = Some((from, segment.sequence));
         }
         false
     }
@@ -267,12 +267,15 @@ impl Connection {
             self.acknowledge(from ^ 1, sequence, state, held, cx);
         }
         let half = &mut self.halves[from];
-        if segment.has(Tcp::RST)
+        let is_refused = segment.has(Tcp::RST)
             || ahead.unsigned_abs() > WINDOW as u32
-            || segment.has(Tcp::SYN) && ahead != 0
-        {
+            || if segment.has(Tcp::SYN) { ahead != 0 } else { !segment.has(Tcp::ACK) };
+        // A keep-alive probe may have any one byte (RFC 9293 §3.8.4).
+        let is_probe =
+            (ahead, segment.len) == (-1, 1) && half.is_past(segment.sequence.wrapping_add(1));
+        if is_refused {
             state |= if segment.len > 0 { mark::LONE } else { 0 };
-        } else if segment.len == 0 && !segment.has(Tcp::FIN) {
+        } else if (segment.len == 0 || is_probe) && !segment.has(Tcp::FIN) {
             half.next.get_or_insert(segment.sequence);
         } else if ahead <= 0 {
             state |= half.advance(segment);
@@ -335,9 +338,13 @@ impl Reassemble {
         // Or the last ACK of every connection would begin another.
         let may_begin =
             segment.is_none_or(|it| !it.has(Tcp::RST) && (it.len > 0 || it.has(Tcp::SYN)));
+        let is_under_way =
+            segment.is_some_and(|it| it.len > 0 && it.flags & (Tcp::SYN | Tcp::ACK) == Tcp::ACK);
+        // Inline there is no waiting for the other side to confirm it.
+        let is_established = is_under_way && self.shared.is_inline();
         let begin = || {
             state |= mark::BEGINS_FLOW;
-            Connection::new(from, &packet, segment).into()
+            Connection { is_established, ..Connection::new(from, &packet, segment) }.into()
         };
         let known = match may_begin {
             true => self.connections.get_or_insert(bucket, key, now, begin),
@@ -348,6 +355,7 @@ impl Reassemble {
                 cx.count("flows_full", 1);
             }
             let is_answer = Connection::new(0, &packet, segment).client != 0;
+            state |= if is_under_way { mark::ESTABLISHED } else { 0 };
             frame.set_mark(state | mark::LONE | if is_answer { mark::TO_CLIENT } else { 0 });
             return cx.send(0, frame);
         };

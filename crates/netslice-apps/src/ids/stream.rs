@@ -9,6 +9,8 @@ use super::evaluate::{End, Text};
 use super::inspect::{Evidence, Inspection, Scratch};
 use super::matcher::LONGEST;
 use super::window::{BLOCK, Window};
+use netslice::cache::prefetch;
+use std::ops::Range;
 
 const MAX_CANDIDATES: usize = 4096;
 /// The floor of a rule that has matched in this block of this message.
@@ -92,28 +94,35 @@ impl Stream {
         &mut self,
         piece: &[u8],
         inspection: &mut Inspection<'_>,
-        Scratch { flags, hits, text, .. }: &mut Scratch,
+        Scratch { hits, text, .. }: &mut Scratch,
     ) {
         let (set, at) = (inspection.set, self.window.end);
-        let from = at.saturating_sub(LONGEST as u64 - 1).max(self.window.start);
         hits.clear();
         if let Some(matcher) = &set.streams.matcher {
+            let mut note = |rule: u32, from: u64, place: Range<usize>| {
+                set.rules[rule as usize].prefetch();
+                hits.push((rule, from + place.start as u64..from + place.end as u64));
+            };
+            let from = at.saturating_sub(LONGEST as u64 - 1).max(self.window.start);
+            self.window.prefetch(from, piece.len());
+            self.candidates.first().inspect(|first| prefetch(*first));
+            matcher.scan(piece, |rule, place| note(rule, at, place));
+
+            let (old, seam) = ((at - from) as usize, &piece[..piece.len().min(LONGEST - 1)]);
             text.clear();
-            self.window
-                .since(from)
-                .into_iter()
-                .chain([piece])
-                .for_each(|part| text.extend_from_slice(part));
-            let old = text.len() - piece.len();
-            matcher.scan(text, flags, |rule, place| {
-                hits.extend((place.end > old).then_some((rule, place)))
+            self.window.since(from).into_iter().chain([seam]).for_each(|part| text.extend(part));
+            matcher.scan(text, |rule, place| {
+                if place.start < old && place.end > old {
+                    note(rule, from, place);
+                }
             });
         }
         for (rule, place) in hits.drain(..) {
+            set.rules[rule as usize].label.iter().step_by(64).for_each(prefetch);
             if let Some(candidate) = self.candidate(rule, inspection) {
-                candidate.seen = candidate.seen.max(from + place.end as u64);
-                candidate.is_proven |= set.rules[rule as usize].is_plain
-                    && from + place.start as u64 >= candidate.floor;
+                candidate.seen = candidate.seen.max(place.end);
+                candidate.is_proven |=
+                    set.rules[rule as usize].is_plain && place.start >= candidate.floor;
             }
         }
         for &rule in &set.streams.always {
@@ -208,6 +217,14 @@ impl Stream {
             self.unmute(self.window.base(self.window.end), inspection.set);
             self.candidates
                 .retain(|it| it.floor > 0 || inspection.set.rules[it.rule as usize].floats);
+            // A flowbit that is set later says nothing about this message.
+            for it in self
+                .candidates
+                .iter_mut()
+                .filter(|it| !inspection.is_ripe(&inspection.set.rules[it.rule as usize].rule))
+            {
+                (it.floor, it.is_proven) = (self.window.end, false);
+            }
             self.origin = self.window.end;
             self.reader.iter_mut().for_each(|reader| reader.begin_message(inspection.to_client));
         }
@@ -232,13 +249,13 @@ impl Stream {
         app: App,
         end: u64,
         inspection: &mut Inspection<'_>,
-        Scratch { flags, rules, fields, .. }: &mut Scratch,
+        Scratch { rules, fields, .. }: &mut Scratch,
     ) {
         let set = inspection.set;
         inspection.facts.app.get_or_insert(app);
         self.candidates.retain(|it| !set.rules[it.rule as usize].has_fields);
         rules.clear();
-        set.field_candidates(fields, flags, rules);
+        set.field_candidates(fields, rules);
         rules.retain(|&index| {
             let rule = &set.rules[index as usize].rule;
             inspection.concerns(rule) && inspection.data_holds(rule, None, Some(fields))

@@ -38,6 +38,15 @@ impl Window {
         [first, self.ring.get(..len - first.len()).unwrap_or_default()]
     }
 
+    /// Starts to load the bytes from `from` on, and the place of the next `len`.
+    #[inline]
+    pub fn prefetch(&self, from: u64, len: usize) {
+        let lines = (from..self.end + len as u64).step_by(64);
+        lines
+            .filter_map(|at| self.ring.get(at as usize % RING))
+            .for_each(netslice::cache::prefetch);
+    }
+
     /// The piece ends with its block or before.
     #[inline]
     pub fn push(&mut self, piece: &[u8]) {

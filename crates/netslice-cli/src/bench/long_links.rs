@@ -58,7 +58,10 @@ impl Path {
         summary(
             start(
                 Some(a),
-                &format!("gen packet:eth0 --via 198.18.0.1 --dst {} {flags}", Line::FAR[0]),
+                &format!(
+                    "gen packet:eth0 --src 198.18.0.2 --via 198.18.0.1 --dst {} {flags}",
+                    Line::FAR[0]
+                ),
             )?
             .wait()?,
         )?;
@@ -197,7 +200,7 @@ fn bottleneck(rig: &Rig) -> io::Result<f64> {
     let path = Path::new(rig, &lossy(0.0), None)?;
     let Line { a, b, .. } = &path.sites.line;
     let flood = format!(
-        "gen packet:eth0 --via 198.18.0.1 --dst {} --rate 150Mbit --size 1500 {}",
+        "gen packet:eth0 --src 198.18.0.2 --via 198.18.0.1 --dst {} --rate 150Mbit --size 1500 {}",
         Line::FAR[0],
         Rig::BOUND
     );

@@ -59,8 +59,9 @@ impl Default for Rules {
 /// Those that are no comment, joined where they end in a `\`, each with its number.
 fn lines(bytes: &[u8], joins: bool) -> Vec<(usize, String)> {
     let (text, mut lines, mut goes_on) =
-        (String::from_utf8_lossy(bytes), Vec::<(_, String)>::new(), false);
-    for (index, line) in text.trim_start_matches('\u{feff}').lines().map(str::trim_end).enumerate()
+        (String::from_utf8_lossy(bytes).replace("\r\n", "\n"), Vec::<(_, String)>::new(), false);
+    for (index, line) in
+        text.trim_start_matches('\u{feff}').split(['\n', '\r']).map(str::trim_end).enumerate()
     {
         let piece = line.strip_suffix('\\').filter(|_| joins);
         match lines.last_mut().filter(|_| goes_on) {
@@ -135,7 +136,12 @@ impl Rules {
         let is_end = |&(at, _): &(usize, &str)| {
             line[at + 1..].trim_start().chars().next().is_none_or(|it| it == '#')
         };
-        let end = line.rmatch_indices(')').find(is_end).map(|(at, _)| at);
+        // A comment may follow, and end with a `)` of its own.
+        let follows_option = |&(at, _): &(usize, &str)| {
+            line[..at].trim_end().strip_suffix(';').is_some_and(|it| !it.ends_with('\\'))
+        };
+        let mut ends = line.match_indices(')').filter(is_end);
+        let end = ends.clone().find(follows_option).or(ends.next_back()).map(|(at, _)| at);
         let parts = end.and_then(|end| line[..end].split_once('('));
         let (header, options) =
             parts.ok_or(("syntax".to_owned(), "it has no options in parentheses".to_owned()))?;

@@ -213,7 +213,7 @@ impl Draft {
         let parts: Vec<_> = value.split(',').map(str::trim).collect();
         let Rule { about, packet_tests, .. } = &mut self.rule;
         match keyword {
-            // Its options only narrow the first pass down, which changes no result.
+            // As in Suricata, its options change no result.
             "fast_pattern" => self.last_content()?.1.is_fast = true,
             _ if value.is_empty() => self.take_flag(keyword)?,
             "msg" => about.message = shortened(&unescaped(quoted(value)?)),
