@@ -128,19 +128,20 @@ fn dns_queries_and_tls_server_names_are_read() {
         r#"dns.query; content:".example"; endswith;"#,
         r#"tls.sni; content:".example"; endswith;"#,
     ];
-    let case = |index: usize| (cases[index], &["bad.example"][..], &["bad.example.org"][..]);
-    check(&[case(0)], |port, name| {
+    check(&[(cases[0], &["bad.example"], &["bad.example.org"])], |port, name| {
         let labels: Vec<_> =
             name.split('.').flat_map(|label| counted(1, label.as_bytes())).collect();
         let query = [&[0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0], &labels[..], &[0, 0, 1, 0, 1]].concat();
         let talk = Talk::between(&format!("198.18.0.1:{}", 2000 + port), "198.19.0.1:53");
         vec![vec![datagram(53, &query)], talk.all(&[counted(2, &query)], 1)]
     });
-    check(&[case(1)], |port, name| {
+    check(&[(cases[1], &["bad.example"], &["bad.example.org", "late.example"])], |port, name| {
         let list = counted(2, &[&[0], &counted(2, name.as_bytes())[..]].concat());
         let extensions = counted(2, &[&[0, 10, 0, 1, 0, 0, 0], &counted(2, &list)[..]].concat());
         let hello = [&[3; 34][..], &[0, 0, 2, 0x13, 1, 1, 0], &extensions].concat();
-        let hello = [&[1], &counted(3, &hello)[..]].concat();
+        let mut hello = [&[1], &counted(3, &hello)[..]].concat();
+        // A name after the greeting's end is none.
+        hello[3] -= if name.starts_with("late") { 20 } else { 0 };
         let records = |each| {
             hello
                 .chunks(each)

@@ -40,7 +40,7 @@ fn counted<'a>(rest: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
 
 fn server_name(hello: &[u8]) -> Option<&[u8]> {
     // After the header, the version and the random bytes: the session, the ciphers and compression.
-    let mut rest = hello.get(38..)?;
+    let mut rest = counted(&mut hello.get(1..)?, 3)?.get(34..)?;
     [1, 2, 1].into_iter().try_for_each(|width| counted(&mut rest, width).map(drop))?;
     let mut extensions = counted(&mut rest, 2)?;
     loop {
