@@ -240,7 +240,6 @@ fn o4_i3_watching_sees_both_directions_and_never_stalls_the_host() -> Test {
     needs_root!("ip", "tcpdump");
     let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
     fs::write(site.path("a.rules"), rule("alert", "question", 1) + &rule("alert", "answer", 2))?;
-
     let mut recorder = line.middle.command("tcpdump");
     recorder.args([
         "-Z",
@@ -256,7 +255,7 @@ fn o4_i3_watching_sees_both_directions_and_never_stalls_the_host() -> Test {
     let recorder = netslice_lab::Process::spawn(&mut recorder)?.saying("listening")?;
     let mut ids =
         site.start_in(&line.middle, "ids --rules $a.rules left --alerts $eve --verify-checksums")?;
-    let (mut client, mut server) = transfer::connect(&line.middle, &line.a, Line::A[0])?;
+    let (mut client, mut server) = transfer::connect(&line.a, &line.middle, Line::A[0])?;
     client.write_all(b"question").and(server.read_exact(&mut [0; 8]))?;
     server.write_all(b"answer").and(client.read_exact(&mut [0; 6]))?;
     await_alert(&site.path("eve"), 1).and(await_alert(&site.path("eve"), 2))?;
