@@ -29,6 +29,13 @@ struct Flow {
     reopened_from: Option<u32>,
 }
 
+impl Flow {
+    /// From its key in the table.
+    fn to_server(&self, filed: FlowKey) -> FlowKey {
+        if self.is_reversed { filed.reversed() } else { filed }
+    }
+}
+
 /// What all of one batch's inspections have in common.
 struct Desk<'a> {
     shared: &'a Shared,
@@ -191,7 +198,7 @@ impl Desk<'_> {
                 && flow.reopened_from == Some(side ^ mark::FROM_RIGHT);
         }
         if is_new {
-            self.close(flow, if flow.is_reversed { filed.reversed() } else { filed });
+            self.close(flow, flow.to_server(filed));
             **flow = Flow::default();
         }
         flow.is_reversed = filed != key;
@@ -240,7 +247,7 @@ impl Detect {
             cx,
         };
         self.flows.expire(now, |filed, mut flow| {
-            let key = if flow.is_reversed { filed.reversed() } else { filed };
+            let key = flow.to_server(filed);
             desk.close(&mut flow, key);
         });
     }

@@ -233,7 +233,7 @@ mod tests {
             let all = pieces.chain(others.iter().map(|bytes| (&bytes[..], bytes.len() % 2 == 0)));
             let patterns: Vec<_> = all.zip(0..).map(|((bytes, nocase), id)| Pattern { bytes, nocase, id }).collect();
             let (mut fast, mut naive) = (Vec::new(), Vec::new());
-            Matcher::new(&patterns).unwrap().unwrap().scan(&text,  |id, place| fast.push((id, place.start)));
+            Matcher::new(&patterns).unwrap().unwrap().scan(&text, |id, place| fast.push((id, place.start)));
             for Pattern { bytes, nocase, id } in patterns {
                 let is_there = |there: &[u8]| there == bytes || nocase && there.eq_ignore_ascii_case(bytes);
                 naive.extend(text.windows(bytes.len()).enumerate().filter(|it| is_there(it.1)).map(|it| (id, it.0)));

@@ -287,7 +287,6 @@ impl Stream {
             self.reader.get_or_insert_default().read(piece, role, &mut scratch.fields);
         match found {
             Found::Nothing => {}
-
             Found::Unit(app) | Found::Part(app) => {
                 inspection.cx.count("heads_too_long", matches!(found, Found::Part(_)).into());
                 // The rules that wait with the head before get their last try.

@@ -2,10 +2,10 @@
 
 use super::accelerator_load::stream;
 use super::appliances::loaded;
+use super::peers::on_cpus;
 use super::{Need, Rig, Row};
 use netslice_lab::Process;
 use std::io;
-use std::process::Command;
 use std::time::Instant;
 
 fn ours(load: &'static str, field: &'static str) -> impl Fn(&Rig) -> io::Result<f64> {
@@ -33,8 +33,7 @@ fn zstd(rig: &Rig) -> io::Result<f64> {
         std::fs::write(&path, stream())?;
         std::fs::File::open(&path)?.sync_all()?;
     }
-    let mut command = Command::new("taskset");
-    command.args(["-c", &rig.cpu.to_string()]);
+    let mut command = on_cpus(&[rig.cpu]);
     command.args("zstd -1 --long=30 --single-thread -q -f -o /dev/null".split(' ')).arg(&path);
     let started = Instant::now();
     Process::spawn(&mut command)?.wait()?.success()?;

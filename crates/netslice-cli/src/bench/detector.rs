@@ -1,6 +1,6 @@
 //! The intrusion detector on a capture, from reading the file to writing the alerts.
 
-use super::peers::HYPERSCAN;
+use super::peers::{HYPERSCAN, on_cpus};
 use super::prose::{self, PACKETS_OF_A_FLOW};
 use super::{Need, Rig, Row};
 use crate::own::summary;
@@ -39,12 +39,6 @@ fn made(
     if path.exists() { Ok(path) } else { write(&path).map(|()| path) }
 }
 
-fn pinned(cpus: &[usize]) -> Command {
-    let mut command = Command::new("taskset");
-    command.args(["-c", &cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",")]);
-    command
-}
-
 impl Job {
     fn capture(self, rig: &Rig, part: u32, parts: u32) -> io::Result<PathBuf> {
         made(rig, format!("{}-{part}-{parts}.pcap", self.flows), |path| {
@@ -70,7 +64,7 @@ impl Job {
                 prose::patterns(self.rules).iter().zip(1..).map(rule).collect::<String>(),
             )
         })?;
-        let mut command = pinned(cpus);
+        let mut command = on_cpus(cpus);
         command.arg(std::env::current_exe()?).args([
             "ids",
             "--json",
@@ -160,7 +154,7 @@ impl Job {
             })?;
             let arguments = [HYPERSCAN.build(rig)?, list, self.capture(rig, 0, 1)?];
             let output =
-                Process::spawn(pinned(&[rig.cpu]).args(arguments))?.wait()?.success()?.stdout;
+                Process::spawn(on_cpus(&[rig.cpu]).args(arguments))?.wait()?.success()?.stdout;
             output.split(' ').next().unwrap_or_default().parse().map_err(io::Error::other)
         }
     }

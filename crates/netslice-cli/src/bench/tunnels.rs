@@ -63,8 +63,8 @@ fn dpdk(rig: &Rig, len: usize, way: usize) -> io::Result<f64> {
 }
 
 fn openssl(rig: &Rig, len: usize, way: usize) -> io::Result<f64> {
-    let mut command = Command::new("taskset");
-    command.args(["-c", &rig.cpu.to_string()]).arg(OPENSSL_CBC.build(rig)?);
+    let mut command = peers::on_cpus(&[rig.cpu]);
+    command.arg(OPENSSL_CBC.build(rig)?);
     command.args([len.to_string(), rig.window.as_secs_f64().to_string()]);
     let output = Process::spawn(&mut command)?.wait()?.success()?.stdout;
     output.split_whitespace().nth(way).unwrap_or_default().parse().map_err(io::Error::other)

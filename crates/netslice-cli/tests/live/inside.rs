@@ -27,11 +27,10 @@ fn top_names_the_bottleneck_and_its_command_replicates_it() -> Test {
     assert_has(&screen, "bottleneck: slow takes");
     assert_has(&screen, "dropped: filtered");
     let command = screen.lines().find_map(|line| line.strip_prefix("  netslice ")).unwrap();
-    // About half: the replica that shares the slice's thread gets a little less.
+    // Beside a worker, a slice keeps 15 buckets for every 16.
     let answer = site.run(command)?.success()?.stdout;
-    let moved =
-        answer.split_once("moved ").and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
-    assert!(moved.is_some_and(|buckets: u32| (256..=768).contains(&buckets)), "{answer}");
+    let is_mixed = answer.contains("worker") && answer.contains("slice");
+    assert_has(&answer, if is_mixed { "moved 496 buckets" } else { "moved 512 buckets" });
     site.run("ctl map slow --replicas 3 --spread ordered")?.success()?;
     site.await_stats(&tool, "work for all", |stats| {
         let replicas = &stats.stages[1].replicas;

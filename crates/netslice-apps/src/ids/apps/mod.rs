@@ -101,7 +101,6 @@ impl Fields {
         self.spans[buffer as usize] = Some((start as u32, self.bytes.len() as u32));
     }
 
-    /// `other` has room for its bytes.
     pub fn copy_to(&self, other: &mut Fields) {
         other.bytes.clone_from(&self.bytes);
         other.spans = self.spans;

@@ -65,6 +65,13 @@ impl Source {
     }
 }
 
+/// Runs the program that is given as its next argument on these CPUs.
+pub fn on_cpus(cpus: &[usize]) -> Command {
+    let mut command = Command::new("taskset");
+    command.args(["-c", &cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",")]);
+    command
+}
+
 /// A command that stays on one CPU.
 pub fn pinned(inside: &Namespace, cpu: usize, program: impl AsRef<OsStr>) -> Command {
     let mut command = inside.command("taskset");
