@@ -164,6 +164,39 @@ fn auto_follows_the_loss_up_and_down() {
     assert_eq!(pair.ends[0].counter("overhead_bytes") - before, 16 * 1000);
 }
 
+/// A link of 30 Mbit/s without loss, on which `auto` has stopped repairing.
+fn idle_on_a_clean_link() -> LongPair {
+    let mut pair = LongPair::joined(fec("auto"), "delay=20ms rate=30Mbit");
+    stream(&mut pair, 0..4000, None);
+    assert!(pair.ends[0].side.status().contains("fec idle"));
+    pair
+}
+
+fn assert_idle_after_overflow(pair: &mut LongPair) {
+    let status = pair.ends[0].side.status();
+    assert!(pair.link.dropped("queue_full") > 0 && status.contains("fec idle"), "{status}");
+}
+
+#[test]
+fn auto_does_not_blame_the_path_for_an_overflow_that_shows_after_a_pause() {
+    let mut pair = idle_on_a_clean_link();
+    (0..250).for_each(|number| pair.send(0, &numbered(number, Some(1300))));
+    pair.run(SECOND / 2);
+    stream(&mut pair, 0..1000, None);
+    assert_idle_after_overflow(&mut pair);
+}
+
+#[test]
+fn auto_knows_a_full_queue_after_a_hiccup_that_was_longer() {
+    let mut pair = idle_on_a_clean_link();
+    pair.set("delay=200ms");
+    stream(&mut pair, 0..20, None);
+    pair.set("delay=20ms");
+    stream(&mut pair, 0..1000, None);
+    stream(&mut pair, 0..8000, Some(1300));
+    assert_idle_after_overflow(&mut pair);
+}
+
 #[test]
 fn the_rate_counts_repairs_and_drops_before_encoding() {
     for mut features in [fec("8,3"), Features::default()] {

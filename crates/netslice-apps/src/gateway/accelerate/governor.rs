@@ -72,7 +72,9 @@ pub struct Governor {
     /// One way, plus whatever the two clocks differ by.
     delay: f64,
     base: Least,
-    /// Negated.
+    /// Those of the last reports, the newest first.
+    queues: [f64; 4],
+    /// Negated. It counts only if it lasted for all of `queues`, which a hiccup does not.
     longest_queue: Least,
     window: Option<Window>,
     round_trip: f64,
@@ -108,8 +110,12 @@ impl Governor {
         self.last = Some(report);
         self.delay += seconds(report.least_delay, last.least_delay);
         let queue = self.delay - self.base.with(self.delay, now);
-        let longest = -self.longest_queue.with(-queue, now);
-        if queue < NO_QUEUE.max(longest / 2.0) {
+        self.queues.rotate_right(1);
+        self.queues[0] = queue;
+        let lasting = self.queues.into_iter().fold(queue, f64::min);
+        let longest = -self.longest_queue.with(-lasting, now);
+        // What a full queue dropped last shows only in the first report after it has drained.
+        if queue.max(self.queues[1]) < NO_QUEUE.max(longest / 2.0) {
             let (expected, lost) = losses(&last, &report);
             let kept = (-expected / HORIZON).exp();
             // A packet that is late counts as lost in one report, and less than that in the next.
