@@ -19,7 +19,7 @@ use super::spec::XdpMode;
 use super::{Backend, Device, Gauge, Host, Intake, Opened, PortSpec, Queue, Seat};
 use crate::error::{OrExplain, describe};
 use crate::frame::{PoolSize, SMALL_BUFFER, SMALL_FRAME};
-use crate::sys::xsk::{Flavour, Rings, Socket};
+use crate::sys::xsk::{Flavour, Socket};
 use crate::sys::{bpf::Hook, errno, ethtool, memory};
 use crate::{Error, Result};
 use queue::{Setup, XdpQueue};
@@ -145,30 +145,40 @@ impl Xdp {
         seat: &mut Seat<'_>,
         queue: usize,
         ring: usize,
-    ) -> Result<(Arc<Socket>, Rings)> {
+    ) -> Result<(Arc<Socket>, Box<dyn Queue>)> {
         loop {
             let flavour = Flavour { zero_copy: self.zero_copy, multi_buffer: self.multi_buffer };
-            let pool = &seat.stock.pool;
-            let umem_len = pool.size().small * SMALL_BUFFER;
+            let setup = Setup {
+                receive_ring: self.stock_for(ring),
+                transmit_ring: TRANSMIT_RING,
+                receives: self.intake.receives(),
+                flavour,
+                busy_poll: self.spec.busy_poll,
+                recognises_offloads: self.device.is_virtual(),
+                stamped: self.classifier.stamps(),
+            };
+            let stock = &mut seat.stock;
+            let umem_len = stock.pool.size().small * SMALL_BUFFER;
             let limit = memory::raise_lock_limit();
-            let bind = |owner: Option<&Socket>| {
-                let socket = Socket::open()?;
+            let mut open = |owner: Option<&Socket>| {
+                let socket = Arc::new(Socket::open()?);
                 if owner.is_none() {
-                    socket.register(pool.region(), umem_len, SMALL_BUFFER)?;
+                    socket.register(stock.pool.region(), umem_len, SMALL_BUFFER)?;
                 }
                 let rings = socket.rings(
-                    self.stock_for(ring).max(ring).next_power_of_two() as u32,
+                    setup.receive_ring.max(ring).next_power_of_two() as u32,
                     ring as u32,
                     TRANSMIT_RING as u32,
                 )?;
-                socket.bind(self.device.link.index, queue as u32, flavour, owner)?;
-                Ok((socket, rings))
+                let bind = || socket.bind(self.device.link.index, queue as u32, flavour, owner);
+                let opened = XdpQueue::open(Arc::clone(&socket), rings, setup, stock, bind)?;
+                Ok((socket, opened as Box<dyn Queue>))
             };
             let may_clear = |error: &io::Error| match errno(error) {
                 libc::ENOBUFS => limit.is_none_or(|limit| limit >= umem_len as u64),
                 other => other == libc::EBUSY,
             };
-            let error = match patiently(|| seat.umems.bind(flavour, bind), may_clear) {
+            let error = match patiently(|| seat.umems.bind(flavour, &mut open), may_clear) {
                 Ok(bound) => return Ok(bound),
                 Err(error) => error,
             };
@@ -232,22 +242,13 @@ impl Xdp {
             self.notes.push(note);
         }
         for queue in queues {
-            let (socket, rings) = self.socket(seat, queue, ring)?;
+            let (socket, opened) = self.socket(seat, queue, ring)?;
+            into.push(opened);
             self.bound.push(queue);
             if self.spec.busy_poll {
                 let enabled = socket.prefer_busy_poll(BUSY_POLL_BUDGET);
                 enabled.or_explain(&self.spec, "busy-poll, which needs CAP_NET_ADMIN")?;
             }
-            let setup = Setup {
-                receive_ring: self.stock_for(ring),
-                transmit_ring: TRANSMIT_RING,
-                receives: self.intake.receives(),
-                flavour: Flavour { zero_copy: self.zero_copy, multi_buffer: self.multi_buffer },
-                busy_poll: self.spec.busy_poll,
-                recognises_offloads: self.device.is_virtual(),
-                stamped: self.classifier.stamps(),
-            };
-            into.push(Box::new(XdpQueue::new(Arc::clone(&socket), rings, setup, &mut seat.stock)));
             let watched = Arc::downgrade(&socket);
             self.gauges
                 .push(Box::new(move || watched.upgrade().map_or(0, |socket| socket.missed())));

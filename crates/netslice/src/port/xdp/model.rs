@@ -29,7 +29,9 @@ struct Driver {
     refuses_len: Option<u32>,
 }
 
-struct Model(Arc<Mutex<Driver>>, Waker);
+type SharedDriver = Arc<Mutex<Driver>>;
+
+struct Model(SharedDriver, Waker);
 
 impl Kernel for Model {
     fn kick_transmit(&mut self) -> io::Result<()> {
@@ -74,7 +76,7 @@ impl Kernel for Model {
 struct Rig {
     queue: Box<XdpQueue<Model>>,
     stock: Stock,
-    driver: Arc<Mutex<Driver>>,
+    driver: SharedDriver,
 }
 
 fn stock() -> Stock {
@@ -83,6 +85,17 @@ fn stock() -> Stock {
 
 impl Rig {
     fn new(zero_copy: bool, receives: bool) -> Self {
+        let mut stock = stock();
+        let (queue, driver) = Self::open(zero_copy, receives, &mut stock, |_| Ok(())).unwrap();
+        Rig { queue, stock, driver }
+    }
+
+    fn open(
+        zero_copy: bool,
+        receives: bool,
+        stock: &mut Stock,
+        bind: impl FnOnce(&mut Driver) -> io::Result<()>,
+    ) -> io::Result<(Box<XdpQueue<Model>>, SharedDriver)> {
         let (size, start) = (RING as u32, u32::MAX - 20);
         let ((fill, kernel_fill), (kernel_receive, receive)) =
             (in_memory(size, start), in_memory(size, start));
@@ -107,9 +120,10 @@ impl Rig {
             recognises_offloads: false,
             stamped: false,
         };
-        let (model, mut stock) = (Model(Arc::clone(&driver), Waker::new().unwrap()), stock());
+        let model = Model(Arc::clone(&driver), Waker::new().unwrap());
         let rings = Rings { fill, receive, transmit, completion };
-        Rig { queue: Box::new(XdpQueue::new(model, rings, setup, &mut stock)), stock, driver }
+        let bind = || bind(&mut driver.lock().unwrap());
+        Ok((XdpQueue::open(model, rings, setup, stock, bind)?, driver))
     }
 
     fn driver(&self) -> MutexGuard<'_, Driver> {
@@ -191,6 +205,17 @@ fn receiving_resumes_after_every_buffer_was_held() {
 #[test]
 fn the_fill_ring_is_stocked_when_only_sending() {
     assert_eq!(Rig::new(true, false).driver().fill.available(), RING as u32);
+}
+
+#[test]
+fn a_bind_finds_the_fill_ring_stocked_and_costs_no_buffer_if_it_fails() {
+    let (mut stock, mut found) = (stock(), 0);
+    let refuse = |driver: &mut Driver| {
+        found = driver.fill.available();
+        Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP))
+    };
+    assert!(Rig::open(true, true, &mut stock, refuse).is_err());
+    assert_eq!((found, stock.pool.outstanding()), (RING as u32, 0));
 }
 
 #[test]

@@ -81,8 +81,16 @@ pub struct XdpQueue<K> {
 }
 
 impl<K: Kernel> XdpQueue<K> {
-    pub fn new(kernel: K, rings: Rings, setup: Setup, stock: &mut Stock) -> Self {
-        let mut queue = XdpQueue {
+    /// Stocks the fill ring, and only then calls `bind`. A zero-copy driver takes its buffers during
+    /// that call, and virtio-net may wait half a second before it looks at an empty ring again.
+    pub fn open(
+        kernel: K,
+        rings: Rings,
+        setup: Setup,
+        stock: &mut Stock,
+        bind: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<Box<Self>> {
+        let mut queue = Box::new(XdpQueue {
             kernel,
             rings,
             setup,
@@ -93,9 +101,14 @@ impl<K: Kernel> XdpQueue<K> {
             counts: PortCounts::default(),
             refused: 0,
             wants_large_buffer: false,
-        };
+        });
         queue.refill(stock);
-        queue
+        if let Err(error) = bind() {
+            queue.close("", stock);
+            return Err(error);
+        }
+        queue.wake_driver();
+        Ok(queue)
     }
 
     /// Files a frame of our UMEM, and returns the address of its data. Any other comes back.
@@ -126,6 +139,10 @@ impl<K: Kernel> XdpQueue<K> {
             }
             self.rings.fill.publish();
         }
+    }
+
+    #[inline]
+    fn wake_driver(&mut self) {
         if self.setup.busy_poll || self.rings.fill.needs_wakeup() {
             self.kernel.kick_receive();
         }
@@ -262,6 +279,7 @@ impl<K: Kernel> Queue for XdpQueue<K> {
             self.rings.receive.release();
         }
         self.refill(stock);
+        self.wake_driver();
         for frame in &mut out[first..] {
             self.counts.count_received(frame.len());
             let stamp = if self.setup.stamped { take_stamp(frame) } else { Some(arrival.time) };

@@ -21,16 +21,15 @@ impl<S> Umems<S> {
     pub fn bind<T>(
         &mut self,
         flavour: Flavour,
-        open: impl FnOnce(Option<&S>) -> io::Result<(S, T)>,
+        open: impl FnOnce(Option<&S>) -> io::Result<(Arc<S>, T)>,
     ) -> io::Result<(Arc<S>, T)> {
         let mut fitting = self.0.iter().filter(|(owners, _)| *owners == flavour);
         let owner = fitting.find_map(|(_, socket)| socket.upgrade());
-        let (socket, rings) = open(owner.as_deref())?;
-        let socket = Arc::new(socket);
+        let (socket, queue) = open(owner.as_deref())?;
         if owner.is_none() {
             self.0.push((flavour, Arc::downgrade(&socket)));
         }
-        Ok((socket, rings))
+        Ok((socket, queue))
     }
 }
 
@@ -45,7 +44,7 @@ mod tests {
         let mut bind = |name: &'static str, zero_copy, works| {
             let failure = io::Error::from_raw_os_error(libc::EOPNOTSUPP);
             let open = |owner: Option<&&'static str>| {
-                if works { Ok((name, owner.copied())) } else { Err(failure) }
+                if works { Ok((Arc::new(name), owner.copied())) } else { Err(failure) }
             };
             umems.bind(flavour(zero_copy), open)
         };
