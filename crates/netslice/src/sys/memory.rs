@@ -5,6 +5,7 @@ use rustix::fs::{fstat, fstatfs, ftruncate};
 use rustix::mm::{MapFlags, MlockAllFlags, ProtFlags, mlockall, mmap, mmap_anonymous, munmap};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicU16, AtomicU64};
@@ -79,17 +80,22 @@ impl Region {
         let len = len.next_multiple_of(HUGE_PAGE);
         let reserved = MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
         let map = |kind| Self::map(sealed_file("netslice-pool", len, kind)?, len, node);
-        if let Ok(region) = map(reserved) {
+        if let Ok(region) = map(reserved).and_then(Self::populated) {
             return Ok(Region { huge_pages: true, ..region });
         }
+        // A collapse copies the small pages that it finds, and needs only one for each huge page.
         let region = map(MemfdFlags::empty())?;
-        Ok(Region { huge_pages: region.advise(MADV_COLLAPSE).is_ok(), ..region })
+        for start in (0..len).step_by(HUGE_PAGE) {
+            region.advise(start..start + 1, libc::MADV_POPULATE_WRITE)?;
+        }
+        let huge_pages = region.advise(0..len, MADV_COLLAPSE).is_ok();
+        Region { huge_pages, ..region }.populated()
     }
 
     /// On small pages, for what is too little to fill a huge one.
     pub fn small(len: usize) -> io::Result<Self> {
         let len = len.next_multiple_of(rustix::param::page_size());
-        Self::map(sealed_file("netslice-rings", len, MemfdFlags::empty())?, len, None)
+        Self::map(sealed_file("netslice-rings", len, MemfdFlags::empty())?, len, None)?.populated()
     }
 
     /// Maps the first `len` bytes of another process's memory. Touching a page that the file no
@@ -142,10 +148,13 @@ impl Region {
         if let Some(node) = node {
             region.prefer_node(node);
         }
-        let _ = region.advise(libc::MADV_HUGEPAGE);
-        // Unlike touching each page, this reports a shortage instead of raising SIGBUS.
-        region.advise(libc::MADV_POPULATE_WRITE)?;
+        let _ = region.advise(0..len, libc::MADV_HUGEPAGE);
         Ok(region)
+    }
+
+    /// Unlike touching each page, this reports a shortage instead of raising SIGBUS.
+    fn populated(self) -> io::Result<Self> {
+        self.advise(0..self.len, libc::MADV_POPULATE_WRITE).map(|()| self)
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -202,9 +211,10 @@ impl Region {
         unsafe { self.reservation.start.add(self.offset) }
     }
 
-    fn advise(&self, advice: i32) -> io::Result<()> {
+    fn advise(&self, range: Range<usize>, advice: i32) -> io::Result<()> {
+        let start = self.bytes_at(range.start, range.len()).ok_or(io::ErrorKind::InvalidInput)?;
         // SAFETY: the range is ours, and no advice given here changes its contents.
-        let result = unsafe { libc::madvise(self.start().as_ptr().cast(), self.len, advice) };
+        let result = unsafe { libc::madvise(start.cast(), range.len(), advice) };
         super::check(result).map(drop)
     }
 
