@@ -7,6 +7,7 @@ use super::rules::Action;
 use super::stream::Stream;
 use super::warm::warm;
 use super::{IDLE, Ids, Shared};
+use netslice::cache::prefetch;
 use netslice::wire::header::Tcp;
 use netslice::wire::{FlowKey, protocol};
 use netslice::{
@@ -284,7 +285,10 @@ impl Stage for Detect {
             scratch: &mut self.scratch,
             cx,
         };
-        for mut frame in batch.drain() {
+        let mut frames = batch.drain().peekable();
+        while let Some(mut frame) = frames.next() {
+            // No stage before has read the payload, which may still be in another core's cache.
+            frames.peek().inspect(|next| next.iter().step_by(64).take(24).for_each(prefetch));
             let (bucket, state) = (Bucket::of(mark::hosts(&mut frame)), frame.mark());
             let shadows = &mut self.verdicts[bucket.index()];
             let verdict = match state & mark::SETTLED != 0 {
