@@ -358,5 +358,7 @@ impl Worker {
         self.slice.linger_while(|now| {
             now < end && !control.hurried.load(Relaxed) && control.signals.failure.get().is_none()
         });
+        // A slice that closes its link ends the whole connection, so all have to be done sending.
+        self.drain(meeting, self.layout.order.len() + 1, false, |_, _| {});
     }
 }
