@@ -243,6 +243,51 @@ fn the_end_of_a_pipelined_run_waits_for_a_peer_that_has_stalled() -> Test {
     Ok(())
 }
 
+/// An end of `pipe:a` in this process, which does nothing unless it is called.
+fn own_end(site: &Site, needs: &Needs) -> netslice::Result<netslice::Slice> {
+    let port = format!("pipe:{},ring=64", site.path("a.pipe"));
+    Ports::open(&specs(&[&port]), &options(1), needs)?.slice(0)
+}
+
+fn receive_all(
+    end: &mut netslice::Slice,
+    count: u64,
+    mut meanwhile: impl FnMut(),
+) -> std::io::Result<()> {
+    let mut batch = Batch::default();
+    wait_until("all frames", || {
+        meanwhile();
+        end.receive(0, &mut batch).unwrap();
+        end.context().consume_all(&mut batch);
+        end.account().received == count
+    })
+}
+
+#[test]
+fn a_slice_that_is_done_keeps_the_pipe_open_for_one_that_is_not() -> Test {
+    let site = Site::new();
+    let mut receiver = own_end(&site, &Needs::new())?;
+    // One slice's share fits its ring, and the other's does not.
+    let sender = site.start("gen pipe:a --count 129 --flows 2 --slices 2")?;
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    receive_all(&mut receiver, 129, || {})?;
+    assert_eq!(summary(sender.wait()?)?.account.sent, 129);
+    Ok(())
+}
+
+#[test]
+fn a_peer_that_came_and_went_costs_the_next_one_no_frame() -> Test {
+    let site = Site::new();
+    let mut sender = own_end(&site, &Needs::new().intake(netslice::port::Intake::nothing()))?;
+    own_end(&site, &Needs::new())?.close();
+    let mut receiver = own_end(&site, &Needs::new())?;
+    let frame = sender.context().create(&[0; 60]).unwrap();
+    sender.context().send(0, frame);
+    receive_all(&mut receiver, 1, || _ = sender.push())?;
+    assert!(sender.close().dropped.is_empty());
+    Ok(())
+}
+
 /// Sends each frame from port 0 through port 1 three times.
 struct Thrice;
 

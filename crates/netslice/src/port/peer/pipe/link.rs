@@ -316,6 +316,10 @@ impl Lender {
 
     #[inline]
     fn try_send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) -> Result<(), Nonsense> {
+        // A peer may have come and gone unnoticed. The frames then wait for the next.
+        if self.exports.is_empty() && self.socket.as_ref().is_some_and(|it| it.is_hung_up()) {
+            return self.read_socket();
+        }
         if self.lent.0 + frames.len() > self.shared.window || self.lent.1 >= LARGE_WINDOW {
             self.reap(stock)?;
         }
