@@ -153,6 +153,10 @@ impl Handle {
             let Ok(Some(reader)) = reader.as_deref_mut() else {
                 return self.fail(ERROR, "another call is reading that handle");
             };
+            if wire.only_sends.load(Relaxed) {
+                return self
+                    .fail(ERROR, "a socket opened that pipe to send; open the handle first");
+            }
             let (own, known) = ((&raw const *self).addr(), wire.reader.load(Relaxed));
             if known != own && wire.reader.compare_exchange(0, own, SeqCst, SeqCst).is_err() {
                 return self

@@ -59,6 +59,7 @@ pub struct Wire {
     is_contended: AtomicBool,
     /// A child of `fork` has none of the port's threads, and must not close its parent's links.
     is_inherited: AtomicBool,
+    pub only_sends: AtomicBool,
     /// The address of the one handle that reads it, or zero.
     pub reader: AtomicUsize,
     longest: AtomicUsize,
@@ -112,6 +113,7 @@ impl Wire {
             alarm: RwLock::new(None),
             is_contended: AtomicBool::new(false),
             is_inherited: AtomicBool::new(false),
+            only_sends: AtomicBool::new(false),
             reader: AtomicUsize::new(0),
             longest: AtomicUsize::new(0),
         }
@@ -129,10 +131,13 @@ impl Wire {
         AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(disown_all)) });
         let open = || {
             let mut uses = lock(&USES);
+            let captures = matches!(purpose, Purpose::Capture { .. });
+            // tcpreplay opens a handle beside its socket, which must not become the pipe's other end.
+            let may_join = |it: &Use| it.is_shared || captures && it.info.backend == "pipe";
             for (index, known) in uses.iter_mut().enumerate() {
                 if let Some(known) = known
                     .as_mut()
-                    .filter(|it| it.is_shared && it.name == name && WIRES[index].is_usable())
+                    .filter(|it| may_join(it) && it.name == name && WIRES[index].is_usable())
                 {
                     known.handles += 1;
                     return Ok(index);
@@ -144,10 +149,10 @@ impl Wire {
             let ((mut slice, info), wire) = (open_port(name, &purpose)?, &WIRES[index]);
             *wire.alarm.write().unwrap_or_else(PoisonError::into_inner) = Some(slice.alarm());
             wire.is_contended.store(false, SeqCst);
+            wire.only_sends.store(!captures, Relaxed);
             wire.note_mtu(&mut slice);
             *lock(&wire.slice) = Some(slice);
-            let is_shared = matches!(purpose, Purpose::Capture { .. })
-                && !["packet", "pcap", "null"].contains(&&*info.backend);
+            let is_shared = captures && !["packet", "pcap", "null"].contains(&&*info.backend);
             uses[index] = Some(Use {
                 name: name.into(),
                 is_shared,

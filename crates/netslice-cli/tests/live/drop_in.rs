@@ -102,7 +102,8 @@ fn tcpreplay_sends_the_same_packets_as_without() -> Test {
     let inside = Namespace::new()?;
     let sender = exec(&site, &inside, "tcpreplay -t --loop 20 --intf1=pipe:$a-long-name $in.pcap")?;
     site.start("capture pipe:$a-long-name -w $out.pcap --count 4800")?.wait()?.success()?;
-    sender.wait()?.success()?;
+    // Its handle, which only asks for the link type, shares the socket's end.
+    assert_eq!(sender.wait()?.success()?.stderr.matches("\"backend\"").count(), 1);
     assert!(packets(site.path("out.pcap")) == [&frames[..]; 20].concat());
     Ok(())
 }
