@@ -92,9 +92,10 @@ fn n5_split_tcp_follows_a_path_that_turns_out_narrow() -> Test {
 const BLOCK: usize = 1 << 16;
 const GIGABYTE: usize = 1 << 30;
 
-/// Of every 64 blocks, the second half repeats the first.
+/// Of every 512 blocks, the second half repeats the first. That is 67 ms later at the tunnel's rate,
+/// so on any CPU the receiver has reported the original.
 fn block(index: usize) -> Vec<u8> {
-    let first = (index & !32) as u64 * BLOCK as u64;
+    let first = (index & !256) as u64 * BLOCK as u64;
     let word = |at: u64| {
         ((first + at) ^ (first + at) >> 13).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_be_bytes()
     };
@@ -152,7 +153,7 @@ fn a_gigabyte_crosses_loss_disorder_and_restarts_with_its_hash() -> Test {
     (0..GIGABYTE / BLOCK).for_each(|index| sent.update(&block(index)));
     assert_eq!((received, hash.finish().as_ref()), (GIGABYTE, sent.finish().as_ref()));
     let [near, far] = gateways.map(|gateway| stop(gateway).unwrap().account.counters);
-    assert!(near["saved_bytes"] > 100 << 20 && far["repaired"] > 1000, "{near:?} {far:?}");
+    assert!(near["saved_bytes"] > 200 << 20 && far["repaired"] > 1000, "{near:?} {far:?}");
     Ok(())
 }
 
