@@ -175,7 +175,7 @@ fn inline_it_passes_real_tcp_and_blocks_a_signature_in_two_writes() -> Test {
         fs::write(site.path("a.rules"), rule("drop", "an evil signature", 1))?;
         let ids =
             site.start_in(&line.middle, &format!("ids --rules $a.rules {ports} --alerts $eve"))?;
-        for server in Line::B {
+        for (earlier, server) in Line::B.into_iter().enumerate() {
             let (mut client, mut server) = transfer::connect(&line.a, &line.b, server)?;
             transfer::tcp(&client, &server, 8 << 20).and(transfer::tcp(
                 &server,
@@ -184,20 +184,23 @@ fn inline_it_passes_real_tcp_and_blocks_a_signature_in_two_writes() -> Test {
             ))?;
             client.write_all(b"an evil ")?;
             server.read_exact(&mut [0; 8])?;
+            client.write_all(b"signature")?;
+            wait_until("the alert", || events(&site.path("eve")).len() == earlier + 1)?;
             let blocked =
                 |stats: &netslice::Summary| stats.account.dropped.get("flow_blocked").copied();
             let before = blocked(&site.stats(&ids)?);
-            client.write_all(b"signature")?;
             site.await_stats(&ids, "a retransmission", |stats| blocked(stats) > before)?;
             server.set_nonblocking(true)?;
             assert_eq!(
                 server.read(&mut [0]).map_err(|error| error.kind()),
                 Err(io::ErrorKind::WouldBlock)
             );
-            rustix::net::sockopt::set_socket_linger(&client, Some(Duration::ZERO))?;
+            // A FIN would be repeated and blocked too, and pass for the next flow's retransmission.
+            for end in [client, server] {
+                rustix::net::sockopt::set_socket_linger(end, Some(Duration::ZERO))?;
+            }
         }
-        wait_until("both alerts", || events(&site.path("eve")).len() == 2)?;
-        assert_eq!(stop(ids)?.account.dropped["rule"], 2);
+        assert_eq!((stop(ids)?.account.dropped["rule"], events(&site.path("eve")).len()), (2, 2));
         assert!(
             events(&site.path("eve")).iter().all(|event| event["alert"]["action"] == "blocked")
         );
