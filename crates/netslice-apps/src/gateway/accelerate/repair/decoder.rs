@@ -8,6 +8,8 @@ use std::time::Duration;
 const SLOTS: u64 = 2048;
 /// Repairs that lack more than one packet.
 const MAX_PENDING: usize = 128;
+/// A repair that this many packets have overtaken still finds all that it names.
+const LATE: u64 = 128;
 
 /// Takes the packets that were held or repaired. False if it has no room for now.
 pub trait Outlet: FnMut(&[u8]) -> bool {}
@@ -40,6 +42,8 @@ enum State {
     /// Its bytes are here, and have not gone on.
     Kept,
     Passed,
+    /// It has gone on, and a later packet has its buffer.
+    Spent,
     /// It has gone on, and no repair wants its bytes.
     Forgotten,
 }
@@ -164,7 +168,7 @@ impl Decoder {
             State::Kept if number < next => Verdict::Pass,
             // It is from before the first that we saw.
             State::Forgotten => return Verdict::Pass,
-            State::Kept | State::Passed => return Verdict::Duplicate,
+            State::Kept | State::Passed | State::Spent => return Verdict::Duplicate,
         };
         slot.state = match (&verdict, is_protected) {
             (Verdict::Held, _) => State::Kept,
@@ -172,8 +176,7 @@ impl Decoder {
             (_, false) => State::Forgotten,
         };
         if slot.state != State::Forgotten {
-            slot.bytes.clear();
-            slot.bytes.extend_from_slice(bytes);
+            self.keep(number, bytes);
         }
         self.next += u64::from(number == next);
         self.tally.held += u64::from(verdict == Verdict::Held);
@@ -181,6 +184,25 @@ impl Decoder {
             self.solve();
         }
         verdict
+    }
+
+    /// Takes the buffer of a packet that no repair wants any more, since the whole ring is larger
+    /// than a core's cache.
+    #[inline]
+    fn keep(&mut self, number: u64, bytes: &[u8]) {
+        let old = self.floor - LATE - 1;
+        if self.state(old) == State::Passed
+            && old + SLOTS >= self.top
+            && self.pending[..self.waiting].iter().all(|it| it.named.first() > old)
+            && let Ok([old, new]) =
+                self.slots.get_disjoint_mut([old, number].map(|it| (it % SLOTS) as usize))
+        {
+            std::mem::swap(&mut old.bytes, &mut new.bytes);
+            old.state = State::Spent;
+        }
+        let kept = &mut self.slot(number).bytes;
+        kept.clear();
+        kept.extend_from_slice(bytes);
     }
 
     /// False if no encoder could have made it.
@@ -221,7 +243,8 @@ impl Decoder {
         }
         let mut missing = named.numbers().filter(|&it| matches!(self.state(it), State::Missing(_)));
         let last = missing.next()?;
-        let is_whole = named.numbers().all(|it| self.state(it) != State::Forgotten);
+        let is_whole =
+            named.numbers().all(|it| !matches!(self.state(it), State::Spent | State::Forgotten));
         is_whole.then(|| (last, 1 + missing.count()))
     }
 
@@ -285,5 +308,72 @@ impl Decoder {
             self.next += 1;
         }
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The widest layer of `8,3`.
+    const SHAPE: [u8; 2] = [41, 8];
+    const BACK: u32 = 41 * 7;
+    const LAST: u32 = 1000;
+
+    fn bytes(number: u32) -> [u8; 4] {
+        number.wrapping_mul(0x9e37_79b1).to_be_bytes()
+    }
+
+    fn arrive(decoder: &mut Decoder, number: u32) -> Verdict {
+        let back = number.min(BACK) as u16;
+        decoder.packet(number, back, &bytes(number), Time::default(), &mut |_: &[u8]| false)
+    }
+
+    /// Has had the packets before [`LAST`], but for the `lost` one.
+    fn decoder(lost: Option<u32>) -> Decoder {
+        let mut decoder = Decoder::new();
+        (0..LAST).filter(|&it| Some(it) != lost).for_each(|it| _ = arrive(&mut decoder, it));
+        decoder
+    }
+
+    fn repair(decoder: &mut Decoder) {
+        let named = (0..8).map(|step| u32::from_be_bytes(bytes(LAST - 41 * step)));
+        let sum = named.fold(0, |sum, it| sum ^ it).to_be_bytes();
+        assert!(decoder.repair(LAST, SHAPE, 0, &sum, Time::default(), &mut |_: &[u8]| false));
+    }
+
+    /// What comes out, without giving up on any gap that could be mended.
+    fn released(decoder: &mut Decoder) -> Vec<Vec<u8>> {
+        let mut all = Vec::new();
+        decoder.release(Time::default(), Duration::from_secs(1), &mut |packet: &[u8]| {
+            all.push(packet.to_vec());
+            true
+        });
+        all
+    }
+
+    #[test]
+    fn a_late_repair_gives_the_right_packet_or_none() {
+        for overtaken in [0, 128, 129, 250] {
+            let mut decoder = decoder(None);
+            (1..=overtaken).for_each(|it| _ = arrive(&mut decoder, LAST + it));
+            repair(&mut decoder);
+            let expected = (LAST..=LAST + overtaken).filter(|_| overtaken <= 128).map(bytes);
+            assert_eq!(released(&mut decoder), expected.collect::<Vec<_>>(), "{overtaken}");
+        }
+    }
+
+    #[test]
+    fn a_waiting_repair_keeps_its_packets() {
+        let mut decoder = decoder(Some(LAST - 41));
+        repair(&mut decoder);
+        (1..=200).for_each(|it| _ = arrive(&mut decoder, LAST + it));
+        assert!(arrive(&mut decoder, LAST - 41) == Verdict::Pass);
+        assert_eq!(released(&mut decoder), (LAST - 40..=LAST + 200).map(bytes).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_packet_whose_buffer_is_gone_is_still_known() {
+        assert!(arrive(&mut decoder(None), 100) == Verdict::Duplicate);
     }
 }
