@@ -48,7 +48,7 @@ impl Format {
     }
 
     /// A packet of at most [`MAX_RECORD`] bytes.
-    #[inline]
+    #[inline(always)]
     pub fn record(self, interface: u32, record: Record, packet: &[u8], out: &mut Vec<u8>) {
         let captured = packet.len() as u32;
         let original = captured.saturating_add(record.missing);

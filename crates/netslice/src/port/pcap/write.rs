@@ -8,6 +8,7 @@ use crate::port::classifier::Filter;
 use crate::port::{Arrival, Backend, Host, Losses, Opened, PortSpec, Queue, Seat, Source};
 use crate::slice::Signals;
 use crate::stage::{Offloads, Stock};
+use crate::sys::memory::prefetch_to_write;
 use crate::{Error, Frame, Result};
 use netslice_wire::capture::{Format, LinkType, MAX_RECORD};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
@@ -272,6 +273,7 @@ impl WriteQueue {
             self.hand_over();
         }
         let Some(buffer) = self.spare.last_mut() else { return false };
+        prefetch_to_write(buffer.records.as_ptr_range().end.wrapping_add(1024));
         self.port.format.record(interface, record, packet, &mut buffer.records);
         buffer.count += 1;
         self.counts.count_sent(packet.len());

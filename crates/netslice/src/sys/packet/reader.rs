@@ -121,7 +121,8 @@ impl Reader {
             Reader::Blocks { mapping, block, next, .. } => {
                 // SAFETY: the kernel leaves this block alone until its last frame is released.
                 let rest = unsafe { bytes(mapping, *block + *next, BLOCK.checked_sub(*next)?) };
-                prefetch(rest.as_ptr().wrapping_add(1024));
+                // The entry of a short frame has three lines.
+                [1024, 1088, 1152].iter().for_each(|&at| prefetch(rest.as_ptr().wrapping_add(at)));
                 let ([_, seconds, nanos, captured, len, status, offsets, _, control, protocol], _) =
                     <[u32; 10]>::read_from_prefix(rest).ok()?;
                 in_ring(
