@@ -14,7 +14,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 #[derive(Debug)]
 pub struct Table<T>(Arc<Versions<T>>);
 
+/// Every slice reads `number`, so nothing that they write may share its cache line.
 #[derive(Debug)]
+#[repr(align(128))]
 struct Versions<T> {
     number: AtomicU64,
     /// The newest, and older ones that were in use when it came, which the publisher frees later
@@ -80,10 +82,15 @@ impl<T> TableReader<T> {
     #[inline]
     pub fn current(&mut self) -> &T {
         if self.versions.number.load(Ordering::Relaxed) != self.number {
-            let values = self.versions.lock();
-            self.number = self.versions.number.load(Ordering::Relaxed);
-            self.value = Arc::clone(&values.0);
+            self.catch_up();
         }
         &self.value
+    }
+
+    #[cold]
+    fn catch_up(&mut self) {
+        let values = self.versions.lock();
+        self.number = self.versions.number.load(Ordering::Relaxed);
+        self.value = Arc::clone(&values.0);
     }
 }
