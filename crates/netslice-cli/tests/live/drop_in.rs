@@ -85,6 +85,22 @@ fn i4_tcpdump_and_dumpcap_get_the_same_packets_as_without() -> Test {
 }
 
 #[test]
+fn r5_a_deleted_device_ends_tcpdump_as_it_does_without() -> Test {
+    needs_root!("ip", "tcpdump");
+    let gone = "the device left is gone";
+    for (port, words) in [("left", "disappeared"), ("packet:left", gone), ("xdp:left", gone)] {
+        let (site, line) = (Site::new(), Line::new()?);
+        let tcpdump = exec(&site, &line.middle, &format!("tcpdump -n -i {port}"))?;
+        let tcpdump = tcpdump.saying("listening on")?;
+        line.middle.output("ip link delete left")?;
+        let ended = tcpdump.wait()?;
+        assert_has(&ended.stderr, words);
+        assert!(ended.success().is_err(), "{port}");
+    }
+    Ok(())
+}
+
+#[test]
 fn tcpreplay_sends_the_same_packets_as_without() -> Test {
     needs_root!("tcpreplay");
     let (site, frames) = site_with_frames()?;
