@@ -1,19 +1,18 @@
 //! The `netslice` program. Each subcommand is a thin wiring of flags, ports and a stage.
 
-/// `println!`, except that a closed pipe is no reason to panic.
+/// `println!`, except that a closed pipe is no reason to panic, and control bytes are escaped.
 macro_rules! show {
     ($($text:tt)*) => {{
         use std::io::Write;
-        let _ = writeln!(std::io::stdout(), $($text)*);
+        let _ = writeln!(std::io::stdout(), "{}", netslice::printable(format_args!($($text)*)));
     }};
 }
 
-/// The same for standard error.
+/// The same for standard error, where it never blocks. Events go to the `log` facade instead.
 macro_rules! status {
-    ($($text:tt)*) => {{
-        use std::io::Write;
-        let _ = writeln!(std::io::stderr(), $($text)*);
-    }};
+    ($($text:tt)*) => {
+        netslice::cli::say(format_args!($($text)*))
+    };
 }
 
 mod bench;
@@ -43,7 +42,7 @@ mod top;
 mod trial;
 mod wan;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use netslice::graph::Registry;
 use std::process::ExitCode;
 
@@ -117,7 +116,17 @@ pub fn registry() -> Registry {
 
 #[doc(hidden)]
 pub fn main() -> ExitCode {
-    netslice::cli::exit_code(match Tool::parse() {
+    let matches = Tool::command().get_matches();
+    let is_quiet =
+        |(_, tool): (_, &clap::ArgMatches)| matches!(tool.try_get_one("quiet"), Ok(Some(true)));
+    netslice::cli::start_log(matches.subcommand().is_some_and(is_quiet));
+    let code = dispatch(Tool::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()));
+    netslice::cli::flush();
+    code
+}
+
+fn dispatch(tool: Tool) -> ExitCode {
+    netslice::cli::exit_code(match tool {
         Tool::Demo(args) => demo::run(&args),
         Tool::Gen(args) => match generate::run(*args) {
             Ok(code) => return code,
@@ -137,7 +146,10 @@ pub fn main() -> ExitCode {
         Tool::Exec(args) => exec::run(args),
         Tool::Completions { shell } => manuals::completions(Tool::command(), shell),
         Tool::ManualPages { folder } => manuals::pages(Tool::command(), &folder),
-        Tool::Ctl(args) => ctl::run(args),
+        Tool::Ctl(args) => match ctl::run(args) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
         Tool::Top(args) => top::run(args),
         Tool::Doctor(args) => doctor::run(&args),
         Tool::Sink(args) => sink::run(args),

@@ -1,5 +1,6 @@
 //! One error type, which names the thing, the cause and the fix.
 
+use crate::text::{printable, printable_name};
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use std::{fmt, io, ops::Range};
 
@@ -45,7 +46,7 @@ impl Error {
         };
         let mark =
             AnnotationKind::Primary.span(within(span.start)..within(span.end.max(span.start)));
-        let snippet = Snippet::source(text).path(path.to_string()).annotation(mark);
+        let snippet = Snippet::source(text).path(printable_name(path)).annotation(mark);
         let excerpt = Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]);
         Error { excerpt: Some(excerpt.into()), ..self }
     }
@@ -61,8 +62,8 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}: {}", self.thing, self.explanation())?;
-        self.excerpt.iter().try_for_each(|excerpt| write!(out, "\n{excerpt}"))
+        write!(out, "{}: {}", printable_name(&self.thing), printable(self.explanation()))?;
+        self.excerpt.iter().try_for_each(|excerpt| write!(out, "\n{}", printable(excerpt)))
     }
 }
 

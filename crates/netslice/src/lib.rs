@@ -52,6 +52,7 @@ pub mod port;
 pub mod slice;
 mod stage;
 mod sys;
+mod text;
 mod time;
 pub mod units;
 mod watch;
@@ -67,8 +68,9 @@ pub use netslice_wire as wire;
 pub use options::Options;
 pub use port::{Filter, PortSpec};
 pub use slice::{Ports, Slice};
-pub use stage::{Bucket, Buckets, FlowTable};
+pub use stage::{Bucket, Buckets, FlowTable, Gauge, Health, Status};
 pub use stage::{Context, Harness, Needs, Offloads, Replication, Stage, Table, TableReader};
 #[doc(hidden)]
 pub use sys::guest;
+pub use text::printable;
 pub use time::Time;

@@ -1,11 +1,13 @@
 //! `netslice ctl`
 
+mod health;
 mod watch;
 
 use netslice::control::{Instance, Reply, Request};
 use netslice::graph::Mapping;
 use netslice::{Error, Result, units};
 use serde_json::json;
+use std::process::ExitCode;
 use std::time::Duration;
 
 /// Longer than a remap may take.
@@ -34,7 +36,7 @@ enum Command {
     List,
     /// Show the counters of every port, thread and stage
     Stats,
-    /// Exit with 0 if every thread answers and every port has carrier
+    /// Say why it is healthy (exit code 0), degraded (3) or failed (1)
     Health,
     /// Change a stage's replicas or CPUs; without options, fuse it into the slices
     Map {
@@ -60,18 +62,20 @@ enum Command {
     Other(Vec<String>),
 }
 
-pub fn run(Args { instance, json, command }: Args) -> Result<()> {
+pub fn run(Args { instance, json, command }: Args) -> Result<ExitCode> {
     let find = || Instance::find(instance.as_deref());
+    let done = |()| ExitCode::SUCCESS;
+    let mut json = json;
     let request = match command.unwrap_or(Command::List) {
-        Command::List => return list(json),
-        Command::Health => return health(&find()?, json),
-        Command::Trace(trace) => return trace.run(&find()?, json),
-        Command::Capture(capture) => return capture.run(&find()?),
+        Command::List => return list(json).map(done),
+        Command::Health => return Ok(health::run(find(), json)),
+        Command::Trace(trace) => return trace.run(&find()?, json).map(done),
+        Command::Capture(capture) => return capture.run(&find()?).map(done),
         Command::Stats => Request::Stats,
         Command::Map { stage, mapping } => Request::Map { stage, mapping },
         Command::Commands => Request::Commands,
-        Command::Stage { stage, words } => Request::Command { stage: Some(stage), words },
-        Command::Other(words) => Request::Command { stage: None, words },
+        Command::Stage { stage, words } => stage_command(Some(stage), words, &mut json),
+        Command::Other(words) => stage_command(None, words, &mut json),
         Command::Stop => Request::Stop,
     };
     let instance = find()?;
@@ -92,13 +96,22 @@ pub fn run(Args { instance, json, command }: Args) -> Result<()> {
         Reply::Commands(commands) => {
             commands.iter().for_each(|[stage, usage, help]| show!("{usage:<32} {stage}: {help}"))
         }
-        Reply::Answers(answers) if json => show!("{}", json!({ "answers": answers })),
+        Reply::Answers(answers) if json => {
+            let fields = answers.into_iter().map(|it| it.fields.unwrap_or(it.text.into()));
+            show!("{}", json!({ "answers": fields.collect::<Vec<_>>() }));
+        }
         Reply::Answers(answers) => {
-            answers.iter().flat_map(|answer| answer.lines()).for_each(|line| show!("{line}"))
+            answers.iter().flat_map(|answer| answer.text.lines()).for_each(|line| show!("{line}"))
         }
         _ => return Err(Error::new(instance.name, "its answer is out of turn")),
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The parser leaves all that follows a stage's first word alone, also our own `--json`.
+fn stage_command(stage: Option<String>, mut words: Vec<String>, json: &mut bool) -> Request {
+    *json |= words.pop_if(|last| last == "--json").is_some();
+    Request::Command { stage, words }
 }
 
 fn list(json: bool) -> Result<()> {
@@ -127,22 +140,4 @@ fn list(json: bool) -> Result<()> {
         _ => {}
     }
     Ok(())
-}
-
-fn health(instance: &Instance, json: bool) -> Result<()> {
-    let outcome = instance.stats().and_then(|summary| {
-        match summary.ports.iter().find(|port| !port.carrier) {
-            Some(port) => Err(Error::new(&port.info.port, "it has no carrier")),
-            None => Ok(()),
-        }
-    });
-    if json {
-        show!(
-            "{}",
-            json!({ "healthy": outcome.is_ok(), "problem": outcome.as_ref().err().map(Error::to_string) })
-        );
-    } else if outcome.is_ok() {
-        show!("healthy");
-    }
-    outcome
 }

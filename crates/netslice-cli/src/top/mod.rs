@@ -42,7 +42,7 @@ pub fn run(Args { instance, interval, count }: Args) -> Result<()> {
             std::thread::sleep(left.min(Duration::from_millis(50)));
         }
         let now = instance.stats()?;
-        let text = screen::rates(&instance, &before, &now);
+        let text = netslice::printable(screen::rates(&instance, &before, &now));
         // Over the last screen, line by line, so that nothing flickers.
         let shown = match out.is_terminal() && count != Some(1) {
             true => write!(out, "\x1b[H{}\x1b[K\n\x1b[J", text.replace('\n', "\x1b[K\n")),

@@ -83,7 +83,9 @@ fn ctl_lists_tools_chooses_among_them_and_forgets_the_dead() -> Test {
     };
     assert!(names().contains(r#""sink""#) && names().contains(r#""quiet""#));
     assert_has(&refusal(site.run("ctl stats")?), "choose with -i from");
-    assert_has(&refusal(site.run("ctl -i sink health")?), "pipe:a: it has no carrier");
+    let health = site.run("ctl -i sink health")?;
+    assert_eq!(health.status.code(), Some(1));
+    assert_eq!(health.stdout, "failed\n  pipe:a: it has no carrier\n");
     assert_has(&site.run("ctl -i quiet stats")?.success()?.stdout, "received 0 + created 0 =");
     lonely.signal(Signal::KILL)?;
     wait_until("the list to shrink", || names() == r#""quiet""#)?;

@@ -40,6 +40,7 @@ pub struct GraphFile {
 impl GraphFile {
     /// Runs the graph, or with `--check` or `--dot` prints that and returns `None`.
     pub fn run(&self, registry: &Registry) -> Result<Option<Finished>> {
+        super::start_log(self.flags.quiet);
         let (graph, options) = (registry.load(&self.path)?, &self.flags.options);
         let text = match (self.check, self.dot) {
             (true, _) => {
@@ -50,7 +51,7 @@ impl GraphFile {
             _ => return self.flags.run_graph(graph).map(Some),
         };
         std::io::stdout()
-            .write_all(text.as_bytes())
+            .write_all(crate::printable(text).as_bytes())
             .map(|()| None)
             .or_explain("standard output", "write")
     }

@@ -4,23 +4,29 @@
 //! [`clap`] parser, and call [`Flags::run`] and [`Flags::report`].
 
 mod graph;
+mod logger;
+mod output;
 mod signals;
 mod status;
 mod systemd;
 
 pub use clap;
 pub use graph::{GraphFile, graph_main};
-pub use signals::{catch_signals, interrupted};
+pub use logger::{flush, say, start_log};
+pub use signals::{ReloadGuard, catch_signals, interrupted, on_reload};
 
 use crate::control::Server;
 use crate::error::OrExplain;
 use crate::{Error, Finished, Graph, Options, PortSpec, Result, Running, Stage};
 use clap::Parser;
+use output::STDOUT;
 use serde::Serialize;
-use status::{Live, emit, say};
+use status::Live;
 use std::fmt::Display;
+use std::io::IsTerminal;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// Makes a program of a stage: `PROGRAM [FLAGS] PORT...`. `make_stage` is called for each replica.
@@ -41,15 +47,17 @@ pub fn main<S: Stage>(make_stage: impl FnMut(usize) -> S + Send + 'static) -> Ex
     )
 }
 
+/// An error from then on is an event like those in the log, and not the answer to a command.
+static WAS_READY: AtomicBool = AtomicBool::new(false);
+
 /// Prints the error, if there is one, and gives the exit code for it.
 pub fn exit_code(result: Result<()>) -> ExitCode {
-    result.map_or_else(
-        |error| {
-            say(format_args!("error: {error}"));
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    if let Err(error) = &result {
+        let text = format!("error: {error}");
+        say(if WAS_READY.load(Relaxed) { logger::with_time(text) } else { text });
+    }
+    flush();
+    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// For [`Flags::report`], when a tool has no results of its own.
@@ -136,7 +144,7 @@ fn interval(text: &str) -> Result<Duration> {
 }
 
 impl Flags {
-    /// Runs a stage until it ends or SIGINT or SIGTERM comes, with status on standard error.
+    /// Runs a stage until it ends or a [signal](catch_signals) stops it, with status on standard error.
     pub fn run<S: Stage>(
         &self,
         ports: &[PortSpec],
@@ -176,52 +184,65 @@ impl Flags {
             )
             .fix("write it to a file"));
         }
+        start_log(self.quiet);
+        let outcome = self.run_to_end(graph);
+        flush();
+        outcome
+    }
+
+    fn run_to_end<S: 'static>(&self, graph: Graph) -> Result<Finished<S>> {
         // Before the ports are opened, so that an early signal is not fatal.
         catch_signals()?;
         let (running, address) = self.serve(graph)?;
         let _stops_on_signal = signals::subscribe(running.stopper());
         self.describe(&running);
-        running
-            .server
-            .iter()
-            .flat_map(|server| &server.trouble)
-            .for_each(|error| say(format_args!("warning: no ctl or top: {error}")));
-        address.iter().for_each(|address| say(format_args!("metrics at http://{address}/metrics")));
+        if let Some(error) = running.server.as_ref().and_then(|server| server.trouble.as_ref()) {
+            log::warn!("no ctl or top: {error}");
+        }
+        if let Some(address) = address {
+            say(logger::with_time(format_args!("metrics at http://{address}/metrics")));
+        }
         say("ready");
+        WAS_READY.store(true, Relaxed);
         systemd::say_ready();
         self.watch(&running);
         running.wait()
     }
 
-    /// Prints the path that each port got, and the plan. [`run`](Self::run) does that itself.
+    /// Logs the path that each port got, and the plan. [`run`](Self::run) does that itself.
     pub fn describe<S: 'static>(&self, running: &Running<S>) {
         if !self.quiet {
+            start_log(false);
             status::describe(running);
+            flush();
         }
     }
 
     /// Shows the live rate and the samples until the run ends.
     fn watch<S: 'static>(&self, running: &Running<S>) {
-        let mut live = (!self.quiet).then(Live::default);
-        let (period, mut last) = (self.interval.unwrap_or(Live::PERIOD), Instant::now());
+        let mut live = (!self.quiet && std::io::stderr().is_terminal()).then(Live::default);
+        if live.is_none() && self.interval.is_none() {
+            return;
+        }
+        let period = self.interval.unwrap_or(Live::PERIOD);
+        let mut last = Instant::now();
         while !running.has_ended(period.saturating_sub(last.elapsed())) {
             // Keep the beat, but do not make up for samples that were missed.
             last = if last.elapsed() / 2 < period { last + period } else { Instant::now() };
-            for warning in running.engine.shared.signals.take_warnings() {
-                live.iter_mut().for_each(Live::clear);
-                say(format_args!("warning: {warning}"));
-            }
-            let wanted = live.is_some() || self.interval.is_some();
-            let Some(summary) = wanted.then(|| running.sample()).flatten() else { continue };
+            let Some(summary) = running.sample() else { continue };
             if self.interval.is_some() {
-                live.iter_mut().for_each(Live::clear);
+                if live.is_some() {
+                    logger::erase_rate();
+                    flush();
+                }
                 status::samples(&summary);
             }
             if let Some(live) = &mut live {
                 live.show(summary);
             }
         }
-        live.iter_mut().for_each(Live::clear);
+        logger::erase_rate();
+        let _ = STDOUT.flush(interrupted);
     }
 
     /// Prints the summary with the tool's own `results`, which must serialise as a map. Returns
@@ -247,9 +268,14 @@ impl Flags {
             status::summarise(&finished.summary);
             results.to_string().lines().for_each(say);
         }
+        flush();
         if self.json {
             let report = Report { summary: &finished.summary, results };
-            emit(&report).or_explain("standard output", "write the summary")?;
+            let written = status::json_line(&report).and_then(|line| {
+                STDOUT.send(line);
+                STDOUT.flush(interrupted)
+            });
+            written.or_explain("standard output", "write the summary")?;
         }
         finished.failure.clone().map_or(Ok(()), Err)
     }

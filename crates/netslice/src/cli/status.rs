@@ -1,23 +1,20 @@
 //! What a tool prints while it runs. A closed terminal or pipe never stops the packets.
 
+use super::logger::{self, say};
+use super::output::STDOUT;
+use crate::text::printable_name;
 use crate::units::si;
-use crate::{Account, Running, Summary, ThreadSummary};
+use crate::{Account, Running, Summary, ThreadSummary, printable};
+use log::info;
 use serde::Serialize;
-use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io;
 use std::time::Duration;
 
 const FCS: u64 = 4;
 
-pub fn say(line: impl Display) {
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
-}
-
-/// Writes one line of JSON to standard output.
-pub fn emit(value: &impl Serialize) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    serde_json::to_writer(&mut out, value)?;
-    writeln!(out).and_then(|()| out.flush())
+/// One line of JSON.
+pub fn json_line(value: &impl Serialize) -> io::Result<String> {
+    Ok(printable(serde_json::to_string(value)?) + "\n")
 }
 
 fn counted(count: usize, noun: &str) -> String {
@@ -26,36 +23,29 @@ fn counted(count: usize, noun: &str) -> String {
 
 pub fn describe<S: 'static>(running: &Running<S>) {
     for port in running.ports() {
-        let queues = counted(port.queues, "queue");
-        say(format_args!(
-            "{}: {} ({}), {queues}",
-            port.port.trim_end_matches(':'),
-            port.backend,
-            port.mode
-        ));
-        if running.engine.wants_timestamps {
-            port.time_source.iter().for_each(|source| {
-                say(format_args!(
-                    "  timestamps: {}",
-                    match source.as_str() {
-                        "kernel" => "by the kernel, for each packet",
-                        "file" => "as recorded",
-                        _ => "by netslice, once for each batch",
-                    }
-                ))
-            });
+        let name = printable_name(port.port.trim_end_matches(':'));
+        info!("{name}: {} ({}), {}", port.backend, port.mode, counted(port.queues, "queue"));
+        if running.engine.wants_timestamps
+            && let Some(source) = &port.time_source
+        {
+            let source = match source.as_str() {
+                "kernel" => "by the kernel, for each packet",
+                "file" => "as recorded",
+                _ => "by netslice, once for each batch",
+            };
+            info!("  timestamps: {source}");
         }
-        port.claims.iter().for_each(|claim| say(format_args!("  claims {claim}")));
-        port.notes.iter().for_each(|note| say(format_args!("  {note}")));
+        port.claims.iter().for_each(|claim| info!("  claims {claim}"));
+        port.notes.iter().for_each(|note| info!("  {note}"));
     }
     let plan = running.plan();
     let cpus: crate::slice::CpuSet =
         plan.slices.iter().flat_map(|slice| slice.u_peer.iter()).collect();
     let pages = if running.engine.huge_pages { "huge" } else { "small" };
     let slices = counted(plan.slices.len(), "slice");
-    say(format_args!("{slices} on CPU {cpus} ({}), {pages} pages", plan.placement));
-    plan.notes.iter().for_each(|note| say(format_args!("  {note}")));
-    running.engine.describe().iter().for_each(say);
+    info!("{slices} on CPU {cpus} ({}), {pages} pages", plan.placement);
+    plan.notes.iter().for_each(|note| info!("  {note}"));
+    running.engine.describe().iter().for_each(|line| info!("{line}"));
 }
 
 pub fn samples(summary: &Summary) {
@@ -67,7 +57,9 @@ pub fn samples(summary: &Summary) {
         thread: &'a ThreadSummary,
     }
     for (slice, thread) in summary.threads.iter().enumerate() {
-        let _ = emit(&Sample { slice, seconds: summary.seconds, thread });
+        if let Ok(line) = json_line(&Sample { slice, seconds: summary.seconds, thread }) {
+            STDOUT.offer(line);
+        }
     }
 }
 
@@ -86,7 +78,7 @@ pub fn summarise(summary: &Summary) {
         let sent = rate(counts.sent, counts.sent_bytes, *seconds);
         let passed =
             port.passed.map_or(String::new(), |count| format!(", left {count} to the host"));
-        let name = port.info.port.trim_end_matches(':');
+        let name = printable_name(port.info.port.trim_end_matches(':'));
         say(format_args!(
             "{name}: received {} ({received}), sent {} ({sent}){passed}",
             counts.received, counts.sent
@@ -115,11 +107,10 @@ pub fn summarise(summary: &Summary) {
     counters.for_each(|(name, count)| say(format_args!("{name} {count}")));
 }
 
-/// The rate line: rewritten in place on a terminal, and elsewhere printed while there is traffic.
+/// The rate line, which is rewritten in place on a terminal.
 #[derive(Default)]
 pub struct Live {
     last: Summary,
-    on_screen: bool,
 }
 
 impl Live {
@@ -144,18 +135,7 @@ impl Live {
         );
         let progress = now.ports.iter().find_map(|port| port.progress);
         let line = progress.map_or(line.clone(), |share| format!("{:.0}%  {line}", 100.0 * share));
-        if io::stderr().is_terminal() {
-            let _ = write!(io::stderr(), "\r{line}\x1b[K");
-            self.on_screen = true;
-        } else if received + sent + dropped + missed > 0 {
-            say(line);
-        }
+        logger::show_rate(&line);
         self.last = now;
-    }
-
-    pub fn clear(&mut self) {
-        if std::mem::take(&mut self.on_screen) {
-            let _ = write!(io::stderr(), "\r\x1b[K");
-        }
     }
 }

@@ -13,6 +13,6 @@ pub fn say_ready() {
     let sent = address.and_then(|to| UnixDatagram::unbound()?.send_to_addr(b"READY=1", &to));
     if let Err(error) = sent {
         let error = crate::Error::io("NOTIFY_SOCKET", "say that we are ready", &error);
-        super::say(format_args!("warning: {error}"));
+        log::warn!("{error}");
     }
 }

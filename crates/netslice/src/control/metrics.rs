@@ -1,7 +1,9 @@
 //! `--metrics`: the summary in Prometheus's text format, over as much HTTP as that takes.
 
 use crate::engine::Engine;
-use crate::{PortSummary, ReplicaSummary, Summary, ThreadSummary};
+use crate::text::printable_name;
+use crate::{Health, PortSummary, ReplicaSummary, Status, Summary, ThreadSummary};
+use std::collections::BTreeMap;
 use std::fmt::{Display, Write as _};
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -23,7 +25,7 @@ pub fn serve(engine: &Engine, mut stream: &TcpStream) {
     let (method, path) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
     let (status, body) = match (method, path) {
         (b"GET" | b"HEAD", b"/metrics") => match engine.sample() {
-            Ok(summary) => ("200 OK", render(&summary)),
+            Ok(summary) => ("200 OK", render(&summary) + &render_status(&engine.status())),
             Err(error) => ("503 Service Unavailable", format!("{error}\n")),
         },
         _ => ("404 Not Found", "ask for /metrics\n".into()),
@@ -37,23 +39,23 @@ pub fn serve(engine: &Engine, mut stream: &TcpStream) {
     let _ = stream.write_all((head + if method == b"HEAD" { "" } else { &body }).as_bytes());
 }
 
-type Labels = Vec<(&'static str, String)>;
+type Labels<'a> = Vec<(&'a str, String)>;
 
 struct Page(String);
 
 impl Page {
     /// A name that ends in `_total` is a counter, and any other a gauge.
-    fn family<Value: Display>(
+    fn family<'a, Value: Display>(
         &mut self,
         name: &str,
         help: &str,
-        samples: impl IntoIterator<Item = (Labels, Value)>,
+        samples: impl IntoIterator<Item = (Labels<'a>, Value)>,
     ) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         let _ = writeln!(self.0, "# HELP netslice_{name} {help}\n# TYPE netslice_{name} {kind}");
         for (labels, value) in samples {
             let escape =
-                |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+                |text: &str| printable_name(text).replace('\\', "\\\\").replace('"', "\\\"");
             let labels: Vec<_> =
                 labels.iter().map(|(key, text)| format!("{key}=\"{}\"", escape(text))).collect();
             let labels =
@@ -165,6 +167,27 @@ fn render(Summary { cpu_seconds, account, ports, stages, threads, .. }: &Summary
             })
         });
         page.family(name, help, each);
+    }
+    page.0
+}
+
+fn render_status(status: &Status) -> String {
+    let mut page = Page(String::new());
+    let states = [Health::Healthy, Health::Degraded, Health::Failed]
+        .map(|state| (vec![("state", state.to_string())], u8::from(state == status.health())));
+    page.family("health", "1 for the state that `ctl health` gives.", states);
+
+    // The format wants all samples of a metric together.
+    let mut families = BTreeMap::<_, Vec<_>>::new();
+    for gauge in &status.gauges {
+        families.entry(&gauge.name).or_default().push(gauge);
+    }
+    for (name, gauges) in families {
+        let samples = gauges.iter().map(|gauge| {
+            let labels = gauge.labels.iter().map(|(key, text)| (key.as_str(), text.clone()));
+            (labels.collect(), gauge.value)
+        });
+        page.family(name, &gauges[0].help, samples);
     }
     page.0
 }

@@ -8,12 +8,13 @@ mod metrics;
 mod serve;
 mod server;
 
+pub use crate::engine::Answer;
 pub use crate::watch::trace::Story;
 pub use client::{Instance, Session};
 pub(crate) use server::Server;
 
 use crate::graph::Mapping;
-use crate::{Remapped, Summary};
+use crate::{Remapped, Status, Summary};
 use serde::{Deserialize, Serialize};
 
 const SUFFIX: &str = "ctl";
@@ -24,6 +25,7 @@ const SUFFIX: &str = "ctl";
 #[allow(missing_docs)]
 pub enum Request {
     Stats,
+    Health,
     Commands,
     Command {
         stage: Option<String>,
@@ -54,7 +56,8 @@ pub enum Reply {
     Stats(Box<Summary>),
     /// Stage, usage and help.
     Commands(Vec<[String; 3]>),
-    Answers(Vec<String>),
+    Health(Status),
+    Answers(Vec<Answer>),
     Mapped(Remapped),
     /// A trace or capture is in place. It lasts until the client shuts its side.
     Watching,

@@ -42,6 +42,7 @@ fn answer(engine: &Engine, request: Request, stream: &UnixStream) -> Result<Repl
     let compile = |filter: Option<String>| filter.as_deref().map(Filter::new).transpose();
     Ok(match request {
         Request::Stats => Reply::Stats(engine.sample()?.into()),
+        Request::Health => Reply::Health(engine.status()),
         Request::Commands => {
             let all =
                 engine.layout.nodes.iter().flat_map(|node| {

@@ -9,22 +9,32 @@ use super::wiring::Wiring;
 use crate::graph::Layout;
 use crate::slice::{CpuSet, Signals};
 use crate::watch::Probe;
-use crate::{Error, Result};
+use crate::{Error, Result, Status};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+/// One replica's answer to a command.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Answer {
+    /// For people.
+    pub text: String,
+    /// For programs, if the stage has given any.
+    pub fields: Option<serde_json::Value>,
+}
+
 /// Served by a thread between two turns. All threads get them in the same order.
 pub enum Request {
     Sample(Sender<Sample>),
+    Status(Sender<Status>),
     /// For the instances of a stage, or only for its first.
     Command {
         node: usize,
         all: bool,
         words: Vec<String>,
-        reply: Sender<Vec<(usize, Result<String>)>>,
+        reply: Sender<Vec<(usize, Result<Answer>)>>,
     },
     Watch(Option<Box<Probe>>),
     /// Moves to these CPUs and starts an instance, which is sent back.

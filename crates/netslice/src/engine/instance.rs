@@ -2,7 +2,7 @@
 
 use crate::account::reason;
 use crate::graph::Layout;
-use crate::stage::{Books, Desk, deliver, fire_timer};
+use crate::stage::{Books, Desk, FlowKeySlot, deliver, fire_timer};
 use crate::{Batch, Context, Error, Stage, Time};
 use std::mem::swap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -57,6 +57,7 @@ pub struct Instance {
     pub stage: Box<dyn Stage>,
     pub desk: Box<Desk>,
     pub books: Box<Books>,
+    flow_key: FlowKeySlot,
     pub received: u64,
     pub sent: u64,
     pub name: String,
@@ -94,6 +95,7 @@ impl Instance {
             stage,
             desk: desk.into(),
             books: Box::default(),
+            flow_key: FlowKeySlot::of(&laid.needs),
             received: 0,
             sent: 0,
             name: laid.name.clone(),
@@ -123,6 +125,7 @@ impl Instance {
     fn trade_places(&mut self, cx: &mut Context, at_work: Option<usize>) {
         swap(&mut self.desk, &mut cx.desk);
         swap(&mut self.books, &mut cx.stock.books);
+        self.flow_key.swap_with_thread();
         if let Some(probe) = &mut cx.stock.probe {
             probe.stage = at_work;
         }

@@ -3,6 +3,7 @@
 mod control;
 pub(crate) mod edge;
 mod floor;
+mod health;
 mod instance;
 mod launch;
 mod meeting;
@@ -26,6 +27,7 @@ use crate::slice::Shared;
 use crate::time::cpu_time;
 use crate::watch::{Job, Watch};
 use crate::{Error, Options, Result, Time};
+pub use control::Answer;
 use control::{Allowance, Control, Request};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -144,7 +146,7 @@ impl Engine {
     }
 
     /// The answers of the replicas, in their order.
-    pub fn command(&self, stage: Option<&str>, words: &[&str]) -> Result<Vec<String>> {
+    pub fn command(&self, stage: Option<&str>, words: &[&str]) -> Result<Vec<Answer>> {
         let node =
             stage.map_or_else(|| self.taker_of(words), |name| self.layout.find_stage(name))?;
         let registered = self.layout.nodes[node].needs.commands.iter();

@@ -1,11 +1,11 @@
 //! The handle of a run.
 
-use super::{Ended, Engine, Remapped, Summary, clocks};
+use super::{Answer, Ended, Engine, Remapped, Summary, clocks};
 use crate::graph::{Graph, Mapping, Service, Services};
 use crate::port::PortInfo;
 use crate::slice::Plan;
 use crate::stage::Apart;
-use crate::{Error, Options, PortSpec, Result, Stage};
+use crate::{Error, Options, PortSpec, Result, Stage, Status};
 use std::any::Any;
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -91,6 +91,10 @@ impl Stopper {
     }
 }
 
+fn texts(answers: Vec<Answer>) -> Vec<String> {
+    answers.into_iter().map(|answer| answer.text).collect()
+}
+
 impl<S: 'static> Running<S> {
     /// How the machine is divided.
     pub fn plan(&self) -> &Plan {
@@ -112,15 +116,20 @@ impl<S: 'static> Running<S> {
         self.engine.sample().ok()
     }
 
+    /// Its health and gauges, as `netslice ctl health` and the metrics show them.
+    pub fn status(&self) -> Status {
+        self.engine.status()
+    }
+
     /// Gives a control command to the stage that has [registered](crate::Needs::command) it, or to
     /// the only one. Returns the answers of its replicas.
     pub fn command(&self, words: &[&str]) -> Result<Vec<String>> {
-        self.engine.command(None, words)
+        self.engine.command(None, words).map(texts)
     }
 
     /// Like [`command`](Self::command), for the stage of this name.
     pub fn command_stage(&self, stage: &str, words: &[&str]) -> Result<Vec<String>> {
-        self.engine.command(Some(stage), words)
+        self.engine.command(Some(stage), words).map(texts)
     }
 
     /// Changes where a stage runs. No frame is lost or overtaken, and flows keep their state.

@@ -1,6 +1,6 @@
 //! The run-to-completion loop of one thread. A slice has queues; any other thread has none.
 
-use super::control::{Allowance, Congestion, Control, Request};
+use super::control::{Allowance, Answer, Congestion, Control, Request};
 use super::edge::Doorbell;
 use super::floor::Floor;
 use super::meeting::{Meeting, Progress};
@@ -209,6 +209,7 @@ impl Worker {
         while let Ok(request) = self.requests.try_recv() {
             match request {
                 Request::Sample(reply) => _ = reply.send(self.sample()),
+                Request::Status(reply) => _ = reply.send(self.status()),
                 Request::Command { node, all, words, reply } => {
                     _ = reply.send(self.command(node, all, &words))
                 }
@@ -236,7 +237,7 @@ impl Worker {
         node: usize,
         all: bool,
         words: &[String],
-    ) -> Vec<(usize, Result<String>)> {
+    ) -> Vec<(usize, Result<Answer>)> {
         let (words, mut answers): (Vec<_>, _) =
             (words.iter().map(String::as_str).collect(), Vec::new());
         for index in 0..self.floor.instances.len() {
@@ -245,7 +246,9 @@ impl Worker {
                 let answer =
                     instance.call(&mut self.slice.cx, |stage, cx| stage.command(&words, cx));
                 let broken = || Err(Error::new(&self.layout.nodes[node].name, "it has panicked"));
-                answers.push((instance.desk.replica, answer.unwrap_or_else(broken)));
+                let fields = self.slice.cx.answer.take();
+                let answer = answer.unwrap_or_else(broken).map(|text| Answer { text, fields });
+                answers.push((instance.desk.replica, answer));
                 self.floor.collect(index, &mut self.slice.cx);
             }
         }

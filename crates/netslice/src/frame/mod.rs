@@ -13,7 +13,7 @@ pub use batch::Batch;
 pub(crate) use borrowed::{Borrowed, Memory};
 pub(crate) use pool::{Geometry, Pool, PoolId, PoolSize};
 
-use crate::{Bucket, Time};
+use crate::Time;
 use netslice_wire::capture::{Direction, LinkType, Record};
 use netslice_wire::{Malformed, Offload, Packet};
 use std::ops::{Deref, DerefMut};
@@ -234,12 +234,6 @@ impl Frame {
             self.slot_mut().about.flow_hash = hash.max(1);
         }
         self.slot().about.flow_hash
-    }
-
-    /// The [`Bucket`] of its [`flow_hash`](Self::flow_hash).
-    #[inline]
-    pub fn bucket(&mut self) -> Bucket {
-        Bucket::of(self.flow_hash())
     }
 
     /// The IP packet in this frame.

@@ -2,9 +2,11 @@
 
 use super::links::End;
 use super::{Built, Target};
+use crate::text::printable_name;
 
 fn label(lines: &[&str]) -> String {
-    let escaped = lines.iter().map(|line| line.replace('\\', "\\\\").replace('"', "\\\""));
+    let escape = |line| printable_name(line).replace('\\', "\\\\").replace('"', "\\\"");
+    let escaped = lines.iter().map(escape);
     format!("label=\"{}\"", escaped.collect::<Vec<_>>().join("\\n"))
 }
 

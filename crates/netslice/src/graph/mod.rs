@@ -145,7 +145,9 @@ impl Graph {
 
     /// Finds what [`start`](Self::start) would refuse, without opening a port. Returns a line for
     /// each stage that says where it would run.
-    pub fn check(self, options: &Options) -> Result<Vec<String>> {
+    pub fn check(mut self, options: &Options) -> Result<Vec<String>> {
+        self.edges()?;
+        self.services.all.iter_mut().try_for_each(|(_, service)| service.check(options))?;
         let Built { layout, specs, mappings, .. } = self.build(options)?;
         let plan = Plan::for_ports(&specs, options, &layout.port_needs(&mappings))?;
         let placement = Placement::new(&layout, mappings, &plan, options)?;

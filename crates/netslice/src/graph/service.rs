@@ -13,6 +13,12 @@ pub trait Service: Any + Send {
         Ok(Vec::new())
     }
 
+    /// Called in place of [`start`](Self::start) for a graph that is only checked. Refuses what a
+    /// start would, and changes nothing.
+    fn check(&mut self, _options: &Options) -> Result<()> {
+        Ok(())
+    }
+
     /// Called before any stage is made or port is opened, and not for a graph that is only checked.
     fn start(&mut self, _options: &Options) -> Result<()> {
         Ok(())

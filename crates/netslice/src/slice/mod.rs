@@ -184,6 +184,13 @@ impl Slice {
         self.lanes.iter().map(Lane::peers)
     }
 
+    /// Brings [`Context::has_carrier`] up to date.
+    pub(crate) fn refresh_carrier(&mut self) {
+        for (view, port) in self.cx.ports.iter_mut().zip(&*self.shared.ports) {
+            view.is_down = !port.state.running();
+        }
+    }
+
     #[inline]
     pub(crate) fn has_failed(&self) -> bool {
         self.shared.signals.failure.get().is_some()

@@ -29,8 +29,6 @@ pub(crate) struct Signals {
     /// Those of the threads without queues.
     workers: Mutex<Vec<Arc<Waker>>>,
     pub failure: OnceLock<Error>,
-    /// What has gone wrong without ending the run, until the tool has shown it.
-    warnings: Mutex<Vec<String>>,
     /// Slices that have not begun to close their queues.
     pub open: AtomicUsize,
 }
@@ -43,17 +41,6 @@ impl Signals {
 
     pub fn add_worker(&self, waker: &Arc<Waker>) {
         self.workers.lock().unwrap_or_else(PoisonError::into_inner).push(Arc::clone(waker));
-    }
-
-    pub fn warn(&self, error: &Error) {
-        let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
-        if warnings.len() < 16 {
-            warnings.push(error.to_string());
-        }
-    }
-
-    pub fn take_warnings(&self) -> Vec<String> {
-        std::mem::take(&mut self.warnings.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Ends the run. The first failure is the one reported.
@@ -139,7 +126,6 @@ impl Ports {
         let signals = Arc::new(Signals {
             wakers,
             failure: OnceLock::new(),
-            warnings: Mutex::default(),
             workers: Mutex::default(),
             open: plan.slices.len().into(),
         });

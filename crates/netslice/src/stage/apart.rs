@@ -1,6 +1,6 @@
 //! Keeping the replicas of a stage, which one thread makes, out of each other's cache lines.
 
-use super::{Buckets, Context, Needs, Stage};
+use super::{Buckets, Context, Needs, Stage, Status};
 use crate::{Batch, Result};
 
 /// The runtime's own state for each thread is aligned likewise. CPUs fetch lines in pairs.
@@ -34,6 +34,10 @@ impl<S: Stage> Stage for Apart<S> {
 
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         self.0.command(words, cx)
+    }
+
+    fn status(&mut self, status: &mut Status, cx: &mut Context) {
+        self.0.status(status, cx);
     }
 
     fn finish(&mut self, cx: &mut Context) {

@@ -4,8 +4,10 @@ use super::Stock;
 use crate::account::reason;
 use crate::frame::SMALL_FRAME;
 use crate::port::PortInfo;
-use crate::{Batch, Error, Frame, Time};
+use crate::{Batch, Error, Frame, Result, Time};
 use netslice_wire::Mac;
+use serde::Serialize;
+use std::fmt::Display;
 
 /// What a stage may know about a port.
 #[derive(Clone, Copy, Default)]
@@ -14,6 +16,7 @@ pub(crate) struct PortView {
     pub room: usize,
     pub mtu: usize,
     pub mac: Option<Mac>,
+    pub is_down: bool,
     /// A stage wants nothing from this port for now.
     pub paused: bool,
 }
@@ -105,6 +108,8 @@ pub struct Context {
     pub(crate) ports: Vec<PortView>,
     pub(crate) infos: Vec<PortInfo>,
     pub(crate) failure: Option<Error>,
+    /// The fields of the answer to the command in hand.
+    pub(crate) answer: Option<serde_json::Value>,
 }
 
 impl Context {
@@ -116,6 +121,7 @@ impl Context {
             now: Time::default(),
             infos: Vec::new(),
             failure: None,
+            answer: None,
         }
     }
 
@@ -175,6 +181,12 @@ impl Context {
     /// The MTU of the port that an output leads to.
     pub fn mtu(&self, output: usize) -> usize {
         self.view(output).map_or(0, |port| port.mtu)
+    }
+
+    /// Whether the link of the port that an output leads to is up. It is kept current for
+    /// [`Stage::status`](crate::Stage::status); on the data path, ask for [`room`](Self::room).
+    pub fn has_carrier(&self, output: usize) -> bool {
+        self.view(output).is_some_and(|port| !port.is_down)
     }
 
     /// The Ethernet address that an output's device had when it was opened.
@@ -300,6 +312,15 @@ impl Context {
     #[inline]
     pub fn count(&mut self, name: &'static str, count: u64) {
         self.stock.books.counters.add(name, count);
+    }
+
+    /// Makes the result of [`Stage::command`](crate::Stage::command) from a value that has both
+    /// forms: its text is for people, and its fields are what `netslice ctl --json` prints.
+    pub fn answer(&mut self, value: &(impl Serialize + Display)) -> Result<String> {
+        let fields =
+            serde_json::to_value(value).map_err(|error| Error::new("the answer", error))?;
+        self.answer = Some(fields);
+        Ok(value.to_string())
     }
 
     /// Asks for one call of [`Stage::timer`](crate::Stage::timer) at `time`. Of several requests

@@ -1,6 +1,6 @@
 //! Running a stage in a test: no privilege, no thread, and virtual time.
 
-use super::{Context, Offloads, Stage, Stock, deliver, fire_timer};
+use super::{Context, FlowKeySlot, Offloads, Stage, Status, Stock, deliver, fire_timer};
 use crate::account::{Account, PortCounts};
 use crate::frame::{Pool, PoolSize};
 use crate::{Batch, Error, Frame, Result, Time};
@@ -38,6 +38,7 @@ const START: Time = Time::from_nanos(1_000_000_000_000_000_000);
 pub struct Harness<S> {
     stage: S,
     offloads: Offloads,
+    flow_key: FlowKeySlot,
     cx: Context,
     counts: Vec<PortCounts>,
     sent: Vec<Vec<(Time, u32, Vec<u8>)>>,
@@ -53,8 +54,9 @@ impl<S: Stage> Harness<S> {
         cx.ports.iter_mut().for_each(|port| port.room = ROOM);
         cx.desk.handed.extend(needs.hands_off.then(Batch::default));
         let (counts, sent) = (vec![PortCounts::default(); ports], vec![Vec::new(); ports]);
-        let mut harness = Harness { stage, offloads: needs.offloads, cx, counts, sent };
-        harness.stage.start(&mut harness.cx);
+        let flow_key = FlowKeySlot::of(&needs);
+        let mut harness = Harness { stage, offloads: needs.offloads, flow_key, cx, counts, sent };
+        harness.call(S::start);
         harness.settle();
         harness
     }
@@ -98,7 +100,7 @@ impl<S: Stage> Harness<S> {
             self.cx.stock.adapt(frame, self.offloads, &mut batch.0);
         }
         if !batch.is_empty() {
-            deliver(&mut self.stage, port, false, &mut batch, &mut self.cx);
+            self.call(|stage, cx| deliver(stage, port, false, &mut batch, cx));
         }
         self.settle();
     }
@@ -109,7 +111,7 @@ impl<S: Stage> Harness<S> {
         let mut earliest = self.cx.now;
         while !self.cx.desk.done && self.cx.next_wake().max(earliest) <= end.min(Time::LATEST) {
             self.cx.now = self.cx.next_wake().max(earliest);
-            fire_timer(&mut self.stage, &mut self.cx);
+            self.call(|stage, cx| fire_timer(stage, cx));
             self.settle();
             earliest = self.cx.now + TURN;
         }
@@ -118,14 +120,29 @@ impl<S: Stage> Harness<S> {
 
     /// Sends the stage a control command.
     pub fn command(&mut self, words: &[&str]) -> Result<String> {
-        let answer = self.stage.command(words, &mut self.cx);
+        let answer = self.call(|stage, cx| stage.command(words, cx));
         self.settle();
         answer
     }
 
+    /// Like [`command`](Self::command), with the answer as `netslice ctl --json` shows it.
+    pub fn command_json(&mut self, words: &[&str]) -> Result<serde_json::Value> {
+        self.cx.answer = None;
+        let text = self.command(words)?;
+        Ok(self.cx.answer.take().unwrap_or(text.into()))
+    }
+
+    /// What the stage reports in [`Stage::status`].
+    pub fn status(&mut self) -> Status {
+        let mut status = Status::default();
+        self.call(|stage, cx| stage.status(&mut status, cx));
+        self.settle();
+        status
+    }
+
     /// Ends the run with [`Stage::finish`].
     pub fn finish(&mut self) {
-        self.stage.finish(&mut self.cx);
+        self.call(S::finish);
         self.settle();
     }
 
@@ -184,11 +201,18 @@ impl<S: Stage> Harness<S> {
         &mut self.stage
     }
 
+    fn call<T>(&mut self, work: impl FnOnce(&mut S, &mut Context) -> T) -> T {
+        self.flow_key.swap_with_thread();
+        let outcome = work(&mut self.stage, &mut self.cx);
+        self.flow_key.swap_with_thread();
+        outcome
+    }
+
     fn settle(&mut self) {
         while let Some(handed) = self.cx.desk.handed.first_mut().filter(|frames| !frames.is_empty())
         {
             let mut frames = std::mem::take(handed);
-            deliver(&mut self.stage, self.cx.desk.input, true, &mut frames, &mut self.cx);
+            self.call(|stage, cx| deliver(stage, cx.desk.input, true, &mut frames, cx));
         }
         let Context { desk, stock, now, .. } = &mut self.cx;
         for (port, output) in desk.outputs.iter_mut().enumerate() {

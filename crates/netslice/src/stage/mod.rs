@@ -3,19 +3,23 @@
 mod apart;
 mod context;
 mod fanout;
+mod flow_key;
 mod flows;
 mod harness;
 mod needs;
+mod status;
 mod stock;
 mod table;
 
 pub(crate) use apart::Apart;
 pub use context::Context;
 pub(crate) use context::Desk;
+pub(crate) use flow_key::FlowKeySlot;
 pub use flows::{Bucket, Buckets, FlowTable};
 pub use harness::Harness;
 pub(crate) use needs::Classifier;
 pub use needs::{Needs, Offloads, Replication};
+pub use status::{Gauge, Health, Status};
 pub(crate) use stock::{Books, Stock};
 pub use table::{Table, TableReader};
 
@@ -85,10 +89,15 @@ pub trait Stage: Any + Send {
         None
     }
 
-    /// Answers a control command, between two batches. See [`Needs::command`].
+    /// Answers a control command, between two batches. See [`Needs::command`] and
+    /// [`Context::answer`].
     fn command(&mut self, words: &[&str], _cx: &mut Context) -> Result<String> {
         Err(Error::new(format!("`{}`", words.join(" ")), "this stage has no such command"))
     }
+
+    /// Reports trouble to `netslice ctl health`, and gauges to the metrics. It is called on every
+    /// replica, between two batches.
+    fn status(&mut self, _status: &mut Status, _cx: &mut Context) {}
 
     /// Called once after the last frame. What is sent here still leaves; what is kept is `held`.
     fn finish(&mut self, _cx: &mut Context) {}

@@ -54,3 +54,13 @@ fn interface_request(name: &str) -> libc::ifreq {
     }
     request
 }
+
+/// Whether the process ignores `signal`, as it does SIGHUP under `nohup`.
+pub fn ignores_signal(signal: i32) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}

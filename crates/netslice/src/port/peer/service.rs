@@ -137,7 +137,7 @@ impl<Role> Agent<Role> {
                 .as_ref()
                 .is_none_or(|(last, at)| *last != error && at.elapsed().as_secs() > 0)
         {
-            self.signals.warn(&error);
+            log::warn!("{error}");
             self.complaint = Some((error, Instant::now()));
         }
     }

@@ -1,0 +1,1 @@
+//! The gateway's protections, while the host changes under it.

@@ -1,0 +1,1 @@
+//! What other local users can and cannot reach.

@@ -1,0 +1,1 @@
+//! Files that the tools write are neither overwritten nor exposed.
