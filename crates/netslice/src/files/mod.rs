@@ -1,0 +1,46 @@
+//! The files that a run reads and writes: telling whether two names are one file, and creating
+//! captures that other users cannot read.
+
+mod identity;
+mod series;
+
+pub use identity::{FileUse, check_distinct};
+pub(crate) use series::Series;
+
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+/// A capture holds other people's traffic, so only its owner may read it.
+const CAPTURE_MODE: u32 = 0o600;
+const WORLD_ACCESS: u32 = 0o007;
+
+/// Opens `path` for a new capture, which is not world-readable even if it replaces a file that was.
+/// Fails, and changes nothing, while another process is writing a capture there.
+pub fn create_capture(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    let file = options.write(true).create(true).truncate(false).mode(CAPTURE_MODE).open(path)?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Ok(file);
+    }
+    if flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK) {
+        return Err(io::Error::other("another program is writing this file"));
+    }
+    // This fails for a file that is not ours, whose owner has then chosen who may read it.
+    let mode = metadata.permissions().mode() & !WORLD_ACCESS;
+    let _ = file.set_permissions(Permissions::from_mode(mode));
+    file.set_len(0)?;
+    Ok(file)
+}
+
+/// The folder that `path` is in.
+pub(crate) fn folder_of(path: &Path) -> &Path {
+    match path.parent() {
+        Some(folder) if !folder.as_os_str().is_empty() => folder,
+        _ => Path::new("."),
+    }
+}
