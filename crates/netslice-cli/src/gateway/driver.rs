@@ -25,6 +25,7 @@ const WARNING_GAP: Duration = Duration::from_secs(60);
 pub struct Driver {
     stopping: Arc<AtomicBool>,
     thread: JoinHandle<Result<Vec<TunnelReport>>>,
+    _on_sighup: netslice::cli::ReloadGuard,
 }
 
 struct Work {
@@ -50,8 +51,8 @@ impl Driver {
     ) -> Result<Self> {
         let (stopping, reload) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
         let failure = |error| Error::io("the gateway", "start its control side", &error);
-        signal_hook::flag::register(signal_hook::consts::SIGHUP, reload.clone())
-            .map_err(failure)?;
+        let wants_reload = Arc::clone(&reload);
+        let on_sighup = netslice::cli::on_reload(move || wants_reload.store(true, Relaxed));
         let (files, reservations, ports, warned) = Default::default();
         let (guards, own) = (site.guards()?, site.clone());
         let mut work =
@@ -70,7 +71,7 @@ impl Driver {
         let stops = Arc::clone(&stopping);
         let run = move || work.run(&locator, &stops, &reload, quiet);
         let thread = std::thread::Builder::new().name("tunnels".into()).spawn(run);
-        Ok(Driver { stopping, thread: thread.map_err(failure)? })
+        Ok(Driver { stopping, thread: thread.map_err(failure)?, _on_sighup: on_sighup })
     }
 
     pub fn stop(self) -> Result<Vec<TunnelReport>> {
