@@ -4,6 +4,7 @@ use super::output::{Output, Scribe};
 use super::sources::Sources;
 use super::{Inspection, Report};
 use crate::run::{require_stages, stage_of};
+use netslice::cli::{ReloadGuard, on_reload};
 use netslice::graph::{self, Registry, Service};
 use netslice::{Error, Options, PortSpec, Result};
 use netslice_apps::ids::{Alerts, Decode, Detect, Ids, Log, Reassemble, Rules, Seat, Settings};
@@ -26,6 +27,7 @@ struct Threads {
     stopping: Arc<AtomicBool>,
     writing: JoinHandle<(u64, Result<()>)>,
     attending: JoinHandle<[usize; 2]>,
+    _reloads: ReloadGuard,
 }
 
 pub fn register(registry: Registry, quiet: bool) -> Registry {
@@ -86,11 +88,8 @@ impl Service for Detector {
     fn start(&mut self, options: &Options) -> Result<()> {
         let Some((sources, output, alerts)) = self.unstarted.take() else { return Ok(()) };
         let [reload, reopen, stopping] = [(); 3].map(|()| Arc::<AtomicBool>::default());
-        for flag in [&reload, &reopen] {
-            let registered =
-                signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::clone(flag));
-            registered.map_err(|error| Error::io("ids", "catch SIGHUP", &error))?;
-        }
+        let flags = [Arc::clone(&reload), Arc::clone(&reopen)];
+        let _reloads = on_reload(move || flags.iter().for_each(|flag| flag.store(true, Relaxed)));
         let (scribe, cpus, stops) =
             (Scribe::open(output)?, options.cpus.clone(), Arc::clone(&stopping));
         let writing = std::thread::spawn(move || {
@@ -101,12 +100,12 @@ impl Service for Detector {
         let counts = [self.report.rules_loaded, self.report.rules_skipped];
         let attending =
             std::thread::spawn(move || attend(&ids, &sources, counts, [&reload, &stops]));
-        self.threads = Some(Threads { stopping, writing, attending });
+        self.threads = Some(Threads { stopping, writing, attending, _reloads });
         Ok(())
     }
 
     fn stop(&mut self) -> Result<()> {
-        let Some(Threads { stopping, writing, attending }) = self.threads.take() else {
+        let Some(Threads { stopping, writing, attending, _reloads }) = self.threads.take() else {
             return Ok(());
         };
         stopping.store(true, Relaxed);
