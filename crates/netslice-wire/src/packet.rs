@@ -44,6 +44,17 @@ impl<Bytes: AsRef<[u8]>> Packet<Bytes> {
         Ok(Packet { layout: Layout::parse(frame.as_ref())?, bytes: frame, offload })
     }
 
+    /// Like [`parse_offloaded`](Self::parse_offloaded), for an IP header at offset `network`, such
+    /// as one behind MPLS labels.
+    pub fn parse_at(frame: Bytes, network: usize, offload: Offload) -> Result<Self, Malformed> {
+        let layout = match frame.as_ref().get(network).ok_or(Malformed::Truncated)? >> 4 {
+            4 => Layout::ipv4(frame.as_ref(), network)?,
+            6 => Layout::ipv6(frame.as_ref(), network)?,
+            _ => return Err(Malformed::NotIp),
+        };
+        Ok(Packet { layout, bytes: frame, offload })
+    }
+
     #[inline]
     fn address(&self, range: Range<usize>) -> IpAddr {
         let octets = &self.bytes.as_ref()[range];
@@ -165,6 +176,15 @@ impl<Bytes: AsRef<[u8]>> Packet<Bytes> {
         self.offload.checksum().is_some_and(|(start, _)| start == self.layout.transport)
     }
 
+    /// The offset of the unfinished checksum of a packet inside this one, as in VXLAN.
+    #[inline]
+    fn inner_checksum_at(&self) -> Option<usize> {
+        let (start, offset) = self.offload.checksum()?;
+        let at = start + offset;
+        (!self.unfinished() && start >= self.layout.payload && at + 2 <= self.layout.end)
+            .then_some(at)
+    }
+
     #[inline]
     fn transport_checksum_at(&self) -> Option<usize> {
         let at = self.layout.checksum_at()?;
@@ -173,13 +193,22 @@ impl<Bytes: AsRef<[u8]>> Packet<Bytes> {
     }
 
     /// Whether the IPv4 header and transport checksums hold. A transport checksum that is
-    /// unfinished, absent or spread over fragments cannot be checked and counts as valid.
+    /// unfinished, absent or spread over fragments cannot be checked and counts as valid. Only
+    /// over IPv4 may UDP's be absent (RFC 8200 §8.1).
     pub fn checksums_are_valid(&self) -> bool {
         let (frame, layout) = (self.bytes.as_ref(), &self.layout);
         if !layout.ipv6 && checksum::sum(&frame[layout.network..layout.transport]) != 0xffff {
             return false;
         }
-        if self.is_fragment() || !self.offload.is_none() || self.transport_checksum_at().is_none() {
+        let gets_fresh_checksums =
+            self.offload.segment_size().is_some() && self.offload.checksum().is_none();
+        if self.unfinished() || gets_fresh_checksums || layout.checksum_at().is_none() {
+            return true;
+        }
+        if self.transport_checksum_at().is_none() {
+            return !layout.ipv6;
+        }
+        if self.is_fragment() || !self.offload.is_none() {
             return true;
         }
         let body = checksum::sum(&frame[layout.transport..layout.end]);
@@ -270,7 +299,12 @@ impl<Bytes: AsRef<[u8]> + AsMut<[u8]>> Packet<Bytes> {
             return Err(Malformed::Truncated);
         }
         let (old, new) = self.replace(self.layout.payload + offset, data);
-        if offset.is_multiple_of(2) {
+        if self.inner_checksum_at().is_some() {
+            // Finishing the inner checksum cancels some of the change, so no update is right.
+            if self.transport_checksum_at().is_some() {
+                self.seal_transport();
+            }
+        } else if offset.is_multiple_of(2) {
             self.transport_changed(old, new);
         } else {
             self.transport_changed(old.swap_bytes(), new.swap_bytes());
@@ -278,15 +312,28 @@ impl<Bytes: AsRef<[u8]> + AsMut<[u8]>> Packet<Bytes> {
         Ok(())
     }
 
-    /// Computes the checksums afresh, after edits that went around the setters.
+    /// Computes the checksums afresh, after edits that went around the setters. One that is
+    /// unfinished stays so, and one around it is right once that has been finished.
     pub fn recompute_checksums(&mut self) {
         let unfinished_at = self.layout.checksum_at().filter(|_| self.unfinished());
         let frame = self.bytes.as_mut();
         self.layout.seal_network(frame);
         match unfinished_at {
             Some(at) => put(frame, at, self.layout.pseudo_header(frame)),
-            None => self.layout.seal_transport(frame),
+            None => self.seal_transport(),
         }
+    }
+
+    /// Computes the transport checksum over the bytes as they will be on the wire.
+    fn seal_transport(&mut self) {
+        let inner_at = self.inner_checksum_at();
+        let frame = self.bytes.as_mut();
+        let Some(inner_at) = inner_at else { return self.layout.seal_transport(frame) };
+        let unfinished = word(frame, inner_at);
+        // This cannot fail, since the field is inside the frame.
+        let _ = self.offload.finish(frame);
+        self.layout.seal_transport(frame);
+        put(frame, inner_at, unfinished);
     }
 
     /// Writes `data`, and returns the sums of the old and the new bytes.

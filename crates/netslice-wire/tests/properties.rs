@@ -160,6 +160,42 @@ fn an_absent_udp_checksum_stays_absent_and_a_wrong_one_wrong() {
 }
 
 #[test]
+fn a_zero_udp_checksum_is_invalid_over_ipv6() {
+    let ends = ["[2001:db8::1]:1", "[2001:db8::2]:2"].map(|end| end.parse().unwrap());
+    let mut frame = Builder::udp(ends[0], ends[1]).payload(b"data").build();
+    frame[60..62].fill(0);
+    let mut packet = Packet::parse(&mut frame[..]).unwrap();
+    assert!(!packet.checksums_are_valid());
+    packet.recompute_checksums();
+    assert!(packet.checksums_are_valid());
+}
+
+#[test]
+fn an_outer_checksum_is_right_once_the_inner_one_is_finished() {
+    // A tunnel header of odd length shifts the inner packet against the outer sum's words.
+    for (ipv6, tcp, header_len) in [(false, true, 8), (true, false, 8), (true, true, 7)] {
+        let shape = Shape { ipv6, tcp, tags: 0 };
+        let (inner, offload) = shape.builder([1, 2], Tcp::ACK).payload(b"abcde").build_unfinished();
+        let mut frame = udp().payload(&[&vec![8; header_len], &inner[..]].concat()).build();
+        let offload = offload.shifted(42 + header_len as isize);
+        let assert_right_on_the_wire = |frame: &[u8]| {
+            let mut sent = frame.to_vec();
+            offload.finish(&mut sent).unwrap();
+            let outer = Packet::parse(&sent[..]).unwrap();
+            assert!(outer.checksums_are_valid() && outer.udp().unwrap().checksum() != 0);
+            assert!(Packet::parse(&outer.payload()[header_len..]).unwrap().checksums_are_valid());
+        };
+        Packet::parse_offloaded(&mut frame[..], offload).unwrap().recompute_checksums();
+        assert_right_on_the_wire(&frame);
+
+        let mut packet = Packet::parse_offloaded(&mut frame[..], offload).unwrap();
+        packet.set_source_port(7);
+        packet.write_payload(header_len + inner.len() - 3, b"xyz").unwrap();
+        assert_right_on_the_wire(&frame);
+    }
+}
+
+#[test]
 fn tcp_inside_vxlan_is_recognised_and_segmented() {
     let shape = Shape { ipv6: true, tcp: true, tags: 0 };
     let (inner, _) = shape.builder([1, 2], Tcp::ACK).payload(&[7; 5000]).build_unfinished();

@@ -5,7 +5,7 @@ use super::mark::{self, Clock};
 use super::memory::Held;
 use super::{Ids, Seat, Shared};
 use netslice::port::Intake;
-use netslice::wire::{FlowKey, Malformed};
+use netslice::wire::{FlowKey, Malformed, Packet};
 use netslice::{
     Batch, Bucket, Buckets, Context, FlowTable, Frame, Needs, Replication, Stage, Time,
 };
@@ -41,7 +41,7 @@ impl Decode {
         match frame.packet() {
             // The receiver would ignore it, so it could be used to mislead us.
             Ok(packet)
-                if (is_inline || settings.verifies_checksums) && !packet.checksums_are_valid() =>
+                if (is_inline || settings.verifies_checksums) && has_bad_checksum(&packet) =>
             {
                 Err("bad_checksum")
             }
@@ -95,6 +95,14 @@ impl Decode {
         self.datagrams
             .expire(now, |_, datagram| release(datagram, Err("incomplete"), &self.shared, cx));
     }
+}
+
+/// Tunnels over IPv6 may leave out the UDP checksum (RFC 6935), and their receivers accept that.
+#[inline]
+fn has_bad_checksum(packet: &Packet<&[u8]>) -> bool {
+    let is_absent =
+        || packet.ipv6().is_some() && packet.udp().is_some_and(|udp| udp.checksum() == 0);
+    !packet.checksums_are_valid() && !is_absent()
 }
 
 fn release(
