@@ -75,3 +75,82 @@ fn prefixes_vlans_and_rounds_are_rewritten_with_right_checksums() {
         assert_eq!(harness.take(1), [after.build(), after.build()]);
     }
 }
+
+fn mapping(maps: &[&str]) -> Harness<Rewrite> {
+    let mut rewrite = Rewrite::default();
+    rewrite.prefixes = maps.iter().map(|map| map.parse().unwrap()).collect();
+    Harness::new(rewrite, 2)
+}
+
+fn not_rewritten(harness: &mut Harness<Rewrite>) -> u64 {
+    harness.account().counters.get("not_rewritten").copied().unwrap_or(0)
+}
+
+#[test]
+fn a_multicast_prefix_moves_groups_with_their_macs() {
+    let mut harness = mapping(&[
+        "239.1.1.0/24=239.130.2.0/24",
+        "ff3e::/112=ff3e::7:0/112",
+        "0.0.0.0/0=198.19.0.0/16",
+    ]);
+    for (from, before, after, mac) in [
+        ("198.19.0.1:1", "239.1.1.1:2", "239.130.2.1:2", [1, 0, 0x5e, 2, 2, 1]),
+        ("[2001:db8::1]:1", "[ff3e::9]:2", "[ff3e::7:9]:2", [0x33, 0x33, 0, 7, 0, 9]),
+    ] {
+        harness.push(0, &udp(from, before).build());
+        assert_eq!(harness.take(1), [[&mac, &udp(from, after).build()[6..]].concat()]);
+    }
+    assert_eq!(not_rewritten(&mut harness), 0);
+
+    let other_group = udp("198.19.0.1:1", "224.0.0.251:2").build();
+    harness.push(0, &other_group);
+    assert_eq!(harness.take(1), [other_group]);
+    assert_eq!(not_rewritten(&mut harness), 1);
+}
+
+#[test]
+fn ip_is_rewritten_in_every_encapsulation_and_the_rest_is_counted() {
+    let mut harness = mapping(&["198.18.0.0/24=198.19.7.0/24", "2001:db8::/64=2001:db8:7::/64"]);
+    let wrap = |headers: &[u8], frame: &[u8]| [&frame[..12], headers, &frame[14..]].concat();
+    for (before, after, [high, low], ppp) in [
+        (udp("198.18.0.1:1", "198.18.0.2:2"), udp("198.19.7.1:1", "198.19.7.2:2"), [8, 0], 0x21),
+        (
+            udp("[2001:db8::1]:1", "[2001:db8::2]:2"),
+            udp("[2001:db8:7::1]:1", "[2001:db8:7::2]:2"),
+            [0x86, 0xdd],
+            0x57,
+        ),
+    ] {
+        for headers in [
+            &[0x91, 0, 0, 5, 0x81, 0, 0, 6, high, low][..],
+            &[0x88, 0x47, 0, 1, 0, 64, 0, 2, 1, 64],
+            &[0x81, 0, 0, 7, 0x88, 0x64, 0x11, 0, 0, 1, 0, 34, 0, ppp],
+            &[0, 60, 0xaa, 0xaa, 3, 0, 0, 0, high, low],
+        ] {
+            harness.push(0, &wrap(headers, &before.build()));
+            assert_eq!(harness.take(1), [wrap(headers, &after.build())], "{headers:x?}");
+        }
+    }
+    assert_eq!(not_rewritten(&mut harness), 0);
+
+    let plain = udp("198.18.0.1:1", "198.18.0.2:2").build();
+    let pseudowire = wrap(&[0x88, 0x47, 0, 1, 1, 64, 0x45, 0, 0, 40, 0, 1], &plain);
+    let others = [pseudowire, wrap(&[8, 6], &plain), plain[..30].to_vec()];
+    harness.push_batch(0, &others);
+    assert_eq!(harness.take(1), others);
+    assert_eq!(not_rewritten(&mut harness), 3);
+}
+
+#[test]
+fn fixing_checksums_finishes_the_one_inside_a_tunnel() {
+    let inner = udp("198.18.0.1:1", "198.18.0.2:2");
+    let in_vxlan = |frame: Vec<u8>| {
+        let payload = [&[8, 0, 0, 0, 0, 0, 1, 0], &frame[..]].concat();
+        udp("198.19.0.1:1", "198.19.0.2:4789").payload(&payload).build()
+    };
+    let mut rewrite = Rewrite::default();
+    rewrite.fix_checksums = true;
+    let mut harness = Harness::new(rewrite, 2);
+    harness.push(0, &in_vxlan(inner.build_unfinished().0));
+    assert_eq!(harness.take(1), [in_vxlan(inner.build())]);
+}

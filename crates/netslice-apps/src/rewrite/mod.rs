@@ -1,15 +1,17 @@
 //! Fitting recorded traffic into another network.
 
+mod encapsulation;
+
 use crate::prefix::{Prefix, bits};
 use netslice::wire::header::{Ethernet, Vlan};
-use netslice::wire::{Mac, ether_type};
+use netslice::wire::{Mac, Offload, Packet, ether_type};
 use netslice::{Batch, Context, Error, Frame, Needs, NoRoom, Offloads, Result, Stage};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
 const MACS: usize = 12;
 /// The low bits of an address outside every prefix that vary from round to round.
-const VARYING_BITS: u32 = 16;
+const VARYING_MASK: u128 = 0xffff;
 
 /// `FROM=TO`, such as `10.0.0.0/8=198.18.0.0/16`. An address keeps as many of its low bits as `TO`
 /// has room for.
@@ -17,6 +19,19 @@ const VARYING_BITS: u32 = 16;
 pub struct PrefixMap {
     from: Prefix,
     to: Prefix,
+}
+
+impl PrefixMap {
+    /// Whether it is meant for more than hosts. A map of `0.0.0.0/0` is not, since it would turn
+    /// every group and broadcast into a host.
+    fn moves_special(&self) -> bool {
+        let first = from_bits(self.from.network, self.from.ipv6);
+        first.is_multicast() || self.from.host_mask == 0
+    }
+}
+
+fn from_bits(bits: u128, ipv6: bool) -> IpAddr {
+    if ipv6 { Ipv6Addr::from(bits).into() } else { Ipv4Addr::from(bits as u32).into() }
 }
 
 impl FromStr for PrefixMap {
@@ -68,11 +83,13 @@ impl FromStr for VlanMap {
 /// Rewrites frames and sends them to the opposite port. Start from the default and set fields.
 ///
 /// Checksums are updated, so one that was wrong stays wrong. Addresses inside ARP, ICMP errors and
-/// payloads are left as they are.
+/// payloads are left as they are. A frame whose IP header cannot be rewritten as asked goes on, and
+/// counts as `not_rewritten`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Rewrite {
-    /// For source and destination alike. The longest match counts.
+    /// For source and destination alike. The longest match counts. Only a multicast prefix moves a
+    /// multicast address, and the destination MAC follows it.
     pub prefixes: Vec<PrefixMap>,
     /// The first match counts.
     pub vlans: Vec<VlanMap>,
@@ -91,9 +108,12 @@ impl Rewrite {
     /// Rewrites one frame. Fails if its buffer has no room for a tag.
     #[inline]
     pub fn apply(&self, frame: &mut Frame) -> Result<(), NoRoom> {
-        if !self.prefixes.is_empty() || self.vary || self.fix_checksums {
-            self.readdress(frame);
-        }
+        self.rewrite_ip(frame);
+        self.rewrite_ethernet(frame)
+    }
+
+    #[inline]
+    fn rewrite_ethernet(&self, frame: &mut Frame) -> Result<(), NoRoom> {
         if (self.source_mac.is_some() || self.destination_mac.is_some())
             && let Some(ethernet) = Ethernet::view_mut(frame)
         {
@@ -103,41 +123,62 @@ impl Rewrite {
         if self.vlans.is_empty() { Ok(()) } else { self.retag(frame) }
     }
 
-    fn readdress(&self, frame: &mut Frame) {
+    /// Returns whether it did all that was asked.
+    #[inline]
+    fn rewrite_ip(&self, frame: &mut Frame) -> bool {
+        let is_asked = !self.prefixes.is_empty() || self.vary || self.fix_checksums;
+        !is_asked || self.readdress(frame)
+    }
+
+    fn readdress(&self, frame: &mut Frame) -> bool {
         let round = if self.vary { frame.mark() } else { 0 };
-        let Ok(mut packet) = frame.packet_mut() else { return };
+        let offload = frame.offload();
+        if self.fix_checksums && offload.is_none() {
+            // In a tunnel, it is the inner checksum that the sender left to its NIC.
+            let _ = Offload::recognise(frame, usize::MAX).finish(frame);
+        }
+        let Some(found) = encapsulation::find_ip(frame) else { return false };
+        let Ok(mut packet) = Packet::parse_at(&mut frame[..], found.offset, offload) else {
+            return false;
+        };
+        let old_destination = packet.destination();
+        let source = self.map(packet.source(), round);
+        let destination = self.map(old_destination, round);
         // The family never changes, so these cannot fail.
-        let _ = packet.set_source(self.map(packet.source(), round));
-        let _ = packet.set_destination(self.map(packet.destination(), round));
+        let _ = packet.set_source(source.unwrap_or(packet.source()));
+        let _ = packet.set_destination(destination.unwrap_or(old_destination));
         if self.fix_checksums {
             packet.recompute_checksums();
         }
+        if let Some(group) = destination
+            && group.is_multicast()
+            && group != old_destination
+            && found.is_addressed_by_ip
+            && let Some(ethernet) = Ethernet::view_mut(frame)
+        {
+            ethernet.set_destination(group_mac(group));
+        }
+        source.is_some() && destination.is_some()
     }
 
-    fn map(&self, address: IpAddr, round: u32) -> IpAddr {
-        if address.is_multicast() || address.is_unspecified() || address == Ipv4Addr::BROADCAST {
-            return address;
-        }
-        let map = self
-            .prefixes
-            .iter()
-            .filter(|map| map.from.contains(address))
-            .min_by_key(|map| map.from.host_mask);
-        let unmapped = (1 << VARYING_BITS) - 1;
-        let (network, mask) = map.map_or((bits(address) & !unmapped, unmapped), |map| {
-            (map.to.network, map.to.host_mask)
-        });
-        let new = network | bits(address).wrapping_add(round.into()) & mask;
-        if address.is_ipv6() {
-            Ipv6Addr::from(new).into()
-        } else {
-            Ipv4Addr::from(new as u32).into()
-        }
+    /// `None` if a map covers the address, but is only meant for hosts.
+    fn map(&self, address: IpAddr, round: u32) -> Option<IpAddr> {
+        let covering = self.prefixes.iter().filter(|map| map.from.contains(address));
+        let longest = covering.min_by_key(|map| map.from.host_mask);
+        let is_special = is_special(address);
+        let (network, host_mask) = match longest {
+            Some(map) if is_special && !map.moves_special() => return None,
+            Some(map) => (map.to.network, map.to.host_mask),
+            None => (bits(address) & !VARYING_MASK, VARYING_MASK),
+        };
+        let shift = if is_special { 0 } else { round };
+        let host = bits(address).wrapping_add(shift.into()) & host_mask;
+        Some(from_bits(network | host, address.is_ipv6()))
     }
 
     fn retag(&self, frame: &mut Frame) -> Result<(), NoRoom> {
         let Some(ethernet) = Ethernet::view(frame) else { return Ok(()) };
-        let tagged = matches!(ethernet.ether_type(), ether_type::VLAN | ether_type::SERVICE_VLAN);
+        let tagged = encapsulation::is_tag(ethernet.ether_type());
         let tag = Vlan::view(&frame[Ethernet::LEN..]).filter(|_| tagged).copied();
         let map = self
             .vlans
@@ -164,11 +205,25 @@ impl Rewrite {
 
     #[inline]
     pub(crate) fn send(&self, output: usize, mut frame: Frame, cx: &mut Context) {
-        match self.apply(&mut frame) {
+        if !self.rewrite_ip(&mut frame) {
+            cx.count("not_rewritten", 1);
+        }
+        match self.rewrite_ethernet(&mut frame) {
             Ok(()) => cx.send(output, frame),
             Err(_) => cx.discard(frame, "too_long"),
         }
     }
+}
+
+/// Whether it names no single host.
+fn is_special(address: IpAddr) -> bool {
+    address.is_multicast() || address.is_unspecified() || address == Ipv4Addr::BROADCAST
+}
+
+/// The Ethernet address of a multicast group (RFC 1112 §6.4, RFC 2464 §7).
+fn group_mac(group: IpAddr) -> Mac {
+    let [.., a, b, c, d] = bits(group).to_be_bytes();
+    Mac(if group.is_ipv6() { [0x33, 0x33, a, b, c, d] } else { [1, 0, 0x5e, b & 0x7f, c, d] })
 }
 
 impl Stage for Rewrite {

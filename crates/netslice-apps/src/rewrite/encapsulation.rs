@@ -1,0 +1,74 @@
+//! Finding the IP header behind VLAN tags, MPLS labels, PPPoE and SNAP.
+
+use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Vlan};
+use netslice::wire::{checksum, ether_type};
+
+/// What switches used for an outer tag before 802.1ad.
+const OLD_SERVICE_TAGS: [u16; 3] = [0x9100, 0x9200, 0x9300];
+const MPLS: u16 = 0x8847;
+const MPLS_MULTICAST: u16 = 0x8848;
+const MPLS_LABEL_LEN: usize = 4;
+const PPPOE_SESSION: u16 = 0x8864;
+const PPPOE_LEN: usize = 6;
+const PPP_IPV4: u8 = 0x21;
+const PPP_IPV6: u8 = 0x57;
+/// A type field up to this is a length, and LLC follows (IEEE 802.3 §3.2.6).
+const MAX_LENGTH: u16 = 1500;
+/// LLC and SNAP, before an EtherType (RFC 1042).
+const SNAP: [u8; 6] = [0xaa, 0xaa, 3, 0, 0, 0];
+/// A frame of this length may end in padding.
+const SHORTEST_FRAME: usize = 60;
+
+pub struct IpHeader {
+    pub offset: usize,
+    /// Whether the destination MAC follows from the IP destination, and not from a label or session.
+    pub is_addressed_by_ip: bool,
+}
+
+pub fn is_tag(kind: u16) -> bool {
+    matches!(kind, ether_type::VLAN | ether_type::SERVICE_VLAN) || OLD_SERVICE_TAGS.contains(&kind)
+}
+
+pub fn find_ip(frame: &[u8]) -> Option<IpHeader> {
+    let word = |at: usize| Some(u16::from_be_bytes(*frame.get(at..)?.first_chunk()?));
+    let encapsulated = |offset| IpHeader { offset, is_addressed_by_ip: false };
+    let mut offset = Ethernet::LEN;
+    loop {
+        match word(offset - 2)? {
+            ether_type::IPV4 | ether_type::IPV6 => {
+                return Some(IpHeader { offset, is_addressed_by_ip: true });
+            }
+            MPLS | MPLS_MULTICAST => return behind_labels(frame, offset).map(encapsulated),
+            PPPOE_SESSION => return behind_ppp(frame, offset + PPPOE_LEN).map(encapsulated),
+            kind if is_tag(kind) => offset += Vlan::LEN,
+            ..=MAX_LENGTH if frame[offset..].starts_with(&SNAP) => offset += SNAP.len() + 2,
+            _ => return None,
+        }
+    }
+}
+
+/// The protocol field may be compressed to one byte (RFC 1661 §6.5).
+fn behind_ppp(frame: &[u8], offset: usize) -> Option<usize> {
+    match frame.get(offset..)? {
+        [0, PPP_IPV4 | PPP_IPV6, ..] => Some(offset + 2),
+        [PPP_IPV4 | PPP_IPV6, ..] => Some(offset + 1),
+        _ => None,
+    }
+}
+
+fn behind_labels(frame: &[u8], offset: usize) -> Option<usize> {
+    let labels = frame.get(offset..)?.as_chunks::<MPLS_LABEL_LEN>().0;
+    let bottom = labels.iter().position(|label| label[2] & 1 != 0)?;
+    let offset = offset + (bottom + 1) * MPLS_LABEL_LEN;
+    // MPLS does not name its payload, and a pseudowire's MAC may begin with 4 or 6 (RFC 4928 §2).
+    let payload = &frame[offset..];
+    let is_ip = match payload.first()? >> 4 {
+        4 => checksum::sum(payload.get(..Ipv4::view(payload)?.header_len())?) == 0xffff,
+        6 => {
+            let len = Ipv6::LEN + usize::from(Ipv6::view(payload)?.payload_len());
+            len == payload.len() || frame.len() == SHORTEST_FRAME
+        }
+        _ => false,
+    };
+    is_ip.then_some(offset)
+}
