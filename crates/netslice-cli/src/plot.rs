@@ -1,13 +1,21 @@
 //! `--plot`: latency and inter-arrival times as an SVG.
 
+use netslice::files::{FileUse, check_distinct};
 use netslice::units::si;
-use netslice::{Error, Result};
+use netslice::{Error, PortSpec, Result};
 use netslice_apps::sink::Report;
 use plotters::prelude::*;
 use std::collections::BTreeMap;
 use std::path::Path;
 
 const BINS_PER_DECADE: f64 = 24.0;
+
+/// Refuses a run in which the plot or one of the ports would overwrite another's file.
+pub fn check_beside(plot: Option<&Path>, ports: &[&PortSpec]) -> Result<()> {
+    let mut files: Vec<_> = ports.iter().filter_map(|port| port.file_use()).collect();
+    files.extend(plot.map(|path| FileUse::written(format!("--plot {}", path.display()), path)));
+    check_distinct(&files)
+}
 
 pub fn write(path: &Path, report: &Report) -> Result<()> {
     let mut svg = String::new();

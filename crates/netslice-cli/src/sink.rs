@@ -27,6 +27,7 @@ pub struct Args {
 }
 
 pub fn run(Args { port, dst_port, max_flows, plot, flags }: Args) -> Result<()> {
+    crate::plot::check_beside(plot.as_deref(), &[&port])?;
     let ports = dst_port.unwrap_or(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT));
     let finished = flags.run(&[port], move |_| Sink::new(ports.clone(), max_flows as usize))?;
     let report = Report::of(&finished.stages);

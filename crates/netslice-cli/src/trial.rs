@@ -193,6 +193,7 @@ pub fn run(
     mut flags: Flags,
     args: &Args,
 ) -> Result<ExitCode> {
+    crate::plot::check_beside(args.plot.as_deref(), &ports)?;
     if traffic.count.is_none() {
         flags.options.duration.get_or_insert(DEFAULT_DURATION);
     }

@@ -41,6 +41,7 @@ pub mod cli;
 pub mod control;
 mod engine;
 mod error;
+pub mod files;
 mod folder;
 mod frame;
 pub mod graph;

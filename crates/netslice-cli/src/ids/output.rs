@@ -1,5 +1,6 @@
 //! Writing alerts to standard output, a file or syslog, on a thread of its own.
 
+use netslice::files::{self, FileUse};
 use netslice::{Error, Result, graph, units};
 use netslice_apps::ids::{Alerts, Format};
 use std::fs::File;
@@ -77,6 +78,19 @@ impl Output {
         self.alerts.as_deref().filter(|path| *path != Path::new("-"))
     }
 
+    /// `None` for syslog.
+    pub fn file_use(&self) -> Option<FileUse> {
+        let label = |path: &Path| format!("--alerts {}", path.display());
+        match self.file() {
+            Some(path) if self.rotate_size.is_some() => {
+                Some(FileUse::rotated_log(label(path), path))
+            }
+            Some(path) => Some(FileUse::written(label(path), path)),
+            None if self.syslog.is_some() => None,
+            None => Some(FileUse::standard_output("the alerts on standard output")),
+        }
+    }
+
     fn failure(&self, action: &str, error: &io::Error) -> Error {
         Error::io(
             self.file().or(self.syslog.as_deref()).unwrap_or("standard output".as_ref()).display(),
@@ -101,7 +115,7 @@ pub struct Scribe {
 
 fn connect(output: &Output) -> io::Result<Sink> {
     if let Some(path) = output.file() {
-        let file = File::options().append(true).create(true).open(path)?;
+        let file = files::open_log(path)?;
         let size = file.metadata()?.len();
         Ok(Sink::File(file, size))
     } else if let Some(path) = &output.syslog {
@@ -120,7 +134,10 @@ fn rotate(path: &Path, keep: Option<u32>) -> io::Result<()> {
     };
     let last =
         (1..keep.unwrap_or(u32::MAX)).take_while(|&number| name(number).exists()).count() as u32;
-    (0..=last).rev().try_for_each(|number| std::fs::rename(name(number), name(number + 1)))
+    (0..=last).rev().try_for_each(|number| std::fs::rename(name(number), name(number + 1)))?;
+    // An earlier run may have kept more.
+    let surplus = (keep.unwrap_or(u32::MAX)..u32::MAX).map(|number| name(number + 1));
+    surplus.take_while(|path| path.exists()).try_for_each(std::fs::remove_file)
 }
 
 impl Scribe {

@@ -5,6 +5,7 @@ use super::sources::Sources;
 use super::{Inspection, Report};
 use crate::run::{require_stages, stage_of};
 use netslice::cli::{ReloadGuard, on_reload};
+use netslice::files::FileUse;
 use netslice::graph::{self, Registry, Service};
 use netslice::{Error, Options, PortSpec, Result};
 use netslice_apps::ids::{Alerts, Decode, Detect, Ids, Log, Reassemble, Rules, Seat, Settings};
@@ -83,6 +84,11 @@ impl Service for Detector {
     fn complete(&mut self, stages: &[String]) -> Result<Vec<(String, PortSpec)>> {
         require_stages("the detector", &["decode", "reassemble", "detect", "log"], stages)
             .map(|()| Vec::new())
+    }
+
+    fn files(&self) -> Vec<FileUse> {
+        let Some((sources, output, _)) = &self.unstarted else { return Vec::new() };
+        sources.files().into_iter().chain(output.file_use()).collect()
     }
 
     fn start(&mut self, options: &Options) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Where the rules come from.
 
+use netslice::files::FileUse;
 use netslice::{Error, Result, graph};
 use netslice_apps::ids::Rules;
 use std::io::Read;
@@ -78,6 +79,12 @@ impl Sources {
             .map(|text| assignment(text))
             .collect::<Result<_>>()?;
         Ok(Sources { var, patterns: keys.paths("patterns")?, rules: keys.paths("rules")? })
+    }
+
+    pub fn files(&self) -> Vec<FileUse> {
+        let rules = self.rules.iter().flat_map(|path| files(path).unwrap_or_default());
+        let all = rules.chain(self.patterns.iter().cloned());
+        all.map(|path| FileUse::read(path.display(), &path)).collect()
     }
 
     pub fn load(&self) -> Result<Rules> {

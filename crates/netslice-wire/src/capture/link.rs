@@ -10,7 +10,7 @@ const COOKED_BROADCAST: u8 = 1;
 const COOKED_LLC: u16 = 4;
 
 /// The first header of a captured packet: a `LINKTYPE_` number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LinkType(pub u16);
 
 /// How a packet becomes an Ethernet frame: `header` takes the place of its first `skip` bytes.

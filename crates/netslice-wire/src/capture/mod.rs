@@ -1,11 +1,13 @@
 //! The pcap and pcapng file formats, as bytes in and bytes out.
 
 mod link;
+mod options;
 mod read;
 mod write;
 
 pub use link::{LinkType, Translation};
-pub use read::{Damage, Parser, Step};
+pub use options::Interface;
+pub use read::{Damage, Details, Parser, Step};
 pub use write::Format;
 
 /// The most bytes of one packet that a file may hold, as in libpcap and Wireshark.
@@ -21,8 +23,16 @@ const BYTE_ORDER: u32 = 0x1a2b_3c4d;
 const INTERFACE: u32 = 1;
 const STATISTICS: u32 = 5;
 const ENHANCED_PACKET: u32 = 6;
+const COMMENT: u16 = 1;
 const PACKET_FLAGS: u16 = 2;
 const TIME_RESOLUTION: u16 = 9;
+const FCS_LENGTH: u16 = 13;
+/// In `epb_flags`.
+const DIRECTION_MASK: u32 = 0b11;
+const FCS_LENGTH_MASK: u32 = 0b1111 << 5;
+/// In the link type of a pcap file: the top four bits give the FCS's length, in 16-bit words.
+const PCAP_HAS_FCS: u32 = 1 << 26;
+const PCAP_FCS_SHIFT: u32 = 28;
 
 /// Which way a packet went, as the capturing host saw it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

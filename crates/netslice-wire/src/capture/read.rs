@@ -66,9 +66,23 @@ pub enum Step {
     Packet(usize, Range<usize>, Record),
 }
 
+/// What a file says about a packet besides its [`Record`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Details {
+    /// The number of its interface within its section.
+    pub interface: usize,
+    /// How many bytes at the end of the original packet are the frame check sequence.
+    pub fcs_len: u8,
+    /// Where its options begin, if they say more than its direction.
+    options_at: Option<usize>,
+}
+
+/// How to read the packets of one interface.
 #[derive(Clone, Copy, Debug)]
-struct Interface {
+struct Decoding {
     link_type: LinkType,
+    fcs_len: u8,
     snap: u32,
     ticks_per_second: u128,
     offset_seconds: i64,
@@ -83,7 +97,7 @@ enum State {
         nanos_per_tick: u64,
         header_len: usize,
     },
-    Pcapng(Vec<Interface>),
+    Pcapng(Vec<Decoding>),
 }
 
 /// Reads a file from its start. Give [`step`](Self::step) the bytes that it has not used yet.
@@ -91,15 +105,23 @@ enum State {
 pub struct Parser {
     state: State,
     big_endian: bool,
+    details: Details,
+    /// Those of the current section, until its first interface takes them.
+    section_comments: Vec<u8>,
+    described: Option<Interface>,
 }
 
 /// Bytes in a file's order. What is not there reads as zero.
 #[derive(Clone, Copy)]
-struct Fields<'a>(&'a [u8], bool);
+pub(super) struct Fields<'a>(&'a [u8], bool);
 
-impl Fields<'_> {
+impl<'a> Fields<'a> {
+    pub fn bytes(self) -> &'a [u8] {
+        self.0
+    }
+
     #[inline]
-    fn little_endian<const N: usize>(self, at: usize) -> [u8; N] {
+    pub fn little_endian<const N: usize>(self, at: usize) -> [u8; N] {
         let mut bytes = self.0.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N]);
         if self.1 {
             bytes.reverse();
@@ -113,23 +135,28 @@ impl Fields<'_> {
     }
 
     #[inline]
-    fn u32(self, at: usize) -> u32 {
+    pub fn u32(self, at: usize) -> u32 {
         u32::from_le_bytes(self.little_endian(at))
     }
 
-    /// The value of the first option with `code`, among those from `at` on.
+    /// The code and value of each option from `at` on.
     #[inline]
-    fn option(self, mut at: usize, code: u16) -> Option<Self> {
-        loop {
-            let len = usize::from(self.u16(at + 2));
-            match self.u16(at) {
-                0 => return None,
-                found if found == code => {
-                    return Some(Fields(self.0.get(at + 4..at + 4 + len)?, self.1));
-                }
-                _ => at += 4 + len.next_multiple_of(4),
+    pub fn options(self, mut at: usize) -> impl Iterator<Item = (u16, Self)> {
+        std::iter::from_fn(move || {
+            let code = self.u16(at);
+            if code == 0 {
+                return None;
             }
-        }
+            let len = usize::from(self.u16(at + 2));
+            let value = self.0.get(at + 4..at + 4 + len)?;
+            at += 4 + len.next_multiple_of(4);
+            Some((code, Fields(value, self.1)))
+        })
+    }
+
+    /// The value of the first option with `code`, among those from `at` on.
+    fn option(self, at: usize, code: u16) -> Option<Self> {
+        self.options(at).find(|(found, _)| *found == code).map(|(_, value)| value)
     }
 }
 
@@ -137,6 +164,36 @@ impl Parser {
     /// Whether the current file or section was written on a big-endian machine.
     pub fn is_big_endian(&self) -> bool {
         self.big_endian
+    }
+
+    /// The interface that the last [`Step::Other`] described, if it described one.
+    pub fn take_interface(&mut self) -> Option<Interface> {
+        self.described.take()
+    }
+
+    /// How many interfaces the current section has described.
+    pub fn interface_count(&self) -> usize {
+        match &self.state {
+            State::Start => 0,
+            State::Pcap { .. } => 1,
+            State::Pcapng(interfaces) => interfaces.len(),
+        }
+    }
+
+    /// More about the last [`Step::Packet`].
+    #[inline]
+    pub fn details(&self) -> Details {
+        self.details
+    }
+
+    /// Appends the comments and other options of the last [`Step::Packet`], whose bytes are `block`,
+    /// for [`Format::annotated_record`]. It appends nothing if they only give a direction.
+    #[inline]
+    pub fn copy_options(&self, block: &[u8], keeps_fcs: bool, out: &mut Vec<u8>) {
+        if let Some(at) = self.details.options_at {
+            let body = &block[..block.len().saturating_sub(4)];
+            options::of_packet(Fields(body, self.big_endian), at, keeps_fcs, out);
+        }
     }
 
     /// Looks at the start of `bytes`.
@@ -182,8 +239,12 @@ impl Parser {
         match fields.u16(4) {
             _ if bytes.len() < 24 => Ok(Step::Needs(24)),
             2 => {
-                // The upper half of the word describes the FCS.
-                let link_type = LinkType(fields.u32(20) as u16);
+                let word = fields.u32(20);
+                let link_type = LinkType(word as u16);
+                let fcs_words = if word & PCAP_HAS_FCS != 0 { word >> PCAP_FCS_SHIFT } else { 0 };
+                let fcs_len = 2 * fcs_words as u8;
+                self.details.fcs_len = fcs_len;
+                self.described = Some(Interface { fcs_len, ..Interface::new(link_type) });
                 self.state = State::Pcap { link_type, nanos_per_tick, header_len };
                 Ok(Step::Other(24))
             }
@@ -220,10 +281,24 @@ impl Parser {
         let block = Fields(&bytes[..len - 4], self.big_endian);
         match kind {
             SECTION if block.u16(12) != 1 => return Err(Damage::Version(block.u16(12))),
-            SECTION => interfaces.clear(),
+            SECTION => {
+                interfaces.clear();
+                self.section_comments = options::of_section(block);
+            }
             INTERFACE if interfaces.len() == MAX_INTERFACES => return Err(Damage::ManyInterfaces),
-            INTERFACE => interfaces.push(interface(block)?),
-            ENHANCED_PACKET | OLD_PACKET | SIMPLE_PACKET => return packet(kind, block, interfaces),
+            INTERFACE => {
+                let decoding = decoding(block)?;
+                interfaces.push(decoding);
+                self.described = Some(Interface {
+                    link_type: decoding.link_type,
+                    fcs_len: decoding.fcs_len,
+                    options: options::of_interface(block),
+                    section_comments: std::mem::take(&mut self.section_comments),
+                });
+            }
+            ENHANCED_PACKET | OLD_PACKET | SIMPLE_PACKET => {
+                return packet(kind, block, interfaces, &mut self.details);
+            }
             _ => {}
         }
         Ok(Step::Other(len))
@@ -235,7 +310,10 @@ fn checked(captured: u32) -> Result<usize, Damage> {
     Some(captured as usize).filter(|&len| len <= MAX_RECORD).ok_or(Damage::LongRecord(captured))
 }
 
-fn interface(block: Fields<'_>) -> Result<Interface, Damage> {
+fn decoding(block: Fields<'_>) -> Result<Decoding, Damage> {
+    if block.0.len() < 16 {
+        return Err(Damage::BadBlock);
+    }
     let resolution = block.option(16, TIME_RESOLUTION).and_then(|value| value.0.first().copied());
     let ticks_per_second = match resolution.unwrap_or(6) {
         exponent @ ..0x80 => 10u128.saturating_pow(exponent.into()),
@@ -243,14 +321,27 @@ fn interface(block: Fields<'_>) -> Result<Interface, Damage> {
     };
     let offset =
         block.option(16, TIME_OFFSET).map(|value| i64::from_le_bytes(value.little_endian(0)));
-    let (link_type, snap) = (LinkType(block.u16(8)), block.u32(12));
-    let interface =
-        Interface { link_type, snap, ticks_per_second, offset_seconds: offset.unwrap_or(0) };
-    (block.0.len() >= 16).then_some(interface).ok_or(Damage::BadBlock)
+    // The specification counts bits, but its example and many writers count bytes.
+    let fcs_len = match block.option(16, FCS_LENGTH).and_then(|value| value.0.first().copied()) {
+        Some(bits @ 8..) => bits / 8,
+        bytes => bytes.unwrap_or(0),
+    };
+    Ok(Decoding {
+        link_type: LinkType(block.u16(8)),
+        fcs_len,
+        snap: block.u32(12),
+        ticks_per_second,
+        offset_seconds: offset.unwrap_or(0),
+    })
 }
 
 #[inline]
-fn packet(kind: u32, block: Fields<'_>, interfaces: &[Interface]) -> Result<Step, Damage> {
+fn packet(
+    kind: u32,
+    block: Fields<'_>,
+    interfaces: &[Decoding],
+    details: &mut Details,
+) -> Result<Step, Damage> {
     let id = match kind {
         ENHANCED_PACKET => block.u32(8),
         OLD_PACKET => block.u16(8).into(),
@@ -268,6 +359,7 @@ fn packet(kind: u32, block: Fields<'_>, interfaces: &[Interface]) -> Result<Step
     }
     let missing = original.saturating_sub(captured);
     let mut record = Record { missing, link_type: interface.link_type, ..Record::default() };
+    *details = Details { interface: id as usize, fcs_len: interface.fcs_len, options_at: None };
     if kind != SIMPLE_PACKET {
         let ticks = u64::from(block.u32(12)) << 32 | u64::from(block.u32(16));
         let nanos = match interface.ticks_per_second {
@@ -277,10 +369,29 @@ fn packet(kind: u32, block: Fields<'_>, interfaces: &[Interface]) -> Result<Step
         };
         let nanos = nanos as i128 + i128::from(interface.offset_seconds) * NANOS as i128;
         record.unix_nanos = nanos.clamp(0, u64::MAX.into()) as u64;
-        let flags =
-            block.option(end.next_multiple_of(4), PACKET_FLAGS).map_or(0, |flags| flags.u32(0));
-        record.direction =
-            [None, Some(Direction::In), Some(Direction::Out), None][flags as usize & 3];
+        let options_at = end.next_multiple_of(4);
+        for (code, value) in block.options(options_at) {
+            if code != PACKET_FLAGS || value.u32(0) & !DIRECTION_MASK != 0 {
+                details.options_at = Some(options_at);
+            }
+            if code == PACKET_FLAGS {
+                read_flags(value.u32(0), &mut record, details);
+            }
+        }
     }
     Ok(Step::Packet(block.0.len() + 4, start..end, record))
+}
+
+#[inline]
+fn read_flags(flags: u32, record: &mut Record, details: &mut Details) {
+    record.direction = match flags & DIRECTION_MASK {
+        1 => Some(Direction::In),
+        2 => Some(Direction::Out),
+        _ => None,
+    };
+    // Zero means that the interface's length holds.
+    let fcs_len = (flags & FCS_LENGTH_MASK) >> FCS_LENGTH_MASK.trailing_zeros();
+    if fcs_len > 0 {
+        details.fcs_len = fcs_len as u8;
+    }
 }

@@ -2,7 +2,7 @@
 
 use super::*;
 
-const COMMENT: u32 = 1;
+const NANOS: u64 = 1_000_000_000;
 const INTERFACE_DROPS: u32 = 5;
 const SYSTEM_DROPS: u32 = 7;
 
@@ -25,36 +25,83 @@ fn halves(value: u64) -> [u32; 2] {
     [(value >> 32) as u32, value as u32]
 }
 
+/// Appends a pcapng block, whose `fields` are followed by `data` and then by `options`.
+fn block(kind: u32, fields: &[u32], data: &[u8], options: &[u8], out: &mut Vec<u8>) {
+    let padded = data.len().next_multiple_of(4);
+    let end_marker = if options.is_empty() { 0 } else { 4 };
+    let len = (12 + 4 * fields.len() + padded + options.len() + end_marker) as u32;
+    words(out, [kind, len]);
+    out.extend(fields.iter().flat_map(|field| field.to_le_bytes()));
+    out.extend_from_slice(data);
+    out.resize(out.len() + padded - data.len(), 0);
+    out.extend_from_slice(options);
+    out.resize(out.len() + end_marker, 0);
+    words(out, [len]);
+}
+
 impl Format {
     /// The most that a record adds to the bytes of its packet.
     pub const RECORD_OVERHEAD: usize = 48;
     /// The length of [`statistics`](Self::statistics), where the format has them.
     pub const STATISTICS_LEN: usize = 52;
 
+    /// The last time that a record can have, in nanoseconds since the Unix epoch. For pcap it is in
+    /// February 2106.
+    #[inline]
+    pub fn latest_time(self) -> u64 {
+        if self == Format::Pcap { (NANOS << 32) - 1 } else { u64::MAX }
+    }
+
     /// The start of a file. An [`interface`](Self::interface) must follow before any record.
     pub fn start(self, out: &mut Vec<u8>) {
+        self.start_section(&[], out);
+    }
+
+    fn start_section(self, comments: &[u8], out: &mut Vec<u8>) {
         if self == Format::Pcapng {
-            words(out, [SECTION, 28, BYTE_ORDER, 1, u32::MAX, u32::MAX, 28]);
+            block(SECTION, &[BYTE_ORDER, 1, u32::MAX, u32::MAX], &[], comments, out);
         }
     }
 
     /// Describes the next interface. Pcap has exactly one.
     pub fn interface(self, link_type: LinkType, snap: u32, out: &mut Vec<u8>) {
-        let (link_type, resolution) = (link_type.0.into(), u32::from(TIME_RESOLUTION) | 1 << 16);
-        match self {
-            Format::Pcap => words(out, [PCAP_NANOS, 2 | 4 << 16, 0, 0, snap, link_type]),
-            Format::Pcapng => words(out, [INTERFACE, 32, link_type, snap, resolution, 9, 0, 32]),
-        }
+        self.describe(&Interface::new(link_type), snap, out);
     }
 
-    /// A packet of at most [`MAX_RECORD`] bytes.
+    /// The start of a file with its first interface, and the comments of that one's section.
+    pub fn start_with(self, first: &Interface, snap: u32, out: &mut Vec<u8>) {
+        self.start_section(&first.section_comments, out);
+        self.describe(&Interface { section_comments: Vec::new(), ..first.clone() }, snap, out);
+    }
+
+    /// Like [`interface`](Self::interface), for one that was read from a file. The comments of its
+    /// section become its own.
+    pub fn describe(self, interface: &Interface, snap: u32, out: &mut Vec<u8>) {
+        let mut link_type = u32::from(interface.link_type.0);
+        if self == Format::Pcap {
+            if interface.fcs_len > 0 {
+                link_type |= PCAP_HAS_FCS | u32::from(interface.fcs_len / 2) << PCAP_FCS_SHIFT;
+            }
+            return words(out, [PCAP_NANOS, 2 | 4 << 16, 0, 0, snap, link_type]);
+        }
+        let mut all = [&interface.options[..], &interface.section_comments].concat();
+        options::push(TIME_RESOLUTION, &[9], &mut all);
+        if interface.fcs_len > 0 {
+            options::push(FCS_LENGTH, &[interface.fcs_len * 8], &mut all);
+        }
+        block(INTERFACE, &[link_type, snap], &[], &all, out);
+    }
+
+    /// A packet of at most [`MAX_RECORD`] bytes, whose time is not after
+    /// [`latest_time`](Self::latest_time).
     #[inline(always)]
     pub fn record(self, interface: u32, record: Record, packet: &[u8], out: &mut Vec<u8>) {
         let captured = packet.len() as u32;
         let original = captured.saturating_add(record.missing);
         if self == Format::Pcap {
-            let (seconds, nanos) =
-                (record.unix_nanos / 1_000_000_000, record.unix_nanos % 1_000_000_000);
+            let time = record.unix_nanos.min(self.latest_time());
+            let seconds = time / NANOS;
+            let nanos = time % NANOS;
             words(out, [seconds as u32, nanos as u32, captured, original]);
             return out.extend_from_slice(packet);
         }
@@ -72,6 +119,25 @@ impl Format {
         }
     }
 
+    /// Like [`record`](Self::record), with the options that [`Parser::copy_options`] gave. Those
+    /// include the direction. Pcap has no room for them.
+    pub fn annotated_record(
+        self,
+        interface: u32,
+        record: Record,
+        packet: &[u8],
+        options: &[u8],
+        out: &mut Vec<u8>,
+    ) {
+        if self == Format::Pcap || options.is_empty() {
+            return self.record(interface, record, packet, out);
+        }
+        let captured = packet.len() as u32;
+        let original = captured.saturating_add(record.missing);
+        let [high, low] = halves(record.unix_nanos);
+        block(ENHANCED_PACKET, &[interface, high, low, captured, original], packet, options, out);
+    }
+
     /// Adds a comment to the last [`record`](Self::record), which starts at `start`. Pcap has none.
     pub fn comment(self, start: usize, text: &str, out: &mut Vec<u8>) {
         let word =
@@ -81,7 +147,7 @@ impl Format {
             // The trailing length goes, and the end of the options if there are any.
             out.truncate(out.len() - if len > 32 + captured.next_multiple_of(4) { 8 } else { 4 });
             let text = &text.as_bytes()[..text.len().min(0xfffc)];
-            words(out, [COMMENT | (text.len() as u32) << 16]);
+            words(out, [u32::from(COMMENT) | (text.len() as u32) << 16]);
             out.extend_from_slice(text);
             out.resize(start + (out.len() - start).next_multiple_of(4), 0);
             let len = (out.len() + 8 - start) as u32;

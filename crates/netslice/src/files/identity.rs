@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 /// The most symbolic links that Linux follows in one path.
 const MAX_LINKS: usize = 40;
 
+const STANDARD_OUTPUT: &str = "/dev/stdout";
+
 /// A device and an inode.
 type Inode = (u64, u64);
 
@@ -32,6 +34,11 @@ impl FileUse {
     /// An output, which need not exist yet.
     pub fn written(label: impl Display, path: impl Into<PathBuf>) -> Self {
         FileUse { is_written: true, ..Self::read(label, path) }
+    }
+
+    /// Whatever standard output is connected to.
+    pub fn standard_output(label: impl Display) -> Self {
+        Self::written(label, STANDARD_OUTPUT)
     }
 
     /// An output that is renamed to `PATH.1`, `PATH.2` and so on.
@@ -91,6 +98,7 @@ fn is_same_folder(one: &Path, other: &Path) -> bool {
 
 fn is_same_file(one: &Path, other: &Path) -> bool {
     match one.metadata() {
+        _ if one == other && one == Path::new(STANDARD_OUTPUT) => true,
         // A terminal or /dev/null stores nothing, and a socket has a stream for each direction.
         Ok(metadata) if !metadata.is_file() && !metadata.file_type().is_fifo() => false,
         Ok(_) => inode(one) == inode(other),

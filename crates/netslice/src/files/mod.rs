@@ -1,5 +1,5 @@
 //! The files that a run reads and writes: telling whether two names are one file, and creating
-//! captures that other users cannot read.
+//! captures and logs that other users cannot read.
 
 mod identity;
 mod series;
@@ -16,6 +16,8 @@ use std::path::Path;
 
 /// A capture holds other people's traffic, so only its owner may read it.
 const CAPTURE_MODE: u32 = 0o600;
+/// As in `/var/log`, so that a log shipper in the folder's group can read it.
+const LOG_MODE: u32 = 0o640;
 const WORLD_ACCESS: u32 = 0o007;
 
 /// Opens `path` for a new capture, which is not world-readable even if it replaces a file that was.
@@ -27,14 +29,32 @@ pub fn create_capture(path: &Path) -> io::Result<File> {
     if !metadata.is_file() {
         return Ok(file);
     }
-    if flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK) {
-        return Err(io::Error::other("another program is writing this file"));
-    }
+    lock(&file)?;
     // This fails for a file that is not ours, whose owner has then chosen who may read it.
     let mode = metadata.permissions().mode() & !WORLD_ACCESS;
     let _ = file.set_permissions(Permissions::from_mode(mode));
     file.set_len(0)?;
     Ok(file)
+}
+
+/// Like [`create_capture`], but it fails if the file exists.
+pub(crate) fn create_new_capture(path: &Path) -> io::Result<File> {
+    let file = File::options().write(true).create_new(true).mode(CAPTURE_MODE).open(path)?;
+    lock(&file)?;
+    Ok(file)
+}
+
+/// Marks a capture as being written until it is closed. A file system without locks passes.
+pub(crate) fn lock(file: &File) -> io::Result<()> {
+    match flock(file, FlockOperation::NonBlockingLockExclusive) {
+        Err(Errno::WOULDBLOCK) => Err(io::Error::other("another program is writing this file")),
+        _ => Ok(()),
+    }
+}
+
+/// Opens a log to append to. A new one is not world-readable, and an old one keeps its mode.
+pub fn open_log(path: &Path) -> io::Result<File> {
+    File::options().append(true).create(true).mode(LOG_MODE).open(path)
 }
 
 /// The folder that `path` is in.

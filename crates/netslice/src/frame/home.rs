@@ -3,7 +3,7 @@
 //! Such *strays* gather in a small per-thread bin and go home together, so the lock is taken once
 //! for a batch. If the pool itself is gone, its memory stays until the last stray is back.
 
-use super::{About, Fate, Frame, Geometry, PoolId, SMALL_BUFFER, Slot};
+use super::{About, Fate, Frame, Geometry, PoolId, Recording, SMALL_BUFFER, Slot};
 use crate::sys::memory::{Mapping, Region};
 use std::cell::RefCell;
 use std::io;
@@ -59,8 +59,8 @@ impl Layout {
                 index: index as u32,
                 start: start as u32,
                 len: len as u32,
-                chunks: (capacity / SMALL_BUFFER) as u16,
-                direction: None,
+                chunks: (capacity / SMALL_BUFFER) as u8,
+                recording: Recording::default(),
                 fate: Fate::Counted,
                 about: About::default(),
             });

@@ -8,14 +8,17 @@ mod batch;
 mod borrowed;
 mod home;
 mod pool;
+mod recording;
 
 pub use batch::Batch;
 pub(crate) use borrowed::{Borrowed, Memory};
 pub(crate) use pool::{Geometry, Pool, PoolId, PoolSize};
+pub(crate) use recording::ANNOTATIONS;
 
 use crate::Time;
 use netslice_wire::capture::{Direction, LinkType, Record};
 use netslice_wire::{Malformed, Offload, Packet};
+use recording::Recording;
 use std::ops::{Deref, DerefMut};
 use std::{fmt, ptr::NonNull};
 
@@ -42,11 +45,13 @@ struct Slot {
     start: u32,
     len: u32,
     /// The capacity, in small buffers.
-    chunks: u16,
-    direction: Option<Direction>,
+    chunks: u8,
     fate: Fate,
+    recording: Recording,
     about: About,
 }
+
+const _: () = assert!(size_of::<Slot>() == 64);
 
 impl Slot {
     #[inline]
@@ -185,19 +190,33 @@ impl Frame {
     }
 
     /// What a capture file would say about this frame. Only with [`Intake::copies`](crate::port::Intake::copies)
-    /// can bytes be missing, or the link type be other than Ethernet.
+    /// can bytes be missing, the link type be other than Ethernet, or a file's FCS still be there.
     #[inline]
     pub fn record(&self) -> Record {
         let (about, mut record) = (&self.slot().about, Record::default());
         (record.unix_nanos, record.missing) = (about.timestamp.as_nanos(), about.missing);
-        (record.link_type, record.direction) = (about.link_type, self.slot().direction);
+        record.link_type = about.link_type;
+        record.direction = self.slot().recording.direction();
         record
     }
 
     #[inline]
     pub(crate) fn set_captured(&mut self, missing: usize, direction: Option<Direction>) {
         let slot = self.slot_mut();
-        (slot.about.missing, slot.direction) = (missing as u32, direction);
+        slot.about.missing = missing as u32;
+        slot.recording = Recording::new(direction, 0);
+    }
+
+    /// The number under which a `pcap:` port has filed its interface and comments, or zero.
+    #[inline]
+    pub(crate) fn annotation(&self) -> u16 {
+        self.slot().recording.annotation()
+    }
+
+    #[inline]
+    pub(crate) fn set_annotation(&mut self, annotation: u16) {
+        let slot = self.slot_mut();
+        slot.recording = Recording::new(slot.recording.direction(), annotation);
     }
 
     #[inline]
@@ -333,7 +352,8 @@ impl Frame {
         let slot = self.slot_mut();
         let start = start.min(slot.capacity());
         (slot.start, slot.len) = (start as u32, len.min(slot.capacity() - start) as u32);
-        (slot.about, slot.direction) = (About::default(), None);
+        slot.about = About::default();
+        slot.recording = Recording::default();
     }
 
     /// Makes this a fresh frame of `len` bytes, with the usual headroom.
@@ -353,7 +373,9 @@ impl Frame {
         const { assert!(HEADROOM + COLOURS * 64 + COLOURED_FRAME <= SMALL_BUFFER) };
         let (slot, about) = (self.slot_mut(), About { port, timestamp, ..About::default() });
         slot.start = (HEADROOM + slot.index as usize / 2 % COLOURS * 64) as u32;
-        (slot.len, slot.about, slot.direction) = (len as u32, about, None);
+        slot.len = len as u32;
+        slot.about = about;
+        slot.recording = Recording::default();
     }
 
     #[inline]
@@ -365,16 +387,18 @@ impl Frame {
     #[inline]
     pub(crate) fn inherit(&mut self, original: &Frame) {
         let slot = self.slot_mut();
-        (slot.about, slot.direction) = (original.slot().about, original.slot().direction);
+        slot.about = original.slot().about;
+        slot.recording = original.slot().recording;
     }
 
     /// Returns the new bytes. The buffer must be of the size that the original's length needs.
     #[inline(always)]
     pub(crate) fn become_copy_of(&mut self, original: &Frame) -> &mut [u8] {
-        let (from, about, direction) =
-            (&**original, original.slot().about, original.slot().direction);
+        let from = &**original;
+        let Slot { about, recording, .. } = *original.slot();
         self.renew(from.len());
-        (self.slot_mut().about, self.slot_mut().direction) = (about, direction);
+        self.slot_mut().about = about;
+        self.slot_mut().recording = recording;
         let to = &mut **self;
         crate::sys::memory::copy_bytes(from, to);
         to

@@ -51,7 +51,8 @@ pub struct Geometry {
 
 impl Geometry {
     const MAX_FRAMES: usize = 1 << 23;
-    const MAX_BUFFER: usize = (1 << 19) - SMALL_BUFFER;
+    /// A slot counts the small buffers in it with one byte.
+    const MAX_BUFFER: usize = u8::MAX as usize * SMALL_BUFFER;
 
     /// The length of the memory, or `None` if no pool looks like this.
     pub fn bytes(self) -> Option<usize> {

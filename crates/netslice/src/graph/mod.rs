@@ -16,6 +16,7 @@ pub use service::Service;
 pub(crate) use service::Services;
 pub use settings::Settings;
 
+use crate::files::{FileUse, check_distinct};
 use crate::slice::Plan;
 use crate::stage::Apart;
 use crate::{Error, Options, PortSpec, Result, Running, Stage};
@@ -147,6 +148,7 @@ impl Graph {
     /// each stage that says where it would run.
     pub fn check(mut self, options: &Options) -> Result<Vec<String>> {
         self.edges()?;
+        self.check_files()?;
         self.services.all.iter_mut().try_for_each(|(_, service)| service.check(options))?;
         let Built { layout, specs, mappings, .. } = self.build(options)?;
         let plan = Plan::for_ports(&specs, options, &layout.port_needs(&mappings))?;
@@ -162,6 +164,13 @@ impl Graph {
     /// Opens the ports and runs the graph. It returns once all threads are ready.
     pub fn start(self, options: &Options) -> Result<Running> {
         crate::engine::launch(self, options)
+    }
+
+    fn check_files(&self) -> Result<()> {
+        let own = self.file.iter().map(|(path, _)| FileUse::read("the graph's file", path));
+        let of_ports = self.ports.iter().filter_map(|(_, spec, _)| spec.file_use());
+        let of_services = self.services.all.iter().flat_map(|(_, service)| service.files());
+        check_distinct(&own.chain(of_ports).chain(of_services).collect::<Vec<_>>())
     }
 
     fn locate(&self, span: &Span, error: Error) -> Error {
@@ -186,6 +195,7 @@ impl Graph {
     pub(crate) fn start_services(&mut self, options: &Options) -> Result<Services> {
         // A mistake in the links should leave no file behind.
         self.edges()?;
+        self.check_files()?;
         self.services.start(options).map(|()| std::mem::take(&mut self.services))
     }
 

@@ -1,5 +1,6 @@
 //! What the stages of a graph share, and what works beside them.
 
+use crate::files::FileUse;
 use crate::{Options, PortSpec, Result};
 use std::any::Any;
 use std::fmt;
@@ -11,6 +12,11 @@ pub trait Service: Any + Send {
     /// graph that lacks one, and returns the ports that it adds, each with its name.
     fn complete(&mut self, _stages: &[String]) -> Result<Vec<(String, PortSpec)>> {
         Ok(Vec::new())
+    }
+
+    /// The files that it reads and writes. A graph is refused if an output is also another file of the run.
+    fn files(&self) -> Vec<FileUse> {
+        Vec::new()
     }
 
     /// Called in place of [`start`](Self::start) for a graph that is only checked. Refuses what a

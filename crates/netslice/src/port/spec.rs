@@ -3,6 +3,7 @@
 use super::pcap::FileSpec;
 use super::peer::PeerSpec;
 use super::source::{Body, Feed};
+use crate::files::FileUse;
 use crate::{Error, Frame, Result, units};
 use netslice_wire::capture::{Format, MAX_RECORD};
 use std::net::IpAddr;
@@ -195,7 +196,13 @@ impl PortSpec {
 
     /// Whether this port writes a capture to standard output.
     pub(crate) fn writes_standard_output(&self) -> bool {
-        self.file.write && self.file.is_standard_stream()
+        let standard = FileUse::standard_output("standard output");
+        self.file.write && self.file.file_use(&self.text).check_beside(&standard).is_err()
+    }
+
+    /// The file that it reads or writes, if it is a `pcap:`.
+    pub fn file_use(&self) -> Option<FileUse> {
+        (self.kind == Kind::Pcap).then(|| self.file.file_use(&self.text))
     }
 
     pub(crate) fn is_in_kernel(&self) -> bool {
@@ -211,9 +218,8 @@ impl PortSpec {
     pub(crate) fn check_beside(&self, earlier: &PortSpec, same_device: bool) -> Result<()> {
         if same_device && (self.kind == Kind::Host) == (earlier.kind == Kind::Host) {
             Err(Error::new(self, "the device is named twice").fix("name each one once"))
-        } else if self.file.endangers(&earlier.file) || earlier.file.endangers(&self.file) {
-            Err(Error::new(self, format!("it is the same file as {earlier}"))
-                .fix("write to another"))
+        } else if let (Some(ours), Some(theirs)) = (self.file_use(), earlier.file_use()) {
+            ours.check_beside(&theirs)
         } else {
             Ok(())
         }

@@ -1,13 +1,15 @@
 //! The files of one writing port: opening, rotating and closing them.
 
 use super::FileSpec;
+use super::rotation::Rotation;
 use crate::Time;
+use crate::files::{self, Series};
 use crate::port::Losses;
-use netslice_wire::capture::{Format, LinkType};
+use netslice_wire::capture::{Format, Interface};
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 struct Current {
@@ -23,11 +25,11 @@ pub struct Files {
     format: Format,
     snap: u32,
     current: Option<Current>,
-    /// How many have been opened.
-    number: u64,
+    /// Set when the first of the rotating files is opened.
+    rotation: Option<Rotation>,
     /// When the current one has had its time.
     expires: Option<Instant>,
-    pub link_types: Vec<LinkType>,
+    pub interfaces: Vec<Arc<Interface>>,
     pub losses: Losses,
     /// Records that are in a file.
     pub written: u64,
@@ -35,29 +37,17 @@ pub struct Files {
 
 impl Files {
     pub fn new(spec: FileSpec, format: Format, snap: u32) -> Self {
-        let (link_types, losses) = (Vec::new(), Losses::default());
         Files {
             spec,
             format,
             snap,
             current: None,
-            number: 0,
+            rotation: None,
             expires: None,
-            link_types,
-            losses,
+            interfaces: Vec::new(),
+            losses: Losses::default(),
             written: 0,
         }
-    }
-
-    /// `NAME.pcap`, or when rotating `NAME_00001.pcap` and so on.
-    pub fn path(spec: &FileSpec, number: u64) -> PathBuf {
-        let mut name = spec.path.file_stem().unwrap_or_default().to_owned();
-        name.push(format!("_{number:05}"));
-        spec.path
-            .extension()
-            .into_iter()
-            .for_each(|extension| name.extend([".".as_ref(), extension]));
-        if spec.rotates() { spec.path.with_file_name(name) } else { spec.path.clone() }
     }
 
     pub fn time_left(&self) -> Option<Duration> {
@@ -81,33 +71,42 @@ impl Files {
         Ok(())
     }
 
+    fn create_next(&mut self) -> io::Result<File> {
+        if self.spec.is_standard_stream() {
+            return io::stdout().as_fd().try_clone_to_owned().map(File::from);
+        }
+        if !self.spec.rotates() {
+            return files::create_capture(&self.spec.path);
+        }
+        let rotation = match self.rotation.take() {
+            Some(rotation) => rotation,
+            None => Rotation::resume(Series::of_capture(&self.spec.path), self.spec.keep)?,
+        };
+        self.rotation.insert(rotation).create_next()
+    }
+
     fn open_next(&mut self) -> io::Result<()> {
         self.close()?;
-        self.number += 1;
-        let file = match self.spec.is_standard_stream() {
-            true => File::from(io::stdout().as_fd().try_clone_to_owned()?),
-            false => File::create(Self::path(&self.spec, self.number))?,
-        };
-        if let Some(old @ 1..) = self.spec.keep.and_then(|keep| self.number.checked_sub(keep.get()))
-        {
-            let _ = std::fs::remove_file(Self::path(&self.spec, old));
-        }
+        let file = self.create_next()?;
         self.current = Some(Current { file, len: 0, packets: 0, interfaces: 0 });
-        if self.link_types.is_empty() {
-            self.link_types.push(LinkType::ETHERNET);
+        if self.interfaces.is_empty() {
+            self.interfaces.push(Arc::default());
         }
         self.describe_interfaces()
     }
 
+    /// Writes the interfaces that the current file does not have yet.
     fn describe_interfaces(&mut self) -> io::Result<()> {
         let Some(current) = &mut self.current else { return Ok(()) };
         let mut bytes = Vec::new();
-        if current.interfaces == 0 {
-            self.format.start(&mut bytes);
+        for (index, interface) in self.interfaces.iter().enumerate().skip(current.interfaces) {
+            if index == 0 {
+                self.format.start_with(interface, self.snap, &mut bytes);
+            } else {
+                self.format.describe(interface, self.snap, &mut bytes);
+            }
         }
-        let new =
-            &self.link_types[std::mem::replace(&mut current.interfaces, self.link_types.len())..];
-        new.iter().for_each(|&link_type| self.format.interface(link_type, self.snap, &mut bytes));
+        current.interfaces = self.interfaces.len();
         current.append(&bytes, |_| 0).map_err(|(error, _)| error)
     }
 

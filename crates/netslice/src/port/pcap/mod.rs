@@ -1,17 +1,20 @@
 //! `pcap:`, which reads or writes a capture file. A thread of its own does the I/O, and trades
 //! chunks of records with the slices, so neither a slow disk nor a silent pipe blocks them.
 
+mod annotations;
 mod files;
+mod interfaces;
 mod read;
+mod rotation;
 mod scan;
 mod write;
 
 pub use read::Reading;
 pub use write::Writing;
 
+use crate::files::FileUse;
 use netslice_wire::capture::Format;
 use std::num::NonZero;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
@@ -45,26 +48,15 @@ impl FileSpec {
         self.rotates() || self.format.is_some() || self.snap.is_some() || self.keep.is_some()
     }
 
-    /// Whether writing this could overwrite or delete `other`.
-    pub fn endangers(&self, other: &FileSpec) -> bool {
-        let stem = other
-            .path
-            .canonicalize()
-            .ok()
-            .and_then(|path| Some(path.file_stem()?.to_str()?.to_owned()));
-        let number = stem.and_then(|stem| stem.rsplit_once('_')?.1.parse().ok()).unwrap_or(1);
-        let written =
-            FileSpec { path: files::Files::path(self, number), ..self.clone() }.identity();
-        self.write
-            && (other.write && self.path == other.path
-                || written.is_some() && written == other.identity())
-    }
-
-    /// What tells whether two names are one file.
-    fn identity(&self) -> Option<(u64, u64)> {
-        let standard = if self.write { "/dev/stdout" } else { "/dev/stdin" };
-        let path = if self.is_standard_stream() { Path::new(standard) } else { &self.path };
-        path.metadata().ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()))
+    /// The file or files of the port that is called `label`.
+    pub fn file_use(&self, label: &str) -> FileUse {
+        match (self.write, self.is_standard_stream()) {
+            (false, true) => FileUse::read(label, "/dev/stdin"),
+            (false, false) => FileUse::read(label, &self.path),
+            (true, true) => FileUse::standard_output(label),
+            (true, false) if self.rotates() => FileUse::rotated_capture(label, &self.path),
+            (true, false) => FileUse::written(label, &self.path),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! A file as a source of frames. Slice 0 receives them, so that they stay in order.
 
 use super::FileStatus;
+use super::annotations::LazyGuard;
 use super::scan::{Chunk, Entry, Scanner};
 use crate::account::{PortCounts, reason};
 use crate::error::OrExplain;
@@ -34,7 +35,7 @@ impl Reading {
             .is_ok_and(|file| file.file_type().is_fifo() || file.file_type().is_char_device());
         let mut opened = None;
         if !may_block && !spec.file.is_standard_stream() {
-            let (mut scanner, mut chunk) = (Scanner::open(spec)?, Chunk::default());
+            let (mut scanner, mut chunk) = (Scanner::open(spec, mtu.is_none())?, Chunk::default());
             scanner.fill(&mut chunk);
             if let (Some(Err(error)), []) = (&chunk.end, &chunk.entries[..]) {
                 return Err(error.clone());
@@ -59,7 +60,7 @@ impl Reading {
         };
         let mut scanner = match self.opened {
             Some((scanner, first)) => pass_on(first).map(|()| scanner)?,
-            None => match Scanner::open(&self.spec) {
+            None => match Scanner::open(&self.spec, self.mtu.is_none()) {
                 Ok(scanner) => scanner,
                 Err(error) => return pass_on(Chunk { end: Some(Err(error)), ..Chunk::default() }),
             },
@@ -187,6 +188,10 @@ fn make(packet: &[u8], entry: &Entry, mtu: Option<usize>, stock: &mut Stock) -> 
         frame.set_link_type(entry.record.link_type);
         return Made::Frame(frame);
     };
+    // The device that sends the frame computes its own FCS.
+    let original_len = packet.len() + entry.record.missing as usize;
+    let original_len = original_len.saturating_sub(entry.fcs_len.into());
+    let packet = &packet[..packet.len().min(original_len)];
     let Some(translation) = entry.record.link_type.to_ethernet(packet) else {
         return Made::Unusable;
     };
@@ -194,11 +199,14 @@ fn make(packet: &[u8], entry: &Entry, mtu: Option<usize>, stock: &mut Stock) -> 
         (translation.header.as_ref().map_or(&[][..], |header| header), &packet[translation.skip..]);
     // What the snap length cut off comes back as zeros, so that sizes and rates stay true.
     let captured = header.len() + body.len();
-    let len = (captured + entry.record.missing as usize).min(MAX_RECORD).max(captured);
+    let len = (captured + original_len - packet.len()).min(MAX_RECORD).max(captured);
     let Some(mut frame) = stock.pool.alloc(len) else { return Made::NoBuffer };
     frame[..header.len()].copy_from_slice(header);
     frame[header.len()..captured].copy_from_slice(body);
-    frame[captured..].fill(0);
+    if len > captured {
+        frame[captured..].fill(0);
+        stock.books.counters.add("padded_with_zeros", 1);
+    }
     frame.set_captured(0, entry.record.direction);
     if len > mtu + 14 {
         frame.set_offload(Offload::to_fit(&frame, mtu));
@@ -216,6 +224,7 @@ impl Queue for ReadQueue {
         let Some(input) = &mut self.input else { return };
         input.advance();
         let Some(chunk) = &input.current else { return };
+        let mut annotations = LazyGuard::default();
         for entry in chunk.entries[input.next..].iter().take(limit) {
             let packet = &chunk.bytes[entry.packet.clone()];
             let made = match make(packet, entry, input.mtu, stock) {
@@ -234,6 +243,18 @@ impl Queue for ReadQueue {
             input.translated = true;
             frame.set_origin(arrival.port, Time::from_nanos(entry.record.unix_nanos));
             frame.set_mark(entry.round);
+            let mut annotation = entry.interface;
+            if !entry.options.is_empty() {
+                let options = &chunk.options[entry.options.clone()];
+                let fcs_len = if input.mtu.is_none() { entry.fcs_len } else { 0 };
+                annotation = annotations.get().add_packet(
+                    frame.timestamp(),
+                    entry.interface,
+                    fcs_len,
+                    options,
+                );
+            }
+            frame.set_annotation(annotation);
             let is_large = frame.is_large();
             out.push(frame);
             // The pool has room for the segments of one frame of this size, not of a batch.

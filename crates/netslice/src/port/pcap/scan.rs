@@ -1,11 +1,11 @@
 //! Turning a file into chunks of whole records.
 
-use super::FileSpec;
+use super::{FileSpec, annotations};
 use crate::error::OrExplain;
 use crate::port::{PortSpec, classifier::Filter};
 use crate::{Error, Result};
 use flate2::read::MultiGzDecoder;
-use netslice_wire::capture::{LinkType, Parser, Record, Step};
+use netslice_wire::capture::{Interface, LinkType, Parser, Record, Step};
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::ops::Range;
@@ -20,6 +20,12 @@ const GZIP: [u8; 2] = [0x1f, 0x8b];
 pub struct Entry {
     pub packet: Range<usize>,
     pub record: Record,
+    /// How many bytes at the end of the original packet are its FCS.
+    pub fcs_len: u8,
+    /// The number of its interface in [`annotations`].
+    pub interface: u16,
+    /// Where its comments and other options are in [`Chunk::options`].
+    pub options: Range<usize>,
     pub round: u32,
     /// False if the filter cannot judge its link type.
     pub usable: bool,
@@ -29,6 +35,7 @@ pub struct Entry {
 pub struct Chunk {
     pub bytes: Vec<u8>,
     pub entries: Vec<Entry>,
+    pub options: Vec<u8>,
     /// The share of all rounds that is read with this chunk, if that is known.
     pub progress: Option<f64>,
     /// In the last chunk: a warning if the file was cut short, or what went wrong.
@@ -71,6 +78,10 @@ pub struct Scanner {
     regular: Option<(File, u64)>,
     input: Box<dyn Read + Send>,
     parser: Parser,
+    /// Whether packets stay as they were recorded, and do not become Ethernet without an FCS.
+    is_verbatim: bool,
+    /// The numbers in [`annotations`] of the current section's interfaces.
+    interfaces: Vec<u16>,
     /// The start of a record that the last chunk could not hold.
     carried: Vec<u8>,
     /// Bytes of this round that have been parsed, after any decompression.
@@ -83,7 +94,7 @@ pub struct Scanner {
 
 impl Scanner {
     /// Blocks until a FIFO has a writer.
-    pub fn open(name: &PortSpec) -> Result<Self> {
+    pub fn open(name: &PortSpec, is_verbatim: bool) -> Result<Self> {
         let file = match name.file.is_standard_stream() {
             true => io::stdin().as_fd().try_clone_to_owned().map(File::from),
             false => File::open(&name.file.path),
@@ -101,6 +112,8 @@ impl Scanner {
             input: decompressed(file).or_explain(name, "read it")?,
             name: name.clone(),
             parser: Parser::default(),
+            is_verbatim,
+            interfaces: Vec::new(),
             carried: Vec::new(),
             offset: 0,
             round: 0,
@@ -117,6 +130,7 @@ impl Scanner {
 
     pub fn fill(&mut self, chunk: &mut Chunk) {
         chunk.entries.clear();
+        chunk.options.clear();
         chunk.end = self.scan(chunk).map(|ended| ended.then(|| self.warning.take())).transpose();
         let (rounds, round) = (self.rounds(), self.round as f64);
         chunk.progress = self.regular.as_mut().filter(|_| rounds < u64::MAX).map(|(file, len)| {
@@ -179,15 +193,28 @@ impl Scanner {
             })?;
             let used = match step {
                 Step::Needs(needed) => return Ok(needed),
-                Step::Other(used) => used,
+                Step::Other(used) => {
+                    if let Some(interface) = self.parser.take_interface() {
+                        self.add_interface(interface);
+                    }
+                    used
+                }
                 Step::Packet(used, packet, mut record) => {
                     let packet = *at + packet.start..*at + packet.end;
                     let verdict = self.matches(&chunk.bytes[packet.clone()], record)?;
                     if verdict != Some(false) {
                         record.unix_nanos = self.timeline.place(record.unix_nanos);
+                        let details = self.parser.details();
+                        let interface = self.interfaces.get(details.interface).copied();
+                        let options_start = chunk.options.len();
+                        let block = &chunk.bytes[*at..*at + used];
+                        self.parser.copy_options(block, self.is_verbatim, &mut chunk.options);
                         chunk.entries.push(Entry {
                             packet,
                             record,
+                            fcs_len: details.fcs_len,
+                            interface: interface.unwrap_or(annotations::NONE),
+                            options: options_start..chunk.options.len(),
                             round: self.round as u32,
                             usable: verdict.is_some(),
                         });
@@ -198,6 +225,21 @@ impl Scanner {
             *at += used;
             self.offset += used as u64;
         }
+    }
+
+    fn add_interface(&mut self, mut interface: Interface) {
+        if !self.is_verbatim {
+            interface.link_type = LinkType::ETHERNET;
+            interface.fcs_len = 0;
+        }
+        // A new section, or a new round, numbers its interfaces from zero.
+        self.interfaces.truncate(self.parser.interface_count().saturating_sub(1));
+        let previous = self.interfaces.last().copied().unwrap_or(annotations::NONE);
+        let number = annotations::lock().add_interface(interface, previous);
+        if number.is_none() {
+            self.warning = Some("it has too many interfaces for a copy to keep them apart".into());
+        }
+        self.interfaces.push(number.unwrap_or(annotations::NONE));
     }
 
     /// The filter sees a packet as it was recorded, like `tcpdump -r`.

@@ -1,22 +1,26 @@
 //! A file as the destination of frames. Each slice fills buffers with finished records, and one
 //! thread writes them out.
 
+use super::annotations::{self, LazyGuard};
 use super::files::Files;
+use super::interfaces::{Interfaces, Origin};
 use crate::account::{PortCounts, reason};
 use crate::error::OrExplain;
+use crate::files::{Series, folder_of};
 use crate::port::classifier::Filter;
 use crate::port::{Arrival, Backend, Host, Losses, Opened, PortSpec, Queue, Seat, Source};
 use crate::slice::Signals;
 use crate::stage::{Offloads, Stock};
 use crate::sys::memory::prefetch_to_write;
 use crate::{Error, Frame, Result};
-use netslice_wire::capture::{Format, LinkType, MAX_RECORD};
+use netslice_wire::capture::{Format, MAX_RECORD};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
+use std::collections::HashMap;
 use std::io::{self, IsTerminal};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 const BUFFER: usize = 512 << 10;
 const BUFFERS: usize = 8;
@@ -30,8 +34,7 @@ struct Buffer {
     unwritten: u64,
 }
 
-/// The link types seen so far. A record's interface is its type's place here.
-type LinkTypes = Arc<Mutex<Vec<LinkType>>>;
+type SharedInterfaces = Arc<Mutex<Interfaces>>;
 
 pub struct Writing {
     spec: PortSpec,
@@ -47,7 +50,7 @@ impl Writing {
         let (file, refuse) =
             (&spec.file, |cause: &str, fix: &str| Err(Error::new(spec, cause).fix(fix)));
         let extension = file.path.extension().unwrap_or_default().to_ascii_lowercase();
-        let path = Files::path(file, 1);
+        let path = &file.path;
         if extension == "gz" {
             return refuse(
                 "captures are not compressed as they are written",
@@ -65,16 +68,15 @@ impl Writing {
                 "standard output is a terminal",
                 "pipe it into a program, such as `wireshark -k -i -`",
             );
-        } else if path.is_dir() {
+        } else if path.is_dir() && !file.rotates() {
             return refuse("it is a folder", "name a file");
         } else if !file.is_standard_stream() {
-            let folder = path
-                .parent()
-                .filter(|folder| !folder.as_os_str().is_empty())
-                .unwrap_or(".".as_ref());
-            let target = if path.exists() { &path } else { folder };
+            let target = if path.exists() && !file.rotates() { path } else { folder_of(path) };
             accessat(CWD, target, Access::WRITE_OK, AtFlags::EACCESS)
                 .or_explain(spec, "write there")?;
+        }
+        if file.rotates() {
+            Series::of_capture(path).existing().or_explain(spec, "list the earlier files")?;
         }
         let by_name =
             if extension == "pcap" || extension == "cap" { Format::Pcap } else { Format::Pcapng };
@@ -90,7 +92,7 @@ impl Writing {
         &self,
         buffers: &Receiver<Buffer>,
         homes: &[SyncSender<Buffer>],
-        link_types: &LinkTypes,
+        interfaces: &SharedInterfaces,
         signals: &Signals,
     ) {
         let mut files = Files::new(self.spec.file.clone(), self.format, self.snap() as u32);
@@ -109,9 +111,8 @@ impl Writing {
                 started = true;
                 losses[buffer.slice] = buffer.losses;
                 files.losses = losses.iter().copied().fold(Losses::default(), Losses::plus);
-                files
-                    .link_types
-                    .clone_from(&link_types.lock().unwrap_or_else(PoisonError::into_inner));
+                let interfaces = interfaces.lock().unwrap_or_else(PoisonError::into_inner);
+                files.interfaces.extend(interfaces.since(files.interfaces.len()));
             }
             result = result.and_then(|()| match &buffer {
                 Some(buffer) if buffer.count > 0 => files.write(&buffer.records, buffer.count),
@@ -158,16 +159,16 @@ impl Drop for Thread {
 impl Backend for Writing {
     fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
         let this = Arc::<Writing>::from(self);
-        let link_types = LinkTypes::new(Mutex::new(
-            this.live.then_some(LinkType::ETHERNET).into_iter().collect(),
-        ));
+        let interfaces = if this.live { Interfaces::ethernet() } else { Interfaces::default() };
+        let interfaces = SharedInterfaces::new(interfaces.into());
         let (writer, buffers) = sync_channel(BUFFERS * seats.len());
         let (homes, returns): (Vec<_>, Vec<_>) =
             seats.iter().map(|_| sync_channel(BUFFERS)).unzip();
-        let (port, types, signals) =
-            (Arc::clone(&this), Arc::clone(&link_types), Arc::clone(&seats[0].signals));
+        let port = Arc::clone(&this);
+        let described = Arc::clone(&interfaces);
+        let signals = Arc::clone(&seats[0].signals);
         let thread = std::thread::Builder::new().name("writer".into());
-        let thread = thread.spawn(move || port.run(&buffers, &homes, &types, &signals));
+        let thread = thread.spawn(move || port.run(&buffers, &homes, &described, &signals));
         let thread = Arc::new(Thread(Some(thread.or_explain(&this.spec, "start a thread")?)));
         let queue = |(slice, returned)| {
             let buffer = |_| Buffer {
@@ -182,8 +183,11 @@ impl Backend for Writing {
                 writer: writer.clone(),
                 returned,
                 port: Arc::clone(&this),
-                link_types: Arc::clone(&link_types),
-                interface: None,
+                interfaces: Arc::clone(&interfaces),
+                last_interface: None,
+                indices: HashMap::new(),
+                signals: Arc::clone(&seats[0].signals),
+                has_failed: false,
                 losses: None,
                 counts: PortCounts::default(),
                 _thread: Arc::clone(&thread),
@@ -203,9 +207,13 @@ struct WriteQueue {
     writer: SyncSender<Buffer>,
     returned: Receiver<Buffer>,
     port: Arc<Writing>,
-    link_types: LinkTypes,
-    /// The last link type written, and its interface if the format allows it one.
-    interface: Option<(LinkType, Option<u32>)>,
+    interfaces: SharedInterfaces,
+    /// The answers that `interfaces` has given, so that it is locked once for each.
+    indices: HashMap<Origin, u32>,
+    last_interface: Option<(Origin, u32)>,
+    signals: Arc<Signals>,
+    /// Whether a frame did not fit the format. Later ones are not written, so that the file has no gap.
+    has_failed: bool,
     /// As last told to the writer.
     losses: Option<Losses>,
     counts: PortCounts,
@@ -213,21 +221,41 @@ struct WriteQueue {
 }
 
 impl WriteQueue {
+    /// The index of a frame's interface in the file. The error says why the format has none for it.
     #[inline]
-    fn interface(&mut self, link_type: LinkType) -> Option<u32> {
-        if self.interface.is_none_or(|(last, _)| last != link_type) {
-            let mut known = self.link_types.lock().unwrap_or_else(PoisonError::into_inner);
-            if !known.contains(&link_type)
-                && (known.is_empty() || self.port.format == Format::Pcapng)
-            {
-                known.push(link_type);
-            }
-            self.interface = Some((
-                link_type,
-                known.iter().position(|&one| one == link_type).map(|id| id as u32),
-            ));
+    fn interface(&mut self, origin: Origin, annotations: &mut LazyGuard) -> Result<u32, String> {
+        match self.last_interface {
+            Some((last, index)) if last == origin => Ok(index),
+            _ => self.look_up_interface(origin, annotations),
         }
-        self.interface?.1
+    }
+
+    #[inline(never)]
+    fn look_up_interface(
+        &mut self,
+        origin: Origin,
+        annotations: &mut LazyGuard,
+    ) -> Result<u32, String> {
+        let index = match self.indices.get(&origin) {
+            Some(&index) => index,
+            None => {
+                let known = annotations.get();
+                let mut interfaces = self.interfaces.lock().unwrap_or_else(PoisonError::into_inner);
+                let index = interfaces.index_of(origin, self.port.format, known)?;
+                self.indices.insert(origin, index);
+                index
+            }
+        };
+        self.last_interface = Some((origin, index));
+        Ok(index)
+    }
+
+    /// Ends the run, because of a frame that only pcapng can hold.
+    #[cold]
+    fn refuse(&mut self, cause: String, stock: &mut Stock) {
+        self.has_failed = true;
+        self.signals.fail(Error::new(&self.port.spec, cause).fix("write pcapng"));
+        stock.books.dropped.add(reason::WRITE_FAILED, 1);
     }
 
     fn hand_over(&mut self) {
@@ -254,31 +282,75 @@ impl WriteQueue {
 
     /// Returns false if there is no buffer for it now.
     #[inline]
-    fn write(&mut self, frame: &Frame, stock: &mut Stock) -> bool {
+    fn write(&mut self, frame: &Frame, annotations: &mut LazyGuard, stock: &mut Stock) -> bool {
         let mut record = frame.record();
         let len = frame.len() + record.missing as usize;
         if self.port.filter.as_ref().is_some_and(|filter| !filter.matches(frame, len)) {
             stock.books.dropped.add(reason::FILTERED, 1);
             return true;
         }
-        let Some(interface) = self.interface(record.link_type) else {
-            stock.books.dropped.add(reason::LINK_TYPE, 1);
+        if self.has_failed {
+            stock.books.dropped.add(reason::WRITE_FAILED, 1);
             return true;
+        }
+        if record.unix_nanos > self.port.format.latest_time() {
+            self.refuse(too_late(record.unix_nanos), stock);
+            return true;
+        }
+
+        let number = frame.annotation();
+        let has_options = annotations::names_packet(number);
+        let mut origin = Origin { interface: number, link_type: record.link_type, fcs_len: None };
+        if has_options {
+            let noted = annotations.get().packet(number, frame.timestamp());
+            origin.interface = noted.map_or(annotations::NONE, |noted| noted.interface);
+            origin.fcs_len = noted.map(|noted| noted.fcs_len);
+        }
+        let interface = match self.interface(origin, annotations) {
+            Ok(index) => index,
+            Err(cause) => {
+                self.refuse(cause, stock);
+                return true;
+            }
         };
+        let noted =
+            if has_options { annotations.get().packet(number, frame.timestamp()) } else { None };
+
         let packet = &frame[..frame.len().min(self.port.snap())];
         record.missing = (len - packet.len()) as u32;
-        if self.spare.last().is_some_and(|last| {
-            last.records.len() + packet.len() + Format::RECORD_OVERHEAD > BUFFER
-        }) {
+        let needed =
+            packet.len() + noted.map_or(0, |it| it.options.len()) + Format::RECORD_OVERHEAD;
+        if self
+            .spare
+            .last()
+            .is_some_and(|last| last.count > 0 && last.records.len() + needed > BUFFER)
+        {
             self.hand_over();
         }
         let Some(buffer) = self.spare.last_mut() else { return false };
-        prefetch_to_write(buffer.records.as_ptr_range().end.wrapping_add(1024));
-        self.port.format.record(interface, record, packet, &mut buffer.records);
+        let format = self.port.format;
+        let out = &mut buffer.records;
+        prefetch_to_write(out.as_ptr_range().end.wrapping_add(1024));
+        match noted {
+            None => format.record(interface, record, packet, out),
+            Some(noted) => format.annotated_record(interface, record, packet, &noted.options, out),
+        }
+        if has_options && (noted.is_none() || format == Format::Pcap) {
+            stock.books.counters.add("options_not_copied", 1);
+        }
         buffer.count += 1;
         self.counts.count_sent(packet.len());
         true
     }
+}
+
+#[cold]
+fn too_late(unix_nanos: u64) -> String {
+    let time = SystemTime::UNIX_EPOCH + Duration::from_nanos(unix_nanos);
+    format!(
+        "a packet's time is {}, and pcap's clock ends in 2106",
+        humantime::format_rfc3339_seconds(time)
+    )
 }
 
 impl Queue for WriteQueue {
@@ -286,7 +358,9 @@ impl Queue for WriteQueue {
 
     fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
         self.collect(stock);
-        let taken = frames.iter().take_while(|frame| self.write(frame, stock)).count();
+        let mut annotations = LazyGuard::default();
+        let taken =
+            frames.iter().take_while(|frame| self.write(frame, &mut annotations, stock)).count();
         frames.drain(..taken).for_each(|frame| stock.pool.free(frame));
     }
 
