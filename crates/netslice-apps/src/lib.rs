@@ -21,6 +21,7 @@ pub mod esp;
 pub mod gateway;
 pub mod generator;
 pub mod ids;
+mod listing;
 mod mix;
 pub mod nat;
 mod prefix;

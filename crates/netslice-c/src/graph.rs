@@ -5,7 +5,6 @@ use crate::stage::{Callbacks, Foreign, Opaque};
 use netslice::cli::Flags;
 use netslice::port::Feed;
 use netslice::{Error, PortSpec, Running, Stopper, guest};
-use netslice_apps::router::Routing;
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -85,7 +84,7 @@ unsafe extern "C" fn netslice_graph_stage(
     call(|| {
         // SAFETY: the header asks for that.
         let (name, callbacks, routing) =
-            (name.get()?, unsafe { Callbacks::read(stage) }?, Routing::new());
+            (name.get()?, unsafe { Callbacks::read(stage) }?, crate::ports::routing());
         extend(&graph, |graph, _| {
             graph.stage(name, move |_| Foreign::new(callbacks, routing.clone()))
         })

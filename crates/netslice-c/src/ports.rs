@@ -12,6 +12,11 @@ const WATCH: c_uint = 1;
 const SEND_ONLY: c_uint = 2;
 pub const ROUTING: c_uint = 4;
 
+/// A program routes packets as its own, so the host's policy for transit is not about them.
+pub fn routing() -> Routing {
+    Routing::new().ignore_host_policy(true)
+}
+
 pub struct Ports {
     /// Each thread may take its own slice, so this lock is waited for.
     pub open: Mutex<netslice::Ports>,
@@ -61,11 +66,7 @@ unsafe extern "C" fn netslice_ports_open(
         let open = guest::without_signals(|| netslice::Ports::open(&specs, &options, &needs))?;
         slices = open.plan().slices.len() as c_int;
         let description = c_string(open.info().map(describe).collect());
-        Ok(Ports {
-            open: open.into(),
-            routing: (flags & ROUTING != 0).then(Routing::new),
-            description,
-        })
+        Ok(Ports { open: open.into(), routing: (flags & ROUTING != 0).then(routing), description })
     };
     call(|| Handle::make(out, open).map(|()| 0)) + slices
 }

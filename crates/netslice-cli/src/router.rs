@@ -23,6 +23,14 @@ impl RoutingArgs {
     }
 }
 
+/// The flag of every tool that forwards in the kernel's place.
+#[derive(clap::Args)]
+pub struct PolicyArgs {
+    /// Forward even where the host's firewall, policy rules, IPsec policies or VRFs could apply
+    #[arg(long)]
+    pub ignore_host_policy: bool,
+}
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The ports to route between
@@ -33,10 +41,13 @@ pub struct Args {
     routing: RoutingArgs,
 
     #[command(flatten)]
+    policy: PolicyArgs,
+
+    #[command(flatten)]
     flags: Flags,
 }
 
-pub fn run(Args { ports, routing, flags }: Args) -> Result<()> {
-    let routing = routing.routing();
+pub fn run(Args { ports, routing, policy, flags }: Args) -> Result<()> {
+    let routing = routing.routing().ignore_host_policy(policy.ignore_host_policy);
     flags.report(&flags.run(&ports, move |_| Router::new(&routing))?, &Nothing {})
 }

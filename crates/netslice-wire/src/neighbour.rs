@@ -11,6 +11,7 @@ pub const SOLICITATION: u8 = 135;
 pub const ADVERTISEMENT: u8 = 136;
 
 const ADVERTISEMENT_LEN: usize = 32;
+const ROUTER: u32 = 1 << 31;
 const SOLICITED: u32 = 1 << 30;
 const OVERRIDE: u32 = 1 << 29;
 const SOURCE_MAC_OPTION: u8 = 1;
@@ -118,6 +119,15 @@ impl<'frame> Question<'frame> {
     /// # Panics
     /// If `out` is not [`answer_len`](Self::answer_len) bytes long.
     pub fn write_answer(&self, mac: Mac, out: &mut [u8]) {
+        self.write(mac, 0, out);
+    }
+
+    /// Like [`write_answer`](Self::write_answer), for a target that is a router (RFC 4861 §4.4).
+    pub fn write_router_answer(&self, mac: Mac, out: &mut [u8]) {
+        self.write(mac, ROUTER, out);
+    }
+
+    fn write(&self, mac: Mac, role: u32, out: &mut [u8]) {
         let (link, body) = out.split_at_mut(self.link.len());
         link.copy_from_slice(self.link);
         link[..6].copy_from_slice(&self.asker.0.0);
@@ -144,7 +154,7 @@ impl<'frame> Question<'frame> {
             .set_hop_limit(ON_LINK)
             .set_source(target)
             .set_destination(to);
-        let icmp = *Icmp::default().set_kind(ADVERTISEMENT).set_rest(flags);
+        let icmp = *Icmp::default().set_kind(ADVERTISEMENT).set_rest(role | flags);
         let parts = [ip.bytes(), icmp.bytes(), &target.octets(), &[TARGET_MAC_OPTION, 1], &mac.0];
         body.iter_mut().zip(parts.into_iter().flatten()).for_each(|(to, from)| *to = *from);
         Packet::parse(out).iter_mut().for_each(Packet::recompute_checksums);

@@ -360,8 +360,8 @@ impl Stage for Selectors {
         self.conclude(cx);
     }
 
-    fn command(&mut self, words: &[&str], _: &mut Context) -> Result<String> {
-        self.lan.as_mut().map_or(Ok(String::new()), |lan| lan.forwarder.command(words))
+    fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
+        self.lan.as_mut().map_or(Ok(String::new()), |lan| lan.forwarder.command(words, cx))
     }
 
     fn finish(&mut self, cx: &mut Context) {

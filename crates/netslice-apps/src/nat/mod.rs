@@ -105,7 +105,8 @@ impl Nat {
         routing: &Routing,
     ) -> Self {
         let (looked_up, translated) = (Vec::with_capacity(8192), Batch::with_capacity(8192));
-        let (routing, fragments) = (routing.clone(), Fragments::new());
+        let routing = routing.clone().using_host_addresses();
+        let fragments = Fragments::new();
         Nat {
             translator,
             shared,
@@ -462,7 +463,7 @@ impl Stage for Nat {
                     .map_err(|_| Error::new(format!("`{host}`"), "that is not an IPv4 address"))?;
                 Ok(self.list(Some(host), cx))
             }
-            _ => forwarder.command(words),
+            _ => forwarder.command(words, cx),
         }
     }
 

@@ -1,8 +1,11 @@
 //! An overlay multicast router: one UDP stream in, and a unicast copy out to each receiver.
 
+use crate::listing::Listing;
 use crate::router::{Forwarder, Routing};
 use netslice::port::{Claim, Intake};
-use netslice::{Batch, Context, Error, Frame, Needs, Offloads, Result, Stage, Table, TableReader};
+use netslice::{
+    Batch, Context, Error, Frame, Needs, Offloads, Result, Stage, Status, Table, TableReader,
+};
 use std::net::SocketAddr;
 
 /// The copies of one datagram fit the buffers that a pool keeps for them.
@@ -18,6 +21,18 @@ pub struct Relay {
     routing: Routing,
     forwarder: Option<Forwarder>,
     copies: Batch,
+}
+
+/// The answer to a change of the receivers.
+#[derive(serde::Serialize)]
+struct Changed {
+    receivers: usize,
+}
+
+impl std::fmt::Display for Changed {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{} receivers", self.receivers)
+    }
 }
 
 impl Clone for Relay {
@@ -53,7 +68,8 @@ impl Relay {
             listen,
             source,
             receivers: receivers_now,
-            routing: routing.clone(),
+            // Its copies are its own packets, and not transit.
+            routing: routing.clone().ignore_host_policy(true),
             forwarder: None,
             copies: Batch::default(),
         };
@@ -116,11 +132,9 @@ impl Relay {
 
 impl Stage for Relay {
     fn needs(&self) -> Needs {
-        let intake = Intake::transit()
-            .claim(
-                Claim::udp(self.listen.port()..=self.listen.port()).to(&[self.listen.ip().into()]),
-            )
-            .without_chatter();
+        let intake = Intake::only_claims().claim(
+            Claim::udp(self.listen.port()..=self.listen.port()).to(&[self.listen.ip().into()]),
+        );
         let needs = Forwarder::needs()
             .holds(512 + 2 * MAX_RECEIVERS)
             .holds_large(64)
@@ -158,11 +172,9 @@ impl Stage for Relay {
         self.forwarder.iter_mut().for_each(|forwarder| forwarder.timer(cx));
     }
 
-    fn command(&mut self, words: &[&str], _: &mut Context) -> Result<String> {
+    fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         match (words, &mut self.forwarder) {
-            (["receivers"], _) => {
-                Ok(self.receivers.1.current().iter().map(|one| format!("{one}\n")).collect())
-            }
+            (["receivers"], _) => cx.answer(&Listing::new("receivers", self.receivers.1.current())),
             (["receivers", verb @ ("add" | "remove"), some @ ..], _) if !some.is_empty() => {
                 let read = |one: &&str| {
                     one.parse().map_err(|_| {
@@ -171,11 +183,17 @@ impl Stage for Relay {
                     })
                 };
                 let some = some.iter().map(read).collect::<Result<Vec<_>>>()?;
-                self.change(&some, *verb == "add").map(|count| format!("{count} receivers"))
+                cx.answer(&Changed { receivers: self.change(&some, *verb == "add")? })
             }
-            (_, Some(forwarder)) => forwarder.command(words),
+            (_, Some(forwarder)) => forwarder.command(words, cx),
             _ => Err(crate::no_such_command(words)),
         }
+    }
+
+    fn status(&mut self, status: &mut Status, _: &mut Context) {
+        self.forwarder.iter_mut().for_each(|forwarder| forwarder.status(status));
+        let receivers = self.receivers.1.current().len();
+        status.gauge("receivers", "Receivers of the stream.", &[], receivers as f64);
     }
 
     fn finish(&mut self, cx: &mut Context) {

@@ -1,14 +1,16 @@
 //! Route files, in the words of `ip route`, `ip neighbour` and `ip address`.
 
+use super::ranked::Origin;
 use super::routes::Routes;
 use super::target::{Interface, Target, Way};
 use netslice::wire::{Mac, Prefix};
 use netslice::{Error, Result};
-use std::io::{BufRead, Read};
+use std::collections::HashSet;
+use std::io::{self, BufRead};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
-const MAX_LINE: u64 = 1 << 16;
+const MAX_LINE: usize = 1 << 16;
 const MAX_WAYS: usize = 256;
 
 /// The port that is named `name`: as it was given, by its device or pipe, or by its index.
@@ -75,77 +77,158 @@ fn lacks(what: &str, example: &str) -> Error {
     Error::new("the line", format!("it has no {what}")).fix(format!("write it like {example}"))
 }
 
-impl Routes {
-    /// Adds the routes, neighbours and addresses of a file, and commits them. `name` is for errors.
-    pub fn load(&mut self, name: &str, mut file: impl BufRead) -> Result<()> {
-        let mut bytes = Vec::new();
-        for number in 1.. {
-            bytes.clear();
-            if (&mut file)
-                .take(MAX_LINE)
-                .read_until(b'\n', &mut bytes)
-                .map_err(|error| Error::io(name, "read it", &error))?
-                == 0
-            {
+/// What one line says.
+enum Statement {
+    Address { port: usize, address: IpAddr, subnet: Prefix },
+    Neighbour { port: usize, address: IpAddr, mac: Mac },
+    Route { prefix: Prefix, metric: u32, target: Target },
+}
+
+/// Reads up to the next LF, CR LF or lone CR, or until the line is too long. Returns false at the end.
+fn next_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
+    line.clear();
+    while line.len() < MAX_LINE {
+        let bytes = file.fill_buf()?;
+        let Some(end) = memchr::memchr2(b'\n', b'\r', bytes) else {
+            if bytes.is_empty() {
                 break;
             }
+            let len = bytes.len();
+            line.extend(bytes);
+            file.consume(len);
+            continue;
+        };
+        let is_carriage_return = bytes[end] == b'\r';
+        line.extend(&bytes[..end]);
+        file.consume(end + 1);
+        if is_carriage_return && file.fill_buf()?.first() == Some(&b'\n') {
+            file.consume(1);
+        }
+        return Ok(true);
+    }
+    Ok(!line.is_empty())
+}
+
+impl Routes {
+    /// Adds the routes, neighbours and addresses of a file, and commits them. `name` is for errors.
+    pub fn load(&mut self, name: &str, file: impl BufRead) -> Result<()> {
+        let mut parser =
+            Parser { interfaces: self.interfaces().to_vec(), neighbours: self.fixed_neighbours() };
+        parser.read(name, file, |statement| self.apply(statement))?;
+        self.commit()
+    }
+
+    /// Has the contents of a file take the place of all that was loaded or added. If the file has a
+    /// mistake, nothing changes. Returns whether a neighbour was taken out.
+    pub(super) fn load_again(&mut self, name: &str, file: &[u8]) -> Result<bool> {
+        let mut interfaces = self.interfaces().to_vec();
+        for (interface, added) in interfaces.iter_mut().zip(&self.added_addresses) {
+            interface.addresses.retain(|address| !added.contains(address));
+        }
+        let mut parser = Parser { interfaces, neighbours: HashSet::new() };
+        parser.clone().read(name, file, |_| Ok(()))?;
+        self.reload(&[Origin::Static], |routes| {
+            parser.read(name, file, |statement| routes.apply(statement))
+        })?;
+        for (added, interface) in self.added_addresses.iter_mut().zip(&parser.interfaces) {
+            added.retain(|address| interface.addresses.contains(address));
+        }
+        let snapshot = self.edit();
+        let before = snapshot.neighbours.len();
+        snapshot.interfaces = parser.interfaces;
+        snapshot.neighbours.retain(|key, it| !it.fixed || parser.neighbours.contains(key));
+        Ok(snapshot.neighbours.len() < before)
+    }
+
+    fn fixed_neighbours(&self) -> HashSet<(usize, IpAddr)> {
+        let fixed = self.snapshot().neighbours.iter().filter(|(_, neighbour)| neighbour.fixed);
+        fixed.map(|(key, _)| *key).collect()
+    }
+
+    fn apply(&mut self, statement: Statement) -> Result<()> {
+        match statement {
+            Statement::Address { port, address, subnet } => {
+                self.add_address(port, address, subnet)?
+            }
+            Statement::Neighbour { port, address, mac } => self.add_neighbour(port, address, mac),
+            Statement::Route { prefix, metric, target } => self.add(prefix, metric, target)?,
+        }
+        self.commit_now_and_then()
+    }
+}
+
+/// Keeps what earlier lines have said, by which a later one may leave out its port.
+#[derive(Clone)]
+struct Parser {
+    interfaces: Vec<Interface>,
+    neighbours: HashSet<(usize, IpAddr)>,
+}
+
+impl Parser {
+    fn read(
+        &mut self,
+        name: &str,
+        mut file: impl BufRead,
+        mut apply: impl FnMut(Statement) -> Result<()>,
+    ) -> Result<()> {
+        let mut bytes = Vec::new();
+        let mut number = 0;
+        while next_line(&mut file, &mut bytes)
+            .map_err(|error| Error::io(name, "read it", &error))?
+        {
+            number += 1;
             let text = String::from_utf8_lossy(&bytes);
             let line = text.trim_start_matches('\u{feff}').trim();
-            let outcome = match bytes.len() as u64 == MAX_LINE || bytes.contains(&0) {
+            let statement = match bytes.len() >= MAX_LINE || bytes.contains(&0) {
                 true => {
                     Err(Error::new("the file", "it is not lines of text").fix("save it as UTF-8"))
                 }
                 false => self.read_line(line.split(['#', ';']).next().unwrap_or_default()),
             };
-            let shown = || {
-                line.chars()
-                    .take(200)
-                    .map(|letter| if letter.is_control() { ' ' } else { letter })
-                    .collect::<String>()
-            };
+            let outcome = statement.and_then(|statement| statement.map_or(Ok(()), &mut apply));
             outcome.map_err(|error| {
-                Error::new(format!("{name}:{number}"), format!("{error}\n  {number} | {}", shown()))
+                let shown: String = line.chars().take(200).collect();
+                Error::new(format!("{name}:{number}"), format!("{error}\n  {number} | {shown}"))
             })?;
-            self.commit_now_and_then()?;
         }
-        self.commit()
+        Ok(())
     }
 
-    fn read_line(&mut self, line: &str) -> Result<()> {
+    fn read_line(&mut self, line: &str) -> Result<Option<Statement>> {
         let mut words = Words(line.split_whitespace().peekable());
         if words.0.peek().is_none() {
-            return Ok(());
+            return Ok(None);
         }
         words.keyword(&["ip"]);
         let ipv6 = words.keyword(&["-4", "-6"]).map(|family| family == "-6");
         let object = words.keyword(&["route", "neighbour", "neighbor", "neigh", "address", "addr"]);
         words.keyword(&["add", "replace"]);
-        match object {
+        let statement = match object {
             None | Some("route") => self.read_route(words, ipv6),
-            Some("address" | "addr") => {
-                let text = words.word("an address")?;
-                let address = text
-                    .split('/')
-                    .next()
-                    .and_then(|address| address.parse().ok())
-                    .zip(text.parse().ok());
-                let (address, subnet) = address
-                    .ok_or_else(|| Error::new(format!("`{text}`"), "that is not an address"))?;
-                words
-                    .keyword(&["dev"])
-                    .ok_or_else(|| lacks("port", "address 198.18.0.1/24 dev 0"))?;
-                let port = words.port(self.interfaces())?;
-                words.finish("dev").and_then(|()| self.add_address(port, address, subnet))
-            }
+            Some("address" | "addr") => self.read_address(words),
             Some(_) => self.read_neighbour(words),
-        }
+        };
+        statement.map(Some)
     }
 
-    fn read_neighbour(&mut self, mut words: Words<'_>) -> Result<()> {
+    fn read_address(&mut self, mut words: Words<'_>) -> Result<Statement> {
+        let text = words.word("an address")?;
+        let address = text.split('/').next().and_then(|address| address.parse().ok());
+        let (address, subnet) = address
+            .zip(text.parse().ok())
+            .ok_or_else(|| Error::new(format!("`{text}`"), "that is not an address"))?;
+        words.keyword(&["dev"]).ok_or_else(|| lacks("port", "address 198.18.0.1/24 dev 0"))?;
+        let port = words.port(&self.interfaces)?;
+        words.finish("dev")?;
+        self.interfaces[port].addresses.push((address, subnet));
+        Ok(Statement::Address { port, address, subnet })
+    }
+
+    fn read_neighbour(&mut self, mut words: Words<'_>) -> Result<Statement> {
         let (address, mut port, mut mac) = (words.value("an address")?, None, None::<Mac>);
         while let Some(keyword) = words.keyword(&["dev", "lladdr", "nud", "permanent"]) {
             match keyword {
-                "dev" => port = Some(words.port(self.interfaces())?),
+                "dev" => port = Some(words.port(&self.interfaces)?),
                 "lladdr" => mac = Some(words.value("an Ethernet address")?),
                 _ => {}
             }
@@ -154,22 +237,21 @@ impl Routes {
         let example = "neighbour 198.18.0.2 dev 0 lladdr 02:00:00:00:00:02";
         let port =
             port.or_else(|| self.port_towards(address)).ok_or_else(|| lacks("port", example))?;
-        self.add_neighbour(port, address, mac.ok_or_else(|| lacks("lladdr", example))?);
-        Ok(())
+        let mac = mac.ok_or_else(|| lacks("lladdr", example))?;
+        self.neighbours.insert((port, address));
+        Ok(Statement::Neighbour { port, address, mac })
     }
 
     fn port_towards(&self, address: IpAddr) -> Option<usize> {
         let has = |interface: &Interface| {
             interface.addresses.iter().any(|(_, subnet)| subnet.contains(address))
         };
-        let known = || {
-            (0..self.interfaces().len())
-                .find(|&port| self.snapshot().neighbours.contains_key(&(port, address)))
-        };
-        self.interfaces().iter().position(has).or_else(known)
+        let known =
+            || (0..self.interfaces.len()).find(|&port| self.neighbours.contains(&(port, address)));
+        self.interfaces.iter().position(has).or_else(known)
     }
 
-    fn read_route(&mut self, mut words: Words<'_>, ipv6: Option<bool>) -> Result<()> {
+    fn read_route(&self, mut words: Words<'_>, ipv6: Option<bool>) -> Result<Statement> {
         let kind = words.keyword(&["blackhole", "unreachable", "prohibit", "unicast"]);
         let prefix = words
             .keyword(&["default"])
@@ -188,7 +270,7 @@ impl Routes {
                     words.keyword(&["inet", "inet6"]);
                     ways[last].1 = Some(words.value("an address")?);
                 }
-                "dev" => ways[last].0 = Some(words.port(self.interfaces())?),
+                "dev" => ways[last].0 = Some(words.port(&self.interfaces)?),
                 "nexthop" if ways[last].0.is_some() || ways[last].1.is_some() => {
                     ways.push((None, None, 1))
                 }
@@ -224,7 +306,8 @@ impl Routes {
             Some("prohibit") => Target::Prohibit,
             _ => Target::Via(ways.iter().map(way).collect::<Result<_>>()?),
         };
-        self.add(prefix.or(Prefix::new(anywhere, 0)).unwrap_or(anywhere.into()), metric, target)
+        let prefix = prefix.or(Prefix::new(anywhere, 0)).unwrap_or(anywhere.into());
+        Ok(Statement::Route { prefix, metric, target })
     }
 }
 

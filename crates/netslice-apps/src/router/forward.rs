@@ -1,8 +1,10 @@
 //! The data path of a router.
 
 use super::admit::{Station, Summary, admit, count_hop, usual};
+use super::follow::Shared;
+use super::gate::Gate;
 use super::routes::Fib;
-use super::source::{Probes, Routing, Status};
+use super::source::{Probes, Routing};
 use super::target::{Interface, Snapshot, Target, Way};
 use super::waiting::{Held, MAX_FRAMES, MAX_LARGE, Waiting};
 use netslice::wire::header::Ethernet;
@@ -17,6 +19,8 @@ use std::time::Duration;
 /// As Linux by default: 1,000 errors a second, and 50 at once.
 const ERROR_GAP: Duration = Duration::from_millis(1);
 const ERROR_BURST: u32 = 50;
+/// The reason to drop transit traffic while the host's policy could apply to it.
+const HOST_POLICY: &str = "host_policy";
 const READY: u32 = 1 << 31;
 const CONFIRM_GAP: Duration = Duration::from_millis(100);
 
@@ -29,7 +33,8 @@ pub struct Forwarder {
     /// For each frame of a batch: its target's number, or [`READY`] with its output.
     numbers: Vec<u32>,
     slow: SlowPath,
-    pub(super) status: Arc<Status>,
+    pub(super) shared: Arc<Shared>,
+    pub(super) gate: Arc<Gate>,
 }
 
 /// Everything that does not go straight to a known gateway.
@@ -66,13 +71,14 @@ impl Forwarder {
 
     /// Call it in [`Stage::start`](netslice::Stage::start). The stage's outputs are the router's ports.
     pub fn start(routing: &Routing, cx: &Context) -> Result<Self> {
-        let (fib, probes, status) = routing.attach(cx)?;
+        let started = routing.attach(cx)?;
+        let fib = started.fib.clone();
         let slow = SlowPath {
             tries: fib.clone(),
             waiting: Waiting::new(),
             tried: 0,
             released: Vec::with_capacity(MAX_FRAMES),
-            probes,
+            probes: started.probes.clone(),
             confirmed: [Time::default(); 64],
             errors: Batch::with_capacity(1024),
             next_error: [Time::default(); 2],
@@ -82,7 +88,9 @@ impl Forwarder {
             barred: usize::MAX,
             hasher: routing.hasher(),
         };
-        Ok(Forwarder { fib, numbers: Vec::with_capacity(8192), slow, status })
+        let shared = Arc::clone(&started.shared);
+        let gate = Arc::clone(&started.gate);
+        Ok(Forwarder { fib, numbers: Vec::with_capacity(8192), slow, shared, gate })
     }
 
     /// The ports as they are now.
@@ -106,6 +114,9 @@ impl Forwarder {
 
     #[inline]
     fn admit_to(&mut self, mac: Option<Mac>, batch: &mut Batch, cx: &mut Context) {
+        if self.gate.is_closed() {
+            return cx.discard_all(batch, HOST_POLICY);
+        }
         let (station, trie) = (Station::new(mac), &*self.fib.tries[0]);
         let passes = |frame: &mut Frame| match usual(frame, station) {
             Some(destination) => {
@@ -126,6 +137,9 @@ impl Forwarder {
     /// Forwards frames that were [admitted](Self::admit).
     #[inline]
     pub fn forward(&mut self, batch: &mut Batch, cx: &mut Context) {
+        if self.gate.is_closed() {
+            return cx.discard_all(batch, HOST_POLICY);
+        }
         self.route::<true>(batch, cx);
     }
 

@@ -84,6 +84,10 @@ impl Routes {
                 }
                 return Ok(true);
             }
+            Change::Selective(route) => {
+                self.selective = Some(route);
+                return Ok(true);
+            }
             _ => return Ok(false),
         };
         let (rank, target) = self.translate(&route);
@@ -97,12 +101,8 @@ impl Routes {
             .map(|()| true)
     }
 
-    /// `own` has the addresses that a file gave each port.
-    pub(super) fn follow_devices(
-        &mut self,
-        devices: &[Device],
-        own: &[Vec<(std::net::IpAddr, netslice::wire::Prefix)>],
-    ) {
+    pub(super) fn follow_devices(&mut self, devices: &[Device]) {
+        let own = self.added_addresses.clone();
         let others = devices.iter().filter(|device| self.port_of(device.index).is_none());
         let others = others
             .flat_map(|device| &device.addresses)

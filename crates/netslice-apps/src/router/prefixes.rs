@@ -39,14 +39,22 @@ impl PrefixReader {
 
 impl Default for PrefixTable {
     fn default() -> Self {
-        PrefixTable { values: HashMap::new(), tries: [24, 16].map(TrieWriter::new) }
+        Self::try_new().unwrap_or_else(|error| panic!("{error}"))
     }
 }
 
 impl PrefixTable {
     /// An empty one. It takes 64 MiB.
+    ///
+    /// # Panics
+    /// If there is not that much memory.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Like [`new`](Self::new), with an error in place of the panic.
+    pub fn try_new() -> Result<Self> {
+        Ok(PrefixTable { values: HashMap::new(), tries: TrieWriter::for_both_families()? })
     }
 
     /// A reader.

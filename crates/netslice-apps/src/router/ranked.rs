@@ -55,6 +55,14 @@ fn join(map: usize, key: u32) -> Option<Prefix> {
 }
 
 impl Ranked {
+    /// Makes room for a route, and returns whether there was memory for that.
+    pub fn reserve(&mut self, prefix: Prefix) -> bool {
+        match split(prefix) {
+            Some((map, _)) => self.ipv4[map].try_reserve(1).is_ok(),
+            None => self.ipv6.try_reserve(1).is_ok(),
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.ipv4.iter().map(HashMap::len).sum::<usize>() + self.ipv6.len() + self.spares.len()
     }

@@ -6,7 +6,7 @@ use super::trie::{MAX_VALUE, Trie, TrieWriter};
 use hashbrown::HashMap;
 use netslice::wire::{Mac, Prefix};
 use netslice::{Error, Result, Table, TableReader, cache};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
@@ -89,6 +89,12 @@ pub struct Routes {
     published: Table<Snapshot>,
     /// The protocol of the kernel's routes that are left out.
     pub(super) ignored: Option<u8>,
+    /// For each port, the addresses that it has from us and not from the kernel.
+    pub(super) added_addresses: Vec<Vec<(IpAddr, Prefix)>>,
+    /// One of the kernel's routes that go by more than the destination, which we cannot follow.
+    pub(super) selective: Option<String>,
+    /// The ports that a route has had together with another one.
+    pub(super) redundant: BTreeSet<usize>,
 }
 
 /// A reload has not seen the route yet.
@@ -99,7 +105,8 @@ const MARKS: u32 = UNSEEN | SEVERAL;
 
 impl Routes {
     /// An empty table for these ports. It takes 64 MiB.
-    pub fn new(interfaces: Vec<Interface>) -> Self {
+    pub fn new(interfaces: Vec<Interface>) -> Result<Self> {
+        let added_addresses = vec![Vec::new(); interfaces.len()];
         let next = Snapshot {
             interfaces,
             targets: vec![Arc::new(Target::Via(Vec::new()))],
@@ -108,17 +115,20 @@ impl Routes {
         let mut routes = Routes {
             all: Ranked::default(),
             changed: Vec::new(),
-            tries: [24, 16].map(TrieWriter::new),
+            tries: TrieWriter::for_both_families()?,
             numbers: HashMap::new(),
             uses: vec![1],
             unused: VecDeque::new(),
             is_published: false,
             published: Table::new(Snapshot::default()),
             ignored: None,
+            added_addresses,
+            selective: None,
+            redundant: BTreeSet::new(),
             next,
         };
         routes.publish();
-        routes
+        Ok(routes)
     }
 
     /// A reader, for one thread.
@@ -153,7 +163,10 @@ impl Routes {
             .interfaces
             .get_mut(port)
             .ok_or_else(|| Error::new(port, "there is no such port"))?;
-        interface.addresses.push((address, subnet));
+        if !interface.addresses.contains(&(address, subnet)) {
+            interface.addresses.push((address, subnet));
+            self.added_addresses[port].push((address, subnet));
+        }
         self.put(address.into(), (Origin::Static, 0), Target::Host, Position::InPlaceOfFirst)?;
         let on_link = Target::Via(vec![super::Way::new(port, None)]);
         if subnet == address.into() { Ok(()) } else { self.add(subnet, 0, on_link) }
@@ -194,7 +207,13 @@ impl Routes {
             self.uses[number as usize] += 1;
             return Ok(number);
         }
-        let (target, fresh) = (Arc::new(target), self.uses.len() as u32);
+        if let Target::Via(ways) = &target
+            && ways.iter().any(|way| way.port != ways[0].port)
+        {
+            self.redundant.extend(ways.iter().map(|way| way.port));
+        }
+        let target = Arc::new(target);
+        let fresh = self.uses.len() as u32;
         let number = if self.unused.len() > COOLING { self.unused.pop_front() } else { None }
             .unwrap_or(fresh);
         if number > MAX_VALUE {
@@ -233,6 +252,9 @@ impl Routes {
         target: Target,
         position: Position,
     ) -> Result<()> {
+        if !self.all.reserve(prefix) {
+            return Err(Error::new("the routing table", "cannot get memory for another route"));
+        }
         let others: Vec<_> = self.all.between(prefix, rank, rank).collect();
         let same = others.iter().find(|(_, number)| *self.target_of(*number) == target);
         let same = same.filter(|same| position != Position::InPlaceOfFirst || **same == others[0]);
@@ -287,10 +309,19 @@ impl Routes {
         (taken.len(), left.len())
     }
 
-    /// Lets `load` [put](Self::put) all of the kernel's routes, and then takes out those that it has not.
-    pub(super) fn reload(&mut self, load: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let theirs = self.all.numbers().filter(|(origin, _)| *origin != Origin::Static);
-        theirs.for_each(|(_, number)| *number |= UNSEEN);
+    /// Lets `load` [put](Self::put) all routes of these origins, and then takes out those that it
+    /// has not.
+    pub(super) fn reload(
+        &mut self,
+        origins: &[Origin],
+        load: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        for (origin, number) in self.all.numbers() {
+            *number &= !UNSEEN;
+            if origins.contains(&origin) {
+                *number |= UNSEEN;
+            }
+        }
         load(self)?;
         let gone: Vec<_> = self.all.iter().filter(|(_, number)| number & UNSEEN != 0).collect();
         gone.into_iter().for_each(|(key, _)| self.take(key));
@@ -353,7 +384,7 @@ impl Routes {
             });
         }
         outcome.map_err(|_| {
-            Error::new("the routes", "their long prefixes take more than 1 GiB")
+            Error::new("the routes", "their long prefixes take more than 1 GiB, or than is free")
                 .fix("aggregate them")
         })
     }

@@ -3,73 +3,39 @@
 //! This is the control side, and the only part of an appliance that does I/O. It runs once before
 //! the first frame, and from then on in threads of its own.
 
+use super::follow::{Shared, read_kernel};
+use super::gate::{Gate, objection, refusal};
 use super::routes::{Fib, Routes};
 use super::target::Interface;
-use netslice::kernel::{Beacon, Change, Device, Mirror, MirrorGuard, Prober};
+use netslice::cli::{ReloadGuard, on_reload};
+use netslice::kernel::policy::{PolicyMonitor, PolicyMonitorGuard, Transit};
+use netslice::kernel::{Mirror, MirrorGuard, Prober};
+use netslice::port::Intake;
 use netslice::slice::CpuSet;
 use netslice::{Context, Error, Result};
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
 
 /// Requests to find a neighbour that may wait for the kernel.
 const PROBES: usize = 1024;
-/// The kernel tells of a lost device or address before it takes out the routes that go with it. So
-/// a reload is done once more after this long, as is one that has failed.
-const SECOND_LOOK: Duration = Duration::from_secs(1);
 
-/// What `ctl` shows, without having to wait for the table.
-#[derive(Default)]
-pub(super) struct Status {
-    pub routes: AtomicUsize,
-    pub bytes: AtomicUsize,
-    pub reloads: AtomicUsize,
-    pub trouble: Mutex<Option<Error>>,
-}
-
-struct Shared {
-    routes: Mutex<Routes>,
-    status: Arc<Status>,
-}
-
-impl Shared {
-    fn routes(&self) -> MutexGuard<'_, Routes> {
-        self.routes.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn change<T>(&self, edit: impl FnOnce(&mut Routes) -> Result<T>) -> Result<T> {
-        let mut routes = self.routes();
-        let outcome = edit(&mut routes);
-        let committed = routes.commit();
-        self.status.routes.store(routes.len(), Relaxed);
-        self.status.bytes.store(routes.table_bytes(), Relaxed);
-        committed.and(outcome)
-    }
-}
-
-struct Started {
-    shared: Arc<Shared>,
+/// The table of a stage that has started. Dropping it ends the control threads.
+pub(super) struct Started {
+    pub shared: Arc<Shared>,
+    pub gate: Arc<Gate>,
     /// For new replicas, which must not wait for a reload.
-    fib: Fib,
-    probes: Probes,
-    _guard: Option<MirrorGuard>,
-    _beacon: Option<Beacon>,
+    pub fib: Fib,
+    pub probes: Probes,
+    mirror: Option<MirrorGuard>,
+    policy: Option<PolicyMonitorGuard>,
+    reload: Option<ReloadGuard>,
 }
 
-impl Started {
-    fn with(routes: Routes) -> Result<Self> {
-        let (fib, shared) =
-            (routes.fib(), Arc::new(Shared { routes: routes.into(), status: Arc::default() }));
-        shared.change(|_| Ok(())).map(|()| Started {
-            shared,
-            fib,
-            probes: None,
-            _guard: None,
-            _beacon: None,
-        })
+impl Drop for Started {
+    fn drop(&mut self) {
+        self.gate.stop();
     }
 }
 
@@ -77,13 +43,17 @@ pub(super) type Probes = Option<SyncSender<(u32, IpAddr)>>;
 
 /// The routing table that the replicas of a stage share. Clone it for each.
 ///
-/// By default it follows the kernel for the ports that are devices.
+/// By default it follows the kernel for the ports that are devices. It refuses to start, and later
+/// stops forwarding, while some of the [host's policy](netslice::kernel::policy) could apply.
 #[derive(Clone)]
 #[must_use]
 pub struct Routing {
     file: Option<PathBuf>,
     beacon: Option<String>,
     ignored: Option<u8>,
+    ignores_policy: bool,
+    uses_host_addresses: bool,
+    gate: Arc<Gate>,
     /// Those of the thread that made it, since a slice's are no place for reloads.
     cpus: Option<CpuSet>,
     /// The same for all replicas, so that they choose the same way for a flow.
@@ -97,6 +67,9 @@ impl Default for Routing {
             file: None,
             beacon: None,
             ignored: None,
+            ignores_policy: false,
+            uses_host_addresses: false,
+            gate: Arc::new(Gate::new()),
             cpus: CpuSet::allowed().ok(),
             hasher: Default::default(),
             started: Arc::default(),
@@ -110,22 +83,55 @@ impl Routing {
         Self::default()
     }
 
-    /// By the settings `routes` and `beacon` in a graph's file.
+    /// By the settings `routes`, `beacon` and `ignore_host_policy` in a graph's file.
     pub fn read(settings: &mut netslice::graph::Settings) -> Result<Self> {
-        Ok(Self::new().file(settings.path("routes")?).beacon(settings.get("beacon")?))
+        let routing = Self::new().file(settings.path("routes")?).beacon(settings.get("beacon")?);
+        Ok(routing.ignore_host_policy(settings.get("ignore_host_policy")?.unwrap_or(false)))
     }
 
     /// A table that the program has filled. The kernel is not followed.
     pub fn with_routes(routes: Routes) -> Self {
-        Routing { started: Arc::new(Started::with(routes).into()), ..Self::new() }
+        let routing = Self::new();
+        let started = routing.share(routes).and_then(|it| routing.gate.start(None).map(|()| it));
+        Routing { started: Arc::new(started.into()), ..routing }
     }
 
-    /// Also the routes of this file, if there is one. `docs/router.md` has its form.
+    /// Forwards whatever the host's firewalls, policy rules, IPsec policies and VRFs say.
+    pub fn ignore_host_policy(self, ignores_policy: bool) -> Self {
+        Routing { ignores_policy, ..self }
+    }
+
+    /// Says that forwarded traffic leaves with one of the host's addresses as its source, so that
+    /// the rules for that address count too.
+    pub fn using_host_addresses(self) -> Self {
+        Routing { uses_host_addresses: true, ..self }
+    }
+
+    /// Transit traffic for a router. It stays with the host while the host's policy could apply.
+    pub fn intake(&self) -> Intake {
+        Intake::transit().as_router().except_to(&self.gate.left_to_host)
+    }
+
+    /// Refuses if the host's policy would keep a stage from starting on the devices with these
+    /// indices and on ports without a device.
+    pub fn check_host_policy(&self, devices: &[u32]) -> Result<()> {
+        let mut transit = Transit::between(devices);
+        transit.uses_host_addresses = self.uses_host_addresses;
+        transit.has_other_ports = devices.len() < 2;
+        if self.ignores_policy || devices.is_empty() {
+            return Ok(());
+        }
+        objection(&transit).map_or(Ok(()), |objection| Err(refusal(&objection)))
+    }
+
+    /// Also the routes of this file, if there is one. `docs/router.md` has its form. Where signals are
+    /// [caught](netslice::cli::catch_signals), SIGHUP reads it again.
     pub fn file(self, file: Option<PathBuf>) -> Self {
         Routing { file, ..self }
     }
 
-    /// Creates a device of this name, if there is one, once the table is complete. See [`Beacon`].
+    /// Creates a device of this name, if there is one, once the table is complete and for as long as
+    /// traffic is forwarded. See [`Beacon`](netslice::kernel::Beacon).
     pub fn beacon(self, beacon: Option<String>) -> Self {
         Routing { beacon, ..self }
     }
@@ -147,12 +153,22 @@ impl Routing {
     }
 
     /// The first call loads the table, for the ports of `cx`.
-    pub(super) fn attach(&self, cx: &Context) -> Result<(Fib, Probes, Arc<Status>)> {
-        let started = self.started.get_or_init(|| self.start(cx)).as_ref().map_err(Error::clone)?;
-        Ok((started.fib.clone(), started.probes.clone(), Arc::clone(&started.shared.status)))
+    pub(super) fn attach(&self, cx: &Context) -> Result<&Started> {
+        self.started.get_or_init(|| self.start(cx)).as_ref().map_err(Error::clone)
+    }
+
+    fn share(&self, routes: Routes) -> Result<Started> {
+        let gate = Arc::clone(&self.gate);
+        let fib = routes.fib();
+        let shared =
+            Arc::new(Shared::new(routes, (!self.ignores_policy).then(|| Arc::clone(&gate))));
+        shared.change(|_| Ok(()))?;
+        Ok(Started { shared, gate, fib, probes: None, mirror: None, policy: None, reload: None })
     }
 
     fn start(&self, cx: &Context) -> Result<Started> {
+        // First, so that a refusal need not wait for a large table.
+        let policy = self.follow_policy(cx)?;
         let interface = |output| match cx.port(output) {
             Some(port) => Interface {
                 device: port.device,
@@ -160,45 +176,83 @@ impl Routing {
             },
             None => Interface::new(&output.to_string(), None, cx.mtu(output)),
         };
-        let mut routes = Routes::new((0..cx.outputs()).map(interface).collect());
+        let mut routes = Routes::new((0..cx.outputs()).map(interface).collect())?;
         routes.ignored = self.ignored;
-        let (mut mirror, guard) = routes
-            .interfaces()
-            .iter()
-            .any(|one| one.device.is_some())
-            .then(Mirror::open)
-            .transpose()?
-            .unzip();
-        let devices = mirror.as_mut().map(Mirror::devices).transpose()?.unwrap_or_default();
-        routes.follow_devices(&devices, &[]);
-        let of_kernel: Vec<_> = routes.interfaces().iter().map(|one| one.addresses.len()).collect();
+        let has_devices = routes.interfaces().iter().any(|one| one.device.is_some());
+        let (mut mirror, guard) = has_devices.then(Mirror::open).transpose()?.unzip();
+        if let Some(mirror) = &mut mirror {
+            routes.follow_devices(&mirror.devices()?);
+        }
         if let Some(path) = &self.file {
             let file = std::fs::File::open(path)
                 .map_err(|error| Error::io(path.display(), "open it", &error))?;
             routes.load(&path.display().to_string(), std::io::BufReader::new(file))?;
         }
-        let own: Vec<_> = routes
-            .interfaces()
-            .iter()
-            .zip(of_kernel)
-            .map(|(one, count)| one.addresses[count..].to_vec())
-            .collect();
-        let mut started = Started::with(routes)?;
-        if let Some(mut mirror) = mirror {
-            let (shared, mut prober, (probes, requests)) =
-                (Arc::clone(&started.shared), Prober::open()?, mpsc::sync_channel(PROBES));
-            let devices = shared.change(|routes| reload(routes, &mut mirror, &own))?;
-            let status = Arc::clone(&shared.status);
-            self.spawn("routes", move || follow(&shared, mirror, devices, &own))?;
-            self.spawn("neighbours", move || {
-                requests
-                    .iter()
-                    .for_each(|(device, address)| status.note(prober.probe(device, address)))
-            })?;
-            (started.probes, started._guard) = (Some(probes), guard);
+        let mut started = self.share(routes)?;
+        started.policy = policy;
+        started.mirror = guard;
+        if let Some(mirror) = mirror {
+            started.probes = Some(self.follow_kernel(&started.shared, mirror)?);
         }
-        started._beacon = self.beacon.as_deref().map(Beacon::raise).transpose()?;
+        if let Some(path) = self.file.clone() {
+            let (requests, received) = mpsc::sync_channel(1);
+            let shared = Arc::clone(&started.shared);
+            self.spawn("route file", move || {
+                received.iter().for_each(|()| shared.read_file_again(&path, has_devices));
+            })?;
+            started.reload = Some(on_reload(move || _ = requests.try_send(())));
+        }
+        self.gate.start(self.beacon.as_deref())?;
         Ok(started)
+    }
+
+    fn follow_policy(&self, cx: &Context) -> Result<Option<PolicyMonitorGuard>> {
+        let mut transit = Transit::default();
+        transit.uses_host_addresses = self.uses_host_addresses;
+        for output in 0..cx.outputs() {
+            match cx.port(output).and_then(|port| port.device) {
+                Some(device) => transit.devices.push(device),
+                None => transit.has_other_ports = true,
+            }
+        }
+        if self.ignores_policy || transit.devices.is_empty() {
+            return Ok(None);
+        }
+        let (mut monitor, guard) =
+            PolicyMonitor::open().map_err(|error| refusal(&error.to_string()))?;
+        if let Some(objection) = objection(&transit) {
+            return Err(refusal(&objection));
+        }
+        let gate = Arc::clone(&self.gate);
+        self.spawn("host policy", move || {
+            while monitor.wait() {
+                gate.set_policy(objection(&transit));
+            }
+        })?;
+        Ok(Some(guard))
+    }
+
+    /// Returns where to ask for neighbours.
+    fn follow_kernel(
+        &self,
+        shared: &Arc<Shared>,
+        mut mirror: Mirror,
+    ) -> Result<SyncSender<(u32, IpAddr)>> {
+        let devices = shared.change(|routes| read_kernel(routes, &mut mirror))?;
+        let table = Arc::clone(shared);
+        self.spawn("routes", move || table.follow_kernel(mirror, devices))?;
+
+        let mut prober = Prober::open()?;
+        let (probes, requests) = mpsc::sync_channel(PROBES);
+        let table = Arc::clone(shared);
+        self.spawn("neighbours", move || {
+            for (device, address) in requests {
+                if let Err(error) = prober.probe(device, address) {
+                    table.report().last_error = Some(error);
+                }
+            }
+        })?;
+        Ok(probes)
     }
 
     fn spawn(&self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
@@ -208,63 +262,5 @@ impl Routing {
             work();
         });
         thread.map(drop).map_err(|error| Error::io("the router", "start a thread", &error))
-    }
-}
-
-impl Status {
-    fn note(&self, outcome: Result<()>) {
-        if let Err(error) = outcome {
-            *self.trouble.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
-        }
-    }
-}
-
-type Addresses = [Vec<(IpAddr, netslice::wire::Prefix)>];
-
-/// The old routes stay in force until the new ones are all there. Returns the devices.
-fn reload(routes: &mut Routes, mirror: &mut Mirror, own: &Addresses) -> Result<Vec<Device>> {
-    let mut devices = Vec::new();
-    routes.commit()?;
-    routes.reload(|routes| {
-        let (mut outcome, mut neighbours) = (Ok(()), Vec::new());
-        mirror.read_all(|change| match change {
-            Change::Neighbour(..) => neighbours.push(change),
-            route => outcome = outcome.clone().and(routes.follow(route).map(drop)),
-        })?;
-        devices = mirror.devices()?;
-        routes.follow_devices(&devices, own);
-        routes.edit().neighbours.retain(|_, neighbour| neighbour.fixed);
-        neighbours.into_iter().try_for_each(|change| routes.follow(change).map(drop)).and(outcome)
-    })?;
-    Ok(devices)
-}
-
-fn follow(shared: &Shared, mut mirror: Mirror, mut devices: Vec<Device>, own: &Addresses) {
-    let (mut changes, mut again) = (Vec::new(), None::<Instant>);
-    let until = |again: Instant| again.saturating_duration_since(Instant::now());
-    while mirror.wait(again.map(until), |change| changes.push(change)) {
-        let (is_due, mut in_step) = (again.take_if(|at| until(*at).is_zero()).is_some(), true);
-        let outcome = shared.change(|routes| {
-            if changes.extract_if(.., |change| *change == Change::Devices).count() > 0 {
-                let before = std::mem::replace(&mut devices, mirror.devices()?);
-                routes.follow_devices(&devices, own);
-                // A change of carrier kills or revives next hops, of which nothing is said.
-                in_step = before.iter().all(|old| {
-                    devices.iter().all(|new| new.index != old.index || new.state == old.state)
-                });
-            }
-            for change in changes.drain(..) {
-                in_step &= routes.follow(change)?;
-            }
-            if is_due || !in_step {
-                devices = reload(routes, &mut mirror, own)?;
-                shared.status.reloads.fetch_add(1, Relaxed);
-            }
-            Ok(())
-        });
-        if !in_step || outcome.is_err() {
-            again = again.or(Some(Instant::now() + SECOND_LOOK));
-        }
-        shared.status.note(outcome);
     }
 }

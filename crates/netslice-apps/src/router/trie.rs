@@ -67,7 +67,7 @@ impl Trie {
     }
 }
 
-/// No group is left for a prefix.
+/// No group is left for a prefix, or no memory for one.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Full;
 
@@ -83,11 +83,16 @@ fn leaf(len: u8, value: u32) -> u32 {
 }
 
 impl TrieWriter {
-    pub fn new(root_bits: u32) -> Self {
-        let (root, chunks) =
-            (cache::table(1 << root_bits, AtomicU32::default), (1 << INDEX_BITS) / CHUNK);
-        let trie = Trie { root, root_bits, chunks: (0..chunks).map(|_| OnceLock::new()).collect() };
-        TrieWriter { trie: Arc::new(trie), used: 0, spare: VecDeque::new() }
+    pub fn new(root_bits: u32) -> netslice::Result<Self> {
+        let root = cache::try_table("the routing table", 1 << root_bits, AtomicU32::default)?;
+        let chunks = (0..(1 << INDEX_BITS) / CHUNK).map(|_| OnceLock::new()).collect();
+        let trie = Arc::new(Trie { root, root_bits, chunks });
+        Ok(TrieWriter { trie, used: 0, spare: VecDeque::new() })
+    }
+
+    /// One for IPv4 and one for IPv6.
+    pub fn for_both_families() -> netslice::Result<[Self; 2]> {
+        Ok([Self::new(24)?, Self::new(16)?])
     }
 
     /// Adds a prefix, or changes its value.
@@ -163,9 +168,12 @@ impl TrieWriter {
             Some(old) => old.wrapping_add(1 << INDEX_BITS) | GROUP,
             None => {
                 let chunk = self.trie.chunks.get(self.used as usize / CHUNK).ok_or(Full)?;
-                chunk.get_or_init(|| {
-                    cache::table(CHUNK, || std::array::from_fn(|_| AtomicU32::default()))
-                });
+                if chunk.get().is_none() {
+                    let empty = || std::array::from_fn(|_| AtomicU32::default());
+                    let groups =
+                        cache::try_table("the routing table", CHUNK, empty).map_err(|_| Full)?;
+                    chunk.get_or_init(|| groups);
+                }
                 self.used += 1;
                 GROUP | (self.used - 1)
             }
@@ -188,7 +196,7 @@ mod tests {
     /// One group serves two addresses in turn, and a reader must never get the other's value.
     #[test]
     fn a_reader_is_not_misled_by_a_group_that_is_used_again() {
-        let (mut writer, done) = (TrieWriter::new(8), AtomicBool::new(false));
+        let (mut writer, done) = (TrieWriter::new(8).unwrap(), AtomicBool::new(false));
         let (trie, [ours, theirs]) = (Arc::clone(&writer.trie), [0x0101 << 112, 0x0201 << 112]);
         std::thread::scope(|scope| {
             scope.spawn(|| {

@@ -5,6 +5,7 @@ mod vlans;
 
 pub use vlans::PortVlans;
 
+use crate::listing::Listing;
 use crate::router::find_port;
 use netslice::wire::ether_type;
 use netslice::wire::header::{Ethernet, Vlan};
@@ -78,7 +79,7 @@ impl Switch {
         }
         let ageing = ageing.as_secs_f64().ceil().min(1e9) as u32;
         Ok(Switch {
-            stations: Arc::new(Stations::new(stations, ageing)),
+            stations: Arc::new(Stations::new(stations, ageing)?),
             vlans,
             ports: Vec::new(),
             located: Vec::new(),
@@ -242,10 +243,15 @@ impl Stage for Switch {
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         match words {
             ["stations"] => {
-                let line = |(mac, vlan, port, age)| {
-                    format!("{mac} vlan {vlan} dev {} age {age}\n", port_name(cx, port))
-                };
-                Ok(self.stations.list(seconds(cx)).take(crate::MAX_LISTED).map(line).collect())
+                let listed = self.stations.list(seconds(cx)).take(crate::MAX_LISTED);
+                let stations = listed.map(|(mac, vlan, port, age)| Station {
+                    mac: mac.to_string(),
+                    vlan,
+                    dev: port_name(cx, port),
+                    age,
+                });
+                let listing = Listing::new("stations", stations);
+                cx.answer(&listing)
             }
             ["stations", "flush"] => {
                 self.stations.clear();
@@ -253,5 +259,21 @@ impl Stage for Switch {
             }
             _ => Err(crate::no_such_command(words)),
         }
+    }
+}
+
+/// A line of `ctl stations`.
+#[derive(serde::Serialize)]
+struct Station {
+    mac: String,
+    vlan: u16,
+    dev: String,
+    /// In seconds.
+    age: u32,
+}
+
+impl std::fmt::Display for Station {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{} vlan {} dev {} age {}", self.mac, self.vlan, self.dev, self.age)
     }
 }

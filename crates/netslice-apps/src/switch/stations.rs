@@ -58,14 +58,14 @@ pub struct Stations {
 
 impl Stations {
     /// It has at least twice as many places as `stations`, so that nearly all of those fit.
-    pub fn new(stations: usize, ageing: u32) -> Self {
+    pub fn new(stations: usize, ageing: u32) -> netslice::Result<Self> {
         let (places, random) = ((2 * stations).next_power_of_two(), std::hash::RandomState::new());
-        Stations {
-            entries: cache::table(places + WINDOW, Entry::default),
+        Ok(Stations {
+            entries: cache::try_table("the table of stations", places + WINDOW, Entry::default)?,
             shift: 64 - places.ilog2(),
             secret: [0, 1].map(|n| random.hash_one(n) | 1),
             ageing,
-        }
+        })
     }
 
     /// Also starts to load its entry into the cache.

@@ -215,7 +215,7 @@ impl Stage for Wan {
 
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         match words {
-            ["settings"] => Ok(self.settings.to_string()),
+            ["settings"] => cx.answer(&self.settings),
             ["set", key, value @ ..] if !value.is_empty() => {
                 self.settings.set(key, &value.join(" "))?;
                 let live = self.directions.iter_mut().zip(&self.settings.ways);

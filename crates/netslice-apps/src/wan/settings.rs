@@ -160,3 +160,11 @@ impl fmt::Display for Settings {
         })
     }
 }
+
+/// Each key with its two values, as `set` takes them: from the first port, and back.
+impl serde::Serialize for Settings {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let [forth, back] = self.ways.map(|way| way.values());
+        serializer.collect_map(Self::KEYS.iter().zip(forth.iter().zip(&back)))
+    }
+}

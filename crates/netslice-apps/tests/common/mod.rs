@@ -23,7 +23,7 @@ const SIDES: &str = "
 ";
 
 pub fn empty_table() -> Routes {
-    Routes::new(["left", "right"].map(|name| Interface::new(name, Some(OWN), 1500)).into())
+    Routes::new(["left", "right"].map(|name| Interface::new(name, Some(OWN), 1500)).into()).unwrap()
 }
 
 pub fn routing(more: &str) -> Routing {

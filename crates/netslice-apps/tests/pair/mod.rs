@@ -16,7 +16,7 @@ const ENDS: [[u8; 4]; 2] = [[198, 18, 1, 1], [198, 18, 1, 2]];
 
 pub static ROUTING: LazyLock<[Routing; 2]> = LazyLock::new(|| {
     [18, 19].map(|site| {
-        let mut routes = Routes::new(vec![Interface::new("port", None, 1500); 2]);
+        let mut routes = Routes::new(vec![Interface::new("port", None, 1500); 2]).unwrap();
         let file = format!(
             "address 198.{site}.0.1/24 dev 0\nneigh 198.{site}.0.2 dev 0 lladdr 02:00:00:00:00:0a
              default via 198.18.1.254 dev 1\nneigh 198.18.1.254 dev 1 lladdr 02:00:00:00:00:0b"

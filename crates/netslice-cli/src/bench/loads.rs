@@ -148,7 +148,7 @@ fn gateway_mac(gateway: u8) -> Mac {
 
 /// Gateway *n* is on port *n* mod 2.
 pub fn routes(prefixes: &[(Prefix, u8)]) -> Result<Routes> {
-    let mut routes = Routes::new(vec![Interface::new("port", Some(OWN), 1500); 2]);
+    let mut routes = Routes::new(vec![Interface::new("port", Some(OWN), 1500); 2])?;
     let way =
         |gateway: u8| Way::new(usize::from(gateway % 2), Some([198, 18, 255, gateway].into()));
     (0..GATEWAYS)

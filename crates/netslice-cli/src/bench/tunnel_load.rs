@@ -50,7 +50,7 @@ pub fn gateway(
     features: Features,
 ) -> Result<Gateway> {
     let net = |side: usize| NETS[side].parse().map_err(|error| Error::new("bench", error));
-    let mut routes = Routes::new(vec![Interface::new("port", None, 9000); 2]);
+    let mut routes = Routes::new(vec![Interface::new("port", None, 9000); 2])?;
     for (port, net) in [net(side)?, IpAddr::from(ENDS[1 - side]).into()].into_iter().enumerate() {
         routes.add_neighbour(port, ROUTER.into(), loads::OWN);
         routes.add(net, 0, Target::Via(vec![Way::new(port, Some(ROUTER.into()))]))?;

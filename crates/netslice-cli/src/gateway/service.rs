@@ -30,7 +30,7 @@ pub fn register(registry: Registry, quiet: bool) -> Registry {
     let registry = stage_of(registry, gateway, "split", Split::new);
     let registry = stage_of(registry, gateway, "accelerate", Accelerate::new);
     stage_of(registry, gateway, "esp", Protect::new).service("gateway", move |keys| {
-        let routing = Routing::read(keys)?;
+        let routing = Routing::read(keys)?.ignore_host_policy(true);
         let path = keys.path("site")?.map_or_else(|| keys.require("site"), Ok)?;
         SiteService::open(path, routing, quiet)
     })

@@ -223,8 +223,10 @@ fn tune_sets_queues_and_napi_threads_and_puts_them_back() -> Test {
     let sink = start(&line.middle, "sink xdp:left --tune --slices 2 --placement same-core")?;
     assert_eq!(state()?, ("rx-0\nrx-1\ntx-0\ntx-1\n".into(), "1\n".into()));
     let said = sink.stderr();
-    let threads: Vec<_> =
-        said.lines().filter_map(|line| line.strip_prefix("  tuned the NAPI thread ")).collect();
+    let threads: Vec<_> = said
+        .lines()
+        .filter_map(|line| Some(line.split_once("  tuned the NAPI thread ")?.1))
+        .collect();
     assert_eq!(threads.len(), 2, "{said}");
     for (thread, cpu) in threads.iter().filter_map(|line| line.split_once(" of left to CPU ")) {
         assert_has(

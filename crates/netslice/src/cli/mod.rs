@@ -15,7 +15,7 @@ pub use graph::{GraphFile, graph_main};
 pub use logger::{flush, say, start_log};
 pub use signals::{ReloadGuard, catch_signals, interrupted, on_reload};
 
-use crate::control::Server;
+use crate::control::{NameLock, Server};
 use crate::error::OrExplain;
 use crate::{Error, Finished, Graph, Options, PortSpec, Result, Running, Stage};
 use clap::Parser;
@@ -166,11 +166,14 @@ impl Flags {
 
     /// With the address of the metrics.
     fn serve<S>(&self, graph: Graph) -> Result<(Running<S>, Option<SocketAddr>)> {
+        let name_lock = self.name.as_deref().map(NameLock::take).transpose()?.flatten();
         let metrics = self.metrics.as_deref().map(listen_for_metrics).transpose()?;
         let address = metrics.as_ref().and_then(|listener| listener.local_addr().ok());
         let mut running = crate::engine::launch(graph, &self.options)?;
         let name = self.name.clone().unwrap_or_else(default_name);
-        running.server = Some(Server::start(&running.engine, &name, metrics)?);
+        let mut server = Server::start(&running.engine, &name, metrics)?;
+        server.name_lock = name_lock;
+        running.server = Some(server);
         Ok((running, address))
     }
 

@@ -5,12 +5,14 @@
 
 mod client;
 mod metrics;
+mod name;
 mod serve;
 mod server;
 
 pub use crate::engine::Answer;
 pub use crate::watch::trace::Story;
 pub use client::{Instance, Session};
+pub(crate) use name::NameLock;
 pub(crate) use server::Server;
 
 use crate::graph::Mapping;

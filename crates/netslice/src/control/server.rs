@@ -1,6 +1,6 @@
 //! The thread that listens for `ctl` and for Prometheus.
 
-use super::{SUFFIX, metrics, serve};
+use super::{NameLock, SUFFIX, metrics, serve};
 use crate::engine::Engine;
 use crate::error::OrExplain;
 use crate::folder::run_folder;
@@ -28,6 +28,7 @@ pub struct Server {
     path: Option<PathBuf>,
     /// Why there is no control socket. That is no reason not to move packets.
     pub trouble: Option<Error>,
+    pub name_lock: Option<NameLock>,
 }
 
 /// The file gets its name only when it is listening, or `ctl` would take it for a dead one.
@@ -116,7 +117,7 @@ impl Server {
                     .for_each(|(stream, _)| scrapers.add(stream, &engine, metrics::serve));
             }
         };
-        let mut server = Server { quit, thread: None, path, trouble };
+        let mut server = Server { quit, thread: None, path, trouble, name_lock: None };
         let thread = std::thread::Builder::new().name("control".into()).spawn(listen);
         server.thread = Some(thread.or_explain("netslice", "start a thread")?);
         Ok(server)

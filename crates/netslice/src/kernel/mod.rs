@@ -4,6 +4,7 @@
 mod edit;
 mod namespace;
 mod parse;
+pub mod policy;
 
 pub use edit::{Editor, forwards};
 pub use namespace::Namespace;
@@ -114,6 +115,9 @@ pub enum Change {
     Replaced(Route),
     /// One that is gone. For an IPv6 route with several ways, it may be only some of them.
     Deleted(Route),
+    /// A route of the main table that goes by more than the destination, in the words of `ip route`.
+    /// When one is deleted, [`Lost`](Self::Lost) comes.
+    Selective(String),
     /// A neighbour on the device with this index.
     Neighbour(u32, IpAddr, Reachability),
     /// Devices or addresses have changed, so read them again. Routes may have gone with them,

@@ -15,6 +15,10 @@ const RTM_DELNEXTHOP: u16 = 105;
 pub fn change(kind: u16, flags: u16, payload: &[u8]) -> Option<Change> {
     let has = |flag: i32| flags & flag as u16 != 0;
     Some(match kind {
+        libc::RTM_NEWROUTE if selective(payload).is_some() => {
+            Change::Selective(selective(payload)?)
+        }
+        libc::RTM_DELROUTE if selective(payload).is_some() => Change::Lost,
         libc::RTM_NEWROUTE => match route(payload)? {
             route if has(libc::NLM_F_REPLACE) => Change::Replaced(route),
             route if has(libc::NLM_F_APPEND) || route.prefix.network().is_ipv6() => {
@@ -44,6 +48,24 @@ fn is_ipv6(family: u8) -> Option<bool> {
     [libc::AF_INET, libc::AF_INET6]
         .contains(&family.into())
         .then_some(i32::from(family) == libc::AF_INET6)
+}
+
+/// Describes a route of the main table that is only for some sources, or for one TOS.
+fn selective(payload: &[u8]) -> Option<String> {
+    let (&[family, len, source_len, tos, table, ..], rest) = payload.split_first_chunk::<12>()?;
+    if table != libc::RT_TABLE_MAIN || (source_len, tos) == (0, 0) {
+        return None;
+    }
+    is_ipv6(family)?;
+    let network = |kind, len| match attribute(rest, kind).and_then(|bytes| parse_ip(bytes).ok()) {
+        Some(address) => format!("{address}/{len}"),
+        None => "default".into(),
+    };
+    let destination = network(libc::RTA_DST, len);
+    Some(match source_len {
+        0 => format!("{destination} tos {tos:#x}"),
+        _ => format!("{destination} from {}", network(libc::RTA_SRC, source_len)),
+    })
 }
 
 fn route(payload: &[u8]) -> Option<Route> {

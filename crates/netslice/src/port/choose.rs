@@ -4,6 +4,7 @@ use super::classifier::{Classifier, Filter};
 use super::intake::Scope;
 use super::pcap::{FileStatus, Reading, Writing};
 use super::peer::{Channel, Hub, Memif, Pipe, Service};
+use super::reservation::Reservation;
 use super::source::Threaded;
 use super::spec::Kind;
 use super::{
@@ -15,7 +16,7 @@ use crate::sys::netlink::Netlink;
 use crate::{Error, Needs, Result};
 use netslice_wire::Mac;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 const NO_STAMPS: &str = "this kernel does not let an XDP program stamp packets";
 
@@ -72,6 +73,7 @@ impl Company<'_> {
         if spec.claim.is_some() && !matches!(intake.scope, Scope::Transit | Scope::Everything) {
             return refuse("this tool takes nothing from the host", "leave out claim=");
         }
+        intake.only_claims &= spec.filter.is_none();
         intake.addresses.extend(&spec.addresses);
         if let Some(own) = intake.addresses.iter().find(|&&address| self.host.has(address)) {
             return refuse(
@@ -99,6 +101,7 @@ pub struct Candidate {
     backend: Box<dyn Backend>,
     /// For a bare name that got AF_XDP: what to use should its sockets fail.
     fallback: Option<Box<dyn Backend>>,
+    reservation: Reservation,
     notes: Vec<String>,
 }
 
@@ -114,6 +117,10 @@ impl Candidate {
             device: device.clone(),
             intake: intake.clone(),
             unhurried: needs.unhurried,
+        };
+        let reservation = match &device {
+            Some(device) if spec.kind != Kind::Host => Reservation::make(spec, device, &intake)?,
+            _ => Reservation::default(),
         };
         let backend: Box<dyn Backend> = match (spec.kind, &device) {
             (Kind::Pcap, _) if spec.file.write => {
@@ -182,7 +189,7 @@ impl Candidate {
         };
         let mut spec = spec.clone();
         spec.addresses.clone_from(&intake.addresses);
-        Ok(Candidate { spec, device, intake, backend, fallback, notes })
+        Ok(Candidate { spec, device, intake, backend, fallback, reservation, notes })
     }
 
     pub fn buffers(&self, slice: usize, slices: usize) -> PoolSize {
@@ -213,6 +220,7 @@ impl Candidate {
             filter,
             addresses: spec.addresses.clone(),
             mac,
+            is_router: intake.is_router,
             shows_questions: intake.scope == Scope::Copies,
         };
         Ok(Some(screen).filter(|screen| screen.filter.is_some() || !screen.addresses.is_empty()))
@@ -237,7 +245,6 @@ impl Candidate {
         let state = opened.state.unwrap_or_else(|| Arc::new(LinkState::unlimited()));
         if let Some(Device { link, .. }) = &self.device {
             state.follow(link);
-            self.notes.extend(host.note().filter(|_| self.intake.scope == Scope::Transit));
             if !link.up {
                 self.notes.push(format!("the link is down; run `ip link set {} up`", link.name));
             } else if !link.running {
@@ -289,7 +296,8 @@ impl Candidate {
             tap: opened.tap,
             missed_elsewhere: opened.missed_elsewhere,
             gauges: opened.gauges,
-            classifiers: Mutex::new(opened.classifiers),
+            classifiers: opened.classifiers,
+            reservation: self.reservation,
         };
         Ok((port, opened.queues))
     }
@@ -343,17 +351,15 @@ pub struct Port {
     pub(super) tap: Option<Device>,
     missed_elsewhere: Option<Gauge>,
     pub(super) gauges: Vec<Gauge>,
-    classifiers: Mutex<Vec<Classifier>>,
+    pub(super) classifiers: Vec<Classifier>,
+    /// After the classifiers, so that the next run finds their hooks free.
+    pub(super) reservation: Reservation,
 }
 
 impl Port {
-    pub(super) fn classifiers(&self) -> MutexGuard<'_, Vec<Classifier>> {
-        self.classifiers.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Frames that went their usual way, where a program of ours counts them.
     pub fn passed(&self) -> Option<u64> {
-        self.classifiers().first()?.passed()
+        self.classifiers.first()?.passed()
     }
 
     /// Frames that the NIC, or the TAP on their way to us, has dropped since the port was opened.

@@ -1,5 +1,6 @@
 //! Which of a device's traffic is ours.
 
+use super::Networks;
 use super::classifier::Filter;
 use netslice_wire::{Prefix, capture::Direction, protocol};
 use std::net::IpAddr;
@@ -21,6 +22,10 @@ pub(super) enum Scope {
 pub struct Intake {
     pub(super) scope: Scope,
     pub(super) claims: Vec<Claim>,
+    pub(super) only_claims: bool,
+    /// Transit traffic to these stays with the host.
+    pub(super) left_to_host: Vec<Networks>,
+    pub(super) is_router: bool,
     pub(super) without_chatter: bool,
     pub(super) outgoing: bool,
     pub(super) without_incoming: bool,
@@ -38,6 +43,13 @@ impl Intake {
     /// to us.
     pub fn transit() -> Self {
         Self::default()
+    }
+
+    /// Only what is [claimed](Self::claim), whoever it is addressed to, and all traffic to the
+    /// addresses that the port [answers for](Self::answer_for). A port with `filter=` also gets the
+    /// transit traffic that matches.
+    pub fn only_claims() -> Self {
+        Intake { only_claims: true, without_chatter: true, ..Self::default() }
     }
 
     /// A copy of every frame that arrives. The host loses nothing, and a file's packets come as they
@@ -61,6 +73,18 @@ impl Intake {
     pub fn answer_for(mut self, address: IpAddr) -> Self {
         self.addresses.push(address);
         self
+    }
+
+    /// Leaves transit traffic to these networks with the host.
+    pub fn except_to(mut self, networks: &Networks) -> Self {
+        self.left_to_host.push(networks.clone());
+        self
+    }
+
+    /// Says that the stage routes IPv6. Neighbour advertisements on the port then have the Router
+    /// flag, those of the host too, without which hosts delete their default route (RFC 4861 §7.2.5).
+    pub fn as_router(self) -> Self {
+        Intake { is_router: true, ..self }
     }
 
     /// Leaves link chatter to the host alone.
@@ -94,6 +118,12 @@ impl Intake {
             .filter(|address| !self.addresses.contains(address))
             .collect();
         self.addresses.extend(new);
+        self.left_to_host.extend(other.left_to_host);
+        self.is_router |= other.is_router;
+        if other.scope != Scope::Nothing && !other.only_claims && self.only_claims {
+            self.only_claims = false;
+            self.without_chatter = other.without_chatter;
+        }
         self
     }
 
@@ -115,6 +145,18 @@ impl Intake {
         self.snap.filter(|_| !self.has_filters()).unwrap_or(u32::MAX as usize)
     }
 
+    /// Every set of networks that it depends on.
+    pub(super) fn networks(&self) -> Vec<&Networks> {
+        let mut all: Vec<_> = self.left_to_host.iter().collect();
+        for claim in &self.claims {
+            all.extend(&claim.from);
+            if let Place::Within(networks) = &claim.to {
+                all.push(networks);
+            }
+        }
+        all
+    }
+
     pub(super) fn has_filters(&self) -> bool {
         self.filter.is_some() || self.claim_filter.is_some()
     }
@@ -128,7 +170,7 @@ impl Intake {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Place {
     Anywhere,
-    Within(Vec<Prefix>),
+    Within(Networks),
     /// The index is that of an output, then of its port, and in the end of that port's device.
     AddressOf(usize),
 }
@@ -142,12 +184,12 @@ pub struct Claim {
     pub(super) protocol: Option<u8>,
     pub(super) ports: Option<RangeInclusive<u16>>,
     pub(super) to: Place,
-    pub(super) from: Vec<Prefix>,
+    pub(super) from: Option<Networks>,
 }
 
 impl Claim {
     fn new(protocol: Option<u8>, ports: Option<RangeInclusive<u16>>) -> Self {
-        Claim { protocol, ports, to: Place::Anywhere, from: Vec::new() }
+        Claim { protocol, ports, to: Place::Anywhere, from: None }
     }
 
     /// A whole IP protocol.
@@ -171,15 +213,25 @@ impl Claim {
         Self::new(Some(protocol::TCP), Some(ports))
     }
 
-    /// All IP from these networks, or from anywhere if there are none. Each makes the program in the
-    /// kernel longer, which has room for some dozens.
+    /// All IP from these networks, or from anywhere if there are none.
     pub fn from_networks(networks: &[Prefix]) -> Self {
-        Claim { from: networks.into(), ..Self::new(None, None) }
+        let from = (!networks.is_empty()).then(|| Networks::constant(networks));
+        Claim { from, ..Self::new(None, None) }
     }
 
-    /// Narrows it to the host's addresses in these networks, or to single multicast groups.
+    /// All IP from a set of networks, as that changes. An empty set claims nothing.
+    pub fn from_set(networks: &Networks) -> Self {
+        Claim { from: Some(networks.clone()), ..Self::new(None, None) }
+    }
+
+    /// Narrows it to the host's addresses in these networks, or to multicast groups.
     pub fn to(self, networks: &[Prefix]) -> Self {
-        Claim { to: Place::Within(networks.into()), ..self }
+        self.to_set(&Networks::constant(networks))
+    }
+
+    /// Like [`to`](Self::to), for a set of networks, as that changes.
+    pub fn to_set(self, networks: &Networks) -> Self {
+        Claim { to: Place::Within(networks.clone()), ..self }
     }
 
     /// Narrows it to the first IPv4 address of the device that `output` leads to, as that changes.
@@ -190,12 +242,12 @@ impl Claim {
 
 impl fmt::Display for Claim {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let list =
-            |nets: &[Prefix]| nets.iter().map(Prefix::to_string).collect::<Vec<_>>().join(" ");
         let name = if self.protocol == Some(protocol::TCP) { "tcp" } else { "udp" };
         match (self.protocol, self.ports.clone().map(RangeInclusive::into_inner)) {
-            (None, _) if self.from.is_empty() => write!(out, "all IP"),
-            (None, _) => write!(out, "all IP from {}", list(&self.from)),
+            (None, _) => match &self.from {
+                None => write!(out, "all IP"),
+                Some(from) => write!(out, "all IP from {from}"),
+            },
             (Some(protocol), None) => write!(out, "proto {protocol}"),
             (Some(protocol::ICMP), Some((first, last))) => {
                 write!(out, "a copy of ping replies with identifiers {first}-{last}")
@@ -203,6 +255,6 @@ impl fmt::Display for Claim {
             (_, Some((first, last))) if first == last => write!(out, "{name} port {first}"),
             (_, Some((first, last))) => write!(out, "{name} portrange {first}-{last}"),
         }?;
-        if let Place::Within(nets) = &self.to { write!(out, " to {}", list(nets)) } else { Ok(()) }
+        if let Place::Within(nets) = &self.to { write!(out, " to {nets}") } else { Ok(()) }
     }
 }

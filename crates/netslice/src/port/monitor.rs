@@ -51,13 +51,17 @@ impl Monitor {
             .collect();
         let watch = move || {
             loop {
-                let listening = gauges.iter().map(|(listener, _)| listener.as_fd());
+                let reserved = || ports.iter().flat_map(|port| &port.reservation.0);
+                let listening = gauges.iter().map(|(listener, _)| listener).chain(reserved());
+                let listening = listening.map(AsFd::as_fd);
                 let descriptors = [quitting.as_fd(), changes.as_fd()].into_iter().chain(listening);
                 let mut events: Vec<_> =
                     descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
                 if poll(&mut events, None).is_ok() && !events[0].revents().is_empty() {
                     return;
                 }
+                // Whoever connects to a reservation only wants to know who holds it.
+                reserved().for_each(|listener| drop(listener.accept()));
                 for (listener, port) in &gauges {
                     if let Ok((mut asker, _)) = listener.accept() {
                         let _ = writeln!(
@@ -106,8 +110,8 @@ fn follow(ports: &[Port], netlink: &mut Netlink) -> Result<bool> {
             link => link.or_explain(name, "read the state of the link")?,
         };
         changed |= port.state.follow(&link);
-        for classifier in &mut *port.classifiers() {
-            classifier.follow(&host, link.mac).or_explain(name, "follow the host's addresses")?;
+        for classifier in &port.classifiers {
+            classifier.follow(&host)?;
         }
     }
     Ok(changed)

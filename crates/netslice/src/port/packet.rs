@@ -137,7 +137,7 @@ impl Backend for Packet {
         );
         // Only now, so that no frame is seen twice or by a slice that does not keep its flow.
         for queue in queues.iter_mut().filter(|_| intake.receives()) {
-            opened.gauges.push(queue.listen(spec, &mut classifier, Listener::All)?);
+            opened.gauges.push(queue.listen(spec, &classifier, Listener::All)?);
         }
         if matches!(intake.scope, Scope::Transit | Scope::Everything) {
             match classifier.attach_tcx(spec, Hook::TcxIngress, Take::Drop) {
@@ -169,14 +169,13 @@ impl PacketQueue {
     pub fn listen(
         &mut self,
         spec: &PortSpec,
-        classifier: &mut Classifier,
+        classifier: &Classifier,
         listener: Listener,
     ) -> Result<Gauge> {
-        classifier.filter(Arc::clone(&self.socket), listener).map_err(|error| {
+        self.recheck = classifier.filter(Arc::clone(&self.socket), listener).map_err(|error| {
             Error::io(spec, "attach the socket filter", &error)
                 .fix("if a filter is given, try a shorter one")
         })?;
-        self.recheck = classifier.recheck(listener);
         let socket = Arc::downgrade(&self.socket);
         Ok(Box::new(move || socket.upgrade().map_or(0, |socket| socket.missed())))
     }
@@ -238,8 +237,8 @@ impl Queue for PacketQueue {
                 if !fill(&mut frame, &slot, &self.socket) {
                     self.socket.count_missed(1);
                     stock.pool.free(frame);
-                } else if slot.tag.is_some()
-                    && self.recheck.as_mut().is_some_and(|check| !check.wants(&frame))
+                } else if let Some(recheck) = &mut self.recheck
+                    && !recheck.wants(&frame, slot.tag.is_some())
                 {
                     stock.pool.free(frame);
                 } else {

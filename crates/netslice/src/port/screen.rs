@@ -14,6 +14,7 @@ pub struct Screen {
     /// Those of `addr=`.
     pub addresses: Vec<IpAddr>,
     pub mac: Mac,
+    pub is_router: bool,
     /// Whether the stage also gets the questions that were answered.
     pub shows_questions: bool,
 }
@@ -57,7 +58,10 @@ impl Screen {
     fn answer(&self, frame: &Frame, replies: &mut Batch, stock: &mut Stock) -> bool {
         let Some(question) = self.question(frame) else { return false };
         if let Some(mut reply) = stock.create(question.answer_len()) {
-            question.write_answer(self.mac, &mut reply);
+            match self.is_router {
+                true => question.write_router_answer(self.mac, &mut reply),
+                false => question.write_answer(self.mac, &mut reply),
+            }
             replies.push(reply);
         }
         true

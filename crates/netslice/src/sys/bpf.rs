@@ -10,11 +10,11 @@ pub const NAME: &str = "netslice";
 const MAP_CREATE: u32 = 0;
 const MAP_LOOKUP: u32 = 1;
 const MAP_UPDATE: u32 = 2;
+const MAP_DELETE: u32 = 3;
 const PROGRAM_LOAD: u32 = 5;
 const PROGRAM_BY_ID: u32 = 13;
 const OBJECT_INFO: u32 = 15;
 const LINK_CREATE: u32 = 28;
-const LINK_UPDATE: u32 = 29;
 
 /// `struct bpf_insn`, on a little-endian machine.
 #[derive(Clone, Copy, Debug)]
@@ -104,10 +104,50 @@ impl Attributes {
     }
 }
 
-fn create_map(kind: u32, value_len: usize, entries: u32) -> io::Result<OwnedFd> {
-    let shape = Attributes::new().word(kind).word(4).word(value_len as u32).word(entries);
+fn create_map<Key, Value>(kind: u32, entries: u32, flags: u32) -> io::Result<OwnedFd> {
+    let sizes = Attributes::new().word(kind).word(size_of::<Key>() as u32);
+    let shape = sizes.word(size_of::<Value>() as u32).word(entries).word(flags);
     // SAFETY: no pointer is passed.
-    unsafe { shape.word(0).word(0).word(0).name().create(MAP_CREATE) }
+    unsafe { shape.word(0).word(0).name().create(MAP_CREATE) }
+}
+
+/// The key of a [`PrefixMap`].
+#[derive(Debug)]
+#[repr(C)]
+pub struct PrefixKey {
+    /// How many bits of the other two fields count.
+    pub bits: u32,
+    pub table: u32,
+    pub address: [u8; 16],
+}
+
+impl PrefixKey {
+    pub const TABLE_BITS: u32 = 32;
+}
+
+/// An LPM trie, which gives a word for the longest matching prefix.
+#[derive(Debug)]
+pub struct PrefixMap(pub OwnedFd);
+
+impl PrefixMap {
+    pub fn new(entries: u32) -> io::Result<Self> {
+        const NO_PREALLOC: u32 = 1;
+        create_map::<PrefixKey, u32>(11, entries, NO_PREALLOC).map(PrefixMap)
+    }
+
+    pub fn insert(&self, key: &PrefixKey, value: u32) -> io::Result<()> {
+        let mut entry = Attributes::new().fd(&self.0).pointer(key).pointer(&value);
+        // SAFETY: the key and the value have the map's types.
+        unsafe { entry.call(MAP_UPDATE) }.map(drop)
+    }
+
+    pub fn remove(&self, key: &PrefixKey) -> io::Result<()> {
+        // SAFETY: the key has the map's type.
+        match unsafe { Attributes::new().fd(&self.0).pointer(key).call(MAP_DELETE) } {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// An XSKMAP: the AF_XDP socket of each receive queue.
@@ -116,7 +156,7 @@ pub struct SocketMap(pub OwnedFd);
 
 impl SocketMap {
     pub fn new(queues: u32) -> io::Result<Self> {
-        create_map(17, 4, queues).map(SocketMap)
+        create_map::<u32, u32>(17, queues, 0).map(SocketMap)
     }
 
     pub fn insert(&self, queue: u32, socket: impl AsFd) -> io::Result<()> {
@@ -136,7 +176,7 @@ impl Counter {
     pub const LINE: usize = 64;
 
     pub fn new() -> io::Result<Self> {
-        create_map(2, Self::LINES * Self::LINE, 1).map(Counter)
+        create_map::<u32, [u8; Counter::LINES * Counter::LINE]>(2, 1, 0).map(Counter)
     }
 
     pub fn read(&self) -> io::Result<u64> {
@@ -148,12 +188,22 @@ impl Counter {
     }
 }
 
-/// Loads a program. If the verifier refuses it, the error holds the end of its log.
+/// Loads a program for a device.
 pub fn load(hook: Hook, program: &[Instruction]) -> io::Result<OwnedFd> {
     let (kind, flags, expected) = match hook {
         Hook::Xdp { multi_buffer, .. } => (6, u32::from(multi_buffer) << 5, hook.attach_type()),
         Hook::TcxIngress | Hook::TcxEgress => (3, 0, 0),
     };
+    load_as(kind, flags, expected, program)
+}
+
+/// Loads a program for a socket.
+pub fn load_socket_filter(program: &[Instruction]) -> io::Result<OwnedFd> {
+    load_as(1, 0, 0, program)
+}
+
+/// If the verifier refuses the program, the error holds the end of its log.
+fn load_as(kind: u32, flags: u32, expected: u32, program: &[Instruction]) -> io::Result<OwnedFd> {
     let attempt = |log: &mut [u8]| {
         let address = if log.is_empty() { std::ptr::null_mut() } else { log.as_mut_ptr() };
         let code = Attributes::new().word(kind).word(program.len() as u32);
@@ -176,19 +226,13 @@ pub fn load(hook: Hook, program: &[Instruction]) -> io::Result<OwnedFd> {
 
 /// Keeps a program attached to a device for as long as it is open.
 #[derive(Debug)]
-pub struct Link(OwnedFd);
+pub struct Link(#[expect(dead_code, reason = "closing it detaches the program")] OwnedFd);
 
 impl Link {
     pub fn attach(program: impl AsFd, device: u32, hook: Hook) -> io::Result<Self> {
         let link = Attributes::new().fd(&program).word(device).word(hook.attach_type());
         // SAFETY: no pointer is passed.
         unsafe { link.word(hook.attach_flags()).create(LINK_CREATE) }.map(Link)
-    }
-
-    /// Swaps the program between two packets.
-    pub fn replace(&self, program: impl AsFd) -> io::Result<()> {
-        // SAFETY: no pointer is passed.
-        unsafe { Attributes::new().fd(&self.0).fd(&program).call(LINK_UPDATE) }.map(drop)
     }
 }
 

@@ -16,6 +16,9 @@ pub mod tap;
 pub mod users;
 pub mod waker;
 pub mod xsk;
+pub mod xtables;
+
+pub use socket::peer;
 
 use std::io;
 

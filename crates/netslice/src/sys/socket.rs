@@ -26,8 +26,36 @@ pub fn option<T: FromBytes>(socket: impl AsFd, level: i32, name: i32) -> io::Res
     Ok(value)
 }
 
+/// For an option whose request and answer share `bytes`, neither of which holds a pointer.
+pub fn exchange_option(
+    socket: impl AsFd,
+    level: i32,
+    name: i32,
+    bytes: &mut [u8],
+) -> io::Result<()> {
+    let mut len = u32::try_from(bytes.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel reads and writes at most `len` bytes.
+    check(unsafe { libc::getsockopt(fd, level, name, bytes.as_mut_ptr().cast(), &mut len) })
+        .map(drop)
+}
+
 pub fn bind<Address>(socket: impl AsFd, address: &Address) -> io::Result<()> {
     let (fd, len) = (socket.as_fd().as_raw_fd(), size_of::<Address>() as u32);
     // SAFETY: the kernel reads `len` bytes of `address`.
     check(unsafe { libc::bind(fd, (&raw const *address).cast(), len) }).map(drop)
+}
+
+/// Replaces the socket's classic filter, atomically.
+pub fn set_filter(socket: impl AsFd, program: &[super::packet::Instruction]) -> io::Result<()> {
+    let len = program.len().try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
+    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+    set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
+}
+
+/// The process and the user at the other end of a local socket. A process of another PID namespace
+/// is zero.
+pub fn peer(socket: impl AsFd) -> io::Result<(i32, u32)> {
+    let [process, user, _group] = option::<[u32; 3]>(socket, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
+    Ok((process as i32, user))
 }

@@ -1,10 +1,13 @@
-//! The classifier as a socket filter.
+//! The classifier as a classic socket filter, which needs no privilege and has no maps.
 
-use super::program::code::{ABS, JEQ, JMP, LD, RET};
-use super::program::{Op, Program};
+use super::program::code::{ABS, ALU, AND, IMM, IND, JEQ, JMP, LD, RET, WORD};
+use super::program::{Label, NEXT, Op, Program, Writer};
+use super::tables::{Tables, value};
 use super::{Listener, TO_HOST};
 use crate::port::{Intake, intake::Scope};
 use crate::sys::packet::Instruction;
+use netslice_wire::Prefix;
+use std::net::IpAddr;
 
 pub const REJECT: Instruction = statement(RET, 0);
 // `SKF_AD_OFF` plus an extension.
@@ -27,7 +30,47 @@ fn decide(field: u32, equals: bool, value: u32, result: Instruction) -> [Instruc
     [statement(LD | ABS, field), test, result]
 }
 
-/// A filter that accepts the frames that `listener` wants.
+/// Replaces each lookup by comparisons with the entries of its table.
+pub fn list_entries(program: &Program, tables: &Tables) -> Program {
+    let mut out = Writer::default();
+    out.copy(program, |out, op| {
+        let Op::Lookup { table, ipv6, offset } = op else { return false };
+        let [done] = out.labels();
+        // A frame that ends inside the address goes to the host, even if the table is empty.
+        out.op(LD | WORD | IND, if ipv6 { offset + 12 } else { offset });
+        for (prefix, value) in tables.longest_first(table, ipv6) {
+            let [other] = out.labels();
+            unless_within(out, prefix, offset, other);
+            out.op(LD | IMM, value);
+            out.goto(done);
+            out.place(other);
+        }
+        out.op(LD | IMM, value::NONE);
+        out.place(done);
+        true
+    });
+    out.finish()
+}
+
+/// Jumps to `label` unless the address at `offset` is in `prefix`.
+fn unless_within(out: &mut Writer, prefix: Prefix, offset: u32, label: Label) {
+    let bits = u32::from(prefix.bits());
+    let network = match prefix.network() {
+        IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
+        IpAddr::V6(address) => address.to_bits(),
+    };
+    // From the last word, which is the likeliest to differ.
+    for word in (0..bits.div_ceil(32)).rev() {
+        out.op(LD | WORD | IND, offset + 4 * word);
+        let unused_bits = (32 * word + 32).saturating_sub(bits);
+        if unused_bits > 0 {
+            out.op(ALU | AND, u32::MAX << unused_bits);
+        }
+        out.branch(JEQ, (network >> (96 - 32 * word)) as u32, NEXT, label);
+    }
+}
+
+/// A filter that accepts the frames that `listener` wants. The program's entries must be listed.
 pub fn lower(program: &Program, intake: &Intake, listener: Listener) -> Vec<Instruction> {
     let ops = &program.0;
     // A conditional jump reaches 255 instructions. One that has to go further becomes three,
@@ -60,6 +103,7 @@ pub fn lower(program: &Program, intake: &Intake, listener: Listener) -> Vec<Inst
         let skip = |to: usize, own: usize| (starts[to] - starts[at] - own) as u32;
         match op {
             Op::Do { code, k } => filter.push(statement(code, k)),
+            Op::Lookup { .. } => filter.push(REJECT),
             Op::Goto(to) => filter.push(statement(JMP, skip(to, 1))),
             Op::End(verdict) => filter.push(if listener.wants(verdict) { accept } else { REJECT }),
             Op::If { code, k, yes, no } if far[at] => filter.extend([

@@ -1,8 +1,10 @@
-//! The classifier as an XDP or TCX program: a translation into eBPF (RFC 9669).
+//! The classifier as an XDP, TCX or socket program: a translation into eBPF (RFC 9669).
 
 use super::program::{Op, Program, Verdict, code};
-use super::{FROM_US, TO_HOST};
-use crate::sys::bpf::{Counter, Hook, Instruction, SocketMap};
+use super::tables::{TableId, value};
+use super::{FROM_US, Listener, TO_HOST};
+use crate::port::Intake;
+use crate::sys::bpf::{Counter, Hook, Instruction, PrefixKey, PrefixMap, SocketMap};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 /// A timestamp is followed by itself XOR this, which tells it from stale bytes.
@@ -22,6 +24,7 @@ const STACK: u8 = 10;
 // Opcodes. Sizes, operations and conditions are the same bits as in classic BPF.
 const LOAD: u8 = 0x61;
 const STORE: u8 = 0x63;
+const STORE_CONSTANT: u8 = 0x62;
 const STORE_WIDE: u8 = 0x7b;
 const LOAD_WIDE: u8 = 0x18;
 const ATOMIC_ADD: u8 = 0xdb;
@@ -40,6 +43,7 @@ const JEQ: u8 = code::JEQ as u8;
 const JGT: u8 = code::JGT as u8;
 
 // Helpers, and the meanings of a wide load's source register.
+const MAP_LOOKUP: i32 = 1;
 const MONOTONIC_TIME: i32 = 5;
 const GET_CPU: i32 = 8;
 const REDIRECT: i32 = 23;
@@ -58,12 +62,15 @@ const INGRESS: i32 = 1;
 // Offsets in `struct xdp_md` and `struct __sk_buff`.
 const METADATA: i16 = 8;
 const RX_QUEUE: i16 = 16;
+const PACKET_TYPE: i16 = 4;
 const MARK: i16 = 8;
 const HAS_VLAN_TAG: i16 = 20;
 /// The verifier follows packet offsets up to 64 KiB.
 const MAX_OFFSET: i32 = 0xfff0;
 /// On the stack, below the 16 scratch words.
 const LOADED: i16 = -72;
+/// Below that, the [`PrefixKey`] of a lookup.
+const KEY: i16 = LOADED - size_of::<PrefixKey>() as i16;
 
 #[derive(Clone, Copy)]
 pub enum Access {
@@ -84,19 +91,43 @@ pub enum Take {
     LeaveBy(u32),
 }
 
-pub struct Target<'a> {
-    pub hook: Hook,
-    pub take: &'a Take,
-    pub passed: &'a Counter,
-    pub access: Access,
-    /// TCX sees a frame without its outer VLAN tag, which a user's expression expects.
-    pub leaves_tagged: bool,
+/// Where the program runs.
+pub enum Target<'a> {
+    Device {
+        hook: Hook,
+        take: &'a Take,
+        passed: &'a Counter,
+        access: Access,
+        /// TCX sees a frame without its outer VLAN tag, which a user's expression expects.
+        leaves_tagged: bool,
+    },
+    /// As the filter of a packet socket, where to take a frame is to accept it.
+    Socket { intake: &'a Intake, listener: Listener },
 }
 
 impl Target<'_> {
     fn is_xdp(&self) -> bool {
-        matches!(self.hook, Hook::Xdp { .. })
+        matches!(self, Target::Device { hook: Hook::Xdp { .. }, .. })
     }
+
+    fn access(&self) -> Access {
+        match self {
+            Target::Device { access, .. } => *access,
+            Target::Socket { .. } => Access::Helper,
+        }
+    }
+
+    fn takes(&self, verdict: Verdict) -> bool {
+        match self {
+            Target::Device { .. } => verdict == Verdict::Ours,
+            Target::Socket { listener, .. } => listener.wants(verdict),
+        }
+    }
+}
+
+/// The word of a [`PrefixKey`] that keeps the tables and the families apart.
+pub fn table_word(id: TableId, ipv6: bool) -> u32 {
+    u32::from(id.0) << 1 | u32::from(ipv6)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -109,25 +140,15 @@ enum Place {
 
 struct Translator<'a> {
     target: &'a Target<'a>,
+    tables: &'a PrefixMap,
     out: Vec<Instruction>,
     jumps: Vec<(usize, Place)>,
 }
 
-pub fn lower(program: &Program, target: &Target<'_>) -> Vec<Instruction> {
-    let mut this = Translator { target, out: Vec::new(), jumps: Vec::new() };
+pub fn lower(program: &Program, tables: &PrefixMap, target: &Target<'_>) -> Vec<Instruction> {
+    let mut this = Translator { target, tables, out: Vec::new(), jumps: Vec::new() };
     this.copy(CONTEXT, R1);
-    if target.is_xdp() {
-        this.emit(LOAD, DATA, CONTEXT, 0, 0);
-        this.emit(LOAD, DATA_END, CONTEXT, 4, 0);
-    } else {
-        let mark = if target.hook == Hook::TcxEgress { FROM_US } else { TO_HOST };
-        this.emit(LOAD, R0, CONTEXT, MARK, 0);
-        this.jump(JUMP32 | JEQ, R0, 0, mark as i32, Place::Unmark);
-        if target.leaves_tagged {
-            this.emit(LOAD, R0, CONTEXT, HAS_VLAN_TAG, 0);
-            this.jump(JUMP32 | JNE, R0, 0, 0, Place::Pass);
-        }
-    }
+    this.prologue();
     [A, X].into_iter().for_each(|register| this.set(register, 0));
     // Without CAP_PERFMON the verifier does not count on a helper to have filled it.
     this.emit(STORE_WIDE, STACK, A, LOADED, 0);
@@ -183,6 +204,64 @@ impl Translator<'_> {
         self.emit(0, 0, 0, 0, 0);
     }
 
+    /// Decides about the frames that the program need not see.
+    fn prologue(&mut self) {
+        match *self.target {
+            Target::Device { hook: Hook::Xdp { .. }, .. } => self.find_data(),
+            Target::Device { hook, leaves_tagged, .. } => {
+                let mark = if hook == Hook::TcxEgress { FROM_US } else { TO_HOST };
+                self.test_field(MARK, JEQ, mark, Place::Unmark);
+                if leaves_tagged {
+                    self.test_field(HAS_VLAN_TAG, JNE, 0, Place::Pass);
+                }
+            }
+            Target::Socket { intake, .. } => {
+                // Only copies are of outgoing frames, and they need no table.
+                self.test_field(PACKET_TYPE, JEQ, libc::PACKET_OUTGOING.into(), Place::Pass);
+                self.test_field(MARK, JEQ, TO_HOST, Place::Pass);
+                if intake.has_filters() {
+                    self.test_field(HAS_VLAN_TAG, JNE, 0, Place::Take);
+                }
+            }
+        }
+    }
+
+    fn test_field(&mut self, field: i16, test: u8, value: u32, to: Place) {
+        self.emit(LOAD, R0, CONTEXT, field, 0);
+        self.jump(JUMP32 | test, R0, 0, value as i32, to);
+    }
+
+    fn find_data(&mut self) {
+        self.emit(LOAD, DATA, CONTEXT, 0, 0);
+        self.emit(LOAD, DATA_END, CONTEXT, 4, 0);
+    }
+
+    fn lookup(&mut self, table: TableId, ipv6: bool, offset: u32) {
+        let words = if ipv6 { 4 } else { 1 };
+        self.emit(STORE_CONSTANT, STACK, 0, KEY, (PrefixKey::TABLE_BITS + 32 * words) as i32);
+        self.emit(STORE_CONSTANT, STACK, 0, KEY + 4, table_word(table, ipv6) as i32);
+        for word in 0..4 {
+            let place = KEY + 8 + 4 * word as i16;
+            if word < words {
+                self.load_unswapped(A, code::WORD, true, offset + 4 * word);
+                self.emit(STORE, STACK, A, place, 0);
+            } else {
+                self.emit(STORE_CONSTANT, STACK, 0, place, 0);
+            }
+        }
+        self.map(R1, MAP, &self.tables.0);
+        self.copy(2, STACK);
+        self.emit(ALU64 | ADD, 2, 0, 0, KEY.into());
+        self.emit(CALL, 0, 0, 0, MAP_LOOKUP);
+        self.set(A, value::NONE as i32);
+        self.emit(JUMP | JEQ, R0, 0, 1, 0);
+        self.emit(LOAD, A, R0, 0, 0);
+        if self.target.is_xdp() {
+            // The call has overwritten them.
+            self.find_data();
+        }
+    }
+
     fn translate(&mut self, op: Op, next: usize) {
         match op {
             Op::Do { code, k } => self.statement(code, k),
@@ -194,8 +273,9 @@ impl Translator<'_> {
                 }
             }
             Op::Goto(to) => self.goto(Place::Op(to)),
-            Op::End(Verdict::Ours) => self.goto(Place::Take),
-            Op::End(Verdict::Host | Verdict::Both) => self.goto(Place::Pass),
+            Op::Lookup { table, ipv6, offset } => self.lookup(table, ipv6, offset),
+            Op::End(verdict) if self.target.takes(verdict) => self.goto(Place::Take),
+            Op::End(_) => self.goto(Place::Pass),
         }
     }
 
@@ -225,7 +305,7 @@ impl Translator<'_> {
     }
 
     fn length(&mut self, register: u8) {
-        match self.target.access {
+        match self.target.access() {
             _ if !self.target.is_xdp() => self.emit(LOAD, R0, CONTEXT, 0, 0),
             Access::Direct => {
                 self.copy(R0, DATA_END);
@@ -241,6 +321,14 @@ impl Translator<'_> {
 
     /// Loads a register from the packet.
     fn load(&mut self, register: u8, size: u16, indexed: bool, k: u32) {
+        let bytes = self.load_unswapped(register, size, indexed, k);
+        if bytes > 1 {
+            self.emit(FROM_BIG_ENDIAN, register, 0, 0, 8 * bytes);
+        }
+    }
+
+    /// Leaves the bytes in network order, and returns how many they are.
+    fn load_unswapped(&mut self, register: u8, size: u16, indexed: bool, k: u32) -> i32 {
         let bytes = match size {
             code::WORD => 4,
             code::HALF => 2,
@@ -251,7 +339,7 @@ impl Translator<'_> {
             self.emit(ALU64 | ADD | FROM_REGISTER, R0, X, 0, 0);
         }
         self.jump(JUMP | JGT, R0, 0, MAX_OFFSET, Place::Pass);
-        match self.target.access {
+        match self.target.access() {
             Access::Direct => {
                 self.emit(ALU64 | ADD | FROM_REGISTER, R0, DATA, 0, 0);
                 self.copy(R1, R0);
@@ -271,9 +359,7 @@ impl Translator<'_> {
                 self.emit(LOAD | size as u8, register, STACK, LOADED, 0);
             }
         }
-        if bytes > 1 {
-            self.emit(FROM_BIG_ENDIAN, register, 0, 0, 8 * bytes);
-        }
+        bytes
     }
 
     /// Writes an ending if anything jumps to it, and returns where it starts.
@@ -287,7 +373,11 @@ impl Translator<'_> {
     }
 
     fn take(&mut self) {
-        let (device, flags) = match *self.target.take {
+        let take = match *self.target {
+            Target::Device { take, .. } => take,
+            Target::Socket { intake, .. } => return self.set(R0, intake.snap() as i32),
+        };
+        let (device, flags) = match *take {
             Take::Drop => return self.set(R0, TCX_DROP),
             Take::Socket { ref sockets, stamps } => {
                 if stamps {
@@ -336,10 +426,11 @@ impl Translator<'_> {
     }
 
     fn pass(&mut self) {
+        let Target::Device { passed, .. } = *self.target else { return self.set(R0, 0) };
         self.emit(CALL, 0, 0, 0, GET_CPU);
         self.emit(ALU64 | code::AND as u8, R0, 0, 0, Counter::LINES as i32 - 1);
         self.emit(ALU64 | code::LSH as u8, R0, 0, 0, Counter::LINE.ilog2() as i32);
-        self.map(R1, MAP_VALUE, &self.target.passed.0);
+        self.map(R1, MAP_VALUE, &passed.0);
         self.emit(ALU64 | ADD | FROM_REGISTER, R1, R0, 0, 0);
         self.set(R0, 1);
         self.emit(ATOMIC_ADD, R1, R0, 0, 0);

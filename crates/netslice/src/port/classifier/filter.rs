@@ -30,7 +30,7 @@ impl Filter {
     }
 
     pub(crate) fn everything() -> Self {
-        Filter { text: String::new(), program: Program(vec![Op::End(Verdict::Ours)]) }
+        Filter { text: String::new(), program: Program::giving(Verdict::Ours) }
     }
 
     /// The program as classic BPF, to send to another process.
@@ -40,6 +40,8 @@ impl Filter {
             Op::Goto(to) => (code::JMP, 0, 0, to.wrapping_sub(at + 1) as u32),
             Op::If { code, k, yes, no } => (code, (yes - at - 1) as u8, (no - at - 1) as u8, k),
             Op::Do { code, k } => (code, 0, 0, k),
+            // No expression has one.
+            Op::Lookup { .. } => (code::RET, 0, 0, 0),
         };
         self.program.0.iter().enumerate().map(instruction).collect()
     }

@@ -2,33 +2,33 @@
 
 use crate::Result;
 use crate::error::OrExplain;
-use crate::sys::netlink::{Address, Netlink};
-use std::collections::BTreeSet;
-use std::net::IpAddr;
-
-/// Instructions that may go on comparing addresses. The socket filter has to fit the 20 KiB that
-/// older kernels allow a socket, twice over while it is swapped.
-const BUDGET: usize = 300;
+use crate::sys::netlink::{Address, LocalRoute, Netlink};
+use netslice_wire::Prefix;
+use std::net::{IpAddr, Ipv4Addr};
 
 /// The addresses of every device in the namespace, since Linux accepts any of them on any device.
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     own: Vec<Address>,
+    /// The local routing table, which also has anycast addresses and whole prefixes.
+    routes: Vec<LocalRoute>,
     /// Those on our TAP ports, which the stack must not answer for on another device.
     pub(super) behind_us: Vec<IpAddr>,
 }
 
 impl Host {
     pub fn read(netlink: &mut Netlink) -> Result<Self> {
-        let mut addresses =
-            netlink.addresses().or_explain("netlink", "list the host's addresses")?;
-        addresses.retain(|address| !address.ip.is_loopback());
-        Ok(Host { own: addresses, behind_us: Vec::new() })
+        let mut own = netlink.addresses().or_explain("netlink", "list the host's addresses")?;
+        own.retain(|address| !address.ip.is_loopback());
+        let mut routes = Netlink::local_routes().or_explain("netlink", "list the local routes")?;
+        routes.retain(|route| !route.prefix.network().is_loopback());
+        Ok(Host { own, routes, behind_us: Vec::new() })
     }
 
     pub fn without(mut self, device: u32) -> Self {
         self.behind_us.extend(self.addresses_of(device));
         self.own.retain(|address| address.device != device);
+        self.routes.retain(|route| route.device != device);
         self
     }
 
@@ -44,33 +44,23 @@ impl Host {
             .collect()
     }
 
-    pub(super) fn of_family(&self, ipv6: bool) -> BTreeSet<IpAddr> {
-        self.own.iter().map(|address| address.ip).filter(|ip| ip.is_ipv6() == ipv6).collect()
+    /// The destinations that the stack delivers to its own sockets.
+    pub(super) fn unicast(&self) -> impl Iterator<Item = Prefix> {
+        let routes = self.routes.iter().filter(|route| !route.is_broadcast);
+        let addresses = self.own.iter().map(|address| address.ip.into());
+        routes.map(|route| route.prefix).chain(addresses)
     }
 
-    pub(super) fn broadcasts(&self) -> BTreeSet<u32> {
-        let broadcast = |address: &Address| match address.ip {
+    /// The broadcast addresses of its IPv4 subnets. A device that is down has no routes for them.
+    pub(super) fn broadcasts(&self) -> impl Iterator<Item = Prefix> {
+        let of_subnet = |address: &Address| match address.ip {
             IpAddr::V4(ip) if address.prefix < 31 => {
-                Some(ip.to_bits() | u32::MAX >> address.prefix)
+                let last = Ipv4Addr::from(ip.to_bits() | u32::MAX >> address.prefix);
+                Some(IpAddr::from(last).into())
             }
             _ => None,
         };
-        self.own.iter().filter_map(broadcast).collect()
-    }
-
-    /// Whether the addresses are too many to list, so that the device's MAC has to stand for them.
-    pub(super) fn is_crowded(&self) -> bool {
-        2 * self.of_family(false).len() + self.broadcasts().len() + 8 * self.of_family(true).len()
-            > BUDGET
-    }
-
-    pub fn note(&self) -> Option<String> {
-        self.is_crowded().then(|| {
-            format!(
-                "the host has {} addresses, too many to list, so it gets all IP traffic to this \
-                 device's MAC that is not claimed",
-                self.own.len()
-            )
-        })
+        let routes = self.routes.iter().filter(|route| route.is_broadcast);
+        routes.map(|route| route.prefix).chain(self.own.iter().filter_map(of_subnet))
     }
 }

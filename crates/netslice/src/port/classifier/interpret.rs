@@ -3,6 +3,8 @@
 
 use super::program::code::*;
 use super::program::{Op, Program, Verdict};
+use super::tables::{TableId, value};
+use std::net::IpAddr;
 
 /// `protochain` loops, and a crafted header can keep it from ever ending.
 const MAX_TURNS: u32 = 256;
@@ -10,11 +12,27 @@ const MAX_TURNS: u32 = 256;
 impl Program {
     #[inline]
     pub fn run(&self, packet: &[u8], len: u32) -> Verdict {
-        self.try_run(packet, len).unwrap_or(Verdict::Host)
+        self.run_with(packet, len, |_, _| value::NONE)
+    }
+
+    /// For a program that has lookups.
+    #[inline]
+    pub fn run_with(
+        &self,
+        packet: &[u8],
+        len: u32,
+        lookup: impl Fn(TableId, IpAddr) -> u32,
+    ) -> Verdict {
+        self.try_run(packet, len, lookup).unwrap_or(Verdict::Host)
     }
 
     #[inline]
-    fn try_run(&self, packet: &[u8], len: u32) -> Option<Verdict> {
+    fn try_run(
+        &self,
+        packet: &[u8],
+        len: u32,
+        lookup: impl Fn(TableId, IpAddr) -> u32,
+    ) -> Option<Verdict> {
         let (mut a, mut x, mut memory, mut at) = (0u32, 0u32, [0u32; 16], 0);
         let mut turns_left = MAX_TURNS;
         loop {
@@ -22,6 +40,14 @@ impl Program {
             at += 1;
             match op {
                 Op::End(verdict) => return Some(verdict),
+                Op::Lookup { table, ipv6, offset } => {
+                    let bytes = packet.get(x as usize + offset as usize..)?;
+                    let address = match ipv6 {
+                        true => IpAddr::from(*bytes.first_chunk::<16>()?),
+                        false => IpAddr::from(*bytes.first_chunk::<4>()?),
+                    };
+                    a = lookup(table, address);
+                }
                 Op::Goto(to) => {
                     turns_left = turns_left.checked_sub(u32::from(to < at))?;
                     at = to;

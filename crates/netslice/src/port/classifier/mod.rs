@@ -1,30 +1,33 @@
 //! The in-kernel classifier, which decides between us and the host.
 //!
-//! [`rules`] writes it once, as a classic BPF [`program`] with the host's addresses as constants
-//! and the user's [`filter`]s inside. It becomes a socket filter through [`classic`], which needs no
-//! privilege, and an XDP or TCX program through [`extended`]. When the addresses change, it is
-//! written again and swapped.
+//! [`rules`] writes it once, as a classic BPF [`program`] with the user's [`filter`]s inside. It
+//! becomes an XDP, TCX or socket program through [`extended`], or a socket filter that needs no
+//! privilege through [`classic`]. Addresses are not in the program but in [`tables`], which
+//! [`lookups`] keeps current.
 
 mod classic;
 mod extended;
 mod filter;
 mod host;
 mod interpret;
+mod lookups;
 mod program;
 mod rules;
+mod tables;
 
 pub use extended::{STAMP_CHECK, Take};
 pub use filter::Filter;
 pub use host::Host;
+pub use lookups::Recheck;
 
 use super::{Intake, PortSpec};
+use crate::Error;
 use crate::sys::bpf::{self, Counter, Hook, Link, SocketMap};
 use crate::sys::packet::{Instruction, Socket};
 use crate::sys::{errno, netlink};
-use crate::{Error, Frame, Table, TableReader};
 use extended::{Access, Target};
-use netslice_wire::Mac;
-use program::{Program, Verdict};
+use lookups::Lookups;
+use program::Verdict;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -51,16 +54,6 @@ impl Listener {
     }
 }
 
-/// A socket filter sees a frame without its outer VLAN tag, which a user's expression expects. So
-/// tagged frames are let through, and judged by this once the tag is back.
-pub struct Recheck(TableReader<Program>, Listener);
-
-impl Recheck {
-    pub fn wants(&mut self, frame: &Frame) -> bool {
-        self.1.wants(self.0.current().run(frame, frame.len() as u32 + frame.record().missing))
-    }
-}
-
 /// A program that the kernel has accepted, but that is not attached yet.
 #[derive(Debug)]
 pub struct Loaded {
@@ -72,41 +65,25 @@ pub struct Loaded {
 
 #[derive(Debug)]
 pub struct Classifier {
-    intake: Intake,
     device: u32,
-    program: Program,
-    published: Table<Program>,
-    listeners: Vec<(Arc<Socket>, Listener)>,
+    lookups: Arc<Lookups>,
     attached: Option<(Link, Loaded)>,
 }
 
 impl Classifier {
     pub fn new(intake: &Intake, link: &netlink::Link, host: &Host) -> Self {
-        let program = rules::write(intake, host, link.mac);
-        Classifier {
-            published: Table::new(program.clone()),
-            intake: intake.clone(),
-            device: link.index,
-            listeners: Vec::new(),
-            attached: None,
-            program,
-        }
+        let lookups = Lookups::new(intake, rules::write(intake), &link.name, host);
+        Classifier { device: link.index, lookups, attached: None }
     }
 
     /// Whether some frames are for the host and for us.
     pub fn shares(&self) -> bool {
-        self.program.can_give(Verdict::Both)
+        self.lookups.program.can_give(Verdict::Both)
     }
 
-    /// Filters `socket` from now on.
-    pub fn filter(&mut self, socket: Arc<Socket>, listener: Listener) -> io::Result<()> {
-        socket.set_filter(&classic::lower(&self.program, &self.intake, listener))?;
-        self.listeners.push((socket, listener));
-        Ok(())
-    }
-
-    pub fn recheck(&self, listener: Listener) -> Option<Recheck> {
-        self.intake.has_filters().then(|| Recheck(self.published.reader(), listener))
+    /// Filters `socket` from now on. Its reader must apply the recheck, if there is one.
+    pub fn filter(&self, socket: Arc<Socket>, listener: Listener) -> io::Result<Option<Recheck>> {
+        self.lookups.filter(socket, listener)
     }
 
     pub fn attach_tcx(&mut self, spec: &PortSpec, hook: Hook, take: Take) -> crate::Result<()> {
@@ -131,12 +108,7 @@ impl Classifier {
 
     fn load(&self, hook: Hook, take: Take) -> io::Result<Loaded> {
         let passed = Counter::new()?;
-        Ok(Loaded {
-            program: self.compile(&self.program, hook, &take, &passed)?,
-            hook,
-            take,
-            passed,
-        })
+        Ok(Loaded { program: self.compile(hook, &take, &passed)?, hook, take, passed })
     }
 
     /// On failure the program comes back, so that the kernel can be asked for its reason.
@@ -163,42 +135,25 @@ impl Classifier {
         matches!(&self.attached, Some((_, Loaded { take: Take::Socket { stamps: true, .. }, .. })))
     }
 
-    fn compile(
-        &self,
-        program: &Program,
-        hook: Hook,
-        take: &Take,
-        passed: &Counter,
-    ) -> io::Result<OwnedFd> {
+    fn compile(&self, hook: Hook, take: &Take, passed: &Counter) -> io::Result<OwnedFd> {
+        let map = self.lookups.map()?;
+        let has_filters = self.lookups.intake.has_filters();
         let load = |access| {
-            let target =
-                Target { hook, take, passed, access, leaves_tagged: self.intake.has_filters() };
-            bpf::load(hook, &extended::lower(program, &target))
+            let target = Target::Device { hook, take, passed, access, leaves_tagged: has_filters };
+            bpf::load(hook, &extended::lower(&self.lookups.program, &map, &target))
         };
         match hook {
             // Only the helper reaches past a frame's first buffer, where a filter may look.
-            Hook::Xdp { multi_buffer: true, .. } if self.intake.has_filters() => {
-                load(Access::Helper)
-            }
+            Hook::Xdp { multi_buffer: true, .. } if has_filters => load(Access::Helper),
             // Indexing a packet directly is faster, but the verifier wants CAP_PERFMON for it.
             Hook::Xdp { .. } => load(Access::Direct).or_else(|_| load(Access::Helper)),
             Hook::TcxIngress | Hook::TcxEgress => load(Access::Helper),
         }
     }
 
-    /// Swaps in a program for the host as it is now.
-    pub fn follow(&mut self, host: &Host, mac: Mac) -> io::Result<()> {
-        let program = rules::write(&self.intake, host, mac);
-        if program == self.program {
-            return Ok(());
-        }
-        if let Some((link, Loaded { hook, take, passed, .. })) = &self.attached {
-            link.replace(self.compile(&program, *hook, take, passed)?)?;
-        }
-        self.published.publish(program.clone());
-        self.program = program;
-        let mut listeners = std::mem::take(&mut self.listeners).into_iter();
-        listeners.try_for_each(|(socket, listener)| self.filter(socket, listener))
+    /// Goes by the host's addresses as they are now.
+    pub fn follow(&self, host: &Host) -> crate::Result<()> {
+        self.lookups.follow(host)
     }
 
     /// Frames that were left to go their usual way.

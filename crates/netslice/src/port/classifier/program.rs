@@ -1,5 +1,7 @@
 //! Classic BPF with labels in place of offsets, and verdicts in place of return values.
 
+use super::tables::TableId;
+
 /// The parts of a classic opcode (`linux/filter.h`).
 pub mod code {
     pub const CLASS: u16 = 0x07;
@@ -69,10 +71,24 @@ pub enum Verdict {
 /// Jumps lead forwards only. In a [`Program`], their targets are indices of operations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
-    Do { code: u16, k: u32 },
-    If { code: u16, k: u32, yes: usize, no: usize },
+    Do {
+        code: u16,
+        k: u32,
+    },
+    If {
+        code: u16,
+        k: u32,
+        yes: usize,
+        no: usize,
+    },
     Goto(usize),
     End(Verdict),
+    /// Loads the accumulator from a table, by the address at `offset` past the index register.
+    Lookup {
+        table: TableId,
+        ipv6: bool,
+        offset: u32,
+    },
 }
 
 impl Op {
@@ -89,6 +105,14 @@ impl Op {
 pub struct Program(pub Vec<Op>);
 
 impl Program {
+    pub fn giving(verdict: Verdict) -> Self {
+        Program(vec![Op::End(verdict)])
+    }
+
+    pub fn has_lookups(&self) -> bool {
+        self.0.iter().any(|op| matches!(op, Op::Lookup { .. }))
+    }
+
     pub fn can_give(&self, verdict: Verdict) -> bool {
         self.0.contains(&Op::End(verdict))
     }
@@ -134,26 +158,38 @@ impl Writer {
         self.ops.push(Op::End(verdict));
     }
 
+    pub fn lookup(&mut self, table: TableId, ipv6: bool, offset: u32) {
+        self.ops.push(Op::Lookup { table, ipv6, offset });
+    }
+
+    /// Copies `program`, except for the operations that `rewrite` writes itself and returns true for.
+    pub fn copy(&mut self, program: &Program, mut rewrite: impl FnMut(&mut Self, Op) -> bool) {
+        let first = self.places.len();
+        self.places.resize(first + program.0.len(), 0);
+        for (at, &op) in program.0.iter().enumerate() {
+            self.place(Label(first + at));
+            if !rewrite(self, op) {
+                self.ops.push(op.retarget(|at| first + at));
+            }
+        }
+    }
+
     /// Runs `inner`, and goes on at `yes` if it gives [`Verdict::Ours`], and otherwise at `no`.
     pub fn embed(&mut self, inner: &Program, yes: Label, no: Label) {
         self.op(code::LD | code::IMM, 0);
         self.op(code::LDX | code::IMM, 0);
-        let first = self.places.len();
-        self.places.resize(first + inner.0.len(), 0);
-        for (at, &op) in inner.0.iter().enumerate() {
-            self.place(Label(first + at));
+        self.copy(inner, |out, op| {
             match op {
-                Op::End(verdict) => self.goto(if verdict == Verdict::Ours { yes } else { no }),
+                Op::End(verdict) => out.goto(if verdict == Verdict::Ours { yes } else { no }),
                 // The kernel would take such an offset for one of its extensions.
-                Op::Do { code, k: 0x8000_0000.. } if is_packet_load(code) => {
-                    self.end(Verdict::Host)
-                }
+                Op::Do { code, k: 0x8000_0000.. } if is_packet_load(code) => out.end(Verdict::Host),
                 Op::Do { code: shift @ (SHIFT_LEFT_BY_X | SHIFT_RIGHT_BY_X), .. } => {
-                    self.shift(shift)
+                    out.shift(shift)
                 }
-                other => self.ops.push(other.retarget(|at| first + at)),
+                _ => return false,
             }
-        }
+            true
+        });
     }
 
     /// A shift by 32 or more gives zero in libpcap, while the kernel shifts by what is left of 32.
@@ -180,8 +216,11 @@ impl Writer {
             if reached[at] {
                 let op = op.retarget(|label| self.places.get(label).copied().unwrap_or(at + 1));
                 match op {
-                    Op::Do { .. } => reached[at + 1] = true,
-                    Op::If { yes, no, .. } => (reached[yes], reached[no]) = (true, true),
+                    Op::Do { .. } | Op::Lookup { .. } => reached[at + 1] = true,
+                    Op::If { yes, no, .. } => {
+                        reached[yes] = true;
+                        reached[no] = true;
+                    }
                     Op::Goto(to) => reached[to] = true,
                     Op::End(_) => {}
                 }

@@ -7,19 +7,27 @@
 //! | Claimed, and addressed to the host or to all on the link | us |
 //! | IP to one of the host's addresses, and ARP about one | the host |
 //! | Link chatter: broadcast ARP and IP, 224.0.0.0/24, ff02::/16, 01:80:c2:00:00:0x | both |
-//! | Everything else | us |
+//! | A DHCP answer that is sent to its client's Ethernet address | both |
+//! | IP to a network that is left to the host | the host |
+//! | Everything else | us, or the host if we take only claims |
 //!
 //! Throughout, the index register holds the offset of the header being read.
 
-use super::Host;
 use super::program::code::*;
 use super::program::{Label, NEXT, Program, Verdict, Writer};
+use super::tables::{TableId, value};
 use crate::port::intake::{Claim, Intake, Place, Scope};
-use netslice_wire::{Mac, Prefix, ether_type, neighbour, protocol};
-use std::net::IpAddr;
+use netslice_wire::{ether_type, neighbour, protocol};
 
 /// The scratch word that holds the protocol while the index register moves on.
 const PROTOCOL: u32 = 0;
+/// The one that holds whose the destination address is.
+const OWNER: u32 = 1;
+/// The two that hold the Ethernet address of a DHCP client.
+const CLIENT: [u32; 2] = [2, 3];
+const DHCP_CLIENT_PORT: u16 = 68;
+/// Where `chaddr` is, from the start of the UDP header (RFC 2131 §2).
+const DHCP_CLIENT_ADDRESS: u32 = 8 + 28;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Family {
@@ -27,26 +35,32 @@ enum Family {
     V6,
 }
 
+impl Family {
+    /// The offsets of the source and the destination in the IP header.
+    fn addresses(self) -> (u32, u32) {
+        if self == Family::V4 { (12, 16) } else { (8, 24) }
+    }
+}
+
 struct Rules<'a> {
     out: Writer,
-    claims: &'a [Claim],
-    host: &'a Host,
-    mac: Mac,
+    intake: &'a Intake,
     to_host: Label,
     ours: Label,
     both: Label,
     chatter: Label,
+    /// For what is neither the host's nor claimed.
+    transit: Label,
 }
 
-pub fn write(intake: &Intake, host: &Host, mac: Mac) -> Program {
+pub fn write(intake: &Intake) -> Program {
     let mut out = Writer::default();
     let [to_host, ours, both] = out.labels();
     let chatter = if intake.without_chatter { to_host } else { both };
-    let mut rules = Rules { out, claims: &intake.claims, host, mac, to_host, ours, both, chatter };
-    let behind_us = if intake.scope == Scope::Transit { &host.behind_us[..] } else { &[] };
-    let answered = [&intake.addresses, behind_us].concat();
-    if !answered.is_empty() {
-        rules.questions(&answered);
+    let transit = if intake.only_claims { to_host } else { ours };
+    let mut rules = Rules { out, intake, to_host, ours, both, chatter, transit };
+    if intake.scope == Scope::Transit || !intake.addresses.is_empty() {
+        rules.questions();
     }
     if let Some(filter) = &intake.filter {
         let [matches] = rules.out.labels();
@@ -85,8 +99,12 @@ impl Rules<'_> {
         self.out.branch(JEQ, value.into(), NEXT, label);
     }
 
-    /// Takes ARP and neighbour solicitations about `addresses`.
-    fn questions(&mut self, addresses: &[IpAddr]) {
+    fn lookup(&mut self, table: TableId, family: Family, offset: u32) {
+        self.out.lookup(table, family == Family::V6, offset);
+    }
+
+    /// Takes ARP and neighbour solicitations about the addresses that we answer for.
+    fn questions(&mut self) {
         let [arp, other] = self.out.labels();
         self.skip_tags();
         self.when(ether_type::ARP, arp);
@@ -95,40 +113,12 @@ impl Rules<'_> {
         self.unless(protocol::ICMPV6, other);
         self.load(BYTE, 40);
         self.unless(neighbour::SOLICITATION, other);
-        self.among(addresses.iter().copied().filter(IpAddr::is_ipv6), 48, self.ours);
-        self.out.goto(other);
+        self.lookup(TableId::ANSWERED, Family::V6, 48);
+        self.out.branch(JEQ, value::NONE, other, self.ours);
         self.out.place(arp);
-        self.among(addresses.iter().copied().filter(IpAddr::is_ipv4), 24, self.ours);
+        self.lookup(TableId::ANSWERED, Family::V4, 24);
+        self.unless(value::NONE, self.ours);
         self.out.place(other);
-    }
-
-    /// Jumps to `label` if the address at `offset` is one of `addresses`, all of one family.
-    fn among(&mut self, addresses: impl IntoIterator<Item = IpAddr>, offset: u32, label: Label) {
-        for (index, address) in addresses.into_iter().enumerate() {
-            match address {
-                IpAddr::V4(address) => {
-                    if index == 0 {
-                        self.load(WORD, offset);
-                    }
-                    self.when(address.to_bits(), label);
-                }
-                IpAddr::V6(address) => {
-                    let [other] = self.out.labels();
-                    // From the last word, which is the likeliest to differ.
-                    for word in (0..4).rev() {
-                        self.load(WORD, offset + 4 * word);
-                        let same = if word == 0 { label } else { NEXT };
-                        self.out.branch(
-                            JEQ,
-                            (address.to_bits() >> (96 - 32 * word)) as u32,
-                            same,
-                            other,
-                        );
-                    }
-                    self.out.place(other);
-                }
-            }
-        }
     }
 
     /// Leaves the EtherType behind up to two VLAN tags in the accumulator.
@@ -155,14 +145,15 @@ impl Rules<'_> {
         self.when(ether_type::ARP, arp);
         // LACP, spanning tree and 802.1X keep the host's link alive (802.1Q table 8-1).
         self.out.op(LD | WORD | ABS, 0);
-        self.unless(0x0180_c200u32, self.ours);
+        self.unless(0x0180_c200u32, self.transit);
         self.out.op(LD | HALF | ABS, 4);
-        self.out.branch(JGT, 0x0f, self.ours, self.chatter);
+        self.out.branch(JGT, 0x0f, self.transit, self.chatter);
 
         self.out.place(arp);
-        self.for_host(Family::V4, 24, self.to_host);
+        self.lookup(TableId::DESTINATIONS, Family::V4, 24);
+        self.when(value::HOST, self.to_host);
         self.out.op(LD | BYTE | ABS, 0);
-        self.out.branch(JSET, 1, self.chatter, self.ours);
+        self.out.branch(JSET, 1, self.chatter, self.transit);
 
         self.out.place(ipv4);
         self.ip(Family::V4);
@@ -171,99 +162,95 @@ impl Rules<'_> {
     }
 
     fn ip(&mut self, family: Family) {
-        let [for_host, for_all] = self.out.labels();
+        let [addressed, for_all] = self.out.labels();
+        let (_, destination) = family.addresses();
         if family == Family::V4 {
-            self.for_host(family, 16, for_host);
-            self.load(WORD, 16);
-            let subnets = self.host.broadcasts().into_iter().filter(|_| !self.host.is_crowded());
-            for broadcast in subnets.chain([u32::MAX]).collect::<Vec<_>>() {
-                self.when(broadcast, for_all);
-            }
+            self.load(WORD, destination);
+            self.when(u32::MAX, for_all);
             self.out.op(ALU | AND, 0xffff_ff00);
-            self.out.branch(JEQ, 0xe000_0000, for_all, self.ours);
+            self.when(0xe000_0000u32, for_all);
         } else {
-            self.for_host(family, 24, for_host);
-            self.load(HALF, 24);
-            self.out.branch(JEQ, 0xff02, for_all, self.ours);
+            self.load(HALF, destination);
+            self.when(0xff02u16, for_all);
         }
-        for (label, otherwise, is_unicast) in
-            [(for_host, self.to_host, true), (for_all, self.chatter, false)]
-        {
-            self.out.place(label);
-            for claims in self.claims.chunk_by(|a, b| (&a.to, &a.from) == (&b.to, &b.from)) {
-                self.claim_group(claims, family, is_unicast);
+        self.lookup(TableId::DESTINATIONS, family, destination);
+        self.out.op(ST, OWNER);
+        self.when(value::ANSWERED, self.ours);
+        if !self.intake.only_claims {
+            self.when(value::HOST, addressed);
+            self.when(value::BROADCAST, addressed);
+            self.when(value::LEFT, self.to_host);
+            if family == Family::V4 {
+                self.dhcp_answer();
             }
-            self.out.goto(otherwise);
+            self.out.goto(self.ours);
         }
+
+        self.out.place(addressed);
+        self.claims(family, false);
+        self.out.op(LD | MEM, OWNER);
+        self.out.branch(JEQ, value::BROADCAST, self.chatter, self.to_host);
+
+        self.out.place(for_all);
+        self.claims(family, true);
+        self.out.goto(self.chatter);
     }
 
-    /// Jumps to `label` if the address at `offset` is the host's.
-    fn for_host(&mut self, family: Family, offset: u32, label: Label) {
-        if self.host.is_crowded() {
-            let ([a, b, c, d, e, f], [other]) = (self.mac.0, self.out.labels());
-            self.out.op(LD | WORD | ABS, 0);
-            self.unless(u32::from_be_bytes([a, b, c, d]), other);
-            self.out.op(LD | HALF | ABS, 4);
-            self.when(u16::from_be_bytes([e, f]), label);
-            self.out.place(other);
-        } else {
-            self.among(self.host.of_family(family == Family::V6), offset, label);
+    /// A DHCP offer is sent to an address that its client does not have yet (RFC 2131 §4.1). One
+    /// that is only to be routed is sent to another Ethernet address than the client's.
+    fn dhcp_answer(&mut self) {
+        let [other] = self.out.labels();
+        self.load(BYTE, 9);
+        self.unless(protocol::UDP, other);
+        self.skip_ip_header(Family::V4, other);
+        self.load(HALF, 2);
+        self.unless(DHCP_CLIENT_PORT, other);
+        self.load(HALF, 4);
+        self.out.branch(JGE, DHCP_CLIENT_ADDRESS + 6, NEXT, other);
+        let parts = [(WORD, 0, CLIENT[0]), (HALF, 4, CLIENT[1])];
+        for (size, offset, scratch) in parts {
+            self.load(size, DHCP_CLIENT_ADDRESS + offset);
+            self.out.op(ST, scratch);
         }
-    }
-
-    /// Jumps to `label` if the address at `offset` is in `net`.
-    fn within(&mut self, net: Prefix, offset: u32, label: Label) {
-        let ([other], bits) = (self.out.labels(), u32::from(net.bits()));
-        let network = match net.network() {
-            IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
-            IpAddr::V6(address) => address.to_bits(),
-        };
-        for word in 0..bits.div_ceil(32) {
-            self.load(WORD, offset + 4 * word);
-            self.out.op(ALU | AND, u32::MAX << (32 * word + 32).saturating_sub(bits));
-            self.unless((network >> (96 - 32 * word)) as u32, other);
+        for (size, offset, scratch) in parts {
+            self.out.op(LDX | MEM, scratch);
+            self.out.op(LD | size | ABS, offset);
+            self.out.branch(JEQ | X, 0, NEXT, other);
         }
-        self.out.goto(label);
+        self.out.goto(self.chatter);
         self.out.place(other);
     }
 
-    /// `claims` are for the same addresses. It goes on behind them if none matches.
-    fn claim_group(&mut self, claims: &[Claim], family: Family, is_unicast: bool) {
-        let (ipv6, Claim { to, from, .. }) = (family == Family::V6, &claims[0]);
-        let fits = |address: &IpAddr| address.is_ipv6() == ipv6;
-        let destinations: Option<Vec<_>> = match to {
-            Place::Anywhere => None,
-            Place::AddressOf(device) => {
-                let own = self.host.addresses_of(*device as u32).into_iter().find(IpAddr::is_ipv4);
-                Some(own.into_iter().filter(|own| is_unicast && fits(own)).collect())
-            }
-            Place::Within(nets) if is_unicast => {
-                let own = self.host.of_family(ipv6).into_iter();
-                Some(own.filter(|&own| nets.iter().any(|net| net.contains(own))).collect())
-            }
-            Place::Within(nets) => {
-                let groups = nets.iter().map(|net| net.network()).filter(IpAddr::is_multicast);
-                Some(groups.filter(fits).collect())
-            }
-        };
-        let sources: Vec<_> = from.iter().filter(|net| fits(&net.network())).collect();
-        if destinations.as_ref().is_some_and(Vec::is_empty) || sources.is_empty() != from.is_empty()
-        {
+    /// Takes what is claimed, and goes on behind this if nothing is.
+    fn claims(&mut self, family: Family, is_for_all: bool) {
+        let mut index = 0;
+        for claims in self.intake.claims.chunk_by(|a, b| (&a.to, &a.from) == (&b.to, &b.from)) {
+            self.claim_group(index, claims, family, is_for_all);
+            index += claims.len();
+        }
+    }
+
+    /// `claims` are for the same addresses, and `index` is that of the first.
+    fn claim_group(&mut self, index: usize, claims: &[Claim], family: Family, is_for_all: bool) {
+        let Claim { to, from, .. } = &claims[0];
+        if matches!(to, Place::AddressOf(_)) && (is_for_all || family == Family::V6) {
             return;
         }
-        let [to_it, from_it, unclaimed] = self.out.labels();
+        let (source, destination) = family.addresses();
+        let [unclaimed] = self.out.labels();
         // An earlier group has moved the index register on.
         self.skip_tags();
-        if let Some(destinations) = destinations {
-            self.among(destinations, if ipv6 { 24 } else { 16 }, to_it);
-            self.out.goto(unclaimed);
+        if *to != Place::Anywhere {
+            self.lookup(TableId::claimed_to(index), family, destination);
+            match is_for_all {
+                true => self.unless(value::GROUP, unclaimed),
+                false => self.when(value::NONE, unclaimed),
+            }
         }
-        self.out.place(to_it);
-        if !sources.is_empty() {
-            sources.iter().for_each(|&&net| self.within(net, if ipv6 { 8 } else { 12 }, from_it));
-            self.out.goto(unclaimed);
+        if from.is_some() {
+            self.lookup(TableId::claimed_from(index), family, source);
+            self.when(value::NONE, unclaimed);
         }
-        self.out.place(from_it);
         match claims.iter().any(|claim| claim.protocol.is_none()) {
             true => self.out.goto(self.ours),
             false => self.claimed(claims, family, unclaimed),

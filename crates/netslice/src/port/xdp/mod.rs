@@ -270,7 +270,7 @@ impl Xdp {
                 .and_then(|queue| packet.hold_promiscuous(&queue).map(|()| queue));
         }
         let mut queue = packet.receiver()?;
-        self.gauges.push(queue.listen(&self.spec, &mut self.classifier, Listener::Shared)?);
+        self.gauges.push(queue.listen(&self.spec, &self.classifier, Listener::Shared)?);
         Ok(queue)
     }
 

@@ -4,9 +4,11 @@
 //! cannot spoil the rest.
 
 mod edit;
+mod local;
 mod routing;
 
 pub use edit::RouteEntry;
+pub use local::{Changes, LocalRoute};
 pub use routing::Subscription;
 
 use netlink_packet_core::{
@@ -18,12 +20,13 @@ use netlink_packet_route::address::AddressMessage;
 use netlink_packet_route::link::{
     LinkAttribute, LinkFlags, LinkHeader, LinkLayerType, LinkMessage, LinkXdp,
 };
-use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use netslice_wire::Mac;
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd};
 
+const MESSAGE_HEADER: usize = 16;
 const LINK_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
 /// The error number and the header of the request, before an error's attributes.
@@ -62,6 +65,8 @@ pub struct Link {
     pub mac: Mac,
     /// Such as `veth`. Hardware has none.
     pub kind: Option<String>,
+    /// The index of the bond, bridge or VRF that it belongs to.
+    pub master: Option<u32>,
     pub allocated_queues: u32,
     pub xdp_program: Option<u32>,
     pub statistics: Statistics,
@@ -92,7 +97,12 @@ pub struct Netlink(Socket);
 
 impl Netlink {
     pub fn open() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        Self::open_protocol(NETLINK_ROUTE)
+    }
+
+    /// For another part of the kernel than routing, only [`ask`](Self::ask) makes sense.
+    pub fn open_protocol(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         socket.set_ext_ack(true)?;
         socket.set_cap_ack(true)?;
@@ -174,6 +184,25 @@ impl Netlink {
         }
     }
 
+    /// Sends a message of this type, and returns the payloads of the replies. `flags` has either
+    /// `NLM_F_DUMP` or `NLM_F_ACK`.
+    pub fn ask(&mut self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        let mut bytes = vec![0; MESSAGE_HEADER + payload.len()];
+        let mut message = NetlinkBuffer::new(&mut bytes[..]);
+        message.set_length((MESSAGE_HEADER + payload.len()) as u32);
+        message.set_message_type(kind);
+        message.set_flags(NLM_F_REQUEST | flags);
+        message.payload_mut().copy_from_slice(payload);
+        loop {
+            let mut replies = Vec::new();
+            match self.exchange(&bytes, |_, reply| replies.push(reply.to_vec())) {
+                Ok(()) => return Ok(replies),
+                Err(refusal) if refusal.error.kind() == io::ErrorKind::Interrupted => {}
+                Err(refusal) => return Err(refusal.error),
+            }
+        }
+    }
+
     /// Sends `message`, and returns the payloads of the replies.
     fn request(&mut self, message: Message, flags: u16) -> Result<Vec<Vec<u8>>, Refusal> {
         let mut replies = Vec::new();
@@ -185,15 +214,22 @@ impl Netlink {
         &mut self,
         message: Message,
         flags: u16,
-        mut each: impl FnMut(u16, &[u8]),
+        each: impl FnMut(u16, &[u8]),
     ) -> Result<(), Refusal> {
         let mut message = NetlinkMessage::from(message);
         message.header.flags = NLM_F_REQUEST | flags;
         message.finalize();
         let mut bytes = vec![0; message.buffer_len()];
         message.serialize(&mut bytes);
-        self.0.send(&bytes, 0)?;
+        self.exchange(&bytes, each)
+    }
 
+    fn exchange(
+        &mut self,
+        request: &[u8],
+        mut each: impl FnMut(u16, &[u8]),
+    ) -> Result<(), Refusal> {
+        self.0.send(request, 0)?;
         let mut interrupted = false;
         loop {
             let (datagram, _) = self.0.recv_from_full()?;
@@ -244,38 +280,18 @@ pub fn xdp_features(device: u32) -> Option<u64> {
     parse_u64(attribute(&ask(u16::from_ne_bytes(family), 1, 1, &device.to_ne_bytes())?, 3)?).ok()
 }
 
-/// Becomes readable when a link or an address changes.
-#[derive(Debug)]
-pub struct Changes(Socket);
-
-impl Changes {
-    pub fn subscribe() -> io::Result<Self> {
-        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
-        socket.bind(&SocketAddr::new(0, groups as u32))?;
-        socket.set_non_blocking(true)?;
-        Ok(Changes(socket))
-    }
-
-    /// Forgets the news. The caller reads the state afresh, so an overrun loses nothing.
-    pub fn clear(&self) {
-        while matches!(rustix::io::read(self, &mut [0; 16]), Ok(_) | Err(rustix::io::Errno::NOBUFS))
-        {
-        }
-    }
+/// The type and the value of each attribute.
+pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    NlasIterator::new(bytes).map_while(|attribute| {
+        let attribute = attribute.ok()?;
+        let kind = attribute.kind();
+        let len = attribute.length().into();
+        Some((kind, attribute.into_inner().get(4..len)?))
+    })
 }
 
-impl AsFd for Changes {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-pub fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
-    let mut all = NlasIterator::new(attributes).map_while(Result::ok);
-    let found = all.find(|attribute| attribute.kind() == kind)?;
-    let len = found.length().into();
-    found.into_inner().get(4..len)
+pub fn attribute(bytes: &[u8], kind: u16) -> Option<&[u8]> {
+    attributes(bytes).find(|&(found, _)| found == kind).map(|(_, value)| value)
 }
 
 fn read_refusal(payload: &[u8]) -> Option<Refusal> {
@@ -306,6 +322,7 @@ fn read_link(payload: &[u8]) -> Option<Link> {
         mac: Mac(get(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).unwrap_or_default()),
         kind: nested(libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND)
             .and_then(|kind| parse_string(kind).ok()),
+        master: number(get(libc::IFLA_MASTER)),
         allocated_queues: number(get(libc::IFLA_NUM_RX_QUEUES)).unwrap_or(1),
         xdp_program: number(nested(libc::IFLA_XDP, IFLA_XDP_PROG_ID)),
         statistics: Statistics {

@@ -120,9 +120,12 @@ impl Socket {
 
     /// Replaces the socket's filter, atomically.
     pub fn set_filter(&self, program: &[Instruction]) -> io::Result<()> {
-        let len = program.len().try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
-        let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
-        socket::set_option(self, SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
+        socket::set_filter(self, program)
+    }
+
+    /// Replaces the socket's filter with an eBPF program, atomically.
+    pub fn set_program(&self, program: &OwnedFd) -> io::Result<()> {
+        socket::set_option(self, SOL_SOCKET, libc::SO_ATTACH_BPF, &program.as_raw_fd())
     }
 
     /// Frames that were meant for this socket and lost.

@@ -1,0 +1,140 @@
+//! The kernel's IPsec policies (`linux/xfrm.h`).
+
+use super::{Transit, malformed, prefix, word_at};
+use crate::sys::errno;
+use crate::sys::netlink::{Netlink, attribute};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
+use netlink_sys::protocols::NETLINK_XFRM;
+use netslice_wire::Prefix;
+use std::io;
+
+const GET_POLICY: u16 = 0x15;
+const GET_DEFAULT: u16 = 0x28;
+const BLOCK: u8 = 1;
+const TEMPLATES: u16 = 5;
+const INTERFACE_ID: u16 = 31;
+/// `struct xfrm_userpolicy_info`, and the offsets in it.
+const INFO_LEN: usize = 168;
+const SOURCE: usize = 16;
+const FAMILY: usize = 40;
+const DESTINATION_LEN: usize = 42;
+const SOURCE_LEN: usize = 43;
+const DEVICE: usize = 48;
+const PRIORITY: usize = 152;
+const DIRECTION: usize = 160;
+const ACTION: usize = 161;
+
+/// The packets that a policy is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IpsecDirection {
+    /// Those for the host.
+    In,
+    /// Those that leave, whether forwarded or the host's own.
+    Out,
+    /// Those that have arrived to be forwarded.
+    Fwd,
+}
+
+/// A policy of `ip xfrm policy`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct IpsecPolicy {
+    /// The sources.
+    pub source: Prefix,
+    /// The destinations.
+    pub destination: Prefix,
+    /// Which way the packets go.
+    pub direction: IpsecDirection,
+    /// The index of the only device that it is for.
+    pub device: Option<u32>,
+    /// The lowest wins.
+    pub priority: u32,
+    /// Whether it drops the packets.
+    pub blocks: bool,
+    /// Whether it asks for ESP or AH. A policy that neither blocks nor protects is a bypass.
+    pub protects: bool,
+    /// Whether it is only for packets that are routed through an XFRM interface.
+    pub is_for_interface: bool,
+}
+
+pub fn read() -> io::Result<Vec<IpsecPolicy>> {
+    let mut netlink = match Netlink::open_protocol(NETLINK_XFRM) {
+        Err(error) if errno(&error) == libc::EPROTONOSUPPORT => return Ok(Vec::new()),
+        netlink => netlink?,
+    };
+    let mut policies = Vec::new();
+    for reply in netlink.ask(GET_POLICY, NLM_F_DUMP, &[])? {
+        let direction = match reply.get(DIRECTION) {
+            Some(0) => IpsecDirection::In,
+            Some(1) => IpsecDirection::Out,
+            Some(2) => IpsecDirection::Fwd,
+            // It belongs to one socket.
+            _ => continue,
+        };
+        policies.push(read_policy(&reply, direction).ok_or_else(malformed)?);
+    }
+    let defaults = match netlink.ask(GET_DEFAULT, NLM_F_ACK, &[0; 4]) {
+        // There are none before Linux 5.16.
+        Err(error) if errno(&error) == libc::EINVAL => Vec::new(),
+        replies => replies?.concat(),
+    };
+    let directions = [IpsecDirection::In, IpsecDirection::Fwd, IpsecDirection::Out];
+    for (direction, _) in directions.into_iter().zip(defaults).filter(|&(_, it)| it == BLOCK) {
+        policies.extend([false, true].into_iter().filter_map(|ipv6| block_all(direction, ipv6)));
+    }
+    Ok(policies)
+}
+
+fn block_all(direction: IpsecDirection, ipv6: bool) -> Option<IpsecPolicy> {
+    let anywhere = prefix(None, ipv6, 0)?;
+    Some(IpsecPolicy {
+        source: anywhere,
+        destination: anywhere,
+        direction,
+        device: None,
+        priority: u32::MAX,
+        blocks: true,
+        protects: false,
+        is_for_interface: false,
+    })
+}
+
+fn read_policy(reply: &[u8], direction: IpsecDirection) -> Option<IpsecPolicy> {
+    let (info, rest) = reply.split_at_checked(INFO_LEN)?;
+    let ipv6 = i32::from(u16::from_ne_bytes([info[FAMILY], info[FAMILY + 1]])) == libc::AF_INET6;
+    let device = word_at(info, DEVICE)?;
+    Some(IpsecPolicy {
+        source: prefix(Some(&info[SOURCE..]), ipv6, info[SOURCE_LEN])?,
+        destination: prefix(Some(info), ipv6, info[DESTINATION_LEN])?,
+        direction,
+        device: (device != 0).then_some(device),
+        priority: word_at(info, PRIORITY)?,
+        blocks: info[ACTION] == BLOCK,
+        protects: attribute(rest, TEMPLATES).is_some(),
+        is_for_interface: attribute(rest, INTERFACE_ID).is_some(),
+    })
+}
+
+/// `is_foreign` tells whether forwarded packets may come from a prefix.
+pub fn first_that_applies(
+    policies: &[IpsecPolicy],
+    transit: &Transit,
+    is_foreign: impl Fn(Prefix) -> bool,
+) -> Option<String> {
+    let applies = |policy: &&IpsecPolicy| {
+        let may_match = match policy.direction {
+            IpsecDirection::In => false,
+            IpsecDirection::Out => is_foreign(policy.source),
+            IpsecDirection::Fwd => is_foreign(policy.destination),
+        };
+        may_match
+            && (policy.blocks || policy.protects)
+            && !policy.is_for_interface
+            && policy.device.is_none_or(|device| transit.devices.contains(&device))
+    };
+    let IpsecPolicy { source, destination, direction, blocks, .. } =
+        policies.iter().find(applies)?;
+    let direction = format!("{direction:?}").to_lowercase();
+    let action = if *blocks { " action block" } else { "" };
+    Some(format!("the XFRM policy `src {source} dst {destination} dir {direction}{action}`"))
+}

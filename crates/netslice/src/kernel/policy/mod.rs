@@ -1,0 +1,172 @@
+//! The host's policy for the packets that it forwards: its firewalls, policy routing, IPsec and VRFs.
+//!
+//! Frames that a port takes never meet any of it. So a stage that forwards has to know whether the
+//! kernel would have stopped them, or sent them another way.
+//!
+//! ```no_run
+//! use netslice::kernel::policy::{Policy, Transit};
+//!
+//! let transit = Transit::between(&[2, 3]);
+//! if let Some(rule) = Policy::read()?.first_that_applies(&transit) {
+//!     println!("{rule} could apply");
+//! }
+//! # Ok::<(), netslice::Error>(())
+//! ```
+
+mod firewall;
+mod ipsec;
+mod iptables;
+mod monitor;
+mod nftables;
+mod rules;
+
+pub use firewall::{Chain, Expression, Family, Hook, Rule, Side, Step, Table, Verdict};
+pub use ipsec::{IpsecDirection, IpsecPolicy};
+pub use monitor::{PolicyMonitor, PolicyMonitorGuard};
+pub use rules::{RoutingRule, RuleAction};
+
+use crate::error::OrExplain;
+use crate::sys::errno;
+use crate::sys::netlink::{Link, Netlink};
+use crate::{Error, Result};
+use netslice_wire::Prefix;
+use std::io;
+use std::net::IpAddr;
+
+/// The traffic that a stage forwards.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Transit {
+    /// The indices of the devices that it arrives on and leaves by, in every combination.
+    pub devices: Vec<u32>,
+    /// Whether it also arrives on, and leaves by, ports that the kernel does not know.
+    pub has_other_ports: bool,
+    /// Whether some of it leaves with one of the host's addresses as its source, as through a NAT.
+    pub uses_host_addresses: bool,
+}
+
+impl Transit {
+    /// Plain routing between the devices with these indices.
+    pub fn between(devices: &[u32]) -> Self {
+        Transit { devices: devices.into(), ..Self::default() }
+    }
+}
+
+/// The policy of a network namespace at one moment.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Policy {
+    /// The tables of nftables, which include those of iptables-nft. Dormant ones are left out.
+    pub nftables: Vec<Table>,
+    /// The tables of legacy iptables and ip6tables.
+    pub iptables: Vec<Table>,
+    /// The rules of `ip rule`, in their order within each family.
+    pub routing_rules: Vec<RoutingRule>,
+    /// The policies of `ip xfrm policy`, with the default ones that block.
+    pub ipsec: Vec<IpsecPolicy>,
+    links: Vec<Link>,
+    addresses: Vec<IpAddr>,
+}
+
+impl Policy {
+    /// That of the calling thread's network namespace. It needs `CAP_NET_ADMIN`.
+    pub fn read() -> Result<Self> {
+        let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
+        let addresses = netlink.addresses().or_explain("netlink", "list the addresses")?;
+        Ok(Policy {
+            nftables: nftables::read().map_err(|error| unreadable("nftables", &error))?,
+            iptables: iptables::read().map_err(|error| unreadable("legacy iptables", &error))?,
+            routing_rules: rules::read(&mut netlink).or_explain("netlink", "list the rules")?,
+            ipsec: ipsec::read().map_err(|error| unreadable("IPsec policies", &error))?,
+            links: netlink.links().or_explain("netlink", "list the devices")?,
+            addresses: addresses.iter().map(|address| address.ip).collect(),
+        })
+    }
+
+    /// Names a rule that could stop some of `transit`, change it, or send it another way than the
+    /// main routing table does. Where the policy leaves that open, the rule counts.
+    pub fn first_that_applies(&self, transit: &Transit) -> Option<String> {
+        let is_ours = |link: &&Link| transit.devices.contains(&link.index);
+        let devices: Vec<&Link> = self.links.iter().filter(is_ours).collect();
+        if devices.is_empty() {
+            return None;
+        }
+        let is_foreign = |source: Prefix| transit.uses_host_addresses || !self.is_own(source);
+        let mut tables = self.nftables.iter().chain(&self.iptables);
+        (devices.iter().find_map(|device| self.vrf_of(device)))
+            .or_else(|| tables.find_map(|table| table.first_that_applies(&devices, transit)))
+            .or_else(|| ipsec::first_that_applies(&self.ipsec, transit, is_foreign))
+            .or_else(|| rules::first_that_applies(&self.routing_rules, &devices, is_foreign))
+    }
+
+    /// Whether `prefix` is just one of the host's addresses, which no routed packet comes from.
+    fn is_own(&self, prefix: Prefix) -> bool {
+        self.addresses.iter().any(|&address| prefix == address.into())
+    }
+
+    fn vrf_of(&self, device: &Link) -> Option<String> {
+        let master_of = |link: &&Link| self.links.iter().find(|it| Some(it.index) == link.master);
+        let mut masters = std::iter::successors(Some(device), master_of).take(self.links.len());
+        let vrf = masters.find(|link| link.kind.as_deref() == Some("vrf"))?;
+        Some(format!("the VRF {}, which {} belongs to,", vrf.name, device.name))
+    }
+}
+
+fn unreadable(what: &str, error: &io::Error) -> Error {
+    let failure = Error::io("the host's policy", format!("read its {what}"), error);
+    match errno(error) {
+        libc::EPERM | libc::EACCES => failure.fix("grant CAP_NET_ADMIN"),
+        _ => failure,
+    }
+}
+
+/// The first `len` bits of an address of that family. Without an address, they are zero.
+fn prefix(address: Option<&[u8]>, ipv6: bool, len: u8) -> Option<Prefix> {
+    let address = address.unwrap_or(&[0; 16]);
+    match ipv6 {
+        true => Prefix::new((*address.first_chunk::<16>()?).into(), len),
+        false => Prefix::new((*address.first_chunk::<4>()?).into(), len),
+    }
+}
+
+/// A name that ends with a zero byte, or with the field.
+fn text(bytes: &[u8]) -> String {
+    let name = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
+    String::from_utf8_lossy(name).into_owned()
+}
+
+/// The number at `offset` of a C structure.
+fn word_at(bytes: &[u8], offset: usize) -> Option<u32> {
+    Some(u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
+}
+
+/// A message that we cannot read may hide a rule, so it is an error.
+fn malformed() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "the kernel's answer is not understood")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_in_the_vrf_of_its_master() {
+        let link = |index, name: &str, kind: &str, master| Link {
+            index,
+            name: name.into(),
+            kind: Some(kind.into()),
+            master,
+            ..Link::default()
+        };
+        let links = vec![
+            link(2, "red", "vrf", None),
+            link(3, "bond0", "bond", Some(2)),
+            link(4, "eth0", "veth", Some(3)),
+            link(5, "eth1", "veth", None),
+        ];
+        let policy = Policy { links, ..Policy::default() };
+        let found = policy.first_that_applies(&Transit::between(&[5, 4]));
+        assert_eq!(found.unwrap(), "the VRF red, which eth0 belongs to,");
+        assert_eq!(policy.first_that_applies(&Transit::between(&[5])), None);
+    }
+}

@@ -1,0 +1,76 @@
+//! Waiting for the host's policy to change.
+
+use super::{Table, iptables};
+use crate::Result;
+use crate::error::OrExplain;
+use crate::sys::netlink::Changes;
+use crate::sys::{errno, local};
+use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_XFRM};
+use rustix::event::PollFlags;
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+/// Legacy iptables tells nobody of a change, so it is read this often.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const XFRM_GROUP_EXPIRE: u32 = 2;
+const XFRM_GROUP_POLICY: u32 = 4;
+
+/// Follows the network namespace that it was opened in, from a thread of that namespace.
+#[derive(Debug)]
+pub struct PolicyMonitor {
+    changes: Vec<Changes>,
+    iptables: Option<Vec<Table>>,
+    closed: PipeReader,
+}
+
+/// Dropping it ends [`PolicyMonitor::wait`].
+#[derive(Debug)]
+pub struct PolicyMonitorGuard(#[expect(dead_code, reason = "closing it is the signal")] PipeWriter);
+
+impl PolicyMonitor {
+    /// Open it before you [read](super::Policy::read) the policy, so that no change is missed.
+    pub fn open() -> Result<(Self, PolicyMonitorGuard)> {
+        let routing = [
+            libc::RTNLGRP_LINK,
+            libc::RTNLGRP_IPV4_IFADDR,
+            libc::RTNLGRP_IPV6_IFADDR,
+            libc::RTNLGRP_IPV4_RULE,
+            libc::RTNLGRP_IPV6_RULE,
+        ];
+        let mut changes = Vec::new();
+        for (protocol, groups) in [
+            (NETLINK_ROUTE, &routing[..]),
+            (NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32]),
+            (NETLINK_XFRM, &[XFRM_GROUP_EXPIRE, XFRM_GROUP_POLICY]),
+        ] {
+            match Changes::of_groups(protocol, groups) {
+                Ok(socket) => changes.push(socket),
+                // A kernel without the subsystem has no rules in it.
+                Err(error) if errno(&error) == libc::EPROTONOSUPPORT => {}
+                Err(error) => return Err(super::unreadable("changes", &error)),
+            }
+        }
+        let (closed, guard) = io::pipe().or_explain("netslice", "create a pipe")?;
+        let monitor = PolicyMonitor { changes, iptables: iptables::read().ok(), closed };
+        Ok((monitor, PolicyMonitorGuard(guard)))
+    }
+
+    /// Returns true when the policy may have changed, and false once the guard is gone.
+    pub fn wait(&mut self) -> bool {
+        let descriptors =
+            [self.closed.as_fd()].into_iter().chain(self.changes.iter().map(AsFd::as_fd));
+        let descriptors: Vec<_> = descriptors.map(|fd| (fd, PollFlags::IN)).collect();
+        loop {
+            let woken = local::wait(&descriptors, Some(POLL_INTERVAL));
+            if woken == Some(0) {
+                return false;
+            }
+            self.changes.iter().for_each(Changes::clear);
+            let before = std::mem::replace(&mut self.iptables, iptables::read().ok());
+            if woken.is_some() || before != self.iptables || self.iptables.is_none() {
+                return true;
+            }
+        }
+    }
+}

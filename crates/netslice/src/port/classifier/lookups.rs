@@ -1,0 +1,228 @@
+//! Keeping the classifier's tables current, wherever they are looked up.
+//!
+//! With BPF privilege they are one map, which the XDP or TCX program and the socket filters share.
+//! It changes in place, which resets no link and needs no privilege. Without, a classic socket
+//! filter lists the entries. If they are too many, it lets everything through to a [`Recheck`].
+
+use super::extended::{self, Target};
+use super::program::{Program, Verdict};
+use super::tables::{TableId, Tables};
+use super::{Host, Listener, classic};
+use crate::error::OrExplain;
+use crate::port::intake::{Intake, Scope};
+use crate::port::networks::Subscriber;
+use crate::sys::bpf::{self, PrefixKey, PrefixMap};
+use crate::sys::packet::Socket;
+use crate::{Frame, Result, Table, TableReader};
+use netslice_wire::Prefix;
+use std::io;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// A classic filter compares with its entries one by one, so more would be slower than a recheck.
+const MAX_LISTED: usize = 128;
+/// Memory is taken only for the entries that exist.
+const MAP_ENTRIES: u32 = 1 << 20;
+
+/// What a [`Recheck`] goes by.
+#[derive(Debug, Default)]
+struct Published {
+    tables: Tables,
+    checks_all: bool,
+}
+
+/// Decides in user space about the frames that a socket filter could not.
+///
+/// Those are all frames if the tables did not fit. With a user's expression they are the tagged
+/// ones, since a socket filter sees a frame without its outer VLAN tag.
+pub struct Recheck {
+    program: Program,
+    published: TableReader<Published>,
+    listener: Listener,
+    checks_tagged: bool,
+}
+
+impl Recheck {
+    #[inline]
+    pub fn wants(&mut self, frame: &Frame, was_tagged: bool) -> bool {
+        let published = self.published.current();
+        let is_undecided = published.checks_all || (was_tagged && self.checks_tagged);
+        if !is_undecided {
+            return true;
+        }
+        let len = frame.len() as u32 + frame.record().missing;
+        let lookup = |id, address| published.tables.lookup(id, address);
+        self.listener.wants(self.program.run_with(frame, len, lookup))
+    }
+}
+
+#[derive(Debug)]
+pub struct Lookups {
+    pub intake: Intake,
+    pub program: Program,
+    device: String,
+    published: Table<Published>,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    host: Host,
+    tables: Tables,
+    map: Option<Arc<PrefixMap>>,
+    /// The sockets whose filters list the entries.
+    classic: Vec<(Arc<Socket>, Listener)>,
+    /// It stays set, since frames that nothing has checked may still be in a ring.
+    checks_all: bool,
+}
+
+impl Lookups {
+    pub fn new(intake: &Intake, program: Program, device: &str, host: &Host) -> Arc<Self> {
+        let lookups = Arc::new(Lookups {
+            intake: intake.clone(),
+            program,
+            device: device.into(),
+            published: Table::new(Published::default()),
+            state: Mutex::default(),
+        });
+        // Before the sets are read, so that no change is missed.
+        let mut state = lookups.state();
+        for networks in intake.networks() {
+            networks.subscribe(Arc::<Self>::downgrade(&lookups));
+        }
+        state.host = host.clone();
+        state.tables = Tables::new(intake, host);
+        drop(state);
+        lookups
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The map, which the first call makes.
+    pub fn map(&self) -> io::Result<Arc<PrefixMap>> {
+        let mut state = self.state();
+        if let Some(map) = &state.map {
+            return Ok(Arc::clone(map));
+        }
+        let map = Arc::new(PrefixMap::new(MAP_ENTRIES)?);
+        update_map(&map, &Tables::default(), &state.tables)?;
+        state.map = Some(Arc::clone(&map));
+        Ok(map)
+    }
+
+    /// Filters `socket` from now on. Its reader must apply the recheck, if there is one.
+    pub fn filter(&self, socket: Arc<Socket>, listener: Listener) -> io::Result<Option<Recheck>> {
+        let wants_map = self.program.has_lookups() && self.intake.scope != Scope::Copies;
+        let is_exact = wants_map && self.filter_by_map(&socket, listener).is_ok();
+        if !is_exact {
+            let mut state = self.state();
+            state.classic.push((socket, listener));
+            self.write_classic_filters(&mut state)?;
+        }
+        let checks_tagged = self.intake.has_filters();
+        let may_overflow = !is_exact && self.program.has_lookups();
+        Ok((checks_tagged || may_overflow).then(|| Recheck {
+            program: self.program.clone(),
+            published: self.published.reader(),
+            listener,
+            checks_tagged,
+        }))
+    }
+
+    fn filter_by_map(&self, socket: &Socket, listener: Listener) -> io::Result<()> {
+        let map = self.map()?;
+        let target = Target::Socket { intake: &self.intake, listener };
+        let program = bpf::load_socket_filter(&extended::lower(&self.program, &map, &target))?;
+        socket.set_program(&program)?;
+        self.publish(&self.state());
+        Ok(())
+    }
+
+    fn publish(&self, state: &State) {
+        let is_read = state.checks_all || self.intake.has_filters();
+        if is_read {
+            let tables = state.tables.clone();
+            self.published.publish(Published { tables, checks_all: state.checks_all });
+        }
+    }
+
+    fn write_classic_filters(&self, state: &mut State) -> io::Result<()> {
+        self.publish(state);
+        if state.classic.is_empty() {
+            return Ok(());
+        }
+        let set_all = |state: &State, program: &Program| {
+            state.classic.iter().try_for_each(|(socket, listener)| {
+                socket.set_filter(&classic::lower(program, &self.intake, *listener))
+            })
+        };
+        if !state.checks_all && state.tables.entries.len() <= MAX_LISTED {
+            let listed = set_all(state, &classic::list_entries(&self.program, &state.tables));
+            if listed.is_ok() || !self.program.has_lookups() {
+                return listed;
+            }
+        }
+        state.checks_all = true;
+        self.publish(state);
+        set_all(state, &Program::giving(Verdict::Both))
+    }
+
+    /// Goes by the host as it is now.
+    pub fn follow(&self, host: &Host) -> Result<()> {
+        let mut state = self.state();
+        state.host = host.clone();
+        self.refresh(&mut state)
+    }
+
+    fn refresh(&self, state: &mut State) -> Result<()> {
+        let tables = Tables::new(&self.intake, &state.host);
+        if tables == state.tables {
+            return Ok(());
+        }
+        let action = "update the classifier's addresses";
+        if let Some(map) = &state.map {
+            update_map(map, &state.tables, &tables).or_explain(&self.device, action)?;
+        }
+        state.tables = tables;
+        self.write_classic_filters(state).or_explain(&self.device, action)
+    }
+}
+
+impl Subscriber for Lookups {
+    fn networks_changed(&self) -> Result<()> {
+        self.refresh(&mut self.state())
+    }
+}
+
+/// Adds before it removes, so that an address which both cover always matches.
+fn update_map(map: &PrefixMap, old: &Tables, new: &Tables) -> io::Result<()> {
+    if new.entries.len() > MAP_ENTRIES as usize / 2 {
+        let limit = MAP_ENTRIES / 2;
+        return Err(io::Error::other(format!("there are more than {limit} of them")));
+    }
+    for (entry @ &(id, prefix), value) in &new.entries {
+        if old.entries.get(entry) != Some(value) {
+            map.insert(&key(id, prefix), *value)?;
+        }
+    }
+    for entry @ &(id, prefix) in old.entries.keys() {
+        if !new.entries.contains_key(entry) {
+            map.remove(&key(id, prefix))?;
+        }
+    }
+    Ok(())
+}
+
+fn key(id: TableId, prefix: Prefix) -> PrefixKey {
+    let address = match prefix.network() {
+        IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
+        IpAddr::V6(address) => address.to_bits(),
+    };
+    PrefixKey {
+        bits: PrefixKey::TABLE_BITS + u32::from(prefix.bits()),
+        table: extended::table_word(id, prefix.network().is_ipv6()),
+        address: address.to_be_bytes(),
+    }
+}

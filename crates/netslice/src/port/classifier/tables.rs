@@ -1,0 +1,127 @@
+//! The addresses and prefixes that the classifier looks up.
+
+use super::Host;
+use crate::port::intake::{Intake, Place, Scope};
+use hashbrown::HashMap;
+use netslice_wire::Prefix;
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+/// Names one of a classifier's tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TableId(pub u16);
+
+impl TableId {
+    /// Who a destination address belongs to.
+    pub const DESTINATIONS: TableId = TableId(0);
+    /// The addresses about which ARP and neighbour solicitations are ours.
+    pub const ANSWERED: TableId = TableId(1);
+
+    /// The destinations of the claim with this index.
+    pub fn claimed_to(claim: usize) -> Self {
+        TableId(2 + 2 * claim as u16)
+    }
+
+    /// Its sources.
+    pub fn claimed_from(claim: usize) -> Self {
+        TableId(3 + 2 * claim as u16)
+    }
+}
+
+/// What a lookup gives.
+pub mod value {
+    /// No prefix matches.
+    pub const NONE: u32 = 0;
+    /// A member of a plain set.
+    pub const MEMBER: u32 = 1;
+    /// A claimed multicast group.
+    pub const GROUP: u32 = 2;
+    /// One of the host's addresses.
+    pub const HOST: u32 = 3;
+    /// The broadcast address of one of the host's subnets.
+    pub const BROADCAST: u32 = 4;
+    /// Transit traffic that stays with the host.
+    pub const LEFT: u32 = 5;
+    /// An address that the port answers for.
+    pub const ANSWERED: u32 = 6;
+}
+
+/// All the tables of one classifier. In each, the longest matching prefix counts.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tables {
+    pub entries: HashMap<(TableId, Prefix), u32>,
+    lengths: BTreeSet<(TableId, u8)>,
+}
+
+impl Tables {
+    pub fn new(intake: &Intake, host: &Host) -> Self {
+        let mut tables = Tables::default();
+        let answered = || intake.addresses.iter().map(|&address| Prefix::from(address));
+        tables.extend(TableId::ANSWERED, answered(), value::MEMBER);
+        if intake.scope != Scope::Transit {
+            return tables;
+        }
+        let behind_us = host.behind_us.iter().map(|&address| Prefix::from(address));
+        tables.extend(TableId::ANSWERED, behind_us, value::MEMBER);
+
+        // Where two have the same prefix, the later one counts.
+        let destinations = TableId::DESTINATIONS;
+        for left in &intake.left_to_host {
+            tables.extend(destinations, left.prefixes().iter().copied(), value::LEFT);
+        }
+        tables.extend(destinations, answered(), value::ANSWERED);
+        tables.extend(destinations, host.broadcasts(), value::BROADCAST);
+        tables.extend(destinations, host.unicast(), value::HOST);
+
+        for (index, claim) in intake.claims.iter().enumerate() {
+            tables.add_claimed(TableId::claimed_to(index), &claim.to, host);
+            if let Some(from) = &claim.from {
+                let id = TableId::claimed_from(index);
+                tables.extend(id, from.prefixes().iter().copied(), value::MEMBER);
+            }
+        }
+        tables
+    }
+
+    fn add_claimed(&mut self, id: TableId, place: &Place, host: &Host) {
+        match place {
+            Place::Anywhere => {}
+            Place::AddressOf(device) => {
+                let first = host.addresses_of(*device as u32).into_iter().find(IpAddr::is_ipv4);
+                self.extend(id, first.map(Prefix::from), value::MEMBER);
+            }
+            Place::Within(networks) => {
+                for &prefix in networks.prefixes().iter() {
+                    let is_group = prefix.network().is_multicast();
+                    self.extend(id, [prefix], if is_group { value::GROUP } else { value::MEMBER });
+                }
+            }
+        }
+    }
+
+    fn extend(&mut self, id: TableId, prefixes: impl IntoIterator<Item = Prefix>, value: u32) {
+        for prefix in prefixes {
+            self.entries.insert((id, prefix), value);
+            self.lengths.insert((id, prefix.bits()));
+        }
+    }
+
+    pub fn lookup(&self, id: TableId, address: IpAddr) -> u32 {
+        let longest_first = self.lengths.range((id, 0)..=(id, u8::MAX)).rev();
+        let mut prefixes = longest_first.filter_map(|&(_, len)| Prefix::new(address, len));
+        let found = prefixes.find_map(|prefix| self.entries.get(&(id, prefix)));
+        found.copied().unwrap_or(value::NONE)
+    }
+
+    /// The entries of one table and family, the longest prefix first.
+    pub fn longest_first(&self, id: TableId, ipv6: bool) -> Vec<(Prefix, u32)> {
+        let mut entries = Vec::new();
+        for (&(table, prefix), &value) in &self.entries {
+            if table == id && prefix.network().is_ipv6() == ipv6 {
+                entries.push((prefix, value));
+            }
+        }
+        entries.sort_by_key(|&(prefix, _)| (std::cmp::Reverse(prefix.bits()), prefix));
+        entries
+    }
+}

@@ -1,0 +1,200 @@
+//! Keeps two runs from taking the same traffic of a device.
+//!
+//! AF_PACKET gives a frame to every socket that wants it, so two bridges would both forward it.
+//! Each run therefore holds an abstract socket for each kind of traffic that it takes. Such names
+//! belong to the network namespace, and go away with the process.
+
+use super::intake::{Claim, Intake, Place, Scope};
+use super::{Device, PortSpec};
+use crate::{Error, Result};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::time::{Duration, Instant};
+
+/// How long a run that is just ending may take to let go.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
+const CAP_NET_RAW: u32 = 13;
+const ALL_PORTS: (u16, u16) = (0, u16::MAX);
+
+/// One kind of traffic. It is written as `KIND/FIRST/LAST/NARROWED`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Traffic {
+    /// `transit`, `expression`, `networks` or the number of a protocol.
+    kind: String,
+    ports: (u16, u16),
+    /// A digest of what narrows it further. Traffic with another digest counts as different.
+    narrowed: Option<u64>,
+}
+
+impl Traffic {
+    fn all_of(intake: &Intake) -> Vec<Traffic> {
+        let filter = intake.filter.as_ref().map(|filter| filter.instructions());
+        let whole =
+            |kind: &str, narrowed| Traffic { kind: kind.into(), ports: ALL_PORTS, narrowed };
+        let mut all = Vec::new();
+        if !matches!(intake.scope, Scope::Transit | Scope::Everything) {
+            return all;
+        }
+        if !intake.only_claims {
+            all.push(whole("transit", filter.as_ref().map(digest)));
+        }
+        if let Some(claim) = &intake.claim_filter {
+            all.push(whole("expression", Some(digest(claim.instructions()))));
+        }
+        for Claim { protocol, ports, to, from } in &intake.claims {
+            let to = match to {
+                Place::Within(networks) => Some(networks.prefixes()),
+                Place::Anywhere | Place::AddressOf(_) => None,
+            };
+            let from = from.as_ref().map(|networks| networks.prefixes());
+            let is_narrowed = filter.is_some() || to.is_some() || from.is_some();
+            all.push(Traffic {
+                kind: protocol.map_or("networks".into(), |number| number.to_string()),
+                ports: ports.clone().map_or(ALL_PORTS, |ports| ports.into_inner()),
+                narrowed: is_narrowed.then(|| digest((&filter, to, from))),
+            });
+        }
+        all
+    }
+
+    fn name(&self) -> String {
+        let (first, last) = self.ports;
+        let narrowed = self.narrowed.map_or("all".into(), |digest| digest.to_string());
+        format!("{}/{first}/{last}/{narrowed}", self.kind)
+    }
+
+    fn from_name(name: &str) -> Option<Self> {
+        let mut parts = name.split('/');
+        Some(Traffic {
+            kind: parts.next()?.into(),
+            ports: (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?),
+            narrowed: parts.next()?.parse().ok(),
+        })
+    }
+
+    fn overlaps(&self, other: &Traffic) -> bool {
+        let shares_ports = self.ports.0 <= other.ports.1 && other.ports.0 <= self.ports.1;
+        let is_told_apart = self.narrowed.zip(other.narrowed).is_some_and(|(a, b)| a != b);
+        self.kind == other.kind && shares_ports && !is_told_apart
+    }
+}
+
+fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The traffic is ours until this is dropped. Somebody has to accept the sockets' connections.
+#[derive(Debug, Default)]
+pub struct Reservation(pub Vec<UnixListener>);
+
+impl Reservation {
+    pub fn make(spec: &PortSpec, device: &Device, intake: &Intake) -> Result<Self> {
+        let folder = format!("netslice/takes/{}/", device.link.index);
+        let wanted = Traffic::all_of(intake);
+        let started = Instant::now();
+        loop {
+            match Self::attempt(&folder, &wanted) {
+                Ok(reservation) => return Ok(reservation),
+                Err(_) if started.elapsed() < RELEASE_TIMEOUT => {
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+                Err(process) => {
+                    let name = &device.link.name;
+                    let cause = format!("process {process} already takes this traffic of {name}");
+                    let fix =
+                        "stop it, or give each a filter= that the other's traffic does not match";
+                    return Err(Error::new(spec, cause).fix(fix));
+                }
+            }
+        }
+    }
+
+    /// Binds before it looks, so that of two runs which start together at least one sees the other.
+    /// The error is the ID of the other process.
+    fn attempt(folder: &str, wanted: &[Traffic]) -> Result<Self, i32> {
+        let mut held = Vec::new();
+        let mut sockets = Vec::new();
+        for traffic in wanted {
+            if let Ok(socket) = listen(&format!("{folder}{}", traffic.name())) {
+                held.push(traffic);
+                sockets.push(socket);
+            }
+        }
+        if wanted.is_empty() {
+            return Ok(Reservation(sockets));
+        }
+        let listed = std::fs::read("/proc/thread-self/net/unix").unwrap_or_default();
+        for line in String::from_utf8_lossy(&listed).lines() {
+            let Some((_, name)) = line.split_once(" @") else { continue };
+            let Some(other) = name.strip_prefix(folder).and_then(Traffic::from_name) else {
+                continue;
+            };
+            if !held.contains(&&other)
+                && wanted.iter().any(|traffic| traffic.overlaps(&other))
+                && let Some(process) = privileged_holder(name)
+            {
+                return Err(process);
+            }
+        }
+        Ok(Reservation(sockets))
+    }
+}
+
+fn listen(name: &str) -> std::io::Result<UnixListener> {
+    let socket = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
+/// Anybody can bind such a name, so it counts only if its holder could take packets.
+fn privileged_holder(name: &str) -> Option<i32> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
+    net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?).ok()?;
+    let (process, user) = crate::sys::peer(&socket).ok()?;
+    let is_trusted = user == 0 || user == rustix::process::geteuid().as_raw();
+    (is_trusted || has_net_raw(process) == Some(true)).then_some(process)
+}
+
+fn has_net_raw(process: i32) -> Option<bool> {
+    let read =
+        |process: &str, file| std::fs::read_to_string(format!("/proc/{process}/{file}")).ok();
+    let process = process.to_string();
+    // Capabilities in a user namespace of one's own give no power over this one's devices.
+    if read(&process, "uid_map")? != read("self", "uid_map")? {
+        return Some(false);
+    }
+    let status = read(&process, "status")?;
+    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"))?;
+    Some(u64::from_str_radix(effective.trim(), 16).ok()? >> CAP_NET_RAW & 1 == 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn collide(a: &Intake, b: &Intake) -> bool {
+        let published = |traffic: &Traffic| Traffic::from_name(&traffic.name()).unwrap();
+        let others: Vec<_> = Traffic::all_of(b).iter().map(published).collect();
+        Traffic::all_of(a).iter().any(|ours| others.iter().any(|other| ours.overlaps(other)))
+    }
+
+    #[test]
+    fn only_takers_of_the_same_traffic_collide() {
+        let udp = |ports| Intake::only_claims().claim(Claim::udp(ports));
+        let udp_to = |address: &str| {
+            Intake::only_claims().claim(Claim::udp(9..=9).to(&[address.parse().unwrap()]))
+        };
+        assert!(collide(&Intake::transit(), &Intake::transit()));
+        assert!(!collide(&Intake::transit(), &Intake::copies()));
+        assert!(!collide(&Intake::transit(), &udp(9..=9)));
+        assert!(collide(&udp(5..=9), &udp(9..=20)));
+        assert!(!collide(&udp(5..=8), &udp(9..=20)));
+        assert!(collide(&udp(9..=9), &udp_to("198.18.0.1")));
+        assert!(!collide(&udp_to("198.18.0.2"), &udp_to("198.18.0.1")));
+    }
+}

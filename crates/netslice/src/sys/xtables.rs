@@ -1,0 +1,87 @@
+//! The socket options by which legacy iptables is read.
+
+use super::{errno, socket};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use std::io;
+use std::os::fd::OwnedFd;
+
+const GET_INFO: i32 = 64;
+const GET_ENTRIES: i32 = 65;
+const NAME_LEN: usize = 32;
+const HOOKS: usize = 5;
+/// `struct ipt_getinfo` has the name and then these words.
+const INFO_WORDS: usize = 1 + 2 * HOOKS + 2;
+/// `struct ipt_get_entries` has the name and the size before the entries.
+const ENTRIES_START: usize = 40;
+const STANDARD_TABLES: &str = "raw mangle nat filter security";
+
+/// A built-in chain, by the offsets of its entries.
+pub struct BuiltIn {
+    /// One of `NF_INET_*`.
+    pub number: u32,
+    pub first_entry: usize,
+    pub policy_entry: usize,
+}
+
+/// A table as the kernel keeps it.
+pub struct Block {
+    pub name: String,
+    pub hooks: Vec<BuiltIn>,
+    pub entries: Vec<u8>,
+}
+
+/// The tables of one family in the calling thread's network namespace.
+pub fn read(ipv6: bool) -> io::Result<Vec<Block>> {
+    let (list, family, level) = match ipv6 {
+        false => ("ip_tables_names", AddressFamily::INET, libc::IPPROTO_IP),
+        true => ("ip6_tables_names", AddressFamily::INET6, libc::IPPROTO_IPV6),
+    };
+    // To ask for a table creates it, empty, so that is done blindly only where the list is closed.
+    let names = match std::fs::read_to_string(format!("/proc/thread-self/net/{list}")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => STANDARD_TABLES.into(),
+        names => names?,
+    };
+    let mut blocks = Vec::new();
+    for name in names.split_whitespace() {
+        let socket = socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+        loop {
+            match read_table(&socket, level, name) {
+                Ok(block) => blocks.push(block),
+                // It was replaced between the two calls.
+                Err(error) if errno(&error) == libc::EAGAIN => continue,
+                Err(error) if errno(&error) == libc::ENOENT => {}
+                Err(error) => return Err(error),
+            }
+            break;
+        }
+    }
+    Ok(blocks)
+}
+
+fn read_table(socket: &OwnedFd, level: i32, name: &str) -> io::Result<Block> {
+    let request = |len: usize| {
+        let mut bytes: Vec<u8> = name.bytes().take(NAME_LEN - 1).collect();
+        bytes.resize(len, 0);
+        bytes
+    };
+    let mut info = request(NAME_LEN + 4 * INFO_WORDS);
+    socket::exchange_option(socket, level, GET_INFO, &mut info)?;
+    let words = info[NAME_LEN..].as_chunks().0;
+    let word = |index: usize| u32::from_ne_bytes(words[index]);
+
+    let size = word(INFO_WORDS - 1);
+    let mut entries = request(ENTRIES_START + size as usize);
+    entries[NAME_LEN..NAME_LEN + 4].copy_from_slice(&size.to_ne_bytes());
+    socket::exchange_option(socket, level, GET_ENTRIES, &mut entries)?;
+    let hooks = (0..HOOKS).filter(|hook| word(0) >> hook & 1 == 1).map(|hook| BuiltIn {
+        number: hook as u32,
+        first_entry: word(1 + hook) as usize,
+        policy_entry: word(1 + HOOKS + hook) as usize,
+    });
+    Ok(Block {
+        name: name.into(),
+        hooks: hooks.collect(),
+        entries: entries.split_off(ENTRIES_START),
+    })
+}
