@@ -112,7 +112,7 @@ impl Capture {
         let failed = |error| Error::io(self.write.display(), "write it", &error);
         let mut file: Box<dyn Write> = match self.write.to_str() {
             Some("-") => Box::new(std::io::stdout().lock()),
-            _ => Box::new(std::fs::File::create(&self.write).map_err(failed)?),
+            _ => Box::new(netslice::files::create_capture(&self.write).map_err(failed)?),
         };
         status!("ready");
         loop {

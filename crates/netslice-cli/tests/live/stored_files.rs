@@ -148,7 +148,11 @@ fn new_captures_and_alert_logs_are_not_world_readable() -> Test {
     for command in commands {
         shell(&format!("cd {} && umask 0 && netslice {command}", site.path("")))?.success()?;
     }
+    let source = site.start("gen null: --rate 1kpps")?;
+    site.run(&format!("ctl -i {} capture drops -w $ctl.pcapng --duration 50ms", source.id()))?
+        .success()?;
     for (name, mode) in [
+        ("ctl.pcapng", 0o600),
         ("new.pcap", 0o600),
         ("old.pcap", 0o640),
         ("ring_00002.pcap", 0o600),
