@@ -162,3 +162,17 @@ fn a_setting_that_is_corrected_holds_nothing_up() {
     link.command(&["set", "delay", "1ms"]).and(link.command(&["set", "rate", "1Gbit"])).unwrap();
     assert_eq!(numbers(&mut link, 100).len(), 100);
 }
+
+#[test]
+fn loss_that_was_not_asked_for_degrades_it_for_a_while() {
+    let mut settings = Settings::default();
+    settings.limit = 100;
+    settings.set("delay", "1s").unwrap();
+    let mut link = Harness::new(Wan::new(settings).unwrap(), 2);
+    assert_eq!(numbers(&mut link, 100).len(), 100);
+    assert_eq!(link.status().health(), netslice::Health::Healthy);
+    assert_eq!(numbers(&mut link, 101).len(), 100);
+    assert_eq!(link.status().health(), netslice::Health::Degraded);
+    link.advance(Duration::from_secs(30));
+    assert_eq!(link.status().health(), netslice::Health::Healthy);
+}

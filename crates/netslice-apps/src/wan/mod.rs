@@ -9,7 +9,7 @@ use crate::delay_line::DelayLine;
 use crate::mix::mix;
 use netslice::units::Rate;
 use netslice::wire::header::Ethernet;
-use netslice::{Batch, Context, Error, Frame, Needs, Replication, Result, Stage, Time};
+use netslice::{Batch, Context, Error, Frame, Needs, Replication, Result, Stage, Status, Time};
 use settings::Way;
 use std::time::Duration;
 
@@ -20,6 +20,8 @@ const JUMBO_SHARE: usize = 128;
 const COARSEST: Duration = Duration::from_micros(250);
 /// The most that leave in one turn, so that a port is not flooded after a hiccup.
 const BURST: usize = 256;
+/// How long it stays degraded after it has dropped a frame that its settings did not ask it to.
+const RECOVERY: Duration = Duration::from_secs(30);
 
 /// Each has numbers of its own, so that changing one setting leaves the others' patterns alone.
 #[derive(Clone, Copy)]
@@ -42,6 +44,7 @@ struct Direction {
     burst_left: u64,
     /// Whether the input is a file, whose frames bring their own time.
     is_recorded: bool,
+    last_over_limit: Option<Time>,
 }
 
 impl Direction {
@@ -121,7 +124,10 @@ impl Direction {
             cx.count("corrupted", 1);
         }
         for frame in [frame].into_iter().chain(copy.flatten()) {
-            self.line.push(time, frame).unwrap_or_else(|frame| cx.discard(frame, "over_limit"));
+            if let Err(frame) = self.line.push(time, frame) {
+                self.last_over_limit = Some(cx.now());
+                cx.discard(frame, "over_limit");
+            }
         }
     }
 
@@ -184,6 +190,7 @@ impl Stage for Wan {
             free_at: Default::default(),
             last_arrival: Time::default(),
             burst_left: 0,
+            last_over_limit: None,
             is_recorded: cx.source(input).is_some_and(|port| port.backend == "pcap"),
         };
         self.directions = (0..2).map(direction).collect();
@@ -224,6 +231,13 @@ impl Stage for Wan {
                 Ok(String::new())
             }
             _ => Err(crate::no_such_command(words)),
+        }
+    }
+
+    fn status(&mut self, status: &mut Status, cx: &mut Context) {
+        let last = self.directions.iter().filter_map(|it| it.last_over_limit).max();
+        if last.is_some_and(|last| cx.now().since(last) < RECOVERY) {
+            status.degraded("more frames are on their way than `limit` allows, so it loses more than it was set to");
         }
     }
 
