@@ -1,7 +1,7 @@
 //! The generator and the sink, in virtual time.
 
 use netslice::Harness;
-use netslice::wire::Packet;
+use netslice::wire::{Builder, Packet};
 use netslice_apps::generator::{Addresses, Generator, Size, Traffic};
 use netslice_apps::sink::{Report, Sink};
 use std::collections::HashMap;
@@ -159,4 +159,44 @@ fn a_burst_of_one_flow_is_sound_and_measures_the_same_in_batches() {
     });
     assert_eq!(format!("{single:?}"), format!("{batched:?}"));
     assert_eq!(batched.faults.to_string(), "lost 5, reordered 30, duplicates 1");
+}
+
+fn measure(sink: Sink, frames: &[Vec<u8>]) -> Report {
+    let mut harness = Harness::new(sink, 1);
+    harness.push_batch(0, frames);
+    Report::of([&*harness.stage()])
+}
+
+#[test]
+fn no_flipped_bit_passes_for_an_intact_packet_even_within_a_burst() {
+    for (ipv6, first_checked) in [(false, 14), (true, 22)] {
+        let frames = generate(|traffic| {
+            traffic.ipv6 = ipv6;
+            traffic.size = Some(Size::Fixed(100));
+            traffic.count = Some(5);
+        });
+        let stamp = Packet::parse(&frames[0]).unwrap().payload_offset();
+        for bit in 8 * first_checked..8 * frames[0].len() {
+            let mut frames = frames.clone();
+            frames[3][bit / 8] ^= 1 << (bit % 8);
+            let report = measure(Sink::new("9".parse().unwrap(), 4), &frames);
+            assert_eq!([report.test_packets, report.faults.lost], [4, 1], "bit {bit}");
+            assert!(report.corrupted == 1 || bit / 8 < stamp + 2, "bit {bit}");
+        }
+    }
+}
+
+#[test]
+fn a_payload_that_was_changed_under_right_checksums_is_corrupted() {
+    let describe = |traffic: &mut Traffic| {
+        traffic.size = Some(Size::Fixed(100));
+        traffic.count = Some(4);
+    };
+    let mut frames = generate(describe);
+    Packet::parse(&mut frames[1][..]).unwrap().write_payload(30, b"x").unwrap();
+    let packet = Packet::parse(&frames[2]).unwrap();
+    let shorter = Builder::udp(packet.flow().source(), packet.flow().destination());
+    frames[2] = shorter.payload(&packet.payload()[..20]).build();
+    let report = measure(Sink::expecting(&Generator::new(traffic(describe)).unwrap(), 4), &frames);
+    assert_eq!([report.test_packets, report.corrupted], [2, 2]);
 }

@@ -5,7 +5,7 @@ use netslice::slice::CpuSet;
 use netslice::units::{self, Rate, si};
 use netslice::{Error, Finished, Options, PortSpec, Result, Running};
 use netslice_apps::generator::{Generator, Traffic};
-use netslice_apps::sink::{Report, Sink};
+use netslice_apps::sink::{Faults, Report, Sink};
 use netslice_apps::verdict::{Search, Verdict};
 use serde::Serialize;
 use std::fmt;
@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-const TOO_MUCH_LOSS: u8 = 3;
+const TOO_MANY_FAULTS: u8 = 3;
 const TOO_SLOW: u8 = 4;
 const INVALID: u8 = 5;
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
@@ -34,9 +34,17 @@ pub struct Args {
     #[arg(long, requires = "sink")]
     search: bool,
 
-    /// Exit with 3 if more is lost, such as 0 or 0.1%; with --search, the loss to tolerate
+    /// Exit with 3 if more is lost or corrupted, such as 0 or 0.1%; with --search, the loss to tolerate
     #[arg(long, value_name = "SHARE", requires = "sink", value_parser = units::fraction)]
     max_loss: Option<f64>,
+
+    /// Exit with 3 if more arrives out of order, such as 0 or 0.1%
+    #[arg(long, value_name = "SHARE", requires = "sink", value_parser = units::fraction)]
+    max_reordered: Option<f64>,
+
+    /// Exit with 3 if more arrives twice [default: 0 with any other limit or --search]
+    #[arg(long, value_name = "SHARE", requires = "sink", value_parser = units::fraction)]
+    max_duplicates: Option<f64>,
 
     /// Exit with 4 if the 99th percentile of latency is longer, such as 200us
     #[arg(long, value_name = "TIME", requires = "sink", value_parser = units::duration)]
@@ -49,6 +57,36 @@ pub struct Args {
     /// How long to wait for missing packets after the last was sent
     #[arg(long, value_name = "TIME", default_value = "2s", value_parser = units::duration)]
     drain: Duration,
+}
+
+impl Args {
+    /// Whether the exit code is to judge the device.
+    fn has_limits(&self) -> bool {
+        let shares = [self.max_loss, self.max_reordered, self.max_duplicates];
+        self.search || self.max_p99.is_some() || shares.iter().any(Option::is_some)
+    }
+
+    /// Which limit on lost, repeated and reordered packets a trial has broken, if any.
+    fn fault_in(&self, Results { report, verdict, .. }: &Results) -> Option<&'static str> {
+        let exceeds = |count: u64, most: Option<f64>| {
+            most.is_some_and(|most| count as f64 / verdict.offered.max(1) as f64 > most)
+        };
+        if exceeds(verdict.lost, self.max_loss.or(self.search.then_some(0.0))) {
+            Some(match report.corrupted {
+                0 => "too many packets were lost",
+                _ => "too many packets were lost or corrupted",
+            })
+        } else if exceeds(
+            verdict.duplicates,
+            self.max_duplicates.or(self.has_limits().then_some(0.0)),
+        ) {
+            Some("too many packets arrived twice")
+        } else if exceeds(report.faults.reordered, self.max_reordered) {
+            Some("too many packets arrived out of order")
+        } else {
+            None
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -76,6 +114,8 @@ struct Step {
     rate: f64,
     offered: u64,
     lost: u64,
+    duplicates: u64,
+    reordered: u64,
     valid: bool,
 }
 
@@ -136,6 +176,10 @@ impl Bench<'_> {
         );
         let mut report = Report::of(&received.stages);
         report.faults.lost = verdict.lost;
+        // A flow's own count takes a very late duplicate for a reordered packet.
+        let late = report.faults.reordered + report.faults.duplicates;
+        report.faults.duplicates = verdict.duplicates;
+        report.faults.reordered = late.saturating_sub(verdict.duplicates);
         sent.summary.account += &received.summary.account;
         sent.summary.ports.append(&mut received.summary.ports);
         sent.failure = sent.failure.or(received.failure);
@@ -143,7 +187,7 @@ impl Bench<'_> {
     }
 
     /// Returns the best trial that passed, or else the last.
-    fn search(&self, mut traffic: Traffic, tolerated: f64) -> Result<Trial> {
+    fn search(&self, mut traffic: Traffic, limits: &Args) -> Result<Trial> {
         let (ceiling, unit, with): (_, _, fn(f64) -> Rate) = match traffic.rate {
             Some(Rate::Packets(rate)) => (rate, "pps", Rate::Packets),
             Some(Rate::Bits(rate)) => (rate, "bit/s", Rate::Bits),
@@ -160,14 +204,15 @@ impl Bench<'_> {
             (traffic.rate, traffic.run) = (Some(with(rate)), traffic.run.wrapping_add(1));
             let trial = self.trial(&traffic)?;
             trial.0.failure.clone().map_or(Ok(()), Err)?;
-            let Verdict { offered, lost, valid, loss, .. } = trial.1.verdict;
-            let passed = valid && loss <= tolerated && !cli::interrupted();
+            let Verdict { offered, lost, valid, .. } = trial.1.verdict;
+            let Faults { duplicates, reordered, .. } = trial.1.report.faults;
+            let passed = valid && limits.fault_in(&trial.1).is_none() && !cli::interrupted();
             status!(
-                "{}: lost {lost} of {offered}{}",
+                "{}: lost {lost} of {offered}, reordered {reordered}, duplicates {duplicates}{}",
                 si(rate, unit),
                 if valid { "" } else { ", invalid" }
             );
-            found.trials.push(Step { rate, offered, lost, valid });
+            found.trials.push(Step { rate, offered, lost, duplicates, reordered, valid });
             found.limited_by_tester = if passed { found.limited_by_tester } else { !valid };
             if passed || search.best().is_none() {
                 kept = Some(trial);
@@ -209,29 +254,25 @@ pub fn run(
     bench.flags.quiet |= args.search;
 
     let (finished, results) = match args.search {
-        true => bench.search(traffic, args.max_loss.unwrap_or(0.0))?,
+        true => bench.search(traffic, args)?,
         false => bench.trial(&traffic)?,
     };
     flags.report(&finished, &results)?;
     args.plot.iter().try_for_each(|path| crate::plot::write(path, &results.report))?;
 
-    let max_loss = args.max_loss.or(args.search.then_some(0.0));
     let p99 = results
         .report
         .latency_ns
         .as_ref()
         .map_or(Duration::MAX, |times| Duration::from_nanos(times.p99));
-    let (code, why) = match () {
-        () if !results.verdict.valid && (max_loss.is_some() || args.max_p99.is_some()) => {
-            (INVALID, "the run is invalid")
-        }
-        () if max_loss.is_some_and(|most| results.verdict.loss > most) => {
-            (TOO_MUCH_LOSS, "too many packets were lost")
-        }
-        () if args.max_p99.is_some_and(|most| p99 > most) => {
-            (TOO_SLOW, "the latency is over --max-p99")
-        }
-        () => return Ok(ExitCode::SUCCESS),
+    let (code, why) = if !results.verdict.valid && args.has_limits() {
+        (INVALID, "the run is invalid")
+    } else if let Some(fault) = args.fault_in(&results) {
+        (TOO_MANY_FAULTS, fault)
+    } else if args.max_p99.is_some_and(|most| p99 > most) {
+        (TOO_SLOW, "the latency is over --max-p99")
+    } else {
+        return Ok(ExitCode::SUCCESS);
     };
     status!("FAILED: {why}");
     Ok(code.into())

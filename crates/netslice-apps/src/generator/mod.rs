@@ -80,6 +80,11 @@ impl Generator {
         &self.traffic
     }
 
+    /// The lengths that its UDP payloads have.
+    pub(crate) fn payload_lens(&self) -> Vec<usize> {
+        self.lengths.iter().map(|len| len - self.traffic.headers_len()).collect()
+    }
+
     /// How many packets this instance has made.
     pub(crate) fn made(&self) -> u64 {
         let Turns { flows, flow, round, .. } = &self.turns;

@@ -112,11 +112,14 @@ impl Traffic {
         self.ipv6 || [self.source, self.destination].iter().flatten().any(|range| range.ipv6)
     }
 
+    pub(super) fn headers_len(&self) -> usize {
+        let ip = if self.is_ipv6() { Ipv6::LEN } else { Ipv4::LEN };
+        Ethernet::LEN + Vlan::LEN * self.tags.len() + ip + Udp::LEN
+    }
+
     /// The sizes of successive frames, without FCS.
     pub(super) fn lengths(&self) -> Result<Vec<usize>> {
-        let ip = if self.is_ipv6() { Ipv6::LEN } else { Ipv4::LEN };
-        let headers = Ethernet::LEN + Vlan::LEN * self.tags.len() + ip + Udp::LEN;
-        let least = (headers + Stamp::LEN + FCS).max(SMALLEST);
+        let least = (self.headers_len() + Stamp::LEN + FCS).max(SMALLEST);
         match self.size.unwrap_or(Size::Fixed(least)) {
             Size::Imix => Ok(IMIX.map(|size| size.max(least) - FCS).into()),
             Size::Fixed(size) if (least..=LARGEST).contains(&size) => Ok(vec![size - FCS]),

@@ -10,7 +10,7 @@ use crate::generator::{DEFAULT_PORT, Generator, UdpPorts};
 use crate::stamp::Stamp;
 use hashbrown::HashMap;
 use netslice::port::{Claim, Intake};
-use netslice::wire::{FlowKey, protocol};
+use netslice::wire::{FlowKey, Packet, checksum, protocol};
 use netslice::{Batch, Context, Frame, Needs, Offloads, Stage, Time};
 use sequence::Sequence;
 use serde::Serialize;
@@ -34,6 +34,7 @@ pub struct Sink {
     places: HashMap<u32, u32>,
     recent: usize,
     test_packets: u64,
+    corrupted: u64,
     untracked: u64,
     from_the_future: u64,
     last_arrival: Option<Time>,
@@ -54,6 +55,7 @@ struct Flow {
 struct Expected {
     run: u8,
     flows: u64,
+    payload_lens: Vec<usize>,
     arrived: Vec<u64>,
     /// Packets that came for the first time, since this was last counted.
     fresh: u64,
@@ -69,6 +71,7 @@ impl Sink {
             places: HashMap::new(),
             recent: 0,
             test_packets: 0,
+            corrupted: 0,
             untracked: 0,
             from_the_future: 0,
             last_arrival: None,
@@ -89,8 +92,19 @@ impl Sink {
         let ports =
             traffic.destination_ports.clone().unwrap_or(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT));
         let arrived = vec![0; packets.saturating_add(flows).min(1 << 32).div_ceil(64) as usize];
-        let expected = Some(Expected { run: traffic.run, flows, arrived, fresh: 0 });
+        let expected = Some(Expected {
+            run: traffic.run,
+            flows,
+            payload_lens: generator.payload_lens(),
+            arrived,
+            fresh: 0,
+        });
         Sink { expected, ..Sink::new(ports, generator.flows()) }
+    }
+
+    /// How many intact test packets have arrived, with duplicates.
+    pub(crate) fn test_packets(&self) -> u64 {
+        self.test_packets
     }
 
     /// How many packets it could note.
@@ -136,8 +150,17 @@ impl Sink {
         else {
             return 1;
         };
-        if let Some(Expected { run, flows, arrived, fresh }) = &mut self.expected {
+        // Its stamp may be what was damaged, so it counts for no flow.
+        if !is_intact(&packet) {
+            self.corrupted += 1;
+            return 1;
+        }
+        if let Some(Expected { run, flows, payload_lens, arrived, fresh }) = &mut self.expected {
             if stamp.run() != *run {
+                return 1;
+            }
+            if !packet.is_fragment() && !payload_lens.contains(&packet.payload().len()) {
+                self.corrupted += 1;
                 return 1;
             }
             let number = u64::from(stamp.sequence) * *flows + u64::from(stamp.flow());
@@ -176,7 +199,20 @@ impl Sink {
     }
 }
 
-/// How many of `later` are like `first`, in headers and times, and have the numbers that follow.
+/// Whether a test packet's checksums hold, and all after its stamp is zero.
+#[inline]
+fn is_intact(packet: &Packet<&[u8]>) -> bool {
+    packet.checksums_are_valid() && is_zero(&packet.payload()[Stamp::LEN..])
+}
+
+/// It has no early exit, so that it becomes vector instructions.
+#[inline]
+fn is_zero(bytes: &[u8]) -> bool {
+    bytes.iter().fold(0, |bits, byte| bits | byte) == 0
+}
+
+/// How many of `later` are intact, are like the intact `first` in headers and times, and have the
+/// numbers that follow.
 #[inline]
 fn burst(first: &Frame, mut stamp: Stamp, later: &[Frame]) -> u32 {
     // All but the UDP checksum.
@@ -187,11 +223,19 @@ fn burst(first: &Frame, mut stamp: Stamp, later: &[Frame]) -> u32 {
     let Some(known) = headers(first) else { return 0 };
     let differs =
         |other: [u64; 5]| (0..5).fold(0, |bits, index| bits | other[index] ^ known[index]);
+    // Where only the number differs, a right checksum makes up for it.
+    let balance = |frame: &Frame, sequence: u32| {
+        let udp_checksum = u16::from_be_bytes([frame[PLAIN_HEADERS - 2], frame[PLAIN_HEADERS - 1]]);
+        checksum::fold(u64::from(udp_checksum) + u64::from(sequence))
+    };
+    let right_balance = balance(first, stamp.sequence);
     let continues = |frame: &&Frame| {
         stamp.sequence = stamp.sequence.wrapping_add(1);
         frame.get(PLAIN_HEADERS..).and_then(Stamp::read) == Some(stamp)
             && (frame.len(), frame.timestamp()) == (first.len(), first.timestamp())
             && headers(frame).map(differs) == Some(0)
+            && balance(frame, stamp.sequence) == right_balance
+            && is_zero(&frame[PLAIN_HEADERS + Stamp::LEN..])
     };
     later.iter().take_while(continues).count() as u32
 }
@@ -228,8 +272,10 @@ impl Stage for Sink {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// Frames that carried the generator's stamp.
+    /// Frames that carried the generator's stamp, and were intact.
     pub test_packets: u64,
+    /// Frames with the stamp whose checksums or payload were wrong. Their numbers count as lost.
+    pub corrupted: u64,
     /// Over all flows.
     #[serde(flatten)]
     pub faults: Faults,
@@ -288,6 +334,7 @@ impl Report {
         });
         Report {
             test_packets: total(|sink| sink.test_packets),
+            corrupted: total(|sink| sink.corrupted),
             faults,
             flows: flows.len(),
             untracked: total(|sink| sink.untracked),
@@ -315,6 +362,9 @@ impl fmt::Display for Report {
         for flow in self.per_flow.iter().take(PRINTED_FLOWS).filter(|flow| flow.faults.total() > 0)
         {
             writeln!(out, "  {} > {}: {}", flow.source, flow.destination, flow.faults)?;
+        }
+        if self.corrupted > 0 {
+            writeln!(out, "corrupted {}: their checksums or payload were wrong", self.corrupted)?;
         }
         if self.untracked > 0 {
             writeln!(out, "{} packets were of flows beyond --max-flows", self.untracked)?;

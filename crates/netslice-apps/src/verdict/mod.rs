@@ -32,11 +32,14 @@ pub struct Burst {
 pub struct Verdict {
     /// Packets that the generator made.
     pub offered: u64,
-    /// Those of them that arrived at least once.
+    /// Those of them that arrived intact at least once.
     pub delivered: u64,
     /// The rest, at the start and the end of the run too. In JSON it stands in the sink's report.
     #[serde(skip)]
     pub lost: u64,
+    /// Arrivals after a packet's first, however late. In JSON it stands in the sink's report.
+    #[serde(skip)]
+    pub duplicates: u64,
     /// `lost` as a share of `offered`.
     pub loss: f64,
     /// How many bursts of loss there were.
@@ -80,6 +83,8 @@ impl Verdict {
         }
         open.into_iter().for_each(|burst| verdict.add(burst));
         verdict.delivered = verdict.offered - verdict.lost;
+        let arrivals: u64 = sinks.iter().map(Sink::test_packets).sum();
+        verdict.duplicates = arrivals.saturating_sub(verdict.delivered);
         verdict.loss = verdict.lost as f64 / verdict.offered.max(1) as f64;
 
         let late = generators

@@ -97,7 +97,9 @@ impl Site {
 pub fn faultless(sink: Ended) -> io::Result<u64> {
     let report = sink.json()?;
     assert!(
-        ["lost", "reordered", "duplicates", "held"].iter().all(|fault| report[fault] == 0),
+        ["lost", "reordered", "duplicates", "corrupted", "held"]
+            .iter()
+            .all(|fault| report[fault] == 0),
         "{report}"
     );
     Ok(report["test_packets"].as_u64().unwrap())

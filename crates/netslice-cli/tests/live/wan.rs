@@ -62,3 +62,27 @@ fn a_capture_is_impaired_in_its_own_time() -> Test {
     assert!((600..=601).contains(&(first_second("out.pcap")? - first_second("in.pcap")?)));
     Ok(())
 }
+
+#[test]
+fn a_verdict_fails_for_corruption_duplicates_and_reordering() -> Test {
+    needs_root!();
+    for (fault, count, failing, passing) in [
+        ("--corrupt 100%", "corrupted", "--max-loss 2%", "--max-reordered 0"),
+        ("--duplicate 1%", "duplicates", "--max-loss 2%", "--max-loss 0 --max-duplicates 5%"),
+        ("--reorder 10% --reorder-by 20ms", "reordered", "--max-reordered 1%", "--max-loss 0"),
+    ] {
+        let line = Line::new()?;
+        line.middle.veth("out", &line.a, "eth1", 1)?;
+        let _link = start(&line.middle, &format!("wan packet:left,ring=4096 packet:out {fault}"))?;
+        for (limits, code) in [(failing, 3), (passing, 0)] {
+            let test =
+                format!("gen packet:eth0 --sink packet:eth1,ring=4096 --count 1000 {limits}");
+            let ended = spawn_under(&line.a, "", &test)?.wait()?;
+            let report: serde_json::Value = serde_json::from_str(&ended.stdout)?;
+            assert_eq!(ended.status.code(), Some(code), "{fault} {limits}: {report}");
+            assert!(report[count].as_u64() > Some(0), "{report}");
+            assert_eq!(report["delivered"], if count == "corrupted" { 0 } else { 1000 });
+        }
+    }
+    Ok(())
+}
