@@ -17,6 +17,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     rules.add_patterns("patterns", bytes);
     assert!(!rules.to_string().contains(['\x1b', '\r']));
     DETECTOR.with_borrow_mut(|detector| {
+        // Drop rules that an earlier input left would have most sets refused.
+        detector.ids.set_rules(&detector::read("alert ip any any -> any any (sid:1;)")).unwrap();
         if detector.ids.set_rules(&rules).is_ok() {
             detector.push_all(Talk::new(0).all(&[bytes, bytes], 100));
             detector.push(0, &datagram(53, bytes));

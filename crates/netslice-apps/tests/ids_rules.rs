@@ -381,3 +381,23 @@ fn alerts_are_printable_whatever_the_packet_and_the_message() {
     });
     assert_eq!(event, expected);
 }
+
+#[test]
+fn no_rule_is_lost_to_a_joined_file_a_stray_backslash_or_a_late_variable() {
+    let rule = |sid| format!(r#"alert udp any any -> $HOME_NET any (content:"x"; sid:{sid};)"#);
+    let (first, second) = (rule(1), rule(2));
+    let home = "ipvar HOME_NET 198.19.0.0/16";
+    for file in [
+        format!("\u{feff}{home}\n{first}\n\u{feff}{second}"),
+        format!("{home}\n{first} # see C:\\rules\\\n{second}"),
+        format!("{home} # see C:\\rules\\\n{first} \\\n{second}"),
+        format!("{first}\n{home}\n{second}\nipvar HOME_NET 198.18.0.0/16"),
+    ] {
+        assert_eq!(Detector::new(&file).sids_of([datagram(9, "x")]), [1, 2], "{file}");
+    }
+    assert!(read(&format!("{first} and more")).skipped()[0].cause.contains("does not end with"));
+
+    let mut patterns = read("");
+    patterns.add_patterns("joined", "\u{feff}x\n\u{feff}y".as_bytes());
+    assert_eq!(Detector::with(&patterns, |_| {}).sids_of([datagram(9, "xy")]), [1, 2]);
+}

@@ -29,7 +29,7 @@ impl fmt::Display for Reports<'_> {
 }
 
 pub fn registry(quiet: bool) -> Registry {
-    ids::register(gateway::register(netslice_apps::registry(), quiet), quiet)
+    ids::register(gateway::register(netslice_apps::registry(), quiet))
 }
 
 /// Adds a type of stage that is made from a part of the service which its setting `key` names.

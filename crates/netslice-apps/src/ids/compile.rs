@@ -20,6 +20,8 @@ pub struct Compiled {
     pub has_fields: bool,
     /// It asks only for hosts and ports, and so alerts once in each direction of a flow.
     pub is_bare: bool,
+    /// It drops, or changes a flowbit that such a rule depends on.
+    pub decides_drop: bool,
 }
 
 /// Rules by their indices.
@@ -41,6 +43,9 @@ pub struct RuleSet {
     pub datagrams: Group,
     pub fields: Vec<(Buffer, Group)>,
     pub reads_apps: bool,
+    /// The rules that decide a drop and need an application's protocol to be read.
+    pub app_drops: Vec<u32>,
+    pub has_drops: bool,
 }
 
 /// The one that is named, or else the longest.
@@ -76,7 +81,7 @@ fn group(rules: &[Compiled], belongs: impl Fn(&Compiled, Buffer) -> bool) -> Res
 }
 
 impl Compiled {
-    fn new(rule: &Rule, format: Format) -> Self {
+    fn new(rule: &Rule, decides_drop: bool, format: Format) -> Self {
         let mut payload = rule
             .chains
             .iter()
@@ -102,6 +107,7 @@ impl Compiled {
                 && rule.packet_tests.is_empty()
                 && !asks_of_flow
                 && rule.threshold.or(rule.filter).is_none(),
+            decides_drop,
             rule: rule.clone(),
         }
     }
@@ -131,7 +137,9 @@ impl Compiled {
 
 impl RuleSet {
     pub fn new(source: &Rules, format: Format, generation: u32) -> Result<Self> {
-        let mut rules: Vec<_> = source.all().map(|rule| Compiled::new(rule, format)).collect();
+        let deciding = source.deciding_drops();
+        let compile = |rule| Compiled::new(rule, deciding.contains(&rule.about.id()), format);
+        let mut rules: Vec<_> = source.all().map(compile).collect();
         rules.sort_by_key(|Compiled { rule, .. }| {
             (
                 rule.action != Action::Pass,
@@ -146,7 +154,10 @@ impl RuleSet {
         let field = |&buffer: &Buffer| Ok((buffer, group(&rules, |_, its| its == buffer)?));
         let mut fields = Buffer::ALL[1..].iter().map(field).collect::<Result<Vec<_>>>()?;
         fields.retain(|(_, group)| group.matcher.is_some() || !group.always.is_empty());
+        let app_drops = rules.iter().zip(0..).filter(|(it, _)| it.decides_drop && it.has_fields);
         Ok(RuleSet {
+            app_drops: app_drops.map(|(_, index)| index).collect(),
+            has_drops: !deciding.is_empty(),
             generation,
             by_id: rules.iter().zip(0..).map(|(it, index)| (it.rule.about.id(), index)).collect(),
             streams: on_payload(Compiled::sees_streams)?,

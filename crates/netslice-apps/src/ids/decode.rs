@@ -1,14 +1,14 @@
 //! The first stage: headers, checksums, fragments and port scans.
 
 use super::defragment::{Datagram, MAX_HELD, MAX_PIECES, Piece};
+use super::health::Limit;
 use super::mark::{self, Clock};
 use super::memory::Held;
+use super::table::{FairTable, Shortage};
 use super::{Ids, Seat, Shared};
 use netslice::port::Intake;
-use netslice::wire::{FlowKey, Malformed, Packet};
-use netslice::{
-    Batch, Bucket, Buckets, Context, FlowTable, Frame, Needs, Replication, Stage, Time,
-};
+use netslice::wire::{Malformed, Packet};
+use netslice::{Batch, Bucket, Buckets, Context, Frame, Needs, Replication, Stage, Status, Time};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(15);
 /// so that none passes before all have been inspected.
 pub struct Decode {
     shared: Arc<Shared>,
-    datagrams: FlowTable<FlowKey, Datagram>,
+    datagrams: FairTable<Datagram>,
     clock: Clock,
 }
 
@@ -29,7 +29,7 @@ impl Decode {
     pub fn new(ids: &Ids) -> Self {
         Decode {
             shared: Arc::clone(&ids.0),
-            datagrams: FlowTable::new(MAX_HELD, PATIENCE),
+            datagrams: FairTable::new(MAX_HELD, PATIENCE),
             clock: Clock::default(),
         }
     }
@@ -47,7 +47,7 @@ impl Decode {
             }
             Ok(packet) if packet.is_fragment() => Ok(false),
             Ok(packet) if settings.finds_scans => {
-                self.shared.scans.watch(&packet, frame, LOG, cx);
+                self.shared.scans.watch(&packet, frame, LOG, &self.shared.health.limits, cx);
                 Ok(true)
             }
             Ok(_) | Err(Malformed::NotIp) => Ok(true),
@@ -62,17 +62,16 @@ impl Decode {
         let Some((key, piece)) = Piece::of(&frame) else {
             return cx.discard(frame, "bad_fragment");
         };
-        let datagram = self.datagrams.get_or_insert(bucket, key, now, Datagram::default);
-        let Some(datagram) = datagram
-            .filter(|it| it.pieces.len() < MAX_PIECES && self.shared.fragments.take(&frame))
-        else {
-            return cx.discard(frame, "fragments_full");
-        };
-        let Some(datagram) =
-            datagram.add(piece, frame).then(|| self.datagrams.remove(bucket, &key)).flatten()
-        else {
+        self.make_room(cx);
+        let pieces = self.datagrams.peek(bucket, &key).map_or(0, |it| it.pieces.len());
+        if pieces == MAX_PIECES || !self.shared.fragments.take(&frame) {
+            return self.give_up(frame, cx);
+        }
+        self.datagrams.reweigh(bucket, 0, Held::weight(&frame));
+        if !self.datagrams.get_or_insert(bucket, key, now, Datagram::default).add(piece, frame) {
             return;
-        };
+        }
+        let Some(datagram) = self.datagrams.remove(bucket, &key) else { return };
         let outcome = datagram.join(cx).ok_or("bad_fragment").and_then(|(mut whole, agrees)| {
             cx.count("overlap_conflicts", u64::from(!agrees));
             let checked = if agrees || !self.shared.is_inline() {
@@ -91,9 +90,35 @@ impl Decode {
         release(datagram, outcome, &self.shared, cx);
     }
 
+    fn make_room(&mut self, cx: &mut Context) {
+        while self.shared.fragments.is_crowded_by(self.datagrams.weight(), cx) {
+            let Some(victim) = self.datagrams.victim(Shortage::Weight, self.clock.now) else {
+                return;
+            };
+            let (bucket, key) = victim.place;
+            let Some(datagram) = self.datagrams.remove(bucket, &key) else { return };
+            for (_, frame) in datagram.pieces {
+                self.shared.fragments.give_back(&frame);
+                self.give_up(frame, cx);
+            }
+        }
+    }
+
+    /// For a fragment that there is no room for.
+    fn give_up(&self, mut frame: Frame, cx: &mut Context) {
+        if self.shared.is_inline() && self.shared.settings.fails_open {
+            self.shared.count(Limit::Fragments, cx);
+            frame.set_mark(frame.mark() | mark::SETTLED | mark::OPENS);
+            cx.send(ONWARD, frame);
+        } else {
+            self.shared.health.limits.note(Limit::Fragments, cx);
+            cx.discard(frame, Limit::Fragments.name());
+        }
+    }
+
     fn expire(&mut self, now: Time, cx: &mut Context) {
-        self.datagrams
-            .expire(now, |_, datagram| release(datagram, Err("incomplete"), &self.shared, cx));
+        let incomplete = |_, _, datagram| release(datagram, Err("incomplete"), &self.shared, cx);
+        self.datagrams.expire(now, |_, _| false, incomplete);
     }
 }
 
@@ -158,10 +183,17 @@ impl Stage for Decode {
 
     fn timer(&mut self, cx: &mut Context) {
         let now = self.clock.tick(cx);
+        self.make_room(cx);
         self.expire(now, cx);
     }
 
+    fn status(&mut self, status: &mut Status, _: &mut Context) {
+        let held = self.shared.fragments.used() as f64;
+        status.gauge("ids_fragments", "Fragments that wait for their datagram.", &[], held);
+    }
+
     fn finish(&mut self, cx: &mut Context) {
-        self.clock.end_of_time().for_each(|time| self.expire(time, cx));
+        self.datagrams
+            .drain(|_, _, datagram| release(datagram, Err("incomplete"), &self.shared, cx));
     }
 }

@@ -1,10 +1,14 @@
 //! Putting IP datagrams together (RFC 791, RFC 8200 §4.5). Where fragments overlap, the first wins.
 
+use super::eviction::Worth;
+use super::memory::Held;
+use super::table::Entry;
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6};
 use netslice::wire::{FlowKey, checksum, ether_type, protocol};
 use netslice::{Context, Frame};
 use std::net::IpAddr;
 use std::ops::Range;
+use std::time::Duration;
 
 pub const MAX_HELD: usize = 4096;
 pub const MAX_PIECES: usize = 1024;
@@ -79,6 +83,24 @@ pub struct Datagram {
     pub pieces: Vec<(Piece, Frame)>,
     /// The bytes from the start that have come without a gap.
     covered: usize,
+    weight: usize,
+}
+
+impl Entry for Datagram {
+    /// All are worth the same, so the sample only has to show a host with more than its share.
+    const DRAWS: usize = 16;
+
+    fn worth(&self, _: Duration) -> Worth {
+        Worth::Confirmed
+    }
+
+    fn owner(&self, key: &FlowKey) -> IpAddr {
+        key.source().ip()
+    }
+
+    fn weight(&self) -> usize {
+        self.weight
+    }
 }
 
 impl Datagram {
@@ -88,6 +110,7 @@ impl Datagram {
 
     /// Returns whether it is complete.
     pub fn add(&mut self, piece: Piece, frame: Frame) -> bool {
+        self.weight += Held::weight(&frame);
         self.pieces.push((piece, frame));
         let places = || self.pieces.iter().map(|(piece, _)| piece.place());
         while let Some(next) = places().find(|place| place.contains(&self.covered)) {

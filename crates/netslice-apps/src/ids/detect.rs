@@ -1,42 +1,32 @@
 //! The third stage: each flow's rules, and inline the verdict.
 
 use super::compile::RuleSet;
-use super::inspect::{Facts, Inspection, Scratch};
+use super::eviction::Worth;
+use super::flow::Flow;
+use super::health::Limit;
+use super::inspect::{Inspection, Scratch};
 use super::mark::{self, Clock};
-use super::rules::Action;
+use super::rules::{Action, Counts};
 use super::stream::Stream;
+use super::table::{FairTable, Shortage};
 use super::warm::warm;
-use super::{IDLE, Ids, Shared};
+use super::{IDLE, Ids, OPEN_IDLE, Shared};
 use netslice::cache::prefetch;
 use netslice::wire::header::Tcp;
-use netslice::wire::{FlowKey, protocol};
+use netslice::wire::{FlowKey, Packet, protocol};
 use netslice::{
-    Batch, Bucket, Buckets, Context, FlowTable, Frame, Needs, Replication, Stage, TableReader, Time,
+    Batch, Bucket, Buckets, Context, Frame, Needs, Replication, Result, Stage, Status, TableReader,
+    Time,
 };
+use std::fmt;
 use std::sync::Arc;
 
 /// Alerts are frames, and one batch may raise many.
 const ALERTS: usize = 8192;
+/// Why a frame is dropped that no rule has matched, since one might have.
+const UNINSPECTED: &str = "uninspected";
 
-#[derive(Default)]
-struct Flow {
-    facts: Facts,
-    /// To the server, and to the client.
-    streams: [Stream; 2],
-    generation: u32,
-    last: Time,
-    /// Whether its key in the table goes to the client.
-    is_reversed: bool,
-    /// If it is blocked: the port from which a SYN has come since.
-    reopened_from: Option<u32>,
-}
-
-impl Flow {
-    /// From its key in the table.
-    fn to_server(&self, filed: FlowKey) -> FlowKey {
-        if self.is_reversed { filed.reversed() } else { filed }
-    }
-}
+type Flows = FairTable<Box<Flow>>;
 
 /// What all of one batch's inspections have in common.
 struct Desk<'a> {
@@ -73,6 +63,7 @@ impl Desk<'_> {
             to_client,
             time: flow.last,
             verdict,
+            has_given_up: false,
         };
         (inspection, &mut flow.streams, self.scratch)
     }
@@ -85,10 +76,61 @@ impl Desk<'_> {
                 streams[usize::from(to_client)].end_message(&mut inspection, scratch);
             }
         }
-        let bits = size_of::<u64>() * std::mem::take(&mut flow.facts.bits).capacity();
-        self.shared.memory.give_back(
-            bits + std::mem::take(&mut flow.streams).iter().map(|it| it.charged).sum::<usize>(),
-        );
+        self.shared.memory.give_back(flow.memory());
+        flow.facts.bits = Vec::new();
+        flow.streams = Default::default();
+    }
+
+    /// Closes a flow that has left the table without having ended.
+    fn forget(&mut self, filed: FlowKey, mut flow: Box<Flow>) {
+        if let Some(forgotten) = &self.shared.forgotten
+            && flow.must_not_resume()
+        {
+            forgotten.insert(&filed);
+        }
+        let key = flow.to_server(filed);
+        self.close(&mut flow, key);
+    }
+
+    /// Returns whether it found a flow to evict.
+    #[cold]
+    fn evict(&mut self, flows: &mut Flows, shortage: Shortage, now: Time) -> bool {
+        let Some(victim) = flows.victim(shortage, now) else { return false };
+        let (bucket, filed) = victim.place;
+        let Some(flow) = flows.remove(bucket, &filed) else { return false };
+        self.forget(filed, flow);
+        if victim.worth > Worth::Stale {
+            let limit =
+                if shortage == Shortage::Entries { Limit::Flows } else { Limit::StreamMemory };
+            self.shared.count(limit, self.cx);
+        }
+        true
+    }
+
+    #[inline]
+    fn make_room_in_memory(&mut self, flows: &mut Flows, now: Time) {
+        while self.shared.memory.is_crowded_by(flows.weight(), self.cx) {
+            if !self.evict(flows, Shortage::Weight, now) {
+                return;
+            }
+        }
+    }
+
+    /// Whether a connection whose state is lost may not go on. Without a `drop` rule nothing is gained by that.
+    #[inline]
+    fn blocks_lost_flows(&self) -> bool {
+        self.set.has_drops && self.shared.settings.fails_closed()
+    }
+
+    fn new_flow(&self, filed: &FlowKey) -> Box<Flow> {
+        let mut flow = Box::<Flow>::default();
+        if filed.protocol() == protocol::TCP
+            && self.blocks_lost_flows()
+            && self.shared.forgotten.as_ref().is_some_and(|it| it.contains(filed))
+        {
+            flow.facts.block_uninspected();
+        }
+        flow
     }
 
     #[inline]
@@ -97,7 +139,7 @@ impl Desk<'_> {
         flow: &mut Flow,
         key: FlowKey,
         frame: &Frame,
-        packet: &netslice::wire::Packet<&[u8]>,
+        packet: &Packet<&[u8]>,
     ) -> Verdict {
         let (state, payload, to_client) =
             (frame.mark(), packet.payload(), frame.mark() & mark::TO_CLIENT != 0);
@@ -105,6 +147,7 @@ impl Desk<'_> {
         let new =
             payload.get(behind as usize..).filter(|_| has(mark::IN_STREAM)).unwrap_or_default();
         flow.last = flow.last.max(frame.timestamp());
+        flow.note(state, packet.tcp().map(Tcp::flags), new.len());
         let is_now_established =
             has(mark::ESTABLISHED) && !std::mem::replace(&mut flow.facts.is_established, true);
         if flow.facts.fate.is_none() && (!new.is_empty() || is_now_established) {
@@ -117,7 +160,8 @@ impl Desk<'_> {
             }
         }
         if let Some(fate) = flow.facts.fate {
-            return (fate == Action::Drop).then_some("flow_blocked");
+            let reason = if flow.facts.is_uninspected { UNINSPECTED } else { "flow_blocked" };
+            return (fate == Action::Drop).then_some(reason);
         }
         let (mut inspection, streams, scratch) = self.open(flow, key, to_client);
         let stream = &mut streams[usize::from(to_client)];
@@ -160,58 +204,122 @@ impl Desk<'_> {
         if inspection.verdict == Action::Drop && !new.is_empty() {
             inspection.facts.fate = Some(Action::Drop);
         }
-        (inspection.verdict == Action::Drop).then_some("rule")
+        let reason = if inspection.has_given_up { UNINSPECTED } else { "rule" };
+        (inspection.verdict == Action::Drop).then_some(reason)
+    }
+
+    fn inspect_alone(&mut self, key: FlowKey, frame: &Frame, packet: &Packet<&[u8]>) -> Verdict {
+        let mut flow = Flow::default();
+        let verdict = self.inspect(&mut flow, key, frame, packet);
+        self.close(&mut flow, key);
+        verdict
+    }
+
+    /// Whether a packet begins a new flow in the place of `flow`.
+    ///
+    /// A connection that is blocked, or whose state the stage before has lost, is only replaced by one
+    /// that the other end accepts. A SYN alone proves nothing, since its receiver may ignore it.
+    #[inline]
+    fn is_replaced(&self, flow: &mut Flow, frame: &Frame, packet: &Packet<&[u8]>) -> bool {
+        let begins = frame.mark() & mark::BEGINS_FLOW != 0 && flow.last > Time::default();
+        let Some(tcp) = packet.tcp() else {
+            // An eviction in the stage before must not clear the flowbits.
+            return begins && frame.timestamp().since(flow.last) > IDLE;
+        };
+        if !begins && tcp.flags() & Tcp::SYN == 0 {
+            return false;
+        }
+        let needs_handshake =
+            flow.is_blocked() || self.blocks_lost_flows() && flow.must_not_resume();
+        if !needs_handshake {
+            return begins;
+        }
+        let side = frame.mark() & mark::FROM_RIGHT;
+        let flags = tcp.flags() & (Tcp::SYN | Tcp::ACK);
+        if flags == Tcp::SYN | Tcp::ACK && flow.reopened_from == Some(side ^ mark::FROM_RIGHT) {
+            return begins || flow.is_blocked();
+        }
+        if flags == Tcp::SYN {
+            flow.reopened_from = Some(side);
+        }
+        if begins && !flow.is_blocked() {
+            flow.facts.block_uninspected();
+        }
+        false
     }
 
     #[inline]
-    fn judge(
+    fn judge_in_flow(
         &mut self,
-        flows: &mut FlowTable<FlowKey, Box<Flow>>,
+        flow: &mut Flow,
+        key: FlowKey,
         frame: &Frame,
-        bucket: Bucket,
-        now: Time,
+        packet: &Packet<&[u8]>,
     ) -> Verdict {
-        let (state, packet) = (frame.mark(), frame.packet().ok()?);
+        let filed = key.min(key.reversed());
+        if self.is_replaced(flow, frame, packet) {
+            self.close(flow, flow.to_server(filed));
+            *flow = Flow::default();
+        }
+        let is_syn = |tcp: &Tcp| tcp.flags() & (Tcp::SYN | Tcp::ACK) == Tcp::SYN;
+        if flow.is_blocked() && packet.tcp().is_some_and(is_syn) && packet.payload().is_empty() {
+            return self.inspect_alone(key, frame, packet);
+        }
+        flow.is_reversed = filed != key;
+        let verdict = self.inspect(flow, key, frame, packet);
+        if frame.mark() & mark::ENDS_FLOW != 0 {
+            self.close(flow, key);
+        }
+        verdict
+    }
+
+    #[inline]
+    fn judge(&mut self, flows: &mut Flows, frame: &Frame, bucket: Bucket, now: Time) -> Verdict {
+        let state = frame.mark();
+        let packet = frame.packet().ok()?;
         let key =
             if state & mark::TO_CLIENT != 0 { packet.flow().reversed() } else { packet.flow() };
         let filed = key.min(key.reversed());
-        let known = match state & mark::TRACKED != 0 {
-            true => flows.get_or_insert(bucket, filed, now, Box::default),
-            false => flows.get(bucket, &filed, now),
-        };
-        let Some(flow) = known else {
-            let mut flow = Flow::default();
-            let verdict = self.inspect(&mut flow, key, frame, &packet);
-            self.close(&mut flow, key);
-            return verdict;
-        };
-        let mut is_new = state & mark::BEGINS_FLOW != 0 && flow.last > Time::default();
-        if flow.facts.fate == Some(Action::Drop) {
-            // It stays blocked until the other end has accepted a new connection.
-            let (side, flags) = (
-                state & mark::FROM_RIGHT,
-                packet.tcp().map(|tcp| tcp.flags() & (Tcp::SYN | Tcp::ACK)),
-            );
-            if flags == Some(Tcp::SYN) && packet.payload().is_empty() {
-                flow.reopened_from = Some(side);
-                return None;
+        let known = if state & mark::TRACKED != 0 {
+            if flows.lacks_room_for(bucket, &filed) {
+                self.evict(flows, Shortage::Entries, now);
             }
-            is_new = flags == Some(Tcp::SYN | Tcp::ACK)
-                && flow.reopened_from == Some(side ^ mark::FROM_RIGHT);
+            Some(flows.get_or_insert(bucket, filed, now, || self.new_flow(&filed)))
+        } else {
+            flows.get(bucket, &filed, now)
+        };
+        let Some(flow) = known else { return self.inspect_alone(key, frame, &packet) };
+
+        let memory_before = flow.memory();
+        let verdict = self.judge_in_flow(flow, key, frame, &packet);
+        let memory = flow.memory();
+        let has_ended = state & mark::ENDS_FLOW != 0 && !flow.is_blocked();
+        if memory != memory_before {
+            flows.reweigh(bucket, memory_before, memory);
         }
-        if is_new {
-            self.close(flow, flow.to_server(filed));
-            **flow = Flow::default();
-        }
-        flow.is_reversed = filed != key;
-        let verdict = self.inspect(flow, key, frame, &packet);
-        if state & mark::ENDS_FLOW != 0 {
-            self.close(flow, key);
-            if flow.facts.fate != Some(Action::Drop) {
-                flows.remove(bucket, &filed);
-            }
+        if has_ended {
+            flows.remove(bucket, &filed);
+        } else if memory > memory_before {
+            self.make_room_in_memory(flows, now);
         }
         verdict
+    }
+}
+
+/// The answer to `ctl rules`.
+#[derive(serde::Serialize)]
+struct RulesAnswer {
+    #[serde(flatten)]
+    counts: Counts,
+    reload_error: Option<String>,
+}
+
+impl fmt::Display for RulesAnswer {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Counts { loaded, skipped, drop_loaded, drop_skipped } = self.counts;
+        writeln!(out, "{loaded} loaded, of which {drop_loaded} drop")?;
+        write!(out, "{skipped} skipped, of which {drop_skipped} would drop")?;
+        self.reload_error.iter().try_for_each(|error| write!(out, "\nnot reloaded: {error}"))
     }
 }
 
@@ -220,7 +328,7 @@ impl Desk<'_> {
 pub struct Detect {
     shared: Arc<Shared>,
     rules: TableReader<RuleSet>,
-    flows: FlowTable<FlowKey, Box<Flow>>,
+    flows: Flows,
     /// For each bucket, that of its latest shadows.
     verdicts: Box<[Verdict]>,
     scratch: Scratch,
@@ -234,24 +342,26 @@ impl Detect {
             shared: Arc::clone(&ids.0),
             rules: ids.0.rules.reader(),
             // It forgets later than the stage before, and so needs more room.
-            flows: FlowTable::new(ids.0.settings.max_flows * 9 / 8 + 64, IDLE),
+            flows: FairTable::new(ids.0.settings.max_flows * 9 / 8 + 64, IDLE),
             verdicts: vec![None; Bucket::COUNT].into(),
             scratch: Scratch::default(),
             clock: Clock::default(),
         }
     }
 
+    fn desk<'a>(&'a mut self, cx: &'a mut Context) -> (Desk<'a>, &'a mut Flows) {
+        let set = self.rules.current();
+        (Desk { shared: &self.shared, set, scratch: &mut self.scratch, cx }, &mut self.flows)
+    }
+
     fn expire(&mut self, now: Time, cx: &mut Context) {
-        let mut desk = Desk {
-            shared: &self.shared,
-            set: self.rules.current(),
-            scratch: &mut self.scratch,
-            cx,
-        };
-        self.flows.expire(now, |filed, mut flow| {
-            let key = flow.to_server(filed);
-            desk.close(&mut flow, key);
-        });
+        let fails_closed = self.shared.settings.fails_closed();
+        let (mut desk, flows) = self.desk(cx);
+        flows.expire(
+            now,
+            |flow, idle| fails_closed && flow.is_open() && !flow.is_blocked() && idle < OPEN_IDLE,
+            |_, filed, flow| desk.forget(filed, flow),
+        );
     }
 }
 
@@ -264,6 +374,7 @@ impl Stage for Detect {
             .replication(Replication::ByFlow(mark::hosts))
             .inputs(1..=1)
             .outputs(outputs..=outputs)
+            .shared_command("rules", "count the rules in use, and show why a reload was refused")
     }
 
     fn flows(&mut self) -> Option<&mut dyn Buckets> {
@@ -292,10 +403,11 @@ impl Stage for Detect {
             let (bucket, state) = (Bucket::of(mark::hosts(&mut frame)), frame.mark());
             let shadows = &mut self.verdicts[bucket.index()];
             let verdict = match state & mark::SETTLED != 0 {
+                true if state & mark::OPENS != 0 => None,
                 true => *shadows,
                 false => desk
                     .judge(&mut self.flows, &frame, bucket, now)
-                    .or((state & mark::NO_ROOM != 0).then_some("segments_full")),
+                    .or((state & mark::NO_ROOM != 0).then_some(Limit::Segments.name())),
             };
             if state & mark::SHADOW != 0 {
                 *shadows = shadows.filter(|_| state & mark::OPENS == 0).or(verdict);
@@ -313,10 +425,31 @@ impl Stage for Detect {
 
     fn timer(&mut self, cx: &mut Context) {
         let now = self.clock.tick(cx);
+        if let Some(forgotten) = &self.shared.forgotten {
+            forgotten.age(cx.now());
+        }
         self.expire(now, cx);
+        let (mut desk, flows) = self.desk(cx);
+        desk.make_room_in_memory(flows, now);
+    }
+
+    fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
+        if words != ["rules"] {
+            return Err(crate::no_such_command(words));
+        }
+        let condition = self.shared.health.condition();
+        let reload_error = condition.reload_error.as_ref().map(ToString::to_string);
+        cx.answer(&RulesAnswer { counts: condition.rules.counts, reload_error })
+    }
+
+    fn status(&mut self, status: &mut Status, cx: &mut Context) {
+        self.shared.health.report(self.shared.is_inline(), cx.now(), status);
+        let bytes = self.shared.memory.used() as f64;
+        status.gauge("ids_stream_bytes", "Memory that the streams have taken.", &[], bytes);
     }
 
     fn finish(&mut self, cx: &mut Context) {
-        self.clock.end_of_time().for_each(|time| self.expire(time, cx));
+        let (mut desk, flows) = self.desk(cx);
+        flows.drain(|_, filed, flow| desk.forget(filed, flow));
     }
 }

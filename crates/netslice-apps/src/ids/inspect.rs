@@ -5,6 +5,7 @@ use super::alert::Alert;
 use super::apps::{App, Buffer, Fields, dns};
 use super::compile::{Compiled, Group, RuleSet};
 use super::evaluate::{Evaluation, Text, packet_holds};
+use super::health::Limit;
 use super::rules::{Action, BitChange, Counting, Rule, Threshold};
 use netslice::wire::{FlowKey, Packet, protocol};
 use netslice::{Context, Time};
@@ -21,6 +22,15 @@ pub struct Facts {
     pub is_established: bool,
     /// Once this is set, the flow is inspected no more.
     pub fate: Option<Action>,
+    /// Whether it is dropped because a part of it could not be inspected, and not for a match.
+    pub is_uninspected: bool,
+}
+
+impl Facts {
+    pub fn block_uninspected(&mut self) {
+        self.fate = Some(Action::Drop);
+        self.is_uninspected = true;
+    }
 }
 
 /// Buffers that are used again for each packet.
@@ -43,6 +53,8 @@ pub struct Inspection<'a> {
     pub time: Time,
     /// Of this packet: `Pass` if it raises no more alerts, and `Drop` if it goes no further.
     pub verdict: Action,
+    /// Whether that `Drop` is because it could not be inspected.
+    pub has_given_up: bool,
 }
 
 /// What a match was found in, for its alert.
@@ -93,10 +105,35 @@ impl Inspection<'_> {
                 .all(|(wanted, any)| any.iter().any(|bit| bits.contains(bit) == *wanted))
     }
 
+    /// Counts a limit that has cut the inspection short. If that `may_hide_drop`, the packet goes no
+    /// further, and nor does its connection, unless the detector fails open.
+    #[cold]
+    pub fn give_up(&mut self, limit: Limit, may_hide_drop: bool) {
+        self.shared.count(limit, self.cx);
+        if may_hide_drop && self.shared.settings.fails_closed() && self.verdict == Action::Alert {
+            self.verdict = Action::Drop;
+            self.has_given_up = true;
+            if self.key.protocol() == protocol::TCP {
+                self.facts.block_uninspected();
+            }
+        }
+    }
+
+    /// For a head, greeting or query of which only the start was read.
+    #[cold]
+    pub fn give_up_on_rest(&mut self, app: App) {
+        let mut rules =
+            self.set.app_drops.iter().map(|&index| &self.set.rules[index as usize].rule);
+        let reads_app =
+            |rule: &Rule| rule.chains.iter().any(|(buffer, _)| buffer.app() == Some(app));
+        let may_hide_drop = rules.any(|rule| reads_app(rule) && self.concerns(rule));
+        self.give_up(Limit::Heads, may_hide_drop);
+    }
+
     /// Without a payload, its steps are left out.
     pub fn data_holds(
         &mut self,
-        rule: &Rule,
+        Compiled { rule, decides_drop, .. }: &Compiled,
         payload: Option<Text<'_>>,
         fields: Option<&Fields>,
     ) -> bool {
@@ -108,7 +145,7 @@ impl Inspection<'_> {
                 .is_some_and(|bytes| evaluation.holds(steps, Text::whole(bytes), 0)),
         });
         if !holds && evaluation.is_exhausted() {
-            self.cx.count("rules_given_up", 1);
+            self.give_up(Limit::Steps, *decides_drop);
         }
         holds
     }
@@ -122,14 +159,14 @@ impl Inspection<'_> {
         let hosts =
             [by[0].then(|| self.key.source().ip()), by[1].then(|| self.key.destination().ip())];
         let id = rule.about.id() ^ u64::from(counting == Counting::Beyond) << 63;
-        let seen = self.shared.thresholds.update((id, hosts), self.time, period, |seen| {
+        let updated = self.shared.thresholds.update((id, hosts), self.time, period, |seen| {
             *seen += 1;
             *seen
         });
-        let Some(seen) = seen else {
-            self.cx.count("threshold_table_full", 1);
-            return counting != Counting::Beyond;
-        };
+        if updated.has_evicted {
+            self.shared.count(Limit::Thresholds, self.cx);
+        }
+        let seen = updated.result;
         match counting {
             Counting::Limit => seen <= count,
             Counting::Every => seen.is_multiple_of(count),
@@ -138,14 +175,14 @@ impl Inspection<'_> {
         }
     }
 
-    fn change_bit(&mut self, change: BitChange, bit: u64) {
+    fn change_bit(&mut self, change: BitChange, bit: u64, decides_drop: bool) {
         let bits = &mut self.facts.bits;
         match (bits.iter().position(|&it| it == bit), change) {
             (Some(at), BitChange::Unset | BitChange::Toggle) => _ = bits.swap_remove(at),
             (None, BitChange::Set | BitChange::Toggle) => {
                 if bits.len() == bits.capacity() {
                     if !self.shared.memory.take(BITS_AT_ONCE * size_of::<u64>()) {
-                        return self.cx.count("stream_memory_full", 1);
+                        return self.give_up(Limit::StreamMemory, decides_drop);
                     }
                     bits.reserve_exact(BITS_AT_ONCE);
                 }
@@ -159,7 +196,7 @@ impl Inspection<'_> {
     #[inline]
     pub fn fire(
         &mut self,
-        Compiled { rule, label, .. }: &Compiled,
+        Compiled { rule, label, decides_drop, .. }: &Compiled,
         evidence: Evidence<'_>,
         is_lasting: bool,
         may_alert: bool,
@@ -167,7 +204,9 @@ impl Inspection<'_> {
         if self.verdict == Action::Pass {
             return;
         }
-        rule.bit_changes.iter().for_each(|&(change, bit)| self.change_bit(change, bit));
+        rule.bit_changes
+            .iter()
+            .for_each(|&(change, bit)| self.change_bit(change, bit, *decides_drop));
         if rule.filter.is_some_and(|filter| !self.counts(rule, filter)) {
             return;
         }
@@ -217,7 +256,7 @@ impl Inspection<'_> {
             if has_question {
                 set.field_candidates(fields, rules);
             } else if rules.is_empty() {
-                return;
+                break;
             }
             rules.sort_unstable();
             rules.dedup();
@@ -229,11 +268,14 @@ impl Inspection<'_> {
                     && self.concerns(rule)
                     && self.is_ripe(rule)
                     && rule.packet_tests.iter().all(|&test| packet_holds(test, packet, frame))
-                    && self.data_holds(rule, Some(Text::whole(payload)), evidence.fields)
+                    && self.data_holds(compiled, Some(Text::whole(payload)), evidence.fields)
                 {
                     self.fire(compiled, evidence, false, is_first || !is_bare);
                 }
             }
+        }
+        if questions.is_some_and(|it| it.has_unread()) {
+            self.give_up_on_rest(App::Dns);
         }
     }
 }

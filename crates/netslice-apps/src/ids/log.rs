@@ -1,6 +1,7 @@
 //! The last stage: lines of text, for a thread that writes them.
 
 use super::alert::Writer;
+use super::health::Limit;
 use super::{Ids, Seat, Shared};
 use netslice::{Batch, Context, Needs, Stage};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -98,7 +99,8 @@ impl Stage for Log {
                 cx.consume(frame);
             } else {
                 self.shared.outbox.lost.fetch_add(1, Relaxed);
-                cx.discard(frame, "log_full");
+                self.shared.health.limits.note(Limit::Log, cx);
+                cx.discard(frame, Limit::Log.name());
             }
         }
         cx.wake_at(cx.now() + FLUSH);

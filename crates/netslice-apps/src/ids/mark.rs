@@ -14,7 +14,7 @@ pub const FROM_RIGHT: u32 = 1 << 16;
 pub const SHADOW: u32 = 1 << 17;
 /// It is the first of the shadows that decide about the next settled frames of its bucket.
 pub const OPENS: u32 = 1 << 18;
-/// Its shadows have been inspected in its place.
+/// Its shadows have been inspected in its place. With [`OPENS`] it has none, and passes.
 pub const SETTLED: u32 = 1 << 19;
 /// Its payload is the next of its stream.
 pub const IN_STREAM: u32 = 1 << 20;
@@ -74,11 +74,5 @@ impl Clock {
         self.ticked = self.now;
         cx.wake_at(cx.now() + Self::TICK);
         self.now
-    }
-
-    /// Times at which a table gives up all that it has.
-    pub fn end_of_time(&self) -> impl Iterator<Item = Time> + use<> {
-        let now = self.now;
-        (1..=64).map(move |days| now + Duration::from_secs(86_400 * days))
     }
 }

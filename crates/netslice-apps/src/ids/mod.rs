@@ -12,11 +12,17 @@
 mod alert;
 mod apps;
 mod compile;
+mod connection;
 mod decode;
 mod defragment;
 mod detect;
+mod early;
 mod escape;
 mod evaluate;
+mod eviction;
+mod flow;
+mod forgotten;
+mod health;
 mod inspect;
 mod log;
 mod mark;
@@ -26,6 +32,7 @@ mod reassemble;
 mod rules;
 mod scans;
 mod stream;
+mod table;
 mod tracker;
 mod warm;
 mod window;
@@ -37,8 +44,11 @@ pub use reassemble::Reassemble;
 pub use rules::{Rules, Skipped};
 
 use compile::RuleSet;
+use forgotten::Forgotten;
+use health::{Health, Limit};
 use memory::{Held, Memory};
-use netslice::{Error, Graph, PortSpec, Result, Table};
+use netslice::{Context, Error, Graph, PortSpec, Result, Table, Time};
+use rules::InUse;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -46,6 +56,11 @@ use tracker::Tracker;
 
 /// How long a flow is remembered without a packet.
 const IDLE: Duration = Duration::from_secs(300);
+/// The same for an open TCP connection while the detector fails closed, as in Linux's conntrack.
+const OPEN_IDLE: Duration = Duration::from_secs(5 * 24 * 3600);
+/// A connection that has not even sent a keep-alive in this time is the first to be evicted
+/// (RFC 5382 §5).
+const STALE: Duration = Duration::from_secs(124 * 60);
 
 /// How alerts are written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -89,6 +104,8 @@ pub struct Settings {
     pub max_flows: usize,
     /// The most bytes that all streams together keep.
     pub stream_memory: usize,
+    /// Whether, inline, what cannot be inspected passes. By default it is dropped.
+    pub fails_open: bool,
 }
 
 impl Default for Settings {
@@ -101,7 +118,15 @@ impl Default for Settings {
             finds_scans: true,
             max_flows: 400_000,
             stream_memory: 1 << 30,
+            fails_open: false,
         }
+    }
+}
+
+impl Settings {
+    #[inline]
+    fn fails_closed(&self) -> bool {
+        self.seat == Seat::Inline && !self.fails_open
     }
 }
 
@@ -114,6 +139,9 @@ struct Shared {
     segments: Held,
     scans: scans::Scans,
     thresholds: Tracker<u64>,
+    /// Only while it fails closed.
+    forgotten: Option<Forgotten>,
+    health: Health,
     outbox: log::Outbox,
 }
 
@@ -121,6 +149,10 @@ impl Shared {
     #[inline]
     fn is_inline(&self) -> bool {
         self.settings.seat == Seat::Inline
+    }
+
+    fn count(&self, limit: Limit, cx: &mut Context) {
+        self.health.limits.count(limit, cx);
     }
 }
 
@@ -136,6 +168,9 @@ fn compiled(rules: &Rules, format: Format, generation: u32) -> Result<RuleSet> {
 }
 
 impl Ids {
+    /// How long it reports itself as degraded after it has met a limit.
+    pub const RECOVERY: Duration = health::RECOVERY;
+
     /// A detector, and where its alerts come out. Fails if no rule is loaded.
     pub fn new(rules: &Rules, settings: Settings) -> Result<(Self, Alerts)> {
         if !(1..=50_000_000).contains(&settings.max_flows) {
@@ -147,19 +182,52 @@ impl Ids {
             generations: 0.into(),
             memory: Memory::new(settings.stream_memory),
             fragments: Held::new(defragment::MAX_HELD),
-            segments: Held::new(reassemble::MAX_HELD),
+            segments: Held::new(connection::MAX_HELD),
             scans: scans::Scans::new(settings.format),
             thresholds: Tracker::new(),
+            forgotten: settings.fails_closed().then(Forgotten::new),
+            health: Health::new(InUse::of(rules)),
             outbox,
             settings,
         };
         Ok((Ids(Arc::new(shared)), alerts))
     }
 
-    /// Swaps the rules between two batches. Flows keep their state. After an error the old ones stay.
+    /// Swaps the rules between two batches. Flows keep their state.
+    ///
+    /// It fails, and the old rules stay, if none can be used or if a rule that is skipped would cost a
+    /// `drop` rule. Rules that were already skipped before do not count.
     pub fn set_rules(&self, rules: &Rules) -> Result<()> {
+        let outcome = self.swap_rules(rules);
+        self.set_reload_error(outcome.clone().err());
+        outcome
+    }
+
+    fn swap_rules(&self, rules: &Rules) -> Result<()> {
         let generation = self.0.generations.fetch_add(1, Relaxed).wrapping_add(1);
-        compiled(rules, self.0.settings.format, generation).map(|set| self.0.rules.publish(set))
+        let set = compiled(rules, self.0.settings.format, generation)?;
+        let next = InUse::of(rules);
+        let mut condition = self.0.health.condition();
+        condition.rules.check_successor(&next, rules)?;
+        condition.rules = next;
+        self.0.rules.publish(set);
+        Ok(())
+    }
+
+    /// Tells `ctl health` why new rules could not be read. [`set_rules`](Self::set_rules) does that
+    /// for its own errors.
+    pub fn set_reload_error(&self, error: Option<Error>) {
+        self.0.health.condition().reload_error = error;
+    }
+
+    /// Tells `ctl health` why alerts cannot be written, or that they can again.
+    pub fn set_log_error(&self, error: Option<Error>) {
+        self.0.health.condition().log_error = error;
+    }
+
+    /// A sentence about each limit that it has met, and when that last happened.
+    pub fn limits_met(&self) -> impl Iterator<Item = (&'static str, Time)> {
+        self.0.health.limits.met()
     }
 
     /// How many alerts have been dropped, because those before were not taken in time.

@@ -2,8 +2,9 @@
 
 use super::Format;
 use super::alert::{Alert, label};
+use super::health::{Limit, Limits};
 use super::rules::About;
-use super::tracker::Tracker;
+use super::tracker::{Count, Tracker, Updated};
 use crate::mix::mix;
 use netslice::wire::header::{Ipv4, Ipv6, Tcp};
 use netslice::wire::{FlowKey, Packet, protocol};
@@ -25,6 +26,18 @@ const UDP_SCAN: usize = 2;
 struct Attempts {
     open: [u64; 8],
     is_reported: bool,
+}
+
+impl Attempts {
+    fn count(&self) -> u32 {
+        self.open.iter().map(|word| word.count_ones()).sum()
+    }
+}
+
+impl Count for Attempts {
+    fn is_repeated(&self) -> bool {
+        self.count() > 1
+    }
 }
 
 pub struct Scans {
@@ -77,7 +90,14 @@ impl Scans {
     }
 
     #[inline]
-    pub fn watch(&self, packet: &Packet<&[u8]>, frame: &Frame, output: usize, cx: &mut Context) {
+    pub fn watch(
+        &self,
+        packet: &Packet<&[u8]>,
+        frame: &Frame,
+        output: usize,
+        limits: &Limits,
+        cx: &mut Context,
+    ) {
         let (kinds, attempt, is_accepted): (&[_], _, _) =
             match packet.tcp().map(|tcp| tcp.flags() & (Tcp::SYN | Tcp::ACK | Tcp::RST)) {
                 // A SYN, or the FIN or nothing of a stealthy scan.
@@ -90,12 +110,12 @@ impl Scans {
             };
         let Some(key) = attempt else { return };
         for &kind in kinds {
-            match self.note(kind, key, is_accepted, frame) {
-                Some(true) => {
-                    Alert::new(key, frame.timestamp(), &self.labels[kind]).send(output, cx)
-                }
-                Some(false) => {}
-                None => cx.count("scan_table_full", 1),
+            let Updated { result: is_scan, has_evicted } = self.note(kind, key, is_accepted, frame);
+            if is_scan {
+                Alert::new(key, frame.timestamp(), &self.labels[kind]).send(output, cx);
+            }
+            if has_evicted {
+                limits.count(Limit::Scans, cx);
             }
         }
     }
@@ -107,7 +127,7 @@ impl Scans {
         attempt: FlowKey,
         is_accepted: bool,
         frame: &Frame,
-    ) -> Option<bool> {
+    ) -> Updated<bool> {
         let (from, to) = (attempt.source().ip(), attempt.destination());
         let (key, bit) = match kind {
             SWEEP => (
@@ -116,11 +136,11 @@ impl Scans {
             ),
             _ => ((kind as u64, [Some(from), Some(to.ip())]), to.port().into()),
         };
-        self.attempts.update(key, frame.timestamp(), PERIOD, |Attempts { open, is_reported }| {
-            let (word, mask) = (&mut open[bit / 64 % 8], 1 << (bit % 64));
+        self.attempts.update(key, frame.timestamp(), PERIOD, |attempts| {
+            let word = &mut attempts.open[bit / 64 % 8];
+            let mask = 1 << (bit % 64);
             *word = if is_accepted { *word & !mask } else { *word | mask };
-            open.iter().map(|word| word.count_ones()).sum::<u32>() >= KINDS[kind].2
-                && !std::mem::replace(is_reported, true)
+            attempts.count() >= KINDS[kind].2 && !std::mem::replace(&mut attempts.is_reported, true)
         })
     }
 }

@@ -6,6 +6,7 @@
 use super::apps::{App, Fields, Found, Reader, Role, dns};
 use super::compile::{Compiled, RuleSet};
 use super::evaluate::{End, Text};
+use super::health::Limit;
 use super::inspect::{Evidence, Inspection, Scratch};
 use super::matcher::LONGEST;
 use super::window::{BLOCK, Window};
@@ -53,7 +54,7 @@ impl Stream {
             self.charged = used;
             return;
         }
-        inspection.cx.count("stream_memory_full", 1);
+        inspection.give_up(Limit::StreamMemory, inspection.set.has_drops);
         inspection.shared.memory.give_back(self.charged);
         let window = Window::starting_at(self.window.end);
         *self = Stream { window, origin: self.origin, ..Stream::default() };
@@ -77,14 +78,14 @@ impl Stream {
 
     #[inline]
     fn candidate(&mut self, rule: u32, inspection: &mut Inspection<'_>) -> Option<&mut Candidate> {
-        let (all, Compiled { rule: source, .. }) =
+        let (all, Compiled { rule: source, decides_drop, .. }) =
             (&mut self.candidates, &inspection.set.rules[rule as usize]);
         let place = all.partition_point(|it| it.rule < rule);
         if all.get(place).is_none_or(|it| it.rule != rule) {
             if !inspection.concerns(source) {
                 return None;
             } else if all.len() == MAX_CANDIDATES {
-                inspection.cx.count("rules_given_up", 1);
+                inspection.give_up(Limit::Steps, *decides_drop);
                 return None;
             }
             all.insert(
@@ -172,7 +173,11 @@ impl Stream {
                         from.saturating_sub(self.origin) as i64,
                     );
                     from < last
-                        && inspection.data_holds(rule, Some(Text { bytes, before, end }), fields)
+                        && inspection.data_holds(
+                            compiled,
+                            Some(Text { bytes, before, end }),
+                            fields,
+                        )
                 };
                 let first = base.max(candidate.floor);
                 let from = if *floats { first } else { first.max(self.origin) };
@@ -263,8 +268,9 @@ impl Stream {
         rules.clear();
         set.field_candidates(fields, rules);
         rules.retain(|&index| {
-            let rule = &set.rules[index as usize].rule;
-            inspection.concerns(rule) && inspection.data_holds(rule, None, Some(fields))
+            let compiled = &set.rules[index as usize];
+            inspection.concerns(&compiled.rule)
+                && inspection.data_holds(compiled, None, Some(fields))
         });
         let kept =
             self.reader.as_mut().map(|reader| &mut reader.kept).filter(|_| !rules.is_empty());
@@ -294,7 +300,9 @@ impl Stream {
         match found {
             Found::Nothing => {}
             Found::Unit(app) | Found::Part(app) => {
-                inspection.cx.count("heads_too_long", matches!(found, Found::Part(_)).into());
+                if matches!(found, Found::Part(_)) {
+                    inspection.give_up_on_rest(app);
+                }
                 // The rules that wait with the head before get their last try.
                 if self
                     .candidates

@@ -1,62 +1,99 @@
 //! Counts by host, which all replicas share. Only rare packets come here.
 
+use super::eviction::{self, Dice, MAX_DRAWS, Sample, Worth};
 use crate::mix::mix;
-use hashbrown::HashMap;
+use hashbrown::DefaultHashBuilder;
+use indexmap::IndexMap;
 use netslice::Time;
 use std::hash::BuildHasher;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 const SHARDS: usize = 64;
 const PER_SHARD: usize = 1024;
-/// How often a full shard is searched for entries that have run out.
-const SWEEP_GAP: Duration = Duration::from_secs(1);
 
 /// What is counted, and for which source and destination.
 pub type Key = (u64, [Option<IpAddr>; 2]);
 
+pub trait Count: Default + PartialEq {
+    /// Whether it has seen more than the one packet that a spoofed sender takes.
+    fn is_repeated(&self) -> bool;
+}
+
+impl Count for u64 {
+    fn is_repeated(&self) -> bool {
+        *self > 1
+    }
+}
+
 #[repr(align(128))]
+#[derive(Default)]
 struct Shard<V> {
     /// With the end of each one's period.
-    entries: HashMap<Key, (Time, V)>,
-    next_sweep: Time,
+    entries: IndexMap<Key, (Time, V), DefaultHashBuilder>,
+    dice: Dice,
+}
+
+impl<V: Count> Shard<V> {
+    fn draw(&mut self, now: Time) -> Option<Sample<usize>> {
+        let place = self.dice.below(self.entries.len());
+        let ((_, [source, destination]), (end, value)) = self.entries.get_index(place)?;
+        let worth = match value.is_repeated() {
+            _ if *end <= now => Worth::Stale,
+            true => Worth::Confirmed,
+            false => Worth::Unconfirmed,
+        };
+        let owner = source.or(*destination).unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        Some(Sample { place, worth, owner, weight: 1, used: *end })
+    }
+
+    /// Returns whether the period of the evicted count was still running.
+    fn evict(&mut self, now: Time) -> bool {
+        let draws = (0..MAX_DRAWS).filter_map(|_| self.draw(now));
+        let Some(victim) = eviction::choose(draws) else { return false };
+        self.entries.swap_remove_index(victim.place);
+        victim.worth > Worth::Stale
+    }
 }
 
 pub struct Tracker<V> {
     shards: Box<[Mutex<Shard<V>>]>,
-    hasher: hashbrown::DefaultHashBuilder,
+    hasher: DefaultHashBuilder,
 }
 
-impl<V: Default + PartialEq> Tracker<V> {
+pub struct Updated<R> {
+    pub result: R,
+    /// Whether another count was lost to make room.
+    pub has_evicted: bool,
+}
+
+impl<V: Count> Tracker<V> {
     pub fn new() -> Self {
-        let shard = |_| Shard { entries: HashMap::new(), next_sweep: Time::default() }.into();
-        Tracker { shards: (0..SHARDS).map(shard).collect(), hasher: Default::default() }
+        Tracker {
+            shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
+            hasher: Default::default(),
+        }
     }
 
-    /// A value starts as the default, and again after `period`. `None` if there is no room for it.
+    /// A value starts as the default, and again after `period`.
     pub fn update<R>(
         &self,
         key: Key,
         now: Time,
         period: Duration,
         change: impl FnOnce(&mut V) -> R,
-    ) -> Option<R> {
+    ) -> Updated<R> {
         let shard = &self.shards[mix(self.hasher.hash_one(key)) as usize % SHARDS];
-        let Shard { entries, next_sweep } =
-            &mut *shard.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = entries.remove(&key).filter(|(end, _)| now < *end);
+        let mut shard = shard.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = shard.entries.swap_remove(&key).filter(|(end, _)| now < *end);
         let (end, mut value) = known.unwrap_or_else(|| (now + period, V::default()));
         let result = change(&mut value);
         if value == V::default() {
-            return Some(result);
-        } else if entries.len() >= PER_SHARD && now >= *next_sweep {
-            entries.retain(|_, (end, _)| now < *end);
-            *next_sweep = now + SWEEP_GAP;
+            return Updated { result, has_evicted: false };
         }
-        (entries.len() < PER_SHARD).then(|| {
-            entries.insert(key, (end, value));
-            result
-        })
+        let has_evicted = shard.entries.len() >= PER_SHARD && shard.evict(now);
+        shard.entries.insert(key, (end, value));
+        Updated { result, has_evicted }
     }
 }

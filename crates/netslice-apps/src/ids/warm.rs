@@ -1,11 +1,11 @@
 //! Bringing the flows of a batch into the cache.
 //!
-//! To find a flow takes three reads from memory, each waiting for the last. In short loops the CPU does
+//! To find a flow takes several reads from memory, each waiting for the last. In short loops the CPU does
 //! those of many packets at once.
 
 use super::mark;
-use netslice::wire::FlowKey;
-use netslice::{Bucket, FlowTable, Frame, cache};
+use super::table::{Entry, FairTable};
+use netslice::{Bucket, Frame, cache};
 
 const AT_ONCE: usize = 32;
 
@@ -13,9 +13,11 @@ const AT_ONCE: usize = 32;
 #[inline(never)]
 pub fn warm<Flow>(
     frames: &mut [Frame],
-    flows: &FlowTable<FlowKey, Box<Flow>>,
+    flows: &FairTable<Box<Flow>>,
     further: impl Fn(&Flow, &Frame),
-) {
+) where
+    Box<Flow>: Entry,
+{
     for few in frames.chunks_mut(AT_ONCE) {
         let (mut keys, mut found) = ([None; AT_ONCE], [None; AT_ONCE]);
         for (key, frame) in keys.iter_mut().zip(&mut *few) {

@@ -57,6 +57,10 @@ struct Inspection {
     /// The most memory for the recent bytes of all streams [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = units::bytes)]
     stream_memory: Option<u64>,
+
+    /// Inline, pass what cannot be inspected, and do not drop it
+    #[arg(long)]
+    fail_open: bool,
 }
 
 impl Inspection {
@@ -67,6 +71,7 @@ impl Inspection {
             no_port_scans: keys.get("no_port_scans")?.unwrap_or(false),
             max_flows: keys.get_with("max_flows", units::count)?,
             stream_memory: keys.get_with("stream_memory", units::bytes)?,
+            fail_open: keys.get("fail_open")?.unwrap_or(false),
         })
     }
 
@@ -78,6 +83,7 @@ impl Inspection {
         settings.max_flows = self.max_flows.map_or(settings.max_flows, |flows| flows as usize);
         settings.stream_memory =
             self.stream_memory.map_or(settings.stream_memory, |bytes| bytes as usize);
+        settings.fails_open = self.fail_open;
         settings
     }
 }
@@ -112,6 +118,7 @@ fn check(rules: &Rules, as_json: bool) -> Result<()> {
 pub fn run(
     Args { ports, sources, check: only_checks, output, inspection, flags }: Args,
 ) -> Result<()> {
+    netslice::cli::start_log(flags.quiet);
     let rules = sources.load()?;
     if only_checks {
         return check(&rules, flags.json);
@@ -121,7 +128,7 @@ pub fn run(
         [_] => Seat::Offline,
         _ => Seat::Inline,
     };
-    let detector = Detector::new(rules, sources, output, inspection.settings(seat), flags.quiet)?;
+    let detector = Detector::new(rules, sources, output, inspection.settings(seat))?;
     let finished = flags.run_graph(detector.ids.graph(&ports)?.service("ids", detector))?;
     finished.services::<Detector>().try_for_each(|(_, it)| flags.report(&finished, &it.report))
 }

@@ -2,7 +2,8 @@
 
 use netslice::files::{self, FileUse};
 use netslice::{Error, Result, graph, units};
-use netslice_apps::ids::{Alerts, Format};
+use netslice_apps::ids::{Alerts, Format, Ids};
+use rustix::fs::{Access, AtFlags, CWD, accessat};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::net::UnixDatagram;
@@ -78,6 +79,23 @@ impl Output {
         self.alerts.as_deref().filter(|path| *path != Path::new("-"))
     }
 
+    /// Refuses what opening it would, and creates nothing.
+    pub fn check(&self) -> Result<()> {
+        if self.rotate_size.is_some()
+            && self.file().is_none_or(|path| path.exists() && !path.is_file())
+        {
+            return Err(Error::new("--rotate-size", "the alerts do not go to an ordinary file"));
+        }
+        let may_write = |path: &Path| Ok(accessat(CWD, path, Access::WRITE_OK, AtFlags::EACCESS)?);
+        let outcome = match self.file() {
+            Some(path) if path.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+            Some(path) if path.exists() => may_write(path),
+            Some(path) => may_write(&path.with_file_name(".")),
+            None => connect(self).map(drop),
+        };
+        outcome.map_err(|error| self.failure("open it", &error))
+    }
+
     /// `None` for syslog.
     pub fn file_use(&self) -> Option<FileUse> {
         let label = |path: &Path| format!("--alerts {}", path.display());
@@ -142,11 +160,7 @@ fn rotate(path: &Path, keep: Option<u32>) -> io::Result<()> {
 
 impl Scribe {
     pub fn open(output: Output) -> Result<Self> {
-        if output.rotate_size.is_some()
-            && output.file().is_none_or(|path| path.exists() && !path.is_file())
-        {
-            return Err(Error::new("--rotate-size", "the alerts do not go to an ordinary file"));
-        }
+        output.check()?;
         let sink = connect(&output).map_err(|error| output.failure("open it", &error))?;
         Ok(Scribe { output, sink, written: 0 })
     }
@@ -204,6 +218,7 @@ impl Scribe {
     /// the first failure.
     pub fn run(
         mut self,
+        ids: &Ids,
         alerts: &Alerts,
         [reopen, stopping]: [&AtomicBool; 2],
     ) -> (u64, Result<()>) {
@@ -218,11 +233,17 @@ impl Scribe {
             }) {
                 None if is_last => return (self.written, outcome),
                 None => {}
-                Some(Ok(())) => is_failing = false,
+                Some(Ok(())) if is_failing => {
+                    is_failing = false;
+                    ids.set_log_error(None);
+                    log::info!("alerts can be written again");
+                }
+                Some(Ok(())) => {}
                 Some(Err(error)) => {
                     let error = self.output.failure("write alerts", &error);
                     if !std::mem::replace(&mut is_failing, true) {
-                        status!("warning: {error}");
+                        ids.set_log_error(Some(error.clone()));
+                        log::warn!("{error}");
                     }
                     outcome = outcome.and(Err(error));
                 }

@@ -7,15 +7,15 @@ use crate::run::{require_stages, stage_of};
 use netslice::cli::{ReloadGuard, on_reload};
 use netslice::files::FileUse;
 use netslice::graph::{self, Registry, Service};
-use netslice::{Error, Options, PortSpec, Result};
+use netslice::{Error, Options, PortSpec, Result, Time};
 use netslice_apps::ids::{Alerts, Decode, Detect, Ids, Log, Reassemble, Rules, Seat, Settings};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const LOOK: Duration = Duration::from_millis(100);
-const WARNING_GAP: Duration = Duration::from_secs(10);
 
 pub struct Detector {
     pub ids: Ids,
@@ -31,7 +31,7 @@ struct Threads {
     _reloads: ReloadGuard,
 }
 
-pub fn register(registry: Registry, quiet: bool) -> Registry {
+pub fn register(registry: Registry) -> Registry {
     let ids = ("ids", |detector: &Detector| detector.ids.clone());
     let registry = stage_of(registry, ids, "decode", Decode::new);
     let registry = stage_of(registry, ids, "reassemble", Reassemble::new);
@@ -39,13 +39,7 @@ pub fn register(registry: Registry, quiet: bool) -> Registry {
     stage_of(registry, ids, "log", Log::new).service("ids", move |keys| {
         let (seat, sources) = (seat(keys)?, Sources::read(keys)?);
         let rules = sources.load()?;
-        Detector::new(
-            rules,
-            sources,
-            Output::read(keys)?,
-            Inspection::read(keys)?.settings(seat),
-            quiet,
-        )
+        Detector::new(rules, sources, Output::read(keys)?, Inspection::read(keys)?.settings(seat))
     })
 }
 
@@ -61,20 +55,21 @@ fn seat(keys: &mut graph::Settings) -> Result<Seat> {
     }
 }
 
+fn level_of(rules: &Rules) -> log::Level {
+    if rules.skipped().is_empty() { log::Level::Info } else { log::Level::Warn }
+}
+
 impl Detector {
     pub fn new(
         rules: Rules,
         sources: Sources,
         output: Output,
         mut settings: Settings,
-        quiet: bool,
     ) -> Result<Self> {
         settings.format = output.format();
         let (ids, alerts) = Ids::new(&rules, settings)?;
         let (rules_loaded, rules_skipped) = (rules.loaded(), rules.skipped().len());
-        if !quiet || rules_skipped > 0 {
-            status!("rules: {rules}");
-        }
+        log::log!(level_of(&rules), "rules: {rules}");
         let report = Report { rules_loaded, rules_skipped, alerts_written: 0 };
         Ok(Detector { ids, report, unstarted: Some((sources, output, alerts)), threads: None })
     }
@@ -91,6 +86,10 @@ impl Service for Detector {
         sources.files().into_iter().chain(output.file_use()).collect()
     }
 
+    fn check(&mut self, _: &Options) -> Result<()> {
+        self.unstarted.iter().try_for_each(|(_, output, _)| output.check())
+    }
+
     fn start(&mut self, options: &Options) -> Result<()> {
         let Some((sources, output, alerts)) = self.unstarted.take() else { return Ok(()) };
         let [reload, reopen, stopping] = [(); 3].map(|()| Arc::<AtomicBool>::default());
@@ -98,9 +97,10 @@ impl Service for Detector {
         let _reloads = on_reload(move || flags.iter().for_each(|flag| flag.store(true, Relaxed)));
         let (scribe, cpus, stops) =
             (Scribe::open(output)?, options.cpus.clone(), Arc::clone(&stopping));
+        let ids = self.ids.clone();
         let writing = std::thread::spawn(move || {
             let _ = cpus.map(|cpus| cpus.pin());
-            scribe.run(&alerts, [&reopen, &stops])
+            scribe.run(&ids, &alerts, [&reopen, &stops])
         });
         let (ids, stops) = (self.ids.clone(), Arc::clone(&stopping));
         let counts = [self.report.rules_loaded, self.report.rules_skipped];
@@ -124,30 +124,51 @@ impl Service for Detector {
     }
 }
 
-/// Reloads the rules on SIGHUP, and tells of lost alerts. Returns the counts of the rules in use.
+/// Reloads the rules on SIGHUP, and logs the limits that are met. Returns the counts of the rules in use.
 fn attend(
     ids: &Ids,
     sources: &Sources,
     mut counts: [usize; 2],
     [reload, stopping]: [&AtomicBool; 2],
 ) -> [usize; 2] {
-    let mut warned = (0, None::<Instant>);
-    while !stopping.load(Relaxed) {
+    let mut last_met = HashMap::new();
+    loop {
+        let is_last = stopping.load(Relaxed);
+        warn_of_limits(ids, &mut last_met);
+        if is_last {
+            return counts;
+        }
         if reload.swap(false, Relaxed) {
             match sources.load().and_then(|rules| ids.set_rules(&rules).map(|()| rules)) {
                 Ok(rules) => {
                     counts = [rules.loaded(), rules.skipped().len()];
-                    status!("reloaded the rules: {rules}");
+                    confirm_reload(&rules);
                 }
-                Err(error) => status!("error: not reloaded: {error}"),
+                Err(error) => {
+                    ids.set_reload_error(Some(error.clone()));
+                    log::error!("not reloaded: {error}");
+                }
             }
-        }
-        if ids.alerts_lost() > warned.0 && warned.1.is_none_or(|time| time.elapsed() >= WARNING_GAP)
-        {
-            warned = (ids.alerts_lost(), Some(Instant::now()));
-            status!("warning: the log is too slow, and {} alerts have been dropped", warned.0);
         }
         std::thread::park_timeout(LOOK);
     }
-    counts
+}
+
+/// Scripts wait for this line after a SIGHUP, so it is printed under `--quiet` too.
+fn confirm_reload(rules: &Rules) {
+    let line = format!("reloaded the rules: {rules}");
+    if log::log_enabled!(level_of(rules)) {
+        log::log!(level_of(rules), "{line}");
+    } else {
+        netslice::cli::say(line);
+    }
+}
+
+/// Warns once each time that a limit begins to degrade the detector.
+fn warn_of_limits(ids: &Ids, last_met: &mut HashMap<&'static str, Time>) {
+    for (meaning, time) in ids.limits_met() {
+        if last_met.insert(meaning, time).is_none_or(|last| time.since(last) >= Ids::RECOVERY) {
+            log::warn!("{meaning}");
+        }
+    }
 }

@@ -90,9 +90,11 @@ impl Sources {
     pub fn load(&self) -> Result<Rules> {
         let mut rules =
             Rules::with_variables(self.var.iter().map(|(name, value)| (&**name, &**value)))?;
-        for path in self.rules.iter().map(|path| files(path)).collect::<Result<Vec<_>>>()?.concat()
-        {
-            rules.add_rules(&path.display().to_string(), &read(&path)?);
+        let paths = self.rules.iter().map(|path| files(path)).collect::<Result<Vec<_>>>()?.concat();
+        let texts = paths.iter().map(|path| read(path)).collect::<Result<Vec<_>>>()?;
+        texts.iter().for_each(|text| rules.declare_variables(text));
+        for (path, text) in paths.iter().zip(texts) {
+            rules.add_rules(&path.display().to_string(), &text);
         }
         for path in &self.patterns {
             rules.add_patterns(&path.display().to_string(), &read(path)?);

@@ -281,3 +281,103 @@ fn o4_i3_watching_sees_both_directions_and_never_stalls_the_host() -> Test {
     }
     Ok(())
 }
+
+fn health(site: &Site) -> io::Result<Value> {
+    Ok(serde_json::from_str(&site.run("ctl health --json")?.stdout)?)
+}
+
+#[test]
+fn a_reload_that_would_lose_a_drop_rule_changes_nothing_and_says_so() -> Test {
+    needs_root!();
+    let (site, line) = (Site::new(), Line::new()?.address_hosts()?);
+    let (drop, other) = (rule("drop", "evil", 1), rule("alert", "other", 2));
+    fs::write(site.path("a.rules"), &drop)?;
+    let mut ids = site.start_in(&line.middle, "ids --rules $a.rules left right --alerts $eve")?;
+    assert_eq!(health(&site)?["health"], "healthy");
+
+    fs::write(site.path("a.rules"), other.clone() + &drop.replace("content", "contnet"))?;
+    ids.signal(Signal::HUP)?;
+    wait_until("the refusal", || ids.stderr().contains("error: not reloaded"))?;
+    let answer = health(&site)?;
+    assert_eq!(answer["health"], "degraded");
+    assert_has(&answer["reasons"].to_string(), "a.rules:2: contnet");
+    let [near, far] = transfer::udp_pair([(&line.a, Line::A[0]), (&line.b, Line::B[0])])?;
+    near.send(b"evil").and(near.send(b"benign"))?;
+    assert_eq!(far.recv(&mut [0; 9])?, b"benign".len());
+
+    fs::write(site.path("a.rules"), other + &drop)?;
+    ids.signal(Signal::HUP)?;
+    wait_until("recovery", || health(&site).is_ok_and(|answer| answer["health"] == "healthy"))?;
+    assert_has(&site.run("ctl rules --json")?.json()?.to_string(), r#""loaded":2"#);
+    assert_eq!(stop(ids)?.account.dropped["rule"], 1);
+    Ok(())
+}
+
+#[test]
+fn a_watcher_that_cannot_write_its_alerts_has_failed() -> Test {
+    needs_root!();
+    let (site, line) = (Site::new(), Line::new()?);
+    fs::write(site.path("a.rules"), "alert udp any any -> any any (sid:1;)")?;
+    let flags = "--rules $a.rules --alerts /dev/full --max-flows 10";
+    let ids = site.start_in(&line.middle, &format!("ids left {flags}"))?;
+    run(&line.a, "gen packet:eth0 --count 500 --flows 500")?;
+    wait_until("the failure", || health(&site).is_ok_and(|answer| answer["health"] == "failed"))?;
+    assert_has(&health(&site)?["reasons"].to_string(), "write alerts");
+    wait_until("a warning", || ids.stderr().contains("warning: the flow table is full"))?;
+    Ok(())
+}
+
+#[test]
+fn fail_open_passes_a_head_that_is_too_long() -> Test {
+    let site = Site::new();
+    let head =
+        format!("GET / HTTP/1.1\r\nCookie: {}\r\nUser-Agent: evil\r\n\r\n", "c".repeat(33_000));
+    let segment = |(index, bytes): (usize, &[u8])| {
+        let builder =
+            Builder::tcp(([198, 18, 0, 1], 2000).into(), ([198, 19, 0, 1], 80).into(), Tcp::ACK);
+        builder.sequence(1000 * index as u32, 1).payload(bytes).build()
+    };
+    let frames: Vec<_> = head.as_bytes().chunks(1000).enumerate().map(segment).collect();
+    fs::write(site.path("in.pcap"), ethernet_recording(Format::Pcap, &frames))?;
+    let rule = r#"drop http any any -> any any (http.user_agent; content:"evil"; sid:1;)"#;
+    fs::write(site.path("a.rules"), rule)?;
+    for (flag, passed) in [("", 32), ("--fail-open", 34)] {
+        let ids = format!("ids --rules $a.rules pcap:$in.pcap pcap:$out.pcap,write {flag}");
+        let account = summary(site.start(&ids)?.wait()?)?.account;
+        assert_eq!([account.sent, account.counters["heads_too_long"]], [passed, 1]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_variable_holds_for_the_files_before_its_own() -> Test {
+    let site = site_with_capture()?;
+    fs::write(site.path("a.rules"), rule("alert", "evil", 1).replace("-> any", "-> $HOME_NET"))?;
+    fs::write(site.path("variables.rules"), "ipvar HOME_NET 198.19.0.0/16")?;
+    let ended = site.start("ids --rules $ pcap:$in.pcap --alerts $eve")?.wait()?;
+    assert_eq!(ended.json()?["alerts_written"], 600);
+    Ok(())
+}
+
+#[test]
+fn checking_a_graph_refuses_a_log_that_a_start_would() -> Test {
+    let site = site_with_capture()?;
+    let stages =
+        ["decode", "reassemble", "detect", "log"].map(|it| format!("stages.{it}.type = '{it}'\n"));
+    let check = |alerts: &str| {
+        let graph = format!(
+            "links = ['in -> decode -> reassemble -> detect -> log', 'decode.1 -> log']\n\
+             ports.in = 'pcap:{}'\n{}\
+             [services.ids]\ntype = 'ids'\nmode = 'offline'\nrules = 'a.rules'\nalerts = '{alerts}'\n",
+            site.path("in.pcap"),
+            stages.concat()
+        );
+        fs::write(site.path("g.toml"), graph)?;
+        site.run("run $g.toml --check")
+    };
+    assert_has(&refusal(check("absent/eve")?), "no such file");
+    assert_has(&refusal(check("g.toml")?), "the same file");
+    check("eve")?.success()?;
+    assert!(!fs::exists(site.path("eve"))?);
+    Ok(())
+}

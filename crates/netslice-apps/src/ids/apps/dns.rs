@@ -31,7 +31,9 @@ fn name(message: &[u8], mut at: usize, out: &mut Vec<u8>) -> Option<usize> {
 /// The questions of one message.
 pub struct Questions {
     at: usize,
+    /// Of those that the header announces.
     left: u16,
+    read: u16,
 }
 
 impl Questions {
@@ -41,17 +43,29 @@ impl Questions {
             Some(&[_, _, 0..128, _, high, low, ..]) => u16::from_be_bytes([high, low]),
             _ => 0,
         };
-        Questions { at: HEADER, left: left.min(MAX_QUESTIONS) }
+        Questions { at: HEADER, left, read: 0 }
+    }
+
+    /// Whether more follow those that were read without a fault.
+    pub fn has_unread(&self) -> bool {
+        self.left > 0
     }
 
     /// Puts the next one's name in `fields`.
     pub fn next(&mut self, message: &[u8], fields: &mut Fields) -> bool {
-        let mut end = None;
         fields.clear();
-        if self.left > 0 {
-            fields.set(Buffer::Query, |out| end = name(message, self.at, out));
+        if self.left == 0 || self.read == MAX_QUESTIONS {
+            return false;
         }
-        (self.at, self.left) = end.map_or((0, 0), |end| (end + 4, self.left - 1));
-        end.is_some()
+        let mut end = None;
+        fields.set(Buffer::Query, |out| end = name(message, self.at, out));
+        let Some(end) = end else {
+            self.left = 0;
+            return false;
+        };
+        self.at = end + 4;
+        self.left -= 1;
+        self.read += 1;
+        true
     }
 }

@@ -24,6 +24,20 @@ pub fn is_first_line(line: &[u8], is_response: bool) -> bool {
     }
 }
 
+/// Tells a head that is too long from other text, even if its first line has not ended.
+pub fn may_begin_head(start: &[u8], is_response: bool) -> bool {
+    let line = start.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    if is_response || line.len() < start.len() {
+        return is_first_line(line, is_response);
+    }
+    let Some(gap) = line.iter().position(u8::is_ascii_whitespace) else { return false };
+    let target = line[gap..].trim_ascii_start().split(u8::is_ascii_whitespace).next();
+    match target.unwrap_or_default() {
+        [] | [b'/' | b'*', ..] => true,
+        target => line.starts_with(b"CONNECT") || memmem::find(target, b"://").is_some(),
+    }
+}
+
 /// Each field's name and value. A value that is folded has its line breaks.
 fn headers(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> + Clone {
     let lines = std::iter::from_fn(move || {

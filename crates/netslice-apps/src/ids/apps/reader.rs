@@ -137,6 +137,7 @@ impl Reader {
         let is_complete = match app {
             App::Dns => Some(needed == self.dns_len()),
             App::Tls => tls::is_complete(unit),
+            App::Http if is_full && !http::may_begin_head(unit, role.is_server) => None,
             App::Http if !unit.ends_with(b"\n") => Some(false),
             App::Http if unit.ends_with(b"\n\n") || unit.ends_with(b"\n\r\n") => Some(true),
             App::Http if memchr::memchr(b'\n', unit) < Some(needed - 1) => Some(false),
@@ -147,13 +148,17 @@ impl Reader {
             return (taken, Found::Nothing);
         };
         fields.clear();
+        let mut is_all_read = is_complete;
         self.state = match app {
             App::Tls => {
                 tls::read(unit, fields);
                 State::Ended
             }
             App::Dns => {
-                dns::Questions::of(&unit[2..]).next(&unit[2..], fields);
+                let mut questions = dns::Questions::of(&unit[2..]);
+                questions.next(&unit[2..], fields);
+                // What follows the questions is of no use to any rule.
+                is_all_read = !questions.has_unread();
                 State::Skipping((self.dns_len() - needed) as u64, false)
             }
             App::Http => match http::read(unit, role.is_server, fields) {
@@ -162,6 +167,6 @@ impl Reader {
                 _ => State::Lost,
             },
         };
-        (taken, if is_complete { Found::Unit(app) } else { Found::Part(app) })
+        (taken, if is_all_read { Found::Unit(app) } else { Found::Part(app) })
     }
 }

@@ -2,6 +2,7 @@
 
 use super::header::Variables;
 use super::options::{Draft, bit, content, shortened};
+use super::reload::Remains;
 use super::{Action, BitChange, Header, Refusal, Rule, Scope, text};
 use crate::ids::escape;
 use netslice::{Error, Result};
@@ -37,9 +38,13 @@ pub struct Rules {
     variables: Variables,
     /// The variables that files cannot change.
     fixed: HashSet<String>,
+    /// Those that a file has given a value.
+    declared: HashSet<String>,
     /// By their IDs, each with its place.
     rules: BTreeMap<u64, (Rule, String)>,
     skipped: Vec<Skipped>,
+    /// One for each of those.
+    remains: Vec<Remains>,
     /// The flowbits that skipped rules would have changed.
     doubtful: HashSet<u64>,
 }
@@ -49,8 +54,10 @@ impl Default for Rules {
         Rules {
             variables: Variables::new(),
             fixed: HashSet::new(),
+            declared: HashSet::new(),
             rules: BTreeMap::new(),
             skipped: Vec::new(),
+            remains: Vec::new(),
             doubtful: HashSet::new(),
         }
     }
@@ -58,21 +65,52 @@ impl Default for Rules {
 
 /// Those that are no comment, joined where they end in a `\`, each with its number.
 fn lines(bytes: &[u8], joins: bool) -> Vec<(usize, String)> {
-    let (text, mut lines, mut goes_on) =
-        (String::from_utf8_lossy(bytes).replace("\r\n", "\n"), Vec::<(_, String)>::new(), false);
-    for (index, line) in
-        text.trim_start_matches('\u{feff}').split(['\n', '\r']).map(str::trim_end).enumerate()
-    {
-        let piece = line.strip_suffix('\\').filter(|_| joins);
-        match lines.last_mut().filter(|_| goes_on) {
-            _ if line.trim_start().starts_with('#') => continue,
-            Some((_, last)) => *last += piece.unwrap_or(line),
-            None => lines.push((index + 1, piece.unwrap_or(line).trim_start().into())),
+    let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n");
+    let mut lines = Vec::<(usize, String)>::new();
+    let mut goes_on = false;
+    for (index, line) in text.split(['\n', '\r']).enumerate() {
+        // Files that were joined have a byte order mark where each began.
+        let line = line.trim_start_matches('\u{feff}').trim_end();
+        if line.trim_start().starts_with('#') {
+            continue;
         }
-        goes_on = piece.is_some();
+        let before_backslash = if joins { line.strip_suffix('\\') } else { None };
+        let piece = before_backslash.unwrap_or(line);
+        match lines.last_mut() {
+            Some((_, last)) if goes_on => *last += piece,
+            _ => lines.push((index + 1, piece.trim_start().into())),
+        }
+        goes_on = before_backslash.is_some() && !ends_statement(piece);
     }
     lines.retain(|(_, line)| !line.is_empty());
     lines
+}
+
+/// After this a `\` joins nothing, or a comment that ends in one would swallow the next rule.
+fn ends_statement(line: &str) -> bool {
+    let has_comment = variable(line.trim_start()).is_some() && line.contains('#');
+    has_comment || closings(line).any(|at| follows_option(line, at))
+}
+
+/// Where there is a `)` that only a comment follows.
+fn closings(line: &str) -> impl DoubleEndedIterator<Item = usize> {
+    let is_last =
+        |&at: &usize| matches!(line[at + 1..].trim_start().chars().next(), None | Some('#'));
+    line.match_indices(')').map(|(at, _)| at).filter(is_last)
+}
+
+fn follows_option(line: &str, at: usize) -> bool {
+    line[..at].trim_end().strip_suffix(';').is_some_and(|it| !it.ends_with('\\'))
+}
+
+/// The name and the value, if the line sets a variable.
+fn variable(line: &str) -> Option<(&str, &str)> {
+    let (first, rest) = line.split_once(char::is_whitespace)?;
+    if !["var", "ipvar", "portvar"].iter().any(|word| first.eq_ignore_ascii_case(word)) {
+        return None;
+    }
+    let (name, value) = rest.trim().split_once(char::is_whitespace)?;
+    Some((name, value.split('#').next().unwrap_or(value).trim()))
 }
 
 impl Rules {
@@ -92,19 +130,39 @@ impl Rules {
         Ok(rules)
     }
 
+    /// Takes the first value that a file gives each variable. Call it for all files before any is
+    /// [added](Self::add_rules), so that no rule gets a default because its file came first.
+    pub fn declare_variables(&mut self, file: &[u8]) {
+        self.declare(&lines(file, true));
+    }
+
+    fn declare(&mut self, lines: &[(usize, String)]) {
+        for (name, value) in lines.iter().filter_map(|(_, line)| variable(line)) {
+            if self.declared.insert(name.to_uppercase()) {
+                self.set_variable(name, value);
+            }
+        }
+    }
+
+    fn set_variable(&mut self, name: &str, value: &str) {
+        if !self.fixed.contains(&name.to_uppercase()) {
+            self.variables.set(name, value);
+        }
+    }
+
     /// Adds the rules of the file `name`.
     pub fn add_rules(&mut self, name: &str, file: &[u8]) {
-        for (number, line) in lines(file, true) {
-            let (first, rest) = line.split_once(char::is_whitespace).unwrap_or_default();
-            let is_variable = ["var", "ipvar", "portvar"].contains(&first.to_lowercase().as_str());
-            match rest.trim().split_once(char::is_whitespace).filter(|_| is_variable) {
-                Some((name, _)) if self.fixed.contains(&name.to_uppercase()) => {}
-                Some((name, value)) => {
-                    self.variables.set(name, value.split('#').next().unwrap_or(value).trim())
-                }
+        let lines = lines(file, true);
+        self.declare(&lines);
+        for (number, line) in lines {
+            match variable(&line) {
+                Some((name, value)) => self.set_variable(name, value),
                 None => {
-                    let rule = self.parse(&line);
-                    self.keep(rule, format!("{name}:{number}"), &line);
+                    let place = format!("{name}:{number}");
+                    match self.parse(&line) {
+                        Ok(rule) => self.keep(rule, place),
+                        Err(refusal) => self.skip(place, refusal, &line, Remains::of_line(&line)),
+                    }
                 }
             }
         }
@@ -128,23 +186,25 @@ impl Rules {
                 (rule.about.gid, rule.about.message) = (PATTERN_GID, shortened(&line));
                 Ok(rule)
             });
-            self.keep(rule, format!("{name}:{number}"), &line);
+            let place = format!("{name}:{number}");
+            match rule {
+                Ok(rule) => self.keep(rule, place),
+                Err(refusal) => self.skip(place, refusal, &line, Remains::none()),
+            }
         }
     }
 
     fn parse(&mut self, line: &str) -> Result<Rule, Refusal> {
-        let is_end = |&(at, _): &(usize, &str)| {
-            line[at + 1..].trim_start().chars().next().is_none_or(|it| it == '#')
-        };
         // A comment may follow, and end with a `)` of its own.
-        let follows_option = |&(at, _): &(usize, &str)| {
-            line[..at].trim_end().strip_suffix(';').is_some_and(|it| !it.ends_with('\\'))
+        let end =
+            closings(line).find(|&at| follows_option(line, at)).or(closings(line).next_back());
+        let Some((header, options)) = end.and_then(|end| line[..end].split_once('(')) else {
+            let cause = match line.contains('(') {
+                true => "it does not end with the `)` that closes its options",
+                false => "it has no options in parentheses",
+            };
+            return Err(("syntax".into(), cause.into()));
         };
-        let mut ends = line.match_indices(')').filter(is_end);
-        let end = ends.clone().find(follows_option).or(ends.next_back()).map(|(at, _)| at);
-        let parts = end.and_then(|end| line[..end].split_once('('));
-        let (header, options) =
-            parts.ok_or(("syntax".to_owned(), "it has no options in parentheses".to_owned()))?;
         let (words, options) =
             (text::split_outside(header, char::is_whitespace), text::options(options));
         let mut build = || {
@@ -171,19 +231,17 @@ impl Rules {
         })
     }
 
-    fn skip(&mut self, place: String, (keyword, cause): Refusal, text: &str) {
+    fn skip(&mut self, place: String, (keyword, cause): Refusal, text: &str, remains: Remains) {
         let [place, keyword, cause, text] =
             [(&*place, 4096), (&keyword, 40), (&cause, 200), (text, 100)]
                 .map(|(text, most)| escape::for_terminal(text, most));
         self.skipped.push(Skipped { place, keyword, cause, text });
+        self.remains.push(remains);
     }
 
     /// Of two with one ID the later revision stays, or else the first.
-    fn keep(&mut self, rule: Result<Rule, Refusal>, place: String, line: &str) {
-        let mut rule = match rule {
-            Ok(rule) => (rule, place),
-            Err(refusal) => return self.skip(place, refusal, line),
-        };
+    fn keep(&mut self, rule: Rule, place: String) {
+        let mut rule = (rule, place);
         let Some(other) = self.rules.get_mut(&rule.0.about.id()) else {
             return drop(self.rules.insert(rule.0.about.id(), rule));
         };
@@ -191,7 +249,9 @@ impl Rules {
             std::mem::swap(&mut rule, other);
         }
         let cause = format!("the rule at {} has it too", other.1);
-        self.skip(rule.1, ("sid".into(), cause), &rule.0.about.message);
+        let is_replaced = other.0.about.rev > rule.0.about.rev || other.0.action == rule.0.action;
+        let remains = if is_replaced { Remains::none() } else { Remains::of_rule(&rule.0) };
+        self.skip(rule.1, ("sid".into(), cause), &rule.0.about.message, remains);
     }
 
     /// A rule that needs a bit to be unset would lose that condition with the rule that sets it.
@@ -213,7 +273,12 @@ impl Rules {
                     rule.bit_changes.iter().filter(|it| it.0 != BitChange::Unset).map(|it| it.1),
                 );
                 let cause = "it wants a bit to be unset that a skipped rule sets".into();
-                self.skip(place, ("flowbits".into(), cause), &rule.about.message);
+                self.skip(
+                    place,
+                    ("flowbits".into(), cause),
+                    &rule.about.message,
+                    Remains::of_rule(&rule),
+                );
             }
         }
     }
@@ -226,6 +291,10 @@ impl Rules {
     /// Those that are not.
     pub fn skipped(&self) -> &[Skipped] {
         &self.skipped
+    }
+
+    pub(super) fn skipped_with_remains(&self) -> impl Iterator<Item = (&Skipped, &Remains)> {
+        self.skipped.iter().zip(&self.remains)
     }
 
     pub(in crate::ids) fn all(&self) -> impl Iterator<Item = &Rule> {

@@ -6,10 +6,12 @@ mod header;
 mod load;
 mod options;
 mod pcre;
+mod reload;
 mod text;
 
 pub use header::Header;
 pub use load::{Rules, Skipped};
+pub use reload::{Counts, InUse};
 
 use super::apps::Buffer;
 use memchr::memmem::Finder;

@@ -1,0 +1,122 @@
+//! What keeps a detector from doing all of its job, for `ctl health`.
+
+use super::rules::InUse;
+use netslice::{Context, Error, Status, Time};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+/// How long a detector stays degraded after it has met a limit.
+pub const RECOVERY: Duration = Duration::from_secs(30);
+/// All replicas share the times, so they are written no more often than this.
+const RESOLUTION: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub enum Limit {
+    Flows,
+    StreamMemory,
+    Segments,
+    Fragments,
+    Scans,
+    Thresholds,
+    Heads,
+    Steps,
+    Log,
+}
+
+/// The name of each one's counter, and what it means.
+const LIMITS: [(&str, &str); 9] = [
+    ("flows_full", "the flow table is full, and flows are evicted; raise --max-flows"),
+    ("stream_memory_full", "the memory for streams is full; raise --stream-memory"),
+    ("segments_full", "there is no room for more TCP segments that are out of order"),
+    ("fragments_full", "there is no room for more fragments"),
+    ("scan_table_full", "the table of port scans is full, and hosts are evicted"),
+    ("threshold_table_full", "the table of thresholds is full, and counts are evicted"),
+    ("heads_too_long", "an HTTP head, TLS greeting or DNS query was too long to inspect"),
+    ("rules_given_up", "a rule took too many steps, and was given up"),
+    ("log_full", "the log is too slow, and alerts are dropped"),
+];
+
+impl Limit {
+    pub fn name(self) -> &'static str {
+        LIMITS[self as usize].0
+    }
+}
+
+/// When each limit was last met, in nanoseconds, or zero.
+#[derive(Default)]
+pub struct Limits([AtomicU64; LIMITS.len()]);
+
+impl Limits {
+    /// For a limit that has no counter, because its frames are dropped under its name.
+    pub fn note(&self, limit: Limit, cx: &Context) {
+        let last = &self.0[limit as usize];
+        if cx.now().since(Time::from_nanos(last.load(Relaxed))) >= RESOLUTION {
+            last.store(cx.now().as_nanos(), Relaxed);
+        }
+    }
+
+    #[cold]
+    pub fn count(&self, limit: Limit, cx: &mut Context) {
+        cx.count(limit.name(), 1);
+        self.note(limit, cx);
+    }
+
+    /// What each limit that has been met means, and when that last happened.
+    pub fn met(&self) -> impl Iterator<Item = (&'static str, Time)> {
+        let times = self.0.iter().map(|last| Time::from_nanos(last.load(Relaxed)));
+        let meanings = LIMITS.iter().map(|(_, meaning)| *meaning);
+        meanings.zip(times).filter(|(_, time)| *time > Time::default())
+    }
+}
+
+/// What changes off the data path.
+pub struct Condition {
+    pub rules: InUse,
+    /// Why the last reload changed nothing.
+    pub reload_error: Option<Error>,
+    pub log_error: Option<Error>,
+}
+
+pub struct Health {
+    pub limits: Limits,
+    condition: Mutex<Condition>,
+}
+
+impl Health {
+    pub fn new(rules: InUse) -> Self {
+        let condition = Condition { rules, reload_error: None, log_error: None };
+        Health { limits: Limits::default(), condition: condition.into() }
+    }
+
+    pub fn condition(&self) -> MutexGuard<'_, Condition> {
+        self.condition.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn report(&self, is_inline: bool, now: Time, status: &mut Status) {
+        for (meaning, time) in self.limits.met() {
+            if now.since(time) < RECOVERY {
+                status.degraded(meaning);
+            }
+        }
+        let condition = self.condition();
+        if let Some(error) = &condition.reload_error {
+            status.degraded(format_args!("the rules were not reloaded: {error}"));
+        }
+        match &condition.log_error {
+            Some(error) if is_inline => status.degraded(error),
+            // Alerts are all that a passive detector makes.
+            Some(error) => status.failed(error),
+            None => {}
+        }
+        let counts = condition.rules.counts;
+        if is_inline && counts.drop_skipped > 0 {
+            let count = counts.drop_skipped;
+            status
+                .degraded(format_args!("{count} drop rules are skipped; `ids --check` lists them"));
+        }
+        for (state, count) in [("loaded", counts.loaded), ("skipped", counts.skipped)] {
+            status.gauge("ids_rules", "Rules of the detector.", &[("state", state)], count as f64);
+        }
+    }
+}
