@@ -2,6 +2,8 @@
 //! a 64-byte frame with a VLAN tag has room for. `docs/traffic.md` gives the layout.
 
 use netslice::Time;
+use netslice::port::Intake;
+use netslice::wire::header::Udp;
 
 /// Names this layout. Another layout needs another number.
 const MAGIC: u16 = 0x9e51;
@@ -52,6 +54,20 @@ impl Stamp {
         out[2..6].copy_from_slice(&self.stream.to_be_bytes());
         out[6..10].copy_from_slice(&self.sequence.to_be_bytes());
         out[10..].copy_from_slice(&self.ticks.to_be_bytes());
+    }
+
+    /// Has `intake` take stamped datagrams that are not for the host, whatever their ports.
+    pub fn take_in_transit(intake: Intake) -> Intake {
+        const LENGTH_AT: u16 = 4;
+        let magic = (Udp::LEN as u16, MAGIC..=MAGIC);
+        let end = (Udp::LEN + Self::LEN) as u16;
+        // The magic number alone would match one in 65,536 encrypted datagrams. So either the
+        // datagram ends with the stamp, or zeros follow.
+        intake.transit_udp_with(&[(LENGTH_AT, end..=end + 1), magic.clone()]).transit_udp_with(&[
+            (LENGTH_AT, end + 2..=u16::MAX),
+            magic,
+            (end, 0..=0),
+        ])
     }
 
     /// A number that is congruent to the Internet sum of the written stamp.

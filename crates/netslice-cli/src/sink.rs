@@ -10,7 +10,7 @@ pub struct Args {
     /// Where to receive
     port: PortSpec,
 
-    /// The UDP ports to take even when they are addressed to this host [default: 9]
+    /// The UDP ports to take [default: 9, and test packets to any port that are not for this host]
     #[arg(long, value_name = "PORTS")]
     dst_port: Option<UdpPorts>,
 

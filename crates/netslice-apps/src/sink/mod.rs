@@ -24,7 +24,7 @@ const PLAIN_HEADERS: usize = 42;
 const LISTED_FLOWS: usize = 4096;
 const PRINTED_FLOWS: usize = 10;
 
-/// Consumes all frames, and measures those from the generator.
+/// Measures the generator's frames. It takes only test traffic from a device, and consumes all that it gets.
 #[derive(Debug)]
 pub struct Sink {
     ports: UdpPorts,
@@ -62,7 +62,8 @@ struct Expected {
 }
 
 impl Sink {
-    /// A sink that claims UDP to `ports` from the host, and follows up to `max_flows` flows.
+    /// A sink that takes UDP to `ports`, and follows up to `max_flows` flows. If that is just
+    /// [`DEFAULT_PORT`], it also takes stamped packets to other ports that are not for the host.
     pub fn new(ports: UdpPorts, max_flows: usize) -> Self {
         Sink {
             ports,
@@ -242,7 +243,11 @@ fn burst(first: &Frame, mut stamp: Stamp, later: &[Frame]) -> u32 {
 
 impl Stage for Sink {
     fn needs(&self) -> Needs {
-        let intake = Intake::transit().claim(Claim::udp(self.ports.0.clone())).without_chatter();
+        let mut intake = Intake::only_claims().claim(Claim::udp(self.ports.0.clone()));
+        // A device under test may translate ports. Sinks that were given ports keep to their own.
+        if self.expected.is_some() || self.ports.0 == (DEFAULT_PORT..=DEFAULT_PORT) {
+            intake = Stamp::take_in_transit(intake);
+        }
         Needs::new()
             .offloads(Offloads::Checksums)
             .intake(intake)

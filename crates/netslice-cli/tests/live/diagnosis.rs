@@ -2,7 +2,7 @@
 
 use crate::captures::Folder;
 use crate::support::*;
-use netslice_lab::{Line, Namespace, Signal};
+use netslice_lab::{Line, Namespace, Signal, transfer};
 use serde_json::{Value, json};
 use std::io;
 
@@ -175,5 +175,55 @@ fn the_search_finds_the_rate_from_which_packets_are_lost() -> Test {
         passed.filter_map(|trial| trial["rate"].as_f64()).reduce(f64::max)
     );
     assert!(trials.len() > 5, "{trials:?}");
+    Ok(())
+}
+
+#[test]
+fn a_sink_takes_test_traffic_and_leaves_what_the_host_routes() -> Test {
+    needs_root!("ip");
+    for backend in BACKENDS {
+        let line = Line::new()?.address_subnets()?;
+        line.middle.sysctl("ipv4/ip_forward", "1")?;
+        line.middle.sysctl("ipv6/conf/all/forwarding", "1")?;
+        let left = port(backend, "left");
+        let sink = start(&line.middle, &format!("sink {left}"))?;
+        for (near, far) in Line::B.into_iter().zip(Line::FAR) {
+            let (client, server) = transfer::connect(&line.a, &line.b, far)?;
+            transfer::tcp(&client, &server, 1 << 20)?;
+            let [sender, receiver] = transfer::udp_pair([(&line.a, near), (&line.b, far)])?;
+            // This starts like a stamp, as some encrypted datagrams do.
+            sender.send(&[0x9e, 0x51].repeat(50))?;
+            assert_eq!(receiver.recv(&mut [0; 200])?, 100);
+        }
+        // Only the first stays with the host: it is for a port of the host that the sink does not claim.
+        for flags in [
+            "--dst 198.19.0.1 --dst-port 5000",
+            "--dst 198.19.0.1",
+            "--dst 198.19.0.7 --dst-port 5000",
+            "--dst 198.19.0.7 --dst-port 5000 --vlan 7",
+            "--dst 198.19.0.7 --dst-port 5000 --size 1500",
+            "--dst 2001:db8:1::7 --dst-port 5000",
+            "--dst 2001:db8:1::7 --dst-port 5000 --size 81",
+        ] {
+            run(&line.a, &format!("gen packet:eth0 --count 50 {flags}"))?;
+        }
+        let report = sink.stop()?.json()?;
+        assert_eq!([&report["received"], &report["test_packets"]], [300, 300], "{backend}");
+
+        let wider = start(&line.middle, &format!("sink {left},filter=udp --count 1"))?;
+        Probe::on(&line.a)?.send(&udp("198.18.0.1:1", "198.19.7.7:2").build());
+        assert_eq!(summary(wider.wait()?)?.account.consumed, 1);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_verdict_follows_test_traffic_whose_port_the_device_changes() -> Test {
+    needs_root!("nft");
+    let line = device_under_test("udp sport 1")?;
+    line.middle.output("nft add rule netdev t c udp dport 5000 udp dport set 6000")?;
+    let (code, report) = verdict(&line, "--count 500 --dst-port 5000 --max-loss 0")?;
+    assert_eq!(code, Some(0), "{report}");
+    assert_eq!(report["per_flow"][0]["destination"], "198.19.0.1:6000");
     Ok(())
 }

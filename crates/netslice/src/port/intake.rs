@@ -16,6 +16,9 @@ pub(super) enum Scope {
     Nothing,
 }
 
+/// The offset of a 16-bit word from the start of the UDP header, and the values that it may have.
+pub(super) type UdpWord = (u16, RangeInclusive<u16>);
+
 /// Which of a port's traffic to receive.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
@@ -23,6 +26,7 @@ pub struct Intake {
     pub(super) scope: Scope,
     pub(super) claims: Vec<Claim>,
     pub(super) only_claims: bool,
+    pub(super) udp_patterns: Vec<Vec<UdpWord>>,
     /// Transit traffic to these stays with the host.
     pub(super) left_to_host: Vec<Networks>,
     pub(super) is_router: bool,
@@ -50,6 +54,13 @@ impl Intake {
     /// transit traffic that matches.
     pub fn only_claims() -> Self {
         Intake { only_claims: true, without_chatter: true, ..Self::default() }
+    }
+
+    /// For [`only_claims`](Self::only_claims): also takes UDP that is not for the host, if each of
+    /// `words` matches. Each is the offset of 16 bits from the start of the UDP header, and their values.
+    pub fn transit_udp_with(mut self, words: &[(u16, RangeInclusive<u16>)]) -> Self {
+        self.udp_patterns.push(words.into());
+        self
     }
 
     /// A copy of every frame that arrives. The host loses nothing, and a file's packets come as they
@@ -119,6 +130,7 @@ impl Intake {
             .collect();
         self.addresses.extend(new);
         self.left_to_host.extend(other.left_to_host);
+        self.udp_patterns.extend(other.udp_patterns);
         self.is_router |= other.is_router;
         if other.scope != Scope::Nothing && !other.only_claims && self.only_claims {
             self.only_claims = false;

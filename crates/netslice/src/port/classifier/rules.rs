@@ -9,7 +9,7 @@
 //! | Link chatter: broadcast ARP and IP, 224.0.0.0/24, ff02::/16, 01:80:c2:00:00:0x | both |
 //! | A DHCP answer that is sent to its client's Ethernet address | both |
 //! | IP to a network that is left to the host | the host |
-//! | Everything else | us, or the host if we take only claims |
+//! | Everything else | us, or the host if we take only claims and no UDP pattern matches |
 //!
 //! Throughout, the index register holds the offset of the header being read.
 
@@ -188,6 +188,7 @@ impl Rules<'_> {
 
         self.out.place(addressed);
         self.claims(family, false);
+        self.udp_patterns(family);
         self.out.op(LD | MEM, OWNER);
         self.out.branch(JEQ, value::BROADCAST, self.chatter, self.to_host);
 
@@ -219,6 +220,31 @@ impl Rules<'_> {
         }
         self.out.goto(self.chatter);
         self.out.place(other);
+    }
+
+    /// Takes the transit UDP that matches a pattern, and goes on behind this for the rest.
+    fn udp_patterns(&mut self, family: Family) {
+        if !self.intake.only_claims || self.intake.udp_patterns.is_empty() {
+            return;
+        }
+        let [unmatched] = self.out.labels();
+        self.out.op(LD | MEM, OWNER);
+        self.unless(value::NONE, unmatched);
+        self.skip_tags();
+        self.skip_ip_header(family, unmatched);
+        self.out.op(LD | MEM, PROTOCOL);
+        self.unless(protocol::UDP, unmatched);
+        for words in &self.intake.udp_patterns {
+            let [other] = self.out.labels();
+            for (offset, values) in words {
+                self.load(HALF, (*offset).into());
+                self.out.branch(JGE, (*values.start()).into(), NEXT, other);
+                self.out.branch(JGT, (*values.end()).into(), other, NEXT);
+            }
+            self.out.goto(self.ours);
+            self.out.place(other);
+        }
+        self.out.place(unmatched);
     }
 
     /// Takes what is claimed, and goes on behind this if nothing is.
