@@ -150,6 +150,7 @@ extern "C" fn netslice_graph_start(graph: Handle<Graph>, options: Text) -> c_int
         }
         let state = &mut *alone(&graph.state)?;
         let unstarted = state.unstarted.take().ok_or(STARTED)?;
+        netslice::cli::start_log(true);
         let running =
             state.running.insert(guest::without_signals(|| flags.start_graph(unstarted))?);
         graph.change_stopping(|stopping| stopping.stopper = Some(running.stopper()))

@@ -63,6 +63,7 @@ unsafe extern "C" fn netslice_ports_open(
             .into());
         }
         let needs = needs(flags).intake(intake);
+        netslice::cli::start_log(true);
         let open = guest::without_signals(|| netslice::Ports::open(&specs, &options, &needs))?;
         slices = open.plan().slices.len() as c_int;
         let description = c_string(open.info().map(describe).collect());

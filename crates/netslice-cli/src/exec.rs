@@ -26,11 +26,30 @@ pub struct Args {
     words: Vec<OsString>,
 }
 
-/// A library of this installation, such as `PREFIX/lib/NAME`.
+/// Whether only root and our own user can change what `path` leads to, links aside.
+fn is_trusted(path: &Path) -> bool {
+    const OTHERS_WRITE: u32 = 0o022;
+    const STICKY: u32 = 0o1000;
+    let user = rustix::process::geteuid().as_raw();
+    path.ancestors().enumerate().all(|(depth, part)| {
+        let Ok(about) = part.symlink_metadata() else { return false };
+        // In a sticky folder others cannot replace a folder of ours, but could add a link to a file.
+        let protects_entries = depth > 1 && about.mode() & STICKY != 0;
+        let is_closed = about.is_symlink() || about.mode() & OTHERS_WRITE == 0 || protects_entries;
+        [0, user].contains(&about.uid()) && is_closed
+    })
+}
+
+/// A library of this installation, such as `PREFIX/lib/NAME`, unless another user could have put
+/// it there.
 pub fn installed(name: &str) -> Option<PathBuf> {
     let prefix = std::env::current_exe().ok()?.parent()?.parent()?.to_owned();
     let folders = ["lib", "lib64", &format!("lib/{}-linux-gnu", std::env::consts::ARCH)];
-    folders.iter().map(|folder| prefix.join(folder).join(name)).find(|path| path.is_file())
+    folders.iter().find_map(|folder| {
+        let path = prefix.join(folder).join(name);
+        let real = path.canonicalize().ok()?;
+        (real.is_file() && is_trusted(&path) && is_trusted(&real)).then_some(real)
+    })
 }
 
 /// Puts the carried library in memory that the program inherits.

@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long)]
     group: Option<String>,
 
-    /// Admit only this user, besides our own; may be given several times
+    /// Admit only this user, besides our own and root; may be given several times
     #[arg(long)]
     user: Vec<String>,
 

@@ -8,6 +8,7 @@
 mod calls;
 mod handle;
 mod inject;
+mod messages;
 mod names;
 mod read;
 mod sockets;

@@ -28,7 +28,7 @@ fn bound(fd: c_int) -> Option<(usize, &'static Wire)> {
 }
 
 fn refuse(errno: c_int, cause: impl std::fmt::Display) -> c_int {
-    eprintln!("netslice: {cause}");
+    crate::messages::complain(cause);
     set_errno(errno);
     -1
 }

@@ -45,7 +45,8 @@ pub fn hidden(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
                 .map(|scope| libc::dlsym(scope, name.as_ptr()))
                 .find(|it| !it.is_null())
                 .unwrap_or_else(|| {
-                    eprintln!("netslice: the system's libpcap has no {}", name.to_string_lossy());
+                    let name = name.to_string_lossy();
+                    crate::messages::complain(format_args!("the system's libpcap has no {name}"));
                     libc::_exit(127)
                 })
         }

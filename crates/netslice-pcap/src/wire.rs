@@ -84,6 +84,7 @@ fn open_port(name: &str, purpose: &Purpose) -> Result<(Slice, PortInfo)> {
     if spec.is_packet_socket() && !matches!(purpose, Purpose::Capture { promiscuous: true }) {
         spec = spec.with("promisc", "off")?;
     }
+    crate::messages::start_log();
     let mut options = Options::default();
     options.slices = Some(1);
     options.batch = MAX_FRAMES;
@@ -190,7 +191,9 @@ impl Wire {
             let (account, outcome) = slice.close_checked();
             self.longest.store(0, Relaxed);
             // Closing has no other way to fail.
-            let _ = outcome.map_err(|error| eprintln!("netslice: {error}"));
+            if let Err(error) = outcome {
+                crate::messages::complain(error);
+            }
             summarise(&known.info, seconds, &account);
             Some(())
         });
@@ -282,13 +285,11 @@ pub fn is_readable(fd: c_int, timeout: Option<Duration>) -> bool {
 
 /// For `netslice exec --summary`.
 fn summarise(info: &PortInfo, seconds: f64, account: &Account) {
-    use std::io::Write;
     if std::env::var_os("NETSLICE_SUMMARY").is_some()
         && let (Ok(serde_json::Value::Object(mut all)), Ok(serde_json::Value::Object(counts))) =
             (serde_json::to_value(info), serde_json::to_value(account))
     {
         all.extend(counts.into_iter().chain([("seconds".into(), seconds.into())]));
-        let _ =
-            std::io::stderr().write_all(format!("{}\n", serde_json::Value::from(all)).as_bytes());
+        crate::messages::summary(serde_json::Value::from(all));
     }
 }

@@ -110,6 +110,15 @@ pub fn freeze(tool: &mut Process) -> io::Result<()> {
     wait_until("the process to stop", || tasks().is_ok_and(|tasks| tasks.flatten().all(stopped)))
 }
 
+/// A pipe in which the next write blocks, for as long as its reader is kept.
+pub fn full_pipe() -> io::Result<(io::PipeReader, io::PipeWriter)> {
+    let (reader, writer) = io::pipe()?;
+    rustix::io::ioctl_fionbio(&writer, true)?;
+    while rustix::io::write(&writer, &[0; 4096]).is_ok() {}
+    rustix::io::ioctl_fionbio(&writer, false)?;
+    Ok((reader, writer))
+}
+
 /// A counter of the host's stack, such as `Udp` `InCsumErrors`.
 pub fn snmp(host: &Namespace, group: &str, name: &str) -> io::Result<u64> {
     let table = host.proc_net("snmp")?;

@@ -244,10 +244,11 @@ impl PortSpec {
             ],
             Kind::Null => &["size", "flows", "filter", "mac"],
             Kind::Pipe => &["ring", "filter", "addr", "mac"],
-            Kind::Memif => {
-                &["role", "id", "secret", "queues", "ring", "trusted", "filter", "addr", "mac"]
-            }
-            Kind::Channel => &["filter", "spread", "inner", "addr", "mac"],
+            Kind::Memif => &[
+                "role", "id", "secret", "queues", "ring", "trusted", "user", "filter", "addr",
+                "mac",
+            ],
+            Kind::Channel => &["filter", "spread", "inner", "user", "addr", "mac"],
             Kind::Share | Kind::Source => &[],
         }
     }

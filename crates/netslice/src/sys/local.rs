@@ -2,13 +2,14 @@
 //! those that take a time.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -17,6 +18,14 @@ use std::time::Duration;
 pub const MAX_DESCRIPTORS: usize = 16;
 const SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS), ScmCredentials(1));
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// More groups than this are taken for none.
+const MAX_GROUPS: usize = 1024;
+
+/// Whether `path` is written `@NAME`, and so names no file.
+pub fn is_abstract(path: &Path) -> bool {
+    path.as_os_str().as_bytes().starts_with(b"@")
+}
 
 /// `@NAME` is in the abstract namespace.
 fn address(path: &Path) -> io::Result<SocketAddrUnix> {
@@ -57,6 +66,28 @@ impl Socket {
 
     pub fn peer_user(&self) -> io::Result<u32> {
         peer_user(self)
+    }
+
+    /// The peer's group, and its supplementary ones.
+    pub fn peer_groups(&self) -> io::Result<Vec<u32>> {
+        let [_process, _user, group]: [u32; 3] =
+            super::socket::option(self, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
+        let mut groups = vec![0u32; MAX_GROUPS];
+        let mut len = size_of_val(&groups[..]) as libc::socklen_t;
+        let buffer = groups.as_mut_ptr().cast();
+        // SAFETY: the kernel writes at most `len` bytes, which is the buffer's size.
+        let outcome = super::check(unsafe {
+            libc::getsockopt(
+                self.0.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERGROUPS,
+                buffer,
+                &mut len,
+            )
+        });
+        groups.truncate(if outcome.is_ok() { len as usize / size_of::<u32>() } else { 0 });
+        groups.push(group);
+        Ok(groups)
     }
 
     pub fn send(&self, message: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -158,6 +189,24 @@ pub fn wait(
     list.iter().position(|entry| !entry.revents().is_empty())
 }
 
+/// Sets the mode and the group of a socket's file that we have just made. Whoever can write to its
+/// folder may have put a link in its place, so the file is opened first and then looked at.
+fn grant_access(path: &Path, mode: u32, group: Option<u32>) -> io::Result<()> {
+    let file = fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    let about = fs::fstat(&file)?;
+    let is_ours = FileType::from_raw_mode(about.st_mode) == FileType::Socket
+        && about.st_uid == rustix::process::geteuid().as_raw()
+        && about.st_nlink == 1
+        && about.st_mode & 0o777 == 0;
+    if !is_ours {
+        return Err(io::Error::other("another file has taken the socket's place"));
+    }
+    fs::chownat(&file, "", None, group.map(Gid::from_raw), AtFlags::EMPTY_PATH)?;
+    // `fchmod` refuses a descriptor that was opened with `O_PATH`.
+    let opened = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
+    Ok(fs::chmod(opened, Mode::from_raw_mode(mode))?)
+}
+
 /// Removes its file when dropped.
 #[derive(Debug)]
 pub struct Listener {
@@ -175,13 +224,12 @@ impl Listener {
         if is_socket && Socket::connect(path).is_err_and(refused) {
             std::fs::remove_file(path)?;
         }
-        rustix::fs::fchmod(&socket, rustix::fs::Mode::empty())?;
+        fs::fchmod(&socket, Mode::empty())?;
         net::bind(&socket, &address)?;
         let mut listener = Listener { socket, file: None };
         if address.abstract_name().is_none() {
             listener.file = Some((path.into(), path.symlink_metadata()?.ino()));
-            std::os::unix::fs::lchown(path, None, group)?;
-            std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+            grant_access(path, mode, group)?;
         }
         net::listen(&listener.socket, 64)?;
         Ok(listener)
@@ -209,6 +257,26 @@ impl Drop for Listener {
             && path.symlink_metadata().is_ok_and(|file| file.ino() == *inode)
         {
             let _ = std::fs::remove_file(path);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_in_the_place_of_a_socket_does_not_pass_its_mode_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let target = folder.path().join("target");
+        let _listener = Listener::bind(&target, 0o600, None).unwrap();
+        let symbolic = folder.path().join("symbolic");
+        std::os::unix::fs::symlink(&target, &symbolic).unwrap();
+        let hard = folder.path().join("hard");
+        std::fs::hard_link(&target, &hard).unwrap();
+        for link in [symbolic, hard] {
+            assert!(grant_access(&link, 0o666, None).is_err());
+            assert_eq!(target.metadata().unwrap().mode() & 0o777, 0o600);
         }
     }
 }

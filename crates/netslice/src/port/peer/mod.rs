@@ -4,6 +4,7 @@
 //! then on the slices do everything themselves. A link either lends frames (`pipe/link.rs`) or
 //! copies them (`memif/link.rs`).
 
+mod access;
 mod channel;
 mod memif;
 mod options;
@@ -119,12 +120,19 @@ trait Link: Send {
 
 /// Calls a listener. That nobody is there is no reason to give up, but anything else is.
 fn connect<Role>(agent: &service::Agent<Role>, path: &Path) -> Result<Socket, service::Failure> {
-    Socket::connect(path).map_err(|error| match crate::sys::errno(&error) {
+    let socket = Socket::connect(path).map_err(|error| match crate::sys::errno(&error) {
         libc::ENOENT | libc::ECONNREFUSED | libc::EAGAIN => service::Failure::Gone,
         libc::EACCES => service::Failure::Refused(
             Error::io(&agent.spec, "connect", &error)
                 .fix("ask its owner for write access to the socket"),
         ),
         _ => service::Failure::Refused(Error::io(&agent.spec, "connect", &error)),
-    })
+    })?;
+    match access::Access::private(path, agent.user, &agent.spec.peer.users).admit(&socket) {
+        Ok(_) => Ok(socket),
+        Err(refusal) => agent.refuse(
+            format!("the socket is another user's, and {refusal}"),
+            "if you trust that user, add user=NAME",
+        ),
+    }
 }

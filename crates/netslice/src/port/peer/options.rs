@@ -13,6 +13,8 @@ pub struct PeerSpec {
     pub trusted: bool,
     pub in_turn: bool,
     pub inner: bool,
+    /// Who may be at the other end, besides our own user and root.
+    pub users: Vec<u32>,
     pub share: Option<PathBuf>,
     pub share_mode: Option<u32>,
     pub share_group: Option<u32>,
@@ -48,6 +50,7 @@ impl PeerSpec {
             }
             ("trusted", _) => self.trusted = switch.ok_or("on or off")?,
             ("inner", _) => self.inner = switch.ok_or("on or off")?,
+            ("user", _) => self.users.push(users::user_id(value).ok_or("a user that exists")?),
             ("share", "" | "on") => return Err("the path of a socket"),
             ("share", _) => self.share = Some(value.into()),
             ("share-mode", _) => {

@@ -3,6 +3,7 @@
 //! It is a port of its own, out of the stages' sight. Whatever the shared port receives is offered
 //! to it first, and it takes the frames that a program's filter matches.
 
+use super::super::access::Access;
 use super::super::pipe::{LARGE_WINDOW, Lender, Shared};
 use super::super::queue::{PeerQueue, Traits};
 use super::super::service::{self, Agent, Connection, Failure};
@@ -25,6 +26,7 @@ use std::time::Duration;
 
 /// The mark of a frame that a program has passed on to the holder's stages.
 pub const PASSED_ON: u32 = 1;
+const DEFAULT_MODE: u32 = 0o600;
 const MAX_PROGRAMS: usize = 64;
 /// Each link of another user's takes 2 MB of the holder's memory.
 const MAX_OF_ANOTHER_USER: usize = 16;
@@ -35,7 +37,7 @@ const BACKLOG: PoolSize = PoolSize { small: 128, large: 4 };
 /// Nothing waits for one that has taken no frame for this long.
 const STALLED: Duration = Duration::from_millis(100);
 
-/// Programs with one filter.
+/// One user's programs with one filter.
 struct Group {
     /// Earlier groups get their pick first.
     rank: u64,
@@ -75,7 +77,7 @@ impl Backend for Hub {
         let (spec, patient) = (self.spec.clone(), self.patient);
         let listener = Listener::bind(
             Path::new(&spec.name),
-            spec.peer.share_mode.unwrap_or(0o600),
+            spec.peer.share_mode.unwrap_or(DEFAULT_MODE),
             spec.peer.share_group,
         );
         let listener = listener.or_explain(&spec, "listen there")?;
@@ -138,14 +140,15 @@ impl Hub {
         programs: &[Program],
         rank: u64,
     ) -> Result<(Request, Option<Arc<Group>>), String> {
-        let (user, allowed) =
-            (caller.peer_user().map_err(|error| error.to_string())?, &self.spec.peer.share_users);
-        if !allowed.is_empty()
-            && !allowed.contains(&user)
-            && user != rustix::process::geteuid().as_raw()
-        {
-            return Err(format!("user {user} is not allowed"));
-        }
+        let options = &self.spec.peer;
+        let access = Access {
+            path: Path::new(&self.spec.name),
+            owner: rustix::process::geteuid().as_raw(),
+            users: &options.share_users,
+            mode: options.share_mode.unwrap_or(DEFAULT_MODE),
+            group: options.share_group,
+        };
+        let user = access.admit(caller)?;
         let mut message = vec![0; MAX_REQUEST];
         let Received::Message(len, _) = caller.receive(&mut message) else {
             return Err("the request is too long".into());
@@ -161,7 +164,7 @@ impl Hub {
             return Err(format!("it has {MAX_PROGRAMS} programs already"));
         }
         let theirs = programs.iter().filter(|program| program.user == Some(user)).count();
-        if theirs >= MAX_OF_ANOTHER_USER && user != rustix::process::geteuid().as_raw() {
+        if theirs >= MAX_OF_ANOTHER_USER && user != access.owner {
             return Err(format!("user {user} has {theirs} programs already"));
         }
         let Some(instructions) = &request.filter else { return Ok((request, None)) };
@@ -169,6 +172,7 @@ impl Hub {
             .ok_or("the filter is too long, or has a loop")?;
         let group = match programs
             .iter()
+            .filter(|program| program.user == Some(user))
             .filter_map(|program| program.group.as_ref())
             .find(|group| group.filter == filter)
         {

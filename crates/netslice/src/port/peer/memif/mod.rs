@@ -7,6 +7,7 @@ mod ring;
 pub(super) use link::Copier;
 pub(super) use ring::Ring;
 
+use super::access::Access;
 use super::queue::Traits;
 use super::service::{self, Agent, Connection, Failure};
 use super::{Link, PeerSpec};
@@ -37,8 +38,10 @@ impl Backend for Memif {
     fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
         let Memif { spec, receives } = *self;
         let (path, ring) = (Path::new(&spec.name).to_owned(), spec.ring.unwrap_or(RING));
+        // Users that are named are told from others by their credentials.
+        let mode = if spec.peer.users.is_empty() { 0o660 } else { 0o666 };
         let listener =
-            (!spec.peer.is_client).then(|| Listener::bind(&path, 0o660, None)).transpose();
+            (!spec.peer.is_client).then(|| Listener::bind(&path, mode, None)).transpose();
         let listener = listener.map_err(|error| match error.kind() {
             std::io::ErrorKind::AddrInUse => Error::new(&spec, "something else is at that path")
                 .fix("if it is the server, add role=client"),
@@ -156,6 +159,10 @@ fn call(agent: &mut Agent<()>, path: &Path, ring: usize) -> Result<Connection, F
 
 fn answer(agent: &mut Agent<()>, socket: Socket, taken: bool) -> Result<Connection, Failure> {
     let (talk, options) = (Talk { agent, socket }, &agent.spec.peer);
+    let access = Access::private(Path::new(&agent.spec.name), agent.user, &options.users);
+    if let Err(refusal) = access.admit(&talk.socket) {
+        return talk.refuse(&refusal);
+    }
     let queues = options.queues.unwrap_or(PeerSpec::MAX_QUEUES);
     let (max_rings, max_size) =
         ([queues as u16 - 1; 2], agent.spec.ring.unwrap_or(PeerSpec::MAX_RING).ilog2() as u8);
