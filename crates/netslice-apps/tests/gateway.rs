@@ -29,12 +29,12 @@ fn every_cipher_carries_every_size_unchanged() {
 
 #[test]
 fn rekeying_by_time_and_by_volume_loses_nothing_even_if_handshakes_are_lost() {
-    let limits = [(5 * SECOND, u64::MAX), (3600 * SECOND, 20_000)];
+    let limits = [(5 * SECOND, u64::MAX), (3600 * SECOND, 100_000)];
     for limits in limits {
         let (mut pair, mut random) =
             (Pair::joined(|keys| (keys.rekey_time, keys.rekey_bytes) = limits), Random(1));
         let (mut spis, mut under_way) = (HashSet::new(), [const { Vec::<Vec<u8>>::new() }; 2]);
-        for _ in 0..2000 {
+        for _ in 0..6000 {
             for (from, under_way) in under_way.iter_mut().enumerate() {
                 let sealed = pair.sides[from].seal(&datagram(from).min_len(500).build());
                 spis.insert(sealed[0][42..46].to_vec());

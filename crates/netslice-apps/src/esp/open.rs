@@ -24,13 +24,15 @@ pub struct Inbound {
     extended: bool,
     keyed: Keyed,
     window: Window,
+    is_closed: bool,
 }
 
 impl Inbound {
     /// It refuses the numbers up to `received`.
     pub fn new(keys: &Keys, received: u64) -> Result<Self> {
         let Keys { cipher, extended, .. } = *keys;
-        Ok(Inbound { cipher, extended, keyed: Keyed::new(keys)?, window: Window::new(received) })
+        let window = Window::new(received);
+        Ok(Inbound { cipher, extended, keyed: Keyed::new(keys)?, window, is_closed: false })
     }
 
     /// The highest number that has come.
@@ -39,9 +41,30 @@ impl Inbound {
         self.window.top()
     }
 
+    /// Refuses every packet from now on, and returns the highest number that has come.
+    pub(crate) fn close(&mut self) -> u64 {
+        self.is_closed = true;
+        self.window.top()
+    }
+
+    /// Whether a packet that [`open`](Self::open) has refused would be authentic from a sender whose
+    /// numbers have started again. Only CBC leaves such a packet as it was.
+    #[cold]
+    pub(crate) fn is_authentic_from_start(&self, packet: &[u8]) -> bool {
+        match (&self.keyed, packet.split_last_chunk::<ICV>()) {
+            (Keyed::Cbc(cbc), Some((signed, icv))) => {
+                cbc.is_signed(signed, self.extended.then_some(0), icv)
+            }
+            _ => false,
+        }
+    }
+
     /// Checks and decrypts an ESP packet in place. The error is the reason to drop it.
     #[inline]
     pub fn open(&mut self, packet: &mut [u8]) -> Result<Opened, &'static str> {
+        if self.is_closed {
+            return Err("unknown_spi");
+        }
         let (front, (signed, icv)) =
             (self.cipher.front(), packet.split_last_chunk_mut::<ICV>().ok_or("truncated")?);
         let len =

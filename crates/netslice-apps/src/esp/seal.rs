@@ -51,6 +51,11 @@ impl Outbound {
         self.sent
     }
 
+    /// Counts the numbers up to `number` as used.
+    pub(crate) fn skip_to(&mut self, number: u64) {
+        self.sent = self.sent.max(number);
+    }
+
     /// How many numbers are left. They never wrap (§3.3.3).
     #[inline]
     pub fn left(&self) -> u64 {

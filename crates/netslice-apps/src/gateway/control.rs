@@ -2,16 +2,17 @@
 
 use super::peer::{Peer, Turn};
 use super::policy::Policy;
-use super::shared::{Event, Shared, Stages, View, lock};
-use super::{Path, Tunnel};
+use super::shared::{Event, MAX_TUNNELS, Shared, Stages, View, lock};
+use super::{Keying, Path, Tunnel, TunnelStatus, noise};
+use crate::esp::Keys;
 use netslice::{Error, Result, Time};
+use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-const MAX_TUNNELS: usize = 1024;
 const MAX_OUTGOING: usize = 4 * MAX_TUNNELS;
 
 /// Names a tunnel for as long as its settings stay the same.
@@ -41,6 +42,8 @@ pub struct Control {
     events: Receiver<Event>,
     arrived: Option<Event>,
     peers: Vec<Peer>,
+    /// The highest number that each closed manual SA has received, by its fingerprint.
+    closed: HashMap<u64, u64>,
     marks: u32,
     next_tick: Time,
     /// SPIs need only be hard to guess from outside.
@@ -57,6 +60,7 @@ impl Control {
             events,
             arrived: None,
             peers: Vec::new(),
+            closed: HashMap::new(),
             marks: 0,
             next_tick: Time::default(),
             spis: Default::default(),
@@ -99,7 +103,10 @@ impl Control {
             .map(|(tunnel, mark)| Peer::new(mark, tunnel.clone()))
             .collect::<Result<Vec<_>>>()?;
         self.marks += new.len() as u32;
-        self.peers.retain(|peer| tunnels.contains(&peer.tunnel));
+        // Slices use the old SAs until their next batch, so those are closed before they are read.
+        for peer in self.peers.extract_if(.., |peer| !tunnels.contains(&peer.tunnel)) {
+            self.closed.extend(peer.close_manual_sa());
+        }
         self.peers.extend(new);
         self.peers
             .sort_by_cached_key(|peer| tunnels.iter().position(|tunnel| *tunnel == *peer.tunnel));
@@ -123,19 +130,41 @@ impl Control {
         self.publish();
     }
 
-    /// Each tunnel's name, its state, and what was wrong with the peer's last handshake.
+    /// Each tunnel's name, its state, and what is wrong with it.
     pub fn states(
         &self,
         now: Time,
     ) -> impl Iterator<Item = (&str, &'static str, Option<&'static str>)> {
         self.peers
             .iter()
-            .map(move |peer| (peer.tunnel.name.as_str(), peer.state(now), peer.trouble))
+            .map(move |peer| (peer.tunnel.name.as_str(), peer.state(now), peer.trouble()))
     }
 
-    /// Starts a manual tunnel from its stored numbers, unless it has started.
-    pub fn resume(&mut self, tunnel: TunnelId, numbers: Numbers) -> Result<()> {
-        self.peer(tunnel.0).map_or(Ok(()), |peer| peer.resume(numbers)).map(|()| self.publish())
+    /// All about each tunnel, as of the last [`turn`](Self::turn).
+    pub fn statuses(&self) -> impl Iterator<Item = TunnelStatus> {
+        self.peers.iter().map(|peer| lock(&peer.status).clone())
+    }
+
+    /// Starts a manual tunnel from its stored numbers, unless it has started. It also refuses what an
+    /// earlier tunnel with its keys has received since they were stored.
+    pub fn resume(&mut self, tunnel: TunnelId, mut numbers: Numbers) -> Result<()> {
+        let Some(peer) = self.peers.iter_mut().find(|peer| peer.mark == tunnel.0) else {
+            return Ok(());
+        };
+        if let Keying::Manual { inbound, .. } = &peer.tunnel.keying
+            && let Some(&received) = self.closed.get(&inbound.fingerprint())
+        {
+            numbers.received = numbers.received.max(received);
+        }
+        peer.resume(numbers)?;
+        self.publish();
+        Ok(())
+    }
+
+    /// The last number that a manual SA received before [`configure`](Self::configure) took its
+    /// tunnel away. It has to be stored.
+    pub fn received_before_closing(&self, inbound: &Keys) -> Option<u64> {
+        self.closed.get(&inbound.fingerprint()).copied()
     }
 
     /// Lets a manual tunnel send the numbers up to `last`, which must be in storage by now. Returns
@@ -157,7 +186,8 @@ impl Control {
         self.arrived = self.arrived.take().or_else(|| self.events.recv_timeout(Self::TICK).ok());
     }
 
-    /// Does what is due. `now` must grow from one run of the program to the next, as a wall clock does.
+    /// Does what is due. `now` should grow from one run of the program to the next, as a wall clock
+    /// does. If it has gone back, the first handshake takes a round trip more.
     pub fn turn(&mut self, now: Time) {
         let slices @ 1.. = self.shared.slices.load(Relaxed) else { return };
         let mut taken: Vec<_> =
@@ -174,13 +204,17 @@ impl Control {
         let (port, outgoing) = (self.shared.port, Vec::new());
         let mut turn = Turn { now, port, slices, new_spi: &mut new_spi, outgoing, changed: false };
         for event in self.arrived.take().into_iter().chain(self.events.try_iter().take(256)) {
-            let (Event::Handshake(mark, ..) | Event::Heard { tunnel: mark, .. }) = event;
-            match (self.peers.iter_mut().find(|peer| peer.mark == mark), event) {
-                (Some(peer), Event::Handshake(_, path, message)) => {
-                    peer.handshake(path, &message, &mut turn)
+            let Some(peer) = self.peers.iter_mut().find(|peer| peer.mark == event.tunnel()) else {
+                continue;
+            };
+            peer.noticed.release(&event);
+            match event {
+                Event::Handshake(_, path, message) => {
+                    noise::with_wiped_stack(|| peer.handshake(path, &message, &mut turn))
                 }
-                (Some(peer), Event::Heard { spi, path, .. }) => peer.heard(spi, path, &mut turn),
-                (None, _) => {}
+                Event::Heard { spi, path, .. } => peer.heard(spi, path, &mut turn),
+                Event::StaleStamp(_, path, stamp) => peer.refuse_stamp(path, stamp, &mut turn),
+                Event::SoftLimit(_) => peer.tick(&mut turn),
             }
         }
         if now >= self.next_tick || self.next_tick.since(now) > Self::TICK {
@@ -212,6 +246,8 @@ impl Control {
             view.tunnels.insert(peer.mark, tunnel);
         }
         view.policy = Policy::new(self.peers.iter().map(|peer| (peer.mark, &peer.tunnel)));
+        let splitting = self.peers.iter().filter(|peer| peer.tunnel.features.split_tcp);
+        self.shared.split_tunnels.store(splitting.count(), Relaxed);
         self.shared.view.publish(view);
     }
 }

@@ -12,12 +12,14 @@ use hmac::{Hmac, KeyInit, Mac};
 use netslice::wire::Prefix;
 use netslice::{Error, Result};
 use sha2::{Digest, Sha256};
+use std::cmp::Ordering;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const VERSION: u8 = 1;
 const INITIATION: u8 = 1;
 const RESPONSE: u8 = 2;
+const STALE_STAMP: u8 = 3;
 const HEADER: usize = 24;
 const TAG: usize = 16;
 const DIGEST: usize = 16;
@@ -28,6 +30,23 @@ pub const MAX_LANES: usize = 255;
 /// A message that has passed its [`Gate`], without its MAC.
 #[derive(Clone, Copy)]
 pub struct Message([u8; LONGEST], usize);
+
+/// Why a datagram gets no further than the [`Gate`].
+pub enum Rejection {
+    Forged,
+    Replayed,
+    /// An initiation with this stamp, which is lower than that of an earlier one.
+    Stale(u64),
+}
+
+impl Rejection {
+    pub fn drop_reason(&self) -> &'static str {
+        match self {
+            Rejection::Forged => "bad_handshake",
+            Rejection::Replayed | Rejection::Stale(_) => "replayed",
+        }
+    }
+}
 
 fn word(bytes: &[u8], at: usize) -> Option<u64> {
     bytes.get(at..)?.first_chunk().copied().map(u64::from_be_bytes)
@@ -43,8 +62,14 @@ impl Message {
         self.0[5] == INITIATION
     }
 
+    /// That of the initiation which it is, or which it answers.
     pub fn stamp(&self) -> u64 {
-        word(&self.0, 16).unwrap_or(0)
+        word(&self.0, if self.0[5] == STALE_STAMP { HEADER } else { 16 }).unwrap_or(0)
+    }
+
+    /// The highest stamp that the peer has had from us, if it says that ours was lower.
+    pub fn stamp_to_exceed(&self) -> Option<u64> {
+        if self.0[5] == STALE_STAMP { word(&self.0, HEADER + 8) } else { None }
     }
 
     fn read(&self, noise: &mut Noise) -> Result<Vec<u8>, &'static str> {
@@ -88,22 +113,41 @@ impl Gate {
         make().ok_or_else(|| Error::new(keys.peer_key, "no gateway can have that key"))
     }
 
-    /// Lets each authentic message through once. The error is the reason to drop the datagram.
-    pub fn admit(&self, datagram: &[u8]) -> Result<Message, &'static str> {
-        let (body, tag) = datagram.split_last_chunk::<TAG>().ok_or("bad_handshake")?;
+    /// Lets each authentic message through once.
+    pub fn admit(&self, datagram: &[u8]) -> Result<Message, Rejection> {
+        let (body, tag) = datagram.split_last_chunk::<TAG>().ok_or(Rejection::Forged)?;
         let fits = (HEADER..=LONGEST).contains(&body.len());
         if !fits || self.mac.clone().chain_update(body).verify_truncated_left(tag).is_err() {
-            return Err("bad_handshake");
+            return Err(Rejection::Forged);
         }
         let mut message = Message([0; LONGEST], body.len());
         message.0[..body.len()].copy_from_slice(body);
-        let is_fresh = match message.stamp() {
-            stamp if message.is_initiation() => self.newest.fetch_max(stamp, Relaxed) < stamp,
-            stamp => {
-                stamp != 0 && self.awaited.compare_exchange(stamp, 0, Relaxed, Relaxed).is_ok()
-            }
-        };
-        is_fresh.then_some(message).ok_or("replayed")
+        let stamp = message.stamp();
+        if message.is_initiation() {
+            return match stamp.cmp(&self.newest.fetch_max(stamp, Relaxed)) {
+                Ordering::Greater => Ok(message),
+                Ordering::Equal => Err(Rejection::Replayed),
+                Ordering::Less => Err(Rejection::Stale(stamp)),
+            };
+        }
+        let is_awaited =
+            stamp != 0 && self.awaited.compare_exchange(stamp, 0, Relaxed, Relaxed).is_ok();
+        if is_awaited { Ok(message) } else { Err(Rejection::Replayed) }
+    }
+
+    /// The answer to a [stale](Rejection::Stale) initiation. The stamp in its header is zero, so a
+    /// gateway that does not know this message drops it as a replay.
+    pub fn stale_notice(&self, stamp: u64) -> Vec<u8> {
+        let mut datagram = self.header(STALE_STAMP, 0);
+        datagram.extend(stamp.to_be_bytes());
+        datagram.extend(self.newest.load(Relaxed).to_be_bytes());
+        self.sign(datagram)
+    }
+
+    fn sign(&self, mut datagram: Vec<u8>) -> Vec<u8> {
+        let tag = self.mac.clone().chain_update(&datagram).finalize().into_bytes();
+        datagram.extend(&tag[..TAG]);
+        datagram
     }
 
     fn header(&self, kind: u8, stamp: u64) -> Vec<u8> {
@@ -115,9 +159,7 @@ impl Gate {
         let mut message = [0; LONGEST];
         let len = noise.write_message(payload, &mut message).ok()?;
         datagram.extend(&message[..len]);
-        let tag = self.mac.clone().chain_update(&datagram).finalize().into_bytes();
-        datagram.extend(&tag[..TAG]);
-        Some(datagram)
+        Some(self.sign(datagram))
     }
 }
 
@@ -225,6 +267,8 @@ fn session(
     let inbound = |lane| Some(Lane::new(Inbound::new(&sa(1, ours.spi, lane)?, 0).ok()?, 0, 0));
     Some(Session {
         spi: ours.spi,
+        peer_spi: theirs.spi,
+        soft_byte_limit: keys.soft_byte_limit(),
         outbound: (0..ours.lanes).map(outbound).collect::<Option<_>>()?,
         inbound: (0..theirs.lanes).map(inbound).collect::<Option<_>>()?,
         in_udp: agreed.in_udp,

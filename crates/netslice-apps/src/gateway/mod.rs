@@ -26,6 +26,7 @@ mod reassembly;
 mod selectors;
 mod shared;
 mod split;
+mod status;
 mod tunnel;
 
 pub use accelerate::Accelerate;
@@ -35,11 +36,12 @@ pub use noise::{PrivateKey, PublicKey};
 pub use protect::Protect;
 pub use selectors::Selectors;
 pub use split::Split;
+pub use status::TunnelStatus;
 pub use tunnel::{Keying, Negotiated, Path, Tunnel};
 
 use crate::router::Routing;
 use netslice::port::Claim;
-use netslice::{Context, Graph, PortSpec, Result};
+use netslice::{Context, Graph, PortSpec, Result, Status};
 use std::sync::Arc;
 
 /// The UDP port of RFC 3948.
@@ -96,6 +98,23 @@ impl Gateway {
     #[doc(hidden)]
     pub fn set_connections(&self, count: usize) {
         self.shared.connections.store(count, std::sync::atomic::Ordering::Relaxed);
+    }
+
+    /// How many tunnels share that proxy.
+    #[doc(hidden)]
+    pub fn split_tunnels(&self) -> usize {
+        self.shared.split_tunnels.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
+    /// Adds `status` to what `ctl health` and the metrics show, in place of the last one on `subject`.
+    /// Each reason that is new is logged.
+    #[doc(hidden)]
+    pub fn report(&self, subject: &'static str, status: Status) {
+        let before = shared::lock(&self.shared.reports).insert(subject, status.clone());
+        let before = before.unwrap_or_default();
+        status.failures.difference(&before.failures).for_each(|reason| log::error!("{reason}"));
+        let degradations = status.degradations.difference(&before.degradations);
+        degradations.for_each(|reason| log::warn!("{reason}"));
     }
 
     /// Has `prepare` called once when the ports are open, with the context of a [`Protect`].

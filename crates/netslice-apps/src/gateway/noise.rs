@@ -99,7 +99,19 @@ pub fn begin(own: &PrivateKey, peer: Option<PublicKey>, prologue: &[u8]) -> Opti
     Some(Wiped::new(build(own.0.expose()).ok()?, build(&[0; LEN]).ok()?))
 }
 
-/// snow's primitives, with private keys that are overwritten when they go.
+/// Runs `work`, and then overwrites the stack that it used, where snow leaves copies of its keys.
+pub fn with_wiped_stack<T>(work: impl FnOnce() -> T) -> T {
+    const DEPTH: usize = 64 << 10;
+    #[inline(never)]
+    fn in_own_frame<T>(work: impl FnOnce() -> T) -> T {
+        work()
+    }
+    let result = in_own_frame(work);
+    zeroize::zeroize_stack::<DEPTH>();
+    result
+}
+
+/// snow's primitives, with keys that are overwritten when they go.
 struct Wiping;
 
 impl CryptoResolver for Wiping {
@@ -112,11 +124,11 @@ impl CryptoResolver for Wiping {
     }
 
     fn resolve_hash(&self, choice: &HashChoice) -> Option<Box<dyn types::Hash>> {
-        DefaultResolver.resolve_hash(choice)
+        Some(Box::new(WipedHash(DefaultResolver.resolve_hash(choice)?)))
     }
 
     fn resolve_cipher(&self, choice: &CipherChoice) -> Option<Box<dyn types::Cipher>> {
-        DefaultResolver.resolve_cipher(choice)
+        Some(Box::new(WipedCipher(DefaultResolver.resolve_cipher(choice)?)))
     }
 }
 
@@ -160,5 +172,77 @@ impl Dh for WipedCurve {
 
     fn dh(&self, peer: &[u8], out: &mut [u8]) -> Result<(), snow::Error> {
         self.0.dh(peer, out)
+    }
+}
+
+/// At the end of a handshake, snow puts the key of each direction in one of these.
+struct WipedCipher(Box<dyn types::Cipher>);
+
+impl Drop for WipedCipher {
+    fn drop(&mut self) {
+        self.0.set(&[0; LEN]);
+        std::hint::black_box(&*self.0);
+    }
+}
+
+impl types::Cipher for WipedCipher {
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
+    fn set(&mut self, key: &[u8; LEN]) {
+        self.0.set(key);
+    }
+
+    fn encrypt(&self, nonce: u64, associated: &[u8], plain: &[u8], out: &mut [u8]) -> usize {
+        self.0.encrypt(nonce, associated, plain, out)
+    }
+
+    fn decrypt(
+        &self,
+        nonce: u64,
+        associated: &[u8],
+        sealed: &[u8],
+        out: &mut [u8],
+    ) -> Result<usize, snow::Error> {
+        self.0.decrypt(nonce, associated, sealed, out)
+    }
+}
+
+/// Its buffer holds the last input, from which a key was derived.
+struct WipedHash(Box<dyn types::Hash>);
+
+impl Drop for WipedHash {
+    fn drop(&mut self) {
+        // Input that is shorter than a block is copied to the buffer.
+        self.0.reset();
+        self.0.input(&[0; 63]);
+        std::hint::black_box(&*self.0);
+    }
+}
+
+impl types::Hash for WipedHash {
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
+    fn block_len(&self) -> usize {
+        self.0.block_len()
+    }
+
+    fn hash_len(&self) -> usize {
+        self.0.hash_len()
+    }
+
+    fn reset(&mut self) {
+        self.0.reset();
+    }
+
+    fn input(&mut self, data: &[u8]) {
+        self.0.input(data);
+    }
+
+    fn result(&mut self, out: &mut [u8]) {
+        self.0.result(out);
     }
 }

@@ -8,7 +8,7 @@ use crate::router::{Forwarder, Routing};
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Tcp};
 use netslice::wire::icmp::{Complaint, Problem};
 use netslice::wire::{Packet, protocol};
-use netslice::{Batch, Context, Frame, Needs, Offloads, Result, Stage, TableReader, Time};
+use netslice::{Batch, Context, Frame, Needs, Offloads, Result, Stage, Status, TableReader, Time};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -362,6 +362,10 @@ impl Stage for Selectors {
 
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         self.lan.as_mut().map_or(Ok(String::new()), |lan| lan.forwarder.command(words, cx))
+    }
+
+    fn status(&mut self, status: &mut Status, _: &mut Context) {
+        self.lan.iter_mut().for_each(|lan| lan.forwarder.status(status));
     }
 
     fn finish(&mut self, cx: &mut Context) {

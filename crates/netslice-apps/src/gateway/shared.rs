@@ -3,17 +3,24 @@
 use super::accelerate::Link;
 use super::handshake::{Gate, Message};
 use super::policy::Policy;
-use super::{Path, Tunnel};
+use super::{Path, Tunnel, TunnelStatus};
 use crate::esp::{Inbound, Outbound};
 use hashbrown::HashMap;
 use netslice::wire::header::Ethernet;
-use netslice::{Context, Result, Table, TableReader};
-use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use netslice::{Context, Result, Status, Table, TableReader};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{
+    AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed,
+};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-const EVENTS: usize = 1024;
+pub const MAX_TUNNELS: usize = 1024;
+/// How many events of one [class](Event::class) a tunnel may have waiting. The queue has room for
+/// those of every tunnel, so no peer can crowd out another.
+const EVENT_QUOTA: u8 = 2;
+const EVENT_CLASSES: usize = 2;
+const EVENTS: usize = MAX_TUNNELS * EVENT_CLASSES * EVENT_QUOTA as usize;
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -75,6 +82,10 @@ impl Counts {
 pub struct Session {
     /// The SPI of the first inbound SA. The others follow it.
     pub spi: u32,
+    /// The same for the outbound SAs.
+    pub peer_spi: u32,
+    /// After this many bytes an SA is to be replaced (RFC 4301 §4.4.2.1).
+    pub soft_byte_limit: u64,
     pub outbound: Vec<Lane<Outbound>>,
     pub inbound: Vec<Lane<Inbound>>,
     pub in_udp: bool,
@@ -82,6 +93,24 @@ pub struct Session {
     pub spreads: bool,
     /// Whether the peer is known to have these keys.
     pub confirmed: AtomicBool,
+}
+
+impl Session {
+    /// No SA sends more bytes than this.
+    #[inline]
+    pub fn hard_byte_limit(&self) -> u64 {
+        self.soft_byte_limit.saturating_mul(2)
+    }
+
+    /// Whether one of these SAs has lately sent a packet with this SPI and sequence number.
+    pub fn has_sent(&self, spi: u32, number: u32) -> bool {
+        const LATELY: u32 = 1 << 24;
+        let Some(lane) = self.outbound.get(spi.wrapping_sub(self.peer_spi) as usize) else {
+            return false;
+        };
+        let age = (lane.number.load(Relaxed) as u32).wrapping_sub(number);
+        u64::from(age) < lane.packets.load(Relaxed).min(LATELY.into())
+    }
 }
 
 /// What slices have noticed since the control side last looked, or zero.
@@ -95,12 +124,27 @@ pub struct Noticed {
     pub mismatch: AtomicBool,
     /// A handshake from the peer's address was not for us.
     pub stranger: AtomicBool,
+    /// An authentic packet of a manual tunnel had a number that was used before.
+    pub stale_number: AtomicBool,
+    /// The highest number that the peer of a manual tunnel says that it has had from us.
+    pub peer_received: AtomicU64,
+    /// The SPI of a session that has refused a packet for its hard limit.
+    pub expired: AtomicU32,
+    /// Whether the control side is ready for an [`Event::StaleStamp`].
+    pub takes_stale_stamp: AtomicBool,
+    /// The events in the queue, by class.
+    waiting_events: [AtomicU8; EVENT_CLASSES],
 }
 
 impl Noticed {
     #[cold]
     pub fn note_mismatch(&self) {
         self.mismatch.store(true, Relaxed);
+    }
+
+    /// Makes room for another event like this one, which has left the queue.
+    pub fn release(&self, event: &Event) {
+        self.waiting_events[event.class()].fetch_sub(1, Relaxed);
     }
 }
 
@@ -114,7 +158,7 @@ pub struct TunnelView {
     pub sending: Option<Arc<Session>>,
     pub link: Option<Arc<Link>>,
     pub noticed: Arc<Noticed>,
-    pub status: Arc<Mutex<String>>,
+    pub status: Arc<Mutex<TunnelStatus>>,
 }
 
 impl TunnelView {
@@ -165,6 +209,27 @@ pub enum Event {
     Handshake(u32, Path, Message),
     /// An authentic packet came in this session, for the first time or by a new path.
     Heard { tunnel: u32, spi: u32, path: Option<Path> },
+    /// An authentic initiation came by this path with this stamp, which is too low.
+    StaleStamp(u32, Path, u64),
+    /// An SA has passed its soft limit of bytes.
+    SoftLimit(u32),
+}
+
+impl Event {
+    /// The mark of its tunnel.
+    pub fn tunnel(&self) -> u32 {
+        match *self {
+            Event::Handshake(tunnel, ..)
+            | Event::Heard { tunnel, .. }
+            | Event::StaleStamp(tunnel, ..)
+            | Event::SoftLimit(tunnel) => tunnel,
+        }
+    }
+
+    /// Handshakes have a quota of their own, which data cannot use up.
+    fn class(&self) -> usize {
+        usize::from(matches!(self, Event::Handshake(..)))
+    }
 }
 
 pub enum Outgoing {
@@ -172,12 +237,14 @@ pub enum Outgoing {
     Sign(u32, Sign),
 }
 
-/// What a dummy packet of a negotiated tunnel says.
-#[derive(Clone, Copy)]
+/// What a dummy packet says.
+#[derive(Clone, Copy, Default)]
 pub struct Sign {
     pub flags: u8,
     /// The longest fragment of the receiver's that has come, or zero.
     pub mtu: u16,
+    /// With [`STALE`](Self::STALE): the highest number of the receiver's that has come.
+    pub received: u64,
 }
 
 impl Sign {
@@ -187,6 +254,32 @@ impl Sign {
     pub const PROBE: u8 = 2;
     /// A probe has come.
     pub const PROBED: u8 = 4;
+    /// The receiver sends numbers that it has used before.
+    pub const STALE: u8 = 8;
+
+    /// Ends a sign with that flag, since other implementations fill dummy packets with anything.
+    pub const STALE_MAGIC: &[u8; 8] = b"netslice";
+    const LONGEST: usize = 19;
+
+    pub fn len(self) -> usize {
+        if self.flags & Self::STALE == 0 { 3 } else { Self::LONGEST }
+    }
+
+    /// `out` has at least [`len`](Self::len) bytes.
+    pub fn write(self, out: &mut [u8]) {
+        out[0] = self.flags;
+        out[1..3].copy_from_slice(&self.mtu.to_be_bytes());
+        if self.flags & Self::STALE != 0 {
+            out[3..11].copy_from_slice(&self.received.to_be_bytes());
+            out[11..Self::LONGEST].copy_from_slice(Self::STALE_MAGIC);
+        }
+    }
+
+    pub fn read(dummy: &[u8]) -> Option<Self> {
+        let (&[flags, high, low], rest) = dummy.split_first_chunk()?;
+        let received = rest.first_chunk().copied().map_or(0, u64::from_be_bytes);
+        Some(Sign { flags, mtu: u16::from_be_bytes([high, low]), received })
+    }
 }
 
 pub type OnStart = Box<dyn FnOnce(&Context) -> Result<()> + Send>;
@@ -201,13 +294,17 @@ pub struct Stages {
 pub struct Shared {
     pub port: u16,
     pub view: Table<View>,
-    pub events: SyncSender<Event>,
+    events: SyncSender<Event>,
     pub outbox: Mutex<VecDeque<Outgoing>>,
     /// Zero until the stage has started.
     pub slices: AtomicUsize,
     pub on_start: Mutex<Option<OnStart>>,
     pub stages: Mutex<Option<Stages>>,
     pub connections: AtomicUsize,
+    /// How many tunnels split TCP.
+    pub split_tunnels: AtomicUsize,
+    /// What the threads around the stages have reported, by subject.
+    pub reports: Mutex<BTreeMap<&'static str, Status>>,
 }
 
 impl Shared {
@@ -222,7 +319,24 @@ impl Shared {
             on_start: None.into(),
             stages: None.into(),
             connections: 0.into(),
+            split_tunnels: 0.into(),
+            reports: Mutex::default(),
         };
         (Arc::new(shared), receiver)
+    }
+
+    /// Queues an event for the control side. Returns false if its tunnel has too many waiting.
+    #[cold]
+    pub fn tell_control(&self, tunnel: &TunnelView, event: Event) -> bool {
+        let waiting = &tunnel.noticed.waiting_events[event.class()];
+        let one_more = |count| (count < EVENT_QUOTA).then(|| count + 1);
+        if waiting.fetch_update(Relaxed, Relaxed, one_more).is_err() {
+            return false;
+        }
+        let is_queued = self.events.try_send(event).is_ok();
+        if !is_queued {
+            waiting.fetch_sub(1, Relaxed);
+        }
+        is_queued
     }
 }

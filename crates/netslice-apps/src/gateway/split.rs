@@ -5,11 +5,12 @@ use super::outer::Outer;
 use super::policy::Ends;
 use super::selectors::{LEAST_IPV6_MTU, clamp_mss, quoted};
 use super::shared::{Shared, View, refresh};
+use super::status::Connections;
 use super::{Gateway, LAN, Path, WAN};
 use netslice::wire::header::{Ethernet, Tcp};
 use netslice::wire::icmp::{Complaint, Problem};
 use netslice::wire::{Mac, checksum, protocol};
-use netslice::{Batch, Context, Frame, Needs, Offloads, Result, Stage, TableReader, Time};
+use netslice::{Batch, Context, Frame, Needs, Offloads, Result, Stage, Status, TableReader, Time};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,8 +24,9 @@ const POKE_BURST: u32 = 10_000;
 /// a proxy joins the two halves of each connection.
 ///
 /// It keeps no state. A SYN goes to the proxy in a datagram, as a frame whose first byte is the side
-/// that it came from. Once the server has answered, the proxy sends that back, and the stage gives it
-/// to the stack. Any other frame that the proxy sends that way goes where its addresses say.
+/// that it came from, and whose next four are its tunnel's mark. Once the server has answered, the proxy
+/// sends that back, and the stage gives it to the stack. Any other frame that the proxy sends that way
+/// goes where its addresses say.
 pub struct Split {
     view: TableReader<View>,
     shared: Arc<Shared>,
@@ -108,6 +110,7 @@ impl Work {
         cx.finish_offloads(frame, &mut self.spare);
         for mut frame in self.spare.drain() {
             frame[0] = side as u8;
+            frame[1..5].copy_from_slice(&mark.to_be_bytes());
             match Outer::new(path, Some(Split::STAGE.port())).filter(|outer| {
                 frame.len() + outer.len() <= 0xffff && frame.prepend(outer.len()).is_ok()
             }) {
@@ -238,7 +241,12 @@ impl Stage for Split {
         refresh(&mut self.view, cx);
     }
 
-    fn command(&mut self, _: &[&str], _: &mut Context) -> Result<String> {
-        Ok(format!("{}\n", self.shared.connections.load(Relaxed)))
+    fn command(&mut self, _: &[&str], cx: &mut Context) -> Result<String> {
+        cx.answer(&Connections { connections: self.shared.connections.load(Relaxed) })
+    }
+
+    fn status(&mut self, status: &mut Status, _: &mut Context) {
+        let count = self.shared.connections.load(Relaxed);
+        status.gauge("split_connections", "TCP connections that are split.", &[], count as f64);
     }
 }

@@ -9,6 +9,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 const MAX_NETS: usize = 256;
+/// Keeps the 16-byte blocks under one key at 2³⁶, far below the birthday bound of AES.
+const MAX_REKEY_BYTES: u64 = 1 << 39;
 
 /// The two outer ends of a tunnel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +33,7 @@ pub struct Negotiated {
     pub cipher: Cipher,
     /// New SAs are made after this long.
     pub rekey_time: Duration,
-    /// Or after this many bytes have been sent.
+    /// Or after this many bytes have been sent, and at most 512 GiB. No SA sends more than twice that.
     pub rekey_bytes: u64,
     /// Whether packets may come from, and go out by, several source ports.
     pub spread_ports: bool,
@@ -49,6 +51,10 @@ impl Negotiated {
             rekey_bytes,
             spread_ports: true,
         }
+    }
+
+    pub(super) fn soft_byte_limit(&self) -> u64 {
+        self.rekey_bytes.min(MAX_REKEY_BYTES)
     }
 
     /// For a private link: **packets go in the clear**, and the keys follow from the networks, so

@@ -19,7 +19,8 @@ pub static ROUTING: LazyLock<[Routing; 2]> = LazyLock::new(|| {
         let mut routes = Routes::new(vec![Interface::new("port", None, 1500); 2]).unwrap();
         let file = format!(
             "address 198.{site}.0.1/24 dev 0\nneigh 198.{site}.0.2 dev 0 lladdr 02:00:00:00:00:0a
-             default via 198.18.1.254 dev 1\nneigh 198.18.1.254 dev 1 lladdr 02:00:00:00:00:0b"
+             default via 198.18.1.254 dev 1\nneigh 198.18.1.254 dev 1 lladdr 02:00:00:00:00:0b
+             ::/0 via 2001:db8::fe dev 1\nneigh 2001:db8::fe dev 1 lladdr 02:00:00:00:00:0b"
         );
         routes.load("routes", file.as_bytes()).map(|()| Routing::with_routes(routes)).unwrap()
     })
@@ -87,6 +88,8 @@ impl Side {
 pub struct Pair {
     pub sides: [Side; 2],
     pub now: Time,
+    /// How many nanoseconds each side's clock is behind that.
+    pub lags: [u64; 2],
     /// All that each side has sent by itself.
     pub log: [Vec<Vec<u8>>; 2],
 }
@@ -113,7 +116,7 @@ impl Pair {
     /// Only the first side knows where the other is.
     pub fn of([near, far]: [Tunnel; 2]) -> Self {
         let sides = [Side::new(0, near, true), Side::new(1, far, false)];
-        Pair { sides, now: Time::from_nanos(1 << 60), log: Default::default() }
+        Pair { sides, now: Time::from_nanos(1 << 60), lags: [0; 2], log: Default::default() }
     }
 
     pub fn joined(adjust: impl Fn(&mut Negotiated)) -> Self {
@@ -126,7 +129,7 @@ impl Pair {
     pub fn tick(&mut self, mut passes: impl FnMut(&[u8]) -> bool) {
         self.now += Control::TICK;
         for side in 0..2 {
-            self.sides[side].control.turn(self.now);
+            self.sides[side].control.turn(Time::from_nanos(self.now.as_nanos() - self.lags[side]));
             self.sides[side].protect.advance(Control::TICK);
             for frame in self.sides[side].pass_out() {
                 if passes(&frame) {

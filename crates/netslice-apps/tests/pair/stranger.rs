@@ -74,6 +74,12 @@ impl Stranger {
         second.protect.take(1).into_iter().map(|frame| frame[42..].to_vec()).collect()
     }
 
+    /// Noise's key for each direction.
+    pub fn split(mut self, response: &[u8]) -> [[u8; 32]; 2] {
+        self.noise.read_message(&response[24..response.len() - 16], &mut [0; 100]).unwrap();
+        self.noise.dangerously_get_raw_split().into()
+    }
+
     /// The SA that we send with, and then one to receive with for each slice of the other side.
     pub fn finish(mut self, response: &[u8]) -> Vec<Keys> {
         let mut payload = [0; 100];

@@ -1,6 +1,6 @@
 //! What the replicas share about one tunnel.
 
-use super::dedup::{Expander, Shrinker};
+use super::dedup::{Budget, Expander, Shrinker};
 use super::format::{self, LANES, Report};
 use super::governor::{Governor, WIDEST};
 use super::pace::Pace;
@@ -24,6 +24,13 @@ const STALE: Duration = Duration::from_secs(2);
 #[repr(align(128))]
 pub struct Lane<T>(pub Mutex<Option<T>>);
 
+/// What the peer's reports have said.
+struct Reports {
+    generation: Option<u32>,
+    new_generations: Budget,
+    governor: Governor,
+}
+
 pub struct Link {
     pub features: Features,
     /// Tells our numbers and positions from those before a restart.
@@ -34,8 +41,7 @@ pub struct Link {
     /// With the generation that each is of.
     pub decoders: [Lane<(u32, Decoder)>; LANES],
     pub shrinker: Option<Mutex<Shrinker>>,
-    /// With the peer's generation.
-    governor: Mutex<(Option<u32>, Governor)>,
+    reports: Mutex<Reports>,
     pub listener: Mutex<Listener>,
 }
 
@@ -44,7 +50,11 @@ impl Link {
         let random = Secret::random(8)?;
         let [epoch, generation] =
             [0, 1].map(|at| u32::from_ne_bytes(random.expose().as_chunks().0[at]));
+        let budget = || Budget::new(features.dedup.unwrap_or(0));
+        let reports =
+            Reports { generation: None, new_generations: budget(), governor: Governor::default() };
         let listener = Listener {
+            new_epochs: budget(),
             epoch: None,
             stale: None,
             report: Report { generation, cache: features.dedup.unwrap_or(0), ..Report::default() },
@@ -60,7 +70,7 @@ impl Link {
             encoders: std::array::from_fn(|_| Lane(None.into())),
             decoders: std::array::from_fn(|_| Lane(None.into())),
             shrinker: features.dedup.map(Shrinker::new).map(Mutex::new),
-            governor: Mutex::default(),
+            reports: reports.into(),
             listener: listener.into(),
         };
         link.obey(&Governor::default(), Time::default());
@@ -100,14 +110,17 @@ impl Link {
         } else if report.about != self.epoch {
             return Err("stale");
         }
-        let (generation, governor) = &mut *lock(&self.governor);
-        let has_restarted =
-            generation.replace(report.generation).is_some_and(|old| old != report.generation);
+        let Reports { generation, new_generations, governor } = &mut *lock(&self.reports);
+        let has_restarted = generation.is_some_and(|old| old != report.generation);
+        if has_restarted && !new_generations.spend_pass(now) {
+            return Err("stale");
+        }
+        *generation = Some(report.generation);
         if let Some(mut shrinker) = self.shrinker.as_ref().map(lock) {
             if has_restarted {
                 shrinker.forget();
             }
-            shrinker.confirm(runs);
+            shrinker.confirm(runs, now);
         }
         if self.features.fec.is_some() {
             governor.hear(report, now);
@@ -117,14 +130,17 @@ impl Link {
     }
 
     /// For `ctl tunnels`.
-    pub fn describe(&self, now: Time) -> String {
-        let code = self.features.fec.map(|_| match self.code() {
-            Code::NONE => "fec idle".into(),
-            Code { packets, layers } => format!("fec {packets},{layers}"),
-        });
-        let limit = lock(&self.governor).1.limit(now).filter(|&bytes| bytes < 1e11);
-        let limit = limit.map(|bytes| format!("backed-off {:.1}Mbit", 8.0 * bytes / 1e6));
-        code.into_iter().chain(limit).collect::<Vec<_>>().join(" ")
+    pub fn code_name(&self) -> Option<String> {
+        self.features.fec.map(|_| match self.code() {
+            Code::NONE => "idle".into(),
+            Code { packets, layers } => format!("{packets},{layers}"),
+        })
+    }
+
+    /// The bits a second that congestion has limited it to.
+    pub fn backed_off(&self, now: Time) -> Option<f64> {
+        let bytes = lock(&self.reports).governor.limit(now)?;
+        (bytes < 1e11).then_some(8.0 * bytes)
     }
 }
 
@@ -145,6 +161,7 @@ pub fn lesser(a: u32, b: u32) -> u32 {
 /// The receiving end.
 pub struct Listener {
     epoch: Option<u32>,
+    new_epochs: Budget,
     /// The one before, and until when it counts as that.
     stale: Option<(u32, Time)>,
     pub report: Report,
@@ -154,17 +171,25 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Follows the peer to a new epoch. Returns the generation, unless the epoch is over.
+    /// Follows the peer to a new epoch. Returns the generation, unless the epoch is over, or the
+    /// peer begins new ones too often.
     pub fn admit(&mut self, epoch: u32, now: Time) -> Option<u32> {
         if self.stale.is_some_and(|(stale, until)| stale == epoch && now < until) {
             return None;
-        } else if let Some(old) = self.epoch.replace(epoch).filter(|&old| old != epoch) {
+        }
+        if let Some(old) = self.epoch
+            && old != epoch
+        {
+            if !self.new_epochs.spend_pass(now) {
+                return None;
+            }
             let Report { generation, cache, .. } = self.report;
             self.report =
                 Report { generation: generation.wrapping_add(1), cache, ..Report::default() };
             (self.stale, self.unreported) = (Some((old, now + STALE)), 0);
             self.expander.iter_mut().for_each(Expander::reset);
         }
+        self.epoch = Some(epoch);
         Some(self.report.generation)
     }
 

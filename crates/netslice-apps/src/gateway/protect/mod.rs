@@ -2,14 +2,16 @@
 
 mod receive;
 mod send;
+mod too_big;
 
 use super::reassembly::{self, Reassembly};
-use super::shared::{Shared, View, lock};
+use super::shared::{Event, Shared, TunnelView, View, lock};
+use super::status::{TunnelRow, Tunnels};
 use super::{Gateway, LAN, SOURCE_PORTS, WAN};
 use crate::esp;
 use crate::router::Forwarder;
 use netslice::port::{Claim, Intake};
-use netslice::{Batch, Context, Error, Needs, Offloads, Result, Stage, TableReader, Time};
+use netslice::{Batch, Context, Error, Needs, Offloads, Result, Stage, Status, TableReader, Time};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -35,11 +37,23 @@ struct Work {
     run: Batch,
     inner: Vec<(u16, u8)>,
     sealed: Batch,
+    /// Those of `run` that its SA cannot take.
+    unsealed: Batch,
     /// The next IP ID and the step to the one after, so that no two replicas use the same.
     ids: (u32, u32),
     /// Whether the WAN port has a queue for each replica.
     has_queues: bool,
     eager_until: Time,
+}
+
+impl Work {
+    /// Queues an event that the control side answers with a datagram, and watches for that.
+    #[cold]
+    fn ask_control(&mut self, tunnel: &TunnelView, event: Event, cx: &mut Context) -> bool {
+        self.eager_until = cx.now() + LOOK;
+        cx.wake_at(cx.now());
+        self.shared.tell_control(tunnel, event)
+    }
 }
 
 impl Protect {
@@ -66,10 +80,22 @@ impl Protect {
             run: Batch::with_capacity(8192),
             inner: Vec::with_capacity(8192),
             sealed: Batch::with_capacity(8192),
+            unsealed: Batch::with_capacity(8192),
             ids: (cx.replica() as u32, cx.replicas().next_power_of_two() as u32),
             has_queues: cx.port(WAN).is_none_or(|port| port.queues >= cx.replicas()),
             eager_until: Time::default(),
         })
+    }
+
+    /// In the order in which they were added.
+    fn tunnels(&mut self, cx: &Context) -> Tunnels {
+        let mut views: Vec<_> = self.view.current().tunnels.iter().collect();
+        views.sort_by_key(|(mark, _)| **mark);
+        let row = |view: &TunnelView| TunnelRow {
+            status: lock(&view.status).clone(),
+            mtu: view.inner_mtu(cx.mtu(WAN)),
+        };
+        Tunnels { tunnels: views.into_iter().map(|(_, view)| row(view)).collect() }
     }
 
     fn take(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
@@ -129,14 +155,21 @@ impl Stage for Protect {
     }
 
     fn command(&mut self, _: &[&str], cx: &mut Context) -> Result<String> {
-        let mut tunnels: Vec<_> = self.view.current().tunnels.iter().collect();
-        tunnels.sort_by_key(|(mark, _)| **mark);
-        Ok(tunnels
-            .iter()
-            .map(|(_, view)| {
-                format!("{} mtu {}\n", lock(&view.status), view.inner_mtu(cx.mtu(WAN)))
-            })
-            .collect())
+        let tunnels = self.tunnels(cx);
+        cx.answer(&tunnels)
+    }
+
+    fn status(&mut self, status: &mut Status, cx: &mut Context) {
+        // Every replica would say the same.
+        if cx.replica() != 0 {
+            return;
+        }
+        self.tunnels(cx).report(status);
+        for report in lock(&self.gateway.shared.reports).values() {
+            status.failures.extend(report.failures.iter().cloned());
+            status.degradations.extend(report.degradations.iter().cloned());
+            status.gauges.extend(report.gauges.iter().cloned());
+        }
     }
 
     fn finish(&mut self, cx: &mut Context) {

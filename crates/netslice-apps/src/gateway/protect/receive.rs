@@ -1,20 +1,20 @@
 //! Sorting what comes from the WAN, and opening it.
 
-use super::{LOOK, Work};
+use super::{Work, too_big};
 use crate::esp::{self, Inbound};
 use crate::gateway::accelerate::format;
+use crate::gateway::handshake::{self, Rejection};
 use crate::gateway::outer::{IPV4_IN_IP, IPV6_IN_IP, write_link};
 use crate::gateway::reassembly::Piece;
 use crate::gateway::shared::{Counts, Event, Lane, Session, Sign, TunnelView, View, lock};
-use crate::gateway::{LAN, Path, handshake};
-use netslice::wire::header::{Ethernet, Ipv6, Udp};
-use netslice::wire::{Packet, ether_type, protocol};
+use crate::gateway::{LAN, Path};
+use netslice::wire::header::{Ethernet, Udp};
+use netslice::wire::{ether_type, protocol};
 use netslice::{Batch, Context, Frame};
 use std::ops::Range;
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
-const PACKET_TOO_BIG: u8 = 2;
 const CONGESTED: u8 = 3;
 
 /// An outer packet. Bare ESP has port zero.
@@ -89,8 +89,14 @@ impl<'view> Open<'view> {
         frame: &mut Frame,
         payload: Range<usize>,
     ) -> Result<(bool, bool), &'static str> {
-        let opened =
-            self.sa.get_or_insert_with(|| lock(&self.lane.sa)).open(&mut frame[payload.clone()])?;
+        let sa = self.sa.get_or_insert_with(|| lock(&self.lane.sa));
+        let opened = match sa.open(&mut frame[payload.clone()]) {
+            Ok(opened) => opened,
+            Err(reason) => {
+                self.look_for_stale_number(reason, &frame[payload]);
+                return Err(reason);
+            }
+        };
         let inner = payload.start + opened.payload.start..payload.start + opened.payload.end;
         self.counts.packets += 1;
         let kind = match opened.next_header {
@@ -116,15 +122,31 @@ impl<'view> Open<'view> {
         Ok((true, opened.is_newest))
     }
 
+    /// The peer of a manual tunnel starts again from 1 if it has lost its state file. With extended
+    /// numbers, such a packet is taken for one from after the low half has wrapped, and fails its ICV.
+    #[cold]
+    fn look_for_stale_number(&self, reason: &str, packet: &[u8]) {
+        let noticed = &self.tunnel.noticed.stale_number;
+        let is_manual = self.tunnel.gate.is_none();
+        if is_manual
+            && matches!(reason, "replayed" | "bad_icv")
+            && !noticed.load(Relaxed)
+            && self.sa.as_ref().is_some_and(|sa| sa.is_authentic_from_start(packet))
+        {
+            noticed.store(true, Relaxed);
+        }
+    }
+
     #[cold]
     fn heed(&mut self, dummy: &[u8]) {
-        if let (&[flags, high, low, ..], Some(_)) = (dummy, &self.tunnel.gate) {
-            self.counts.asking += u64::from(flags & Sign::ASKS);
-            self.tunnel.noticed.signs.fetch_or(flags, Relaxed);
-            self.tunnel
-                .noticed
-                .outbound_mtu
-                .fetch_max(u16::from_be_bytes([high, low]).into(), Relaxed);
+        let Some(sign) = Sign::read(dummy) else { return };
+        let noticed = &self.tunnel.noticed;
+        if self.tunnel.gate.is_some() {
+            self.counts.asking += u64::from(sign.flags & Sign::ASKS);
+            noticed.signs.fetch_or(sign.flags, Relaxed);
+            noticed.outbound_mtu.fetch_max(sign.mtu.into(), Relaxed);
+        } else if dummy.ends_with(Sign::STALE_MAGIC) && sign.flags == Sign::STALE {
+            noticed.peer_received.fetch_max(sign.received, Relaxed);
         }
     }
 }
@@ -133,28 +155,6 @@ impl Drop for Open<'_> {
     fn drop(&mut self) {
         self.sa.iter().for_each(|sa| self.lane.count(sa.received(), self.counts));
     }
-}
-
-/// Heeds an ICMPv6 "packet too big" that quotes one of our tunnels' peers. It is not authentic, but
-/// can do no more than make packets as short as 1,280 bytes.
-#[cold]
-fn heed_too_big(packet: &Packet<&[u8]>, frame: &[u8], view: &View) -> Option<()> {
-    let &[PACKET_TOO_BIG, _, _, _, mtu @ ..] =
-        frame.get(packet.transport_offset()..)?.first_chunk::<8>()?
-    else {
-        return None;
-    };
-    let quoted = Ipv6::view(packet.payload()).filter(|_| packet.checksums_are_valid())?;
-    let is_it = |path: Path| {
-        (path.local, path.remote.ip()) == (quoted.source().into(), quoted.destination().into())
-    };
-    let mut tunnels =
-        view.tunnels.values().filter(|tunnel| tunnel.path.is_some_and(is_it)).peekable();
-    tunnels.peek()?;
-    tunnels.for_each(|tunnel| {
-        tunnel.noticed.outbound_mtu.store(u32::from_be_bytes(mtu) as usize, Relaxed)
-    });
-    Some(())
 }
 
 /// Carries the outer ECN field over (RFC 6040 §4.2). Returns false if the packet is to be dropped.
@@ -180,7 +180,7 @@ impl Work {
                 (from, packet.transport_offset() + Udp::LEN)
             }
             (esp::PROTOCOL, _) => (0, packet.transport_offset()),
-            (protocol::ICMPV6, _) if heed_too_big(&packet, frame, view).is_some() => {
+            (protocol::ICMPV6, _) if too_big::heed(&packet, frame, view).is_some() => {
                 return Ok(None);
             }
             _ => return Err("clear"),
@@ -213,14 +213,22 @@ impl Work {
             it.tunnel.is_encrypted()
                 || it.path.is_some_and(|known| known.remote.ip() == path.remote.ip())
         };
-        let gate = view.tunnels.get(mark).filter(may_call).and_then(|tunnel| tunnel.gate.as_ref());
-        let message = gate.ok_or("unknown_peer")?.admit(datagram)?;
-        self.eager_until = cx.now() + LOOK;
-        cx.wake_at(cx.now());
-        self.shared
-            .events
-            .try_send(Event::Handshake(*mark, path, message))
-            .map_err(|_| "control_busy")
+        let tunnel = view.tunnels.get(mark).filter(may_call).ok_or("unknown_peer")?;
+        match tunnel.gate.as_ref().ok_or("unknown_peer")?.admit(datagram) {
+            Ok(message) => {
+                let is_queued =
+                    self.ask_control(tunnel, Event::Handshake(*mark, path, message), cx);
+                if is_queued { Ok(()) } else { Err("control_busy") }
+            }
+            Err(rejection) => {
+                if let Rejection::Stale(stamp) = rejection
+                    && tunnel.noticed.takes_stale_stamp.swap(false, Relaxed)
+                {
+                    self.ask_control(tunnel, Event::StaleStamp(*mark, path, stamp), cx);
+                }
+                Err(rejection.drop_reason())
+            }
+        }
     }
 
     pub(super) fn receive(
@@ -329,11 +337,8 @@ impl Work {
         if (moved.is_some() || !session.confirmed.load(Relaxed))
             && !std::mem::replace(&mut open.is_reported, true)
         {
-            let _ = self.shared.events.try_send(Event::Heard {
-                tunnel: open.mark,
-                spi: session.spi,
-                path: moved,
-            });
+            let event = Event::Heard { tunnel: open.mark, spi: session.spi, path: moved };
+            self.shared.tell_control(tunnel, event);
         }
         if fragments > 0 {
             tunnel.noticed.inbound_mtu.store(fragments, Relaxed);

@@ -4,7 +4,7 @@ use super::Work;
 use crate::esp::Plain;
 use crate::gateway::accelerate::format;
 use crate::gateway::outer::{Outer, carried, fragment_ipv6};
-use crate::gateway::shared::{Counts, Outgoing, Sign, View, lock};
+use crate::gateway::shared::{Counts, Event, Outgoing, Sign, View, lock};
 use crate::gateway::{SOURCE_PORTS, WAN};
 use netslice::wire::header::Ethernet;
 use netslice::{Batch, Context, Frame};
@@ -70,10 +70,17 @@ impl Work {
         let (cipher, mut left) =
             (sa.cipher(), sa.left().min(lane.limit.load(Relaxed).saturating_sub(sa.sent())));
         let (exhausted, mut bytes, mut longest) = (left < self.run.len() as u64, 0, 0);
+        let sent_before = lane.bytes.load(Relaxed);
+        let bytes_left = session.hard_byte_limit().saturating_sub(sent_before);
+        let mut is_expired = false;
         self.inner.clear();
         let lacks_room = |frame: &mut Frame| {
             let (len, (protocol, class)) =
                 (frame.len().saturating_sub(Ethernet::LEN), carried(frame));
+            if bytes + len as u64 > bytes_left {
+                is_expired = true;
+                return true;
+            }
             let fits = left > 0
                 && frame.len() >= Ethernet::LEN
                 && start + cipher.front() + len + cipher.back(len) <= 0xffff;
@@ -90,8 +97,13 @@ impl Work {
             (left, bytes, longest) = (left - 1, bytes + len as u64, longest.max(frame.len()));
             false
         };
-        for frame in self.run.extract(lacks_room) {
-            cx.discard(frame, if exhausted { "no_sequence_number" } else { "too_long" });
+        self.run.extract(lacks_room).for_each(|frame| self.unsealed.push(frame));
+        if is_expired {
+            tunnel.noticed.expired.store(session.spi, Relaxed);
+            cx.discard_all(&mut self.unsealed, "sa_expired");
+        } else if !self.unsealed.is_empty() {
+            let reason = if exhausted { "no_sequence_number" } else { "too_long" };
+            cx.discard_all(&mut self.unsealed, reason);
         }
         let packets = self.run.iter_mut().zip(&self.inner);
         sa.seal(packets.map(|(frame, &(len, next_header))| Plain {
@@ -102,6 +114,10 @@ impl Work {
         let packets = self.run.len() as u64;
         lane.count(sa.sent(), Counts { packets, asking: packets * u64::from(asks), bytes });
         drop(sa);
+        // At a high rate the hard limit would come before the control side's next tick.
+        if (sent_before + 1..=sent_before + bytes).contains(&session.soft_byte_limit) {
+            self.ask_control(tunnel, Event::SoftLimit(mark), cx);
+        }
 
         let mut mtu = tunnel.path_mtu.min(cx.mtu(WAN));
         if let Some(narrower) = self.forwarder.route_mtu(path.remote.ip()).filter(|&it| it < mtu) {
@@ -135,19 +151,18 @@ impl Work {
                 outer.finish(std::slice::from_mut(&mut frame));
                 self.sealed.push(frame);
             }
-            Outgoing::Sign(mark, Sign { flags, mtu }) => {
+            Outgoing::Sign(mark, sign @ Sign { flags, .. }) => {
                 let tunnel = view.tunnels.get(&mark).filter(|_| flags & Sign::PROBE != 0);
                 let len = tunnel
                     .map_or(0, |tunnel| {
                         tunnel.inner_mtu(cx.mtu(WAN)) + format::overhead(&tunnel.tunnel.features)
                     })
-                    .clamp(3, LONGEST_PROBE);
+                    .clamp(sign.len(), LONGEST_PROBE);
                 let Some(mut frame) = cx.alloc(Ethernet::LEN + len) else {
                     return cx.count_lost_copy();
                 };
-                let [high, low] = mtu.to_be_bytes();
                 frame.fill(0);
-                frame[Ethernet::LEN..][..3].copy_from_slice(&[flags, high, low]);
+                sign.write(&mut frame[Ethernet::LEN..]);
                 self.run.push(frame);
                 // The first SA's packets are those that come from the listening port.
                 self.seal(mark, 0, flags & Sign::ASKS != 0, view, cx);

@@ -1,7 +1,7 @@
 //! Putting back what was left out.
 
 use super::log::{BLOCK, Log};
-use super::{HAS_COPIES, HEADER, POSITION_BITS, Reference};
+use super::{Budget, HAS_COPIES, HEADER, POSITION_BITS, Reference};
 use netslice::wire::header::Ethernet;
 use netslice::{Context, Frame};
 use std::ops::Range;
@@ -12,6 +12,7 @@ const MAX_RUNS: usize = 96;
 
 pub struct Expander {
     log: Log,
+    jumps: Budget,
     /// The latest bytes that came without a gap.
     run: Range<u64>,
     /// The log's top at the last few reports.
@@ -20,7 +21,12 @@ pub struct Expander {
 
 impl Expander {
     pub fn new(size: u64) -> Self {
-        Expander { log: Log::new(size), run: 0..0, reported: [0; REPEATS] }
+        Expander {
+            log: Log::new(size),
+            jumps: Budget::new(size),
+            run: 0..0,
+            reported: [0; REPEATS],
+        }
     }
 
     pub fn reset(&mut self) {
@@ -97,6 +103,12 @@ impl Expander {
         }
         let payload = frame.get(Ethernet::LEN + headers..).ok_or("malformed")?;
         let end = position + payload.len() as u64;
+        let skipped = position.saturating_sub(self.log.top());
+        if skipped > 0 && !self.jumps.spend(skipped, cx.now()) {
+            // The packet is whole. Only later ones cannot refer to it.
+            cx.count("not_logged", 1);
+            return Ok(());
+        }
         self.log.write(position, payload);
         if position < self.log.oldest() {
             return Ok(());

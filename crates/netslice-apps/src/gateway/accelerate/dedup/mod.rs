@@ -4,10 +4,12 @@
 //! to what the receiver has reported to have, and the receiver checks that again. So a lost packet
 //! costs some savings, and can neither take others with it nor bring a wrong byte.
 
+mod budget;
 mod expand;
 mod log;
 mod shrink;
 
+pub use budget::Budget;
 pub use expand::Expander;
 pub use shrink::Shrinker;
 

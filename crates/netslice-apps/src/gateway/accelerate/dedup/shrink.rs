@@ -1,10 +1,10 @@
 //! Finding what has been sent before.
 
 use super::log::{BLOCK, Log};
-use super::{HAS_COPIES, HEADER, MARK, MAX_HEADERS, POSITION_BITS, Reference};
+use super::{Budget, HAS_COPIES, HEADER, MARK, MAX_HEADERS, POSITION_BITS, Reference};
 use crate::mix::mix;
 use netslice::wire::header::Ethernet;
-use netslice::{Frame, cache};
+use netslice::{Frame, Time, cache};
 
 const LEAST_PAYLOAD: usize = 64;
 /// The rolling hash forgets a byte after this many.
@@ -35,6 +35,7 @@ struct Anchor {
 
 pub struct Shrinker {
     log: Log,
+    runs: Budget,
     index: Box<[u64]>,
     /// The position after the last that the receiver has reported.
     reported: u64,
@@ -60,6 +61,7 @@ impl Shrinker {
     pub fn new(size: u64) -> Self {
         Shrinker {
             log: Log::new(size),
+            runs: Budget::new(size),
             index: cache::table((size / BLOCK).max(1) as usize, || 0),
             reported: 0,
             expected: None,
@@ -76,13 +78,17 @@ impl Shrinker {
     }
 
     /// Takes the runs of a report.
-    pub fn confirm(&mut self, runs: &[u8]) {
+    pub fn confirm(&mut self, runs: &[u8], now: Time) {
         let Some((first, runs)) = runs.split_first_chunk() else { return };
         let mut end = u64::from_be_bytes(*first).min(self.log.top());
         for &run in runs.as_chunks().0 {
             let run = u64::from_be_bytes(run);
             let start = end + (run >> 32) * BLOCK;
             end = start + u64::from(run as u32) * BLOCK;
+            let in_log = end.min(self.log.top()).saturating_sub(start.max(self.log.oldest()));
+            if !self.runs.spend(in_log, now) {
+                return;
+            }
             self.log.confirm(start..end);
             self.reported = self.reported.max(end.min(self.log.top()));
         }

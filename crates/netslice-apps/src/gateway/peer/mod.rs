@@ -1,12 +1,16 @@
 //! The life of one tunnel: when to shake hands, which SAs to use, and where the peer is.
 
+mod recovery;
+mod report;
+
 use super::accelerate::Link;
 use super::handshake::{self, Gate, Initiation, Message, Offer};
 use super::path_mtu::PathMtu;
 use super::shared::{Counts, Lane, Noticed, Outgoing, Session, Sign, TunnelView, lock};
-use super::{Keying, Numbers, Path, Tunnel};
+use super::{Keying, Negotiated, Numbers, Path, Tunnel, TunnelStatus, noise};
 use crate::esp::{Inbound, Outbound};
 use netslice::{Result, Time};
+use recovery::Recovery;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -24,6 +28,10 @@ const GRACE: Duration = Duration::from_secs(60);
 const KEPT: usize = 2;
 /// A response that takes longer may have been held back.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// Half of the numbers of an SA that has no extended ones.
+const REKEY_PACKETS: u64 = 1 << 31;
+
+const MISMATCH: &str = "the peer's packets are of another version, fec or dedup";
 
 struct Known {
     session: Arc<Session>,
@@ -56,6 +64,7 @@ pub struct Peer {
     /// The SPI that names the session in use.
     sending: Option<u32>,
     initiation: Option<Initiation>,
+    initiated_at: Time,
     last_stamp: u64,
     tries: usize,
     next_try: Time,
@@ -64,18 +73,21 @@ pub struct Peer {
     owing: Option<Time>,
     awaiting: Option<Time>,
     last_heard: Option<Time>,
+    last_sent: Time,
     path_mtu: PathMtu,
-    noticed: Arc<Noticed>,
+    pub noticed: Arc<Noticed>,
     bytes: [u64; 2],
     handshakes: u64,
-    pub trouble: Option<&'static str>,
+    /// What was wrong with the peer's last handshake or packets.
+    trouble: Option<&'static str>,
     mismatch_at: Time,
-    status: Arc<Mutex<String>>,
+    recovery: Recovery,
+    pub status: Arc<Mutex<TunnelStatus>>,
 }
 
 impl Peer {
     pub fn new(mark: u32, tunnel: Tunnel) -> Result<Self> {
-        Ok(Peer {
+        let peer = Peer {
             mark,
             gate: tunnel.negotiated().map(Gate::new).transpose()?.map(Arc::new),
             link: tunnel
@@ -90,6 +102,7 @@ impl Peer {
             sessions: Vec::new(),
             sending: None,
             initiation: None,
+            initiated_at: Time::default(),
             last_stamp: 0,
             tries: 0,
             next_try: Time::default(),
@@ -97,14 +110,18 @@ impl Peer {
             owing: None,
             awaiting: None,
             last_heard: None,
+            last_sent: Time::default(),
             path_mtu: PathMtu::default(),
             noticed: Arc::default(),
             bytes: [0; 2],
             handshakes: 0,
             trouble: None,
             mismatch_at: Time::default(),
+            recovery: Recovery::default(),
             status: Arc::default(),
-        })
+        };
+        peer.update_status(Time::default());
+        Ok(peer)
     }
 
     pub fn sessions(&self) -> impl Iterator<Item = &Arc<Session>> {
@@ -151,6 +168,8 @@ impl Peer {
         };
         let session = Session {
             spi: inbound.spi,
+            peer_spi: outbound.spi,
+            soft_byte_limit: u64::MAX,
             outbound: vec![Lane::new(Outbound::new(outbound, sent)?, sent, sent)],
             inbound: vec![Lane::new(Inbound::new(inbound, received)?, received, 0)],
             in_udp: self.tunnel.in_udp,
@@ -160,6 +179,13 @@ impl Peer {
         self.sending = Some(session.spi);
         self.keep(session, None, Time::default());
         Ok(())
+    }
+
+    /// Stops a manual tunnel from receiving. Returns its SA's fingerprint, and its highest number.
+    pub fn close_manual_sa(&self) -> Option<(u64, u64)> {
+        let Keying::Manual { inbound, .. } = &self.tunnel.keying else { return None };
+        let lane = self.sessions().next()?.inbound.first()?;
+        Some((inbound.fingerprint(), lock(&lane.sa).close()))
     }
 
     fn keep(&mut self, session: Session, path: Option<Path>, born: Time) {
@@ -225,6 +251,9 @@ impl Peer {
             }
         } else if let Some(begun) = self.initiation.take_if(|begun| begun.stamp == message.stamp())
         {
+            if let Some(stamp) = message.stamp_to_exceed() {
+                return self.skip_stamps(stamp, turn);
+            }
             match begun.finish(&self.tunnel, message) {
                 Ok(session) => {
                     self.switch_to(session.spi, Some(path), turn);
@@ -250,7 +279,8 @@ impl Peer {
     }
 
     fn send_sign(&mut self, flags: u8, mtu: usize, turn: &mut Turn<'_>) {
-        turn.outgoing.push(Outgoing::Sign(self.mark, Sign { flags, mtu: mtu.min(0xffff) as u16 }));
+        let sign = Sign { flags, mtu: mtu.min(0xffff) as u16, received: 0 };
+        turn.outgoing.push(Outgoing::Sign(self.mark, sign));
     }
 
     fn send_keepalive(&mut self, asks: bool, turn: &mut Turn<'_>) {
@@ -281,6 +311,13 @@ impl Peer {
             }
         }
         let [sent, received] = news;
+        // With manual keys nothing has to answer the last packet before a pause.
+        if self.gate.is_none() && now.since(self.last_sent) > report::UNANSWERED {
+            self.awaiting = None;
+        }
+        if sent.asking > 0 {
+            self.last_sent = now;
+        }
         self.owing =
             self.owing.filter(|_| sent.packets == 0).or((received.asking > 0).then_some(now));
         self.awaiting =
@@ -310,7 +347,6 @@ impl Peer {
     }
 
     fn look_for_trouble(&mut self, now: Time) {
-        const MISMATCH: &str = "the peer's packets are of another version, fec or dedup";
         const STRANGER: &str =
             "the peer has other keys, or with encryption = \"none\" other networks";
         if self.noticed.mismatch.swap(false, Relaxed) {
@@ -329,7 +365,10 @@ impl Peer {
         self.look_at_counts(now);
         self.follow_mtu(turn);
         self.look_for_trouble(now);
-        self.initiation.take_if(|begun| now.since(Time::from_nanos(begun.stamp)) > PATIENCE);
+        self.recover(turn);
+        if now.since(self.initiated_at) > PATIENCE {
+            self.initiation = None;
+        }
         if tunnel.keepalive.is_some() && now >= self.next_keepalive {
             self.send_keepalive(true, turn);
         }
@@ -344,27 +383,32 @@ impl Peer {
                     < if known.session.confirmed.load(Relaxed) { lasts } else { GRACE }
             });
             turn.changed |= self.sessions.len() < count;
-            let is_worn = |known: &Known| {
-                // Or both would begin at once, each time.
-                let later = if keys.private_key.public().0 < keys.peer_key.0 {
-                    Duration::ZERO
-                } else {
-                    keys.rekey_time / 10
-                };
-                known.seen[0].bytes >= keys.rekey_bytes
-                    || now.since(known.born).saturating_sub(later) >= keys.rekey_time
-            };
-            let is_near = |known: &Known| {
-                known.seen[0].bytes >= keys.rekey_bytes || now.since(known.born) >= keys.rekey_time
-            };
-            if now >= self.next_try
-                && (self.is_silent(now)
-                    || self.in_use().is_none_or(|known| is_near(known) && is_worn(known)))
-            {
-                self.initiate(turn);
+            if now >= self.next_try && (self.is_silent(now) || self.needs_keys(keys, now)) {
+                noise::with_wiped_stack(|| self.initiate(turn));
             }
         }
-        *lock(&self.status) = self.describe(now);
+        self.update_status(now);
+    }
+
+    fn needs_keys(&self, keys: &Negotiated, now: Time) -> bool {
+        let Some(known) = self.in_use() else { return true };
+        let [sent, _] = known.seen;
+        if sent.bytes >= keys.soft_byte_limit()
+            || sent.packets >= REKEY_PACKETS
+            || self.is_expired()
+        {
+            return true;
+        }
+        let Some(overdue) = now.since(known.born).checked_sub(keys.rekey_time) else {
+            return false;
+        };
+        // One end waits, or both would begin at once, each time.
+        overdue >= keys.rekey_time / 10 || keys.private_key.public().0 < keys.peer_key.0
+    }
+
+    /// Whether an SA in use has reached its hard limit of bytes.
+    fn is_expired(&self) -> bool {
+        self.sending == Some(self.noticed.expired.load(Relaxed))
     }
 
     fn is_silent(&self, now: Time) -> bool {
@@ -379,44 +423,13 @@ impl Peer {
             self.configured.or(self.path)
         };
         let (Some(path), Some(gate)) = (path, &self.gate) else { return };
-        self.last_stamp = turn.now.as_nanos().max(self.last_stamp + 1);
+        self.last_stamp = turn.now.as_nanos().max(self.last_stamp.saturating_add(1));
+        self.initiated_at = turn.now;
         let ends = [SocketAddr::new(path.local, turn.port), path.remote];
         let (begun, datagram) =
             Initiation::new(&self.tunnel, gate, self.offer(turn), self.last_stamp, ends).unzip();
         turn.outgoing.extend(datagram.map(|datagram| Outgoing::Datagram(path, datagram)));
         self.next_try = turn.now + Duration::from_secs(RETRIES[self.tries.min(RETRIES.len() - 1)]);
         (self.initiation, self.tries) = (begun, self.tries + 1);
-    }
-
-    pub fn state(&self, now: Time) -> &'static str {
-        match (self.in_use(), self.path.or(self.configured)) {
-            (_, None) => "waiting",
-            (None, _) => "connecting",
-            _ if self.is_silent(now) => "silent",
-            _ => "up",
-        }
-    }
-
-    fn describe(&self, now: Time) -> String {
-        let (session, [sent, received]) = (self.in_use().map(|known| &known.session), self.bytes);
-        let parts = [
-            Some(format!("{} {} {}", self.tunnel.name, self.state(now), self.tunnel.cipher())),
-            self.path
-                .or(self.configured)
-                .map(|path| format!("local {} remote {}", path.local, path.remote)),
-            session.map(|sas| {
-                format!(
-                    "{} sas {}+{}",
-                    if sas.in_udp { "udp" } else { "esp" },
-                    sas.outbound.len(),
-                    sas.inbound.len()
-                )
-            }),
-            Some(format!("handshakes {} sent {sent} received {received}", self.handshakes)),
-            self.link.as_ref().map(|link| link.describe(now)).filter(|text| !text.is_empty()),
-            self.last_heard.map(|time| format!("heard {}s", now.since(time).as_secs())),
-            self.trouble.map(|trouble| format!("({trouble})")),
-        ];
-        parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
     }
 }

@@ -1,0 +1,81 @@
+//! A tunnel's state, and what is wrong with it.
+
+use super::Peer;
+use crate::gateway::shared::lock;
+use crate::gateway::{Keying, TunnelStatus};
+use netslice::Time;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// A manual tunnel that sends for this long, and gets nothing back, may have lost its peer.
+pub const UNANSWERED: Duration = Duration::from_secs(10);
+
+impl Peer {
+    pub fn state(&self, now: Time) -> &'static str {
+        match (self.in_use(), self.path.or(self.configured)) {
+            (_, None) => "waiting",
+            (None, _) => "connecting",
+            _ if self.is_expired() => "connecting",
+            _ if self.breakage().is_some() => "broken",
+            _ if self.is_silent(now) => "silent",
+            _ => "up",
+        }
+    }
+
+    /// Why a tunnel that has SAs carries nothing in one direction.
+    fn breakage(&self) -> Option<&'static str> {
+        if self.is_out_of_numbers() {
+            Some("its sequence numbers are used up, so both ends need new keys")
+        } else if self.trouble == Some(super::MISMATCH) {
+            self.trouble
+        } else {
+            self.recovery.breakage()
+        }
+    }
+
+    fn is_out_of_numbers(&self) -> bool {
+        let Keying::Manual { outbound, .. } = &self.tunnel.keying else { return false };
+        let last = if outbound.extended { u64::MAX } else { u32::MAX.into() };
+        let mut lanes = self.sessions().flat_map(|session| &session.outbound);
+        lanes.any(|lane| lane.number.load(Relaxed) >= last)
+    }
+
+    pub fn trouble(&self) -> Option<&'static str> {
+        let is_unanswered = self.gate.is_none()
+            && self.awaiting.is_some_and(|since| self.last_sent.since(since) >= UNANSWERED);
+        if let Some(trouble) = self.breakage().or(self.trouble) {
+            Some(trouble)
+        } else if self.is_expired() {
+            Some("its keys have sent twice rekey_bytes, and no handshake has replaced them")
+        } else if is_unanswered {
+            Some("it has sent for 10 s and nothing has come back")
+        } else {
+            None
+        }
+    }
+
+    pub(super) fn update_status(&self, now: Time) {
+        let session = self.in_use().map(|known| &known.session);
+        let path = self.path.or(self.configured);
+        let [sent_bytes, received_bytes] = self.bytes;
+        let status = TunnelStatus {
+            name: self.tunnel.name.clone(),
+            state: self.state(now),
+            cipher: self.tunnel.cipher().to_string(),
+            local: path.map(|path| path.local),
+            remote: path.map(|path| path.remote),
+            encapsulation: session.map(|sas| if sas.in_udp { "udp" } else { "esp" }),
+            outbound_sas: session.map_or(0, |sas| sas.outbound.len()),
+            inbound_sas: session.map_or(0, |sas| sas.inbound.len()),
+            handshakes: self.handshakes,
+            sent_bytes,
+            received_bytes,
+            fec: self.link.as_ref().and_then(|link| link.code_name()),
+            backed_off_bits_per_second: self.link.as_ref().and_then(|link| link.backed_off(now)),
+            heard_seconds_ago: self.last_heard.map(|time| now.since(time).as_secs()),
+            trouble: self.trouble(),
+            note: self.recovery.note(now),
+        };
+        *lock(&self.status) = status;
+    }
+}

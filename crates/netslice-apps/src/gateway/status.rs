@@ -1,0 +1,134 @@
+//! What a gateway says of its tunnels: to `ctl tunnels`, to `ctl health` and in its metrics.
+
+use netslice::Status;
+use serde::Serialize;
+use std::fmt::{self, Display};
+use std::net::{IpAddr, SocketAddr};
+
+/// One tunnel at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct TunnelStatus {
+    /// Its name.
+    pub name: String,
+    /// `waiting`, `connecting`, `up`, `silent` or `broken`.
+    pub state: &'static str,
+    /// Its cipher's name.
+    pub cipher: String,
+    /// Our outer address.
+    pub local: Option<IpAddr>,
+    /// The peer's.
+    pub remote: Option<SocketAddr>,
+    /// `udp` or `esp`, once it has SAs.
+    pub encapsulation: Option<&'static str>,
+    /// How many SAs it sends with.
+    pub outbound_sas: usize,
+    /// How many it receives with.
+    pub inbound_sas: usize,
+    /// How many handshakes have succeeded.
+    pub handshakes: u64,
+    /// Inside the tunnel.
+    pub sent_bytes: u64,
+    /// Inside the tunnel.
+    pub received_bytes: u64,
+    /// The code of its loss repair, such as `8,3`, or `idle`.
+    pub fec: Option<String>,
+    /// The rate that congestion has limited it to.
+    pub backed_off_bits_per_second: Option<f64>,
+    /// Since the peer's last authentic packet.
+    pub heard_seconds_ago: Option<u64>,
+    /// What is wrong with it.
+    pub trouble: Option<&'static str>,
+    /// A fault of the last ten minutes that the two ends have worked around.
+    pub note: Option<&'static str>,
+}
+
+impl TunnelStatus {
+    fn is_up(&self) -> bool {
+        self.state == "up"
+    }
+
+    fn add_gauges(&self, status: &mut Status) {
+        let labels = [("tunnel", self.name.as_str())];
+        let help = "1 for a tunnel that is up, and 0 for any other state.";
+        status.gauge("tunnel_up", help, &labels, u8::from(self.is_up()).into());
+        let help = "1 for the state that a tunnel is in.";
+        status.gauge("tunnel_state", help, &[labels[0], ("state", self.state)], 1.0);
+        if let Some(seconds) = self.heard_seconds_ago {
+            let help = "Seconds since the peer's last authentic packet.";
+            status.gauge("tunnel_heard_seconds", help, &labels, seconds as f64);
+        }
+    }
+}
+
+impl Display for TunnelStatus {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} {} {}", self.name, self.state, self.cipher)?;
+        if let (Some(local), Some(remote)) = (self.local, self.remote) {
+            write!(out, " local {local} remote {remote}")?;
+        }
+        if let Some(encapsulation) = self.encapsulation {
+            write!(out, " {encapsulation} sas {}+{}", self.outbound_sas, self.inbound_sas)?;
+        }
+        write!(out, " handshakes {}", self.handshakes)?;
+        write!(out, " sent {} received {}", self.sent_bytes, self.received_bytes)?;
+        if let Some(code) = &self.fec {
+            write!(out, " fec {code}")?;
+        }
+        if let Some(rate) = self.backed_off_bits_per_second {
+            write!(out, " backed-off {:.1}Mbit", rate / 1e6)?;
+        }
+        if let Some(seconds) = self.heard_seconds_ago {
+            write!(out, " heard {seconds}s")?;
+        }
+        self.trouble.iter().chain(&self.note).try_for_each(|text| write!(out, " ({text})"))
+    }
+}
+
+#[derive(Serialize)]
+pub(super) struct TunnelRow {
+    #[serde(flatten)]
+    pub status: TunnelStatus,
+    /// The longest packet that it carries whole.
+    pub mtu: usize,
+}
+
+/// The answer to `ctl tunnels`.
+#[derive(Serialize)]
+pub(super) struct Tunnels {
+    pub tunnels: Vec<TunnelRow>,
+}
+
+impl Tunnels {
+    /// The gateway has failed if no tunnel is up, and is degraded while any has trouble.
+    pub fn report(&self, status: &mut Status) {
+        let is_any_up = self.tunnels.iter().any(|row| row.status.is_up());
+        for TunnelRow { status: tunnel, .. } in &self.tunnels {
+            tunnel.add_gauges(status);
+            let reason = match tunnel.trouble {
+                Some(trouble) => format!("tunnel {} is {}: {trouble}", tunnel.name, tunnel.state),
+                None if tunnel.is_up() => continue,
+                None => format!("tunnel {} is {}", tunnel.name, tunnel.state),
+            };
+            if is_any_up { status.degraded(reason) } else { status.failed(reason) }
+        }
+    }
+}
+
+impl Display for Tunnels {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.tunnels.iter().try_for_each(|row| writeln!(out, "{} mtu {}", row.status, row.mtu))
+    }
+}
+
+/// The answer to `ctl connections`.
+#[derive(Serialize)]
+pub(super) struct Connections {
+    pub connections: usize,
+}
+
+impl Display for Connections {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(out, "{}", self.connections)
+    }
+}
