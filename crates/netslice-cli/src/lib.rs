@@ -111,7 +111,7 @@ enum Tool {
 /// All the types that `netslice run` knows: those of [`netslice_apps::registry`], and the gateway's
 /// and the detector's, which need files and threads. Add your own with [`Registry::stage`].
 pub fn registry() -> Registry {
-    run::registry(false)
+    run::registry()
 }
 
 #[doc(hidden)]

@@ -28,8 +28,8 @@ impl fmt::Display for Reports<'_> {
     }
 }
 
-pub fn registry(quiet: bool) -> Registry {
-    ids::register(gateway::register(netslice_apps::registry(), quiet))
+pub fn registry() -> Registry {
+    ids::register(gateway::register(netslice_apps::registry()))
 }
 
 /// Adds a type of stage that is made from a part of the service which its setting `key` names.
@@ -58,7 +58,7 @@ pub fn require_stages(thing: impl fmt::Display, needed: &[&str], stages: &[Strin
 }
 
 pub fn run(args: &GraphFile) -> Result<()> {
-    let Some(finished) = args.run(&registry(args.flags.quiet))? else { return Ok(()) };
+    let Some(finished) = args.run(&registry())? else { return Ok(()) };
     let sinks = finished.summary.stages.iter().filter(|stage| stage.kind == "sink");
     let reports = Reports {
         sinks: sinks

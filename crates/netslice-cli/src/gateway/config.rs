@@ -22,6 +22,8 @@ pub struct Site {
     pub port: u16,
     /// Those of the TAP, each with its subnet.
     pub addresses: Vec<(IpAddr, Prefix)>,
+    /// What the host may reach in the clear, within a remote network or a family that is held back.
+    pub bypass_nets: Vec<Prefix>,
     pub links: Vec<Link>,
 }
 
@@ -48,6 +50,7 @@ impl Site {
             wan: top.require("wan", str::parse)?,
             port: top.get("listen_port", listen_port)?.unwrap_or(DEFAULT_PORT),
             addresses: top.list("address", address)?,
+            bypass_nets: top.list("bypass_nets", network)?,
             links: Vec::new(),
         };
         let sections = top.sections("tunnel")?;

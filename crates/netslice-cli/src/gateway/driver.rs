@@ -3,17 +3,19 @@
 
 use super::TunnelReport;
 use super::config::{Link, Site};
+use super::host::{Guards, OpenPorts, Protections};
 use super::locator::Locator;
 use super::numbers::{Reservation, StateFile};
 use super::split::Stack;
-use netslice::port::Claim;
-use netslice::wire::Mac;
-use netslice::{Error, Result, Time};
-use netslice_apps::gateway::{Control, Gateway, Keying, LAN, TunnelId, WAN};
+use log::Level;
+use netslice::cli::ReloadGuard;
+use netslice::{Error, Result, Status, Time};
+use netslice_apps::gateway::{Control, Gateway, Keying, LAN, TunnelId, TunnelStatus, WAN};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -25,19 +27,20 @@ const WARNING_GAP: Duration = Duration::from_secs(60);
 pub struct Driver {
     stopping: Arc<AtomicBool>,
     thread: JoinHandle<Result<Vec<TunnelReport>>>,
-    _on_sighup: netslice::cli::ReloadGuard,
+    _on_sighup: ReloadGuard,
 }
 
 struct Work {
     path: PathBuf,
     site: Site,
-    /// Those of the start, which stay.
-    guards: Vec<Claim>,
+    gateway: Gateway,
     control: Control,
     files: BTreeMap<PathBuf, StateFile>,
     reservations: Vec<Reservation>,
-    /// The LAN's address and the WAN's MTU, once the ports are open.
-    ports: Arc<OnceLock<(Mac, usize)>>,
+    /// `None` until the ports are open.
+    protections: Option<Protections>,
+    /// What was last logged of each tunnel, by its name.
+    logged: BTreeMap<String, TunnelStatus>,
     warned: BTreeMap<String, Instant>,
 }
 
@@ -45,33 +48,44 @@ impl Driver {
     pub fn start(
         path: PathBuf,
         site: Site,
-        (gateway, stack): (&Gateway, Option<Stack>),
+        (gateway, guards, stack): (&Gateway, Guards, Option<Stack>),
         control: Control,
-        quiet: bool,
     ) -> Result<Self> {
-        let (stopping, reload) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
-        let failure = |error| Error::io("the gateway", "start its control side", &error);
+        let stopping = Arc::<AtomicBool>::default();
+        let reload = Arc::<AtomicBool>::default();
         let wants_reload = Arc::clone(&reload);
         let on_sighup = netslice::cli::on_reload(move || wants_reload.store(true, Relaxed));
-        let (files, reservations, ports, warned) = Default::default();
-        let (guards, own) = (site.guards()?, site.clone());
-        let mut work =
-            Work { path, guards, site: own, control, files, reservations, ports, warned };
-        site.check_host()?;
+        let mut work = Work {
+            path,
+            site: site.clone(),
+            gateway: gateway.clone(),
+            control,
+            files: BTreeMap::new(),
+            reservations: Vec::new(),
+            protections: None,
+            logged: BTreeMap::new(),
+            warned: BTreeMap::new(),
+        };
+        site.check_host(&guards)?;
         site.check_memory(None)?;
         let ids = work.open_files(&site).and_then(|paths| work.adopt(&site, &paths))?;
         // Before the blackholes, which may hide the name server.
         let locator = Locator::start(site.clone(), ids)?;
-        let (ports, own) = (Arc::clone(&work.ports), gateway.clone());
+        let (hand_over, started) = mpsc::channel();
+        let own = gateway.clone();
         gateway.on_start(move |cx| {
-            let &(mac, mtu) = ports.get_or_init(|| (cx.mac(LAN).unwrap_or_default(), cx.mtu(WAN)));
-            stack.map_or(Ok(()), |stack| stack.start(own))?;
-            site.block().and_then(|()| site.set_up_tap(mac, mtu, None))
+            stack.map_or(Ok(()), |stack| stack.start(own.clone()))?;
+            let ports =
+                OpenPorts { lan_mac: cx.mac(LAN).unwrap_or_default(), wan_mtu: cx.mtu(WAN) };
+            let _ = hand_over.send(Protections::start(site, guards, ports, own)?);
+            Ok(())
         });
         let stops = Arc::clone(&stopping);
-        let run = move || work.run(&locator, &stops, &reload, quiet);
+        let run = move || work.run(&locator, &started, &stops, &reload);
         let thread = std::thread::Builder::new().name("tunnels".into()).spawn(run);
-        Ok(Driver { stopping, thread: thread.map_err(failure)?, _on_sighup: on_sighup })
+        let thread =
+            thread.map_err(|error| Error::io("the gateway", "start its control side", &error))?;
+        Ok(Driver { stopping, thread, _on_sighup: on_sighup })
     }
 
     pub fn stop(self) -> Result<Vec<TunnelReport>> {
@@ -95,17 +109,19 @@ impl Work {
     fn run(
         mut self,
         locator: &Locator,
+        started: &Receiver<Protections>,
         stopping: &AtomicBool,
         reload: &AtomicBool,
-        quiet: bool,
     ) -> Result<Vec<TunnelReport>> {
-        let (mut now, mut stored, mut shown) = (clock(), Instant::now(), Vec::new());
+        let mut now = clock();
+        let mut stored = Instant::now();
+        let mut looked = Instant::now();
         while !stopping.load(Relaxed) {
-            if self.ports.get().is_some() && reload.swap(false, Relaxed) {
-                match self.reload(locator) {
-                    Ok(()) => status!("reloaded {}", self.path.display()),
-                    Err(error) => status!("error: not reloaded: {error}"),
-                }
+            if let Ok(protections) = started.try_recv() {
+                self.protections = Some(protections);
+            }
+            if self.protections.is_some() && reload.swap(false, Relaxed) {
+                self.reload_and_say(locator);
             }
             for found in locator.found.try_iter() {
                 let outcome = found.map(|(id, path)| self.control.set_path(id, path));
@@ -113,17 +129,52 @@ impl Work {
             }
             self.control.turn(now());
             let thoroughly = stored.elapsed() >= STORE_GAP;
-            stored = if thoroughly { Instant::now() } else { stored };
-            let outcome =
-                self.each_manual(|one, file, control| one.keep_up(file, control, thoroughly));
-            self.warn(outcome);
-            let states = self.states(now());
-            let news = states.iter().filter(|state| !quiet && !shown.contains(*state));
-            news.filter(|_| self.ports.get().is_some()).for_each(|state| status!("{state}"));
-            shown = states;
+            if thoroughly {
+                stored = Instant::now();
+            }
+            self.store_numbers(thoroughly);
+            if self.protections.is_some() && looked.elapsed() >= Control::TICK / 2 {
+                looked = Instant::now();
+                self.log_changes();
+            }
             self.control.wait();
         }
-        self.each_manual(Reservation::close).map(|()| self.states(now()))
+        let closed = self.each_manual(Reservation::close);
+        let protections = self.protections.take().or_else(|| started.try_recv().ok());
+        closed.and(protections.map_or(Ok(()), Protections::stop))?;
+        Ok(self.states(now()))
+    }
+
+    fn store_numbers(&mut self, thoroughly: bool) {
+        let outcome = self.each_manual(|one, file, control| one.keep_up(file, control, thoroughly));
+        // Only a thorough turn tries every file.
+        if thoroughly {
+            let mut status = Status::default();
+            if let Err(error) = outcome {
+                status.degraded(error);
+            }
+            self.gateway.report("state files", status);
+        }
+    }
+
+    fn log_changes(&mut self) {
+        let before = std::mem::take(&mut self.logged);
+        for tunnel in self.control.statuses() {
+            let TunnelStatus { name, state, trouble, note, .. } = &tunnel;
+            let last = before.get(name);
+            if last.is_none_or(|last| last.state != *state || last.trouble != *trouble) {
+                let was_up = last.is_some_and(|last| last.state == "up");
+                let is_worse = trouble.is_some() || was_up && *state != "up";
+                let report = TunnelReport { name: name.clone(), state, trouble: *trouble };
+                log::log!(if is_worse { Level::Warn } else { Level::Info }, "{report}");
+            }
+            if let Some(note) = note
+                && last.is_none_or(|last| last.note != Some(note))
+            {
+                log::warn!("{name}: {note}");
+            }
+            self.logged.insert(name.clone(), tunnel);
+        }
     }
 
     fn states(&self, now: Time) -> Vec<TunnelReport> {
@@ -139,7 +190,7 @@ impl Work {
         let Err(error) = outcome else { return };
         self.warned.retain(|_, given| given.elapsed() < WARNING_GAP);
         self.warned.entry(error.to_string()).or_insert_with(|| {
-            status!("warning: {error}");
+            log::warn!("{error}");
             Instant::now()
         });
     }
@@ -195,6 +246,11 @@ impl Work {
             false => Ok(()),
         })?;
         let ids = self.control.configure(&tunnels)?;
+        let outcome = self.each_manual(|one, file, control| match ids.contains(&one.id) {
+            true => Ok(()),
+            false => one.store_last_received(file, control),
+        });
+        self.warn(outcome);
         self.reservations.retain(|one| ids.contains(&one.id));
         for ((&id, tunnel), path) in ids.iter().zip(&tunnels).zip(paths) {
             let file = path.as_ref().and_then(|path| self.files.get(path));
@@ -210,6 +266,21 @@ impl Work {
         Ok(ids)
     }
 
+    fn reload_and_say(&mut self, locator: &Locator) {
+        match self.reload(locator) {
+            Ok(()) if log::log_enabled!(Level::Info) => {
+                log::info!("reloaded {}", self.path.display())
+            }
+            // Whoever has sent the signal waits for this, also with --quiet.
+            Ok(()) => status!("reloaded {}", self.path.display()),
+            Err(error) => log::error!("not reloaded: {error}"),
+        }
+    }
+
+    fn protect(&self, site: &Site) -> Result<()> {
+        self.protections.as_ref().map_or(Ok(()), |protections| protections.adopt(site))
+    }
+
     fn reload(&mut self, locator: &Locator) -> Result<()> {
         let site = Site::load(&self.path)?;
         let fixed =
@@ -221,21 +292,17 @@ impl Work {
             )
             .fix("restart the gateway"));
         }
-        site.check_host()?;
+        site.check_host(&Guards::default())?;
         site.check_memory(Some(&self.site))?;
         self.control.check_here(&site.tunnels())?;
         let paths = self.open_files(&site)?;
-        site.block()?;
-        locator.follow(site.clone(), self.adopt(&site, &paths)?);
-        let before = std::mem::replace(&mut self.site, site);
-        let &(mac, mtu) = self.ports.get().unwrap_or(&(Mac([0; 6]), 0));
-        let outcome = self.site.set_up_tap(mac, mtu, Some(&before));
-        self.warn(outcome);
-        if self.site.guards().is_ok_and(|guards| guards != self.guards) {
-            status!(
-                "warning: which clear packets are kept from this host itself changes at the next start"
-            );
+        // A new network is protected before its tunnel carries anything.
+        self.protect(&site)?;
+        match self.adopt(&site, &paths) {
+            Ok(ids) => locator.follow(site.clone(), ids),
+            Err(error) => return self.protect(&self.site).and(Err(error)),
         }
+        self.site = site;
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 //! its own, since a name server may take its time.
 
 use super::config::{Link, Site};
+use super::host;
 use netslice::{Error, Result};
 use netslice_apps::gateway::{Path, TunnelId};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
@@ -29,14 +30,15 @@ fn resolve(site: &Site, link: &Link, known: Option<SocketAddr>) -> Result<Option
         .ok_or_else(|| Error::new(host, "that name has no address outside the remote networks"))
 }
 
-fn path(link: &Link, remote: SocketAddr) -> Result<Path> {
+/// `source` is our address, if our own routes keep the kernel from knowing it.
+fn path(link: &Link, remote: SocketAddr, source: Option<IpAddr>) -> Result<Path> {
     // Connecting a UDP socket sends nothing.
     let ask_kernel = || {
         let any: IpAddr = if remote.is_ipv4() { [0; 4].into() } else { [0u8; 16].into() };
         let socket = UdpSocket::bind((any, 0))?;
         socket.connect(remote).and_then(|()| socket.local_addr()).map(|local| local.ip())
     };
-    let local = link.local.map_or_else(ask_kernel, Ok).map_err(|error| {
+    let local = link.local.or(source).map_or_else(ask_kernel, Ok).map_err(|error| {
         Error::io(remote.ip(), "find our address towards it", &error).fix("add a route, or `local`")
     })?;
     Ok(Path { local, remote })
@@ -47,11 +49,16 @@ fn locate(site: &Site, ids: &[TunnelId], known: &mut Vec<Option<SocketAddr>>) ->
     let remotes: Vec<_> =
         site.links.iter().zip(&*known).map(|(it, &old)| resolve(site, it, old)).collect();
     *known = remotes.iter().map(|remote| remote.clone().ok().flatten()).collect();
-    let exempted = site.exempt(&known.iter().flatten().map(SocketAddr::ip).collect::<Vec<_>>());
-    let each = |((link, &id), remote): ((_, _), Result<Option<_>>)| {
-        Ok((id, remote?.map(|remote| path(link, remote)).transpose()?))
+    let peers: Vec<_> = known.iter().flatten().map(SocketAddr::ip).collect();
+    let sources = match host::sources_towards(site, &peers) {
+        Ok(sources) => sources,
+        Err(error) => return vec![Err(error)],
     };
-    site.links.iter().zip(ids).zip(remotes).map(each).chain(exempted.err().map(Err)).collect()
+    let each = |((link, &id), remote): ((_, _), Result<Option<SocketAddr>>)| {
+        let Some(remote) = remote? else { return Ok((id, None)) };
+        Ok((id, Some(path(link, remote, sources.get(&remote.ip()).copied())?)))
+    };
+    site.links.iter().zip(ids).zip(remotes).map(each).collect()
 }
 
 impl Locator {

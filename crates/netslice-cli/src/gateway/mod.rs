@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(value_name = "SITE.toml", required = true)]
     site: Option<PathBuf>,
 
-    /// Only check the file and its keys
+    /// Only check the file, its keys and the host, and refuse what a start would
     #[arg(long)]
     check: bool,
 
@@ -49,7 +49,7 @@ enum Action {
     Keygen { file: PathBuf },
     /// Print the public key of a private key's file
     Pubkey { file: PathBuf },
-    /// Remove the blackhole routes that gateways have left: those for one file's networks, or all
+    /// Remove the blackhole routes and firewall tables that stopped gateways have left: one file's, or all
     Down {
         #[arg(value_name = "SITE.toml")]
         site: Option<PathBuf>,
@@ -88,11 +88,17 @@ pub fn run(Args { action, site, check, routing, flags }: Args) -> Result<()> {
         Some(Action::Pubkey { file }) => show!("{}", secrets::private_key(&file)?.public()),
         Some(Action::Down { site }) => {
             let site = site.as_deref().map(Site::load).transpose()?;
-            status!("removed {} routes", host::take_down(site.as_ref())?);
+            let (routes, tables) = host::take_down(site.as_ref())?;
+            status!("removed {routes} routes and {tables} tables");
         }
-        None if check => show!("{} tunnels", Site::load(&site.unwrap_or_default())?.links.len()),
         None => {
-            let site = SiteService::open(site.unwrap_or_default(), routing.routing(), flags.quiet)?;
+            let site = SiteService::open(site.unwrap_or_default(), routing.routing())?;
+            if check {
+                let tunnels = site.tunnel_count();
+                site.into_graph().check(&flags.options)?;
+                show!("{tunnels} tunnels");
+                return Ok(());
+            }
             let finished = flags.run_graph(site.into_graph())?;
             let mut sites = finished.services::<SiteService>();
             return sites.try_for_each(|(_, site)| flags.report(&finished, &site.report));

@@ -4,12 +4,12 @@
 //! it, and a checksum. It is replaced whole, and synced, before any number in a new range is sent.
 
 use netslice::{Error, Result};
+use netslice_apps::esp::Keys;
 use netslice_apps::gateway::{Control, Keying, Numbers, Tunnel, TunnelId};
-use rustix::fs::{FlockOperation, flock};
+use rustix::fs::{Access, FlockOperation, Mode, OFlags, flock};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 const HEADING: &str = "netslice sequence numbers, version ";
@@ -31,11 +31,39 @@ fn checksum_line(body: &str) -> String {
     format!("crc32 {:08x}\n", crc.sum())
 }
 
-fn beside(path: &Path, ending: &str) -> io::Result<(PathBuf, File)> {
+fn beside(path: &Path, ending: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(ending);
-    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&name)?;
-    Ok((name.into(), file))
+    name.into()
+}
+
+/// A link in its place is not followed, since the file that it leads to would be emptied.
+fn create(path: &Path) -> io::Result<File> {
+    let flags =
+        OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)?.into())
+}
+
+fn unusable(path: &Path, error: &io::Error) -> Error {
+    Error::io(path.display(), "keep sequence numbers there", error)
+}
+
+fn take_lock(path: &Path, lock: &File) -> Result<()> {
+    flock(lock, FlockOperation::NonBlockingLockExclusive)
+        .map_err(|_| Error::new(path.display(), "another gateway is using it"))
+}
+
+/// `None` if there is no such file.
+fn read(path: &Path) -> Result<Option<BTreeMap<String, u64>>> {
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|it| it.take(MAX_FILE).read_to_end(&mut bytes)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(unusable(path, &error)),
+        Ok(_) => parse(&String::from_utf8_lossy(&bytes)).map(Some).map_err(|cause| {
+            Error::new(path.display(), cause)
+                .fix("give both ends new keys, and only then delete it")
+        }),
+    }
 }
 
 fn parse(text: &str) -> Result<BTreeMap<String, u64>, &'static str> {
@@ -63,22 +91,31 @@ impl StateFile {
         path.canonicalize().or_else(fresh).map_err(|no| Error::io(path.display(), "find it", &no))
     }
 
+    /// Refuses what [`open`](Self::open) would, and changes nothing. With `may_be_ours`, whoever has
+    /// the file is taken for the gateway that is being checked.
+    pub fn check(path: &Path, may_be_ours: bool) -> Result<()> {
+        let folder = path.parent().unwrap_or(path);
+        rustix::fs::access(folder, Access::WRITE_OK).map_err(|no| unusable(path, &no.into()))?;
+        if !may_be_ours && let Ok(lock) = File::open(beside(path, ".lock")) {
+            take_lock(path, &lock)?;
+        }
+        read(path).map(drop)
+    }
+
     /// One that is not there is begun.
     pub fn open(path: &Path) -> Result<Self> {
-        let failure = |error| Error::io(path.display(), "keep sequence numbers there", &error);
-        let (_, lock) = beside(path, ".lock").map_err(failure)?;
-        flock(&lock, FlockOperation::NonBlockingLockExclusive)
-            .map_err(|_| Error::new(path.display(), "another gateway is using it"))?;
-        let mut bytes = Vec::new();
-        let numbers =
-            match File::open(path).and_then(|it| it.take(MAX_FILE).read_to_end(&mut bytes)) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => BTreeMap::new(),
-                Err(error) => return Err(failure(error)),
-                Ok(_) => parse(&String::from_utf8_lossy(&bytes)).map_err(|cause| {
-                    Error::new(path.display(), cause)
-                        .fix("give both ends new keys, and only then delete it")
-                })?,
-            };
+        let lock_path = beside(path, ".lock");
+        let was_used = lock_path.exists();
+        let lock = create(&lock_path).map_err(|error| unusable(path, &error))?;
+        take_lock(path, &lock)?;
+        let numbers = read(path)?;
+        if numbers.is_none() && was_used {
+            log::warn!(
+                "{}: the state file was deleted, so unless the keys are new, the peer takes our packets for replays",
+                path.display()
+            );
+        }
+        let numbers = numbers.unwrap_or_default();
         let mut file = StateFile { path: path.into(), numbers, is_stored: false, _lock: lock };
         file.store().map(|()| file)
     }
@@ -91,13 +128,15 @@ impl StateFile {
         let write = || {
             let lines = self.numbers.iter().map(|(sa, number)| format!("{sa} {number}\n"));
             let body = format!("{HEADING}{VERSION}\n{}", lines.collect::<String>());
-            let (name, mut file) = beside(&self.path, ".new")?;
+            let name = beside(&self.path, ".new");
+            let mut file = create(&name)?;
             file.write_all((body.clone() + &checksum_line(&body)).as_bytes())?;
             file.sync_all()?;
             std::fs::rename(name, &self.path)?;
             File::open(self.path.parent().unwrap_or(&self.path))?.sync_all()
         };
-        if !self.is_stored {
+        // A file that is deleted under a running gateway is written again.
+        if !self.is_stored || !self.path.exists() {
             write().map_err(|error| Error::io(self.path.display(), "write it", &error))?;
         }
         self.is_stored = true;
@@ -110,6 +149,7 @@ pub struct Reservation {
     pub id: TunnelId,
     pub file: PathBuf,
     sas: [String; 2],
+    inbound: Keys,
     last: u64,
 }
 
@@ -125,7 +165,13 @@ impl Reservation {
             .map(|(way, keys)| format!("{way} {:016x}", keys.fingerprint()));
         let [sent, received] = sas.each_ref().map(|sa| file.numbers.get(sa).copied().unwrap_or(0));
         control.resume(id, Numbers { sent, received })?;
-        Ok(Some(Reservation { id, file: file.path.clone(), sas, last: sent }))
+        Ok(Some(Reservation {
+            id,
+            file: file.path.clone(),
+            sas,
+            inbound: inbound.clone(),
+            last: sent,
+        }))
     }
 
     /// Stores a new range before the old one runs out, and `thoroughly` also what has been received.
@@ -148,6 +194,13 @@ impl Reservation {
             control.reserve(self.id, last);
         }
         Ok(())
+    }
+
+    /// Stores what came between [`close`](Self::close) and the end of the tunnel.
+    pub fn store_last_received(&self, file: &mut StateFile, control: &Control) -> Result<()> {
+        let Some(received) = control.received_before_closing(&self.inbound) else { return Ok(()) };
+        file.set(&self.sas[1], received);
+        file.store()
     }
 
     /// Stops the tunnel's sending, and gives back the numbers that it has not used.

@@ -2,6 +2,8 @@
 
 use super::config::Site;
 use super::driver::Driver;
+use super::host::Guards;
+use super::numbers::StateFile;
 use super::split::Stack;
 use super::{Report, host};
 use crate::run::{require_stages, stage_of};
@@ -17,38 +19,43 @@ pub struct SiteService {
     site: Site,
     gateway: Gateway,
     stack: Option<Stack>,
-    quiet: bool,
+    guards: Guards,
     /// Until the driver has it.
     control: Option<Control>,
     driver: Option<Driver>,
     pub report: Report,
 }
 
-pub fn register(registry: Registry, quiet: bool) -> Registry {
+pub fn register(registry: Registry) -> Registry {
     let gateway = ("gateway", |site: &SiteService| site.gateway.clone());
     let registry = stage_of(registry, gateway, "selectors", Selectors::new);
     let registry = stage_of(registry, gateway, "split", Split::new);
     let registry = stage_of(registry, gateway, "accelerate", Accelerate::new);
-    stage_of(registry, gateway, "esp", Protect::new).service("gateway", move |keys| {
+    stage_of(registry, gateway, "esp", Protect::new).service("gateway", |keys| {
         let routing = Routing::read(keys)?.ignore_host_policy(true);
         let path = keys.path("site")?.map_or_else(|| keys.require("site"), Ok)?;
-        SiteService::open(path, routing, quiet)
+        SiteService::open(path, routing)
     })
 }
 
 impl SiteService {
-    pub fn open(path: PathBuf, routing: Routing, quiet: bool) -> Result<Self> {
+    pub fn open(path: PathBuf, routing: Routing) -> Result<Self> {
         // A core file would hold the keys.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)
             .map_err(|error| Error::io("the gateway", "forbid core files", &error.into()))?;
         let site = Site::load(&path)?;
         let (gateway, control) = Gateway::new(site.port, &routing.without(host::PROTOCOL));
         let stack = Stack::for_site(&site)?;
+        let guards = Guards::default();
         let gateway = gateway
-            .guarding(site.guards()?)
+            .guarding(guards.claims())
             .splitting(stack.as_ref().map(Stack::port).transpose()?);
         let (control, report) = (Some(control), Report::default());
-        Ok(SiteService { path, site, gateway, stack, quiet, control, driver: None, report })
+        Ok(SiteService { path, site, gateway, stack, guards, control, driver: None, report })
+    }
+
+    pub fn tunnel_count(&self) -> usize {
+        self.site.links.len()
     }
 
     /// The usual chain.
@@ -74,12 +81,26 @@ impl Service for SiteService {
         Ok(ports)
     }
 
+    /// It also runs before a reload, so what the site's own gateway holds is no reason to refuse.
+    fn check(&mut self, _: &Options) -> Result<()> {
+        self.site.check_host(&self.guards)?;
+        let may_be_running = self.site.may_be_running();
+        if may_be_running {
+            self.site.check_total_memory()?
+        } else {
+            self.site.check_memory(None)?
+        }
+        for path in self.site.links.iter().filter_map(|link| link.state_file.as_deref()) {
+            StateFile::check(&StateFile::resolve(path)?, may_be_running)?;
+        }
+        Ok(())
+    }
+
     fn start(&mut self, _: &Options) -> Result<()> {
         let Some(control) = self.control.take() else { return Ok(()) };
-        let (path, site, parts) =
-            (self.path.clone(), self.site.clone(), (&self.gateway, self.stack.clone()));
-        Driver::start(path, site, parts, control, self.quiet)
-            .map(|driver| self.driver = Some(driver))
+        let parts = (&self.gateway, self.guards.clone(), self.stack.clone());
+        self.driver = Some(Driver::start(self.path.clone(), self.site.clone(), parts, control)?);
+        Ok(())
     }
 
     fn stop(&mut self) -> Result<()> {

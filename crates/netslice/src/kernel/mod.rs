@@ -6,7 +6,7 @@ mod namespace;
 mod parse;
 pub mod policy;
 
-pub use edit::{Editor, forwards};
+pub use edit::*;
 pub use namespace::Namespace;
 
 use crate::Result;

@@ -2,6 +2,7 @@
 
 mod connection;
 mod proxy;
+mod shares;
 
 use super::config::Site;
 use super::host::PROTOCOL;
@@ -54,11 +55,13 @@ impl Stack {
             let ipv6 = [1, 2].map(|host| Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, host).into());
             take_family(&mut editor, tap, [Split::PROXY.ip(), Split::STAGE.ip()])?;
             if let Err(error) = take_family(&mut editor, tap, ipv6) {
-                status!("warning: TCP over IPv6 cannot cross a tunnel with split_tcp: {error}");
+                log::warn!("TCP over IPv6 cannot cross a tunnel with split_tcp: {error}");
             }
             let set = |(name, value)| std::fs::write(format!("/proc/sys/net/ipv4/{name}"), value);
             if let [Err(error), ..] = SETTINGS.map(set) {
-                status!("warning: split TCP has the kernel's default buffers, since /proc/sys is closed: {error}");
+                log::warn!(
+                    "split TCP has the kernel's default buffers, since /proc/sys is closed: {error}"
+                );
             }
             proxy::start(gateway).map_err(|error| Error::io("split_tcp", "start the proxy", &error))
         })

@@ -4,6 +4,8 @@
 //! client's SYN let into the stack. So a refusal stays a refusal, and silence stays silence.
 
 use super::connection::{Leg, Progress, pump, socket_as};
+use super::shares::Shares;
+use netslice::Status;
 use netslice::wire::header::Tcp;
 use netslice::wire::icmp::{Complaint, Problem};
 use netslice::wire::{Builder, Packet};
@@ -24,6 +26,8 @@ const SPARE_FILES: u64 = 512;
 /// For a client to finish its handshake, and for the last bytes before a reset.
 const PATIENCE: Duration = Duration::from_secs(15);
 const LOOK: Duration = Duration::from_millis(20);
+/// How long a refusal for lack of room counts against the gateway's health.
+const FULL_COUNTS_FOR: Duration = Duration::from_secs(10);
 const CHUNK: usize = 128 << 10;
 
 /// An event names a connection's ID, times four, plus one of these.
@@ -45,6 +49,8 @@ enum Client {
 
 struct Connection {
     ends: Ends,
+    /// The mark of its tunnel.
+    tunnel: u32,
     /// As the stage sent it.
     syn: Vec<u8>,
     onward: Leg,
@@ -61,7 +67,10 @@ struct Listener {
 struct Proxy {
     epoll: OwnedFd,
     stage: UdpSocket,
-    most: usize,
+    gateway: Gateway,
+    shares: Shares,
+    /// When a connection was last refused for lack of room, if that still counts.
+    full_at: Option<Instant>,
     last_id: u64,
     connections: HashMap<u64, Connection>,
     ids: HashMap<Ends, u64>,
@@ -81,11 +90,14 @@ pub fn start(gateway: Gateway) -> io::Result<()> {
     let stage = UdpSocket::bind(Split::PROXY)?;
     stage.set_nonblocking(true)?;
     let _ = sockopt::set_socket_recv_buffer_size_force(&stage, 4 << 20);
+    // A connection has two descriptors. Until its client has joined, the second is a listener.
+    let room = maximum.unwrap_or(u64::MAX).saturating_sub(SPARE_FILES) / 2;
     let proxy = Proxy {
         epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
         stage,
-        most: MAX_CONNECTIONS
-            .min((maximum.unwrap_or(u64::MAX).saturating_sub(SPARE_FILES) / 2) as usize),
+        gateway,
+        shares: Shares::new(MAX_CONNECTIONS.min(room as usize)),
+        full_at: None,
         last_id: 0,
         connections: HashMap::new(),
         ids: HashMap::new(),
@@ -96,7 +108,7 @@ pub fn start(gateway: Gateway) -> io::Result<()> {
         buffer: vec![0; CHUNK],
     };
     epoll::add(&proxy.epoll, &proxy.stage, EventData::new_u64(SYNS), EventFlags::IN)?;
-    std::thread::Builder::new().name("split".into()).spawn(move || proxy.run(&gateway)).map(drop)
+    std::thread::Builder::new().name("split".into()).spawn(move || proxy.run()).map(drop)
 }
 
 fn ends_of(syn: &[u8]) -> Option<Ends> {
@@ -111,6 +123,10 @@ fn origin(syn: &[u8]) -> (bool, u8) {
         syn.first() == Some(&(WAN as u8)),
         Packet::parse(syn).map_or(0, |packet| packet.traffic_class()),
     )
+}
+
+fn tunnel_of(syn: &[u8]) -> u32 {
+    syn.get(1..).and_then(<[u8]>::first_chunk).copied().map_or(0, u32::from_be_bytes)
 }
 
 /// What the client would have got for its SYN.
@@ -138,11 +154,11 @@ fn errno(error: &io::Error) -> Errno {
 }
 
 impl Proxy {
-    fn run(mut self, gateway: &Gateway) {
+    fn run(mut self) {
         let (mut events, mut looked) = (Vec::with_capacity(256), Instant::now());
         loop {
             let wait = if self.busy.is_empty() {
-                (!self.deadlines.is_empty()).then_some(LOOK)
+                (!self.deadlines.is_empty() || self.full_at.is_some()).then_some(LOOK)
             } else {
                 Some(Duration::ZERO)
             };
@@ -164,7 +180,21 @@ impl Proxy {
                 self.busy.extend(self.deadlines.keys());
             }
             std::mem::take(&mut self.busy).into_iter().for_each(|id| self.serve(id));
-            gateway.set_connections(self.connections.len());
+            self.gateway.set_connections(self.connections.len());
+            if self.full_at.take_if(|at| at.elapsed() >= FULL_COUNTS_FOR).is_some() {
+                self.gateway.report("split TCP", Status::default());
+            }
+        }
+    }
+
+    fn note_full(&mut self) {
+        if self.full_at.replace(Instant::now()).is_none() {
+            let mut status = Status::default();
+            status.degraded(format!(
+                "split TCP refuses connections, since a tunnel has used up its share of {}",
+                self.shares.capacity
+            ));
+            self.gateway.report("split TCP", status);
         }
     }
 
@@ -201,7 +231,9 @@ impl Proxy {
     }
 
     fn call(&mut self, ends: Ends, syn: &[u8]) -> io::Result<()> {
-        if self.connections.len() + self.listeners.len() >= self.most {
+        let tunnel = tunnel_of(syn);
+        if !self.shares.has_room(tunnel, self.gateway.split_tunnels()) {
+            self.note_full();
             return Err(Errno::MFILE.into());
         }
         let (from_afar, class) = origin(syn);
@@ -210,10 +242,11 @@ impl Proxy {
             .or_else(|no| if no == Errno::INPROGRESS { Ok(()) } else { Err(no) })?;
         self.last_id += 1;
         self.watch(&onward.socket, self.last_id, ONWARD)?;
+        self.shares.take(tunnel);
         self.ids.insert(ends, self.last_id);
         self.connections.insert(
             self.last_id,
-            Connection { ends, syn: syn.into(), onward, client: Client::Waiting },
+            Connection { ends, tunnel, syn: syn.into(), onward, client: Client::Waiting },
         );
         Ok(())
     }
@@ -315,7 +348,10 @@ impl Proxy {
 
     /// A leg that is still open is reset.
     fn remove(&mut self, id: u64) {
-        let Some(Connection { ends, client, .. }) = self.connections.remove(&id) else { return };
+        let Some(Connection { ends, tunnel, client, .. }) = self.connections.remove(&id) else {
+            return;
+        };
+        self.shares.give_back(tunnel);
         self.ids.remove(&ends);
         self.deadlines.remove(&id);
         if let Client::Invited = client {

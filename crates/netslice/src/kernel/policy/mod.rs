@@ -92,7 +92,8 @@ impl Policy {
             return None;
         }
         let is_foreign = |source: Prefix| transit.uses_host_addresses || !self.is_own(source);
-        let mut tables = self.nftables.iter().chain(&self.iptables);
+        let is_the_hosts = |table: &&Table| !table.name.starts_with(super::GATEWAY_TABLES);
+        let mut tables = self.nftables.iter().filter(is_the_hosts).chain(&self.iptables);
         (devices.iter().find_map(|device| self.vrf_of(device)))
             .or_else(|| tables.find_map(|table| table.first_that_applies(&devices, transit)))
             .or_else(|| ipsec::first_that_applies(&self.ipsec, transit, is_foreign))

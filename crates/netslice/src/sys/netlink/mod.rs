@@ -7,7 +7,7 @@ mod edit;
 mod local;
 mod routing;
 
-pub use edit::RouteEntry;
+pub use edit::*;
 pub use local::{Changes, LocalRoute};
 pub use routing::Subscription;
 

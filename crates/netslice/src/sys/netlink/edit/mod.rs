@@ -1,7 +1,11 @@
-//! Requests that add routes and addresses.
+//! Requests that add routes and addresses, and that ask what has become of them.
 
-use super::Netlink;
-use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE};
+mod nftables;
+
+pub use nftables::{Expression, Nftables, Transaction};
+
+use super::{Netlink, attribute};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, parse_ip, parse_u32};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use netlink_packet_route::route::{
@@ -11,7 +15,14 @@ use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netslice_wire::{Mac, Prefix};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+/// `struct rtmsg` and `struct fib_rule_hdr` have this length.
+const HEADER: usize = 12;
+const FRA_DST: u16 = 1;
+const FRA_PRIORITY: u16 = 6;
+const FR_ACT_TO_TBL: u8 = 1;
+const MAIN_RULE_PRIORITY: u32 = 32766;
 
 /// What names a route of the main table.
 #[derive(Clone, Copy)]
@@ -38,6 +49,22 @@ impl RouteEntry {
         ];
         route
     }
+}
+
+fn diverted_destination(rule: &[u8]) -> Option<Prefix> {
+    let (&[family, len, _, _, table, _, _, action, ..], rest) =
+        rule.split_first_chunk::<HEADER>()?;
+    let priority = attribute(rest, FRA_PRIORITY).map_or(Ok(0), parse_u32).ok()?;
+    let is_standard = [libc::RT_TABLE_LOCAL, libc::RT_TABLE_MAIN].contains(&table);
+    if action != FR_ACT_TO_TBL || is_standard || priority >= MAIN_RULE_PRIORITY {
+        return None;
+    }
+    let anywhere: IpAddr = match i32::from(family) {
+        libc::AF_INET => Ipv4Addr::UNSPECIFIED.into(),
+        libc::AF_INET6 => Ipv6Addr::UNSPECIFIED.into(),
+        _ => return None,
+    };
+    Prefix::new(attribute(rest, FRA_DST).map_or(Ok(anywhere), parse_ip).ok()?, len)
 }
 
 impl Netlink {
@@ -70,6 +97,25 @@ impl Netlink {
         self.order(Message::DelRoute(route), 0)
     }
 
+    pub fn device_towards(&mut self, address: IpAddr) -> Option<u32> {
+        let mut query = RouteMessage::default();
+        query.header.address_family = family(address);
+        query.header.destination_prefix_length = Prefix::from(address).bits();
+        query.attributes.push(RouteAttribute::Destination(address.into()));
+        let replies = self.request(Message::GetRoute(query), NLM_F_ACK).ok()?;
+        let (&[_, _, _, _, _, _, _, kind, ..], rest) =
+            replies.first()?.split_first_chunk::<HEADER>()?;
+        if kind != libc::RTN_UNICAST {
+            return None;
+        }
+        parse_u32(attribute(rest, libc::RTA_OIF)?).ok()
+    }
+
+    pub fn diverted_destinations(&mut self) -> io::Result<Vec<Prefix>> {
+        let rules = self.dump(&Message::GetRule(RuleMessage::default()))?;
+        Ok(rules.iter().filter_map(|rule| diverted_destination(rule)).collect())
+    }
+
     pub fn answer_for(&mut self, entry: RouteEntry, loopback: u32) -> io::Result<()> {
         let rule = |table, attributes| {
             let mut rule = RuleMessage::default();
@@ -96,6 +142,13 @@ impl Netlink {
         (address.header.index, address.header.prefix_len) = (device, prefix);
         address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
         self.order(Message::NewAddress(address), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    pub fn set_group(&mut self, device: u32, group: u32) -> io::Result<()> {
+        let mut link = LinkMessage::default();
+        link.header.index = device;
+        link.attributes = vec![LinkAttribute::Group(group)];
+        self.order(Message::SetLink(link), 0)
     }
 
     pub fn make_point_to_point(&mut self, device: u32, mac: Mac, mtu: u32) -> io::Result<()> {

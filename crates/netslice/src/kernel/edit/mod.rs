@@ -1,5 +1,9 @@
 //! Changing the kernel's routes and devices, for tools that set up their own.
 
+mod firewall;
+
+pub use firewall::{DropRule, Firewall, GATEWAY_TABLES, Lifetime, Traffic};
+
 use super::{Change, NextHop, Route, parse};
 use crate::Result;
 use crate::error::OrExplain;
@@ -40,6 +44,21 @@ impl Editor {
         self.netlink.link_named(name).map(|link| link.index).or_explain(name, "find that device")
     }
 
+    /// The name by which nftables knows a device, which may have been given by another of its names.
+    pub fn device_name(&mut self, name: &str) -> Result<String> {
+        self.netlink.link_named(name).map(|link| link.name).or_explain(name, "find that device")
+    }
+
+    /// The destinations of each policy rule that comes before the main table and names another.
+    pub fn diverted_destinations(&mut self) -> Result<Vec<Prefix>> {
+        self.netlink.diverted_destinations().or_explain("netlink", "list the policy rules")
+    }
+
+    /// The index of the device that the host's own packets to `address` leave by, if they leave.
+    pub fn device_towards(&mut self, address: IpAddr) -> Option<u32> {
+        self.netlink.device_towards(address)
+    }
+
     /// Adds a route in place of the one with that prefix and metric. Without a way it is a blackhole.
     pub fn put_route(&mut self, prefix: Prefix, metric: u32, way: Option<NextHop>) -> Result<()> {
         let way = way.map(|way| (way.device, way.gateway));
@@ -69,6 +88,13 @@ impl Editor {
         outcome
             .and_then(|()| self.netlink.answer_for(entry, loopback))
             .or_explain(prefix, "make it local")
+    }
+
+    /// Puts a device in a group, as `ip link set DEVICE group N` does.
+    pub fn set_group(&mut self, device: u32, group: u32) -> Result<()> {
+        self.netlink
+            .set_group(device, group)
+            .or_explain(format!("device {device}"), "set its group")
     }
 
     /// Has a device send without looking for neighbours, always to and from `mac`.

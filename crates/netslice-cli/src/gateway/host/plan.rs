@@ -1,0 +1,165 @@
+//! Which addresses are protected, given a site's file and the host's devices.
+
+use super::coverage::{Coverage, families, halves, is_within};
+use crate::gateway::config::Site;
+use netslice::kernel::Device;
+use netslice::wire::Prefix;
+use std::net::IpAddr;
+
+/// Multicast, broadcast and link-local addresses, without which DHCP and IPv6 would not work.
+fn link_scope() -> impl Iterator<Item = Prefix> {
+    let nets = ["169.254.0.0/16", "224.0.0.0/4", "255.255.255.255", "fe80::/10", "ff00::/8"];
+    nets.into_iter().filter_map(|net| net.parse().ok())
+}
+
+/// A default route becomes two halves, which win over the host's own without replacing it.
+pub fn as_routes(net: Prefix) -> Vec<Prefix> {
+    match halves(net) {
+        Some(halves) if net.bits() == 0 => halves.into(),
+        _ => vec![net],
+    }
+}
+
+impl Site {
+    pub(super) fn remote_nets(&self) -> impl Iterator<Item = Prefix> {
+        self.links.iter().flat_map(|link| &link.tunnel.remote_nets).copied()
+    }
+
+    fn local_nets(&self) -> impl Iterator<Item = Prefix> {
+        self.links.iter().flat_map(|link| &link.tunnel.local_nets).copied()
+    }
+
+    /// The local networks that the kernel would have to forward to.
+    pub(super) fn routed_local_nets(&self) -> impl Iterator<Item = Prefix> {
+        let is_on_tap = |net| self.addresses.iter().any(|(_, subnet)| is_within(net, *subnet));
+        self.local_nets().filter(move |&net| !is_on_tap(net))
+    }
+
+    /// The peers that the file gives by address. A name server must not choose what goes in the clear.
+    fn peers(&self) -> impl Iterator<Item = Prefix> {
+        let hosts = self.links.iter().filter_map(|link| Some(&link.remote.as_ref()?.0));
+        hosts.filter_map(|host| host.parse::<IpAddr>().ok()).map(Prefix::from)
+    }
+
+    /// What the host reaches outside the tunnels, even within a remote network.
+    pub(super) fn exempt_nets(&self) -> impl Iterator<Item = Prefix> {
+        // A tunnel from a TAP to the peer's own address is for the host's packets to that address.
+        let is_tunnelled =
+            |peer| self.lan.tap().is_some() && self.remote_nets().any(|net| net == peer);
+        self.peers()
+            .filter(move |&peer| !is_tunnelled(peer))
+            .chain(self.bypass_nets.iter().copied())
+    }
+
+    /// The other family, if the tunnels take all of only one.
+    pub(super) fn other_family(&self) -> Option<Prefix> {
+        let remote = Coverage::of(self.remote_nets()).prefixes();
+        let partial: Vec<_> = families().filter(|family| !remote.contains(family)).collect();
+        if let [family] = partial[..] { Some(family) } else { None }
+    }
+
+    /// That family, unless the file lets all of it pass.
+    pub(super) fn held_back(&self) -> Option<Prefix> {
+        self.other_family().filter(|family| !self.bypass_nets.contains(family))
+    }
+
+    /// Whether a name server may say that a peer is there.
+    pub fn may_have_peer_at(&self, address: IpAddr) -> bool {
+        !self.remote_nets().any(|net| net.bits() > 0 && net.contains(address))
+    }
+}
+
+/// The host's devices, by their part in a site.
+#[derive(Default)]
+pub struct Devices {
+    pub lan: Option<Device>,
+    pub tap: Option<Device>,
+    pub wan: Option<Device>,
+    pub others: Vec<Device>,
+}
+
+fn addresses(device: &Option<Device>) -> impl Iterator<Item = (IpAddr, Prefix)> {
+    device.iter().flat_map(|device| &device.addresses).copied()
+}
+
+/// The WAN's subnets that count as its own. Whoever runs its DHCP server chooses them, and must not
+/// be able to take a part of a remote network out of the tunnel while it runs.
+#[derive(Clone, Default)]
+pub struct WanSubnets(Vec<Prefix>);
+
+impl WanSubnets {
+    /// Takes those of each family that has had none so far.
+    pub fn learn(&mut self, devices: &Devices) {
+        let is_link_local = |subnet| link_scope().any(|net| is_within(subnet, net));
+        for family in families() {
+            if self.0.iter().all(|&known| !is_within(known, family)) {
+                let subnets = addresses(&devices.wan).map(|(_, subnet)| subnet);
+                self.0.extend(subnets.filter(|&it| is_within(it, family) && !is_link_local(it)));
+            }
+        }
+    }
+
+    fn present(&self, devices: &Devices) -> impl Iterator<Item = Prefix> {
+        addresses(&devices.wan).map(|(_, subnet)| subnet).filter(|subnet| self.0.contains(subnet))
+    }
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// Where the kernel may send only through a gateway's TAP.
+    pub blocked: Coverage,
+    /// The host gets no clear packet from the WAN that comes from one of these,
+    pub guarded_sources: Vec<Prefix>,
+    /// or that is for an address of its own in one of these.
+    pub guarded_addresses: Vec<Prefix>,
+}
+
+impl Plan {
+    pub fn new(site: &Site, devices: &Devices, wan_subnets: &WanSubnets) -> Self {
+        let wan_subnets: Vec<_> = wan_subnets.present(devices).collect();
+        Plan {
+            blocked: blocked(site, devices, &wan_subnets),
+            guarded_sources: guarded_sources(site, &wan_subnets).prefixes(),
+            guarded_addresses: guarded_addresses(site, devices, &wan_subnets).prefixes(),
+        }
+    }
+}
+
+fn blocked(site: &Site, devices: &Devices, wan_subnets: &[Prefix]) -> Coverage {
+    let inside = devices.others.iter().chain(&devices.lan).flat_map(|device| &device.addresses);
+    let mut blocked = Coverage::default();
+    blocked.exclude(link_scope());
+    blocked.exclude(site.local_nets());
+    blocked.exclude(inside.map(|(_, subnet)| *subnet));
+    blocked.exclude(wan_subnets.iter().copied());
+    blocked.include(site.held_back());
+    blocked.include(site.remote_nets());
+    blocked.exclude(site.exempt_nets());
+    blocked
+}
+
+/// A whole family is left out, since the host needs DHCP and ICMP from any router.
+fn guarded_sources(site: &Site, wan_subnets: &[Prefix]) -> Coverage {
+    let mut guarded = Coverage::of(site.remote_nets().filter(|net| net.bits() > 0));
+    guarded.exclude(link_scope());
+    guarded.exclude(wan_subnets.iter().copied());
+    guarded.exclude(site.peers());
+    guarded.exclude(site.bypass_nets.iter().copied());
+    guarded
+}
+
+/// It has whole networks where it can, so that a new address is guarded from its first moment.
+fn guarded_addresses(site: &Site, devices: &Devices, wan_subnets: &[Prefix]) -> Coverage {
+    let local = Coverage::of(site.local_nets());
+    let is_local = |net: &Prefix| local.covering(*net).is_some();
+    let mut guarded = Coverage::of(site.local_nets().filter(|net| net.bits() > 0));
+    guarded.include(addresses(&devices.lan).map(|(_, subnet)| subnet).filter(is_local));
+    guarded.exclude(link_scope());
+    guarded.exclude(wan_subnets.iter().copied());
+    let on_lan = addresses(&devices.lan).map(|(address, _)| Prefix::from(address));
+    let is_routable = |own: &Prefix| !link_scope().any(|net| is_within(*own, net));
+    guarded.include(on_lan.filter(is_local).filter(is_routable));
+    guarded.include(site.addresses.iter().map(|(address, _)| Prefix::from(*address)));
+    guarded.exclude(addresses(&devices.wan).map(|(address, _)| Prefix::from(address)));
+    guarded
+}

@@ -1,0 +1,185 @@
+//! Tables of nftables that drop packets by their destination, whatever routes and rules say.
+
+use crate::sys::errno;
+use crate::sys::netlink::{Expression, Nftables, Transaction};
+use crate::{Error, Result};
+use netslice_wire::{neighbour, protocol};
+use std::io;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+/// After source NAT, so that no other chain changes a packet that has passed.
+const PRIORITY: i32 = 400;
+/// Loopback has this index in every namespace.
+const LOOPBACK: u32 = 1;
+
+/// How the names of a gateway's tables begin. They keep the kernel from going around the gateway, and
+/// are not the [host's policy](crate::kernel::policy).
+pub const GATEWAY_TABLES: &str = "netslice-gateway-";
+
+/// The packets that a [`DropRule`] looks at.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Traffic {
+    /// All that the kernel sends or forwards, except by loopback and by the devices of this
+    /// [group](super::Editor::set_group). Neighbour discovery passes, as ARP does.
+    LeavingExceptByGroup(u32),
+    /// What the kernel forwards from the device of this name.
+    ForwardedFrom(String),
+}
+
+/// Drops some of the kernel's traffic, and counts it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DropRule {
+    /// What it looks at.
+    pub traffic: Traffic,
+    /// The destinations that it drops. They do not overlap, and may be of both families.
+    pub destinations: Vec<RangeInclusive<IpAddr>>,
+}
+
+/// How long a table lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lifetime {
+    /// As long as its [`Firewall`]. Nothing else can change it, not even `nft flush ruleset`.
+    Owned,
+    /// Until it is removed, which any administrator can do.
+    Persistent,
+}
+
+/// Edits `inet` tables of the network namespace that it was opened in. It needs `CAP_NET_ADMIN`.
+#[derive(Debug)]
+pub struct Firewall(Nftables);
+
+fn explain(action: &str, error: &io::Error) -> Error {
+    let failure = Error::io("nftables", action, error);
+    match errno(error) {
+        libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::EINVAL => {
+            failure.fix("run `modprobe nf_tables`")
+        }
+        libc::EPERM => failure.fix("give netslice CAP_NET_ADMIN"),
+        _ => failure,
+    }
+}
+
+/// A device's name as the kernel compares it.
+fn padded(name: &str) -> Vec<u8> {
+    let mut bytes = name.as_bytes().to_vec();
+    bytes.resize(libc::IFNAMSIZ, 0);
+    bytes
+}
+
+fn pass_neighbour_discovery(transaction: &mut Transaction<'_>, chain: &str) {
+    for kind in [neighbour::SOLICITATION, neighbour::ADVERTISEMENT] {
+        let rule = [
+            Expression::Meta(libc::NFT_META_L4PROTO),
+            Expression::Equals(&[protocol::ICMPV6]),
+            Expression::IcmpType,
+            Expression::Equals(&[kind]),
+            Expression::Verdict(libc::NF_ACCEPT),
+        ];
+        transaction.add_rule(chain, &rule);
+    }
+}
+
+impl DropRule {
+    fn add_chain(&self, transaction: &mut Transaction<'_>, index: usize, priority: i32) {
+        match &self.traffic {
+            Traffic::LeavingExceptByGroup(group) => {
+                let chain = format!("postrouting{index}");
+                transaction.add_chain(&chain, libc::NF_INET_POST_ROUTING, priority);
+                pass_neighbour_discovery(transaction, &chain);
+                let devices = [
+                    Expression::Meta(libc::NFT_META_OIF),
+                    Expression::Differs(&LOOPBACK.to_ne_bytes()),
+                    Expression::Meta(libc::NFT_META_OIFGROUP),
+                    Expression::Differs(&group.to_ne_bytes()),
+                ];
+                self.add_drops(transaction, &chain, &devices);
+            }
+            Traffic::ForwardedFrom(device) => {
+                let chain = format!("forward{index}");
+                transaction.add_chain(&chain, libc::NF_INET_FORWARD, priority);
+                let name = padded(device);
+                let devices = [Expression::Meta(libc::NFT_META_IIFNAME), Expression::Equals(&name)];
+                self.add_drops(transaction, &chain, &devices);
+            }
+        }
+    }
+
+    /// Adds a set and a rule for each family. `devices` is how the rules begin.
+    fn add_drops(
+        &self,
+        transaction: &mut Transaction<'_>,
+        chain: &str,
+        devices: &[Expression<'_>],
+    ) {
+        for ipv6 in [false, true] {
+            let set = format!("{chain}_ipv{}", if ipv6 { 6 } else { 4 });
+            let ranges = self.destinations.iter().filter(|range| range.start().is_ipv6() == ipv6);
+            transaction.add_set(&set, ipv6, &ranges.collect::<Vec<_>>());
+
+            let family = [if ipv6 { libc::NFPROTO_IPV6 } else { libc::NFPROTO_IPV4 } as u8];
+            let destination = match ipv6 {
+                false => Expression::Header { offset: 16, len: 4 },
+                true => Expression::Header { offset: 24, len: 16 },
+            };
+            let rest = [
+                Expression::Meta(libc::NFT_META_NFPROTO),
+                Expression::Equals(&family),
+                destination,
+                Expression::InSet(&set),
+                Expression::Count,
+                Expression::Verdict(libc::NF_DROP),
+            ];
+            transaction.add_rule(chain, &[devices, &rest].concat());
+        }
+    }
+}
+
+fn replacing<'a>(table: &'a str, lifetime: Lifetime, rules: &[DropRule]) -> Transaction<'a> {
+    let is_owned = lifetime == Lifetime::Owned;
+    let mut transaction = Transaction::deleting(table);
+    transaction.add_table(is_owned);
+    for (index, rule) in rules.iter().enumerate() {
+        // An owned table comes first, so that its counters see every packet.
+        rule.add_chain(&mut transaction, index, PRIORITY - i32::from(is_owned));
+    }
+    transaction
+}
+
+impl Firewall {
+    /// For the calling thread's network namespace.
+    pub fn open() -> Result<Self> {
+        Nftables::open().map(Firewall).map_err(|error| explain("open a socket", &error))
+    }
+
+    /// Adds a table in place of the one of that name, in one step.
+    pub fn put(&mut self, table: &str, lifetime: Lifetime, rules: &[DropRule]) -> Result<()> {
+        let outcome = self.0.commit(replacing(table, lifetime, rules));
+        outcome.map_err(|error| explain(&format!("add the table {table}"), &error))
+    }
+
+    /// Fails if [`put`](Self::put) would for a persistent table, and changes nothing.
+    pub fn check(&mut self, table: &str, rules: &[DropRule]) -> Result<()> {
+        let outcome = self.0.try_out(replacing(table, Lifetime::Persistent, rules));
+        outcome.map_err(|error| explain(&format!("add the table {table}"), &error))
+    }
+
+    /// Removes a table, if it is there.
+    pub fn remove(&mut self, table: &str) -> Result<()> {
+        let outcome = self.0.commit(Transaction::deleting(table));
+        outcome.map_err(|error| explain(&format!("remove the table {table}"), &error))
+    }
+
+    /// The names of all `inet` tables.
+    pub fn tables(&mut self) -> Result<Vec<String>> {
+        self.0.table_names().map_err(|error| explain("list the tables", &error))
+    }
+
+    /// The packets that a table has dropped since it was [put](Self::put) there with `rules`, or
+    /// `None` if it has lost any of them.
+    pub fn dropped(&mut self, table: &str, rules: &[DropRule]) -> Result<Option<u64>> {
+        let counters = self.0.counters(table).map_err(|error| explain("list the rules", &error))?;
+        Ok((counters.len() == 2 * rules.len()).then(|| counters.iter().sum()))
+    }
+}
