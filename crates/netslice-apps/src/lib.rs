@@ -17,6 +17,7 @@ pub mod basic;
 pub mod bridge;
 pub mod capture;
 mod delay_line;
+mod encapsulation;
 pub mod esp;
 pub mod gateway;
 pub mod generator;

@@ -190,14 +190,67 @@ fn a_name_behind_other_dns_questions_does_not_pass() {
 
 #[test]
 fn a_drop_rule_that_runs_out_of_steps_drops() {
-    let steps =
-        r#"content:"a"; content:"a"; distance:0; within:200; content:"b"; distance:0; within:1;"#;
+    let steps = r#"content:"a"; byte_extract:1,0,v,relative; content:"a"; distance:0; byte_test:1,=,0,0,relative;"#;
     for (action, passed) in [("drop", 0), ("alert", 1)] {
         let mut detector =
-            inline(&format!("{action} udp any any -> any any ({steps} sid:1;)"), |_| {});
-        assert_eq!(detector.push_all([datagram(9, "a".repeat(1400) + "b")]), passed);
+            inline(&format!("{action} udp any any -> any any ({steps} sid:77;)"), |_| {});
+        assert_eq!(detector.push_all([datagram(9, "abac".repeat(350))]), passed);
         assert_eq!(detector.count("rules_given_up"), 1);
+        assert!(reasons(&mut detector).contains("sid 77"));
     }
+}
+
+#[test]
+fn a_download_of_zeros_exhausts_no_rule_and_hides_no_match() {
+    for after in [
+        "byte_test:4,>,1000,0,relative;",
+        r#"content:"|01|"; distance:2; within:1;"#,
+        r#"content:"|00|"; within:500; content:"|00|"; distance:0; content:"|01|"; within:1;"#,
+        r#"byte_jump:1,0,relative; content:"|01|"; distance:0;"#,
+        r#"content:!"|02|"; within:2; byte_test:1,=,1,0,relative;"#,
+        r#"pcre:"/^\x01/R";"#,
+    ] {
+        let rule =
+            format!(r#"drop ip any any -> any any (content:"|00 00 00 00|"; {after} sid:1;)"#);
+        let mut detector = inline(&rule, |_| {});
+        let mut talk = connect(&mut detector, Talk::new(0), "");
+        assert!(passes(&mut detector, &mut talk, &"\0".repeat(20_000)), "{after}");
+        assert_eq!(detector.push_all([datagram(9, [0; 1400])]), 1, "{after}");
+        assert!(!passes(&mut detector, &mut talk, "\x01\x01\x01\x01"), "{after}");
+        assert_eq!([detector.count("rule"), detector.count("rules_given_up")], [1, 0], "{after}");
+    }
+}
+
+#[test]
+fn a_flood_that_answers_itself_from_one_port_evicts_no_connection() {
+    let mut detector = inline(DROP, |_| {});
+    let mut real: Vec<_> = (0..50).map(|n| connect(&mut detector, Talk::new(n), "hi")).collect();
+    detector.advance(Duration::from_secs(1));
+    for number in 2..10_000 {
+        let mut talk = from(stranger(number));
+        detector.push_all([talk.say(CLIENT, "x"), talk.at(SERVER, 0, "")]);
+    }
+    assert!(detector.count("flows_full") > 0);
+    assert!(real.iter_mut().all(|talk| passes(&mut detector, talk, "more")));
+}
+
+#[test]
+fn it_is_degraded_while_it_drops_a_forgotten_connection() {
+    let mut detector = inline(DROP, |settings| settings.max_flows = 10);
+    let mut talk = connect(&mut detector, Talk::new(0), START);
+    detector.advance(Duration::from_secs(1));
+    for port in 1..2000 {
+        let mut other = connect(&mut detector, Talk::new(port), "x");
+        if port > 1900 {
+            for (frame, side) in other.close().iter().zip([CLIENT, SERVER]) {
+                detector.push(side, frame);
+            }
+        }
+    }
+    detector.advance(Duration::from_secs(31));
+    assert_eq!(detector.detect.status().health(), Health::Healthy);
+    assert!(!passes(&mut detector, &mut talk, "grin"));
+    assert!(reasons(&mut detector).contains("could not be inspected"));
 }
 
 #[test]
@@ -293,6 +346,7 @@ fn a_reload_may_remove_a_drop_rule_but_not_lose_one_to_an_error() {
     let tester = r#"drop tcp any any -> any any (content:"lock"; flowbits:isset,key; sid:3;)"#;
     let unsupported = r#"drop tcp any any -> any any (lua:old.lua; sid:4;)"#;
     let file = [unsupported, setter, tester, DROP].join("\n");
+    let new_drop = DROP.replace("sid:1", "sid:5");
     let start = || Detector::with(&read(&file), |settings| settings.seat = Seat::Inline);
     let blocks = |detector: &mut Detector| {
         let mut talk = connect(detector, Talk::new(0), START);
@@ -310,7 +364,11 @@ fn a_reload_may_remove_a_drop_rule_but_not_lose_one_to_an_error() {
         file.replace(DROP, &DROP.replace("any any ->", "$NOWHERE any ->")),
         file[..unsupported.len() + 20].to_owned() + "\n" + DROP,
         format!("{}\n{file}", DROP.replace("drop", "alert")),
-        format!("{file}\n{}", unsupported.replace("sid:4", "sid:5")),
+        format!("{file}\n{}", new_drop.replace(";)", ";")),
+        format!("{file}\n{}", new_drop.replace("\";", "\"")),
+        format!("{file}\n{}", new_drop.replace("content:", "content ")),
+        format!("{file}\n{}", new_drop.replace("-> any any", "-> any")),
+        format!("{file}\n{} {new_drop}", setter.replace("sid:2", "sid:6")),
         format!("ipvar HOME_NET\n{file}"),
     ] {
         let mut detector = start();
@@ -331,5 +389,24 @@ fn a_reload_may_remove_a_drop_rule_but_not_lose_one_to_an_error() {
         let mut detector = start();
         detector.ids.set_rules(&read(&changed)).expect(&changed);
         assert_eq!(blocks(&mut detector), still_blocks, "{changed}");
+    }
+}
+
+#[test]
+fn a_reload_skips_a_new_drop_rule_that_is_only_unsupported() {
+    let feed = [
+        DROP,
+        r#"drop http any any -> any any (file_data; content:"q"; sid:2;)"#,
+        r#"drop tcp any any -> any any (pcre:"/(a)\1"b/"; sid:3;)"#,
+        r#"drop smb any any -> any any (content:"q"; sid:4;)"#,
+        r#"reject tcp any any -> any any (content:"q"; sid:5;)"#,
+        r#"alert udp any any -> any any (content:"news"; sid:6;)"#,
+    ];
+    for seat in [Seat::Inline, Seat::Watching] {
+        let mut detector = Detector::with(&rules(DROP), |settings| settings.seat = seat);
+        detector.ids.set_rules(&read(&feed.join("\n"))).unwrap();
+        assert_eq!(detector.sids_of([datagram(9, "news")]), [6]);
+        let is_degraded = reasons(&mut detector).contains("4 drop rules are skipped");
+        assert_eq!(is_degraded, seat == Seat::Inline);
     }
 }

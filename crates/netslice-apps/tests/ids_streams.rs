@@ -181,13 +181,8 @@ fn inline_a_client_cannot_talk_its_way_past_a_rule() {
     // It answers its own SYN, to be taken for the server.
     let talk = Talk::new(0);
     let own_answer = packet(&talk, Tcp::SYN | Tcp::ACK, -1).sequence(talk.next[CLIENT] - 1, 501);
-    detector.push_all(
-        [
-            talk.open(),
-            vec![packet(&talk, Tcp::SYN, 0).sequence(500, 0).build(), own_answer.build()],
-        ]
-        .concat(),
-    );
+    detector.open(&talk);
+    detector.push_all([packet(&talk, Tcp::SYN, 0).sequence(500, 0).build(), own_answer.build()]);
     assert_eq!(detector.push_all([talk.at(CLIENT, 0, EVIL)]), 0);
 
     // It pretends to start again. Only the server can confirm that.

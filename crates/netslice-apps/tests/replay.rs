@@ -154,3 +154,19 @@ fn fixing_checksums_finishes_the_one_inside_a_tunnel() {
     harness.push(0, &in_vxlan(inner.build_unfinished().0));
     assert_eq!(harness.take(1), [in_vxlan(inner.build())]);
 }
+
+#[test]
+fn fixing_checksums_mends_the_ipv4_header_behind_mpls() {
+    let mut rewrite = Rewrite::default();
+    rewrite.fix_checksums = true;
+    let mut harness = Harness::new(rewrite, 2);
+    for payload in [&[1; 4][..], &[1; 200]] {
+        let mut plain = udp("198.18.0.1:1", "198.18.0.2:2").payload(payload).build();
+        plain.resize(plain.len().max(60), 0);
+        let right = [&plain[..12], &[0x88, 0x47, 0, 1, 1, 64], &plain[14..]].concat();
+        let mut wrong = right.clone();
+        wrong[28..30].fill(0);
+        harness.push(0, &wrong);
+        assert_eq!(harness.take(1), [right]);
+    }
+}

@@ -5,6 +5,7 @@
 
 use super::eviction::Worth;
 use super::health::Limit;
+use super::ingress::{ActivePorts, Ingress, Port};
 use super::mark;
 use super::memory::Held;
 use super::table::Entry;
@@ -46,6 +47,13 @@ impl Segment {
 
     pub fn has(self, flag: u8) -> bool {
         self.flags & flag != 0
+    }
+
+    /// The same data, but it ends nothing and acknowledges nothing.
+    fn without_control(self) -> Self {
+        // The data of a reset is no part of the stream, and neither is data without flags.
+        let flags = if self.has(Tcp::RST) { 0 } else { self.flags & !Tcp::FIN };
+        Segment { flags, acknowledged: None, ..self }
     }
 }
 
@@ -125,7 +133,8 @@ impl Half {
         {
             held.give_back(&frame);
             self.early_weight -= Held::weight(&frame);
-            let kept = frame.mark() & mark::TO_CLIENT | state & mark::ESTABLISHED;
+            let kept =
+                frame.mark() & (mark::TO_CLIENT | mark::FROM_RIGHT) | state & mark::ESTABLISHED;
             frame.set_mark(
                 kept | mark::TRACKED | mark::SHADOW | mark::STREAM_ONLY | self.advance(segment),
             );
@@ -174,6 +183,7 @@ impl Half {
 pub struct Connection {
     /// That from the lesser end first.
     halves: [Half; 2],
+    ingress: Ingress,
     client: usize,
     is_established: bool,
     is_tcp: bool,
@@ -217,7 +227,8 @@ impl Connection {
 
     /// Starts again with the SYN-ACK that accepts a new connection on the same ports.
     pub fn restart(&mut self, from: usize, packet: &Packet<&[u8]>, segment: Segment) {
-        *self = Connection::new(from, packet, Some(segment));
+        *self =
+            Connection { ingress: self.ingress, ..Connection::new(from, packet, Some(segment)) };
         self.halves[from ^ 1].has_spoken = true;
     }
 
@@ -226,7 +237,24 @@ impl Connection {
     }
 
     pub fn is_confirmed(&self) -> bool {
-        self.is_established && self.halves.iter().all(|half| half.has_spoken)
+        let is_answered = self.halves.iter().all(|half| half.has_spoken);
+        self.is_established && is_answered && !self.ingress.may_be_forged()
+    }
+
+    /// Notes the port that a packet came from, and returns what may be believed of its segment.
+    #[inline]
+    pub fn check_port(
+        &mut self,
+        from: usize,
+        port: Port,
+        segment: Option<Segment>,
+        active: &ActivePorts,
+    ) -> Option<Segment> {
+        self.ingress.note(from, port, segment.map(|it| it.flags), active);
+        if self.ingress.is_wrong_port(from, port) {
+            return segment.map(Segment::without_control);
+        }
+        segment
     }
 
     /// Whether it is a TCP connection that has got under way, and may still send data.

@@ -2,12 +2,14 @@
 
 use super::defragment::{Datagram, MAX_HELD, MAX_PIECES, Piece};
 use super::health::Limit;
+use super::ingress::Port;
 use super::mark::{self, Clock};
 use super::memory::Held;
+use super::network::{self, has_bad_checksum};
 use super::table::{FairTable, Shortage};
 use super::{Ids, Seat, Shared};
 use netslice::port::Intake;
-use netslice::wire::{Malformed, Packet};
+use netslice::wire::Malformed;
 use netslice::{Batch, Bucket, Buckets, Context, Frame, Needs, Replication, Stage, Status, Time};
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,7 +40,7 @@ impl Decode {
     #[inline]
     fn check(&self, frame: &Frame, cx: &mut Context) -> Result<bool, &'static str> {
         let (settings, is_inline) = (&self.shared.settings, self.shared.is_inline());
-        match frame.packet() {
+        match network::packet(frame) {
             // The receiver would ignore it, so it could be used to mislead us.
             Ok(packet)
                 if (is_inline || settings.verifies_checksums) && has_bad_checksum(&packet) =>
@@ -122,14 +124,6 @@ impl Decode {
     }
 }
 
-/// Tunnels over IPv6 may leave out the UDP checksum (RFC 6935), and their receivers accept that.
-#[inline]
-fn has_bad_checksum(packet: &Packet<&[u8]>) -> bool {
-    let is_absent =
-        || packet.ipv6().is_some() && packet.udp().is_some_and(|udp| udp.checksum() == 0);
-    !packet.checksums_are_valid() && !is_absent()
-}
-
 fn release(
     datagram: Datagram,
     outcome: Result<(), &'static str>,
@@ -170,6 +164,9 @@ impl Stage for Decode {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         let (now, side) =
             (self.clock.follow(batch), if cx.input() == 0 { 0 } else { mark::FROM_RIGHT });
+        if self.shared.is_inline() && !batch.is_empty() {
+            self.shared.active_ports.note(Port::of(side));
+        }
         for mut frame in batch.drain() {
             frame.set_mark(side);
             match self.check(&frame, cx) {

@@ -2,8 +2,9 @@
 
 use super::eviction::Worth;
 use super::memory::Held;
+use super::network;
 use super::table::Entry;
-use netslice::wire::header::{Ethernet, Ipv4, Ipv6};
+use netslice::wire::header::{Ipv4, Ipv6};
 use netslice::wire::{FlowKey, checksum, ether_type, protocol};
 use netslice::{Context, Frame};
 use std::net::IpAddr;
@@ -18,6 +19,7 @@ const BEFORE_FRAGMENT: [u8; 3] = [0, 43, 60];
 /// What a fragment's headers say.
 pub struct Piece {
     network: usize,
+    is_ipv6: bool,
     protocol: u8,
     offset: usize,
     is_last: bool,
@@ -32,7 +34,7 @@ fn key(protocol: u8, [from, to]: [IpAddr; 2], id: u32) -> FlowKey {
 impl Piece {
     /// With the key of its datagram. `None` unless it is a fragment, and all of that is there.
     pub fn of(frame: &[u8]) -> Option<(FlowKey, Self)> {
-        let (kind, network) = Ethernet::skip_tags(frame)?;
+        let (kind, network) = network::header(frame)?;
         let (key, piece) = if kind == ether_type::IPV4 {
             let ip = Ipv4::view(frame.get(network..)?).filter(|ip| ip.header_len() >= Ipv4::LEN)?;
             let (protocol, offset, is_last) =
@@ -40,7 +42,7 @@ impl Piece {
             let data = network + ip.header_len()..network + usize::from(ip.total_len());
             (
                 key(protocol, [ip.source(), ip.destination()].map(IpAddr::V4), ip.id().into()),
-                Piece { network, protocol, offset, is_last, data },
+                Piece { network, is_ipv6: false, protocol, offset, is_last, data },
             )
         } else {
             let ip = Ipv6::view(frame.get(network..)?).filter(|_| kind == ether_type::IPV6)?;
@@ -59,7 +61,17 @@ impl Piece {
                             [ip.source(), ip.destination()].map(IpAddr::V6),
                             u32::from_be_bytes(id),
                         );
-                        break (key, Piece { network, protocol: after, offset, is_last, data });
+                        break (
+                            key,
+                            Piece {
+                                network,
+                                is_ipv6: true,
+                                protocol: after,
+                                offset,
+                                is_last,
+                                data,
+                            },
+                        );
                     }
                     _ if BEFORE_FRAGMENT.contains(&next) => {
                         (next, at) = (after, at + 8 * (usize::from(words) + 1))
@@ -123,7 +135,7 @@ impl Datagram {
     pub fn join(&self, cx: &mut Context) -> Option<(Frame, bool)> {
         let (len, (first, frame)) =
             (self.len()?, self.pieces.iter().find(|(piece, _)| piece.offset == 0)?);
-        let ipv6 = frame[first.network - 2..first.network] == ether_type::IPV6.to_be_bytes();
+        let ipv6 = first.is_ipv6;
         let start = first.network + if ipv6 { Ipv6::LEN } else { Ipv4::LEN };
         let field = u16::try_from(len + if ipv6 { 0 } else { Ipv4::LEN }).ok()?;
         let mut whole = cx.alloc_like(&self.pieces.last()?.1, start + len)?;

@@ -4,8 +4,10 @@ use super::compile::RuleSet;
 use super::eviction::Worth;
 use super::flow::Flow;
 use super::health::Limit;
+use super::ingress::Port;
 use super::inspect::{Inspection, Scratch};
 use super::mark::{self, Clock};
+use super::network;
 use super::rules::{Action, Counts};
 use super::stream::Stream;
 use super::table::{FairTable, Shortage};
@@ -24,7 +26,7 @@ use std::sync::Arc;
 /// Alerts are frames, and one batch may raise many.
 const ALERTS: usize = 8192;
 /// Why a frame is dropped that no rule has matched, since one might have.
-const UNINSPECTED: &str = "uninspected";
+const UNINSPECTED: &str = Limit::Uninspected.name();
 
 type Flows = FairTable<Box<Flow>>;
 
@@ -38,6 +40,15 @@ struct Desk<'a> {
 
 /// Why a frame may not pass.
 type Verdict = Option<&'static str>;
+
+/// What a packet with the mark `state` adds to its stream.
+#[inline]
+fn new_bytes(state: u32, payload: &[u8]) -> &[u8] {
+    if state & mark::IN_STREAM == 0 {
+        return &[];
+    }
+    payload.get((state & mark::BEHIND) as usize..).unwrap_or_default()
+}
 
 impl Desk<'_> {
     /// `key` goes to the server. It returns the inspection, the flow's streams and the scratch buffers.
@@ -86,7 +97,7 @@ impl Desk<'_> {
         if let Some(forgotten) = &self.shared.forgotten
             && flow.must_not_resume()
         {
-            forgotten.insert(&filed);
+            forgotten.insert(&filed, flow.is_answered());
         }
         let key = flow.to_server(filed);
         self.close(&mut flow, key);
@@ -144,8 +155,7 @@ impl Desk<'_> {
         let (state, payload, to_client) =
             (frame.mark(), packet.payload(), frame.mark() & mark::TO_CLIENT != 0);
         let (has, behind) = (|flag| state & flag != 0, state & mark::BEHIND);
-        let new =
-            payload.get(behind as usize..).filter(|_| has(mark::IN_STREAM)).unwrap_or_default();
+        let new = new_bytes(state, payload);
         flow.last = flow.last.max(frame.timestamp());
         flow.note(state, packet.tcp().map(Tcp::flags), new.len());
         let is_now_established =
@@ -221,31 +231,42 @@ impl Desk<'_> {
     /// that the other end accepts. A SYN alone proves nothing, since its receiver may ignore it.
     #[inline]
     fn is_replaced(&self, flow: &mut Flow, frame: &Frame, packet: &Packet<&[u8]>) -> bool {
-        let begins = frame.mark() & mark::BEGINS_FLOW != 0 && flow.last > Time::default();
+        let state = frame.mark();
+        let begins = state & mark::BEGINS_FLOW != 0;
+        let begins_again = begins && flow.last > Time::default();
         let Some(tcp) = packet.tcp() else {
             // An eviction in the stage before must not clear the flowbits.
-            return begins && frame.timestamp().since(flow.last) > IDLE;
+            return begins_again && frame.timestamp().since(flow.last) > IDLE;
         };
-        if !begins && tcp.flags() & Tcp::SYN == 0 {
+        let has_new_bytes = !new_bytes(state, packet.payload()).is_empty();
+        flow.is_restarted = (flow.is_restarted || begins) && !has_new_bytes;
+        if !begins_again && tcp.flags() & Tcp::SYN == 0 {
             return false;
         }
         let needs_handshake =
             flow.is_blocked() || self.blocks_lost_flows() && flow.must_not_resume();
         if !needs_handshake {
-            return begins;
+            return begins_again;
         }
-        let side = frame.mark() & mark::FROM_RIGHT;
+        let port = Port::of(state);
         let flags = tcp.flags() & (Tcp::SYN | Tcp::ACK);
-        if flags == Tcp::SYN | Tcp::ACK && flow.reopened_from == Some(side ^ mark::FROM_RIGHT) {
-            return begins || flow.is_blocked();
+        if flags == Tcp::SYN | Tcp::ACK && self.answers_syn(flow, port) {
+            // Both stages have to start afresh, so a repeat of the old handshake does not count.
+            return begins || flow.is_blocked() && flow.is_restarted;
         }
         if flags == Tcp::SYN {
-            flow.reopened_from = Some(side);
+            flow.reopened_from = Some(port);
         }
-        if begins && !flow.is_blocked() {
+        if begins_again && !flow.is_blocked() {
             flow.facts.block_uninspected();
         }
         false
+    }
+
+    /// Whether a SYN-ACK from `port` can be the other end's answer to a SYN in the middle of `flow`.
+    fn answers_syn(&self, flow: &Flow, port: Port) -> bool {
+        let Some(syn_port) = flow.reopened_from else { return false };
+        syn_port != port || flow.ingress.is_on_one_port() || !self.shared.active_ports.are_both()
     }
 
     #[inline]
@@ -259,7 +280,13 @@ impl Desk<'_> {
         let filed = key.min(key.reversed());
         if self.is_replaced(flow, frame, packet) {
             self.close(flow, flow.to_server(filed));
-            *flow = Flow::default();
+            flow.restart();
+        }
+        // The sender of a blocked flow must not be able to choose the port that unblocks it.
+        if !flow.is_blocked() {
+            let half = usize::from(packet.flow() != filed);
+            let flags = packet.tcp().map(Tcp::flags);
+            flow.ingress.note(half, Port::of(frame.mark()), flags, &self.shared.active_ports);
         }
         let is_syn = |tcp: &Tcp| tcp.flags() & (Tcp::SYN | Tcp::ACK) == Tcp::SYN;
         if flow.is_blocked() && packet.tcp().is_some_and(is_syn) && packet.payload().is_empty() {
@@ -276,7 +303,7 @@ impl Desk<'_> {
     #[inline]
     fn judge(&mut self, flows: &mut Flows, frame: &Frame, bucket: Bucket, now: Time) -> Verdict {
         let state = frame.mark();
-        let packet = frame.packet().ok()?;
+        let packet = network::packet(frame).ok()?;
         let key =
             if state & mark::TO_CLIENT != 0 { packet.flow().reversed() } else { packet.flow() };
         let filed = key.min(key.reversed());
@@ -411,6 +438,9 @@ impl Stage for Detect {
             };
             if state & mark::SHADOW != 0 {
                 *shadows = shadows.filter(|_| state & mark::OPENS == 0).or(verdict);
+            }
+            if verdict == Some(UNINSPECTED) {
+                desk.shared.health.limits.note(Limit::Uninspected, desk.cx);
             }
             match verdict {
                 _ if state & mark::SHADOW != 0 || !desk.shared.is_inline() => {

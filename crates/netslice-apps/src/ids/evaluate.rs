@@ -6,14 +6,20 @@
 use super::rules::{
     Content, Field, Flags, Number, Operator, Origin, PacketTest, Regex, Step, VARIABLES,
 };
+use super::window::BLOCK;
 use netslice::wire::{Packet, protocol};
 use regex_automata::Input;
 use std::ops::Range;
 
-/// The most steps for one rule, since going back to try later matches multiplies them.
-const BUDGET: u32 = 3000;
+/// The steps that a rule has besides those of a linear pass. There is a limit because going back to
+/// try later matches multiplies them.
+const SPARE_STEPS: usize = 3000;
 /// Searching this many bytes counts as a step.
 const STRIDE: usize = 64;
+/// What it costs to search all that a stream shows together.
+const WINDOW_SEARCH: usize = 2 * BLOCK as usize / STRIDE;
+/// How many contents of a rule remember where they have failed.
+const MEMOS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum End {
@@ -48,9 +54,27 @@ impl<'a> Text<'a> {
 
 pub struct Evaluation {
     variables: [u64; VARIABLES],
-    budget: u32,
-    /// The steps that were left after a content that is nowhere from its start on.
-    missing: Option<usize>,
+    budget: usize,
+    failures: [Option<Failure>; MEMOS],
+}
+
+/// Where a content need not be tried again, while the variables stay the same.
+#[derive(Clone, Copy)]
+struct Failure {
+    /// Says which content it is.
+    steps_after: usize,
+    /// No match that starts in `from..to` lets those steps hold.
+    from: usize,
+    to: usize,
+}
+
+/// The steps that it takes to try all of `steps` once at each of `len` bytes.
+fn linear_pass(steps: &[Step], len: usize) -> usize {
+    let is_search = |step: &&Step| matches!(step, Step::Content(_) | Step::Regex(_));
+    // A first content goes on from its last match, so it reads each byte once.
+    let is_content_first = matches!(steps.first(), Some(Step::Content(_)));
+    let searches = steps.iter().filter(is_search).count() - usize::from(is_content_first);
+    (len + 1).saturating_mul(steps.len() + 1 + searches * WINDOW_SEARCH)
 }
 
 /// Whether it matters to `rest` where the last step ended.
@@ -90,11 +114,22 @@ fn text_number(bytes: &[u8], radix: u32) -> Option<(u64, usize)> {
 
 impl Evaluation {
     pub fn new() -> Self {
-        Evaluation { variables: [0; VARIABLES], budget: BUDGET, missing: None }
+        Evaluation { variables: [0; VARIABLES], budget: SPARE_STEPS, failures: [None; MEMOS] }
     }
 
     pub fn is_exhausted(&self) -> bool {
         self.budget == 0
+    }
+
+    /// Whether all the steps for one buffer hold.
+    pub fn chain_holds(&mut self, steps: &[Step], text: Text<'_>) -> bool {
+        self.budget = SPARE_STEPS.saturating_add(linear_pass(steps, text.bytes.len()));
+        self.failures = [None; MEMOS];
+        self.holds(steps, text, 0)
+    }
+
+    fn charge_search(&mut self, len: usize) {
+        self.budget = self.budget.saturating_sub(len / STRIDE);
     }
 
     fn value(&self, number: Number) -> i64 {
@@ -166,28 +201,36 @@ impl Evaluation {
                 }
                 None => text.end != End::Open,
             };
-            return is_all_there && next(from).is_none() && self.holds(rest, text, cursor);
-        }
-        let first = from;
-        while self.budget > 0 {
-            let found = next(from);
-            self.budget = self
-                .budget
-                .saturating_sub((found.unwrap_or(to).saturating_sub(from) / STRIDE) as u32);
-            self.missing =
-                (found.is_none() && from == first && end.is_none()).then_some(rest.len());
-            let Some(at) = found else { break };
-            match self.holds(rest, text, at + len) {
-                // If the next content is missing after this match, it is after a later one too.
-                false
-                    if is_followed(rest)
-                        && self.missing.is_none_or(|left| left + 1 != rest.len()) =>
-                {
-                    from = at + 1
-                }
-                holds => return holds,
+            if !is_all_there || self.is_exhausted() {
+                return false;
             }
+            let found = next(from);
+            self.charge_search(found.unwrap_or(to).saturating_sub(from));
+            return found.is_none() && self.holds(rest, text, cursor);
         }
+        let memo = rest.len() % MEMOS;
+        let mut failure = Failure { steps_after: rest.len(), from, to: from };
+        if let Some(known) = self.failures[memo]
+            && known.steps_after == rest.len()
+            && (known.from..=known.to).contains(&from)
+        {
+            failure = known;
+            from = known.to;
+        }
+        while !self.is_exhausted() {
+            let found = next(from);
+            self.charge_search(found.unwrap_or(to).saturating_sub(from));
+            let Some(at) = found else { break };
+            if self.holds(rest, text, at + len) {
+                return true;
+            }
+            if !is_followed(rest) {
+                break;
+            }
+            from = at + 1;
+        }
+        failure.to = failure.to.max((to + 1).saturating_sub(len));
+        self.failures[memo] = Some(failure);
         false
     }
 
@@ -203,15 +246,21 @@ impl Evaluation {
         };
         if regex.negated {
             let is_all_there = text.end != End::Open && from == 0;
-            return is_all_there && next(from).is_none() && self.holds(rest, text, cursor);
+            if !is_all_there || self.is_exhausted() {
+                return false;
+            }
+            let found = next(from);
+            self.charge_search(found.map_or(bytes.len(), |it| it.end()));
+            return found.is_none() && self.holds(rest, text, cursor);
         }
         let may_change = text.end != End::Final && (regex.looks_ahead || is_followed(rest));
-        while let Some(found) = next(from).filter(|_| self.budget > 0) {
+        while !self.is_exhausted() {
+            let found = next(from);
+            self.charge_search(found.map_or(bytes.len(), |it| it.end()).saturating_sub(from));
+            let Some(found) = found else { break };
             if may_change && found.end() == bytes.len() {
                 return false;
             }
-            // Each search may read all the bytes.
-            self.budget = self.budget.saturating_sub(10);
             match self.holds(rest, text, base + found.end()) {
                 false if is_followed(rest) => from = found.start() + 1,
                 holds => return holds,
@@ -253,7 +302,9 @@ impl Evaluation {
             }
             Step::Extract { ref field, variable } => {
                 let (value, end) = self.read(field, text, cursor)?;
-                self.variables[variable] = value;
+                if std::mem::replace(&mut self.variables[variable], value) != value {
+                    self.failures = [None; MEMOS];
+                }
                 Some(end)
             }
             Step::DataAt { at, relative, negated } => {
@@ -267,7 +318,7 @@ impl Evaluation {
         }
     }
 
-    pub fn holds(&mut self, steps: &[Step], text: Text<'_>, cursor: usize) -> bool {
+    fn holds(&mut self, steps: &[Step], text: Text<'_>, cursor: usize) -> bool {
         self.budget = self.budget.saturating_sub(1);
         match steps.split_first() {
             None => true,

@@ -2,6 +2,7 @@
 
 use super::STALE;
 use super::eviction::Worth;
+use super::ingress::{Ingress, Port};
 use super::inspect::Facts;
 use super::mark;
 use super::rules::Action;
@@ -22,8 +23,12 @@ pub struct Flow {
     pub last: Time,
     /// Whether its key in the table goes to the client.
     pub is_reversed: bool,
+    pub ingress: Ingress,
     /// The port from which a SYN has come since it got under way.
-    pub reopened_from: Option<u32>,
+    pub reopened_from: Option<Port>,
+    /// Whether the stage before has begun a new connection here, and has taken none of its bytes yet.
+    /// Bytes that it has taken are not inspected when they are sent again.
+    pub is_restarted: bool,
     is_tcp: bool,
     has_data: bool,
     /// These are for each of the streams.
@@ -35,6 +40,11 @@ impl Flow {
     /// From its key in the table.
     pub fn to_server(&self, filed: FlowKey) -> FlowKey {
         if self.is_reversed { filed.reversed() } else { filed }
+    }
+
+    /// Makes it a new flow between the same ends, which are still behind the same ports.
+    pub fn restart(&mut self) {
+        *self = Flow { ingress: self.ingress, ..Flow::default() };
     }
 
     /// Follows its progress by the mark of a packet, which has these TCP flags and `new` bytes of the stream.
@@ -52,6 +62,11 @@ impl Flow {
     pub fn is_open(&self) -> bool {
         let may_go_on = (0..2).any(|it| self.has_spoken[it] && !self.has_ended[it]);
         self.is_tcp && (self.facts.is_established || self.has_data) && may_go_on
+    }
+
+    /// Whether both ends have sent, as far as the ports can prove that.
+    pub fn is_answered(&self) -> bool {
+        self.has_spoken == [true; 2] && !self.ingress.may_be_forged()
     }
 
     #[inline]
@@ -78,11 +93,14 @@ impl Flow {
 impl Entry for Box<Flow> {
     fn worth(&self, idle: Duration) -> Worth {
         let has_state = self.must_not_resume() || self.is_open() || !self.facts.bits.is_empty();
-        match self.has_spoken {
-            _ if idle > STALE => Worth::Stale,
-            _ if !has_state => Worth::Replaceable,
-            [true, true] => Worth::Confirmed,
-            _ => Worth::Unconfirmed,
+        if idle > STALE {
+            Worth::Stale
+        } else if !has_state {
+            Worth::Replaceable
+        } else if self.is_answered() {
+            Worth::Confirmed
+        } else {
+            Worth::Unconfirmed
         }
     }
 

@@ -1,4 +1,4 @@
-//! The TCP connections whose state is gone although they may go on, in a Bloom filter.
+//! The TCP connections whose state is gone although they may go on, in Bloom filters.
 //!
 //! Inline, such a connection must not be picked up again, since a signature may have begun in the
 //! bytes that were forgotten. A false positive only makes a connection need its handshake.
@@ -7,7 +7,7 @@ use hashbrown::DefaultHashBuilder;
 use netslice::Time;
 use netslice::wire::FlowKey;
 use std::hash::BuildHasher;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 /// 2 MiB, in which a million connections give one false positive in 300.
@@ -15,19 +15,65 @@ const WORDS: usize = 1 << 18;
 const BITS_PER_KEY: u32 = 4;
 /// A connection is remembered for one to two times this.
 const PERIOD: Duration = Duration::from_secs(24 * 3600);
+/// A generation of unanswered flows ends early at this many. That keeps their false positives
+/// below one in 1,000.
+const MAX_UNANSWERED: u64 = 250_000;
 
 pub struct Forgotten {
-    /// Those of the current period and of the one before take turns.
-    words: Box<[[AtomicU64; 2]]>,
+    answered: Filter,
+    /// Anyone can forge any number of these, so they must not fill the filter of real connections.
+    unanswered: Filter,
+    unanswered_count: AtomicU64,
     period: AtomicU64,
-    hasher: DefaultHashBuilder,
 }
 
 impl Forgotten {
     pub fn new() -> Self {
         Forgotten {
-            words: (0..WORDS).map(|_| Default::default()).collect(),
+            answered: Filter::new(),
+            unanswered: Filter::new(),
+            unanswered_count: 0.into(),
             period: 0.into(),
+        }
+    }
+
+    pub fn insert(&self, key: &FlowKey, is_answered: bool) {
+        if is_answered {
+            return self.answered.insert(key);
+        }
+        self.unanswered.insert(key);
+        if (self.unanswered_count.fetch_add(1, Relaxed) + 1).is_multiple_of(MAX_UNANSWERED) {
+            self.unanswered.begin_generation();
+        }
+    }
+
+    pub fn contains(&self, key: &FlowKey) -> bool {
+        self.answered.contains(key) || self.unanswered.contains(key)
+    }
+
+    /// Clears the older generations when a new period begins.
+    pub fn age(&self, now: Time) {
+        let period = now.as_nanos() / PERIOD.as_nanos() as u64;
+        if self.period.load(Relaxed) < period && self.period.fetch_max(period, Relaxed) < period {
+            self.answered.begin_generation();
+            self.unanswered.begin_generation();
+            self.unanswered_count.store(0, Relaxed);
+        }
+    }
+}
+
+struct Filter {
+    /// Those of the current generation and of the one before take turns.
+    words: Box<[[AtomicU64; 2]]>,
+    generation: AtomicUsize,
+    hasher: DefaultHashBuilder,
+}
+
+impl Filter {
+    fn new() -> Self {
+        Filter {
+            words: (0..WORDS).map(|_| Default::default()).collect(),
+            generation: 0.into(),
             hasher: DefaultHashBuilder::default(),
         }
     }
@@ -39,21 +85,44 @@ impl Forgotten {
         (&self.words[(hash >> 32) as usize % WORDS], bits)
     }
 
-    pub fn insert(&self, key: &FlowKey) {
+    fn insert(&self, key: &FlowKey) {
         let (words, bits) = self.place(key);
-        words[self.period.load(Relaxed) as usize % 2].fetch_or(bits, Relaxed);
+        words[self.generation.load(Relaxed) % 2].fetch_or(bits, Relaxed);
     }
 
-    pub fn contains(&self, key: &FlowKey) -> bool {
+    fn contains(&self, key: &FlowKey) -> bool {
         let (words, bits) = self.place(key);
         words.iter().any(|word| word.load(Relaxed) & bits == bits)
     }
 
-    /// Clears the older half when a new period begins.
-    pub fn age(&self, now: Time) {
-        let period = now.as_nanos() / PERIOD.as_nanos() as u64;
-        if self.period.load(Relaxed) < period && self.period.fetch_max(period, Relaxed) < period {
-            self.words.iter().for_each(|words| words[period as usize % 2].store(0, Relaxed));
-        }
+    /// The older half is cleared before it is used, or keys that other replicas insert would be lost.
+    fn begin_generation(&self) {
+        let next = self.generation.load(Relaxed) + 1;
+        self.words.iter().for_each(|words| words[next % 2].store(0, Relaxed));
+        self.generation.store(next, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::net::Ipv4Addr;
+
+    fn key(number: u32) -> FlowKey {
+        let client = (Ipv4Addr::from(0xc612_0000 + number % 65_536), (number / 65_536) as u16);
+        FlowKey::new(6, client.into(), ([198, 19, 0, 1], 80).into())
+    }
+
+    #[test]
+    fn a_flood_of_unanswered_flows_neither_saturates_it_nor_displaces_a_connection() {
+        // Both generations are as full as they get.
+        const FLOOD: u32 = 10_000_000;
+        let forgotten = Forgotten::new();
+        forgotten.insert(&key(0), true);
+        (1..FLOOD).for_each(|number| forgotten.insert(&key(number), false));
+        assert!(forgotten.contains(&key(0)));
+        assert!((FLOOD - 250_000..FLOOD).all(|number| forgotten.contains(&key(number))));
+        let mistaken = (FLOOD..FLOOD + 100_000).filter(|&it| forgotten.contains(&key(it))).count();
+        assert!(mistaken < 100, "{mistaken}");
     }
 }

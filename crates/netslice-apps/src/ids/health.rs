@@ -22,10 +22,11 @@ pub enum Limit {
     Heads,
     Steps,
     Log,
+    Uninspected,
 }
 
 /// The name of each one's counter, and what it means.
-const LIMITS: [(&str, &str); 9] = [
+const LIMITS: [(&str, &str); 10] = [
     ("flows_full", "the flow table is full, and flows are evicted; raise --max-flows"),
     ("stream_memory_full", "the memory for streams is full; raise --stream-memory"),
     ("segments_full", "there is no room for more TCP segments that are out of order"),
@@ -35,22 +36,27 @@ const LIMITS: [(&str, &str); 9] = [
     ("heads_too_long", "an HTTP head, TLS greeting or DNS query was too long to inspect"),
     ("rules_given_up", "a rule took too many steps, and was given up"),
     ("log_full", "the log is too slow, and alerts are dropped"),
+    ("uninspected", "packets that could not be inspected are dropped"),
 ];
 
 impl Limit {
-    pub fn name(self) -> &'static str {
+    pub const fn name(self) -> &'static str {
         LIMITS[self as usize].0
     }
 }
 
-/// When each limit was last met, in nanoseconds, or zero.
 #[derive(Default)]
-pub struct Limits([AtomicU64; LIMITS.len()]);
+pub struct Limits {
+    /// When each was last met, in nanoseconds, or zero.
+    times: [AtomicU64; LIMITS.len()],
+    /// The ID of the rule that was last given up.
+    given_up: AtomicU64,
+}
 
 impl Limits {
     /// For a limit that has no counter, because its frames are dropped under its name.
     pub fn note(&self, limit: Limit, cx: &Context) {
-        let last = &self.0[limit as usize];
+        let last = &self.times[limit as usize];
         if cx.now().since(Time::from_nanos(last.load(Relaxed))) >= RESOLUTION {
             last.store(cx.now().as_nanos(), Relaxed);
         }
@@ -62,11 +68,24 @@ impl Limits {
         self.note(limit, cx);
     }
 
+    pub fn note_given_up(&self, rule_id: u64) {
+        self.given_up.store(rule_id, Relaxed);
+    }
+
     /// What each limit that has been met means, and when that last happened.
-    pub fn met(&self) -> impl Iterator<Item = (&'static str, Time)> {
-        let times = self.0.iter().map(|last| Time::from_nanos(last.load(Relaxed)));
-        let meanings = LIMITS.iter().map(|(_, meaning)| *meaning);
-        meanings.zip(times).filter(|(_, time)| *time > Time::default())
+    pub fn met(&self) -> impl Iterator<Item = (String, Time)> {
+        let times = self.times.iter().map(|last| Time::from_nanos(last.load(Relaxed)));
+        let met = times.enumerate().filter(|(_, time)| *time > Time::default());
+        met.map(|(index, time)| (self.meaning(index), time))
+    }
+
+    fn meaning(&self, index: usize) -> String {
+        let (_, meaning) = LIMITS[index];
+        if index != Limit::Steps as usize {
+            return meaning.into();
+        }
+        let id = self.given_up.load(Relaxed);
+        format!("{meaning}: gid {}, sid {}", id >> 32, id as u32)
     }
 }
 

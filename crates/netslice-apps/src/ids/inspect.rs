@@ -119,6 +119,12 @@ impl Inspection<'_> {
         }
     }
 
+    #[cold]
+    pub fn give_up_on_rule(&mut self, rule: &Rule, decides_drop: bool) {
+        self.shared.health.limits.note_given_up(rule.about.id());
+        self.give_up(Limit::Steps, decides_drop);
+    }
+
     /// For a head, greeting or query of which only the start was read.
     #[cold]
     pub fn give_up_on_rest(&mut self, app: App) {
@@ -139,13 +145,13 @@ impl Inspection<'_> {
     ) -> bool {
         let mut evaluation = Evaluation::new();
         let holds = rule.chains.iter().all(|(buffer, steps)| match buffer {
-            Buffer::Payload => payload.is_none_or(|text| evaluation.holds(steps, text, 0)),
+            Buffer::Payload => payload.is_none_or(|text| evaluation.chain_holds(steps, text)),
             _ => fields
                 .and_then(|it| it.get(*buffer))
-                .is_some_and(|bytes| evaluation.holds(steps, Text::whole(bytes), 0)),
+                .is_some_and(|bytes| evaluation.chain_holds(steps, Text::whole(bytes))),
         });
         if !holds && evaluation.is_exhausted() {
-            self.give_up(Limit::Steps, *decides_drop);
+            self.give_up_on_rule(rule, *decides_drop);
         }
         holds
     }

@@ -1,8 +1,8 @@
 //! What the stages tell each other in a frame's mark, and how they share out flows.
 
+use super::network;
 use crate::mix::mix;
 use netslice::wire::ether_type;
-use netslice::wire::header::Ethernet;
 use netslice::{Context, Frame, Time};
 use std::time::Duration;
 
@@ -38,7 +38,7 @@ pub const NO_ROOM: u32 = 1 << 31;
 #[inline]
 pub fn hosts(frame: &mut Frame) -> u32 {
     let hash = || {
-        let (kind, at) = Ethernet::skip_tags(frame)?;
+        let (kind, at) = network::header(frame)?;
         let ipv4 =
             |at: usize| Some(mix(u32::from_ne_bytes(*frame.get(at..)?.first_chunk()?).into()));
         let half = |at: usize| Some(u64::from_ne_bytes(*frame.get(at..)?.first_chunk()?));

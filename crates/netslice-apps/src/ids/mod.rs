@@ -23,11 +23,13 @@ mod eviction;
 mod flow;
 mod forgotten;
 mod health;
+mod ingress;
 mod inspect;
 mod log;
 mod mark;
 mod matcher;
 mod memory;
+mod network;
 mod reassemble;
 mod rules;
 mod scans;
@@ -46,6 +48,7 @@ pub use rules::{Rules, Skipped};
 use compile::RuleSet;
 use forgotten::Forgotten;
 use health::{Health, Limit};
+use ingress::ActivePorts;
 use memory::{Held, Memory};
 use netslice::{Context, Error, Graph, PortSpec, Result, Table, Time};
 use rules::InUse;
@@ -141,6 +144,7 @@ struct Shared {
     thresholds: Tracker<u64>,
     /// Only while it fails closed.
     forgotten: Option<Forgotten>,
+    active_ports: ActivePorts,
     health: Health,
     outbox: log::Outbox,
 }
@@ -186,6 +190,7 @@ impl Ids {
             scans: scans::Scans::new(settings.format),
             thresholds: Tracker::new(),
             forgotten: settings.fails_closed().then(Forgotten::new),
+            active_ports: ActivePorts::default(),
             health: Health::new(InUse::of(rules)),
             outbox,
             settings,
@@ -195,8 +200,8 @@ impl Ids {
 
     /// Swaps the rules between two batches. Flows keep their state.
     ///
-    /// It fails, and the old rules stay, if none can be used or if a rule that is skipped would cost a
-    /// `drop` rule. Rules that were already skipped before do not count.
+    /// It fails, and the old rules stay, if none can be used, if a `drop` rule in use would be skipped,
+    /// or if a `drop` rule has a new syntax error. A new rule that is not supported is only skipped.
     pub fn set_rules(&self, rules: &Rules) -> Result<()> {
         let outcome = self.swap_rules(rules);
         self.set_reload_error(outcome.clone().err());
@@ -226,7 +231,7 @@ impl Ids {
     }
 
     /// A sentence about each limit that it has met, and when that last happened.
-    pub fn limits_met(&self) -> impl Iterator<Item = (&'static str, Time)> {
+    pub fn limits_met(&self) -> impl Iterator<Item = (String, Time)> {
         self.0.health.limits.met()
     }
 

@@ -4,8 +4,10 @@ use super::connection::{Connection, MAX_HELD, Segment};
 use super::early::{self, Holder};
 use super::eviction::{Worth, is_same_network};
 use super::health::Limit;
+use super::ingress::Port;
 use super::mark::{self, Clock};
 use super::memory::Held;
+use super::network;
 use super::table::{FairTable, Shortage, Victim};
 use super::warm::warm;
 use super::{IDLE, Ids, OPEN_IDLE, Shared};
@@ -85,7 +87,7 @@ impl Reassemble {
         if state & mark::SETTLED != 0 {
             return cx.send(0, frame);
         }
-        let Ok(packet) = frame.packet() else { return cx.send(0, frame) };
+        let Ok(packet) = network::packet(&frame) else { return cx.send(0, frame) };
         let flow = packet.flow();
         let segment = Segment::of(&packet);
         let (key, from) = std::cmp::min((flow, 0), (flow.reversed(), 1));
@@ -134,6 +136,8 @@ impl Reassemble {
             return cx.send(0, frame);
         };
 
+        let segment =
+            connection.check_port(from, Port::of(state), segment, &self.shared.active_ports);
         let held_before = connection.early_weight();
         if let Some(segment) = segment
             && connection.is_replaced(from, segment)

@@ -85,7 +85,7 @@ impl Stream {
             if !inspection.concerns(source) {
                 return None;
             } else if all.len() == MAX_CANDIDATES {
-                inspection.give_up(Limit::Steps, *decides_drop);
+                inspection.give_up_on_rule(source, *decides_drop);
                 return None;
             }
             all.insert(

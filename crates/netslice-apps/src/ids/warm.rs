@@ -3,8 +3,8 @@
 //! To find a flow takes several reads from memory, each waiting for the last. In short loops the CPU does
 //! those of many packets at once.
 
-use super::mark;
 use super::table::{Entry, FairTable};
+use super::{mark, network};
 use netslice::{Bucket, Frame, cache};
 
 const AT_ONCE: usize = 32;
@@ -22,7 +22,7 @@ pub fn warm<Flow>(
         let (mut keys, mut found) = ([None; AT_ONCE], [None; AT_ONCE]);
         for (key, frame) in keys.iter_mut().zip(&mut *few) {
             let (bucket, flow) =
-                (Bucket::of(mark::hosts(frame)), frame.packet().map(|it| it.flow()));
+                (Bucket::of(mark::hosts(frame)), network::packet(frame).map(|it| it.flow()));
             *key = flow.ok().map(|flow| (bucket, flow.min(flow.reversed())));
         }
         for (flow, key) in found.iter_mut().zip(&keys[..few.len()]) {

@@ -1,7 +1,6 @@
 //! Fitting recorded traffic into another network.
 
-mod encapsulation;
-
+use crate::encapsulation;
 use crate::prefix::{Prefix, bits};
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::wire::{Mac, Offload, Packet, ether_type};
@@ -138,6 +137,9 @@ impl Rewrite {
             let _ = Offload::recognise(frame, usize::MAX).finish(frame);
         }
         let Some(found) = encapsulation::find_ip(frame) else { return false };
+        if found.is_doubtful {
+            return false;
+        }
         let Ok(mut packet) = Packet::parse_at(&mut frame[..], found.offset, offload) else {
             return false;
         };

@@ -86,6 +86,12 @@ impl Detector {
         frames.into_iter().map(|frame| self.push(0, &frame).len()).sum()
     }
 
+    /// Makes the handshake, with each packet from its own side. Returns how many have passed.
+    pub fn open(&mut self, talk: &Talk) -> usize {
+        let frames = talk.open().into_iter().zip([CLIENT, SERVER, CLIENT]);
+        frames.map(|(frame, side)| self.push(side, &frame).len()).sum()
+    }
+
     pub fn advance(&mut self, duration: Duration) {
         self.decode.advance(duration);
         self.reassemble.advance(duration);

@@ -165,9 +165,12 @@ fn confirm_reload(rules: &Rules) {
 }
 
 /// Warns once each time that a limit begins to degrade the detector.
-fn warn_of_limits(ids: &Ids, last_met: &mut HashMap<&'static str, Time>) {
+fn warn_of_limits(ids: &Ids, last_met: &mut HashMap<String, Time>) {
     for (meaning, time) in ids.limits_met() {
-        if last_met.insert(meaning, time).is_none_or(|last| time.since(last) >= Ids::RECOVERY) {
+        if last_met
+            .insert(meaning.clone(), time)
+            .is_none_or(|last| time.since(last) >= Ids::RECOVERY)
+        {
             log::warn!("{meaning}");
         }
     }

@@ -161,7 +161,10 @@ impl Rules {
                     let place = format!("{name}:{number}");
                     match self.parse(&line) {
                         Ok(rule) => self.keep(rule, place),
-                        Err(refusal) => self.skip(place, refusal, &line, Remains::of_line(&line)),
+                        Err(refusal) => {
+                            let remains = Remains::of_line(&line, &refusal.0);
+                            self.skip(place, refusal, &line, remains);
+                        }
                     }
                 }
             }

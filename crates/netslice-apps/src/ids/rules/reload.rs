@@ -1,4 +1,6 @@
 //! Whether new rules may replace those in use: no error may cost a `drop` rule.
+//!
+//! A new rule that is only unsupported is skipped, as at the start, or a feed would stop updating.
 
 use super::{Action, Rule, Rules, Skipped, text};
 use netslice::{Error, Result};
@@ -19,6 +21,8 @@ pub enum Purpose {
 /// What could be made out of a skipped rule.
 pub struct Remains {
     pub purpose: Purpose,
+    /// Whether it has a syntax error, and is not just unsupported.
+    is_damaged: bool,
     /// A lost line break joins several rules.
     sids: Vec<u32>,
     /// Tells it from other skipped rules, wherever in the files it moves.
@@ -31,10 +35,37 @@ fn fingerprint(of: impl Hash) -> u64 {
     hasher.finish()
 }
 
+/// Whether a line that was refused for `keyword` has the form of a rule.
+fn is_well_formed(line: &str, keyword: &str) -> bool {
+    let Some((header, options)) = line.split_once('(') else { return false };
+    // Snort 3 may leave out the addresses and ports.
+    let has_header = matches!(text::split_outside(header, char::is_whitespace).len(), 2 | 7);
+    let options = text::options(options);
+    let mut refused = options.iter().filter(|(name, _)| name == keyword);
+    keyword != "syntax" && has_header && refused.all(|(name, value)| is_one_option(name, value))
+}
+
+/// A lost `;`, `:` or quote leaves a space in the name, or a quote in the wrong place.
+fn is_one_option(name: &str, value: &str) -> bool {
+    if !name.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter)) {
+        return false;
+    }
+    let value = text::negation(value).1.replace("\\\\", "").replace("\\\"", "");
+    match value.split('"').collect::<Vec<_>>()[..] {
+        [_] => !matches!(name, "content" | "msg" | "pcre"),
+        // Snort 3 has modifiers after a comma.
+        ["", _, after] => after.is_empty() || after.trim_start().starts_with(','),
+        // An expression may have bare quotes inside.
+        ["", .., ""] => name == "pcre",
+        _ => false,
+    }
+}
+
 impl Remains {
-    pub fn of_line(line: &str) -> Self {
+    /// For a line that was refused for `keyword`.
+    pub fn of_line(line: &str, keyword: &str) -> Self {
         let line = line.to_lowercase();
-        let purpose = match line.split_whitespace().next() {
+        let mut purpose = match line.split_whitespace().next() {
             Some("alert" | "pass" | "log") => Purpose::Harmless,
             Some("drop" | "sdrop" | "block") => Purpose::Drop,
             Some(action) if action.starts_with("reject") => Purpose::Drop,
@@ -46,18 +77,22 @@ impl Remains {
         };
         let sids: Vec<u32> = line.split("sid").skip(1).filter_map(sid).collect();
         let fingerprint = if sids.is_empty() { fingerprint(&line) } else { fingerprint(&sids) };
-        Remains { purpose, sids, fingerprint }
+        if sids.len() > 1 && line.split(')').any(|part| part.trim_start().starts_with("drop ")) {
+            purpose = Purpose::Drop;
+        }
+        let is_damaged = sids.len() != 1 || !is_well_formed(&line, keyword);
+        Remains { purpose, is_damaged, sids, fingerprint }
     }
 
     pub fn of_rule(rule: &Rule) -> Self {
         let purpose = if rule.action == Action::Drop { Purpose::Drop } else { Purpose::Harmless };
         let sids = vec![rule.about.sid];
-        Remains { purpose, fingerprint: fingerprint(&sids), sids }
+        Remains { purpose, is_damaged: false, fingerprint: fingerprint(&sids), sids }
     }
 
     /// For a line of a plain list, or a rule that another replaces on purpose.
     pub fn none() -> Self {
-        Remains { purpose: Purpose::Harmless, sids: Vec::new(), fingerprint: 0 }
+        Remains { purpose: Purpose::Harmless, is_damaged: false, sids: Vec::new(), fingerprint: 0 }
     }
 }
 
@@ -122,7 +157,7 @@ impl InUse {
             let is_new = !self.skipped.contains(&remains.fingerprint);
             let loses_one = match remains.purpose {
                 _ if remains.sids.iter().any(|sid| gone.contains(sid)) => true,
-                Purpose::Drop => is_new,
+                Purpose::Drop => is_new && remains.is_damaged,
                 Purpose::Unknown => is_new && has_drops,
                 // A file that is cut short ends in such a line.
                 Purpose::Harmless => is_new && keyword == "syntax" && !gone.is_empty(),

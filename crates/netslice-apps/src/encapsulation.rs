@@ -14,15 +14,19 @@ const PPP_IPV4: u8 = 0x21;
 const PPP_IPV6: u8 = 0x57;
 /// A type field up to this is a length, and LLC follows (IEEE 802.3 §3.2.6).
 const MAX_LENGTH: u16 = 1500;
-/// LLC and SNAP, before an EtherType (RFC 1042).
-const SNAP: [u8; 6] = [0xaa, 0xaa, 3, 0, 0, 0];
-/// A frame of this length may end in padding.
-const SHORTEST_FRAME: usize = 60;
+/// LLC and SNAP, before an EtherType (RFC 1042 and IEEE 802.1H).
+const SNAP: [[u8; 6]; 2] = [[0xaa, 0xaa, 3, 0, 0, 0], [0xaa, 0xaa, 3, 0, 0, 0xf8]];
+/// Those two with the EtherType.
+const SNAP_LEN: usize = 8;
+/// Ethernet pads a shorter payload to this length.
+const SHORTEST_PAYLOAD: usize = 46;
 
 pub struct IpHeader {
     pub offset: usize,
     /// Whether the destination MAC follows from the IP destination, and not from a label or session.
     pub is_addressed_by_ip: bool,
+    /// Whether it may just as well be the Ethernet header of an MPLS pseudowire.
+    pub is_doubtful: bool,
 }
 
 pub fn is_tag(kind: u16) -> bool {
@@ -31,17 +35,19 @@ pub fn is_tag(kind: u16) -> bool {
 
 pub fn find_ip(frame: &[u8]) -> Option<IpHeader> {
     let word = |at: usize| Some(u16::from_be_bytes(*frame.get(at..)?.first_chunk()?));
-    let encapsulated = |offset| IpHeader { offset, is_addressed_by_ip: false };
+    let encapsulated = |offset| IpHeader { offset, is_addressed_by_ip: false, is_doubtful: false };
     let mut offset = Ethernet::LEN;
     loop {
         match word(offset - 2)? {
             ether_type::IPV4 | ether_type::IPV6 => {
-                return Some(IpHeader { offset, is_addressed_by_ip: true });
+                return Some(IpHeader { offset, is_addressed_by_ip: true, is_doubtful: false });
             }
-            MPLS | MPLS_MULTICAST => return behind_labels(frame, offset).map(encapsulated),
+            MPLS | MPLS_MULTICAST => return behind_labels(frame, offset),
             PPPOE_SESSION => return behind_ppp(frame, offset + PPPOE_LEN).map(encapsulated),
             kind if is_tag(kind) => offset += Vlan::LEN,
-            ..=MAX_LENGTH if frame[offset..].starts_with(&SNAP) => offset += SNAP.len() + 2,
+            ..=MAX_LENGTH if SNAP.iter().any(|snap| frame[offset..].starts_with(snap)) => {
+                offset += SNAP_LEN
+            }
             _ => return None,
         }
     }
@@ -56,19 +62,23 @@ fn behind_ppp(frame: &[u8], offset: usize) -> Option<usize> {
     }
 }
 
-fn behind_labels(frame: &[u8], offset: usize) -> Option<usize> {
+fn behind_labels(frame: &[u8], offset: usize) -> Option<IpHeader> {
     let labels = frame.get(offset..)?.as_chunks::<MPLS_LABEL_LEN>().0;
     let bottom = labels.iter().position(|label| label[2] & 1 != 0)?;
     let offset = offset + (bottom + 1) * MPLS_LABEL_LEN;
     // MPLS does not name its payload, and a pseudowire's MAC may begin with 4 or 6 (RFC 4928 §2).
     let payload = &frame[offset..];
-    let is_ip = match payload.first()? >> 4 {
-        4 => checksum::sum(payload.get(..Ipv4::view(payload)?.header_len())?) == 0xffff,
-        6 => {
-            let len = Ipv6::LEN + usize::from(Ipv6::view(payload)?.payload_len());
-            len == payload.len() || frame.len() == SHORTEST_FRAME
-        }
-        _ => false,
+    let fills_payload = |len: usize| {
+        len == payload.len() || len < payload.len() && payload.len() <= SHORTEST_PAYLOAD
     };
-    is_ip.then_some(offset)
+    let is_doubtful = match payload.first()? >> 4 {
+        4 => {
+            let ip = Ipv4::view(payload)?;
+            let has_right_checksum = checksum::sum(payload.get(..ip.header_len())?) == 0xffff;
+            !has_right_checksum && !fills_payload(ip.total_len().into())
+        }
+        6 => !fills_payload(Ipv6::LEN + usize::from(Ipv6::view(payload)?.payload_len())),
+        _ => return None,
+    };
+    Some(IpHeader { offset, is_addressed_by_ip: false, is_doubtful })
 }

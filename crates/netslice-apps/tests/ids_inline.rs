@@ -1,0 +1,127 @@
+//! The inline detector against forged control packets and encapsulation.
+
+mod common;
+mod detector;
+
+use detector::*;
+use netslice::wire::header::Tcp;
+
+const DROP: &str = r#"drop ip any any -> any any (content:"an evil signature"; sid:1;)"#;
+const EVIL: &str = "an evil signature";
+
+#[test]
+fn a_repeated_handshake_does_not_unblock_a_connection() {
+    let mut detector = Detector::inline(DROP);
+    let talk = Talk::new(0);
+    for _ in 0..3 {
+        detector.open(&talk);
+        assert_eq!(detector.push_all([talk.at(CLIENT, 0, EVIL)]), 0);
+    }
+    let talk = Talk { next: [1 << 20, 1 << 21], ..talk };
+    assert_eq!(detector.open(&talk), 3);
+    assert_eq!(detector.push_all([talk.at(CLIENT, 0, "grin")]), 1);
+}
+
+#[test]
+fn data_that_was_dropped_before_the_syn_ack_does_not_pass_after_it() {
+    let mut detector = Detector::inline(DROP);
+    let old = Talk::new(0);
+    detector.open(&old);
+    let reset = old.builder(CLIENT, Tcp::RST, EVIL.len() as isize).build();
+    assert_eq!(detector.push_all([old.at(CLIENT, 0, EVIL), reset]), 0);
+
+    let new = Talk { next: [1 << 20, 1 << 21], ..old };
+    assert_eq!(detector.push_all([new.open().remove(0), new.at(CLIENT, 0, EVIL)]), 1);
+    detector.open(&new);
+    assert_eq!(detector.push_all([new.at(CLIENT, 0, EVIL)]), 0);
+}
+
+#[test]
+fn control_packets_from_the_wrong_port_do_not_end_inspection() {
+    let mut detector = Detector::inline(DROP);
+    for (port, is_answer_forged) in [(0, false), (1, true)] {
+        let mut talk = Talk::new(port);
+        if is_answer_forged {
+            detector.push_all(talk.open());
+        }
+        detector.open(&talk);
+        detector.push(CLIENT, &talk.say(CLIENT, &EVIL[..7]));
+        let far_ack = talk.builder(SERVER, Tcp::ACK, 0).sequence(talk.next[SERVER], 1 << 30);
+        let forged = [talk.builder(SERVER, Tcp::RST, 0), far_ack];
+        detector.push_all(forged.map(|it| it.build()));
+        detector.push(SERVER, &talk.builder(CLIENT, Tcp::FIN | Tcp::ACK, 0).build());
+        detector.push(CLIENT, &talk.builder(SERVER, Tcp::FIN | Tcp::ACK, 0).build());
+        assert_eq!(detector.push_all([talk.say(CLIENT, &EVIL[7..])]), 0);
+    }
+    assert_eq!(detector.count("rule"), 2);
+
+    let talk = Talk::new(2);
+    detector.open(&talk);
+    assert_eq!(detector.reassemble.status().value("ids_flows"), Some(3.0));
+    detector.push(SERVER, &talk.builder(SERVER, Tcp::RST, 0).build());
+    assert_eq!(detector.reassemble.status().value("ids_flows"), Some(2.0));
+}
+
+#[test]
+fn ports_can_be_reused_when_both_directions_arrive_on_one_port() {
+    for is_other_port_active in [false, true] {
+        let mut detector = Detector::inline(DROP);
+        if is_other_port_active {
+            detector.push(SERVER, &datagram(9, "chatter"));
+        }
+        for next in [[100, 500], [9_000_000, 7000]] {
+            let mut talk = Talk { next, ..Talk::new(0) };
+            assert_eq!(detector.push_all([talk.open(), vec![talk.say(CLIENT, "hi")]].concat()), 4);
+        }
+        assert_eq!(detector.count("uninspected"), 0);
+    }
+}
+
+const MPLS: [u8; 6] = [0x88, 0x47, 0, 1, 1, 64];
+
+/// `frame` in each of the encapsulations, by its number.
+fn wrapped(kind: u16, frame: &[u8]) -> Vec<u8> {
+    let [high, low] = [frame[12], frame[13]];
+    let ppp = if high == 8 { 0x21 } else { 0x57 };
+    let headers = match kind {
+        0 => &[0x91, 0, 0, 5, high, low][..],
+        1 => &MPLS,
+        2 => &[0x81, 0, 0, 7, 0x88, 0x64, 0x11, 0, 0, 1, 0, 34, 0, ppp],
+        3 => &[0, 60, 0xaa, 0xaa, 3, 0, 0, 0, high, low],
+        _ => return [&frame[..12], &MPLS, &frame[14..], b"a trailer"].concat(),
+    };
+    [&frame[..12], headers, &frame[14..]].concat()
+}
+
+#[test]
+fn encapsulated_ip_is_inspected_as_streams_and_datagrams() {
+    for (client, server) in
+        [("198.18.0.1:2000", "198.19.0.1:80"), ("[2001:db8::1]:2000", "[2001:db8::2]:80")]
+    {
+        for kind in 0..5 {
+            let mut detector = Detector::inline(DROP);
+            let mut talk = Talk::between(client, server);
+            let start = wrapped(kind, &talk.say(CLIENT, &EVIL[..7]));
+            assert_eq!(detector.push(CLIENT, &start), [start]);
+            // The receiver takes both halves for one stream, however each was carried.
+            assert_eq!(detector.push_all([talk.say(CLIENT, &EVIL[7..])]), 0, "{kind}");
+
+            let mut passed = |text: &str| {
+                let whole = common::udp(client, server).payload(text.as_bytes()).build();
+                detector.push_all(fragments(&whole, 16).iter().map(|it| wrapped(kind, it)))
+            };
+            assert_eq!([passed(EVIL), passed("nothing to see here")], [0, 2], "{kind}");
+            assert_eq!(detector.sids(), [1, 1]);
+        }
+    }
+}
+
+#[test]
+fn a_pseudowire_whose_mac_looks_like_ip_passes() {
+    let mut detector = Detector::inline(DROP);
+    for first in [0x45, 0x60] {
+        let inner = common::patched(datagram(9, [7; 100]), 0, &[first, 0, 0, 40, 0, 40, 6]);
+        let frame = [&inner[..12], &MPLS, &inner].concat();
+        assert_eq!(detector.push(CLIENT, &frame), [frame]);
+    }
+}
