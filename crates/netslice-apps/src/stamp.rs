@@ -4,6 +4,7 @@
 use netslice::Time;
 use netslice::port::Intake;
 use netslice::wire::header::Udp;
+use std::ops::RangeInclusive;
 
 /// Names this layout. Another layout needs another number.
 const MAGIC: u16 = 0x9e51;
@@ -56,18 +57,18 @@ impl Stamp {
         out[10..].copy_from_slice(&self.ticks.to_be_bytes());
     }
 
-    /// Has `intake` take stamped datagrams that are not for the host, whatever their ports.
-    pub fn take_in_transit(intake: Intake) -> Intake {
+    /// Has `intake` take stamped datagrams that are to `ports` and not for the host.
+    pub fn take_in_transit(intake: Intake, ports: RangeInclusive<u16>) -> Intake {
+        const PORT_AT: u16 = 2;
         const LENGTH_AT: u16 = 4;
+        let port = (PORT_AT, ports);
         let magic = (Udp::LEN as u16, MAGIC..=MAGIC);
         let end = (Udp::LEN + Self::LEN) as u16;
         // The magic number alone would match one in 65,536 encrypted datagrams. So either the
         // datagram ends with the stamp, or zeros follow.
-        intake.transit_udp_with(&[(LENGTH_AT, end..=end + 1), magic.clone()]).transit_udp_with(&[
-            (LENGTH_AT, end + 2..=u16::MAX),
-            magic,
-            (end, 0..=0),
-        ])
+        intake
+            .transit_udp_with(&[port.clone(), (LENGTH_AT, end..=end + 1), magic.clone()])
+            .transit_udp_with(&[port, (LENGTH_AT, end + 2..=u16::MAX), magic, (end, 0..=0)])
     }
 
     /// A number that is congruent to the Internet sum of the written stamp.

@@ -10,7 +10,7 @@ pub struct Args {
     /// Where to receive
     port: PortSpec,
 
-    /// The UDP ports to take [default: 9, and test packets to any port that are not for this host]
+    /// The UDP ports to take. What is not for this host needs gen's stamp [default: 9, and any port in transit]
     #[arg(long, value_name = "PORTS")]
     dst_port: Option<UdpPorts>,
 

@@ -35,6 +35,7 @@ pub struct Sink {
     recent: usize,
     test_packets: u64,
     corrupted: u64,
+    cut_short: u64,
     untracked: u64,
     from_the_future: u64,
     last_arrival: Option<Time>,
@@ -62,8 +63,8 @@ struct Expected {
 }
 
 impl Sink {
-    /// A sink that takes UDP to `ports`, and follows up to `max_flows` flows. If that is just
-    /// [`DEFAULT_PORT`], it also takes stamped packets to other ports that are not for the host.
+    /// A sink that takes UDP to `ports`, and follows up to `max_flows` flows. What is not for the host
+    /// needs the generator's stamp, and may go to any port if `ports` is just [`DEFAULT_PORT`].
     pub fn new(ports: UdpPorts, max_flows: usize) -> Self {
         Sink {
             ports,
@@ -73,6 +74,7 @@ impl Sink {
             recent: 0,
             test_packets: 0,
             corrupted: 0,
+            cut_short: 0,
             untracked: 0,
             from_the_future: 0,
             last_arrival: None,
@@ -151,6 +153,11 @@ impl Sink {
         else {
             return 1;
         };
+        // The rest of a test packet is zeros anyway, so only a cut within the stamp loses anything.
+        if packet.payload_offset() + Stamp::LEN + frame.zero_padding() > frame.len() {
+            self.cut_short += 1;
+            return 1;
+        }
         // Its stamp may be what was damaged, so it counts for no flow.
         if !is_intact(&packet) {
             self.corrupted += 1;
@@ -243,11 +250,12 @@ fn burst(first: &Frame, mut stamp: Stamp, later: &[Frame]) -> u32 {
 
 impl Stage for Sink {
     fn needs(&self) -> Needs {
-        let mut intake = Intake::only_claims().claim(Claim::udp(self.ports.0.clone()));
+        let ports = self.ports.0.clone();
+        let of_host = Intake::only_claims().claim(Claim::udp(ports.clone()).to_host());
         // A device under test may translate ports. Sinks that were given ports keep to their own.
-        if self.expected.is_some() || self.ports.0 == (DEFAULT_PORT..=DEFAULT_PORT) {
-            intake = Stamp::take_in_transit(intake);
-        }
+        let takes_any_port = self.expected.is_some() || ports == (DEFAULT_PORT..=DEFAULT_PORT);
+        let transit_ports = if takes_any_port { 0..=u16::MAX } else { ports };
+        let intake = Stamp::take_in_transit(of_host, transit_ports);
         Needs::new()
             .offloads(Offloads::Checksums)
             .intake(intake)
@@ -281,6 +289,8 @@ pub struct Report {
     pub test_packets: u64,
     /// Frames with the stamp whose checksums or payload were wrong. Their numbers count as lost.
     pub corrupted: u64,
+    /// Frames that a capture cut off within the stamp, so that they could not be measured.
+    pub cut_short: u64,
     /// Over all flows.
     #[serde(flatten)]
     pub faults: Faults,
@@ -340,6 +350,7 @@ impl Report {
         Report {
             test_packets: total(|sink| sink.test_packets),
             corrupted: total(|sink| sink.corrupted),
+            cut_short: total(|sink| sink.cut_short),
             faults,
             flows: flows.len(),
             untracked: total(|sink| sink.untracked),
@@ -370,6 +381,13 @@ impl fmt::Display for Report {
         }
         if self.corrupted > 0 {
             writeln!(out, "corrupted {}: their checksums or payload were wrong", self.corrupted)?;
+        }
+        if self.cut_short > 0 {
+            writeln!(
+                out,
+                "{} packets were captured without their whole stamp: raise the snap length",
+                self.cut_short
+            )?;
         }
         if self.untracked > 0 {
             writeln!(out, "{} packets were of flows beyond --max-flows", self.untracked)?;

@@ -1,6 +1,7 @@
 //! `netslice ids`
 
 mod output;
+mod rotation;
 mod service;
 mod sources;
 

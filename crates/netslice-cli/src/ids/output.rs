@@ -1,5 +1,6 @@
 //! Writing alerts to standard output, a file or syslog, on a thread of its own.
 
+use super::rotation::rotate;
 use netslice::files::{self, FileUse};
 use netslice::{Error, Result, graph, units};
 use netslice_apps::ids::{Alerts, Format, Ids};
@@ -142,20 +143,6 @@ fn connect(output: &Output) -> io::Result<Sink> {
     } else {
         Ok(Sink::Standard)
     }
-}
-
-/// `FILE` becomes `FILE.1`, that `FILE.2`, and so on.
-fn rotate(path: &Path, keep: Option<u32>) -> io::Result<()> {
-    let name = |number: u32| match number {
-        0 => path.to_owned(),
-        _ => PathBuf::from([path.as_os_str(), format!(".{number}").as_ref()].join("".as_ref())),
-    };
-    let last =
-        (1..keep.unwrap_or(u32::MAX)).take_while(|&number| name(number).exists()).count() as u32;
-    (0..=last).rev().try_for_each(|number| std::fs::rename(name(number), name(number + 1)))?;
-    // An earlier run may have kept more.
-    let surplus = (keep.unwrap_or(u32::MAX)..u32::MAX).map(|number| name(number + 1));
-    surplus.take_while(|path| path.exists()).try_for_each(std::fs::remove_file)
 }
 
 impl Scribe {

@@ -5,6 +5,8 @@ use crate::support::*;
 use netslice_lab::{Line, Namespace, Signal, transfer};
 use serde_json::{Value, json};
 use std::io;
+use std::net::UdpSocket;
+use std::time::Duration;
 
 fn doctor(
     inside: &Namespace,
@@ -213,6 +215,35 @@ fn a_sink_takes_test_traffic_and_leaves_what_the_host_routes() -> Test {
         let wider = start(&line.middle, &format!("sink {left},filter=udp --count 1"))?;
         Probe::on(&line.a)?.send(&udp("198.18.0.1:1", "198.19.7.7:2").build());
         assert_eq!(summary(wider.wait()?)?.account.consumed, 1);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sink_leaves_unstamped_udp_to_its_ports_unless_that_is_for_the_host() -> Test {
+    needs_root!("ip");
+    let wake_on_lan = [0xff; 102];
+    for backend in BACKENDS {
+        let line = Line::new()?.address_subnets()?;
+        line.middle.sysctl("ipv4/ip_forward", "1")?;
+        let guest = line.b.run(|| UdpSocket::bind("0.0.0.0:9"))?;
+        guest.set_read_timeout(Some(Duration::from_secs(10)))?;
+        let sender = line.a.run(|| UdpSocket::bind("0.0.0.0:0"))?;
+        // The default takes stamped packets to any port, and a range only its own.
+        for (flags, stamped) in [("", 30), ("--dst-port 1-2000", 20)] {
+            let sink = start(&line.middle, &format!("sink {} {flags}", port(backend, "left")))?;
+            sender.send_to(&wake_on_lan, "198.19.0.1:9")?;
+            sender.send_to(&wake_on_lan, (Line::FAR[0], 9))?;
+            assert_eq!(guest.recv(&mut [0; 200])?, wake_on_lan.len());
+            let broadcast = udp("198.18.0.1:1", "255.255.255.255:9").payload(&wake_on_lan);
+            Probe::on(&line.a)?.send(&broadcast.build());
+            for to in ["198.19.0.7", "255.255.255.255", "198.19.0.7 --dst-port 5000"] {
+                run(&line.a, &format!("gen packet:eth0 --count 10 --dst {to}"))?;
+            }
+            let report = sink.stop()?.json()?;
+            assert_eq!(report["test_packets"], stamped, "{backend} {flags}");
+            assert_eq!(report["received"], stamped + 1, "{backend} {flags}");
+        }
     }
     Ok(())
 }

@@ -88,6 +88,57 @@ fn a_restarted_rotation_goes_on_from_the_last_number() -> Test {
 }
 
 #[test]
+fn keep_deletes_no_capture_that_only_resembles_the_series() -> Test {
+    let folder = Folder::new();
+    let input = folder.put("o_20251225.pcap", &ethernet_recording(Format::Pcap, &numbered(0..30)));
+    let capture = || {
+        let output = folder.file("o.pcap");
+        shell(&format!("netslice capture pcap:{input} -w {output} --rotate-count 10 --keep 2"))?
+            .success()
+    };
+    let dated = ["o_20251224.pcap", "o_251224.pcap"].map(|name| folder.put(name, b"a day"));
+    capture()?;
+    assert_eq!(folder.list("o_0"), ["o_00002.pcap", "o_00003.pcap"].map(|name| folder.file(name)));
+
+    // The series outgrows five digits, and is still known when only longer numbers are left.
+    fs::rename(folder.file("o_00003.pcap"), folder.file("o_99999.pcap"))?;
+    capture()?;
+    capture()?;
+    assert_eq!(folder.list("o_1"), ["o_100004.pcap", "o_100005.pcap"].map(|it| folder.file(it)));
+    assert!(folder.list("o_0").is_empty());
+    assert!(dated.iter().chain([&input]).all(|path| fs::exists(path).unwrap()));
+    Ok(())
+}
+
+#[test]
+fn keep_deletes_no_file_that_only_resembles_an_alert_log() -> Test {
+    for format in ["eve", "text"] {
+        let site = site_with_capture()?;
+        let others = ["log.2", "log.4", "log.20251224"];
+        others.iter().try_for_each(|name| fs::write(site.path(name), name))?;
+        let flags = format!("--alerts $log --format {format} --rotate-size 5kB --keep 2");
+        site.run(&format!("ids --rules $a.rules pcap:$in.pcap {flags}"))?.success()?;
+        assert_eq!(others.map(|name| fs::read_to_string(site.path(name)).unwrap()), others);
+        let exists = ["log.1", "log.3", "log.5"].map(|name| fs::exists(site.path(name)).unwrap());
+        assert_eq!(exists, [true, true, false]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_test_packet_that_the_capture_cut_short_is_not_corrupted() -> Test {
+    let site = Site::new();
+    site.run("gen pcap:$whole.pcap,write --count 200 --size 200")?.success()?;
+    for (snap, expected) in [(50, [0, 0, 200]), (56, [0, 200, 0]), (96, [0, 200, 0])] {
+        site.run(&format!("capture pcap:$whole.pcap -w $cut.pcap --snap {snap}"))?.success()?;
+        let report = site.run("sink pcap:$cut.pcap --json")?.json()?;
+        let counts = ["corrupted", "test_packets", "cut_short"].map(|name| report[name].as_u64());
+        assert_eq!(counts, expected.map(Some), "{snap}");
+    }
+    Ok(())
+}
+
+#[test]
 fn sighup_flushes_a_capture_and_a_second_one_cannot_take_its_file() -> Test {
     needs_root!();
     for (flags, name) in [("", "o.pcap"), ("--rotate-count 5000", "o_00001.pcap")] {

@@ -113,7 +113,7 @@ fn is_same_file(one: &Path, other: &Path) -> bool {
 
 fn is_in_series(series: &Series, path: &Path) -> bool {
     let target = link_target(path);
-    let has_its_name = target.file_name().is_some_and(|name| series.number_in(name).is_some());
+    let has_its_name = target.file_name().is_some_and(|name| series.claims_name(name));
     if has_its_name && is_same_folder(&series.folder, folder_of(&target)) {
         return true;
     }

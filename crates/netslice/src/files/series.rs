@@ -1,10 +1,17 @@
 //! The numbered files of an output that is rotated.
 
 use super::folder_of;
+use rustix::fs::{XattrFlags, fsetxattr, lgetxattr};
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+
+/// A longer number in the name of a capture may be a date or a time that someone else has put there.
+const LAST_PLAIN_CAPTURE: u64 = 99_999;
+/// The extended attribute that marks such a file as ours. It holds the number, so renaming voids it.
+const NUMBER_ATTRIBUTE: &str = "user.netslice.number";
 
 /// Files in one folder whose names differ only in a number.
 #[derive(Clone, Debug)]
@@ -14,6 +21,8 @@ pub(crate) struct Series {
     /// Numbers are padded with zeros to this many digits.
     width: usize,
     suffix: OsString,
+    /// Up to this number, the name alone shows that a file is of the series.
+    last_plain: u64,
 }
 
 impl Series {
@@ -26,14 +35,26 @@ impl Series {
             suffix.push(".");
             suffix.push(extension);
         }
-        Series { folder: folder_of(path).into(), prefix, width: 5, suffix }
+        Series {
+            folder: folder_of(path).into(),
+            prefix,
+            width: 5,
+            suffix,
+            last_plain: LAST_PLAIN_CAPTURE,
+        }
     }
 
     /// For `NAME`: `NAME.1`, `NAME.2` and so on.
     pub fn of_log(path: &Path) -> Self {
         let mut prefix = path.file_name().unwrap_or_default().to_owned();
         prefix.push(".");
-        Series { folder: folder_of(path).into(), prefix, width: 1, suffix: OsString::new() }
+        Series {
+            folder: folder_of(path).into(),
+            prefix,
+            width: 1,
+            suffix: OsString::new(),
+            last_plain: u64::MAX,
+        }
     }
 
     pub fn name(&self, number: u64) -> OsString {
@@ -47,21 +68,56 @@ impl Series {
         self.folder.join(self.name(number))
     }
 
+    /// Whether a file of this name would be taken for one of the series, whoever made it.
+    pub fn claims_name(&self, name: &OsStr) -> bool {
+        self.number_in(name).is_some_and(|number| number <= self.last_plain)
+    }
+
     /// The number in `name`, if that is spelt exactly as one of this series.
-    pub fn number_in(&self, name: &OsStr) -> Option<u64> {
+    fn number_in(&self, name: &OsStr) -> Option<u64> {
         let rest = name.as_bytes().strip_prefix(self.prefix.as_bytes())?;
         let digits = rest.strip_suffix(self.suffix.as_bytes())?;
         let number = str::from_utf8(digits).ok()?.parse().ok()?;
         (number > 0 && self.name(number) == name).then_some(number)
     }
 
-    /// The numbers of the files that exist, from the lowest.
+    /// Marks a new file as one of the series, if its name does not show that.
+    pub fn mark(&self, file: &File, number: u64) {
+        if number > self.last_plain {
+            // On a file system without attributes, a later run just leaves the file alone.
+            let value = number.to_string();
+            let _ = fsetxattr(file, NUMBER_ATTRIBUTE, value.as_bytes(), XattrFlags::empty());
+        }
+    }
+
+    fn is_marked(&self, number: u64) -> bool {
+        let mut value = [0; 20];
+        lgetxattr(self.path(number), NUMBER_ATTRIBUTE, &mut value[..])
+            .is_ok_and(|len| value[..len] == *number.to_string().as_bytes())
+    }
+
+    /// The numbers of the ordinary files that are of the series, from the lowest. A long number counts
+    /// only if its file is [marked](Self::mark), or if none is missing between the plain ones and it.
     pub fn existing(&self) -> io::Result<Vec<u64>> {
         let mut numbers = Vec::new();
         for entry in self.folder.read_dir()? {
-            numbers.extend(self.number_in(&entry?.file_name()));
+            let entry = entry?;
+            if entry.file_type().is_ok_and(|kind| kind.is_file()) {
+                numbers.extend(self.number_in(&entry.file_name()));
+            }
         }
         numbers.sort_unstable();
+        let mut last_unmarked = 0;
+        numbers.retain(|&number| {
+            if number > self.last_plain && self.is_marked(number) {
+                return true;
+            }
+            let belongs = number <= self.last_plain || number - 1 == last_unmarked;
+            if belongs {
+                last_unmarked = number;
+            }
+            belongs
+        });
         Ok(numbers)
     }
 }

@@ -79,7 +79,9 @@ struct About {
     /// Zero until it is asked for.
     flow_hash: u32,
     mark: u32,
-    missing: u32,
+    /// The bytes that the snap length has cut off. It is negative if zeros stand in for them, since
+    /// the slot has no room for a second field.
+    cut_off: i32,
     port: u16,
     link_type: LinkType,
     /// Its number in `ctl trace`, or zero.
@@ -194,7 +196,8 @@ impl Frame {
     #[inline]
     pub fn record(&self) -> Record {
         let (about, mut record) = (&self.slot().about, Record::default());
-        (record.unix_nanos, record.missing) = (about.timestamp.as_nanos(), about.missing);
+        record.unix_nanos = about.timestamp.as_nanos();
+        record.missing = about.cut_off.max(0).unsigned_abs();
         record.link_type = about.link_type;
         record.direction = self.slot().recording.direction();
         record
@@ -203,8 +206,18 @@ impl Frame {
     #[inline]
     pub(crate) fn set_captured(&mut self, missing: usize, direction: Option<Direction>) {
         let slot = self.slot_mut();
-        slot.about.missing = missing as u32;
+        slot.about.cut_off = missing.try_into().unwrap_or(i32::MAX);
         slot.recording = Recording::new(direction, 0);
+    }
+
+    /// How many zeros a `pcap:` port has put at its end, in the place of what the snap length cut off.
+    #[inline]
+    pub fn zero_padding(&self) -> usize {
+        self.slot().about.cut_off.min(0).unsigned_abs() as usize
+    }
+
+    pub(crate) fn set_zero_padding(&mut self, len: usize) {
+        self.slot_mut().about.cut_off = -len.try_into().unwrap_or(i32::MAX);
     }
 
     /// The number under which a `pcap:` port has filed its interface and comments, or zero.

@@ -182,6 +182,8 @@ impl Intake {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Place {
     Anywhere,
+    /// Any of its own, but no broadcast, group or transit address.
+    Host,
     Within(Networks),
     /// The index is that of an output, then of its port, and in the end of that port's device.
     AddressOf(usize),
@@ -244,6 +246,11 @@ impl Claim {
     /// Like [`to`](Self::to), for a set of networks, as that changes.
     pub fn to_set(self, networks: &Networks) -> Self {
         Claim { to: Place::Within(networks.clone()), ..self }
+    }
+
+    /// Narrows it to the host's own addresses, also with [`Intake::only_claims`].
+    pub fn to_host(self) -> Self {
+        Claim { to: Place::Host, ..self }
     }
 
     /// Narrows it to the first IPv4 address of the device that `output` leads to, as that changes.

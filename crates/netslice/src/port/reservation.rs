@@ -46,7 +46,7 @@ impl Traffic {
         for Claim { protocol, ports, to, from } in &intake.claims {
             let to = match to {
                 Place::Within(networks) => Some(networks.prefixes()),
-                Place::Anywhere | Place::AddressOf(_) => None,
+                Place::Anywhere | Place::Host | Place::AddressOf(_) => None,
             };
             let from = from.as_ref().map(|networks| networks.prefixes());
             let is_narrowed = filter.is_some() || to.is_some() || from.is_some();

@@ -193,7 +193,10 @@ impl Rules<'_> {
         self.out.branch(JEQ, value::BROADCAST, self.chatter, self.to_host);
 
         self.out.place(for_all);
+        self.out.op(LD | IMM, value::BROADCAST);
+        self.out.op(ST, OWNER);
         self.claims(family, true);
+        self.udp_patterns(family);
         self.out.goto(self.chatter);
     }
 
@@ -229,7 +232,8 @@ impl Rules<'_> {
         }
         let [unmatched] = self.out.labels();
         self.out.op(LD | MEM, OWNER);
-        self.unless(value::NONE, unmatched);
+        self.when(value::HOST, unmatched);
+        self.when(value::LEFT, unmatched);
         self.skip_tags();
         self.skip_ip_header(family, unmatched);
         self.out.op(LD | MEM, PROTOCOL);
@@ -266,7 +270,10 @@ impl Rules<'_> {
         let [unclaimed] = self.out.labels();
         // An earlier group has moved the index register on.
         self.skip_tags();
-        if *to != Place::Anywhere {
+        if *to == Place::Host {
+            self.out.op(LD | MEM, OWNER);
+            self.unless(value::HOST, unclaimed);
+        } else if *to != Place::Anywhere {
             self.lookup(TableId::claimed_to(index), family, destination);
             match is_for_all {
                 true => self.unless(value::GROUP, unclaimed),

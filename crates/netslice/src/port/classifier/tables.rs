@@ -85,7 +85,7 @@ impl Tables {
 
     fn add_claimed(&mut self, id: TableId, place: &Place, host: &Host) {
         match place {
-            Place::Anywhere => {}
+            Place::Anywhere | Place::Host => {}
             Place::AddressOf(device) => {
                 let first = host.addresses_of(*device as u32).into_iter().find(IpAddr::is_ipv4);
                 self.extend(id, first.map(Prefix::from), value::MEMBER);

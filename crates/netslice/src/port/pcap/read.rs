@@ -208,6 +208,7 @@ fn make(packet: &[u8], entry: &Entry, mtu: Option<usize>, stock: &mut Stock) -> 
         stock.books.counters.add("padded_with_zeros", 1);
     }
     frame.set_captured(0, entry.record.direction);
+    frame.set_zero_padding(len - captured);
     if len > mtu + 14 {
         frame.set_offload(Offload::to_fit(&frame, mtu));
     }

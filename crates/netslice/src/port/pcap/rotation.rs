@@ -34,6 +34,7 @@ impl Rotation {
                 created => break created?,
             }
         };
+        self.series.mark(&file, number);
         self.numbers.push_back(number);
         self.delete_old();
         Ok(file)
