@@ -92,6 +92,9 @@ fn nat(settings: &mut Settings) -> Result<Nat> {
         ports: settings.get::<UdpPorts>("ports")?.map(|ports| ports.0),
         forwards: settings.list("forward")?,
         max_sessions: limit(settings, "max_sessions", default.max_sessions)?,
+        filtering: settings.get("filtering")?.unwrap_or(default.filtering),
+        allow_inbound: settings.list("allow_inbound")?,
+        max_connections: limit(settings, "max_connections", default.max_connections)?,
         max_per_host: limit(settings, "max_per_host", default.max_per_host)?,
         udp_timeout: settings
             .get_with("udp_timeout", units::seconds)?

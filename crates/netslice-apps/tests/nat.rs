@@ -3,10 +3,10 @@
 mod common;
 
 use common::*;
-use netslice::Harness;
 use netslice::wire::header::Tcp;
 use netslice::wire::{Builder, Fragments};
-use netslice_apps::nat::{Nat, Settings};
+use netslice::{Harness, Health};
+use netslice_apps::nat::{Filtering, Nat, Settings};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -58,6 +58,7 @@ fn icmp(from: &str, to: &str, kind: u8, rest: u32) -> Builder {
 #[test]
 fn a_mapping_serves_every_peer_and_a_host_keeps_one_address() {
     let mut nat = Rig::new(|settings| {
+        settings.filtering = Filtering::EndpointIndependent;
         settings.addresses =
             ["198.19.0.120", "198.19.0.100-101"].map(|text| text.parse().unwrap()).into()
     });
@@ -84,6 +85,141 @@ fn a_mapping_serves_every_peer_and_a_host_keeps_one_address() {
     assert_eq!(all.iter().map(SocketAddr::ip).collect::<std::collections::HashSet<_>>().len(), 3);
     assert_eq!(nat.back(udp(PEER, HOST)), None);
     assert_eq!(nat.0.command(&["sessions", "198.18.1.2"]).unwrap().lines().count(), 51);
+}
+
+#[test]
+fn only_the_addresses_that_a_port_has_sent_to_may_answer() {
+    let mut nat = Rig::new(|_| {});
+    let outside = nat.out(udp(HOST, PEER)).unwrap();
+    let error_about =
+        |to| icmp("198.19.3.3:0", &outside, 3, 0).payload(&udp(&outside, to).build()[14..]);
+    assert!(nat.back(udp("198.19.1.1:99", &outside)).is_some());
+    assert!(nat.back(udp(STRANGER, &outside)).is_none());
+    assert!(nat.back(error_about(STRANGER)).is_none());
+    nat.out(udp("198.18.1.1:1001", STRANGER)).unwrap();
+    assert!(nat.back(udp(STRANGER, &outside)).is_none(), "another port has sent to it");
+
+    assert_eq!(nat.out(udp(HOST, STRANGER)).as_ref(), Some(&outside));
+    for from in [PEER, STRANGER, "198.19.2.2:99"] {
+        assert!(nat.back(udp(from, &outside)).is_some(), "{from}");
+    }
+    assert!(nat.back(error_about(STRANGER)).is_some());
+
+    let outside = nat.out(tcp(HOST, PEER, Tcp::SYN)).unwrap();
+    assert!(nat.back(tcp(STRANGER, &outside, Tcp::SYN)).is_none());
+    assert_eq!(nat.0.dropped("unsolicited"), 4);
+}
+
+#[test]
+fn finished_lookups_give_their_ports_up_and_calls_keep_theirs() {
+    let mut nat = Rig::new(|settings| settings.ports = Some(61_000..=65_535));
+    let call = nat.out(udp(HOST, STRANGER)).unwrap();
+    for _ in 0..10 {
+        nat.back(udp(STRANGER, &call)).unwrap();
+    }
+    let waiting = nat.out(udp("198.18.1.1:1001", PEER)).unwrap();
+    for (host, lookups) in [(1, 2268), (2, 2268), (3, 100), (1, 6000)] {
+        for port in 0..lookups {
+            let inside = format!("198.18.1.{host}:{}", lookups + 2000 + port);
+            let outside = nat.out(udp(&inside, PEER)).expect(&inside);
+            assert_eq!(nat.back(udp(PEER, &outside)), Some(inside));
+        }
+        assert_eq!(nat.0.status().health(), Health::Healthy);
+    }
+    assert_eq!(nat.back(udp(STRANGER, &call)).unwrap(), HOST);
+    assert_eq!(nat.back(udp(PEER, &waiting)).unwrap(), "198.18.1.1:1001");
+}
+
+#[test]
+fn no_host_starves_the_others_of_ports_or_sessions() {
+    for limit in [
+        |settings: &mut Settings| settings.ports = Some(2000..=2299),
+        |settings: &mut Settings| settings.max_sessions = 300,
+    ] {
+        let mut nat = Rig::new(limit);
+        let mut connect = |host: u8, count: usize| {
+            let connects = |port: &usize| {
+                let outside = nat.out(tcp(&format!("198.18.1.{host}:{port}"), PEER, Tcp::SYN));
+                outside.and_then(|to| nat.back(tcp(PEER, &to, Tcp::SYN | Tcp::ACK))).is_some()
+            };
+            (1..=count).filter(connects).count()
+        };
+        assert_eq!([connect(1, 400), connect(2, 400), connect(3, 20)], [300, 100, 20]);
+        assert_eq!(nat.0.status().value("sessions"), Some(300.0));
+    }
+}
+
+const HOST_6: &str = "[2001:db8::2]:1000";
+const PEER_6: &str = "[2001:db8:1::2]:53";
+
+#[test]
+fn ipv6_comes_in_only_where_inside_has_begun() {
+    let mut nat = Rig::new(|_| {});
+    let too_big =
+        || icmp("[2001:db8:1::9]:0", HOST_6, 2, 1280).payload(&udp(HOST_6, PEER_6).build()[14..]);
+    let esp = |from: &str, to: &str| Builder::ip(from.parse().unwrap(), to.parse().unwrap(), 50);
+    let answers = || [udp(PEER_6, HOST_6), too_big(), esp("2001:db8:1::2", "2001:db8::2")];
+    assert!(answers().into_iter().all(|packet| nat.back(packet).is_none()));
+    nat.out(udp(HOST_6, PEER_6)).unwrap();
+    nat.out(esp("2001:db8::2", "2001:db8:1::2")).unwrap();
+    assert!(answers().into_iter().all(|packet| nat.back(packet).is_some()));
+    for packet in [
+        udp("[2001:db8:1::2]:54", HOST_6),
+        udp("[2001:db8:1::3]:53", HOST_6),
+        udp(PEER_6, "[2001:db8::2]:1001"),
+        tcp(PEER_6, HOST_6, Tcp::SYN),
+        icmp(PEER_6, HOST_6, 128, 0),
+        // With a forged source.
+        udp(HOST_6, PEER_6),
+    ] {
+        assert_eq!(nat.back(packet), None);
+    }
+    assert_eq!(nat.0.dropped("unsolicited"), 9);
+    assert_eq!(nat.0.command_json(&["connections"]).unwrap()["connections"][0]["peer"], PEER_6);
+    nat.after(700);
+    assert_eq!(nat.0.status().value("connections"), Some(0.0));
+}
+
+#[test]
+fn allow_inbound_lets_in_what_it_names_and_tracks_none_of_it() {
+    let rules = ["tcp:80-81=2001:db8::2", "ICMP", "2001:db8::8/125"];
+    let mut nat = Rig::new(|settings| {
+        settings.allow_inbound = rules.map(|rule| rule.parse().unwrap()).into()
+    });
+    assert!(nat.back(tcp(PEER_6, "[2001:db8::2]:81", Tcp::SYN)).is_some());
+    assert!(nat.out(tcp("[2001:db8::2]:81", PEER_6, Tcp::SYN | Tcp::ACK)).is_some());
+    assert!(nat.back(icmp(PEER_6, HOST_6, 128, 0)).is_some());
+    nat.back(udp(PEER_6, "[2001:db8::9]:1"));
+    assert_eq!(nat.0.dropped("unsolicited"), 0);
+    assert!(nat.back(tcp(PEER_6, "[2001:db8::2]:82", Tcp::SYN)).is_none());
+    assert!(nat.back(udp(PEER_6, "[2001:db8::2]:80")).is_none());
+    assert_eq!(nat.0.status().value("connections"), Some(0.0));
+    for (rule, complaint) in [("tcp:80=198.18.0.2", "port forward"), ("tcp:http", "write it like")]
+    {
+        let error = rule.parse::<netslice_apps::nat::Inbound>().unwrap_err();
+        assert!(error.to_string().contains(complaint), "{error}");
+    }
+}
+
+#[test]
+fn ipv6_fragments_follow_their_first_in_any_order() {
+    let mut nat = Rig::new(|_| {});
+    nat.out(udp(HOST_6, PEER_6)).unwrap();
+    for (id, to, expected) in [(1, HOST_6, 3), (2, "[2001:db8::2]:22", 0)] {
+        let whole = udp(PEER_6, to).payload(&[7; 40]).build();
+        for index in [2, 0, 1] {
+            let header = [17, 0, 0, index * 16 + u8::from(index < 2), 0, 0, 0, id];
+            let part = &whole[54 + 16 * usize::from(index)..][..16];
+            let ends = ["2001:db8:1::2", "2001:db8::2"].map(|end| end.parse().unwrap());
+            nat.0.push(
+                1,
+                &Builder::ip(ends[0], ends[1], 44).payload(&[&header, part].concat()).build(),
+            );
+        }
+        assert_eq!(nat.0.take(0).len(), expected);
+    }
+    nat.after(3);
+    assert_eq!([nat.0.dropped("unsolicited"), nat.0.dropped("no_first_fragment")], [1, 2]);
 }
 
 #[test]
@@ -212,14 +348,15 @@ fn limits_hold_for_a_host_for_the_table_and_for_the_ports() {
         let outside = nat.out(udp(&format!("198.18.1.{host}:{port}"), PEER));
         assert!(outside.is_none_or(|outside| !outside.ends_with(":2005")));
     }
+    // The third host has got its share of the 20 ports from the other two.
+    assert_eq!(["host_limit", "no_free_port"].map(|reason| nat.0.dropped(reason)), [4, 6]);
+    assert_eq!(nat.0.status().health(), Health::Degraded);
     (1..=8).for_each(|port| _ = nat.out(tcp(&format!("198.18.1.4:{port}"), PEER, Tcp::SYN)));
-    assert_eq!(
-        ["host_limit", "no_free_port", "table_full"].map(|reason| nat.0.dropped(reason)),
-        [4, 12, 3]
-    );
+    assert_eq!((nat.0.dropped("table_full"), nat.after(0)), (2, 25));
     assert_eq!(nat.back(udp(PEER, "198.19.0.100:2005")).unwrap(), "198.18.1.9:53");
     assert_eq!(nat.out(udp("198.18.1.9:53", PEER)).unwrap(), "198.19.0.100:2005");
     assert_eq!(nat.after(320), 0);
+    assert_eq!(nat.0.status().health(), Health::Healthy);
     assert!(nat.out(udp("198.18.1.1:99", PEER)).is_some());
 }
 
@@ -252,6 +389,8 @@ fn no_damaged_frame_shows_an_inside_address_or_escapes_the_account() {
         (0, icmp(HOST, PEER, 3, 0).payload(&quote(udp(PEER, HOST)))),
         (1, udp(PEER, &outside)),
         (1, icmp(PEER, &outside, 3, 0).payload(&quote(udp(&outside, PEER)))),
+        (0, udp(HOST_6, PEER_6)),
+        (1, icmp(PEER_6, HOST_6, 1, 0).payload(&quote(udp(HOST_6, PEER_6)))),
     ];
     for _ in 0..100_000 {
         let (port, frame) = &frames[random.below(frames.len())];

@@ -1,10 +1,10 @@
 //! `netslice nat`
 
-use crate::router::RoutingArgs;
+use crate::router::{PolicyArgs, RoutingArgs};
 use netslice::cli::Flags;
 use netslice::{PortSpec, Result, units};
 use netslice_apps::generator::{Addresses, UdpPorts};
-use netslice_apps::nat::{Forward, Nat, Settings};
+use netslice_apps::nat::{Filtering, Forward, Inbound, Nat, Settings};
 use std::fmt;
 use std::time::Duration;
 
@@ -30,11 +30,24 @@ pub struct Args {
     #[arg(long, value_name = "RULE")]
     forward: Vec<Forward>,
 
+    /// Who may send through a session from outside: address-dependent, for the addresses that it has
+    /// sent to, or endpoint-independent, for anybody
+    #[arg(long, value_name = "HOW", default_value = "address-dependent")]
+    filtering: Filtering,
+
+    /// IPv6 traffic that outside hosts may begin, like tcp:443=2001:db8::2, udp:5000-5009 or 2001:db8::/64
+    #[arg(long, value_name = "RULE")]
+    allow_inbound: Vec<Inbound>,
+
     /// The most sessions in all
     #[arg(long, value_name = "N", default_value = "1048576", value_parser = units::count)]
     max_sessions: u64,
 
-    /// The most sessions of one inside host
+    /// The most tracked connections: those of IPv6, and those of sessions with further peers
+    #[arg(long, value_name = "N", default_value = "262144", value_parser = units::count)]
+    max_connections: u64,
+
+    /// The most sessions of one inside host, and the most tracked connections
     #[arg(long, value_name = "N", default_value = "4096", value_parser = units::count)]
     max_per_host: u64,
 
@@ -48,6 +61,9 @@ pub struct Args {
 
     #[command(flatten)]
     routing: RoutingArgs,
+
+    #[command(flatten)]
+    policy: PolicyArgs,
 
     #[command(flatten)]
     flags: Flags,
@@ -66,12 +82,19 @@ impl fmt::Display for Report {
 
 pub fn run(args: Args) -> Result<()> {
     let mut settings = Settings::default();
-    (settings.addresses, settings.ports, settings.forwards) =
-        (args.address, args.ports.map(|ports| ports.0), args.forward);
-    (settings.max_sessions, settings.max_per_host) =
-        (args.max_sessions as usize, args.max_per_host as usize);
-    (settings.udp_timeout, settings.tcp_timeout) = (args.udp_timeout, args.tcp_timeout);
-    let (nat, mut ports) = (Nat::new(&settings, &args.routing.routing())?, args.inside);
+    settings.addresses = args.address;
+    settings.ports = args.ports.map(|ports| ports.0);
+    settings.forwards = args.forward;
+    settings.filtering = args.filtering;
+    settings.allow_inbound = args.allow_inbound;
+    settings.max_sessions = args.max_sessions as usize;
+    settings.max_connections = args.max_connections as usize;
+    settings.max_per_host = args.max_per_host as usize;
+    settings.udp_timeout = args.udp_timeout;
+    settings.tcp_timeout = args.tcp_timeout;
+    let routing = args.routing.routing().ignore_host_policy(args.policy.ignore_host_policy);
+    let nat = Nat::new(&settings, &routing)?;
+    let mut ports = args.inside;
     ports.insert(1, args.outside);
     let finished = args.flags.run(&ports, move |_| nat.clone())?;
     args.flags

@@ -1,6 +1,8 @@
 //! How long a session lasts: RFC 4787 §4.3, RFC 5382 §5 and RFC 5508 §3.2.
 
 use super::settings::{Protocol, Settings};
+use crate::exchange::{BRIEF_IDLE, Exchange, SLACK, idle_time};
+use crate::shares::Worth;
 use netslice::wire::header::Tcp;
 
 /// All in seconds.
@@ -8,8 +10,6 @@ const ICMP: u32 = 60;
 /// For TCP that is opening or half closed.
 const TRANSITORY: u32 = 240;
 const CLOSED: u32 = 10;
-/// A session lasts up to this much longer than it must, so that few of its packets write to it.
-const SLACK: u32 = 8;
 
 const ANSWERED: u8 = 1;
 const FIN_OUT: u8 = 2;
@@ -24,7 +24,8 @@ const SEVERAL: u8 = 32;
 const CROWDED: u8 = 64;
 const TAG_BITS: u32 = 12;
 
-/// When it ends, what TCP has been seen, and a hash of the peer that this was with.
+/// When it ends, what TCP has been seen, and a hash of the peer that this was with. UDP and ICMP
+/// have an [`Exchange`] in place of the last two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct State(pub u64);
 
@@ -34,8 +35,9 @@ pub struct Sighting {
     pub protocol: Protocol,
     pub outbound: bool,
     pub flags: u8,
-    /// 24 bits.
+    /// A hash of its address and port, in 24 bits.
     pub peer: u32,
+    pub peer_end: std::net::SocketAddrV4,
 }
 
 #[derive(Clone, Copy)]
@@ -58,13 +60,18 @@ impl State {
     }
 
     #[inline(always)]
+    fn exchange(self) -> Exchange {
+        Exchange((self.0 >> 32) as u16)
+    }
+
+    #[inline(always)]
     pub fn is_closed(self) -> bool {
         self.seen() & SEVERAL == 0
             && (self.seen() & RESET != 0 || self.seen() & (FIN_OUT | FIN_IN) == FIN_OUT | FIN_IN)
     }
 
     /// Whether nothing more is expected of it.
-    pub fn is_spent(self) -> bool {
+    fn is_spent(self) -> bool {
         self.is_closed() && self.seen() & (RESET | LAST_ACK) != 0
     }
 
@@ -133,14 +140,39 @@ impl Timeouts {
     /// The state after a packet, if that is worth writing.
     #[inline(always)]
     pub fn after(self, state: State, packet: Sighting, now: u32) -> Option<State> {
-        let lasts = match packet.protocol {
+        let (lasts, is_query) = match packet.protocol {
             Protocol::Tcp => return self.after_tcp(state, packet, now),
-            // Or anyone outside could keep it for ever (RFC 4787 §13).
-            _ if !packet.outbound => return None,
-            Protocol::Udp => self.udp,
-            Protocol::Icmp => ICMP,
+            Protocol::Udp => (self.udp, Exchange::is_query_port(packet.peer_end.port())),
+            Protocol::Icmp => (ICMP, true),
         };
-        (state.ends() <= now + lasts).then(|| State((now + lasts + SLACK.min(lasts)).into()))
+        let before = state.exchange();
+        let with =
+            |exchange: Exchange, ends: u32| State(u64::from(exchange.0) << 32 | u64::from(ends));
+        if !packet.outbound {
+            // It lasts no longer, or anyone outside could keep it for ever (RFC 4787 §13).
+            let exchange = before.after_reply();
+            return (exchange != before).then(|| with(exchange, state.ends()));
+        }
+        let exchange = before.after_request(is_query);
+        let is_worth_writing = exchange != before || state.ends() <= now + lasts;
+        is_worth_writing.then(|| with(exchange, now + lasts + SLACK.min(lasts)))
+    }
+
+    /// What would be lost with a session.
+    pub fn worth(self, protocol: Protocol, state: State, now: u32) -> Worth {
+        let idle = |lasts| idle_time(state.ends(), lasts, now);
+        match protocol {
+            // It is just being begun.
+            _ if state == State::NEW => Worth::Established,
+            _ if state.ends() <= now => Worth::Finished,
+            Protocol::Udp => state.exchange().worth(idle(self.udp)),
+            Protocol::Icmp => state.exchange().worth(idle(ICMP)),
+            Protocol::Tcp if state.is_spent() => Worth::Finished,
+            Protocol::Tcp if state.is_established() => Worth::Established,
+            Protocol::Tcp if state.seen() & ANSWERED != 0 => Worth::Brief,
+            Protocol::Tcp if idle(TRANSITORY.min(self.tcp)) >= BRIEF_IDLE => Worth::Finished,
+            Protocol::Tcp => Worth::Unanswered,
+        }
     }
 
     #[inline(always)]

@@ -1,22 +1,24 @@
-//! A router with NAPT44, as RFC 4787, 5382 and 5508 ask: mapping and filtering do not depend on the
-//! peer, and there are port forwards, hairpin, fragments and translated ICMP errors.
+//! A router with NAPT44, as RFC 4787, 5382 and 5508 ask: a mapping does not depend on the peer, and
+//! there are port forwards, hairpin, fragments and translated ICMP errors. IPv6 is only filtered.
 
-mod fragments;
+mod commands;
+mod ipv6;
 mod lifetime;
 mod packet;
 mod sessions;
 mod settings;
 mod translate;
 
-pub use settings::{Forward, Settings};
+pub use ipv6::Inbound;
+pub use settings::{Filtering, Forward, Settings};
 
+use crate::conntrack::{self, Datagram, Headers, Kind, Tracker};
 use crate::router::{Forwarder, Routing};
-use fragments::{Datagram, Fragments};
 use netslice::port::{Claim, Intake};
 use netslice::wire::ether_type;
-use netslice::wire::header::{Ethernet, Ipv4};
-use netslice::{Batch, Context, Error, Frame, Needs, Result, Stage, Time};
-use packet::{End, Ends, is_plain, set_address};
+use netslice::wire::header::{Ethernet, Ipv4, Ipv6};
+use netslice::{Batch, Context, Error, Frame, Needs, Result, Stage, Status, Time};
+use packet::{End, Ends, follow_first, is_plain, set_address};
 use sessions::{Inside, Sessions};
 use settings::Protocol;
 use std::net::{IpAddr, Ipv4Addr};
@@ -30,10 +32,14 @@ const OUTSIDE: usize = 1;
 /// The replicas look through all slots in this time, this many at once.
 const SWEEP: (Duration, usize) = (Duration::from_secs(4), 2048);
 
+/// With the header of a translated first fragment, for IPv4.
+type Fragments = conntrack::Fragments<Option<Ipv4>>;
+
 /// Translates between port 1, which is outside, and all its others. Clone it for each replica; the
 /// clones share the sessions.
 pub struct Nat {
     translator: Translator,
+    filter: ipv6::Filter,
     /// Whether the outside address is the host's too.
     shared: bool,
     ports: RangeInclusive<u16>,
@@ -46,11 +52,18 @@ pub struct Nat {
     translated: Batch,
     inward: Batch,
     next_sweep: Time,
+    next_tracker_sweep: Time,
 }
 
 impl Clone for Nat {
     fn clone(&self) -> Self {
-        Self::with(self.translator.clone(), self.shared, self.ports.clone(), &self.routing)
+        Self::with(
+            self.translator.clone(),
+            self.filter.clone(),
+            self.shared,
+            self.ports.clone(),
+            &self.routing,
+        )
     }
 }
 
@@ -67,19 +80,13 @@ fn unfinished(frame: &Frame) -> Option<usize> {
     frame.offload().checksum().and_then(|(start, _)| start.checked_sub(Ethernet::LEN))
 }
 
-#[inline]
-fn is_fragment(ip: &Ipv4) -> bool {
-    ip.fragment() & 0x3fff != 0
-}
-
 impl Nat {
     /// Checks the settings, and makes the table.
     pub fn new(settings: &Settings, routing: &Routing) -> Result<Self> {
         let (addresses, ports) = settings.check()?;
-        let (shared, sessions) = (
-            addresses.is_empty(),
-            Arc::new(Sessions::new(settings, addresses.len().max(1), &ports)),
-        );
+        let shared = addresses.is_empty();
+        let sessions = Arc::new(Sessions::new(settings, addresses.len().max(1), &ports)?);
+        let tracker = Tracker::new(&settings.tracking())?;
         if let Some(port) = netslice::kernel::first_ephemeral_port(ports.clone()).filter(|_| shared)
         {
             return Err(Error::new(
@@ -92,32 +99,35 @@ impl Nat {
             sessions,
             addresses,
             forwards: settings.forwards.clone(),
+            peers: (settings.filtering == Filtering::AddressDependent).then(|| tracker.clone()),
             now: 0,
             ids: (0, 1),
         };
-        Ok(Self::with(translator, shared, ports, routing))
+        let filter = ipv6::Filter { tracker, allowed: settings.allow_inbound.clone() };
+        let routing = routing.clone().using_host_addresses();
+        Ok(Self::with(translator, filter, shared, ports, &routing))
     }
 
     fn with(
         translator: Translator,
+        filter: ipv6::Filter,
         shared: bool,
         ports: RangeInclusive<u16>,
         routing: &Routing,
     ) -> Self {
-        let (looked_up, translated) = (Vec::with_capacity(8192), Batch::with_capacity(8192));
-        let routing = routing.clone().using_host_addresses();
-        let fragments = Fragments::new();
         Nat {
             translator,
+            filter,
             shared,
             ports,
-            routing,
+            routing: routing.clone(),
             forwarder: None,
-            fragments,
-            looked_up,
-            translated,
+            fragments: Fragments::new(follow_first),
+            looked_up: Vec::with_capacity(8192),
+            translated: Batch::with_capacity(8192),
             inward: Batch::with_capacity(8192),
             next_sweep: Time::default(),
+            next_tracker_sweep: Time::default(),
         }
     }
 
@@ -225,7 +235,7 @@ impl Nat {
             let outcome = Ends::of_plain(frame).filter(|_| slot.is_some()).map(|mut ends| {
                 let ip = &mut frame[Ethernet::LEN..];
                 match INBOUND {
-                    true => translator.inbound(&mut ends, slot, ip, unfinished),
+                    true => translator.inbound(&mut ends, slot, true, ip, unfinished),
                     false => translator.outbound(&mut ends, slot, ip, unfinished),
                 }
             });
@@ -240,34 +250,73 @@ impl Nat {
     /// Appends any frame to `translated` or `inward`, unless it has to wait or to be dropped.
     #[inline(never)]
     fn translate_any(&mut self, mut frame: Frame, handed: bool, cx: &mut Context) {
+        let Some(&ip) = ipv4(&frame) else { return self.filter_ipv6(frame, handed, cx) };
         let Nat { translator, forwarder: Some(forwarder), translated, inward, fragments, .. } =
             self
         else {
             return;
         };
-        let Some(&ip) = ipv4(&frame) else { return translated.push(frame) };
-        let (ends, from_outside) = (Ends::read(&frame[Ethernet::LEN..]), cx.input() == OUTSIDE);
-        let way = Way::of(ip.destination(), from_outside, translator, forwarder);
-        let translated = if way.is_ok_and(Way::is_outward) { translated } else { inward };
-        let datagram = Some(Datagram::of(&ip, from_outside))
-            .filter(|_| is_fragment(&ip) && way.is_ok_and(Way::translates));
+        let from_outside = cx.input() == OUTSIDE;
+        let way = match Way::of(ip.destination(), from_outside, translator, forwarder) {
+            Ok(way) => way,
+            Err(reason) => return cx.discard(frame, reason),
+        };
+        let out = if way.is_outward() { translated } else { inward };
+        if !way.translates() {
+            return out.push(frame);
+        }
+        let datagram = Datagram::of(&frame, from_outside.into());
         if let Some(datagram) = datagram {
-            // One replica has to see all fragments of a datagram.
-            let hosts = ip.source().to_bits() ^ ip.destination().to_bits();
-            let owner = (hosts.wrapping_mul(0x9e37_79b1) >> 16) as usize % cx.replicas();
+            let owner = datagram.replica(cx.replicas());
             if owner != cx.replica() && !handed {
                 return cx.hand_to(owner, frame);
             } else if ip.fragment_offset() > 0 {
-                fragments.later(datagram, frame, translated, cx);
-                return fragments.expire(cx.now(), cx);
+                return fragments.later(datagram, frame, out, cx);
             }
         }
-        match (way.and_then(|way| way.follow(ends, &mut frame, translator)), datagram) {
+        let ends = Ends::read(&frame[Ethernet::LEN..]);
+        match (way.follow(ends, &mut frame, translator), datagram) {
             (Ok(()), Some(datagram)) => {
-                fragments.first(datagram, frame, cx.now(), translated);
-                fragments.expire(cx.now(), cx);
+                fragments.first(datagram, ipv4(&frame).copied(), frame, out, cx)
             }
-            (Ok(()), None) => translated.push(frame),
+            (Ok(()), None) => out.push(frame),
+            (Err(reason), _) => cx.discard(frame, reason),
+        }
+    }
+
+    /// Like [`translate_any`](Self::translate_any), for IPv6.
+    fn filter_ipv6(&mut self, frame: Frame, handed: bool, cx: &mut Context) {
+        let Nat { filter, forwarder: Some(forwarder), translated: out, fragments, .. } = self
+        else {
+            return;
+        };
+        let headers = Headers::read(&frame);
+        if cx.input() != OUTSIDE {
+            let leaves = |ip: &Ipv6| forwarder.may_leave_by(ip.destination().into(), OUTSIDE);
+            let outcome = match headers {
+                Some(headers) if Ipv6::view(&frame[Ethernet::LEN..]).is_some_and(leaves) => {
+                    filter.outbound(&headers, cx.now())
+                }
+                _ => Ok(()),
+            };
+            return match outcome {
+                Ok(()) => out.push(frame),
+                Err(reason) => cx.discard(frame, reason),
+            };
+        }
+        let Some(headers) = headers else { return cx.discard(frame, "unsolicited") };
+        let datagram = Datagram::of(&frame, OUTSIDE);
+        if let Some(datagram) = datagram {
+            let owner = datagram.replica(cx.replicas());
+            if owner != cx.replica() && !handed {
+                return cx.hand_to(owner, frame);
+            } else if headers.kind == Kind::LaterFragment {
+                return fragments.later(datagram, frame, out, cx);
+            }
+        }
+        match (filter.inbound(&headers, cx.now()), datagram) {
+            (Ok(()), Some(datagram)) => fragments.first(datagram, None, frame, out, cx),
+            (Ok(()), None) => out.push(frame),
             (Err(reason), _) => cx.discard(frame, reason),
         }
     }
@@ -306,23 +355,9 @@ impl Nat {
         if translator.sessions.len() > 0 {
             cx.wake_at(self.next_sweep);
         }
-    }
-
-    fn list(&self, host: Option<Ipv4Addr>, cx: &Context) -> String {
-        let (Translator { sessions, addresses, .. }, now) =
-            (&self.translator, (cx.now().as_nanos() / 1_000_000_000) as u32);
-        let chosen =
-            sessions.list().filter(|(_, inside, ..)| host.is_none_or(|host| *inside.ip() == host));
-        let lines =
-            chosen.take(crate::MAX_LISTED).map(|(protocol, inside, (address, port), state)| {
-                let (address, left) = (
-                    addresses.get(address).unwrap_or(&Ipv4Addr::UNSPECIFIED),
-                    state.ends().saturating_sub(now),
-                );
-                let state = if protocol == Protocol::Tcp { state.name() } else { "open" };
-                format!("{protocol} {inside} {address}:{port} {state} {left}s\n")
-            });
-        lines.chain([format!("{} sessions", sessions.len())]).collect()
+        if !self.filter.tracker.is_empty() {
+            cx.wake_at(self.next_tracker_sweep);
+        }
     }
 }
 
@@ -375,16 +410,16 @@ impl Way {
                 }
                 let slot = translator.slot_at(&ends, End::Destination);
                 if destination {
-                    translator.inbound(&mut ends, slot, ip, unfinished)
+                    translator.inbound(&mut ends, slot, !source, ip, unfinished)
                 } else {
                     Ok(())
                 }
             }
-            (None, true, false) => translator.error(true, ip),
+            (None, true, false) => translator.error(true, false, ip),
             // From inside it is about a hairpinned packet, or is the router's about an outbound one.
             (None, source, true) => {
-                let _ = source.then(|| translator.error(true, ip));
-                translator.error(false, ip)
+                let _ = source.then(|| translator.error(true, false, ip));
+                translator.error(false, !source, ip)
             }
         }
     }
@@ -392,7 +427,7 @@ impl Way {
 
 impl Stage for Nat {
     fn needs(&self) -> Needs {
-        let mut intake = Intake::transit();
+        let mut claims = Vec::new();
         if self.shared {
             let forwards =
                 self.translator.forwards.iter().map(|one| (one.protocol, one.port..=one.port));
@@ -402,21 +437,28 @@ impl Stage for Nat {
                 .chain(forwards)
             {
                 let claim = [Claim::tcp, Claim::udp, Claim::echo_replies][protocol as usize](ports);
-                intake = intake.claim(claim.to_address_of(OUTSIDE));
+                claims.push(claim.to_address_of(OUTSIDE));
             }
         }
-        let own = self.translator.addresses.iter().filter(|_| !self.shared);
-        let outside =
-            own.fold(intake.clone(), |intake, &address| intake.answer_for(address.into()));
+        let with_claims = |intake| claims.iter().cloned().fold(intake, Intake::claim);
+        let intake = with_claims(self.routing.intake());
+        // Outside, nothing is ever left to the host, whose forwarding would let strangers in.
+        let mut outside = with_claims(Intake::transit().as_router());
+        if !self.shared {
+            for &address in &self.translator.addresses {
+                outside = outside.answer_for(address.into());
+            }
+        }
         let needs = Forwarder::needs()
-            .holds(512 + fragments::MAX_WAITING)
-            .holds_large(8 + fragments::MAX_LARGE)
+            .holds(512 + Fragments::MAX_WAITING)
+            .holds_large(8 + Fragments::MAX_LARGE)
             .hands_off();
         // Inside, the claims are for hairpin.
         Forwarder::with_commands(
             needs.intake(intake).intake_on(OUTSIDE, outside).outputs(2..=usize::MAX),
         )
         .shared_command("sessions [HOST]", "list the sessions, or those of one inside host")
+        .shared_command("connections", "list the tracked connections, such as those of IPv6")
     }
 
     fn start(&mut self, cx: &mut Context) {
@@ -449,6 +491,9 @@ impl Stage for Nat {
             self.next_sweep = cx.now()
                 + SWEEP.0 * cx.replicas() as u32 / sessions.slots().div_ceil(SWEEP.1) as u32;
         }
+        if cx.now() >= self.next_tracker_sweep {
+            self.next_tracker_sweep = self.filter.tracker.sweep(cx.now(), cx.replicas());
+        }
         self.conclude(cx);
     }
 
@@ -456,15 +501,19 @@ impl Stage for Nat {
         let Some(forwarder) = &mut self.forwarder else { return Ok(String::new()) };
         Self::catch_up(&mut self.translator, self.shared, forwarder, cx);
         match words {
-            ["sessions"] => Ok(self.list(None, cx)),
-            ["sessions", host] => {
-                let host = host
-                    .parse()
-                    .map_err(|_| Error::new(format!("`{host}`"), "that is not an IPv4 address"))?;
-                Ok(self.list(Some(host), cx))
+            ["sessions", host @ ..] if host.len() <= 1 => {
+                self.list_sessions(host.first().copied(), cx)
             }
+            ["connections"] => self.list_connections(cx),
             _ => forwarder.command(words, cx),
         }
+    }
+
+    fn status(&mut self, status: &mut Status, cx: &mut Context) {
+        let Some(forwarder) = &mut self.forwarder else { return };
+        Self::catch_up(&mut self.translator, self.shared, forwarder, cx);
+        forwarder.status(status);
+        self.report(status, cx);
     }
 
     fn finish(&mut self, cx: &mut Context) {

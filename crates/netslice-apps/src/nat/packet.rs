@@ -126,9 +126,11 @@ impl Ends {
     /// `end` is the session's.
     #[inline(always)]
     pub fn sighting(&self, end: End) -> Sighting {
-        let peer = self.get(end.other());
-        let peer = (peer.ip().to_bits().wrapping_mul(0x9e37_79b1) >> 8) ^ u32::from(peer.port());
-        Sighting { protocol: self.protocol, outbound: end == End::Source, flags: self.flags, peer }
+        let peer_end = self.get(end.other());
+        let host = peer_end.ip().to_bits().wrapping_mul(0x9e37_79b1) >> 8;
+        let peer = host ^ u32::from(peer_end.port());
+        let outbound = end == End::Source;
+        Sighting { protocol: self.protocol, outbound, flags: self.flags, peer, peer_end }
     }
 
     /// `unfinished` is where in `ip` an unfinished checksum starts.
@@ -183,5 +185,14 @@ pub fn set_id(id: u16, ip: &mut [u8]) {
         header
             .set_checksum(adjusted(header.checksum(), difference(header.id().into(), id.into())))
             .set_id(id);
+    }
+}
+
+/// Gives a later fragment the addresses and the ID that its translated `first` has. IPv6 has none.
+pub fn follow_first(first: &Option<Ipv4>, frame: &mut netslice::Frame) {
+    if let Some((first, ip)) = first.zip(frame.get_mut(Ethernet::LEN..)) {
+        set_address(End::Source, first.source(), ip);
+        set_address(End::Destination, first.destination(), ip);
+        set_id(first.id(), ip);
     }
 }

@@ -7,23 +7,25 @@
 
 use super::lifetime::{Sighting, State, Timeouts};
 use super::settings::{Protocol, Settings};
-use hashbrown::hash_map::Entry;
-use hashbrown::{DefaultHashBuilder, HashMap};
+use crate::shares::{CANDIDATES, Candidate, Entries, Links, Shares, Worth};
+use hashbrown::DefaultHashBuilder;
 use netslice::cache;
-use std::collections::VecDeque;
 use std::hash::BuildHasher;
 use std::hint::select_unpredictable;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 const BUCKETS: usize = 64;
 /// Random ports that are tried before the rest are gone through in order.
 const GUESSES: u64 = 32;
-/// Closed connections that one new session may end to make room.
-const EVICTIONS: usize = 64;
+/// Slices compete for the place that one of them has freed.
+const ATTEMPTS: usize = 4;
+/// The lines of the index that are searched for sessions that might give way.
+const SAMPLED_LINES: usize = 512;
+const NAME: &str = "the table of sessions";
 
 /// The inside end of a session. Zero is none.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -49,9 +51,13 @@ impl Inside {
 pub type Outside = (usize, u16);
 
 #[derive(Default)]
+#[repr(align(32))]
 struct Slot {
     inside: AtomicU64,
     state: AtomicU64,
+    /// The address that the session's first packet went to.
+    first_peer: AtomicU32,
+    links: Links,
 }
 
 /// Places of the index. A search starts at the start of a line, and nearly always ends in it.
@@ -62,12 +68,6 @@ const LINE: usize = 8;
 
 /// A forwarded port inside the range.
 const RESERVED: u64 = u64::MAX;
-
-struct Host {
-    sessions: usize,
-    /// All of a host's sessions have one address (RFC 4787 REQ-2).
-    address: usize,
-}
 
 pub struct Sessions {
     /// By address, protocol and port.
@@ -80,13 +80,14 @@ pub struct Sessions {
     places: usize,
     /// How many sessions each bucket has.
     buckets: Box<[Mutex<usize>]>,
-    hosts: Box<[Mutex<HashMap<Ipv4Addr, Host>>]>,
-    /// The slots of connections that have closed, oldest first.
-    closed: Mutex<VecDeque<u32>>,
+    /// By protocol. A host's note is the outside address that all its sessions have (RFC 4787 REQ-2).
+    shares: Shares<3>,
     count: AtomicUsize,
     next_address: AtomicUsize,
     next_swept: AtomicUsize,
-    limits: (usize, usize),
+    next_sampled: AtomicUsize,
+    max_sessions: usize,
+    max_per_host: usize,
     timeouts: Timeouts,
     hasher: DefaultHashBuilder,
 }
@@ -95,26 +96,51 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Why a session cannot begin.
+#[derive(Clone, Copy)]
+enum Shortage {
+    HostLimit,
+    TableFull,
+    /// In this row of slots, which is one protocol of one address.
+    NoFreePort(usize),
+}
+
+impl Entries for Sessions {
+    fn links(&self, slot: usize) -> &Links {
+        &self.slots[slot].links
+    }
+
+    fn candidate(&self, slot: usize, now: u32) -> Option<Candidate> {
+        let owner = IpAddr::V4(*self.inside_of(slot)?.end().ip());
+        let state = State(self.slots[slot].state.load(Relaxed));
+        let worth = self.timeouts.worth(self.protocol_of(slot), state, now);
+        Some(Candidate { entry: slot, owner, worth, ends: state.ends() })
+    }
+}
+
 impl Sessions {
-    pub fn new(settings: &Settings, addresses: usize, ports: &RangeInclusive<u16>) -> Self {
+    pub fn new(
+        settings: &Settings,
+        addresses: usize,
+        ports: &RangeInclusive<u16>,
+    ) -> netslice::Result<Self> {
         let slots = addresses * Protocol::ALL.len() * ports.len();
         let most = settings.max_sessions.min(slots);
         let places = (2 * most / BUCKETS).max(64).next_power_of_two();
         let sessions = Sessions {
-            slots: cache::table(slots, Slot::default),
+            slots: cache::try_table(NAME, slots, Slot::default)?,
             ports: (*ports.start(), ports.len()),
             used: (0..addresses * Protocol::ALL.len()).map(|_| AtomicUsize::new(0)).collect(),
-            index: cache::table(BUCKETS * places / LINE, Line::default),
+            index: cache::try_table(NAME, BUCKETS * places / LINE, Line::default)?,
             places,
             buckets: (0..BUCKETS).map(|_| Mutex::new(0)).collect(),
-            hosts: (0..BUCKETS)
-                .map(|_| Mutex::new(HashMap::with_capacity((most / BUCKETS).min(1024))))
-                .collect(),
-            closed: Mutex::new(VecDeque::with_capacity(most.min(1 << 18))),
+            shares: Shares::new(most),
             count: AtomicUsize::new(0),
             next_address: AtomicUsize::new(0),
             next_swept: AtomicUsize::new(0),
-            limits: (most, settings.max_per_host),
+            next_sampled: AtomicUsize::new(0),
+            max_sessions: most,
+            max_per_host: settings.max_per_host,
             timeouts: Timeouts::new(settings),
             hasher: DefaultHashBuilder::default(),
         };
@@ -126,7 +152,20 @@ impl Sessions {
             sessions.slots[slot].inside.store(RESERVED, Relaxed);
             sessions.used[slot / ports.len()].fetch_add(1, Relaxed);
         }
-        sessions
+        Ok(sessions)
+    }
+
+    pub fn max(&self) -> usize {
+        self.max_sessions
+    }
+
+    fn protocol_of(&self, slot: usize) -> Protocol {
+        Protocol::ALL[slot / self.ports.1 % Protocol::ALL.len()]
+    }
+
+    #[inline(always)]
+    pub fn first_peer(&self, slot: usize) -> Ipv4Addr {
+        self.slots[slot].first_peer.load(Relaxed).into()
     }
 
     pub fn len(&self) -> usize {
@@ -235,22 +274,11 @@ impl Sessions {
 
     #[inline(never)]
     fn update(&self, slot: usize, packet: Sighting, now: u32) {
-        let (state, after) =
-            (&self.slots[slot].state, |old| self.timeouts.after(State(old), packet, now));
-        let Ok(old) = state.fetch_update(Relaxed, Relaxed, |old| after(old).map(|new| new.0))
-        else {
-            return;
-        };
-        if !State(old).is_spent() && after(old).is_some_and(State::is_spent) {
-            let mut closed = lock(&self.closed);
-            if closed.len() == closed.capacity() {
-                closed.pop_front();
-            }
-            closed.push_back(slot as u32);
-        }
+        let after = |old| Some(self.timeouts.after(State(old), packet, now)?.0);
+        let _ = self.slots[slot].state.fetch_update(Relaxed, Relaxed, after);
     }
 
-    /// The slot of a session, which is begun if need be. The error is the reason to drop the packet.
+    /// The slot of a session, which is begun if need be, and has noted `packet`. The error is the reason to drop the packet.
     #[cold]
     pub fn begin(
         &self,
@@ -260,27 +288,64 @@ impl Sessions {
         now: u32,
     ) -> Result<usize, &'static str> {
         let mut outcome = self.try_to_begin(inside, hash, packet, now);
-        for _ in 0..EVICTIONS {
-            let Some(slot) = outcome.is_err().then(|| lock(&self.closed).pop_front()).flatten()
-            else {
-                break;
+        let host = IpAddr::V4(*inside.end().ip());
+        for _ in 0..ATTEMPTS {
+            let victim = match outcome {
+                Ok(_) => None,
+                Err(Shortage::HostLimit) => self.shares.own_victim(host, self, now),
+                Err(Shortage::TableFull) => {
+                    let candidates = self.sample_index(hash, now);
+                    self.shares.shared_victim(host, None, self.max_sessions, candidates)
+                }
+                Err(Shortage::NoFreePort(row)) => {
+                    let kind = Some(packet.protocol as usize);
+                    self.shares.shared_victim(host, kind, self.ports.1, self.sample_row(row, now))
+                }
             };
-            let owner = self.inside_of(slot as usize).map(|owner| *owner.end().ip());
-            let is_spent = State(self.slots[slot as usize].state.load(Relaxed)).is_spent();
-            if outcome == Err("host_limit") && owner.is_some_and(|ip| ip != *inside.end().ip()) {
-                // To end it would not help this host.
-                let mut closed = lock(&self.closed);
-                let has_room = closed.len() < closed.capacity();
-                closed.extend((is_spent && has_room).then_some(slot));
-            } else if self.end_if(slot as usize, State::is_spent) {
-                outcome = self.try_to_begin(inside, hash, packet, now);
-            }
+            let Some(Candidate { entry: slot, worth, .. }) = victim else { break };
+            let protocol = self.protocol_of(slot);
+            self.end_if(slot, |state| self.timeouts.worth(protocol, state, now) <= worth);
+            outcome = self.try_to_begin(inside, hash, packet, now);
         }
-        outcome
+        outcome.map_err(|shortage| match shortage {
+            Shortage::HostLimit => "host_limit",
+            Shortage::TableFull => "table_full",
+            Shortage::NoFreePort(_) => "no_free_port",
+        })
     }
 
-    fn hosts_with(&self, host: Ipv4Addr) -> MutexGuard<'_, HashMap<Ipv4Addr, Host>> {
-        lock(&self.hosts[self.hasher.hash_one(host) as usize % BUCKETS])
+    /// The next sessions of a row in turn.
+    fn sample_row(&self, row: usize, now: u32) -> impl Iterator<Item = Candidate> {
+        let len = self.ports.1;
+        let first = self.next_sampled.fetch_add(CANDIDATES, Relaxed) % len;
+        let offsets = (first..len).chain(0..first).take(CANDIDATES);
+        offsets.filter_map(move |offset| self.candidate(row * len + offset, now))
+    }
+
+    /// Sessions of any row. They are found through the index, which is dense when the table is full.
+    fn sample_index(&self, hash: u32, now: u32) -> impl Iterator<Item = Candidate> {
+        let lines = self.places / LINE;
+        let first = Self::bucket(hash) * lines + self.next_sampled.fetch_add(1, Relaxed) % lines;
+        let lines = self.index[first..].iter().chain(&self.index[..first]).take(SAMPLED_LINES);
+        let entries = lines.flat_map(|line| &line.0).map(|place| place.load(Relaxed));
+        let slots = entries.filter_map(|entry| (entry as u32 as usize).checked_sub(1));
+        slots.filter_map(move |slot| self.candidate(slot, now)).take(CANDIDATES)
+    }
+
+    /// Whether the table is full of sessions that are in use.
+    pub fn is_full(&self, now: u32) -> bool {
+        self.len() >= self.max_sessions
+            && self.sample_index(0, now).all(|it| it.worth > Worth::Finished)
+    }
+
+    /// The addresses and protocols whose ports all belong to sessions that are in use.
+    pub fn exhausted(&self, now: u32) -> impl Iterator<Item = (usize, Protocol)> {
+        let is_exhausted = move |&row: &usize| {
+            self.used[row].load(Relaxed) >= self.ports.1
+                && self.sample_row(row, now).all(|it| it.worth > Worth::Finished)
+        };
+        let rows = (0..self.used.len()).filter(is_exhausted);
+        rows.map(|row| (row / Protocol::ALL.len(), Protocol::ALL[row % Protocol::ALL.len()]))
     }
 
     fn try_to_begin(
@@ -289,32 +354,29 @@ impl Sessions {
         hash: u32,
         packet: Sighting,
         now: u32,
-    ) -> Result<usize, &'static str> {
+    ) -> Result<usize, Shortage> {
         let mut bucket = lock(&self.buckets[Self::bucket(hash)]);
         if let Some(slot) = self.find(inside, hash) {
+            self.note(slot, packet, now);
             return Ok(slot);
         }
-        let (host, mut hosts) = (*inside.end().ip(), self.hosts_with(*inside.end().ip()));
-        let (has, address) = hosts.get(&host).map_or_else(
-            || {
-                (
-                    0,
-                    self.next_address.fetch_add(1, Relaxed)
-                        % (self.used.len() / Protocol::ALL.len()),
-                )
-            },
-            |host| (host.sessions, host.address),
-        );
-        if has >= self.limits.1 {
-            return Err("host_limit");
-        }
-        let is_counted =
-            |count| (count < self.limits.0 && 8 * *bucket < 7 * self.places).then_some(count + 1);
-        self.count.fetch_update(Relaxed, Relaxed, is_counted).map_err(|_| "table_full")?;
-        let Some(slot) = self.take_port(inside, packet.protocol, address, now) else {
-            self.count.fetch_sub(1, Relaxed);
-            return Err("no_free_port");
+        let host = IpAddr::V4(*inside.end().ip());
+        let mut hosts = self.shares.lock(host);
+        let addresses = self.used.len() / Protocol::ALL.len();
+        let address = match hosts.get(host) {
+            Some(share) if share.total() >= self.max_per_host => return Err(Shortage::HostLimit),
+            Some(share) => share.note as usize,
+            None => self.next_address.fetch_add(1, Relaxed) % addresses,
         };
+        let has_room = |count| count < self.max_sessions && 8 * *bucket < 7 * self.places;
+        let counted = |count| has_room(count).then_some(count + 1);
+        self.count.fetch_update(Relaxed, Relaxed, counted).map_err(|_| Shortage::TableFull)?;
+        let row = address * Protocol::ALL.len() + packet.protocol as usize;
+        let Some(slot) = self.take_port(inside, row, now) else {
+            self.count.fetch_sub(1, Relaxed);
+            return Err(Shortage::NoFreePort(row));
+        };
+        self.slots[slot].first_peer.store(packet.peer_end.ip().to_bits(), Relaxed);
         self.slots[slot].state.store(
             self.timeouts.after(State::NEW, packet, now).map_or(0, |state| state.0),
             Relaxed,
@@ -323,20 +385,14 @@ impl Sessions {
             .map(|step| self.place(hash, step))
             .find(|place| place.load(Relaxed) == 0);
         free.inspect(|place| place.store(u64::from(hash) << 32 | (slot as u64 + 1), Release));
-        hosts.insert(host, Host { sessions: has + 1, address });
+        hosts.add(host, packet.protocol as usize, slot, self).note = address as u32;
         *bucket += 1;
         Ok(slot)
     }
 
     /// A port that cannot be guessed (RFC 6056), and of the same parity if one is found soon.
-    fn take_port(
-        &self,
-        inside: Inside,
-        protocol: Protocol,
-        address: usize,
-        now: u32,
-    ) -> Option<usize> {
-        let ((first, len), row) = (self.ports, address * Protocol::ALL.len() + protocol as usize);
+    fn take_port(&self, inside: Inside, row: usize, now: u32) -> Option<usize> {
+        let (first, len) = self.ports;
         self.used[row]
             .fetch_update(Relaxed, Relaxed, |used| (used < len).then_some(used + 1))
             .ok()?;
@@ -387,18 +443,15 @@ impl Sessions {
                 break;
             }
         }
+        // Before the slot is free, since its next session has the same links.
+        let host = IpAddr::V4(*inside.end().ip());
+        self.shares.lock(host).remove(host, self.protocol_of(slot) as usize, slot, self);
+        self.slots[slot].first_peer.store(0, Relaxed);
+        self.slots[slot].state.store(State::NEW.0, Relaxed);
         self.slots[slot].inside.store(0, Release);
         self.used[slot / self.ports.1].fetch_sub(1, Relaxed);
         self.count.fetch_sub(1, Relaxed);
         *bucket -= 1;
-        if let Entry::Occupied(mut host) =
-            self.hosts_with(*inside.end().ip()).entry(*inside.end().ip())
-        {
-            host.get_mut().sessions -= 1;
-            if host.get().sessions == 0 {
-                host.remove();
-            }
-        }
         true
     }
 
@@ -413,11 +466,13 @@ impl Sessions {
     /// Each session with its state.
     pub fn list(&self) -> impl Iterator<Item = (Protocol, SocketAddrV4, Outside, State)> {
         (0..self.slots.len()).filter_map(|slot| {
-            let (protocol, state) = (
-                Protocol::ALL[slot / self.ports.1 % 3],
-                State(self.slots[slot].state.load(Relaxed)),
-            );
-            Some((protocol, self.inside_of(slot)?.end(), self.outside_of(slot), state))
+            let state = State(self.slots[slot].state.load(Relaxed));
+            Some((
+                self.protocol_of(slot),
+                self.inside_of(slot)?.end(),
+                self.outside_of(slot),
+                state,
+            ))
         })
     }
 }
@@ -431,8 +486,10 @@ mod tests {
     fn sessions_stay_unique_and_findable_while_threads_begin_and_end_them() {
         let settings =
             Settings { udp_timeout: std::time::Duration::from_secs(1), ..Settings::default() };
-        let sessions = Sessions::new(&settings, 2, &(1000..=1399));
-        let packet = Sighting { protocol: Protocol::Udp, outbound: true, flags: 0, peer: 0 };
+        let sessions = Sessions::new(&settings, 2, &(1000..=1399)).unwrap();
+        let peer_end = "198.19.0.2:9".parse().unwrap();
+        let packet =
+            Sighting { protocol: Protocol::Udp, outbound: true, flags: 0, peer: 0, peer_end };
         let inside = |n: u32| {
             Inside::new(Protocol::Udp, SocketAddrV4::new((n % 7).into(), (n % 700) as u16))
         };
@@ -466,6 +523,6 @@ mod tests {
                     .flat_map(|line| &line.0)
                     .all(|place| place.load(Relaxed) == 0)
         );
-        assert!(sessions.hosts.iter().all(|hosts| lock(hosts).is_empty()));
+        assert!(sessions.shares.is_empty());
     }
 }

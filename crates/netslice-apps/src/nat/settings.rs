@@ -1,5 +1,7 @@
 //! What an operator says about a NAT.
 
+use super::Inbound;
+use crate::conntrack;
 use crate::generator::Addresses;
 use netslice::{Error, Result};
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -10,6 +12,7 @@ use std::{fmt, str::FromStr};
 const MAX_ADDRESSES: usize = 256;
 const MAX_SESSIONS: usize = 1 << 25;
 const MAX_FORWARDS: usize = 64;
+const MAX_INBOUND_RULES: usize = 256;
 
 /// What a session carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,6 +66,30 @@ impl FromStr for Forward {
     }
 }
 
+/// Who may send through a session from outside (RFC 4787 §5).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Filtering {
+    /// The addresses that the inside host has sent to from that port.
+    #[default]
+    AddressDependent,
+    /// Anybody.
+    EndpointIndependent,
+}
+
+impl FromStr for Filtering {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().to_lowercase().replace('_', "-").as_str() {
+            "address-dependent" => Ok(Filtering::AddressDependent),
+            "endpoint-independent" => Ok(Filtering::EndpointIndependent),
+            _ => Err(Error::new(format!("`{text}`"), "there is no such filtering")
+                .fix("use address-dependent or endpoint-independent")),
+        }
+    }
+}
+
 /// How a NAT behaves. Start from the default and set fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -73,9 +100,15 @@ pub struct Settings {
     pub ports: Option<RangeInclusive<u16>>,
     /// Ports that always lead inside.
     pub forwards: Vec<Forward>,
+    /// Who may send through a session from outside.
+    pub filtering: Filtering,
+    /// The IPv6 traffic that outside hosts may begin.
+    pub allow_inbound: Vec<Inbound>,
     /// The most sessions.
     pub max_sessions: usize,
-    /// The most of one inside host.
+    /// The most tracked connections: those of IPv6, and those of sessions with further peers.
+    pub max_connections: usize,
+    /// The most sessions of one inside host, and the most tracked connections.
     pub max_per_host: usize,
     /// How long a UDP session lasts after its last packet from inside.
     pub udp_timeout: Duration,
@@ -89,7 +122,10 @@ impl Default for Settings {
             addresses: Vec::new(),
             ports: None,
             forwards: Vec::new(),
+            filtering: Filtering::default(),
+            allow_inbound: Vec::new(),
             max_sessions: 1 << 20,
+            max_connections: conntrack::Settings::default().max_connections,
             max_per_host: 4096,
             // RFC 4787 REQ-5 and RFC 5382 REQ-5.
             udp_timeout: Duration::from_secs(300),
@@ -99,6 +135,20 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub(super) fn tracking(&self) -> conntrack::Settings {
+        let default = conntrack::Timeouts::default();
+        let timeouts = conntrack::Timeouts {
+            tcp_opening: default.tcp_opening.min(self.tcp_timeout),
+            tcp_established: self.tcp_timeout,
+            tcp_closing: default.tcp_closing.min(self.tcp_timeout),
+            udp_unanswered: self.udp_timeout,
+            udp: self.udp_timeout,
+            ..default
+        };
+        let Settings { max_connections, max_per_host, .. } = *self;
+        conntrack::Settings { max_connections, max_per_host, timeouts }
+    }
+
     /// The outside addresses in order, and their ports.
     pub(super) fn check(&self) -> Result<(Vec<Ipv4Addr>, RangeInclusive<u16>)> {
         let refuse = |thing: &dyn fmt::Display, cause: &str, fix: String| {
@@ -128,6 +178,9 @@ impl Settings {
                 "it has too many addresses or forwards",
                 format!("use at most {MAX_ADDRESSES} and {MAX_FORWARDS}"),
             );
+        } else if self.allow_inbound.len() > MAX_INBOUND_RULES {
+            let fix = format!("use at most {MAX_INBOUND_RULES}, with prefixes and ranges of ports");
+            return refuse(&"the NAT", "it has too many rules for inbound IPv6", fix);
         } else if ports.is_empty() || *ports.start() == 0 {
             return refuse(&"ports", "out of range", "use 1 to 65535".into());
         } else if [self.max_sessions, self.max_per_host]

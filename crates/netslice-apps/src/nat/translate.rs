@@ -4,8 +4,11 @@ use super::lifetime::Sighting;
 use super::packet::{End, Ends, set_address, set_id};
 use super::sessions::{Inside, Sessions};
 use super::settings::{Forward, Protocol};
+use crate::conntrack::{Class, Headers, Kind, Tracker};
+use netslice::Time;
 use netslice::wire::checksum::sum;
 use netslice::wire::header::{Icmp, Ipv4, Tcp};
+use netslice::wire::{FlowKey, protocol};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 
@@ -17,13 +20,74 @@ pub struct Translator {
     /// In order. Empty while a shared address is awaited.
     pub addresses: Vec<Ipv4Addr>,
     pub forwards: Vec<Forward>,
+    /// Has the peers of a session besides its first. Without it, any peer may send.
+    pub peers: Option<Tracker>,
     /// In seconds.
     pub now: u32,
     /// The next IP ID and the step to the one after, so that no two replicas use the same.
     pub ids: (u16, u16),
 }
 
+/// A session's traffic with one peer as a connection. Only TCP goes by the peer's port too, since
+/// the flags of two connections must not mix.
+fn connection(inside: SocketAddrV4, packet: Sighting) -> Headers {
+    let (protocol, kind, port) = match packet.protocol {
+        Protocol::Tcp => (protocol::TCP, Kind::Tcp(packet.flags), packet.peer_end.port()),
+        Protocol::Udp => (protocol::UDP, Kind::Datagram, 0),
+        Protocol::Icmp => (protocol::ICMP, Kind::Datagram, 0),
+    };
+    let flow = FlowKey::new(protocol, inside.into(), (*packet.peer_end.ip(), port).into());
+    Headers { flow: if packet.outbound { flow } else { flow.reversed() }, kind }
+}
+
 impl Translator {
+    fn time(&self) -> Time {
+        Time::from_nanos(u64::from(self.now) * 1_000_000_000)
+    }
+
+    /// Lets the peer of an outbound packet answer.
+    #[inline(always)]
+    fn permit_peer(&self, slot: usize, inside: Inside, packet: Sighting) -> Outcome {
+        match self.sessions.first_peer(slot) == *packet.peer_end.ip() {
+            true => Ok(()),
+            false => self.permit_further_peer(inside, packet),
+        }
+    }
+
+    #[inline(never)]
+    fn permit_further_peer(&self, inside: Inside, packet: Sighting) -> Outcome {
+        let Some(peers) = &self.peers else { return Ok(()) };
+        let headers = connection(inside.end(), packet);
+        peers.record(&headers, peers.classify(&headers, self.time()), self.time())
+    }
+
+    /// Refuses an inbound packet from a stranger. One that `counts` keeps its connection alive.
+    #[inline(always)]
+    fn check_peer(
+        &self,
+        slot: usize,
+        inside: SocketAddrV4,
+        packet: Sighting,
+        counts: bool,
+    ) -> Outcome {
+        match self.sessions.first_peer(slot) == *packet.peer_end.ip() {
+            true => Ok(()),
+            false => self.check_further_peer(inside, packet, counts),
+        }
+    }
+
+    #[inline(never)]
+    fn check_further_peer(&self, inside: SocketAddrV4, packet: Sighting, counts: bool) -> Outcome {
+        let Some(peers) = &self.peers else { return Ok(()) };
+        let headers = connection(inside, packet);
+        let lookup = peers.classify(&headers, self.time());
+        match lookup.class {
+            Class::Established(_) if counts => peers.record(&headers, lookup, self.time()),
+            Class::Established(_) => Ok(()),
+            _ => Err("unsolicited"),
+        }
+    }
+
     #[inline(always)]
     pub fn index_of(&self, address: Ipv4Addr) -> Option<usize> {
         let [first, last] =
@@ -106,6 +170,7 @@ impl Translator {
         }
         let outside = match guess.filter(|&slot| self.sessions.inside_of(slot) == Some(inside)) {
             Some(slot) => {
+                self.permit_peer(slot, inside, sighting)?;
                 self.sessions.note(slot, sighting, self.now);
                 self.outside_of(slot)?
             }
@@ -136,18 +201,25 @@ impl Translator {
             {
                 self.sessions.find_surely(inside, hash).ok_or("no_session")?
             }
-            None => self.sessions.begin(inside, hash, sighting, self.now)?,
+            None => {
+                let slot = self.sessions.begin(inside, hash, sighting, self.now)?;
+                self.permit_peer(slot, inside, sighting)?;
+                return self.outside_of(slot);
+            }
         };
+        self.permit_peer(slot, inside, sighting)?;
         self.sessions.note(slot, sighting, self.now);
         self.outside_of(slot)
     }
 
-    /// `slot` is what [`slot_at`](Self::slot_at) gave for the destination.
+    /// `slot` is what [`slot_at`](Self::slot_at) gave for the destination. A packet that is
+    /// not `from_outside` is a hairpinned one, which is not filtered.
     #[inline(always)]
     pub fn inbound(
         &self,
         ends: &mut Ends,
         slot: Option<usize>,
+        from_outside: bool,
         ip: &mut [u8],
         unfinished: Option<usize>,
     ) -> Outcome {
@@ -156,7 +228,11 @@ impl Translator {
         }
         let (inside, slot) = self.inside_of(ends, End::Destination, slot)?;
         if let Some(slot) = slot {
-            self.sessions.note(slot, ends.sighting(End::Destination), self.now);
+            let sighting = ends.sighting(End::Destination);
+            if from_outside {
+                self.check_peer(slot, inside, sighting, true)?;
+            }
+            self.sessions.note(slot, sighting, self.now);
         }
         ends.set(End::Destination, inside, ip, unfinished);
         Ok(())
@@ -164,9 +240,9 @@ impl Translator {
 
     /// Translates an ICMP error, and the packet that it quotes (RFC 5508 §4). It changes no session.
     #[cold]
-    pub fn error(&self, outbound: bool, ip: &mut [u8]) -> Outcome {
+    pub fn error(&self, outbound: bool, from_outside: bool, ip: &mut [u8]) -> Outcome {
         let start = Ipv4::view(ip)
-            .filter(|ip| ip.protocol() == netslice::wire::protocol::ICMP)
+            .filter(|ip| ip.protocol() == protocol::ICMP)
             .ok_or("not_translatable")?
             .header_len();
         let (header, message) = ip.split_at_mut_checked(start).ok_or("not_translatable")?;
@@ -191,7 +267,15 @@ impl Translator {
                         .ok_or("no_session")?,
                 )
             })?,
-            false => self.inside_of(&ends, end, self.slot_at(&ends, end))?.0,
+            false => {
+                let (inside, slot) = self.inside_of(&ends, end, self.slot_at(&ends, end))?;
+                if from_outside && let Some(slot) = slot {
+                    // It must be about a packet to one of the session's peers.
+                    let as_reply = Sighting { outbound: false, flags: 0, ..ends.sighting(end) };
+                    self.check_peer(slot, inside, as_reply, false)?;
+                }
+                inside
+            }
         };
         ends.has_port_at(end).then_some(()).ok_or("not_translatable")?;
         ends.set(end, new, quoted, None);

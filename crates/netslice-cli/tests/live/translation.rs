@@ -189,6 +189,31 @@ fn n4_forwards_and_hairpin_work() -> Test {
 }
 
 #[test]
+fn outside_hosts_reach_inside_ipv6_only_where_that_is_allowed() -> Test {
+    needs_root!("ip");
+    let (site, line) = (Site::new(), line()?);
+    let nat =
+        site.start_in(&line.middle, &format!("{} --allow-inbound tcp:80=2001:db8::2", NATS[0]))?;
+    let (client, server) = transfer::connect(&line.a, &line.b, Line::FAR[1])?;
+    transfer::tcp(&server, &client, 1 << 20)?;
+
+    let near = socket(&line.a, "[2001:db8::2]:1000")?;
+    let far = socket(&line.b, "[2001:db8:1::2]:2000")?;
+    far.send_to(b"unasked", near.local_addr()?)?;
+    site.await_stats(&nat, "the drop", |stats| stats.account.dropped.contains_key("unsolicited"))?;
+    near.send_to(b"question", far.local_addr()?)?;
+    receive(&far)?;
+    let in_fragments = transfer::pattern(4000);
+    far.send_to(&in_fragments, near.local_addr()?)?;
+    assert!(receive(&near)?.0 == in_fragments);
+
+    let listener = line.a.run(|| TcpListener::bind("[2001:db8::2]:80"))?;
+    line.b.run(|| TcpStream::connect_timeout(&listener.local_addr()?, PATIENCE))?;
+    stop(nat)?;
+    Ok(())
+}
+
+#[test]
 fn n4_short_connections_share_a_small_table_and_it_drains() -> Test {
     needs_root!("ip");
     let (site, line) = (Site::new(), line()?);
