@@ -11,13 +11,15 @@ const SHARDS: usize = 64;
 pub const CANDIDATES: usize = 64;
 /// A host that has less than this part of a table is a light user of it.
 const LIGHT_SHARE: usize = 64;
+/// One that has more than this part is a heavy user.
+const HEAVY_SHARE: usize = 16;
 
 /// What is lost with an entry, from the least to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Worth {
     /// Nothing: it has ended, or is idle after a finished exchange.
     Finished,
-    /// An attempt that nobody has answered yet.
+    /// An attempt that nobody has answered yet, or TCP whose handshake is not complete.
     Unanswered,
     /// A few packets each way, or a connection that is closing.
     Brief,
@@ -149,8 +151,9 @@ impl<const KINDS: usize> Shares<KINDS> {
     /// The least valuable of `candidates` that `host` may end, for when `capacity` entries of one
     /// `kind`, or of all kinds, are in use.
     ///
-    /// Anybody may end a finished entry. Others are taken only from a host that has more, so that
-    /// none can starve the rest, and an established one only from a host that has twice as many.
+    /// Anybody may end a finished entry. A flood from forged addresses makes many light hosts. So
+    /// those may end each other's short-lived entries, and an established one is taken only from a
+    /// heavy host that has twice as many.
     pub fn shared_victim(
         &self,
         host: IpAddr,
@@ -167,10 +170,12 @@ impl<const KINDS: usize> Shares<KINDS> {
         let may_end = |candidate: &Candidate| match candidate.worth {
             Worth::Finished => true,
             _ if candidate.owner == host => false,
-            // A flood from forged addresses leaves one unanswered entry with each of them.
-            Worth::Unanswered => own < capacity / LIGHT_SHARE || count(candidate.owner) > own + 1,
-            Worth::Brief => count(candidate.owner) > own + 1,
-            Worth::Established => count(candidate.owner) > 2 * own + 1,
+            Worth::Unanswered | Worth::Brief => {
+                own < capacity / LIGHT_SHARE || count(candidate.owner) > own + 1
+            }
+            Worth::Established => {
+                count(candidate.owner) > (2 * own + 1).max(capacity / HEAVY_SHARE)
+            }
         };
         let mut best: Option<Candidate> = None;
         for candidate in candidates.take(CANDIDATES) {

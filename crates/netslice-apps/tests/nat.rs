@@ -40,6 +40,13 @@ impl Rig {
             .map(|frame| sound(&frame).flow().destination().to_string())
     }
 
+    /// Makes a whole TCP handshake, and returns its outside end.
+    fn connect(&mut self, host: &str) -> Option<String> {
+        let outside = self.out(tcp(host, PEER, Tcp::SYN))?;
+        self.back(tcp(PEER, &outside, Tcp::SYN | Tcp::ACK))?;
+        self.out(tcp(host, PEER, Tcp::ACK))
+    }
+
     fn after(&mut self, seconds: u64) -> usize {
         self.0.advance(Duration::from_secs(seconds));
         self.0.stage().sessions()
@@ -138,15 +145,33 @@ fn no_host_starves_the_others_of_ports_or_sessions() {
     ] {
         let mut nat = Rig::new(limit);
         let mut connect = |host: u8, count: usize| {
-            let connects = |port: &usize| {
-                let outside = nat.out(tcp(&format!("198.18.1.{host}:{port}"), PEER, Tcp::SYN));
-                outside.and_then(|to| nat.back(tcp(PEER, &to, Tcp::SYN | Tcp::ACK))).is_some()
-            };
-            (1..=count).filter(connects).count()
+            (1..=count)
+                .filter(|port| nat.connect(&format!("198.18.1.{host}:{port}")).is_some())
+                .count()
         };
         assert_eq!([connect(1, 400), connect(2, 400), connect(3, 20)], [300, 100, 20]);
         assert_eq!(nat.0.status().value("sessions"), Some(300.0));
     }
+}
+
+#[test]
+fn a_flood_from_forged_addresses_ends_no_connection_and_keeps_no_host_out() {
+    let mut nat = Rig::new(|settings| {
+        settings.addresses = vec!["198.19.0.100-103".parse().unwrap()];
+        settings.ports = Some(2000..=2399);
+    });
+    let hosts: Vec<_> = (1..=20).map(|port| format!("198.18.1.1:{port}")).collect();
+    let mapped: Vec<_> = hosts.iter().map(|host| nat.connect(host).unwrap()).collect();
+    for forged in 0..5000 {
+        let source = format!("198.18.{}.{}:1", 2 + forged / 250, 1 + forged % 250);
+        let outside = nat.out(tcp(&source, PEER, Tcp::SYN)).expect(&source);
+        nat.back(tcp(PEER, &outside, Tcp::SYN | Tcp::ACK));
+    }
+    assert!(nat.connect("198.18.1.2:1").is_some());
+    for (host, outside) in hosts.into_iter().zip(mapped) {
+        assert_eq!(nat.back(tcp(PEER, &outside, Tcp::ACK)), Some(host));
+    }
+    assert_eq!(nat.after(0), 1600);
 }
 
 const HOST_6: &str = "[2001:db8::2]:1000";

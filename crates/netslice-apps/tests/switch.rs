@@ -92,7 +92,9 @@ fn a_flood_of_addresses_is_bounded_and_pushes_out_no_live_station() {
     assert!(
         (100..300).contains(&known) && harness.account().counters["not_learned"] == 4999 - known
     );
+    assert_eq!(harness.status().health(), netslice::Health::Degraded);
     harness.advance(Duration::from_secs(301));
+    assert_eq!(harness.status().health(), netslice::Health::Healthy);
     reach(harness, 3, &between(6000, 1).build());
     assert_eq!(reach(harness, 0, &between(1, 6000).build()), [3]);
 }

@@ -119,6 +119,7 @@ pub fn main() -> ExitCode {
     let matches = Tool::command().get_matches();
     let is_quiet =
         |(_, tool): (_, &clap::ArgMatches)| matches!(tool.try_get_one("quiet"), Ok(Some(true)));
+    netslice::cli::log_panics();
     netslice::cli::start_log(matches.subcommand().is_some_and(is_quiet));
     let code = dispatch(Tool::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()));
     netslice::cli::flush();

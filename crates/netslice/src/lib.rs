@@ -3,7 +3,7 @@
 //! Write a [`Stage`], and [`main`] makes it a program with the standard flags, signals and summary:
 //!
 //! ```no_run
-//! use netslice::{Batch, Context, Stage};
+//! use netslice::{Batch, Context, Stage, wire::protocol::UDP};
 //!
 //! struct DropUdp;
 //!
@@ -11,7 +11,7 @@
 //!     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
 //!         for frame in batch.drain() {
 //!             match frame.packet() {
-//!                 Ok(packet) if packet.udp().is_some() => cx.discard(frame, "udp"),
+//!                 Ok(packet) if packet.protocol() == UDP => cx.discard(frame, "udp"),
 //!                 _ => cx.send(cx.opposite(), frame),
 //!             }
 //!         }

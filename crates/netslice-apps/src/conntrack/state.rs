@@ -53,6 +53,8 @@ const BOTH_FINS: u16 = FIN_ORIGINAL | FIN_REPLY;
 const RESET: u16 = 8;
 /// Something has come after both FINs.
 const LAST_ACK: u16 = 16;
+/// The originator has acknowledged the answer, which a forged one does not.
+const CONFIRMED: u16 = 32;
 
 /// When it ends, in seconds, and what has been seen: TCP's flags above, or else an [`Exchange`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +151,9 @@ fn seen_after_tcp(mut seen: u16, flags: u8, direction: Direction) -> u16 {
         // Sequence numbers are not followed, but a reset that its receiver ignores was forged or late.
         seen &= !RESET;
     }
+    if is_original && flags & Tcp::ACK != 0 && seen & ANSWERED != 0 {
+        seen |= CONFIRMED;
+    }
     seen | IS_TCP | if is_original { 0 } else { ANSWERED }
 }
 
@@ -177,8 +182,8 @@ impl Seconds {
             _ if state.ends <= now => Worth::Finished,
             Some(exchange) => exchange.worth(idle),
             None if state.seen & (RESET | LAST_ACK) != 0 => Worth::Finished,
-            None if state.seen & ANSWERED == 0 && idle >= BRIEF_IDLE => Worth::Finished,
-            None if state.seen & ANSWERED == 0 => Worth::Unanswered,
+            None if state.seen & CONFIRMED == 0 && idle >= BRIEF_IDLE => Worth::Finished,
+            None if state.seen & CONFIRMED == 0 => Worth::Unanswered,
             None if state.seen & BOTH_FINS != 0 => Worth::Brief,
             None => Worth::Established,
         }

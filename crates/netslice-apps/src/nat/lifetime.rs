@@ -22,6 +22,8 @@ const LAST_ACK: u8 = 16;
 const SEVERAL: u8 = 32;
 /// There were more than two, so no end of a connection says anything.
 const CROWDED: u8 = 64;
+/// The inside host has acknowledged the answer, which a forged one does not.
+const CONFIRMED: u8 = 128;
 const TAG_BITS: u32 = 12;
 
 /// When it ends, what TCP has been seen, and a hash of the peer that this was with. UDP and ICMP
@@ -168,10 +170,23 @@ impl Timeouts {
             Protocol::Udp => state.exchange().worth(idle(self.udp)),
             Protocol::Icmp => state.exchange().worth(idle(ICMP)),
             Protocol::Tcp if state.is_spent() => Worth::Finished,
-            Protocol::Tcp if state.is_established() => Worth::Established,
-            Protocol::Tcp if state.seen() & ANSWERED != 0 => Worth::Brief,
-            Protocol::Tcp if idle(TRANSITORY.min(self.tcp)) >= BRIEF_IDLE => Worth::Finished,
+            Protocol::Tcp if state.seen() & CONFIRMED != 0 => match state.is_established() {
+                true => Worth::Established,
+                false => Worth::Brief,
+            },
+            Protocol::Tcp if idle(self.tcp_lasts(state)) >= BRIEF_IDLE => Worth::Finished,
             Protocol::Tcp => Worth::Unanswered,
+        }
+    }
+
+    #[inline(always)]
+    fn tcp_lasts(self, state: State) -> u32 {
+        if state.is_established() {
+            self.tcp
+        } else if state.is_closed() {
+            CLOSED
+        } else {
+            TRANSITORY.min(self.tcp)
         }
     }
 
@@ -187,17 +202,15 @@ impl Timeouts {
                 let first = if seen & FIN_OUT == 0 { tag(known) } else { 0 };
                 // Two connections with one tag could not be told apart.
                 let alike = if first == tag(packet.peer) { CROWDED } else { 0 };
-                with_several(seen & ANSWERED | SEVERAL | alike, first, packet)?
+                with_several(seen & (ANSWERED | CONFIRMED) | SEVERAL | alike, first, packet)?
             }
             // A stranger can neither close a session nor keep it.
             () => return None,
         };
+        let confirms = packet.outbound && packet.flags & Tcp::ACK != 0 && seen & ANSWERED != 0;
+        let seen = if confirms { seen | CONFIRMED } else { seen };
         let next = State(u64::from(known) << 40 | u64::from(seen) << 32);
-        let lasts = match () {
-            () if next.is_established() => self.tcp,
-            () if next.is_closed() => CLOSED,
-            () => TRANSITORY.min(self.tcp),
-        };
+        let lasts = self.tcp_lasts(next);
         (next.0 >> 32 != state.0 >> 32 || state.ends() <= now + lasts)
             .then(|| State(next.0 | u64::from(now + lasts + SLACK.min(lasts))))
     }

@@ -287,7 +287,9 @@ impl Sessions {
         packet: Sighting,
         now: u32,
     ) -> Result<usize, &'static str> {
-        let mut outcome = self.try_to_begin(inside, hash, packet, now);
+        // The address for a host that has none yet. Room is made there, so each attempt uses it.
+        let mut spare_address = None;
+        let mut outcome = self.try_to_begin(inside, hash, packet, &mut spare_address, now);
         let host = IpAddr::V4(*inside.end().ip());
         for _ in 0..ATTEMPTS {
             let victim = match outcome {
@@ -305,7 +307,7 @@ impl Sessions {
             let Some(Candidate { entry: slot, worth, .. }) = victim else { break };
             let protocol = self.protocol_of(slot);
             self.end_if(slot, |state| self.timeouts.worth(protocol, state, now) <= worth);
-            outcome = self.try_to_begin(inside, hash, packet, now);
+            outcome = self.try_to_begin(inside, hash, packet, &mut spare_address, now);
         }
         outcome.map_err(|shortage| match shortage {
             Shortage::HostLimit => "host_limit",
@@ -353,6 +355,7 @@ impl Sessions {
         inside: Inside,
         hash: u32,
         packet: Sighting,
+        spare_address: &mut Option<usize>,
         now: u32,
     ) -> Result<usize, Shortage> {
         let mut bucket = lock(&self.buckets[Self::bucket(hash)]);
@@ -366,7 +369,8 @@ impl Sessions {
         let address = match hosts.get(host) {
             Some(share) if share.total() >= self.max_per_host => return Err(Shortage::HostLimit),
             Some(share) => share.note as usize,
-            None => self.next_address.fetch_add(1, Relaxed) % addresses,
+            None => *spare_address
+                .get_or_insert_with(|| self.next_address.fetch_add(1, Relaxed) % addresses),
         };
         let has_room = |count| count < self.max_sessions && 8 * *bucket < 7 * self.places;
         let counted = |count| has_room(count).then_some(count + 1);

@@ -105,7 +105,11 @@ impl Shared {
     /// If the file has a mistake, the table stays as it is.
     pub fn read_file_again(&self, path: &Path, follows_kernel: bool) {
         let name = path.display().to_string();
-        let bytes = std::fs::read(path).map_err(|error| Error::io(&name, "read it", &error));
+        let bytes = match path.exists() && !path.is_file() {
+            // A pipe that has been read once would give no routes.
+            true => Err(Error::new(&name, "only a regular file can be read again")),
+            false => std::fs::read(path).map_err(|error| Error::io(&name, "read it", &error)),
+        };
         let outcome = self.change(|routes| {
             let has_lost_neighbours = routes.load_again(&name, &bytes?)?;
             // The file's neighbours have hidden the kernel's.

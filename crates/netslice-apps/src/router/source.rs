@@ -29,7 +29,6 @@ pub(super) struct Started {
     pub fib: Fib,
     pub probes: Probes,
     mirror: Option<MirrorGuard>,
-    policy: Option<PolicyMonitorGuard>,
     reload: Option<ReloadGuard>,
 }
 
@@ -59,6 +58,7 @@ pub struct Routing {
     /// The same for all replicas, so that they choose the same way for a flow.
     hasher: hashbrown::DefaultHashBuilder,
     started: Arc<OnceLock<Result<Started>>>,
+    policy: Arc<OnceLock<Result<Option<PolicyMonitorGuard>>>>,
 }
 
 impl Default for Routing {
@@ -73,6 +73,7 @@ impl Default for Routing {
             cpus: CpuSet::allowed().ok(),
             hasher: Default::default(),
             started: Arc::default(),
+            policy: Arc::default(),
         }
     }
 }
@@ -89,7 +90,7 @@ impl Routing {
         Ok(routing.ignore_host_policy(settings.get("ignore_host_policy")?.unwrap_or(false)))
     }
 
-    /// A table that the program has filled. The kernel is not followed.
+    /// A table that the program has filled. The kernel's routes are not followed.
     pub fn with_routes(routes: Routes) -> Self {
         let routing = Self::new();
         let started = routing.share(routes).and_then(|it| routing.gate.start(None).map(|()| it));
@@ -154,6 +155,8 @@ impl Routing {
 
     /// The first call loads the table, for the ports of `cx`.
     pub(super) fn attach(&self, cx: &Context) -> Result<&Started> {
+        // First, so that a refusal need not wait for a large table.
+        self.policy.get_or_init(|| self.follow_policy(cx)).as_ref().map_err(Error::clone)?;
         self.started.get_or_init(|| self.start(cx)).as_ref().map_err(Error::clone)
     }
 
@@ -163,12 +166,13 @@ impl Routing {
         let shared =
             Arc::new(Shared::new(routes, (!self.ignores_policy).then(|| Arc::clone(&gate))));
         shared.change(|_| Ok(()))?;
-        Ok(Started { shared, gate, fib, probes: None, mirror: None, policy: None, reload: None })
+        Ok(Started { shared, gate, fib, probes: None, mirror: None, reload: None })
     }
 
     fn start(&self, cx: &Context) -> Result<Started> {
-        // First, so that a refusal need not wait for a large table.
-        let policy = self.follow_policy(cx)?;
+        // Before the table is loaded, so that an early SIGHUP is not taken for SIGTERM.
+        let (requests, reloads) = mpsc::sync_channel(1);
+        let reload = self.file.is_some().then(|| on_reload(move || _ = requests.try_send(())));
         let interface = |output| match cx.port(output) {
             Some(port) => Interface {
                 device: port.device,
@@ -189,18 +193,16 @@ impl Routing {
             routes.load(&path.display().to_string(), std::io::BufReader::new(file))?;
         }
         let mut started = self.share(routes)?;
-        started.policy = policy;
+        started.reload = reload;
         started.mirror = guard;
         if let Some(mirror) = mirror {
             started.probes = Some(self.follow_kernel(&started.shared, mirror)?);
         }
         if let Some(path) = self.file.clone() {
-            let (requests, received) = mpsc::sync_channel(1);
             let shared = Arc::clone(&started.shared);
             self.spawn("route file", move || {
-                received.iter().for_each(|()| shared.read_file_again(&path, has_devices));
+                reloads.iter().for_each(|()| shared.read_file_again(&path, has_devices));
             })?;
-            started.reload = Some(on_reload(move || _ = requests.try_send(())));
         }
         self.gate.start(self.beacon.as_deref())?;
         Ok(started)
@@ -214,6 +216,8 @@ impl Routing {
                 Some(device) => transit.devices.push(device),
                 None => transit.has_other_ports = true,
             }
+            let shared = cx.port(output).filter(|port| !port.exclusive);
+            transit.seen_by_host.extend(shared.and_then(|port| port.device));
         }
         if self.ignores_policy || transit.devices.is_empty() {
             return Ok(None);

@@ -9,12 +9,14 @@ use crate::listing::Listing;
 use crate::router::find_port;
 use netslice::wire::ether_type;
 use netslice::wire::header::{Ethernet, Vlan};
-use netslice::{Batch, Context, Error, Frame, Needs, Offloads, Result, Stage};
+use netslice::{Batch, Context, Error, Frame, Needs, Offloads, Result, Stage, Status};
 use stations::{Hashed, Key, Stations};
 use std::sync::Arc;
 use std::time::Duration;
 use vlans::Membership;
 
+/// How long health shows that the table was full.
+const DEGRADED_SECONDS: u32 = 30;
 const MAX_STATIONS: usize = 1 << 24;
 const ADDRESSES: usize = 12;
 
@@ -44,6 +46,8 @@ pub struct Switch {
     ports: Vec<Membership>,
     /// For each frame of a batch: its sender and its receiver, and then where it goes.
     located: Vec<(Verdict, [Hashed; 2])>,
+    /// When a station last found no place, in seconds.
+    last_full: Option<u32>,
 }
 
 /// A frame's VLAN, whether it has a tag, and its output, in one word to be quick to compare.
@@ -83,6 +87,7 @@ impl Switch {
             vlans,
             ports: Vec::new(),
             located: Vec::new(),
+            last_full: None,
         })
     }
 
@@ -213,6 +218,7 @@ impl Stage for Switch {
             if *verdict != Verdict::REFUSED {
                 if !stations.learn(*from, input, now) {
                     cx.count("not_learned", 1);
+                    self.last_full = Some(now);
                 }
                 verdict.set_output(stations.find(*to, now));
             }
@@ -237,6 +243,12 @@ impl Stage for Switch {
                 }
                 (vlan, ..) => self.flood(vlan, frame, cx),
             }
+        }
+    }
+
+    fn status(&mut self, status: &mut Status, cx: &mut Context) {
+        if self.last_full.is_some_and(|last| seconds(cx).saturating_sub(last) < DEGRADED_SECONDS) {
+            status.degraded("the table of stations is full, so frames are flooded");
         }
     }
 

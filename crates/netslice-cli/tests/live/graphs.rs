@@ -204,6 +204,44 @@ fn ten_million_packets_of_25_000_flows_are_counted_exactly_and_in_order_across_1
     Ok(())
 }
 
+fn by_ports(frame: &mut Frame) -> u32 {
+    frame.packet().map_or(0, |packet| packet.flow().symmetric_hash())
+}
+
+/// A [`Meter`] with a flow key of its own.
+struct PortMeter(Meter);
+
+impl Stage for PortMeter {
+    fn needs(&self) -> Needs {
+        Needs::new().replication(Replication::ByFlow(by_ports))
+    }
+
+    fn flows(&mut self) -> Option<&mut dyn Buckets> {
+        self.0.flows()
+    }
+
+    fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        self.0.process(batch, cx);
+    }
+}
+
+#[test]
+fn state_follows_its_flows_across_a_remap_whatever_the_flow_key() -> Test {
+    let allowed = Arc::new(AtomicU64::new(3000));
+    let graph = Graph::new()
+        .port("in", source(6000, 3000, Arc::clone(&allowed)))
+        .port("out", "null:".parse()?)
+        .stage("meter", |_| PortMeter(Meter::new(3000)))
+        .link("in -> meter -> out");
+    let running = graph.start(&options(1))?;
+    wait_until("traffic", || running.sample().is_some_and(|all| all.account.sent >= 2000))?;
+    running.remap("meter", Mapping::new().replicas(3))?;
+    allowed.store(u64::MAX, Relaxed);
+    let finished = running.wait()?;
+    assert_eq!((finished.failure, finished.summary.account.sent), (None, 6000));
+    Ok(())
+}
+
 #[test]
 fn remapping_between_spreads_keeps_the_whole_order() -> Test {
     let allowed = Arc::new(AtomicU64::new(0));

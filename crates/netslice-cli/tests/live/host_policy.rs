@@ -29,6 +29,9 @@ fn policies_that_apply() -> Vec<(String, &'static str)> {
     vec![
         (FORWARD_CHAIN.replace("0 ;", "0 ; policy drop ;"), "`policy drop` of the nftables chain `inet f c`"),
         (with_rule("iifname le* tcp dport 22 drop"), "the `drop` rule at handle 2 of"),
+        (with_rule("iifname { docker0, right } drop"), "from right to left"),
+        (with_rule("iifname != { docker0, right } drop"), "from left to left"),
+        ("ip link add br0 type bridge && ip link set left master br0".into(), "the bridge br0, which left"),
         (with_rule("oif right reject"), "the `reject` rule"),
         (with_rule("ip saddr vmap { 198.18.0.2 : drop }"), "the `vmap` rule"),
         (with_rule("tcp flags syn tcp option maxseg size set 1400"), "the `set` rule"),
@@ -72,6 +75,10 @@ fn a_policy_that_cannot_touch_transit_is_no_obstacle() -> Test {
     let line = Line::new()?.address_subnets()?;
     for commands in [
         &with_rule("iifname docker0 drop"),
+        "nft add rule inet f c iifname { docker0, virbr0 } drop",
+        "nft add rule inet f c fib daddr type local drop",
+        "iptables-legacy -t nat -A PREROUTING -m addrtype --dst-type LOCAL -j DNAT --to 198.18.0.2",
+        "iptables-nft -t nat -A PREROUTING -m addrtype --dst-type LOCAL -j DNAT --to 198.18.0.2",
         "nft add rule inet f c counter meta mark set 1",
         "nft add rule inet f c oifname != left oifname != right reject",
         "nft add chain inet f i { type filter hook input priority 0 ; } ; add rule inet f i tcp dport 23 drop",
@@ -152,5 +159,36 @@ fn forwarding_stops_when_a_policy_appears_and_resumes_when_it_goes() -> Test {
         assert_eq!(ended.stderr.matches("forwarding has stopped").count(), 4, "{}", ended.stderr);
         assert_eq!(ended.stderr.matches("forwarding has resumed").count(), 4);
     }
+    Ok(())
+}
+
+#[test]
+fn a_kernel_that_would_forward_the_same_frames_is_an_obstacle() -> Test {
+    needs_root!("ip", "setpriv");
+    let line = Line::new()?.address_subnets()?;
+    line.middle.sysctl("ipv4/ip_forward", "1")?;
+    let without_bpf = "setpriv --bounding-set=-bpf,-sys_admin";
+    let router = spawn_under(&line.middle, without_bpf, "router left right --duration 2s")?;
+    assert_has(&refusal(router.wait()?), "the kernel's forwarding on");
+    stop(start(&line.middle, TOOLS[0])?)?;
+    Ok(())
+}
+
+#[test]
+fn a_new_rule_is_seen_while_a_set_changes_all_the_time() -> Test {
+    needs_root!("ip", "nft");
+    let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+    let rules = (1..=10_000).map(|port| format!("add rule inet f c udp dport {port} counter\n"));
+    let set = "add set inet f s { type inet_service ; }\n".to_owned();
+    std::fs::write(site.path("rules"), rules.chain([set]).collect::<String>())?;
+    apply(&line.middle, &format!("{FORWARD_CHAIN} && nft -f {}", site.path("rules")))?;
+    let router = site.start_in(&line.middle, TOOLS[0])?;
+    apply(&line.middle, "nft add rule inet f c drop")?;
+    let mut element = 0;
+    wait_until("forwarding to stop", || {
+        element += 1;
+        apply(&line.middle, &format!("nft add element inet f s {{ {element} }}")).unwrap();
+        router.stderr().contains("forwarding has stopped: the `drop` rule")
+    })?;
     Ok(())
 }

@@ -28,8 +28,10 @@ fn sighup_reloads_a_route_file_unless_it_has_a_mistake() -> Test {
     let write = |text: &str| std::fs::write(site.path("routes"), text);
     write("neighbour 198.18.0.2 dev 0 lladdr 02:00:00:00:00:0a\r198.19.0.0/24 via 198.18.0.2\r")?;
     let mut router = site.start(&format!("router {IDLE} --routes $routes"))?;
-    let route =
-        |address: &str| site.run(&format!("ctl route {address} --json")).unwrap().json().unwrap();
+    let route = |address: &str| {
+        site.run(&format!("ctl route {address} --json")).unwrap().json().unwrap()["answers"][0]
+            .take()
+    };
     assert_eq!(route("198.19.0.1")["next_hops"][0]["via"], "198.18.0.2");
 
     write("blackhole 198.19.1.0/24\n198.19.2.0/24 via 198.18.0.2\n")?;
@@ -41,8 +43,11 @@ fn sighup_reloads_a_route_file_unless_it_has_a_mistake() -> Test {
     router.signal(Signal::HUP)?;
     await_health(&site, &router, 0)?;
     assert_eq!([&route("198.19.0.1")["kind"], &route("198.19.1.1")["kind"]], ["none", "blackhole"]);
-    assert_eq!(site.run("ctl neighbours --json")?.json()?["neighbours"], serde_json::json!([]));
-    assert_eq!(site.run("ctl routes --json")?.json()?["routes"], 1);
+    assert_eq!(
+        site.run("ctl neighbours --json")?.json()?["answers"][0]["neighbours"],
+        serde_json::json!([])
+    );
+    assert_eq!(site.run("ctl routes --json")?.json()?["answers"][0]["routes"], 1);
     stop(router)?;
     Ok(())
 }
@@ -104,13 +109,17 @@ fn a_redundant_link_degrades_health_and_the_last_one_fails_it() -> Test {
 fn a_full_nat_is_degraded_and_its_metrics_count_sessions_and_routes() -> Test {
     needs_root!("ip", "curl");
     let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+    line.middle.output("ip link set lo up")?;
     let arguments = "nat --inside left --outside right --max-sessions 2 --metrics 9100";
     let nat = site.start_in(&line.middle, arguments)?;
     let _first = transfer::connect(&line.a, &line.b, Line::FAR[0])?;
     await_health(&site, &nat, 0)?;
     let _second = transfer::connect(&line.a, &line.b, Line::FAR[0])?;
     assert_has(&await_health(&site, &nat, 3)?, "the table is full");
-    assert_eq!(site.run("ctl sessions --json")?.json()?["sessions"][1]["state"], "established");
+    assert_eq!(
+        site.run("ctl sessions --json")?.json()?["answers"][0]["sessions"][1]["state"],
+        "established"
+    );
     let metrics = line.middle.output("curl -s --noproxy * http://127.0.0.1:9100/metrics")?;
     let value = |name: &str| {
         let line = metrics.lines().find(|line| line.starts_with(name)).expect(name);

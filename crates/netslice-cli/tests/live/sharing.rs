@@ -54,6 +54,7 @@ fn the_host_keeps_65536_prefixes_and_a_claim_has_as_many() -> Test {
     };
     let all = |subnet| (0..65_536).map(move |n| Prefix::new(numbered(subnet, n), 64).unwrap());
     let (site, line) = (Site::new(), Line::new()?);
+    line.middle.output("ip link set lo up")?;
     batch(&site, &line.middle, all(1).map(|prefix| format!("route add local {prefix} dev lo")))?;
     for backend in BACKENDS {
         let claimed = Networks::new(&all(2).collect::<Vec<_>>())?;
@@ -94,11 +95,11 @@ fn a_capture_that_has_dropped_root_follows_a_new_address() -> Test {
     Ok(())
 }
 
-fn dhcp_offer(station: Mac, client: Mac) -> Vec<u8> {
+fn dhcp_offer(to: &str, station: Mac, client: Mac) -> Vec<u8> {
     let mut message = [0; 240];
     message[..3].copy_from_slice(&[2, 1, 6]);
     message[28..34].copy_from_slice(&client.0);
-    let offer = udp("198.19.0.2:67", "198.19.0.50:68").payload(&message);
+    let offer = udp("198.19.0.2:67", to).payload(&message);
     offer.macs(Mac([2, 0, 0, 0, 0, 1]), station).build()
 }
 
@@ -113,12 +114,36 @@ fn the_host_gets_its_dhcp_offers_and_a_router_forwards_those_of_others() -> Test
         let nat = start(&line.middle, &arguments)?;
         let mut server = Probe::on(&line.b)?;
         let before = snmp(&line.middle, "Ip", "InAddrErrors")?;
-        server.send(&dhcp_offer(own, other));
-        server.send(&dhcp_offer(own, own));
+        server.send(&dhcp_offer("198.19.0.50:68", own, other));
+        server.send(&dhcp_offer("198.19.0.50:68", own, own));
         let arrived = || snmp(&line.middle, "Ip", "InAddrErrors").unwrap() - before;
         wait_until("the offer", || arrived() > 0)?;
         stop(nat)?;
         assert_eq!(arrived(), 1, "{backend}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_forged_offer_does_not_get_around_the_nat_through_a_kernel_that_forwards() -> Test {
+    needs_root!("ip");
+    let own = Mac([2, 0, 0, 0, 0, 2]);
+    let line = Line::new()?;
+    with_builder_macs(&line)?;
+    let line = line.address_subnets()?;
+    line.middle.sysctl("ipv4/ip_forward", "1")?;
+    for has_address in [true, false] {
+        if !has_address {
+            line.middle.output("ip -4 address flush dev right")?;
+        }
+        let site = Site::new();
+        let nat = site.start_in(&line.middle, "nat --inside xdp:left --outside xdp:right")?;
+        Probe::on(&line.b)?.send(&dhcp_offer("198.18.0.2:68", own, own));
+        site.await_stats(&nat, "the drop", |it| {
+            it.account.dropped.contains_key("not_for_the_nat")
+        })?;
+        assert_eq!(snmp(&line.middle, "Ip", "ForwDatagrams")?, 0);
+        stop(nat)?;
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 use super::output::STDERR;
 use crate::printable;
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::fmt::Display;
 use std::io::{self, IsTerminal};
 use std::sync::LazyLock;
@@ -55,6 +56,19 @@ pub fn start_log(quiet: bool) {
     if *IS_OURS {
         log::set_max_level(if quiet { LevelFilter::Warn } else { LevelFilter::Info });
     }
+}
+
+/// The default hook writes to standard error itself, and would hang its thread if that is blocked.
+#[doc(hidden)]
+pub fn log_panics() {
+    std::panic::set_hook(Box::new(|panic| {
+        let backtrace = Backtrace::capture();
+        match backtrace.status() {
+            BacktraceStatus::Captured => say(format_args!("{panic}\n{backtrace}")),
+            _ => say(panic),
+        }
+        flush();
+    }));
 }
 
 /// Puts the time before each line, where the reader would not know it otherwise.

@@ -12,7 +12,7 @@ mod systemd;
 
 pub use clap;
 pub use graph::{GraphFile, graph_main};
-pub use logger::{flush, say, start_log};
+pub use logger::{flush, log_panics, say, start_log};
 pub use signals::{ReloadGuard, catch_signals, interrupted, on_reload};
 
 use crate::control::{NameLock, Server};
@@ -42,6 +42,7 @@ pub fn main<S: Stage>(make_stage: impl FnMut(usize) -> S + Send + 'static) -> Ex
         flags: Flags,
     }
     let Program { ports, flags } = Program::parse();
+    log_panics();
     exit_code(
         flags.run(&ports, make_stage).and_then(|finished| flags.report(&finished, &Nothing {})),
     )

@@ -117,6 +117,7 @@ impl Candidate {
             device: device.clone(),
             intake: intake.clone(),
             unhurried: needs.unhurried,
+            may_block_ring: super::packet::may_block_ring(device),
         };
         let reservation = match &device {
             Some(device) if spec.kind != Kind::Host => Reservation::make(spec, device, &intake)?,

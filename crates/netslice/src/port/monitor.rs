@@ -111,7 +111,7 @@ fn follow(ports: &[Port], netlink: &mut Netlink) -> Result<bool> {
         };
         changed |= port.state.follow(&link);
         for classifier in &port.classifiers {
-            classifier.follow(&host)?;
+            classifier.follow(&host, &link)?;
         }
     }
     Ok(changed)

@@ -55,7 +55,7 @@ impl Networks {
 
     /// Changes the set. When this returns, every port goes by the new prefixes, and those that are
     /// in both the old and the new set have matched throughout. It makes system calls, so it is for
-    /// a control thread. It needs no privilege.
+    /// a control thread.
     pub fn replace(&self, prefixes: &[Prefix]) -> Result<()> {
         if prefixes.len() > Self::MAX {
             let cause = format!("there are {}, and the limit is {}", prefixes.len(), Self::MAX);

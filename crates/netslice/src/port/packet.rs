@@ -35,6 +35,19 @@ pub struct Packet {
     pub device: Device,
     pub intake: Intake,
     pub unhurried: bool,
+    pub may_block_ring: bool,
+}
+
+/// Before Linux 7.3, a super-frame that a virtio-net header cannot describe blocks a ring of slots
+/// for good. Those are SCTP's, a guest's UFO, and before 6.2 any of UDP.
+pub fn may_block_ring(device: &Device) -> bool {
+    let has_sctp = std::path::Path::new("/proc/thread-self/net/sctp").exists();
+    blocks_ring(kernel_version(), device.link.kind.as_deref(), has_sctp) && device.is_virtual()
+}
+
+fn blocks_ring(kernel: (u32, u32), kind: Option<&str>, has_sctp: bool) -> bool {
+    let has_guests = matches!(kind, Some("tun" | "macvtap" | "bridge"));
+    kernel < (6, 2) || (kernel < (7, 3) && (has_sctp || has_guests))
 }
 
 impl Packet {
@@ -42,9 +55,7 @@ impl Packet {
         match self.spec.ring {
             Some(0) => "socket",
             _ if self.unhurried => "blocks",
-            // Before Linux 6.2 a virtio-net header cannot describe a UDP super-frame, and the
-            // first one that a local sender passes to a ring of slots blocks it for good.
-            None if self.device.is_virtual() && kernel_version() < (6, 2) => "socket",
+            None if self.may_block_ring => "socket",
             _ => "ring",
         }
     }
@@ -282,5 +293,20 @@ impl Queue for PacketQueue {
 
     fn counts(&mut self) -> PortCounts {
         PortCounts { missed: self.socket.missed(), ..self.counts }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::blocks_ring;
+
+    #[test]
+    fn a_ring_is_avoided_only_where_a_super_frame_could_block_it() {
+        assert!(blocks_ring((6, 1), Some("veth"), false));
+        assert!(!blocks_ring((6, 12), Some("veth"), false));
+        assert!(
+            blocks_ring((6, 12), Some("veth"), true) && blocks_ring((6, 12), Some("tun"), false)
+        );
+        assert!(!blocks_ring((7, 3), Some("tun"), true));
     }
 }

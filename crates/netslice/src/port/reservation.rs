@@ -8,7 +8,7 @@ use super::intake::{Claim, Intake, Place, Scope};
 use super::{Device, PortSpec};
 use crate::{Error, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::time::{Duration, Instant};
@@ -18,7 +18,8 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 const CAP_NET_RAW: u32 = 13;
 const ALL_PORTS: (u16, u16) = (0, u16::MAX);
 
-/// One kind of traffic. It is written as `KIND/FIRST/LAST/NARROWED`.
+/// One kind of traffic. It is written as `KIND/FIRST/LAST/NARROWED`, before a random number that
+/// keeps anybody from taking the name first.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Traffic {
     /// `transit`, `expression`, `networks` or the number of a protocol.
@@ -116,14 +117,9 @@ impl Reservation {
     /// Binds before it looks, so that of two runs which start together at least one sees the other.
     /// The error is the ID of the other process.
     fn attempt(folder: &str, wanted: &[Traffic]) -> Result<Self, i32> {
-        let mut held = Vec::new();
-        let mut sockets = Vec::new();
-        for traffic in wanted {
-            if let Ok(socket) = listen(&format!("{folder}{}", traffic.name())) {
-                held.push(traffic);
-                sockets.push(socket);
-            }
-        }
+        let own = format!("/{}", RandomState::new().hash_one(std::process::id()));
+        let bind = |traffic: &Traffic| listen(&format!("{folder}{}{own}", traffic.name())).ok();
+        let sockets = wanted.iter().filter_map(bind).collect();
         if wanted.is_empty() {
             return Ok(Reservation(sockets));
         }
@@ -133,7 +129,7 @@ impl Reservation {
             let Some(other) = name.strip_prefix(folder).and_then(Traffic::from_name) else {
                 continue;
             };
-            if !held.contains(&&other)
+            if !name.ends_with(&own)
                 && wanted.iter().any(|traffic| traffic.overlaps(&other))
                 && let Some(process) = privileged_holder(name)
             {

@@ -4,6 +4,7 @@ use super::{errno, socket};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
@@ -13,7 +14,7 @@ const HOOKS: usize = 5;
 const INFO_WORDS: usize = 1 + 2 * HOOKS + 2;
 /// `struct ipt_get_entries` has the name and the size before the entries.
 const ENTRIES_START: usize = 40;
-const STANDARD_TABLES: &str = "raw mangle nat filter security";
+const STANDARD_TABLES: [&str; 5] = ["raw", "mangle", "nat", "filter", "security"];
 
 /// A built-in chain, by the offsets of its entries.
 pub struct BuiltIn {
@@ -39,7 +40,7 @@ pub fn read(ipv6: bool) -> io::Result<Vec<Block>> {
     // To ask for a table creates it, empty, so that is done blindly only where the list is closed.
     let names = match std::fs::read_to_string(format!("/proc/thread-self/net/{list}")) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => STANDARD_TABLES.into(),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => possible_tables(ipv6),
         names => names?,
     };
     let mut blocks = Vec::new();
@@ -57,6 +58,16 @@ pub fn read(ipv6: bool) -> io::Result<Vec<Block>> {
         }
     }
     Ok(blocks)
+}
+
+/// Where iptables is a module, a table exists only if its own module is loaded.
+fn possible_tables(ipv6: bool) -> String {
+    let is_loaded =
+        |module: String| Path::new("/sys/module").join(module).join("initstate").exists();
+    let family = if ipv6 { "ip6" } else { "ip" };
+    let is_modular = is_loaded(format!("{family}_tables"));
+    let may_exist = |table: &&str| !is_modular || is_loaded(format!("{family}table_{table}"));
+    STANDARD_TABLES.into_iter().filter(may_exist).collect::<Vec<_>>().join(" ")
 }
 
 fn read_table(socket: &OwnedFd, level: i32, name: &str) -> io::Result<Block> {

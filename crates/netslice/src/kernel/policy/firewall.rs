@@ -42,6 +42,10 @@ pub enum Hook {
 }
 
 impl Hook {
+    pub(super) fn sees_transit(&self) -> bool {
+        !matches!(self, Hook::Input | Hook::Output)
+    }
+
     /// From one of `NF_INET_*` that has no devices.
     pub(super) fn from_number(number: u32) -> Option<Hook> {
         let all = [Hook::Prerouting, Hook::Input, Hook::Forward, Hook::Output, Hook::Postrouting];
@@ -96,28 +100,42 @@ pub enum Side {
     Output,
 }
 
+/// How a rule names a device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DevicePattern {
+    /// By the start of its name. A whole name ends with a zero byte.
+    Name(Vec<u8>),
+    /// By its index.
+    Index(u32),
+}
+
+impl DevicePattern {
+    fn matches(&self, device: &Link) -> bool {
+        match self {
+            DevicePattern::Name(start) => {
+                let padded = device.name.bytes().chain(std::iter::repeat(0));
+                start.iter().copied().eq(padded.take(start.len()))
+            }
+            DevicePattern::Index(index) => device.index == *index,
+        }
+    }
+}
+
 /// A part of a rule.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Step {
-    /// Matches a device by the start of its name. A whole name ends with a zero byte.
-    DeviceName {
-        /// Which device.
+    /// Matches one of a packet's devices.
+    Device {
+        /// Which of the two.
         side: Side,
-        /// What its name starts with.
-        start: Vec<u8>,
-        /// Whether it matches all others instead.
+        /// It has to be one of these.
+        among: Vec<DevicePattern>,
+        /// Whether it has to be none of them instead.
         negated: bool,
     },
-    /// Matches a device by its index.
-    DeviceIndex {
-        /// Which device.
-        side: Side,
-        /// Its index.
-        index: u32,
-        /// Whether it matches all others instead.
-        negated: bool,
-    },
+    /// Matches packets to one of the host's own addresses.
+    ToHost,
     /// Any other test of a packet, or a load for one.
     Match(Expression),
     /// Counts, logs or marks, and leaves the packet and its way as they are.
@@ -170,7 +188,9 @@ impl Table {
                 for &output in &ports {
                     let mut walk = Walk { table: self, hook, input, output, known: HashMap::new() };
                     if let Err(rule) = walk.base_chain(name, chain) {
-                        return Some(rule);
+                        let [from, to] =
+                            [input, output].map(|it| it.map_or("a port", |it| &it.name));
+                        return Some(format!("{rule}, from {from} to {to},"));
                     }
                 }
             }
@@ -277,14 +297,11 @@ impl<'a> Walk<'a> {
         let mut matches_all = true;
         for step in &rule.steps {
             let holds = match step {
-                Step::DeviceName { side, start, negated } => self.device(*side).map(|device| {
-                    let name = device.map_or("", |device| &device.name);
-                    let padded = name.bytes().chain(std::iter::repeat(0));
-                    start.iter().copied().eq(padded.take(start.len())) != *negated
+                Step::Device { side, among, negated } => self.device(*side).map(|device| {
+                    let is_among = |device| among.iter().any(|pattern| pattern.matches(device));
+                    device.is_some_and(is_among) != *negated
                 }),
-                Step::DeviceIndex { side, index, negated } => self
-                    .device(*side)
-                    .map(|device| device.is_some_and(|device| device.index == *index) != *negated),
+                Step::ToHost => Some(false),
                 Step::Match(_) => None,
                 Step::Record(_) => Some(true),
                 Step::Act(_) | Step::Verdict(_) => return Some((step, matches_all)),

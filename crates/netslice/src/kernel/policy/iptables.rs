@@ -2,7 +2,9 @@
 //!
 //! A table comes as one block of entries, in which chains and jumps are offsets.
 
-use super::firewall::{Chain, Expression, Family, Hook, Rule, Side, Step, Table, Verdict};
+use super::firewall::{
+    Chain, DevicePattern, Expression, Family, Hook, Rule, Side, Step, Table, Verdict,
+};
 use super::{malformed, text, word_at};
 use crate::sys::xtables::{self, Block};
 use std::collections::BTreeMap;
@@ -43,12 +45,19 @@ pub fn read() -> io::Result<Vec<Table>> {
 pub fn step(extension: Expression, is_target: bool) -> Step {
     match (is_target, extension.name.as_str()) {
         (false, "comment") => Step::Record(extension),
+        (false, "addrtype") if is_to_host(&extension.data) => Step::ToHost,
         (false, _) => Step::Match(extension),
         (true, "LOG" | "NFLOG" | "TRACE" | "MARK" | "CONNMARK" | "CT" | "NOTRACK" | "SET") => {
             Step::Record(extension)
         }
         (true, _) => Step::Act(extension),
     }
+}
+
+/// Whether a `struct xt_addrtype_info_v1` says `--dst-type LOCAL` and no more.
+fn is_to_host(info: &[u8]) -> bool {
+    let fields = (half_at(info, 0), half_at(info, 2), word_at(info, 4));
+    info.len() == 8 && fields == (Some(0), Some(1 << libc::RTN_LOCAL), Some(0))
 }
 
 fn half_at(bytes: &[u8], offset: usize) -> Option<usize> {
@@ -126,7 +135,8 @@ fn read_steps(
         let len = mask.iter().take_while(|&&byte| byte != 0).count();
         let negated = inversions & inverts != 0;
         if len > 0 || negated {
-            steps.push(Step::DeviceName { side, start: name[..len].into(), negated });
+            let among = vec![DevicePattern::Name(name[..len].into())];
+            steps.push(Step::Device { side, among, negated });
         }
     }
     let addresses = &header[..layout.devices];

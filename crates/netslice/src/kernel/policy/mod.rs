@@ -20,7 +20,9 @@ mod monitor;
 mod nftables;
 mod rules;
 
-pub use firewall::{Chain, Expression, Family, Hook, Rule, Side, Step, Table, Verdict};
+pub use firewall::{
+    Chain, DevicePattern, Expression, Family, Hook, Rule, Side, Step, Table, Verdict,
+};
 pub use ipsec::{IpsecDirection, IpsecPolicy};
 pub use monitor::{PolicyMonitor, PolicyMonitorGuard};
 pub use rules::{RoutingRule, RuleAction};
@@ -39,6 +41,8 @@ use std::net::IpAddr;
 pub struct Transit {
     /// The indices of the devices that it arrives on and leaves by, in every combination.
     pub devices: Vec<u32>,
+    /// Those of them whose frames the host gets too.
+    pub seen_by_host: Vec<u32>,
     /// Whether it also arrives on, and leaves by, ports that the kernel does not know.
     pub has_other_ports: bool,
     /// Whether some of it leaves with one of the host's addresses as its source, as through a NAT.
@@ -56,7 +60,8 @@ impl Transit {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Policy {
-    /// The tables of nftables, which include those of iptables-nft. Dormant ones are left out.
+    /// The tables of nftables, which include those of iptables-nft. Those that are dormant, or that
+    /// see only the host's own traffic, are left out.
     pub nftables: Vec<Table>,
     /// The tables of legacy iptables and ip6tables.
     pub iptables: Vec<Table>,
@@ -94,7 +99,8 @@ impl Policy {
         let is_foreign = |source: Prefix| transit.uses_host_addresses || !self.is_own(source);
         let is_the_hosts = |table: &&Table| !table.name.starts_with(super::GATEWAY_TABLES);
         let mut tables = self.nftables.iter().filter(is_the_hosts).chain(&self.iptables);
-        (devices.iter().find_map(|device| self.vrf_of(device)))
+        (devices.iter().find_map(|device| self.membership_of(device)))
+            .or_else(|| devices.iter().find_map(|device| forwarding_on(device, transit)))
             .or_else(|| tables.find_map(|table| table.first_that_applies(&devices, transit)))
             .or_else(|| ipsec::first_that_applies(&self.ipsec, transit, is_foreign))
             .or_else(|| rules::first_that_applies(&self.routing_rules, &devices, is_foreign))
@@ -105,12 +111,26 @@ impl Policy {
         self.addresses.iter().any(|&address| prefix == address.into())
     }
 
-    fn vrf_of(&self, device: &Link) -> Option<String> {
-        let master_of = |link: &&Link| self.links.iter().find(|it| Some(it.index) == link.master);
-        let mut masters = std::iter::successors(Some(device), master_of).take(self.links.len());
-        let vrf = masters.find(|link| link.kind.as_deref() == Some("vrf"))?;
-        Some(format!("the VRF {}, which {} belongs to,", vrf.name, device.name))
+    /// The kernel gives a member's frames to its VRF, bridge or bond, whose rules and routes count.
+    fn membership_of(&self, device: &Link) -> Option<String> {
+        let master = self.links.iter().find(|link| Some(link.index) == device.master)?;
+        let kind = match master.kind.as_deref() {
+            Some("vrf") => "VRF",
+            kind => kind.unwrap_or("device"),
+        };
+        Some(format!("the {kind} {}, which {} belongs to,", master.name, device.name))
     }
+}
+
+/// The kernel would forward a second copy, and an untranslated one through a NAT.
+fn forwarding_on(device: &Link, transit: &Transit) -> Option<String> {
+    let forwards = || [false, true].into_iter().any(|ipv6| super::forwards(&device.name, ipv6));
+    (transit.seen_by_host.contains(&device.index) && forwards()).then(|| {
+        format!(
+            "the kernel's forwarding on {}, whose frames only XDP or TCX could hide,",
+            device.name
+        )
+    })
 }
 
 fn unreadable(what: &str, error: &io::Error) -> Error {
@@ -161,8 +181,7 @@ mod tests {
         };
         let links = vec![
             link(2, "red", "vrf", None),
-            link(3, "bond0", "bond", Some(2)),
-            link(4, "eth0", "veth", Some(3)),
+            link(4, "eth0", "veth", Some(2)),
             link(5, "eth1", "veth", None),
         ];
         let policy = Policy { links, ..Policy::default() };

@@ -1,6 +1,6 @@
 //! Waiting for the host's policy to change.
 
-use super::{Table, iptables};
+use super::{Table, iptables, nftables};
 use crate::Result;
 use crate::error::OrExplain;
 use crate::sys::netlink::Changes;
@@ -9,7 +9,7 @@ use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_XFRM};
 use rustix::event::PollFlags;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Legacy iptables tells nobody of a change, so it is read this often.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -21,6 +21,7 @@ const XFRM_GROUP_POLICY: u32 = 4;
 pub struct PolicyMonitor {
     changes: Vec<Changes>,
     iptables: Option<Vec<Table>>,
+    next_poll: Instant,
     closed: PipeReader,
 }
 
@@ -35,6 +36,8 @@ impl PolicyMonitor {
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_IPV4_IFADDR,
             libc::RTNLGRP_IPV6_IFADDR,
+            libc::RTNLGRP_IPV4_NETCONF,
+            libc::RTNLGRP_IPV6_NETCONF,
             libc::RTNLGRP_IPV4_RULE,
             libc::RTNLGRP_IPV6_RULE,
         ];
@@ -52,7 +55,12 @@ impl PolicyMonitor {
             }
         }
         let (closed, guard) = io::pipe().or_explain("netslice", "create a pipe")?;
-        let monitor = PolicyMonitor { changes, iptables: iptables::read().ok(), closed };
+        let monitor = PolicyMonitor {
+            changes,
+            iptables: iptables::read().ok(),
+            next_poll: Instant::now(),
+            closed,
+        };
         Ok((monitor, PolicyMonitorGuard(guard)))
     }
 
@@ -62,13 +70,19 @@ impl PolicyMonitor {
             [self.closed.as_fd()].into_iter().chain(self.changes.iter().map(AsFd::as_fd));
         let descriptors: Vec<_> = descriptors.map(|fd| (fd, PollFlags::IN)).collect();
         loop {
-            let woken = local::wait(&descriptors, Some(POLL_INTERVAL));
-            if woken == Some(0) {
+            let timeout = self.next_poll.saturating_duration_since(Instant::now());
+            if local::wait(&descriptors, Some(timeout)) == Some(0) {
                 return false;
             }
-            self.changes.iter().for_each(Changes::clear);
+            // Other subsystems' messages have other types, and all count.
+            let is_told = |changes: &&Changes| changes.take_any(nftables::changes_rules);
+            let has_news = self.changes.iter().filter(is_told).count() > 0;
+            if !has_news && self.next_poll > Instant::now() {
+                continue;
+            }
+            self.next_poll = Instant::now() + POLL_INTERVAL;
             let before = std::mem::replace(&mut self.iptables, iptables::read().ok());
-            if woken.is_some() || before != self.iptables || self.iptables.is_none() {
+            if has_news || before != self.iptables || self.iptables.is_none() {
                 return true;
             }
         }

@@ -1,10 +1,11 @@
 //! Reading nftables over netlink (`linux/netfilter/nf_tables.h`).
 
-use super::firewall::{Chain, Expression, Family, Hook, Rule, Side, Step, Table, Verdict};
+use super::firewall::{
+    Chain, DevicePattern, Expression, Family, Hook, Rule, Side, Step, Table, Verdict,
+};
 use super::{malformed, text, word_at};
 use crate::sys::errno;
-use crate::sys::netlink::{Netlink, attribute, attributes};
-use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
+use crate::sys::netlink::{Changes, Netlink, attribute, attributes};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use std::collections::BTreeMap;
 use std::io;
@@ -29,7 +30,12 @@ const EXPRESSION_NAME: u16 = 1;
 const EXPRESSION_DATA: u16 = 2;
 const DATA_VALUE: u16 = 1;
 const DATA_VERDICT: u16 = 2;
-const GENERATION_ID: u16 = 1;
+const SET_NAME: u16 = 2;
+const SET_ELEMENTS: u16 = 3;
+const ELEMENT_KEY: u16 = 1;
+const ELEMENT_FLAGS: u16 = 3;
+/// How often the rules are read while they keep changing.
+const ATTEMPTS: usize = 10;
 
 /// Tables by their family's number and their name.
 type Tables = BTreeMap<(u8, String), Table>;
@@ -39,33 +45,49 @@ pub fn read() -> io::Result<Vec<Table>> {
         Err(error) if errno(&error) == libc::EPROTONOSUPPORT => return Ok(Vec::new()),
         netlink => netlink?,
     };
-    // The three dumps fit together only if no transaction came between them.
-    loop {
-        let before = match generation(&mut netlink) {
+    let changes = Changes::of_groups(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])?;
+    // The dumps fit together only if no table, chain or rule has changed meanwhile.
+    for _ in 0..ATTEMPTS {
+        let tables = match read_tables(&mut netlink) {
             // The kernel has no nftables.
-            Err(error) if matches!(errno(&error), libc::EINVAL | libc::EOPNOTSUPP) => {
-                return Ok(Vec::new());
-            }
-            generation => generation?,
+            Err(error) if matches!(errno(&error), libc::EINVAL | libc::EOPNOTSUPP) => Tables::new(),
+            tables => tables?,
         };
-        let tables = read_tables(&mut netlink)?;
-        if generation(&mut netlink)? == before {
+        if !changes.take_any(changes_rules) {
             return Ok(tables.into_values().collect());
         }
     }
+    Err(io::Error::other("they change faster than they can be read"))
 }
 
-/// Asks about all families. Returns each answer's family and attributes.
-fn ask(netlink: &mut Netlink, kind: i32, flags: u16) -> io::Result<Vec<(u8, Vec<u8>)>> {
-    let kind = (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16;
+/// Whether a message of this type could change what we read. The elements of named sets, which some
+/// hosts change all the time, do not.
+pub fn changes_rules(kind: u16) -> bool {
+    let harmless = [libc::NFT_MSG_NEWSETELEM, libc::NFT_MSG_DELSETELEM, libc::NFT_MSG_NEWGEN];
+    !harmless.map(message_type).contains(&kind)
+}
+
+fn message_type(kind: i32) -> u16 {
+    (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16
+}
+
+/// Returns each answer's family and attributes. `names` are the attributes that narrow it.
+fn dump(
+    netlink: &mut Netlink,
+    kind: i32,
+    family: u8,
+    names: &[(u16, &str)],
+) -> io::Result<Vec<(u8, Vec<u8>)>> {
+    let mut request = vec![family, 0, 0, 0];
+    for (kind, name) in names {
+        request.extend((name.len() as u16 + 5).to_ne_bytes());
+        request.extend(kind.to_ne_bytes());
+        request.extend(name.bytes().chain([0]));
+        request.resize(request.len().next_multiple_of(4), 0);
+    }
     let split = |reply: Vec<u8>| Some((*reply.first()?, reply.get(4..)?.to_vec()));
-    let replies = netlink.ask(kind, flags, &[0; 4])?;
+    let replies = netlink.dump_once(message_type(kind), &request)?;
     replies.into_iter().map(split).collect::<Option<_>>().ok_or_else(malformed)
-}
-
-fn generation(netlink: &mut Netlink) -> io::Result<Option<u32>> {
-    let replies = ask(netlink, libc::NFT_MSG_GETGEN, NLM_F_ACK)?;
-    Ok(replies.first().and_then(|(_, reply)| number(reply, GENERATION_ID)))
 }
 
 fn number(all: &[u8], kind: u16) -> Option<u32> {
@@ -78,7 +100,7 @@ fn name(all: &[u8], kind: u16) -> String {
 
 fn read_tables(netlink: &mut Netlink) -> io::Result<Tables> {
     let mut tables = Tables::new();
-    for (code, table) in ask(netlink, libc::NFT_MSG_GETTABLE, NLM_F_DUMP)? {
+    for (code, table) in dump(netlink, libc::NFT_MSG_GETTABLE, 0, &[])? {
         // A bridge's rules have seen a frame before it reaches a port on the bridge.
         let family = match i32::from(code) {
             libc::NFPROTO_IPV4 => Family::Ip,
@@ -93,20 +115,46 @@ fn read_tables(netlink: &mut Netlink) -> io::Result<Tables> {
             tables.insert((code, table.name.clone()), table);
         }
     }
-    for (code, chain) in ask(netlink, libc::NFT_MSG_GETCHAIN, NLM_F_DUMP)? {
+    for (code, chain) in dump(netlink, libc::NFT_MSG_GETCHAIN, 0, &[])? {
         if let Some(table) = tables.get_mut(&(code, name(&chain, TABLE_NAME))) {
             let read = read_chain(&chain, table.family).ok_or_else(malformed)?;
             table.chains.insert(name(&chain, CHAIN_NAME), read);
         }
     }
-    for (code, rule) in ask(netlink, libc::NFT_MSG_GETRULE, NLM_F_DUMP)? {
-        if let Some(table) = tables.get_mut(&(code, name(&rule, TABLE_NAME)))
-            && let Some(chain) = table.chains.get_mut(&name(&rule, RULE_CHAIN))
-        {
-            chain.rules.push(read_rule(&rule).ok_or_else(malformed)?);
+    let sees_transit = |chain: &Chain| chain.hook.as_ref().is_some_and(Hook::sees_transit);
+    tables.retain(|_, table| table.chains.values().any(sees_transit));
+    for ((code, table_name), table) in &mut tables {
+        for (_, rule) in dump(netlink, libc::NFT_MSG_GETRULE, *code, &[(TABLE_NAME, table_name)])? {
+            let keys_of = |set: &str| constant_keys(netlink, *code, table_name, set);
+            if let Some(chain) = table.chains.get_mut(&name(&rule, RULE_CHAIN)) {
+                chain.rules.push(read_rule(&rule, keys_of).ok_or_else(malformed)?);
+            }
         }
     }
     Ok(tables)
+}
+
+/// The keys of an anonymous set without intervals. Such a set lasts as long as its rule, unchanged.
+fn constant_keys(
+    netlink: &mut Netlink,
+    family: u8,
+    table: &str,
+    set: &str,
+) -> Option<Vec<Vec<u8>>> {
+    if !set.starts_with("__set") {
+        return None;
+    }
+    let names = [(TABLE_NAME, table), (SET_NAME, set)];
+    let mut keys = Vec::new();
+    for (_, list) in dump(netlink, libc::NFT_MSG_GETSETELEM, family, &names).ok()? {
+        for (_, element) in attributes(attribute(&list, SET_ELEMENTS).unwrap_or_default()) {
+            if number(element, ELEMENT_FLAGS).unwrap_or(0) != 0 {
+                return None;
+            }
+            keys.push(attribute(attribute(element, ELEMENT_KEY)?, DATA_VALUE)?.to_vec());
+        }
+    }
+    Some(keys)
 }
 
 fn read_chain(chain: &[u8], family: Family) -> Option<Chain> {
@@ -129,7 +177,7 @@ fn read_chain(chain: &[u8], family: Family) -> Option<Chain> {
     })
 }
 
-fn read_rule(rule: &[u8]) -> Option<Rule> {
+fn read_rule(rule: &[u8], mut keys_of: impl FnMut(&str) -> Option<Vec<Vec<u8>>>) -> Option<Rule> {
     let expression = |(_, entry): (u16, &[u8])| Expression {
         name: name(entry, EXPRESSION_NAME),
         data: attribute(entry, EXPRESSION_DATA).unwrap_or_default().to_vec(),
@@ -138,7 +186,7 @@ fn read_rule(rule: &[u8]) -> Option<Rule> {
     let mut expressions = attributes(listed).map(expression).peekable();
     let mut steps = Vec::new();
     while let Some(expression) = expressions.next() {
-        match expressions.peek().and_then(|next| device_match(&expression, next)) {
+        match expressions.peek().and_then(|next| known_match(&expression, next, &mut keys_of)) {
             Some(step) => {
                 expressions.next();
                 steps.push(step);
@@ -150,30 +198,66 @@ fn read_rule(rule: &[u8]) -> Option<Rule> {
     Some(Rule { number: handle, steps })
 }
 
-/// `iif`, `oif`, `iifname` or `oifname` with one value.
-fn device_match(load: &Expression, compare: &Expression) -> Option<Step> {
-    const REGISTER: u16 = 1;
-    const META_KEY: u16 = 2;
-    const CMP_OPERATOR: u16 = 2;
-    const CMP_DATA: u16 = 3;
-    if (load.name.as_str(), compare.name.as_str()) != ("meta", "cmp")
-        || number(&load.data, REGISTER)? != number(&compare.data, REGISTER)?
-    {
-        return None;
+/// A load and its test, if they are about a device or are `fib daddr type local`.
+fn known_match(
+    load: &Expression,
+    test: &Expression,
+    keys_of: impl FnOnce(&str) -> Option<Vec<Vec<u8>>>,
+) -> Option<Step> {
+    const FIB_RESULT_TYPE: u32 = 3;
+    const FIB_BY_DESTINATION: u32 = 2;
+    // Both loads have their register first, and then what they load.
+    let register = number(&load.data, 1)?;
+    let loaded = number(&load.data, 2)?;
+    if load.name == "fib" {
+        let is_type =
+            loaded == FIB_RESULT_TYPE && number(&load.data, 3) == Some(FIB_BY_DESTINATION);
+        let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
+        let (values, negated) = tested_values(test, register, |_| None)?;
+        return (is_type && !negated && values == [local]).then_some(Step::ToHost);
     }
-    let negated = match number(&compare.data, CMP_OPERATOR)? as i32 {
-        libc::NFT_CMP_EQ => false,
-        libc::NFT_CMP_NEQ => true,
+    let (side, is_by_name) = match (load.name.as_str(), loaded as i32) {
+        ("meta", libc::NFT_META_IIF) => (Side::Input, false),
+        ("meta", libc::NFT_META_OIF) => (Side::Output, false),
+        ("meta", libc::NFT_META_IIFNAME) => (Side::Input, true),
+        ("meta", libc::NFT_META_OIFNAME) => (Side::Output, true),
         _ => return None,
     };
-    let value = attribute(attribute(&compare.data, CMP_DATA)?, DATA_VALUE)?;
-    let by_name = |side| Some(Step::DeviceName { side, start: value.into(), negated });
-    let by_index = |side| Some(Step::DeviceIndex { side, index: word_at(value, 0)?, negated });
-    match number(&load.data, META_KEY)? as i32 {
-        libc::NFT_META_IIF => by_index(Side::Input),
-        libc::NFT_META_OIF => by_index(Side::Output),
-        libc::NFT_META_IIFNAME => by_name(Side::Input),
-        libc::NFT_META_OIFNAME => by_name(Side::Output),
+    let (values, negated) = tested_values(test, register, keys_of)?;
+    let pattern = |value: Vec<u8>| match is_by_name {
+        true => Some(DevicePattern::Name(value)),
+        false => word_at(&value, 0).map(DevicePattern::Index),
+    };
+    let among = values.into_iter().map(pattern).collect::<Option<_>>()?;
+    Some(Step::Device { side, among, negated })
+}
+
+/// The values that `register` has to have, and whether it has to have none of them instead.
+fn tested_values(
+    test: &Expression,
+    register: u32,
+    keys_of: impl FnOnce(&str) -> Option<Vec<Vec<u8>>>,
+) -> Option<(Vec<Vec<u8>>, bool)> {
+    const CMP_REGISTER: u16 = 1;
+    const CMP_OPERATOR: u16 = 2;
+    const CMP_DATA: u16 = 3;
+    const LOOKUP_SET: u16 = 1;
+    const LOOKUP_REGISTER: u16 = 2;
+    const LOOKUP_FLAGS: u16 = 5;
+    let data = &test.data;
+    match test.name.as_str() {
+        "cmp" if number(data, CMP_REGISTER)? == register => {
+            let value = attribute(attribute(data, CMP_DATA)?, DATA_VALUE)?.to_vec();
+            match number(data, CMP_OPERATOR)? as i32 {
+                libc::NFT_CMP_EQ => Some((vec![value], false)),
+                libc::NFT_CMP_NEQ => Some((vec![value], true)),
+                _ => None,
+            }
+        }
+        "lookup" if number(data, LOOKUP_REGISTER)? == register => {
+            let negated = number(data, LOOKUP_FLAGS).unwrap_or(0) != 0;
+            Some((keys_of(&name(data, LOOKUP_SET))?, negated))
+        }
         _ => None,
     }
 }
@@ -184,6 +268,7 @@ fn step(expression: Expression) -> Step {
     const LOOKUP_DESTINATION: u16 = 3;
     const META_SOURCE: u16 = 3;
     const XT_NAME: u16 = 1;
+    const XT_INFO: u16 = 3;
     let data = &expression.data;
     let named = |name: &str| Expression { name: name.into(), data: data.clone() };
     let is_verdict = |register| number(data, register) == Some(libc::NFT_REG_VERDICT as u32);
@@ -194,7 +279,8 @@ fn step(expression: Expression) -> Step {
         "exthdr" if attribute(data, EXTHDR_DESTINATION).is_none() => Step::Act(named("set")),
         "meta" if attribute(data, META_SOURCE).is_some() => Step::Record(expression),
         "match" | "target" => {
-            let extension = named(&name(data, XT_NAME));
+            let info = attribute(data, XT_INFO).unwrap_or_default();
+            let extension = Expression { name: name(data, XT_NAME), data: info.into() };
             super::iptables::step(extension, expression.name == "target")
         }
         "counter" | "log" | "last" | "notrack" | "flow_offload" | "immediate" => {
@@ -205,6 +291,7 @@ fn step(expression: Expression) -> Step {
         | "connlimit" | "xfrm" | "tunnel" | "inner" | "dynset" => Step::Match(expression),
         // Of the named objects, only a SYN proxy decides a packet's fate.
         "objref" if number(data, 1) != Some(10) => Step::Match(expression),
+        "nat" => Step::Act(named(if number(data, 1) == Some(0) { "snat" } else { "dnat" })),
         "masq" => Step::Act(named("masquerade")),
         _ => Step::Act(expression),
     }

@@ -31,8 +31,6 @@ const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
 pub enum RuleAction {
     /// Looks for a route in this table.
     Lookup(u32),
-    /// Looks in the table of the VRF that the packet's device belongs to.
-    LookupInVrf,
     /// Goes on with the rule of this priority.
     Goto(u32),
     /// Nothing.
@@ -61,6 +59,8 @@ pub struct RoutingRule {
     pub input: Option<String>,
     /// The device that a socket of the host is bound to.
     pub output: Option<String>,
+    /// Whether it is only for devices in a VRF. A lookup is then in that VRF's table.
+    pub is_for_vrfs: bool,
     /// The firewall mark.
     pub mark: Option<u32>,
     /// The lowest user that it is for. Forwarded packets are root's.
@@ -100,6 +100,7 @@ fn read_rule(reply: &[u8]) -> Option<RoutingRule> {
         destination: prefix(get(DESTINATION), ipv6, destination_len)?,
         input: get(INPUT_DEVICE).map(text),
         output: get(OUTPUT_DEVICE).map(text),
+        is_for_vrfs: get(VRF).is_some(),
         mark: number(MARK),
         first_user: number(USERS).unwrap_or(0),
         has_other_conditions: tos != 0
@@ -107,7 +108,6 @@ fn read_rule(reply: &[u8]) -> Option<RoutingRule> {
             || suppresses(SUPPRESS_GROUP)
             || suppresses(SUPPRESS_PREFIX_LEN),
         action: match action {
-            1 if get(VRF).is_some() => RuleAction::LookupInVrf,
             1 => RuleAction::Lookup(number(TABLE).unwrap_or(table.into())),
             2 => RuleAction::Goto(number(GOTO)?),
             3 => RuleAction::Nop,
@@ -122,6 +122,7 @@ impl RoutingRule {
     fn matches_all(&self) -> bool {
         !self.is_inverted
             && !self.has_other_conditions
+            && !self.is_for_vrfs
             && (self.source.bits(), self.destination.bits(), self.first_user) == (0, 0, 0)
             && (&self.input, &self.output, self.mark) == (&None, &None, None)
     }
@@ -131,6 +132,7 @@ impl RoutingRule {
         self.is_inverted
             || (self.input.as_ref().is_none_or(is_ours)
                 && self.output.is_none()
+                && !self.is_for_vrfs
                 && self.first_user == 0
                 && is_foreign(self.source))
     }
@@ -147,16 +149,16 @@ pub fn first_that_applies(
     {
         // Later rules see only packets that have no route, which we do not forward either.
         let is_main = |rule: &RoutingRule| rule.action == RuleAction::Lookup(MAIN_TABLE);
-        let main = family.iter().position(|rule| is_main(rule) && rule.matches_all());
+        let Some(main) = family.iter().position(|rule| is_main(rule) && rule.matches_all()) else {
+            return Some("the lack of a policy rule `from all lookup main`".into());
+        };
         let diverts = |rule: &&RoutingRule| match rule.action {
             RuleAction::Lookup(LOCAL_TABLE | MAIN_TABLE) => false,
-            RuleAction::LookupInVrf | RuleAction::Nop => false,
+            RuleAction::Nop => false,
             _ => rule.may_match(devices, &is_foreign),
         };
-        if let Some(rule) = family[..main.unwrap_or(family.len())].iter().find(diverts) {
+        if let Some(rule) = family[..main].iter().find(diverts) {
             return Some(format!("the policy rule `{rule}`"));
-        } else if main.is_none() {
-            return Some("the lack of a policy rule `from all lookup main`".into());
         }
     }
     None
@@ -185,7 +187,6 @@ impl fmt::Display for RoutingRule {
         }
         match self.action {
             RuleAction::Lookup(table) => write!(out, "lookup {table}"),
-            RuleAction::LookupInVrf => write!(out, "l3mdev"),
             RuleAction::Goto(priority) => write!(out, "goto {priority}"),
             other => write!(out, "{}", format!("{other:?}").to_lowercase()),
         }

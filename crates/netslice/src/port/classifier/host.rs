@@ -51,6 +51,10 @@ impl Host {
         routes.map(|route| route.prefix).chain(addresses)
     }
 
+    pub(super) fn subnets(&self) -> impl Iterator<Item = Prefix> {
+        self.own.iter().filter_map(|address| Prefix::new(address.ip, address.prefix))
+    }
+
     /// The broadcast addresses of its IPv4 subnets. A device that is down has no routes for them.
     pub(super) fn broadcasts(&self) -> impl Iterator<Item = Prefix> {
         let of_subnet = |address: &Address| match address.ip {

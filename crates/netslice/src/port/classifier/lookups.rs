@@ -12,6 +12,7 @@ use crate::error::OrExplain;
 use crate::port::intake::{Intake, Scope};
 use crate::port::networks::Subscriber;
 use crate::sys::bpf::{self, PrefixKey, PrefixMap};
+use crate::sys::netlink::Link;
 use crate::sys::packet::Socket;
 use crate::{Frame, Result, Table, TableReader};
 use netslice_wire::Prefix;
@@ -60,7 +61,6 @@ impl Recheck {
 pub struct Lookups {
     pub intake: Intake,
     pub program: Program,
-    device: String,
     published: Table<Published>,
     state: Mutex<State>,
 }
@@ -68,6 +68,7 @@ pub struct Lookups {
 #[derive(Debug, Default)]
 struct State {
     host: Host,
+    device: Link,
     tables: Tables,
     map: Option<Arc<PrefixMap>>,
     /// The sockets whose filters list the entries.
@@ -77,11 +78,10 @@ struct State {
 }
 
 impl Lookups {
-    pub fn new(intake: &Intake, program: Program, device: &str, host: &Host) -> Arc<Self> {
+    pub fn new(intake: &Intake, program: Program, device: &Link, host: &Host) -> Arc<Self> {
         let lookups = Arc::new(Lookups {
             intake: intake.clone(),
             program,
-            device: device.into(),
             published: Table::new(Published::default()),
             state: Mutex::default(),
         });
@@ -91,7 +91,8 @@ impl Lookups {
             networks.subscribe(Arc::<Self>::downgrade(&lookups));
         }
         state.host = host.clone();
-        state.tables = Tables::new(intake, host);
+        state.device = device.clone();
+        state.tables = Tables::new(intake, host, device);
         drop(state);
         lookups
     }
@@ -170,23 +171,26 @@ impl Lookups {
     }
 
     /// Goes by the host as it is now.
-    pub fn follow(&self, host: &Host) -> Result<()> {
+    pub fn follow(&self, host: &Host, device: &Link) -> Result<()> {
         let mut state = self.state();
+        if device.index == state.device.index {
+            state.device = device.clone();
+        }
         state.host = host.clone();
         self.refresh(&mut state)
     }
 
     fn refresh(&self, state: &mut State) -> Result<()> {
-        let tables = Tables::new(&self.intake, &state.host);
+        let tables = Tables::new(&self.intake, &state.host, &state.device);
         if tables == state.tables {
             return Ok(());
         }
         let action = "update the classifier's addresses";
         if let Some(map) = &state.map {
-            update_map(map, &state.tables, &tables).or_explain(&self.device, action)?;
+            update_map(map, &state.tables, &tables).or_explain(&state.device.name, action)?;
         }
         state.tables = tables;
-        self.write_classic_filters(state).or_explain(&self.device, action)
+        self.write_classic_filters(state).or_explain(&state.device.name, action)
     }
 }
 

@@ -72,7 +72,7 @@ pub struct Classifier {
 
 impl Classifier {
     pub fn new(intake: &Intake, link: &netlink::Link, host: &Host) -> Self {
-        let lookups = Lookups::new(intake, rules::write(intake), &link.name, host);
+        let lookups = Lookups::new(intake, rules::write(intake), link, host);
         Classifier { device: link.index, lookups, attached: None }
     }
 
@@ -152,8 +152,8 @@ impl Classifier {
     }
 
     /// Goes by the host's addresses as they are now.
-    pub fn follow(&self, host: &Host) -> crate::Result<()> {
-        self.lookups.follow(host)
+    pub fn follow(&self, host: &Host, device: &netlink::Link) -> crate::Result<()> {
+        self.lookups.follow(host, device)
     }
 
     /// Frames that were left to go their usual way.

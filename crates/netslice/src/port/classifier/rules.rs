@@ -25,6 +25,8 @@ const PROTOCOL: u32 = 0;
 const OWNER: u32 = 1;
 /// The two that hold the Ethernet address of a DHCP client.
 const CLIENT: [u32; 2] = [2, 3];
+/// An untagged frame with only the fixed part of a DHCP message.
+const DHCP_MIN_FRAME: u32 = 14 + 20 + 8 + 236;
 const DHCP_CLIENT_PORT: u16 = 68;
 /// Where `chaddr` is, from the start of the UDP header (RFC 2131 §2).
 const DHCP_CLIENT_ADDRESS: u32 = 8 + 28;
@@ -204,13 +206,15 @@ impl Rules<'_> {
     /// that is only to be routed is sent to another Ethernet address than the client's.
     fn dhcp_answer(&mut self) {
         let [other] = self.out.labels();
+        self.unless(value::OFFERABLE, other);
         self.load(BYTE, 9);
         self.unless(protocol::UDP, other);
+        // The length comes first, since a load past the end would give the frame to the host.
+        self.out.op(LD | LEN, 0);
+        self.out.branch(JGE, DHCP_MIN_FRAME, NEXT, other);
         self.skip_ip_header(Family::V4, other);
         self.load(HALF, 2);
         self.unless(DHCP_CLIENT_PORT, other);
-        self.load(HALF, 4);
-        self.out.branch(JGE, DHCP_CLIENT_ADDRESS + 6, NEXT, other);
         let parts = [(WORD, 0, CLIENT[0]), (HALF, 4, CLIENT[1])];
         for (size, offset, scratch) in parts {
             self.load(size, DHCP_CLIENT_ADDRESS + offset);

@@ -2,10 +2,11 @@
 
 use super::Host;
 use crate::port::intake::{Intake, Place, Scope};
+use crate::sys::netlink::Link;
 use hashbrown::HashMap;
 use netslice_wire::Prefix;
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 /// Names one of a classifier's tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -44,6 +45,8 @@ pub mod value {
     pub const LEFT: u32 = 5;
     /// An address that the port answers for.
     pub const ANSWERED: u32 = 6;
+    /// An address that a DHCP server may be offering to the host.
+    pub const OFFERABLE: u32 = 7;
 }
 
 /// All the tables of one classifier. In each, the longest matching prefix counts.
@@ -54,7 +57,7 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub fn new(intake: &Intake, host: &Host) -> Self {
+    pub fn new(intake: &Intake, host: &Host, device: &Link) -> Self {
         let mut tables = Tables::default();
         let answered = || intake.addresses.iter().map(|&address| Prefix::from(address));
         tables.extend(TableId::ANSWERED, answered(), value::MEMBER);
@@ -66,9 +69,13 @@ impl Tables {
 
         // Where two have the same prefix, the later one counts.
         let destinations = TableId::DESTINATIONS;
-        for left in &intake.left_to_host {
-            tables.extend(destinations, left.prefixes().iter().copied(), value::LEFT);
+        let left: Vec<_> =
+            intake.left_to_host.iter().flat_map(|set| set.prefixes().to_vec()).collect();
+        let leaves_all = left.iter().any(|prefix| prefix.bits() == 0 && prefix.network().is_ipv4());
+        if !intake.only_claims && !leaves_all {
+            tables.add_offerable(host, device);
         }
+        tables.extend(destinations, left, value::LEFT);
         tables.extend(destinations, answered(), value::ANSWERED);
         tables.extend(destinations, host.broadcasts(), value::BROADCAST);
         tables.extend(destinations, host.unicast(), value::HOST);
@@ -81,6 +88,24 @@ impl Tables {
             }
         }
         tables
+    }
+
+    /// A kernel that forwards would pass a forged offer on, around the stage. It gets offers only
+    /// while the device lacks an address, and none for the subnets of its other devices.
+    fn add_offerable(&mut self, host: &Host, device: &Link) {
+        let id = TableId::DESTINATIONS;
+        let anywhere = Prefix::new(Ipv4Addr::UNSPECIFIED.into(), 0);
+        let is_lease = |address: &IpAddr| matches!(address, IpAddr::V4(ip) if !ip.is_link_local());
+        if !crate::kernel::forwards(&device.name, false) {
+            self.extend(id, anywhere, value::OFFERABLE);
+        } else if !host.addresses_of(device.index).iter().any(is_lease) {
+            self.extend(id, anywhere, value::OFFERABLE);
+            self.extend(
+                id,
+                host.subnets().filter(|subnet| subnet.network().is_ipv4()),
+                value::NONE,
+            );
+        }
     }
 
     fn add_claimed(&mut self, id: TableId, place: &Place, host: &Host) {

@@ -293,7 +293,14 @@ impl Xdp {
     fn packet(&self) -> Packet {
         let mut spec = self.spec.clone();
         spec.ring = Some(CHATTER_RING);
-        Packet { spec, device: self.device.clone(), intake: self.intake.clone(), unhurried: false }
+        let device = self.device.clone();
+        Packet {
+            spec,
+            device,
+            intake: self.intake.clone(),
+            unhurried: false,
+            may_block_ring: false,
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{Netlink, attribute};
 use crate::sys::packet::Instruction;
 use crate::sys::{errno, socket};
-use netlink_packet_core::{parse_ip, parse_u32};
+use netlink_packet_core::{NetlinkBuffer, parse_ip, parse_u32};
 use netlink_packet_route::route::RouteMessage;
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
@@ -78,21 +78,41 @@ impl Changes {
         Ok(Changes(socket))
     }
 
-    /// For links, addresses and local routes.
+    /// For links, addresses, local routes and IPv4 forwarding.
     pub fn subscribe() -> io::Result<Self> {
         let addresses = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         let routes = libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket::set_filter(&socket, &without_other_tables())?;
         socket.bind(&SocketAddr::new(0, (addresses | routes) as u32))?;
+        socket.add_membership(libc::RTNLGRP_IPV4_NETCONF)?;
         socket.set_non_blocking(true)?;
         Ok(Changes(socket))
     }
 
     /// Forgets the news. The caller reads the state afresh, so an overrun loses nothing.
     pub fn clear(&self) {
-        while matches!(rustix::io::read(self, &mut [0; 16]), Ok(_) | Err(rustix::io::Errno::NOBUFS))
-        {
+        self.take_any(|_| true);
+    }
+
+    /// Like [`clear`](Self::clear). Returns whether a message was of a type that `counts`, or was lost.
+    pub fn take_any(&self, counts: impl Fn(u16) -> bool) -> bool {
+        let mut has_any = false;
+        loop {
+            let datagram = match self.0.recv_from_full() {
+                Ok((datagram, _)) => datagram,
+                Err(error) if errno(&error) == libc::ENOBUFS => {
+                    has_any = true;
+                    continue;
+                }
+                Err(_) => return has_any,
+            };
+            let mut rest = &datagram[..];
+            while let Ok(message) = NetlinkBuffer::new_checked(rest) {
+                has_any |= counts(message.message_type());
+                rest =
+                    rest.get(message.length().next_multiple_of(4) as usize..).unwrap_or_default();
+            }
         }
     }
 }

@@ -187,20 +187,38 @@ impl Netlink {
     /// Sends a message of this type, and returns the payloads of the replies. `flags` has either
     /// `NLM_F_DUMP` or `NLM_F_ACK`.
     pub fn ask(&mut self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        loop {
+            let mut replies = Vec::new();
+            match self.ask_once(kind, flags, payload, &mut replies) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                outcome => return outcome.map(|()| replies),
+            }
+        }
+    }
+
+    /// A dump that is not taken again if a change interrupts it, for a caller that hears of changes.
+    pub fn dump_once(&mut self, kind: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        let mut replies = Vec::new();
+        match self.ask_once(kind, NLM_F_DUMP, payload, &mut replies) {
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
+            _ => Ok(replies),
+        }
+    }
+
+    fn ask_once(
+        &mut self,
+        kind: u16,
+        flags: u16,
+        payload: &[u8],
+        replies: &mut Vec<Vec<u8>>,
+    ) -> io::Result<()> {
         let mut bytes = vec![0; MESSAGE_HEADER + payload.len()];
         let mut message = NetlinkBuffer::new(&mut bytes[..]);
         message.set_length((MESSAGE_HEADER + payload.len()) as u32);
         message.set_message_type(kind);
         message.set_flags(NLM_F_REQUEST | flags);
         message.payload_mut().copy_from_slice(payload);
-        loop {
-            let mut replies = Vec::new();
-            match self.exchange(&bytes, |_, reply| replies.push(reply.to_vec())) {
-                Ok(()) => return Ok(replies),
-                Err(refusal) if refusal.error.kind() == io::ErrorKind::Interrupted => {}
-                Err(refusal) => return Err(refusal.error),
-            }
-        }
+        self.exchange(&bytes, |_, reply| replies.push(reply.to_vec())).map_err(|no| no.error)
     }
 
     /// Sends `message`, and returns the payloads of the replies.
