@@ -9,10 +9,10 @@ use super::routes::{Fib, Routes};
 use super::target::Interface;
 use netslice::cli::{ReloadGuard, on_reload};
 use netslice::kernel::policy::{PolicyMonitor, PolicyMonitorGuard, Transit};
-use netslice::kernel::{Mirror, MirrorGuard, Prober};
+use netslice::kernel::{Editor, Mirror, MirrorGuard, Prober};
 use netslice::port::Intake;
 use netslice::slice::CpuSet;
-use netslice::{Context, Error, Result};
+use netslice::{Context, Error, PortSpec, Result};
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, SyncSender};
@@ -52,6 +52,7 @@ pub struct Routing {
     ignored: Option<u8>,
     ignores_policy: bool,
     uses_host_addresses: bool,
+    ports: Vec<PortSpec>,
     gate: Arc<Gate>,
     /// Those of the thread that made it, since a slice's are no place for reloads.
     cpus: Option<CpuSet>,
@@ -69,6 +70,7 @@ impl Default for Routing {
             ignored: None,
             ignores_policy: false,
             uses_host_addresses: false,
+            ports: Vec::new(),
             gate: Arc::new(Gate::new()),
             cpus: CpuSet::allowed().ok(),
             hasher: Default::default(),
@@ -113,16 +115,30 @@ impl Routing {
         Intake::transit().as_router().except_to(&self.gate.left_to_host)
     }
 
-    /// Refuses if the host's policy would keep a stage from starting on the devices with these
-    /// indices and on ports without a device.
-    pub fn check_host_policy(&self, devices: &[u32]) -> Result<()> {
-        let mut transit = Transit::between(devices);
-        transit.uses_host_addresses = self.uses_host_addresses;
-        transit.has_other_ports = devices.len() < 2;
-        if self.ignores_policy || devices.is_empty() {
+    /// Says that traffic goes between these ports, for a stage that may not see them all behind its
+    /// outputs.
+    pub fn between(self, ports: &[PortSpec]) -> Self {
+        Routing { ports: ports.into(), ..self }
+    }
+
+    /// Refuses what a start [between](Self::between) its ports would: the host's policy, or a
+    /// mistake in the file.
+    pub fn check(&self) -> Result<()> {
+        let transit = self.transit()?;
+        if !self.ignores_policy
+            && !transit.devices.is_empty()
+            && let Some(objection) = objection(&transit)
+        {
+            return Err(refusal(&objection));
+        }
+        if self.file.is_none() {
             return Ok(());
         }
-        objection(&transit).map_or(Ok(()), |objection| Err(refusal(&objection)))
+        let interface = |port: &PortSpec| {
+            let device = index_of(port)?;
+            Ok(Interface { device, ..Interface::new(&port.to_string(), None, 0) })
+        };
+        self.load_file(self.ports.iter().map(interface).collect::<Result<_>>()?).map(drop)
     }
 
     /// Also the routes of this file, if there is one. `docs/router.md` has its form. Where signals are
@@ -180,18 +196,9 @@ impl Routing {
             },
             None => Interface::new(&output.to_string(), None, cx.mtu(output)),
         };
-        let mut routes = Routes::new((0..cx.outputs()).map(interface).collect())?;
-        routes.ignored = self.ignored;
-        let has_devices = routes.interfaces().iter().any(|one| one.device.is_some());
-        let (mut mirror, guard) = has_devices.then(Mirror::open).transpose()?.unzip();
-        if let Some(mirror) = &mut mirror {
-            routes.follow_devices(&mirror.devices()?);
-        }
-        if let Some(path) = &self.file {
-            let file = std::fs::File::open(path)
-                .map_err(|error| Error::io(path.display(), "open it", &error))?;
-            routes.load(&path.display().to_string(), std::io::BufReader::new(file))?;
-        }
+        let (routes, mirror) = self.load_file((0..cx.outputs()).map(interface).collect())?;
+        let has_devices = mirror.is_some();
+        let (mirror, guard) = mirror.unzip();
         let mut started = self.share(routes)?;
         started.reload = reload;
         started.mirror = guard;
@@ -208,13 +215,45 @@ impl Routing {
         Ok(started)
     }
 
-    fn follow_policy(&self, cx: &Context) -> Result<Option<PolicyMonitorGuard>> {
+    /// A table with the ports' addresses and the file's routes. There is a mirror if a port is a device.
+    fn load_file(
+        &self,
+        interfaces: Vec<Interface>,
+    ) -> Result<(Routes, Option<(Mirror, MirrorGuard)>)> {
+        let has_devices = interfaces.iter().any(|one| one.device.is_some());
+        let mut routes = Routes::new(interfaces)?;
+        routes.ignored = self.ignored;
+        let mut mirror = has_devices.then(Mirror::open).transpose()?;
+        if let Some((mirror, _)) = &mut mirror {
+            routes.follow_devices(&mirror.devices()?);
+        }
+        if let Some(path) = &self.file {
+            let file = std::fs::File::open(path)
+                .map_err(|error| Error::io(path.display(), "open it", &error))?;
+            routes.load(&path.display().to_string(), std::io::BufReader::new(file))?;
+        }
+        Ok((routes, mirror))
+    }
+
+    /// The traffic between the ports that were named.
+    fn transit(&self) -> Result<Transit> {
         let mut transit = Transit::default();
         transit.uses_host_addresses = self.uses_host_addresses;
+        for port in &self.ports {
+            match index_of(port)? {
+                Some(device) => transit.devices.push(device),
+                None => transit.has_other_ports = true,
+            }
+        }
+        Ok(transit)
+    }
+
+    fn follow_policy(&self, cx: &Context) -> Result<Option<PolicyMonitorGuard>> {
+        let mut transit = self.transit()?;
         for output in 0..cx.outputs() {
             match cx.port(output).and_then(|port| port.device) {
                 Some(device) => transit.devices.push(device),
-                None => transit.has_other_ports = true,
+                None => transit.has_other_ports |= self.ports.is_empty(),
             }
             let shared = cx.port(output).filter(|port| !port.exclusive);
             transit.seen_by_host.extend(shared.and_then(|port| port.device));
@@ -267,4 +306,9 @@ impl Routing {
         });
         thread.map(drop).map_err(|error| Error::io("the router", "start a thread", &error))
     }
+}
+
+/// The index of a port's device, if it has one.
+fn index_of(port: &PortSpec) -> Result<Option<u32>> {
+    port.device().map(|name| Editor::open(0)?.device(name)).transpose()
 }

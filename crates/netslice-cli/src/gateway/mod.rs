@@ -12,7 +12,7 @@ mod service;
 mod split;
 pub mod wan_demo;
 
-use crate::router::RoutingArgs;
+use crate::router::{PolicyArgs, RoutingArgs};
 pub use driver::clock;
 pub use service::{SiteService, register};
 
@@ -38,6 +38,9 @@ pub struct Args {
 
     #[command(flatten)]
     routing: RoutingArgs,
+
+    #[command(flatten)]
+    policy: PolicyArgs,
 
     #[command(flatten)]
     flags: Flags,
@@ -82,7 +85,7 @@ impl fmt::Display for Report {
     }
 }
 
-pub fn run(Args { action, site, check, routing, flags }: Args) -> Result<()> {
+pub fn run(Args { action, site, check, routing, policy, flags }: Args) -> Result<()> {
     match action {
         Some(Action::Keygen { file }) => show!("{}", secrets::generate(&file)?),
         Some(Action::Pubkey { file }) => show!("{}", secrets::private_key(&file)?.public()),
@@ -92,7 +95,8 @@ pub fn run(Args { action, site, check, routing, flags }: Args) -> Result<()> {
             status!("removed {routes} routes and {tables} tables");
         }
         None => {
-            let site = SiteService::open(site.unwrap_or_default(), routing.routing())?;
+            let routing = routing.routing().ignore_host_policy(policy.ignore_host_policy);
+            let site = SiteService::open(site.unwrap_or_default(), routing)?;
             if check {
                 let tunnels = site.tunnel_count();
                 site.into_graph().check(&flags.options)?;

@@ -18,6 +18,7 @@ pub struct SiteService {
     path: PathBuf,
     site: Site,
     gateway: Gateway,
+    routing: Routing,
     stack: Option<Stack>,
     guards: Guards,
     /// Until the driver has it.
@@ -32,7 +33,7 @@ pub fn register(registry: Registry) -> Registry {
     let registry = stage_of(registry, gateway, "split", Split::new);
     let registry = stage_of(registry, gateway, "accelerate", Accelerate::new);
     stage_of(registry, gateway, "esp", Protect::new).service("gateway", |keys| {
-        let routing = Routing::read(keys)?.ignore_host_policy(true);
+        let routing = Routing::read(keys)?;
         let path = keys.path("site")?.map_or_else(|| keys.require("site"), Ok)?;
         SiteService::open(path, routing)
     })
@@ -44,14 +45,30 @@ impl SiteService {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)
             .map_err(|error| Error::io("the gateway", "forbid core files", &error.into()))?;
         let site = Site::load(&path)?;
-        let (gateway, control) = Gateway::new(site.port, &routing.without(host::PROTOCOL));
+        let ports = [site.lan.clone(), site.wan.clone()];
+        let mut routing = routing.without(host::PROTOCOL).between(&ports).using_host_addresses();
+        if site.lan.device().is_none() {
+            // The host has routed what comes through a TAP, by its own policy.
+            routing = routing.ignore_host_policy(true);
+        }
+        let (gateway, control) = Gateway::new(site.port, &routing);
         let stack = Stack::for_site(&site)?;
         let guards = Guards::default();
         let gateway = gateway
             .guarding(guards.claims())
             .splitting(stack.as_ref().map(Stack::port).transpose()?);
         let (control, report) = (Some(control), Report::default());
-        Ok(SiteService { path, site, gateway, stack, guards, control, driver: None, report })
+        Ok(SiteService {
+            path,
+            site,
+            gateway,
+            routing,
+            stack,
+            guards,
+            control,
+            driver: None,
+            report,
+        })
     }
 
     pub fn tunnel_count(&self) -> usize {
@@ -84,6 +101,7 @@ impl Service for SiteService {
     /// It also runs before a reload, so what the site's own gateway holds is no reason to refuse.
     fn check(&mut self, _: &Options) -> Result<()> {
         self.site.check_host(&self.guards)?;
+        self.routing.check()?;
         let may_be_running = self.site.may_be_running();
         if may_be_running {
             self.site.check_total_memory()?

@@ -320,6 +320,12 @@ fn check_refuses_what_a_start_would_and_changes_nothing() -> Test {
     near.output("ip route add 198.19.0.128/25 dev wan")?;
     both_refuse("around the tunnel")?;
     near.output("ip route delete 198.19.0.128/25")?;
+    near.output("ip rule add iif lan prohibit")?;
+    both_refuse("iif lan prohibit")?;
+    run_near(&lab, "gateway $0.toml --check --ignore-host-policy")?.success()?;
+    near.output("ip rule delete iif lan prohibit")?;
+    fs::write(lab.folder.path("routes"), "nonsense")?;
+    assert_has(&refusal(run_near(&lab, "gateway $0.toml --check --routes $routes")?), "routes:1");
     fs::write(lab.folder.path("0.state"), "nonsense")?;
     both_refuse("damaged")?;
     lab.configure("lan = 'absent'\nwan = 'wan'", 0, "")?;

@@ -2,7 +2,8 @@
 
 use crate::site::*;
 use crate::support::*;
-use netslice_lab::{Line, Namespace, Process, transfer, wait_until};
+use crate::tunnels::{Lab, PORTS, answers};
+use netslice_lab::{Line, Namespace, Process, Sites, transfer, wait_until};
 use std::io;
 
 const TOOLS: [&str; 3] =
@@ -190,5 +191,25 @@ fn a_new_rule_is_seen_while_a_set_changes_all_the_time() -> Test {
         apply(&line.middle, &format!("nft add element inet f s {{ {element} }}")).unwrap();
         router.stderr().contains("forwarding has stopped: the `drop` rule")
     })?;
+    Ok(())
+}
+
+#[test]
+fn a_gateway_with_a_lan_device_stops_for_a_new_rule_and_resumes() -> Test {
+    needs_root!("ip", "nft");
+    let lab = Lab::new(Sites::routed(1)?)?;
+    lab.configure(PORTS, 0, "")?;
+    let gateways = [lab.start(0, 1)?, lab.start(1, 1)?];
+    let Line { a: near, b: far, .. } = &lab.sites.line;
+    let crosses = || answers([(near, Line::B[0]), (far, Line::FAR[0])]);
+    wait_until("the tunnel", crosses)?;
+    apply(&lab.sites.gateways[0], &with_rule("iifname lan drop"))?;
+    assert_has(&await_health(&lab.folder, &gateways[0], 1)?, "the `drop` rule");
+    assert!(!crosses());
+    lab.folder.await_stats(&gateways[0], "the drop", |it| {
+        it.account.dropped.contains_key("host_policy")
+    })?;
+    apply(&lab.sites.gateways[0], "nft delete table inet f")?;
+    wait_until("the tunnel", crosses)?;
     Ok(())
 }

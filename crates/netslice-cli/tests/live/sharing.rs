@@ -35,7 +35,10 @@ fn a_router_goes_on_forwarding_on_a_host_with_thousands_of_addresses() -> Test {
         let whole = ["route add local 198.18.99.0/24 dev lo".into()];
         batch(&site, &line.middle, ipv4.chain(ipv6).chain(whole))?;
         for own in ["198.18.15.249", "2001:db8:8::99", "198.18.99.7"] {
-            transfer::connect(&line.a, &line.middle, own.parse()?)?;
+            let own = own.parse()?;
+            wait_until("the host to answer", || {
+                transfer::connect(&line.a, &line.middle, own).is_ok()
+            })?;
         }
         for address in Line::FAR {
             transfer::connect(&line.a, &line.b, address)?;

@@ -12,6 +12,7 @@ use super::{
 };
 use super::{null::Null, packet::Packet, tap::TapDevice, xdp::Xdp};
 use crate::frame::PoolSize;
+use crate::kernel::RouterFlag;
 use crate::sys::netlink::Netlink;
 use crate::{Error, Needs, Result};
 use netslice_wire::Mac;
@@ -244,8 +245,15 @@ impl Candidate {
         };
         self.notes.extend(opened.notes);
         let state = opened.state.unwrap_or_else(|| Arc::new(LinkState::unlimited()));
+        let mut router_flag = None;
         if let Some(Device { link, .. }) = &self.device {
             state.follow(link);
+            if self.intake.is_router && opened.tap.is_none() {
+                match RouterFlag::set_on(link.index) {
+                    Ok(flag) => router_flag = Some(flag),
+                    Err(error) => self.notes.push(error.explanation()),
+                }
+            }
             if !link.up {
                 self.notes.push(format!("the link is down; run `ip link set {} up`", link.name));
             } else if !link.running {
@@ -298,6 +306,7 @@ impl Candidate {
             missed_elsewhere: opened.missed_elsewhere,
             gauges: opened.gauges,
             classifiers: opened.classifiers,
+            _router_flag: router_flag,
             reservation: self.reservation,
         };
         Ok((port, opened.queues))
@@ -353,6 +362,7 @@ pub struct Port {
     missed_elsewhere: Option<Gauge>,
     pub(super) gauges: Vec<Gauge>,
     pub(super) classifiers: Vec<Classifier>,
+    _router_flag: Option<RouterFlag>,
     /// After the classifiers, so that the next run finds their hooks free.
     pub(super) reservation: Reservation,
 }

@@ -92,6 +92,12 @@ pub enum Expression<'a> {
     },
     /// Loads the first byte after the IP headers.
     IcmpType,
+    /// Loads the two bytes after an ICMP header's checksum.
+    IcmpFlags,
+    /// Writes them back, and mends the checksum.
+    StoreIcmpFlags,
+    /// Sets these bits in two bytes.
+    Or([u8; 2]),
     Equals(&'a [u8]),
     Differs(&'a [u8]),
     InSet(&'a str),
@@ -118,6 +124,18 @@ impl Expression<'_> {
                 load(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, len)
             }
             Expression::IcmpType => load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1),
+            Expression::IcmpFlags => load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 4, 2),
+            Expression::StoreIcmpFlags => {
+                let base = number(2, libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32);
+                let place = [base, number(3, 4), number(4, 2)];
+                let checksum = [number(6, libc::NFT_PAYLOAD_CSUM_INET as u32), number(7, 2)];
+                ("payload", [&place[..], &[number(5, register)], &checksum].concat())
+            }
+            Expression::Or(bits) => {
+                let mask = nested(4, &[bytes(DATA_VALUE, &bits.map(|byte| !byte))]);
+                let xor = nested(5, &[bytes(DATA_VALUE, &bits)]);
+                ("bitwise", vec![number(1, register), number(2, register), number(3, 2), mask, xor])
+            }
             Expression::Equals(value) => ("cmp", compare(libc::NFT_CMP_EQ, value)),
             Expression::Differs(value) => ("cmp", compare(libc::NFT_CMP_NEQ, value)),
             Expression::InSet(set) => ("lookup", vec![text(1, set), number(2, register)]),
