@@ -188,12 +188,13 @@ fn a_name_that_is_in_use_is_refused() -> Test {
 #[test]
 fn hosts_keep_us_as_their_router_while_the_kernel_does_not_forward() -> Test {
     needs_root!("ip", "nft");
-    for tool in [
-        "router xdp:left,addr=2001:db8::7 right",
-        "nat --inside left,addr=2001:db8::7 --outside right",
+    for (wrapper, tool) in [
+        ("", "router xdp:left,addr=2001:db8::7 right"),
+        (WITHOUT_BPF, "router left,addr=2001:db8::7 right"),
+        ("", "nat --inside left,addr=2001:db8::7 --outside right"),
     ] {
         let line = Line::new()?.address_subnets()?;
-        let tool = start(&line.middle, tool)?;
+        let tool = spawn_under(&line.middle, wrapper, tool)?.ready()?;
         for router in ["2001:db8::1", "2001:db8::7"] {
             line.a.output(&format!("ip -6 route replace default via {router}"))?;
             transfer::connect(&line.a, &line.b, Line::FAR[1])?;

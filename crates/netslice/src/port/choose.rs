@@ -5,6 +5,7 @@ use super::intake::Scope;
 use super::pcap::{FileStatus, Reading, Writing};
 use super::peer::{Channel, Hub, Memif, Pipe, Service};
 use super::reservation::Reservation;
+use super::router_flag::RouterFlag;
 use super::source::Threaded;
 use super::spec::Kind;
 use super::{
@@ -12,7 +13,6 @@ use super::{
 };
 use super::{null::Null, packet::Packet, tap::TapDevice, xdp::Xdp};
 use crate::frame::PoolSize;
-use crate::kernel::RouterFlag;
 use crate::sys::netlink::Netlink;
 use crate::{Error, Needs, Result};
 use netslice_wire::Mac;
@@ -249,7 +249,7 @@ impl Candidate {
         if let Some(Device { link, .. }) = &self.device {
             state.follow(link);
             if self.intake.is_router && opened.tap.is_none() {
-                match RouterFlag::set_on(link.index) {
+                match RouterFlag::set_on(&self.spec, link) {
                     Ok(flag) => router_flag = Some(flag),
                     Err(error) => self.notes.push(error.explanation()),
                 }

@@ -14,6 +14,7 @@ mod packet;
 mod pcap;
 mod peer;
 mod reservation;
+mod router_flag;
 mod screen;
 mod source;
 mod spec;

@@ -1,10 +1,8 @@
 //! Changing the kernel's routes and devices, for tools that set up their own.
 
 mod firewall;
-mod router_flag;
 
 pub use firewall::{DropRule, Firewall, GATEWAY_TABLES, Lifetime, Traffic};
-pub(crate) use router_flag::RouterFlag;
 
 use super::{Change, NextHop, Route, parse};
 use crate::Result;

@@ -46,6 +46,8 @@ const JGT: u8 = code::JGT as u8;
 const MAP_LOOKUP: i32 = 1;
 const MONOTONIC_TIME: i32 = 5;
 const GET_CPU: i32 = 8;
+const STORE_BYTES: i32 = 9;
+const REPLACE_L4_CHECKSUM: i32 = 11;
 const REDIRECT: i32 = 23;
 const SKB_LOAD_BYTES: i32 = 26;
 const REDIRECT_MAP: i32 = 51;
@@ -89,6 +91,8 @@ pub enum Take {
     ArriveOn(u32),
     /// Send it out of this device instead.
     LeaveBy(u32),
+    /// It is an untagged neighbour advertisement: set its Router flag, and let it go on.
+    SetRouterFlag,
 }
 
 /// Where the program runs.
@@ -208,6 +212,9 @@ impl Translator<'_> {
     fn prologue(&mut self) {
         match *self.target {
             Target::Device { hook: Hook::Xdp { .. }, .. } => self.find_data(),
+            Target::Device { take: Take::SetRouterFlag, .. } => {
+                self.test_field(HAS_VLAN_TAG, JNE, 0, Place::Pass);
+            }
             Target::Device { hook, leaves_tagged, .. } => {
                 let mark = if hook == Hook::TcxEgress { FROM_US } else { TO_HOST };
                 self.test_field(MARK, JEQ, mark, Place::Unmark);
@@ -389,6 +396,7 @@ impl Translator<'_> {
                 self.set(3, XDP_PASS);
                 return self.emit(CALL, 0, 0, 0, REDIRECT_MAP);
             }
+            Take::SetRouterFlag => return self.set_router_flag(),
             Take::LeaveBy(device) => (device, 0),
             Take::ArriveOn(device) => {
                 self.set(R0, TO_HOST as i32);
@@ -399,6 +407,34 @@ impl Translator<'_> {
         self.set(R1, device as i32);
         self.set(2, flags);
         self.emit(CALL, 0, 0, 0, REDIRECT);
+    }
+
+    /// The program has left the advertisement's first two bytes of flags in the accumulator.
+    fn set_router_flag(&mut self) {
+        const CHECKSUM: i32 = 14 + 40 + 2;
+        const FLAGS: i32 = CHECKSUM + 2;
+        // Both helpers take the bytes in network order.
+        self.copy(X, A);
+        self.emit(ALU32 | code::OR as u8, X, 0, 0, 0x8000);
+        self.emit(FROM_BIG_ENDIAN, A, 0, 0, 16);
+        self.emit(FROM_BIG_ENDIAN, X, 0, 0, 16);
+
+        self.copy(R1, CONTEXT);
+        self.set(2, CHECKSUM);
+        self.copy(3, A);
+        self.copy(R4, X);
+        self.set(5, 2);
+        self.emit(CALL, 0, 0, 0, REPLACE_L4_CHECKSUM);
+
+        self.emit(STORE | code::HALF as u8, STACK, X, LOADED, 0);
+        self.copy(R1, CONTEXT);
+        self.set(2, FLAGS);
+        self.copy(3, STACK);
+        self.emit(ALU64 | ADD, 3, 0, 0, LOADED.into());
+        self.set(R4, 2);
+        self.set(5, 0);
+        self.emit(CALL, 0, 0, 0, STORE_BYTES);
+        self.set(R0, TCX_NEXT);
     }
 
     /// Writes the monotonic time and its check word as metadata, if the driver has room for that.

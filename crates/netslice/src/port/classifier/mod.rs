@@ -76,6 +76,13 @@ impl Classifier {
         Classifier { device: link.index, lookups, attached: None }
     }
 
+    /// One that picks the host's neighbour advertisements, for [`Take::SetRouterFlag`].
+    pub fn of_advertisements(link: &netlink::Link) -> Self {
+        let lookups =
+            Lookups::new(&Intake::nothing(), rules::advertisements(), link, &Host::default());
+        Classifier { device: link.index, lookups, attached: None }
+    }
+
     /// Whether some frames are for the host and for us.
     pub fn shares(&self) -> bool {
         self.lookups.program.can_give(Verdict::Both)

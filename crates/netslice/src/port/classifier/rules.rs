@@ -88,6 +88,26 @@ pub fn write(intake: &Intake) -> Program {
     rules.out.finish()
 }
 
+/// Picks neighbour advertisements, and leaves their first two bytes of flags in the accumulator.
+pub fn advertisements() -> Program {
+    let mut out = Writer::default();
+    let [other] = out.labels();
+    let fields = [
+        (HALF, 12, ether_type::IPV6),
+        (BYTE, 14 + 6, protocol::ICMPV6.into()),
+        (BYTE, 14 + 40, neighbour::ADVERTISEMENT.into()),
+    ];
+    for (size, offset, value) in fields {
+        out.op(LD | size | ABS, offset);
+        out.branch(JEQ, value.into(), NEXT, other);
+    }
+    out.op(LD | HALF | ABS, 14 + 40 + 4);
+    out.end(Verdict::Ours);
+    out.place(other);
+    out.end(Verdict::Host);
+    out.finish()
+}
+
 impl Rules<'_> {
     fn load(&mut self, size: u16, offset: u32) {
         self.out.op(LD | size | IND, offset);

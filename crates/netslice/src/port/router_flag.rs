@@ -3,17 +3,32 @@
 //! The kernel sets that flag only if it forwards itself. To turn on a device's `forwarding` would
 //! delete the default routes that the host has learnt, and would outlast a `kill -9`.
 
-use crate::sys::netlink::{Expression, Nftables, Transaction};
+use super::PortSpec;
+use super::classifier::{Classifier, Take};
+use crate::sys::bpf::Hook;
+use crate::sys::netlink::{Expression, Link, Nftables, Transaction};
 use crate::{Error, Result};
 use netslice_wire::{neighbour, protocol};
 
 /// The flag is set for as long as this exists.
 #[derive(Debug)]
-pub struct RouterFlag(#[expect(dead_code, reason = "closing it removes its table")] Nftables);
+#[expect(dead_code, reason = "dropping either takes it out of the kernel")]
+pub enum RouterFlag {
+    /// This leaves the host's rule set alone, but needs Linux 6.6 and `CAP_BPF`.
+    Tcx(Classifier),
+    Table(Nftables),
+}
 
 impl RouterFlag {
-    /// For the device with this index.
-    pub fn set_on(device: u32) -> Result<Self> {
+    pub fn set_on(spec: &PortSpec, link: &Link) -> Result<Self> {
+        let mut program = Classifier::of_advertisements(link);
+        match program.attach_tcx(spec, Hook::TcxEgress, Take::SetRouterFlag) {
+            Ok(()) => Ok(RouterFlag::Tcx(program)),
+            Err(_) => Self::add_table(link.index),
+        }
+    }
+
+    fn add_table(device: u32) -> Result<Self> {
         let table = format!("netslice-router-{device}-{}", std::process::id());
         let index = device.to_ne_bytes();
         let mut transaction = Transaction::deleting(&table);
@@ -33,7 +48,7 @@ impl RouterFlag {
         transaction.add_rule("output", &rule);
         let add = || {
             let mut nftables = Nftables::open()?;
-            nftables.commit(transaction).map(|()| RouterFlag(nftables))
+            nftables.commit(transaction).map(|()| RouterFlag::Table(nftables))
         };
         add().map_err(|error| {
             Error::io("nftables", "set the Router flag in neighbour advertisements", &error).fix(
