@@ -125,8 +125,8 @@ fn both_ends_name_a_lost_state_file_and_get_over_it() {
         // As with a peer that does not understand the notice.
         assert!(pair.cross(0, &datagram(0).build()).is_empty());
         pair.tick(|_| false);
-        assert_says(&mut pair.sides[1], "broken");
-        assert_eq!(health(&mut pair.sides[1]), Health::Failed);
+        assert_says(&mut pair.sides[1], "the peer's state file was deleted");
+        assert_eq!(health(&mut pair.sides[1]), Health::Degraded);
 
         for _ in 0..10 {
             pair.cross(0, &datagram(0).build());
@@ -137,6 +137,58 @@ fn both_ends_name_a_lost_state_file_and_get_over_it() {
         assert_says(&mut pair.sides[1], "the peer's state file was deleted");
         assert_eq!(pair.sides.each_mut().map(health), [Health::Healthy; 2]);
     }
+}
+
+#[test]
+fn a_lost_or_old_state_file_is_got_over_past_the_low_half_of_extended_numbers() {
+    for stored in [0, (2 << 32) + 7] {
+        let mut pair = manual_pair(true, (1000 << 32) + 100_000);
+        assert_eq!(pair.carries(), [true; 2]);
+        pair.run(2 * SECOND);
+        pair.sides[0] = manual_side(0, true, stored);
+        for _ in 0..20 {
+            pair.cross(0, &datagram(0).build());
+            pair.tick(|_| true);
+        }
+        assert_eq!(pair.carries(), [true; 2], "{stored}");
+        assert_says(&mut pair.sides[0], "our state file was deleted");
+    }
+}
+
+#[test]
+fn sustained_bad_icvs_degrade_a_tunnel_until_an_authentic_packet_comes() {
+    let mut pair = manual_pair(true, 0);
+    // That is further ahead than any search goes.
+    pair.sides[0] = manual_side(0, true, 1 << 60);
+    for tick in 0..40 {
+        assert!(pair.cross(0, &datagram(0).build()).is_empty());
+        pair.tick(|_| false);
+        if tick < 20 {
+            assert_eq!(health(&mut pair.sides[1]), Health::Healthy);
+        }
+    }
+    assert_says(&mut pair.sides[1], "bad_icv");
+    assert_eq!(health(&mut pair.sides[1]), Health::Degraded);
+    pair.sides[0] = manual_side(0, true, 0);
+    assert_eq!(pair.cross(0, &datagram(0).build()).len(), 1);
+    pair.tick(|_| false);
+    assert_eq!(health(&mut pair.sides[1]), Health::Healthy);
+}
+
+#[test]
+fn a_replayed_packet_never_fails_an_idle_manual_tunnel() {
+    let mut pair = manual_pair(false, 0);
+    let sealed = pair.sides[0].seal(&datagram(0).build()).remove(0);
+    pair.sides[1].open(&sealed);
+    pair.run(2 * SECOND);
+    assert!(pair.sides[1].open(&sealed).is_empty());
+    // As with a peer that does not understand the notice.
+    for _ in 0..610 {
+        pair.tick(|_| false);
+        assert_says(&mut pair.sides[1], "it up");
+        assert_ne!(health(&mut pair.sides[1]), Health::Failed);
+    }
+    assert_eq!(health(&mut pair.sides[1]), Health::Healthy);
 }
 
 #[test]

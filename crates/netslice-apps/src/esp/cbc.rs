@@ -83,6 +83,22 @@ impl Cbc {
         icv.copy_from_slice(&self.hmac(packet, high).as_ref()[..ICV]);
     }
 
+    /// The high half of an extended number with which `packet` is authentic. It is hashed only once.
+    pub fn find_high_half(
+        &self,
+        packet: &[u8],
+        mut candidates: impl Iterator<Item = u32>,
+        icv: &[u8; ICV],
+    ) -> Option<u32> {
+        let mut hashed = hmac::Context::with_key(&self.hmac);
+        hashed.update(packet);
+        candidates.find(|high| {
+            let mut hmac = hashed.clone();
+            hmac.update(&high.to_be_bytes());
+            hmac.sign().as_ref()[..ICV].ct_eq(icv).into()
+        })
+    }
+
     /// In constant time.
     pub fn is_signed(&self, packet: &[u8], high: Option<u32>, icv: &[u8; ICV]) -> bool {
         self.hmac(packet, high).as_ref()[..ICV].ct_eq(icv).into()

@@ -6,6 +6,9 @@ use netslice::Result;
 use ring::aead::Aad;
 use std::ops::Range;
 
+/// How many high halves [`Inbound::search_number`] tries on each side of the window's.
+const HIGH_HALVES: u32 = 4096;
+
 /// What was in an authentic packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -56,6 +59,29 @@ impl Inbound {
                 cbc.is_signed(signed, self.extended.then_some(0), icv)
             }
             _ => false,
+        }
+    }
+
+    /// The extended number with which a packet that [`open`](Self::open) has refused is authentic
+    /// (RFC 4303 appendix A3). It takes a millisecond or so, and works only for CBC.
+    #[cold]
+    pub(crate) fn search_number(&self, packet: &[u8]) -> Option<u64> {
+        let Keyed::Cbc(cbc) = &self.keyed else { return None };
+        if !self.extended {
+            return None;
+        }
+        let (signed, icv) = packet.split_last_chunk::<ICV>()?;
+        let low = u64::from_be_bytes(*signed.first_chunk()?) as u32;
+        let own = (self.window.top() >> 32) as u32;
+        let candidates = own.saturating_sub(HIGH_HALVES)..=own.saturating_add(HIGH_HALVES);
+        let high = cbc.find_high_half(signed, candidates, icv)?;
+        Some(u64::from(high) << 32 | u64::from(low))
+    }
+
+    /// Moves the window up to just below the number of an authentic packet. It never moves back.
+    pub(crate) fn resynchronise(&mut self, number: u64) {
+        if number > self.window.top() {
+            self.window = Window::new(number - 1);
         }
     }
 

@@ -126,6 +126,10 @@ pub struct Noticed {
     pub stranger: AtomicBool,
     /// An authentic packet of a manual tunnel had a number that was used before.
     pub stale_number: AtomicBool,
+    /// A packet has failed its integrity check.
+    pub bad_icv: AtomicBool,
+    /// Whether a slice may search for the extended number of one such packet.
+    pub may_search_number: AtomicBool,
     /// The highest number that the peer of a manual tunnel says that it has had from us.
     pub peer_received: AtomicU64,
     /// The SPI of a session that has refused a packet for its hard limit.

@@ -17,6 +17,8 @@ const VERSION: u32 = 1;
 
 #[derive(Clone)]
 pub struct Site {
+    /// Its file. Only the folder is resolved, since the file may be a link to the current version.
+    pub path: PathBuf,
     pub lan: PortSpec,
     pub wan: PortSpec,
     pub port: u16,
@@ -46,6 +48,7 @@ impl Site {
             _ => Err(Error::new(text, format!("this netslice reads version {VERSION}"))),
         })?;
         let mut site = Site {
+            path: in_real_folder(path).unwrap_or_else(|| path.into()),
             lan: top.require("lan", str::parse)?,
             wan: top.require("wan", str::parse)?,
             port: top.get("listen_port", listen_port)?.unwrap_or(DEFAULT_PORT),
@@ -112,6 +115,11 @@ impl Site {
         tunnel.features = features(section)?;
         section.finish().map(|()| Link { tunnel, local, remote, state_file })
     }
+}
+
+fn in_real_folder(path: &Path) -> Option<PathBuf> {
+    let folder = std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?;
+    Some(folder.join(path.file_name()?))
 }
 
 fn features(section: &mut Section<'_>) -> Result<Features> {

@@ -100,7 +100,10 @@ impl Service for SiteService {
 
     /// It also runs before a reload, so what the site's own gateway holds is no reason to refuse.
     fn check(&mut self, _: &Options) -> Result<()> {
-        self.site.check_host(&self.guards)?;
+        self.site.check_privileges()?;
+        for detour in self.site.check_host(&self.guards)? {
+            log::warn!("{detour}");
+        }
         self.routing.check()?;
         let may_be_running = self.site.may_be_running();
         if may_be_running {

@@ -10,15 +10,15 @@ use std::{fs, io};
 
 const SECRET: &[u8] = b"nobody may read this";
 const NEAR: [&str; 2] = ["198.19.9.1", "2001:db8:9::1"];
-const FAR: [&str; 2] = ["198.19.8.1", "2001:db8:8::1"];
+pub const FAR: [&str; 2] = ["198.19.8.1", "2001:db8:8::1"];
 const FAR_NETS: &str = "['198.19.8.0/24', '2001:db8:8::/64']";
 
-fn ip(text: &str) -> IpAddr {
+pub fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
 
 /// Two machines that are their own sites.
-fn tap_lab() -> io::Result<(Lab, [Process; 2])> {
+pub fn tap_lab() -> io::Result<(Lab, [Process; 2])> {
     let lab = Lab::new(Sites::routed(1)?)?;
     let nets = ["['198.19.9.0/24', '2001:db8:9::/64']", FAR_NETS];
     for (side, own) in [NEAR, FAR].into_iter().enumerate() {
@@ -45,11 +45,11 @@ fn await_taps(lab: &Lab) -> io::Result<()> {
 }
 
 /// Runs `netslice ARGUMENTS` on the first gateway's host.
-fn run_near(lab: &Lab, arguments: &str) -> io::Result<Ended> {
+pub fn run_near(lab: &Lab, arguments: &str) -> io::Result<Ended> {
     lab.folder.spawn(lab.sites.gateways[0].command(NETSLICE), arguments)?.wait()
 }
 
-fn await_health(lab: &Lab, answer: &str, reason: &str) -> io::Result<()> {
+pub fn await_health(lab: &Lab, answer: &str, reason: &str) -> io::Result<()> {
     let mut last = String::new();
     let holds = || {
         last = lab.folder.run("ctl -i side0 health").map(|it| it.stdout).unwrap_or_default();
@@ -58,7 +58,19 @@ fn await_health(lab: &Lab, answer: &str, reason: &str) -> io::Result<()> {
     wait_until(answer, holds).map_err(|error| io::Error::other(format!("{error} {reason}: {last}")))
 }
 
-fn reload(gateway: &mut Process) -> io::Result<()> {
+/// The names of the gateways' tables that outlast them.
+pub fn persistent_tables(host: &Namespace) -> io::Result<Vec<String>> {
+    let listed = host.output("nft list tables")?;
+    let is_persistent =
+        |name: &&str| name.starts_with("netslice-gateway-") && !name.ends_with("-locked");
+    Ok(listed.split_whitespace().filter(is_persistent).map(String::from).collect())
+}
+
+pub fn await_table(host: &Namespace) -> io::Result<()> {
+    wait_until("the table", || persistent_tables(host).is_ok_and(|names| names.len() == 1))
+}
+
+pub fn reload(gateway: &mut Process) -> io::Result<()> {
     let before = gateway.stderr().len();
     gateway.signal(Signal::HUP)?;
     wait_until("the reload", || gateway.stderr()[before..].contains("reloaded"))?;
@@ -66,18 +78,18 @@ fn reload(gateway: &mut Process) -> io::Result<()> {
     Ok(())
 }
 
-fn kill(gateway: &mut Process) -> io::Result<()> {
+pub fn kill(gateway: &mut Process) -> io::Result<()> {
     gateway.signal(Signal::KILL)?;
     wait_until("its end", || gateway.has_ended())
 }
 
-fn send(from: &Namespace, payload: &[u8], to: &str) -> io::Result<()> {
+pub fn send(from: &Namespace, payload: &[u8], to: &str) -> io::Result<()> {
     let any = if ip(to).is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
     from.run(|| UdpSocket::bind(any)?.send_to(payload, (ip(to), 9)).map(drop))
 }
 
 /// Whether a datagram from the first gateway's host to `to` shows on the WAN in the clear.
-fn leaks(lab: &Lab, to: &str) -> io::Result<bool> {
+pub fn leaks(lab: &Lab, to: &str) -> io::Result<bool> {
     let near = &lab.sites.gateways[0];
     let mut wiretap = Probe::open(&lab.sites.line.middle, "packet:left", Intake::copies())?;
     let _ = send(near, SECRET, to);
@@ -103,21 +115,34 @@ fn nothing_leaves_in_the_clear_whatever_becomes_of_routes_rules_and_the_firewall
         // A stopped gateway puts nothing back in time.
         freeze(&mut gateway)?;
         run("route flush proto 110")?;
-        near.output("nft flush ruleset")?;
         assert!(!leaks(&lab, far)?);
         gateway.signal(Signal::CONT)?;
         wait_until("the routes", || run("route show proto 110").is_ok_and(|now| now == routes))?;
         await_taps(&lab)?;
 
+        freeze(&mut gateway)?;
+        near.output("nft flush ruleset")?;
+        assert!(!leaks(&lab, far)?);
+        gateway.signal(Signal::CONT)?;
+        await_table(near)?;
+
         run(&format!("route add {narrower} via {router}"))?;
         assert!(!leaks(&lab, far)?);
         await_health(&lab, "degraded", &format!("{narrower}: a route leads around"))?;
+        await_taps(&lab)?;
         run(&format!("route delete {narrower}"))?;
+        wait_until("the routes", || run("route show proto 110").is_ok_and(|now| now == routes))?;
 
         run(&format!("route add default via {router} table 100"))?;
         run("rule add lookup 100 priority 100")?;
         assert!(!leaks(&lab, far)?);
         await_health(&lab, "", "a policy rule leads around")?;
+        // Now only the firewall stops a leak, so it cannot be flushed.
+        freeze(&mut gateway)?;
+        near.output("nft flush ruleset")?;
+        assert!(!leaks(&lab, far)?);
+        gateway.signal(Signal::CONT)?;
+        await_table(near)?;
         run("rule delete priority 100")?;
         await_taps(&lab)?;
     }
@@ -125,13 +150,10 @@ fn nothing_leaves_in_the_clear_whatever_becomes_of_routes_rules_and_the_firewall
     // As a DHCP server could.
     near.output("ip address add 198.19.8.77/25 dev wan")?;
     near.output("ip neighbour add 198.19.8.1 lladdr 02:00:00:00:00:09 dev wan")?;
-    await_health(&lab, "degraded", "198.19.8.0/25: a route leads around")?;
+    await_health(&lab, "degraded", "198.19.8.0/25: this subnet of the host collides")?;
     assert!(!leaks(&lab, FAR[0])?);
     near.output("ip address delete 198.19.8.77/25 dev wan")?;
 
-    wait_until("the table", || {
-        near.output("nft list tables").is_ok_and(|it| it.lines().count() == 2)
-    })?;
     kill(&mut gateway)?;
     near.output("ip route flush proto 110")?;
     assert!(!leaks(&lab, FAR[0])?);
@@ -196,7 +218,7 @@ fn forwarding_that_is_turned_on_later_is_reported_and_forwards_nothing() -> Test
     Ok(())
 }
 
-fn full_tunnel(lab: &Lab, remote: &str, more: &str) -> io::Result<()> {
+pub fn full_tunnel(lab: &Lab, remote: &str, more: &str) -> io::Result<()> {
     let tunnel = format!("remote = '{remote}'\nremote_nets = '0.0.0.0/0'\n{}", lab.negotiated(0));
     let top = format!("lan = 'tap:vpn'\nwan = 'wan'\naddress = '198.19.9.1/24'\n{more}");
     lab.write(0, &format!("{top}\n[[tunnel]]\n{tunnel}"))
@@ -295,7 +317,7 @@ fn the_host_gets_nothing_clear_for_a_new_lan_address_or_from_any_remote_network(
 
 #[test]
 fn check_refuses_what_a_start_would_and_changes_nothing() -> Test {
-    needs_root!("ip", "nft");
+    needs_root!("ip", "nft", "setpriv");
     let lab = Lab::new(Sites::routed(1)?)?;
     let near = &lab.sites.gateways[0];
     let check = || run_near(&lab, "gateway $0.toml --check");
@@ -308,6 +330,9 @@ fn check_refuses_what_a_start_would_and_changes_nothing() -> Test {
     assert_eq!(check()?.success()?.stdout, "1 tunnels\n");
     assert_eq!(near.output("ip route show proto 110")? + &near.output("nft list tables")?, "");
     assert!(fs::metadata(lab.folder.path("0.state")).is_err());
+
+    lab.configure("lan = 'lan'\nwan = 'packet:wan'", 0, "manual")?;
+    check()?.success()?;
 
     // The unit checks before each reload.
     let gateway = lab.start(0, 1)?;
@@ -324,6 +349,13 @@ fn check_refuses_what_a_start_would_and_changes_nothing() -> Test {
     both_refuse("iif lan prohibit")?;
     run_near(&lab, "gateway $0.toml --check --ignore-host-policy")?.success()?;
     near.output("ip rule delete iif lan prohibit")?;
+    for (lacking, expected) in [("bpf", "CAP_BPF"), ("net_raw", "CAP_NET_RAW")] {
+        for flag in ["--check", "--duration 1s"] {
+            let wrapper = format!("setpriv --bounding-set=-sys_admin,-{lacking}");
+            let arguments = format!("gateway {} {flag}", lab.folder.path("0.toml"));
+            assert_has(&refusal(spawn_under(near, &wrapper, &arguments)?.wait()?), expected);
+        }
+    }
     fs::write(lab.folder.path("routes"), "nonsense")?;
     assert_has(&refusal(run_near(&lab, "gateway $0.toml --check --routes $routes")?), "routes:1");
     fs::write(lab.folder.path("0.state"), "nonsense")?;

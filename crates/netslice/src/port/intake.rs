@@ -227,13 +227,14 @@ impl Claim {
         Self::new(Some(protocol::TCP), Some(ports))
     }
 
-    /// All IP from these networks, or from anywhere if there are none.
+    /// All IP from these networks, or from anywhere if there are none. The host keeps the DHCP answers
+    /// and the neighbour discovery that come from networks named here.
     pub fn from_networks(networks: &[Prefix]) -> Self {
         let from = (!networks.is_empty()).then(|| Networks::constant(networks));
         Claim { from, ..Self::new(None, None) }
     }
 
-    /// All IP from a set of networks, as that changes. An empty set claims nothing.
+    /// Like [`from_networks`](Self::from_networks), for a set as that changes. An empty set claims nothing.
     pub fn from_set(networks: &Networks) -> Self {
         Claim { from: Some(networks.clone()), ..Self::new(None, None) }
     }

@@ -29,7 +29,7 @@ impl Peer {
         } else if self.trouble == Some(super::MISMATCH) {
             self.trouble
         } else {
-            self.recovery.breakage()
+            None
         }
     }
 
@@ -43,7 +43,7 @@ impl Peer {
     pub fn trouble(&self) -> Option<&'static str> {
         let is_unanswered = self.gate.is_none()
             && self.awaiting.is_some_and(|since| self.last_sent.since(since) >= UNANSWERED);
-        if let Some(trouble) = self.breakage().or(self.trouble) {
+        if let Some(trouble) = self.breakage().or(self.recovery.trouble()).or(self.trouble) {
             Some(trouble)
         } else if self.is_expired() {
             Some("its keys have sent twice rekey_bytes, and no handshake has replaced them")

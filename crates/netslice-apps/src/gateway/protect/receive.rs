@@ -1,7 +1,7 @@
 //! Sorting what comes from the WAN, and opening it.
 
 use super::{Work, too_big};
-use crate::esp::{self, Inbound};
+use crate::esp::{self, Inbound, Opened};
 use crate::gateway::accelerate::format;
 use crate::gateway::handshake::{self, Rejection};
 use crate::gateway::outer::{IPV4_IN_IP, IPV6_IN_IP, write_link};
@@ -92,10 +92,7 @@ impl<'view> Open<'view> {
         let sa = self.sa.get_or_insert_with(|| lock(&self.lane.sa));
         let opened = match sa.open(&mut frame[payload.clone()]) {
             Ok(opened) => opened,
-            Err(reason) => {
-                self.look_for_stale_number(reason, &frame[payload]);
-                return Err(reason);
-            }
+            Err(reason) => examine_refused(sa, self.tunnel, reason, &mut frame[payload.clone()])?,
         };
         let inner = payload.start + opened.payload.start..payload.start + opened.payload.end;
         self.counts.packets += 1;
@@ -122,21 +119,6 @@ impl<'view> Open<'view> {
         Ok((true, opened.is_newest))
     }
 
-    /// The peer of a manual tunnel starts again from 1 if it has lost its state file. With extended
-    /// numbers, such a packet is taken for one from after the low half has wrapped, and fails its ICV.
-    #[cold]
-    fn look_for_stale_number(&self, reason: &str, packet: &[u8]) {
-        let noticed = &self.tunnel.noticed.stale_number;
-        let is_manual = self.tunnel.gate.is_none();
-        if is_manual
-            && matches!(reason, "replayed" | "bad_icv")
-            && !noticed.load(Relaxed)
-            && self.sa.as_ref().is_some_and(|sa| sa.is_authentic_from_start(packet))
-        {
-            noticed.store(true, Relaxed);
-        }
-    }
-
     #[cold]
     fn heed(&mut self, dummy: &[u8]) {
         let Some(sign) = Sign::read(dummy) else { return };
@@ -155,6 +137,38 @@ impl Drop for Open<'_> {
     fn drop(&mut self) {
         self.sa.iter().for_each(|sa| self.lane.count(sa.received(), self.counts));
     }
+}
+
+/// Looks for a lost state file behind a packet that `sa` has refused. If that was ours, the packet may
+/// open after all.
+#[cold]
+fn examine_refused(
+    sa: &mut Inbound,
+    tunnel: &TunnelView,
+    reason: &'static str,
+    packet: &mut [u8],
+) -> Result<Opened, &'static str> {
+    let noticed = &tunnel.noticed;
+    if reason == "bad_icv" && !noticed.bad_icv.load(Relaxed) {
+        noticed.bad_icv.store(true, Relaxed);
+    }
+    let is_manual = tunnel.gate.is_none();
+    // An old extended number is taken for one from after the low half has wrapped, and fails its ICV.
+    if !is_manual || !matches!(reason, "replayed" | "bad_icv") {
+        return Err(reason);
+    }
+    if !noticed.stale_number.load(Relaxed) && sa.is_authentic_from_start(packet) {
+        noticed.stale_number.store(true, Relaxed);
+    } else if noticed.may_search_number.swap(false, Relaxed)
+        && let Some(number) = sa.search_number(packet)
+    {
+        if number > sa.received() {
+            sa.resynchronise(number);
+            return sa.open(packet);
+        }
+        noticed.stale_number.store(true, Relaxed);
+    }
+    Err(reason)
 }
 
 /// Carries the outer ECN field over (RFC 6040 §4.2). Returns false if the packet is to be dropped.

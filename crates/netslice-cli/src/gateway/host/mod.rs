@@ -1,9 +1,12 @@
 //! What a gateway asks of the kernel, so that nothing goes around it, also when it is not running.
 
 mod coverage;
+mod detours;
 mod plan;
+mod privileges;
 mod protections;
 mod routes;
+mod subnets;
 mod tables;
 
 pub use protections::{OpenPorts, Protections};
@@ -13,10 +16,13 @@ use super::config::Site;
 use netslice::kernel::{Device, Editor, Mirror, forwards};
 use netslice::port::{Claim, Networks};
 use netslice::{Error, Result};
-use plan::{Devices, Plan, WanSubnets};
+use plan::{Devices, Plan};
+use subnets::KnownSubnets;
 
 /// Marks our routes, as in `ip route show proto 110`. It is also the device group of our TAPs.
 pub const PROTOCOL: u8 = 110;
+/// How many routes and rules are named in warnings and in the reasons of health.
+const MAX_NAMED: usize = 8;
 
 fn all_devices() -> Result<Vec<Device>> {
     Mirror::open()?.0.devices()
@@ -33,7 +39,10 @@ impl Devices {
         let wan = take(site.wan.device());
         let lan = take(site.lan.device());
         let tap = take(site.lan.tap());
-        Ok(Devices { lan, tap, wan, others })
+        // Read second, so that no new lease among the devices' addresses passes for a static one.
+        let leased = editor.leased_addresses()?;
+        let tunnels = editor.devices_in_group(PROTOCOL.into())?;
+        Ok(Devices { lan, tap, wan, others, tunnels, leased })
     }
 
     /// The kernel takes no route into a device that is down.
@@ -116,27 +125,28 @@ impl Site {
     }
 
     /// Refuses a host that would pass protected traffic in the clear, or that cannot be protected.
-    /// It changes nothing but `guards`.
-    pub fn check_host(&self, guards: &Guards) -> Result<()> {
+    /// It changes nothing but `guards`. It returns the detours under a full tunnel, which most hosts
+    /// with DHCP have, and which are no reason to refuse.
+    pub fn check_host(&self, guards: &Guards) -> Result<Vec<Error>> {
         let mut editor = Editor::open(PROTOCOL)?;
         let devices = Devices::read(self, &mut editor)?;
-        let mut wan_subnets = WanSubnets::default();
-        wan_subnets.learn(&devices);
-        let plan = Plan::new(self, &devices, &wan_subnets);
+        let plan = Plan::new(self, &devices, &KnownSubnets::learn(&devices));
         guards.follow(&plan)?;
+        let mut tolerated = Vec::new();
         if !self.involves_kernel() {
-            return Ok(());
+            return Ok(tolerated);
         }
         self.check_forwarding()?;
-        if let Some(route) = editor.routes(|it| routes::undercuts(it, &plan, &devices))?.first() {
-            let net = route.prefix;
-            return Err(Error::new(
-                net,
-                "it is a remote network, and has a route around the tunnel",
-            )
-            .fix(format!("run `ip route delete {net}`, or name it in bypass_nets")));
+        for route in editor.routes(|route| detours::is_detour(route, &plan, &devices))? {
+            let detour = detours::explain(route.prefix, &plan, "");
+            if plan.tunnelled(route.prefix).is_some_and(|remote| remote.bits() > 0) {
+                return Err(detour);
+            } else if tolerated.len() < MAX_NAMED {
+                tolerated.push(detour);
+            }
         }
-        tables::check(self, &tables::rules(self, &plan, &mut editor)?)
+        tables::check(self, &tables::rules(self, &plan, &mut editor)?)?;
+        Ok(tolerated)
     }
 
     fn cache_bytes(&self, before: Option<&Site>) -> u64 {

@@ -1,6 +1,7 @@
 //! Which addresses are protected, given a site's file and the host's devices.
 
 use super::coverage::{Coverage, families, halves, is_within};
+use super::subnets::{KnownSubnets, subnets_of};
 use crate::gateway::config::Site;
 use netslice::kernel::Device;
 use netslice::wire::Prefix;
@@ -76,32 +77,21 @@ pub struct Devices {
     pub tap: Option<Device>,
     pub wan: Option<Device>,
     pub others: Vec<Device>,
+    /// The indices of those in our group, which remote networks may be routed into.
+    pub tunnels: Vec<u32>,
+    /// Their addresses that have a lifetime.
+    pub leased: Vec<IpAddr>,
+}
+
+impl Devices {
+    /// All but the WAN and the TAP.
+    pub fn inside(&self) -> impl Iterator<Item = &Device> {
+        self.others.iter().chain(&self.lan)
+    }
 }
 
 fn addresses(device: &Option<Device>) -> impl Iterator<Item = (IpAddr, Prefix)> {
     device.iter().flat_map(|device| &device.addresses).copied()
-}
-
-/// The WAN's subnets that count as its own. Whoever runs its DHCP server chooses them, and must not
-/// be able to take a part of a remote network out of the tunnel while it runs.
-#[derive(Clone, Default)]
-pub struct WanSubnets(Vec<Prefix>);
-
-impl WanSubnets {
-    /// Takes those of each family that has had none so far.
-    pub fn learn(&mut self, devices: &Devices) {
-        let is_link_local = |subnet| link_scope().any(|net| is_within(subnet, net));
-        for family in families() {
-            if self.0.iter().all(|&known| !is_within(known, family)) {
-                let subnets = addresses(&devices.wan).map(|(_, subnet)| subnet);
-                self.0.extend(subnets.filter(|&it| is_within(it, family) && !is_link_local(it)));
-            }
-        }
-    }
-
-    fn present(&self, devices: &Devices) -> impl Iterator<Item = Prefix> {
-        addresses(&devices.wan).map(|(_, subnet)| subnet).filter(|subnet| self.0.contains(subnet))
-    }
 }
 
 #[derive(Default)]
@@ -112,25 +102,41 @@ pub struct Plan {
     pub guarded_sources: Vec<Prefix>,
     /// or that is for an address of its own in one of these.
     pub guarded_addresses: Vec<Prefix>,
+    /// The host's subnets that lie in a remote network and are blocked with it.
+    pub colliding: Vec<Prefix>,
+    remote: Coverage,
 }
 
 impl Plan {
-    pub fn new(site: &Site, devices: &Devices, wan_subnets: &WanSubnets) -> Self {
-        let wan_subnets: Vec<_> = wan_subnets.present(devices).collect();
-        Plan {
-            blocked: blocked(site, devices, &wan_subnets),
+    pub fn new(site: &Site, devices: &Devices, known: &KnownSubnets) -> Self {
+        let wan_subnets = known.on_wan(devices);
+        let mut plan = Plan {
+            blocked: blocked(site, &known.inside(site, devices), &wan_subnets),
             guarded_sources: guarded_sources(site, &wan_subnets).prefixes(),
             guarded_addresses: guarded_addresses(site, devices, &wan_subnets).prefixes(),
-        }
+            colliding: Vec::new(),
+            remote: Coverage::of(site.remote_nets()),
+        };
+        let all = devices.inside().chain(&devices.wan);
+        let links = all.filter(|device| !devices.tunnels.contains(&device.index));
+        // A lone address has no neighbours to lead to.
+        let subnets = subnets_of(links).filter(|&subnet| halves(subnet).is_some());
+        plan.colliding = subnets.filter(|&subnet| plan.tunnelled(subnet).is_some()).collect();
+        plan
+    }
+
+    /// The remote network that `net` is blocked as a part of.
+    pub fn tunnelled(&self, net: Prefix) -> Option<Prefix> {
+        self.blocked.covering(net)?;
+        self.remote.covering(net)
     }
 }
 
-fn blocked(site: &Site, devices: &Devices, wan_subnets: &[Prefix]) -> Coverage {
-    let inside = devices.others.iter().chain(&devices.lan).flat_map(|device| &device.addresses);
+fn blocked(site: &Site, inside_subnets: &[Prefix], wan_subnets: &[Prefix]) -> Coverage {
     let mut blocked = Coverage::default();
     blocked.exclude(link_scope());
     blocked.exclude(site.local_nets());
-    blocked.exclude(inside.map(|(_, subnet)| *subnet));
+    blocked.exclude(inside_subnets.iter().copied());
     blocked.exclude(wan_subnets.iter().copied());
     blocked.include(site.held_back());
     blocked.include(site.remote_nets());
@@ -138,28 +144,33 @@ fn blocked(site: &Site, devices: &Devices, wan_subnets: &[Prefix]) -> Coverage {
     blocked
 }
 
-/// A whole family is left out, since the host needs DHCP and ICMP from any router.
+/// A whole family is left out, since the host needs ICMP from any router. As in [`blocked`], a remote
+/// network wins over a subnet that is the same.
 fn guarded_sources(site: &Site, wan_subnets: &[Prefix]) -> Coverage {
-    let mut guarded = Coverage::of(site.remote_nets().filter(|net| net.bits() > 0));
+    let mut guarded = Coverage::default();
     guarded.exclude(link_scope());
     guarded.exclude(wan_subnets.iter().copied());
+    guarded.include(site.remote_nets().filter(|net| net.bits() > 0));
     guarded.exclude(site.peers());
     guarded.exclude(site.bypass_nets.iter().copied());
     guarded
 }
 
-/// It has whole networks where it can, so that a new address is guarded from its first moment.
+/// It has whole networks, so that a new address is guarded from its first moment, on any device.
 fn guarded_addresses(site: &Site, devices: &Devices, wan_subnets: &[Prefix]) -> Coverage {
     let local = Coverage::of(site.local_nets());
     let is_local = |net: &Prefix| local.covering(*net).is_some();
-    let mut guarded = Coverage::of(site.local_nets().filter(|net| net.bits() > 0));
-    guarded.include(addresses(&devices.lan).map(|(_, subnet)| subnet).filter(is_local));
+    let mut guarded = Coverage::of(site.local_nets());
+    guarded.include(subnets_of(&devices.lan).filter(is_local));
     guarded.exclude(link_scope());
     guarded.exclude(wan_subnets.iter().copied());
-    let on_lan = addresses(&devices.lan).map(|(address, _)| Prefix::from(address));
+    // These may lie within the WAN's subnet.
+    let inside = devices.inside().flat_map(|device| &device.addresses);
+    let inside = inside.map(|(address, _)| Prefix::from(*address));
     let is_routable = |own: &Prefix| !link_scope().any(|net| is_within(*own, net));
-    guarded.include(on_lan.filter(is_local).filter(is_routable));
+    guarded.include(inside.filter(is_local).filter(is_routable));
     guarded.include(site.addresses.iter().map(|(address, _)| Prefix::from(*address)));
     guarded.exclude(addresses(&devices.wan).map(|(address, _)| Prefix::from(address)));
+    guarded.exclude(site.bypass_nets.iter().copied().filter(|&net| halves(net).is_none()));
     guarded
 }

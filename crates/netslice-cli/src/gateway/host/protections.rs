@@ -1,10 +1,12 @@
 //! Putting a site's protections in force, and keeping them so while the host changes.
 
 use super::coverage::is_within;
-use super::plan::{Devices, Plan, WanSubnets};
+use super::detours;
+use super::plan::{Devices, Plan};
 use super::routes::{self, Restored, Routes};
+use super::subnets::KnownSubnets;
 use super::tables::{self, Tables};
-use super::{Guards, PROTOCOL};
+use super::{Guards, MAX_NAMED, PROTOCOL};
 use crate::gateway::config::Site;
 use netslice::kernel::{Change, Editor, Mirror, MirrorGuard};
 use netslice::wire::{Mac, Prefix};
@@ -14,14 +16,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-/// Between looks at what is not announced with the routes: forwarding, rules and the firewall.
+/// Between looks at what is not announced with the routes: forwarding, rules and the firewall's drops.
 const POLL_GAP: Duration = Duration::from_secs(1);
 /// The least time between two passes over the routes.
 const RESTORE_GAP: Duration = Duration::from_millis(20);
 /// How long a packet that the firewall has dropped counts against the gateway's health.
 const DROP_COUNTS_FOR: Duration = Duration::from_secs(10);
-/// How many routes and rules are named in its reasons.
-const MAX_NAMED: usize = 8;
 
 /// What the gateway knows once its ports are open.
 #[derive(Clone, Copy)]
@@ -38,7 +38,7 @@ struct State {
     /// `None` if the kernel has no part in the LAN.
     tables: Option<Tables>,
     routes: Routes,
-    wan_subnets: WanSubnets,
+    known_subnets: KnownSubnets,
     devices: Devices,
     plan: Plan,
     restored: Restored,
@@ -47,30 +47,28 @@ struct State {
 }
 
 impl State {
-    /// `before` has the routes of the file that this one replaces.
-    fn install(&mut self, before: Option<&Routes>) -> Result<()> {
+    fn install(&mut self) -> Result<()> {
         let OpenPorts { lan_mac, wan_mtu } = self.ports;
         routes::set_up_tap(&mut self.editor, &self.site, lan_mac, wan_mtu)?;
         self.restore()?;
         if self.tables.is_some() {
-            self.routes.remove_outdated(&mut self.editor, before)?;
+            self.routes.remove_outdated(&mut self.editor, &self.devices)?;
         }
         Ok(())
     }
 
     fn adopt(&mut self, site: Site) -> Result<()> {
-        let before = std::mem::replace(&mut self.routes, Routes::of(&site));
+        self.routes = Routes::of(&site);
         self.site = site;
-        self.install(Some(&before))
+        self.install()
     }
 
     /// Makes the guards, the firewall, the TAP's addresses and the routes what they should be.
     fn restore(&mut self) -> Result<()> {
         self.devices = Devices::read(&self.site, &mut self.editor)?;
-        self.wan_subnets.learn(&self.devices);
-        self.plan = Plan::new(&self.site, &self.devices, &self.wan_subnets);
+        self.plan = Plan::new(&self.site, &self.devices, &self.known_subnets);
         self.guards.follow(&self.plan)?;
-        let Some(tables) = &mut self.tables else { return Ok(()) };
+        let Some(tables) = &self.tables else { return Ok(()) };
         tables.set(tables::rules(&self.site, &self.plan, &mut self.editor)?)?;
         // The routes matter more, so they are restored even if an address is refused.
         let addressed = self.restore_addresses();
@@ -98,7 +96,6 @@ impl State {
 
     /// The remote networks, or parts of them, that a policy rule sends out of another device.
     fn diverted(&mut self) -> Result<Vec<Prefix>> {
-        let tap = self.devices.tap.as_ref().map(|tap| tap.index);
         let mut diverted = Vec::new();
         for rule in self.editor.diverted_destinations()? {
             let within_rule = self.site.remote_nets().filter(|&net| is_within(net, rule));
@@ -108,7 +105,7 @@ impl State {
                     super::coverage::halves(net).map_or(net, |[_, upper]| upper).network();
                 let is_blocked = self.plan.blocked.covering(address.into()).is_some();
                 let device = self.editor.device_towards(address);
-                if is_blocked && device.is_some() && device != tap {
+                if is_blocked && device.is_some_and(|it| !self.devices.tunnels.contains(&it)) {
                     diverted.push(net);
                 }
             }
@@ -116,12 +113,10 @@ impl State {
         Ok(diverted)
     }
 
-    /// Restores the persistent table, and adds what is wrong with the host to `status`.
+    /// Adds what is wrong with the host to `status`, and locks the firewall while it alone stops a leak.
     fn inspect(&mut self, status: &mut Status) -> Result<()> {
-        let Some(tables) = &mut self.tables else { return Ok(()) };
-        if tables.restore()? {
-            log::warn!("the gateway's table of nftables was removed, and has been put back");
-        }
+        let Some(tables) = &self.tables else { return Ok(()) };
+        tables.repair()?;
         let newly_dropped = tables.newly_dropped()?;
         if newly_dropped > 0 {
             self.dropped += newly_dropped;
@@ -129,24 +124,33 @@ impl State {
         }
         let help = "Packets that the kernel would have sent around the tunnels, and were dropped.";
         status.gauge("gateway_blocked_packets", help, &[], self.dropped as f64);
-        if self.dropped_at.is_some_and(|at| at.elapsed() < DROP_COUNTS_FOR) {
+        let is_dropping = self.dropped_at.is_some_and(|at| at.elapsed() < DROP_COUNTS_FOR);
+        if is_dropping {
             status.degraded("the kernel routes packets around the tunnels, and they are dropped");
         }
-        if let Err(forwarding) = self.site.check_forwarding() {
-            status.degraded(forwarding);
+        let forwarding = self.site.check_forwarding();
+        if let Err(error) = &forwarding {
+            status.degraded(error);
         }
         if let Some(error) = &self.restored.unreachable {
             status.degraded(error);
         }
-        for net in self.restored.undercutting.iter().take(MAX_NAMED) {
-            status.degraded(format!(
-                "{net}: a route leads around the tunnel, so the host's packets for it are dropped"
-            ));
+        for detour in self.restored.detours.iter().take(MAX_NAMED) {
+            let outcome = match detour.is_overridden {
+                true => ", but the host's packets for it take the tunnel",
+                false => ", so the host's packets for it are dropped",
+            };
+            status.degraded(detours::explain(detour.prefix, &self.plan, outcome));
         }
-        for net in self.diverted()?.iter().take(MAX_NAMED) {
+        let diverted = self.diverted()?;
+        for net in diverted.iter().take(MAX_NAMED) {
             status.degraded(format!("{net}: a policy rule leads around the tunnel, so the host's packets for it are dropped"));
         }
-        Ok(())
+        let is_last_barrier = is_dropping
+            || forwarding.is_err()
+            || !diverted.is_empty()
+            || self.restored.detours.iter().any(|detour| !detour.is_overridden);
+        self.tables.iter().try_for_each(|tables| tables.set_locked(is_last_barrier))
     }
 
     /// Returns the health of the protections. It has failed if they have to be restored again.
@@ -185,21 +189,27 @@ impl Protections {
     /// They are in force when this returns.
     pub fn start(site: Site, guards: Guards, ports: OpenPorts, gateway: Gateway) -> Result<Self> {
         let (mirror, watching) = Mirror::open()?;
+        let mut editor = Editor::open(PROTOCOL)?;
+        let devices = Devices::read(&site, &mut editor)?;
         let mut state = State {
             tables: site.involves_kernel().then(|| Tables::open(&site)).transpose()?,
             routes: Routes::of(&site),
             site,
             ports,
             guards,
-            editor: Editor::open(PROTOCOL)?,
-            wan_subnets: WanSubnets::default(),
-            devices: Devices::default(),
+            editor,
+            known_subnets: KnownSubnets::learn(&devices),
+            devices,
             plan: Plan::default(),
             restored: Restored::default(),
             dropped: 0,
             dropped_at: None,
         };
-        state.install(None)?;
+        state.install()?;
+        // Those from before a change to the file go only now that ours is in force.
+        if state.tables.is_some() {
+            tables::remove(Some(&state.site))?;
+        }
         let state = Arc::new(Mutex::new(state));
         let shared = Arc::clone(&state);
         let thread = std::thread::Builder::new().name("protections".into());
@@ -212,10 +222,8 @@ impl Protections {
     pub fn adopt(&self, site: &Site) -> Result<()> {
         let mut state = lock(&self.state);
         let old_site = state.site.clone();
-        let old_subnets = std::mem::take(&mut state.wan_subnets);
         let outcome = state.adopt(site.clone());
         if outcome.is_err() {
-            state.wan_subnets = old_subnets;
             let _ = state.adopt(old_site);
         }
         outcome
@@ -226,8 +234,8 @@ impl Protections {
         drop(self.watching);
         let _ = self.thread.join();
         let state = &mut *lock(&self.state);
-        let Some(tables) = &mut state.tables else { return Ok(()) };
-        tables.restore()?;
+        let Some(tables) = state.tables.take() else { return Ok(()) };
+        tables.close()?;
         state.devices.tap = None;
         state.routes.restore(&mut state.editor, &state.plan, &state.devices).map(drop)
     }

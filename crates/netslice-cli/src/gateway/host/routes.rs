@@ -2,6 +2,7 @@
 
 use super::PROTOCOL;
 use super::coverage::{Coverage, is_within};
+use super::detours::{self, Detour};
 use super::plan::{Devices, Plan, as_routes};
 use crate::gateway::config::Site;
 use netslice::kernel::{Editor, NextHop, Route, RouteKind};
@@ -11,13 +12,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 /// The metric of each kind of route.
-const INTO_TAP: u32 = 1;
+pub const INTO_TAP: u32 = 1;
 const AROUND: u32 = 2;
 const BLACKHOLE: u32 = 0xffff_ff00;
 /// RFC 8200 §5.
 const LEAST_IPV6_MTU: usize = 1280;
 
-fn hops(route: &Route) -> &[NextHop] {
+pub fn hops(route: &Route) -> &[NextHop] {
     if let RouteKind::Unicast(hops) = &route.kind { hops } else { &[] }
 }
 
@@ -26,15 +27,6 @@ fn usual_hop(routes: &[Route], net: Prefix) -> Option<NextHop> {
     let fitting = routes.iter().filter(|it| it.protocol != PROTOCOL && is_within(net, it.prefix));
     let hop = hops(fitting.max_by_key(|route| (route.prefix.bits(), !route.metric))?).first()?;
     Some(NextHop::new(hop.device, hop.gateway))
-}
-
-/// Whether somebody else's route takes a part of a remote network out of the tunnel. Under a whole
-/// family any route does, so those are left to the firewall.
-pub fn undercuts(route: &Route, plan: &Plan, devices: &Devices) -> bool {
-    let tap = devices.tap.as_ref().map(|tap| tap.index);
-    route.protocol != PROTOCOL
-        && hops(route).iter().any(|hop| Some(hop.device) != tap)
-        && plan.blocked.covering(route.prefix).is_some_and(|net| net.bits() > 0)
 }
 
 /// The prefixes that a site has routes for.
@@ -51,8 +43,7 @@ pub struct Routes {
 #[derive(Default)]
 pub struct Restored {
     pub added: usize,
-    /// The routes of others that [undercut](undercuts) ours.
-    pub undercutting: Vec<Prefix>,
+    pub detours: Vec<Detour>,
     /// Why something that is exempt cannot be reached. Nothing leaks for that.
     pub unreachable: Option<Error>,
 }
@@ -108,22 +99,23 @@ impl Routes {
                 restored.added += 1;
             }
         }
-        let undercutting = routes.iter().filter(|route| undercuts(route, plan, devices));
-        restored.undercutting = undercutting.map(|route| route.prefix).collect();
+        restored.detours = detours::override_all(editor, &routes, &self.remote, plan, devices)?;
         Ok(restored)
     }
 
     /// Removes what an earlier file has left, and this one contradicts. The blackholes of networks
     /// that are no longer remote stay.
-    pub fn remove_outdated(&self, editor: &mut Editor, before: Option<&Routes>) -> Result<()> {
+    pub fn remove_outdated(&self, editor: &mut Editor, devices: &Devices) -> Result<()> {
+        let tap = devices.tap.as_ref().map(|tap| tap.index);
         let is_outdated = |route: &Route| match route.metric {
             AROUND => {
                 self.covered.covering(route.prefix).is_some()
                     && !self.around.contains(&route.prefix)
             }
-            INTO_TAP => {
-                before.is_some_and(|before| before.remote.contains(&route.prefix))
-                    && !self.remote.contains(&route.prefix)
+            // Those within our networks are overrides, which `restore` looks after.
+            ..=INTO_TAP => {
+                hops(route).iter().any(|hop| Some(hop.device) == tap)
+                    && self.covered.covering(route.prefix).is_none()
             }
             _ => self.released.contains(&route.prefix) && !self.remote.contains(&route.prefix),
         };
@@ -141,7 +133,7 @@ pub fn remove(editor: &mut Editor, site: Option<&Site>) -> Result<usize> {
     };
     let routes = editor.routes(|route| {
         route.protocol == PROTOCOL
-            && route.metric != INTO_TAP
+            && route.metric > INTO_TAP
             && wanted.as_ref().is_none_or(|wanted| is_its(route, wanted))
     })?;
     routes.iter().try_for_each(|route| editor.remove_route(route.prefix, route.metric))?;

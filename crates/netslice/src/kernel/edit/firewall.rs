@@ -10,6 +10,9 @@ use std::ops::RangeInclusive;
 
 /// After source NAT, so that no other chain changes a packet that has passed.
 const PRIORITY: i32 = 400;
+/// Before destination NAT, after which the output hook still shows the device of the first route.
+const OUTPUT_PRIORITY: i32 = -350;
+const NFT_META_OIFKIND: i32 = 27;
 /// Loopback has this index in every namespace.
 const LOOPBACK: u32 = 1;
 
@@ -17,7 +20,7 @@ const LOOPBACK: u32 = 1;
 /// are not the [host's policy](crate::kernel::policy).
 pub const GATEWAY_TABLES: &str = "netslice-gateway-";
 
-/// The packets that a [`DropRule`] looks at.
+/// The packets that a [`DropRule`] looks at. Frames that are only bridged are never among them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Traffic {
@@ -48,7 +51,7 @@ pub enum Lifetime {
 
 /// Edits `inet` tables of the network namespace that it was opened in. It needs `CAP_NET_ADMIN`.
 #[derive(Debug)]
-pub struct Firewall(Nftables);
+pub struct Firewall(pub(super) Nftables);
 
 fn explain(action: &str, error: &io::Error) -> Error {
     let failure = Error::io("nftables", action, error);
@@ -81,58 +84,87 @@ fn pass_neighbour_discovery(transaction: &mut Transaction<'_>, chain: &str) {
     }
 }
 
+/// With `br_netfilter`, frames that are only bridged pass the postrouting hook too. Unlike routed
+/// packets they have no input device there, and unlike the host's own they have an Ethernet header.
+fn pass_bridged(transaction: &mut Transaction<'_>, chain: &str) {
+    let rule = [
+        Expression::Meta(NFT_META_OIFKIND),
+        Expression::Equals(&padded("bridge")),
+        Expression::Meta(libc::NFT_META_IIF),
+        Expression::Equals(&[0; 4]),
+        Expression::EtherType,
+        Expression::Differs(&[0; 2]),
+        Expression::Verdict(libc::NF_ACCEPT),
+    ];
+    transaction.add_rule(chain, &rule);
+}
+
 impl DropRule {
-    fn add_chain(&self, transaction: &mut Transaction<'_>, index: usize, priority: i32) {
+    /// The postrouting hook has the device that a packet leaves by, also after a mark has rerouted it.
+    fn add_chains(&self, transaction: &mut Transaction<'_>, index: usize, delay: i32) {
+        for ipv6 in [false, true] {
+            let ranges = self.destinations.iter().filter(|range| range.start().is_ipv6() == ipv6);
+            transaction.add_set(&set_name(index, ipv6), ipv6, &ranges.collect::<Vec<_>>());
+        }
+        let chain = format!("postrouting{index}");
+        transaction.add_chain(&chain, libc::NF_INET_POST_ROUTING, PRIORITY + delay);
         match &self.traffic {
             Traffic::LeavingExceptByGroup(group) => {
-                let chain = format!("postrouting{index}");
-                transaction.add_chain(&chain, libc::NF_INET_POST_ROUTING, priority);
+                let group = group.to_ne_bytes();
+                let other_group =
+                    [Expression::Meta(libc::NFT_META_OIFGROUP), Expression::Differs(&group)];
+                let loopback = LOOPBACK.to_ne_bytes();
+                let not_loopback =
+                    [Expression::Meta(libc::NFT_META_OIF), Expression::Differs(&loopback)];
                 pass_neighbour_discovery(transaction, &chain);
-                let devices = [
-                    Expression::Meta(libc::NFT_META_OIF),
-                    Expression::Differs(&LOOPBACK.to_ne_bytes()),
-                    Expression::Meta(libc::NFT_META_OIFGROUP),
-                    Expression::Differs(&group.to_ne_bytes()),
-                ];
-                self.add_drops(transaction, &chain, &devices);
+                pass_bridged(transaction, &chain);
+                add_drops(transaction, &chain, index, &[not_loopback, other_group].concat());
+
+                // A packet of the host's that carries a frame, as VXLAN does, could pass for bridged.
+                let chain = format!("output{index}");
+                transaction.add_chain(&chain, libc::NF_INET_LOCAL_OUT, OUTPUT_PRIORITY + delay);
+                let kind = padded("bridge");
+                let bridge = [Expression::Meta(NFT_META_OIFKIND), Expression::Equals(&kind)];
+                pass_neighbour_discovery(transaction, &chain);
+                add_drops(transaction, &chain, index, &[bridge, other_group].concat());
             }
+            // The forward hook would show bridged frames as coming from their bridge.
             Traffic::ForwardedFrom(device) => {
-                let chain = format!("forward{index}");
-                transaction.add_chain(&chain, libc::NF_INET_FORWARD, priority);
                 let name = padded(device);
                 let devices = [Expression::Meta(libc::NFT_META_IIFNAME), Expression::Equals(&name)];
-                self.add_drops(transaction, &chain, &devices);
+                add_drops(transaction, &chain, index, &devices);
             }
         }
     }
+}
 
-    /// Adds a set and a rule for each family. `devices` is how the rules begin.
-    fn add_drops(
-        &self,
-        transaction: &mut Transaction<'_>,
-        chain: &str,
-        devices: &[Expression<'_>],
-    ) {
-        for ipv6 in [false, true] {
-            let set = format!("{chain}_ipv{}", if ipv6 { 6 } else { 4 });
-            let ranges = self.destinations.iter().filter(|range| range.start().is_ipv6() == ipv6);
-            transaction.add_set(&set, ipv6, &ranges.collect::<Vec<_>>());
+fn set_name(index: usize, ipv6: bool) -> String {
+    format!("destinations{index}_ipv{}", if ipv6 { 6 } else { 4 })
+}
 
-            let family = [if ipv6 { libc::NFPROTO_IPV6 } else { libc::NFPROTO_IPV4 } as u8];
-            let destination = match ipv6 {
-                false => Expression::Header { offset: 16, len: 4 },
-                true => Expression::Header { offset: 24, len: 16 },
-            };
-            let rest = [
-                Expression::Meta(libc::NFT_META_NFPROTO),
-                Expression::Equals(&family),
-                destination,
-                Expression::InSet(&set),
-                Expression::Count,
-                Expression::Verdict(libc::NF_DROP),
-            ];
-            transaction.add_rule(chain, &[devices, &rest].concat());
-        }
+/// Adds a rule for each family, with the sets of the drop rule `index`. `devices` is how they begin.
+fn add_drops(
+    transaction: &mut Transaction<'_>,
+    chain: &str,
+    index: usize,
+    devices: &[Expression<'_>],
+) {
+    for ipv6 in [false, true] {
+        let set = set_name(index, ipv6);
+        let family = [if ipv6 { libc::NFPROTO_IPV6 } else { libc::NFPROTO_IPV4 } as u8];
+        let destination = match ipv6 {
+            false => Expression::Header { offset: 16, len: 4 },
+            true => Expression::Header { offset: 24, len: 16 },
+        };
+        let rest = [
+            Expression::Meta(libc::NFT_META_NFPROTO),
+            Expression::Equals(&family),
+            destination,
+            Expression::InSet(&set),
+            Expression::Count,
+            Expression::Verdict(libc::NF_DROP),
+        ];
+        transaction.add_rule(chain, &[devices, &rest].concat());
     }
 }
 
@@ -141,8 +173,8 @@ fn replacing<'a>(table: &'a str, lifetime: Lifetime, rules: &[DropRule]) -> Tran
     let mut transaction = Transaction::deleting(table);
     transaction.add_table(is_owned);
     for (index, rule) in rules.iter().enumerate() {
-        // An owned table comes first, so that its counters see every packet.
-        rule.add_chain(&mut transaction, index, PRIORITY - i32::from(is_owned));
+        // An owned table comes second, so that a persistent one beside it counts every packet.
+        rule.add_chains(&mut transaction, index, i32::from(is_owned));
     }
     transaction
 }
@@ -159,9 +191,9 @@ impl Firewall {
         outcome.map_err(|error| explain(&format!("add the table {table}"), &error))
     }
 
-    /// Fails if [`put`](Self::put) would for a persistent table, and changes nothing.
-    pub fn check(&mut self, table: &str, rules: &[DropRule]) -> Result<()> {
-        let outcome = self.0.try_out(replacing(table, Lifetime::Persistent, rules));
+    /// Fails if [`put`](Self::put) would, and changes nothing.
+    pub fn check(&mut self, table: &str, lifetime: Lifetime, rules: &[DropRule]) -> Result<()> {
+        let outcome = self.0.try_out(replacing(table, lifetime, rules));
         outcome.map_err(|error| explain(&format!("add the table {table}"), &error))
     }
 
@@ -176,10 +208,9 @@ impl Firewall {
         self.0.table_names().map_err(|error| explain("list the tables", &error))
     }
 
-    /// The packets that a table has dropped since it was [put](Self::put) there with `rules`, or
-    /// `None` if it has lost any of them.
-    pub fn dropped(&mut self, table: &str, rules: &[DropRule]) -> Result<Option<u64>> {
+    /// The packets that a table has dropped since it was [put](Self::put) there.
+    pub fn dropped(&mut self, table: &str) -> Result<u64> {
         let counters = self.0.counters(table).map_err(|error| explain("list the rules", &error))?;
-        Ok((counters.len() == 2 * rules.len()).then(|| counters.iter().sum()))
+        Ok(counters.into_iter().fold(0, u64::saturating_add))
     }
 }

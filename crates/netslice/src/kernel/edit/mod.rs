@@ -1,8 +1,12 @@
 //! Changing the kernel's routes and devices, for tools that set up their own.
 
 mod firewall;
+mod hooks;
+mod keeper;
 
 pub use firewall::{DropRule, Firewall, GATEWAY_TABLES, Lifetime, Traffic};
+pub use hooks::{Hooks, available_hooks};
+pub use keeper::{TableKeeper, TableKeeperGuard, kept_tables};
 
 use super::{Change, NextHop, Route, parse};
 use crate::Result;
@@ -66,6 +70,12 @@ impl Editor {
         self.netlink.put_route(entry, way).or_explain(prefix, "add a route for it")
     }
 
+    /// Adds a route out of a device, and replaces none. For IPv4 it comes before those with its metric.
+    pub fn prepend_route(&mut self, prefix: Prefix, metric: u32, device: u32) -> Result<()> {
+        let entry = RouteEntry { prefix, metric, protocol: self.protocol };
+        self.netlink.prepend_route(entry, device).or_explain(prefix, "add a route for it")
+    }
+
     /// Removes one of its own routes, if it is there.
     pub fn remove_route(&mut self, prefix: Prefix, metric: u32) -> Result<()> {
         match self.netlink.remove_route(RouteEntry { prefix, metric, protocol: self.protocol }) {
@@ -88,6 +98,16 @@ impl Editor {
         outcome
             .and_then(|()| self.netlink.answer_for(entry, loopback))
             .or_explain(prefix, "make it local")
+    }
+
+    /// The host's addresses that have a lifetime, as those from DHCP and SLAAC do.
+    pub fn leased_addresses(&mut self) -> Result<Vec<IpAddr>> {
+        self.netlink.leased_addresses().or_explain("netlink", "list the addresses")
+    }
+
+    /// The indices of the devices in a [group](Self::set_group).
+    pub fn devices_in_group(&mut self, group: u32) -> Result<Vec<u32>> {
+        self.netlink.devices_in_group(group).or_explain("netlink", "list the devices")
     }
 
     /// Puts a device in a group, as `ip link set DEVICE group N` does.

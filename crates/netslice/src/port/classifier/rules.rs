@@ -5,6 +5,7 @@
 //! | A question about an address of `addr=`, or a match for `claim=` | us |
 //! | No match for `filter=` | the host |
 //! | Claimed, and addressed to the host or to all on the link | us |
+//! | The same, but a DHCP answer or neighbour discovery that is claimed only for its source | as below |
 //! | IP to one of the host's addresses, and ARP about one | the host |
 //! | Link chatter: broadcast ARP and IP, 224.0.0.0/24, ff02::/16, 01:80:c2:00:00:0x | both |
 //! | A DHCP answer that is sent to its client's Ethernet address | both |
@@ -27,6 +28,7 @@ const OWNER: u32 = 1;
 const CLIENT: [u32; 2] = [2, 3];
 /// An untagged frame with only the fixed part of a DHCP message.
 const DHCP_MIN_FRAME: u32 = 14 + 20 + 8 + 236;
+const DHCP_SERVER_PORT: u16 = 67;
 const DHCP_CLIENT_PORT: u16 = 68;
 /// Where `chaddr` is, from the start of the UDP header (RFC 2131 §2).
 const DHCP_CLIENT_ADDRESS: u32 = 8 + 28;
@@ -309,10 +311,34 @@ impl Rules<'_> {
             self.when(value::NONE, unclaimed);
         }
         match claims.iter().any(|claim| claim.protocol.is_none()) {
+            true if from.is_some() => self.all_but_link_upkeep(family, unclaimed),
             true => self.out.goto(self.ours),
             false => self.claimed(claims, family, unclaimed),
         }
         self.out.place(unclaimed);
+    }
+
+    /// Takes all but what the host needs to stay on its link, whatever address the sender has: DHCP
+    /// answers, and neighbour discovery that no router has forwarded (RFC 4861 §7.1).
+    fn all_but_link_upkeep(&mut self, family: Family, upkeep: Label) {
+        if family == Family::V4 {
+            self.load(BYTE, 9);
+            self.unless(protocol::UDP, self.ours);
+            self.skip_ip_header(family, self.ours);
+            self.load(HALF, 0);
+            self.unless(DHCP_SERVER_PORT, self.ours);
+            self.load(HALF, 2);
+            self.when(DHCP_CLIENT_PORT, upkeep);
+        } else {
+            self.load(BYTE, 6);
+            self.unless(protocol::ICMPV6, self.ours);
+            self.load(BYTE, 7);
+            self.unless(u8::MAX, self.ours);
+            self.load(BYTE, 40);
+            self.when(neighbour::SOLICITATION, upkeep);
+            self.when(neighbour::ADVERTISEMENT, upkeep);
+        }
+        self.out.goto(self.ours);
     }
 
     /// Takes what is claimed, and ICMP errors about what was sent from a claimed port.

@@ -2,9 +2,9 @@
 
 mod nftables;
 
-pub use nftables::{Expression, Nftables, Transaction};
+pub use nftables::{Expression, Nftables, TableChanges, Transaction};
 
-use super::{Netlink, attribute};
+use super::{ADDRESS_HEADER, LINK_HEADER, Netlink, attribute};
 use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, parse_ip, parse_u32};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
@@ -70,6 +70,15 @@ fn diverted_destination(rule: &[u8]) -> Option<Prefix> {
 impl Netlink {
     fn order(&mut self, message: Message, flags: u16) -> io::Result<()> {
         self.request(message, NLM_F_ACK | flags).map(drop).map_err(|no| no.error)
+    }
+
+    /// Adds a route out of a device, and replaces none. For IPv4 it comes before those with its metric.
+    pub fn prepend_route(&mut self, entry: RouteEntry, device: u32) -> io::Result<()> {
+        let mut route = entry.message();
+        route.header.kind = RouteType::Unicast;
+        route.header.scope = RouteScope::Link;
+        route.attributes.push(RouteAttribute::Oif(device));
+        self.order(Message::NewRoute(route), NLM_F_CREATE)
     }
 
     /// `way` is a device and a gateway.
@@ -142,6 +151,28 @@ impl Netlink {
         (address.header.index, address.header.prefix_len) = (device, prefix);
         address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
         self.order(Message::NewAddress(address), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    pub fn leased_addresses(&mut self) -> io::Result<Vec<IpAddr>> {
+        let leased = |message: &Vec<u8>| {
+            let (&[_, _, flags, ..], rest) = message.split_first_chunk::<ADDRESS_HEADER>()?;
+            if u32::from(flags) & libc::IFA_F_PERMANENT != 0 {
+                return None;
+            }
+            parse_ip(attribute(rest, libc::IFA_LOCAL).or(attribute(rest, libc::IFA_ADDRESS))?).ok()
+        };
+        let addresses = self.dump(&Message::GetAddress(AddressMessage::default()))?;
+        Ok(addresses.iter().filter_map(leased).collect())
+    }
+
+    pub fn devices_in_group(&mut self, group: u32) -> io::Result<Vec<u32>> {
+        let member = |message: &Vec<u8>| {
+            let (header, rest) = message.split_first_chunk::<LINK_HEADER>()?;
+            let index = parse_u32(&header[4..8]).ok()?;
+            (parse_u32(attribute(rest, libc::IFLA_GROUP)?).ok()? == group).then_some(index)
+        };
+        let links = self.dump(&Message::GetLink(LinkMessage::default()))?;
+        Ok(links.iter().filter_map(member).collect())
     }
 
     pub fn set_group(&mut self, device: u32, group: u32) -> io::Result<()> {

@@ -1,15 +1,17 @@
 //! Messages to nftables (`linux/netfilter/nf_tables.h`), for tables of the `inet` family.
 
 use crate::sys::netlink::attribute;
+use crate::sys::packet::Instruction;
 use netlink_packet_core::{
     NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
     NlasIterator, parse_string,
 };
-use netlink_sys::{Socket, protocols::NETLINK_NETFILTER};
+use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_NETFILTER};
 use rustix::net::sockopt;
 use std::io;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, BorrowedFd};
 
 const SUBSYSTEM: u16 = libc::NFNL_SUBSYS_NFTABLES as u16;
 const NETLINK_HEADER: usize = 16;
@@ -18,6 +20,9 @@ const NETFILTER_HEADER: usize = 4;
 const NESTED: u16 = 1 << 15;
 /// An attribute's length has 16 bits, which limits the list in one message.
 const RANGES_PER_MESSAGE: usize = 512;
+/// Room for the news of the largest table. Lost news makes a gateway write its table again, so with
+/// less, two gateways could keep each other doing that.
+const NEWS_BUFFER: usize = 128 << 20;
 
 /// The first attribute of every message names the table.
 const TABLE: u16 = 1;
@@ -90,6 +95,8 @@ pub enum Expression<'a> {
         offset: u32,
         len: u32,
     },
+    /// Loads the EtherType, or ends the rule for a packet that has no link-layer header yet.
+    EtherType,
     /// Loads the first byte after the IP headers.
     IcmpType,
     /// Loads the two bytes after an ICMP header's checksum.
@@ -123,6 +130,7 @@ impl Expression<'_> {
             Expression::Header { offset, len } => {
                 load(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, len)
             }
+            Expression::EtherType => load(libc::NFT_PAYLOAD_LL_HEADER, 12, 2),
             Expression::IcmpType => load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1),
             Expression::IcmpFlags => load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 4, 2),
             Expression::StoreIcmpFlags => {
@@ -254,6 +262,18 @@ impl Nftables {
         self.exchange(&transaction.messages).map(drop)
     }
 
+    /// Subscribes to the changes that others make from now on.
+    pub fn changes_by_others(&self) -> io::Result<TableChanges> {
+        let mut own = SocketAddr::new(0, 0);
+        self.0.get_address(&mut own)?;
+        let socket = Nftables::open()?.0;
+        crate::sys::socket::set_filter(&socket, &without_sender(own.port_number()))?;
+        sockopt::set_socket_recv_buffer_size_force(&socket, NEWS_BUFFER)
+            .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, NEWS_BUFFER))?;
+        socket.add_membership(libc::NFNLGRP_NFTABLES as u32)?;
+        Ok(TableChanges(socket))
+    }
+
     pub fn table_names(&mut self) -> io::Result<Vec<String>> {
         let tables = self.dump(libc::NFT_MSG_GETTABLE, &[])?;
         Ok(tables.iter().filter_map(|table| parse_string(attribute(table, TABLE)?).ok()).collect())
@@ -299,6 +319,53 @@ impl Nftables {
             }
         }
         first_error.map_or(Ok(replies), Err)
+    }
+}
+
+/// A socket filter, since the news of our own large sets would overrun the socket.
+fn without_sender(port: u32) -> [Instruction; 4] {
+    const SENDER: u32 = 12;
+    let plain = |code: u32, k| Instruction { code: code as u16, if_true: 0, if_false: 0, k };
+    [
+        // The filter reads in network order what netlink has in the host's.
+        plain(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, SENDER),
+        Instruction { if_true: 1, ..plain(libc::BPF_JMP | libc::BPF_JEQ, port.to_be()) },
+        plain(libc::BPF_RET, u32::MAX),
+        plain(libc::BPF_RET, 0),
+    ]
+}
+
+/// Becomes readable when a table changes.
+#[derive(Debug)]
+pub struct TableChanges(Socket);
+
+impl TableChanges {
+    /// Forgets the news. Returns whether any was about this table, or was lost.
+    pub fn take_any_of(&self, table: &str) -> bool {
+        let name = [table.as_bytes(), &[0]].concat();
+        let mut has_any = false;
+        loop {
+            let datagram = match self.0.recv_from_full() {
+                Ok((datagram, _)) => datagram,
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {
+                    has_any = true;
+                    continue;
+                }
+                Err(_) => return has_any,
+            };
+            let mut rest = &datagram[..];
+            while let Ok(news) = NetlinkBuffer::new_checked(rest) {
+                let attributes = news.payload().get(NETFILTER_HEADER..).unwrap_or_default();
+                has_any |= attribute(attributes, TABLE) == Some(&name[..]);
+                rest = rest.get(news.length().next_multiple_of(4) as usize..).unwrap_or_default();
+            }
+        }
+    }
+}
+
+impl AsFd for TableChanges {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

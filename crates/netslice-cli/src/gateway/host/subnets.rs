@@ -1,0 +1,65 @@
+//! Which of the host's subnets it reaches outside the tunnels.
+//!
+//! Whoever answers DHCP or sends a router advertisement chooses a subnet. So only those that were
+//! there at the start are trusted, and a reload does not change that.
+
+use super::coverage::{Coverage, is_within};
+use super::plan::Devices;
+use crate::gateway::config::Site;
+use netslice::kernel::Device;
+use netslice::wire::Prefix;
+
+/// RFC 1918, RFC 6598, RFC 2544 and RFC 4193.
+const PRIVATE: [&str; 6] =
+    ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "198.18.0.0/15", "fc00::/7"];
+
+fn is_private(subnet: Prefix) -> bool {
+    PRIVATE.iter().filter_map(|net| net.parse().ok()).any(|net| is_within(subnet, net))
+}
+
+/// No link is larger than this, but a lease that is after all the host's traffic is.
+fn is_plausible(subnet: &Prefix) -> bool {
+    subnet.bits() >= if subnet.network().is_ipv4() { 8 } else { 32 }
+}
+
+pub fn subnets_of<'a>(
+    devices: impl IntoIterator<Item = &'a Device>,
+) -> impl Iterator<Item = Prefix> {
+    devices.into_iter().flat_map(|device| &device.addresses).map(|(_, subnet)| *subnet)
+}
+
+/// The subnets that the host had when the gateway started.
+pub struct KnownSubnets {
+    wan: Vec<Prefix>,
+    inside: Vec<Prefix>,
+}
+
+impl KnownSubnets {
+    pub fn learn(devices: &Devices) -> Self {
+        KnownSubnets {
+            wan: subnets_of(&devices.wan).filter(is_plausible).collect(),
+            inside: subnets_of(devices.inside()).filter(is_plausible).collect(),
+        }
+    }
+
+    /// Those that the WAN still has.
+    pub fn on_wan(&self, devices: &Devices) -> Vec<Prefix> {
+        subnets_of(&devices.wan).filter(|subnet| self.wan.contains(subnet)).collect()
+    }
+
+    /// Those that the other devices still have. A later one counts too if it is static and private, as
+    /// a new container bridge's is, and takes from nothing narrower than a whole family.
+    pub fn inside(&self, site: &Site, devices: &Devices) -> Vec<Prefix> {
+        let named = Coverage::of(site.remote_nets().filter(|net| net.bits() > 0));
+        let mut trusted = Vec::new();
+        for &(address, subnet) in devices.inside().flat_map(|device| &device.addresses) {
+            let is_harmless = !devices.leased.contains(&address)
+                && is_private(subnet)
+                && named.covering(subnet).is_none();
+            if is_harmless || self.inside.contains(&subnet) {
+                trusted.push(subnet);
+            }
+        }
+        trusted
+    }
+}
