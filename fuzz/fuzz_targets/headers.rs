@@ -1,6 +1,7 @@
 //! Any bytes as a frame in any offload state, through all that reads, edits or cuts one.
 #![no_main]
 
+use netslice_apps::conntrack::{Datagram, Headers};
 use netslice_wire::icmp::{Complaint, Problem};
 use netslice_wire::{Offload, Packet, Segments};
 
@@ -29,6 +30,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert!(packet.checksums_are_valid() || !was_valid || !offload.is_none());
         packet.recompute_checksums();
     }
+    let _ = (Headers::read(frame), Datagram::of(frame, 0));
     if let Some(complaint) = Complaint::about(frame, Problem::Expired) {
         let mut error = vec![0; complaint.frame_len()];
         complaint.write(complaint.destination(), 1, &mut error);
