@@ -45,7 +45,7 @@ impl Rig {
 
     /// How many connections are left.
     fn after(&mut self, seconds: u64) -> usize {
-        self.now = self.now + Duration::from_secs(seconds);
+        self.now += Duration::from_secs(seconds);
         self.tracker.sweep(self.now, 1);
         self.tracker.len()
     }
@@ -105,7 +105,7 @@ fn a_closed_connection_is_not_reopened_by_the_other_side() {
 fn a_connection_that_has_run_out_lets_nothing_in_before_it_is_swept() {
     for mut rig in rigs(|_| {}) {
         rig.pass(Builder::udp(rig.client, rig.server)).unwrap();
-        rig.now = rig.now + Duration::from_secs(130);
+        rig.now += Duration::from_secs(130);
         assert_eq!(rig.class(Builder::udp(rig.server, rig.client)), New);
     }
 }

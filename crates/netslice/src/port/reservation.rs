@@ -1,25 +1,21 @@
 //! Keeps two runs from taking the same traffic of a device.
 //!
 //! AF_PACKET gives a frame to every socket that wants it, so two bridges would both forward it.
-//! Each run therefore holds an abstract socket for each kind of traffic that it takes. Such names
-//! belong to the network namespace, and go away with the process.
+//! Each run therefore announces each kind of traffic that it takes.
 
 use super::intake::{Claim, Intake, Place, Scope};
 use super::{Device, PortSpec};
+use crate::sys::announce::{Announcement, CAP_NET_RAW, announce};
 use crate::{Error, Result};
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
 /// How long a run that is just ending may take to let go.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
-const CAP_NET_RAW: u32 = 13;
 const ALL_PORTS: (u16, u16) = (0, u16::MAX);
 
-/// One kind of traffic. It is written as `KIND/FIRST/LAST/NARROWED`, before a random number that
-/// keeps anybody from taking the name first.
+/// One kind of traffic. It is written as `KIND/FIRST/LAST/NARROWED`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Traffic {
     /// `transit`, `expression`, `networks` or the number of a protocol.
@@ -117,56 +113,22 @@ impl Reservation {
     /// Binds before it looks, so that of two runs which start together at least one sees the other.
     /// The error is the ID of the other process.
     fn attempt(folder: &str, wanted: &[Traffic]) -> Result<Self, i32> {
-        let own = format!("/{}", RandomState::new().hash_one(std::process::id()));
-        let bind = |traffic: &Traffic| listen(&format!("{folder}{}{own}", traffic.name())).ok();
-        let sockets = wanted.iter().filter_map(bind).collect();
         if wanted.is_empty() {
-            return Ok(Reservation(sockets));
+            return Ok(Reservation::default());
         }
-        let listed = std::fs::read("/proc/thread-self/net/unix").unwrap_or_default();
-        for line in String::from_utf8_lossy(&listed).lines() {
-            let Some((_, name)) = line.split_once(" @") else { continue };
-            let Some(other) = name.strip_prefix(folder).and_then(Traffic::from_name) else {
-                continue;
-            };
-            if !name.ends_with(&own)
-                && wanted.iter().any(|traffic| traffic.overlaps(&other))
-                && let Some(process) = privileged_holder(name)
+        let bind = |traffic: &Traffic| announce(&format!("{folder}{}", traffic.name())).ok();
+        let sockets: Vec<_> = wanted.iter().filter_map(bind).collect();
+        for other in Announcement::list(folder) {
+            let Some(taken) = other.subject(folder).and_then(Traffic::from_name) else { continue };
+            if !sockets.iter().any(|own| other.is_of(own))
+                && wanted.iter().any(|traffic| traffic.overlaps(&taken))
+                && let Some(process) = other.privileged_holder(CAP_NET_RAW)
             {
                 return Err(process);
             }
         }
         Ok(Reservation(sockets))
     }
-}
-
-fn listen(name: &str) -> std::io::Result<UnixListener> {
-    let socket = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
-    socket.set_nonblocking(true)?;
-    Ok(socket)
-}
-
-/// Anybody can bind such a name, so it counts only if its holder could take packets.
-fn privileged_holder(name: &str) -> Option<i32> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
-    net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?).ok()?;
-    let (process, user) = crate::sys::peer(&socket).ok()?;
-    let is_trusted = user == 0 || user == rustix::process::geteuid().as_raw();
-    (is_trusted || has_net_raw(process) == Some(true)).then_some(process)
-}
-
-fn has_net_raw(process: i32) -> Option<bool> {
-    let read =
-        |process: &str, file| std::fs::read_to_string(format!("/proc/{process}/{file}")).ok();
-    let process = process.to_string();
-    // Capabilities in a user namespace of one's own give no power over this one's devices.
-    if read(&process, "uid_map")? != read("self", "uid_map")? {
-        return Some(false);
-    }
-    let status = read(&process, "status")?;
-    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"))?;
-    Some(u64::from_str_radix(effective.trim(), 16).ok()? >> CAP_NET_RAW & 1 == 1)
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! System calls, each behind a safe function. Policy lives elsewhere.
 #![allow(unsafe_code)]
 
+pub mod announce;
 pub mod bpf;
 pub mod ethtool;
 pub mod guest;
@@ -17,8 +18,6 @@ pub mod users;
 pub mod waker;
 pub mod xsk;
 pub mod xtables;
-
-pub use socket::peer;
 
 use std::io;
 

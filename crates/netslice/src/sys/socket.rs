@@ -52,10 +52,3 @@ pub fn set_filter(socket: impl AsFd, program: &[super::packet::Instruction]) -> 
     let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
     set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
 }
-
-/// The process and the user at the other end of a local socket. A process of another PID namespace
-/// is zero.
-pub fn peer(socket: impl AsFd) -> io::Result<(i32, u32)> {
-    let [process, user, _group] = option::<[u32; 3]>(socket, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
-    Ok((process as i32, user))
-}
