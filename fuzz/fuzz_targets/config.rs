@@ -13,7 +13,7 @@ use netslice_apps::router::{Interface, Routes};
 use std::cell::RefCell;
 use std::io::Write;
 
-thread_local!(static ROUTES: RefCell<Routes> = Routes::new(vec![Interface::new("eth0", None, 1500); 2]).into());
+thread_local!(static ROUTES: RefCell<Routes> = Routes::new(vec![Interface::new("eth0", None, 1500); 2]).unwrap().into());
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     // A filter could look names up.

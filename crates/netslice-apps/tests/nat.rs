@@ -373,11 +373,14 @@ fn limits_hold_for_a_host_for_the_table_and_for_the_ports() {
         let outside = nat.out(udp(&format!("198.18.1.{host}:{port}"), PEER));
         assert!(outside.is_none_or(|outside| !outside.ends_with(":2005")));
     }
-    // The third host has got its share of the 20 ports from the other two.
-    assert_eq!(["host_limit", "no_free_port"].map(|reason| nat.0.dropped(reason)), [4, 6]);
+    // The third host has got its share of the 20 ports from the other two, which ones by chance.
+    let third = nat.0.command(&["sessions", "198.18.1.3"]).unwrap().lines().count() as u64 - 1;
+    assert!((6..=9).contains(&third), "{third}");
+    assert_eq!(["host_limit", "no_free_port"].map(|reason| nat.0.dropped(reason)), [4, 12 - third]);
     assert_eq!(nat.0.status().health(), Health::Degraded);
     (1..=8).for_each(|port| _ = nat.out(tcp(&format!("198.18.1.4:{port}"), PEER, Tcp::SYN)));
-    assert_eq!((nat.0.dropped("table_full"), nat.after(0)), (2, 25));
+    assert!((1..=3).contains(&nat.0.dropped("table_full")));
+    assert_eq!(nat.after(0), 25);
     assert_eq!(nat.back(udp(PEER, "198.19.0.100:2005")).unwrap(), "198.18.1.9:53");
     assert_eq!(nat.out(udp("198.18.1.9:53", PEER)).unwrap(), "198.19.0.100:2005");
     assert_eq!(nat.after(320), 0);

@@ -17,7 +17,7 @@ use crate::router::{Forwarder, Routing};
 use netslice::port::{Claim, Intake};
 use netslice::wire::ether_type;
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6};
-use netslice::{Batch, Context, Error, Frame, Needs, Result, Stage, Status, Time};
+use netslice::{Batch, Context, Error, Frame, Needs, PortSpec, Result, Stage, Status, Time};
 use packet::{End, Ends, follow_first, is_plain, set_address};
 use sessions::{Inside, Sessions};
 use settings::Protocol;
@@ -459,6 +459,10 @@ impl Stage for Nat {
         )
         .shared_command("sessions [HOST]", "list the sessions, or those of one inside host")
         .shared_command("connections", "list the tracked connections, such as those of IPv6")
+    }
+
+    fn check(&self, outputs: &[Option<&PortSpec>]) -> Result<()> {
+        self.routing.check_outputs(outputs)
     }
 
     fn start(&mut self, cx: &mut Context) {

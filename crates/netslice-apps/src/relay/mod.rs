@@ -4,7 +4,8 @@ use crate::listing::Listing;
 use crate::router::{Forwarder, Routing};
 use netslice::port::{Claim, Intake};
 use netslice::{
-    Batch, Context, Error, Frame, Needs, Offloads, Result, Stage, Status, Table, TableReader,
+    Batch, Context, Error, Frame, Needs, Offloads, PortSpec, Result, Stage, Status, Table,
+    TableReader,
 };
 use std::net::SocketAddr;
 
@@ -143,6 +144,10 @@ impl Stage for Relay {
             .shared_command("receivers", "list the receivers")
             .shared_command("receivers add ADDRESS:PORT...", "send the stream to these too")
             .shared_command("receivers remove ADDRESS:PORT...", "stop sending it to these")
+    }
+
+    fn check(&self, outputs: &[Option<&PortSpec>]) -> Result<()> {
+        self.routing.check_outputs(outputs)
     }
 
     fn start(&mut self, cx: &mut Context) {

@@ -26,7 +26,7 @@ pub use routes::{Fib, Routes};
 pub use source::Routing;
 pub use target::{Interface, Target, Way};
 
-use netslice::{Batch, Context, Needs, Result, Stage, Status};
+use netslice::{Batch, Context, Needs, PortSpec, Result, Stage, Status};
 
 /// Forwards IP between its ports. What comes on an input that has no output of the same number is
 /// sent as the router's own, so its Ethernet addresses may be anything.
@@ -46,6 +46,10 @@ impl Stage for Router {
     fn needs(&self) -> Needs {
         let needs = Forwarder::needs().intake(self.routing.intake());
         Forwarder::with_commands(needs).outputs(1..=usize::MAX)
+    }
+
+    fn check(&self, outputs: &[Option<&PortSpec>]) -> Result<()> {
+        self.routing.check_outputs(outputs)
     }
 
     fn start(&mut self, cx: &mut Context) {

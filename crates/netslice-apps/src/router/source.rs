@@ -141,6 +141,13 @@ impl Routing {
         self.load_file(self.ports.iter().map(interface).collect::<Result<_>>()?).map(drop)
     }
 
+    /// Like [`check`](Self::check), for [`Stage::check`](netslice::Stage::check).
+    pub fn check_outputs(&self, outputs: &[Option<&PortSpec>]) -> Result<()> {
+        let port =
+            |output: &Option<&PortSpec>| output.cloned().unwrap_or_else(|| PortSpec::null([]));
+        self.clone().between(&outputs.iter().map(port).collect::<Vec<_>>()).check()
+    }
+
     /// Also the routes of this file, if there is one. `docs/router.md` has its form. Where signals are
     /// [caught](netslice::cli::catch_signals), SIGHUP reads it again.
     pub fn file(self, file: Option<PathBuf>) -> Self {

@@ -213,3 +213,24 @@ fn a_gateway_with_a_lan_device_stops_for_a_new_rule_and_resumes() -> Test {
     wait_until("the tunnel", crosses)?;
     Ok(())
 }
+
+#[test]
+fn checking_a_graph_refuses_the_policy_and_the_routes_that_a_start_would() -> Test {
+    needs_root!("ip");
+    let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+    let check = |kind: &str, settings: &str| {
+        let ports = "ports = { left = 'left', right = 'right' }";
+        let stage = format!("[stages.it]\ntype = '{kind}'\n{settings}");
+        let graph = format!("links = ['left <-> it <-> right']\n{ports}\n{stage}");
+        std::fs::write(site.path("graph.toml"), graph)?;
+        site.spawn(line.middle.command(NETSLICE), "run $graph.toml --check")?.wait()
+    };
+    std::fs::write(site.path("routes"), "198.19.7.0/24 via 198.19.0.2\n198.19.8.0/24 dev absent")?;
+    assert_has(&refusal(check("router", "routes = 'routes'")?), "routes:2");
+    apply(&line.middle, "ip rule add prohibit")?;
+    for kind in ["router", "nat"] {
+        assert_has(&refusal(check(kind, "")?), "from all prohibit");
+        check(kind, "ignore_host_policy = true")?.success()?;
+    }
+    Ok(())
+}

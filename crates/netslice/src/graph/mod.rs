@@ -150,8 +150,12 @@ impl Graph {
         self.edges()?;
         self.check_files()?;
         self.services.all.iter_mut().try_for_each(|(_, service)| service.check(options))?;
-        let Built { layout, specs, mappings, .. } = self.build(options)?;
+        let Built { layout, specs, firsts, mappings, .. } = self.build(options)?;
         let plan = Plan::for_ports(&specs, options, &layout.port_needs(&mappings))?;
+        for (stage, node) in firsts.iter().zip(&layout.nodes) {
+            let port_of = |&edge: &usize| specs.get(layout.port_beyond(edge)?);
+            stage.check(&node.edges.iter().map(port_of).collect::<Vec<_>>())?;
+        }
         let placement = Placement::new(&layout, mappings, &plan, options)?;
         Ok((0..layout.nodes.len()).map(|node| placement.describe(&layout, node)).collect())
     }

@@ -1,7 +1,7 @@
 //! Keeping the replicas of a stage, which one thread makes, out of each other's cache lines.
 
 use super::{Buckets, Context, Needs, Stage, Status};
-use crate::{Batch, Result};
+use crate::{Batch, PortSpec, Result};
 
 /// The runtime's own state for each thread is aligned likewise. CPUs fetch lines in pairs.
 #[repr(align(128))]
@@ -14,6 +14,10 @@ impl<S: Stage> Stage for Apart<S> {
 
     fn needs(&self) -> Needs {
         self.0.needs()
+    }
+
+    fn check(&self, outputs: &[Option<&PortSpec>]) -> Result<()> {
+        self.0.check(outputs)
     }
 
     fn start(&mut self, cx: &mut Context) {

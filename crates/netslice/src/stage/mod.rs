@@ -70,6 +70,12 @@ pub trait Stage: Any + Send {
         Needs::new()
     }
 
+    /// Refuses what [`start`](Self::start) would, for a graph that is only checked. `outputs` has the
+    /// port that each output leads to, where there is one.
+    fn check(&self, _outputs: &[Option<&crate::PortSpec>]) -> Result<()> {
+        Ok(())
+    }
+
     /// Called once on the instance's own CPU, before any frame. Large tables that are allocated here
     /// land on the right NUMA node.
     fn start(&mut self, _cx: &mut Context) {}
