@@ -10,7 +10,7 @@
 //! use netslice_apps::conntrack::{Class, Direction, Headers, Settings, Tracker};
 //!
 //! let tracker = Tracker::new(&Settings::default())?;
-//! let now = Time::now();
+//! let now = Time::default(); // In a stage, `cx.now()`.
 //! let (client, server) = ("[2001:db8::2]:1000".parse()?, "[2001:db8:1::2]:53".parse()?);
 //! let request = Headers::read(&Builder::udp(client, server).build()).unwrap();
 //! let reply = Headers::read(&Builder::udp(server, client).build()).unwrap();
