@@ -31,7 +31,8 @@ struct Key([u64; 5]);
 
 impl Key {
     fn of(flow: &FlowKey) -> Self {
-        let (source, destination) = (flow.source(), flow.destination());
+        let source = flow.source();
+        let destination = flow.destination();
         let [from, to] = [source, destination].map(|end| match end.ip() {
             IpAddr::V4(address) => address.to_bits().into(),
             IpAddr::V6(address) => address.to_bits(),

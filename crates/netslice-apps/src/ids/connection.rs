@@ -35,7 +35,8 @@ pub struct Segment {
 impl Segment {
     #[inline]
     pub fn of(packet: &Packet<&[u8]>) -> Option<Self> {
-        let (tcp, len) = (packet.tcp()?, packet.payload().len() as u32);
+        let tcp = packet.tcp()?;
+        let len = packet.payload().len() as u32;
         let sequence = tcp.sequence().wrapping_add((tcp.flags() & Tcp::SYN != 0).into());
         Some(Segment {
             sequence,
@@ -91,10 +92,11 @@ impl Half {
     #[inline]
     fn advance(&mut self, segment: Segment) -> u32 {
         let ahead = self.ahead(segment.sequence);
-        let (behind, has_gap) =
-            (ahead.min(0).unsigned_abs(), std::mem::take(&mut self.has_gap) || ahead > 0);
+        let behind = ahead.min(0).unsigned_abs();
+        let has_gap = std::mem::take(&mut self.has_gap) || ahead > 0;
         self.seen = if has_gap { 0 } else { self.seen };
-        let (is_lone, new) = (behind > self.seen, segment.len.saturating_sub(behind));
+        let is_lone = behind > self.seen;
+        let new = segment.len.saturating_sub(behind);
         if segment.len >= behind {
             self.next = Some(segment.sequence.wrapping_add(segment.len));
             self.seen = (self.seen + new).min(WINDOW as u32);
@@ -145,7 +147,8 @@ impl Half {
     /// Sends a segment that lets copies go, so that the verdict on those is its own.
     #[cold]
     fn fill_gap(&mut self, mut frame: Frame, held: &Held, cx: &mut Context) {
-        let (state, mut real) = (frame.mark(), None);
+        let state = frame.mark();
+        let mut real = None;
         if state & mark::SHADOW == 0 {
             real = cx.duplicate(&frame);
             frame.set_mark(
@@ -343,16 +346,17 @@ impl Connection {
         shared: &Shared,
         cx: &mut Context,
     ) -> bool {
-        let (held, mut state) = (&shared.segments, frame.mark());
+        let held = &shared.segments;
+        let mut state = frame.mark();
         let ahead = self.halves[from].ahead(segment.sequence);
         // Only a reset with just the right number counts (RFC 5961 §3.2).
         let is_reset =
             segment.has(Tcp::RST) && (0..=i32::from(self.halves[from].has_ended)).contains(&ahead);
         if is_reset {
             self.flush(held, cx);
-        } else if let Some(sequence) = segment
-            .acknowledged
-            .filter(|_| !segment.has(Tcp::RST) && ahead.unsigned_abs() <= WINDOW as u32)
+        } else if let Some(sequence) = segment.acknowledged
+            && !segment.has(Tcp::RST)
+            && ahead.unsigned_abs() <= WINDOW as u32
         {
             self.acknowledge(from ^ 1, sequence, state, held, cx);
         }

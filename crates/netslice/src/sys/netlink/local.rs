@@ -1,9 +1,9 @@
 //! The local routing table, and news of what the host takes as its own.
 
-use super::{Netlink, attribute};
+use super::{Netlink, attribute, messages};
 use crate::sys::packet::Instruction;
 use crate::sys::{errno, socket};
-use netlink_packet_core::{NetlinkBuffer, parse_ip, parse_u32};
+use netlink_packet_core::{parse_ip, parse_u32};
 use netlink_packet_route::route::RouteMessage;
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
@@ -107,11 +107,8 @@ impl Changes {
                 }
                 Err(_) => return has_any,
             };
-            let mut rest = &datagram[..];
-            while let Ok(message) = NetlinkBuffer::new_checked(rest) {
+            for message in messages(&datagram) {
                 has_any |= counts(message.message_type());
-                rest =
-                    rest.get(message.length().next_multiple_of(4) as usize..).unwrap_or_default();
             }
         }
     }

@@ -251,8 +251,7 @@ impl Netlink {
         let mut interrupted = false;
         loop {
             let (datagram, _) = self.0.recv_from_full()?;
-            let mut rest = &datagram[..];
-            while let Ok(reply) = NetlinkBuffer::new_checked(rest) {
+            for reply in messages(&datagram) {
                 interrupted |= reply.flags() & NLM_F_DUMP_INTR != 0;
                 match reply.message_type() {
                     NLMSG_DONE if interrupted => Err(io::Error::from(io::ErrorKind::Interrupted))?,
@@ -268,7 +267,6 @@ impl Netlink {
                     NLMSG_ERROR => return read_refusal(reply.payload()).map_or(Ok(()), Err),
                     kind => each(kind, reply.payload()),
                 }
-                rest = rest.get(reply.length().next_multiple_of(4) as usize..).unwrap_or_default();
             }
         }
     }
@@ -296,6 +294,15 @@ pub fn xdp_features(device: u32) -> Option<u64> {
     };
     let family = attribute(&ask(GENERIC_CONTROL, 3, 2, b"netdev\0")?, 1)?.try_into().ok()?;
     parse_u64(attribute(&ask(u16::from_ne_bytes(family), 1, 1, &device.to_ne_bytes())?, 3)?).ok()
+}
+
+/// The messages of one datagram.
+fn messages(mut rest: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
+    std::iter::from_fn(move || {
+        let message = NetlinkBuffer::new_checked(rest).ok()?;
+        rest = rest.get(message.length().next_multiple_of(4) as usize..).unwrap_or_default();
+        Some(message)
+    })
 }
 
 /// The type and the value of each attribute.

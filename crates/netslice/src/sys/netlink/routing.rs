@@ -1,7 +1,7 @@
 //! Routes and neighbours over rtnetlink, a message at a time, since there may be millions.
 
-use super::Netlink;
-use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NetlinkBuffer};
+use super::{Netlink, messages};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourFlags, NeighbourMessage};
 use netlink_packet_route::route::RouteMessage;
@@ -69,15 +69,13 @@ impl Subscription {
     /// limit. Returns whether that was all of them, or `None` if the kernel has dropped some.
     pub fn read(&mut self, mut each: impl FnMut(u16, u16, &[u8])) -> Option<bool> {
         for _ in 0..DATAGRAMS_AT_ONCE {
-            let mut rest = match rustix::io::read(&self.0, &mut self.1[..]) {
+            let datagram = match rustix::io::read(&self.0, &mut self.1[..]) {
                 Ok(len) => &self.1[..len],
                 Err(rustix::io::Errno::NOBUFS) => return None,
                 Err(_) => return Some(true),
             };
-            while let Ok(message) = NetlinkBuffer::new_checked(rest) {
+            for message in messages(datagram) {
                 each(message.message_type(), message.flags(), message.payload());
-                rest =
-                    rest.get(message.length().next_multiple_of(4) as usize..).unwrap_or_default();
             }
         }
         Some(false)

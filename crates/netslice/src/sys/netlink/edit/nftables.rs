@@ -1,10 +1,10 @@
 //! Messages to nftables (`linux/netfilter/nf_tables.h`), for tables of the `inet` family.
 
-use crate::sys::netlink::attribute;
+use crate::sys::netlink::{attribute, messages};
 use crate::sys::packet::Instruction;
 use netlink_packet_core::{
-    NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
-    NlasIterator, parse_string,
+    NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NlasIterator,
+    parse_string,
 };
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_NETFILTER};
 use rustix::net::sockopt;
@@ -305,8 +305,7 @@ impl Nftables {
                 }
                 Err(error) => return Err(error),
             };
-            let mut rest = &datagram[..];
-            while let Ok(reply) = NetlinkBuffer::new_checked(rest) {
+            for reply in messages(&datagram) {
                 let payload = reply.payload();
                 if ![NLMSG_ERROR, NLMSG_DONE].contains(&reply.message_type()) {
                     replies.extend(payload.get(NETFILTER_HEADER..).map(<[u8]>::to_vec));
@@ -315,7 +314,6 @@ impl Nftables {
                 {
                     first_error.get_or_insert(io::Error::from_raw_os_error(code.saturating_neg()));
                 }
-                rest = rest.get(reply.length().next_multiple_of(4) as usize..).unwrap_or_default();
             }
         }
         first_error.map_or(Ok(replies), Err)
@@ -353,11 +351,9 @@ impl TableChanges {
                 }
                 Err(_) => return has_any,
             };
-            let mut rest = &datagram[..];
-            while let Ok(news) = NetlinkBuffer::new_checked(rest) {
+            for news in messages(&datagram) {
                 let attributes = news.payload().get(NETFILTER_HEADER..).unwrap_or_default();
                 has_any |= attribute(attributes, TABLE) == Some(&name[..]);
-                rest = rest.get(news.length().next_multiple_of(4) as usize..).unwrap_or_default();
             }
         }
     }
