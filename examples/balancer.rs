@@ -107,8 +107,8 @@ impl Stage for Balancer {
 
 fn registry() -> Registry {
     netslice_apps::registry().stage("balancer", |settings| {
-        let (service, servers) =
-            (settings.require("service")?, Table::new(settings.list("servers")?));
+        let service = settings.require("service")?;
+        let servers = Table::new(settings.list("servers")?);
         Ok(move |_replica| Balancer::new(service, &servers))
     })
 }

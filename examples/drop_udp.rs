@@ -35,7 +35,8 @@ mod tests {
 
     #[test]
     fn every_fragment_of_a_datagram_is_dropped() {
-        let (from, to) = (([198, 18, 0, 1], 1).into(), ([198, 19, 0, 1], 2).into());
+        let from = ([198, 18, 0, 1], 1).into();
+        let to = ([198, 19, 0, 1], 2).into();
         let mut whole = Builder::udp(from, to).payload(&[0; 4000]).build();
         // Clears "don't fragment".
         whole[20] = 0;

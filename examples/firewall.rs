@@ -92,9 +92,10 @@ fn main() -> std::process::ExitCode {
 #[test]
 fn only_allowed_ports_and_recent_replies_come_in() {
     use netslice::wire::Builder;
-    let (host, peer) = (|port| ([198, 18, 0, 1], port).into(), ([198, 19, 0, 1], 53).into());
-    let (ssh, reply) =
-        (Builder::tcp(peer, host(22), 0).build(), Builder::udp(peer, host(5000)).build());
+    let host = |port| ([198, 18, 0, 1], port).into();
+    let peer = ([198, 19, 0, 1], 53).into();
+    let ssh = Builder::tcp(peer, host(22), 0).build();
+    let reply = Builder::udp(peer, host(5000)).build();
     let mut harness =
         netslice::Harness::new(Firewall { allowed: vec![22], ..Firewall::default() }, 2);
     harness.push_batch(WIRE, &[&ssh, &reply, &Builder::tcp(peer, host(23), 0).build()]);

@@ -30,7 +30,8 @@ fn run(specs: &[PortSpec]) -> Result<Account> {
     let needs = Needs::new().offloads(Offloads::SuperFrames);
     let mut ports = Ports::open(specs, &Options::default(), &needs)?;
     let slices = (0..ports.plan().slices.len()).map(|index| ports.slice(index));
-    let (slices, total) = (slices.collect::<Result<Vec<_>>>()?, &AtomicUsize::new(0));
+    let slices = slices.collect::<Result<Vec<_>>>()?;
+    let total = &AtomicUsize::new(0);
     std::thread::scope(|scope| {
         let spawn = |slice| scope.spawn(move || forward(slice, total));
         let mut account = Account::default();

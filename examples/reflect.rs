@@ -20,7 +20,8 @@ impl Stage for Reflect {
 
 fn turn_around(frame: &mut Frame) -> Option<()> {
     let mut packet = frame.packet_mut().ok().filter(|packet| packet.udp().is_some())?;
-    let (from, to) = (packet.flow().source(), packet.flow().destination());
+    let from = packet.flow().source();
+    let to = packet.flow().destination();
     packet.set_source(to.ip()).and(packet.set_destination(from.ip())).ok()?;
     packet.set_source_port(to.port());
     packet.set_destination_port(from.port());
@@ -34,7 +35,8 @@ fn main() -> std::process::ExitCode {
 #[test]
 fn a_datagram_comes_back_and_the_rest_is_dropped() {
     use netslice::wire::{Builder, Mac};
-    let (client, server) = ("198.18.0.1:5000".parse().unwrap(), "198.19.0.1:7".parse().unwrap());
+    let client = "198.18.0.1:5000".parse().unwrap();
+    let server = "198.19.0.1:7".parse().unwrap();
     let mut harness = netslice::Harness::new(Reflect, 1);
     harness.push(0, &Builder::udp(client, server).macs(Mac([2; 6]), Mac([4; 6])).build());
     harness.push(0, &Builder::tcp(client, server, 0).build());

@@ -9,7 +9,13 @@ use pair::long::{LongPair, STEP, features};
 use std::cell::RefCell;
 
 fn joined(fec: Option<Fec>) -> LongPair {
-    LongPair::joined(features(|it| (it.fec, it.dedup) = (fec, Some(1 << 20))), "")
+    LongPair::joined(
+        features(|it| {
+            it.fec = fec;
+            it.dedup = Some(1 << 20);
+        }),
+        "",
+    )
 }
 
 thread_local!(static PAIRS: RefCell<[LongPair; 2]> = [None, Some(Fec::Auto)].map(joined).into());

@@ -41,8 +41,9 @@ pub fn registry() -> Registry {
         })
         .stage("nat", |settings| copies(nat(settings)?))
         .stage("relay", |settings| {
-            let (listen, source, to) =
-                (settings.require("listen")?, settings.get("source")?, settings.list("to")?);
+            let listen = settings.require("listen")?;
+            let source = settings.get("source")?;
+            let to = settings.list("to")?;
             copies(Relay::new(listen, source, &to, &Routing::read(settings)?)?)
         })
         .stage("wan", |settings| copies(wan(settings)?))

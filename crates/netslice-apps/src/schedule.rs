@@ -49,14 +49,18 @@ impl Schedule {
         self.first.get_or_insert(now);
         if now.since(due) > MAX_DEBT {
             self.forgiven += now.since(due);
-            (self.start, self.frames, self.bytes, self.phase) = (Some(now), 0, 0, 0.0);
+            self.start = Some(now);
+            self.frames = 0;
+            self.bytes = 0;
+            self.phase = 0.0;
         }
         due
     }
 
     /// How far behind it is at `now`, with all that was forgiven, and how long it has run.
     pub fn lateness(&mut self, now: Time) -> (Duration, Duration) {
-        let (forgiven, due) = (self.forgiven, self.due(now, 0));
+        let forgiven = self.forgiven;
+        let due = self.due(now, 0);
         (forgiven + now.since(due), now.since(self.first.unwrap_or(now)))
     }
 

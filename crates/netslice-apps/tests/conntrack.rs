@@ -51,9 +51,10 @@ impl Rig {
     }
 
     fn tcp(&self, from_client: bool, flags: u8) -> Builder {
-        match from_client {
-            true => Builder::tcp(self.client, self.server, flags),
-            false => Builder::tcp(self.server, self.client, flags),
+        if from_client {
+            Builder::tcp(self.client, self.server, flags)
+        } else {
+            Builder::tcp(self.server, self.client, flags)
         }
     }
 
@@ -113,8 +114,10 @@ fn a_connection_that_has_run_out_lets_nothing_in_before_it_is_swept() {
 #[test]
 fn an_echo_request_lets_in_its_replies_and_no_request() {
     for rig in rigs(|_| {}) {
-        let (client, server) = (rig.client.ip(), rig.server.ip());
-        let (request, reply) = (rig.icmp_kind(8, 128), rig.icmp_kind(0, 129));
+        let client = rig.client.ip();
+        let server = rig.server.ip();
+        let request = rig.icmp_kind(8, 128);
+        let reply = rig.icmp_kind(0, 129);
         assert_eq!(rig.class(Builder::icmp(server, client, reply, 0, 7 << 16)), Invalid);
         assert_eq!(rig.pass(Builder::icmp(client, server, request, 0, 7 << 16)), Ok(New));
         assert_eq!(rig.class(Builder::icmp(server, client, reply, 0, 7 << 16)), Established(Reply));
@@ -126,7 +129,8 @@ fn an_echo_request_lets_in_its_replies_and_no_request() {
 #[test]
 fn an_error_is_related_only_if_it_goes_to_the_sender_of_a_known_packet() {
     for rig in rigs(|_| {}) {
-        let (client, server) = (rig.client.ip(), rig.server.ip());
+        let client = rig.client.ip();
+        let server = rig.server.ip();
         let error = |to, about: Builder| {
             let packet = about.build();
             // The IP header and eight bytes.

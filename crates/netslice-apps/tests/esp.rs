@@ -59,8 +59,8 @@ fn any_changed_bit_is_refused_and_moves_no_window() {
     for &cipher in Cipher::ALL {
         let (key, auth_key) = cipher.key_lens();
         let keys = Keys::new(0x1001, cipher, vec![1; key].into(), vec![2; auth_key].into());
-        let (mut outbound, mut inbound) =
-            (Outbound::new(&keys, 0).unwrap(), Inbound::new(&keys, 0).unwrap());
+        let mut outbound = Outbound::new(&keys, 0).unwrap();
+        let mut inbound = Inbound::new(&keys, 0).unwrap();
         let mut packet = vec![7; cipher.front() + 21 + cipher.back(21)];
         outbound.seal([Plain { bytes: &mut packet, len: 21, next_header: 4 }].into_iter());
         for bit in 0..8 * packet.len() {
@@ -78,7 +78,8 @@ fn any_changed_bit_is_refused_and_moves_no_window() {
 #[test]
 fn a_number_of_32_bits_never_wraps() {
     let keys = Keys::new(0x1001, Cipher::Aes128Gcm, vec![1; 20].into(), Secret::default());
-    let (mut outbound, mut packets) = (Outbound::new(&keys, 0xffff_fffe).unwrap(), [[7; 48]; 2]);
+    let mut outbound = Outbound::new(&keys, 0xffff_fffe).unwrap();
+    let mut packets = [[7; 48]; 2];
     outbound.seal(packets.iter_mut().map(|bytes| Plain { bytes, len: 2, next_header: 4 }));
     assert_eq!((&packets[0][4..8], packets[1]), (&[0xff; 4][..], [0; 48]));
 }

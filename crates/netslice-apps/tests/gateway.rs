@@ -31,9 +31,10 @@ fn every_cipher_carries_every_size_unchanged() {
 fn rekeying_by_time_and_by_volume_loses_nothing_even_if_handshakes_are_lost() {
     let limits = [(5 * SECOND, u64::MAX), (3600 * SECOND, 100_000)];
     for limits in limits {
-        let (mut pair, mut random) =
-            (Pair::joined(|keys| (keys.rekey_time, keys.rekey_bytes) = limits), Random(1));
-        let (mut spis, mut under_way) = (HashSet::new(), [const { Vec::<Vec<u8>>::new() }; 2]);
+        let mut pair = Pair::joined(|keys| (keys.rekey_time, keys.rekey_bytes) = limits);
+        let mut random = Random(1);
+        let mut spis = HashSet::new();
+        let mut under_way = [const { Vec::<Vec<u8>>::new() }; 2];
         for _ in 0..6000 {
             for (from, under_way) in under_way.iter_mut().enumerate() {
                 let sealed = pair.sides[from].seal(&datagram(from).min_len(500).build());
@@ -78,7 +79,8 @@ fn a_replayed_or_changed_handshake_gets_no_further_than_the_gate() {
 #[test]
 fn a_replay_after_a_restart_takes_over_nothing() {
     let mut pair = Pair::joined(|_| {});
-    let (old, data) = (pair.log[0].clone(), pair.sides[0].seal(&datagram(0).build()));
+    let old = pair.log[0].clone();
+    let data = pair.sides[0].seal(&datagram(0).build());
     pair.sides[1] = Side::new(1, tunnel(1, |_| {}), false);
     for frame in old.iter().chain(&data) {
         assert!(pair.sides[1].open(frame).is_empty());
@@ -168,7 +170,8 @@ fn dscp_and_ecn_carry_over_as_rfc_6040_says() {
 fn a_syn_gets_an_mss_that_fits_wherever_its_option_stands() {
     let mut pair = Pair::joined(|_| {});
     for at in 0..4 {
-        let (from, to) = (HOSTS[0].parse().unwrap(), HOSTS[1].parse().unwrap());
+        let from = HOSTS[0].parse().unwrap();
+        let to = HOSTS[1].parse().unwrap();
         let mut options = [1; 8];
         options[at..at + 4].copy_from_slice(&[2, 4, 0x05, 0xb4]);
         let mut syn = Builder::tcp(from, to, Tcp::SYN).payload(&options).build();
@@ -186,14 +189,16 @@ fn a_reload_disturbs_only_the_tunnels_that_it_changes() {
     let mut other = tunnel(0, |keys| keys.peer_key = key(2).public());
     let Side { control, id, .. } = &mut pair.sides[0];
     assert!(control.configure(&[tunnel(0, |_| {}), other.clone()]).is_err());
-    (other.name, other.remote_nets) = ("other".into(), vec!["198.19.9.0/24".parse().unwrap()]);
+    other.name = "other".into();
+    other.remote_nets = vec!["198.19.9.0/24".parse().unwrap()];
     assert_eq!(control.configure(&[other, tunnel(0, |_| {})]).unwrap()[1], *id);
     assert_eq!(pair.carries(), [true; 2]);
 }
 
 #[test]
 fn no_damaged_frame_gets_through_or_escapes_the_account() {
-    let (mut pair, mut random) = (Pair::joined(|_| {}), Random(1));
+    let mut pair = Pair::joined(|_| {});
+    let mut random = Random(1);
     for round in 0..30_000 {
         let frame = datagram(0).payload(b"the secret").min_len(60 + random.below(1500)).build();
         let frame = if round % 2 == 0 { random.damage(frame) } else { frame };
@@ -240,7 +245,8 @@ fn a_packet_that_was_held_back_over_a_rekeying_moves_nothing() {
 
 #[test]
 fn an_error_from_a_router_beyond_the_peer_passes_and_a_redirect_does_not() {
-    let (mut pair, quote) = (Pair::joined(|_| {}), datagram(1).build().split_off(14));
+    let mut pair = Pair::joined(|_| {});
+    let quote = datagram(1).build().split_off(14);
     for (kind, count) in [(11, 1), (5, 0)] {
         let error = Builder::icmp([198, 18, 7, 7].into(), [198, 19, 0, 2].into(), kind, 0, 0);
         assert_eq!(pair.cross(0, &error.payload(&quote).build()).len(), count);
@@ -249,11 +255,13 @@ fn an_error_from_a_router_beyond_the_peer_passes_and_a_redirect_does_not() {
 
 #[test]
 fn a_peer_that_was_written_from_the_manual_is_understood() {
-    let (mut second, now) = (Side::new(1, tunnel(1, |_| {}), false), Time::from_nanos(1 << 60));
+    let mut second = Side::new(1, tunnel(1, |_| {}), false);
+    let now = Time::from_nanos(1 << 60);
     let mut stranger = stranger::Stranger::new(1);
     let noise = stranger.noise(&stranger::Stranger::offer());
     let response = stranger.call(&noise, &mut second, now).remove(0);
-    let (keys, inner) = (stranger.finish(&response).remove(0), datagram(0).build().split_off(14));
+    let keys = stranger.finish(&response).remove(0);
+    let inner = datagram(0).build().split_off(14);
     let mut packet = [&[0; 16], &inner[..], &vec![0; keys.cipher.back(inner.len())]].concat();
     let plain = Plain { bytes: &mut packet, len: inner.len(), next_header: 4 };
     Outbound::new(&keys, 0).unwrap().seal([plain].into_iter());

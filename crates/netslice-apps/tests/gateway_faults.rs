@@ -276,7 +276,8 @@ fn packet_too_big_counts_only_with_a_packet_of_ours_and_from_1280_bytes() {
         quote[at] ^= 0x40;
         quote
     };
-    let (spi, number) = (48, 52);
+    let spi = 48;
+    let number = 52;
     for (quote, mtu, inner_mtu) in [
         (changed(spi), 1300, 1406),
         (changed(number), 1300, 1406),

@@ -357,7 +357,8 @@ fn alerts_are_printable_whatever_the_packet_and_the_message() {
     let request = b"GET /\"\\ HTTP/1.1\r\nUser-Agent: x\x1b\x9b\x7f\0\r\n\r\n";
     let line = |format| {
         let mut detector = Detector::with(&rules, |settings| {
-            (settings.format, settings.shows_payload) = (format, true)
+            settings.format = format;
+            settings.shows_payload = true;
         });
         detector.push_all(Talk::new(0).all(&[request], 1400));
         let [line] = detector.lines().try_into().unwrap();
@@ -385,7 +386,8 @@ fn alerts_are_printable_whatever_the_packet_and_the_message() {
 #[test]
 fn no_rule_is_lost_to_a_joined_file_a_stray_backslash_or_a_late_variable() {
     let rule = |sid| format!(r#"alert udp any any -> $HOME_NET any (content:"x"; sid:{sid};)"#);
-    let (first, second) = (rule(1), rule(2));
+    let first = rule(1);
+    let second = rule(2);
     let home = "ipvar HOME_NET 198.19.0.0/16";
     for file in [
         format!("\u{feff}{home}\n{first}\n\u{feff}{second}"),

@@ -55,7 +55,9 @@ fn message(random: &mut Random) -> Vec<u8> {
 fn cut(mut talk: Talk, messages: &[Vec<u8>], random: &mut Random) -> Vec<Vec<u8>> {
     let mut frames = talk.open();
     for (turn, message) in messages.iter().enumerate() {
-        let (mut segments, mut at, longest) = (Vec::new(), 0, [8, 100, 3000][random.below(3)]);
+        let mut segments = Vec::new();
+        let mut at = 0;
+        let longest = [8, 100, 3000][random.below(3)];
         while at < message.len() {
             let from = at - [0, 0, random.below(at.min(50) + 1)][random.below(3)];
             at = message.len().min(at + 1 + random.below(longest));
@@ -81,7 +83,8 @@ fn cut(mut talk: Talk, messages: &[Vec<u8>], random: &mut Random) -> Vec<Vec<u8>
 
 #[test]
 fn alerts_do_not_depend_on_how_a_stream_is_cut() {
-    let (mut detector, mut seen) = (Detector::new(VARIED), std::collections::BTreeSet::new());
+    let mut detector = Detector::new(VARIED);
+    let mut seen = std::collections::BTreeSet::new();
     for seed in 0..400 {
         let random = &mut Random(seed);
         let messages: Vec<_> = (0..=random.below(4)).map(|_| message(random)).collect();
@@ -209,14 +212,16 @@ fn inline_a_client_cannot_talk_its_way_past_a_rule() {
 
     // It waits until it is forgotten, or fills the table.
     let mut small = Detector::with(&rules(&rule), |settings| {
-        (settings.seat, settings.max_flows) = (Seat::Inline, 1)
+        settings.seat = Seat::Inline;
+        settings.max_flows = 1;
     });
     assert_eq!(small.push_all([4, 5].map(|port| Talk::new(port).at(CLIENT, 0, EVIL))), 0);
 }
 
 #[test]
 fn a_stream_is_picked_up_in_its_middle_and_after_a_gap() {
-    let (mut detector, mut talk) = (Detector::new(ALERT), Talk::new(0));
+    let mut detector = Detector::new(ALERT);
+    let mut talk = Talk::new(0);
     assert_eq!(
         detector.sids_of([
             talk.say(SERVER, &EVIL[..5]),
@@ -247,12 +252,10 @@ fn i3_unfinished_checksums_change_no_alert() {
 
 #[test]
 fn new_rules_take_over_in_the_middle_of_a_signature() {
-    let (mut detector, mut talk) = (
-        Detector::new(
-            r#"alert tcp any any -> any any (content:"an"; fast_pattern; content:"end"; sid:5;)"#,
-        ),
-        Talk::new(0),
+    let mut detector = Detector::new(
+        r#"alert tcp any any -> any any (content:"an"; fast_pattern; content:"end"; sid:5;)"#,
     );
+    let mut talk = Talk::new(0);
     detector.push_all([talk.open(), vec![talk.say(CLIENT, &EVIL[..9])]].concat());
     assert!(detector.ids.set_rules(&read("nonsense")).is_err());
     detector.ids.set_rules(&rules(&format!("{ALERT}\nalert tcp any any -> any any (content:\"an\"; fast_pattern; content:\"end\"; sid:5;)"))).unwrap();
@@ -294,7 +297,8 @@ fn scans_are_reported_once_and_busy_clients_are_not() {
 #[test]
 fn what_passes_a_cap_is_counted_and_single_packets_are_still_inspected() {
     let mut detector = Detector::with(&rules(ALERT), |settings| {
-        (settings.max_flows, settings.stream_memory) = (100, 200_000)
+        settings.max_flows = 100;
+        settings.stream_memory = 200_000;
     });
     let talk =
         |n: u16| Talk::between(&format!("198.18.{}.{}:2000", n / 200, n % 200), "198.19.0.1:80");
@@ -306,7 +310,8 @@ fn what_passes_a_cap_is_counted_and_single_packets_are_still_inspected() {
     assert_eq!(detector.sids_of((0..500).flat_map(|n| talk(n).all(&[&text], 1005))).len(), 500);
     assert_eq!(detector.count("stream_memory_full"), full);
 
-    let (mut inline, talk) = (Detector::inline(DROP), Talk::new(0));
+    let mut inline = Detector::inline(DROP);
+    let talk = Talk::new(0);
     inline.push_all(talk.open());
     assert_eq!(inline.push_all((1..=3000).map(|n| talk.at(CLIENT, n, "x"))), 2048);
     let piece =
@@ -336,7 +341,8 @@ fn a_log_that_is_not_read_loses_counted_alerts_and_no_traffic() {
 
 #[test]
 fn damaged_packets_leave_the_account_closed() {
-    let (mut detector, random) = (Detector::inline(VARIED), &mut Random(1));
+    let mut detector = Detector::inline(VARIED);
+    let random = &mut Random(1);
     let mut passive = Detector::new(VARIED);
     for port in 0..300 {
         for frame in cut(Talk::new(port % 4), &[message(random), message(random)], random)

@@ -56,7 +56,8 @@ fn n8_random_losses_and_bursts_are_repaired_in_order() {
         let delivered = stream(&mut pair, 0..300_000, None);
         assert!(delivered.is_sorted_by(|a, b| a < b));
         let arrived = originals(&pair).len();
-        let (lost, repaired) = (300_000 - arrived, delivered.len() - arrived);
+        let lost = 300_000 - arrived;
+        let repaired = delivered.len() - arrived;
         println!("bursts of {burst}: {repaired} of {lost} repaired");
         assert!(lost > 2400 && repaired as f64 >= least * lost as f64);
         let counted = ["repaired", "unrepaired"].map(|name| pair.ends[1].counter(name) as usize);
@@ -87,7 +88,8 @@ fn n8_a_lone_packet_is_not_delayed_and_is_repaired_after_a_pause() {
         .iter()
         .enumerate()
     {
-        let (sent, bytes) = (pair.link.now(), pair.ends[0].bytes_sent);
+        let sent = pair.link.now();
+        let bytes = pair.ends[0].bytes_sent;
         pair.set(if *fate == "arrives" { "loss=0" } else { "loss=100%" });
         pair.send(0, &numbered(number as u32, Some(1000)));
         pair.set(if *fate == "is lost" { "loss=0" } else { "" });
@@ -232,7 +234,8 @@ fn a_growing_delay_makes_it_back_off_and_it_comes_back() {
 fn repetitive(random: &mut Random, len: usize) -> Vec<u8> {
     let mut bytes: Vec<u8> = Vec::new();
     while bytes.len() < len {
-        let (piece, back) = (1 + random.below(20_000), random.below(1_500_000));
+        let piece = 1 + random.below(20_000);
+        let back = random.below(1_500_000);
         match (random.below(8), bytes.len().checked_sub(piece + back)) {
             (0, _) => bytes.resize(bytes.len() + piece, 0),
             (3.., Some(start)) => bytes.extend_from_within(start..start + piece),
@@ -249,11 +252,13 @@ fn dedup_brings_no_wrong_byte_and_stalls_nothing_under_loss_disorder_and_restart
         (Some("8,3"), "loss=5% burst=9 reorder=2%"),
     ] {
         let features = features(|it| {
-            (it.dedup, it.fec) = (Some(2_000_000), code.map(|code| code.parse().unwrap()))
+            it.dedup = Some(2_000_000);
+            it.fec = code.map(|code| code.parse().unwrap());
         });
-        let (mut pair, mut random) =
-            (LongPair::joined(features, &format!("delay=5ms {link}")), Random(7));
-        let (bytes, mut sent) = (repetitive(&mut random, 45 << 20), HashSet::new());
+        let mut pair = LongPair::joined(features, &format!("delay=5ms {link}"));
+        let mut random = Random(7);
+        let bytes = repetitive(&mut random, 45 << 20);
+        let mut sent = HashSet::new();
         for (restarted, start) in
             [None, Some(1), Some(0), None].into_iter().zip((0..).step_by(11 << 20))
         {
@@ -264,11 +269,13 @@ fn dedup_brings_no_wrong_byte_and_stalls_nothing_under_loss_disorder_and_restart
                 pair.set(link);
             }
             // A round begins with what the last ended with, so a cache that is lost is still asked for.
-            let (mut rest, mut count, saved) =
-                (&bytes[start..][..12 << 20], 0, pair.ends[0].counter("saved_bytes"));
+            let mut rest = &bytes[start..][..12 << 20];
+            let mut count = 0;
+            let saved = pair.ends[0].counter("saved_bytes");
             while let Some(payload) = rest.split_off(..(1 + random.below(3000)).min(1380)) {
                 pair.send(0, &datagram(0).payload(payload).build());
-                (_, count) = (sent.insert(payload), count + 1);
+                _ = sent.insert(payload);
+                count = count + 1;
                 pair.run(2 * STEP);
             }
             let delivered = std::mem::take(&mut pair.ends[1].delivered);
@@ -285,11 +292,12 @@ fn dedup_brings_no_wrong_byte_and_stalls_nothing_under_loss_disorder_and_restart
 fn dedup_removes_a_shifted_repeat_and_hardly_grows_the_rest() {
     for (loss, least) in [("0", 0.95), ("1%", 0.90)] {
         let features = features(|it| it.dedup = Some(16 << 20));
-        let (mut pair, mut random) =
-            (LongPair::joined(features, &format!("delay=50ms loss={loss}")), Random(3));
+        let mut pair = LongPair::joined(features, &format!("delay=50ms loss={loss}"));
+        let mut random = Random(3);
         let bytes: Vec<_> = (0..8 << 20).map(|_| random.below(256) as u8).collect();
         let [first, second] = [0, 777].map(|shift| {
-            let (before, packets) = (pair.ends[1].opened.len(), bytes[shift..].chunks_exact(1396));
+            let before = pair.ends[1].opened.len();
+            let packets = bytes[shift..].chunks_exact(1396);
             for payload in packets {
                 pair.send(0, &datagram(0).payload(payload).build());
                 pair.step();
@@ -338,7 +346,8 @@ fn without_encryption_packets_are_readable_damage_is_found_and_only_the_peer_is_
     assert!((400..650).contains(&stream(&mut pair, 0..1000, Some(500)).len()));
 
     let mut pair = pair::Pair::of([clear(0), clear(1)]);
-    let (far, mut elsewhere) = (&mut pair.sides[1], path(1));
+    let far = &mut pair.sides[1];
+    let mut elsewhere = path(1);
     elsewhere.remote.set_ip([198, 18, 1, 77].into());
     far.control.set_path(far.id, Some(elsewhere));
     (0..50).for_each(|_| pair.tick(|frame| frame[33] != 77));
@@ -351,14 +360,18 @@ fn without_encryption_packets_are_readable_damage_is_found_and_only_the_peer_is_
 
 #[test]
 fn nonsense_from_the_peer_breaks_nothing_for_long() {
-    let features =
-        features(|it| (it.dedup, it.fec) = (Some(1 << 20), Some("8,3".parse().unwrap())));
-    let (mut pair, mut random) = (LongPair::joined(features, "delay=1ms"), Random(5));
+    let features = features(|it| {
+        it.dedup = Some(1 << 20);
+        it.fec = Some("8,3".parse().unwrap());
+    });
+    let mut pair = LongPair::joined(features, "delay=1ms");
+    let mut random = Random(5);
     for _ in 0..3 {
         stream(&mut pair, 0..300, Some(300));
     }
     for end in &mut pair.ends {
-        let (samples, mark) = (std::mem::take(&mut end.opened), end.side.id.mark());
+        let samples = std::mem::take(&mut end.opened);
+        let mark = end.side.id.mark();
         for _ in 0..30_000 {
             let mut frame = samples[random.below(samples.len())].1.clone();
             for _ in 0..random.below(4) {

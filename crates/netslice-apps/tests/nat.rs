@@ -279,7 +279,8 @@ fn tcp_lasts_as_its_state_asks_and_no_stranger_ends_it() {
 
 #[test]
 fn a_port_with_several_connections_lasts_until_the_last_has_ended() {
-    let (mut nat, peers) = (Rig::new(|_| {}), [PEER, STRANGER]);
+    let mut nat = Rig::new(|_| {});
+    let peers = [PEER, STRANGER];
     peers.iter().for_each(|peer| _ = nat.out(tcp(HOST, peer, Tcp::SYN)).unwrap());
     assert_eq!([nat.after(239), nat.after(15)], [1, 0], "nobody answered");
     for peer in peers {
@@ -296,7 +297,8 @@ fn a_port_with_several_connections_lasts_until_the_last_has_ended() {
 
 #[test]
 fn only_the_hosts_own_finished_connections_make_room_for_it() {
-    let (mut nat, other) = (Rig::new(|settings| settings.max_per_host = 1), "198.18.1.2:1");
+    let mut nat = Rig::new(|settings| settings.max_per_host = 1);
+    let other = "198.18.1.2:1";
     let [outside, _] = [HOST, other].map(|host| {
         let outside = nat.out(tcp(host, PEER, Tcp::SYN)).unwrap();
         nat.back(tcp(PEER, &outside, Tcp::FIN | Tcp::ACK)).unwrap();
@@ -336,7 +338,8 @@ fn n2_errors_are_translated_with_what_they_quote_and_end_no_session() {
     let mut nat = Rig::new(|_| {});
     for packet in [udp(HOST, PEER), tcp(HOST, PEER, Tcp::SYN), icmp(HOST, PEER, 8, 7 << 16)] {
         let packet = packet.payload(b"abc");
-        let (sent, seen) = (nat.cross(0, 1, &packet.build()).unwrap(), packet.ttl(63).build());
+        let sent = nat.cross(0, 1, &packet.build()).unwrap();
+        let seen = packet.ttl(63).build();
         for quoted in [28, sent.len() - 14] {
             let error =
                 icmp(STRANGER, "198.19.0.100:0", 11, 0).payload(&sent[14..][..quoted]).build();
@@ -365,9 +368,10 @@ fn n2_errors_are_translated_with_what_they_quote_and_end_no_session() {
 #[test]
 fn limits_hold_for_a_host_for_the_table_and_for_the_ports() {
     let mut nat = Rig::new(|settings| {
-        (settings.max_per_host, settings.max_sessions) = (10, 25);
-        (settings.ports, settings.forwards) =
-            (Some(2000..=2020), vec!["udp:2005=198.18.1.9:53".parse().unwrap()]);
+        settings.max_per_host = 10;
+        settings.max_sessions = 25;
+        settings.ports = Some(2000..=2020);
+        settings.forwards = vec!["udp:2005=198.18.1.9:53".parse().unwrap()];
     });
     for (host, port) in (1..=3).flat_map(|host| (1..=12).map(move |port| (host, port))) {
         let outside = nat.out(udp(&format!("198.18.1.{host}:{port}"), PEER));
@@ -406,8 +410,8 @@ fn n3_fragments_without_a_first_one_are_bounded_and_given_up() {
 
 #[test]
 fn no_damaged_frame_shows_an_inside_address_or_escapes_the_account() {
-    let (mut nat, mut random) =
-        (Rig::new(|settings| settings.ports = Some(2000..=2009)), Random(1));
+    let mut nat = Rig::new(|settings| settings.ports = Some(2000..=2009));
+    let mut random = Random(1);
     let quote = |packet: Builder| packet.build().split_off(14);
     let outside = nat.out(udp(HOST, PEER)).unwrap();
     let frames = [

@@ -17,15 +17,18 @@ fn router(more: &str) -> Harness<Router> {
 
 #[test]
 fn lookups_agree_with_a_naive_search_under_random_inserts_and_deletes() {
-    let (mut routes, mut random) = (empty_table(), Random(1));
-    let (mut fib, mut naive) = (routes.fib(), Vec::<(Prefix, u32, Target)>::new());
+    let mut routes = empty_table();
+    let mut random = Random(1);
+    let mut fib = routes.fib();
+    let mut naive = Vec::<(Prefix, u32, Target)>::new();
     for ipv6 in [false, true] {
         // Few different bytes, so that prefixes nest and collide.
         let address = |random: &mut Random| {
             let bytes: [u8; 16] = std::array::from_fn(|_| [0, 1, 0x80, 0xff][random.below(4)]);
-            match ipv6 {
-                true => IpAddr::from(Ipv6Addr::from(bytes)),
-                false => Ipv4Addr::new(bytes[0], bytes[1], bytes[2], bytes[3]).into(),
+            if ipv6 {
+                IpAddr::from(Ipv6Addr::from(bytes))
+            } else {
+                Ipv4Addr::new(bytes[0], bytes[1], bytes[2], bytes[3]).into()
             }
         };
         for step in 0..3000 {
@@ -37,8 +40,8 @@ fn lookups_agree_with_a_naive_search_under_random_inserts_and_deletes() {
                 let least = if random.below(50) == 0 { 0 } else { 8 };
                 let len = least + random.below(if ipv6 { 129 } else { 33 } - least);
                 let prefix = Prefix::new(address(&mut random), len as u8).unwrap();
-                let (metric, target) =
-                    (random.below(2) as u32, Target::Via(vec![Way::new(step, None)]));
+                let metric = random.below(2) as u32;
+                let target = Target::Via(vec![Way::new(step, None)]);
                 naive.retain(|old| (old.0, old.1) != (prefix, metric));
                 naive.push((prefix, metric, target.clone()));
                 routes.add(prefix, metric, target).unwrap();
@@ -51,7 +54,8 @@ fn lookups_agree_with_a_naive_search_under_random_inserts_and_deletes() {
             for to in (0..15).map(|_| address(&mut random)).chain(starts) {
                 let covering = naive.iter().filter(|route| route.0.contains(to));
                 let best = covering.max_by_key(|route| (route.0.bits(), !route.1));
-                let (number, mut batched) = (fib.lookup(to), [0]);
+                let number = fib.lookup(to);
+                let mut batched = [0];
                 assert_eq!(fib.target(number), best.map(|route| &route.2), "{to} at step {step}");
                 if let IpAddr::V4(to) = to {
                     fib.lookup_ipv4(&[to], &mut batched);
@@ -65,7 +69,8 @@ fn lookups_agree_with_a_naive_search_under_random_inserts_and_deletes() {
 
 #[test]
 fn what_must_not_be_forwarded_is_dropped_by_name_and_gets_no_error() {
-    let (mut harness, good) = (router(""), udp("198.18.1.1:1", "198.19.1.1:2").min_len(80).build());
+    let mut harness = router("");
+    let good = udp("198.18.1.1:1", "198.19.1.1:2").min_len(80).build();
     let with_options = |options| patched(patched(good.clone(), 34, options), 14, &[0x46]);
     for (reason, frame) in [
         ("martian", udp("0.0.0.0:1", "198.19.1.1:2").build()),
@@ -132,7 +137,8 @@ fn flows_keep_their_way_and_share_by_weight() {
 
 #[test]
 fn a_mixed_batch_keeps_its_order_on_each_port() {
-    let (mut harness, mut random) = (router(""), Random(2));
+    let mut harness = router("");
+    let mut random = Random(2);
     let targets = ["198.19.1.1:1", "198.19.0.2:1", "198.18.1.1:1", "198.18.0.2:1"];
     let frames: Vec<_> = (0..200)
         .map(|n| udp("198.18.2.2:1", targets[random.below(4)]).payload(&[n]).build())
@@ -180,8 +186,8 @@ impl Stage for Policy {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        let (forwarder, way) =
-            (self.1.as_mut().unwrap(), Way::new(0, Some([198, 18, 0, 2].into())));
+        let forwarder = self.1.as_mut().unwrap();
+        let way = Way::new(0, Some([198, 18, 0, 2].into()));
         batch.drain().for_each(|frame| forwarder.send_via(frame, way, cx));
     }
 }
@@ -262,7 +268,8 @@ fn the_relay_gives_each_receiver_a_sound_copy_in_every_checksum_state() {
             ["[2001:db8:1::2]:7", "[2001:db8:1:2::ffff]:8", "[2001:db8:1:3::]:9"],
         ),
     ] {
-        let (mut harness, mut random) = (relay(listen, source, &to), Random(3));
+        let mut harness = relay(listen, source, &to);
+        let mut random = Random(3);
         for len in (0..1400).step_by(7) {
             let payload: Vec<_> = (0..len).map(|_| random.below(256) as u8).collect();
             let datagram = udp(from, listen).payload(&payload);
@@ -305,7 +312,8 @@ fn the_relays_receivers_change_by_command() {
 #[test]
 fn damaged_frames_are_all_accounted_for() {
     let mut router = router("198.19.9.0/24 via 198.19.0.2 mtu 68");
-    let (mut relay, mut random) = (relay("198.19.9.1:2", "", &["198.19.1.1:1"; 1]), Random(4));
+    let mut relay = relay("198.19.9.1:2", "", &["198.19.1.1:1"; 1]);
+    let mut random = Random(4);
     let frames = [udp("198.18.1.1:1", "198.19.9.1:2"), udp("[2001:db8::2]:1", "[2001:db8:1::2]:2")];
     let mut seen = HashMap::new();
     for n in 0..60_000 {

@@ -43,13 +43,14 @@ impl Stage for Meddler {
 #[test]
 fn n6_a_million_packets_on_two_slices_use_no_nonce_twice_and_arrive_once() {
     let seen = Arc::new(Mutex::new(Vec::new()));
-    let (mut graph, noted) = (Graph::new(), Arc::clone(&seen));
+    let mut graph = Graph::new();
+    let noted = Arc::clone(&seen);
     let mut controls = [0, 1].map(|side| {
         let (gateway, mut control) = Gateway::new(DEFAULT_PORT, &ROUTING[side]);
         let id = control.configure(&[tunnel(side, |keys| keys.rekey_bytes = 20 << 20)]).unwrap()[0];
         control.set_path(id, Some(path(side)));
-        let (frames, again) =
-            ((side == 0).then(|| datagram(0).min_len(LEN).build()), gateway.clone());
+        let frames = (side == 0).then(|| datagram(0).min_len(LEN).build());
+        let again = gateway.clone();
         graph = std::mem::take(&mut graph)
             .port(&format!("lan{side}"), PortSpec::null(frames))
             .stage(&format!("selectors{side}"), move |_| Selectors::new(&gateway))
@@ -60,15 +61,18 @@ fn n6_a_million_packets_on_two_slices_use_no_nonce_twice_and_arrive_once() {
         control
     });
     let mut options = Options::default();
-    (options.slices, options.duration) = (Some(2), Some(Duration::from_secs(120)));
+    options.slices = Some(2);
+    options.duration = Some(Duration::from_secs(120));
     let running =
         graph.stage("meddler", move |_| Meddler(Arc::clone(&noted))).start(&options).unwrap();
     let started = Instant::now();
     while seen.lock().unwrap().len() < 1_000_000 && !running.has_ended(Duration::from_millis(5)) {
         controls.iter_mut().for_each(|it| it.turn(Time::from_nanos(1 << 60) + started.elapsed()));
     }
-    let (account, seen) = (running.stop().unwrap().summary.account, seen.lock().unwrap());
-    let (count, spis) = (seen.len() as u64, seen.iter().map(|it| &it[..4]).collect::<HashSet<_>>());
+    let account = running.stop().unwrap().summary.account;
+    let seen = seen.lock().unwrap();
+    let count = seen.len() as u64;
+    let spis = seen.iter().map(|it| &it[..4]).collect::<HashSet<_>>();
     assert!(count >= 1_000_000 && seen.iter().collect::<HashSet<_>>().len() == seen.len());
     assert!([0, 1].iter().all(|lane| spis.iter().any(|spi| spi[3] == *lane)));
     // A copy that comes later than the window lasts is taken for one with the next high bits of the

@@ -46,7 +46,8 @@ fn stations_are_learned_followed_and_forgotten() {
 
 #[test]
 fn group_addresses_follow_the_bridge_rules() {
-    let (harness, frame) = (&mut switch(|_| {}), between(1, 2).build());
+    let harness = &mut switch(|_| {});
+    let frame = between(1, 2).build();
     assert_eq!(reach(harness, 0, &patched(frame.clone(), 0, &[0xff; 6])), [1, 2, 3]);
     assert_eq!(reach(harness, 0, &patched(frame.clone(), 0, &[1, 0x80, 0xc2, 0, 0, 0])), [1, 2, 3]);
     assert_eq!(
@@ -62,8 +63,8 @@ fn vlans_are_kept_apart_and_tagged_as_each_port_wants() {
     let vlans = ["0=10", "1=20", "2=10,20t"].map(|text| text.parse().unwrap());
     let harness = &mut switch(|settings| settings.vlans = vlans.into());
     let sent = |harness: &mut Harness<Switch>| [0, 1, 2, 3].map(|port| harness.take(port));
-    let (bare, tagged) =
-        (between(1, 2).build(), |id, priority| between(1, 2).vlan(id, priority).build());
+    let bare = between(1, 2).build();
+    let tagged = |id, priority| between(1, 2).vlan(id, priority).build();
     harness.push(0, &bare);
     assert_eq!(sent(harness), [vec![], vec![], vec![bare.clone()], vec![tagged(10, 0)]]);
     harness.push(3, &tagged(20, 5));
@@ -105,7 +106,8 @@ fn a_batch_does_what_its_frames_would_do_one_by_one() {
         [(); 2].map(|()| switch(|settings| settings.vlans = vec!["1=7".parse().unwrap()]));
     let mut random = Random(1);
     for _ in 0..3000 {
-        let (port, stations) = (random.below(4), 1 + random.below(6));
+        let port = random.below(4);
+        let stations = 1 + random.below(6);
         let frames: Vec<_> = (0..1 + random.below(4))
             .map(|_| {
                 let frame = between(

@@ -50,14 +50,20 @@ fn f7_every_tuple_appears_equally_often_with_right_checksums() {
 #[test]
 fn sizes_count_the_fcs_and_imix_keeps_its_ratio() {
     assert_eq!(generate(|traffic| traffic.count = Some(1))[0].len(), 60);
-    let frames = generate(|traffic| (traffic.size, traffic.count) = (Some(Size::Imix), Some(120)));
+    let frames = generate(|traffic| {
+        traffic.size = Some(Size::Imix);
+        traffic.count = Some(120);
+    });
     let count = |len| frames.iter().filter(|frame| frame.len() == len).count();
     assert_eq!([60, 590, 1514].map(count), [70, 40, 10]);
 }
 
 #[test]
 fn more_flows_than_ports_spill_into_addresses() {
-    let frames = generate(|traffic| (traffic.flows, traffic.count) = (Some(70_000), Some(70_001)));
+    let frames = generate(|traffic| {
+        traffic.flows = Some(70_000);
+        traffic.count = Some(70_001);
+    });
     let source = |n: usize| Packet::parse(&frames[n]).unwrap().flow().source().to_string();
     assert_eq!(
         [64_511, 64_512, 70_000].map(source),
@@ -113,11 +119,17 @@ fn impossible_traffic_is_refused_with_the_fix() {
 
 #[test]
 fn the_sink_finds_each_fault_in_its_flow_and_times_the_path() {
-    let mut frames = generate(|traffic| (traffic.flows, traffic.count) = (Some(3), Some(30)));
+    let mut frames = generate(|traffic| {
+        traffic.flows = Some(3);
+        traffic.count = Some(30);
+    });
     frames.swap(10, 13);
     frames.push(frames[29].clone());
     frames.remove(6);
-    frames.extend(generate(|traffic| (traffic.run, traffic.count) = (1, Some(5))));
+    frames.extend(generate(|traffic| {
+        traffic.run = 1;
+        traffic.count = Some(5);
+    }));
     frames.push(vec![0; 60]);
 
     let mut sink = Harness::new(Sink::new("9".parse().unwrap(), 4), 1);

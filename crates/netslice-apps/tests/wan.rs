@@ -74,8 +74,8 @@ fn n10_one_seed_gives_one_pattern_whatever_else_is_set() {
 
 #[test]
 fn n10_loss_applies_to_segments() {
-    let (mut link, ends) =
-        (link(1, "loss=10%"), ["198.18.0.1:1", "198.19.0.1:2"].map(|it| it.parse().unwrap()));
+    let mut link = link(1, "loss=10%");
+    let ends = ["198.18.0.1:1", "198.19.0.1:2"].map(|it| it.parse().unwrap());
     let (frame, offload): (_, Offload) =
         Builder::tcp(ends[0], ends[1], 16).payload(&[7; 40_000]).build_unfinished();
     for _ in 0..100 {

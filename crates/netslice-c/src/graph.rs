@@ -70,7 +70,8 @@ extern "C" fn netslice_graph_new(out: Out<Handle<Graph>>) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn netslice_graph_port(graph: Handle<Graph>, name: Text, port: Text) -> c_int {
     call(|| {
-        let (name, spec) = (name.get()?, port.get()?.parse()?);
+        let name = name.get()?;
+        let spec = port.get()?.parse()?;
         extend(&graph, |graph, _| graph.port(name, spec))
     })
 }
@@ -83,8 +84,9 @@ unsafe extern "C" fn netslice_graph_stage(
 ) -> c_int {
     call(|| {
         // SAFETY: the header asks for that.
-        let (name, callbacks, routing) =
-            (name.get()?, unsafe { Callbacks::read(stage) }?, crate::ports::routing());
+        let name = name.get()?;
+        let callbacks = unsafe { Callbacks::read(stage) }?;
+        let routing = crate::ports::routing();
         extend(&graph, |graph, _| {
             graph.stage(name, move |_| Foreign::new(callbacks, routing.clone()))
         })
@@ -104,12 +106,15 @@ extern "C" fn netslice_graph_source(
     user: Opaque,
 ) -> c_int {
     call(|| {
-        let (name, run) = (name.get()?, run.ok_or(Failure::Misuse("a source needs `run`"))?);
+        let name = name.get()?;
+        let run = run.ok_or(Failure::Misuse("a source needs `run`"))?;
         extend(&graph, |graph, alive| {
-            let (alive, thing) = (alive.clone(), name.to_owned());
+            let alive = alive.clone();
+            let thing = name.to_owned();
             let body = move |feed: &mut Feed| {
                 FEED.set(feed);
-                let (code, _alive) = (run(user, FEED.get()), alive);
+                let code = run(user, FEED.get());
+                let _alive = alive;
                 FEED.set(null_mut());
                 (code == 0)
                     .then_some(())
@@ -142,7 +147,8 @@ extern "C" fn netslice_graph_link(graph: Handle<Graph>, chain: Text) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn netslice_graph_start(graph: Handle<Graph>, options: Text) -> c_int {
     call(|| {
-        let (graph, flags): (_, Flags) = (graph.get()?, options.flags()?);
+        let graph = graph.get()?;
+        let flags: Flags = options.flags()?;
         if flags.json || flags.interval.is_some() {
             return Err(Error::new("the options", "the library prints nothing")
                 .fix("use `netslice ctl stats --json`")
@@ -160,7 +166,8 @@ extern "C" fn netslice_graph_start(graph: Handle<Graph>, options: Text) -> c_int
 #[unsafe(no_mangle)]
 extern "C" fn netslice_graph_wait(graph: Handle<Graph>, timeout: c_int) -> c_int {
     call(|| {
-        let (state, left) = (alone(&graph.get()?.state)?, Deadline::after(timeout).left());
+        let state = alone(&graph.get()?.state)?;
+        let left = Deadline::after(timeout).left();
         let running = state.running.as_ref().ok_or(UNSTARTED)?;
         while left.is_none() && !running.has_ended(Duration::from_secs(3600)) {}
         Ok(running.has_ended(left.unwrap_or_default()).into())

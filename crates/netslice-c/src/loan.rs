@@ -26,7 +26,8 @@ unsafe impl Send for View {}
 impl View {
     #[inline]
     fn of(frame: &mut Frame, port: usize) -> Self {
-        let (length, time_ns) = (frame.len() as u32, frame.timestamp().as_nanos());
+        let length = frame.len() as u32;
+        let time_ns = frame.timestamp().as_nanos();
         View { data: frame.as_mut_ptr(), length, port: port as u32, time_ns, to: 0 }
     }
 }
@@ -60,7 +61,8 @@ impl Loan {
 
     pub fn resize(&mut self, view: *const View, front: i32, back: i32) -> Outcome<()> {
         let index = self.find(view)?;
-        let (frame, view) = (&mut self.frames[index], self.views.as_mut_ptr().wrapping_add(index));
+        let frame = &mut self.frames[index];
+        let view = self.views.as_mut_ptr().wrapping_add(index);
         let [more_front, more_back, less_front, less_back] =
             [front.max(0), back.max(0), front.min(0), back.min(0)]
                 .map(|by| by.unsigned_abs() as usize);
@@ -73,7 +75,10 @@ impl Loan {
         }
         frame.truncate(if grown { frame.len() - less_back } else { len });
         // SAFETY: the index is within the views. C holds pointers to them, so no reference is made.
-        unsafe { ((*view).data, (*view).length) = (frame.as_mut_ptr(), frame.len() as u32) };
+        unsafe {
+            (*view).data = frame.as_mut_ptr();
+            (*view).length = frame.len() as u32;
+        };
         grown.then_some(()).ok_or_else(|| Error::new("the frame", "its buffer is too small").into())
     }
 

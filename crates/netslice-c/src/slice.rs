@@ -56,7 +56,8 @@ impl Slice {
     /// Receives into the loan's frames, and waits for some.
     #[inline]
     pub fn receive(&self, state: &mut State, timeout: c_int) -> Outcome<()> {
-        let (mut deadline, mut is_last) = (Deadline::after(timeout), false);
+        let mut deadline = Deadline::after(timeout);
+        let mut is_last = false;
         loop {
             if state.slice.receive_any(&mut state.loan.frames)? > 0 || is_last {
                 return Ok(());
@@ -127,7 +128,8 @@ extern "C" fn netslice_open(out: Out<Handle<Slice>>, ports: Handle<Ports>, index
         let start = |routing| guest::without_signals(|| Forwarder::start(routing, slice.context()));
         let mut outlet = Outlet::default();
         outlet.forwarder = routing.as_ref().map(start).transpose()?;
-        let (alarm, (loan, unread)) = (slice.alarm(), Default::default());
+        let alarm = slice.alarm();
+        let (loan, unread) = Default::default();
         let state =
             State { slice, loan, outlet, unread, is_polled: false, _routing: routing.clone() };
         Ok(Slice { state: state.into(), alarm, interrupted: false.into() })
@@ -205,7 +207,8 @@ extern "C" fn netslice_borrow(
     timeout: c_int,
 ) -> c_int {
     call(|| {
-        let (slice, frames) = (slice.get()?, frames.ok_or(Failure::Misuse("a pointer is NULL"))?);
+        let slice = slice.get()?;
+        let frames = frames.ok_or(Failure::Misuse("a pointer is NULL"))?;
         let state = &mut *alone(&slice.state)?;
         slice.attend(state)?;
         if state.unread.is_empty() {

@@ -31,7 +31,8 @@ fn read(slice: &Slice, packets: &mut [Packet], timeout: c_int) -> Outcome<(c_int
     let state = &mut *alone(&slice.state)?;
     slice.attend(state)?;
     require(packets.iter().all(|it| !it.data.is_null()), "a packet's data is NULL")?;
-    let (mut count, mut whole) = (0, 0);
+    let mut count = 0;
+    let mut whole = 0;
     for packet in packets {
         if state.unread.is_empty() {
             if count == 0 {
@@ -46,10 +47,12 @@ fn read(slice: &Slice, packets: &mut [Packet], timeout: c_int) -> Outcome<(c_int
         let len = frame.len().min(packet.capacity as usize);
         // SAFETY: see the type.
         unsafe { packet.data.copy_from(frame.as_ptr(), len) };
-        (packet.length, packet.port) = (len as u32, frame.port() as i32);
+        packet.length = len as u32;
+        packet.port = frame.port() as i32;
         packet.flags = if len < frame.len() { TRUNCATED } else { 0 };
         packet.time_ns = frame.timestamp().as_nanos();
-        (count, whole) = (count + 1, frame.len() as c_int);
+        count = count + 1;
+        whole = frame.len() as c_int;
         state.slice.context().consume(frame);
     }
     slice.announce_unread(state);
@@ -69,7 +72,9 @@ fn check(packet: &Packet, state: &mut State) -> Outcome<()> {
 
 /// Returns how many of the first packets it has taken.
 fn write_burst(packets: &[Packet], State { slice, outlet, .. }: &mut State) -> usize {
-    let (cx, mut count, mut bytes) = (slice.context(), 0, 0);
+    let cx = slice.context();
+    let mut count = 0;
+    let mut bytes = 0;
     for packet in packets.iter().take(BURST) {
         // SAFETY: see the type; it is not NULL.
         let data = unsafe { std::slice::from_raw_parts(packet.data, packet.length as usize) };
@@ -78,7 +83,8 @@ fn write_burst(packets: &[Packet], State { slice, outlet, .. }: &mut State) -> u
             let _ = frame.packet_mut().map(|mut ip| ip.recompute_checksums());
         }
         outlet.send(frame, if packet.port == ROUTED { TO_ROUTE } else { 1 << packet.port }, cx);
-        (count, bytes) = (count + 1, bytes + data.len());
+        count = count + 1;
+        bytes = bytes + data.len();
         if bytes >= BURST_BYTES {
             break;
         }
@@ -90,7 +96,8 @@ fn write_burst(packets: &[Packet], State { slice, outlet, .. }: &mut State) -> u
 fn write(slice: &Slice, packets: &[Packet], timeout: c_int) -> Outcome {
     let state = &mut *alone(&slice.state)?;
     packets.iter().try_for_each(|packet| check(packet, state))?;
-    let (mut deadline, mut taken) = (Deadline::after(timeout), 0);
+    let mut deadline = Deadline::after(timeout);
+    let mut taken = 0;
     let failure = loop {
         if let Err(error) = state.slice.check() {
             break Some(error.into());

@@ -123,7 +123,8 @@ impl Foreign {
 
 impl Stage for Foreign {
     fn needs(&self) -> Needs {
-        let (callbacks, needs) = (self.callbacks, ports::needs(self.callbacks.flags));
+        let callbacks = self.callbacks;
+        let needs = ports::needs(self.callbacks.flags);
         match callbacks.flags & !ROUTING {
             BY_FLOW => needs.by_flow_with(move |frame| callbacks.key(frame)),
             SINGLE => needs.replication(Replication::Never),
@@ -136,7 +137,8 @@ impl Stage for Foreign {
     }
 
     fn start(&mut self, cx: &mut Context) {
-        let (Callbacks { flags, user, create, .. }, replica) = (self.callbacks, cx.replica());
+        let Callbacks { flags, user, create, .. } = self.callbacks;
+        let replica = cx.replica();
         if flags & ROUTING != 0 {
             self.outlet.forwarder =
                 Forwarder::start(&self.routing, cx).map_err(|error| cx.fail(error)).ok();
@@ -157,7 +159,8 @@ impl Stage for Foreign {
             return;
         };
         std::mem::swap(batch, &mut self.loan.frames);
-        let (views, count) = (self.loan.show(|_| input), self.loan.frames.len());
+        let views = self.loan.show(|_| input);
+        let count = self.loan.frames.len();
         self.enter(cx, |call| process(state, call, views, count));
         self.loan.settle(&mut self.outlet, cx);
         std::mem::swap(batch, &mut self.loan.frames);

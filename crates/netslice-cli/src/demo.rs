@@ -128,7 +128,8 @@ fn test_traffic(line: &Line, kind: &str, flags: &str) -> io::Result<Step> {
     let sink = start(Some(&line.b), &format!("sink {kind}:eth0 {BOUND}"))?;
     let bridge = start(Some(&line.middle), &format!("bridge {kind}:left {kind}:right {BOUND}"))?;
     let generator = start(Some(&line.a), &format!("gen {kind}:eth0 --duration 1s {flags}"))?;
-    let (generator, bridge) = (summary(generator.wait()?)?, summary(bridge.stop()?)?);
+    let generator = summary(generator.wait()?)?;
+    let bridge = summary(bridge.stop()?)?;
     let sink = sink.stop()?.json()?;
     match sink["test_packets"].as_u64() {
         Some(1..) => Ok(Step { generator, bridge, sink }),

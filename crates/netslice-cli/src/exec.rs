@@ -69,7 +69,8 @@ fn gains_privilege(program: &Path) -> bool {
     let Some((about, path)) = paths.find_map(|path| Some((path.metadata().ok()?, path))) else {
         return false;
     };
-    let (user, group) = (rustix::process::getuid(), rustix::process::getgid());
+    let user = rustix::process::getuid();
+    let group = rustix::process::getgid();
     let has_capabilities =
         rustix::fs::getxattr(&path, "security.capability", &mut [0u8; 64][..]).is_ok();
     about.mode() & 0o4000 != 0 && about.uid() != user.as_raw()

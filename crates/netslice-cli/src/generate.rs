@@ -65,12 +65,19 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (ports, mut flags) = ([args.port], args.flags);
+    let ports = [args.port];
+    let mut flags = args.flags;
     let mut traffic = Traffic::default();
-    (traffic.size, traffic.rate, traffic.ipv6) = (args.size, args.rate, args.ipv6);
-    (traffic.source, traffic.destination) = (args.src, args.dst);
-    (traffic.source_ports, traffic.destination_ports) = (args.src_port, args.dst_port);
-    (traffic.source_mac, traffic.tags, traffic.flows) = (args.src_mac, args.vlan, args.flows);
+    traffic.size = args.size;
+    traffic.rate = args.rate;
+    traffic.ipv6 = args.ipv6;
+    traffic.source = args.src;
+    traffic.destination = args.dst;
+    traffic.source_ports = args.src_port;
+    traffic.destination_ports = args.dst_port;
+    traffic.source_mac = args.src_mac;
+    traffic.tags = args.vlan;
+    traffic.flows = args.flows;
     // Here --count is of packets sent, which the generator sees to.
     traffic.count = flags.options.count.take();
     traffic.run = std::process::id() as u8;

@@ -39,7 +39,8 @@ fn ask(port: &PortSpec, router: IpAddr, vlan: Option<u16>) -> Result<Mac> {
     let own =
         info.addresses.into_iter().find(|own| own.is_ipv4() == router.is_ipv4() && vlan.is_none());
 
-    let (mut slice, mut batch) = (ports.slice(0)?, Batch::default());
+    let mut slice = ports.slice(0)?;
+    let mut batch = Batch::default();
     // A neighbour may ignore a source that it has no route to, so every other try has none.
     for source in [own, None].into_iter().cycle().take(TRIES as usize) {
         let request = neighbour::request(info.mac.unwrap_or_default(), source, router, vlan);

@@ -15,8 +15,9 @@ pub fn start(namespace: Option<&Namespace>, arguments: &str) -> io::Result<Proce
 /// The summary of a tool, which must have accounted for every packet.
 pub fn summary(ended: Ended) -> io::Result<Summary> {
     let summary: Summary = serde_json::from_value(ended.json()?)?;
-    match summary.account.balanced() {
-        true => Ok(summary),
-        false => Err(io::Error::other(format!("the account does not close: {}", summary.account))),
+    if summary.account.balanced() {
+        Ok(summary)
+    } else {
+        Err(io::Error::other(format!("the account does not close: {}", summary.account)))
     }
 }

@@ -37,7 +37,8 @@ fn draw(svg: &mut String, report: &Report) -> Result<(), Box<dyn std::error::Err
                 count as f64;
         }
         let edge = |bin: i32| 10f64.powf(f64::from(bin) / BINS_PER_DECADE);
-        let (first, last) = (bins.keys().next().unwrap_or(&72), bins.keys().last().unwrap_or(&96));
+        let first = bins.keys().next().unwrap_or(&72);
+        let last = bins.keys().last().unwrap_or(&96);
         let tallest = bins.values().copied().fold(1.0, f64::max);
         let caption = times
             .as_ref()
@@ -51,8 +52,8 @@ fn draw(svg: &mut String, report: &Report) -> Result<(), Box<dyn std::error::Err
                 (edge(first - 6)..edge(last + 7)).log_scale(),
                 (0.5..2.0 * tallest).log_scale(),
             )?;
-        let (time, count) =
-            (|nanos: &f64| si(nanos / 1e9, "s"), |count: &f64| format!("{count:.0}"));
+        let time = |nanos: &f64| si(nanos / 1e9, "s");
+        let count = |count: &f64| format!("{count:.0}");
         chart
             .configure_mesh()
             .x_label_formatter(&time)

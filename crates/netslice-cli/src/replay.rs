@@ -65,8 +65,11 @@ pub fn run(args: Args) -> Result<()> {
     let mut rewrite = Rewrite::default();
     rewrite.destination_mac =
         args.next_hop.resolve(&args.port, args.vlan.first().and_then(|map| map.target()))?;
-    (rewrite.prefixes, rewrite.vlans, rewrite.source_mac) = (args.map, args.vlan, args.src_mac);
-    (rewrite.vary, rewrite.fix_checksums) = (args.vary, args.fix_checksums);
+    rewrite.prefixes = args.map;
+    rewrite.vlans = args.vlan;
+    rewrite.source_mac = args.src_mac;
+    rewrite.vary = args.vary;
+    rewrite.fix_checksums = args.fix_checksums;
     let pace = args.rate.map_or(args.speed, Pace::Rate);
     let finished =
         args.flags.run(&[file, args.port], move |_| Replay::new(pace, rewrite.clone()))?;

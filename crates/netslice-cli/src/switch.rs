@@ -29,7 +29,9 @@ pub struct Args {
 
 pub fn run(Args { ports, vlan, ageing, stations, flags }: Args) -> Result<()> {
     let mut settings = Settings::default();
-    (settings.vlans, settings.ageing, settings.stations) = (vlan, ageing, stations as usize);
+    settings.vlans = vlan;
+    settings.ageing = ageing;
+    settings.stations = stations as usize;
     let switch = Switch::new(settings)?;
     flags.report(&flags.run(&ports, move |_| switch.clone())?, &Nothing {})
 }

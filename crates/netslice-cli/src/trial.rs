@@ -201,7 +201,8 @@ impl Bench<'_> {
         let mut kept: Option<Trial> = None;
         while let Some(rate) = search.next_rate().filter(|_| kept.is_none() || !cli::interrupted())
         {
-            (traffic.rate, traffic.run) = (Some(with(rate)), traffic.run.wrapping_add(1));
+            traffic.rate = Some(with(rate));
+            traffic.run = traffic.run.wrapping_add(1);
             let trial = self.trial(&traffic)?;
             trial.0.failure.clone().map_or(Ok(()), Err)?;
             let Verdict { offered, lost, valid, .. } = trial.1.verdict;
@@ -245,18 +246,18 @@ pub fn run(
     // Each end gets half of the CPUs.
     let cpus: Vec<_> =
         flags.options.cpus.clone().map_or_else(CpuSet::allowed, Ok)?.iter().collect();
-    let (sending, receiving) = (&cpus[..cpus.len().div_ceil(2)], &cpus[cpus.len() / 2..]);
+    let sending = &cpus[..cpus.len().div_ceil(2)];
+    let receiving = &cpus[cpus.len() / 2..];
     let mut options = flags.options.clone();
-    (options.cpus, options.slices, options.duration) =
-        (Some(receiving.iter().copied().collect()), None, None);
+    options.cpus = Some(receiving.iter().copied().collect());
+    options.slices = None;
+    options.duration = None;
     flags.options.cpus = Some(sending.iter().copied().collect());
     let mut bench = Bench { ports, flags: flags.clone(), receiving: options, drain: args.drain };
     bench.flags.quiet |= args.search;
 
-    let (finished, results) = match args.search {
-        true => bench.search(traffic, args)?,
-        false => bench.trial(&traffic)?,
-    };
+    let (finished, results) =
+        if args.search { bench.search(traffic, args)? } else { bench.trial(&traffic)? };
     flags.report(&finished, &results)?;
     args.plot.iter().try_for_each(|path| crate::plot::write(path, &results.report))?;
 

@@ -78,7 +78,8 @@ impl Namespace {
     pub fn add_address(&self, name: &str, ip: IpAddr, prefix: u8) -> io::Result<()> {
         let mut address = AddressMessage::default();
         address.header.family = family(ip);
-        (address.header.index, address.header.prefix_len) = (self.header(name)?.index, prefix);
+        address.header.index = self.header(name)?.index;
+        address.header.prefix_len = prefix;
         address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
         self.request(Message::NewAddress(address))?;
         let mut end = std::net::SocketAddr::new(ip, 0);
@@ -94,7 +95,8 @@ impl Namespace {
     pub fn add_default_route(&self, gateway: IpAddr) -> io::Result<()> {
         let mut route = RouteMessage::default();
         route.header.address_family = family(gateway);
-        (route.header.table, route.header.kind) = (RouteHeader::RT_TABLE_MAIN, RouteType::Unicast);
+        route.header.table = RouteHeader::RT_TABLE_MAIN;
+        route.header.kind = RouteType::Unicast;
         route.attributes.push(RouteAttribute::Gateway(gateway.into()));
         self.request(Message::NewRoute(route)).map(drop)
     }

@@ -14,7 +14,8 @@ use std::{fs, io};
 /// Makes this process the root of a new user namespace, where it may create [`Namespace`]s. It
 /// must have no other thread.
 pub fn enter_user_namespace() -> io::Result<()> {
-    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    let user = geteuid().as_raw();
+    let group = getegid().as_raw();
     // A thread that has been joined is still counted by the kernel for a moment.
     let is_alone = || fs::read_dir("/proc/self/task").map_or(true, |threads| threads.count() == 1);
     crate::wait_until("other threads to end", is_alone)?;
@@ -72,7 +73,8 @@ impl Namespace {
 
     /// A command that runs inside the namespace, with a `/sys` that shows its devices if possible.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let (mut command, namespace) = (Command::new(program), Arc::clone(&self.0));
+        let mut command = Command::new(program);
+        let namespace = Arc::clone(&self.0);
         let enter = move || {
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
             // SAFETY: the table of descriptors stays shared.
@@ -107,7 +109,8 @@ impl Namespace {
 
     /// The kernel's counters for `device`.
     pub fn counters(&self, device: &str) -> io::Result<Counters> {
-        let (table, label) = (self.proc_net("dev")?, format!("{device}:"));
+        let table = self.proc_net("dev")?;
+        let label = format!("{device}:");
         let row = table.lines().find_map(|line| line.trim_start().strip_prefix(&label));
         let column = |index| row?.split_whitespace().nth(index)?.parse().ok();
         let counters = column(1).zip(column(9)).map(|(received, sent)| Counters { received, sent });

@@ -16,7 +16,8 @@ struct Stream(Arc<Mutex<Vec<u8>>>, Option<JoinHandle<()>>);
 impl Stream {
     fn collect(pipe: Option<impl Read + Send + 'static>) -> Self {
         let bytes = Arc::<Mutex<Vec<u8>>>::default();
-        let (sink, mut chunk) = (Arc::clone(&bytes), [0; 4096]);
+        let sink = Arc::clone(&bytes);
+        let mut chunk = [0; 4096];
         let reader = pipe.map(|mut pipe| {
             std::thread::spawn(move || {
                 while let Ok(len @ 1..) = pipe.read(&mut chunk) {
@@ -66,8 +67,8 @@ impl Process {
             command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut child =
             child.map_err(|error| io::Error::new(error.kind(), format!("{name}: {error}")))?;
-        let (stdout, stderr) =
-            (Stream::collect(child.stdout.take()), Stream::collect(child.stderr.take()));
+        let stdout = Stream::collect(child.stdout.take());
+        let stderr = Stream::collect(child.stderr.take());
         Ok(Process { name, child, stdout, stderr })
     }
 
@@ -82,7 +83,8 @@ impl Process {
         let what = format!("{} to say {text:?}", self.name);
         wait_until(&what, || said(&self) || self.has_ended())?;
         if !said(&self) {
-            let (stderr, _) = (self.stderr.whole(), self.stdout.whole());
+            let stderr = self.stderr.whole();
+            let _ = self.stdout.whole();
             if !said(&self) {
                 return Err(io::Error::other(stderr.trim().to_owned()));
             }
@@ -153,9 +155,10 @@ impl Drop for Process {
 impl Ended {
     /// Fails with the program's errors unless it succeeded.
     pub fn success(self) -> io::Result<Self> {
-        match self.status.success() {
-            true => Ok(self),
-            false => Err(io::Error::other(format!("{}: {}", self.status, self.stderr.trim()))),
+        if self.status.success() {
+            Ok(self)
+        } else {
+            Err(io::Error::other(format!("{}: {}", self.status, self.stderr.trim())))
         }
     }
 

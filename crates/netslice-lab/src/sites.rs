@@ -28,8 +28,8 @@ fn addresses(subnet: u16, host: u8) -> [IpAddr; 2] {
 }
 
 fn address(inside: &Namespace, device: &str, subnet: u16, host: u8) -> io::Result<()> {
-    let ([ipv4, ipv6], link_local) =
-        (addresses(subnet, host), Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, host.into()));
+    let [ipv4, ipv6] = addresses(subnet, host);
+    let link_local = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, host.into());
     let all = [(ipv4, 24), (ipv6, 64), (link_local.into(), 64)];
     all.into_iter().try_for_each(|(ip, prefix)| inside.add_address(device, ip, prefix))
 }
@@ -99,7 +99,8 @@ impl Sites {
 
     /// The lines of a `[[tunnel]]` that say where it goes. `family` is 0 for IPv4 outside.
     pub fn tunnel(&self, side: usize, family: usize) -> String {
-        let (local, remote) = (Self::NETS[side], Self::NETS[1 - side]);
+        let local = Self::NETS[side];
+        let remote = Self::NETS[1 - side];
         let peer = self.ends[1 - side][family];
         format!("remote = \"{peer}\"\nlocal_nets = {local:?}\nremote_nets = {remote:?}\n")
     }

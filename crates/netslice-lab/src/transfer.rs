@@ -54,7 +54,8 @@ pub fn tcp(mut from: &TcpStream, mut to: &TcpStream, len: usize) -> io::Result<D
 /// a NAT may be between them.
 pub fn udp_pair(ends: [(&Namespace, IpAddr); 2]) -> io::Result<[UdpSocket; 2]> {
     let [near, far] = ends.map(|(host, address)| host.run(|| UdpSocket::bind((address, 0))));
-    let (near, far) = (near?, far?);
+    let near = near?;
+    let far = far?;
     near.connect(far.local_addr()?)?;
     for socket in [&near, &far] {
         socket.set_read_timeout(Some(PATIENCE))?;
@@ -64,7 +65,8 @@ pub fn udp_pair(ends: [(&Namespace, IpAddr); 2]) -> io::Result<[UdpSocket; 2]> {
 
 /// Sends a numbered datagram there and back, with nothing else in flight, and returns the time.
 pub fn round_trip([near, far]: &[UdpSocket; 2], number: u64) -> io::Result<Duration> {
-    let (started, mut datagram) = (Instant::now(), [0; 8]);
+    let started = Instant::now();
+    let mut datagram = [0; 8];
     let mut address = far.local_addr()?;
     for (from, to) in [(near, far), (far, near)] {
         let len;

@@ -100,8 +100,9 @@ impl Handle {
             return Err("64 handles of netslice are open");
         };
         let new = &HANDLES[index];
-        (*lock(&new.name), *lock(&new.settings), *lock(&new.next_filter)) =
-            (name.into(), Settings::DEFAULT, None);
+        *lock(&new.name) = name.into();
+        *lock(&new.settings) = Settings::DEFAULT;
+        *lock(&new.next_filter) = None;
         [&new.never_blocks, &new.is_polled, &new.breaks]
             .iter()
             .for_each(|it| it.store(false, Relaxed));

@@ -81,7 +81,8 @@ impl Gathered {
     fn flush(&mut self) {
         let Some(wire) = self.wire.take() else { return };
         self.target = NO_TARGET;
-        let (mut rest, batch) = (&self.bytes[..], self.batch.get_or_insert_default());
+        let mut rest = &self.bytes[..];
+        let batch = self.batch.get_or_insert_default();
         let mut frames = self.lengths.iter().map_while(|&len| rest.split_off(..len as usize));
         let longest = self.lengths.iter().copied().max().unwrap_or(0) as usize;
         wire.with(|slice| {
@@ -131,7 +132,8 @@ fn hand_over<'a>(
     frames: impl Iterator<Item = &'a [u8]>,
 ) -> Result<(), Refusal> {
     wire.note_mtu(slice);
-    let (cx, mut outcome) = (slice.context(), Ok(()));
+    let cx = slice.context();
+    let mut outcome = Ok(());
     for bytes in frames {
         match cx.create(bytes) {
             Some(frame) => cx.send(0, frame),
@@ -190,7 +192,8 @@ pub fn inject(
         if waits {
             it.bytes.resize(MAX_BYTES, 0);
             it.lengths.reserve_exact(MAX_FRAMES);
-            (it.wire, it.target) = (Some(wire), (pcap, wire.longest()));
+            it.wire = Some(wire);
+            it.target = (pcap, wire.longest());
         }
         waits && it.add(frame)
     };
@@ -203,9 +206,10 @@ fn send_now(wire: &Wire, frame: &[u8], never_blocks: bool) -> Result<(), Refusal
     let send = |slice: &mut Slice| {
         slice.check().map_err(|_| libc::ENXIO)?;
         wire.note_mtu(slice);
-        match frame.len() > wire.longest() {
-            true => Err(libc::EMSGSIZE),
-            false => hand_over(wire, slice, [frame].into_iter()),
+        if frame.len() > wire.longest() {
+            Err(libc::EMSGSIZE)
+        } else {
+            hand_over(wire, slice, [frame].into_iter())
         }
     };
     wire.with(send).unwrap_or(Err(libc::EBADF))?;

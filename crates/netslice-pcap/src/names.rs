@@ -41,10 +41,8 @@ pub unsafe fn append_to(mut list: *mut *mut Device) {
             while !(*list).is_null() {
                 list = &raw mut (**list).next;
             }
-            let (device, name) = (
-                libc::calloc(1, size_of::<Device>()).cast::<Device>(),
-                libc::strdup(name.as_ptr()),
-            );
+            let device = libc::calloc(1, size_of::<Device>()).cast::<Device>();
+            let name = libc::strdup(name.as_ptr());
             if !device.is_null() && !name.is_null() {
                 ((*device).name, (*device).flags, *list) = (name, UP_AND_RUNNING, device);
             }

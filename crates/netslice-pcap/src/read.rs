@@ -61,9 +61,10 @@ impl Reader {
                 self.time = (now, now / 1_000_000_000, fraction);
             }
             let header = &mut self.header;
-            (header.seconds, header.fraction) = (self.time.1 as _, self.time.2.into());
-            (header.captured, header.len) =
-                ((frame.len() as u32).min(self.settings.snap as u32), len);
+            header.seconds = self.time.1 as _;
+            header.fraction = self.time.2.into();
+            header.captured = (frame.len() as u32).min(self.settings.snap as u32);
+            header.len = len;
             handle.delivered.store(handle.delivered.load(Relaxed).wrapping_add(1), Relaxed);
             return Some((header, frame.as_mut_ptr()));
         }
@@ -83,7 +84,9 @@ impl Reader {
         wire: &Wire,
         patient: bool,
     ) -> Result<(*const Header, *const u8), Stop> {
-        let (mut since, mut has_looked, mut was_called) = (None, false, false);
+        let mut since = None;
+        let mut has_looked = false;
+        let mut was_called = false;
         loop {
             if handle.breaks.load(Relaxed) && handle.breaks.swap(false, SeqCst) {
                 return Err(Stop::Break);
@@ -157,7 +160,8 @@ impl Handle {
                 return self
                     .fail(ERROR, "a socket opened that pipe to send; open the handle first");
             }
-            let (own, known) = ((&raw const *self).addr(), wire.reader.load(Relaxed));
+            let own = (&raw const *self).addr();
+            let known = wire.reader.load(Relaxed);
             if known != own && wire.reader.compare_exchange(0, own, SeqCst, SeqCst).is_err() {
                 return self
                     .fail(ERROR, "another handle reads that port; share it through channels");
@@ -183,7 +187,8 @@ impl Handle {
     ) -> c_int {
         let limit = u64::try_from(count).ok().filter(|&count| count > 0).unwrap_or(u64::MAX);
         let work = |reader: &mut Reader, wire: &Wire| {
-            let (_gathering, mut done) = (inject::Gathering::begin(self), 0);
+            let _gathering = inject::Gathering::begin(self);
+            let mut done = 0;
             loop {
                 let mut packet = Some(reader.first(self, wire, patient)?);
                 while let Some((header, bytes)) = packet {

@@ -147,7 +147,8 @@ impl Wire {
             let index = uses.iter().position(Option::is_none);
             let index =
                 index.ok_or_else(|| Error::new(name, format!("{MAX_OPEN} ports are open")))?;
-            let ((mut slice, info), wire) = (open_port(name, &purpose)?, &WIRES[index]);
+            let (mut slice, info) = open_port(name, &purpose)?;
+            let wire = &WIRES[index];
             *wire.alarm.write().unwrap_or_else(PoisonError::into_inner) = Some(slice.alarm());
             wire.is_contended.store(false, SeqCst);
             wire.only_sends.store(!captures, Relaxed);
@@ -187,7 +188,8 @@ impl Wire {
                 known.handles = known.handles.saturating_sub(handles);
                 known.handles == 0
             })?;
-            let (slice, seconds) = (self.lock().take()?, known.opened.elapsed().as_secs_f64());
+            let slice = self.lock().take()?;
+            let seconds = known.opened.elapsed().as_secs_f64();
             let (account, outcome) = slice.close_checked();
             self.longest.store(0, Relaxed);
             // Closing has no other way to fail.

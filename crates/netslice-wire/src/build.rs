@@ -135,9 +135,10 @@ impl Builder {
 
     fn assemble(&self) -> Vec<u8> {
         let ipv4 = self.addresses.0.is_ipv4() && self.addresses.1.is_ipv4();
-        let (kind, ip_len, icmp) = match ipv4 {
-            true => (ether_type::IPV4, Ipv4::LEN, protocol::ICMP),
-            false => (ether_type::IPV6, Ipv6::LEN, protocol::ICMPV6),
+        let (kind, ip_len, icmp) = if ipv4 {
+            (ether_type::IPV4, Ipv4::LEN, protocol::ICMP)
+        } else {
+            (ether_type::IPV6, Ipv6::LEN, protocol::ICMPV6)
         };
         let mut frame = link_header(self.macs, &self.tags, kind);
         let (protocol, header) = match &self.transport {

@@ -25,7 +25,8 @@ impl FlowKey {
                 ([(address.to_bits() >> 64) as u64, address.to_bits() as u64], flag)
             }
         };
-        let (from, to) = (words(source, IS_IPV6[0]), words(destination, IS_IPV6[1]));
+        let from = words(source, IS_IPV6[0]);
+        let to = words(destination, IS_IPV6[1]);
         let ports = u64::from(source.port()) << 16 | u64::from(destination.port());
         FlowKey {
             addresses: [from.0, to.0],

@@ -69,7 +69,8 @@ impl<'frame> Complaint<'frame> {
     /// `None` if the frame has no IP header, or is an error itself or a later IPv4 fragment.
     pub fn about(frame: &'frame [u8], problem: Problem) -> Option<Self> {
         let (kind, network) = Ethernet::skip_tags(frame)?;
-        let (packet, ipv6) = (&frame[network..], kind == ether_type::IPV6);
+        let packet = &frame[network..];
+        let ipv6 = kind == ether_type::IPV6;
         let icmp = match kind {
             ether_type::IPV4 => {
                 let ip = Ipv4::view(packet).filter(|ip| ip.fragment_offset() == 0)?;
@@ -113,7 +114,8 @@ impl<'frame> Complaint<'frame> {
     /// # Panics
     /// If `out` is not [`frame_len`](Self::frame_len) bytes long.
     pub fn write(&self, source: IpAddr, id: u16, out: &mut [u8]) {
-        let (len, mut icmp) = (Icmp::LEN + self.quoted.len(), self.problem.header(self.ipv6));
+        let len = Icmp::LEN + self.quoted.len();
+        let mut icmp = self.problem.header(self.ipv6);
         let (headers, message) = out.split_at_mut(out.len() - len);
         let (link, network) = headers.split_at_mut(Ethernet::LEN);
         link.copy_from_slice(

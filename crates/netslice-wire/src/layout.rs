@@ -136,7 +136,8 @@ impl Layout {
             len => at + usize::from(len),
         };
         let packet = frame.get(..end).ok_or(Malformed::Truncated)?;
-        let (mut next, mut piece) = (ip.next_header(), Piece::Whole);
+        let mut next = ip.next_header();
+        let mut piece = Piece::Whole;
         let mut final_destination = network + 24;
         while piece != Piece::LaterFragment
             && matches!(next, HOP_BY_HOP | ROUTING | protocol::IPV6_FRAGMENT | DESTINATION_OPTIONS)
@@ -147,14 +148,18 @@ impl Layout {
             let mut len = (usize::from(words) + 1) * 8;
             if next == protocol::IPV6_FRAGMENT {
                 let field = u16::from_be_bytes([third, fourth]);
-                (piece, len) = (Piece::of(usize::from(field & !7), field & 1 != 0), 8);
+                piece = Piece::of(usize::from(field & !7), field & 1 != 0);
+                len = 8;
             } else if next == ROUTING && fourth != 0 && len >= 24 {
                 // Segment routing lists its hops backwards (RFC 8754 §2).
                 final_destination = if third == SEGMENT_ROUTING { at + 8 } else { at + len - 16 };
             }
-            (next, at) = (after, at + len);
+            next = after;
+            at = at + len;
         }
-        let (transport, payload, protocol) = (at, at, next);
+        let transport = at;
+        let payload = at;
+        let protocol = next;
         Layout { network, transport, payload, end, final_destination, protocol, ipv6: true, piece }
             .with_transport(frame)
     }

@@ -148,7 +148,8 @@ impl<'frame> Question<'frame> {
             }
             asker => (asker, SOLICITED | OVERRIDE),
         };
-        let (mut ip, target) = (Ipv6::default(), as_ipv6(self.target));
+        let mut ip = Ipv6::default();
+        let target = as_ipv6(self.target);
         ip.set_version_class_label(6 << 28).set_payload_len(ADVERTISEMENT_LEN as u16);
         ip.set_next_header(protocol::ICMPV6)
             .set_hop_limit(ON_LINK)

@@ -85,7 +85,8 @@ impl<Bytes: AsRef<[u8]>> Packet<Bytes> {
     /// The source and destination ports of TCP or UDP. Only a first fragment has them.
     #[inline]
     pub fn ports(&self) -> Option<(u16, u16)> {
-        let (frame, at) = (self.bytes.as_ref(), self.layout.transport);
+        let frame = self.bytes.as_ref();
+        let at = self.layout.transport;
         self.layout.has_ports().then(|| (word(frame, at), word(frame, at + 2)))
     }
 
@@ -196,7 +197,8 @@ impl<Bytes: AsRef<[u8]>> Packet<Bytes> {
     /// unfinished, absent or spread over fragments cannot be checked and counts as valid. Only
     /// over IPv4 may UDP's be absent (RFC 8200 §8.1).
     pub fn checksums_are_valid(&self) -> bool {
-        let (frame, layout) = (self.bytes.as_ref(), &self.layout);
+        let frame = self.bytes.as_ref();
+        let layout = &self.layout;
         if !layout.ipv6 && checksum::sum(&frame[layout.network..layout.transport]) != 0xffff {
             return false;
         }
@@ -286,7 +288,8 @@ impl<Bytes: AsRef<[u8]> + AsMut<[u8]>> Packet<Bytes> {
 
     /// Replaces DSCP and ECN.
     pub fn set_traffic_class(&mut self, class: u8) {
-        let (at, shift) = (self.layout.network, self.traffic_class_shift());
+        let at = self.layout.network;
+        let shift = self.traffic_class_shift();
         let first = word(self.bytes.as_ref(), at) & !(0xff << shift) | u16::from(class) << shift;
         let (old, new) = self.replace(at, &first.to_be_bytes());
         self.network_changed(old, new);
@@ -348,7 +351,8 @@ impl<Bytes: AsRef<[u8]> + AsMut<[u8]>> Packet<Bytes> {
     #[inline]
     fn network_changed(&mut self, old: u16, new: u16) {
         if !self.layout.ipv6 {
-            let (frame, at) = (self.bytes.as_mut(), self.layout.network + 10);
+            let frame = self.bytes.as_mut();
+            let at = self.layout.network + 10;
             put(frame, at, checksum::update(word(frame, at), old, new));
         }
     }

@@ -30,7 +30,9 @@ impl Readdress {
     /// else, is of the other family, or has a routing header.
     #[inline(always)]
     pub fn new(packet: &Packet<&[u8]>, source: SocketAddr) -> Option<Self> {
-        let (frame, layout, unfinished) = (packet.bytes, packet.layout, packet.unfinished());
+        let frame = packet.bytes;
+        let layout = packet.layout;
+        let unfinished = packet.unfinished();
         if layout.protocol != protocol::UDP
             || packet.is_fragment()
             || layout.ipv6 != source.is_ipv6()
@@ -38,7 +40,8 @@ impl Readdress {
         {
             return None;
         }
-        let (network, transport) = (layout.network, layout.transport);
+        let network = layout.network;
+        let transport = layout.transport;
         let without = |at| u64::from(!word(frame, at));
         let old = fold(sum_of(packet.source()) + sum_of(packet.destination()));
         let addresses = u64::from(!old) + sum_of(source.ip());
@@ -74,7 +77,8 @@ impl Readdress {
             }
             _ => return,
         }
-        let (header, port) = (&mut frame[self.transport..][..8], destination.port());
+        let header = &mut frame[self.transport..][..8];
+        let port = destination.port();
         put(header, 0, self.source.port());
         put(header, 2, port);
         match self.udp {

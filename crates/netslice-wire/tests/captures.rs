@@ -19,8 +19,10 @@ fn packets() -> impl Strategy<Value = Vec<(Record, Vec<u8>)>> {
     );
     let record = about.prop_map(|(nanos, missing, link_type, direction)| {
         let mut record = Record::default();
-        (record.unix_nanos, record.missing, record.link_type, record.direction) =
-            (nanos, missing, LinkType(link_type), direction);
+        record.unix_nanos = nanos;
+        record.missing = missing;
+        record.link_type = LinkType(link_type);
+        record.direction = direction;
         record
     });
     vec((record, vec(any::<u8>(), 0..70)), 0..6)

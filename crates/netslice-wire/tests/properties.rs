@@ -21,15 +21,17 @@ fn shape() -> impl Strategy<Value = Shape> {
 
 impl Shape {
     fn endpoint(&self, seed: u128) -> SocketAddr {
-        let ip = match self.ipv6 {
-            true => IpAddr::from(seed.to_be_bytes()),
-            false => IpAddr::from((seed as u32).to_be_bytes()),
+        let ip = if self.ipv6 {
+            IpAddr::from(seed.to_be_bytes())
+        } else {
+            IpAddr::from((seed as u32).to_be_bytes())
         };
         SocketAddr::new(ip, (seed >> 40) as u16)
     }
 
     fn builder(&self, [from, to]: [u128; 2], flags: u8) -> Builder {
-        let (from, to) = (self.endpoint(from), self.endpoint(to));
+        let from = self.endpoint(from);
+        let to = self.endpoint(to);
         let builder = if self.tcp { Builder::tcp(from, to, flags) } else { Builder::udp(from, to) };
         (0..self.tags).fold(builder, |builder, id| builder.vlan(100 + id, 5))
     }

@@ -79,7 +79,8 @@ impl Ringer {
     /// Call after publishing. Returns whether the reader has to be woken.
     #[inline]
     pub fn published(&mut self, asleep: &impl Word) -> bool {
-        (self.wrote, self.owes_fence) = (true, true);
+        self.wrote = true;
+        self.owes_fence = true;
         take(asleep)
     }
 

@@ -74,10 +74,8 @@ pub fn queue_interrupts(proc: &Path, device: &Path) -> Vec<(usize, usize)> {
 }
 
 fn rings(device: u32) -> BTreeMap<(u32, u32), Option<u64>> {
-    let (table, prefix) = (
-        std::fs::read("/proc/thread-self/net/unix").unwrap_or_default(),
-        format!("{GAUGE_PREFIX}{device}/"),
-    );
+    let table = std::fs::read("/proc/thread-self/net/unix").unwrap_or_default();
+    let prefix = format!("{GAUGE_PREFIX}{device}/");
     let table = String::from_utf8_lossy(&table);
     let names: std::collections::BTreeSet<_> =
         table.lines().filter_map(|row| row.rsplit_once(" @")).map(|(_, name)| name).collect();
@@ -89,10 +87,8 @@ fn rings(device: u32) -> BTreeMap<(u32, u32), Option<u64>> {
 }
 
 fn ask(name: &str) -> Option<u64> {
-    let (port, mut answer) = (
-        UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?,
-        String::new(),
-    );
+    let port = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+    let mut answer = String::new();
     port.set_read_timeout(Some(ANSWER_WAIT)).ok()?;
     port.take(32).read_to_string(&mut answer).ok()?;
     answer.trim().parse().ok()
@@ -113,7 +109,8 @@ pub fn edge_nanoseconds(cpus: [usize; 2], batch: usize, window: Duration) -> Res
             .map(|waker| Doorbell::new(waker.into()))
             .or_explain("bench", "create an eventfd")
     };
-    let ((mut there, arriving), (back, returning)) = (edge(RING, &bell()?), edge(RING, &bell()?));
+    let (mut there, arriving) = edge(RING, &bell()?);
+    let (back, returning) = edge(RING, &bell()?);
     pool.take_many(RING, &mut there.backlog);
     let circulate = |cpu, mut inbox: Inbox<Frame>, mut outbox: Outbox<Frame>| {
         CpuSet::from_iter([cpu]).pin()?;

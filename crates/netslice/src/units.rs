@@ -67,7 +67,8 @@ pub fn count(text: &str) -> Result<u64> {
     let refuse = || refusal(text, "not a whole number", "1000, 10k or 1.5M");
     let (number, unit) = split(text).ok_or_else(refuse)?;
     let (scale, rest) = prefix(&unit.to_lowercase());
-    let (count, whole) = (number * scale, (number * scale).round());
+    let count = number * scale;
+    let whole = (number * scale).round();
     let exact = rest.is_empty() && (count - whole).abs() < 1e-6 && whole < u64::MAX as f64;
     exact.then_some(whole as u64).ok_or_else(refuse)
 }

@@ -34,7 +34,8 @@ impl Stage for RateLimit {
             let earned = frame.timestamp().since(*last).as_secs_f64();
             // Frames from several slices are a little out of step, but a looped file starts afresh.
             if earned > 0.0 || last.since(frame.timestamp()) > Duration::from_secs(1) {
-                (*credit, *last) = ((*credit + earned).min(self.burst), frame.timestamp());
+                *credit = (*credit + earned).min(self.burst);
+                *last = frame.timestamp();
             }
             // Credit may go below zero, or a frame that costs more than the burst would never pass.
             if *credit < 0.0 {

@@ -98,7 +98,8 @@ mod tests {
 
     #[test]
     fn a_filter_drops_what_has_nowhere_to_go() {
-        let (frames, filter) = ([udp(1, 2, 53), udp(1, 2, 54)], Filter::new("port 53").unwrap());
+        let frames = [udp(1, 2, 53), udp(1, 2, 54)];
+        let filter = Filter::new("port 53").unwrap();
         let [mut one, mut two] =
             [1, 2].map(|outputs| Harness::new(Select(filter.clone()), outputs));
         one.push_batch(0, &frames);

@@ -182,7 +182,9 @@ enum Keyed {
 
 impl Keyed {
     fn new(Keys { spi, cipher, key, auth_key, extended }: &Keys) -> Result<Self> {
-        let (key, auth_key, lens) = (key.expose(), auth_key.expose(), cipher.key_lens());
+        let key = key.expose();
+        let auth_key = auth_key.expose();
+        let lens = cipher.key_lens();
         let refuse = || {
             Error::new(format!("SPI {spi:#x}"), "a key has the wrong length").fix(format!(
                 "{cipher} takes a key of {} bytes and an auth_key of {}",

@@ -91,14 +91,14 @@ impl Inbound {
         if self.is_closed {
             return Err("unknown_spi");
         }
-        let (front, (signed, icv)) =
-            (self.cipher.front(), packet.split_last_chunk_mut::<ICV>().ok_or("truncated")?);
+        let front = self.cipher.front();
+        let (signed, icv) = packet.split_last_chunk_mut::<ICV>().ok_or("truncated")?;
         let len =
             signed.len().checked_sub(front).filter(|&len| len >= TRAILER).ok_or("truncated")?;
         let [header, iv] =
             [0, HEADER].map(|at| signed[at..].first_chunk().copied().unwrap_or_default());
-        let (spi, low) =
-            ((u64::from_be_bytes(header) >> 32) as u32, u64::from_be_bytes(header) as u32);
+        let spi = (u64::from_be_bytes(header) >> 32) as u32;
+        let low = u64::from_be_bytes(header) as u32;
         let number = if self.extended { self.window.extend(low) } else { low.into() };
         if !self.window.is_new(number) {
             return Err("replayed");

@@ -60,11 +60,14 @@ mod tests {
     #[test]
     fn it_agrees_with_a_set_of_all_numbers_across_the_wrap_of_the_low_half() {
         for start in [0, 63, (1 << 32) - 50_000] {
-            let (mut window, mut seen, mut top, mut state) =
-                (Window::new(start), HashSet::new(), start, 1u64);
+            let mut window = Window::new(start);
+            let mut seen = HashSet::new();
+            let mut top = start;
+            let mut state = 1u64;
             for _ in 0..200_000 {
                 state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-                let (reach, random) = ([3, 70, 5000, 9000][(state >> 62) as usize], state >> 20);
+                let reach = [3, 70, 5000, 9000][(state >> 62) as usize];
+                let random = state >> 20;
                 let number = if random % 8 == 0 {
                     top + random / 8 % reach
                 } else {
@@ -75,7 +78,8 @@ mod tests {
                 assert_eq!(window.extend(number as u32) == number, number + SIZE > top);
                 if is_new {
                     assert_eq!(window.note(number), number > top);
-                    (top, _) = (top.max(number), seen.insert(number));
+                    top = top.max(number);
+                    _ = seen.insert(number);
                 }
             }
         }

@@ -66,22 +66,26 @@ impl Outbound {
     /// [`left`](Self::left), is overwritten with zeros.
     #[inline]
     pub fn seal<'packet>(&mut self, packets: impl Iterator<Item = Plain<'packet>>) {
-        let (mut waiting, mut count): ([(&mut [u8], u64); LANES], _) = (Default::default(), 0);
+        let mut waiting: [(&mut [u8], u64); LANES] = Default::default();
+        let mut count = 0;
         for Plain { bytes, len, next_header } in packets {
-            let (front, back) = (self.cipher.front(), self.cipher.back(len));
+            let front = self.cipher.front();
+            let back = self.cipher.back(len);
             if self.left() == 0 || bytes.len().checked_sub(front + back) != Some(len) {
                 bytes.fill(0);
                 continue;
             }
             self.sent += 1;
             // What is too much of the padding is written over.
-            let (padding, tail) = (back - TRAILER - ICV, &mut bytes[front + len..]);
+            let padding = back - TRAILER - ICV;
+            let tail = &mut bytes[front + len..];
             tail[..PADDING.len()].copy_from_slice(&PADDING);
             tail[padding..][..TRAILER].copy_from_slice(&[padding as u8, next_header]);
             let header = u64::from(self.spi) << 32 | u64::from(self.sent as u32);
             bytes[..HEADER].copy_from_slice(&header.to_be_bytes());
             // A cipher that read these bytes at once would have to wait for them.
-            (waiting[count], count) = ((bytes, self.sent), (count + 1) % LANES);
+            waiting[count] = (bytes, self.sent);
+            count = (count + 1) % LANES;
             if count == 0 {
                 self.encrypt(&mut waiting);
             }
@@ -96,7 +100,9 @@ impl Outbound {
             Keyed::Cbc(cbc) => return self.seal_together(cbc, packets),
         };
         for (bytes, number) in packets {
-            let (iv, mut data, end) = (number.to_be_bytes(), [0; 12], bytes.len() - ICV);
+            let iv = number.to_be_bytes();
+            let mut data = [0; 12];
+            let end = bytes.len() - ICV;
             bytes[HEADER..][..iv.len()].copy_from_slice(&iv);
             let (signed, icv) = bytes.split_at_mut(end);
             let (data, body) = match self.cipher {
@@ -117,7 +123,8 @@ impl Outbound {
     fn seal_together(&self, cbc: &Cbc, packets: &mut [(&mut [u8], u64)]) {
         let mut bodies: [&mut [[u8; BLOCK]]; LANES] = Default::default();
         for (body, (bytes, number)) in bodies.iter_mut().zip(&mut *packets) {
-            let (end, mut iv) = (bytes.len() - ICV, u128::from(*number).to_be_bytes().into());
+            let end = bytes.len() - ICV;
+            let mut iv = u128::from(*number).to_be_bytes().into();
             self.ivs.encrypt_block(&mut iv);
             *body = bytes[HEADER..end].as_chunks_mut().0;
             body[0] = iv.into();

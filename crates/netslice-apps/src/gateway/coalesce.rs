@@ -18,7 +18,8 @@ fn plain(frame: &Frame) -> Option<(usize, usize)> {
         .packet()
         .ok()
         .filter(|packet| frame.offload().is_none() && !packet.payload().is_empty())?;
-    let (transport, payload) = (packet.transport_offset(), packet.payload_offset());
+    let transport = packet.transport_offset();
+    let payload = packet.payload_offset();
     let is_plain = match packet.ipv4() {
         Some(ip) => ip.fragment() == Ipv4::DONT_FRAGMENT && transport == Ethernet::LEN + Ipv4::LEN,
         None => transport == Ethernet::LEN + Ipv6::LEN,
@@ -74,11 +75,10 @@ fn join(
     (transport, payload): (usize, usize),
     cx: &mut Context,
 ) -> Option<Frame> {
-    let (first, last) = (segments.first()?, segments.last()?);
-    let (size, len) = (
-        first.len() - payload,
-        payload + segments.iter().map(|frame| frame.len() - payload).sum::<usize>(),
-    );
+    let first = segments.first()?;
+    let last = segments.last()?;
+    let size = first.len() - payload;
+    let len = payload + segments.iter().map(|frame| frame.len() - payload).sum::<usize>();
     let mut whole = cx.alloc_like(first, len)?;
     whole[..payload].copy_from_slice(&first[..payload]);
     whole[payload..]

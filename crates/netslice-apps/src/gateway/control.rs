@@ -126,7 +126,8 @@ impl Control {
     /// Says where a tunnel's peer is expected. Without that, it waits to be called.
     pub fn set_path(&mut self, tunnel: TunnelId, path: Option<Path>) {
         let Some(peer) = self.peer(tunnel.0).filter(|peer| peer.configured != path) else { return };
-        (peer.configured, peer.path) = (path, path.or(peer.path));
+        peer.configured = path;
+        peer.path = path.or(peer.path);
         self.publish();
     }
 
@@ -201,7 +202,8 @@ impl Control {
                 return spi;
             }
         };
-        let (port, outgoing) = (self.shared.port, Vec::new());
+        let port = self.shared.port;
+        let outgoing = Vec::new();
         let mut turn = Turn { now, port, slices, new_spi: &mut new_spi, outgoing, changed: false };
         for event in self.arrived.take().into_iter().chain(self.events.try_iter().take(256)) {
             let Some(peer) = self.peers.iter_mut().find(|peer| peer.mark == event.tunnel()) else {

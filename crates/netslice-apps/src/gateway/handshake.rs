@@ -248,15 +248,14 @@ fn session(
     if !noise.is_initiator() {
         directions.swap(0, 1);
     }
-    let (cipher, transcript) = (keys.cipher, noise.get_handshake_hash());
+    let cipher = keys.cipher;
+    let transcript = noise.get_handshake_hash();
     let sa = |direction: usize, spi: u32, lane: usize| {
         let derive = |name: &[u8], len| {
             expand(&directions[direction], &[name, transcript, &[lane as u8]], len)
         };
-        let (key, auth_key) = (
-            derive(b"netslice esp key", cipher.key_lens().0)?,
-            derive(b"netslice esp auth", cipher.key_lens().1)?,
-        );
+        let key = derive(b"netslice esp key", cipher.key_lens().0)?;
+        let auth_key = derive(b"netslice esp auth", cipher.key_lens().1)?;
         Some(Keys {
             extended: cipher != Cipher::Aes128Gmac,
             ..Keys::new(spi + lane as u32, cipher, key, auth_key)
@@ -295,7 +294,8 @@ impl Initiation {
         stamp: u64,
         ends: [SocketAddr; 2],
     ) -> Option<(Self, Vec<u8>)> {
-        let (keys, header) = (tunnel.negotiated()?, gate.header(INITIATION, stamp));
+        let keys = tunnel.negotiated()?;
+        let header = gate.header(INITIATION, stamp);
         let mut noise = noise::begin(&keys.private_key, Some(keys.peer_key), &header)?;
         let digests = digests([&tunnel.local_nets, &tunnel.remote_nets], tunnel, ends);
         let datagram =

@@ -51,7 +51,8 @@ impl PathMtu {
             if signs & Sign::PROBED == 0 {
                 self.lower(LEAST, now);
             }
-            (self.unanswered, self.next_probe) = (0, now + LASTS);
+            self.unanswered = 0;
+            self.next_probe = now + LASTS;
         }
         let is_due = now >= self.next_probe;
         if is_due {

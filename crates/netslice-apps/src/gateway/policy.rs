@@ -23,9 +23,12 @@ impl Ends {
     }
 
     fn addresses(self) -> [IpAddr; 2] {
-        self.bits.map(|bits| match self.ipv6 {
-            true => IpAddr::V6(bits.into()),
-            false => IpAddr::V4(((bits >> 96) as u32).into()),
+        self.bits.map(|bits| {
+            if self.ipv6 {
+                IpAddr::V6(bits.into())
+            } else {
+                IpAddr::V4(((bits >> 96) as u32).into())
+            }
         })
     }
 }

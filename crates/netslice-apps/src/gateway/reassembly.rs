@@ -32,8 +32,8 @@ impl Piece {
         if Ethernet::view(frame)?.ether_type() == ether_type::IPV4 {
             let ip = Ipv4::view(packet)
                 .filter(|ip| ip.fragment() & 0x3fff != 0 && ip.header_len() <= packet.len())?;
-            let (offset, is_last) =
-                (ip.fragment_offset(), ip.fragment() & Ipv4::MORE_FRAGMENTS == 0);
+            let offset = ip.fragment_offset();
+            let is_last = ip.fragment() & Ipv4::MORE_FRAGMENTS == 0;
             let datagram = (ip.source().into(), ip.id().into(), ip.protocol());
             return Some(Piece {
                 datagram,
@@ -45,10 +45,8 @@ impl Piece {
         let ip = Ipv6::view(packet).filter(|ip| ip.next_header() == protocol::IPV6_FRAGMENT)?;
         let &[next, _, high, low, id @ ..] =
             packet[Ipv6::LEN..].first_chunk::<FRAGMENT_HEADER>()?;
-        let (datagram, offset) = (
-            (ip.source().into(), u32::from_be_bytes(id), next),
-            u16::from_be_bytes([high, low & !7]).into(),
-        );
+        let datagram = (ip.source().into(), u32::from_be_bytes(id), next);
+        let offset = u16::from_be_bytes([high, low & !7]).into();
         Some(Piece {
             datagram,
             offset,

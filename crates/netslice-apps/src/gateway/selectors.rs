@@ -51,11 +51,12 @@ pub fn quoted(packet: &Packet<&[u8]>, frame: &[u8]) -> Option<(IpAddr, u8)> {
         (protocol::ICMPV6, 1..=4) => true,
         _ => return None,
     };
-    let (source, destination, protocol): (IpAddr, _, _) = match ipv6 {
-        true => Ipv6::view(packet.payload())
-            .map(|ip| (ip.source().into(), ip.destination().into(), ip.next_header()))?,
-        false => Ipv4::view(packet.payload())
-            .map(|ip| (ip.source().into(), ip.destination().into(), ip.protocol()))?,
+    let (source, destination, protocol): (IpAddr, _, _) = if ipv6 {
+        Ipv6::view(packet.payload())
+            .map(|ip| (ip.source().into(), ip.destination().into(), ip.next_header()))?
+    } else {
+        Ipv4::view(packet.payload())
+            .map(|ip| (ip.source().into(), ip.destination().into(), ip.protocol()))?
     };
     (source == packet.destination()).then_some((destination, protocol))
 }
@@ -84,7 +85,8 @@ fn usual_ends(frame: &[u8], counts: bool) -> Option<Ends> {
 #[cold]
 pub fn clamp_mss(frame: &mut Frame, mtu: usize) -> Option<()> {
     let packet = frame.packet().ok()?;
-    let (transport, end) = (packet.transport_offset(), packet.payload_offset());
+    let transport = packet.transport_offset();
+    let end = packet.payload_offset();
     let most =
         mtu.checked_sub(Tcp::LEN + if packet.ipv6().is_some() { Ipv6::LEN } else { Ipv4::LEN })?;
     let mut at = transport + Tcp::LEN;
@@ -193,11 +195,12 @@ impl Selectors {
 
     fn leave(&mut self, batch: &mut Batch, is_own: bool, cx: &mut Context) {
         let (Some(lan), view) = (&mut self.lan, self.view.current()) else { return };
-        let (counts_hop, wan_mtu) = (!is_own && !lan.is_host, cx.mtu(WAN));
+        let counts_hop = !is_own && !lan.is_host;
+        let wan_mtu = cx.mtu(WAN);
         let select = |ends: Ends| {
             let choice = view.policy.choose(ends)?;
-            let (tunnel, least) =
-                (view.tunnels.get(&choice.mark)?, if ends.ipv6 { LEAST_IPV6_MTU } else { 68 });
+            let tunnel = view.tunnels.get(&choice.mark)?;
+            let least = if ends.ipv6 { LEAST_IPV6_MTU } else { 68 };
             let mtus = [tunnel.inner_mtu(wan_mtu), tunnel.widest_mtu(wan_mtu)];
             Some((choice, mtus.map(|mtu| mtu.max(least))))
         };
@@ -217,7 +220,9 @@ impl Selectors {
                     cx.discard(frame, "bad_header");
                     continue;
                 };
-                let (to, hops, is_syn) = (packet.destination(), packet.ttl(), is_syn(&packet));
+                let to = packet.destination();
+                let hops = packet.ttl();
+                let is_syn = is_syn(&packet);
                 match select(Ends::new(packet.source(), to))
                     .or_else(|| select(Ends::new(quoted_destination(&packet, &frame)?, to)))
                 {
@@ -248,7 +253,8 @@ impl Selectors {
         // Not only may the tunnel carry it: it is the one that the answer would take.
         let owns = |mark, ends| view.policy.choose(ends).filter(|choice| choice.mark == mark);
         // The router sees to that itself.
-        let (mtu, mut last) = (if lan.is_host { cx.mtu(LAN) } else { 1 << 16 }, None::<Choice>);
+        let mtu = if lan.is_host { cx.mtu(LAN) } else { 1 << 16 };
+        let mut last = None::<Choice>;
         let mut is_usual = |frame: &Frame| {
             let mut ends =
                 usual_ends(frame, false).filter(|_| frame.len() <= Ethernet::LEN + mtu)?;

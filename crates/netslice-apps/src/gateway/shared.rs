@@ -313,7 +313,8 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(port: u16) -> (Arc<Self>, Receiver<Event>) {
-        let ((events, receiver), view) = (mpsc::sync_channel(EVENTS), Table::new(View::default()));
+        let (events, receiver) = mpsc::sync_channel(EVENTS);
+        let view = Table::new(View::default());
         let shared = Shared {
             port,
             view,

@@ -90,7 +90,8 @@ fn tunnel_of([local, remote]: [IpAddr; 2], view: &View, cx: &Context) -> Option<
 
 impl Work {
     fn turn_aside(&mut self, mut frame: Frame, view: &View, cx: &mut Context) {
-        let (mark, side) = (frame.mark(), cx.input());
+        let mark = frame.mark();
+        let side = cx.input();
         let splits = view.tunnels.get(&mark).is_some_and(|it| it.tunnel.features.split_tcp);
         let Some([from, to]) = splits.then(|| connection(&frame)).flatten() else {
             return cx.send(cx.opposite(), frame);
@@ -197,8 +198,8 @@ impl Work {
 /// Makes a reset into an ACK that goes the other way.
 fn turn_round(frame: &mut Frame) -> Option<()> {
     let packet = frame.packet().ok()?;
-    let (transport, (addresses, len)) =
-        (packet.transport_offset(), if packet.ipv6().is_some() { (8, 16) } else { (12, 4) });
+    let transport = packet.transport_offset();
+    let (addresses, len) = if packet.ipv6().is_some() { (8, 16) } else { (12, 4) };
     frame[Ethernet::LEN + addresses..][..2 * len].rotate_left(len);
     frame[transport..][..4].rotate_left(2);
     let tcp = Tcp::view_mut(&mut frame[transport..])?;
@@ -217,7 +218,8 @@ impl Stage for Split {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        let (view, work) = (self.view.current(), &mut self.work);
+        let view = self.view.current();
+        let work = &mut self.work;
         for frame in batch.drain() {
             match cx.input() {
                 STACK => work.take_back(frame, view, cx),

@@ -42,7 +42,8 @@ pub struct Negotiated {
 impl Negotiated {
     /// With the default cipher and limits.
     pub fn new(private_key: PrivateKey, peer_key: PublicKey) -> Self {
-        let (rekey_time, rekey_bytes) = (Duration::from_secs(600), 1 << 36);
+        let rekey_time = Duration::from_secs(600);
+        let rekey_bytes = 1 << 36;
         Negotiated {
             private_key,
             peer_key,
@@ -116,8 +117,8 @@ impl Tunnel {
         remote_nets: Vec<Prefix>,
         keying: Keying,
     ) -> Self {
-        let (in_udp, keepalive) =
-            (matches!(keying, Keying::Negotiated(_)), Some(Duration::from_secs(25)));
+        let in_udp = matches!(keying, Keying::Negotiated(_));
+        let keepalive = Some(Duration::from_secs(25));
         Tunnel {
             name: name.into(),
             local_nets,

@@ -54,7 +54,8 @@ impl Clone for Scratch {
 impl Generator {
     /// Checks the description. Clone the result for each slice.
     pub fn new(traffic: Traffic) -> Result<Self> {
-        let (lengths, (dimensions, flows)) = (traffic.lengths()?, traffic.dimensions()?);
+        let lengths = traffic.lengths()?;
+        let (dimensions, flows) = traffic.dimensions()?;
         let turns = Turns::new(dimensions, 0..flows);
         let templates = Vec::new();
         Ok(Generator {
@@ -93,8 +94,8 @@ impl Generator {
 
     /// Whether this instance has made packet `number` of the whole run.
     pub(crate) fn has_made(&self, number: u64) -> bool {
-        let (round, flow) =
-            (number / u64::from(self.flows), (number % u64::from(self.flows)) as u32);
+        let round = number / u64::from(self.flows);
+        let flow = (number % u64::from(self.flows)) as u32;
         self.turns.flows.contains(&flow) && (round, flow) < (self.turns.round, self.turns.flow)
     }
 
@@ -110,9 +111,12 @@ impl Generator {
 
     /// For unpaced frames of one size.
     fn send_at_once(&mut self, count: u64, cx: &mut Context) {
-        let (template, run, now) = (&self.templates[0], self.traffic.run, cx.now());
+        let template = &self.templates[0];
+        let run = self.traffic.run;
+        let now = cx.now();
         cx.alloc_many(template.len(), count as usize, &mut self.scratch.0);
-        let (frames, turns) = (&mut self.scratch.0[..], &mut self.turns);
+        let frames = &mut self.scratch.0[..];
+        let turns = &mut self.turns;
         frames.iter().take(LOOKAHEAD).for_each(Frame::prefetch_to_write);
         let stamp = |turns: &Turns| Stamp::new(run, turns.flow, turns.round as u32, now);
         let pattern =
@@ -140,7 +144,8 @@ impl Generator {
     fn send_one_by_one(&mut self, count: u64, cx: &mut Context) {
         let now = cx.now();
         for _ in 0..count {
-            let (template, turns) = (&self.templates[self.next_template], &mut self.turns);
+            let template = &self.templates[self.next_template];
+            let turns = &mut self.turns;
             if self
                 .schedule
                 .as_mut()
@@ -196,7 +201,8 @@ impl Stage for Generator {
 
         let flows = u64::from(self.flows);
         let bound = |slice: usize| (flows * slice as u64).div_ceil(cx.replicas() as u64);
-        let (first, end) = (bound(cx.replica()), bound(cx.replica() + 1));
+        let first = bound(cx.replica());
+        let end = bound(cx.replica() + 1);
         self.turns = Turns::new(self.turns.dimensions, first as u32..end as u32);
         // Packet n of the whole run belongs to flow n mod flows.
         let share =
@@ -213,7 +219,8 @@ impl Stage for Generator {
     }
 
     fn timer(&mut self, cx: &mut Context) {
-        let (now, room) = (cx.now(), cx.room(OUTPUT) as u64);
+        let now = cx.now();
+        let room = cx.room(OUTPUT) as u64;
         match (&self.templates[..], &self.schedule) {
             ([_], None) => self.send_at_once(room.min(self.left), cx),
             _ => self.send_one_by_one(room.min(self.left), cx),

@@ -23,9 +23,8 @@ impl From<IpAddr> for Addresses {
 
 impl Addresses {
     pub(crate) fn iter(&self) -> impl Iterator<Item = IpAddr> {
-        (self.first..=self.last).map(|bits| match self.ipv6 {
-            true => IpAddr::V6(bits.into()),
-            false => IpAddr::V4((bits as u32).into()),
+        (self.first..=self.last).map(|bits| {
+            if self.ipv6 { IpAddr::V6(bits.into()) } else { IpAddr::V4((bits as u32).into()) }
         })
     }
 

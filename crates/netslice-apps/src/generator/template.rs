@@ -35,7 +35,8 @@ impl Template {
             .min_len(len);
         let tagged =
             traffic.tags.iter().fold(builder, |builder, tag| builder.vlan(tag.id, tag.priority));
-        let (bytes, network) = (tagged.build(), 14 + 4 * traffic.tags.len());
+        let bytes = tagged.build();
+        let network = 14 + 4 * traffic.tags.len();
         let udp_len = len - network - if ipv6 { Ipv6::LEN } else { Ipv4::LEN };
         Template {
             ip_sum: Ipv4::view(&bytes[network..]).map_or(0, |ip| (!ip.checksum()).into()),
@@ -70,9 +71,10 @@ impl Template {
             (Ok(frame), Some(bytes)) => *frame = *bytes,
             _ => frame.copy_from_slice(&self.bytes),
         }
-        let (ip, addresses, ip_len) = match self.ipv6 {
-            true => (&mut frame[self.network..], words(from) + words(to), Ipv6::LEN),
-            false => (&mut frame[self.network..], from as u32 as u64 + to as u32 as u64, Ipv4::LEN),
+        let (ip, addresses, ip_len) = if self.ipv6 {
+            (&mut frame[self.network..], words(from) + words(to), Ipv6::LEN)
+        } else {
+            (&mut frame[self.network..], from as u32 as u64 + to as u32 as u64, Ipv4::LEN)
         };
         if let Some(ip) = Ipv6::view_mut(ip).filter(|_| self.ipv6) {
             ip.set_source(from.into()).set_destination(to.into());

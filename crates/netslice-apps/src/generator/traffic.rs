@@ -130,9 +130,10 @@ impl Traffic {
 
     /// Source port, destination port, source and destination, and the number of flows.
     pub(super) fn dimensions(&self) -> Result<([Dimension; 4], u32)> {
-        let defaults: [IpAddr; 2] = match self.is_ipv6() {
-            true => [0, 1].map(|net| Ipv6Addr::new(0x2001, 0xdb8, net, 0, 0, 0, 0, 1).into()),
-            false => [18, 19].map(|net| Ipv4Addr::new(198, net, 0, 1).into()),
+        let defaults: [IpAddr; 2] = if self.is_ipv6() {
+            [0, 1].map(|net| Ipv6Addr::new(0x2001, 0xdb8, net, 0, 0, 0, 0, 1).into())
+        } else {
+            [18, 19].map(|net| Ipv4Addr::new(198, net, 0, 1).into())
         };
         let source = self.source.unwrap_or(defaults[0].into());
         let destination = self.destination.unwrap_or(defaults[1].into());

@@ -40,7 +40,8 @@ impl Turns {
     pub fn advance(&mut self) {
         if self.flow + 1 == self.flows.end {
             if self.flow != self.flows.start {
-                (self.flow, (self.digits, self.tuple)) = (self.flows.start, self.first);
+                self.flow = self.flows.start;
+                (self.digits, self.tuple) = self.first;
             }
             self.round += 1;
             return;

@@ -37,7 +37,8 @@ pub fn label(
         }
         String::from_utf8_lossy(&out).into_owned()
     };
-    let (message, category) = (quoted(message), quoted(category));
+    let message = quoted(message);
+    let category = quoted(category);
     if format == Format::Text {
         let class =
             if category.is_empty() { category } else { format!(" [Classification: {category}]") };
@@ -135,10 +136,12 @@ fn parts(mut rest: &[u8]) -> impl Iterator<Item = (u8, &[u8])> + Clone {
 
 #[inline]
 fn decimal(mut value: u32, least: usize, out: &mut Vec<u8>) {
-    let (mut digits, mut start) = ([b'0'; 10], 10);
+    let mut digits = [b'0'; 10];
+    let mut start = 10;
     while value > 0 {
         start -= 1;
-        (digits[start], value) = (b'0' + (value % 10) as u8, value / 10);
+        digits[start] = b'0' + (value % 10) as u8;
+        value = value / 10;
     }
     digits[start.min(10 - least)..].iter().for_each(|&digit| out.push(digit));
 }
@@ -171,7 +174,8 @@ impl Writer {
     fn time(&mut self, time: Time, out: &mut Vec<u8>) {
         let second = time.as_nanos() / 1_000_000_000;
         if self.second.replace(second) != Some(second) {
-            let (mut year, mut day) = (1970, second / 86_400);
+            let mut year = 1970;
+            let mut day = second / 86_400;
             let leap = |year: u64| {
                 u64::from(
                     year.is_multiple_of(4) && !year.is_multiple_of(100) || year.is_multiple_of(400),
@@ -185,7 +189,9 @@ impl Writer {
                 .iter()
                 .take_while(|&&len| day.checked_sub(len).map(|left| day = left).is_some())
                 .count();
-            let (hour, minute, second) = (second / 3600 % 24, second / 60 % 60, second % 60);
+            let hour = second / 3600 % 24;
+            let minute = second / 60 % 60;
+            let second = second % 60;
             self.date.clear();
             let _ = write!(
                 self.date,

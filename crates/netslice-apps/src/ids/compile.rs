@@ -62,7 +62,8 @@ fn fast_pattern(rule: &Rule, has_fields: bool) -> Option<(Buffer, &Content)> {
 }
 
 fn group(rules: &[Compiled], belongs: impl Fn(&Compiled, Buffer) -> bool) -> Result<Group> {
-    let (mut patterns, mut always) = (Vec::new(), Vec::new());
+    let mut patterns = Vec::new();
+    let mut always = Vec::new();
     for (compiled @ Compiled { rule, has_fields, .. }, id) in rules.iter().zip(0..) {
         let fast = fast_pattern(rule, *has_fields);
         let mut buffers = fast.iter().map(|it| it.0).chain(rule.chains.iter().map(|chain| chain.0));

@@ -328,7 +328,8 @@ impl Connection {
         if half.ahead(sequence).unsigned_abs() > WINDOW as u32 {
             // We were wrong about where the stream is.
             half.release(|_, _| true, state, held, cx);
-            (half.next, half.has_gap) = (None, true);
+            half.next = None;
+            half.has_gap = true;
         }
         half.next.get_or_insert(sequence);
         half.release(Half::is_past, state, held, cx);

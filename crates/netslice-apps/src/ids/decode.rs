@@ -39,7 +39,8 @@ impl Decode {
     /// The error is the reason to drop it. A fragment is `false`.
     #[inline]
     fn check(&self, frame: &Frame, cx: &mut Context) -> Result<bool, &'static str> {
-        let (settings, is_inline) = (&self.shared.settings, self.shared.is_inline());
+        let settings = &self.shared.settings;
+        let is_inline = self.shared.is_inline();
         match network::packet(frame) {
             // The receiver would ignore it, so it could be used to mislead us.
             Ok(packet)
@@ -60,7 +61,8 @@ impl Decode {
 
     #[cold]
     fn add_fragment(&mut self, mut frame: Frame, cx: &mut Context) {
-        let (bucket, now) = (Bucket::of(mark::hosts(&mut frame)), self.clock.now);
+        let bucket = Bucket::of(mark::hosts(&mut frame));
+        let now = self.clock.now;
         let Some((key, piece)) = Piece::of(&frame) else {
             return cx.discard(frame, "bad_fragment");
         };
@@ -162,8 +164,8 @@ impl Stage for Decode {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        let (now, side) =
-            (self.clock.follow(batch), if cx.input() == 0 { 0 } else { mark::FROM_RIGHT });
+        let now = self.clock.follow(batch);
+        let side = if cx.input() == 0 { 0 } else { mark::FROM_RIGHT };
         if self.shared.is_inline() && !batch.is_empty() {
             self.shared.active_ports.note(Port::of(side));
         }

@@ -37,8 +37,9 @@ impl Piece {
         let (kind, network) = network::header(frame)?;
         let (key, piece) = if kind == ether_type::IPV4 {
             let ip = Ipv4::view(frame.get(network..)?).filter(|ip| ip.header_len() >= Ipv4::LEN)?;
-            let (protocol, offset, is_last) =
-                (ip.protocol(), ip.fragment_offset(), ip.fragment() & Ipv4::MORE_FRAGMENTS == 0);
+            let protocol = ip.protocol();
+            let offset = ip.fragment_offset();
+            let is_last = ip.fragment() & Ipv4::MORE_FRAGMENTS == 0;
             let data = network + ip.header_len()..network + usize::from(ip.total_len());
             (
                 key(protocol, [ip.source(), ip.destination()].map(IpAddr::V4), ip.id().into()),
@@ -46,13 +47,16 @@ impl Piece {
             )
         } else {
             let ip = Ipv6::view(frame.get(network..)?).filter(|_| kind == ether_type::IPV6)?;
-            let (mut next, mut at) = (ip.next_header(), network + Ipv6::LEN);
+            let mut next = ip.next_header();
+            let mut at = network + Ipv6::LEN;
             loop {
                 let &[after, words, high, low, id @ ..] = frame.get(at..)?.first_chunk::<8>()?;
-                let (offset, is_last) = (u16::from_be_bytes([high, low & !7]).into(), low & 1 == 0);
+                let offset = u16::from_be_bytes([high, low & !7]).into();
+                let is_last = low & 1 == 0;
                 match next {
                     protocol::IPV6_FRAGMENT if offset == 0 && is_last => {
-                        (next, at) = (after, at + 8)
+                        next = after;
+                        at = at + 8;
                     }
                     protocol::IPV6_FRAGMENT => {
                         let data = at + 8..network + Ipv6::LEN + usize::from(ip.payload_len());
@@ -74,7 +78,8 @@ impl Piece {
                         );
                     }
                     _ if BEFORE_FRAGMENT.contains(&next) => {
-                        (next, at) = (after, at + 8 * (usize::from(words) + 1))
+                        next = after;
+                        at = at + 8 * (usize::from(words) + 1);
                     }
                     _ => return None,
                 }
@@ -133,8 +138,8 @@ impl Datagram {
 
     /// The whole packet, and whether all fragments agree with it.
     pub fn join(&self, cx: &mut Context) -> Option<(Frame, bool)> {
-        let (len, (first, frame)) =
-            (self.len()?, self.pieces.iter().find(|(piece, _)| piece.offset == 0)?);
+        let len = self.len()?;
+        let (first, frame) = self.pieces.iter().find(|(piece, _)| piece.offset == 0)?;
         let ipv6 = first.is_ipv6;
         let start = first.network + if ipv6 { Ipv6::LEN } else { Ipv4::LEN };
         let field = u16::try_from(len + if ipv6 { 0 } else { Ipv4::LEN }).ok()?;

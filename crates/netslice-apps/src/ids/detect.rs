@@ -62,8 +62,8 @@ impl Desk<'_> {
         if std::mem::replace(&mut flow.generation, self.set.generation) != self.set.generation {
             flow.streams.iter_mut().for_each(|stream| stream.renumber(self.set));
         }
-        let (key, verdict) =
-            (if to_client { key.reversed() } else { key }, flow.facts.fate.unwrap_or_default());
+        let key = if to_client { key.reversed() } else { key };
+        let verdict = flow.facts.fate.unwrap_or_default();
         let Desk { shared, set, .. } = *self;
         let inspection = Inspection {
             shared,
@@ -152,9 +152,11 @@ impl Desk<'_> {
         frame: &Frame,
         packet: &Packet<&[u8]>,
     ) -> Verdict {
-        let (state, payload, to_client) =
-            (frame.mark(), packet.payload(), frame.mark() & mark::TO_CLIENT != 0);
-        let (has, behind) = (|flag| state & flag != 0, state & mark::BEHIND);
+        let state = frame.mark();
+        let payload = packet.payload();
+        let to_client = frame.mark() & mark::TO_CLIENT != 0;
+        let has = |flag| state & flag != 0;
+        let behind = state & mark::BEHIND;
         let new = new_bytes(state, payload);
         flow.last = flow.last.max(frame.timestamp());
         flow.note(state, packet.tcp().map(Tcp::flags), new.len());
@@ -175,8 +177,8 @@ impl Desk<'_> {
         }
         let (mut inspection, streams, scratch) = self.open(flow, key, to_client);
         let stream = &mut streams[usize::from(to_client)];
-        let (is_first, app) =
-            (has(mark::BEGINS_DIRECTION) || !has(mark::TRACKED), inspection.facts.app);
+        let is_first = has(mark::BEGINS_DIRECTION) || !has(mark::TRACKED);
+        let app = inspection.facts.app;
         if !has(mark::STREAM_ONLY) {
             inspection.packet(packet, frame, is_first, |_| true, scratch);
         }
@@ -427,7 +429,8 @@ impl Stage for Detect {
         while let Some(mut frame) = frames.next() {
             // No stage before has read the payload, which may still be in another core's cache.
             frames.peek().inspect(|next| next.iter().step_by(64).take(24).for_each(prefetch));
-            let (bucket, state) = (Bucket::of(mark::hosts(&mut frame)), frame.mark());
+            let bucket = Bucket::of(mark::hosts(&mut frame));
+            let state = frame.mark();
             let shadows = &mut self.verdicts[bucket.index()];
             let verdict = match state & mark::SETTLED != 0 {
                 true if state & mark::OPENS != 0 => None,

@@ -162,9 +162,8 @@ impl Evaluation {
             }
             (Some(radix), len) => text_number(rest.get(..len)?, radix)?,
             (None, len) => {
-                let (bytes, join) = (rest.get(..len)?.iter(), |value: u64, byte: &u8| {
-                    value << 8 | u64::from(*byte)
-                });
+                let bytes = rest.get(..len)?.iter();
+                let join = |value: u64, byte: &u8| value << 8 | u64::from(*byte);
                 (
                     if field.little_endian {
                         bytes.rev().fold(0, join)
@@ -273,7 +272,8 @@ impl Evaluation {
     fn apply(&mut self, step: &Step, text: Text<'_>, cursor: usize) -> Option<usize> {
         match *step {
             Step::Test { ref field, operator, negated, value } => {
-                let (ours, value) = (self.read(field, text, cursor)?.0, self.value(value) as u64);
+                let ours = self.read(field, text, cursor)?.0;
+                let value = self.value(value) as u64;
                 let holds = match operator {
                     Operator::Less => ours < value,
                     Operator::AtMost => ours <= value,

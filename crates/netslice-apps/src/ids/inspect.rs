@@ -227,8 +227,9 @@ impl Inspection<'_> {
             && rule.threshold.is_none_or(|it| self.counts(rule, it))
         {
             let mut alert = Alert::new(self.key, self.time, label);
-            (alert.is_blocked, alert.to_client, alert.app) =
-                (is_blocked, Some(self.to_client), self.facts.app);
+            alert.is_blocked = is_blocked;
+            alert.to_client = Some(self.to_client);
+            alert.app = self.facts.app;
             alert.fields = evidence.fields;
             alert.payload = self.shared.settings.shows_payload.then_some(evidence.payload);
             alert.send(LOG, self.cx);
@@ -244,8 +245,9 @@ impl Inspection<'_> {
         is_due: impl Fn(&Rule) -> bool,
         scratch: &mut Scratch,
     ) {
-        let (set, payload, is_tcp) =
-            (self.set, packet.payload(), packet.protocol() == protocol::TCP);
+        let set = self.set;
+        let payload = packet.payload();
+        let is_tcp = packet.protocol() == protocol::TCP;
         let Scratch { rules, fields, .. } = scratch;
         let is_dns = |(from, to)| {
             !is_tcp

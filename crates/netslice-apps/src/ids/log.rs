@@ -28,8 +28,8 @@ pub struct Alerts {
 }
 
 pub fn outbox() -> (Outbox, Alerts) {
-    let ((send, receive), (give_back, take_back)) =
-        (mpsc::sync_channel(QUEUED), mpsc::sync_channel(QUEUED));
+    let (send, receive) = mpsc::sync_channel(QUEUED);
+    let (give_back, take_back) = mpsc::sync_channel(QUEUED);
     (
         Outbox { full: send, empty: take_back.into(), lost: 0.into() },
         Alerts { full: receive, empty: give_back },
@@ -67,14 +67,16 @@ impl Log {
 
     /// Returns whether the lines are gone.
     fn hand_over(&mut self, may_wait: bool) -> bool {
-        let (outbox, lines) = (&self.shared.outbox, std::mem::take(&mut self.lines));
-        let refused = match may_wait || self.shared.settings.seat == Seat::Offline {
-            true => outbox.full.send(lines).err().map(|error| error.0),
-            false => outbox
+        let outbox = &self.shared.outbox;
+        let lines = std::mem::take(&mut self.lines);
+        let refused = if may_wait || self.shared.settings.seat == Seat::Offline {
+            outbox.full.send(lines).err().map(|error| error.0)
+        } else {
+            outbox
                 .full
                 .try_send(lines)
                 .err()
-                .map(|(TrySendError::Full(it) | TrySendError::Disconnected(it))| it),
+                .map(|(TrySendError::Full(it) | TrySendError::Disconnected(it))| it)
         };
         let spare = || outbox.empty.try_lock().ok()?.try_recv().ok();
         self.lines = refused.or_else(spare).unwrap_or_else(|| Vec::with_capacity(CHUNK + SPARE));

@@ -48,8 +48,8 @@ struct Entry {
 impl Entry {
     #[inline]
     fn place(&self, text: &[u8], key_at: usize) -> Option<Range<usize>> {
-        let (start, bytes) =
-            (key_at.checked_sub(self.offset.into())?, &self.bytes[..self.len.into()]);
+        let start = key_at.checked_sub(self.offset.into())?;
+        let bytes = &self.bytes[..self.len.into()];
         let there = text.get(start..start + bytes.len())?;
         (there == bytes || self.nocase && there.eq_ignore_ascii_case(bytes))
             .then_some(start..start + bytes.len())

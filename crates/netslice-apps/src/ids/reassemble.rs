@@ -125,9 +125,10 @@ impl Reassemble {
             }
             connection
         };
-        let known = match may_begin {
-            true => Some(self.tables.connections.get_or_insert(bucket, key, now, begin)),
-            false => self.tables.connections.get(bucket, &key, now),
+        let known = if may_begin {
+            Some(self.tables.connections.get_or_insert(bucket, key, now, begin))
+        } else {
+            self.tables.connections.get(bucket, &key, now)
         };
         let Some(connection) = known else {
             let is_answer = !Connection::new(0, &packet, segment).is_client(0);

@@ -72,7 +72,8 @@ fn hash(host: IpAddr) -> u64 {
 impl Scans {
     pub fn new(format: Format) -> Self {
         let describe = |(sid, message, _): (u32, &str, u32)| {
-            let (message, category) = (message.into(), "Detection of a Network Scan".into());
+            let message = message.into();
+            let category = "Detection of a Network Scan".into();
             label(
                 &About {
                     gid: GID,
@@ -128,7 +129,8 @@ impl Scans {
         is_accepted: bool,
         frame: &Frame,
     ) -> Updated<bool> {
-        let (from, to) = (attempt.source().ip(), attempt.destination());
+        let from = attempt.source().ip();
+        let to = attempt.destination();
         let (key, bit) = match kind {
             SWEEP => (
                 (u64::from(to.port()) << 8 | kind as u64, [Some(from), None]),

@@ -71,15 +71,21 @@ impl Stream {
     #[cold]
     pub fn renumber(&mut self, set: &RuleSet) {
         self.candidates.retain_mut(|it| {
-            set.by_id.get(&it.id).map(|&rule| (it.rule, it.is_proven) = (rule, false)).is_some()
+            set.by_id
+                .get(&it.id)
+                .map(|&rule| {
+                    it.rule = rule;
+                    it.is_proven = false;
+                })
+                .is_some()
         });
         self.candidates.sort_unstable_by_key(|it| it.rule);
     }
 
     #[inline]
     fn candidate(&mut self, rule: u32, inspection: &mut Inspection<'_>) -> Option<&mut Candidate> {
-        let (all, Compiled { rule: source, decides_drop, .. }) =
-            (&mut self.candidates, &inspection.set.rules[rule as usize]);
+        let all = &mut self.candidates;
+        let Compiled { rule: source, decides_drop, .. } = &inspection.set.rules[rule as usize];
         let place = all.partition_point(|it| it.rule < rule);
         if all.get(place).is_none_or(|it| it.rule != rule) {
             if !inspection.concerns(source) {
@@ -104,7 +110,8 @@ impl Stream {
         inspection: &mut Inspection<'_>,
         Scratch { hits, text, .. }: &mut Scratch,
     ) {
-        let (set, at) = (inspection.set, self.window.end);
+        let set = inspection.set;
+        let at = self.window.end;
         hits.clear();
         if let Some(matcher) = &set.streams.matcher {
             let mut note = |rule: u32, from: u64, place: Range<usize>| {
@@ -115,7 +122,8 @@ impl Stream {
             self.window.prefetch(from, piece.len());
             matcher.scan(piece, |rule, place| note(rule, at, place));
 
-            let (old, seam) = ((at - from) as usize, &piece[..piece.len().min(LONGEST - 1)]);
+            let old = (at - from) as usize;
+            let seam = &piece[..piece.len().min(LONGEST - 1)];
             text.clear();
             self.window.since(from).into_iter().chain([seam]).for_each(|part| text.extend(part));
             matcher.scan(text, |rule, place| {
@@ -148,10 +156,12 @@ impl Stream {
         inspection: &mut Inspection<'_>,
         Scratch { text, .. }: &mut Scratch,
     ) {
-        let (set, last) = (inspection.set, self.window.end + piece.len() as u64);
-        let (base, fields) =
-            (self.window.base(last), self.reader.as_ref().map(|reader| &reader.kept));
-        let (mut is_assembled, mut may_go_on) = (false, true);
+        let set = inspection.set;
+        let last = self.window.end + piece.len() as u64;
+        let base = self.window.base(last);
+        let fields = self.reader.as_ref().map(|reader| &reader.kept);
+        let mut is_assembled = false;
+        let mut may_go_on = true;
         // A match that changes a flowbit may be what an earlier candidate was waiting for.
         while std::mem::take(&mut may_go_on) {
             for candidate in
@@ -168,10 +178,8 @@ impl Stream {
                             .chain([piece])
                             .for_each(|part| text.extend_from_slice(part));
                     }
-                    let (bytes, before) = (
-                        text.get((from - base) as usize..).unwrap_or_default(),
-                        from.saturating_sub(self.origin) as i64,
-                    );
+                    let bytes = text.get((from - base) as usize..).unwrap_or_default();
+                    let before = from.saturating_sub(self.origin) as i64;
                     from < last
                         && inspection.data_holds(
                             compiled,
@@ -183,7 +191,8 @@ impl Stream {
                 let from = if *floats { first } else { first.max(self.origin) };
                 if inspection.is_ripe(rule) && (candidate.is_proven || holds_from(from, inspection))
                 {
-                    (candidate.floor, candidate.is_proven) = (MUTED, false);
+                    candidate.floor = MUTED;
+                    candidate.is_proven = false;
                     inspection.fire(
                         compiled,
                         Evidence { payload: piece, fields: fields.filter(|_| *has_fields) },
@@ -234,7 +243,8 @@ impl Stream {
                 .iter_mut()
                 .filter(|it| !inspection.is_ripe(&inspection.set.rules[it.rule as usize].rule))
             {
-                (it.floor, it.is_proven) = (self.window.end, false);
+                it.floor = self.window.end;
+                it.is_proven = false;
             }
             self.origin = self.window.end;
             self.reader.iter_mut().for_each(|reader| reader.begin_message(inspection.to_client));

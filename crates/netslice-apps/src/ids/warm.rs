@@ -19,10 +19,11 @@ pub fn warm<Flow>(
     Box<Flow>: Entry,
 {
     for few in frames.chunks_mut(AT_ONCE) {
-        let (mut keys, mut found) = ([None; AT_ONCE], [None; AT_ONCE]);
+        let mut keys = [None; AT_ONCE];
+        let mut found = [None; AT_ONCE];
         for (key, frame) in keys.iter_mut().zip(&mut *few) {
-            let (bucket, flow) =
-                (Bucket::of(mark::hosts(frame)), network::packet(frame).map(|it| it.flow()));
+            let bucket = Bucket::of(mark::hosts(frame));
+            let flow = network::packet(frame).map(|it| it.flow());
             *key = flow.ok().map(|flow| (bucket, flow.min(flow.reversed())));
         }
         for (flow, key) in found.iter_mut().zip(&keys[..few.len()]) {

@@ -33,7 +33,8 @@ impl Window {
     /// The bytes from `from` on, which is not before the base.
     #[inline]
     pub fn since(&self, from: u64) -> [&[u8]; 2] {
-        let (at, len) = (from as usize % RING, self.end.saturating_sub(from) as usize);
+        let at = from as usize % RING;
+        let len = self.end.saturating_sub(from) as usize;
         let first = self.ring.get(at..(at + len).min(RING)).unwrap_or_default();
         [first, self.ring.get(..len - first.len()).unwrap_or_default()]
     }
@@ -66,10 +67,8 @@ impl Window {
     #[cold]
     pub fn contradicts(&self, bytes: &[u8], behind: u64) -> bool {
         let known = behind.min(self.end - self.base(self.end));
-        let (ours, theirs) = (
-            self.since(self.end - known),
-            bytes.get((behind - known) as usize..).unwrap_or_default(),
-        );
+        let ours = self.since(self.end - known);
+        let theirs = bytes.get((behind - known) as usize..).unwrap_or_default();
         ours.into_iter().flatten().zip(theirs).any(|(ours, theirs)| ours != theirs)
     }
 }

@@ -119,7 +119,8 @@ fn tag(peer: u32) -> u32 {
 /// Tags are too short to keep strangers out, so only the inside host takes one away.
 #[inline(never)]
 fn with_several(mut seen: u8, known: u32, packet: Sighting) -> Option<(u8, u32)> {
-    let (mut tags, own) = ([known >> TAG_BITS, known % (1 << TAG_BITS)], tag(packet.peer));
+    let mut tags = [known >> TAG_BITS, known % (1 << TAG_BITS)];
+    let own = tag(packet.peer);
     let place = |wanted| tags.iter().position(|&tag| tag == wanted);
     match (packet.outbound, place(own), place(0)) {
         (false, None, _) if seen & (CROWDED | ANSWERED) != CROWDED => return None,
@@ -170,10 +171,13 @@ impl Timeouts {
             Protocol::Udp => state.exchange().worth(idle(self.udp)),
             Protocol::Icmp => state.exchange().worth(idle(ICMP)),
             Protocol::Tcp if state.is_spent() => Worth::Finished,
-            Protocol::Tcp if state.seen() & CONFIRMED != 0 => match state.is_established() {
-                true => Worth::Established,
-                false => Worth::Brief,
-            },
+            Protocol::Tcp if state.seen() & CONFIRMED != 0 => {
+                if state.is_established() {
+                    Worth::Established
+                } else {
+                    Worth::Brief
+                }
+            }
             Protocol::Tcp if idle(self.tcp_lasts(state)) >= BRIEF_IDLE => Worth::Finished,
             Protocol::Tcp => Worth::Unanswered,
         }
@@ -192,7 +196,8 @@ impl Timeouts {
 
     #[inline(always)]
     fn after_tcp(self, state: State, packet: Sighting, now: u32) -> Option<State> {
-        let (seen, known) = (state.seen(), (state.0 >> 40) as u32);
+        let seen = state.seen();
+        let known = (state.0 >> 40) as u32;
         let opens = packet.outbound && packet.flags & Tcp::SYN != 0;
         let (seen, known) = match () {
             () if state == State::NEW || opens && state.is_closed() => (0, packet.peer),

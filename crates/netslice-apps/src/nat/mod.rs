@@ -231,12 +231,14 @@ impl Nat {
         }
         let mut done = 0;
         for (frame, found) in batch.iter_mut().zip(looked_up) {
-            let (slot, unfinished) = (found.map(|slot| slot as usize), unfinished(frame));
+            let slot = found.map(|slot| slot as usize);
+            let unfinished = unfinished(frame);
             let outcome = Ends::of_plain(frame).filter(|_| slot.is_some()).map(|mut ends| {
                 let ip = &mut frame[Ethernet::LEN..];
-                match INBOUND {
-                    true => translator.inbound(&mut ends, slot, true, ip, unfinished),
-                    false => translator.outbound(&mut ends, slot, ip, unfinished),
+                if INBOUND {
+                    translator.inbound(&mut ends, slot, true, ip, unfinished)
+                } else {
+                    translator.outbound(&mut ends, slot, ip, unfinished)
                 }
             });
             match outcome {
@@ -401,7 +403,8 @@ impl Way {
         frame: &mut Frame,
         translator: &mut Translator,
     ) -> Result<(), &'static str> {
-        let (unfinished, ip) = (unfinished(frame), &mut frame[Ethernet::LEN..]);
+        let unfinished = unfinished(frame);
+        let ip = &mut frame[Ethernet::LEN..];
         match (ends, self.source, self.destination) {
             (_, false, false) => Ok(()),
             (Some(mut ends), source, destination) => {

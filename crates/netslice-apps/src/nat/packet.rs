@@ -67,7 +67,8 @@ impl Ends {
     #[inline(always)]
     pub fn of_plain(frame: &[u8]) -> Option<Self> {
         let ip = frame.get(Ethernet::LEN..)?;
-        let (header, body) = (Ipv4::view(ip)?, ip.get(Ipv4::LEN..Ipv4::LEN + 8)?);
+        let header = Ipv4::view(ip)?;
+        let body = ip.get(Ipv4::LEN..Ipv4::LEN + 8)?;
         let (protocol, flags) = match header.protocol() {
             protocol::TCP => (Protocol::Tcp, *ip.get(Ipv4::LEN + 13)?),
             _ => (Protocol::Udp, 0),
@@ -136,7 +137,8 @@ impl Ends {
     /// `unfinished` is where in `ip` an unfinished checksum starts.
     #[inline(always)]
     pub fn set(&mut self, end: End, new: SocketAddrV4, ip: &mut [u8], unfinished: Option<usize>) {
-        let (old, transport) = (self.get(end), usize::from(self.transport));
+        let old = self.get(end);
+        let transport = usize::from(self.transport);
         let address = set_address(end, *new.ip(), ip);
         let port = difference(old.port().into(), new.port().into());
         let (port_at, checksum_at) = match self.protocol {
@@ -145,7 +147,8 @@ impl Ends {
             Protocol::Icmp => (4, 2),
         };
         put(ip, transport + port_at, new.port());
-        (self.addresses[end as usize], self.ports[end as usize]) = (*new.ip(), new.port());
+        self.addresses[end as usize] = *new.ip();
+        self.ports[end as usize] = new.port();
         // A quote may end before TCP's checksum.
         let Some(field) =
             ip.get_mut(transport + checksum_at..).and_then(|rest| rest.first_chunk_mut())

@@ -185,7 +185,8 @@ impl Sessions {
 
     #[inline(always)]
     pub fn outside_of(&self, slot: usize) -> Outside {
-        let (row, offset) = (slot as u32 / self.ports.1 as u32, slot as u32 % self.ports.1 as u32);
+        let row = slot as u32 / self.ports.1 as u32;
+        let offset = slot as u32 % self.ports.1 as u32;
         (row as usize / Protocol::ALL.len(), self.ports.0 + offset as u16)
     }
 

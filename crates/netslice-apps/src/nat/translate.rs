@@ -48,9 +48,10 @@ impl Translator {
     /// Lets the peer of an outbound packet answer.
     #[inline(always)]
     fn permit_peer(&self, slot: usize, inside: Inside, packet: Sighting) -> Outcome {
-        match self.sessions.first_peer(slot) == *packet.peer_end.ip() {
-            true => Ok(()),
-            false => self.permit_further_peer(inside, packet),
+        if self.sessions.first_peer(slot) == *packet.peer_end.ip() {
+            Ok(())
+        } else {
+            self.permit_further_peer(inside, packet)
         }
     }
 
@@ -70,9 +71,10 @@ impl Translator {
         packet: Sighting,
         counts: bool,
     ) -> Outcome {
-        match self.sessions.first_peer(slot) == *packet.peer_end.ip() {
-            true => Ok(()),
-            false => self.check_further_peer(inside, packet, counts),
+        if self.sessions.first_peer(slot) == *packet.peer_end.ip() {
+            Ok(())
+        } else {
+            self.check_further_peer(inside, packet, counts)
         }
     }
 
@@ -163,8 +165,8 @@ impl Translator {
         ip: &mut [u8],
         unfinished: Option<usize>,
     ) -> Outcome {
-        let (inside, sighting) =
-            (Inside::new(ends.protocol, ends.get(End::Source)), ends.sighting(End::Source));
+        let inside = Inside::new(ends.protocol, ends.get(End::Source));
+        let sighting = ends.sighting(End::Source);
         if !ends.has_port_at(End::Source) || !ends.is_whole(ip) {
             return Err("not_translatable");
         }
@@ -249,7 +251,8 @@ impl Translator {
         if !Icmp::view(message).is_some_and(|icmp| matches!(icmp.kind(), 3 | 11 | 12)) {
             return Err("not_translatable");
         }
-        let (is_sound, quoted) = (sum(message) == 0xffff, &mut message[Icmp::LEN..]);
+        let is_sound = sum(message) == 0xffff;
+        let quoted = &mut message[Icmp::LEN..];
         let mut ends = Ends::read(quoted).ok_or("not_translatable")?;
         if !is_sound
             || Ipv4::view(quoted).is_none_or(|ip| sum(&quoted[..ip.header_len()]) != 0xffff)
@@ -258,24 +261,23 @@ impl Translator {
         }
         // The quoted packet went the other way.
         let end = if outbound { End::Destination } else { End::Source };
-        let new = match outbound {
-            true => self.forwarded_from(ends.protocol, ends.get(end)).unwrap_or_else(|| {
+        let new = if outbound {
+            self.forwarded_from(ends.protocol, ends.get(end)).unwrap_or_else(|| {
                 let inside = Inside::new(ends.protocol, ends.get(end));
                 self.outside_of(
                     self.sessions
                         .find_surely(inside, self.sessions.hash(inside))
                         .ok_or("no_session")?,
                 )
-            })?,
-            false => {
-                let (inside, slot) = self.inside_of(&ends, end, self.slot_at(&ends, end))?;
-                if from_outside && let Some(slot) = slot {
-                    // It must be about a packet to one of the session's peers.
-                    let as_reply = Sighting { outbound: false, flags: 0, ..ends.sighting(end) };
-                    self.check_peer(slot, inside, as_reply, false)?;
-                }
-                inside
+            })?
+        } else {
+            let (inside, slot) = self.inside_of(&ends, end, self.slot_at(&ends, end))?;
+            if from_outside && let Some(slot) = slot {
+                // It must be about a packet to one of the session's peers.
+                let as_reply = Sighting { outbound: false, flags: 0, ..ends.sighting(end) };
+                self.check_peer(slot, inside, as_reply, false)?;
             }
+            inside
         };
         ends.has_port_at(end).then_some(()).ok_or("not_translatable")?;
         ends.set(end, new, quoted, None);

@@ -38,7 +38,8 @@ impl std::fmt::Display for Changed {
 
 impl Clone for Relay {
     fn clone(&self) -> Self {
-        let (receivers, routing) = (self.receivers.clone(), self.routing.clone());
+        let receivers = self.receivers.clone();
+        let routing = self.routing.clone();
         Relay { receivers, routing, forwarder: None, copies: Batch::default(), ..*self }
     }
 }

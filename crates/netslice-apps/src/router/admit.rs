@@ -46,8 +46,8 @@ pub fn admit(frame: &mut Frame, mac: Option<Mac>) -> Result<(), &'static str> {
     } else if mac.is_some_and(|mac| link.destination() != mac) {
         return Err("other_station");
     }
-    let (packet, is_super_frame) =
-        (&frame[Ethernet::LEN..], frame.offload().segment_size().is_some());
+    let packet = &frame[Ethernet::LEN..];
+    let is_super_frame = frame.offload().segment_size().is_some();
     let len = match link.ether_type() {
         ether_type::IPV4 => {
             let ip = Ipv4::view(packet).ok_or("truncated")?;

@@ -179,11 +179,10 @@ impl Parser {
             number += 1;
             let text = String::from_utf8_lossy(&bytes);
             let line = text.trim_start_matches('\u{feff}').trim();
-            let statement = match bytes.len() >= MAX_LINE || bytes.contains(&0) {
-                true => {
-                    Err(Error::new("the file", "it is not lines of text").fix("save it as UTF-8"))
-                }
-                false => self.read_line(line.split(['#', ';']).next().unwrap_or_default()),
+            let statement = if bytes.len() >= MAX_LINE || bytes.contains(&0) {
+                Err(Error::new("the file", "it is not lines of text").fix("save it as UTF-8"))
+            } else {
+                self.read_line(line.split(['#', ';']).next().unwrap_or_default())
             };
             let outcome = statement.and_then(|statement| statement.map_or(Ok(()), &mut apply));
             outcome.map_err(|error| {
@@ -225,7 +224,9 @@ impl Parser {
     }
 
     fn read_neighbour(&mut self, mut words: Words<'_>) -> Result<Statement> {
-        let (address, mut port, mut mac) = (words.value("an address")?, None, None::<Mac>);
+        let address = words.value("an address")?;
+        let mut port = None;
+        let mut mac = None::<Mac>;
         while let Some(keyword) = words.keyword(&["dev", "lladdr", "nud", "permanent"]) {
             match keyword {
                 "dev" => port = Some(words.port(&self.interfaces)?),
@@ -258,7 +259,9 @@ impl Parser {
             .is_none()
             .then(|| read_prefix(words.word("a prefix")?))
             .transpose()?;
-        let (mut metric, mut mtu, mut ways) = (0, None, vec![(None, None::<IpAddr>, 1)]);
+        let mut metric = 0;
+        let mut mtu = None;
+        let mut ways = vec![(None, None::<IpAddr>, 1)];
         let keywords = [
             "via", "dev", "nexthop", "weight", "metric", "mtu", "onlink", "linkdown", "proto",
             "scope", "src", "pref",
@@ -313,10 +316,10 @@ impl Parser {
 
 fn read_prefix(text: &str) -> Result<Prefix> {
     let prefix: Prefix = text.parse().map_err(|error| Error::new(format!("`{text}`"), error))?;
-    match text.split('/').next().and_then(|address| address.parse().ok()) == Some(prefix.network())
-    {
-        true => Ok(prefix),
-        false => Err(Error::new(format!("`{text}`"), "it has bits beyond its length")
-            .fix(format!("write {prefix}"))),
+    if text.split('/').next().and_then(|address| address.parse().ok()) == Some(prefix.network()) {
+        Ok(prefix)
+    } else {
+        Err(Error::new(format!("`{text}`"), "it has bits beyond its length")
+            .fix(format!("write {prefix}")))
     }
 }

@@ -117,7 +117,8 @@ impl Forwarder {
         if self.gate.is_closed() {
             return cx.discard_all(batch, HOST_POLICY);
         }
-        let (station, trie) = (Station::new(mac), &*self.fib.tries[0]);
+        let station = Station::new(mac);
+        let trie = &*self.fib.tries[0];
         let passes = |frame: &mut Frame| match usual(frame, station) {
             Some(destination) => {
                 cache::prefetch(trie.start(destination.to_bits()));
@@ -201,7 +202,8 @@ impl Forwarder {
                 .filter(|head| head[12..14] == [8, 0])
                 .and_then(|head| head.last_chunk().copied())
         };
-        let (fib, trie) = (&self.fib, &*self.fib.tries[0]);
+        let fib = &self.fib;
+        let trie = &*self.fib.tries[0];
         self.numbers.clear();
         // A stage's own packets go to few places.
         let mut last = None;
@@ -219,8 +221,10 @@ impl Forwarder {
         // After the lookups, so that it is at least as new as they are.
         let snapshot = self.fib.snapshot.current();
         self.slow.catch_up(snapshot, cx);
-        let (shortcuts, barred) = (&snapshot.shortcuts[..], self.slow.barred);
-        let (mut all, mut any) = (u32::MAX, 0);
+        let shortcuts = &snapshot.shortcuts[..];
+        let barred = self.slow.barred;
+        let mut all = u32::MAX;
+        let mut any = 0;
         for (frame, number) in batch.iter_mut().zip(&mut self.numbers) {
             let len = frame.len();
             if let (Some(head), Some(shortcut)) =
@@ -235,7 +239,8 @@ impl Forwarder {
                     count_hop(head);
                 }
             }
-            (all, any) = (all & *number, any | *number);
+            all = all & *number;
+            any = any | *number;
         }
         if all == any && all & READY != 0 {
             return cx.send_all((all ^ READY) as usize, batch);
@@ -497,7 +502,8 @@ impl SlowPath {
         cx: &mut Context,
     ) -> Option<()> {
         let complaint = Complaint::about(frame, problem)?;
-        let (to, on_link) = (complaint.destination(), Way::new(cx.input(), None));
+        let to = complaint.destination();
+        let on_link = Way::new(cx.input(), None);
         // Such a sender is on the link that its packet came from, whatever the routes say.
         let is_link_local = matches!(to, IpAddr::V6(to) if to.is_unicast_link_local());
         let way = if is_link_local {

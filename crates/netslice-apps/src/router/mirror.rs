@@ -115,7 +115,8 @@ impl Routes {
             else {
                 continue;
             };
-            (interface.mac, interface.mtu) = (Some(device.mac), device.mtu);
+            interface.mac = Some(device.mac);
+            interface.mtu = device.mtu;
             interface.addresses = device
                 .addresses
                 .iter()

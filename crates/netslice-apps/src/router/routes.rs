@@ -374,7 +374,8 @@ impl Routes {
             if index % LOOKAHEAD == 0 {
                 self.fetch(changed[index..].iter().take(LOOKAHEAD));
             }
-            let (network, len) = (prefix.network(), prefix.bits());
+            let network = prefix.network();
+            let len = prefix.bits();
             let parent = |len: u8| Some((len, self.best(Prefix::new(network, len)?)?));
             let best = self.best(prefix).ok_or_else(|| (0..len).rev().find_map(parent));
             let trie = &mut self.tries[usize::from(network.is_ipv6())];

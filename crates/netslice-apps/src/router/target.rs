@@ -108,8 +108,8 @@ impl Snapshot {
     pub fn shortcut(&self, target: &Target) -> Option<Shortcut> {
         let Target::Via(ways) = target else { return None };
         let [way] = ways[..] else { return None };
-        let (interface, neighbour) =
-            (self.interfaces.get(way.port)?, self.neighbours.get(&(way.port, way.gateway?))?);
+        let interface = self.interfaces.get(way.port)?;
+        let neighbour = self.neighbours.get(&(way.port, way.gateway?))?;
         let mtu = interface.mtu.min(way.mtu.unwrap_or(usize::MAX)).min(0xffff) as u16;
         (!neighbour.stale).then(|| Shortcut {
             header: interface.header_to(neighbour.mac),

@@ -52,15 +52,17 @@ impl Trie {
 
     #[inline(never)]
     fn descend(&self, start: &AtomicU32, address: u128) -> u32 {
-        let (mut place, mut entry, mut rest) =
-            (start, start.load(Acquire), address << self.root_bits);
+        let mut place = start;
+        let mut entry = start.load(Acquire);
+        let mut rest = address << self.root_bits;
         while entry & GROUP != 0 {
             let Some(below) = self.group(entry).get((rest >> 120) as usize) else { return 0 };
             let found = below.load(Acquire);
             // The group may have been given up meanwhile, and be in use for other addresses.
-            (place, entry, rest) = match place.load(Relaxed) == entry {
-                true => (below, found, rest << 8),
-                false => (start, start.load(Acquire), address << self.root_bits),
+            (place, entry, rest) = if place.load(Relaxed) == entry {
+                (below, found, rest << 8)
+            } else {
+                (start, start.load(Acquire), address << self.root_bits)
             };
         }
         entry & MAX_VALUE
@@ -155,7 +157,8 @@ impl TrieWriter {
 
     /// Gives up the group at `place` if it has no prefix of more than `depth` bits.
     fn collapse(&mut self, trie: &Trie, place: &AtomicU32, depth: u32) {
-        let (entry, group) = (place.load(Relaxed), trie.group(place.load(Relaxed)));
+        let entry = place.load(Relaxed);
+        let group = trie.group(place.load(Relaxed));
         let first = group[0].load(Relaxed);
         if first >> VALUE_BITS <= depth && group.iter().all(|other| other.load(Relaxed) == first) {
             place.store(first, Release);
@@ -196,8 +199,10 @@ mod tests {
     /// One group serves two addresses in turn, and a reader must never get the other's value.
     #[test]
     fn a_reader_is_not_misled_by_a_group_that_is_used_again() {
-        let (mut writer, done) = (TrieWriter::new(8).unwrap(), AtomicBool::new(false));
-        let (trie, [ours, theirs]) = (Arc::clone(&writer.trie), [0x0101 << 112, 0x0201 << 112]);
+        let mut writer = TrieWriter::new(8).unwrap();
+        let done = AtomicBool::new(false);
+        let trie = Arc::clone(&writer.trie);
+        let [ours, theirs] = [0x0101 << 112, 0x0201 << 112];
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 while !done.load(Relaxed) {

@@ -48,10 +48,8 @@ impl Waiting {
     /// Returns whether its neighbour is new. A scan of absent hosts cannot crowd out a gateway, nor
     /// take more than half of the places after each host's first.
     pub fn hold(&mut self, held: Held, is_gateway: bool, now: Time) -> Result<bool, Frame> {
-        let (known, large) = (
-            self.sought.iter().position(|(sought, ..)| *sought == held.neighbour),
-            held.frame.len() > LONGEST_SMALL,
-        );
+        let known = self.sought.iter().position(|(sought, ..)| *sought == held.neighbour);
+        let large = held.frame.len() > LONGEST_SMALL;
         let fits = match known {
             Some(index) => {
                 self.sought[index].2 < MAX_EACH

@@ -91,7 +91,8 @@ impl Sink {
     /// A sink for the traffic of `generator` alone, which notes each of its first `packets` for a
     /// [`Verdict`](crate::verdict::Verdict). That takes a bit for each, up to 2³² of them.
     pub fn expecting(generator: &Generator, packets: u64) -> Self {
-        let (traffic, flows) = (generator.traffic(), generator.flows() as u64);
+        let traffic = generator.traffic();
+        let flows = generator.flows() as u64;
         let ports =
             traffic.destination_ports.clone().unwrap_or(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT));
         let arrived = vec![0; packets.saturating_add(flows).min(1 << 32).div_ceil(64) as usize];

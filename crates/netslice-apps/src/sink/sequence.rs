@@ -49,11 +49,14 @@ impl Sequence {
         self.received += 1;
         let ahead = number.wrapping_sub(self.highest);
         if ahead == 1 {
-            (self.highest, self.span, self.seen) = (number, self.span + 1, self.seen << 1 | 1);
+            self.highest = number;
+            self.span = self.span + 1;
+            self.seen = self.seen << 1 | 1;
         } else if ahead as i32 > 0 {
             self.faults.lost += u64::from(ahead - 1);
             self.seen = self.seen.checked_shl(ahead).unwrap_or(0) | 1;
-            (self.highest, self.span) = (number, self.span + u64::from(ahead));
+            self.highest = number;
+            self.span = self.span + u64::from(ahead);
         } else {
             self.record_late(ahead.wrapping_neg());
         }
@@ -65,7 +68,8 @@ impl Sequence {
         if number != self.highest || count >= WINDOW {
             return (1..=count).for_each(|step| self.record(number.wrapping_add(step)));
         }
-        (self.highest, self.seen) = (number.wrapping_add(count), !(!self.seen << count));
+        self.highest = number.wrapping_add(count);
+        self.seen = !(!self.seen << count);
         self.span += u64::from(count);
         self.received += u64::from(count);
     }

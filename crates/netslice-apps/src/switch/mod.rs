@@ -105,7 +105,9 @@ impl Switch {
             _ => port.untagged,
         };
         let mac = |at: usize| frame[at..].first_chunk().map_or(0, |mac| u64::from_le_bytes(*mac));
-        let (vlan, from, to) = (vlan.ok_or("other_vlan")?, mac(6), mac(0));
+        let vlan = vlan.ok_or("other_vlan")?;
+        let from = mac(6);
+        let to = mac(0);
         if from & 1 != 0 || from << 16 == 0 {
             return Err("bad_source");
         }
@@ -202,7 +204,9 @@ impl Stage for Switch {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        let (input, now, stations) = (cx.input(), seconds(cx), &*self.stations);
+        let input = cx.input();
+        let now = seconds(cx);
+        let stations = &*self.stations;
         let Some(port) = self.ports.get(input) else {
             return cx.discard_all(batch, "no_such_output");
         };
@@ -213,7 +217,8 @@ impl Stage for Switch {
             }
             Err(_) => (Verdict::REFUSED, Default::default()),
         }));
-        let (mut all, mut any) = (u32::MAX, 0);
+        let mut all = u32::MAX;
+        let mut any = 0;
         for (verdict, [from, to]) in &mut self.located {
             if *verdict != Verdict::REFUSED {
                 if !stations.learn(*from, input, now) {
@@ -222,7 +227,8 @@ impl Stage for Switch {
                 }
                 verdict.set_output(stations.find(*to, now));
             }
-            (all, any) = (all & verdict.0, any | verdict.0);
+            all = all & verdict.0;
+            any = any | verdict.0;
         }
         if let (vlan, false, output) = Verdict(all).parts()
             && all == any

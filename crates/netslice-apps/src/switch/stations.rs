@@ -59,7 +59,8 @@ pub struct Stations {
 impl Stations {
     /// It has at least twice as many places as `stations`, so that nearly all of those fit.
     pub fn new(stations: usize, ageing: u32) -> netslice::Result<Self> {
-        let (places, random) = ((2 * stations).next_power_of_two(), std::hash::RandomState::new());
+        let places = (2 * stations).next_power_of_two();
+        let random = std::hash::RandomState::new();
         Ok(Stations {
             entries: cache::try_table("the table of stations", places + WINDOW, Entry::default)?,
             shift: 64 - places.ilog2(),
@@ -137,7 +138,8 @@ impl Stations {
     /// Each station with its VLAN, port and age.
     pub fn list(&self, now: u32) -> impl Iterator<Item = (Mac, u16, usize, u32)> {
         self.entries.iter().filter_map(move |entry| {
-            let (key, seen) = (entry.key.load(Relaxed), entry.seen.load(Relaxed));
+            let key = entry.key.load(Relaxed);
+            let seen = entry.seen.load(Relaxed);
             let [_, _, mac @ ..] = key.to_le_bytes();
             (key != 0 && self.is_fresh(seen, now)).then(|| {
                 (

@@ -91,7 +91,8 @@ impl Verdict {
             .iter()
             .filter_map(Generator::lateness)
             .find(|&(late, span)| late > span.mul_f64(LATENESS.0).max(LATENESS.1));
-        let (refused, missed) = (sent.total_dropped(), received.missed + received.total_dropped());
+        let refused = sent.total_dropped();
+        let missed = received.missed + received.total_dropped();
         let faults = [
             (verdict.offered == 0).then(|| "nothing was sent".into()),
             late.map(|(late, span)| {

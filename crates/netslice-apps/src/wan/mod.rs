@@ -89,12 +89,11 @@ impl Direction {
     }
 
     fn arrival(&mut self, way: &Way, sent: Time) -> Time {
-        let mut time = match way.jitter.is_zero() {
-            true => sent + way.delay,
-            false => {
-                let spread = way.jitter.mul_f64(2.0 * self.roll(Dice::Jitter));
-                sent + (way.delay + spread).saturating_sub(way.jitter)
-            }
+        let mut time = if way.jitter.is_zero() {
+            sent + way.delay
+        } else {
+            let spread = way.jitter.mul_f64(2.0 * self.roll(Dice::Jitter));
+            sent + (way.delay + spread).saturating_sub(way.jitter)
         };
         if !way.unordered {
             time = time.max(self.last_arrival);
@@ -197,7 +196,8 @@ impl Stage for Wan {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        let (input, output) = (cx.input(), cx.opposite());
+        let input = cx.input();
+        let output = cx.opposite();
         let Some(direction) = self.directions.get_mut(input) else { return };
         for frame in batch.drain() {
             let now = if direction.is_recorded { frame.timestamp() } else { cx.now() };

@@ -136,7 +136,8 @@ impl Settings {
     /// Sets both directions, as in `set("delay", "50ms")`. With `"1%,0"` the first value is for the
     /// frames from input 0, and the second for those from input 1. After an error nothing has changed.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        let (key, mut ways) = (key.to_lowercase().replace('-', "_"), self.ways);
+        let key = key.to_lowercase().replace('-', "_");
+        let mut ways = self.ways;
         let (forth, back) = value.split_once(',').unwrap_or((value, value));
         if key == "burst" && value.contains(',') && back.starts_with('0') {
             return refuse(value, "that is ambiguous", "write a number without a comma");
@@ -153,9 +154,10 @@ impl fmt::Display for Settings {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [forth, back] = self.ways.map(|way| way.values());
         Self::KEYS.iter().zip(forth.iter().zip(&back)).try_for_each(|(key, (forth, back))| {
-            match forth == back {
-                true => writeln!(out, "{key} {forth}"),
-                false => writeln!(out, "{key} {forth},{back}"),
+            if forth == back {
+                writeln!(out, "{key} {forth}")
+            } else {
+                writeln!(out, "{key} {forth},{back}")
             }
         })
     }

@@ -66,7 +66,8 @@ impl Random {
     /// A few bytes changed, and perhaps the end cut off.
     pub fn damage(&mut self, mut frame: Vec<u8>) -> Vec<u8> {
         for _ in 0..self.below(4) {
-            let (at, byte) = (12 + self.below(frame.len().min(80) - 12), [self.below(256) as u8]);
+            let at = 12 + self.below(frame.len().min(80) - 12);
+            let byte = [self.below(256) as u8];
             match frame[12] {
                 8 => frame = patched(frame, at, &byte),
                 _ => frame[at] = byte[0],

@@ -18,7 +18,9 @@ fn main() -> std::io::Result<()> {
     }
     let socket = UdpSocket::bind(pair::path(1).remote)?;
     socket.set_read_timeout(Some(Duration::from_secs(30)))?;
-    let (mut stranger, mut offer, mut response) = (Stranger::new(1), Stranger::offer(), [0; 500]);
+    let mut stranger = Stranger::new(1);
+    let mut offer = Stranger::offer();
+    let mut response = [0; 500];
     // Bare ESP, which the kernel takes without a daemon.
     offer[5] = 0;
     let noise = stranger.noise(&offer);

@@ -40,7 +40,8 @@ impl End {
 
     pub fn receive(&mut self, frames: &[Vec<u8>], now: Time) {
         frames.iter().for_each(|frame| self.side.protect.push(WAN, frame));
-        let (mark, opened) = (self.side.id.mark(), self.side.protect.take(LAN));
+        let mark = self.side.id.mark();
+        let opened = self.side.protect.take(LAN);
         self.opened.extend(opened.iter().map(|frame| (now, frame.clone())));
         pass(opened, mark, &mut self.accelerate, WAN);
         pass(self.accelerate.take(LAN), mark, &mut self.side.selectors, WAN);

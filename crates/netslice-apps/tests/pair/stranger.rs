@@ -47,7 +47,8 @@ impl Stranger {
         let mapped = |[a, b, c, d]: [u8; 4]| [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, a, b, c, d];
         let net = |site| Sha256::digest([&mapped([198, site, 0, 0])[..], &[24, 0]].concat());
         let end = |host| [&mapped([198, 18, 1, host])[..], &4500u16.to_be_bytes()].concat();
-        let (nets, ends) = ([net(18), net(19)].concat(), [end(1), end(2)].concat());
+        let nets = [net(18), net(19)].concat();
+        let ends = [end(1), end(2)].concat();
         let parts = [nets, b"aes128-gcm".into(), vec![0], vec![0; 8], vec![0], ends];
         [vec![0, 0, 0x11, 0, 1, 1], parts.map(|it| Sha256::digest(it)[..16].to_vec()).concat()]
             .concat()

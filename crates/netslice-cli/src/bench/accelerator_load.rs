@@ -57,7 +57,9 @@ impl Stage for Meter {
 fn chain(features: Features, loss: &str) -> Result<Graph> {
     let keys = [PrivateKey::generate()?, PrivateKey::generate()?];
     let [near, far] = [0, 1].map(|side| gateway(side, &keys, Default::default(), features));
-    let (near, far, mut link) = (near?, far?, wan::Settings::default());
+    let near = near?;
+    let far = far?;
+    let mut link = wan::Settings::default();
     link.limit = 1024;
     link.set("loss", loss)?;
     let link = Wan::new(link)?;
@@ -108,7 +110,8 @@ pub fn repair(Args { loss }: &Args, len: usize, options: &Options) -> Result<()>
         .link("out.1 <-> lan1");
     let [first, last] = loads::sample(graph, |account| account.sent > 100_000, options)?;
     let grown = |count: fn(&Summary) -> u64| (count(&last) - count(&first)) as f64;
-    let (taken, sent) = (grown(|it| it.account.received), grown(|it| it.account.sent));
+    let taken = grown(|it| it.account.received);
+    let sent = grown(|it| it.account.sent);
     if sent < 0.999 * taken {
         return Err(Error::new("bench", format!("losses were not repaired: {}", last.account)));
     }
@@ -176,13 +179,17 @@ impl Stage for Check {
 }
 
 pub fn dedup(Args { loss }: &Args, options: &Options) -> Result<()> {
-    let (stream, gates): (Arc<[u8]>, Arc<[AtomicBool; 2]>) = (stream().into(), Arc::default());
-    let (before, mut features) = (loads::resident_bytes(), Features::default());
+    let stream: Arc<[u8]> = stream().into();
+    let gates: Arc<[AtomicBool; 2]> = Arc::default();
+    let before = loads::resident_bytes();
+    let mut features = Features::default();
     features.dedup = Some(CACHE);
     let ends = [[198, 18, 0, 2], [198, 19, 0, 2]].map(|host| (host, 1).into());
     let mut headers = Builder::udp(ends[0], ends[1]).payload(&[0; PAYLOAD]).build();
     headers[HEADERS - 2..].fill(0);
-    let (read, opened, total) = (Arc::clone(&stream), Arc::clone(&gates), stream.len() / PAYLOAD);
+    let read = Arc::clone(&stream);
+    let opened = Arc::clone(&gates);
+    let total = stream.len() / PAYLOAD;
     let graph = chain(features, loss)?
         .port("unused", PortSpec::null([]))
         .stage("source", move |_| Source {
@@ -216,7 +223,8 @@ pub fn dedup(Args { loss }: &Args, options: &Options) -> Result<()> {
             counter(it, "data_bytes") >= (packets * (PAYLOAD + HEADERS - Ethernet::LEN)) as f64
         })
     };
-    let (middle, end) = (send(0, HALF.div_ceil(PAYLOAD))?, send(1, total)?);
+    let middle = send(0, HALF.div_ceil(PAYLOAD))?;
+    let end = send(1, total)?;
     if counter(&end, "wrong") > 0.0 || end.account.dropped.keys().any(|reason| reason != "lost") {
         return Err(Error::new("bench", format!("frames came out wrong: {}", end.account)));
     }

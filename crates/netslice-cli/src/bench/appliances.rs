@@ -95,9 +95,10 @@ fn lookups(rig: &Rig) -> io::Result<f64> {
     let time = std::thread::scope(|scope| scope.spawn(time).join())
         .map_err(|_| io::Error::other("a thread panicked"))??;
     let mut is_right = |(&number, gateway): (&u32, u8)| matches!(fib.target(number), Some(netslice_apps::router::Target::Via(ways)) if ways[0].gateway == Some([198, 18, 255, gateway].into()));
-    match found.iter().zip(gateways).all(&mut is_right) {
-        true => Ok(addresses.len() as f64 / time.as_secs_f64() / 1e6),
-        false => Err(io::Error::other("a lookup was wrong")),
+    if found.iter().zip(gateways).all(&mut is_right) {
+        Ok(addresses.len() as f64 / time.as_secs_f64() / 1e6)
+    } else {
+        Err(io::Error::other("a lookup was wrong"))
     }
 }
 
@@ -133,7 +134,8 @@ fn loading<T>(rig: &Rig, load: impl FnOnce(&Line, &str) -> io::Result<T>) -> io:
     let lines = table::prefixes()?
         .into_iter()
         .map(|(prefix, gateway)| format!("route replace {prefix} via 198.19.0.{}", gateway + 2));
-    let (file, started) = (written(rig, "routes", lines)?, Instant::now());
+    let file = written(rig, "routes", lines)?;
+    let started = Instant::now();
     load(&line, &file.display().to_string()).map(|loaded| (started.elapsed().as_secs_f64(), loaded))
 }
 

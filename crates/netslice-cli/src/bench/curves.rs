@@ -19,7 +19,8 @@ pub struct Point {
 pub fn write(folder: &Path, rows: &[Measured]) -> Result<()> {
     let plotted: Vec<_> = rows.iter().filter_map(|row| Some((row.point?, row))).collect();
     for rows in plotted.chunk_by(|a, b| a.0.file == b.0.file) {
-        let (path, mut svg) = (folder.join(rows[0].0.file).with_extension("svg"), String::new());
+        let path = folder.join(rows[0].0.file).with_extension("svg");
+        let mut svg = String::new();
         draw(&mut svg, rows)
             .map_err(|error| Error::new(path.display(), format!("cannot draw it: {error}")))?;
         std::fs::write(&path, svg)
@@ -31,14 +32,16 @@ pub fn write(folder: &Path, rows: &[Measured]) -> Result<()> {
 fn draw(svg: &mut String, rows: &[(Point, &Measured)]) -> Result<(), Box<dyn std::error::Error>> {
     let page = SVGBackend::with_string(svg, (720, 400)).into_drawing_area();
     page.fill(&WHITE)?;
-    let (widest, (first, row)) = (rows.iter().map(|it| it.0.x).fold(1.0, f64::max), rows[0]);
+    let widest = rows.iter().map(|it| it.0.x).fold(1.0, f64::max);
+    let (first, row) = rows[0];
     let tallest = rows.iter().flat_map(|it| it.1.medians()).map(|it| it.1).fold(1.0, f64::max);
     let mut chart = ChartBuilder::on(&page)
         .margin(16)
         .x_label_area_size(44)
         .y_label_area_size(56)
         .build_cartesian_2d(0.0..widest * 1.02, 0.0..tallest * 1.35)?;
-    let (whole, font) = (|value: &f64| format!("{value}"), ("sans-serif", 15));
+    let whole = |value: &f64| format!("{value}");
+    let font = ("sans-serif", 15);
     let goodput = format!("goodput, {}", row.unit);
     let mut mesh = chart.configure_mesh();
     mesh.x_desc(first.axis).y_desc(goodput).x_label_formatter(&whole).y_label_formatter(&whole);

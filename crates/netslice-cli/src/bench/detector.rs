@@ -161,7 +161,8 @@ impl Job {
 }
 
 pub fn rules() -> Vec<Row> {
-    let (many, peer) = (Job { rules: 10_000, ..USUAL }, [Need::Source(&HYPERSCAN)]);
+    let many = Job { rules: 10_000, ..USUAL };
+    let peer = [Need::Source(&HYPERSCAN)];
     vec![
         Row::in_memory("25,000 flows and 1,000 rules, one core", "Gbit/s")
             .with("netslice ids, the whole path", &[], USUAL.on_one_core())

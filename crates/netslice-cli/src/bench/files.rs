@@ -29,8 +29,9 @@ pub fn recording(rig: &Rig, name: &str, packets: u64, sizes: &[usize]) -> io::Re
         };
         let frames: Vec<_> =
             sizes.iter().flat_map(|&size| [frame(size, 1000), frame(size, 2000)]).collect();
-        let (mut file, mut bytes, mut record) =
-            (File::create(&path)?, Vec::new(), Record::default());
+        let mut file = File::create(&path)?;
+        let mut bytes = Vec::new();
+        let mut record = Record::default();
         Format::Pcap.interface(LinkType::ETHERNET, 65_535, &mut bytes);
         for (number, frame) in (0..packets).zip(frames.iter().cycle()) {
             record.unix_nanos = 1_000_000_000 + number * GAP.as_nanos() as u64;
@@ -46,8 +47,10 @@ pub fn recording(rig: &Rig, name: &str, packets: u64, sizes: &[usize]) -> io::Re
 
 /// The time of every packet in a file, which is then deleted.
 fn times(path: &Path) -> io::Result<Vec<u64>> {
-    let (bytes, mut parser, mut at, mut times) =
-        (fs::read(path)?, Parser::default(), 0, Vec::new());
+    let bytes = fs::read(path)?;
+    let mut parser = Parser::default();
+    let mut at = 0;
+    let mut times = Vec::new();
     loop {
         at += match parser.step(&bytes[at..]).map_err(io::Error::other)? {
             Step::Needs(_) => return fs::remove_file(path).map(|()| times),
@@ -71,18 +74,17 @@ fn cpu_time(process: &Process) -> io::Result<f64> {
 
 /// Captures a flood. Returns the nanoseconds of CPU for each packet in the file, and the share lost in %.
 fn captured(rig: &Rig, ours: bool) -> io::Result<(f64, f64)> {
-    let (line, file) = (Line::new()?, rig.folder.path().join("flood.pcap"));
-    let recorder = match ours {
-        true => start(
-            Some(&line.middle),
-            &format!("capture left -w {} {}", file.display(), rig.on_cpu()),
-        )?,
-        false => Process::spawn(
+    let line = Line::new()?;
+    let file = rig.folder.path().join("flood.pcap");
+    let recorder = if ours {
+        start(Some(&line.middle), &format!("capture left -w {} {}", file.display(), rig.on_cpu()))?
+    } else {
+        Process::spawn(
             pinned(&line.middle, rig.cpu, "tcpdump")
                 .args(["-Z", "root", "-i", "left", "-w"])
                 .arg(&file),
         )?
-        .saying("listening")?,
+        .saying("listening")?
     };
     let before = cpu_time(&recorder)?;
     let flood = format!("gen xdp:eth0 --cpus {} --duration {:?}", rig.hosts_cpu, rig.window);
@@ -108,22 +110,21 @@ pub fn capture() -> Vec<Row> {
 }
 
 fn player(rig: &Rig, line: &Line, ours: bool, file: &Path, flags: &str) -> io::Result<Process> {
-    match ours {
-        true => start(
-            Some(&line.a),
-            &format!("replay {} eth0 {flags} {}", file.display(), rig.on_cpu()),
-        ),
-        false => Process::spawn(
+    if ours {
+        start(Some(&line.a), &format!("replay {} eth0 {flags} {}", file.display(), rig.on_cpu()))
+    } else {
+        Process::spawn(
             pinned(&line.a, rig.cpu, "tcpreplay")
                 .args(["--preload-pcap", "-i", "eth0"])
                 .args(flags.split_whitespace())
                 .arg(file),
-        ),
+        )
     }
 }
 
 fn top_speed(rig: &Rig, ours: bool) -> io::Result<f64> {
-    let (line, file) = (Line::new()?, recording(rig, "small.pcap", 100_000, &[60])?);
+    let line = Line::new()?;
+    let file = recording(rig, "small.pcap", 100_000, &[60])?;
     let flags =
         if ours { "--speed max --loop 1000" } else { "--topspeed --loop 1000 --duration 90" };
     let _player = player(rig, &line, ours, &file, flags)?;
@@ -133,7 +134,8 @@ fn top_speed(rig: &Rig, ours: bool) -> io::Result<f64> {
 /// How far the time from the first packet to the last is off, in parts per million.
 fn timing_error(rig: &Rig, ours: bool) -> io::Result<f64> {
     let gaps = rig.window.div_duration_f64(GAP) as u64;
-    let (line, file) = (Line::new()?, recording(rig, "timed.pcap", gaps + 1, &[60])?);
+    let line = Line::new()?;
+    let file = recording(rig, "timed.pcap", gaps + 1, &[60])?;
     let arrivals = rig.folder.path().join("arrivals.pcap");
     let recorder = start(
         Some(&line.middle),
@@ -165,7 +167,9 @@ pub fn replay() -> Vec<Row> {
 
 /// Runs a program to its end. The peak is of resident memory, in MiB.
 pub fn seconds_and_peak(command: &mut Command) -> io::Result<(f64, f64, Ended)> {
-    let (started, mut peak, mut process) = (Instant::now(), 0, Process::spawn(command)?);
+    let started = Instant::now();
+    let mut peak = 0;
+    let mut process = Process::spawn(command)?;
     netslice_lab::wait_until("the program to end", || {
         peak = process.status("VmHWM").unwrap_or(peak);
         process.has_ended()
@@ -176,19 +180,22 @@ pub fn seconds_and_peak(command: &mut Command) -> io::Result<(f64, f64, Ended)> 
 /// Filters the large file. Returns gigabytes read in a second, and the peak resident MiB.
 fn filtered(rig: &Rig, ours: bool) -> io::Result<(f64, f64)> {
     let sizes = [60, 590, 60, 60, 590, 60, 1514, 60, 590, 60, 60, 590];
-    let (input, output) =
-        (recording(rig, "large.pcap", 2_676_000, &sizes)?, rig.folder.path().join("half.pcap"));
+    let input = recording(rig, "large.pcap", 2_676_000, &sizes)?;
+    let output = rig.folder.path().join("half.pcap");
     let mut command = Command::new(if ours { std::env::current_exe()? } else { "tcpdump".into() });
-    match ours {
-        true => command.args(["capture", "--quiet", &format!("pcap:{}", input.display())]),
-        false => command.args(["-Z", "root", "-r"]).arg(&input),
+    if ours {
+        command.args(["capture", "--quiet", &format!("pcap:{}", input.display())])
+    } else {
+        command.args(["-Z", "root", "-r"]).arg(&input)
     };
     let (seconds, peak, _) = seconds_and_peak(command.arg("-w").arg(&output).arg(FILTER))?;
-    let (read, written) = (input.metadata()?.len(), output.metadata()?.len());
+    let read = input.metadata()?.len();
+    let written = output.metadata()?.len();
     fs::remove_file(output)?;
-    match written - 24 == (read - 24) / 2 {
-        true => Ok((read as f64 / 1e9 / seconds, peak)),
-        false => Err(io::Error::other(format!("it wrote {written} bytes of {read}, not half"))),
+    if written - 24 == (read - 24) / 2 {
+        Ok((read as f64 / 1e9 / seconds, peak))
+    } else {
+        Err(io::Error::other(format!("it wrote {written} bytes of {read}, not half")))
     }
 }
 

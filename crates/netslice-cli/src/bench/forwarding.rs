@@ -17,7 +17,8 @@ pub fn arriving(rig: &Rig, inside: &Namespace, device: &str) -> io::Result<f64> 
         inside.counters(device).is_ok_and(|so_far| so_far.received > 100)
     })?;
     std::thread::sleep(WARM_UP);
-    let (before, started) = (inside.counters(device)?, Instant::now());
+    let before = inside.counters(device)?;
+    let started = Instant::now();
     std::thread::sleep(rig.window);
     Ok((inside.counters(device)?.received - before.received) as f64
         / started.elapsed().as_secs_f64()

@@ -136,8 +136,10 @@ pub fn edge() -> Vec<Row> {
 
 /// The most microseconds for a frame at which none of 100,000 a second is lost, by bisection.
 fn budget(rig: &Rig, mapping: &str) -> io::Result<f64> {
-    let (line, count) = (Line::new()?, (100_000.0 * rig.window.as_secs_f64() / 2.0) as u64);
-    let (mut passes, mut fails) = (0.0, 32.0);
+    let line = Line::new()?;
+    let count = (100_000.0 * rig.window.as_secs_f64() / 2.0) as u64;
+    let mut passes = 0.0;
+    let mut fails = 32.0;
     for _ in 0..6 {
         let microseconds: f64 = (passes + fails) / 2.0;
         let flags =

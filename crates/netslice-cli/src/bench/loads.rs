@@ -82,10 +82,11 @@ fn graph<S: Stage>(
     rule: Rule,
     make: impl FnMut(usize) -> S + Send + 'static,
 ) -> Result<Graph> {
-    let (mut graph, in_full) =
-        (Graph::new().stage("it", make), lists.iter().map(Vec::len).max().unwrap_or(0));
+    let mut graph = Graph::new().stage("it", make);
+    let in_full = lists.iter().map(Vec::len).max().unwrap_or(0);
     for (port, list) in lists.into_iter().enumerate() {
-        let (name, rule) = (format!("check{port}"), Arc::clone(&rule));
+        let name = format!("check{port}");
+        let rule = Arc::clone(&rule);
         graph = graph
             .port(&format!("port{port}"), PortSpec::null(list).with("mac", OWN)?)
             .stage(&name, move |_| Check { port, rule: Arc::clone(&rule), in_full, batches: 0 })
@@ -101,8 +102,8 @@ pub fn sample(
     is_warm: impl Fn(&Account) -> bool,
     options: &Options,
 ) -> Result<[Summary; 2]> {
-    let (window, mut options) =
-        (options.duration.unwrap_or(Duration::from_secs(2)), options.clone());
+    let window = options.duration.unwrap_or(Duration::from_secs(2));
+    let mut options = options.clone();
     options.duration = Some(window + Duration::from_secs(20));
     let running = graph.start(&options)?;
     let sample = |pause| {
@@ -175,7 +176,8 @@ fn router(options: &Options) -> Result<f64> {
     let prefixes = table::prefixes().map_err(|error| Error::io("the corpus", "read it", &error))?;
     let frame = |&(to, gateway): &(_, u8)| udp(([198, 18, 0, 1], 1), (to, 2), &[gateway]).build();
     let mut list: Frames = table::destinations(&prefixes).iter().map(frame).collect();
-    let (count, routing) = (list.len(), Routing::with_routes(routes(&prefixes)?));
+    let count = list.len();
+    let routing = Routing::with_routes(routes(&prefixes)?);
     let lists = [list.split_off(count / 2), list];
     measure(
         graph(lists, Arc::new(|port, frame| is_routed(frame, port, frame[42])), move |_| {
@@ -223,7 +225,8 @@ pub fn resident_bytes() -> f64 {
 
 /// Half of the frames go out, and half are their replies. Returns the rate and the bytes of a session.
 fn nat(options: &Options) -> Result<(f64, f64)> {
-    let (mut settings, routing) = (nat::Settings::default(), two_networks()?);
+    let mut settings = nat::Settings::default();
+    let routing = two_networks()?;
     settings.addresses = vec!["198.19.255.1-20".parse()?];
     let before = resident_bytes();
     let nat = Nat::new(&settings, &routing)?;
@@ -253,8 +256,10 @@ fn nat(options: &Options) -> Result<(f64, f64)> {
             .extend(Packet::parse(frame).map(reply));
         true
     });
-    let (mut once, first) = (Options::default(), nat.clone());
-    (once.count, once.duration) = (Some(SESSIONS.into()), Some(Duration::from_secs(20)));
+    let mut once = Options::default();
+    let first = nat.clone();
+    once.count = Some(SESSIONS.into());
+    once.duration = Some(Duration::from_secs(20));
     graph([requests.clone(), Vec::new()], answer, move |_| first.clone())?.start(&once)?.wait()?;
     let mut replies = std::mem::take(&mut *replies.lock().unwrap_or_else(PoisonError::into_inner));
     Random(2).shuffle(&mut replies);

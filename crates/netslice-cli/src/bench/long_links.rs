@@ -33,7 +33,8 @@ impl Path {
         let _link =
             start(Some(&sites.line.middle), &format!("wan left right {link} {}", Rig::BOUND))?;
         let describe = |side| {
-            let (tunnel, more) = (sites.tunnel(side, 0), features.unwrap_or_default());
+            let tunnel = sites.tunnel(side, 0);
+            let more = features.unwrap_or_default();
             (
                 format!("lan = 'lan'\nwan = 'wan'\n[[tunnel]]\n{tunnel}{more}\n"),
                 format!("--slices 1 {}", Rig::BOUND),
@@ -120,11 +121,11 @@ pub fn loss() -> Vec<Row> {
 
 /// A plain flow runs between the gateways' own hosts.
 fn plain_share(rig: &Rig, features: &str) -> io::Result<f64> {
-    let (path, flags) =
-        (Path::new(rig, &lossy(0.0), Some(features))?, "-C cubic --omit 8 --time 18");
+    let path = Path::new(rig, &lossy(0.0), Some(features))?;
+    let flags = "-C cubic --omit 8 --time 18";
     let hosts = path.sites.gateways.each_ref().map(|host| host.command("iperf3"));
-    let (repaired, plain) =
-        (path.iperf(flags)?, Iperf::start(hosts, path.sites.ends[1][0], flags)?);
+    let repaired = path.iperf(flags)?;
+    let plain = Iperf::start(hosts, path.sites.ends[1][0], flags)?;
     repaired.mbits().and(plain.mbits())
 }
 
@@ -209,7 +210,8 @@ fn bottleneck(rig: &Rig) -> io::Result<f64> {
         std::thread::sleep(pause);
         b.counters("eth0").map(|counters| (counters.received, Instant::now()))
     };
-    let (first, last) = (count(Duration::from_millis(500))?, count(rig.window)?);
+    let first = count(Duration::from_millis(500))?;
+    let last = count(rig.window)?;
     Ok(8.0 * 1500.0 * (last.0 - first.0) as f64 / (last.1 - first.1).as_secs_f64())
 }
 

@@ -30,7 +30,8 @@ pub fn steady_rate(
     skipped: usize,
 ) -> io::Result<f64> {
     let seconds = || {
-        let (output, end) = (testpmd.stdout(), format!("{direction}-bps"));
+        let output = testpmd.stdout();
+        let end = format!("{direction}-bps");
         let rates = output
             .split(&format!("{direction}-pps:"))
             .skip(1 + skipped * ports)

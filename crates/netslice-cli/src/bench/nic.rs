@@ -33,18 +33,21 @@ pub struct Args {
 impl Args {
     /// Each end has half of the CPUs.
     fn options(&self, end: usize, slices: usize) -> Result<Options> {
-        let (cpus, mut options): (Vec<_>, _) =
-            (CpuSet::allowed()?.iter().collect(), Options::default());
+        let cpus: Vec<_> = CpuSet::allowed()?.iter().collect();
+        let mut options = Options::default();
         let half = cpus.chunks(cpus.len() / 2).nth(end).unwrap_or_default();
         options.cpus = Some(half.iter().copied().collect());
-        (options.slices, options.tune, options.duration) = (Some(slices), self.tune, Some(BOUND));
+        options.slices = Some(slices);
+        options.tune = self.tune;
+        options.duration = Some(BOUND);
         Ok(options)
     }
 
     /// The near end and the far one.
     fn start(&self, size: usize, slices: usize, comes_back: bool) -> Result<[Running; 2]> {
         let mut traffic = Traffic::default();
-        (traffic.size, traffic.flows) = (Some(size.to_string().parse()?), Some(FLOWS));
+        traffic.size = Some(size.to_string().parse()?);
+        traffic.flows = Some(FLOWS);
         let generator = Generator::new(traffic)?;
         let with_sink = |graph: Graph| {
             let sink = |_| Sink::new(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT), FLOWS as usize);
@@ -53,12 +56,13 @@ impl Args {
         let [near, far] =
             [&self.near, &self.far].map(|spec| Graph::new().port("port", spec.clone()));
         let near = near.stage("gen", move |_| generator.clone()).link("gen -> port");
-        let (near, far) = match comes_back {
-            false => (near, with_sink(far)),
-            true => (
+        let (near, far) = if comes_back {
+            (
                 with_sink(near),
                 far.stage("turn", |_| Bridge::new().swap_macs(true)).link("port -> turn -> port"),
-            ),
+            )
+        } else {
+            (near, with_sink(far))
         };
         let far = far.start(&self.options(1, slices)?)?;
         Ok([near.start(&self.options(0, slices)?)?, far])
@@ -71,7 +75,8 @@ impl Args {
         // Attaching a program can take the link down for some seconds.
         netslice_lab::wait_until("packets to cross the cable", || arrived() > Some(100))?;
         std::thread::sleep(WARM_UP);
-        let (before, started) = (arrived(), Instant::now());
+        let before = arrived();
+        let started = Instant::now();
         std::thread::sleep(rig.window);
         let count = arrived().zip(before).map(|(after, before)| after - before);
         count
@@ -98,7 +103,8 @@ impl Args {
             show!("{}: {}, {}", port.port, port.backend, port.mode);
             port.notes.iter().for_each(|note| show!("  {note}"));
         }
-        let (most, speed) = (CpuSet::allowed()?.len() / 2, self.speed());
+        let most = CpuSet::allowed()?.len() / 2;
+        let speed = self.speed();
         let counts =
             || (0..).map(|power| 1 << power).take_while(move |&slices| slices < most).chain([most]);
         let row = |(comes_back, size): (bool, usize)| {

@@ -13,7 +13,8 @@ fn ours(rig: &Rig, kind: &str, client: &str) -> io::Result<f64> {
         None,
         &format!("gen {port}{client} --cpus {} --duration {:?}", rig.hosts_cpu, rig.window),
     )?;
-    let (seconds, report) = (summary(sender.wait()?)?.seconds, sink.stop()?.json()?);
+    let seconds = summary(sender.wait()?)?.seconds;
+    let report = sink.stop()?.json()?;
     match (report["test_packets"].as_f64(), report["lost"].as_u64()) {
         (Some(packets), Some(0)) => Ok(packets / seconds / 1e6),
         _ => Err(io::Error::other("packets were lost")),

@@ -31,7 +31,8 @@ pub const PACKETS_OF_A_FLOW: usize = STEPS.len();
 
 /// Of 2 to 12 letters, and the most common ones first.
 fn vocabulary() -> Vec<Vec<u8>> {
-    let (mut random, mut known) = (Random(1), std::collections::HashSet::new());
+    let mut random = Random(1);
+    let mut known = std::collections::HashSet::new();
     let word = || {
         let len = 2 + random.below(6) + random.below(6);
         (0..len).map(|_| LETTERS[random.below(LETTERS.len() as u64) as usize]).collect::<Vec<_>>()
@@ -50,8 +51,9 @@ fn phrase(words: &[Vec<u8>], len: usize, mut pick: impl FnMut() -> usize) -> Vec
 
 /// Of 4 to 32 bytes, and all different. A shorter list is the start of a longer one.
 pub fn patterns(count: usize) -> Vec<String> {
-    let (words, mut random, mut known) =
-        (vocabulary(), Random(2), std::collections::HashSet::new());
+    let words = vocabulary();
+    let mut random = Random(2);
+    let mut known = std::collections::HashSet::new();
     let pattern =
         |index: usize| phrase(&words, 4 + index % 29, || random.below(WORDS as u64) as usize);
     let all = (0..).map(pattern).filter(|pattern| known.insert(pattern.clone()));
@@ -66,8 +68,11 @@ pub fn write_capture(path: &Path, flows: u32, wanted: impl Fn(u32) -> bool) -> i
     let rank =
         || (WORDS as f64).powf(random.below(1 << 30) as f64 / f64::from(1 << 30)) as usize - 1;
     let text = phrase(&vocabulary(), TEXT, rank);
-    let (mut file, mut bytes, mut record) = (File::create(path)?, Vec::new(), Record::default());
-    let (mut order, mut next) = (Vec::from_iter(0..flows), [0, 1 << 20]);
+    let mut file = File::create(path)?;
+    let mut bytes = Vec::new();
+    let mut record = Record::default();
+    let mut order = Vec::from_iter(0..flows);
+    let mut next = [0, 1 << 20];
     Format::Pcap.interface(LinkType::ETHERNET, 65_535, &mut bytes);
     record.unix_nanos = 1_700_000_000_000_000_000;
     for (side, flags, len) in STEPS {

@@ -59,10 +59,12 @@ fn round_trip(rig: &Rig, ports: Option<&str>, pause: Duration) -> io::Result<f64
         None => line.middle.kernel_bridge("bridge", &["left", "right"]).map(|()| None)?,
     };
     let sockets = transfer::udp_pair([(&line.a, Line::A[0]), (&line.b, Line::B[0])])?;
-    let (window, cpu) = (rig.window, rig.hosts_cpu);
+    let window = rig.window;
+    let cpu = rig.hosts_cpu;
     line.a.run(|| {
         CpuSet::from_iter([cpu]).pin().map_err(io::Error::other)?;
-        let (started, mut times) = (Instant::now(), Vec::new());
+        let started = Instant::now();
+        let mut times = Vec::new();
         while times.is_empty() || started.elapsed() < window {
             times.push(transfer::round_trip(&sockets, times.len() as u64)?.as_secs_f64() * 1e6);
             std::thread::sleep(pause);

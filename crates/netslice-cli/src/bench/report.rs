@@ -72,10 +72,11 @@ impl Measured {
             Entry { name: contender.name.clone(), spread, outcome }
         };
         let contenders: Vec<_> = row.contenders.iter().zip(outcomes).map(entry).collect();
-        let (name, median) =
-            (|n: usize| contenders[n].name.clone(), |n: usize| Some(contenders[n].spread?.median));
+        let name = |n: usize| contenders[n].name.clone();
+        let median = |n: usize| Some(contenders[n].spread?.median);
         let verdict = |&Target { ours, peer, bound, at_least }: &Target| {
-            let (own, theirs) = (median(ours)?, peer.map_or(Some(1.0), median)?);
+            let own = median(ours)?;
+            let theirs = peer.map_or(Some(1.0), median)?;
             // Two zeros are equal.
             let value = if own == theirs { 1.0 } else { own / theirs };
             let met = if at_least { value >= bound } else { value <= bound };
@@ -117,8 +118,8 @@ impl Measured {
                 verdict.against.as_ref().filter(|_| !shared(verdict)).unwrap_or(&verdict.of) == name
             };
             let describe = |Verdict { against, value, target, at_least, met, .. }: &Verdict| {
-                let (met, sign) =
-                    (if *met { "met" } else { "MISSED" }, if *at_least { "≥" } else { "≤" });
+                let met = if *met { "met" } else { "MISSED" };
+                let sign = if *at_least { "≥" } else { "≤" };
                 match against {
                     Some(_) => format!("ours is {value:.3}×, target {sign} {target}×: {met}"),
                     None => format!("target {sign} {target}: {met}"),

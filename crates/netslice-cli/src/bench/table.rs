@@ -47,7 +47,8 @@ impl Random {
 
 /// An address in each prefix, shuffled, with the gateway that a plain search finds for it.
 pub fn destinations(prefixes: &[(Prefix, u8)]) -> Vec<(Ipv4Addr, u8)> {
-    let (known, mut random): (HashMap<_, _>, _) = (prefixes.iter().copied().collect(), Random(1));
+    let known: HashMap<_, _> = prefixes.iter().copied().collect();
+    let mut random = Random(1);
     let mut inside = |&(prefix, _): &(Prefix, u8)| {
         let std::net::IpAddr::V4(network) = prefix.network() else { return None };
         let address =

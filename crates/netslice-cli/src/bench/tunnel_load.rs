@@ -105,8 +105,8 @@ pub fn run(&Args { cipher, len }: &Args, options: &Options) -> Result<()> {
         let until = |all: &Summary| all.account.counters.get(name).copied().unwrap_or(0);
         (until(&last) - until(&first)) as f64 / 1e9
     };
-    let (frames, seconds) =
-        ((last.account.sent - first.account.sent) as f64, last.seconds - first.seconds);
+    let frames = (last.account.sent - first.account.sent) as f64;
+    let seconds = last.seconds - first.seconds;
     let rate = |seconds: f64| frames * 8.0 * len as f64 / seconds / 1e9;
     let [sealing, opening] = ["opening", "sealing"].map(|other| rate(seconds - spent(other)));
     show!(

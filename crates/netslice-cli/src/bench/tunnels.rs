@@ -20,8 +20,10 @@ fn bare_cipher(rig: &Rig, len: usize, way: usize) -> io::Result<f64> {
         netslice::slice::CpuSet::from_iter([rig.cpu]).pin().ok()?;
         let key = LessSafeKey::new(UnboundKey::new(&AES_128_GCM, &[7; 16]).ok()?);
         let mut packets = vec![(vec![0; len], [0; 16]); 64];
-        let (nonce, data) = (|| Nonce::assume_unique_for_key([1; 12]), Aad::from([2; 12]));
-        let (mut times, mut count) = ([Duration::ZERO; 2], 0);
+        let nonce = || Nonce::assume_unique_for_key([1; 12]);
+        let data = Aad::from([2; 12]);
+        let mut times = [Duration::ZERO; 2];
+        let mut count = 0;
         while times[0] + times[1] < rig.window {
             let started = Instant::now();
             for (bytes, tag) in &mut packets {
@@ -33,10 +35,8 @@ fn bare_cipher(rig: &Rig, len: usize, way: usize) -> io::Result<f64> {
             for (bytes, tag) in &mut packets {
                 key.open_in_place_separate_tag(nonce(), data, (*tag).into(), bytes, 0..).ok()?;
             }
-            (times, count) = (
-                [times[0] + (middle - started), times[1] + middle.elapsed()],
-                count + packets.len(),
-            );
+            times = [times[0] + (middle - started), times[1] + middle.elapsed()];
+            count = count + packets.len();
         }
         Some(8.0 * (len * count) as f64 / times[way].as_secs_f64() / 1e9)
     };
@@ -124,7 +124,8 @@ fn through(
     rig: &Rig,
     start: fn(&Rig, &Sites, [usize; 2]) -> io::Result<Vec<Process>>,
 ) -> io::Result<f64> {
-    let (sites, cpus) = (Sites::cabled(1)?, [rig.hosts_cpu, rig.cpu]);
+    let sites = Sites::cabled(1)?;
+    let cpus = [rig.hosts_cpu, rig.cpu];
     let _gateways = start(rig, &sites, cpus)?;
     await_tunnel(&sites).and_then(|()| iperf_on(rig, &sites.line, Line::FAR[0], cpus))
 }

@@ -54,7 +54,9 @@ impl Which {
         let mut session = instance.ask(request, None)?;
         session.reply()?;
         cli::catch_signals()?;
-        let (end, duration, started) = (session.ender()?, self.duration, Instant::now());
+        let end = session.ender()?;
+        let duration = self.duration;
+        let started = Instant::now();
         std::thread::spawn(move || {
             while !cli::interrupted()
                 && duration.is_none_or(|duration| started.elapsed() < duration)

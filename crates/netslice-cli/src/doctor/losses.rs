@@ -11,7 +11,8 @@ const POLICED: [&str; 3] =
     ["bw_in_allowance_exceeded", "pps_allowance_exceeded", "conntrack_allowance_exceeded"];
 
 pub fn find(watch: &Watch) -> Vec<Finding> {
-    let (nic, name) = (&watch.after.nic, &watch.after.nic.name);
+    let nic = &watch.after.nic;
+    let name = &watch.after.nic.name;
     let device = |count: fn(&Statistics) -> u64| watch.grown(|at| count(&at.nic.statistics));
     let driver =
         |name: &str| watch.grown(|at| at.nic.driver_statistics.get(name).copied().unwrap_or(0));
@@ -42,7 +43,8 @@ pub fn find(watch: &Watch) -> Vec<Finding> {
     let by_queue =
         (0..nic.queues).map(|queue| driver(&format!("rx_queue_{queue}_drops"))).sum::<u64>();
     let counted_elsewhere = backlog + by_queue.min(rings.iter().map(|ring| ring.1).sum());
-    let (buffer, window) = (raise("core/rmem_max", 16 << 20), raise("ipv4/tcp_rmem", 16 << 20));
+    let buffer = raise("core/rmem_max", 16 << 20);
+    let window = raise("ipv4/tcp_rmem", 16 << 20);
     let mut losses = vec![
         ("nic", device(|all| all.damaged), "arrived damaged: check the cable, the optics and the MTU".into(), format!("ethtool -m {name}; ip -s -s link show {name}")),
         ("nic", device(|all| all.overrun), "overran the NIC's own memory: its bus is too slow for the bursts".into(), format!("ethtool -A {name} rx on")),

@@ -111,19 +111,19 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let look = || Ok(Snapshot::take("/".as_ref(), Nic::read(&args.device)?));
     netslice::cli::catch_signals()?;
-    let (before, started) = (look()?, Instant::now());
+    let before = look()?;
+    let started = Instant::now();
     status!("watching {} for {:?}\nready", args.device, args.duration);
     while let Some(left) =
         args.duration.checked_sub(started.elapsed()).filter(|_| !netslice::cli::interrupted())
     {
         std::thread::sleep(left.min(Duration::from_millis(20)));
     }
-    let (seconds, watch) = (
-        started.elapsed().as_secs_f64(),
-        Watch { before, after: look()?, path: args.rtt.zip(bits) },
-    );
-    let (findings, nic, received) =
-        (watch.findings(), &watch.after.nic, watch.grown(|at| at.nic.statistics.received));
+    let seconds = started.elapsed().as_secs_f64();
+    let watch = Watch { before, after: look()?, path: args.rtt.zip(bits) };
+    let findings = watch.findings();
+    let nic = &watch.after.nic;
+    let received = watch.grown(|at| at.nic.statistics.received);
     let (path, words) = path(nic);
     if args.json {
         let total = |kind| {
@@ -131,7 +131,9 @@ pub fn run(args: &Args) -> Result<()> {
         };
         let lost: serde_json::Map<_, _> =
             KINDS_OF_LOSS.into_iter().map(|kind| (kind.into(), total(kind).into())).collect();
-        let (device, driver, queues) = (&nic.name, &nic.driver, nic.queues);
+        let device = &nic.name;
+        let driver = &nic.driver;
+        let queues = nic.queues;
         show!(
             "{}",
             serde_json::json!({ "device": device, "driver": driver, "queues": queues, "path": path, "seconds": seconds, "received": received, "lost": lost, "findings": findings })

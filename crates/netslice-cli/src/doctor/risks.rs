@@ -97,14 +97,15 @@ fn imbalance(watch: &Watch) -> Option<Finding> {
     for interrupt in watch.after.interrupts.iter().filter(|_| unit == "interrupts") {
         *load.entry(interrupt.queue).or_default() += watch.interrupts(interrupt.number);
     }
-    let (total, (queue, most)) =
-        (load.values().sum::<u64>(), load.iter().max_by_key(|(_, load)| **load)?);
+    let total = load.values().sum::<u64>();
+    let (queue, most) = load.iter().max_by_key(|(_, load)| **load)?;
     let share = *most as f64 / total.max(1) as f64;
     (nic.queues > 1 && total >= ENOUGH && share >= (3.0 / nic.queues as f64).min(0.85))
         .then_some(())?;
-    let fix = match nic.is_virtual {
-        true => spread(watch),
-        false => format!("ethtool -X {0} default; ethtool -N {0} rx-flow-hash udp4 sdfn", nic.name),
+    let fix = if nic.is_virtual {
+        spread(watch)
+    } else {
+        format!("ethtool -X {0} default; ethtool -N {0} rx-flow-hash udp4 sdfn", nic.name)
     };
     risk(
         "queue_imbalance",
@@ -187,7 +188,8 @@ fn windows(watch: &Watch) -> Option<Finding> {
     let window =
         if setting("ipv4/tcp_window_scaling") == Some(0) { buffers.min(65_535) } else { buffers };
     let needed = Some((bits / 8.0 * rtt.as_secs_f64()) as u64).filter(|&needed| needed > window)?;
-    let (most, reach) = (2 * needed, si(8.0 * window as f64 / rtt.as_secs_f64(), "bit/s"));
+    let most = 2 * needed;
+    let reach = si(8.0 * window as f64 / rtt.as_secs_f64(), "bit/s");
     let text = format!(
         "a TCP window reaches {}, which gives {reach} at this round trip; the rate needs {}",
         si(window as f64, "B"),

@@ -29,7 +29,8 @@ fn machine(files: &[(&str, &str)], change: impl FnOnce(&mut Nic)) -> Snapshot {
         std::fs::create_dir_all(root.path().join(file).parent().unwrap()).unwrap();
         std::fs::write(root.path().join(file), text).unwrap();
     }
-    let (sysfs, ring) = (Some(root.path().join("eth0")), Some((512, 4096)));
+    let sysfs = Some(root.path().join("eth0"));
+    let ring = Some((512, 4096));
     let mut nic = Nic {
         name: "eth0".into(),
         running: true,
@@ -69,7 +70,9 @@ fn each_loss_is_counted_once_in_its_place() {
         ("proc/net/netstat", "TcpExt: OfoPruned TCPRcvQDrop\nTcpExt: 3 8\n"),
     ];
     let found = findings(&files, |nic| {
-        (nic.statistics.overrun, nic.statistics.missed, nic.statistics.dropped) = (5, 70, 20);
+        nic.statistics.overrun = 5;
+        nic.statistics.missed = 70;
+        nic.statistics.dropped = 20;
         nic.driver_statistics.insert("rx_out_of_buffer".into(), 70);
     });
     assert_eq!(

@@ -83,8 +83,8 @@ impl Site {
         let name = section.get("name", name)?;
         let local: Option<IpAddr> = section.get("local", parsed)?;
         let remote = section.get("remote", |text| remote(text, local, self.port))?;
-        let (mut local_nets, remote_nets) =
-            (section.list("local_nets", network)?, section.list("remote_nets", network)?);
+        let mut local_nets = section.list("local_nets", network)?;
+        let remote_nets = section.list("remote_nets", network)?;
         if local_nets.is_empty() {
             let is_carried = |own: &IpAddr| {
                 remote_nets.iter().any(|net| net.network().is_ipv4() == own.is_ipv4())
@@ -170,10 +170,12 @@ fn negotiated_keys(section: &mut Section<'_>) -> Result<Keying> {
 
 fn manual_keys(mut manual: Section<'_>) -> Result<(Keying, PathBuf)> {
     let cipher = manual.get("cipher", str::parse)?.unwrap_or(Cipher::Aes128CbcSha256);
-    let (file, extended) = (manual.path("state_file")?, manual.get("extended", switch)?);
+    let file = manual.path("state_file")?;
+    let extended = manual.get("extended", switch)?;
     let mut direction = |name| {
         let mut section = manual.section(name)?.ok_or_else(|| manual.lacks(name))?;
-        let (spi, key) = (section.require("spi", spi)?, section.require("key", hex)?);
+        let spi = section.require("spi", spi)?;
+        let key = section.require("key", hex)?;
         let auth_key = section.get("auth_key", hex)?.unwrap_or_default();
         let mut keys = Keys::new(spi, cipher, key, auth_key);
         keys.extended = extended.unwrap_or(false);
@@ -189,9 +191,10 @@ fn refuse<T>(text: &str, cause: &str, fix: &str) -> Result<T> {
 
 fn name(text: &str) -> Result<String> {
     let is_plain = |letter: char| letter.is_alphanumeric() || "-_.".contains(letter);
-    match (1..=64).contains(&text.len()) && text.chars().all(is_plain) {
-        true => Ok(text.into()),
-        false => refuse(text, "that is no name", "use up to 64 letters, digits, - _ and ."),
+    if (1..=64).contains(&text.len()) && text.chars().all(is_plain) {
+        Ok(text.into())
+    } else {
+        refuse(text, "that is no name", "use up to 64 letters, digits, - _ and .")
     }
 }
 
@@ -232,9 +235,10 @@ fn remote(text: &str, local: Option<IpAddr>, port: u16) -> Result<(String, u16)>
     };
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
     let last_label = host.trim_end_matches('.').rsplit('.').next().unwrap_or(host);
-    match host.chars().all(is_plain) && last_label.contains(char::is_alphabetic) {
-        true => Ok((host.into(), port)),
-        false => refuse(text, "that is no address or name", "write it like 198.18.1.2:4500"),
+    if host.chars().all(is_plain) && last_label.contains(char::is_alphabetic) {
+        Ok((host.into(), port))
+    } else {
+        refuse(text, "that is no address or name", "write it like 198.18.1.2:4500")
     }
 }
 

@@ -96,7 +96,8 @@ impl Driver {
 
 /// The wall clock, but for its steps back. Those forward put right a clock that was behind at boot.
 pub fn clock() -> impl FnMut() -> Time {
-    let (mut time, mut read) = (Duration::ZERO, Instant::now());
+    let mut time = Duration::ZERO;
+    let mut read = Instant::now();
     move || {
         let passed = Instant::now() - read;
         read += passed;
@@ -238,17 +239,18 @@ impl Work {
     /// Makes the tunnels those of `site`.
     fn adopt(&mut self, site: &Site, paths: &[Option<PathBuf>]) -> Result<Vec<TunnelId>> {
         // A tunnel that changes must have stopped before the next one with its keys begins.
-        let (tunnels, running) = (site.tunnels(), self.control.tunnels());
+        let tunnels = site.tunnels();
+        let running = self.control.tunnels();
         let ending: Vec<_> =
             running.filter(|(_, old)| !tunnels.contains(old)).map(|(id, _)| id).collect();
-        self.each_manual(|one, file, control| match ending.contains(&one.id) {
-            true => one.close(file, control),
-            false => Ok(()),
-        })?;
+        self.each_manual(
+            |one, file, control| {
+                if ending.contains(&one.id) { one.close(file, control) } else { Ok(()) }
+            },
+        )?;
         let ids = self.control.configure(&tunnels)?;
-        let outcome = self.each_manual(|one, file, control| match ids.contains(&one.id) {
-            true => Ok(()),
-            false => one.store_last_received(file, control),
+        let outcome = self.each_manual(|one, file, control| {
+            if ids.contains(&one.id) { Ok(()) } else { one.store_last_received(file, control) }
         });
         self.warn(outcome);
         self.reservations.retain(|one| ids.contains(&one.id));

@@ -64,8 +64,9 @@ fn locate(site: &Site, ids: &[TunnelId], known: &mut Vec<Option<SocketAddr>>) ->
 impl Locator {
     /// Returns after its first look.
     pub fn start(mut site: Site, mut ids: Vec<TunnelId>) -> Result<Self> {
-        let ((sites, news), (report, found), mut known) =
-            (mpsc::channel(), mpsc::channel(), Vec::new());
+        let (sites, news) = mpsc::channel();
+        let (report, found) = mpsc::channel();
+        let mut known = Vec::new();
         let look = move |site: &Site, ids: &[TunnelId], known: &mut Vec<_>| {
             let all = locate(site, ids, known);
             let pause = PAUSES[usize::from(all.iter().any(Result::is_err))];
@@ -76,7 +77,10 @@ impl Locator {
         let work = move || {
             loop {
                 match news.recv_timeout(pause) {
-                    Ok(new) => ((site, ids), known) = (new, Vec::new()),
+                    Ok(new) => {
+                        (site, ids) = new;
+                        known = Vec::new();
+                    }
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
                 }

@@ -57,7 +57,8 @@ impl SiteService {
         let gateway = gateway
             .guarding(guards.claims())
             .splitting(stack.as_ref().map(Stack::port).transpose()?);
-        let (control, report) = (Some(control), Report::default());
+        let control = Some(control);
+        let report = Report::default();
         Ok(SiteService {
             path,
             site,

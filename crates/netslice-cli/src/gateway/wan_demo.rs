@@ -39,17 +39,22 @@ pub fn run(has_bpf: bool) -> io::Result<Value> {
     summary(link.stop()?)?;
 
     show!("\n2. The same link between two gateways with {FEATURES}");
-    let (sites, folder) = (Sites::bridged(1)?, tempfile::tempdir()?);
+    let sites = Sites::bridged(1)?;
+    let folder = tempfile::tempdir()?;
     let routes = folder.path().join("routes");
     std::fs::write(&routes, if has_bpf { "" } else { ROUTES_OVER_MEMORY })?;
-    let port = |device: &str, side: usize, role: &str| match has_bpf {
-        true => device.to_owned(),
-        false => format!("memif:{}/{side},role={role}", folder.path().display()),
+    let port = |device: &str, side: usize, role: &str| {
+        if has_bpf {
+            device.to_owned()
+        } else {
+            format!("memif:{}/{side},role={role}", folder.path().display())
+        }
     };
     let ports = [port("left", 0, "server"), port("right", 1, "server")].join(" ");
     let link = start(Some(&sites.line.middle), &format!("wan {ports} {LINK} {BOUND}"))?;
     let describe = |side| {
-        let (wan, tunnel) = (port("wan", side, "client"), sites.tunnel(side, 0));
+        let wan = port("wan", side, "client");
+        let tunnel = sites.tunnel(side, 0);
         let text = format!("lan = 'lan'\nwan = '{wan}'\n[[tunnel]]\n{tunnel}{FEATURES}\n");
         (text, format!("--routes {} {BOUND}", routes.display()))
     };

@@ -78,9 +78,10 @@ impl Inspection {
 
     fn settings(&self, seat: Seat) -> Settings {
         let mut settings = Settings::default();
-        (settings.seat, settings.shows_payload) = (seat, self.payload);
-        (settings.verifies_checksums, settings.finds_scans) =
-            (self.verify_checksums, !self.no_port_scans);
+        settings.seat = seat;
+        settings.shows_payload = self.payload;
+        settings.verifies_checksums = self.verify_checksums;
+        settings.finds_scans = !self.no_port_scans;
         settings.max_flows = self.max_flows.map_or(settings.max_flows, |flows| flows as usize);
         settings.stream_memory =
             self.stream_memory.map_or(settings.stream_memory, |bytes| bytes as usize);
@@ -104,7 +105,8 @@ impl fmt::Display for Report {
 
 fn check(rules: &Rules, as_json: bool) -> Result<()> {
     if as_json {
-        let (loaded, skipped) = (rules.loaded(), rules.skipped());
+        let loaded = rules.loaded();
+        let skipped = rules.skipped();
         show!(
             "{}",
             serde_json::json!({ "rules_loaded": loaded, "rules_skipped": skipped.len(), "skipped": skipped })

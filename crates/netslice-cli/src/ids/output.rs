@@ -63,9 +63,10 @@ impl Output {
             rotate_size: keys.get_with("rotate_size", units::bytes)?,
             keep: keys.get("keep")?.map(std::num::NonZero::<u32>::get),
         };
-        match output.alerts.is_some() && output.syslog.is_some() {
-            true => Err(Error::new("alerts and syslog", "both are set").fix("keep one")),
-            false => Ok(output),
+        if output.alerts.is_some() && output.syslog.is_some() {
+            Err(Error::new("alerts and syslog", "both are set").fix("keep one"))
+        } else {
+            Ok(output)
         }
     }
 
@@ -209,7 +210,8 @@ impl Scribe {
         alerts: &Alerts,
         [reopen, stopping]: [&AtomicBool; 2],
     ) -> (u64, Result<()>) {
-        let (mut outcome, mut is_failing) = (Ok(()), false);
+        let mut outcome = Ok(());
+        let mut is_failing = false;
         loop {
             let is_last = stopping.load(Relaxed);
             let reopened = reopen

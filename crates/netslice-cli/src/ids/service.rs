@@ -37,7 +37,8 @@ pub fn register(registry: Registry) -> Registry {
     let registry = stage_of(registry, ids, "reassemble", Reassemble::new);
     let registry = stage_of(registry, ids, "detect", Detect::new);
     stage_of(registry, ids, "log", Log::new).service("ids", move |keys| {
-        let (seat, sources) = (seat(keys)?, Sources::read(keys)?);
+        let seat = seat(keys)?;
+        let sources = Sources::read(keys)?;
         let rules = sources.load()?;
         Detector::new(rules, sources, Output::read(keys)?, Inspection::read(keys)?.settings(seat))
     })
@@ -68,7 +69,8 @@ impl Detector {
     ) -> Result<Self> {
         settings.format = output.format();
         let (ids, alerts) = Ids::new(&rules, settings)?;
-        let (rules_loaded, rules_skipped) = (rules.loaded(), rules.skipped().len());
+        let rules_loaded = rules.loaded();
+        let rules_skipped = rules.skipped().len();
         log::log!(level_of(&rules), "rules: {rules}");
         let report = Report { rules_loaded, rules_skipped, alerts_written: 0 };
         Ok(Detector { ids, report, unstarted: Some((sources, output, alerts)), threads: None })
@@ -95,14 +97,16 @@ impl Service for Detector {
         let [reload, reopen, stopping] = [(); 3].map(|()| Arc::<AtomicBool>::default());
         let flags = [Arc::clone(&reload), Arc::clone(&reopen)];
         let _reloads = on_reload(move || flags.iter().for_each(|flag| flag.store(true, Relaxed)));
-        let (scribe, cpus, stops) =
-            (Scribe::open(output)?, options.cpus.clone(), Arc::clone(&stopping));
+        let scribe = Scribe::open(output)?;
+        let cpus = options.cpus.clone();
+        let stops = Arc::clone(&stopping);
         let ids = self.ids.clone();
         let writing = std::thread::spawn(move || {
             let _ = cpus.map(|cpus| cpus.pin());
             scribe.run(&ids, &alerts, [&reopen, &stops])
         });
-        let (ids, stops) = (self.ids.clone(), Arc::clone(&stopping));
+        let ids = self.ids.clone();
+        let stops = Arc::clone(&stopping);
         let counts = [self.report.rules_loaded, self.report.rules_skipped];
         let attending =
             std::thread::spawn(move || attend(&ids, &sources, counts, [&reload, &stops]));

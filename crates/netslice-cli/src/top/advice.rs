@@ -57,10 +57,13 @@ mod tests {
         let mut now = Summary::default();
         now.seconds = 1.0;
         for &(name, thread, busy) in stages {
-            let (mut stage, mut replica) =
-                (netslice::StageSummary::default(), netslice::ReplicaSummary::default());
-            (replica.thread, replica.busy_seconds, replica.active) = (thread.into(), busy, true);
-            (stage.name, stage.replicas) = (name.into(), vec![replica]);
+            let mut stage = netslice::StageSummary::default();
+            let mut replica = netslice::ReplicaSummary::default();
+            replica.thread = thread.into();
+            replica.busy_seconds = busy;
+            replica.active = true;
+            stage.name = name.into();
+            stage.replicas = vec![replica];
             now.stages.push(stage);
         }
         bottleneck(7, &Summary::default(), &now)

@@ -30,7 +30,8 @@ pub fn run(Args { instance, interval, count }: Args) -> Result<()> {
     if interval < Duration::from_millis(10) {
         return Err(Error::new("--interval", "too short").fix("use 10ms or more"));
     }
-    let (instance, mut out) = (Instance::find(instance.as_deref())?, std::io::stdout().lock());
+    let instance = Instance::find(instance.as_deref())?;
+    let mut out = std::io::stdout().lock();
     let mut before = instance.stats()?;
     cli::catch_signals()?;
     for _ in 0..count.unwrap_or(u64::MAX) {
@@ -44,9 +45,10 @@ pub fn run(Args { instance, interval, count }: Args) -> Result<()> {
         let now = instance.stats()?;
         let text = netslice::printable(screen::rates(&instance, &before, &now));
         // Over the last screen, line by line, so that nothing flickers.
-        let shown = match out.is_terminal() && count != Some(1) {
-            true => write!(out, "\x1b[H{}\x1b[K\n\x1b[J", text.replace('\n', "\x1b[K\n")),
-            false => writeln!(out, "{text}\n"),
+        let shown = if out.is_terminal() && count != Some(1) {
+            write!(out, "\x1b[H{}\x1b[K\n\x1b[J", text.replace('\n', "\x1b[K\n"))
+        } else {
+            writeln!(out, "{text}\n")
         };
         if shown.and_then(|()| out.flush()).is_err() {
             break;

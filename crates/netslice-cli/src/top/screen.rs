@@ -66,17 +66,18 @@ impl Screen<'_> {
     fn ports(&self) -> String {
         let mut rows = heading(&["PORT", "RECEIVED", "", "SENT", "", "MISSED", ""]);
         for (index, port) in self.now.ports.iter().enumerate() {
-            let (now, old) = (
-                port.counts,
-                self.before.ports.get(index).map(|port| port.counts).unwrap_or_default(),
-            );
-            let volume = |packets: [u64; 2], bytes: [u64; 2]| match self.per_second {
-                true => self.grown(
-                    8 * (bytes[0] + 4 * packets[0]),
-                    Some(8 * (bytes[1] + 4 * packets[1])),
-                    "bit/s",
-                ),
-                false => si(bytes[0] as f64, "B"),
+            let now = port.counts;
+            let old = self.before.ports.get(index).map(|port| port.counts).unwrap_or_default();
+            let volume = |packets: [u64; 2], bytes: [u64; 2]| {
+                if self.per_second {
+                    self.grown(
+                        8 * (bytes[0] + 4 * packets[0]),
+                        Some(8 * (bytes[1] + 4 * packets[1])),
+                        "bit/s",
+                    )
+                } else {
+                    si(bytes[0] as f64, "B")
+                }
             };
             rows.push(vec![
                 port.info.port.clone(),

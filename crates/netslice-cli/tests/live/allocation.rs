@@ -102,8 +102,8 @@ fn allocations_of<S: Stage>(
 #[test]
 fn the_appliances_allocate_nothing() -> Test {
     needs_root!("ip");
-    let (listen, to) =
-        ("198.18.0.1:5000".parse()?, ["198.19.0.2:1".parse()?, "198.19.0.2:2".parse()?]);
+    let listen = "198.18.0.1:5000".parse()?;
+    let to = ["198.19.0.2:1".parse()?, "198.19.0.2:2".parse()?];
     let counts = [
         allocations_of(|| Switch::new(Default::default()).unwrap())?,
         allocations_of(|| Router::new(&Routing::new()))?,

@@ -18,8 +18,8 @@ fn real_programs(client: &Namespace, server: &Namespace, address: IpAddr, hops: 
     }
     assert_eq!(traceroute(client, &address.to_string())?, [hops, &[&address.to_string()]].concat());
 
-    let (listener, page) =
-        (server.run(|| TcpListener::bind((address, 0)))?, "netslice\n".repeat(200_000));
+    let listener = server.run(|| TcpListener::bind((address, 0)))?;
+    let page = "netslice\n".repeat(200_000);
     let url = format!("http://{}/", listener.local_addr()?);
     let curl =
         Process::spawn(client.command("curl").args(["-sS", "--noproxy", "*", "-m", "30", &url]))?;
@@ -131,7 +131,9 @@ fn o4_the_hosts_own_connections_never_stall() -> Test {
 #[test]
 fn a_switch_joins_a_device_a_pipe_and_memif_with_vlans() -> Test {
     needs_root!();
-    let (site, line, c) = (Site::new(), Line::new()?.address_hosts()?, Namespace::new()?);
+    let site = Site::new();
+    let line = Line::new()?.address_hosts()?;
+    let c = Namespace::new()?;
     line.middle.veth("third", &c, "eth0", 1)?;
     c.add_address("eth0", Line::addresses(3)[0], 24)?;
     let switch = site.start_in(
@@ -161,7 +163,8 @@ fn a_switch_joins_a_device_a_pipe_and_memif_with_vlans() -> Test {
 fn the_relay_serves_real_sockets_and_ctl_changes_who_they_are() -> Test {
     needs_root!("ip");
     for (family, ports) in [(0, "left right"), (1, "xdp:left xdp:right")] {
-        let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+        let site = Site::new();
+        let line = Line::new()?.address_subnets()?;
         let bind = |host: &Namespace, address| {
             let socket = host.run(|| UdpSocket::bind((address, 0))).unwrap();
             socket.set_read_timeout(Some(netslice_lab::PATIENCE)).unwrap();
@@ -180,7 +183,8 @@ fn the_relay_serves_real_sockets_and_ctl_changes_who_they_are() -> Test {
             ),
         )?;
         let stream = |receivers: [&UdpSocket; 2]| {
-            let (data, mut datagram) = (transfer::pattern(3000), [0; 2000]);
+            let data = transfer::pattern(3000);
+            let mut datagram = [0; 2000];
             for len in (1..1400).step_by(13) {
                 sender.send_to(&data[len..2 * len], listen).unwrap();
                 for receiver in receivers {
@@ -202,7 +206,8 @@ fn the_relay_serves_real_sockets_and_ctl_changes_who_they_are() -> Test {
 #[test]
 fn a_nat_is_a_stage_of_a_graph_and_keeps_its_sessions_when_remapped() -> Test {
     needs_root!("ip");
-    let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
     std::fs::write(site.path("edge.toml"), include_str!("../../../../examples/edge.toml"))?;
     let graph = site.start_in(&line.middle, "run $edge.toml --slices 2")?;
     let (client, server) = transfer::connect(&line.a, &line.b, Line::FAR[0])?;

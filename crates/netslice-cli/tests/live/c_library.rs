@@ -16,7 +16,8 @@ pub const STRICT: &str = "-Wall -Wextra -Werror -g -pthread";
 /// A site with `source` compiled into `$program`.
 fn site_with(source: &str) -> io::Result<Site> {
     let site = Site::new();
-    let (folder, include) = (site.path(""), format!("{ROOT}/crates/netslice-c/include"));
+    let folder = site.path("");
+    let include = format!("{ROOT}/crates/netslice-c/include");
     shell(&format!(
         "ln -s {LIBRARY} {folder}libnetslice.so.0 && cc {STRICT} -fsanitize=address,undefined \
          -fno-sanitize-recover=all -I{include} {ROOT}/{source} {LIBRARY} -Wl,-rpath,{folder} -o {folder}program"

@@ -59,7 +59,8 @@ impl Folder {
 
 /// A file of `packets`, each as its link type, the bytes that its end lacks, and its bytes.
 pub fn recording(format: Format, packets: &[(u16, u32, Vec<u8>)]) -> Vec<u8> {
-    let (mut bytes, mut known) = (Vec::new(), Vec::new());
+    let mut bytes = Vec::new();
+    let mut known = Vec::new();
     format.start(&mut bytes);
     for (index, (link_type, missing, packet)) in packets.iter().enumerate() {
         if !known.contains(link_type) {
@@ -67,8 +68,8 @@ pub fn recording(format: Format, packets: &[(u16, u32, Vec<u8>)]) -> Vec<u8> {
             known.push(*link_type);
         }
         let mut record = Record::default();
-        (record.unix_nanos, record.missing) =
-            (1_700_000_000_000_000_001 + 1000 * index as u64, *missing);
+        record.unix_nanos = 1_700_000_000_000_000_001 + 1000 * index as u64;
+        record.missing = *missing;
         format.record(
             known.iter().position(|one| one == link_type).unwrap() as u32,
             record,
@@ -85,8 +86,10 @@ pub fn ethernet_recording(format: Format, frames: &[Vec<u8>]) -> Vec<u8> {
 
 /// The records of a file, which must end with a whole one.
 pub fn records(path: impl AsRef<Path>) -> Vec<(Record, Vec<u8>)> {
-    let (bytes, mut parser, mut at, mut records) =
-        (std::fs::read(path).unwrap(), Parser::default(), 0, Vec::new());
+    let bytes = std::fs::read(path).unwrap();
+    let mut parser = Parser::default();
+    let mut at = 0;
+    let mut records = Vec::new();
     while at < bytes.len() {
         at += match parser.step(&bytes[at..]).unwrap() {
             Step::Needs(_) => panic!("cut short at {at}"),

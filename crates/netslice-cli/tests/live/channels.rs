@@ -17,7 +17,8 @@ fn send(line: &Line, port: u16, count: u64) -> std::io::Result<()> {
 #[test]
 fn the_first_match_wins_and_the_next_takes_over_when_it_dies() -> Test {
     needs_root!("setpriv");
-    let (site, line) = (Site::new(), Line::new()?);
+    let site = Site::new();
+    let line = Line::new()?;
     let holder = site.start_in(&line.middle, "share left $s --mode 666")?;
     let mut narrow = site.start("sink channel:$s,filter=udp~dst~port~7")?;
     let wide = site.start_as(NOBODY, "sink channel:$s,filter=udp~dst~portrange~7-8")?;
@@ -38,7 +39,8 @@ fn the_first_match_wins_and_the_next_takes_over_when_it_dies() -> Test {
 fn programs_with_one_filter_share_by_flow_or_in_turn() -> Test {
     needs_root!();
     for (spread, flows) in [("flow", 254), ("round-robin", 3 * 254)] {
-        let (site, line) = (Site::new(), Line::new()?);
+        let site = Site::new();
+        let line = Line::new()?;
         let holder = site.start_in(&line.middle, "share left $s")?;
         let sinks = [(); 3].map(|()| {
             site.start(&format!("sink channel:$s,filter=udp~port~9,spread={spread}")).unwrap()
@@ -64,7 +66,8 @@ fn programs_with_one_filter_share_by_flow_or_in_turn() -> Test {
 fn a_program_can_change_drop_pass_on_and_send_its_own() -> Test {
     needs_root!("setpriv");
     for user in [0, NOBODY] {
-        let (site, line) = (Site::new(), Line::new()?.address_hosts()?);
+        let site = Site::new();
+        let line = Line::new()?.address_hosts()?;
         let holder = site.start_in(&line.middle, "bridge left,share=$s,share-mode=666 right")?;
         let programs = [
             site.start_as(user, "bridge channel:$s,filter=tcp channel:$s,inner")?,
@@ -77,7 +80,8 @@ fn a_program_can_change_drop_pass_on_and_send_its_own() -> Test {
         let (client, server) = transfer::connect(&line.a, &line.b, Line::B[0])?;
         transfer::tcp(&client, &server, 8 << 20)?;
 
-        let (mut near, mut far) = (Probe::on(&line.a)?, Probe::on(&line.b)?);
+        let mut near = Probe::on(&line.a)?;
+        let mut far = Probe::on(&line.b)?;
         let frames = [8, 7, 9]
             .map(|port| udp("198.18.0.1:1", &format!("198.19.0.1:{port}")).min_len(60).build());
         frames.iter().for_each(|frame| near.send(frame));
@@ -109,7 +113,8 @@ fn shared_memory(tool: &Process) -> Vec<(String, Vec<u8>)> {
 #[test]
 fn another_users_program_has_only_its_own_packets_in_its_memory() -> Test {
     needs_root!("setpriv");
-    let (site, line) = (Site::new(), Line::new()?);
+    let site = Site::new();
+    let line = Line::new()?;
     let _holder = site.start_in(&line.middle, "share left $s --mode 666")?;
     let programs = [0, NOBODY].map(|user| {
         site.start_as(user, &format!("sink channel:$s,filter=udp~port~{}", 7 + user % 3)).unwrap()
@@ -154,13 +159,12 @@ fn access_goes_by_the_sockets_permissions_and_by_user() -> Test {
 #[test]
 fn a_program_that_stops_or_writes_nonsense_costs_the_others_nothing() -> Test {
     needs_root!("setpriv");
-    let (site, line) = (Site::new(), Line::new()?);
+    let site = Site::new();
+    let line = Line::new()?;
     let holder = site.start_in(&line.middle, "share packet:left,ring=16384 $s --mode 666")?;
     let mut stopped = site.start("sink channel:$s,filter=udp~port~7")?;
-    let (garbled, sound) = (
-        site.start_as(NOBODY, "sink channel:$s,filter=udp~port~8")?,
-        site.start("sink channel:$s,filter=udp~port~9")?,
-    );
+    let garbled = site.start_as(NOBODY, "sink channel:$s,filter=udp~port~8")?;
+    let sound = site.start("sink channel:$s,filter=udp~port~9")?;
     freeze(&mut stopped)?;
     run(&line.a, "gen eth0 --dst-port 7 --count 10000 --rate 50kpps")?;
     for seed in 1..10 {

@@ -38,7 +38,9 @@ fn tcpdump(input: &str, filter: &str, folder: &Folder) -> Option<Vec<Vec<u8>>> {
 #[test]
 fn filtering_a_file_agrees_with_libpcap() -> Test {
     needs_root!("tcpdump");
-    let (folder, corpus, mut compared) = (Folder::new(), corpus(), 0);
+    let folder = Folder::new();
+    let corpus = corpus();
+    let mut compared = 0;
     for (input, filter) in
         corpus.iter().flat_map(|file| FILTERS.map(|filter| (file.display().to_string(), filter)))
     {
@@ -76,8 +78,8 @@ fn filtering_in_the_kernel_agrees_with_libpcap() -> Test {
         set_mtu(&line, mtu)?;
         let frames: Vec<_> =
             frames.iter().filter(|frame| frame.len() <= mtu + 14).cloned().collect();
-        let (file, mut sender) =
-            (folder.put("all", &ethernet_recording(Format::Pcap, &frames)), Probe::on(&line.a)?);
+        let file = folder.put("all", &ethernet_recording(Format::Pcap, &frames));
+        let mut sender = Probe::on(&line.a)?;
         for filter in FILTERS.map(|filter| format!("ether proto 0x88b5 or ({filter})")) {
             let mut ours = Probe::open(
                 &line.middle,
@@ -171,10 +173,8 @@ fn a_tap_joins_its_host_to_a_wire_with_offloads() -> Test {
             line.middle.add_address("side", address, prefix)?;
             // An answer that the stack gave on `left` before the classifier knew would be wrong.
             netslice_lab::wait_until("the TAP's own answer", || {
-                let (mac, asked) = (
-                    line.middle.output("cat /sys/class/net/side/address"),
-                    line.a.output("ip neigh flush all"),
-                );
+                let mac = line.middle.output("cat /sys/class/net/side/address");
+                let asked = line.a.output("ip neigh flush all");
                 let sent =
                     line.a.run(|| std::net::UdpSocket::bind(("::", 0))?.send_to(&[], (address, 9)));
                 let entry = asked
@@ -265,7 +265,8 @@ fn a_stage_beside_host_sees_what_the_stack_sends_and_decides_what_it_gets() -> T
 #[test]
 fn a_filter_survives_an_endless_header_chain_and_a_link_type_that_it_cannot_read() -> Test {
     needs_root!("tcpdump");
-    let (folder, [from, to]) = (Folder::new(), [Line::A[0], Line::B[0]]);
+    let folder = Folder::new();
+    let [from, to] = [Line::A[0], Line::B[0]];
     let endless = netslice::wire::Builder::ip(from, to, 51).payload(&[51, 3]).min_len(100).build();
     let tcp = netslice::wire::Builder::tcp((from, 1).into(), (to, 2).into(), 0).build();
     let file = folder.put(

@@ -67,7 +67,8 @@ fn bad_input_is_refused_with_the_thing_and_the_fix() -> Test {
 #[test]
 fn a_tool_keeps_to_the_cpus_that_it_was_started_on() -> Test {
     needs_root!("taskset");
-    let (line, cpu) = (Line::with_queues(4, 4)?, CpuSet::allowed()?.iter().last().unwrap());
+    let line = Line::with_queues(4, 4)?;
+    let cpu = CpuSet::allowed()?.iter().last().unwrap();
     let bridge = spawn_under(
         &line.middle,
         &format!("taskset -c {cpu}"),

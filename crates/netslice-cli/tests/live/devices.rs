@@ -77,7 +77,8 @@ fn attach_intruder(device: u32) -> OwnedFd {
         // SAFETY: the descriptor is new.
         (fd as u64, unsafe { OwnedFd::from_raw_fd(fd as i32) })
     };
-    let (code, name) = ([0xb7 | 2 << 32, 0x95u64], u64::from_ne_bytes(*b"intruder"));
+    let code = [0xb7 | 2 << 32, 0x95u64];
+    let name = u64::from_ne_bytes(*b"intruder");
     let (program, _open) =
         call(5, [6 | 2 << 32, code.as_ptr() as u64, c"MIT".as_ptr() as u64, 0, 0, 0, name, 0]);
     call(28, [program | u64::from(device) << 32, 37, 0, 0, 0, 0, 0, 0]).1

@@ -29,7 +29,8 @@ fn lost(report: &Value) -> Vec<(&str, u64)> {
 #[test]
 fn doctor_counts_what_sockets_and_the_stack_lose() -> Test {
     needs_root!();
-    let (line, host) = (Line::new()?.address_hosts()?, Line::addresses(3)[0]);
+    let line = Line::new()?.address_hosts()?;
+    let host = Line::addresses(3)[0];
     line.middle.add_address("left", host, 24)?;
     let [near, far] =
         netslice_lab::transfer::udp_pair([(&line.a, Line::A[0]), (&line.middle, host)])?;
@@ -53,7 +54,8 @@ fn doctor_counts_what_sockets_and_the_stack_lose() -> Test {
 #[test]
 fn doctor_counts_what_tcp_prunes() -> Test {
     needs_root!();
-    let (line, host) = (Line::new()?.address_hosts()?, Line::addresses(3)[0]);
+    let line = Line::new()?.address_hosts()?;
+    let host = Line::addresses(3)[0];
     line.middle.add_address("left", host, 24)?;
     let (mut client, server) = netslice_lab::transfer::connect(&line.a, &line.middle, host)?;
     // The window that was offered stands, but the memory behind it is gone.
@@ -124,7 +126,8 @@ fn verdict(line: &Line, flags: &str) -> io::Result<(Option<i32>, Value)> {
 fn the_verdict_names_the_packets_that_were_lost() -> Test {
     needs_root!("nft");
     // By the sequence number in the stamp; each round has two flows.
-    let (line, folder) = (device_under_test("@th,112,32 { 0, 100-104, 499 }")?, Folder::new());
+    let line = device_under_test("@th,112,32 { 0, 100-104, 499 }")?;
+    let folder = Folder::new();
     let (code, report) = verdict(
         &line,
         &format!("--count 1000 --flows 2 --max-loss 1% --plot {}", folder.file("plot.svg")),

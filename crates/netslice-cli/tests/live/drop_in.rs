@@ -19,14 +19,17 @@ fn exec(site: &Site, inside: &Namespace, words: &str) -> io::Result<Process> {
 /// 240 frames of many sizes, with and without VLAN tags, also in `$in.pcap`.
 fn site_with_frames() -> io::Result<(Site, Vec<Vec<u8>>)> {
     let frame = |n: usize| {
-        let (from, port) = ([198, 18, 1, n as u8], [22, 9][n % 2]);
-        let (from, to) = ((from, 999).into(), ([198, 19, 0, 9], port).into());
+        let from = [198, 18, 1, n as u8];
+        let port = [22, 9][n % 2];
+        let from = (from, 999).into();
+        let to = ([198, 19, 0, 9], port).into();
         let builder =
             if n.is_multiple_of(3) { Builder::tcp(from, to, 2) } else { Builder::udp(from, to) };
         let builder = if n % 5 < 2 { builder.vlan(100 + n as u16 % 5, 0) } else { builder };
         builder.min_len(64 + 6 * n).build()
     };
-    let (site, frames) = (Site::new(), (0..240).map(frame).collect::<Vec<_>>());
+    let site = Site::new();
+    let frames = (0..240).map(frame).collect::<Vec<_>>();
     fs::write(site.path("in.pcap"), ethernet_recording(Format::Pcap, &frames))
         .map(|()| (site, frames))
 }
@@ -89,7 +92,8 @@ fn r5_a_deleted_device_ends_tcpdump_as_it_does_without() -> Test {
     needs_root!("ip", "tcpdump");
     let gone = "the device left is gone";
     for (port, words) in [("left", "disappeared"), ("packet:left", gone), ("xdp:left", gone)] {
-        let (site, line) = (Site::new(), Line::new()?);
+        let site = Site::new();
+        let line = Line::new()?;
         let tcpdump = exec(&site, &line.middle, &format!("tcpdump -n -i {port}"))?;
         let tcpdump = tcpdump.saying("listening on")?;
         line.middle.output("ip link delete left")?;
@@ -127,7 +131,8 @@ fn tcpreplay_sends_the_same_packets_as_without() -> Test {
 #[test]
 fn preloading_leaves_files_and_other_names_alone() -> Test {
     needs_root!("tcpdump");
-    let ((site, _), inside) = (site_with_frames()?, Namespace::new()?);
+    let (site, _) = site_with_frames()?;
+    let inside = Namespace::new()?;
     let tcpdump = |preload: &str, arguments: &str| {
         site.spawn(
             inside.command("env"),
@@ -162,8 +167,8 @@ fn preloading_leaves_files_and_other_names_alone() -> Test {
 }
 
 fn site_with_program() -> io::Result<Site> {
-    let (site, source) =
-        (Site::new(), format!("{ROOT}/crates/netslice-cli/tests/live/c/libpcap.c"));
+    let site = Site::new();
+    let source = format!("{ROOT}/crates/netslice-cli/tests/live/c/libpcap.c");
     shell(&format!("cc {STRICT} {source} -lpcap -o {}", site.path("program")))?
         .success()
         .map(|_| site)
@@ -200,7 +205,8 @@ fn i4_timeouts_breakloop_epoll_and_stats() -> Test {
 #[test]
 fn o1_a_forwarder_with_two_threads_carries_tcp() -> Test {
     needs_root!("cc");
-    let (site, line) = (site_with_program()?, Line::with_queues(2, 2)?.address_hosts()?);
+    let site = site_with_program()?;
+    let line = Line::with_queues(2, 2)?.address_hosts()?;
     let forwarder = exec(&site, &line.middle, "$program both xdp:left xdp:right")?.ready()?;
     let (client, server) = transfer::connect(&line.a, &line.b, Line::B[0])?;
     transfer::tcp(&client, &server, 4 << 20).and(transfer::tcp(&server, &client, 4 << 20))?;
@@ -220,7 +226,8 @@ fn o1_a_forwarder_with_two_threads_carries_tcp() -> Test {
 #[test]
 fn copies_of_tcpdump_share_a_device_by_flow() -> Test {
     needs_root!("tcpdump");
-    let ((site, mut frames), line) = (site_with_frames()?, Line::new()?);
+    let (site, mut frames) = site_with_frames()?;
+    let line = Line::new()?;
     let _holder = site.start_in(&line.middle, "share left $s")?;
     let start = |name| {
         exec(

@@ -13,13 +13,15 @@ fn tshark_decrypts_what_a_manual_tunnel_sends() -> Test {
     for (family, encapsulation) in [(0, "udp"), (1, "esp"), (1, "udp")] {
         let lab = Lab::new(Sites::routed(1)?)?;
         lab.configure(PORTS, family, &format!("encapsulation = '{encapsulation}'\nmanual"))?;
-        let (_running, Line { a, middle, .. }) = (lab.join([1, 1])?, &lab.sites.line);
+        let _running = lab.join([1, 1])?;
+        let Line { a, middle, .. } = &lab.sites.line;
         let capture = lab.folder.start_in(middle, "capture right -w $wan.pcap")?;
         a.output("ping -c 3 -i 0.01 -w 20 198.19.0.2")?;
         lab.folder.await_stats(&capture, "the pings", |it| it.account.received >= 6)?;
         capture.stop()?;
         let sas = [0, 1].map(|side| {
-            let ([key, auth_key], ip) = (manual_keys(side), ["IPv4", "IPv6"][family]);
+            let [key, auth_key] = manual_keys(side);
+let ip = ["IPv4", "IPv6"][family];
             format!(r#"-o uat:esp_sa:"{ip}","*","*","0x0000100{side}","AES-CBC~[RFC3602]","0x{key}","HMAC-SHA-256-128~[RFC4868]","0x{auth_key}""#)
         });
         let switches =
@@ -44,7 +46,9 @@ fn scapy_opens_what_every_cipher_seals_and_the_other_way_round() -> Test {
         return Ok(());
     }
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    let (folder, mut jobs, mut cases) = (Site::new(), String::new(), Vec::new());
+    let folder = Site::new();
+    let mut jobs = String::new();
+    let mut cases = Vec::new();
     let all = Cipher::ALL.iter().flat_map(|&it| [(it, false), (it, true)]);
     for (cipher, extended) in all.chain([(Cipher::Aes128Gmac, false)]) {
         let [key, auth_key] = <[_; 2]>::from(cipher.key_lens()).map(transfer::pattern);

@@ -22,7 +22,9 @@ fn flows_move_to_the_other_router_when_netslice_alone_is_killed() -> Test {
     needs_root!("ip", "bird");
     let site = Site::new();
     let [a, b, first, second] = [(); 4].map(|()| Namespace::new().unwrap());
-    let (hosts, routers, mut birds) = ([a, b], [first, second], Vec::new());
+    let hosts = [a, b];
+    let routers = [first, second];
+    let mut birds = Vec::new();
     // Router n has 198.18.n.1 towards the first host, and 198.19.n.1 towards the second.
     for (router, n) in routers.iter().zip(1..) {
         for (host, device, net) in [(&hosts[0], "left", 18), (&hosts[1], "right", 19)] {

@@ -50,8 +50,10 @@ fn f1_every_corpus_capture_gives_the_packets_that_tshark_gives() -> Test {
 
 #[test]
 fn f1_gzip_and_pipes_fed_a_byte_at_a_time_read_the_same() -> Test {
-    let (folder, frames) = (Folder::new(), frames(20));
-    let (fifo, out) = (folder.file("fifo"), folder.file("out.pcap"));
+    let folder = Folder::new();
+    let frames = frames(20);
+    let fifo = folder.file("fifo");
+    let out = folder.file("out.pcap");
     shell(&format!("mkfifo {fifo}"))?.success()?;
     for format in [Format::Pcap, Format::Pcapng] {
         let plain = ethernet_recording(format, &frames);
@@ -79,7 +81,8 @@ fn f1_gzip_and_pipes_fed_a_byte_at_a_time_read_the_same() -> Test {
 
 #[test]
 fn f3_a_file_cut_anywhere_gives_its_whole_records_and_one_warning() -> Test {
-    let (folder, frames) = (Folder::new(), frames(2));
+    let folder = Folder::new();
+    let frames = frames(2);
     for (format, ends) in
         [(Format::Pcap, &[24, 100, 177][..]), (Format::Pcapng, &[28, 60, 152, 248])]
     {
@@ -109,9 +112,10 @@ fn f3_a_file_cut_anywhere_gives_its_whole_records_and_one_warning() -> Test {
 #[test]
 fn f6_a_run_that_cannot_start_leaves_an_old_file_alone() -> Test {
     let folder = Folder::new();
-    let (old, good) =
-        (folder.put("old.pcap", b"precious"), ethernet_recording(Format::Pcap, &frames(1)));
-    let (text, input) = (folder.put("text", b"not a capture at all"), folder.put("in", &good));
+    let old = folder.put("old.pcap", b"precious");
+    let good = ethernet_recording(Format::Pcap, &frames(1));
+    let text = folder.put("text", b"not a capture at all");
+    let input = folder.put("in", &good);
     let huge_record =
         folder.put("record", &[&good[..32], &[0xff, 0xff, 0xff, 0x7f], &good[36..]].concat());
     let huge_block = folder.put(
@@ -136,7 +140,8 @@ fn f6_a_run_that_cannot_start_leaves_an_old_file_alone() -> Test {
         assert_has(&refusal(shell(&format!("netslice capture {source} -w {old}"))?), expected);
         assert_eq!(std::fs::read(&old)?, b"precious", "{source}");
     }
-    let (second, base) = (folder.put("a_00002.pcap", &good), folder.file("a.pcap"));
+    let second = folder.put("a_00002.pcap", &good);
+    let base = folder.file("a.pcap");
     assert_has(
         &refusal(shell(&format!("netslice capture pcap:{second} -w {base} --rotate-count 1"))?),
         "the same file",
@@ -148,12 +153,12 @@ fn f6_a_run_that_cannot_start_leaves_an_old_file_alone() -> Test {
 fn f6_a_full_disk_fails_and_leaves_a_readable_file() -> Test {
     needs_root!("tshark", "unshare");
     let folder = Folder::new();
-    let (input, disk) =
-        (folder.put("in", &ethernet_recording(Format::Pcap, &frames(20_000))), folder.file("disk"));
+    let input = folder.put("in", &ethernet_recording(Format::Pcap, &frames(20_000)));
+    let disk = folder.file("disk");
     std::fs::create_dir(&disk)?;
     for name in ["out.pcap", "out.pcapng"] {
-        let (capture, copy) =
-            (format!("{NETSLICE} capture pcap:{input} -w {disk}/{name} --json"), folder.file(name));
+        let capture = format!("{NETSLICE} capture pcap:{input} -w {disk}/{name} --json");
+        let copy = folder.file(name);
         let script = format!(
             "mount -t tmpfs -o size=100k none {disk} && {capture}; code=$?; cp {disk}/{name} {copy}; exit $code"
         );
@@ -172,7 +177,8 @@ fn f6_a_full_disk_fails_and_leaves_a_readable_file() -> Test {
 #[test]
 fn f6_rotation_by_size_count_and_time_hold_together() -> Test {
     needs_root!();
-    let (line, folder) = (Line::new()?, Folder::new());
+    let line = Line::new()?;
+    let folder = Folder::new();
     let limits = "--rotate-size 20kB --rotate-count 100 --rotate-time 200ms";
     let capture =
         start(&line.middle, &format!("capture left -w {} {limits}", folder.file("all.pcapng")))?;
@@ -209,7 +215,8 @@ fn f6_rotation_by_size_count_and_time_hold_together() -> Test {
 #[test]
 fn capture_sees_both_directions_cuts_to_length_and_takes_nothing() -> Test {
     needs_root!("tshark");
-    let (line, folder) = (Line::new()?.address_hosts()?, Folder::new());
+    let line = Line::new()?.address_hosts()?;
+    let folder = Folder::new();
     line.middle.add_address("left", Line::addresses(3)[0], 24)?;
     let sockets = netslice_lab::transfer::udp_pair([
         (&line.a, Line::A[0]),
@@ -250,7 +257,8 @@ fn capture_sees_both_directions_cuts_to_length_and_takes_nothing() -> Test {
 fn a_capture_goes_on_past_a_frame_that_the_kernel_cannot_describe() -> Test {
     needs_root!("python3");
     for port in ["guest", "packet:guest,ring=off"] {
-        let (host, folder) = (netslice_lab::Namespace::new()?, Folder::new());
+        let host = netslice_lab::Namespace::new()?;
+        let folder = Folder::new();
         host.output("ip tuntap add guest mode tap vnet_hdr")?;
         host.set_up("guest", true)?;
         let file = folder.file("out.pcap");
@@ -268,7 +276,8 @@ fn a_capture_goes_on_past_a_frame_that_the_kernel_cannot_describe() -> Test {
 #[test]
 fn what_a_capture_missed_is_in_its_file() -> Test {
     needs_root!();
-    let (line, folder) = (Line::new()?, Folder::new());
+    let line = Line::new()?;
+    let folder = Folder::new();
     let mut capture =
         start(&line.middle, &format!("capture left,ring=512 -w {}", folder.file("out.pcapng")))?;
     freeze(&mut capture)?;
@@ -298,7 +307,8 @@ fn o2_tags_cross_and_are_captured_byte_for_byte() -> Test {
     ]
     .map(|frame| frame.build());
     for backend in BACKENDS.into_iter().chain(["packet:{},ring=off"]) {
-        let (line, folder) = (Line::new()?, Folder::new());
+        let line = Line::new()?;
+        let folder = Folder::new();
         let _bridge = bridge(&line.middle, backend)?;
         let capture = start(
             &line.b,

@@ -43,7 +43,8 @@ fn o4_the_gateways_own_connections_never_stall() -> Test {
     for ports in [PORTS, XDP_PORTS] {
         let lab = Lab::new(Sites::cabled(1)?)?;
         lab.configure(ports, 0, "")?;
-        let ([mut near, _far], Sites { line, gateways, ends }) = (lab.join([1, 1])?, &lab.sites);
+        let [mut near, _far] = lab.join([1, 1])?;
+        let Sites { line, gateways, ends } = &lab.sites;
         let sessions = [
             transfer::connect(&line.a, &gateways[0], Line::A[0])?,
             transfer::connect(&gateways[1], &gateways[0], ends[0][0])?,
@@ -87,7 +88,8 @@ pub fn every_size(line: &Line, family: usize, dont_fragment: bool) -> Test {
         _ => {}
     }
     far.set_nonblocking(true)?;
-    let (data, mut datagram) = (transfer::pattern(1600), [0; 2000]);
+    let data = transfer::pattern(1600);
+    let mut datagram = [0; 2000];
     let mut arrives = |len: usize| {
         let payload = &data[..len - [28, 48][family]];
         let mut is_told = near.send(payload).is_err();
@@ -176,7 +178,8 @@ fn n7_killed_ends_come_back_and_never_repeat_a_number_or_show_a_byte() -> Test {
         let lab = Lab::new(Sites::routed(2)?)?;
         let Sites { line, gateways, .. } = &lab.sites;
         lab.configure(PORTS, 0, keys)?;
-        let (mut wiretap, mut seen) = (lab.wiretap()?, Vec::new());
+        let mut wiretap = lab.wiretap()?;
+        let mut seen = Vec::new();
         let pair = transfer::udp_pair([(&line.a, Line::B[0]), (&line.b, Line::FAR[0])])?;
         let mut running = lab.join([2, 2])?;
         for side in (0..20).map(|round| round % 2) {
@@ -185,7 +188,8 @@ fn n7_killed_ends_come_back_and_never_repeat_a_number_or_show_a_byte() -> Test {
             wait_until("its end", || running[side].has_ended())?;
             // Even a kernel that has been told to forward finds no way.
             gateways[side].sysctl("ipv4/conf/lan/forwarding", "1")?;
-            let (host, to) = ([&line.a, &line.b][side], [Line::FAR[0], Line::B[0]][side]);
+            let host = [&line.a, &line.b][side];
+            let to = [Line::FAR[0], Line::B[0]][side];
             for sender in [host, &gateways[side]] {
                 let _ = sender.run(|| UdpSocket::bind("0.0.0.0:0")?.send_to(secret, (to, 9)));
             }
@@ -217,7 +221,8 @@ fn n7_killed_ends_come_back_and_never_repeat_a_number_or_show_a_byte() -> Test {
                 snmp(&line.b, "Udp", "NoPorts")? + u64::from(pair[1].recv(&mut [0]).is_ok()),
             )
         };
-        let (earlier, old) = (delivered()?, old.take(500));
+        let earlier = delivered()?;
+        let old = old.take(500);
         let count = old.inspect(|frame| attacker.send(frame)).count() as u64;
         lab.folder.await_stats(&running[1], "the replay", |it| {
             it.account.received >= before.received + count
@@ -330,7 +335,8 @@ fn sighup_adds_a_tunnel_and_a_bad_file_changes_nothing() -> Test {
     let write = |side: usize, more: &str| {
         let [ours, theirs] = [side, 1 - side].map(|side| Sites::NETS[side]);
         let tunnel = |family: usize| {
-            let (peer, nets) = (lab.sites.ends[1 - side][family], (ours[family], theirs[family]));
+            let peer = lab.sites.ends[1 - side][family];
+            let nets = (ours[family], theirs[family]);
             format!(
                 "[[tunnel]]\nremote = '{peer}'\nlocal_nets = '{}'\nremote_nets = '{}'\n",
                 nets.0, nets.1
@@ -371,7 +377,8 @@ fn sighup_adds_a_tunnel_and_a_bad_file_changes_nothing() -> Test {
 fn it_refuses_what_would_be_unsafe_and_shows_no_key() -> Test {
     needs_root!("ip", "chmod");
     let lab = Lab::new(Sites::routed(1)?)?;
-    let (near, [key, auth_key]) = (&lab.sites.gateways[0], manual_keys(0));
+    let near = &lab.sites.gateways[0];
+    let [key, auth_key] = manual_keys(0);
     lab.configure(PORTS, 0, "")?;
     assert_has(&refusal(lab.folder.run("gateway keygen $0.key")?), "pubkey");
     near.output("ip route add 198.19.0.128/25 via 198.18.1.254")?;

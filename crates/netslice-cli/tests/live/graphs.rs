@@ -167,7 +167,8 @@ fn ten_million_packets_of_25_000_flows_are_counted_exactly_and_in_order_across_1
         .link("in -> first -> second -> out");
     let mut options = options(2);
     options.duration = Some(Duration::from_secs(600));
-    let (running, cpus) = (graph.start(&options)?, netslice::slice::CpuSet::allowed()?);
+    let running = graph.start(&options)?;
+    let cpus = netslice::slice::CpuSet::allowed()?;
     let mut moved = 0;
     for remap in 0..100u64 {
         // Each remap comes in the middle of 99,000 packets.
@@ -348,7 +349,8 @@ impl Stage for Stuck {
 fn a_full_edge_drops_and_counts_what_a_wire_sends() -> Test {
     needs_root!();
     for spread in [Spread::Flow, Spread::Ordered] {
-        let (line, go) = (Line::new()?, Arc::new(AtomicU64::new(0)));
+        let line = Line::new()?;
+        let go = Arc::new(AtomicU64::new(0));
         let gate = Arc::clone(&go);
         let graph = Graph::new()
             .port("in", "packet:left,ring=16384".parse()?)
@@ -440,7 +442,8 @@ const MIRROR: &str = include_str!("../../../../examples/mirror.toml");
 #[test]
 fn the_example_file_runs_between_real_hosts() -> Test {
     needs_root!("tcpdump");
-    let (line, folder) = (Line::new()?.address_hosts()?, Folder::new());
+    let line = Line::new()?.address_hosts()?;
+    let folder = Folder::new();
     let text = MIRROR
         .replace("eth0", "left")
         .replace("eth1", "right")
@@ -489,8 +492,8 @@ fn f8_a_graph_reads_the_same_however_it_was_saved() -> Test {
 
 #[test]
 fn f8_a_mistake_in_a_graph_is_shown_in_its_line() -> Test {
-    let (folder, base) =
-        (Folder::new(), MIRROR.replace("\"eth0", "\"null:").replace("\"eth1", "\"null:"));
+    let folder = Folder::new();
+    let base = MIRROR.replace("\"eth0", "\"null:").replace("\"eth1", "\"null:");
     let check = |text: &str| {
         run_plain(&format!("run --check {}", folder.put("g.toml", text.as_bytes()))).unwrap()
     };

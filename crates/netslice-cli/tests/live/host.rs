@@ -50,7 +50,8 @@ fn o4_the_classifier_follows_addresses() -> Test {
     for backend in BACKENDS {
         let line = line_with_a_reachable_middle()?;
         let bridge = bridge(&line.middle, backend)?;
-        let (mut near, mut far) = (Probe::on(&line.a)?, Probe::on(&line.b)?);
+        let mut near = Probe::on(&line.a)?;
+        let mut far = Probe::on(&line.b)?;
         for (ip, prefix) in Line::addresses(4).into_iter().zip([24, 64]) {
             line.middle.add_address("left", ip, prefix)?;
             transfer::connect(&line.a, &line.middle, ip)?;
@@ -92,7 +93,8 @@ fn fragment(mut frame: Vec<u8>, field: u16) -> Vec<u8> {
 
 /// Frames, each with whether we are to get it, when UDP ports 500–599 and protocol 50 are claimed.
 fn verdicts() -> Vec<(&'static str, bool, Vec<u8>)> {
-    let (a, host) = (Line::A, MIDDLE);
+    let a = Line::A;
+    let host = MIDDLE;
     let to_host =
         |family: usize, port| Builder::udp((a[family], 1).into(), (host[family], port).into());
     let error = |family: usize, kind, port| {
@@ -155,8 +157,8 @@ fn every_form_of_the_classifier_gives_the_same_verdicts() -> Test {
     for backend in BACKENDS {
         let line = line_with_a_reachable_middle()?;
         let intake = Intake::transit().claim(Claim::udp(500..=599)).claim(Claim::protocol(50));
-        let (mut ours, mut sender) =
-            (Probe::open(&line.middle, &port(backend, "left"), intake)?, Probe::on(&line.a)?);
+        let mut ours = Probe::open(&line.middle, &port(backend, "left"), intake)?;
+        let mut sender = Probe::on(&line.a)?;
         let cases = verdicts();
         cases.iter().for_each(|(_, _, frame)| sender.send(frame));
         // One marker for each of the two ways by which frames reach an XDP port.

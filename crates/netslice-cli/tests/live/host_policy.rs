@@ -130,7 +130,8 @@ pub fn await_health(site: &Site, tool: &Process, code: i32) -> io::Result<String
 fn forwarding_stops_when_a_policy_appears_and_resumes_when_it_goes() -> Test {
     needs_root!("ip", "nft", "iptables-legacy");
     for tool in TOOLS {
-        let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+        let site = Site::new();
+        let line = Line::new()?.address_subnets()?;
         let tool = site.start_in(&line.middle, &format!("{tool} --beacon alive"))?;
         let sockets = transfer::udp_pair([(&line.a, Line::B[0]), (&line.b, Line::FAR[0])])?;
         let block = format!("ip xfrm policy add {TUNNEL} action block");
@@ -178,7 +179,8 @@ fn a_kernel_that_would_forward_the_same_frames_is_an_obstacle() -> Test {
 #[test]
 fn a_new_rule_is_seen_while_a_set_changes_all_the_time() -> Test {
     needs_root!("ip", "nft");
-    let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
     let rules = (1..=10_000).map(|port| format!("add rule inet f c udp dport {port} counter\n"));
     let set = "add set inet f s { type inet_service ; }\n".to_owned();
     std::fs::write(site.path("rules"), rules.chain([set]).collect::<String>())?;
@@ -217,7 +219,8 @@ fn a_gateway_with_a_lan_device_stops_for_a_new_rule_and_resumes() -> Test {
 #[test]
 fn checking_a_graph_refuses_the_policy_and_the_routes_that_a_start_would() -> Test {
     needs_root!("ip");
-    let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
     let check = |kind: &str, settings: &str| {
         let ports = "ports = { left = 'left', right = 'right' }";
         let stage = format!("[stages.it]\ntype = '{kind}'\n{settings}");

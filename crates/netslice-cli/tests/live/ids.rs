@@ -49,9 +49,11 @@ fn expectations(yaml: &str) -> Vec<(usize, Vec<(String, String)>)> {
 
 #[test]
 fn every_case_of_the_corpus_gives_its_alerts() -> Test {
-    let (all, mut cases) = (corpus(), 0);
+    let all = corpus();
+    let mut cases = 0;
     for capture in all.iter().filter(|path| path.with_file_name("test.rules").exists()) {
-        let (site, rules) = (Site::new(), capture.with_file_name("test.rules"));
+        let site = Site::new();
+        let rules = capture.with_file_name("test.rules");
         summary(
             site.start(&format!(
                 "ids --rules {} pcap:{} --alerts $eve",
@@ -60,10 +62,8 @@ fn every_case_of_the_corpus_gives_its_alerts() -> Test {
             ))?
             .wait()?,
         )?;
-        let (events, checks) = (
-            events(&site.path("eve")),
-            expectations(&fs::read_to_string(capture.with_file_name("test.yaml"))?),
-        );
+        let events = events(&site.path("eve"));
+        let checks = expectations(&fs::read_to_string(capture.with_file_name("test.yaml"))?);
         assert!(!checks.is_empty());
         for (count, fields) in checks {
             let has = |event: &Value, (key, value): &(String, String)| {
@@ -93,7 +93,8 @@ pub fn split_signatures() -> Vec<Vec<u8>> {
 }
 
 pub fn site_with_capture() -> io::Result<Site> {
-    let (site, frames) = (Site::new(), split_signatures());
+    let site = Site::new();
+    let frames = split_signatures();
     fs::write(site.path("in.pcap"), ethernet_recording(Format::Pcap, &frames))?;
     fs::write(site.path("a.rules"), rule("drop", "evil", 1)).map(|()| site)
 }
@@ -135,7 +136,8 @@ fn alerts_rotate_go_to_syslog_and_a_full_disk_is_an_error() -> Test {
 
     let daemon = UnixDatagram::bind(site.path("log"))?;
     daemon.set_read_timeout(Some(Duration::from_secs(60)))?;
-    let (tool, mut message) = (site.start(&format!("{ids} --syslog=$log"))?, [0; 1000]);
+    let tool = site.start(&format!("{ids} --syslog=$log"))?;
+    let mut message = [0; 1000];
     for _ in 0..600 {
         let len = daemon.recv(&mut message)?;
         assert_has(str::from_utf8(&message[..len])?, "<36>netslice: 2023-11-14T22:13:20.");
@@ -171,7 +173,8 @@ fn i2_check_reads_a_folder_and_shows_what_is_skipped() -> Test {
 fn inline_it_passes_real_tcp_and_blocks_a_signature_in_two_writes() -> Test {
     needs_root!();
     for ports in ["left right", "xdp:left xdp:right --mapping detect:replicas=2"] {
-        let (site, line) = (Site::new(), Line::new()?.address_hosts()?);
+        let site = Site::new();
+        let line = Line::new()?.address_hosts()?;
         fs::write(site.path("a.rules"), rule("drop", "an evil signature", 1))?;
         let ids =
             site.start_in(&line.middle, &format!("ids --rules $a.rules {ports} --alerts $eve"))?;
@@ -211,7 +214,8 @@ fn inline_it_passes_real_tcp_and_blocks_a_signature_in_two_writes() -> Test {
 #[test]
 fn sighup_swaps_the_rules_and_the_log_without_losing_a_packet() -> Test {
     needs_root!();
-    let (site, line) = (Site::new(), Line::new()?.address_hosts()?);
+    let site = Site::new();
+    let line = Line::new()?.address_hosts()?;
     fs::write(site.path("a.rules"), rule("alert", "a signature", 1))?;
     let mut ids = site.start_in(
         &line.middle,
@@ -245,7 +249,8 @@ fn sighup_swaps_the_rules_and_the_log_without_losing_a_packet() -> Test {
 #[test]
 fn o4_i3_watching_sees_both_directions_and_never_stalls_the_host() -> Test {
     needs_root!("ip", "tcpdump");
-    let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
     fs::write(site.path("a.rules"), rule("alert", "question", 1) + &rule("alert", "answer", 2))?;
     let mut recorder = line.middle.command("tcpdump");
     recorder.args([
@@ -289,8 +294,10 @@ fn health(site: &Site) -> io::Result<Value> {
 #[test]
 fn a_reload_that_would_lose_a_drop_rule_changes_nothing_and_says_so() -> Test {
     needs_root!();
-    let (site, line) = (Site::new(), Line::new()?.address_hosts()?);
-    let (drop, other) = (rule("drop", "evil", 1), rule("alert", "other", 2));
+    let site = Site::new();
+    let line = Line::new()?.address_hosts()?;
+    let drop = rule("drop", "evil", 1);
+    let other = rule("alert", "other", 2);
     fs::write(site.path("a.rules"), &drop)?;
     let mut ids = site.start_in(&line.middle, "ids --rules $a.rules left right --alerts $eve")?;
     assert_eq!(health(&site)?["health"], "healthy");
@@ -316,7 +323,8 @@ fn a_reload_that_would_lose_a_drop_rule_changes_nothing_and_says_so() -> Test {
 #[test]
 fn a_watcher_that_cannot_write_its_alerts_has_failed() -> Test {
     needs_root!();
-    let (site, line) = (Site::new(), Line::new()?);
+    let site = Site::new();
+    let line = Line::new()?;
     fs::write(site.path("a.rules"), "alert udp any any -> any any (sid:1;)")?;
     let flags = "--rules $a.rules --alerts /dev/full --max-flows 10";
     let ids = site.start_in(&line.middle, &format!("ids left {flags}"))?;

@@ -68,8 +68,8 @@ fn ctl_moves_a_stage_to_the_cpu_that_it_is_told() -> Test {
 fn ctl_lists_tools_chooses_among_them_and_forgets_the_dead() -> Test {
     let site = Site::new();
     assert_has(&refusal(site.run("ctl stats")?), "no tool of this user's is running");
-    let (mut lonely, _other) =
-        (site.start("sink pipe:a")?, site.start("sink null:,flows=0 --name quiet")?);
+    let mut lonely = site.start("sink pipe:a")?;
+    let _other = site.start("sink null:,flows=0 --name quiet")?;
     let names = || {
         site.run("ctl --json")
             .unwrap()
@@ -157,7 +157,8 @@ fn tshark_reads_a_capture_of_an_edge_and_of_the_drops() -> Test {
 #[test]
 fn promtool_accepts_the_metrics_which_are_off_by_default() -> Test {
     needs_root!("promtool");
-    let (site, inside) = (Site::new(), netslice_lab::Namespace::new()?);
+    let site = Site::new();
+    let inside = netslice_lab::Namespace::new()?;
     inside.set_up("lo", true)?;
     std::fs::write(site.path("g.toml"), GRAPH.replace("out = \"null:\"", "out = 'null:\"\\'"))?;
     let silent = site.start_in(&inside, "bench-graph $g.toml")?;

@@ -103,7 +103,8 @@ fn a_null_port_goes_round_its_list_in_order() -> Test {
         let list: Vec<_> = (1..).zip(lens).map(|(byte, len)| vec![byte; len]).collect();
         let mut ports =
             netslice::Ports::open(&[PortSpec::null(list.clone())], &options(1), &Needs::new())?;
-        let (mut slice, mut batch) = (ports.slice(0)?, Batch::default());
+        let mut slice = ports.slice(0)?;
+        let mut batch = Batch::default();
         (0..3).try_for_each(|_| slice.receive(0, &mut batch).map(drop))?;
         assert!(
             batch.len() > 20

@@ -125,7 +125,9 @@ fn a_gigabyte_crosses_loss_disorder_and_restarts_with_its_hash() -> Test {
         )
     };
     let mut gateways: [Process; 2] = [start(0)?, start(1)?];
-    let (mut hash, mut received, mut buffer) = (Context::new(&SHA256), 0, vec![0; 1 << 18]);
+    let mut hash = Context::new(&SHA256);
+    let mut received = 0;
+    let mut buffer = vec![0; 1 << 18];
     for mut restart in [Some((0, GIGABYTE / 3)), Some((1, GIGABYTE * 2 / 3)), None] {
         lab.await_tunnel()?;
         let (client, mut server) =
@@ -135,7 +137,10 @@ fn a_gigabyte_crosses_loss_disorder_and_restarts_with_its_hash() -> Test {
         let ending = loop {
             match server.read(&mut buffer) {
                 Ok(0) => break None,
-                Ok(len) => (received, ()) = (received + len, hash.update(&buffer[..len])),
+                Ok(len) => {
+                    received = received + len;
+                    () = hash.update(&buffer[..len]);
+                }
                 Err(error) => break Some(error.kind()),
             }
             if let Some((side, _)) = restart.take_if(|(_, at)| received >= *at) {

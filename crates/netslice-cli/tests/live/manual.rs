@@ -56,8 +56,11 @@ fn furnish(site: &Site) -> io::Result<String> {
 #[test]
 fn every_file_is_accepted() -> Test {
     needs_root!("ip");
-    let (site, inside, mut count) = (site_with_capture()?, Namespace::new()?, 0);
-    let (peer, _far) = (furnish(&site)?, machine(&inside)?);
+    let site = site_with_capture()?;
+    let inside = Namespace::new()?;
+    let mut count = 0;
+    let peer = furnish(&site)?;
+    let _far = machine(&inside)?;
     let tunnel = first_file("gateway")?.split("private_key_file").next().unwrap().to_owned();
     for block in pages()?.iter().flat_map(|page| blocks(page, "toml")) {
         let mut text =
@@ -105,8 +108,10 @@ fn every_command_starts_and_ctl_is_answered() -> Test {
         if commands.is_empty() {
             continue;
         }
-        let (site, inside) = (site_with_capture()?, Namespace::new()?);
-        let (_far, _) = (machine(&inside)?, furnish(&site)?);
+        let site = site_with_capture()?;
+        let inside = Namespace::new()?;
+        let _far = machine(&inside)?;
+        let _ = furnish(&site)?;
         if page.contains("keygen site.key") {
             fs::remove_file(site.path("site.key"))?;
         }
@@ -131,11 +136,10 @@ fn every_command_starts_and_ctl_is_answered() -> Test {
             wait_until(command, || {
                 process.has_ended() || process.stderr().lines().any(|line| line == "ready")
             })?;
-            match process.has_ended() {
-                true => {
-                    _ = process.wait()?.success().map_err(|error| format!("{command}: {error}"))?
-                }
-                false => running = Some(process),
+            if process.has_ended() {
+                _ = process.wait()?.success().map_err(|error| format!("{command}: {error}"))?
+            } else {
+                running = Some(process)
             }
             count += 1;
         }

@@ -88,7 +88,8 @@ fn every_queue_of_testpmd_is_read_and_a_killed_one_can_come_back() -> Test {
 #[test]
 fn o1_tcp_crosses_memif_with_default_offloads() -> Test {
     needs_root!();
-    let (site, line) = (Site::new(), Line::new()?.address_hosts()?);
+    let site = Site::new();
+    let line = Line::new()?.address_hosts()?;
     let ends = [
         site.start_in(&line.middle, "bridge left memif:$m")?,
         site.start_in(&line.middle, "bridge memif:$m,role=client right --slices 2")?,

@@ -9,7 +9,8 @@ use std::os::fd::AsRawFd;
 
 #[allow(unsafe_code)]
 fn set_segment_size(socket: &UdpSocket, size: i32) {
-    let (fd, value) = (socket.as_raw_fd(), (&raw const size).cast());
+    let fd = socket.as_raw_fd();
+    let value = (&raw const size).cast();
     // SAFETY: the kernel reads the four bytes of `size`.
     assert_eq!(unsafe { libc::setsockopt(fd, libc::SOL_UDP, libc::UDP_SEGMENT, value, 4) }, 0);
 }
@@ -25,7 +26,8 @@ pub fn exchange_between(line: &Line, [a, b]: [[IpAddr; 2]; 2], with_udp_segment:
         transfer::tcp(&server, &client, 1 << 20)?;
 
         let [near, far] = transfer::udp_pair([(&line.a, a), (&line.b, b)])?;
-        let (data, mut datagram) = (transfer::pattern(51_000), [0; 2000]);
+        let data = transfer::pattern(51_000);
+        let mut datagram = [0; 2000];
         for len in 1..=1000 {
             near.send(&data[len..2 * len])?;
             let received = far.recv(&mut datagram)?;
@@ -132,7 +134,8 @@ fn o1_a_wrong_checksum_is_never_repaired() -> Test {
         let socket = line.b.run(|| UdpSocket::bind("198.18.0.2:7"))?;
         socket.set_read_timeout(Some(netslice_lab::PATIENCE))?;
         let datagram = |text: &[u8]| udp("198.18.0.1:7", "198.18.0.2:7").payload(text).build();
-        let (mut probe, mut wrong) = (Probe::on(&line.a)?, datagram(b"wrong"));
+        let mut probe = Probe::on(&line.a)?;
+        let mut wrong = datagram(b"wrong");
         wrong[41] ^= 1;
         probe.send(&wrong);
         probe.send(&datagram(b"right"));
@@ -158,8 +161,8 @@ fn a_frame_that_does_not_fit_is_dropped_by_name() -> Test {
             probe.send(&udp("198.18.0.1:1", "198.18.0.2:1").min_len(1015).build());
             bridge.stdout().contains("too_long")
         })?;
-        let (mut far, fitting) =
-            (Probe::on(&line.b)?, udp("198.18.0.1:1", "198.18.0.2:1").min_len(1014).build());
+        let mut far = Probe::on(&line.b)?;
+        let fitting = udp("198.18.0.1:1", "198.18.0.2:1").min_len(1014).build();
         probe.send(&fitting);
         assert_eq!(far.receive(1)?, [fitting]);
     }
@@ -173,7 +176,9 @@ fn f7_tshark_finds_every_tuple_equally_often_with_right_checksums() -> Test {
         ("--src 198.18.7.0/24 --vlan 100:5", "ip.src"),
         ("--src 2001:db8::1-2001:db8::fe --size imix", "ipv6.src"),
     ] {
-        let (line, folder, count) = (Line::new()?, tempfile::tempdir()?, 2 * 254 * 16);
+        let line = Line::new()?;
+        let folder = tempfile::tempdir()?;
+        let count = 2 * 254 * 16;
         let file = folder.path().join("gen.pcap").display().to_string();
         let tcpdump = format!("-i left -Z root -B 65536 -c {count} -w {file}");
         let tcpdump =

@@ -89,7 +89,8 @@ fn a_log_that_is_a_file_has_times_and_no_live_rate() -> Test {
 #[test]
 fn a_redundant_link_degrades_health_and_the_last_one_fails_it() -> Test {
     needs_root!("ip");
-    let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
     line.middle.output("ip route add default nexthop via 198.18.0.2 nexthop via 198.19.0.2")?;
     let router = site.start_in(&line.middle, "router left right")?;
     await_health(&site, &router, 0)?;
@@ -108,7 +109,8 @@ fn a_redundant_link_degrades_health_and_the_last_one_fails_it() -> Test {
 #[test]
 fn a_full_nat_is_degraded_and_its_metrics_count_sessions_and_routes() -> Test {
     needs_root!("ip", "curl");
-    let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
     line.middle.output("ip link set lo up")?;
     let arguments = "nat --inside left --outside right --max-sessions 2 --metrics 9100";
     let nat = site.start_in(&line.middle, arguments)?;

@@ -19,9 +19,11 @@ fn make(site: &Site, arguments: &str) -> io::Result<()> {
 #[test]
 fn the_contents_of_the_deb_run_the_demo() -> Test {
     needs_root!("make", "dpkg-deb", "dpkg-shlibdeps", "tcpdump", "man");
-    let (site, inside) = (Site::new(), Namespace::new()?);
+    let site = Site::new();
+    let inside = Namespace::new()?;
     make(&site, "deb")?;
-    let (deb, root) = (site.path("build/*.deb"), site.path("root"));
+    let deb = site.path("build/*.deb");
+    let root = site.path("root");
     assert_has(
         &shell(&format!("dpkg-deb -x {deb} {root} && dpkg-deb -f {deb} Depends"))?
             .success()?
@@ -49,7 +51,8 @@ fn the_contents_of_the_deb_run_the_demo() -> Test {
 fn an_example_builds_against_a_prefix_that_was_staged() -> Test {
     needs_root!("make", "cc", "pkg-config", "systemd-analyze");
     let site = Site::new();
-    let (stage, prefix) = (site.path("stage"), site.path("prefix"));
+    let stage = site.path("stage");
+    let prefix = site.path("prefix");
     make(&site, &format!("install DESTDIR={stage} PREFIX={prefix}"))?;
     assert!(fs::metadata(&prefix).is_err());
     let script = format!(

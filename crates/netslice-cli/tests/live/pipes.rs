@@ -17,7 +17,8 @@ fn a_chain_starts_in_any_order_and_neither_loses_nor_copies() -> Test {
         "sink pipe:b --count 200k",
     ];
     for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
-        let (site, mut started) = (Site::new(), [const { None }; 3]);
+        let site = Site::new();
+        let mut started = [const { None }; 3];
         for tool in order {
             started[tool] = Some(site.start(tools[tool])?);
         }
@@ -35,7 +36,8 @@ fn a_chain_starts_in_any_order_and_neither_loses_nor_copies() -> Test {
 fn o1_tcp_crosses_a_chain_from_device_to_device() -> Test {
     needs_root!();
     for backend in BACKENDS {
-        let (site, line) = (Site::new(), Line::new()?.address_hosts()?);
+        let site = Site::new();
+        let line = Line::new()?.address_hosts()?;
         let chain = [
             site.start_in(&line.middle, &format!("bridge {} pipe:a", port(backend, "left")))?,
             site.start("bridge pipe:a pipe:b")?,
@@ -55,7 +57,8 @@ fn o1_tcp_crosses_a_chain_from_device_to_device() -> Test {
 #[test]
 fn frames_go_from_af_xdp_through_two_processes_and_back_out_without_a_copy() -> Test {
     needs_root!();
-    let (site, line) = (Site::new(), Line::new()?);
+    let site = Site::new();
+    let line = Line::new()?;
     let graph = "links = ['in -> a', 'c -> out']\n[ports]\nin = 'xdp:left'\nout = 'xdp:right'\na = 'pipe:a'\nc = 'pipe:c'";
     std::fs::write(site.path("g.toml"), graph)?;
     let chain = [
@@ -74,8 +77,8 @@ fn frames_go_from_af_xdp_through_two_processes_and_back_out_without_a_copy() -> 
 #[test]
 fn killing_the_middle_of_a_chain_100_times_leaks_no_buffer() -> Test {
     let site = Site::new();
-    let (sender, sink) =
-        (site.start("gen pipe:a --duration 300s")?, site.start("sink pipe:b --duration 300s")?);
+    let sender = site.start("gen pipe:a --duration 300s")?;
+    let sink = site.start("sink pipe:b --duration 300s")?;
     let files =
         |tool: &Process| std::fs::read_dir(format!("/proc/{}/fd", tool.id())).unwrap().count();
     let mappings = |tool: &Process| {
@@ -109,15 +112,16 @@ fn killing_the_middle_of_a_chain_100_times_leaks_no_buffer() -> Test {
 fn buffers_that_a_survivor_holds_stay_out_until_it_lets_go() -> Test {
     let site = Site::new();
     let sender = site.start("gen pipe:a")?;
-    let (mut first, _second) =
-        (site.start("bridge pipe:a pipe:b")?, site.start("bridge pipe:b pipe:c")?);
+    let mut first = site.start("bridge pipe:a pipe:b")?;
+    let _second = site.start("bridge pipe:b pipe:c")?;
     let mut last = Ports::open(
         &specs(&[&format!("pipe:{}", site.path("c.pipe"))]),
         &options(1),
         &Needs::new(),
     )?
     .slice(0)?;
-    let (mut kept, mut rest) = (Vec::new(), Batch::default());
+    let mut kept = Vec::new();
+    let mut rest = Batch::default();
     let mut receive = |kept: &mut Vec<netslice::Frame>, most: usize| {
         last.wait(Some(std::time::Duration::from_millis(1))).unwrap();
         while last.receive(0, &mut rest).unwrap() > 0 && kept.len() < most {
@@ -151,10 +155,8 @@ fn nonsense_over_the_rings_neither_crashes_nor_hangs_either_end() -> Test {
         ("memif:$m", "memif:$m,role=client"),
     ] {
         let site = Site::new();
-        let (sink, sender) = (
-            site.start(&format!("sink {receiving}"))?,
-            site.start(&format!("gen {sending} --size imix"))?,
-        );
+        let sink = site.start(&format!("sink {receiving}"))?;
+        let sender = site.start(&format!("gen {sending} --size imix"))?;
         for seed in 1..=40 {
             site.await_traffic(&sink, 3000)?;
             wait_until("rings", || scribble(&sink, seed) > 0)?;
@@ -169,7 +171,8 @@ fn nonsense_over_the_rings_neither_crashes_nor_hangs_either_end() -> Test {
 #[test]
 fn a_busy_pipe_makes_no_system_call_and_an_idle_one_sleeps() -> Test {
     let site = Site::new();
-    let (sink, sender) = (site.start("sink pipe:a")?, site.start("gen pipe:a --rate 1pps")?);
+    let sink = site.start("sink pipe:a")?;
+    let sender = site.start("gen pipe:a --rate 1pps")?;
     let switches = || {
         let tasks = std::fs::read_dir(format!("/proc/{}/task", sink.id())).unwrap().flatten();
         let mut statuses =
@@ -186,7 +189,8 @@ fn a_busy_pipe_makes_no_system_call_and_an_idle_one_sleeps() -> Test {
             .unwrap()
     };
     site.await_traffic(&sink, 1)?;
-    let (before, started) = (switches(), std::time::Instant::now());
+    let before = switches();
+    let started = std::time::Instant::now();
     std::thread::sleep(std::time::Duration::from_millis(500));
     assert!(switches() - before <= 3 * (1 + started.elapsed().as_secs()));
     drop((sink, sender));
@@ -205,7 +209,8 @@ fn a_busy_pipe_makes_no_system_call_and_an_idle_one_sleeps() -> Test {
             .success()?;
         std::fs::read_to_string(site.path("calls")).map(|calls| calls.lines().count())
     };
-    let (few, many) = (calls("10k")?, calls("5M")?);
+    let few = calls("10k")?;
+    let many = calls("5M")?;
     assert!(many < few + 200, "{few} calls, then {many}");
     Ok(())
 }

@@ -18,7 +18,8 @@ fn replayed(line: &Line, folder: &Folder, file: &str, flags: &str) -> std::io::R
 #[test]
 fn f2_f3_other_link_types_and_short_records_replay_as_ethernet() -> Test {
     needs_root!();
-    let (line, folder) = (Line::new()?, Folder::new());
+    let line = Line::new()?;
+    let folder = Folder::new();
     let [ipv4, ipv6] =
         [udp("198.18.0.1:1", "198.19.0.1:2"), udp("[2001:db8::1]:1", "[2001:db8::2]:2")]
             .map(|one| one.min_len(100).build());
@@ -48,13 +49,15 @@ fn f2_f3_other_link_types_and_short_records_replay_as_ethernet() -> Test {
 #[test]
 fn f4_recorded_super_frames_are_cut_to_the_mtu() -> Test {
     needs_root!("tshark");
-    let (line, folder) = (Line::new()?, Folder::new());
+    let line = Line::new()?;
+    let folder = Folder::new();
     let data = transfer::pattern(200_000);
     let tcp = |ends: [&str; 2], len| {
         Builder::tcp(ends[0].parse().unwrap(), ends[1].parse().unwrap(), Tcp::ACK)
             .payload(&data[..len])
     };
-    let (ipv4, ipv6) = (["198.18.0.1:1", "198.19.0.1:2"], ["[2001:db8::1]:1", "[2001:db8::2]:2"]);
+    let ipv4 = ["198.18.0.1:1", "198.19.0.1:2"];
+    let ipv6 = ["[2001:db8::1]:1", "[2001:db8::2]:2"];
     let mut without_length = tcp(ipv4, 5000).build_unfinished().0;
     without_length[16..18].fill(0);
     let frames =
@@ -99,7 +102,8 @@ fn f5_loops_follow_each_other_at_the_files_own_pace() -> Test {
 #[test]
 fn a_file_waits_for_a_slow_port_and_loses_nothing() -> Test {
     needs_root!();
-    let (line, folder) = (Line::new()?, Folder::new());
+    let line = Line::new()?;
+    let folder = Folder::new();
     let file = folder.put(
         "in",
         &ethernet_recording(
@@ -139,7 +143,8 @@ fn a_sender_waits_for_a_queueing_discipline() -> Test {
 #[test]
 fn a_rewritten_file_crosses_the_kernels_router() -> Test {
     needs_root!();
-    let (line, folder) = (Line::new()?, Folder::new());
+    let line = Line::new()?;
+    let folder = Folder::new();
     line.middle.add_address("left", "198.18.0.254".parse()?, 24)?;
     line.middle.add_address("right", "198.19.0.254".parse()?, 24)?;
     line.middle.sysctl("ipv4/ip_forward", "1")?;
@@ -176,7 +181,8 @@ fn o3_jumbo_frames_cross_every_back_end_byte_for_byte() -> Test {
     for backend in BACKENDS.into_iter().chain(["tap:tap-{}", "host:{}"]) {
         let line = Line::new()?;
         set_mtu(&line, 9000)?;
-        let (mut from, mut to) = (Probe::on(&line.a)?, Probe::on(&line.b)?);
+        let mut from = Probe::on(&line.a)?;
+        let mut to = Probe::on(&line.b)?;
         let _bridge = match backend {
             "tap:tap-{}" => {
                 let taps = ["tap-left", "tap-right"];

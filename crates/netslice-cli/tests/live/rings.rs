@@ -9,7 +9,8 @@ use std::time::Duration;
 fn r1_any_count_arrives_whether_the_sender_exits_or_idles() -> Test {
     needs_root!();
     for backend in BACKENDS {
-        let (line, mut total) = (Line::new()?, 0);
+        let line = Line::new()?;
+        let mut total = 0;
         let bridge = bridge(&line.middle, &format!("{backend},ring=4096"))?;
         for count in [1, 17, 33, 1023, 1024, 1025, 2047, 2049] {
             let sent = run(&line.a, &format!("gen {} --count {count}", port(backend, "eth0")))?;
@@ -86,7 +87,8 @@ fn r2_receiving_resumes_after_dropping_all_or_holding_every_buffer() -> Test {
         let mut before = account();
         wait_until("the pool to run dry", || {
             std::thread::sleep(Duration::from_millis(100));
-            let (now, then) = (account(), std::mem::take(&mut before));
+            let now = account();
+            let then = std::mem::take(&mut before);
             before = now.clone();
             now.held > 2000 && now.received == then.received && now.missed > then.missed
         })?;

@@ -51,7 +51,8 @@ fn mix(count: u16) -> Vec<Vec<u8>> {
             DESTINATIONS[family].split(' ').map(|text| text.parse().unwrap()).collect();
         // The kernel has a limit on errors for each sender, which a namespace cannot lift.
         let sender = IpAddr::from([198, 18, 64 + (number >> 8) as u8, number as u8]);
-        let (from, to) = ([sender, Line::B[1]][family], all[below(all.len())]);
+        let from = [sender, Line::B[1]][family];
+        let to = all[below(all.len())];
         let builder = match below(5) {
             0 => Builder::tcp((from, number).into(), (to, 80).into(), Tcp::SYN),
             1 => Builder::icmp(from, to, [[8, 3], [128, 1]][family][below(2)], 0, number.into()),
@@ -96,7 +97,8 @@ fn mix(count: u16) -> Vec<Vec<u8>> {
 
 /// What comes out on the left, without the errors; the errors; and what comes out on the right.
 fn outputs(mix: &[Vec<u8>], ports: Option<&str>) -> io::Result<[Vec<Vec<u8>>; 3]> {
-    let (site, line) = (Site::new(), Line::new()?);
+    let site = Site::new();
+    let line = Line::new()?;
     with_builder_macs(&line)?;
     let line = line.address_subnets()?;
     std::fs::write(site.path("batch"), SET_UP)?;
@@ -114,8 +116,8 @@ fn outputs(mix: &[Vec<u8>], ports: Option<&str>) -> io::Result<[Vec<Vec<u8>>; 3]
         .iter()
         .filter(|_| ports.is_none())
         .try_for_each(|(name, value)| line.middle.sysctl(name, value))?;
-    let (mut probes, mut seen) =
-        ([Probe::on(&line.a)?, Probe::on(&line.b)?], [Vec::new(), Vec::new()]);
+    let mut probes = [Probe::on(&line.a)?, Probe::on(&line.b)?];
+    let mut seen = [Vec::new(), Vec::new()];
     for frame in mix {
         probes[0].send(frame);
         // So that neither router meets its limit on errors.
@@ -180,7 +182,8 @@ fn n1_the_first_ping_is_answered_and_absent_neighbours_cost_a_live_flow_nothing(
     for tool in
         ["router left right", "router xdp:left xdp:right", "nat --inside left --outside right"]
     {
-        let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+        let site = Site::new();
+        let line = Line::new()?.address_subnets()?;
         line.middle.output("ip route add 198.19.4.0/22 dev right")?;
         let router = site.start_in(&line.middle, &format!("{tool} --slices 1"))?;
         for far in Line::FAR {
@@ -213,7 +216,8 @@ fn await_route(site: &Site, address: &str, expected: &str) -> io::Result<()> {
 #[test]
 fn ip_configures_it_while_it_runs() -> Test {
     needs_root!("ip", "ping");
-    let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
     let _router = site.start_in(&line.middle, "router left right")?;
     let [left, right] = ["via 198.18.0.2 dev left weight 1", "via 198.19.0.2 dev right weight 1"];
     let [left6, right6] =
@@ -274,7 +278,8 @@ fn ip_configures_it_while_it_runs() -> Test {
 #[test]
 fn it_recovers_from_a_netlink_overrun() -> Test {
     needs_root!("ip");
-    let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
     line.middle.output("ip route add 198.18.9.0/24 via 198.18.0.2")?;
     let mut router = site.start_in(&line.middle, "router left right")?;
     let routes = (1..160).flat_map(|high| {

@@ -24,7 +24,8 @@ fn xdp_program(host: &Namespace) -> io::Result<String> {
 fn a_router_goes_on_forwarding_on_a_host_with_thousands_of_addresses() -> Test {
     needs_root!("ip", "setpriv");
     for (wrapper, backend) in [("", "xdp"), ("", "packet"), (WITHOUT_BPF, "packet")] {
-        let (site, line) = (Site::new(), Line::new()?.address_subnets()?);
+        let site = Site::new();
+        let line = Line::new()?.address_subnets()?;
         let arguments = format!("router {backend}:left {backend}:right");
         let router = spawn_under(&line.middle, wrapper, &arguments)?.ready()?;
         let program = xdp_program(&line.middle)?;
@@ -56,7 +57,8 @@ fn the_host_keeps_65536_prefixes_and_a_claim_has_as_many() -> Test {
         IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, subnet, n as u16, 0, 0, 0, 1))
     };
     let all = |subnet| (0..65_536).map(move |n| Prefix::new(numbered(subnet, n), 64).unwrap());
-    let (site, line) = (Site::new(), Line::new()?);
+    let site = Site::new();
+    let line = Line::new()?;
     line.middle.output("ip link set lo up")?;
     batch(&site, &line.middle, all(1).map(|prefix| format!("route add local {prefix} dev lo")))?;
     for backend in BACKENDS {
@@ -109,7 +111,8 @@ fn dhcp_offer(to: &str, station: Mac, client: Mac) -> Vec<u8> {
 #[test]
 fn the_host_gets_its_dhcp_offers_and_a_router_forwards_those_of_others() -> Test {
     needs_root!("ip");
-    let (own, other) = (Mac([2, 0, 0, 0, 0, 2]), Mac([2, 0, 0, 0, 0, 9]));
+    let own = Mac([2, 0, 0, 0, 0, 2]);
+    let other = Mac([2, 0, 0, 0, 0, 9]);
     for backend in BACKENDS {
         let line = Line::new()?;
         with_builder_macs(&line)?;

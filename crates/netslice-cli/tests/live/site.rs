@@ -129,7 +129,8 @@ pub fn scribble(tool: &Process, seed: u64) -> usize {
             .len()
             .min([256, 1024, 16 << 10, 1 << 30][random() as usize % 4]);
         for _ in 0..200 {
-            let (at, mut word) = (random() % len / 8 * 8, [0; 8]);
+            let at = random() % len / 8 * 8;
+            let mut word = [0; 8];
             file.read_exact_at(&mut word, at).unwrap();
             let change = if seed.is_multiple_of(2) { random() } else { 1 << (random() % 64) };
             file.write_all_at(&(u64::from_le_bytes(word) ^ change).to_le_bytes(), at).unwrap();

@@ -31,10 +31,8 @@ impl Dice {
 
     /// One frame in four is damaged, but never in its addresses, which stay those of the lab.
     fn frame(&mut self, hosts: [IpAddr; 2], next_hop: Mac) -> Vec<u8> {
-        let (from, to) = (
-            SocketAddr::new(hosts[0], 2000 + self.below(200) as u16),
-            SocketAddr::new(hosts[1], 5000),
-        );
+        let from = SocketAddr::new(hosts[0], 2000 + self.below(200) as u16);
+        let to = SocketAddr::new(hosts[1], 5000);
         let builder = match self.below(4) {
             0 => Builder::tcp(from, to, self.below(64) as u8).sequence(self.below(5000) as u32, 1),
             _ => Builder::udp(from, to),
@@ -128,10 +126,13 @@ impl Soak<'_> {
         mut between: impl FnMut() -> io::Result<()>,
         works: impl Fn() -> bool,
     ) -> Test {
-        let (length, started) = (length(), Instant::now());
+        let length = length();
+        let started = Instant::now();
         let open = |host: usize| Probe::open(self.hosts[host].0, "packet:eth0", Intake::nothing());
-        let (mut probes, mut dice, mut rounds, mut early) =
-            ([open(0)?, open(1)?], Dice(10), 0, None);
+        let mut probes = [open(0)?, open(1)?];
+        let mut dice = Dice(10);
+        let mut rounds = 0;
+        let mut early = None;
         while rounds < LEAST_ROUNDS || started.elapsed() < length {
             self.round(rounds, &mut dice, &mut probes).and_then(|()| between())?;
             rounds += 1;
@@ -140,8 +141,8 @@ impl Soak<'_> {
             }
         }
         wait_until("it to work", works)?;
-        let ([memory, descriptors], [early_memory, early_descriptors]) =
-            (self.at_rest()?, early.unwrap());
+        let [memory, descriptors] = self.at_rest()?;
+        let [early_memory, early_descriptors] = early.unwrap();
         // The control thread closes its copies of past clients' sockets when the next one comes.
         wait_until(&format!("{descriptors} descriptors to be {early_descriptors}"), || {
             self.site.stats(&self.tool).is_ok() && self.descriptors() <= early_descriptors
@@ -175,7 +176,8 @@ fn pairs(from: [IpAddr; 2], to: [IpAddr; 2]) -> [[IpAddr; 2]; 2] {
 /// `LEFT` and `RIGHT` in `tool` stand for the two ports.
 fn soak(tool: &str, kind: &str, remapped: Option<&str>) -> Test {
     let routes = ["router", "nat", "relay"].iter().any(|name| tool.starts_with(name));
-    let (site, line) = (Site::new(), Line::with_queues(2, 2)?);
+    let site = Site::new();
+    let line = Line::with_queues(2, 2)?;
     let line = if routes { line.address_subnets()? } else { line.address_hosts()? };
     line.middle.sysctl("ipv6/conf/all/keep_addr_on_down", "1")?;
     let rules = |sid| {
@@ -265,7 +267,8 @@ fn gateway() -> Test {
             &format!("gateway ${side}.toml --name side{side} {}", bound()),
         )
     };
-    let (tool, mut far) = (start(0)?, Some(start(1)?));
+    let tool = start(0)?;
+    let mut far = Some(start(1)?);
     lab.await_tunnel()?;
     let hosts = [
         (&line.a, mac(&gateways[0], "lan"), pairs(Line::B, Line::FAR)),

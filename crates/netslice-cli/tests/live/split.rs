@@ -87,7 +87,8 @@ fn n9_a_stalled_reader_stops_its_writer_and_nobody_else() -> Test {
     let (mut client, server) =
         transfer::connect(&lab.sites.line.a, &lab.sites.line.b, Line::FAR[0])?;
     let resident = || gateways.each_ref().map(|gateway| gateway.status("RssAnon").unwrap());
-    let (before, mut written) = (resident(), 0);
+    let before = resident();
+    let mut written = 0;
     client.set_write_timeout(Some(Duration::from_secs(1)))?;
     while let Ok(len) = client.write(&[7; 1 << 16]) {
         written += len;

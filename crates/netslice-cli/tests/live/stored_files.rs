@@ -142,7 +142,8 @@ fn a_test_packet_that_the_capture_cut_short_is_not_corrupted() -> Test {
 fn sighup_flushes_a_capture_and_a_second_one_cannot_take_its_file() -> Test {
     needs_root!();
     for (flags, name) in [("", "o.pcap"), ("--rotate-count 5000", "o_00001.pcap")] {
-        let (line, site) = (Line::new()?, Site::new());
+        let line = Line::new()?;
+        let site = Site::new();
         let mut capture =
             site.start_in(&line.middle, &format!("capture left -w $o.pcap {flags} udp"))?;
         wait_until("the file", || fs::metadata(site.path(name)).is_ok_and(|file| file.len() > 0))?;
@@ -221,7 +222,8 @@ fn new_captures_and_alert_logs_are_not_world_readable() -> Test {
 #[test]
 fn a_declared_fcs_is_not_replayed_and_a_copy_still_declares_it() -> Test {
     needs_root!();
-    let (line, folder) = (Line::new()?, Folder::new());
+    let line = Line::new()?;
+    let folder = Folder::new();
     let frames = [60, 1514].map(|len| udp("198.18.0.1:1", "198.19.0.1:2").min_len(len).build());
     let with_fcs = frames.clone().map(|frame| [&frame[..], b"FCS!"].concat());
     let mut pcap = ethernet_recording(Format::Pcap, &with_fcs);
@@ -268,7 +270,8 @@ fn a_copied_pcapng_keeps_its_interfaces_names_and_comments() -> Test {
             let comment = [(COMMENT, note.as_bytes())];
             file.packet((n + 1) % 2, IN_2023, &frame, if n % 7 == 1 { &[] } else { &comment });
         }
-        let (input, copy) = (folder.put("in", &file.bytes), folder.file("copy.pcapng"));
+        let input = folder.put("in", &file.bytes);
+        let copy = folder.file("copy.pcapng");
         shell(&format!("netslice capture pcap:{input} -w {copy}"))?.success()?;
         let rows = tshark(&copy, FIELDS)?;
         assert_has(&rows[0], "1\twan0\tnote 0\t");
@@ -288,7 +291,8 @@ fn a_copied_pcapng_keeps_its_interfaces_names_and_comments() -> Test {
 
 #[test]
 fn a_time_that_pcap_cannot_hold_is_an_error() -> Test {
-    let (folder, frames) = (Folder::new(), numbered(0..2));
+    let folder = Folder::new();
+    let frames = numbered(0..2);
     let in_2109 = 4_400_000_000_000_000;
     let mut file = Pcapng::new(false, &[]);
     file.interface(&[]);

@@ -144,7 +144,8 @@ pub fn specs(names: &[&str]) -> Vec<PortSpec> {
 
 pub fn options(slices: usize) -> Options {
     let mut options = Options::default();
-    (options.slices, options.duration) = (Some(slices), Some(Duration::from_secs(120)));
+    options.slices = Some(slices);
+    options.duration = Some(Duration::from_secs(120));
     options
 }
 
@@ -185,7 +186,8 @@ impl Probe {
         &mut self,
         enough: impl Fn(&[Vec<u8>]) -> bool,
     ) -> io::Result<Vec<Vec<u8>>> {
-        let (mut frames, mut batch) = (Vec::new(), Batch::default());
+        let mut frames = Vec::new();
+        let mut batch = Batch::default();
         wait_until("frames", || {
             while self.0.receive(0, &mut batch).unwrap() > 0 {
                 frames.extend(batch.drain().map(|frame| frame.to_vec()));

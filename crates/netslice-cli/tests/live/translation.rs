@@ -35,7 +35,8 @@ fn receive(socket: &UdpSocket) -> io::Result<(Vec<u8>, String)> {
 fn n2_traceroute_shows_every_hop_and_errors_reach_the_inside_host() -> Test {
     needs_root!("ip", "ping", "traceroute");
     for nat in NATS {
-        let (line, far) = (line()?, Namespace::new()?);
+        let line = line()?;
+        let far = Namespace::new()?;
         line.b.veth("eth1", &far, "eth0", 1)?;
         for (host, command) in [
             (&line.b, "address add 198.19.1.1/24 dev eth1"),
@@ -77,7 +78,8 @@ fn n2_traceroute_shows_every_hop_and_errors_reach_the_inside_host() -> Test {
                 .find(is_it)
                 .unwrap();
             let error = Packet::parse(&error[..]).unwrap();
-            let (quoted, sent) = (error.payload(), datagram.ttl(error.payload()[8]).build());
+            let quoted = error.payload();
+            let sent = datagram.ttl(error.payload()[8]).build();
             assert!(
                 error.checksums_are_valid() && quoted == &sent[14..][..quoted.len()],
                 "{quoted:02x?}"
@@ -108,11 +110,13 @@ fn n3_fragments_cross_in_every_order_and_do_not_mix() -> Test {
     for nat in NATS {
         let line = line()?;
         let nat = start(&line.middle, &format!("{nat} --slices 2"))?;
-        let (hosts, peer) = (["198.18.0.2:1000", "198.18.0.3:1000"], "198.19.0.2:2000");
-        let ([first, second], far) =
-            (hosts.map(|host| socket(&line.a, host)), socket(&line.b, peer)?);
-        let (near, mut inside, mut outside) =
-            ([first?, second?], Probe::on(&line.a)?, Probe::on(&line.b)?);
+        let hosts = ["198.18.0.2:1000", "198.18.0.3:1000"];
+        let peer = "198.19.0.2:2000";
+        let [first, second] = hosts.map(|host| socket(&line.a, host));
+        let far = socket(&line.b, peer)?;
+        let near = [first?, second?];
+        let mut inside = Probe::on(&line.a)?;
+        let mut outside = Probe::on(&line.b)?;
         let data = transfer::pattern(4100);
         for (order, id) in
             [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]].into_iter().zip(1..)
@@ -191,7 +195,8 @@ fn n4_forwards_and_hairpin_work() -> Test {
 #[test]
 fn outside_hosts_reach_inside_ipv6_only_where_that_is_allowed() -> Test {
     needs_root!("ip");
-    let (site, line) = (Site::new(), line()?);
+    let site = Site::new();
+    let line = line()?;
     let nat =
         site.start_in(&line.middle, &format!("{} --allow-inbound tcp:80=2001:db8::2", NATS[0]))?;
     let (client, server) = transfer::connect(&line.a, &line.b, Line::FAR[1])?;
@@ -216,7 +221,8 @@ fn outside_hosts_reach_inside_ipv6_only_where_that_is_allowed() -> Test {
 #[test]
 fn n4_short_connections_share_a_small_table_and_it_drains() -> Test {
     needs_root!("ip");
-    let (site, line) = (Site::new(), line()?);
+    let site = Site::new();
+    let line = line()?;
     let nat =
         site.start_in(&line.middle, &format!("{} --slices 2 --max-sessions 1024", NATS[0]))?;
     let (client, server) = transfer::connect(&line.a, &line.b, Line::FAR[0])?;
@@ -226,7 +232,8 @@ fn n4_short_connections_share_a_small_table_and_it_drains() -> Test {
             let mut near = TcpStream::connect_timeout(&listener.local_addr()?, PATIENCE)?;
             near.write_all(&number.to_be_bytes())?;
             drop(near);
-            let ((mut far, _), mut all) = (listener.accept()?, Vec::new());
+            let (mut far, _) = listener.accept()?;
+            let mut all = Vec::new();
             far.set_read_timeout(Some(PATIENCE))?;
             far.read_to_end(&mut all).map(|_| assert_eq!(all, number.to_be_bytes()))
         })

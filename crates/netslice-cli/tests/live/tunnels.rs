@@ -76,7 +76,8 @@ impl Lab {
                 _ if more.contains("encryption") => String::new(),
                 _ => self.negotiated(side),
             };
-            let (tunnel, more) = (self.sites.tunnel(side, family), more.replace("manual", ""));
+            let tunnel = self.sites.tunnel(side, family);
+            let more = more.replace("manual", "");
             self.write(side, &format!("{ports}\n[[tunnel]]\n{tunnel}{more}\n{keys}"))
         })
     }
@@ -87,10 +88,8 @@ impl Lab {
     }
 
     pub fn refusal(&self, side: usize) -> io::Result<String> {
-        let (command, arguments) = (
-            self.sites.gateways[side].command(NETSLICE),
-            format!("gateway ${side}.toml --duration 1s"),
-        );
+        let command = self.sites.gateways[side].command(NETSLICE);
+        let arguments = format!("gateway ${side}.toml --duration 1s");
         Ok(refusal(self.folder.spawn(command, &arguments)?.wait()?))
     }
 

@@ -22,7 +22,8 @@ fn n10_a_second_of_delay_at_20000_packets_a_second_loses_nothing() -> Test {
 #[test]
 fn n10_loss_hits_segments_and_ctl_changes_the_link() -> Test {
     needs_root!();
-    let (site, line) = (Site::new(), Line::new()?.address_hosts()?);
+    let site = Site::new();
+    let line = Line::new()?.address_hosts()?;
     let link = site.start_in(&line.middle, "wan left right")?;
     let (client, server) = transfer::connect(&line.a, &line.b, Line::B[0])?;
     let pair = transfer::udp_pair([(&line.a, Line::A[0]), (&line.b, Line::B[0])])?;

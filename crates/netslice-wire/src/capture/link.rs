@@ -38,7 +38,8 @@ impl LinkType {
     /// Addresses that the packet lacks are `02:00:00:00:00:01` and `…:02`.
     #[inline]
     pub fn to_ethernet(self, packet: &[u8]) -> Option<Translation> {
-        let (mut source, mut broadcast) = (STAND_IN_SOURCE, false);
+        let mut source = STAND_IN_SOURCE;
+        let mut broadcast = false;
         let mut cooked =
             |hardware: &[u8], kind: u8, len: u8, address: &[u8], protocol: [u8; 2], skip| {
                 broadcast = kind == COOKED_BROADCAST;

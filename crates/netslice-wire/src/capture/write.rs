@@ -166,7 +166,8 @@ impl Format {
     /// Packets lost so far: `missed` before the capturing program saw them, `dropped` by it.
     pub fn statistics(self, unix_nanos: u64, missed: u64, dropped: u64, out: &mut Vec<u8>) {
         if self == Format::Pcapng {
-            let ([high, low], len) = (halves(unix_nanos), Self::STATISTICS_LEN as u32);
+            let [high, low] = halves(unix_nanos);
+            let len = Self::STATISTICS_LEN as u32;
             words(out, [STATISTICS, len, 0, high, low]);
             for (code, count) in [(INTERFACE_DROPS, missed), (SYSTEM_DROPS, dropped)] {
                 words(out, [code | 8 << 16]);

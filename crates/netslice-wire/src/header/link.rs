@@ -23,7 +23,8 @@ impl Ethernet {
         // a double shift, which AMD's cores do in microcode.
         let bytes = zerocopy::IntoBytes::as_mut_bytes(self);
         let word = |at: usize| bytes[at..].first_chunk().copied().map_or(0, u64::from_le_bytes);
-        let (destination, source) = (word(0), word(6) & (u64::MAX >> 16));
+        let destination = word(0);
+        let source = word(6) & (u64::MAX >> 16);
         bytes[..8].copy_from_slice(&(source | destination << 48).to_le_bytes());
         bytes[8..12].copy_from_slice(&((destination >> 16) as u32).to_le_bytes());
     }
@@ -31,7 +32,8 @@ impl Ethernet {
     /// The EtherType behind all VLAN tags of `frame`, and the offset of what it names.
     #[inline]
     pub fn skip_tags(frame: &[u8]) -> Option<(u16, usize)> {
-        let (mut kind, mut offset) = (Self::view(frame)?.ether_type(), Self::LEN);
+        let mut kind = Self::view(frame)?.ether_type();
+        let mut offset = Self::LEN;
         while matches!(kind, ether_type::VLAN | ether_type::SERVICE_VLAN) {
             kind = Vlan::view(frame.get(offset..)?)?.ether_type();
             offset += Vlan::LEN;

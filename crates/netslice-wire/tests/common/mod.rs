@@ -7,7 +7,9 @@ pub type Contents = (Vec<(Record, Vec<u8>)>, Option<Damage>);
 
 /// Reads a file. If `frugal`, the parser is given only as many bytes as it asks for.
 pub fn read(mut bytes: &[u8], frugal: bool) -> Contents {
-    let (mut parser, mut packets, mut shown) = (Parser::default(), Vec::new(), 0);
+    let mut parser = Parser::default();
+    let mut packets = Vec::new();
+    let mut shown = 0;
     loop {
         let view = if frugal { &bytes[..shown] } else { bytes };
         let used = match parser.step(view) {
@@ -27,7 +29,8 @@ pub fn read(mut bytes: &[u8], frugal: bool) -> Contents {
             }
         };
         assert!(used > 0);
-        (bytes, shown) = (&bytes[used..], 0);
+        bytes = &bytes[used..];
+        shown = 0;
     }
 }
 

@@ -41,7 +41,8 @@ impl GraphFile {
     /// Runs the graph, or with `--check` or `--dot` prints that and returns `None`.
     pub fn run(&self, registry: &Registry) -> Result<Option<Finished>> {
         super::start_log(self.flags.quiet);
-        let (graph, options) = (registry.load(&self.path)?, &self.flags.options);
+        let graph = registry.load(&self.path)?;
+        let options = &self.flags.options;
         let text = match (self.check, self.dot) {
             (true, _) => {
                 graph.check(options)?.iter().map(|line| format!("{line}\n")).collect::<String>()

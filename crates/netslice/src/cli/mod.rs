@@ -108,10 +108,11 @@ fn is_plain(letter: char) -> bool {
 const MAX_NAME: usize = 32;
 
 fn name(text: &str) -> Result<String> {
-    match (1..=MAX_NAME).contains(&text.len()) && text.chars().all(is_plain) {
-        true => Ok(text.into()),
-        false => Err(Error::new(format!("`{text}`"), "that is no name")
-            .fix("use up to 32 letters, digits, _ and -")),
+    if (1..=MAX_NAME).contains(&text.len()) && text.chars().all(is_plain) {
+        Ok(text.into())
+    } else {
+        Err(Error::new(format!("`{text}`"), "that is no name")
+            .fix("use up to 32 letters, digits, _ and -"))
     }
 }
 

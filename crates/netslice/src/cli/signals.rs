@@ -83,7 +83,8 @@ fn stop_all(signal: i32) {
 
 /// Stops the run on a signal, for as long as the result is kept.
 pub fn subscribe(stopper: Stopper) -> Arc<Stopper> {
-    let (stopper, mut runs) = (Arc::new(stopper), runs());
+    let stopper = Arc::new(stopper);
+    let mut runs = runs();
     runs.retain(|run| run.strong_count() > 0);
     runs.push(Arc::downgrade(&stopper));
     if interrupted() {

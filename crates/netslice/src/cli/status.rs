@@ -85,9 +85,12 @@ pub fn summarise(summary: &Summary) {
         ));
     }
     for stage in stages.iter().filter(|_| stages.len() > 1) {
-        let (mut received, mut sent, mut all) = (0, 0, Account::default());
+        let mut received = 0;
+        let mut sent = 0;
+        let mut all = Account::default();
         for replica in &stage.replicas {
-            (received, sent) = (received + replica.received, sent + replica.sent);
+            received = received + replica.received;
+            sent = sent + replica.sent;
             all += &Account {
                 dropped: replica.dropped.clone(),
                 counters: replica.counters.clone(),
@@ -122,12 +125,13 @@ impl Live {
             return;
         }
         let grown = |count: fn(&Summary) -> u64| count(&now).saturating_sub(count(&self.last));
-        let (received, sent) = (grown(|all| all.account.received), grown(|all| all.account.sent));
+        let received = grown(|all| all.account.received);
+        let sent = grown(|all| all.account.sent);
         let received_bytes =
             grown(|all| all.ports.iter().map(|port| port.counts.received_bytes).sum());
         let sent_bytes = grown(|all| all.ports.iter().map(|port| port.counts.sent_bytes).sum());
-        let (dropped, missed) =
-            (grown(|all| all.account.total_dropped()), grown(|all| all.account.missed));
+        let dropped = grown(|all| all.account.total_dropped());
+        let missed = grown(|all| all.account.missed);
         let line = format!(
             "in {}  out {}  dropped {dropped}  missed {missed}",
             rate(received, received_bytes, seconds),

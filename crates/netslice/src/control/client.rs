@@ -57,8 +57,8 @@ impl Instance {
                 .collect::<Vec<_>>()
                 .join(", ")
         };
-        let (found, thing) =
-            (all.iter().filter(is_it).collect::<Vec<_>>(), wanted.unwrap_or("netslice"));
+        let found = all.iter().filter(is_it).collect::<Vec<_>>();
+        let thing = wanted.unwrap_or("netslice");
         match found[..] {
             [only] => Ok(only.clone()),
             [] if all.is_empty() => Err(Error::new(thing, "no tool of this user's is running")

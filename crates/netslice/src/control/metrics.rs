@@ -13,7 +13,9 @@ const MAX_REQUEST: usize = 8192;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn serve(engine: &Engine, mut stream: &TcpStream) {
-    let (mut request, mut len, started) = ([0; MAX_REQUEST], 0, Instant::now());
+    let mut request = [0; MAX_REQUEST];
+    let mut len = 0;
+    let started = Instant::now();
     let has_all =
         |head: &[u8]| head.ends_with(b"\n\n") || head.windows(4).any(|four| four == b"\r\n\r\n");
     while !has_all(&request[..len]) {
@@ -22,7 +24,8 @@ pub fn serve(engine: &Engine, mut stream: &TcpStream) {
         len += more;
     }
     let mut words = request[..len].split(|byte| b" ?".contains(byte));
-    let (method, path) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+    let method = words.next().unwrap_or_default();
+    let path = words.next().unwrap_or_default();
     let (status, body) = match (method, path) {
         (b"GET" | b"HEAD", b"/metrics") => match engine.sample() {
             Ok(summary) => ("200 OK", render(&summary) + &render_status(&engine.status())),

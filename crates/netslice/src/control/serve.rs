@@ -84,7 +84,8 @@ fn follow(
     mut stream: &UnixStream,
     mut pass_on: impl FnMut(&mut Watch, bool) -> Option<usize>,
 ) -> Result<u64> {
-    let (mut greeted, mut pause) = (false, Duration::ZERO);
+    let mut greeted = false;
+    let mut pause = Duration::ZERO;
     engine.watch(job, |watch| {
         if !std::mem::replace(&mut greeted, true) {
             send(&mut stream, &Reply::Watching, &[]);
@@ -112,8 +113,9 @@ fn trace(
     count: u16,
     mut stream: &UnixStream,
 ) -> Result<Reply> {
-    let (mut stories, mut told, ports) =
-        (Stories::default(), std::collections::BTreeSet::new(), port_names(engine));
+    let mut stories = Stories::default();
+    let mut told = std::collections::BTreeSet::new();
+    let ports = port_names(engine);
     let lost = follow(engine, Job::new(Subject::Trace(count), filter), stream, |watch, last| {
         let found = watch.read(|event, thread, bytes| stories.add(event, thread, bytes));
         for story in
@@ -128,7 +130,9 @@ fn trace(
 }
 
 fn capture(engine: &Engine, job: Job, most: u64, mut stream: &UnixStream) -> Result<Reply> {
-    let (mut out, mut packets, mut links) = (Vec::new(), 0, vec![LinkType::ETHERNET]);
+    let mut out = Vec::new();
+    let mut packets = 0;
+    let mut links = vec![LinkType::ETHERNET];
     Format::Pcapng.start(&mut out);
     Format::Pcapng.interface(links[0], MAX_RECORD as u32, &mut out);
     let lost = follow(engine, job, stream, |watch, last| {
@@ -146,7 +150,8 @@ fn capture(engine: &Engine, job: Job, most: u64, mut stream: &UnixStream) -> Res
                 });
             let comment = matches!(event.step, Step::Dropped(..))
                 .then(|| wording(event.step, &engine.layout, &[]));
-            let (start, bytes) = (out.len(), &bytes[..bytes.len().min(MAX_RECORD)]);
+            let start = out.len();
+            let bytes = &bytes[..bytes.len().min(MAX_RECORD)];
             Format::Pcapng.record(link as u32, event.record, bytes, &mut out);
             comment.inspect(|comment| Format::Pcapng.comment(start, comment, &mut out));
             packets += 1;

@@ -33,7 +33,8 @@ pub struct Server {
 
 /// The file gets its name only when it is listening, or `ctl` would take it for a dead one.
 fn listen(name: &str) -> Result<(UnixListener, PathBuf)> {
-    let (folder, process) = (run_folder()?, std::process::id());
+    let folder = run_folder()?;
+    let process = std::process::id();
     // Two runs may be in one process, or in processes of two namespaces that have the same ID.
     let path = folder
         .join(format!("{name}.{process}.{:x}.{SUFFIX}", crate::Time::now().as_nanos() as u32));
@@ -93,9 +94,11 @@ impl Server {
             Err(error) => (None, None, Some(error)),
         };
         let quit = Arc::new(Waker::new().or_explain("netslice", "create an eventfd")?);
-        let (engine, quitting) = (Arc::clone(engine), Arc::clone(&quit));
+        let engine = Arc::clone(engine);
+        let quitting = Arc::clone(&quit);
         let listen = move || {
-            let (mut operators, mut scrapers) = (Clients::default(), Clients::default());
+            let mut operators = Clients::default();
+            let mut scrapers = Clients::default();
             let listeners = control.iter().map(AsFd::as_fd).chain(metrics.iter().map(AsFd::as_fd));
             let all: Vec<_> = [quitting.as_fd()]
                 .into_iter()

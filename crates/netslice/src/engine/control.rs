@@ -108,7 +108,8 @@ impl Control {
 
     /// Adds the next thread, which has to call [`thread_ended`](Self::thread_ended).
     pub fn enrol(&self, bell: &Arc<Doorbell>) -> Result<Receiver<Request>> {
-        let (mut roster, (mailbox, requests)) = (self.open_roster()?, mpsc::channel());
+        let mut roster = self.open_roster()?;
+        let (mailbox, requests) = mpsc::channel();
         roster.mailboxes.push((mailbox, Arc::clone(bell)));
         roster.running += 1;
         Ok(requests)

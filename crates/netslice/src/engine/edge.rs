@@ -29,7 +29,8 @@ impl Doorbell {
 
 pub fn edge<T>(size: usize, reader: &Arc<Doorbell>) -> (Outbox<T>, Inbox<T>) {
     let (ring, reading) = RingBuffer::new(size);
-    let (backlog, reader) = (Vec::with_capacity(2 * size), Arc::clone(reader));
+    let backlog = Vec::with_capacity(2 * size);
+    let reader = Arc::clone(reader);
     let outbox = Outbox { ring, backlog, reader, ringer: Ringer::default(), sent: 0 };
     (outbox, Inbox { ring: reading, received: 0 })
 }
@@ -94,7 +95,8 @@ impl<T> Inbox<T> {
         };
         self.received += chunk.len() as u64;
         // `Vec` trusts the length of a range, and so checks its room once and not for each entry.
-        let (count, mut entries) = (chunk.len(), chunk.into_iter());
+        let count = chunk.len();
+        let mut entries = chunk.into_iter();
         into.extend((0..count).map(|_| entries.next().expect("a chunk is as long as it says")));
         true
     }

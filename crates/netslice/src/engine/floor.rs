@@ -47,7 +47,8 @@ impl Inlets {
                 frames,
             );
         }
-        let (inlet, adapts_to) = (self.layout.edges[edge].inlet, self.layout.edges[edge].adapts_to);
+        let inlet = self.layout.edges[edge].inlet;
+        let adapts_to = self.layout.edges[edge].adapts_to;
         match adapts_to
             .filter(|_| frames.iter().filter(|frame| !frame.offload().is_none()).count() > 0)
         {
@@ -208,14 +209,17 @@ impl Floor {
             if self.inlets.due.is_empty() && cx.stock.probe.is_none() { STEPS } else { 0 };
         loop {
             self.steps_left = self.steps_left.saturating_sub(self.batch.len() as u64);
-            let (next, instance) = (self.next_in_chain[index], &mut self.instances[index]);
+            let next = self.next_in_chain[index];
+            let instance = &mut self.instances[index];
             instance.process(input, handed, &mut self.batch, cx);
             match (next.filter(|_| hops > 0 && self.steps_left > 0), &mut instance.desk.outputs[..])
             {
                 (Some(next), [only]) if !only.frames.is_empty() => {
                     instance.sent += only.frames.len() as u64;
                     std::mem::swap(&mut self.batch, &mut only.frames);
-                    ((index, input), handed, hops) = (next, false, hops - 1);
+                    (index, input) = next;
+                    handed = false;
+                    hops = hops - 1;
                 }
                 _ => return self.collect(index, cx),
             }
@@ -253,7 +257,8 @@ impl Floor {
             let fired = match allowance.filter(|_| instance.desk.feeds.is_empty()) {
                 None => instance.fire_timer(cx),
                 Some(allowance) => {
-                    let (drawn, before) = (allowance.draw(self.limit), instance.books.created);
+                    let drawn = allowance.draw(self.limit);
+                    let before = instance.books.created;
                     instance.desk.most_room = drawn;
                     let fired = instance.fire_timer(cx);
                     allowance.settle(drawn, drawn.min((instance.books.created - before) as usize));

@@ -35,7 +35,8 @@ impl Stopwatch {
 
     #[cold]
     fn record(&mut self, started: Time, work: usize) {
-        let (now, share) = (Time::now(), std::mem::take(&mut self.untimed) as f64 / work as f64);
+        let now = Time::now();
+        let share = std::mem::take(&mut self.untimed) as f64 / work as f64;
         self.busy += now.since(started).mul_f64(share);
         self.next = started + Self::PERIOD;
     }
@@ -134,7 +135,9 @@ impl Instance {
     #[cold]
     fn panicked(&mut self, panic: &dyn std::any::Any, cx: &mut Context) {
         cx.failure.get_or_insert(panic_error(&self.name, panic));
-        (self.broken, self.desk.wake, self.desk.awaited_output) = (true, Time::NEVER, None);
+        self.broken = true;
+        self.desk.wake = Time::NEVER;
+        self.desk.awaited_output = None;
     }
 
     #[inline(always)]

@@ -110,7 +110,8 @@ impl Drop for Presence {
 }
 
 fn worker(engine: &Engine, thread: usize, mut slice: Slice) -> Result<(Worker, Presence)> {
-    let (layout, bell) = (&engine.layout, Doorbell::new(Arc::clone(&slice.waker)));
+    let layout = &engine.layout;
+    let bell = Doorbell::new(Arc::clone(&slice.waker));
     let ports = if thread < slice.slices() { layout.ports.len() } else { 0 };
     slice.serve_graph(&engine.patient[..layout.ports.len()], engine.frames);
     let worker = Worker {
@@ -136,11 +137,10 @@ fn spawn(
     (mut worker, presence): (Worker, Presence),
     ready: Sender<()>,
 ) -> Result<()> {
-    let (name, cpus) = (
-        state.placement.thread_name(worker.thread),
-        state.placement.threads[worker.thread].clone(),
-    );
-    let (started, duration) = (Arc::clone(&engine.started), engine.options.duration);
+    let name = state.placement.thread_name(worker.thread);
+    let cpus = state.placement.threads[worker.thread].clone();
+    let started = Arc::clone(&engine.started);
+    let duration = engine.options.duration;
     let failed_start = Arc::clone(&engine.failed_start);
     let work = move || {
         let mut presence = presence;

@@ -121,7 +121,8 @@ impl Engine {
 
     /// A line for each stage that says where it runs, unless there is nothing to say.
     pub fn describe(&self) -> Vec<String> {
-        let (placement, nodes) = (&self.state().placement, 0..self.layout.nodes.len());
+        let placement = &self.state().placement;
+        let nodes = 0..self.layout.nodes.len();
         let plain = nodes.len() == 1 && placement.nodes[0].mapping == crate::graph::Mapping::new();
         nodes.filter(|_| !plain).map(|node| placement.describe(&self.layout, node)).collect()
     }

@@ -29,7 +29,8 @@ pub struct Line {
 
 impl Line {
     pub fn pair(size: usize, caller: &Arc<Doorbell>, replica: &Arc<Doorbell>) -> (Line, Line) {
-        let (questions, answers) = (edge(2 * size, replica), edge(2 * size, caller));
+        let questions = edge(2 * size, replica);
+        let answers = edge(2 * size, caller);
         let line = |outbox, inbox| Line {
             outbox,
             inbox,

@@ -49,7 +49,8 @@ mod tests {
 
     /// The share of time spent spinning with a packet every `gap` microseconds.
     fn spinning(gap: u64) -> f64 {
-        let (mut pacer, mut spun) = (Pacer::default(), 0);
+        let mut pacer = Pacer::default();
+        let mut spun = 0;
         let at = |micros| Time::from_nanos(micros * 1000);
         for packet in 0..1000 {
             pacer.worked(at(packet * gap));
@@ -68,7 +69,8 @@ mod tests {
 
     #[test]
     fn it_wakes_before_a_timer_and_spins_the_rest() {
-        let (mut pacer, timer) = (Pacer::default(), Time::from_nanos(1_000_000));
+        let mut pacer = Pacer::default();
+        let timer = Time::from_nanos(1_000_000);
         assert_eq!(pacer.idled(Time::default(), timer), Some(Time::from_nanos(970_000)));
         assert_eq!(pacer.idled(Time::from_nanos(980_000), timer), None);
     }

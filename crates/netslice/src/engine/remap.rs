@@ -97,10 +97,12 @@ impl Engine {
     }
 
     pub fn remap(&self, stage: &str, mapping: Mapping) -> Result<Remapped> {
-        let (node, mut state) = (self.layout.find_stage(stage)?, self.state());
+        let node = self.layout.find_stage(stage)?;
+        let mut state = self.state();
         let mut placement = state.placement.clone();
         placement.place(&self.layout, node, mapping)?;
-        let (before, after) = (state.placement.nodes[node].clone(), placement.nodes[node].clone());
+        let before = state.placement.nodes[node].clone();
+        let after = placement.nodes[node].clone();
         if let Some(why) = self.why_fixed(node).filter(|_| before.replicas != after.replicas) {
             return Err(Error::new(stage, why).fix("start again with the replicas that you want"));
         }
@@ -122,8 +124,8 @@ impl Engine {
         state.placement.threads.clone_from(&placement.threads);
 
         let bells = self.control.bells();
-        let (meeting, table) =
-            (Meeting::new(bells.len()), Mutex::new((started.collect(), bells.len())));
+        let meeting = Meeting::new(bells.len());
+        let table = Mutex::new((started.collect(), bells.len()));
         let handover = Arc::new(Handover { meeting, node, before, after, table });
         let mut wirings =
             Wiring::all(&self.layout, &placement, &bells, self.in_transit).into_iter();

@@ -163,7 +163,8 @@ impl<S: 'static> Running<S> {
         let mut instances: Vec<_> =
             ended.into_iter().flat_map(|one| one.worker.floor.instances).collect();
         instances.sort_by_key(|instance| (instance.node, instance.desk.replica));
-        let (mut stages, mut others) = (Vec::new(), Vec::new());
+        let mut stages = Vec::new();
+        let mut others = Vec::new();
         for instance in instances {
             match (instance.stage as Box<dyn Any + Send>).downcast::<Apart<S>>() {
                 Ok(stage) => stages.push(stage.0),

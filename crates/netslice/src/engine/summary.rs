@@ -124,8 +124,8 @@ impl Sample {
         let ((mut account, held), counts) = slice.counts();
         let mut replicas = Vec::new();
         for instance in &floor.instances {
-            let (own, active) =
-                (instance.books.account(), instance.desk.replica < instance.desk.replicas);
+            let own = instance.books.account();
+            let active = instance.desk.replica < instance.desk.replicas;
             let (queued, queue_size) = if active { floor.fill(instance.node) } else { (0, 0) };
             account += &own;
             let summary = ReplicaSummary {
@@ -168,9 +168,10 @@ impl Engine {
             stages: placement.nodes.iter().enumerate().map(stage).collect(),
             ..Summary::default()
         };
-        let (missed, held) =
-            (total.ports.iter().map(|port| port.counts.missed), samples.iter().map(|one| one.held));
-        let (missed, held): (u64, i64) = (missed.sum(), held.sum());
+        let missed = total.ports.iter().map(|port| port.counts.missed);
+        let held = samples.iter().map(|one| one.held);
+        let missed: u64 = missed.sum();
+        let held: i64 = held.sum();
         for (index, Sample { account, ports, replicas, .. }) in samples.into_iter().enumerate() {
             let thread = placement.thread_name(index);
             for (sum, (counts, peers)) in total.ports.iter_mut().zip(ports) {

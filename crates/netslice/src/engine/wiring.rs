@@ -66,9 +66,10 @@ impl Wiring {
                 layout.senders(inlet).into_iter().flat_map(threads_of).collect();
             for from in 0..bells.len() {
                 let mut electrician = Electrician { all: &mut all, bells, size, inlet, from };
-                let route = match senders.contains(&from) {
-                    true => electrician.route(layout, placement),
-                    false => Route::One(None),
+                let route = if senders.contains(&from) {
+                    electrician.route(layout, placement)
+                } else {
+                    Route::One(None)
                 };
                 all[from].routes.push(route);
             }

@@ -50,7 +50,8 @@ impl Worker {
 
     /// Returns the clocks as they stood when the last frame had left.
     pub fn run(&mut self, end: Time) -> Clocks {
-        let (mut pacer, mut requests) = (Pacer::new(self.unhurried), u64::MAX);
+        let mut pacer = Pacer::new(self.unhurried);
+        let mut requests = u64::MAX;
         let meeting = loop {
             let now = self.slice.tick();
             if self.is_over(now, end) {
@@ -238,8 +239,8 @@ impl Worker {
         all: bool,
         words: &[String],
     ) -> Vec<(usize, Result<Answer>)> {
-        let (words, mut answers): (Vec<_>, _) =
-            (words.iter().map(String::as_str).collect(), Vec::new());
+        let words: Vec<_> = words.iter().map(String::as_str).collect();
+        let mut answers = Vec::new();
         for index in 0..self.floor.instances.len() {
             let instance = &mut self.floor.instances[index];
             if instance.node == node && (all || instance.desk.replica == 0) {
@@ -267,8 +268,8 @@ impl Worker {
         let started = self.slice.tick();
         let mut last_moved = started;
         loop {
-            let (now, works) =
-                (self.slice.tick(), self.floor.has_work() || ports_too && self.slice.is_sending());
+            let now = self.slice.tick();
+            let works = self.floor.has_work() || ports_too && self.slice.is_sending();
             if self.control.short_handed.load(Relaxed) {
                 meeting.call_off(round);
             }
@@ -290,7 +291,8 @@ impl Worker {
     /// Returns for how long this thread took no new frames through the graph, or `None` if nothing
     /// was changed.
     fn remap(&mut self, handover: &Handover, wiring: Wiring) -> Option<Duration> {
-        let (meeting, started) = (&handover.meeting, self.slice.tick());
+        let meeting = &handover.meeting;
+        let started = self.slice.tick();
         let keep_receiving =
             |worker: &mut Self| (0..worker.stash.len()).for_each(|port| worker.stash(port));
         // A flow may leave by another slice afterwards, and must not overtake what waits in this one.

@@ -105,9 +105,12 @@ impl Borrowed {
         descriptors: impl Iterator<Item = [usize; 3]>,
         out: &mut Vec<Frame>,
     ) -> (u64, usize) {
-        let (held, layout, first) = (&mut self.held[..], self.home.layout(), out.len());
+        let held = &mut self.held[..];
+        let layout = self.home.layout();
+        let first = out.len();
         let on_loan = self.original.as_ref().map(|own| &own.on_loan[..]);
-        let (mut bytes, mut large) = (0, 0);
+        let mut bytes = 0;
+        let mut large = 0;
         for [index, start, len] in descriptors {
             let Some(held @ false) = held.get_mut(index) else { break };
             let capacity = layout.geometry.buffer(index).1;
@@ -122,8 +125,8 @@ impl Borrowed {
             let frame = unsafe { layout.frame(index, start, len) };
             frame.prefetch();
             out.push(frame);
-            (bytes, large) =
-                (bytes + len as u64, large + usize::from(index >= layout.geometry.size.small));
+            bytes = bytes + len as u64;
+            large = large + usize::from(index >= layout.geometry.size.small);
         }
         self.out += out.len() - first;
         (bytes, large)
@@ -139,11 +142,14 @@ impl Borrowed {
         }
         home::send_strays_home();
         if self.home.knocked.load(Relaxed) {
-            let (held, mut back, mut forfeited) = (&mut self.held[..], 0, 0);
+            let held = &mut self.held[..];
+            let mut back = 0;
+            let mut forfeited = 0;
             self.home.open_door(
                 |_| {},
                 |frame, fate| {
-                    let (index, large) = (frame.slot().index as usize, frame.is_large());
+                    let index = frame.slot().index as usize;
+                    let large = frame.is_large();
                     std::mem::forget(frame);
                     back += 1;
                     abandoned += u64::from(fate == Fate::Abandoned);
@@ -155,7 +161,8 @@ impl Borrowed {
                     }
                 },
             );
-            (self.out, self.forfeited) = (self.out - back, self.forfeited + forfeited);
+            self.out = self.out - back;
+            self.forfeited = self.forfeited + forfeited;
         }
         abandoned
     }

@@ -119,7 +119,8 @@ impl Home {
     pub fn open_door(&self, look: impl FnOnce(&[Frame]), mut take: impl FnMut(Frame, Fate)) {
         let mut door = self.door();
         self.knocked.store(false, Ordering::Relaxed);
-        let (slots, count) = (door.returned.as_ptr(), door.returned.len());
+        let slots = door.returned.as_ptr();
+        let count = door.returned.len();
         // SAFETY: a frame is its slot's pointer, and these slots are the door's.
         look(unsafe { std::slice::from_raw_parts(slots.cast(), count) });
         for mut frame in door.returned.drain(..).map(Frame) {

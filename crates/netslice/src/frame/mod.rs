@@ -195,7 +195,8 @@ impl Frame {
     /// can bytes be missing, the link type be other than Ethernet, or a file's FCS still be there.
     #[inline]
     pub fn record(&self) -> Record {
-        let (about, mut record) = (&self.slot().about, Record::default());
+        let about = &self.slot().about;
+        let mut record = Record::default();
         record.unix_nanos = about.timestamp.as_nanos();
         record.missing = about.cut_off.max(0).unsigned_abs();
         record.link_type = about.link_type;
@@ -260,7 +261,8 @@ impl Frame {
     pub fn flow_hash(&mut self) -> u32 {
         if self.slot().about.flow_hash == 0 {
             let hash = self.packet().map_or(0, |packet| {
-                let (from, to) = ((packet.source(), 0).into(), (packet.destination(), 0).into());
+                let from = (packet.source(), 0).into();
+                let to = (packet.destination(), 0).into();
                 netslice_wire::FlowKey::new(0, from, to).symmetric_hash()
             });
             self.slot_mut().about.flow_hash = hash.max(1);
@@ -350,7 +352,8 @@ impl Frame {
 
     #[cold]
     fn slide_to(&mut self, start: usize) -> Result<(), NoRoom> {
-        let (from, len) = (self.slot().start as usize, self.len());
+        let from = self.slot().start as usize;
+        let len = self.len();
         if start > self.slot().capacity() - len {
             return Err(NoRoom);
         }
@@ -384,7 +387,8 @@ impl Frame {
         }
         // Every buffer has room for these, so nothing needs cutting.
         const { assert!(HEADROOM + COLOURS * 64 + COLOURED_FRAME <= SMALL_BUFFER) };
-        let (slot, about) = (self.slot_mut(), About { port, timestamp, ..About::default() });
+        let slot = self.slot_mut();
+        let about = About { port, timestamp, ..About::default() };
         slot.start = (HEADROOM + slot.index as usize / 2 % COLOURS * 64) as u32;
         slot.len = len as u32;
         slot.about = about;
@@ -394,7 +398,8 @@ impl Frame {
     #[inline]
     pub(crate) fn set_origin(&mut self, port: u16, time: Time) {
         let about = &mut self.slot_mut().about;
-        (about.port, about.timestamp) = (port, time);
+        about.port = port;
+        about.timestamp = time;
     }
 
     #[inline]

@@ -194,7 +194,9 @@ impl Pool {
     /// Frees all of `frames`, in one move if they are small and ours. Returns their total length.
     #[inline]
     pub fn free_all(&mut self, frames: &mut Vec<Frame>) -> u64 {
-        let (id, mut bytes, mut others) = (self.id().0, 0, 0);
+        let id = self.id().0;
+        let mut bytes = 0;
+        let mut others = 0;
         for slot in frames.iter().map(Frame::slot) {
             bytes += u64::from(slot.len);
             others |= PoolId::of(slot.home).0 ^ id | usize::from(slot.chunks ^ 1);
@@ -211,13 +213,17 @@ impl Pool {
     #[inline(always)]
     pub fn free_each(&mut self, frames: impl Iterator<Item = Frame>) -> (usize, usize) {
         // Apart from `self`, so that its length can stay in a register.
-        let (mut small, id) = (std::mem::take(&mut self.small), self.id());
-        let (before, mut others, mut large) = (small.len(), 0, 0);
+        let mut small = std::mem::take(&mut self.small);
+        let id = self.id();
+        let before = small.len();
+        let mut others = 0;
+        let mut large = 0;
         for frame in frames {
             if frame.address().0 == id && !frame.is_large() {
                 small.push(frame);
             } else {
-                (others, large) = (others + 1, large + usize::from(frame.is_large()));
+                others = others + 1;
+                large = large + usize::from(frame.is_large());
                 self.free(frame);
             }
         }

@@ -110,7 +110,8 @@ impl Registry {
 
     /// Reads the graph in the file at `path`.
     pub fn load(&self, path: &Path) -> Result<Graph> {
-        let (mut bytes, thing) = (Vec::new(), path.display());
+        let mut bytes = Vec::new();
+        let thing = path.display();
         let file = std::fs::File::open(path).or_explain(&thing, "open it")?;
         file.take(MAX_FILE + 1).read_to_end(&mut bytes).or_explain(&thing, "read it")?;
         if bytes.len() as u64 > MAX_FILE {
@@ -123,7 +124,8 @@ impl Registry {
 
     /// Reads the graph in `text`. `path` is for errors, and for the files that stages name.
     pub fn parse(&self, path: &Path, text: &str) -> Result<Graph> {
-        let (name, text) = (path.display().to_string(), text.trim_start_matches('\u{feff}'));
+        let name = path.display().to_string();
+        let text = text.trim_start_matches('\u{feff}');
         let at = |span, error: Error| error.at(&name, text, span);
         let file: File = toml::from_str(text).map_err(|error| {
             at(error.span().unwrap_or_default(), Error::new(&name, error.message().trim()))
@@ -149,7 +151,8 @@ impl Registry {
             let spec = spec.map_err(|error| at(value.span(), error))?;
             graph.ports.push((port.get_ref().clone(), spec, Some(port.span())));
         }
-        let (mut services, mut users) = (Services::default(), Vec::new());
+        let mut services = Services::default();
+        let mut users = Vec::new();
         for (service, values) in in_file_order(file.services) {
             let mut settings = Settings::new(service, values, path, Services::default());
             let made = make(&self.services, &mut settings)
@@ -184,12 +187,14 @@ impl Registry {
 
     /// Returns the stage's type.
     fn add(&self, settings: &mut Settings, graph: &mut Graph) -> Result<String> {
-        let (name, span) = (settings.name.get_ref().clone(), Some(settings.name.span()));
+        let name = settings.name.get_ref().clone();
+        let span = Some(settings.name.span());
         let (kind, made) = make(&self.stages, settings)?;
         match made {
             Made::Source(spec) => graph.ports.push((name, *spec, span)),
             Made::Stage(make) => {
-                let (kind, mapping) = (kind.clone(), settings.mapping()?);
+                let kind = kind.clone();
+                let mapping = settings.mapping()?;
                 graph.nodes.push(Node { name, kind, make, mapping, span })
             }
         }

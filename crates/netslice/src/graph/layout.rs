@@ -61,7 +61,8 @@ impl Layout {
     ) -> Result<Self> {
         let leaving = |end| edges.iter().position(|edge| edge.from == end);
         let mut targets: Vec<_> = (0..graph.ports.len()).map(Target::Port).collect();
-        let (mut nodes, mut first_inlets) = (Vec::new(), Vec::new());
+        let mut nodes = Vec::new();
+        let mut first_inlets = Vec::new();
         for (index, (node, needs)) in graph.nodes.iter().zip(needs).enumerate() {
             let count = |end: fn(&Edge) -> End| {
                 let number = |edge| match end(edge) {
@@ -70,7 +71,8 @@ impl Layout {
                 };
                 edges.iter().map(number).max().unwrap_or(0)
             };
-            let (inputs, outputs) = (count(|edge| edge.to), count(|edge| edge.from));
+            let inputs = count(|edge| edge.to);
+            let outputs = count(|edge| edge.from);
             let own = (0..outputs).map(|output| {
                 leaving(End::Stage(index, output)).ok_or_else(|| {
                     Error::new(format!("`{}.{output}`", node.name), "no link leaves it")
@@ -86,7 +88,8 @@ impl Layout {
             targets.extend((0..inputs).map(target(false)));
             let handed = targets.len();
             targets.extend((0..inputs.max(1)).filter(|_| needs.hands_off).map(target(true)));
-            let (name, kind) = (node.name.clone(), node.kind.clone());
+            let name = node.name.clone();
+            let kind = node.kind.clone();
             nodes.push(LaidNode { name, kind, needs, inputs, edges: own, handed });
         }
         for (port, (name, spec, span)) in graph.ports.iter().enumerate() {
@@ -229,9 +232,10 @@ impl Layout {
         if let [only] = found[..] {
             return Ok(only);
         }
-        let (cause, choices) = match found.is_empty() {
-            true => ("there is no such edge", (0..self.edges.len()).collect()),
-            false => ("that could be several edges", found),
+        let (cause, choices) = if found.is_empty() {
+            ("there is no such edge", (0..self.edges.len()).collect())
+        } else {
+            ("that could be several edges", found)
         };
         let choices: Vec<_> =
             choices.iter().map(|&edge| self.edges[edge].names.join(" -> ")).collect();

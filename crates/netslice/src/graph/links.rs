@@ -124,7 +124,8 @@ pub fn resolve(graph: &Graph) -> Result<Vec<Edge>> {
             }
             Named::Stage(node, number) => End::Stage(node, number.unwrap_or(0)),
         };
-        let (from, to) = (number(link.ends[0], true), number(link.ends[1], link.both_ways));
+        let from = number(link.ends[0], true);
+        let to = number(link.ends[1], link.both_ways);
         let back = link.both_ways.then_some(Edge { from: to, to: from });
         for edge in [Edge { from, to }].into_iter().chain(back) {
             if edges.iter().any(|other| other.from == edge.from) {

@@ -231,15 +231,15 @@ impl Placement {
     }
 
     pub fn describe(&self, layout: &Layout, node: usize) -> String {
-        let (seats, name) = (&self.nodes[node], &layout.nodes[node].name);
+        let seats = &self.nodes[node];
+        let name = &layout.nodes[node].name;
         let thread = |&thread: &usize| {
             format!("{} (CPU {})", self.thread_name(thread), self.threads[thread])
         };
-        let threads = match seats.active().iter().copied().eq(0..self.slices) {
-            true => "fused into each slice".into(),
-            false => {
-                format!("on {}", seats.active().iter().map(thread).collect::<Vec<_>>().join(", "))
-            }
+        let threads = if seats.active().iter().copied().eq(0..self.slices) {
+            "fused into each slice".into()
+        } else {
+            format!("on {}", seats.active().iter().map(thread).collect::<Vec<_>>().join(", "))
         };
         match seats.spread.filter(|_| seats.replicas > 1) {
             Some(spread) => format!("{name}: {threads}; spread: {spread}"),
@@ -349,7 +349,8 @@ mod tests {
 
     #[test]
     fn buckets_are_shared_evenly_and_few_move() {
-        let (mut owners, mut before) = ([0; Bucket::COUNT], 1);
+        let mut owners = [0; Bucket::COUNT];
+        let mut before = 1;
         for replicas in [2, 3, 7, 6, 256, 1] {
             let next = share_out(&owners, &vec![1; replicas]);
             let share =
@@ -358,7 +359,8 @@ mod tests {
             let moved = owners.iter().zip(next).filter(|(old, new)| **old != *new).count();
             let least = Bucket::COUNT * replicas.abs_diff(before) / replicas.max(before);
             assert!(moved <= least + replicas.min(before), "{before} to {replicas}: {moved}");
-            (owners, before) = (next, replicas);
+            owners = next;
+            before = replicas;
         }
     }
 

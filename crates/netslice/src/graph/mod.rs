@@ -116,7 +116,8 @@ impl Graph {
         mut make: impl FnMut(usize) -> S + Send + 'static,
     ) -> Self {
         let make: Maker = Box::new(move |replica| Box::new(Apart(make(replica))));
-        let (name, kind) = (name.into(), kind_of::<S>());
+        let name = name.into();
+        let kind = kind_of::<S>();
         self.nodes.push(Node { name, kind, make, mapping: Mapping::new(), span: None });
         self
     }
@@ -208,7 +209,8 @@ impl Graph {
         for Remap { stage, mapping } in self.remaps.iter().chain(&options.mapping) {
             let names = self.nodes.iter().map(|node| node.name.as_str());
             let node = find_stage(names, stage)?;
-            (self.nodes[node].mapping, self.nodes[node].span) = (mapping.clone(), None);
+            self.nodes[node].mapping = mapping.clone();
+            self.nodes[node].span = None;
         }
         let firsts: Vec<_> = self.nodes.iter_mut().map(|node| (node.make)(0)).collect();
         let layout = Layout::new(&self, &edges, firsts.iter().map(|stage| stage.needs()))?;

@@ -35,7 +35,8 @@ impl Settings {
         file: &Path,
         services: Services,
     ) -> Self {
-        let (span, folder) = (name.span(), file.parent().unwrap_or(file).into());
+        let span = name.span();
+        let folder = file.parent().unwrap_or(file).into();
         Settings { name, values, asked: Vec::new(), span, folder, services, used: Vec::new() }
     }
 
@@ -83,7 +84,8 @@ impl Settings {
     /// The service of type `T` that the key `service` names, or without that key the only one.
     /// `kind` is what the type is called in a file.
     pub fn service<T: Service>(&mut self, kind: &str) -> Result<&T> {
-        let (named, stage) = (self.get::<String>("service")?, self.name.get_ref());
+        let named = self.get::<String>("service")?;
+        let stage = self.name.get_ref();
         let mut fitting = self.services.of_type().filter(|(_, name, _)| {
             named.as_ref().is_none_or(|named| named.eq_ignore_ascii_case(name))
         });

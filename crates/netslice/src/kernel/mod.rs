@@ -255,9 +255,7 @@ pub fn first_ephemeral_port(mut ports: RangeInclusive<u16>) -> Option<u16> {
             text.split(['-', '\t', ' ']).filter_map(|end| end.trim().parse::<u16>().ok());
         ends.next().map(|first| first..=ends.next().unwrap_or(first))
     };
-    let (chosen, reserved): (_, Vec<_>) = (
-        range(&read("port_range"))?,
-        read("reserved_ports").split(',').filter_map(range).collect(),
-    );
+    let chosen = range(&read("port_range"))?;
+    let reserved: Vec<_> = read("reserved_ports").split(',').filter_map(range).collect();
     ports.find(|port| chosen.contains(port) && !reserved.iter().any(|range| range.contains(port)))
 }

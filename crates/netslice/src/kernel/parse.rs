@@ -71,8 +71,8 @@ fn selective(payload: &[u8]) -> Option<String> {
 fn route(payload: &[u8]) -> Option<Route> {
     let (&[family, len, source_len, tos, table, protocol, _, kind, flags @ ..], rest) =
         payload.split_first_chunk::<12>()?;
-    let (number, flags) =
-        (|name| parse_u32(attribute(rest, name)?).ok(), u32::from_ne_bytes(flags));
+    let number = |name| parse_u32(attribute(rest, name)?).ok();
+    let flags = u32::from_ne_bytes(flags);
     let anywhere: IpAddr =
         if is_ipv6(family)? { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     if ![libc::RT_TABLE_MAIN, libc::RT_TABLE_LOCAL].contains(&table)

@@ -49,8 +49,8 @@ impl Company<'_> {
     /// The stage's wishes with the port's own options.
     fn intake(&self, index: usize) -> Result<Intake> {
         let device = |port: usize| Some(self.devices.get(port)?.as_ref()?.link.index as usize);
-        let (spec, mut intake) =
-            (&self.specs[index], self.needs.intake_of(index).clone().renumbered(device));
+        let spec = &self.specs[index];
+        let mut intake = self.needs.intake_of(index).clone().renumbered(device);
         let refuse = |cause: &str, fix: &str| Err(Error::new(spec, cause).fix(fix));
         match (spec.kind, self.twin(index)) {
             (Kind::Host, None) => {
@@ -67,7 +67,8 @@ impl Company<'_> {
                 );
             }
             (Kind::Xdp, _) if intake.scope == Scope::Copies => {
-                (intake.scope, intake.outgoing) = (Scope::Transit, false)
+                intake.scope = Scope::Transit;
+                intake.outgoing = false;
             }
             _ => {}
         }
@@ -109,10 +110,13 @@ pub struct Candidate {
 impl Candidate {
     pub fn choose(index: usize, company: &Company<'_>) -> Result<Self> {
         let Company { needs, host, .. } = company;
-        let (spec, intake) = (&company.specs[index], company.intake(index)?);
-        let (mut device, mut notes, mut fallback) =
-            (company.devices[index].clone(), Vec::new(), None);
-        let (receives, holds) = (intake.receives(), needs.held.frames() > 0);
+        let spec = &company.specs[index];
+        let intake = company.intake(index)?;
+        let mut device = company.devices[index].clone();
+        let mut notes = Vec::new();
+        let mut fallback = None;
+        let receives = intake.receives();
+        let holds = needs.held.frames() > 0;
         let packet = |device: &Device| Packet {
             spec: spec.clone(),
             device: device.clone(),
@@ -208,10 +212,8 @@ impl Candidate {
             .filter
             .as_deref()
             .filter(|_| matches!(spec.kind, Kind::Null | Kind::Tap | Kind::Pipe | Kind::Memif));
-        let (filter, mut mac) = (
-            filter.map(Filter::new).transpose()?,
-            device.as_ref().map(|device| device.link.mac).unwrap_or_default(),
-        );
+        let filter = filter.map(Filter::new).transpose()?;
+        let mut mac = device.as_ref().map(|device| device.link.mac).unwrap_or_default();
         if device.is_none() {
             mac = mac_of(spec).unwrap_or_default();
         } else if spec.kind == Kind::Tap {

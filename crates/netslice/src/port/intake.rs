@@ -105,8 +105,8 @@ impl Intake {
 
     /// For [`copies`](Self::copies): which way the frames are to go, or `None` for both.
     pub fn direction(self, only: Option<Direction>) -> Self {
-        let (outgoing, without_incoming) =
-            (only != Some(Direction::In), only == Some(Direction::Out));
+        let outgoing = only != Some(Direction::In);
+        let without_incoming = only == Some(Direction::Out);
         if self.scope == Scope::Copies {
             Intake { outgoing, without_incoming, ..self }
         } else {

@@ -42,7 +42,8 @@ impl List {
         frames: &mut [Frame],
         arrival: Arrival,
     ) -> (usize, u64) {
-        let ((written, len), frame) = (self.entries[*index], &mut frames[0]);
+        let (written, len) = self.entries[*index];
+        let frame = &mut frames[0];
         frame.renew_from(len as usize, arrival.port, arrival.time);
         frame[..written as usize].copy_from_slice(&self.bytes[*offset..][..written as usize]);
         (*index, *offset) = if *index + 1 == self.entries.len() {
@@ -62,7 +63,8 @@ impl List {
         frames: &mut [Frame],
         arrival: Arrival,
     ) -> (usize, u64) {
-        let (len, all) = (len.clamp(HALF, HEADER), &self.bytes[..]);
+        let len = len.clamp(HALF, HEADER);
+        let all = &self.bytes[..];
         let mut rest = &all[*offset..];
         for frame in &mut *frames {
             let Some((from, after)) =
@@ -145,7 +147,8 @@ struct NullQueue {
 
 impl Queue for NullQueue {
     fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
-        let (list, first) = (&self.list, out.len());
+        let list = &self.list;
+        let first = out.len();
         match list.longest {
             _ if list.entries.is_empty() => return,
             ..=SMALL_FRAME => stock.pool.take_many(limit, out),

@@ -67,7 +67,8 @@ impl Packet {
 
     /// A queue that also receives, once it [listens](PacketQueue::listen).
     pub fn receiver(&self) -> Result<PacketQueue> {
-        let (spec, socket) = (&self.spec, self.socket()?);
+        let spec = &self.spec;
+        let socket = self.socket()?;
         socket.set_filter(&Listener::DEAF).or_explain(spec, "attach a socket filter")?;
         if !self.intake.outgoing {
             socket.ignore_outgoing().or_explain(spec, "ignore outgoing frames")?;
@@ -103,7 +104,9 @@ impl Packet {
         socket
             .bind(self.device.link.index, reader.is_some())
             .or_explain(&self.spec, "bind to the device")?;
-        let (socket, counts, snap) = (Arc::new(socket), PortCounts::default(), self.intake.snap());
+        let socket = Arc::new(socket);
+        let counts = PortCounts::default();
+        let snap = self.intake.snap();
         Ok(PacketQueue { socket, reader, recheck: None, snap, counts, starved: false })
     }
 }
@@ -123,7 +126,8 @@ impl Backend for Packet {
             .fix(format!("use xdp:{}, or filter in the stage", device.link.name)));
         }
         let mut classifier = Classifier::new(intake, &device.link, host);
-        let (mut queues, mut group) = (Vec::new(), None);
+        let mut queues = Vec::new();
+        let mut group = None;
         for seat in &*seats {
             let _near = seat.plan.visit();
             let queue = if intake.receives() { self.receiver()? } else { self.sender()? };
@@ -221,7 +225,8 @@ fn fill(frame: &mut Frame, slot: &Slot<'_>, socket: &Socket) -> bool {
 impl Queue for PacketQueue {
     fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
         let Some(reader) = &mut self.reader else { return };
-        let (mut large, end) = (0, out.len() + limit);
+        let mut large = 0;
+        let end = out.len() + limit;
         self.starved = false;
         // Frames that are passed over do not count, or a full ring could seem empty.
         for _ in 0..reader.capacity() {

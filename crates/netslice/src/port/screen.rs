@@ -36,9 +36,10 @@ impl Screen {
             self.question(frame).is_some() && !self.shows_questions || self.rejects(frame)
         });
         for frame in hidden {
-            match self.answer(&frame, replies, stock) {
-                true => stock.consume(frame),
-                false => stock.discard(frame, reason::FILTERED),
+            if self.answer(&frame, replies, stock) {
+                stock.consume(frame)
+            } else {
+                stock.discard(frame, reason::FILTERED)
             }
         }
         for frame in frames[first..].iter().filter(|_| self.shows_questions) {
@@ -58,9 +59,10 @@ impl Screen {
     fn answer(&self, frame: &Frame, replies: &mut Batch, stock: &mut Stock) -> bool {
         let Some(question) = self.question(frame) else { return false };
         if let Some(mut reply) = stock.create(question.answer_len()) {
-            match self.is_router {
-                true => question.write_router_answer(self.mac, &mut reply),
-                false => question.write_answer(self.mac, &mut reply),
+            if self.is_router {
+                question.write_router_answer(self.mac, &mut reply)
+            } else {
+                question.write_answer(self.mac, &mut reply)
             }
             replies.push(reply);
         }

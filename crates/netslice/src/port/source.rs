@@ -66,9 +66,11 @@ impl Backend for Threaded {
         let Threaded(spec, body) = *self;
         let body = body.lock().unwrap_or_else(PoisonError::into_inner).take();
         let body = body.ok_or_else(|| Error::new(&spec, "a source runs only once"))?;
-        let (lengths, bytes, asleep) =
-            (RingBuffer::new(FRAMES), RingBuffer::new(BYTES), Arc::default());
-        let (name, signals) = (spec.to_string(), Arc::clone(&seats[0].signals));
+        let lengths = RingBuffer::new(FRAMES);
+        let bytes = RingBuffer::new(BYTES);
+        let asleep = Arc::default();
+        let name = spec.to_string();
+        let signals = Arc::clone(&seats[0].signals);
         let mut feed =
             Feed { name, lengths: lengths.0, bytes: bytes.0, asleep: Arc::clone(&asleep), signals };
         let run = move || {

@@ -254,7 +254,8 @@ impl PortSpec {
     }
 
     fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        let (key, value) = (plain_key(key), value.trim());
+        let key = plain_key(key);
+        let value = value.trim();
         let text = self.text.clone();
         let refuse = |wanted: &str| {
             Error::new(&text, format!("`{value}` is no value for {key}"))

@@ -63,7 +63,9 @@ impl TapDevice {
                 .bring_up(device.link.index, ring, wire.map(|_| LARGEST_MTU))
                 .or_explain(spec, "bring the device up")?;
         }
-        let (spec, intake, wire) = (spec.clone(), intake.clone(), wire.cloned());
+        let spec = spec.clone();
+        let intake = intake.clone();
+        let wire = wire.cloned();
         Ok(TapDevice {
             device: Device::find(&spec, &name, &mut netlink)?,
             netlink: spec.namespace.is_some().then_some(netlink),

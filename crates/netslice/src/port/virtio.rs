@@ -24,15 +24,18 @@ pub fn offload(header: VirtioHeader) -> Offload {
 
 #[inline]
 pub fn header(frame: &Frame) -> VirtioHeader {
-    let (offload, mut header) = (frame.offload(), VirtioHeader::default());
+    let offload = frame.offload();
+    let mut header = VirtioHeader::default();
     if let Some((start, offset)) = offload.checksum() {
         header.flags = NEEDS_CHECKSUM;
-        (header.checksum_start, header.checksum_offset) = (start as u16, offset as u16);
+        header.checksum_start = start as u16;
+        header.checksum_offset = offset as u16;
     }
     if let Some(size) = offload.segment_size()
         && let Ok(packet) = frame.packet()
     {
-        (header.gso_size, header.header_len) = (size as u16, packet.payload_offset() as u16);
+        header.gso_size = size as u16;
+        header.header_len = packet.payload_offset() as u16;
         let version = if packet.ipv6().is_some() { GSO_TCPV6 } else { GSO_TCPV4 };
         header.gso_type = match packet.tcp() {
             Some(tcp) if tcp.flags() & Tcp::CWR != 0 => version | GSO_ECN,
@@ -63,7 +66,8 @@ pub fn send(
             Err(libc::EMSGSIZE) => stock.discard(frames.remove(0), reason::TOO_LONG),
             // Before Linux 6.2, the header cannot describe a UDP super-frame.
             Err(libc::EINVAL) if frames[0].offload().segment_size().is_some() => {
-                let (whole, before) = (frames.remove(0), frames.len());
+                let whole = frames.remove(0);
+                let before = frames.len();
                 stock.adapt(whole, Offloads::Checksums, frames);
                 let segments = frames.len() - before;
                 frames.rotate_right(segments);

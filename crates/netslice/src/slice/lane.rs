@@ -102,8 +102,8 @@ impl Lane {
         out: &mut Vec<Frame>,
         stock: &mut Stock,
     ) {
-        let (arrival, end) =
-            (Arrival { port: port as u16, time: now, mtu: self.mtu() }, out.len() + limit);
+        let arrival = Arrival { port: port as u16, time: now, mtu: self.mtu() };
+        let end = out.len() + limit;
         for _ in 0..self.queues.len() {
             self.next = if self.next + 1 < self.queues.len() { self.next + 1 } else { 0 };
             self.queues[self.next].receive(end - out.len(), arrival, out, stock);
@@ -131,7 +131,8 @@ impl Lane {
     /// that is `patient`, everything waits.
     #[inline]
     pub fn send(&mut self, frames: &mut Batch, stock: &mut Stock) -> bool {
-        let (fresh, before) = (!frames.is_empty(), (self.backlog.len(), self.unsent));
+        let fresh = !frames.is_empty();
+        let before = (self.backlog.len(), self.unsent);
         if !fresh && before == (0, 0) {
             return false;
         }
@@ -250,7 +251,8 @@ impl Lane {
 
     /// The counts, and the buffers that the queues have other than unsent packets.
     pub fn counts(&mut self) -> (PortCounts, isize) {
-        let (mut counts, mut empty) = (self.closed, 0);
+        let mut counts = self.closed;
+        let mut empty = 0;
         for queue in &mut self.queues {
             counts += queue.counts();
             empty += queue.empty_buffers();
@@ -265,6 +267,7 @@ impl Lane {
         for queue in self.queues.extract_if(.., |queue| queue.peers().is_none()) {
             self.closed += queue.close(reason, stock);
         }
-        (self.unsent, self.is_closed) = (0, true);
+        self.unsent = 0;
+        self.is_closed = true;
     }
 }

@@ -261,7 +261,8 @@ impl Slice {
         if self.holds_back(port) {
             return 0;
         }
-        let (first, stock) = (batch.len(), &mut self.cx.stock);
+        let first = batch.len();
+        let stock = &mut self.cx.stock;
         self.lanes[port].receive(port, limit, self.cx.now, &mut batch.0, stock);
         let received = batch.len() - first;
         if let Some(screen) = self.lanes[port].screen.as_ref().filter(|_| received > 0) {
@@ -273,7 +274,8 @@ impl Slice {
     /// Programs get their pick of what the port receives. What they send goes out of it, and what
     /// they pass on comes as if it had just arrived.
     fn pull_shared(&mut self, port: usize, hub: usize, limit: usize, batch: &mut Batch) -> usize {
-        let (mut frames, mut received) = (std::mem::take(&mut self.scratch), 0);
+        let mut frames = std::mem::take(&mut self.scratch);
+        let mut received = 0;
         self.hubs_first ^= Some(port) == self.lanes.iter().position(|lane| lane.hub.is_some());
         for from_hub in [self.hubs_first, !self.hubs_first] {
             if from_hub {
@@ -303,7 +305,8 @@ impl Slice {
     /// Whether `port` is not to be read for now.
     #[inline]
     pub(crate) fn holds_back(&self, port: usize) -> bool {
-        let (lane, Congestion { edges, ports }) = (&self.lanes[port], self.congestion);
+        let lane = &self.lanes[port];
+        let Congestion { edges, ports } = self.congestion;
         let blocks = |(other, lane): (usize, &Lane)| {
             lane.has_backlog() || other != port && lane.is_blocked()
         };
@@ -442,7 +445,8 @@ impl Slice {
             let listening = !self.holds_back(port);
             self.lanes[port].doze(listening)
         });
-        let (peers, wake) = (each.flatten().min(), self.cx.desk.wake);
+        let peers = each.flatten().min();
+        let wake = self.cx.desk.wake;
         let timer = (wake < Time::NEVER).then(|| wake.since(self.cx.now));
         [peers, timer, self.next_look()].into_iter().flatten().min()
     }
@@ -457,7 +461,8 @@ impl Slice {
         let timeout =
             Timespec::try_from(until.since(self.cx.now)).ok().filter(|_| until < Time::NEVER);
         let mut list = recycle(std::mem::take(&mut self.poll_list));
-        let (waker, peers) = (&self.waker, self.lanes.iter().filter(|lane| lane.has_peers));
+        let waker = &self.waker;
+        let peers = self.lanes.iter().filter(|lane| lane.has_peers);
         let open = self.open_lanes().filter(|lane| !lane.has_peers).chain(peers);
         let descriptors = [waker.as_fd()].into_iter().chain(wires(open, false));
         list.extend(descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));

@@ -32,7 +32,8 @@ impl Slice {
     /// Like [`receive`](Self::receive), from the next port in turn that has frames.
     #[inline]
     pub fn receive_any(&mut self, batch: &mut Batch) -> Result<usize> {
-        let (next, all) = (self.next_port, self.shared.named);
+        let next = self.next_port;
+        let all = self.shared.named;
         self.receive_first((next..all).chain(0..next), batch)
     }
 
@@ -42,7 +43,8 @@ impl Slice {
         mut ports: impl Iterator<Item = usize>,
         batch: &mut Batch,
     ) -> Result<usize> {
-        let (before, now) = (batch.len(), self.tick());
+        let before = batch.len();
+        let now = self.tick();
         if let Some(port) = ports.find(|&port| self.pull(port, self.batch, batch) > 0) {
             self.next_port = port + 1;
             self.pacer.worked(now);

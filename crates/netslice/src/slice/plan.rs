@@ -179,13 +179,14 @@ mod tests {
 
     /// Writes and reads a sysfs tree, numbered as Linux does: all first threads, then all second.
     fn machine(sockets: usize, cores: usize, threads: usize, cores_per_cache: usize) -> Vec<Cpu> {
-        let (sysfs, all_cores) = (tempfile::tempdir().unwrap(), sockets * cores);
+        let sysfs = tempfile::tempdir().unwrap();
+        let all_cores = sockets * cores;
         let cpus_of = |cores: std::ops::Range<usize>| -> CpuSet {
             cores.flat_map(|core| (0..threads).map(move |n| core + n * all_cores)).collect()
         };
         for id in 0..all_cores * threads {
-            let (core, folder) =
-                (id % all_cores, sysfs.path().join(format!("devices/system/cpu/cpu{id}")));
+            let core = id % all_cores;
+            let folder = sysfs.path().join(format!("devices/system/cpu/cpu{id}"));
             let first = core - core % cores_per_cache;
             for (file, text) in [
                 ("topology/thread_siblings_list".into(), cpus_of(core..core + 1).to_string()),
@@ -262,7 +263,8 @@ mod tests {
 
     #[test]
     fn too_many_slices_share_cpus_or_are_refused() {
-        let (cpus, three) = (machine(1, 2, 1, 2), Request { slices: Some(3), ..nic(1) });
+        let cpus = machine(1, 2, 1, 2);
+        let three = Request { slices: Some(3), ..nic(1) };
         let plan = Plan::make(&cpus, &three).unwrap();
         assert_eq!(peers(&plan), [(0, 0), (1, 1), (0, 0)]);
         assert_eq!(plan.notes, ["3 slices share 2 CPUs"]);

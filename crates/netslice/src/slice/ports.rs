@@ -105,7 +105,8 @@ impl Ports {
     /// Opens every queue of `specs`, in the calling thread's network namespace. The ports stay open
     /// until this and all slices are dropped. `count` and `duration` are left to the caller.
     pub fn open(specs: &[PortSpec], options: &Options, needs: &Needs) -> Result<Self> {
-        let (named, hubs) = (specs.len(), specs.iter().filter_map(PortSpec::hub));
+        let named = specs.len();
+        let hubs = specs.iter().filter_map(PortSpec::hub);
         let specs: &[_] = &specs.iter().cloned().chain(hubs).collect::<Vec<_>>();
         let needs = &(named..specs.len())
             .fold(needs.clone(), |needs, hub| needs.intake_on(hub, Default::default()));
@@ -114,7 +115,8 @@ impl Ports {
         let Survey { mut netlink, devices, mut plan } = Survey::take(specs, options, needs)?;
         let host = netlink.as_mut().map(Host::read).transpose()?.unwrap_or_default();
 
-        let (mut queue_counts, mut steering) = (Tuning::default(), Tuning::default());
+        let mut queue_counts = Tuning::default();
+        let mut steering = Tuning::default();
         let tuned = || devices.iter().flatten().filter(|_| options.tune);
         tuned().for_each(|device| queue_counts.set_queues(device, plan.slices.len()));
         let company = Company { specs, devices: &devices, needs, host: &host };
@@ -164,7 +166,8 @@ impl Ports {
         let slice = |(index, stock): (usize, Stock)| {
             let mut hubs = named..;
             let lane = |(port, queues): (usize, &mut std::vec::IntoIter<_>)| {
-                let (queues, size) = (queues.next().unwrap_or_default(), stock.pool.size());
+                let queues = queues.next().unwrap_or_default();
+                let size = stock.pool.size();
                 let mut lane = Lane::new(port, queues, &shared.ports[port], size, needs.unhurried);
                 lane.patient = !(0..named).any(|port| shared.is_lossy(port));
                 lane.hub = specs[port].hub().and_then(|_| hubs.next());

@@ -39,11 +39,13 @@ impl Tuning {
         let Ok(old) = ethtool::channels(name) else { return };
         // A veth needs as many receive queues as its peer has for sending, so it only grows.
         let least = if device.is_virtual() { old.combined + old.receive } else { 1 };
-        let (count, mut new) = ((slices as u32).max(least), old);
+        let count = (slices as u32).max(least);
+        let mut new = old;
         if old.combined > 0 {
             new.combined = count.min(old.max_combined);
         } else {
-            (new.receive, new.transmit) = (count.min(old.max_receive), count.min(old.max_transmit));
+            new.receive = count.min(old.max_receive);
+            new.transmit = count.min(old.max_transmit);
         }
         if new != old {
             let total = |channels: Channels| channels.combined + channels.receive;
@@ -196,7 +198,8 @@ mod tests {
     #[test]
     fn queue_interrupts_are_steered_and_put_back() {
         let root = tempfile::tempdir().unwrap();
-        let (proc, device) = (root.path().join("proc"), root.path().join("eth0"));
+        let proc = root.path().join("proc");
+        let device = root.path().join("eth0");
         let put = |file: PathBuf, text: &str| {
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, text).unwrap();
@@ -236,7 +239,8 @@ mod tests {
                 .collect::<Vec<_>>()
         };
 
-        let (before, mut tuning) = (state(), Tuning::default());
+        let before = state();
+        let mut tuning = Tuning::default();
         tuning.steer_in(&proc, &device, "eth0", &plan);
         assert_eq!(state(), ["0-63", "0", "1", "0", "0-63", "0-63", "1,0", "2,0"]);
         drop(tuning);

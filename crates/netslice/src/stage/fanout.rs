@@ -48,7 +48,8 @@ impl Context {
         if destinations.iter().any(|one| one.is_ipv4() != source.is_ipv4()) {
             return self.discard(frame, "other_family");
         }
-        let (first, pool) = (batch.len(), &mut self.stock.pool);
+        let first = batch.len();
+        let pool = &mut self.stock.pool;
         match frame.len() {
             ..=SMALL_FRAME => pool.take_many(others.len(), &mut batch.0),
             len => batch.0.extend(others.iter().map_while(|_| pool.alloc(len))),

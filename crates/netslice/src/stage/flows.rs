@@ -181,7 +181,8 @@ impl<K: Hash + Eq, V> FlowTable<K, V> {
 impl<K: Hash + Eq + 'static, V: 'static> Buckets for FlowTable<K, V> {
     fn move_bucket(&mut self, bucket: Bucket, to: &mut dyn Any) {
         let Some(to) = to.downcast_mut::<Self>() else { return };
-        let (ours, theirs) = (&mut self.buckets[bucket.index()], &mut to.buckets[bucket.index()]);
+        let ours = &mut self.buckets[bucket.index()];
+        let theirs = &mut to.buckets[bucket.index()];
         self.len -= ours.len();
         to.len += ours.len();
         std::mem::swap(ours, theirs);
@@ -205,7 +206,8 @@ mod tests {
         let mut table = FlowTable::new(3000, Duration::from_secs(64));
         let mut add = |key| table.get_or_insert(Bucket::of(key), key, second(0), || key).is_some();
         assert_eq!((0..4000).filter(|&key| add(key)).count(), 3000);
-        let (mut now, mut gone) = (second(0), Vec::new());
+        let mut now = second(0);
+        let mut gone = Vec::new();
         while now <= second(129) {
             assert_eq!(table.get(Bucket::of(7), &7, now), Some(&mut 7));
             assert!(now > second(64) || gone.is_empty());

@@ -53,7 +53,8 @@ impl<S: Stage> Harness<S> {
         cx.now = START;
         cx.ports.iter_mut().for_each(|port| port.room = ROOM);
         cx.desk.handed.extend(needs.hands_off.then(Batch::default));
-        let (counts, sent) = (vec![PortCounts::default(); ports], vec![Vec::new(); ports]);
+        let counts = vec![PortCounts::default(); ports];
+        let sent = vec![Vec::new(); ports];
         let flow_key = FlowKeySlot::of(&needs);
         let mut harness = Harness { stage, offloads: needs.offloads, flow_key, cx, counts, sent };
         harness.call(S::start);

@@ -132,6 +132,8 @@ pub(crate) fn deliver(
 /// Calls the stage's timer, which is due.
 #[inline]
 pub(crate) fn fire_timer(stage: &mut dyn Stage, cx: &mut Context) {
-    (cx.desk.wake, cx.desk.awaited_output, cx.desk.input) = (Time::NEVER, None, 0);
+    cx.desk.wake = Time::NEVER;
+    cx.desk.awaited_output = None;
+    cx.desk.input = 0;
     stage.timer(cx);
 }

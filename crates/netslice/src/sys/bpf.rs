@@ -91,7 +91,8 @@ impl Attributes {
     /// # Safety
     /// Every pointer must be valid for what `command` does with it.
     unsafe fn call(&mut self, command: u32) -> io::Result<i32> {
-        let (bytes, len) = (self.bytes.as_mut_ptr(), self.bytes.len());
+        let bytes = self.bytes.as_mut_ptr();
+        let len = self.bytes.len();
         // SAFETY: the attributes are ours, and the caller answers for the pointers in them.
         check(unsafe { libc::syscall(libc::SYS_bpf, command, bytes, len) }).map(|fd| fd as i32)
     }
@@ -180,7 +181,8 @@ impl Counter {
     }
 
     pub fn read(&self) -> io::Result<u64> {
-        let (key, mut value) = (0u32, [0u64; Self::LINES * Self::LINE / 8]);
+        let key = 0u32;
+        let mut value = [0u64; Self::LINES * Self::LINE / 8];
         let mut entry = Attributes::new().fd(&self.0).pointer(&key).pointer(&raw mut value);
         // SAFETY: the key and the value have the map's sizes.
         unsafe { entry.call(MAP_LOOKUP) }?;

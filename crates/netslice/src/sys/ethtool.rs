@@ -95,7 +95,8 @@ pub fn coalescing(device: &str) -> Option<(u32, bool)> {
 pub fn statistics(device: &str) -> Option<Vec<(String, u64)>> {
     // The kernel writes as many as the driver has at that moment, which may have grown.
     let room = driver_info(device)?.1 + (1 << 16);
-    let (mut names, mut values) = (vec![0u32; 3 + 8 * room], vec![0u64; 1 + room]);
+    let mut names = vec![0u32; 3 + 8 * room];
+    let mut values = vec![0u64; 1 + room];
     names[..2].copy_from_slice(&[GET_STRINGS, STATISTICS_SET]);
     values.as_mut_bytes()[..4].copy_from_slice(&GET_STATISTICS.to_ne_bytes());
     // SAFETY: these are `ethtool_gstrings` and `ethtool_stats`, with room for any real driver.

@@ -218,7 +218,8 @@ impl Listener {
     /// Takes the place of a socket that nobody listens on, and of no other file. Nobody can connect
     /// until the file has its `mode` and `group`.
     pub fn bind(path: &Path, mode: u32, group: Option<u32>) -> io::Result<Self> {
-        let (socket, address) = (open()?, address(path)?);
+        let socket = open()?;
+        let address = address(path)?;
         let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
         let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
         if is_socket && Socket::connect(path).is_err_and(refused) {

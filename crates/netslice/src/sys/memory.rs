@@ -133,7 +133,8 @@ impl Region {
         let reservation = Mapping::own(reservation.cast(), reserved)?;
         let offset = reservation.start.align_offset(alignment);
         let region = Region { file, reservation, offset, len, huge_pages: false };
-        let (start, flags) = (region.start().as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
+        let start = region.start().as_ptr().cast();
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: this replaces only a part of our own reservation, which nothing refers to.
         if let Err(error) = unsafe { mmap(start, len, READ_WRITE, flags, &region.file, 0) } {
             // It may have left a hole, which another thread's mapping may be in by now.
@@ -223,7 +224,8 @@ impl Region {
         let mut nodes = [0u64; 16];
         if let Some(word) = nodes.get_mut(node / 64) {
             *word = 1 << (node % 64);
-            let (start, bits) = (self.start().as_ptr(), nodes.len() * 64);
+            let start = self.start().as_ptr();
+            let bits = nodes.len() * 64;
             // SAFETY: the range is ours, and the kernel reads `bits` bits of `nodes`.
             unsafe {
                 libc::syscall(libc::SYS_mbind, start, self.len, MPOL_PREFERRED, &nodes, bits, 0)
@@ -289,7 +291,8 @@ pub fn raise_lock_limit() -> Option<u64> {
 
 /// Asks for huge pages for the part of `memory` that they fit into, before it is touched.
 pub fn prefer_huge_pages<T>(memory: &mut [std::mem::MaybeUninit<T>]) {
-    let (start, len) = (memory.as_mut_ptr().cast::<u8>(), size_of_val(memory));
+    let start = memory.as_mut_ptr().cast::<u8>();
+    let len = size_of_val(memory);
     let skipped = start.align_offset(HUGE_PAGE);
     if let whole @ 1.. = len.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE {
         // SAFETY: the range is inside `memory`, and this advice does not change its contents.
@@ -336,7 +339,8 @@ mod tests {
     fn making_a_region_unmaps_nothing_of_another_threads() {
         let make = || {
             for _ in 0..60 {
-                let (region, other) = (Region::new(1, None).unwrap(), Region::small(1).unwrap());
+                let region = Region::new(1, None).unwrap();
+                let other = Region::small(1).unwrap();
                 assert!(region.start().align_offset(HUGE_PAGE) == 0 && other.write(0, &[1]));
                 for _ in 0..20 {
                     let mapping = Mapping::anonymous(HUGE_PAGE).unwrap();

@@ -13,13 +13,15 @@ pub fn open(family: i32) -> io::Result<OwnedFd> {
 }
 
 pub fn set_option<T>(socket: impl AsFd, level: i32, name: i32, value: &T) -> io::Result<()> {
-    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of::<T>() as u32);
+    let fd = socket.as_fd().as_raw_fd();
+    let len = size_of::<T>() as u32;
     // SAFETY: the kernel reads `len` bytes of `value`.
     check(unsafe { libc::setsockopt(fd, level, name, (&raw const *value).cast(), len) }).map(drop)
 }
 
 pub fn option<T: FromBytes>(socket: impl AsFd, level: i32, name: i32) -> io::Result<T> {
-    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of::<T>() as u32);
+    let fd = socket.as_fd().as_raw_fd();
+    let mut len = size_of::<T>() as u32;
     let mut value = T::new_zeroed();
     // SAFETY: the kernel writes at most `len` bytes, and any bytes are a valid `T`.
     check(unsafe { libc::getsockopt(fd, level, name, (&raw mut value).cast(), &mut len) })?;
@@ -41,7 +43,8 @@ pub fn exchange_option(
 }
 
 pub fn bind<Address>(socket: impl AsFd, address: &Address) -> io::Result<()> {
-    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of::<Address>() as u32);
+    let fd = socket.as_fd().as_raw_fd();
+    let len = size_of::<Address>() as u32;
     // SAFETY: the kernel reads `len` bytes of `address`.
     check(unsafe { libc::bind(fd, (&raw const *address).cast(), len) }).map(drop)
 }

@@ -25,7 +25,8 @@ impl Tap {
         let mut request = super::interface_request(name);
         request.ifr_ifru.ifru_flags =
             (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | queues) as _;
-        let (fd, header_len) = (tap.0.as_raw_fd(), size_of::<VirtioHeader>() as i32);
+        let fd = tap.0.as_raw_fd();
+        let header_len = size_of::<VirtioHeader>() as i32;
         // SAFETY: each request gets the structure, pointer or number that it is defined with.
         unsafe {
             check(libc::ioctl(fd, libc::TUNSETIFF, &mut request))?;

@@ -15,8 +15,10 @@ fn find<Entry>(name: &str, lookup: Lookup<Entry>, id: fn(&Entry) -> u32) -> Opti
     if let Ok(number) = name.parse() {
         return Some(number);
     }
-    let (name, mut entry) = (CString::new(name).ok()?, MaybeUninit::uninit());
-    let (mut strings, mut found) = (vec![0; 1 << 20], std::ptr::null_mut());
+    let name = CString::new(name).ok()?;
+    let mut entry = MaybeUninit::uninit();
+    let mut strings = vec![0; 1 << 20];
+    let mut found = std::ptr::null_mut();
     // SAFETY: the buffers are as long as is said, and `found` is null or the filled-in `entry`.
     unsafe {
         lookup(name.as_ptr(), entry.as_mut_ptr(), strings.as_mut_ptr(), strings.len(), &mut found);

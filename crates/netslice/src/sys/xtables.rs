@@ -33,9 +33,10 @@ pub struct Block {
 
 /// The tables of one family in the calling thread's network namespace.
 pub fn read(ipv6: bool) -> io::Result<Vec<Block>> {
-    let (list, family, level) = match ipv6 {
-        false => ("ip_tables_names", AddressFamily::INET, libc::IPPROTO_IP),
-        true => ("ip6_tables_names", AddressFamily::INET6, libc::IPPROTO_IPV6),
+    let (list, family, level) = if ipv6 {
+        ("ip6_tables_names", AddressFamily::INET6, libc::IPPROTO_IPV6)
+    } else {
+        ("ip_tables_names", AddressFamily::INET, libc::IPPROTO_IP)
     };
     // To ask for a table creates it, empty, so that is done blindly only where the list is closed.
     let names = match std::fs::read_to_string(format!("/proc/thread-self/net/{list}")) {

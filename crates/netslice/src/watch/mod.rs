@@ -183,10 +183,12 @@ impl Watch {
     }
 
     pub fn probe(&mut self, name: String, thread: usize) -> Box<Probe> {
-        let (events, bytes) = (RingBuffer::new(EVENTS), RingBuffer::new(BYTES));
+        let events = RingBuffer::new(EVENTS);
+        let bytes = RingBuffer::new(BYTES);
         self.rings.push((name, events.1, bytes.1));
         self.threads = self.threads.max(thread + 1);
-        let (job, offered) = (Arc::clone(&self.job), Vec::with_capacity(4096));
+        let job = Arc::clone(&self.job);
+        let offered = Vec::with_capacity(4096);
         Box::new(Probe { job, events: events.0, bytes: bytes.0, stage: None, offered })
     }
 

@@ -57,7 +57,8 @@ impl Stories {
             if now.since(last.time) < if ended { SETTLED } else { GIVEN_UP } {
                 return true;
             }
-            let (start, first) = (events[0].0.time, events[0].2.clone().unwrap_or_default());
+            let start = events[0].0.time;
+            let first = events[0].2.clone().unwrap_or_default();
             let mut seen = first.clone();
             let step = |(event, thread, packet): (Event, String, Option<String>)| StoryStep {
                 microseconds: event.time.since(start).as_secs_f64() * 1e6,
@@ -67,7 +68,8 @@ impl Stories {
             };
             let mut steps: Vec<_> = events.drain(..).map(step).collect();
             if let Some(StoryStep { microseconds, thread, .. }) = steps.last().filter(|_| !ended) {
-                let (microseconds, thread) = (*microseconds, thread.clone());
+                let microseconds = *microseconds;
+                let thread = thread.clone();
                 steps.push(StoryStep {
                     microseconds,
                     thread,

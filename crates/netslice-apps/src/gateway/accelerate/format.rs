@@ -167,7 +167,8 @@ impl Report {
     /// With what follows it.
     pub fn read(body: &[u8]) -> Option<(Self, &[u8])> {
         let (fixed, rest) = body.split_first_chunk::<{ Self::LEN }>()?;
-        let (words, counts) = (fixed[..16].as_chunks().0, fixed[16..].as_chunks().0);
+        let words = fixed[..16].as_chunks().0;
+        let counts = fixed[16..].as_chunks().0;
         let [about, generation, least_delay, clock] =
             std::array::from_fn(|at| u32::from_be_bytes(words[at]));
         let [bytes, expected, arrived, cache] =

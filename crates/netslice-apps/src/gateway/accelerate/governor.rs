@@ -46,7 +46,9 @@ impl Least {
     fn with(&mut self, value: f64, now: Time) -> f64 {
         let [earlier, current] = self.periods.get_or_insert([value; 2]);
         if now.since(self.began) >= MEMORY {
-            (*earlier, *current, self.began) = (*current, value, now);
+            *earlier = *current;
+            *current = value;
+            self.began = now;
         }
         *current = current.min(value);
         earlier.min(*current)
@@ -100,7 +102,9 @@ fn losses(from: &Report, to: &Report) -> (f64, f64) {
 impl Governor {
     pub fn hear(&mut self, report: Report, now: Time) {
         let Some(last) = self.last.filter(|last| last.generation == report.generation) else {
-            let (cut, quiet, round_trip) = (self.cut.take(), self.quiet, self.round_trip);
+            let cut = self.cut.take();
+            let quiet = self.quiet;
+            let round_trip = self.round_trip;
             *self = Governor { last: Some(report), cut, quiet, round_trip, ..Governor::default() };
             return;
         };
@@ -125,8 +129,8 @@ impl Governor {
         let round_trip = seconds(format::clock(now).wrapping_add(report.least_delay), report.clock);
         let round_trip = round_trip.clamp(0.0005, 5.0);
         let window = self.window.get_or_insert(Window { first: last, queue, round_trip });
-        (window.queue, window.round_trip) =
-            (window.queue.min(queue), window.round_trip.min(round_trip));
+        window.queue = window.queue.min(queue);
+        window.round_trip = window.round_trip.min(round_trip);
         let length = window.round_trip.max(LEAST_WINDOW);
         let is_over = |window: &mut Window| {
             !(0.0..length).contains(&seconds(report.clock, window.first.clock))
@@ -154,7 +158,8 @@ impl Governor {
         }
         self.foreign_queue = self.foreign_queue.min(queue);
         let (expected, lost) = losses(first, last);
-        let (grown, usual) = (queue - self.foreign_queue, expected * self.loss());
+        let grown = queue - self.foreign_queue;
+        let usual = expected * self.loss();
         let overflows = queue >= NO_QUEUE
             && queue >= queue_before - NO_QUEUE / 2.0
             && lost > 2.0 * usual + 3.0 * usual.sqrt();
@@ -177,8 +182,10 @@ impl Governor {
 
     /// The bytes a second that may be sent.
     pub fn limit(&self, now: Time) -> Option<f64> {
-        let (Cut { at, from }, round_trip) = (self.cut.as_ref()?, self.round_trip.max(0.005));
-        let (window, time) = (from * round_trip / PACKET, now.since(*at).as_secs_f64());
+        let Cut { at, from } = self.cut.as_ref()?;
+        let round_trip = self.round_trip.max(0.005);
+        let window = from * round_trip / PACKET;
+        let time = now.since(*at).as_secs_f64();
         let cubic = window + CUBIC * (time - (window * (1.0 - CUT) / CUBIC).cbrt()).powi(3);
         Some(cubic.max(window * CUT + RENO * time / round_trip) * PACKET / round_trip)
     }

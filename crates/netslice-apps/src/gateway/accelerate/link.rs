@@ -186,7 +186,8 @@ impl Listener {
             let Report { generation, cache, .. } = self.report;
             self.report =
                 Report { generation: generation.wrapping_add(1), cache, ..Report::default() };
-            (self.stale, self.unreported) = (Some((old, now + STALE)), 0);
+            self.stale = Some((old, now + STALE));
+            self.unreported = 0;
             self.expander.iter_mut().for_each(Expander::reset);
         }
         self.epoch = Some(epoch);
@@ -198,8 +199,8 @@ impl Listener {
             let earlier = if self.unreported > 0 { self.report.least_delay } else { delay };
             self.report.least_delay = lesser(earlier, delay);
         }
-        (self.unreported, self.report.bytes) =
-            (self.unreported + packets, self.report.bytes + bytes);
+        self.unreported = self.unreported + packets;
+        self.report.bytes = self.report.bytes + bytes;
     }
 
     pub fn report_at(&self) -> Option<Time> {
@@ -217,6 +218,7 @@ impl Listener {
         Report { about: self.epoch.unwrap_or(0), clock: format::clock(now), ..self.report }
             .write(out);
         self.expander.iter_mut().for_each(|expander| expander.report(out));
-        (self.unreported, self.reported_at) = (0, now);
+        self.unreported = 0;
+        self.reported_at = now;
     }
 }

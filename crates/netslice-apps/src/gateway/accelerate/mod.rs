@@ -71,7 +71,8 @@ impl Accelerate {
 
 impl Work {
     fn take_run(&mut self, mark: u32, view: &View, cx: &mut Context) {
-        let (is_outbound, owner) = (cx.input() == LAN, mark as usize % cx.replicas());
+        let is_outbound = cx.input() == LAN;
+        let owner = mark as usize % cx.replicas();
         let found = link_of(mark, view).filter(|(_, link)| is_outbound || link.features.wraps());
         let (due, lanes) = match found {
             None => return cx.send_all(cx.opposite(), &mut self.run),
@@ -126,7 +127,8 @@ impl Work {
                 listener.postpone(sender.report(report) * REPORT_SHARE);
             }
             let due = earliest([release_at, flush_at, listener.report_at()]);
-            (*lanes, *chores_at) = (holding, earliest([*chores_at, due]));
+            *lanes = holding;
+            *chores_at = earliest([*chores_at, due]);
             due.is_some()
         });
     }
@@ -149,7 +151,8 @@ impl Stage for Accelerate {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        let (view, work) = (self.view.current(), &mut self.work);
+        let view = self.view.current();
+        let work = &mut self.work;
         let is_inbound = cx.input() != LAN;
         let key = |frame: &Frame| (frame.mark(), is_inbound.then(|| format::epoch(frame)));
         let mut frames = batch.drain();

@@ -24,7 +24,8 @@ impl Pace {
 
     #[inline]
     pub fn book(&self, now: Time) -> Booking<'_> {
-        let (now, cost) = (now.as_nanos(), self.cost.load(Relaxed));
+        let now = now.as_nanos();
+        let cost = self.cost.load(Relaxed);
         let start = self.free_at.load(Relaxed).max(now.saturating_sub(BURST));
         Booking { pace: self, now, start, spent: 0, cost, latest: now + self.queue.load(Relaxed) }
     }

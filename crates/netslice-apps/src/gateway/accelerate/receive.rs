@@ -59,7 +59,8 @@ impl<'a> Receiver<'a> {
 
     fn close(&mut self, (lane, mut locked): (u8, Locked<'_>), hold: Duration, most: usize) {
         let Some((_, decoder)) = &mut *locked else { return };
-        let (now, most) = (self.cx.now(), most.saturating_add(self.ordered.len()));
+        let now = self.cx.now();
+        let most = most.saturating_add(self.ordered.len());
         if let Some(again) = decoder.release(now, hold, &mut outlet(self.ordered, most, self.cx)) {
             let (earliest, lanes) = self.holding;
             self.holding = (Some(earliest.map_or(again, |it| it.min(again))), lanes | 1 << lane);
@@ -68,7 +69,8 @@ impl<'a> Receiver<'a> {
             std::mem::take(&mut decoder.tally);
         drop(locked);
         let report = &mut lock(&self.link.listener).report;
-        (report.expected, report.arrived) = (report.expected + expected, report.arrived + arrived);
+        report.expected = report.expected + expected;
+        report.arrived = report.arrived + arrived;
         let counts = [
             ("expected", expected),
             ("repaired", repaired),
@@ -94,14 +96,16 @@ impl<'a> Receiver<'a> {
 
     /// The frames are of one epoch, or are not ours at all.
     pub fn receive(&mut self, run: &mut Batch) {
-        let (now, hold) = (self.cx.now(), self.link.features.hold);
+        let now = self.cx.now();
+        let hold = self.link.features.hold;
         let Some(epoch) = run.first().and_then(|frame| format::epoch(frame)) else {
             return run.drain().for_each(|frame| self.discard(frame, "mismatch"));
         };
         let Some(generation) = lock(&self.link.listener).admit(epoch, now) else {
             return self.cx.discard_all(run, "stale");
         };
-        let (mut open, mut arrivals) = (None::<(u8, Locked<'_>)>, Arrivals::default());
+        let mut open = None::<(u8, Locked<'_>)>;
+        let mut arrivals = Arrivals::default();
         for mut frame in run.drain() {
             let header = match Header::read(&frame) {
                 Some(Header::Report) => {
@@ -152,7 +156,8 @@ impl<'a> Receiver<'a> {
         Place { number, .. }: Place,
         frame: Frame,
     ) {
-        let (now, bytes) = (self.cx.now(), &frame[Ethernet::LEN..]);
+        let now = self.cx.now();
+        let bytes = &frame[Ethernet::LEN..];
         let verdict = {
             let out = &mut outlet(self.ordered, usize::MAX, self.cx);
             match header {

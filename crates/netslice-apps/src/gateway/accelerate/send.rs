@@ -35,14 +35,16 @@ impl<'a> Sender<'a> {
         line: &'a mut DelayLine,
         cx: &'a mut Context,
     ) -> Self {
-        let (lane, booking) = ((cx.replica() % LANES) as u8, link.pace.book(cx.now()));
+        let lane = (cx.replica() % LANES) as u8;
+        let booking = link.pace.book(cx.now());
         Sender { mark, tunnel, link, lane, booking, line, cx, overhead: 0 }
     }
 
     /// Returns its length on the wire.
     #[inline]
     fn emit(&mut self, frame: Frame) -> usize {
-        let (time, len) = (self.booking.time(), self.tunnel.wire_len(frame.len() - Ethernet::LEN));
+        let time = self.booking.time();
+        let len = self.tunnel.wire_len(frame.len() - Ethernet::LEN);
         self.booking.spend(len);
         if time <= self.cx.now() && self.line.next().is_none_or(|next| next > time) {
             self.cx.send(WAN, frame);
@@ -108,14 +110,17 @@ impl<'a> Sender<'a> {
         let mut lane = link.features.fec.map(|_| lock(&link.encoders[usize::from(self.lane)].0));
         let mut encoder = lane.as_mut().map(|lane| lane.get_or_insert_with(|| link.new_encoder()));
         encoder.iter_mut().for_each(|encoder| encoder.set_code(link.code()));
-        let (mut sent, mut saved, mut headers) = (0, 0, 0);
+        let mut sent = 0;
+        let mut saved = 0;
+        let mut headers = 0;
         for mut frame in run.drain() {
             if self.booking.is_full() || self.line.room(frame.len() + format::REPAIR) < ROOM {
                 self.cx.discard(frame, "over_rate");
                 continue;
             }
             // A repaired packet has no outer header to bring a congestion mark, so none is invited.
-            let (class, len) = (outer::carried(&frame).1 & !3, frame.len());
+            let class = outer::carried(&frame).1 & !3;
+            let len = frame.len();
             let left_out = shrinker.as_mut().map_or(0, |shrinker| shrinker.shrink(&mut frame));
             // It must not take a large buffer into the queue as a small frame.
             if len > SMALL_FRAME
@@ -134,7 +139,8 @@ impl<'a> Sender<'a> {
             if header.is_some_and(|header| header.wrap(link.epoch, class, &mut frame).is_err()) {
                 self.cx.discard(frame, "too_long");
             } else {
-                (sent, saved) = (sent + len - Ethernet::LEN, saved + left_out);
+                sent = sent + len - Ethernet::LEN;
+                saved = saved + left_out;
                 headers += frame.len() + left_out - len;
                 self.emit(frame);
             }

@@ -222,14 +222,20 @@ impl Peer {
 
     fn move_to(&mut self, path: Option<Path>, turn: &mut Turn<'_>) {
         if path.is_some() && path != self.path {
-            (self.path, self.path_mtu, turn.changed) = (path, PathMtu::default(), true);
+            self.path = path;
+            self.path_mtu = PathMtu::default();
+            turn.changed = true;
         }
     }
 
     fn switch_to(&mut self, spi: u32, path: Option<Path>, turn: &mut Turn<'_>) {
         self.move_to(path, turn);
-        (self.sending, self.handshakes) = (Some(spi), self.handshakes + 1);
-        (self.tries, self.next_try, self.awaiting, self.trouble) = (0, turn.now, None, None);
+        self.sending = Some(spi);
+        self.handshakes = self.handshakes + 1;
+        self.tries = 0;
+        self.next_try = turn.now;
+        self.awaiting = None;
+        self.trouble = None;
         turn.changed = true;
     }
 
@@ -326,7 +332,8 @@ impl Peer {
     }
 
     fn follow_mtu(&mut self, turn: &mut Turn<'_>) {
-        let (before, signs) = (self.path_mtu.get(), self.noticed.signs.swap(0, Relaxed));
+        let before = self.path_mtu.get();
+        let signs = self.noticed.signs.swap(0, Relaxed);
         self.path_mtu.follow(&self.noticed, turn.now);
         if self.gate.is_some() && self.in_use().is_some() {
             let their_mtu = self.noticed.inbound_mtu.swap(0, Relaxed);
@@ -350,7 +357,8 @@ impl Peer {
         const STRANGER: &str =
             "the peer has other keys, or with encryption = \"none\" other networks";
         if self.noticed.mismatch.swap(false, Relaxed) {
-            (self.trouble, self.mismatch_at) = (Some(MISMATCH), now);
+            self.trouble = Some(MISMATCH);
+            self.mismatch_at = now;
         } else if self.last_heard > Some(self.mismatch_at + SILENCE) {
             self.trouble.take_if(|trouble| *trouble == MISMATCH);
         }
@@ -361,7 +369,8 @@ impl Peer {
     }
 
     pub fn tick(&mut self, turn: &mut Turn<'_>) {
-        let (now, tunnel) = (turn.now, Arc::clone(&self.tunnel));
+        let now = turn.now;
+        let tunnel = Arc::clone(&self.tunnel);
         self.look_at_counts(now);
         self.follow_mtu(turn);
         self.look_for_trouble(now);
@@ -376,8 +385,8 @@ impl Peer {
             if self.owing.is_some_and(|since| now.since(since) >= ANSWER) {
                 self.send_keepalive(false, turn);
             }
-            let (count, lasts) =
-                (self.sessions.len(), keys.rekey_time.saturating_add(keys.rekey_time / 10 + GRACE));
+            let count = self.sessions.len();
+            let lasts = keys.rekey_time.saturating_add(keys.rekey_time / 10 + GRACE);
             self.sessions.retain(|known| {
                 now.since(known.born)
                     < if known.session.confirmed.load(Relaxed) { lasts } else { GRACE }
@@ -430,6 +439,7 @@ impl Peer {
             Initiation::new(&self.tunnel, gate, self.offer(turn), self.last_stamp, ends).unzip();
         turn.outgoing.extend(datagram.map(|datagram| Outgoing::Datagram(path, datagram)));
         self.next_try = turn.now + Duration::from_secs(RETRIES[self.tries.min(RETRIES.len() - 1)]);
-        (self.initiation, self.tries) = (begun, self.tries + 1);
+        self.initiation = begun;
+        self.tries = self.tries + 1;
     }
 }

@@ -111,7 +111,8 @@ impl Protect {
 
 impl Stage for Protect {
     fn needs(&self) -> Needs {
-        let (port, guards) = (self.gateway.shared.port, self.gateway.guards.iter().cloned());
+        let port = self.gateway.shared.port;
+        let guards = self.gateway.guards.iter().cloned();
         let tunnels = [
             Claim::udp(port..=port.saturating_add(SOURCE_PORTS - 1)),
             Claim::protocol(esp::PROTOCOL),

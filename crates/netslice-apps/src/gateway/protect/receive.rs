@@ -67,7 +67,8 @@ impl Signature {
 impl<'view> Open<'view> {
     fn find(spi: u32, view: &'view View) -> Option<Self> {
         let (mark, session, index) = view.inbound.get(&spi)?;
-        let (tunnel, lane) = (view.tunnels.get(mark)?, session.inbound.get(*index)?);
+        let tunnel = view.tunnels.get(mark)?;
+        let lane = session.inbound.get(*index)?;
         Some(Open {
             spi,
             mark: *mark,
@@ -300,10 +301,8 @@ impl Work {
             Ok(None) => return cx.consume(frame),
             Err(reason) => return cx.discard(frame, reason),
         };
-        let (datagram, is_udp) = (
-            frame.get(arrival.payload.clone()).unwrap_or_default(),
-            arrival.path.remote.port() != 0,
-        );
+        let datagram = frame.get(arrival.payload.clone()).unwrap_or_default();
+        let is_udp = arrival.path.remote.port() != 0;
         let spi = datagram.first_chunk().copied().map_or(0, u32::from_be_bytes);
         if spi == 0 && is_udp {
             return match self.pass_handshake(datagram, arrival.path, view, cx) {
@@ -339,7 +338,9 @@ impl Work {
         fragments: usize,
         open: &mut Open<'_>,
     ) -> Result<bool, &'static str> {
-        let (tunnel, session, signature) = (open.tunnel, open.session, Signature::of(frame));
+        let tunnel = open.tunnel;
+        let session = open.session;
+        let signature = Signature::of(frame);
         let (has_packet, is_newest) = open.unpack(frame, payload)?;
         if !session.in_udp {
             path.remote.set_port(tunnel.path.map_or(self.shared.port, |known| known.remote.port()));

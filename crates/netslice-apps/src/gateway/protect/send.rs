@@ -65,18 +65,21 @@ impl Work {
         let Some(outer) = Outer::new(path, session.in_udp.then_some(port)) else {
             return cx.discard_all(&mut self.run, "no_sa");
         };
-        let (lane, start) = (&session.outbound[index], outer.len());
+        let lane = &session.outbound[index];
+        let start = outer.len();
         let mut sa = lock(&lane.sa);
-        let (cipher, mut left) =
-            (sa.cipher(), sa.left().min(lane.limit.load(Relaxed).saturating_sub(sa.sent())));
-        let (exhausted, mut bytes, mut longest) = (left < self.run.len() as u64, 0, 0);
+        let cipher = sa.cipher();
+        let mut left = sa.left().min(lane.limit.load(Relaxed).saturating_sub(sa.sent()));
+        let exhausted = left < self.run.len() as u64;
+        let mut bytes = 0;
+        let mut longest = 0;
         let sent_before = lane.bytes.load(Relaxed);
         let bytes_left = session.hard_byte_limit().saturating_sub(sent_before);
         let mut is_expired = false;
         self.inner.clear();
         let lacks_room = |frame: &mut Frame| {
-            let (len, (protocol, class)) =
-                (frame.len().saturating_sub(Ethernet::LEN), carried(frame));
+            let len = frame.len().saturating_sub(Ethernet::LEN);
+            let (protocol, class) = carried(frame);
             if bytes + len as u64 > bytes_left {
                 is_expired = true;
                 return true;
@@ -94,7 +97,9 @@ impl Work {
             // Should a route lead to the other side, the stage there finds no tunnel for it.
             frame.set_mark(0);
             self.inner.push((len as u16, protocol));
-            (left, bytes, longest) = (left - 1, bytes + len as u64, longest.max(frame.len()));
+            left = left - 1;
+            bytes = bytes + len as u64;
+            longest = longest.max(frame.len());
             false
         };
         self.run.extract(lacks_room).for_each(|frame| self.unsealed.push(frame));

@@ -9,7 +9,8 @@ const MAX_LABELS: usize = 255;
 
 /// Appends the name at `at`, and returns where it ends.
 fn name(message: &[u8], mut at: usize, out: &mut Vec<u8>) -> Option<usize> {
-    let (start, mut end) = (out.len(), None);
+    let start = out.len();
+    let mut end = None;
     for _ in 0..MAX_LABELS {
         match usize::from(*message.get(at)?) {
             0 => return end.or(Some(at + 1)),

@@ -73,10 +73,11 @@ fn percent_decode(mut text: &[u8], out: &mut Vec<u8>) {
 
 /// Decodes it, and takes `//`, `.` and `..` out of its path (RFC 3986 §6.2.2).
 fn normalise(target: &[u8], out: &mut Vec<u8>) {
-    let ((path, query), start) =
-        (target.split_at(memchr::memchr(b'?', target).unwrap_or(target.len())), out.len());
+    let (path, query) = target.split_at(memchr::memchr(b'?', target).unwrap_or(target.len()));
+    let start = out.len();
     percent_decode(path, out);
-    let (mut read, mut written) = (start, start);
+    let mut read = start;
+    let mut written = start;
     while read < out.len() {
         let end = memchr::memchr(b'/', &out[read + 1..]).map_or(out.len(), |at| read + 1 + at);
         let is_skipped = matches!(&out[read..end], b"/" | b"/." | b"/..");
@@ -85,7 +86,8 @@ fn normalise(target: &[u8], out: &mut Vec<u8>) {
         }
         let kept = if is_skipped { read..read + usize::from(end == out.len()) } else { read..end };
         out.copy_within(kept.clone(), written);
-        (read, written) = (end, written + kept.len());
+        read = end;
+        written = written + kept.len();
     }
     out.truncate(written);
     percent_decode(query, out);

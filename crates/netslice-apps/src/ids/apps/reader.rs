@@ -107,7 +107,8 @@ impl Reader {
                     (State::Trailers(byte == b'\n' || is_empty && byte == b'\r'), 1)
                 }
             };
-            (self.state, at) = (state, at + taken);
+            self.state = state;
+            at = at + taken;
         }
         (bytes.len(), Found::Nothing)
     }
@@ -133,7 +134,8 @@ impl Reader {
         let needed = self.collected.len() + taken;
 
         self.collected.extend(&bytes[..taken]);
-        let (unit, is_full) = (&self.collected[..], needed == LONGEST);
+        let unit = &self.collected[..];
+        let is_full = needed == LONGEST;
         let is_complete = match app {
             App::Dns => Some(needed == self.dns_len()),
             App::Tls => tls::is_complete(unit),

@@ -44,7 +44,8 @@ fn server_name(hello: &[u8]) -> Option<&[u8]> {
     [1, 2, 1].into_iter().try_for_each(|width| counted(&mut rest, width).map(drop))?;
     let mut extensions = counted(&mut rest, 2)?;
     loop {
-        let (kind, mut body) = (extensions.split_off(..2)?, counted(&mut extensions, 2)?);
+        let kind = extensions.split_off(..2)?;
+        let mut body = counted(&mut extensions, 2)?;
         if kind == [0, 0] {
             return counted(&mut counted(&mut body, 2)?.get(1..)?, 2);
         }

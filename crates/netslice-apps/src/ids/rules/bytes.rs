@@ -24,7 +24,8 @@ impl Names {
         options: &[&str],
         mut more: impl FnMut(&mut Field, &str, &str) -> Parsed<bool>,
     ) -> Parsed<Field> {
-        let (len, offset) = (integer(len)?, self.number(offset)?);
+        let len = integer(len)?;
+        let offset = self.number(offset)?;
         let mut field = Field {
             len,
             offset,
@@ -49,9 +50,10 @@ impl Names {
                 _ => return Err(format!("its option `{option}` is not supported")),
             }
         }
-        match field.len <= if field.radix.is_some() { 23 } else { 8 } {
-            true => Ok(field),
-            false => Err("it reads too many bytes".into()),
+        if field.len <= if field.radix.is_some() { 23 } else { 8 } {
+            Ok(field)
+        } else {
+            Err("it reads too many bytes".into())
         }
     }
 
@@ -82,7 +84,8 @@ impl Names {
         let [len, offset, options @ ..] = parts else {
             return Err("it needs a length and an offset".into());
         };
-        let (mut from, mut after) = (Origin::Here, 0);
+        let mut from = Origin::Here;
+        let mut after = 0;
         let field = self.field([len, offset], options, |field, word, value| {
             match word {
                 "from_beginning" => from = Origin::Start,
@@ -114,11 +117,10 @@ impl Names {
         let (negated, at) = negation(parts.first().unwrap_or(&""));
         let has =
             |word: &str| parts.iter().skip(1).filter(|it| it.eq_ignore_ascii_case(word)).count();
-        match 1 + has("relative") + has("rawbytes") == parts.len() {
-            true => {
-                Ok(Step::DataAt { at: self.number(at)?, relative: has("relative") > 0, negated })
-            }
-            false => Err("it has an option that is not supported".into()),
+        if 1 + has("relative") + has("rawbytes") == parts.len() {
+            Ok(Step::DataAt { at: self.number(at)?, relative: has("relative") > 0, negated })
+        } else {
+            Err("it has an option that is not supported".into())
         }
     }
 }

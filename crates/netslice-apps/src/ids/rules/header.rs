@@ -144,7 +144,8 @@ impl Variables {
         let inner = text[1..].strip_suffix(']').ok_or("a `[` is not closed")?;
         let members = split_outside(inner, |letter| letter == ',');
         members.first().ok_or("a list is empty")?;
-        let (mut wanted, mut unwanted) = (None::<Vec<_>>, Vec::new());
+        let mut wanted = None::<Vec<_>>;
+        let mut unwanted = Vec::new();
         for (negated, member) in members.into_iter().map(negation) {
             let list = if negated { &mut unwanted } else { wanted.get_or_insert_default() };
             list.extend(self.ranges(member, kind, depth + 1)?.iter());

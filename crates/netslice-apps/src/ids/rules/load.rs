@@ -186,7 +186,8 @@ impl Rules {
                     .take("sid", &first.saturating_add(number as u32).to_string())
                     .map_err(|cause| ("sid".to_owned(), cause))?;
                 let mut rule = draft.finish()?;
-                (rule.about.gid, rule.about.message) = (PATTERN_GID, shortened(&line));
+                rule.about.gid = PATTERN_GID;
+                rule.about.message = shortened(&line);
                 Ok(rule)
             });
             let place = format!("{name}:{number}");
@@ -202,14 +203,15 @@ impl Rules {
         let end =
             closings(line).find(|&at| follows_option(line, at)).or(closings(line).next_back());
         let Some((header, options)) = end.and_then(|end| line[..end].split_once('(')) else {
-            let cause = match line.contains('(') {
-                true => "it does not end with the `)` that closes its options",
-                false => "it has no options in parentheses",
+            let cause = if line.contains('(') {
+                "it does not end with the `)` that closes its options"
+            } else {
+                "it has no options in parentheses"
             };
             return Err(("syntax".into(), cause.into()));
         };
-        let (words, options) =
-            (text::split_outside(header, char::is_whitespace), text::options(options));
+        let words = text::split_outside(header, char::is_whitespace);
+        let options = text::options(options);
         let mut build = || {
             let action = match words.first().unwrap_or(&"").to_lowercase().as_str() {
                 "alert" => Action::Alert,

@@ -70,7 +70,10 @@ fn flags(parts: &[&str]) -> Parsed<PacketTest> {
 }
 
 fn threshold(parts: &[&str], mut counting: Option<Counting>) -> Parsed<Threshold> {
-    let (is_filter, mut by, mut count, mut seconds) = (counting.is_some(), None, None, None);
+    let is_filter = counting.is_some();
+    let mut by = None;
+    let mut count = None;
+    let mut seconds = None;
     for part in parts {
         match part.to_lowercase().split_whitespace().collect::<Vec<_>>()[..] {
             ["type", "limit"] if !is_filter => counting = Some(Counting::Limit),
@@ -162,8 +165,8 @@ impl Draft {
     }
 
     fn flowbits(&mut self, parts: &[&str]) -> Parsed<()> {
-        let (verb, Rule { bit_tests, bit_changes, is_silent, .. }) =
-            (parts[0].to_lowercase(), &mut self.rule);
+        let verb = parts[0].to_lowercase();
+        let Rule { bit_tests, bit_changes, is_silent, .. } = &mut self.rule;
         let is_name = |name: &str| !name.trim().is_empty() && !name.contains(['&', '|']);
         match (verb.as_str(), &parts[1..]) {
             ("noalert", []) => *is_silent = true,
@@ -182,7 +185,8 @@ impl Draft {
         if self.is_dangling {
             return Err("nothing is asked of the buffer before it".into());
         }
-        (self.sticky, self.is_dangling) = (buffer.or(Some(Buffer::Payload)), buffer.is_some());
+        self.sticky = buffer.or(Some(Buffer::Payload));
+        self.is_dangling = buffer.is_some();
         Ok(())
     }
 
@@ -222,7 +226,8 @@ impl Draft {
             "rev" => about.rev = integer(value)?,
             "priority" => self.priority = Some(integer(value)?),
             "classtype" => {
-                (about.category, about.severity) = (shortened(class(value).0), class(value).1)
+                about.category = shortened(class(value).0);
+                about.severity = class(value).1;
             }
             "metadata" => {
                 let pairs = parts

@@ -82,7 +82,10 @@ impl Translation<'_> {
             |text: &[u8]| matches!(text, [b'\\', b'd' | b'D' | b's' | b'S' | b'w' | b'W', ..]);
         let last = &self.out.as_bytes()[self.out.len().saturating_sub(2)..];
         match (byte, name.filter(|_| self.rest.starts_with(b":"))) {
-            (b']', _) => (self.in_class, self.out) = (false, std::mem::take(&mut self.out) + "]"),
+            (b']', _) => {
+                self.in_class = false;
+                self.out = std::mem::take(&mut self.out) + "]";
+            }
             (b'[', Some(len)) => self.copy(byte, len + 2),
             (b'-', _) if !is_class(last) && !is_class(self.rest) && !last.ends_with(b"-") => {
                 self.out.push('-')

@@ -16,7 +16,8 @@ pub fn split_outside(text: &str, is_gap: impl Fn(char) -> bool) -> Vec<&str> {
 
 /// The keywords, in lower case, and their values. A `;` ends one unless it is escaped or in quotes.
 pub fn options(text: &str) -> Vec<(String, &str)> {
-    let (mut found, mut rest) = (Vec::new(), text);
+    let mut found = Vec::new();
+    let mut rest = text;
     while !rest.trim().is_empty() {
         let mut is_escaped = false;
         let ends = rest.char_indices().filter(|&(_, letter)| {
@@ -62,7 +63,8 @@ pub fn pattern(text: &str, has_escapes: bool) -> Parsed<Vec<u8>> {
     if text.contains(char::REPLACEMENT_CHARACTER) {
         return Err("it is not UTF-8; write such bytes like |e4|".into());
     }
-    let (mut bytes, mut rest) = (Vec::new(), text.bytes());
+    let mut bytes = Vec::new();
+    let mut rest = text.bytes();
     while let Some(byte) = rest.next() {
         match byte {
             b'\\' if has_escapes => match rest.next() {

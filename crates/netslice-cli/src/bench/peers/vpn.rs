@@ -39,10 +39,8 @@ pub fn strongswan(rig: &Rig, sites: &Sites, cpus: [usize; 2]) -> io::Result<Vec<
             file("strongswan"),
             format!("charon {{\nload = {plugins}\n}}\nswanctl {{\nload = random\n}}"),
         )?;
-        let ([local, remote], action) = (
-            [side, 1 - side].map(|it| (sites.ends[it][0], Sites::NETS[it][0])),
-            ["start", "none"][side],
-        );
+        let [local, remote] = [side, 1 - side].map(|it| (sites.ends[it][0], Sites::NETS[it][0]));
+        let action = ["start", "none"][side];
         let settings = format!(
             "connections {{\nit {{\nlocal_addrs = {}\nremote_addrs = {}\nproposals = aes128-sha256-modp2048
              local {{\nauth = psk\n}}\nremote {{\nauth = psk\n}}
@@ -62,7 +60,8 @@ pub fn wireguard(rig: &Rig, sites: &Sites, cpus: [usize; 2]) -> io::Result<Vec<P
     let [first, second] = [(); 2].map(|()| PrivateKey::generate().map_err(io::Error::other));
     let keys = [first?, second?];
     let start = |side: usize| {
-        let (file, net) = (rig.folder.path().join("wireguard.key"), Sites::NETS[1 - side][0]);
+        let file = rig.folder.path().join("wireguard.key");
+        let net = Sites::NETS[1 - side][0];
         std::fs::write(&file, keys[side].to_text().expose())?;
         let set_up = format!(
             "wg set wg0 listen-port 51820 private-key {} peer {} endpoint {}:51820 allowed-ips {net} \

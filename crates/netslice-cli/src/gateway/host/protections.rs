@@ -136,9 +136,10 @@ impl State {
             status.degraded(error);
         }
         for detour in self.restored.detours.iter().take(MAX_NAMED) {
-            let outcome = match detour.is_overridden {
-                true => ", but the host's packets for it take the tunnel",
-                false => ", so the host's packets for it are dropped",
+            let outcome = if detour.is_overridden {
+                ", but the host's packets for it take the tunnel"
+            } else {
+                ", so the host's packets for it are dropped"
             };
             status.degraded(detours::explain(detour.prefix, &self.plan, outcome));
         }

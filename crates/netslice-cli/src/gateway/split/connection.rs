@@ -84,7 +84,8 @@ impl Leg {
                 Ok(sent) => {
                     let skipped = net::recv(&self.socket, &mut buffer[..sent], RecvFlags::TRUNC);
                     if !skipped.is_ok_and(|(_, skipped)| skipped == sent) {
-                        (self.has_ended, self.is_broken) = (true, true);
+                        self.has_ended = true;
+                        self.is_broken = true;
                     }
                     return true;
                 }
@@ -92,7 +93,10 @@ impl Leg {
                 Err(_) => to.is_broken = true,
             },
             Err(Errno::AGAIN) => self.may_read = false,
-            Err(_) => (self.has_ended, self.is_broken) = (true, true),
+            Err(_) => {
+                self.has_ended = true;
+                self.is_broken = true;
+            }
         }
         false
     }

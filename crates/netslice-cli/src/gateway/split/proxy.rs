@@ -155,7 +155,8 @@ fn errno(error: &io::Error) -> Errno {
 
 impl Proxy {
     fn run(mut self) {
-        let (mut events, mut looked) = (Vec::with_capacity(256), Instant::now());
+        let mut events = Vec::with_capacity(256);
+        let mut looked = Instant::now();
         loop {
             let wait = if self.busy.is_empty() {
                 (!self.deadlines.is_empty() || self.full_at.is_some()).then_some(LOOK)
@@ -264,7 +265,8 @@ impl Proxy {
             let has_spoken = connection.onward.socket.peek(&mut [0]).or_else(|error| {
                 if error.kind() == io::ErrorKind::WouldBlock { Ok(0) } else { Err(error) }
             });
-            let (ends, syn) = (connection.ends, connection.syn.clone());
+            let ends = connection.ends;
+            let syn = connection.syn.clone();
             match has_spoken.and_then(|_| self.invite(id, ends.1)) {
                 Ok(()) => self.tell_stage(&syn),
                 Err(error) => {

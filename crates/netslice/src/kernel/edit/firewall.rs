@@ -152,9 +152,10 @@ fn add_drops(
     for ipv6 in [false, true] {
         let set = set_name(index, ipv6);
         let family = [if ipv6 { libc::NFPROTO_IPV6 } else { libc::NFPROTO_IPV4 } as u8];
-        let destination = match ipv6 {
-            false => Expression::Header { offset: 16, len: 4 },
-            true => Expression::Header { offset: 24, len: 16 },
+        let destination = if ipv6 {
+            Expression::Header { offset: 24, len: 16 }
+        } else {
+            Expression::Header { offset: 16, len: 4 }
         };
         let rest = [
             Expression::Meta(libc::NFT_META_NFPROTO),

@@ -92,8 +92,8 @@ impl Editor {
     /// Has the stack take whatever arrives for `prefix` as its own, while what it sends there still
     /// goes by the main table. This is for a [`Namespace`](super::Namespace), once for each family.
     pub fn answer_for(&mut self, prefix: Prefix) -> Result<()> {
-        let (loopback, entry) =
-            (self.device("lo")?, RouteEntry { prefix, metric: 1, protocol: self.protocol });
+        let loopback = self.device("lo")?;
+        let entry = RouteEntry { prefix, metric: 1, protocol: self.protocol };
         let outcome = self.netlink.bring_up(loopback, None, None);
         outcome
             .and_then(|()| self.netlink.answer_for(entry, loopback))
@@ -129,11 +129,10 @@ pub fn forwards(device: &str, ipv6: bool) -> bool {
     let is_set = |path: String| {
         std::fs::read_to_string(format!("/proc/sys/net/{path}")).is_ok_and(|it| it.trim() != "0")
     };
-    match ipv6 {
-        false => is_set(format!("ipv4/conf/{device}/forwarding")),
-        true => {
-            is_set("ipv6/conf/all/forwarding".into())
-                || is_set(format!("ipv6/conf/{device}/force_forwarding"))
-        }
+    if ipv6 {
+        is_set("ipv6/conf/all/forwarding".into())
+            || is_set(format!("ipv6/conf/{device}/force_forwarding"))
+    } else {
+        is_set(format!("ipv4/conf/{device}/forwarding"))
     }
 }

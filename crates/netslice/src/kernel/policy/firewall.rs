@@ -201,9 +201,10 @@ impl Table {
     /// In the words of the tool that lists it.
     fn describe(&self, chain: &str) -> String {
         let family = format!("{:?}", self.family).to_lowercase();
-        match self.is_legacy {
-            true => format!("`{family}tables-legacy -t {} -L {chain}`", self.name),
-            false => format!("the nftables chain `{family} {} {chain}`", self.name),
+        if self.is_legacy {
+            format!("`{family}tables-legacy -t {} -L {chain}`", self.name)
+        } else {
+            format!("the nftables chain `{family} {} {chain}`", self.name)
         }
     }
 }

@@ -144,9 +144,10 @@ fn unreadable(what: &str, error: &io::Error) -> Error {
 /// The first `len` bits of an address of that family. Without an address, they are zero.
 fn prefix(address: Option<&[u8]>, ipv6: bool, len: u8) -> Option<Prefix> {
     let address = address.unwrap_or(&[0; 16]);
-    match ipv6 {
-        true => Prefix::new((*address.first_chunk::<16>()?).into(), len),
-        false => Prefix::new((*address.first_chunk::<4>()?).into(), len),
+    if ipv6 {
+        Prefix::new((*address.first_chunk::<16>()?).into(), len)
+    } else {
+        Prefix::new((*address.first_chunk::<4>()?).into(), len)
     }
 }
 

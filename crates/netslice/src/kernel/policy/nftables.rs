@@ -224,9 +224,12 @@ fn known_match(
         _ => return None,
     };
     let (values, negated) = tested_values(test, register, keys_of)?;
-    let pattern = |value: Vec<u8>| match is_by_name {
-        true => Some(DevicePattern::Name(value)),
-        false => word_at(&value, 0).map(DevicePattern::Index),
+    let pattern = |value: Vec<u8>| {
+        if is_by_name {
+            Some(DevicePattern::Name(value))
+        } else {
+            word_at(&value, 0).map(DevicePattern::Index)
+        }
     };
     let among = values.into_iter().map(pattern).collect::<Option<_>>()?;
     Some(Step::Device { side, among, negated })

@@ -88,7 +88,8 @@ pub fn lower(program: &Program, intake: &Intake, listener: Listener) -> Vec<Inst
         newly.into_iter().for_each(|at| far[at] = true);
     };
 
-    let (accept, mut filter) = (statement(RET, intake.snap() as u32), Vec::new());
+    let accept = statement(RET, intake.snap() as u32);
+    let mut filter = Vec::new();
     // Before Linux 6.2, a fan-out group cannot be told to ignore outgoing frames.
     if !intake.outgoing || intake.without_incoming {
         filter.extend(decide(PACKET_TYPE, !intake.outgoing, libc::PACKET_OUTGOING.into(), REJECT));
@@ -112,7 +113,8 @@ pub fn lower(program: &Program, intake: &Intake, listener: Listener) -> Vec<Inst
                 statement(JMP, skip(no, 3)),
             ]),
             Op::If { code, k, yes, no } => {
-                let (if_true, if_false) = (skip(yes, 1) as u8, skip(no, 1) as u8);
+                let if_true = skip(yes, 1) as u8;
+                let if_false = skip(no, 1) as u8;
                 filter.push(Instruction { code, k, if_true, if_false });
             }
         }

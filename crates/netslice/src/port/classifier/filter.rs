@@ -93,12 +93,11 @@ impl Filter {
     /// Fails if the kernel could not run it.
     pub(crate) fn without_loops(self) -> Result<Self> {
         let backwards = |(at, op): (usize, &Op)| matches!(*op, Op::Goto(to) if to <= at);
-        match self.program.0.iter().enumerate().any(backwards) {
-            false => Ok(self),
-            true => {
-                Err(Error::new(format!("the filter `{}`", self.text), "the kernel runs no loops")
-                    .fix("use `proto` in place of `protochain`"))
-            }
+        if self.program.0.iter().enumerate().any(backwards) {
+            Err(Error::new(format!("the filter `{}`", self.text), "the kernel runs no loops")
+                .fix("use `proto` in place of `protochain`"))
+        } else {
+            Ok(self)
         }
     }
 }

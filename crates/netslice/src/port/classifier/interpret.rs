@@ -33,7 +33,10 @@ impl Program {
         len: u32,
         lookup: impl Fn(TableId, IpAddr) -> u32,
     ) -> Option<Verdict> {
-        let (mut a, mut x, mut memory, mut at) = (0u32, 0u32, [0u32; 16], 0);
+        let mut a = 0u32;
+        let mut x = 0u32;
+        let mut memory = [0u32; 16];
+        let mut at = 0;
         let mut turns_left = MAX_TURNS;
         loop {
             let op = *self.0.get(at)?;
@@ -42,9 +45,10 @@ impl Program {
                 Op::End(verdict) => return Some(verdict),
                 Op::Lookup { table, ipv6, offset } => {
                     let bytes = packet.get(x as usize + offset as usize..)?;
-                    let address = match ipv6 {
-                        true => IpAddr::from(*bytes.first_chunk::<16>()?),
-                        false => IpAddr::from(*bytes.first_chunk::<4>()?),
+                    let address = if ipv6 {
+                        IpAddr::from(*bytes.first_chunk::<16>()?)
+                    } else {
+                        IpAddr::from(*bytes.first_chunk::<4>()?)
                     };
                     a = lookup(table, address);
                 }

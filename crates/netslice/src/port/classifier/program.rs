@@ -209,7 +209,8 @@ impl Writer {
     /// Resolves the labels and leaves out what cannot be reached, which the verifier would refuse.
     pub fn finish(self) -> Program {
         let mut reached = vec![false; self.ops.len()];
-        let (mut kept, mut moved_to) = (Vec::new(), Vec::new());
+        let mut kept = Vec::new();
+        let mut moved_to = Vec::new();
         reached[0] = true;
         for (at, op) in self.ops.iter().enumerate() {
             moved_to.push(kept.len());

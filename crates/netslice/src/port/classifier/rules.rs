@@ -301,9 +301,10 @@ impl Rules<'_> {
             self.unless(value::HOST, unclaimed);
         } else if *to != Place::Anywhere {
             self.lookup(TableId::claimed_to(index), family, destination);
-            match is_for_all {
-                true => self.unless(value::GROUP, unclaimed),
-                false => self.when(value::NONE, unclaimed),
+            if is_for_all {
+                self.unless(value::GROUP, unclaimed)
+            } else {
+                self.when(value::NONE, unclaimed)
             }
         }
         if from.is_some() {
@@ -416,8 +417,8 @@ impl Rules<'_> {
             let is_echo = claim.protocol == Some(protocol::ICMP) && claim.ports.is_some();
             if is_echo {
                 // A reply, or in an error the request.
-                let ([query], [echo, timestamp]) =
-                    (self.out.labels(), if port_offset == 0 { [8u8, 13] } else { [0, 14] });
+                let [query] = self.out.labels();
+                let [echo, timestamp] = if port_offset == 0 { [8u8, 13] } else { [0, 14] };
                 self.load(BYTE, 0);
                 self.when(echo, query);
                 self.unless(timestamp, other);

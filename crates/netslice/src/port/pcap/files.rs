@@ -139,7 +139,8 @@ impl Files {
             }
             current.packets += packets;
             self.written += packets;
-            (records, count) = (&records[len..], count - packets);
+            records = &records[len..];
+            count = count - packets;
             if count > 0 {
                 self.open_next()?;
             }
@@ -193,11 +194,13 @@ impl Current {
 
 /// The length and number of the first `records` that fit `room` bytes and `places` packets.
 fn whole_records(format: Format, records: &[u8], room: usize, places: u64) -> (usize, u64) {
-    let (mut len, mut count) = (0, 0);
+    let mut len = 0;
+    let mut count = 0;
     while let Some(next) =
         format.record_len(&records[len..]).filter(|next| len + next <= room && count < places)
     {
-        (len, count) = (len + next, count + 1);
+        len = len + next;
+        count = count + 1;
     }
     (len, count)
 }

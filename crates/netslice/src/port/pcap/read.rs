@@ -35,7 +35,8 @@ impl Reading {
             .is_ok_and(|file| file.file_type().is_fifo() || file.file_type().is_char_device());
         let mut opened = None;
         if !may_block && !spec.file.is_standard_stream() {
-            let (mut scanner, mut chunk) = (Scanner::open(spec, mtu.is_none())?, Chunk::default());
+            let mut scanner = Scanner::open(spec, mtu.is_none())?;
+            let mut chunk = Chunk::default();
             scanner.fill(&mut chunk);
             if let (Some(Err(error)), []) = (&chunk.end, &chunk.entries[..]) {
                 return Err(error.clone());
@@ -78,8 +79,10 @@ impl Backend for Reading {
     }
 
     fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
-        let (status, signals) = (Arc::<FileStatus>::default(), &seats[0].signals);
-        let ((full, chunks), (used, empty)) = (sync_channel(CHUNKS + 1), sync_channel(CHUNKS + 1));
+        let status = Arc::<FileStatus>::default();
+        let signals = &seats[0].signals;
+        let (full, chunks) = sync_channel(CHUNKS + 1);
+        let (used, empty) = sync_channel(CHUNKS + 1);
         let mut input = Some(Input {
             spec: self.spec.clone(),
             chunks,
@@ -94,7 +97,8 @@ impl Backend for Reading {
             status: Arc::clone(&status),
             signals: Arc::clone(signals),
         });
-        let (spec, signals) = (self.spec.clone(), Arc::clone(signals));
+        let spec = self.spec.clone();
+        let signals = Arc::clone(signals);
         // Never joined, since it may be waiting for a pipe.
         let thread = std::thread::Builder::new().name("reader".into());
         thread
@@ -137,7 +141,10 @@ impl Input {
                 let _ = self.used.try_send(chunk);
             }
             match self.chunks.try_recv() {
-                Ok(chunk) => (self.current, self.next) = (Some(chunk), 0),
+                Ok(chunk) => {
+                    self.current = Some(chunk);
+                    self.next = 0;
+                }
                 Err(TryRecvError::Empty) => return,
                 Err(TryRecvError::Disconnected) => {
                     return self.end(Err(Error::new(&self.spec, "its thread is gone")));
@@ -195,8 +202,8 @@ fn make(packet: &[u8], entry: &Entry, mtu: Option<usize>, stock: &mut Stock) -> 
     let Some(translation) = entry.record.link_type.to_ethernet(packet) else {
         return Made::Unusable;
     };
-    let (header, body) =
-        (translation.header.as_ref().map_or(&[][..], |header| header), &packet[translation.skip..]);
+    let header = translation.header.as_ref().map_or(&[][..], |header| header);
+    let body = &packet[translation.skip..];
     // What the snap length cut off comes back as zeros, so that sizes and rates stay true.
     let captured = header.len() + body.len();
     let len = (captured + original_len - packet.len()).min(MAX_RECORD).max(captured);

@@ -95,9 +95,10 @@ pub struct Scanner {
 impl Scanner {
     /// Blocks until a FIFO has a writer.
     pub fn open(name: &PortSpec, is_verbatim: bool) -> Result<Self> {
-        let file = match name.file.is_standard_stream() {
-            true => io::stdin().as_fd().try_clone_to_owned().map(File::from),
-            false => File::open(&name.file.path),
+        let file = if name.file.is_standard_stream() {
+            io::stdin().as_fd().try_clone_to_owned().map(File::from)
+        } else {
+            File::open(&name.file.path)
         };
         let file = file.or_explain(name, "open it")?;
         let len = file.metadata().ok().filter(|about| about.is_file()).map(|about| about.len());
@@ -132,7 +133,8 @@ impl Scanner {
         chunk.entries.clear();
         chunk.options.clear();
         chunk.end = self.scan(chunk).map(|ended| ended.then(|| self.warning.take())).transpose();
-        let (rounds, round) = (self.rounds(), self.round as f64);
+        let rounds = self.rounds();
+        let round = self.round as f64;
         chunk.progress = self.regular.as_mut().filter(|_| rounds < u64::MAX).map(|(file, len)| {
             let within = file.stream_position().unwrap_or(0) as f64 / (*len).max(1) as f64;
             ((round + within) / rounds as f64).min(1.0)
@@ -141,7 +143,8 @@ impl Scanner {
 
     /// Returns whether the last round has ended.
     fn scan(&mut self, chunk: &mut Chunk) -> Result<bool> {
-        let (mut at, mut len) = (0, self.carried.len());
+        let mut at = 0;
+        let mut len = self.carried.len();
         chunk.bytes.resize(CHUNK.max(len), 0);
         chunk.bytes.shrink_to(2 * CHUNK);
         chunk.bytes[..len].copy_from_slice(&self.carried);
@@ -169,7 +172,8 @@ impl Scanner {
                 Err(error) => return Err(Error::io(&self.name, "read it", &error)),
             };
             if cut {
-                let (end, whole) = (self.offset + (len - at) as u64, self.offset);
+                let end = self.offset + (len - at) as u64;
+                let whole = self.offset;
                 self.warning = Some(format!(
                     "it is cut short at byte {end}; all before offset {whole} was read"
                 ));
@@ -269,7 +273,9 @@ impl Scanner {
         let Some((file, _)) = self.regular.as_mut().filter(|_| more) else { return Ok(false) };
         file.rewind()?;
         self.input = decompressed(file.try_clone()?)?;
-        (self.parser, self.offset, self.round) = (Parser::default(), 0, self.round + 1);
+        self.parser = Parser::default();
+        self.offset = 0;
+        self.round = self.round + 1;
         self.timeline.next_round();
         Ok(true)
     }
@@ -278,6 +284,7 @@ impl Scanner {
 fn decompressed(file: File) -> io::Result<Box<dyn Read + Send>> {
     let mut magic = Vec::new();
     (&file).take(GZIP.len() as u64).read_to_end(&mut magic)?;
-    let (is_gzip, whole) = (magic == GZIP, io::Cursor::new(magic).chain(file));
+    let is_gzip = magic == GZIP;
+    let whole = io::Cursor::new(magic).chain(file);
     Ok(if is_gzip { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) })
 }

@@ -47,8 +47,8 @@ pub struct Writing {
 impl Writing {
     /// Checks that the file could be written. It is not touched until the run has started.
     pub fn check(spec: &PortSpec, live: bool) -> Result<Self> {
-        let (file, refuse) =
-            (&spec.file, |cause: &str, fix: &str| Err(Error::new(spec, cause).fix(fix)));
+        let file = &spec.file;
+        let refuse = |cause: &str, fix: &str| Err(Error::new(spec, cause).fix(fix));
         let extension = file.path.extension().unwrap_or_default().to_ascii_lowercase();
         let path = &file.path;
         if extension == "gz" {
@@ -96,8 +96,9 @@ impl Writing {
         signals: &Signals,
     ) {
         let mut files = Files::new(self.spec.file.clone(), self.format, self.snap() as u32);
-        let (mut losses, mut started, mut result) =
-            (vec![Losses::default(); homes.len()], false, Ok(()));
+        let mut losses = vec![Losses::default(); homes.len()];
+        let mut started = false;
+        let mut result = Ok(());
         loop {
             let wait =
                 files.time_left().filter(|_| result.is_ok()).unwrap_or(Duration::from_secs(3600));

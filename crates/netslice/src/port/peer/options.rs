@@ -34,7 +34,8 @@ impl PeerSpec {
         value: &str,
         switch: Option<bool>,
     ) -> Result<(), &'static str> {
-        let (word, number) = (value.to_lowercase(), units::count(value).ok());
+        let word = value.to_lowercase();
+        let number = units::count(value).ok();
         match (key, word.as_str()) {
             ("role", "server" | "client") => self.is_client = word == "client",
             ("role", _) => return Err("server or client"),

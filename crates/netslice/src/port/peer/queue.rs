@@ -113,7 +113,8 @@ impl<Role> PeerQueue<Role> {
         let end = out.len() + limit;
         for _ in 0..self.links.len() {
             self.next = if self.next + 1 < self.links.len() { self.next + 1 } else { 0 };
-            let (first, Attached { link, role, .. }) = (out.len(), &mut self.links[self.next]);
+            let first = out.len();
+            let Attached { link, role, .. } = &mut self.links[self.next];
             link.receive(end - first, out, stock);
             each(role, &mut out[first..]);
             if out.len() == end {

@@ -182,8 +182,8 @@ pub fn open<Role: Send + 'static, Wrapped: Queue + 'static>(
 ) -> Result<Opened> {
     let inbox =
         |_| Arc::new(Inbox { filled: AtomicBool::new(false), links: Mutex::new(Some(Vec::new())) });
-    let (inboxes, state): (Vec<_>, _) =
-        (seats.iter().map(inbox).collect(), Arc::new(LinkState::unlimited()));
+    let inboxes: Vec<_> = seats.iter().map(inbox).collect();
+    let state = Arc::new(LinkState::unlimited());
     let queues = inboxes.iter().map(|inbox| PeerQueue::new(Arc::clone(inbox), traits).map(&wrap));
     let queues = queues.collect::<Result<_, _>>().or_explain(spec, "create an epoll descriptor")?;
     let quit = Arc::new(Waker::new().or_explain(spec, "create an eventfd")?);

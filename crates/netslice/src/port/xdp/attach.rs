@@ -53,7 +53,8 @@ impl Xdp {
 
     /// Fails if no mode could work, and returns the refusal if only this one does not.
     fn attach_in_mode(&mut self, netlink: &mut Netlink) -> Result<Option<Error>> {
-        let (spec, link) = (&self.spec, &self.device.link);
+        let spec = &self.spec;
+        let link = &self.device.link;
         let hook = Hook::Xdp { generic: self.generic, multi_buffer: self.multi_buffer };
         let loaded = self.classifier.load_xdp(hook, link.allocated_queues.max(1), self.stamps);
         let loaded = loaded.map_err(|error| {

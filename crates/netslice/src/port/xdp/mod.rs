@@ -119,9 +119,10 @@ impl Xdp {
 
     /// The queues that a slice opens, and the size of their receive rings.
     fn share(&self, slice: usize, slices: usize) -> (Vec<usize>, usize) {
-        let end = match self.intake.receives() {
-            true => self.receive_queues,
-            false => self.transmit_queues.min(slices),
+        let end = if self.intake.receives() {
+            self.receive_queues
+        } else {
+            self.transmit_queues.min(slices)
         };
         let queues: Vec<_> = (slice..end).step_by(slices).collect();
         let even = (RECEIVE_BUDGET / queues.len().next_power_of_two()).max(MIN_RECEIVE_RING);
@@ -203,13 +204,15 @@ impl Xdp {
         queue: usize,
         (len, limit): (usize, Option<u64>),
     ) -> Error {
-        let (spec, name) = (&self.spec, &self.device.link.name);
+        let spec = &self.spec;
+        let name = &self.device.link.name;
         match errno(error) {
             libc::EPERM => needs_net_raw(spec),
             libc::EAFNOSUPPORT => Error::new(spec, "the kernel was built without AF_XDP")
                 .fix(format!("use packet:{name}")),
             libc::ENOBUFS => {
-                let (needed, allowed) = (len >> 10, limit.unwrap_or(u64::MAX) >> 10);
+                let needed = len >> 10;
+                let allowed = limit.unwrap_or(u64::MAX) >> 10;
                 let cause = format!(
                     "a slice locks {needed} KiB, and the memlock limit is {allowed} KiB in all"
                 );

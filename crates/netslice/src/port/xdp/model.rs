@@ -96,11 +96,12 @@ impl Rig {
         stock: &mut Stock,
         bind: impl FnOnce(&mut Driver) -> io::Result<()>,
     ) -> io::Result<(Box<XdpQueue<Model>>, SharedDriver)> {
-        let (size, start) = (RING as u32, u32::MAX - 20);
-        let ((fill, kernel_fill), (kernel_receive, receive)) =
-            (in_memory(size, start), in_memory(size, start));
-        let ((transmit, kernel_transmit), (kernel_completion, completion)) =
-            (in_memory(size, start), in_memory(size, start));
+        let size = RING as u32;
+        let start = u32::MAX - 20;
+        let (fill, kernel_fill) = in_memory(size, start);
+        let (kernel_receive, receive) = in_memory(size, start);
+        let (transmit, kernel_transmit) = in_memory(size, start);
+        let (kernel_completion, completion) = in_memory(size, start);
         let driver = Arc::new(Mutex::new(Driver {
             fill: kernel_fill,
             receive: kernel_receive,
@@ -131,8 +132,8 @@ impl Rig {
     }
 
     fn receive(&mut self) -> Vec<Frame> {
-        let (mut frames, arrival) =
-            (Vec::new(), Arrival { port: 0, time: Time::default(), mtu: 9000 });
+        let mut frames = Vec::new();
+        let arrival = Arrival { port: 0, time: Time::default(), mtu: 9000 };
         self.queue.receive(32, arrival, &mut frames, &mut self.stock);
         frames
     }
@@ -209,7 +210,8 @@ fn the_fill_ring_is_stocked_when_only_sending() {
 
 #[test]
 fn a_bind_finds_the_fill_ring_stocked_and_costs_no_buffer_if_it_fails() {
-    let (mut stock, mut found) = (stock(), 0);
+    let mut stock = stock();
+    let mut found = 0;
     let refuse = |driver: &mut Driver| {
         found = driver.fill.available();
         Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP))
@@ -241,7 +243,8 @@ fn a_frame_that_the_device_drops_is_not_counted_as_sent() {
 
 #[test]
 fn chains_are_joined_and_large_or_foreign_frames_are_copied() {
-    let (mut rig, mut elsewhere) = (Rig::new(true, true), stock());
+    let mut rig = Rig::new(true, true);
+    let mut elsewhere = stock();
     rig.driver().arriving.extend([(1792, CONTINUES), (1792, CONTINUES), (16, 0)]);
     let mut frames: Vec<_> = (0..3).flat_map(|_| rig.receive()).collect();
     frames.push(elsewhere.pool.alloc(99).unwrap());

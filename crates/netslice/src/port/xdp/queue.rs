@@ -161,10 +161,12 @@ impl<K: Kernel> XdpQueue<K> {
     /// Joins a chain of descriptors into one frame. Returns false if that has to wait.
     #[cold]
     fn gather(&mut self, out: &mut Vec<Frame>, stock: &mut Stock) -> bool {
-        let (mut pieces, mut len) = (0, 0);
+        let mut pieces = 0;
+        let mut len = 0;
         loop {
             let Some(piece) = self.rings.receive.peek(pieces) else { return false };
-            (pieces, len) = (pieces + 1, len + piece.len as usize);
+            pieces = pieces + 1;
+            len = len + piece.len as usize;
             if piece.options & CONTINUES == 0 {
                 break;
             }
@@ -337,7 +339,8 @@ impl<K: Kernel> Queue for XdpQueue<K> {
                 self.refused += 1;
                 stock.books.dropped.add(reason::TX_REFUSED, 1);
             }
-            let (completed, left) = (self.reap(stock), self.rings.transmit.waiting());
+            let completed = self.reap(stock);
+            let left = self.rings.transmit.waiting();
             if left == 0 || left == waiting && completed == 0 && !refused {
                 return left as usize;
             }
@@ -353,12 +356,10 @@ impl<K: Kernel> Queue for XdpQueue<K> {
     }
 
     fn source(&self) -> Source<'_> {
-        match self.setup.receives {
-            true => Source::Wire {
-                readable: self.kernel.descriptor(),
-                capacity: self.setup.receive_ring,
-            },
-            false => Source::Silent,
+        if self.setup.receives {
+            Source::Wire { readable: self.kernel.descriptor(), capacity: self.setup.receive_ring }
+        } else {
+            Source::Silent
         }
     }
 

@@ -111,12 +111,13 @@ impl Netlink {
 
     pub fn link_named(&mut self, name: &str) -> io::Result<Link> {
         let mut query = LinkMessage::default();
-        query.attributes.push(match name.len() < libc::IFNAMSIZ {
-            true => LinkAttribute::IfName(name.into()),
-            false => LinkAttribute::Other(netlink_packet_core::DefaultNla::new(
+        query.attributes.push(if name.len() < libc::IFNAMSIZ {
+            LinkAttribute::IfName(name.into())
+        } else {
+            LinkAttribute::Other(netlink_packet_core::DefaultNla::new(
                 libc::IFLA_ALT_IFNAME,
                 [name.as_bytes(), &[0]].concat(),
-            )),
+            ))
         });
         self.one_link(query)
     }
@@ -145,8 +146,9 @@ impl Netlink {
     /// Brings a device up, and sets the length of its transmit queue and its MTU.
     pub fn bring_up(&mut self, index: u32, queue: Option<u32>, mtu: Option<u32>) -> io::Result<()> {
         let mut link = LinkMessage::default();
-        (link.header.index, link.header.flags, link.header.change_mask) =
-            (index, LinkFlags::Up, LinkFlags::Up);
+        link.header.index = index;
+        link.header.flags = LinkFlags::Up;
+        link.header.change_mask = LinkFlags::Up;
         link.attributes.extend(
             queue.map(LinkAttribute::TxQueueLen).into_iter().chain(mtu.map(LinkAttribute::Mtu)),
         );

@@ -37,7 +37,8 @@ impl Netlink {
     pub fn use_neighbour(&mut self, device: u32, address: IpAddr) -> io::Result<()> {
         let mut neighbour = NeighbourMessage::default();
         neighbour.header.family = super::edit::family(address);
-        (neighbour.header.ifindex, neighbour.header.flags) = (device, NeighbourFlags::Use);
+        neighbour.header.ifindex = device;
+        neighbour.header.flags = NeighbourFlags::Use;
         neighbour.attributes.push(NeighbourAttribute::Destination(match address {
             IpAddr::V4(address) => address.into(),
             IpAddr::V6(address) => address.into(),

@@ -167,10 +167,12 @@ impl Socket {
             let vector = vector.write([part(header.write(virtio).as_bytes()), part(frame)]);
             // SAFETY: all zeros is a message without name, data or control.
             let message = message.write(unsafe { std::mem::zeroed() });
-            (message.msg_hdr.msg_iov, message.msg_hdr.msg_iovlen) = (vector.as_mut_ptr(), 2);
+            message.msg_hdr.msg_iov = vector.as_mut_ptr();
+            message.msg_hdr.msg_iovlen = 2;
             count += 1;
         }
-        let (fd, messages) = (self.fd.as_raw_fd(), messages.as_mut_ptr().cast());
+        let fd = self.fd.as_raw_fd();
+        let messages = messages.as_mut_ptr().cast();
         // SAFETY: `count` messages were written, and all that they point to outlives the call.
         check(unsafe { libc::sendmmsg(fd, messages, count, 0) }).map(|sent| sent as usize)
     }

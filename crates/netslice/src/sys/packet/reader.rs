@@ -66,7 +66,8 @@ impl Reader {
 
     pub fn blocks(socket: &Socket, slots: usize) -> io::Result<Self> {
         socket::set_option(socket, SOL_PACKET, libc::PACKET_VERSION, &(TPACKET_V3 as i32))?;
-        let (len, timeout) = ((slots * SLOT).max(2 * BLOCK), BLOCK_TIMEOUT.as_millis() as usize);
+        let len = (slots * SLOT).max(2 * BLOCK);
+        let timeout = BLOCK_TIMEOUT.as_millis() as usize;
         let request =
             [BLOCK, len / BLOCK, SLOT, len / SLOT, timeout, 0, 0].map(|field| field as u32);
         socket::set_option(socket, SOL_PACKET, libc::PACKET_RX_RING, &request)?;
@@ -233,10 +234,12 @@ fn receive(socket: &Socket, frame: &mut [u8]) -> Option<Received> {
     // SAFETY: all zeros is valid for each.
     let (mut message, mut control, mut from): (libc::msghdr, Control, libc::sockaddr_ll) =
         unsafe { std::mem::zeroed() };
-    (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr().cast(), 2);
-    (message.msg_name, message.msg_namelen) = ((&raw mut from).cast(), size_of_val(&from) as _);
-    (message.msg_control, message.msg_controllen) =
-        ((&raw mut control).cast(), size_of::<Control>() as _);
+    message.msg_iov = parts.as_mut_ptr().cast();
+    message.msg_iovlen = 2;
+    message.msg_name = (&raw mut from).cast();
+    message.msg_namelen = size_of_val(&from) as _;
+    message.msg_control = (&raw mut control).cast();
+    message.msg_controllen = size_of::<Control>() as _;
     // SAFETY: an `IoSliceMut` is an `iovec`, and all buffers are as long as the message says.
     let len = check(unsafe { libc::recvmsg(socket.fd.as_raw_fd(), &mut message, libc::MSG_TRUNC) });
     // The kernel drops a frame that a virtio-net header cannot describe.

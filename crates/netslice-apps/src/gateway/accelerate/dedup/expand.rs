@@ -31,7 +31,8 @@ impl Expander {
 
     pub fn reset(&mut self) {
         self.log.restart();
-        (self.run, self.reported) = (0..0, [0; REPEATS]);
+        self.run = 0..0;
+        self.reported = [0; REPEATS];
     }
 
     pub fn has_news(&self) -> bool {
@@ -93,8 +94,8 @@ impl Expander {
             .copied()
             .map(u64::from_be_bytes)
             .ok_or("malformed")?;
-        let (position, headers) =
-            (word & ((1 << POSITION_BITS) - 1), 4 * (word >> POSITION_BITS & 63) as usize);
+        let position = word & ((1 << POSITION_BITS) - 1);
+        let headers = 4 * (word >> POSITION_BITS & 63) as usize;
         if word & HAS_COPIES == 0 {
             frame.trim_front(HEADER);
         } else {

@@ -47,22 +47,23 @@ impl Log {
 
     #[inline]
     fn change(&mut self, blocks: Range<u64>, to: bool) {
-        let (mut block, mut index) =
-            (blocks.start, (blocks.start / WORD) as usize % self.present.len());
+        let mut block = blocks.start;
+        let mut index = (blocks.start / WORD) as usize % self.present.len();
         while block < blocks.end {
             let count = (WORD - block % WORD).min(blocks.end - block);
             let mask = u64::MAX >> (WORD - count) << (block % WORD);
             self.present[index] =
                 if to { self.present[index] | mask } else { self.present[index] & !mask };
-            (block, index) =
-                (block + count, if index + 1 == self.present.len() { 0 } else { index + 1 });
+            block = block + count;
+            index = if index + 1 == self.present.len() { 0 } else { index + 1 };
         }
     }
 
     /// Notes the whole blocks among these positions as present.
     #[inline]
     pub fn confirm(&mut self, range: Range<u64>) {
-        let (start, end) = (range.start.max(self.oldest()), range.end.min(self.top));
+        let start = range.start.max(self.oldest());
+        let end = range.end.min(self.top);
         self.change(start.div_ceil(BLOCK)..end / BLOCK, true);
     }
 
@@ -96,7 +97,8 @@ impl Log {
         if !(self.oldest()..self.top).contains(&at) {
             return &[];
         }
-        let (start, block) = ((at % self.size()) as usize, BLOCK as usize);
+        let start = (at % self.size()) as usize;
+        let block = BLOCK as usize;
         let limit = start + most.min((self.top - at) as usize);
         let gap = (start / block..limit.div_ceil(block)).find(|&it| !self.has(it));
         &self.bytes[start..gap.map_or(limit, |gap| start.max(gap * block))]
@@ -108,7 +110,8 @@ impl Log {
         if !(self.oldest()..=self.top).contains(&at) {
             return &[];
         }
-        let (end, block) = ((at % self.size()) as usize, BLOCK as usize);
+        let end = (at % self.size()) as usize;
+        let block = BLOCK as usize;
         let limit = end.saturating_sub(most.min((at - self.oldest()) as usize));
         let gap = (limit / block..end.div_ceil(block)).rfind(|&it| !self.has(it));
         &self.bytes[gap.map_or(limit, |gap| end.min((gap + 1) * block))..end]
@@ -116,7 +119,8 @@ impl Log {
 
     /// The runs of present blocks from position `from` on.
     pub fn runs(&self, from: u64) -> impl Iterator<Item = Range<u64>> {
-        let (mut block, end) = (from.max(self.oldest()) / BLOCK, self.top / BLOCK);
+        let mut block = from.max(self.oldest()) / BLOCK;
+        let end = self.top / BLOCK;
         let mut skip = move |present: bool| {
             while block < end {
                 let word = self.present[(block / WORD) as usize % self.present.len()];

@@ -17,7 +17,8 @@ const ENTRY_BITS: u32 = 40;
 const ENTRY_POSITION: u64 = (1 << ENTRY_BITS) - 1;
 
 static GEAR: [u64; 256] = {
-    let (mut gear, mut byte) = ([0; 256], 0);
+    let mut gear = [0; 256];
+    let mut byte = 0;
     while byte < gear.len() {
         gear[byte] = mix(byte as u64);
         byte += 1;
@@ -124,14 +125,16 @@ impl Shrinker {
     }
 
     fn pick_anchors(&mut self, payload: &[u8]) {
-        let (index, anchors) = (&self.index, &mut self.anchors);
+        let index = &self.index;
+        let anchors = &mut self.anchors;
         let mut pick = |end: usize, hash: u64| {
             let hash = mix(hash);
             let slot = ((u128::from(hash) * index.len() as u128) >> 64) as usize;
             cache::prefetch(&index[slot]);
             anchors.push(Anchor { end, slot, tag: hash << ENTRY_BITS });
         };
-        let (mut hash, mut last) = (0u64, 0);
+        let mut hash = 0u64;
+        let mut last = 0;
         for (at, &byte) in payload.iter().enumerate() {
             hash = (hash << 2).wrapping_add(GEAR[usize::from(byte)]);
             if hash < ANCHOR && at + 1 >= last + WINDOW {
@@ -173,7 +176,8 @@ impl Shrinker {
         if frame.len() < Ethernet::LEN + headers + LEAST_PAYLOAD || frame.prepend(HEADER).is_err() {
             return 0;
         }
-        let (top, packet) = (self.log.top(), &frame[Ethernet::LEN + HEADER..]);
+        let top = self.log.top();
+        let packet = &frame[Ethernet::LEN + HEADER..];
         let payload = &packet[headers..];
         self.references.clear();
         if let Some(position) = self.expected {
@@ -192,7 +196,8 @@ impl Shrinker {
         if let Some((_, first)) = self.references.first_mut() {
             first.skip += headers;
             self.write_body(packet);
-            (word, saved) = (word | HAS_COPIES, packet.len() - self.body.len());
+            word = word | HAS_COPIES;
+            saved = packet.len() - self.body.len();
             frame.truncate(Ethernet::LEN + HEADER + self.body.len());
             frame[Ethernet::LEN + HEADER..].copy_from_slice(&self.body);
         }

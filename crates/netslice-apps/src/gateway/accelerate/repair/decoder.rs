@@ -93,7 +93,10 @@ impl Decoder {
     pub fn reset(&mut self) {
         self.tally.unrepaired += self.top - self.next;
         self.slots.iter_mut().for_each(|slot| slot.state = State::Forgotten);
-        (self.waiting, self.next, self.top, self.floor) = (0, 0, 0, 0);
+        self.waiting = 0;
+        self.next = 0;
+        self.top = 0;
+        self.floor = 0;
     }
 
     #[inline]
@@ -120,7 +123,8 @@ impl Decoder {
         }
         while self.top <= number {
             self.slot(self.top).state = State::Missing(now);
-            (self.top, self.tally.expected) = (self.top + 1, self.tally.expected + 1);
+            self.top = self.top + 1;
+            self.tally.expected = self.tally.expected + 1;
         }
         number
     }
@@ -129,15 +133,17 @@ impl Decoder {
     fn make_room(&mut self, first: u64, out: &mut impl Outlet) {
         for number in self.next..self.top.min(first) {
             let slot = self.slot(number);
-            match slot.state == State::Kept && out(&slot.bytes) {
-                true => slot.state = State::Passed,
-                false => self.tally.unrepaired += 1,
+            if slot.state == State::Kept && out(&slot.bytes) {
+                slot.state = State::Passed
+            } else {
+                self.tally.unrepaired += 1
             }
         }
         let unseen = first.saturating_sub(self.top);
-        (self.tally.expected, self.tally.unrepaired) =
-            (self.tally.expected + unseen, self.tally.unrepaired + unseen);
-        (self.next, self.top) = (first, self.top + unseen);
+        self.tally.expected = self.tally.expected + unseen;
+        self.tally.unrepaired = self.tally.unrepaired + unseen;
+        self.next = first;
+        self.top = self.top + unseen;
     }
 
     #[inline]
@@ -149,7 +155,8 @@ impl Decoder {
         now: Time,
         out: &mut impl Outlet,
     ) -> Verdict {
-        let (is_protected, top) = (back != UNPROTECTED, self.top);
+        let is_protected = back != UNPROTECTED;
+        let top = self.top;
         let back = if is_protected { back.into() } else { 0 };
         let number = self.reach(low, back, now, out);
         self.floor = self.floor.max(number - back);
@@ -159,9 +166,11 @@ impl Decoder {
         }
         // Gaps that nothing can fill any more need not make this one wait.
         while self.next < number && self.is_hopeless(self.next) {
-            (self.next, self.tally.unrepaired) = (self.next + 1, self.tally.unrepaired + 1);
+            self.next = self.next + 1;
+            self.tally.unrepaired = self.tally.unrepaired + 1;
         }
-        let (next, slot) = (self.next, self.slot(number));
+        let next = self.next;
+        let slot = self.slot(number);
         let verdict = match slot.state {
             State::Missing(_) if number > next => Verdict::Held,
             State::Missing(_) => Verdict::Pass,
@@ -227,7 +236,9 @@ impl Decoder {
                 self.retire(oldest.unwrap_or(0));
             }
             let pending = &mut self.pending[self.waiting];
-            (pending.named, pending.lens, self.waiting) = (named, lens, self.waiting + 1);
+            pending.named = named;
+            pending.lens = lens;
+            self.waiting = self.waiting + 1;
             pending.bytes.clear();
             pending.bytes.extend_from_slice(bytes);
             self.solve();

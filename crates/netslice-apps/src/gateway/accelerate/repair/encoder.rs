@@ -95,7 +95,8 @@ impl Encoder {
     #[inline]
     pub fn set_code(&mut self, code: Code) {
         if code != self.code {
-            (self.code, self.phase) = (code, 0);
+            self.code = code;
+            self.phase = 0;
             self.phases = [0, 1, 2, 3].map(|layer| layer * code.packets / code.layers.max(1));
             self.choose_strides();
         }
@@ -118,7 +119,8 @@ impl Encoder {
     /// Takes a packet that leaves at `time`, and returns its number and its `back`.
     #[inline]
     pub fn push(&mut self, packet: &[u8], time: Time) -> (u32, u16) {
-        let (number, slot) = (self.next, self.slot(self.next));
+        let number = self.next;
+        let slot = self.slot(self.next);
         self.next += 1;
         if number.is_multiple_of(PACE_PACKETS) {
             self.take_pace(number, time);
@@ -169,7 +171,8 @@ impl Encoder {
     /// Ends all bins. An outer layer's would be mostly empty, so its packets are spread over as few
     /// as hold them.
     pub fn flush(&mut self, mut send: impl FnMut(&Self, Named)) {
-        let (last, open) = (self.next - 1, self.next - self.floor);
+        let last = self.next - 1;
+        let open = self.next - self.floor;
         let tail = open.min(self.phase.into());
         if tail > 0 {
             send(self, Named { last, stride: 1, count: tail as u8 });

@@ -35,13 +35,14 @@ fn add_into<'a>(sum: &mut [u8], packets: impl Iterator<Item = &'a [u8]>) {
     let add = |sum: &mut [u8], packet: &[u8]| {
         sum.iter_mut().zip(packet).for_each(|(sum, byte)| *sum ^= byte)
     };
-    let (mut group, mut count): ([&[u8]; 4], _) = (Default::default(), 0);
+    let mut group: [&[u8]; 4] = Default::default();
+    let mut count = 0;
     for packet in packets {
         (group[count], count) = (packet, (count + 1) % group.len());
         if count == 0 {
             let common = group.iter().fold(sum.len(), |least, packet| least.min(packet.len()));
-            let ((head, tail), [a, b, c, d]) =
-                (sum.split_at_mut(common), group.map(|it| &it[..common]));
+            let (head, tail) = sum.split_at_mut(common);
+            let [a, b, c, d] = group.map(|it| &it[..common]);
             for at in 0..common {
                 head[at] ^= a[at] ^ b[at] ^ c[at] ^ d[at];
             }

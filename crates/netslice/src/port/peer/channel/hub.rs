@@ -74,7 +74,8 @@ impl Backend for Hub {
     }
 
     fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
-        let (spec, patient) = (self.spec.clone(), self.patient);
+        let spec = self.spec.clone();
+        let patient = self.patient;
         let listener = Listener::bind(
             Path::new(&spec.name),
             spec.peer.share_mode.unwrap_or(DEFAULT_MODE),
@@ -199,7 +200,8 @@ impl Hub {
             &serde_json::to_vec(&Reply { refusal: None, links: count, lends }).unwrap_or_default(),
             &[],
         )?;
-        let (mut connection, mut links) = (Connection::default(), Vec::new());
+        let mut connection = Connection::default();
+        let mut links = Vec::new();
         for _ in 0..count {
             let (ours, theirs) = Socket::pair()?;
             let ours = Arc::new(ours);

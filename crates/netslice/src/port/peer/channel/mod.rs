@@ -50,9 +50,12 @@ struct Reply {
 /// A link over two memif rings in `region`, which is the holder's.
 fn copier(region: Region, is_holder: bool, socket: Arc<Socket>) -> Option<Box<dyn Link>> {
     let regions: Arc<[Region]> = [region].into();
-    let [down, up] = [0, Ring::bytes(RING)].map(|offset| match is_holder {
-        true => Ring::create(&regions, offset, RING).ok(),
-        false => Ring::of_client(&regions, 0, offset, RING),
+    let [down, up] = [0, Ring::bytes(RING)].map(|offset| {
+        if is_holder {
+            Ring::create(&regions, offset, RING).ok()
+        } else {
+            Ring::of_client(&regions, 0, offset, RING)
+        }
     });
     let (sending, receiving) = if is_holder { (down?, up?) } else { (up?, down?) };
     receiving.release(&regions).ok()?;
@@ -72,7 +75,8 @@ impl Backend for Channel {
     }
 
     fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
-        let (spec, options) = (self.spec.clone(), &self.spec.peer);
+        let spec = self.spec.clone();
+        let options = &self.spec.peer;
         let receives = self.receives && !options.inner;
         let filter = match spec.filter.as_deref() {
             Some(text) => Filter::new(text)?.without_loops()?,
@@ -117,24 +121,24 @@ impl Channel {
             return agent
                 .refuse("the holder takes us for its own user", "run both in one user namespace");
         }
-        let (mut connection, mut links) = (Connection::default(), Vec::new());
+        let mut connection = Connection::default();
+        let mut links = Vec::new();
         for _ in 0..reply.links.min(crate::slice::CpuSet::LIMIT) {
             let [socket, memory] =
                 agent.expect(&socket, 1)?.1.try_into().map_err(|_| Failure::Gone)?;
             let socket = Arc::new(Socket::from(socket));
             connection.0.push(Arc::clone(&socket));
-            let link: Box<dyn Link> = match reply.lends {
-                true => Box::new(Lender::new(
+            let link: Box<dyn Link> = if reply.lends {
+                Box::new(Lender::new(
                     Shared::adopt(memory, RING)?,
                     true,
                     socket,
                     self.holds,
                     &agent.signals,
-                )),
-                false => {
-                    copier(Region::adopt(memory, 2 * Ring::bytes(RING), false)?, false, socket)
-                        .ok_or(Failure::Gone)?
-                }
+                ))
+            } else {
+                copier(Region::adopt(memory, 2 * Ring::bytes(RING), false)?, false, socket)
+                    .ok_or(Failure::Gone)?
             };
             links.push((link, ()));
         }

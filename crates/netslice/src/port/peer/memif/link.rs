@@ -107,7 +107,8 @@ impl Link for Copier {
     }
 
     fn receive(&mut self, limit: usize, out: &mut Vec<Frame>, stock: &mut Stock) {
-        let (end, before) = (out.len() + limit, self.counts.received);
+        let end = out.len() + limit;
+        let before = self.counts.received;
         self.wants_buffers = false;
         for _ in 0..self.receiving.len() {
             self.next = if self.next + 1 < self.receiving.len() { self.next + 1 } else { 0 };
@@ -148,15 +149,14 @@ impl Link for Copier {
     }
 
     fn attend(&mut self, _: &mut Stock) {
-        let closed = match self.reads_socket {
-            true => {
-                let messages = (0..64).map(|_| self.socket.receive(&mut [0]));
-                matches!(
-                    { messages }.find(|got| !matches!(got, Received::Message(..))),
-                    Some(Received::Closed | Received::Damaged)
-                )
-            }
-            false => self.socket.is_hung_up(),
+        let closed = if self.reads_socket {
+            let messages = (0..64).map(|_| self.socket.receive(&mut [0]));
+            matches!(
+                { messages }.find(|got| !matches!(got, Received::Message(..))),
+                Some(Received::Closed | Received::Damaged)
+            )
+        } else {
+            self.socket.is_hung_up()
         };
         if closed {
             self.hang_up();

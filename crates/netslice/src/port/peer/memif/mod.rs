@@ -37,7 +37,8 @@ pub struct Memif {
 impl Backend for Memif {
     fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
         let Memif { spec, receives } = *self;
-        let (path, ring) = (Path::new(&spec.name).to_owned(), spec.ring.unwrap_or(RING));
+        let path = Path::new(&spec.name).to_owned();
+        let ring = spec.ring.unwrap_or(RING);
         // Users that are named are told from others by their credentials.
         let mode = if spec.peer.users.is_empty() { 0o660 } else { 0o666 };
         let listener =
@@ -100,7 +101,8 @@ impl Talk<'_> {
 }
 
 fn call(agent: &mut Agent<()>, path: &Path, ring: usize) -> Result<Connection, Failure> {
-    let (talk, options) = (Talk { socket: super::connect(agent, path)?, agent }, &agent.spec.peer);
+    let talk = Talk { socket: super::connect(agent, path)?, agent };
+    let options = &agent.spec.peer;
     let (max_rings, max_size) = match talk.hear()?.0 {
         Message::Hello { versions: [oldest, newest], max_rings, max_size, .. }
             if (oldest..=newest).contains(&VERSION) =>
@@ -141,7 +143,9 @@ fn call(agent: &mut Agent<()>, path: &Path, ring: usize) -> Result<Connection, F
             Ring::create(&regions, n * Ring::bytes(size), size).map_err(|_| Failure::Gone)?;
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(std::io::Error::from)?;
-        let (index, offset, size) = ((n % queues) as u16, ring.offset as u32, size.ilog2() as u8);
+        let index = (n % queues) as u16;
+        let offset = ring.offset as u32;
+        let size = size.ilog2() as u8;
         talk.ask(
             &Message::AddRing { to_server: n < queues, index, region: 0, offset, size },
             Some(event.as_fd()),
@@ -158,14 +162,15 @@ fn call(agent: &mut Agent<()>, path: &Path, ring: usize) -> Result<Connection, F
 }
 
 fn answer(agent: &mut Agent<()>, socket: Socket, taken: bool) -> Result<Connection, Failure> {
-    let (talk, options) = (Talk { agent, socket }, &agent.spec.peer);
+    let talk = Talk { agent, socket };
+    let options = &agent.spec.peer;
     let access = Access::private(Path::new(&agent.spec.name), agent.user, &options.users);
     if let Err(refusal) = access.admit(&talk.socket) {
         return talk.refuse(&refusal);
     }
     let queues = options.queues.unwrap_or(PeerSpec::MAX_QUEUES);
-    let (max_rings, max_size) =
-        ([queues as u16 - 1; 2], agent.spec.ring.unwrap_or(PeerSpec::MAX_RING).ilog2() as u8);
+    let max_rings = [queues as u16 - 1; 2];
+    let max_size = agent.spec.ring.unwrap_or(PeerSpec::MAX_RING).ilog2() as u8;
     talk.say(
         &Message::Hello {
             versions: [VERSION; 2],
@@ -189,7 +194,8 @@ fn answer(agent: &mut Agent<()>, socket: Socket, taken: bool) -> Result<Connecti
         },
         _ => return talk.refuse("only version 2.0 is spoken"),
     }
-    let (mut regions, mut rings) = (Vec::new(), [Vec::new(), Vec::new()]);
+    let mut regions = Vec::new();
+    let mut rings = [Vec::new(), Vec::new()];
     loop {
         talk.say(&Message::Ack, None)?;
         match talk.hear()? {
@@ -211,10 +217,8 @@ fn answer(agent: &mut Agent<()>, socket: Socket, taken: bool) -> Result<Connecti
                     .refuse(&format!("a ring of 2^{size} is over the limit of 2^{max_size}"));
             }
             (Message::AddRing { to_server, index, region, offset, size }, Some(event)) => {
-                let (rings, ring) = (
-                    &mut rings[usize::from(to_server)],
-                    Ring::of_client(&regions, region.into(), offset as usize, 1 << size),
-                );
+                let rings = &mut rings[usize::from(to_server)];
+                let ring = Ring::of_client(&regions, region.into(), offset as usize, 1 << size);
                 let is_event = rustix::fs::fstatfs(&event)
                     .is_ok_and(|system| system.f_type as u64 == ANONYMOUS_INODES);
                 match ring.filter(|_| {
@@ -229,7 +233,8 @@ fn answer(agent: &mut Agent<()>, socket: Socket, taken: bool) -> Result<Connecti
         }
     }
     talk.say(&Message::Connected, None)?;
-    let (socket, [sending, receiving]) = (talk.socket, rings);
+    let socket = talk.socket;
+    let [sending, receiving] = rings;
     Ok(attach(agent, socket, regions.into(), receiving, sending))
 }
 
@@ -241,7 +246,8 @@ fn attach(
     receiving: Vec<Wired>,
     sending: Vec<Wired>,
 ) -> Connection {
-    let (socket, slices) = (Arc::new(socket), agent.slices());
+    let socket = Arc::new(socket);
+    let slices = agent.slices();
     let sending: Vec<_> = sending.into_iter().map(|ring| Arc::new(Mutex::new(ring))).collect();
     let mut dealt: Vec<Vec<_>> = (0..slices).map(|_| Vec::new()).collect();
     receiving.into_iter().enumerate().for_each(|(n, ring)| dealt[n % slices].push(ring));

@@ -177,7 +177,9 @@ impl Ring {
         (stock, counts): (&mut Stock, &mut PortCounts),
     ) -> Result<bool, Nonsense> {
         let view = self.view(regions)?;
-        let (waiting, first, mut large) = (self.ahead(&view, 0)?, self.next, 0);
+        let waiting = self.ahead(&view, 0)?;
+        let first = self.next;
+        let mut large = 0;
         for position in (0..waiting.min(limit) as u16).map(|n| first.wrapping_add(n)) {
             let Descriptor { region, offset, .. } = self.read(&view, position);
             regions.get(region).inspect(|region| region.prefetch(offset, false));
@@ -228,7 +230,8 @@ impl Ring {
         out: &mut Vec<Frame>,
         (stock, counts): (&mut Stock, &mut PortCounts),
     ) -> Result<bool, Nonsense> {
-        let (view, ring) = (self.view(regions)?, *self);
+        let view = self.view(regions)?;
+        let ring = *self;
         let chain = (0..left as u16).map(|n| ring.read(&view, ring.next.wrapping_add(n)));
         let pieces = 1 + chain.clone().position(|piece| !piece.continues).ok_or(Nonsense)?;
         let len = chain.clone().take(pieces).map(|piece| piece.len).sum();
@@ -266,15 +269,17 @@ impl Ring {
         (stock, counts): (&mut Stock, &mut PortCounts),
     ) -> Result<bool, Nonsense> {
         let view = self.view(regions)?;
-        let (mut room, first) =
-            (self.ahead(&view, if self.buffers.is_some() { self.size } else { 0 })?, self.next);
+        let mut room = self.ahead(&view, if self.buffers.is_some() { self.size } else { 0 })?;
+        let first = self.next;
         for position in (0..room.min(frames.len()) as u16).map(|n| first.wrapping_add(n)) {
             let Descriptor { region, offset, .. } = self.buffer(&view, position);
             regions.get(region).inspect(|region| region.prefetch(offset, true));
         }
-        let (mut taken, mut too_long) = (0, false);
+        let mut taken = 0;
+        let mut too_long = false;
         'frames: for frame in &*frames {
-            let (mut rest, mut pieces) = (&frame[..], 0);
+            let mut rest = &frame[..];
+            let mut pieces = 0;
             while !rest.is_empty() {
                 too_long = pieces > 0 && 2 * pieces >= self.size;
                 if pieces == room || too_long {
@@ -297,19 +302,18 @@ impl Ring {
                 );
                 pieces += 1;
             }
-            (self.next, room, taken) =
-                (self.next.wrapping_add(pieces as u16), room - pieces, taken + 1);
+            self.next = self.next.wrapping_add(pieces as u16);
+            room = room - pieces;
+            taken = taken + 1;
         }
         if taken > 0 {
             self.indices(&view).0.store(self.next, Release);
         }
         counts.sent += taken as u64;
-        counts.sent_bytes += match taken == frames.len() {
-            true => stock.pool.free_all(frames),
-            false => frames
-                .drain(..taken)
-                .map(|frame| (frame.len() as u64, stock.pool.free(frame)).0)
-                .sum(),
+        counts.sent_bytes += if taken == frames.len() {
+            stock.pool.free_all(frames)
+        } else {
+            frames.drain(..taken).map(|frame| (frame.len() as u64, stock.pool.free(frame)).0).sum()
         };
         if too_long {
             stock.discard(frames.remove(0), reason::TOO_LONG);

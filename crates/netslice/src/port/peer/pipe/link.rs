@@ -111,7 +111,8 @@ impl Lender {
             self.watcher.iter().for_each(|watcher| watcher.remove(&socket));
             socket.hang_up();
         }
-        (self.state, self.must_recover) = (state, true);
+        self.state = state;
+        self.must_recover = true;
         if state == State::Down {
             self.announced.clear();
         }
@@ -184,7 +185,8 @@ impl Lender {
         while available > 0 && out.len() < end {
             let most = available.min(end - out.len()).min(self.shared.window - self.borrowed.0);
             let words = self.frames.1.peek(self.shared.side(!self.side).frames, most.max(1));
-            let (entry, first) = (Entry::decode(words[0].load(Relaxed)), out.len());
+            let entry = Entry::decode(words[0].load(Relaxed));
+            let first = out.len();
             let Some(Entry::Frame { pool, .. }) = entry else {
                 self.frames.1.advance(1);
                 available -= 1;
@@ -210,7 +212,8 @@ impl Lender {
     /// Frees what the peer has given back.
     #[inline]
     fn reap(&mut self, stock: &mut Stock) -> Result<(), Nonsense> {
-        let (ring, reader) = (self.shared.side(!self.side).returns, &mut self.returns.1);
+        let ring = self.shared.side(!self.side).returns;
+        let reader = &mut self.returns.1;
         let mut left = reader.available(ring, 1)?;
         reader.prepare(ring, left);
         while left > 0 {
@@ -223,7 +226,8 @@ impl Lender {
                 return Err(Nonsense);
             };
             reader.advance(count);
-            (left, self.lent) = (left - count, (self.lent.0 - count, self.lent.1 - large));
+            left = left - count;
+            self.lent = (self.lent.0 - count, self.lent.1 - large);
         }
         reader.release(ring);
         Ok(())
@@ -232,14 +236,16 @@ impl Lender {
     /// Gives back the buffers of the frames that have been freed.
     #[inline]
     fn give_back(&mut self, stock: &mut Stock) -> Result<(), Nonsense> {
-        let (ring, up) = (self.shared.side(self.side).returns, self.state == State::Up);
+        let ring = self.shared.side(self.side).returns;
+        let up = self.state == State::Up;
         // The window leaves room for all, unless the peer has lent more than it may.
         let fits = !up || self.returns.0.room(ring, self.borrowed.0)? >= self.borrowed.0;
         if !fits {
             return Err(Nonsense);
         }
         self.borrowed.0 = 0;
-        let (mut writer, mut large_back) = (self.returns.0, 0);
+        let mut writer = self.returns.0;
+        let mut large_back = 0;
         for (pool, import) in self.imports.iter_mut().enumerate() {
             let Some(import) = import else { continue };
             let abandoned = import.pool.collect(|index, large| {
@@ -425,7 +431,8 @@ impl Lender {
             let ring = self.shared.side(self.side).frames;
             if !export.retired && self.frames.0.room(ring, 1)? > 0 {
                 self.frames.0.push(ring, Entry::Retire(number).encode());
-                (export.retired, self.recent) = (true, None);
+                export.retired = true;
+                self.recent = None;
             }
             self.exports[number].take_if(|export| export.retired && export.count == 0);
             self.publish();
@@ -490,7 +497,8 @@ impl Link for Lender {
         if self.state == State::Down {
             return;
         }
-        let (first, outcome) = (out.len(), self.try_receive(limit, out));
+        let first = out.len();
+        let outcome = self.try_receive(limit, out);
         self.cut_if_nonsense(outcome);
         if self.holds
             && (4 * self.borrowed.0 > 3 * self.shared.window
@@ -578,7 +586,8 @@ impl Link for Lender {
 
     fn counts(&self) -> (PortCounts, Peers) {
         let lent = self.exports.iter().flatten().map(|export| export.count as u64).sum();
-        let (links, broken) = (self.is_up().into(), self.broken.into());
+        let links = self.is_up().into();
+        let broken = self.broken.into();
         (self.counts, Peers { links, lent, borrowed: self.borrowed.0 as u64, broken })
     }
 

@@ -79,11 +79,14 @@ impl Export {
         writer: &mut Writer,
         ring: &[AtomicU64],
     ) -> u64 {
-        let (lent, on_loan, mut own, mut bytes) =
-            (&mut self.lent[..], self.memory.on_loan(), *writer, 0);
+        let lent = &mut self.lent[..];
+        let on_loan = self.memory.on_loan();
+        let mut own = *writer;
+        let mut bytes = 0;
         self.count += frames.len();
         for frame in frames {
-            let ((_, index, start), len) = (frame.address(), frame.len());
+            let (_, index, start) = frame.address();
+            let len = frame.len();
             own.push(ring, Entry::Frame { pool: number, index, start, len }.encode());
             on_loan.get(index).inspect(|flag| flag.store(true, Relaxed));
             // A buffer has one handle, so the place is empty.
@@ -103,7 +106,8 @@ impl Export {
         words: &[AtomicU64],
         pool: &mut Pool,
     ) -> (usize, usize) {
-        let (lent, on_loan) = (&mut self.lent[..], self.memory.on_loan());
+        let lent = &mut self.lent[..];
+        let on_loan = self.memory.on_loan();
         let indices = words.iter().map_while(|word| Entry::frame_of(number, word.load(Relaxed)));
         let frames = indices.map_while(|[index, ..]| {
             let frame = lent.get_mut(index)?.take()?;
@@ -117,7 +121,8 @@ impl Export {
 
     /// Takes note of what the survivors have said, and of the leases that were closed.
     pub fn read_leases(&mut self, watcher: &Watcher) {
-        let (mut message, mut next) = (Vec::new(), 0);
+        let mut message = Vec::new();
+        let mut next = 0;
         for _ in 0..2 * MAX_LEASES {
             let Some(lease) = self.leases.get_mut(next) else { break };
             let Some(socket) =
@@ -145,9 +150,10 @@ impl Export {
                         .pop()
                         .filter(|new| watcher.add(new, EventFlags::IN).is_ok())
                         .map(Socket::from);
-                    match self.leases.len() < MAX_LEASES {
-                        true => self.leases.push(Lease { socket, covers }),
-                        false => self.leases[next].socket = None,
+                    if self.leases.len() < MAX_LEASES {
+                        self.leases.push(Lease { socket, covers })
+                    } else {
+                        self.leases[next].socket = None
                     }
                 }
             }

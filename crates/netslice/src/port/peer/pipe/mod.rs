@@ -52,9 +52,10 @@ impl Backend for Pipe {
     }
 
     fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
-        let path: PathBuf = match self.spec.name.contains('/') {
-            true => self.spec.name.clone().into(),
-            false => run_folder()?.join(format!("{}.pipe", self.spec.name)),
+        let path: PathBuf = if self.spec.name.contains('/') {
+            self.spec.name.clone().into()
+        } else {
+            run_folder()?.join(format!("{}.pipe", self.spec.name))
         };
         let traits = Traits {
             offloads: Offloads::SuperFrames,
@@ -62,7 +63,8 @@ impl Backend for Pipe {
             waits: true,
             ring: self.window(),
         };
-        let (opened, spec) = (Opened::new("pipe", "zero-copy", "batch"), self.spec.clone());
+        let opened = Opened::new("pipe", "zero-copy", "batch");
+        let spec = self.spec.clone();
         service::open(
             (opened, &spec),
             traits,
@@ -170,9 +172,11 @@ impl Pipe {
         if taken {
             return Err(Failure::Gone);
         }
-        let (mut connection, mut made) = (Connection::default(), Vec::new());
+        let mut connection = Connection::default();
+        let mut made = Vec::new();
         for _ in 0..links {
-            let (shared, (ours, theirs)) = (Shared::create(window)?, Socket::pair()?);
+            let shared = Shared::create(window)?;
+            let (ours, theirs) = Socket::pair()?;
             caller.send(&[0], &[theirs.as_fd(), shared.region().file()])?;
             made.push(self.link(agent, shared, false, ours, &mut connection));
         }
@@ -194,7 +198,8 @@ impl Pipe {
             return agent
                 .refuse("it has two ends already", "use another name, or stop one of them");
         }
-        let (mut connection, mut made) = (Connection::default(), Vec::new());
+        let mut connection = Connection::default();
+        let mut made = Vec::new();
         for _ in 0..links {
             let [ours, memory] =
                 agent.expect(&socket, 1)?.1.try_into().map_err(|_| Failure::Gone)?;

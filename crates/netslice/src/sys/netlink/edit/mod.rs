@@ -38,11 +38,12 @@ pub fn family(address: IpAddr) -> AddressFamily {
 
 impl RouteEntry {
     fn message(self) -> RouteMessage {
-        let (mut route, network) = (RouteMessage::default(), self.prefix.network());
-        (route.header.address_family, route.header.destination_prefix_length) =
-            (family(network), self.prefix.bits());
-        (route.header.table, route.header.protocol) =
-            (RouteHeader::RT_TABLE_MAIN, self.protocol.into());
+        let mut route = RouteMessage::default();
+        let network = self.prefix.network();
+        route.header.address_family = family(network);
+        route.header.destination_prefix_length = self.prefix.bits();
+        route.header.table = RouteHeader::RT_TABLE_MAIN;
+        route.header.protocol = self.protocol.into();
         route.attributes = vec![
             RouteAttribute::Destination(network.into()),
             RouteAttribute::Priority(self.metric),
@@ -128,8 +129,10 @@ impl Netlink {
     pub fn answer_for(&mut self, entry: RouteEntry, loopback: u32) -> io::Result<()> {
         let rule = |table, attributes| {
             let mut rule = RuleMessage::default();
-            (rule.header.family, rule.attributes) = (family(entry.prefix.network()), attributes);
-            (rule.header.table, rule.header.action) = (table, RuleAction::ToTable);
+            rule.header.family = family(entry.prefix.network());
+            rule.attributes = attributes;
+            rule.header.table = table;
+            rule.header.action = RuleAction::ToTable;
             rule
         };
         // What the stack sends counts as coming from `lo`.
@@ -139,7 +142,8 @@ impl Netlink {
         self.order(Message::NewRule(local(2)), NLM_F_CREATE)?;
         self.order(Message::DelRule(local(0)), 0)?;
         let mut route = entry.message();
-        (route.header.table, route.header.kind) = (libc::RT_TABLE_LOCAL, RouteType::Local);
+        route.header.table = libc::RT_TABLE_LOCAL;
+        route.header.kind = RouteType::Local;
         route.header.scope = RouteScope::Host;
         route.attributes.push(RouteAttribute::Oif(loopback));
         self.order(Message::NewRoute(route), NLM_F_CREATE)
@@ -147,8 +151,10 @@ impl Netlink {
 
     pub fn put_address(&mut self, device: u32, ip: IpAddr, prefix: u8) -> io::Result<()> {
         let mut address = AddressMessage::default();
-        (address.header.family, address.header.flags) = (family(ip), AddressHeaderFlags::Nodad);
-        (address.header.index, address.header.prefix_len) = (device, prefix);
+        address.header.family = family(ip);
+        address.header.flags = AddressHeaderFlags::Nodad;
+        address.header.index = device;
+        address.header.prefix_len = prefix;
         address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
         self.order(Message::NewAddress(address), NLM_F_CREATE | NLM_F_REPLACE)
     }
@@ -184,8 +190,9 @@ impl Netlink {
 
     pub fn make_point_to_point(&mut self, device: u32, mac: Mac, mtu: u32) -> io::Result<()> {
         let mut link = LinkMessage::default();
-        (link.header.index, link.header.flags, link.header.change_mask) =
-            (device, LinkFlags::Noarp, LinkFlags::Noarp);
+        link.header.index = device;
+        link.header.flags = LinkFlags::Noarp;
+        link.header.change_mask = LinkFlags::Noarp;
         link.attributes = vec![LinkAttribute::Mtu(mtu), LinkAttribute::Address(mac.0.into())];
         self.order(Message::SetLink(link), 0)
     }
