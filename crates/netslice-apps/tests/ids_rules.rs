@@ -230,7 +230,7 @@ fn thresholds_count_in_their_period() {
 }
 
 #[test]
-fn i1_continued_lines_escapes_and_nested_variables() {
+fn continued_lines_escapes_and_nested_variables() {
     let mut rules = Rules::with_variables([
         ("HOME_NET", "[198.18.0.0/16,![198.18.1.0/24,$LAB]]"),
         ("LAB", "198.18.2.2"),
@@ -276,7 +276,7 @@ fn i1_continued_lines_escapes_and_nested_variables() {
 }
 
 #[test]
-fn i2_a_rule_is_used_whole_or_reported() {
+fn a_rule_is_used_whole_or_reported() {
     let unsupported = [
         "file_data;",
         "file_data;",
@@ -338,7 +338,7 @@ fn i2_a_rule_is_used_whole_or_reported() {
 }
 
 #[test]
-fn f8_rules_and_patterns_read_the_same_however_they_were_saved() {
+fn rules_and_patterns_read_the_same_however_they_were_saved() {
     let file = "\u{feff}# note\r\n\r\n\tALERT\tUDP any ANY -> any 9 \\ \r\n (Content: \"a b\" ; NoCase; SID: 1;)  # why (not)\r\nnonsense";
     let mut rules = read(file);
     rules.add_patterns("list", "\u{feff}# note\rx|00 ff|\"\\  \r\n\r\n|23|last".as_bytes());

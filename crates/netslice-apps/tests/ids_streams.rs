@@ -240,7 +240,7 @@ fn a_stream_is_picked_up_in_its_middle_and_after_a_gap() {
 }
 
 #[test]
-fn i3_unfinished_checksums_change_no_alert() {
+fn unfinished_checksums_change_no_alert() {
     let (frame, offload) =
         Talk::new(0).builder(CLIENT, Tcp::ACK, 0).payload(EVIL.as_bytes()).build_unfinished();
     assert_eq!(Detector::new(ALERT).sids_of([frame.clone()]), [1]);

@@ -50,7 +50,7 @@ fn originals(pair: &LongPair) -> HashMap<u32, netslice::Time> {
 }
 
 #[test]
-fn n8_random_losses_and_bursts_are_repaired_in_order() {
+fn random_losses_and_bursts_are_repaired_in_order() {
     for (burst, least) in [(1, 0.999), (20, 0.95)] {
         let mut pair = LongPair::joined(fec("8,3"), &format!("delay=50ms loss=1% burst={burst}"));
         let delivered = stream(&mut pair, 0..300_000, None);
@@ -81,7 +81,7 @@ fn every_code_has_its_overhead_evenly_spread_and_repairs() {
 }
 
 #[test]
-fn n8_a_lone_packet_is_not_delayed_and_is_repaired_after_a_pause() {
+fn a_lone_packet_is_not_delayed_and_is_repaired_after_a_pause() {
     let mut pair = LongPair::joined(fec("8,3"), "delay=20ms");
     for (number, fate) in ["arrives", "is lost", "arrives", "is lost for good", "arrives"]
         .repeat(4)
@@ -106,7 +106,7 @@ fn n8_a_lone_packet_is_not_delayed_and_is_repaired_after_a_pause() {
 }
 
 #[test]
-fn n8_the_tail_of_a_transfer_is_covered() {
+fn the_tail_of_a_transfer_is_covered() {
     let mut pair = LongPair::joined(fec("8,3"), "delay=5ms");
     for (len, lost) in [(3, 1), (9, 1), (30, 3), (100, 10), (500, 20)] {
         pair.ends[1].delivered.clear();
@@ -121,7 +121,7 @@ fn n8_the_tail_of_a_transfer_is_covered() {
 }
 
 #[test]
-fn n8_where_repair_fails_every_original_still_comes_once_and_within_the_hold() {
+fn where_repair_fails_every_original_still_comes_once_and_within_the_hold() {
     let links = [
         "loss=30%",
         "loss=20% burst=300",

@@ -334,7 +334,7 @@ fn pings_are_mapped_by_their_identifier() {
 }
 
 #[test]
-fn n2_errors_are_translated_with_what_they_quote_and_end_no_session() {
+fn errors_are_translated_with_what_they_quote_and_end_no_session() {
     let mut nat = Rig::new(|_| {});
     for packet in [udp(HOST, PEER), tcp(HOST, PEER, Tcp::SYN), icmp(HOST, PEER, 8, 7 << 16)] {
         let packet = packet.payload(b"abc");
@@ -393,7 +393,7 @@ fn limits_hold_for_a_host_for_the_table_and_for_the_ports() {
 }
 
 #[test]
-fn n3_fragments_without_a_first_one_are_bounded_and_given_up() {
+fn fragments_without_a_first_one_are_bounded_and_given_up() {
     let mut nat = Rig::new(|_| {});
     for id in 0..1000u16 {
         let whole =

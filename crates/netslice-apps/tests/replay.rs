@@ -22,13 +22,13 @@ fn departures(pace: Pace, recorded: impl IntoIterator<Item = u64>) -> Vec<u64> {
 }
 
 #[test]
-fn f5_a_hundred_thousand_gaps_of_50_microseconds_take_five_seconds() {
+fn a_hundred_thousand_gaps_of_50_microseconds_take_five_seconds() {
     let left = departures(Pace::Speed(1.0), (0..=100_000).map(|n| 50 * n));
     assert!(left.into_iter().eq((0..=100_000).map(|n| 50 * n)));
 }
 
 #[test]
-fn f5_a_backward_or_absent_timestamp_shifts_nothing() {
+fn a_backward_or_absent_timestamp_shifts_nothing() {
     let recorded =
         [0, 1000, 1070, 3, 0, 1700].map(|micros| if micros == 0 { 0 } else { micros + (1 << 50) });
     assert_eq!(departures(Pace::Speed(1.0), recorded), [0, 0, 70, 70, 70, 700]);

@@ -201,7 +201,7 @@ fn a_stage_of_ones_own_can_choose_the_port() {
 }
 
 #[test]
-fn f8_route_files_read_the_same_however_they_were_saved() {
+fn route_files_read_the_same_however_they_were_saved() {
     let plain = "ip route add 198.19.9.0/24 via 198.18.0.2 dev left\nblackhole 198.19.9.128/25\n-6 route add default via 2001:db8::2 dev 0\n";
     let answers = |text: &str| {
         let mut routes = empty_table();

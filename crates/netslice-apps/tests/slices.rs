@@ -41,7 +41,7 @@ impl Stage for Meddler {
 }
 
 #[test]
-fn n6_a_million_packets_on_two_slices_use_no_nonce_twice_and_arrive_once() {
+fn a_million_packets_on_two_slices_use_no_nonce_twice_and_arrive_once() {
     let seen = Arc::new(Mutex::new(Vec::new()));
     let mut graph = Graph::new();
     let noted = Arc::clone(&seen);

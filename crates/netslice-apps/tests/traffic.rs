@@ -27,7 +27,7 @@ fn generate(set: impl FnOnce(&mut Traffic)) -> Vec<Vec<u8>> {
 }
 
 #[test]
-fn f7_every_tuple_appears_equally_often_with_right_checksums() {
+fn every_tuple_appears_equally_often_with_right_checksums() {
     for addresses in ["198.18.5.0/24", "2001:db8::ffff:ff80-2001:db8::1:0:7d"] {
         let frames = generate(|traffic| {
             traffic.source = addresses.parse().ok();

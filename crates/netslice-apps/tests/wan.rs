@@ -37,7 +37,7 @@ fn numbers(link: &mut Harness<Wan>, count: u32) -> Vec<u32> {
 }
 
 #[test]
-fn n10_a_second_of_delay_loses_nothing_and_each_direction_has_its_own() {
+fn a_second_of_delay_loses_nothing_and_each_direction_has_its_own() {
     let mut link = link(1, "delay=1s,10ms");
     for (from, delay) in [(0, 1_000_000), (1, 10_000)] {
         let arrivals = carry(&mut link, from, 60_000);
@@ -49,7 +49,7 @@ fn n10_a_second_of_delay_loses_nothing_and_each_direction_has_its_own() {
 }
 
 #[test]
-fn n10_jitter_keeps_order_unless_told_otherwise() {
+fn jitter_keeps_order_unless_told_otherwise() {
     for unordered in [false, true] {
         let arrivals =
             carry(&mut link(1, &format!("delay=10ms jitter=4ms unordered={unordered}")), 0, 10_000);
@@ -62,7 +62,7 @@ fn n10_jitter_keeps_order_unless_told_otherwise() {
 }
 
 #[test]
-fn n10_one_seed_gives_one_pattern_whatever_else_is_set() {
+fn one_seed_gives_one_pattern_whatever_else_is_set() {
     let all = "loss=3% reorder=2% duplicate=2% jitter=1ms delay=2ms unordered=on";
     let [first, again, other] = [5, 5, 6].map(|seed| numbers(&mut link(seed, all), 5000));
     assert!(first == again && first != other);
@@ -73,7 +73,7 @@ fn n10_one_seed_gives_one_pattern_whatever_else_is_set() {
 }
 
 #[test]
-fn n10_loss_applies_to_segments() {
+fn loss_applies_to_segments() {
     let mut link = link(1, "loss=10%");
     let ends = ["198.18.0.1:1", "198.19.0.1:2"].map(|it| it.parse().unwrap());
     let (frame, offload): (_, Offload) =

@@ -38,7 +38,7 @@ fn real_programs(client: &Namespace, server: &Namespace, address: IpAddr, hops: 
 }
 
 #[test]
-fn o1_real_programs_work_through_the_switch() -> Test {
+fn real_programs_work_through_the_switch() -> Test {
     needs_root!("ping", "traceroute", "curl", "iperf3");
     for ports in ["left right", "xdp:left xdp:right"] {
         let line = Line::with_queues(2, 2)?.address_hosts()?;
@@ -51,7 +51,7 @@ fn o1_real_programs_work_through_the_switch() -> Test {
 }
 
 #[test]
-fn o1_real_programs_work_through_the_router() -> Test {
+fn real_programs_work_through_the_router() -> Test {
     needs_root!("ip", "ping", "traceroute", "curl", "iperf3");
     for ports in ["left right", "xdp:left xdp:right", "packet:left xdp:right,mode=generic"] {
         let line = Line::with_queues(2, 2)?.address_subnets()?;
@@ -67,7 +67,7 @@ fn o1_real_programs_work_through_the_router() -> Test {
 }
 
 #[test]
-fn o1_real_programs_work_through_the_nat() -> Test {
+fn real_programs_work_through_the_nat() -> Test {
     needs_root!("ip", "ping", "traceroute", "curl", "iperf3");
     for (ports, seen) in [
         ("--inside left --outside right", "198.19.0.1"),
@@ -91,7 +91,7 @@ fn o1_real_programs_work_through_the_nat() -> Test {
 }
 
 #[test]
-fn o4_the_hosts_own_connections_never_stall() -> Test {
+fn the_hosts_own_connections_never_stall() -> Test {
     needs_root!("ip", "ping");
     for tool in [
         "switch left right",

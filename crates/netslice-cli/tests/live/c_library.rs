@@ -71,7 +71,7 @@ fn misuse_waiting_routing_helpers_and_stages_do_as_the_header_says() -> Test {
 }
 
 #[test]
-fn o1_the_socket_example_carries_tcp_on_every_queue() -> Test {
+fn the_socket_example_carries_tcp_on_every_queue() -> Test {
     needs_root!("cc");
     let site = site_with("examples/c/socket.c")?;
     for arguments in ["xdp:left xdp:right 256", "left right 1"] {

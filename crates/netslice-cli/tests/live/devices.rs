@@ -17,7 +17,7 @@ fn await_traffic(line: &Line) -> io::Result<()> {
 }
 
 #[test]
-fn r4_kill_9_under_load_leaves_nothing_and_a_restart_works() -> Test {
+fn kill_9_under_load_leaves_nothing_and_a_restart_works() -> Test {
     needs_root!("ip");
     for backend in BACKENDS {
         let line = Line::new()?.address_hosts()?;
@@ -42,7 +42,7 @@ fn r4_kill_9_under_load_leaves_nothing_and_a_restart_works() -> Test {
 
 /// Runs alone in a child process, since other tests' descriptors would spoil the count.
 #[test]
-fn r4_200_cycles_of_open_and_close_leak_nothing() -> Test {
+fn two_hundred_cycles_of_open_and_close_leak_nothing() -> Test {
     needs_root!();
     if std::env::var_os("NETSLICE_TEST_ALONE").is_none() {
         let mut alone = std::process::Command::new(std::env::current_exe()?);
@@ -85,7 +85,7 @@ fn attach_intruder(device: u32) -> OwnedFd {
 }
 
 #[test]
-fn r4_another_xdp_program_is_named_and_left_alone() -> Test {
+fn another_xdp_program_is_named_and_left_alone() -> Test {
     needs_root!("ip");
     let line = Line::new()?;
     let index = line.middle.output("cat /sys/class/net/left/ifindex")?.trim().parse()?;
@@ -99,7 +99,7 @@ fn r4_another_xdp_program_is_named_and_left_alone() -> Test {
 }
 
 #[test]
-fn r5_link_flaps_cause_no_spin_and_traffic_resumes() -> Test {
+fn link_flaps_cause_no_spin_and_traffic_resumes() -> Test {
     needs_root!();
     for backend in BACKENDS {
         let line = Line::new()?;
@@ -137,7 +137,7 @@ fn r5_link_flaps_cause_no_spin_and_traffic_resumes() -> Test {
 }
 
 #[test]
-fn r5_a_deleted_device_ends_the_tool_by_name() -> Test {
+fn a_deleted_device_ends_the_tool_by_name() -> Test {
     needs_root!("ip");
     for backend in BACKENDS {
         let line = Line::new()?;
@@ -150,7 +150,7 @@ fn r5_a_deleted_device_ends_the_tool_by_name() -> Test {
 }
 
 #[test]
-fn r5_the_generator_waits_for_carrier() -> Test {
+fn the_generator_waits_for_carrier() -> Test {
     needs_root!();
     for backend in BACKENDS {
         let line = Line::new()?;
@@ -166,7 +166,7 @@ fn r5_the_generator_waits_for_carrier() -> Test {
 }
 
 #[test]
-fn r7_each_kind_of_device_opens_or_is_refused_with_the_reason() -> Test {
+fn each_kind_of_device_opens_or_is_refused_with_the_reason() -> Test {
     needs_root!("ip");
     let line = Line::new()?;
     for command in [
@@ -195,7 +195,7 @@ fn r7_each_kind_of_device_opens_or_is_refused_with_the_reason() -> Test {
 }
 
 #[test]
-fn r9_a_mode_that_is_passed_over_comes_with_the_kernels_own_words() -> Test {
+fn a_mode_that_is_passed_over_comes_with_the_kernels_own_words() -> Test {
     needs_root!("ip");
     let line = Line::new()?;
     line.a.output("ip link set eth0 mtu 9000")?;

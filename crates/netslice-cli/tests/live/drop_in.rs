@@ -39,7 +39,7 @@ fn replay(site: &Site, inside: &Namespace, port: &str) -> io::Result<Ended> {
 }
 
 #[test]
-fn i4_tcpdump_and_dumpcap_get_the_same_packets_as_without() -> Test {
+fn tcpdump_and_dumpcap_get_the_same_packets_as_without() -> Test {
     needs_root!("tcpdump", "dumpcap");
     let (site, _) = site_with_frames()?;
     // On a device, libpcap looks past a tag by itself.
@@ -88,7 +88,7 @@ fn i4_tcpdump_and_dumpcap_get_the_same_packets_as_without() -> Test {
 }
 
 #[test]
-fn r5_a_deleted_device_ends_tcpdump_as_it_does_without() -> Test {
+fn a_deleted_device_ends_tcpdump_as_it_does_without() -> Test {
     needs_root!("ip", "tcpdump");
     let gone = "the device left is gone";
     for (port, words) in [("left", "disappeared"), ("packet:left", gone), ("xdp:left", gone)] {
@@ -175,7 +175,7 @@ fn site_with_program() -> io::Result<Site> {
 }
 
 #[test]
-fn i4_timeouts_breakloop_epoll_and_stats() -> Test {
+fn timeouts_breakloop_epoll_and_stats() -> Test {
     needs_root!("cc");
     let site = site_with_program()?;
     for port in ["xdp:left", "packet:left", "pipe:a"] {
@@ -203,7 +203,7 @@ fn i4_timeouts_breakloop_epoll_and_stats() -> Test {
 }
 
 #[test]
-fn o1_a_forwarder_with_two_threads_carries_tcp() -> Test {
+fn a_forwarder_with_two_threads_carries_tcp() -> Test {
     needs_root!("cc");
     let site = site_with_program()?;
     let line = Line::with_queues(2, 2)?.address_hosts()?;

@@ -18,7 +18,7 @@ fn frames(count: usize) -> Vec<Vec<u8>> {
 }
 
 #[test]
-fn f1_every_corpus_capture_gives_the_packets_that_tshark_gives() -> Test {
+fn every_corpus_capture_gives_the_packets_that_tshark_gives() -> Test {
     needs_root!("tshark");
     const FIELDS: &str = "frame.encap_type frame.len frame.cap_len frame.md5_hash frame.time_epoch";
     let folder = Folder::new();
@@ -49,7 +49,7 @@ fn f1_every_corpus_capture_gives_the_packets_that_tshark_gives() -> Test {
 }
 
 #[test]
-fn f1_gzip_and_pipes_fed_a_byte_at_a_time_read_the_same() -> Test {
+fn gzip_and_pipes_fed_a_byte_at_a_time_read_the_same() -> Test {
     let folder = Folder::new();
     let frames = frames(20);
     let fifo = folder.file("fifo");
@@ -80,7 +80,7 @@ fn f1_gzip_and_pipes_fed_a_byte_at_a_time_read_the_same() -> Test {
 }
 
 #[test]
-fn f3_a_file_cut_anywhere_gives_its_whole_records_and_one_warning() -> Test {
+fn a_file_cut_anywhere_gives_its_whole_records_and_one_warning() -> Test {
     let folder = Folder::new();
     let frames = frames(2);
     for (format, ends) in
@@ -110,7 +110,7 @@ fn f3_a_file_cut_anywhere_gives_its_whole_records_and_one_warning() -> Test {
 }
 
 #[test]
-fn f6_a_run_that_cannot_start_leaves_an_old_file_alone() -> Test {
+fn a_run_that_cannot_start_leaves_an_old_file_alone() -> Test {
     let folder = Folder::new();
     let old = folder.put("old.pcap", b"precious");
     let good = ethernet_recording(Format::Pcap, &frames(1));
@@ -150,7 +150,7 @@ fn f6_a_run_that_cannot_start_leaves_an_old_file_alone() -> Test {
 }
 
 #[test]
-fn f6_a_full_disk_fails_and_leaves_a_readable_file() -> Test {
+fn a_full_disk_fails_and_leaves_a_readable_file() -> Test {
     needs_root!("tshark", "unshare");
     let folder = Folder::new();
     let input = folder.put("in", &ethernet_recording(Format::Pcap, &frames(20_000)));
@@ -175,7 +175,7 @@ fn f6_a_full_disk_fails_and_leaves_a_readable_file() -> Test {
 }
 
 #[test]
-fn f6_rotation_by_size_count_and_time_hold_together() -> Test {
+fn rotation_by_size_count_and_time_hold_together() -> Test {
     needs_root!();
     let line = Line::new()?;
     let folder = Folder::new();
@@ -295,7 +295,7 @@ fn what_a_capture_missed_is_in_its_file() -> Test {
 }
 
 #[test]
-fn o2_tags_cross_and_are_captured_byte_for_byte() -> Test {
+fn tags_cross_and_are_captured_byte_for_byte() -> Test {
     needs_root!();
     let plain = || udp("198.18.0.1:1", "198.19.0.1:2").min_len(100);
     let frames = [

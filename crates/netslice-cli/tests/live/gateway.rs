@@ -11,7 +11,7 @@ use std::io;
 use std::net::{IpAddr, UdpSocket};
 
 #[test]
-fn o1_tcp_and_udp_cross_every_kind_of_tunnel() -> Test {
+fn tcp_and_udp_cross_every_kind_of_tunnel() -> Test {
     needs_root!("ip");
     for (ports, family, slices, more, state) in [
         (PORTS, 0, [2, 2], "rekey_bytes = '16MiB'", "aes128-gcm local 198.18.1.1"),
@@ -38,7 +38,7 @@ fn o1_tcp_and_udp_cross_every_kind_of_tunnel() -> Test {
 }
 
 #[test]
-fn o4_the_gateways_own_connections_never_stall() -> Test {
+fn the_gateways_own_connections_never_stall() -> Test {
     needs_root!("ip");
     for ports in [PORTS, XDP_PORTS] {
         let lab = Lab::new(Sites::cabled(1)?)?;
@@ -114,7 +114,7 @@ pub fn every_size(line: &Line, family: usize, dont_fragment: bool) -> Test {
 }
 
 #[test]
-fn n5_no_size_vanishes() -> Test {
+fn no_size_vanishes() -> Test {
     needs_root!("ip", "nft");
     for (family, narrow) in [(0, ""), (1, ""), (0, "path"), (0, "port"), (1, "port"), (1, "route")]
     {
@@ -144,7 +144,7 @@ fn n5_no_size_vanishes() -> Test {
 }
 
 #[test]
-fn n5_tcp_completes_with_icmp_blocked() -> Test {
+fn tcp_completes_with_icmp_blocked() -> Test {
     needs_root!("ip", "nft");
     for (family, mtu, blocks_outside) in
         [(0, 1500, true), (0, 1280, true), (1, 1280, false), (1, 1280, true)]
@@ -171,7 +171,7 @@ fn n5_tcp_completes_with_icmp_blocked() -> Test {
 }
 
 #[test]
-fn n7_killed_ends_come_back_and_never_repeat_a_number_or_show_a_byte() -> Test {
+fn killed_ends_come_back_and_never_repeat_a_number_or_show_a_byte() -> Test {
     needs_root!("ip");
     let secret = b"nobody may read this";
     let run = |keys: &str| -> Test {

@@ -465,7 +465,7 @@ fn the_example_file_runs_between_real_hosts() -> Test {
 }
 
 #[test]
-fn f8_a_graph_reads_the_same_however_it_was_saved() -> Test {
+fn a_graph_reads_the_same_however_it_was_saved() -> Test {
     let folder = Folder::new();
     let draw = |text: &str| {
         run_plain(&format!("run --dot {}", folder.put("g.toml", text.as_bytes())))
@@ -491,7 +491,7 @@ fn f8_a_graph_reads_the_same_however_it_was_saved() -> Test {
 }
 
 #[test]
-fn f8_a_mistake_in_a_graph_is_shown_in_its_line() -> Test {
+fn a_mistake_in_a_graph_is_shown_in_its_line() -> Test {
     let folder = Folder::new();
     let base = MIRROR.replace("\"eth0", "\"null:").replace("\"eth1", "\"null:");
     let check = |text: &str| {

@@ -17,7 +17,7 @@ fn line_with_a_reachable_middle() -> std::io::Result<Line> {
 }
 
 #[test]
-fn o4_a_session_to_the_host_survives_flushed_caches_and_a_stopped_tool() -> Test {
+fn a_session_to_the_host_survives_flushed_caches_and_a_stopped_tool() -> Test {
     needs_root!("ip");
     for backend in BACKENDS {
         let line = line_with_a_reachable_middle()?;
@@ -45,7 +45,7 @@ fn o4_a_session_to_the_host_survives_flushed_caches_and_a_stopped_tool() -> Test
 }
 
 #[test]
-fn o4_the_classifier_follows_addresses() -> Test {
+fn the_classifier_follows_addresses() -> Test {
     needs_root!("ip");
     for backend in BACKENDS {
         let line = line_with_a_reachable_middle()?;

@@ -148,7 +148,7 @@ fn alerts_rotate_go_to_syslog_and_a_full_disk_is_an_error() -> Test {
 }
 
 #[test]
-fn i2_check_reads_a_folder_and_shows_what_is_skipped() -> Test {
+fn check_reads_a_folder_and_shows_what_is_skipped() -> Test {
     let site = site_with_capture()?;
     fs::write(site.path("b.rules"), "\n\nalert tcp $NOWHERE any -> any any (sid:2;)")?;
     let report = site.run("ids --check --rules $")?.success()?.stdout;
@@ -247,7 +247,7 @@ fn sighup_swaps_the_rules_and_the_log_without_losing_a_packet() -> Test {
 }
 
 #[test]
-fn o4_i3_watching_sees_both_directions_and_never_stalls_the_host() -> Test {
+fn watching_sees_both_directions_and_never_stalls_the_host() -> Test {
     needs_root!("ip", "tcpdump");
     let site = Site::new();
     let line = Line::new()?.address_subnets()?;

@@ -49,7 +49,7 @@ fn the_features_work_in_any_combination_and_with_any_keys() -> Test {
 }
 
 #[test]
-fn o1_n5_every_size_and_offload_crosses_with_all_features() -> Test {
+fn every_size_and_offload_crosses_with_all_features() -> Test {
     needs_root!("ip");
     for (family, is_narrow) in [(0, false), (1, true)] {
         let lab = Lab::new(Sites::routed(1)?)?;
@@ -76,7 +76,7 @@ fn o1_n5_every_size_and_offload_crosses_with_all_features() -> Test {
 }
 
 #[test]
-fn n5_split_tcp_follows_a_path_that_turns_out_narrow() -> Test {
+fn split_tcp_follows_a_path_that_turns_out_narrow() -> Test {
     needs_root!("ip", "nft");
     let lab = Lab::new(Sites::routed(1)?)?;
     let middle = &lab.sites.line.middle;

@@ -86,7 +86,7 @@ fn every_queue_of_testpmd_is_read_and_a_killed_one_can_come_back() -> Test {
 }
 
 #[test]
-fn o1_tcp_crosses_memif_with_default_offloads() -> Test {
+fn tcp_crosses_memif_with_default_offloads() -> Test {
     needs_root!();
     let site = Site::new();
     let line = Line::new()?.address_hosts()?;

@@ -49,7 +49,7 @@ pub fn exchange_between(line: &Line, [a, b]: [[IpAddr; 2]; 2], with_udp_segment:
 }
 
 #[test]
-fn o1_tcp_and_udp_cross_every_pair_of_back_ends() -> Test {
+fn tcp_and_udp_cross_every_pair_of_back_ends() -> Test {
     needs_root!();
     for ports in [
         "left right",
@@ -72,7 +72,7 @@ fn o1_tcp_and_udp_cross_every_pair_of_back_ends() -> Test {
 }
 
 #[test]
-fn o1_super_frames_are_cut_into_jumbo_frames() -> Test {
+fn super_frames_are_cut_into_jumbo_frames() -> Test {
     needs_root!("ip");
     let line = Line::new()?.address_hosts()?;
     set_mtu(&line, 9000)?;
@@ -84,7 +84,7 @@ fn o1_super_frames_are_cut_into_jumbo_frames() -> Test {
 }
 
 #[test]
-fn o1_the_kernel_can_finish_what_we_pass_on() -> Test {
+fn the_kernel_can_finish_what_we_pass_on() -> Test {
     needs_root!("ethtool");
     let line = Line::new()?.address_hosts()?;
     line.middle.output("ethtool -K right tx off")?;
@@ -111,7 +111,7 @@ impl Stage for Picky {
 }
 
 #[test]
-fn o1_a_stage_gets_only_the_offloads_that_it_takes() -> Test {
+fn a_stage_gets_only_the_offloads_that_it_takes() -> Test {
     needs_root!();
     for takes in [Offloads::None, Offloads::Checksums] {
         let line = Line::new()?.address_hosts()?;
@@ -125,7 +125,7 @@ fn o1_a_stage_gets_only_the_offloads_that_it_takes() -> Test {
 }
 
 #[test]
-fn o1_a_wrong_checksum_is_never_repaired() -> Test {
+fn a_wrong_checksum_is_never_repaired() -> Test {
     needs_root!("ip");
     for backend in BACKENDS {
         let line = Line::new()?.address_hosts()?;
@@ -170,7 +170,7 @@ fn a_frame_that_does_not_fit_is_dropped_by_name() -> Test {
 }
 
 #[test]
-fn f7_tshark_finds_every_tuple_equally_often_with_right_checksums() -> Test {
+fn tshark_finds_every_tuple_equally_often_with_right_checksums() -> Test {
     needs_root!("tshark", "tcpdump");
     for (flags, address) in [
         ("--src 198.18.7.0/24 --vlan 100:5", "ip.src"),

@@ -33,7 +33,7 @@ fn a_chain_starts_in_any_order_and_neither_loses_nor_copies() -> Test {
 }
 
 #[test]
-fn o1_tcp_crosses_a_chain_from_device_to_device() -> Test {
+fn tcp_crosses_a_chain_from_device_to_device() -> Test {
     needs_root!();
     for backend in BACKENDS {
         let site = Site::new();

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 #[test]
-fn r7_each_missing_privilege_is_worked_around_or_named() -> Test {
+fn each_missing_privilege_is_worked_around_or_named() -> Test {
     needs_root!("setpriv", "prlimit", "unshare");
     let without = |capability: &str| format!("setpriv --bounding-set=-sys_admin,-{capability}");
     let memlock = |bytes: u32| format!("prlimit --memlock={bytes} {}", without("ipc_lock"));
@@ -46,7 +46,7 @@ fn r7_each_missing_privilege_is_worked_around_or_named() -> Test {
 }
 
 #[test]
-fn r7_four_capabilities_are_enough_for_xdp() -> Test {
+fn four_capabilities_are_enough_for_xdp() -> Test {
     needs_root!("setpriv");
     let line = Line::new()?.address_hosts()?;
     let four = "setpriv --bounding-set=-all,+net_raw,+net_admin,+bpf,+ipc_lock";

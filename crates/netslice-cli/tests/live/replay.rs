@@ -16,7 +16,7 @@ fn replayed(line: &Line, folder: &Folder, file: &str, flags: &str) -> std::io::R
 }
 
 #[test]
-fn f2_f3_other_link_types_and_short_records_replay_as_ethernet() -> Test {
+fn other_link_types_and_short_records_replay_as_ethernet() -> Test {
     needs_root!();
     let line = Line::new()?;
     let folder = Folder::new();
@@ -47,7 +47,7 @@ fn f2_f3_other_link_types_and_short_records_replay_as_ethernet() -> Test {
 }
 
 #[test]
-fn f4_recorded_super_frames_are_cut_to_the_mtu() -> Test {
+fn recorded_super_frames_are_cut_to_the_mtu() -> Test {
     needs_root!("tshark");
     let line = Line::new()?;
     let folder = Folder::new();
@@ -83,7 +83,7 @@ fn f4_recorded_super_frames_are_cut_to_the_mtu() -> Test {
 }
 
 #[test]
-fn f5_loops_follow_each_other_at_the_files_own_pace() -> Test {
+fn loops_follow_each_other_at_the_files_own_pace() -> Test {
     let folder = Folder::new();
     let file = folder.put("in", &ethernet_recording(Format::Pcap, &vec![vec![0; 60]; 3]));
     shell(&format!("netslice capture pcap:{file},loop=4 -w {}", folder.file("out")))?.success()?;
@@ -169,7 +169,7 @@ fn a_rewritten_file_crosses_the_kernels_router() -> Test {
 }
 
 #[test]
-fn o3_jumbo_frames_cross_every_back_end_byte_for_byte() -> Test {
+fn jumbo_frames_cross_every_back_end_byte_for_byte() -> Test {
     needs_root!("ip");
     let edges = [1514, 1792, 1972, 2048, 3584, 4096, 5376, 7168, 8192, 8960, 9012];
     let sizes = edges.into_iter().flat_map(|edge| [edge - 1, edge, 60, edge + 1, edge + 2]);

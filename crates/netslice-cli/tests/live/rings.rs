@@ -6,7 +6,7 @@ use netslice_lab::{Line, Signal, transfer, wait_until};
 use std::time::Duration;
 
 #[test]
-fn r1_any_count_arrives_whether_the_sender_exits_or_idles() -> Test {
+fn any_count_arrives_whether_the_sender_exits_or_idles() -> Test {
     needs_root!();
     for backend in BACKENDS {
         let line = Line::new()?;
@@ -24,7 +24,7 @@ fn r1_any_count_arrives_whether_the_sender_exits_or_idles() -> Test {
 }
 
 #[test]
-fn r1_no_reply_waits_for_a_later_packet() -> Test {
+fn no_reply_waits_for_a_later_packet() -> Test {
     needs_root!();
     for backend in BACKENDS.into_iter().chain(["xdp:{},busy-poll"]) {
         let line = Line::new()?.address_hosts()?;
@@ -72,7 +72,7 @@ impl Stage for Moody {
 }
 
 #[test]
-fn r2_receiving_resumes_after_dropping_all_or_holding_every_buffer() -> Test {
+fn receiving_resumes_after_dropping_all_or_holding_every_buffer() -> Test {
     needs_root!();
     for backend in BACKENDS {
         let line = Line::new()?;
@@ -106,7 +106,7 @@ fn r2_receiving_resumes_after_dropping_all_or_holding_every_buffer() -> Test {
 }
 
 #[test]
-fn r2_a_dead_output_does_not_stall_the_other_direction() -> Test {
+fn a_dead_output_does_not_stall_the_other_direction() -> Test {
     needs_root!("tc");
     // AF_XDP goes around the queueing discipline, so only the packet port can be choked.
     let line = Line::new()?;
@@ -122,7 +122,7 @@ fn r2_a_dead_output_does_not_stall_the_other_direction() -> Test {
 }
 
 #[test]
-fn r3_every_queue_is_served_by_any_number_of_slices() -> Test {
+fn every_queue_is_served_by_any_number_of_slices() -> Test {
     needs_root!();
     for backend in BACKENDS {
         for (right_queues, flags) in
@@ -146,7 +146,7 @@ fn r3_every_queue_is_served_by_any_number_of_slices() -> Test {
 }
 
 #[test]
-fn r3_a_slice_sends_on_its_own_queue() -> Test {
+fn a_slice_sends_on_its_own_queue() -> Test {
     needs_root!();
     let line = Line::with_queues(4, 4)?;
     let sink = start(&line.b, "sink xdp:eth0 --slices 4 --interval 10ms")?;
@@ -167,7 +167,7 @@ fn r3_a_slice_sends_on_its_own_queue() -> Test {
 }
 
 #[test]
-fn r2_r6_what_a_stopped_receiver_missed_is_counted_exactly() -> Test {
+fn what_a_stopped_receiver_missed_is_counted_exactly() -> Test {
     needs_root!();
     for backend in BACKENDS {
         let line = Line::new()?;
@@ -185,7 +185,7 @@ fn r2_r6_what_a_stopped_receiver_missed_is_counted_exactly() -> Test {
 }
 
 #[test]
-fn r8_a_tool_never_receives_what_it_sent() -> Test {
+fn a_tool_never_receives_what_it_sent() -> Test {
     needs_root!();
     for backend in BACKENDS {
         let line = Line::with_queues(2, 2)?;

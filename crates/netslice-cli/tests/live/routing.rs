@@ -177,7 +177,7 @@ fn the_output_equals_the_kernel_routers_packet_for_packet() -> Test {
 }
 
 #[test]
-fn n1_the_first_ping_is_answered_and_absent_neighbours_cost_a_live_flow_nothing() -> Test {
+fn the_first_ping_is_answered_and_absent_neighbours_cost_a_live_flow_nothing() -> Test {
     needs_root!("ip", "ping");
     for tool in
         ["router left right", "router xdp:left xdp:right", "nat --inside left --outside right"]

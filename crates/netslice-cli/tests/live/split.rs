@@ -29,7 +29,7 @@ fn rest(mut end: &TcpStream) -> Result<Vec<u8>, ErrorKind> {
 }
 
 #[test]
-fn n9_addresses_half_close_and_a_server_that_speaks_first_carry_over() -> Test {
+fn addresses_half_close_and_a_server_that_speaks_first_carry_over() -> Test {
     needs_root!("ip");
     let (lab, gateways) = split_lab()?;
     let Line { a, b, .. } = &lab.sites.line;
@@ -52,7 +52,7 @@ fn n9_addresses_half_close_and_a_server_that_speaks_first_carry_over() -> Test {
 }
 
 #[test]
-fn n9_refusals_silence_and_resets_carry_over() -> Test {
+fn refusals_silence_and_resets_carry_over() -> Test {
     needs_root!("ip", "nft");
     let (lab, _gateways) = split_lab()?;
     let Line { a, b, .. } = &lab.sites.line;
@@ -81,7 +81,7 @@ fn n9_refusals_silence_and_resets_carry_over() -> Test {
 }
 
 #[test]
-fn n9_a_stalled_reader_stops_its_writer_and_nobody_else() -> Test {
+fn a_stalled_reader_stops_its_writer_and_nobody_else() -> Test {
     needs_root!("ip");
     let (lab, gateways) = split_lab()?;
     let (mut client, server) =
@@ -103,7 +103,7 @@ fn n9_a_stalled_reader_stops_its_writer_and_nobody_else() -> Test {
 }
 
 #[test]
-fn n9_the_table_is_empty_after_10000_connections() -> Test {
+fn the_table_is_empty_after_10000_connections() -> Test {
     needs_root!("ip");
     let (lab, gateways) = split_lab()?;
     let descriptors = || {

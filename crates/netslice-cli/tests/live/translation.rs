@@ -32,7 +32,7 @@ fn receive(socket: &UdpSocket) -> io::Result<(Vec<u8>, String)> {
 }
 
 #[test]
-fn n2_traceroute_shows_every_hop_and_errors_reach_the_inside_host() -> Test {
+fn traceroute_shows_every_hop_and_errors_reach_the_inside_host() -> Test {
     needs_root!("ip", "ping", "traceroute");
     for nat in NATS {
         let line = line()?;
@@ -105,7 +105,7 @@ fn fragments(from: &str, to: &str, id: u8, payload: &[u8]) -> [Vec<u8>; 3] {
 }
 
 #[test]
-fn n3_fragments_cross_in_every_order_and_do_not_mix() -> Test {
+fn fragments_cross_in_every_order_and_do_not_mix() -> Test {
     needs_root!("ip");
     for nat in NATS {
         let line = line()?;
@@ -152,7 +152,7 @@ fn n3_fragments_cross_in_every_order_and_do_not_mix() -> Test {
 }
 
 #[test]
-fn n4_forwards_and_hairpin_work() -> Test {
+fn forwards_and_hairpin_work() -> Test {
     needs_root!("ip");
     for (nat, address) in NATS.into_iter().zip(["198.19.0.1", "198.19.0.1", "198.19.0.100"]) {
         let line = line()?;
@@ -219,7 +219,7 @@ fn outside_hosts_reach_inside_ipv6_only_where_that_is_allowed() -> Test {
 }
 
 #[test]
-fn n4_short_connections_share_a_small_table_and_it_drains() -> Test {
+fn short_connections_share_a_small_table_and_it_drains() -> Test {
     needs_root!("ip");
     let site = Site::new();
     let line = line()?;

@@ -6,7 +6,7 @@ use netslice_lab::{Line, transfer};
 use std::time::Duration;
 
 #[test]
-fn n10_a_second_of_delay_at_20000_packets_a_second_loses_nothing() -> Test {
+fn a_second_of_delay_at_20000_packets_a_second_loses_nothing() -> Test {
     needs_root!();
     let line = Line::new()?;
     let link = start(&line.middle, "wan packet:left,ring=65536 right --delay 1s")?;
@@ -20,7 +20,7 @@ fn n10_a_second_of_delay_at_20000_packets_a_second_loses_nothing() -> Test {
 }
 
 #[test]
-fn n10_loss_hits_segments_and_ctl_changes_the_link() -> Test {
+fn loss_hits_segments_and_ctl_changes_the_link() -> Test {
     needs_root!();
     let site = Site::new();
     let line = Line::new()?.address_hosts()?;
