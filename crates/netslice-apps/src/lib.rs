@@ -16,41 +16,22 @@
 pub mod basic;
 pub mod bridge;
 pub mod capture;
-pub mod conntrack;
-mod delay_line;
-mod encapsulation;
-pub mod esp;
-mod exchange;
+mod common;
 pub mod gateway;
 pub mod generator;
 pub mod ids;
-mod listing;
-mod mix;
 pub mod nat;
-mod prefix;
 mod registry;
 pub mod relay;
 pub mod replay;
-pub mod rewrite;
 pub mod router;
-mod schedule;
-mod shares;
 pub mod sink;
-mod stamp;
 pub mod switch;
 #[doc(hidden)]
 pub mod verdict;
 pub mod wan;
 
+#[doc(hidden)]
+pub use common::services;
+pub use common::{conntrack, esp, rewrite};
 pub use registry::registry;
-
-/// The frame check sequence, which sizes and bit rates count but frames do not hold.
-const FCS: usize = 4;
-
-/// The most entries that a command lists, since traffic waits meanwhile.
-const MAX_LISTED: usize = 10_000;
-
-fn no_such_command(words: &[&str]) -> netslice::Error {
-    netslice::Error::new(format!("`{}`", words.join(" ")), "there is no such command")
-        .fix("see `netslice ctl commands`")
-}

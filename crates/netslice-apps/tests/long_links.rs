@@ -275,7 +275,7 @@ fn dedup_brings_no_wrong_byte_and_stalls_nothing_under_loss_disorder_and_restart
             while let Some(payload) = rest.split_off(..(1 + random.below(3000)).min(1380)) {
                 pair.send(0, &datagram(0).payload(payload).build());
                 _ = sent.insert(payload);
-                count = count + 1;
+                count += 1;
                 pair.run(2 * STEP);
             }
             let delivered = std::mem::take(&mut pair.ends[1].delivered);

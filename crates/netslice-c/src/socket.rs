@@ -51,7 +51,7 @@ fn read(slice: &Slice, packets: &mut [Packet], timeout: c_int) -> Outcome<(c_int
         packet.port = frame.port() as i32;
         packet.flags = if len < frame.len() { TRUNCATED } else { 0 };
         packet.time_ns = frame.timestamp().as_nanos();
-        count = count + 1;
+        count += 1;
         whole = frame.len() as c_int;
         state.slice.context().consume(frame);
     }
@@ -83,8 +83,8 @@ fn write_burst(packets: &[Packet], State { slice, outlet, .. }: &mut State) -> u
             let _ = frame.packet_mut().map(|mut ip| ip.recompute_checksums());
         }
         outlet.send(frame, if packet.port == ROUTED { TO_ROUTE } else { 1 << packet.port }, cx);
-        count = count + 1;
-        bytes = bytes + data.len();
+        count += 1;
+        bytes += data.len();
         if bytes >= BURST_BYTES {
             break;
         }

@@ -155,7 +155,7 @@ impl Layout {
                 final_destination = if third == SEGMENT_ROUTING { at + 8 } else { at + len - 16 };
             }
             next = after;
-            at = at + len;
+            at += len;
         }
         let transport = at;
         let payload = at;

@@ -1,6 +1,6 @@
 //! A policer.
 
-use crate::FCS;
+use crate::common::FCS;
 use netslice::units::Rate;
 use netslice::{Batch, Context, Needs, Replication, Stage, Time};
 use std::time::Duration;

@@ -4,7 +4,7 @@ use super::peer::{Peer, Turn};
 use super::policy::Policy;
 use super::shared::{Event, MAX_TUNNELS, Shared, Stages, View, lock};
 use super::{Keying, Path, Tunnel, TunnelStatus, noise};
-use crate::esp::Keys;
+use crate::common::esp::Keys;
 use netslice::{Error, Result, Time};
 use std::collections::HashMap;
 use std::hash::BuildHasher;

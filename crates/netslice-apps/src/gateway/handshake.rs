@@ -7,7 +7,7 @@
 use super::noise::{self, Noise};
 use super::shared::{Lane, Session};
 use super::{Features, Negotiated, PublicKey, Tunnel};
-use crate::esp::{Cipher, Inbound, Keys, Outbound, Secret};
+use crate::common::esp::{Cipher, Inbound, Keys, Outbound, Secret};
 use hmac::{Hmac, KeyInit, Mac};
 use netslice::wire::Prefix;
 use netslice::{Error, Result};

@@ -22,7 +22,6 @@ mod path_mtu;
 mod peer;
 mod policy;
 mod protect;
-mod reassembly;
 mod selectors;
 mod shared;
 mod split;
@@ -39,7 +38,7 @@ pub use split::Split;
 pub use status::TunnelStatus;
 pub use tunnel::{Keying, Negotiated, Path, Tunnel};
 
-use crate::router::Routing;
+use crate::common::routing::Routing;
 use netslice::port::Claim;
 use netslice::{Context, Graph, PortSpec, Result, Status};
 use std::sync::Arc;

@@ -1,6 +1,6 @@
 //! Key pairs, and Noise IK with them.
 
-use crate::esp::{Secret, Wiped};
+use crate::common::esp::{Secret, Wiped};
 use base64::prelude::*;
 use netslice::{Error, Result};
 use snow::params::{CipherChoice, DHChoice, HashChoice};

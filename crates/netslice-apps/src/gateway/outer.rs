@@ -2,7 +2,8 @@
 
 use super::Path;
 use super::accelerate::format;
-use crate::esp;
+use crate::common::esp;
+use crate::common::reassembly::FRAGMENT_HEADER;
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Udp};
 use netslice::wire::{checksum, ether_type, protocol};
 use netslice::{Batch, Context, Frame};
@@ -11,7 +12,6 @@ use std::net::IpAddr;
 pub const IPV4_IN_IP: u8 = 4;
 pub const IPV6_IN_IP: u8 = 41;
 const HOPS: u8 = 64;
-pub const FRAGMENT_HEADER: usize = 8;
 
 /// The bytes of IP and UDP.
 #[inline]

@@ -4,7 +4,7 @@ use super::coalesce::coalesce;
 use super::policy::{Choice, Ends};
 use super::shared::{View, refresh};
 use super::{Gateway, LAN, WAN};
-use crate::router::{Forwarder, Routing};
+use crate::common::routing::{Forwarder, Routing};
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Tcp};
 use netslice::wire::icmp::{Complaint, Problem};
 use netslice::wire::{Packet, protocol};
@@ -243,7 +243,7 @@ impl Selectors {
             batch.append(&mut self.passed);
         }
         if counts_hop {
-            batch.iter_mut().for_each(|frame| crate::router::count_hop(frame));
+            batch.iter_mut().for_each(|frame| crate::common::routing::count_hop(frame));
         }
         cx.send_all(WAN, batch);
     }

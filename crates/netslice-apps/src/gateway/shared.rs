@@ -4,7 +4,7 @@ use super::accelerate::Link;
 use super::handshake::{Gate, Message};
 use super::policy::Policy;
 use super::{Path, Tunnel, TunnelStatus};
-use crate::esp::{Inbound, Outbound};
+use crate::common::esp::{Inbound, Outbound};
 use hashbrown::HashMap;
 use netslice::wire::header::Ethernet;
 use netslice::{Context, Result, Status, Table, TableReader};
@@ -172,7 +172,7 @@ impl TunnelView {
         let in_udp = self.sending.as_ref().is_none_or(|session| session.in_udp);
         let outer = super::outer::len(self.path.is_some_and(|path| path.local.is_ipv6()), in_udp);
         let cipher = self.tunnel.cipher();
-        Ethernet::LEN + outer + cipher.front() + len + cipher.back(len) + crate::FCS
+        Ethernet::LEN + outer + cipher.front() + len + cipher.back(len) + crate::common::FCS
     }
 
     /// Over a path that is as wide as the port.

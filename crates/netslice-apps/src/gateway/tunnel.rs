@@ -2,7 +2,7 @@
 
 use super::accelerate::format;
 use super::{Features, PrivateKey, PublicKey};
-use crate::esp::{Cipher, Inbound, Keys};
+use crate::common::esp::{Cipher, Inbound, Keys};
 use netslice::wire::Prefix;
 use netslice::{Error, Result};
 use std::net::{IpAddr, SocketAddr};

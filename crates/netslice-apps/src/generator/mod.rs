@@ -8,7 +8,7 @@ mod turns;
 pub use span::{Addresses, UdpPorts};
 pub use traffic::{DEFAULT_PORT, Size, Tag, Traffic};
 
-use crate::{FCS, schedule::Schedule, stamp::Stamp};
+use crate::common::{FCS, schedule::Schedule, stamp::Stamp};
 use netslice::port::Intake;
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::{Batch, Context, Error, Frame, Needs, Result, Stage};

@@ -1,6 +1,6 @@
 //! Ranges of addresses and ports, as people write them.
 
-use crate::prefix::{Prefix, bits};
+use crate::common::prefix::{Prefix, bits};
 use netslice::{Error, Result};
 use std::net::IpAddr;
 use std::{ops::RangeInclusive, str::FromStr};

@@ -2,7 +2,7 @@
 //! that were taken once.
 
 use super::Traffic;
-use crate::stamp::Stamp;
+use crate::common::stamp::Stamp;
 use netslice::wire::header::{Ipv4, Ipv6, Udp};
 use netslice::wire::{Builder, Mac, checksum, protocol};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};

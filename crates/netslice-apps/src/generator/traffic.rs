@@ -1,7 +1,7 @@
 //! What to generate.
 
 use super::span::{Addresses, UdpPorts};
-use crate::{FCS, stamp::Stamp};
+use crate::common::{FCS, stamp::Stamp};
 use netslice::units::{self, Rate};
 use netslice::wire::Mac;
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Udp, Vlan};

@@ -141,7 +141,7 @@ fn decimal(mut value: u32, least: usize, out: &mut Vec<u8>) {
     while value > 0 {
         start -= 1;
         digits[start] = b'0' + (value % 10) as u8;
-        value = value / 10;
+        value /= 10;
     }
     digits[start.min(10 - least)..].iter().for_each(|&digit| out.push(digit));
 }

@@ -56,7 +56,7 @@ impl Piece {
                 match next {
                     protocol::IPV6_FRAGMENT if offset == 0 && is_last => {
                         next = after;
-                        at = at + 8;
+                        at += 8;
                     }
                     protocol::IPV6_FRAGMENT => {
                         let data = at + 8..network + Ipv6::LEN + usize::from(ip.payload_len());
@@ -79,7 +79,7 @@ impl Piece {
                     }
                     _ if BEFORE_FRAGMENT.contains(&next) => {
                         next = after;
-                        at = at + 8 * (usize::from(words) + 1);
+                        at += 8 * (usize::from(words) + 1);
                     }
                     _ => return None,
                 }

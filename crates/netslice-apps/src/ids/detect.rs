@@ -468,7 +468,7 @@ impl Stage for Detect {
 
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         if words != ["rules"] {
-            return Err(crate::no_such_command(words));
+            return Err(crate::common::no_such_command(words));
         }
         let condition = self.shared.health.condition();
         let reload_error = condition.reload_error.as_ref().map(ToString::to_string);

@@ -93,6 +93,6 @@ impl Dice {
     /// Zero if `end` is.
     pub fn below(&mut self, end: usize) -> usize {
         self.0 = self.0.wrapping_add(1);
-        ((u128::from(crate::mix::mix(self.0)) * end as u128) >> 64) as usize
+        ((u128::from(crate::common::mix::mix(self.0)) * end as u128) >> 64) as usize
     }
 }

@@ -80,7 +80,7 @@ impl Filter {
 
     /// A key's bits are all in one word, so that a look costs one cache miss.
     fn place(&self, key: &FlowKey) -> (&[AtomicU64; 2], u64) {
-        let hash = crate::mix::mix(self.hasher.hash_one(key));
+        let hash = crate::common::mix::mix(self.hasher.hash_one(key));
         let bits = (0..BITS_PER_KEY).fold(0, |bits, index| bits | 1 << (hash >> (6 * index) & 63));
         (&self.words[(hash >> 32) as usize % WORDS], bits)
     }

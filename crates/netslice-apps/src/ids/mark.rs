@@ -1,7 +1,7 @@
 //! What the stages tell each other in a frame's mark, and how they share out flows.
 
 use super::network;
-use crate::mix::mix;
+use crate::common::mix::mix;
 use netslice::wire::ether_type;
 use netslice::{Context, Frame, Time};
 use std::time::Duration;

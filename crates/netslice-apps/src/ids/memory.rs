@@ -1,6 +1,6 @@
 //! The caps on what all replicas together keep.
 
-use crate::delay_line::SMALL_FRAME;
+use crate::common::delay_line::SMALL_FRAME;
 use netslice::{Context, Needs};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 

@@ -2,7 +2,7 @@
 //!
 //! All stages find it here, so that they agree on what a frame carries.
 
-use crate::encapsulation;
+use crate::common::encapsulation;
 use netslice::Frame;
 use netslice::wire::header::Ethernet;
 use netslice::wire::{Malformed, Offload, Packet, ether_type};

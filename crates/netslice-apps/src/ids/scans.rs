@@ -5,7 +5,7 @@ use super::alert::{Alert, label};
 use super::health::{Limit, Limits};
 use super::rules::About;
 use super::tracker::{Count, Tracker, Updated};
-use crate::mix::mix;
+use crate::common::mix::mix;
 use netslice::wire::header::{Ipv4, Ipv6, Tcp};
 use netslice::wire::{FlowKey, Packet, protocol};
 use netslice::{Context, Frame};

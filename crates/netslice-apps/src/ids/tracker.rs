@@ -1,7 +1,7 @@
 //! Counts by host, which all replicas share. Only rare packets come here.
 
 use super::eviction::{self, Dice, MAX_DRAWS, Sample, Worth};
-use crate::mix::mix;
+use crate::common::mix::mix;
 use hashbrown::DefaultHashBuilder;
 use indexmap::IndexMap;
 use netslice::Time;

@@ -2,8 +2,8 @@
 
 use super::settings::Protocol;
 use super::{Nat, OUTSIDE};
-use crate::MAX_LISTED;
-use crate::listing::Listing;
+use crate::common::MAX_LISTED;
+use crate::common::listing::Listing;
 use netslice::{Context, Error, Result, Status};
 use serde::Serialize;
 use std::fmt;

@@ -1,6 +1,6 @@
 //! The filter for IPv6, which is not translated: only what inside has begun comes in (RFC 6092).
 
-use crate::conntrack::{Class, Direction, Headers, Kind, Tracker};
+use crate::common::conntrack::{Class, Direction, Headers, Kind, Tracker};
 use crate::generator::UdpPorts;
 use netslice::wire::{FlowKey, Prefix, protocol};
 use netslice::{Error, Result, Time};

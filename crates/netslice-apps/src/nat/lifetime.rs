@@ -1,8 +1,8 @@
 //! How long a session lasts: RFC 4787 §4.3, RFC 5382 §5 and RFC 5508 §3.2.
 
 use super::settings::{Protocol, Settings};
-use crate::exchange::{BRIEF_IDLE, Exchange, SLACK, idle_time};
-use crate::shares::Worth;
+use crate::common::exchange::{BRIEF_IDLE, Exchange, SLACK, idle_time};
+use crate::common::shares::Worth;
 use netslice::wire::header::Tcp;
 
 /// All in seconds.

@@ -12,8 +12,8 @@ mod translate;
 pub use ipv6::Inbound;
 pub use settings::{Filtering, Forward, Settings};
 
-use crate::conntrack::{self, Datagram, Headers, Kind, Tracker};
-use crate::router::{Forwarder, Routing};
+use crate::common::conntrack::{self, Datagram, Headers, Kind, Tracker};
+use crate::common::routing::{Forwarder, Routing};
 use netslice::port::{Claim, Intake};
 use netslice::wire::ether_type;
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6};

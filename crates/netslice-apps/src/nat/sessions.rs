@@ -7,7 +7,7 @@
 
 use super::lifetime::{Sighting, State, Timeouts};
 use super::settings::{Protocol, Settings};
-use crate::shares::{CANDIDATES, Candidate, Entries, Links, Shares, Worth};
+use crate::common::shares::{CANDIDATES, Candidate, Entries, Links, Shares, Worth};
 use hashbrown::DefaultHashBuilder;
 use netslice::cache;
 use std::hash::BuildHasher;

@@ -1,7 +1,7 @@
 //! What an operator says about a NAT.
 
 use super::Inbound;
-use crate::conntrack;
+use crate::common::conntrack;
 use crate::generator::Addresses;
 use netslice::{Error, Result};
 use std::net::{Ipv4Addr, SocketAddrV4};

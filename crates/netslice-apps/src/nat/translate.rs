@@ -4,7 +4,7 @@ use super::lifetime::Sighting;
 use super::packet::{End, Ends, set_address, set_id};
 use super::sessions::{Inside, Sessions};
 use super::settings::{Forward, Protocol};
-use crate::conntrack::{Class, Headers, Kind, Tracker};
+use crate::common::conntrack::{Class, Headers, Kind, Tracker};
 use netslice::Time;
 use netslice::wire::checksum::sum;
 use netslice::wire::header::{Icmp, Ipv4, Tcp};

@@ -1,7 +1,7 @@
 //! An overlay multicast router: one UDP stream in, and a unicast copy out to each receiver.
 
-use crate::listing::Listing;
-use crate::router::{Forwarder, Routing};
+use crate::common::listing::Listing;
+use crate::common::routing::{Forwarder, Routing};
 use netslice::port::{Claim, Intake};
 use netslice::{
     Batch, Context, Error, Frame, Needs, Offloads, PortSpec, Result, Stage, Status, Table,
@@ -192,7 +192,7 @@ impl Stage for Relay {
                 cx.answer(&Changed { receivers: self.change(&some, *verb == "add")? })
             }
             (_, Some(forwarder)) => forwarder.command(words, cx),
-            _ => Err(crate::no_such_command(words)),
+            _ => Err(crate::common::no_such_command(words)),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Playing a recording out of a port.
 
-use crate::rewrite::Rewrite;
-use crate::schedule::Schedule;
+use crate::common::rewrite::Rewrite;
+use crate::common::schedule::Schedule;
 use netslice::port::Intake;
 use netslice::units::Rate;
 use netslice::{Batch, Context, Error, Frame, Needs, Replication, Result, Stage, Time};

@@ -3,28 +3,8 @@
 //! [`Router`] is the whole stage. One of your own that has packets to route can send them to an
 //! input of it beyond its ports, or have a [`Forwarder`].
 
-mod admit;
-mod commands;
-mod file;
-mod follow;
-mod forward;
-mod gate;
-mod mirror;
-mod prefixes;
-mod ranked;
-mod routes;
-mod source;
-mod target;
-mod trie;
-mod waiting;
-
-pub(crate) use admit::count_hop;
-pub(crate) use file::find_port;
-pub use forward::Forwarder;
-pub use prefixes::{PrefixReader, PrefixTable};
-pub use routes::{Fib, Routes};
-pub use source::Routing;
-pub use target::{Interface, Target, Way};
+pub use crate::common::routing::{Fib, Forwarder, PrefixReader, PrefixTable, Routes, Routing};
+pub use crate::common::routing::{Interface, Target, Way};
 
 use netslice::{Batch, Context, Needs, PortSpec, Result, Stage, Status};
 

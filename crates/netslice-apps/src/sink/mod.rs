@@ -6,8 +6,8 @@ mod times;
 pub use sequence::Faults;
 pub use times::Distribution;
 
+use crate::common::stamp::Stamp;
 use crate::generator::{DEFAULT_PORT, Generator, UdpPorts};
-use crate::stamp::Stamp;
 use hashbrown::HashMap;
 use netslice::port::{Claim, Intake};
 use netslice::wire::{FlowKey, Packet, checksum, protocol};

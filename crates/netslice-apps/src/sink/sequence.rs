@@ -50,13 +50,13 @@ impl Sequence {
         let ahead = number.wrapping_sub(self.highest);
         if ahead == 1 {
             self.highest = number;
-            self.span = self.span + 1;
+            self.span += 1;
             self.seen = self.seen << 1 | 1;
         } else if ahead as i32 > 0 {
             self.faults.lost += u64::from(ahead - 1);
             self.seen = self.seen.checked_shl(ahead).unwrap_or(0) | 1;
             self.highest = number;
-            self.span = self.span + u64::from(ahead);
+            self.span += u64::from(ahead);
         } else {
             self.record_late(ahead.wrapping_neg());
         }

@@ -5,8 +5,8 @@ mod vlans;
 
 pub use vlans::PortVlans;
 
-use crate::listing::Listing;
-use crate::router::find_port;
+use crate::common::listing::Listing;
+use crate::common::routing::find_port;
 use netslice::wire::ether_type;
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::{Batch, Context, Error, Frame, Needs, Offloads, Result, Stage, Status};
@@ -227,8 +227,8 @@ impl Stage for Switch {
                 }
                 verdict.set_output(stations.find(*to, now));
             }
-            all = all & verdict.0;
-            any = any | verdict.0;
+            all &= verdict.0;
+            any |= verdict.0;
         }
         if let (vlan, false, output) = Verdict(all).parts()
             && all == any
@@ -261,7 +261,7 @@ impl Stage for Switch {
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         match words {
             ["stations"] => {
-                let listed = self.stations.list(seconds(cx)).take(crate::MAX_LISTED);
+                let listed = self.stations.list(seconds(cx)).take(crate::common::MAX_LISTED);
                 let stations = listed.map(|(mac, vlan, port, age)| Station {
                     mac: mac.to_string(),
                     vlan,
@@ -275,7 +275,7 @@ impl Stage for Switch {
                 self.stations.clear();
                 Ok(String::new())
             }
-            _ => Err(crate::no_such_command(words)),
+            _ => Err(crate::common::no_such_command(words)),
         }
     }
 }

@@ -4,9 +4,9 @@ mod settings;
 
 pub use settings::Settings;
 
-use crate::FCS;
-use crate::delay_line::DelayLine;
-use crate::mix::mix;
+use crate::common::FCS;
+use crate::common::delay_line::DelayLine;
+use crate::common::mix::mix;
 use netslice::units::Rate;
 use netslice::wire::header::Ethernet;
 use netslice::{Batch, Context, Error, Frame, Needs, Replication, Result, Stage, Status, Time};
@@ -230,7 +230,7 @@ impl Stage for Wan {
                     .for_each(|(it, way)| it.follow(way, cx.now()));
                 Ok(String::new())
             }
-            _ => Err(crate::no_such_command(words)),
+            _ => Err(crate::common::no_such_command(words)),
         }
     }
 

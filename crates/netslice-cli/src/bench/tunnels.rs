@@ -36,7 +36,7 @@ fn bare_cipher(rig: &Rig, len: usize, way: usize) -> io::Result<f64> {
                 key.open_in_place_separate_tag(nonce(), data, (*tag).into(), bytes, 0..).ok()?;
             }
             times = [times[0] + (middle - started), times[1] + middle.elapsed()];
-            count = count + packets.len();
+            count += packets.len();
         }
         Some(8.0 * (len * count) as f64 / times[way].as_secs_f64() / 1e9)
     };

@@ -6,11 +6,11 @@ use super::host::Guards;
 use super::numbers::StateFile;
 use super::split::Stack;
 use super::{Report, host};
-use crate::run::{require_stages, stage_of};
 use netslice::graph::{Registry, Service};
 use netslice::{Error, Graph, Options, PortSpec, Result};
 use netslice_apps::gateway::{Accelerate, Control, Gateway, Protect, Selectors, Split};
 use netslice_apps::router::Routing;
+use netslice_apps::services::{require_stages, stage_of};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use std::path::PathBuf;
 

@@ -3,12 +3,12 @@
 use super::output::{Output, Scribe};
 use super::sources::Sources;
 use super::{Inspection, Report};
-use crate::run::{require_stages, stage_of};
 use netslice::cli::{ReloadGuard, on_reload};
 use netslice::files::FileUse;
 use netslice::graph::{self, Registry, Service};
 use netslice::{Error, Options, PortSpec, Result, Time};
 use netslice_apps::ids::{Alerts, Decode, Detect, Ids, Log, Reassemble, Rules, Seat, Settings};
+use netslice_apps::services::{require_stages, stage_of};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

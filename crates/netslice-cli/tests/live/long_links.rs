@@ -138,7 +138,7 @@ fn a_gigabyte_crosses_loss_disorder_and_restarts_with_its_hash() -> Test {
             match server.read(&mut buffer) {
                 Ok(0) => break None,
                 Ok(len) => {
-                    received = received + len;
+                    received += len;
                     () = hash.update(&buffer[..len]);
                 }
                 Err(error) => break Some(error.kind()),

@@ -89,8 +89,8 @@ pub fn summarise(summary: &Summary) {
         let mut sent = 0;
         let mut all = Account::default();
         for replica in &stage.replicas {
-            received = received + replica.received;
-            sent = sent + replica.sent;
+            received += replica.received;
+            sent += replica.sent;
             all += &Account {
                 dropped: replica.dropped.clone(),
                 counters: replica.counters.clone(),

@@ -219,7 +219,7 @@ impl Floor {
                     std::mem::swap(&mut self.batch, &mut only.frames);
                     (index, input) = next;
                     handed = false;
-                    hops = hops - 1;
+                    hops -= 1;
                 }
                 _ => return self.collect(index, cx),
             }

@@ -3,9 +3,11 @@
 
 mod identity;
 mod series;
+mod text;
 
 pub use identity::{FileUse, check_distinct};
 pub(crate) use series::Series;
+pub use text::{decode_text, read_text};
 
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;

@@ -125,8 +125,8 @@ impl Borrowed {
             let frame = unsafe { layout.frame(index, start, len) };
             frame.prefetch();
             out.push(frame);
-            bytes = bytes + len as u64;
-            large = large + usize::from(index >= layout.geometry.size.small);
+            bytes += len as u64;
+            large += usize::from(index >= layout.geometry.size.small);
         }
         self.out += out.len() - first;
         (bytes, large)
@@ -161,8 +161,8 @@ impl Borrowed {
                     }
                 },
             );
-            self.out = self.out - back;
-            self.forfeited = self.forfeited + forfeited;
+            self.out -= back;
+            self.forfeited += forfeited;
         }
         abandoned
     }

@@ -222,8 +222,8 @@ impl Pool {
             if frame.address().0 == id && !frame.is_large() {
                 small.push(frame);
             } else {
-                others = others + 1;
-                large = large + usize::from(frame.is_large());
+                others += 1;
+                large += usize::from(frame.is_large());
                 self.free(frame);
             }
         }

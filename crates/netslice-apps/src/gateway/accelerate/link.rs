@@ -5,7 +5,7 @@ use super::format::{self, LANES, Report};
 use super::governor::{Governor, WIDEST};
 use super::pace::Pace;
 use super::repair::{Code, Decoder, Encoder};
-use crate::esp::Secret;
+use crate::common::esp::Secret;
 use crate::gateway::shared::lock;
 use crate::gateway::{Features, Fec};
 use netslice::{Result, Time};
@@ -199,8 +199,8 @@ impl Listener {
             let earlier = if self.unreported > 0 { self.report.least_delay } else { delay };
             self.report.least_delay = lesser(earlier, delay);
         }
-        self.unreported = self.unreported + packets;
-        self.report.bytes = self.report.bytes + bytes;
+        self.unreported += packets;
+        self.report.bytes += bytes;
     }
 
     pub fn report_at(&self) -> Option<Time> {

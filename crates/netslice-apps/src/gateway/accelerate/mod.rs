@@ -13,7 +13,7 @@ pub(super) use link::Link;
 
 use super::shared::{TunnelView, View, lock, refresh};
 use super::{Gateway, LAN, WAN};
-use crate::delay_line::DelayLine;
+use crate::common::delay_line::DelayLine;
 use hashbrown::HashMap;
 use netslice::{Batch, Context, Frame, Needs, Stage, TableReader, Time};
 use receive::Receiver;

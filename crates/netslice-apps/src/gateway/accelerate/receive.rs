@@ -69,8 +69,8 @@ impl<'a> Receiver<'a> {
             std::mem::take(&mut decoder.tally);
         drop(locked);
         let report = &mut lock(&self.link.listener).report;
-        report.expected = report.expected + expected;
-        report.arrived = report.arrived + arrived;
+        report.expected += expected;
+        report.arrived += arrived;
         let counts = [
             ("expected", expected),
             ("repaired", repaired),

@@ -4,7 +4,7 @@ use super::format::{self, Header, LANES, Place};
 use super::link::Link;
 use super::pace::Booking;
 use super::repair::{Encoder, Named};
-use crate::delay_line::{DelayLine, SMALL_FRAME};
+use crate::common::delay_line::{DelayLine, SMALL_FRAME};
 use crate::gateway::WAN;
 use crate::gateway::outer;
 use crate::gateway::shared::{TunnelView, lock};
@@ -140,7 +140,7 @@ impl<'a> Sender<'a> {
                 self.cx.discard(frame, "too_long");
             } else {
                 sent = sent + len - Ethernet::LEN;
-                saved = saved + left_out;
+                saved += left_out;
                 headers += frame.len() + left_out - len;
                 self.emit(frame);
             }

@@ -8,7 +8,7 @@ use super::handshake::{self, Gate, Initiation, Message, Offer};
 use super::path_mtu::PathMtu;
 use super::shared::{Counts, Lane, Noticed, Outgoing, Session, Sign, TunnelView, lock};
 use super::{Keying, Negotiated, Numbers, Path, Tunnel, TunnelStatus, noise};
-use crate::esp::{Inbound, Outbound};
+use crate::common::esp::{Inbound, Outbound};
 use netslice::{Result, Time};
 use recovery::Recovery;
 use std::net::SocketAddr;
@@ -231,7 +231,7 @@ impl Peer {
     fn switch_to(&mut self, spi: u32, path: Option<Path>, turn: &mut Turn<'_>) {
         self.move_to(path, turn);
         self.sending = Some(spi);
-        self.handshakes = self.handshakes + 1;
+        self.handshakes += 1;
         self.tries = 0;
         self.next_try = turn.now;
         self.awaiting = None;
@@ -440,6 +440,6 @@ impl Peer {
         turn.outgoing.extend(datagram.map(|datagram| Outgoing::Datagram(path, datagram)));
         self.next_try = turn.now + Duration::from_secs(RETRIES[self.tries.min(RETRIES.len() - 1)]);
         self.initiation = begun;
-        self.tries = self.tries + 1;
+        self.tries += 1;
     }
 }

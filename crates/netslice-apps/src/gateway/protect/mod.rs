@@ -4,12 +4,12 @@ mod receive;
 mod send;
 mod too_big;
 
-use super::reassembly::{self, Reassembly};
 use super::shared::{Event, Shared, TunnelView, View, lock};
 use super::status::{TunnelRow, Tunnels};
 use super::{Gateway, LAN, SOURCE_PORTS, WAN};
-use crate::esp;
-use crate::router::Forwarder;
+use crate::common::esp;
+use crate::common::reassembly::{self, Reassembly};
+use crate::common::routing::Forwarder;
 use netslice::port::{Claim, Intake};
 use netslice::{Batch, Context, Error, Needs, Offloads, Result, Stage, Status, TableReader, Time};
 use std::sync::Arc;

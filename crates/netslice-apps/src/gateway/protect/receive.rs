@@ -1,11 +1,11 @@
 //! Sorting what comes from the WAN, and opening it.
 
 use super::{Work, too_big};
-use crate::esp::{self, Inbound, Opened};
+use crate::common::esp::{self, Inbound, Opened};
+use crate::common::reassembly::Piece;
 use crate::gateway::accelerate::format;
 use crate::gateway::handshake::{self, Rejection};
 use crate::gateway::outer::{IPV4_IN_IP, IPV6_IN_IP, write_link};
-use crate::gateway::reassembly::Piece;
 use crate::gateway::shared::{Counts, Event, Lane, Session, Sign, TunnelView, View, lock};
 use crate::gateway::{LAN, Path};
 use netslice::wire::header::{Ethernet, Udp};

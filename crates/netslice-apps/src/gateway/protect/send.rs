@@ -1,7 +1,7 @@
 //! Sealing, and sending to the WAN.
 
 use super::Work;
-use crate::esp::Plain;
+use crate::common::esp::Plain;
 use crate::gateway::accelerate::format;
 use crate::gateway::outer::{Outer, carried, fragment_ipv6};
 use crate::gateway::shared::{Counts, Event, Outgoing, Sign, View, lock};
@@ -97,8 +97,8 @@ impl Work {
             // Should a route lead to the other side, the stage there finds no tunnel for it.
             frame.set_mark(0);
             self.inner.push((len as u16, protocol));
-            left = left - 1;
-            bytes = bytes + len as u64;
+            left -= 1;
+            bytes += len as u64;
             longest = longest.max(frame.len());
             false
         };

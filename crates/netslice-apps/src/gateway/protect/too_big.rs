@@ -3,8 +3,8 @@
 //! Anybody can send one. So it counts only if it quotes a packet that we have sent (RFC 8201 §4),
 //! which a sender off the path cannot know.
 
-use crate::esp;
-use crate::gateway::outer::FRAGMENT_HEADER;
+use crate::common::esp;
+use crate::common::reassembly::FRAGMENT_HEADER;
 use crate::gateway::selectors::LEAST_IPV6_MTU;
 use crate::gateway::shared::{TunnelView, View};
 use netslice::wire::header::{Ipv6, Udp};

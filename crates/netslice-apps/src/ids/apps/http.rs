@@ -87,7 +87,7 @@ fn normalise(target: &[u8], out: &mut Vec<u8>) {
         let kept = if is_skipped { read..read + usize::from(end == out.len()) } else { read..end };
         out.copy_within(kept.clone(), written);
         read = end;
-        written = written + kept.len();
+        written += kept.len();
     }
     out.truncate(written);
     percent_decode(query, out);

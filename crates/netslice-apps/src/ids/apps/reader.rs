@@ -108,7 +108,7 @@ impl Reader {
                 }
             };
             self.state = state;
-            at = at + taken;
+            at += taken;
         }
         (bytes.len(), Found::Nothing)
     }

@@ -140,7 +140,7 @@ impl Files {
             current.packets += packets;
             self.written += packets;
             records = &records[len..];
-            count = count - packets;
+            count -= packets;
             if count > 0 {
                 self.open_next()?;
             }
@@ -199,8 +199,8 @@ fn whole_records(format: Format, records: &[u8], room: usize, places: u64) -> (u
     while let Some(next) =
         format.record_len(&records[len..]).filter(|next| len + next <= room && count < places)
     {
-        len = len + next;
-        count = count + 1;
+        len += next;
+        count += 1;
     }
     (len, count)
 }

@@ -275,7 +275,7 @@ impl Scanner {
         self.input = decompressed(file.try_clone()?)?;
         self.parser = Parser::default();
         self.offset = 0;
-        self.round = self.round + 1;
+        self.round += 1;
         self.timeline.next_round();
         Ok(true)
     }

@@ -165,8 +165,8 @@ impl<K: Kernel> XdpQueue<K> {
         let mut len = 0;
         loop {
             let Some(piece) = self.rings.receive.peek(pieces) else { return false };
-            pieces = pieces + 1;
-            len = len + piece.len as usize;
+            pieces += 1;
+            len += piece.len as usize;
             if piece.options & CONTINUES == 0 {
                 break;
             }

@@ -54,7 +54,7 @@ impl Log {
             let mask = u64::MAX >> (WORD - count) << (block % WORD);
             self.present[index] =
                 if to { self.present[index] | mask } else { self.present[index] & !mask };
-            block = block + count;
+            block += count;
             index = if index + 1 == self.present.len() { 0 } else { index + 1 };
         }
     }

@@ -2,7 +2,7 @@
 
 use super::log::{BLOCK, Log};
 use super::{Budget, HAS_COPIES, HEADER, MARK, MAX_HEADERS, POSITION_BITS, Reference};
-use crate::mix::mix;
+use crate::common::mix::mix;
 use netslice::wire::header::Ethernet;
 use netslice::{Frame, Time, cache};
 
@@ -196,7 +196,7 @@ impl Shrinker {
         if let Some((_, first)) = self.references.first_mut() {
             first.skip += headers;
             self.write_body(packet);
-            word = word | HAS_COPIES;
+            word |= HAS_COPIES;
             saved = packet.len() - self.body.len();
             frame.truncate(Ethernet::LEN + HEADER + self.body.len());
             frame[Ethernet::LEN + HEADER..].copy_from_slice(&self.body);

@@ -123,8 +123,8 @@ impl Decoder {
         }
         while self.top <= number {
             self.slot(self.top).state = State::Missing(now);
-            self.top = self.top + 1;
-            self.tally.expected = self.tally.expected + 1;
+            self.top += 1;
+            self.tally.expected += 1;
         }
         number
     }
@@ -140,10 +140,10 @@ impl Decoder {
             }
         }
         let unseen = first.saturating_sub(self.top);
-        self.tally.expected = self.tally.expected + unseen;
-        self.tally.unrepaired = self.tally.unrepaired + unseen;
+        self.tally.expected += unseen;
+        self.tally.unrepaired += unseen;
         self.next = first;
-        self.top = self.top + unseen;
+        self.top += unseen;
     }
 
     #[inline]
@@ -166,8 +166,8 @@ impl Decoder {
         }
         // Gaps that nothing can fill any more need not make this one wait.
         while self.next < number && self.is_hopeless(self.next) {
-            self.next = self.next + 1;
-            self.tally.unrepaired = self.tally.unrepaired + 1;
+            self.next += 1;
+            self.tally.unrepaired += 1;
         }
         let next = self.next;
         let slot = self.slot(number);
@@ -238,7 +238,7 @@ impl Decoder {
             let pending = &mut self.pending[self.waiting];
             pending.named = named;
             pending.lens = lens;
-            self.waiting = self.waiting + 1;
+            self.waiting += 1;
             pending.bytes.clear();
             pending.bytes.extend_from_slice(bytes);
             self.solve();

@@ -303,8 +303,8 @@ impl Ring {
                 pieces += 1;
             }
             self.next = self.next.wrapping_add(pieces as u16);
-            room = room - pieces;
-            taken = taken + 1;
+            room -= pieces;
+            taken += 1;
         }
         if taken > 0 {
             self.indices(&view).0.store(self.next, Release);

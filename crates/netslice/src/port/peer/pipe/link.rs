@@ -226,7 +226,7 @@ impl Lender {
                 return Err(Nonsense);
             };
             reader.advance(count);
-            left = left - count;
+            left -= count;
             self.lent = (self.lent.0 - count, self.lent.1 - large);
         }
         reader.release(ring);

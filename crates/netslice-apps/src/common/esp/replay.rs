@@ -68,7 +68,7 @@ mod tests {
                 state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
                 let reach = [3, 70, 5000, 9000][(state >> 62) as usize];
                 let random = state >> 20;
-                let number = if random % 8 == 0 {
+                let number = if random.is_multiple_of(8) {
                     top + random / 8 % reach
                 } else {
                     top.saturating_sub(random / 8 % reach)

@@ -1,6 +1,6 @@
 //! Tells a finished exchange of datagrams, such as a DNS lookup, from a stream that has paused.
 
-use crate::shares::Worth;
+use crate::common::shares::Worth;
 
 /// A resolver sends a few queries from one port. More packets than this make a stream.
 const MAX_COUNTED: u16 = 6;

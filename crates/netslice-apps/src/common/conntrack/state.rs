@@ -1,8 +1,8 @@
 //! The state of a connection, and how long each state lasts.
 
 use super::{Direction, Headers, Kind};
-use crate::exchange::{BRIEF_IDLE, Exchange, SLACK, idle_time};
-use crate::shares::Worth;
+use crate::common::exchange::{BRIEF_IDLE, Exchange, SLACK, idle_time};
+use crate::common::shares::Worth;
 use netslice::wire::header::Tcp;
 use netslice::wire::protocol;
 use std::time::Duration;

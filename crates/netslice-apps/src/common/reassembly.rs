@@ -1,12 +1,14 @@
 //! Putting outer packets together again (RFC 791, RFC 8200 §4.5). Their ICV finds any mix-up.
 
-use super::outer::FRAGMENT_HEADER;
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6};
 use netslice::wire::{checksum, ether_type, protocol};
 use netslice::{Context, Frame, Time};
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
+
+/// The length of IPv6's Fragment header.
+pub const FRAGMENT_HEADER: usize = 8;
 
 pub const MAX_FRAGMENTS: usize = 256;
 pub const MAX_LARGE: usize = 8;

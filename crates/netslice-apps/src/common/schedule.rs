@@ -1,6 +1,6 @@
 //! Sending at an even rate.
 
-use crate::FCS;
+use crate::common::FCS;
 use netslice::{Time, units::Rate};
 use std::time::Duration;
 

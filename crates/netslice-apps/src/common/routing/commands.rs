@@ -1,7 +1,7 @@
 //! What a router tells `ctl` and the metrics.
 
 use super::{Forwarder, Interface, Target};
-use crate::listing::Listing;
+use crate::common::listing::Listing;
 use netslice::{Context, Error, Needs, Result, Status};
 use serde::Serialize;
 use std::fmt;
@@ -96,7 +96,7 @@ impl Forwarder {
                 cx.answer(&self.route_to(address))
             }
             ["neighbours"] => cx.answer(&Listing::new("neighbours", self.neighbours())),
-            _ => Err(crate::no_such_command(words)),
+            _ => Err(crate::common::no_such_command(words)),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Fitting recorded traffic into another network.
 
-use crate::encapsulation;
-use crate::prefix::{Prefix, bits};
+use crate::common::encapsulation;
+use crate::common::prefix::{Prefix, bits};
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::wire::{Mac, Offload, Packet, ether_type};
 use netslice::{Batch, Context, Error, Frame, Needs, NoRoom, Offloads, Result, Stage};

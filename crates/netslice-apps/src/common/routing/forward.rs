@@ -239,8 +239,8 @@ impl Forwarder {
                     count_hop(head);
                 }
             }
-            all = all & *number;
-            any = any | *number;
+            all &= *number;
+            any |= *number;
         }
         if all == any && all & READY != 0 {
             return cx.send_all((all ^ READY) as usize, batch);

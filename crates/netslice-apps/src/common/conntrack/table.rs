@@ -6,7 +6,7 @@
 
 use super::state::{Seconds, State};
 use super::{Direction, Settings};
-use crate::shares::{CANDIDATES, Candidate, Entries, Links, Shares, Worth};
+use crate::common::shares::{CANDIDATES, Candidate, Entries, Links, Shares, Worth};
 use hashbrown::DefaultHashBuilder;
 use netslice::wire::FlowKey;
 use netslice::{Result, cache};

@@ -66,8 +66,8 @@ impl DelayLine {
         if *room == 0 {
             return Err(frame);
         }
-        *room = *room - 1;
-        self.count = self.count + 1;
+        *room -= 1;
+        self.count += 1;
         let waiting = Waiting { turn: (time, self.count), frame };
         match self.in_order.back() {
             Some(last) if last.turn.0 > time => self.others.push(waiting),

@@ -1,0 +1,28 @@
+//! What several appliances share. An appliance imports from here, and never from a sibling.
+
+pub mod conntrack;
+pub mod delay_line;
+pub mod encapsulation;
+pub mod esp;
+pub mod exchange;
+pub mod listing;
+pub mod mix;
+pub mod prefix;
+pub mod reassembly;
+pub mod rewrite;
+pub mod routing;
+pub mod schedule;
+pub mod services;
+pub mod shares;
+pub mod stamp;
+
+/// The frame check sequence, which sizes and bit rates count but frames do not hold.
+pub const FCS: usize = 4;
+
+/// The most entries that a command lists, since traffic waits meanwhile.
+pub const MAX_LISTED: usize = 10_000;
+
+pub fn no_such_command(words: &[&str]) -> netslice::Error {
+    netslice::Error::new(format!("`{}`", words.join(" ")), "there is no such command")
+        .fix("see `netslice ctl commands`")
+}
