@@ -1,5 +1,6 @@
 //! Graphs: ports and stages joined by links. What a graph computes is separate from where it runs.
 
+mod declared;
 mod dot;
 mod file;
 mod layout;
@@ -8,6 +9,7 @@ mod mapping;
 mod service;
 mod settings;
 
+pub use declared::defaults;
 pub use file::Registry;
 pub(crate) use layout::{Inlet, Layout, Target};
 pub use mapping::{Mapping, Remap, Spread};
