@@ -8,6 +8,7 @@ lib := $(DESTDIR)$(LIBDIR)
 share := $(DESTDIR)$(PREFIX)/share
 doc := $(share)/doc/netslice
 units := $(DESTDIR)$(PREFIX)/lib/systemd/system
+programs := $(BUILD)/netslice $(BUILD)/netslice-bench
 put := install -D -m 644
 
 .PHONY: all install deb
@@ -15,11 +16,11 @@ put := install -D -m 644
 all:
 	cargo build --release --locked
 
-$(BUILD)/netslice:
+$(programs):
 	$(error $@ is missing; run `make` first)
 
-install: $(BUILD)/netslice
-	install -D $< "$(DESTDIR)$(PREFIX)/bin/netslice"
+install: $(programs)
+	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(programs)
 	$(put) $(BUILD)/libnetslice_c.so "$(lib)/libnetslice.so.0"
 	ln -sf libnetslice.so.0 "$(lib)/libnetslice.so"
 	$(put) $(BUILD)/libnetslice_pcap.so "$(lib)/libnetslice-pcap.so"
@@ -41,5 +42,5 @@ install: $(BUILD)/netslice
 	$(put) -t "$(doc)/examples" packaging/examples/* examples/*.conf $(filter-out %/Cargo.toml,$(wildcard examples/*.toml))
 	$(put) -t "$(doc)/examples/c" examples/c/*
 
-deb: $(BUILD)/netslice
+deb: $(programs)
 	packaging/build-deb $(version) $(BUILD)

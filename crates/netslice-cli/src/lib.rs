@@ -15,7 +15,8 @@ macro_rules! status {
     };
 }
 
-mod bench;
+#[doc(hidden)]
+pub mod bench;
 mod bridge;
 mod capture;
 mod ctl;
@@ -100,12 +101,6 @@ enum Tool {
     /// Write the manual pages into a folder
     #[command(hide = true)]
     ManualPages { folder: std::path::PathBuf },
-    /// `run`, with the stage types that the benchmarks use
-    #[command(hide = true)]
-    BenchGraph(netslice::cli::GraphFile),
-    /// One appliance under a benchmark's load
-    #[command(hide = true)]
-    BenchLoad(bench::loads::Args),
 }
 
 /// All the types that `netslice run` knows: those of [`netslice_apps::registry`], and the gateway's
@@ -156,8 +151,6 @@ fn dispatch(tool: Tool) -> ExitCode {
         Tool::Sink(args) => sink::run(args),
         Tool::Bridge(args) => bridge::run(*args),
         Tool::Plan(args) => plan::run(&args),
-        Tool::BenchGraph(args) => bench::stages::run(&args),
-        Tool::BenchLoad(args) => bench::loads::run(&args),
         Tool::Bench(args) => bench::run(&args),
     })
 }

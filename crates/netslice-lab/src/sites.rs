@@ -1,8 +1,9 @@
 //! Two sites, for gateways.
 
-use crate::{Line, Namespace};
+use crate::{Line, Namespace, transfer, wait_until};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
 
 /// Two hosts, each behind a gateway. Between those there is a cable, or a kernel router:
 ///
@@ -83,6 +84,20 @@ impl Sites {
         }
         router.sysctl("ipv4/ip_forward", "1")?;
         router.sysctl("ipv6/conf/all/forwarding", "1").map(|()| sites)
+    }
+
+    /// Waits until a datagram has gone from one host to the other and back.
+    pub fn await_connectivity(&self) -> io::Result<()> {
+        wait_until("the tunnel", || self.ping().is_ok())
+    }
+
+    fn ping(&self) -> io::Result<Duration> {
+        let hosts = [(&self.line.a, Line::B[0]), (&self.line.b, Line::FAR[0])];
+        let sockets = transfer::udp_pair(hosts)?;
+        for socket in &sockets {
+            socket.set_read_timeout(Some(Duration::from_millis(500)))?;
+        }
+        transfer::round_trip(&sockets, 0)
     }
 
     fn apart(queues: u32, far_subnet: u16) -> io::Result<Self> {

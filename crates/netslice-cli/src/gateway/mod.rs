@@ -13,7 +13,6 @@ mod split;
 pub mod wan_demo;
 
 use crate::router::{PolicyArgs, RoutingArgs};
-pub use driver::clock;
 pub use service::{SiteService, register};
 
 use config::Site;

@@ -11,7 +11,8 @@ use std::{fs, io};
 
 fn make(site: &Site, arguments: &str) -> io::Result<()> {
     let build = site.path("build");
-    shell(&format!("mkdir {build} && ln -s {NETSLICE} {LIBRARY} {DROP_IN} {build} && make -C {ROOT} BUILD={build} {arguments}"))?
+    let bench = netslice_bench().display().to_string();
+    shell(&format!("mkdir {build} && ln -s {NETSLICE} {bench} {LIBRARY} {DROP_IN} {build} && make -C {ROOT} BUILD={build} {arguments}"))?
         .success()
         .map(drop)
 }
@@ -34,6 +35,7 @@ fn the_contents_of_the_deb_run_the_demo() -> Test {
         site.spawn(inside.command(format!("{root}/usr/bin/netslice")), arguments)?.wait()?.success()
     };
     netslice("demo")?;
+    assert_has(&netslice("bench scaling --rounds 1 --duration 100ms")?.stdout, "two slices");
     assert_has(&netslice("exec -- printenv LD_PRELOAD")?.stdout, &format!("{root}/usr/lib/"));
     assert_has(&netslice("exec -- tcpdump -n -i null: -c 1")?.stdout, "UDP");
     assert_has(

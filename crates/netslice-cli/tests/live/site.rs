@@ -35,12 +35,17 @@ impl Site {
         )
     }
 
+    /// `bench-graph`, whose `work` stage is as slow as a test likes, is in the benchmark program.
+    fn program(arguments: &str) -> std::path::PathBuf {
+        if arguments.starts_with("bench-graph") { netslice_bench() } else { NETSLICE.into() }
+    }
+
     pub fn start(&self, arguments: &str) -> io::Result<Process> {
-        self.spawn(Command::new(NETSLICE), &Self::bounded(arguments))?.ready()
+        self.spawn(Command::new(Self::program(arguments)), &Self::bounded(arguments))?.ready()
     }
 
     pub fn start_in(&self, inside: &Namespace, arguments: &str) -> io::Result<Process> {
-        self.spawn(inside.command(NETSLICE), &Self::bounded(arguments))?.ready()
+        self.spawn(inside.command(Self::program(arguments)), &Self::bounded(arguments))?.ready()
     }
 
     /// Starts a tool without any privilege, from a copy that every user can run.

@@ -10,6 +10,13 @@ pub type Test = Result<(), Box<dyn std::error::Error>>;
 
 pub const NETSLICE: &str = env!("CARGO_BIN_EXE_netslice");
 
+/// The benchmark program. Cargo builds it beside `netslice` for the tests of the whole workspace.
+pub fn netslice_bench() -> std::path::PathBuf {
+    let program = std::path::Path::new(NETSLICE).with_file_name("netslice-bench");
+    assert!(program.exists(), "netslice-bench is not built; give `cargo test` --workspace");
+    program
+}
+
 /// Ways to name a device, with `{}` for its name.
 pub const BACKENDS: [&str; 3] = ["xdp:{}", "xdp:{},mode=generic", "packet:{}"];
 

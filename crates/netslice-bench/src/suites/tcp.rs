@@ -1,8 +1,8 @@
 //! iperf3 across a forwarder, as the receiver reports it. Both hosts share one CPU.
 
-use super::peers::{self, TESTPMD, pinned};
-use super::{Need, Rig, Row};
-use crate::own::start;
+use crate::peers::{self, TESTPMD, pinned};
+use crate::programs::start;
+use crate::{Need, Rig, Row};
 use netslice_lab::{Line, Process};
 use std::io;
 use std::net::IpAddr;

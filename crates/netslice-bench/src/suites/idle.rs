@@ -1,9 +1,9 @@
 //! What a bridge costs when little happens: CPU, memory and round-trip time.
 
-use super::report::median;
-use super::{Rig, Row};
-use crate::own::{start, summary};
+use crate::programs::{start, summary};
+use crate::{Rig, Row};
 use netslice::slice::CpuSet;
+use netslice_cli::bench::median;
 use netslice_lab::{Line, Process, transfer};
 use std::io;
 use std::time::{Duration, Instant};
@@ -17,7 +17,8 @@ fn bridge(rig: &Rig, line: &Line, ports: &str) -> io::Result<Process> {
 /// The percentage of a core that a bridge uses while `rate` packets a second cross it.
 fn cpu(rig: &Rig, ports: &str, rate: u64) -> io::Result<f64> {
     let line = Line::new()?;
-    let flags = format!("gen packet:eth0 --rate {rate}pps --cpus {} {}", rig.hosts_cpu, Rig::BOUND);
+    let flags =
+        format!("gen packet:eth0 --rate {rate}pps --cpus {} {}", rig.hosts_cpu, Rig::TIME_LIMIT);
     let _generator = (rate > 0).then(|| start(Some(&line.a), &flags)).transpose()?;
     let bridge = bridge(rig, &line, ports)?;
     std::thread::sleep(rig.window);

@@ -1,11 +1,11 @@
 //! The switch, the router, the NAT and the relay.
 
 use super::memory::testpmd;
-use super::peers::{self, TESTPMD};
-use super::table;
 use super::tcp::{IPERF, iperf_to};
-use super::{Need, Rig, Row};
-use crate::own::start;
+use crate::bgp_table;
+use crate::peers::{self, TESTPMD};
+use crate::programs::start;
+use crate::{Need, Rig, Row};
 use netslice_lab::{Line, Process, Signal};
 use std::fmt::Write;
 use std::hint::black_box;
@@ -71,17 +71,17 @@ pub fn scaling() -> Vec<Row> {
 }
 
 pub fn written(rig: &Rig, name: &str, lines: impl Iterator<Item = String>) -> io::Result<PathBuf> {
-    let path = rig.folder.path().join(name);
+    let path = rig.folder().join(name);
     let text = lines.fold(String::new(), |mut text, line| (writeln!(text, "{line}"), text).1);
     std::fs::write(&path, text).map(|()| path)
 }
 
 /// Like the peer: once through the addresses, in batches of 64, after the table is built.
 fn lookups(rig: &Rig) -> io::Result<f64> {
-    let prefixes = table::prefixes()?;
+    let prefixes = bgp_table::prefixes()?;
     let (addresses, gateways): (Vec<_>, Vec<_>) =
-        table::destinations(&prefixes).into_iter().unzip();
-    let mut fib = super::loads::routes(&prefixes).map_err(io::Error::other)?.fib();
+        bgp_table::destinations(&prefixes).into_iter().unzip();
+    let mut fib = crate::loads::routes(&prefixes).map_err(io::Error::other)?.fib();
     let mut found = vec![u32::MAX; addresses.len()];
     let time = || {
         netslice::slice::CpuSet::from_iter([rig.cpu]).pin().map_err(io::Error::other)?;
@@ -103,7 +103,7 @@ fn lookups(rig: &Rig) -> io::Result<f64> {
 }
 
 fn dpdk_lookups(rig: &Rig) -> io::Result<f64> {
-    let prefixes = table::prefixes()?;
+    let prefixes = bgp_table::prefixes()?;
     let routes = written(
         rig,
         "fib",
@@ -112,10 +112,10 @@ fn dpdk_lookups(rig: &Rig) -> io::Result<f64> {
     let addresses = written(
         rig,
         "addresses",
-        table::destinations(&prefixes).iter().map(|(address, _)| address.to_string()),
+        bgp_table::destinations(&prefixes).iter().map(|(address, _)| address.to_string()),
     )?;
     let mut command = Command::new("dpdk-test-fib");
-    command.env("RUNTIME_DIRECTORY", rig.folder.path()).args(peers::DPDK_ALONE.split(' ')).args([
+    command.env("RUNTIME_DIRECTORY", rig.folder()).args(peers::DPDK_ALONE.split(' ')).args([
         "-m",
         "2048",
         "-l",
@@ -131,7 +131,7 @@ fn dpdk_lookups(rig: &Rig) -> io::Result<f64> {
 /// Returns the seconds that `load` takes with the table as a file, and what it returns.
 fn loading<T>(rig: &Rig, load: impl FnOnce(&Line, &str) -> io::Result<T>) -> io::Result<(f64, T)> {
     let line = Line::new()?.address_subnets()?;
-    let lines = table::prefixes()?
+    let lines = bgp_table::prefixes()?
         .into_iter()
         .map(|(prefix, gateway)| format!("route replace {prefix} via 198.19.0.{}", gateway + 2));
     let file = written(rig, "routes", lines)?;

@@ -2,8 +2,8 @@
 
 use super::appliances::written;
 use super::files::{recording, seconds_and_peak};
-use super::table::Random;
-use super::{Rig, Row};
+use crate::bgp_table::Random;
+use crate::{Rig, Row};
 use std::io;
 use std::net::Ipv4Addr;
 use std::process::Command;
@@ -64,7 +64,7 @@ fn file(rig: &Rig, packets: u32) -> io::Result<String> {
 }
 
 fn cost(rig: &Rig, job: Job, size: u32) -> io::Result<[f64; 2]> {
-    let mut command = Command::new(std::env::current_exe()?);
+    let mut command = Command::new(crate::programs::netslice()?);
     command.args(job(rig, size)?.split(' ')).args([
         "--quiet",
         "--json",
@@ -72,7 +72,7 @@ fn cost(rig: &Rig, job: Job, size: u32) -> io::Result<[f64; 2]> {
         &rig.cpu.to_string(),
     ]);
     let (seconds, peak, ended) = seconds_and_peak(&mut command)?;
-    match crate::own::summary(ended)?.account.total_dropped() {
+    match crate::programs::summary(ended)?.account.total_dropped() {
         0 => Ok([seconds, peak]),
         dropped => Err(io::Error::other(format!("it dropped {dropped} frames"))),
     }

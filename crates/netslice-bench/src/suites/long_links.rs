@@ -3,9 +3,9 @@
 //! TCP takes seconds to find a long path's rate, so these turns have a length of their own.
 
 use super::tcp::{IPERF, Iperf};
-use super::{Rig, Row};
-use crate::gateway::demo::{await_tunnel, start_pair};
-use crate::own::{start, summary};
+use crate::programs::start_gateways;
+use crate::programs::{start, summary};
+use crate::{Rig, Row};
 use netslice::Summary;
 use netslice_lab::{Line, Process, Sites};
 use serde_json::Value;
@@ -27,22 +27,17 @@ struct Path {
 
 impl Path {
     /// Without `features` the hosts are joined by the link alone.
-    fn new(rig: &Rig, link: &str, features: Option<&str>) -> io::Result<Self> {
+    fn new(_rig: &Rig, link: &str, features: Option<&str>) -> io::Result<Self> {
         let sites =
             if features.is_some() { Sites::bridged(1)? } else { Sites::without_gateways()? };
         let _link =
-            start(Some(&sites.line.middle), &format!("wan left right {link} {}", Rig::BOUND))?;
-        let describe = |side| {
-            let tunnel = sites.tunnel(side, 0);
-            let more = features.unwrap_or_default();
-            (
-                format!("lan = 'lan'\nwan = 'wan'\n[[tunnel]]\n{tunnel}{more}\n"),
-                format!("--slices 1 {}", Rig::BOUND),
-            )
-        };
+            start(Some(&sites.line.middle), &format!("wan left right {link} {}", Rig::TIME_LIMIT))?;
         let gateways = match features {
-            Some(_) => start_pair(&sites, rig.folder.path(), describe)?,
-            None => await_tunnel(&sites).map(|()| Vec::new())?,
+            Some(features) => {
+                let flags = format!("--slices 1 {}", Rig::TIME_LIMIT);
+                start_gateways(&sites, features, [flags.clone(), flags])?
+            }
+            None => sites.await_connectivity().map(|()| Vec::new())?,
         };
         Ok(Path { sites, gateways, _link })
     }
@@ -55,7 +50,7 @@ impl Path {
     /// What a sink at the far host reports of `gen`.
     fn test_traffic(&self, flags: &str) -> io::Result<Value> {
         let Line { a, b, .. } = &self.sites.line;
-        let sink = start(Some(b), &format!("sink packet:eth0 {}", Rig::BOUND))?;
+        let sink = start(Some(b), &format!("sink packet:eth0 {}", Rig::TIME_LIMIT))?;
         summary(
             start(
                 Some(a),
@@ -203,7 +198,7 @@ fn bottleneck(rig: &Rig) -> io::Result<f64> {
     let flood = format!(
         "gen packet:eth0 --src 198.18.0.2 --via 198.18.0.1 --dst {} --rate 150Mbit --size 1500 {}",
         Line::FAR[0],
-        Rig::BOUND
+        Rig::TIME_LIMIT
     );
     let _flood = start(Some(a), &flood)?;
     let count = |pause| {

@@ -1,9 +1,9 @@
 //! Packet rates between in-memory ports, where no kernel hides our own cost.
 
-use super::peers::{self, TESTPMD};
-use super::report::median;
-use super::{Rig, Row};
-use crate::own::{start, summary};
+use crate::peers::{self, TESTPMD};
+use crate::programs::{start, summary};
+use crate::{Rig, Row};
+use netslice_cli::bench::median;
 use netslice_lab::{Process, wait_until};
 use std::io;
 

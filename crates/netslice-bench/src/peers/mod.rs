@@ -49,14 +49,14 @@ pub const HYPERSCAN: Source = Source {
 
 pub const SOCKET_FORWARDER: Source = Source {
     name: "socket",
-    text: include_str!("../../../../../examples/c/socket.c"),
+    text: include_str!("../../../../examples/c/socket.c"),
     libraries: LIBNETSLICE,
     wants: "needs a C compiler and libnetslice",
 };
 
 pub const ZERO_COPY_FORWARDER: Source = Source {
     name: "zero_copy",
-    text: include_str!("../../../../../examples/c/zero_copy.c"),
+    text: include_str!("../../../../examples/c/zero_copy.c"),
     ..SOCKET_FORWARDER
 };
 
@@ -66,23 +66,23 @@ const LIBNETSLICE: &[&str] = &["-pthread", "-l:libnetslice.so.0"];
 fn provide_libnetslice(folder: &Path) -> io::Result<()> {
     std::fs::write(
         folder.join("netslice.h"),
-        include_str!("../../../../netslice-c/include/netslice.h"),
+        include_str!("../../../netslice-c/include/netslice.h"),
     )?;
     let built = std::env::current_exe()?.with_file_name("libnetslice_c.so");
-    let library = crate::exec::installed("libnetslice.so.0").unwrap_or(built);
+    let library = netslice_cli::bench::installed_library("libnetslice.so.0").unwrap_or(built);
     let link = folder.join("libnetslice.so.0");
     if link.is_symlink() { Ok(()) } else { std::os::unix::fs::symlink(library, link) }
 }
 
 impl Source {
     pub fn build(&self, rig: &Rig) -> io::Result<PathBuf> {
-        let program = rig.folder.path().join(self.name);
+        let program = rig.folder().join(self.name);
         if !program.exists() {
             let source = program.with_extension("c");
             std::fs::write(&source, self.text)?;
             let mut compiler = Command::new("cc");
             if self.libraries == LIBNETSLICE {
-                let folder = rig.folder.path();
+                let folder = rig.folder();
                 provide_libnetslice(folder)?;
                 compiler.args(
                     ["-I", "-L", "-Wl,-rpath,"].map(|flag| format!("{flag}{}", folder.display())),
@@ -123,7 +123,7 @@ pub fn testpmd(
 ) -> io::Result<Process> {
     let mut command = inside
         .map_or_else(|| Command::new("dpdk-testpmd"), |inside| inside.command("dpdk-testpmd"));
-    command.env("RUNTIME_DIRECTORY", rig.folder.path());
+    command.env("RUNTIME_DIRECTORY", rig.folder());
     command.args(["--no-huge", "-m", "256", "--no-pci", "--no-telemetry", "--no-shconf"]);
     command.args(["--lcores", &format!("0@{cpu},1@{cpu}")]);
     for device in devices {

@@ -1,7 +1,7 @@
 //! strongSwan's user-space ESP and wireguard-go, as the two gateways of a lab.
 
 use super::pinned;
-use crate::bench::{Need, Rig};
+use crate::{Need, Rig};
 use netslice_apps::gateway::PrivateKey;
 use netslice_lab::{Process, Sites};
 use std::io;
@@ -32,7 +32,7 @@ fn daemon(
 
 pub fn strongswan(rig: &Rig, sites: &Sites, cpus: [usize; 2]) -> io::Result<Vec<Process>> {
     let start = |side: usize| {
-        let file = |name| format!("{}/{name}{side}.conf", rig.folder.path().display());
+        let file = |name| format!("{}/{name}{side}.conf", rig.folder().display());
         let plugins =
             "random nonce openssl hmac kdf kernel-libipsec kernel-netlink socket-default vici";
         std::fs::write(
@@ -60,7 +60,7 @@ pub fn wireguard(rig: &Rig, sites: &Sites, cpus: [usize; 2]) -> io::Result<Vec<P
     let [first, second] = [(); 2].map(|()| PrivateKey::generate().map_err(io::Error::other));
     let keys = [first?, second?];
     let start = |side: usize| {
-        let file = rig.folder.path().join("wireguard.key");
+        let file = rig.folder().join("wireguard.key");
         let net = Sites::NETS[1 - side][0];
         std::fs::write(&file, keys[side].to_text().expose())?;
         let set_up = format!(

@@ -1,8 +1,8 @@
 //! Packet rates on veth, counted by the kernel at the far end.
 
-use super::peers::{self, PCAP_FORWARDER, RAW_SENDER, TESTPMD};
-use super::{Need, Rig, Row};
-use crate::own::start;
+use crate::peers::{self, PCAP_FORWARDER, RAW_SENDER, TESTPMD};
+use crate::programs::start;
+use crate::{Need, Rig, Row};
 use netslice::slice::{Placement, Plan};
 use netslice::{Needs, Options};
 use netslice_lab::{Line, Namespace, Process, wait_until};
@@ -33,7 +33,7 @@ pub fn across<T>(
 ) -> io::Result<f64> {
     let line = Line::new()?;
     let _forwarder = forwarder(&line.middle)?;
-    let flood = format!("gen xdp:eth0 --size {size} --cpus {} {}", rig.hosts_cpu, Rig::BOUND);
+    let flood = format!("gen xdp:eth0 --size {size} --cpus {} {}", rig.hosts_cpu, Rig::TIME_LIMIT);
     let _generator = start(Some(&line.a), &flood)?;
     arriving(rig, &line.b, "eth0")
 }
@@ -56,7 +56,8 @@ pub fn forward() -> Vec<Row> {
             })
             .ratio_at_least(1.5)
             .with("netslice bridge xdp: xdp: --tune", &[], |rig| {
-                let (cpus, bound) = (format!("--cpus {},{}", rig.hosts_cpu, rig.cpu), Rig::BOUND);
+                let (cpus, bound) =
+                    (format!("--cpus {},{}", rig.hosts_cpu, rig.cpu), Rig::TIME_LIMIT);
                 across(rig, 64, |middle| {
                     start(Some(middle), &format!("bridge xdp:left xdp:right --tune {cpus} {bound}"))
                 })
@@ -126,8 +127,11 @@ pub fn placement() -> Vec<Row> {
         let lacking = plan.err().map(|_| Need::Impossible("this machine has no such pair of CPUs"));
         row.with(format!("--placement {placement}"), lacking.as_slice(), move |rig| {
             // On one core the slice keeps off the sender's CPU; the others take the first pair.
-            let cpus =
-                if placement == Placement::SameCore { rig.on_cpu() } else { Rig::BOUND.into() };
+            let cpus = if placement == Placement::SameCore {
+                rig.on_cpu()
+            } else {
+                Rig::TIME_LIMIT.into()
+            };
             let bridge = format!("bridge xdp:left xdp:right --tune --placement {placement} {cpus}");
             across(rig, 64, |middle| start(Some(middle), &bridge))
         })

@@ -1,13 +1,13 @@
 //! 64-byte frames from one process to another. One writes each, and the other reads it.
 
 use super::memory::steady_rate;
-use super::peers::{self, TESTPMD};
-use super::{Rig, Row};
-use crate::own::{start, summary};
+use crate::peers::{self, TESTPMD};
+use crate::programs::{start, summary};
+use crate::{Rig, Row};
 use std::io;
 
 fn ours(rig: &Rig, kind: &str, client: &str) -> io::Result<f64> {
-    let port = format!("{kind}:{}", rig.folder.path().join(kind).display());
+    let port = format!("{kind}:{}", rig.folder().join(kind).display());
     let sink = start(None, &format!("sink {port} {}", rig.on_cpu()))?;
     let sender = start(
         None,
@@ -22,7 +22,7 @@ fn ours(rig: &Rig, kind: &str, client: &str) -> io::Result<f64> {
 }
 
 fn testpmd(rig: &Rig) -> io::Result<f64> {
-    let socket = rig.folder.path().join("testpmd");
+    let socket = rig.folder().join("testpmd");
     let _ = std::fs::remove_file(&socket);
     let device =
         |role| format!("net_memif0,role={role},socket={},socket-abstract=no", socket.display());

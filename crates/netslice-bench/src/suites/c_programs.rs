@@ -2,9 +2,9 @@
 
 use super::forwarding::across;
 use super::memory::rate;
-use super::peers::{self, PCAP_FORWARDER, SOCKET_FORWARDER, ZERO_COPY_FORWARDER};
-use super::{Need, Rig, Row};
-use crate::own::start;
+use crate::peers::{self, PCAP_FORWARDER, SOCKET_FORWARDER, ZERO_COPY_FORWARDER};
+use crate::programs::start;
+use crate::{Need, Rig, Row};
 use netslice_lab::Process;
 use std::io;
 use std::process::Command;
@@ -15,7 +15,7 @@ const PCAP: &[Need] = &[Need::Source(&PCAP_FORWARDER)];
 const ONE_WAY: [&str; 2] = ["null:", "null:,flows=0"];
 
 fn through_drop_in(rig: &Rig, mut pinned: Command, ports: [&str; 2]) -> io::Result<Process> {
-    pinned.arg(std::env::current_exe()?).args(["exec", "--summary", "--"]);
+    pinned.arg(crate::programs::netslice()?).args(["exec", "--summary", "--"]);
     Process::spawn(pinned.arg(PCAP_FORWARDER.build(rig)?).args(ports))?.ready()
 }
 

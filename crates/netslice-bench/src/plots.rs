@@ -1,20 +1,12 @@
 //! `--plots`: rows that differ in one figure, as lines in an SVG.
 
-use super::report::Measured;
 use netslice::{Error, Result};
+use netslice_cli::bench::{Measured, Point};
 use plotters::prelude::*;
 use std::path::Path;
 
 const COLOURS: [RGBColor; 4] =
     [RGBColor(0, 114, 178), RGBColor(0, 158, 115), RGBColor(213, 94, 0), RGBColor(120, 120, 120)];
-
-/// A row's place in a plot.
-#[derive(Clone, Copy)]
-pub struct Point {
-    pub file: &'static str,
-    pub axis: &'static str,
-    pub x: f64,
-}
 
 pub fn write(folder: &Path, rows: &[Measured]) -> Result<()> {
     let plotted: Vec<_> = rows.iter().filter_map(|row| Some((row.point?, row))).collect();

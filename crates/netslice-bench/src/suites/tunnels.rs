@@ -1,10 +1,10 @@
 //! The gateway against bare ciphers, and against other tunnels.
 
 use super::appliances::loaded;
-use super::peers::{self, OPENSSL_CBC, vpn};
 use super::tcp::{IPERF, iperf_on};
-use super::{Need, Rig, Row};
-use crate::gateway::demo::{await_tunnel, start_pair};
+use crate::peers::{self, OPENSSL_CBC, vpn};
+use crate::programs::start_gateways;
+use crate::{Need, Rig, Row};
 use netslice_lab::{Line, Process, Sites};
 use ring::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use std::io;
@@ -56,7 +56,7 @@ fn dpdk(rig: &Rig, len: usize, way: usize) -> io::Result<f64> {
         ["encrypt", "decrypt"][way]
     );
     let mut command = Command::new(CRYPTO_PERF);
-    command.env("RUNTIME_DIRECTORY", rig.folder.path()).args(arguments.split(' '));
+    command.env("RUNTIME_DIRECTORY", rig.folder()).args(arguments.split(' '));
     let output = Process::spawn(&mut command)?.wait()?.success()?.stdout;
     let rate = output.lines().find_map(|line| line.split([';', ',']).nth(8)?.parse().ok());
     rate.ok_or_else(|| io::Error::other(format!("{CRYPTO_PERF} printed no rate")))
@@ -127,14 +127,11 @@ fn through(
     let sites = Sites::cabled(1)?;
     let cpus = [rig.hosts_cpu, rig.cpu];
     let _gateways = start(rig, &sites, cpus)?;
-    await_tunnel(&sites).and_then(|()| iperf_on(rig, &sites.line, Line::FAR[0], cpus))
+    sites.await_connectivity().and_then(|()| iperf_on(rig, &sites.line, Line::FAR[0], cpus))
 }
 
-fn ours(rig: &Rig, sites: &Sites, cpus: [usize; 2]) -> io::Result<Vec<Process>> {
-    start_pair(sites, rig.folder.path(), |side| {
-        let text = format!("lan = 'lan'\nwan = 'wan'\n[[tunnel]]\n{}", sites.tunnel(side, 0));
-        (text, format!("--cpus {} {}", cpus[side], Rig::BOUND))
-    })
+fn ours(_: &Rig, sites: &Sites, cpus: [usize; 2]) -> io::Result<Vec<Process>> {
+    start_gateways(sites, "", cpus.map(|cpu| format!("--cpus {cpu} {}", Rig::TIME_LIMIT)))
 }
 
 pub fn tcp() -> Vec<Row> {

@@ -1,6 +1,6 @@
 //! Text from a made-up language, signatures from its words, and a capture of flows that carry it.
 
-use super::table::Random;
+use crate::bgp_table::Random;
 use netslice::wire::Builder;
 use netslice::wire::capture::{Format, LinkType, Record};
 use netslice::wire::header::Tcp;

@@ -1,9 +1,9 @@
 //! The intrusion detector on a capture, from reading the file to writing the alerts.
 
-use super::peers::{HYPERSCAN, on_cpus};
-use super::prose::{self, PACKETS_OF_A_FLOW};
-use super::{Need, Rig, Row};
-use crate::own::summary;
+use crate::peers::{HYPERSCAN, on_cpus};
+use crate::programs::summary;
+use crate::synthetic_text::{self, PACKETS_OF_A_FLOW};
+use crate::{Need, Rig, Row};
 use netslice_lab::Process;
 use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -35,14 +35,14 @@ fn made(
     name: String,
     write: impl FnOnce(&Path) -> io::Result<()>,
 ) -> io::Result<PathBuf> {
-    let path = rig.folder.path().join(name);
+    let path = rig.folder().join(name);
     if path.exists() { Ok(path) } else { write(&path).map(|()| path) }
 }
 
 impl Job {
     fn capture(self, rig: &Rig, part: u32, parts: u32) -> io::Result<PathBuf> {
         made(rig, format!("{}-{part}-{parts}.pcap", self.flows), |path| {
-            prose::write_capture(path, self.flows, |flow| flow % parts == part)
+            synthetic_text::write_capture(path, self.flows, |flow| flow % parts == part)
         })
     }
 
@@ -61,11 +61,11 @@ impl Job {
         let rules = made(rig, format!("{}.rules", self.rules), |path| {
             fs::write(
                 path,
-                prose::patterns(self.rules).iter().zip(1..).map(rule).collect::<String>(),
+                synthetic_text::patterns(self.rules).iter().zip(1..).map(rule).collect::<String>(),
             )
         })?;
         let mut command = on_cpus(cpus);
-        command.arg(std::env::current_exe()?).args([
+        command.arg(crate::programs::netslice()?).args([
             "ids",
             "--json",
             "--quiet",
@@ -88,7 +88,7 @@ impl Job {
     /// the job's first run.
     fn run(self, rig: &Rig, processes: &[&[usize]]) -> io::Result<Outcome> {
         let logs: Vec<_> = (0..processes.len())
-            .map(|part| rig.folder.path().join(format!("eve-{part}.json")))
+            .map(|part| rig.folder().join(format!("eve-{part}.json")))
             .collect();
         let command = |part: usize| {
             self.command(
@@ -130,7 +130,7 @@ impl Job {
     }
 
     fn rate(self, rig: &Rig, processes: &[&[usize]]) -> io::Result<f64> {
-        Ok(8.0 * f64::from(self.flows) * prose::payload_of_a_flow() as f64
+        Ok(8.0 * f64::from(self.flows) * synthetic_text::payload_of_a_flow() as f64
             / self.run(rig, processes)?.seconds
             / 1e9)
     }
@@ -150,7 +150,7 @@ impl Job {
     fn hyperscan(self) -> impl Fn(&Rig) -> io::Result<f64> {
         move |rig| {
             let list = made(rig, format!("{}.txt", self.rules), |path| {
-                fs::write(path, prose::patterns(self.rules).join("\n"))
+                fs::write(path, synthetic_text::patterns(self.rules).join("\n"))
             })?;
             let arguments = [HYPERSCAN.build(rig)?, list, self.capture(rig, 0, 1)?];
             let output =

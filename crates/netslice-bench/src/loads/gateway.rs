@@ -3,15 +3,14 @@
 //! A clock is read between them. Each direction is charged all the time but the other's, so both
 //! pay for the ports.
 
-use super::loads;
-use crate::gateway::clock;
-use netslice::{Batch, Context, Error, Graph, Options, PortSpec, Result, Stage, Summary};
+use crate::loads;
+use netslice::{Batch, Context, Error, Graph, Options, PortSpec, Result, Stage, Summary, Time};
 use netslice_apps::esp::Cipher;
 use netslice_apps::gateway::*;
 use netslice_apps::router::{Interface, Routes, Routing, Target, Way};
 use std::cell::Cell;
 use std::net::IpAddr;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 const NETS: [&str; 2] = ["198.18.0.0/24", "198.19.0.0/24"];
 const ENDS: [[u8; 4]; 2] = [[198, 18, 1, 1], [198, 18, 2, 2]];
@@ -63,10 +62,12 @@ pub fn gateway(
     tunnel.features = features;
     let path = Path { local: ENDS[side].into(), remote: (ENDS[1 - side], DEFAULT_PORT).into() };
     control.configure(&[tunnel])?.into_iter().for_each(|id| control.set_path(id, Some(path)));
-    let mut now = clock();
+    // The control plane expects the wall clock, but one that never steps back.
+    let start_time = Time::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let started = Instant::now();
     std::thread::spawn(move || {
         loop {
-            control.turn(now());
+            control.turn(start_time + started.elapsed());
             control.wait();
         }
     });

@@ -5,7 +5,10 @@
 //! that leaves until the lists have been through once, and from then on, while the clock runs, one
 //! batch in 64.
 
-use super::table::{self, GATEWAYS, Random};
+pub mod accelerator;
+mod gateway;
+
+use crate::bgp_table::{self, GATEWAYS, Random};
 use netslice::wire::{Builder, Mac, Packet, Prefix};
 use netslice::{Account, Summary};
 use netslice::{Batch, Context, Error, Graph, Needs, Offloads, Options, PortSpec, Result, Stage};
@@ -38,10 +41,10 @@ pub struct Args {
     load: Load,
 
     #[command(flatten)]
-    tunnel: super::tunnel_load::Args,
+    tunnel: gateway::Args,
 
     #[command(flatten)]
-    accelerator: super::accelerator_load::Args,
+    accelerator: accelerator::Args,
 
     #[command(flatten)]
     options: Options,
@@ -173,9 +176,10 @@ fn is_routed(frame: &[u8], port: usize, gateway: u8) -> bool {
 }
 
 fn router(options: &Options) -> Result<f64> {
-    let prefixes = table::prefixes().map_err(|error| Error::io("the corpus", "read it", &error))?;
+    let prefixes =
+        bgp_table::prefixes().map_err(|error| Error::io("the corpus", "read it", &error))?;
     let frame = |&(to, gateway): &(_, u8)| udp(([198, 18, 0, 1], 1), (to, 2), &[gateway]).build();
-    let mut list: Frames = table::destinations(&prefixes).iter().map(frame).collect();
+    let mut list: Frames = bgp_table::destinations(&prefixes).iter().map(frame).collect();
     let count = list.len();
     let routing = Routing::with_routes(routes(&prefixes)?);
     let lists = [list.split_off(count / 2), list];
@@ -303,9 +307,9 @@ pub fn run(Args { load, tunnel, accelerator, options }: &Args) -> Result<()> {
         Load::Switch => (switch(options)?, 0.0),
         Load::Nat => nat(options)?,
         Load::Relay => (relay(options)?, 0.0),
-        Load::Gateway => return super::tunnel_load::run(tunnel, options),
-        Load::Repair => return super::accelerator_load::repair(accelerator, tunnel.len, options),
-        Load::Dedup => return super::accelerator_load::dedup(accelerator, options),
+        Load::Gateway => return gateway::run(tunnel, options),
+        Load::Repair => return accelerator::repair(accelerator, tunnel.len, options),
+        Load::Dedup => return accelerator::dedup(accelerator, options),
     };
     show!("{}", serde_json::json!({ "mpps": rate, "bytes": bytes }));
     Ok(())

@@ -1,10 +1,10 @@
 //! What edges, fused stages and mappings cost.
 
 use super::memory::{testpmd, together};
-use super::peers::{self, TESTPMD};
-use super::stages::steps_per_microsecond;
-use super::{Need, Rig, Row};
-use crate::own::{start, summary};
+use crate::peers::{self, TESTPMD};
+use crate::programs::{start, summary};
+use crate::stages::steps_per_microsecond;
+use crate::{Need, Rig, Row};
 use netslice_lab::{Line, Namespace, Process};
 use std::io;
 use std::process::Command;
@@ -28,9 +28,9 @@ fn chain(
         stages.iter().enumerate().map(|(n, stage)| format!("stages.s{n} = {{ {stage} }}\n"));
     let text =
         format!("links = ['in -> {names}out']\nports = {{ in = '{input}', out = 'null:' }}\n");
-    let path = rig.folder.path().join(format!("{}.toml", FILES.fetch_add(1, Relaxed)));
+    let path = rig.folder().join(format!("{}.toml", FILES.fetch_add(1, Relaxed)));
     std::fs::write(&path, text + &tables.collect::<String>())?;
-    start(inside, &format!("bench-graph {} {flags}", path.display()))
+    crate::programs::start_graph(inside, &path, flags)
 }
 
 /// Millions of frames a second out of a chain in memory.
@@ -111,7 +111,7 @@ pub fn fused() -> Vec<Row> {
 /// It prints the cycles of both threads together, for one pointer.
 fn rte_ring(rig: &Rig) -> io::Result<f64> {
     let mut command = Command::new("stdbuf");
-    command.env("DPDK_TEST", "ring_perf_autotest").env("RUNTIME_DIRECTORY", rig.folder.path());
+    command.env("DPDK_TEST", "ring_perf_autotest").env("RUNTIME_DIRECTORY", rig.folder());
     command
         .args(["-oL", "dpdk-test", "-m", "512", "-l", &both_cpus(rig)])
         .args(peers::DPDK_ALONE.split(' '));
@@ -142,8 +142,11 @@ fn budget(rig: &Rig, mapping: &str) -> io::Result<f64> {
     let mut fails = 32.0;
     for _ in 0..6 {
         let microseconds: f64 = (passes + fails) / 2.0;
-        let flags =
-            format!("--slices 1 --placement same-core --cpus {} {}", both_cpus(rig), Rig::BOUND);
+        let flags = format!(
+            "--slices 1 --placement same-core --cpus {} {}",
+            both_cpus(rig),
+            Rig::TIME_LIMIT
+        );
         let graph = chain(
             rig,
             Some(&line.middle),
@@ -154,7 +157,7 @@ fn budget(rig: &Rig, mapping: &str) -> io::Result<f64> {
         let sender = format!(
             "gen xdp:eth0 --src 198.18.0.0/22 --rate 100kpps --count {count} --cpus {} {}",
             rig.cpu,
-            Rig::BOUND
+            Rig::TIME_LIMIT
         );
         let sent = summary(start(Some(&line.a), &sender)?.wait()?)?;
         let kept_pace = sent.seconds < 1.02 * count as f64 / 1e5;

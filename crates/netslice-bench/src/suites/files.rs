@@ -1,9 +1,9 @@
 //! Capture, replay and filtering, beside tcpdump and tcpreplay.
 
 use super::forwarding::arriving;
-use super::peers::pinned;
-use super::{Need, Rig, Row};
-use crate::own::{start, summary};
+use crate::peers::pinned;
+use crate::programs::{start, summary};
+use crate::{Need, Rig, Row};
 use netslice::wire::Builder;
 use netslice::wire::capture::{Format, LinkType, Parser, Record, Step};
 use netslice_lab::{Ended, Line, Process};
@@ -20,7 +20,7 @@ const FILTER: &str = "udp dst port 1000";
 
 /// Writes a pcap file of `packets`, whose sizes and two ports take turns, unless it is there.
 pub fn recording(rig: &Rig, name: &str, packets: u64, sizes: &[usize]) -> io::Result<PathBuf> {
-    let path = rig.folder.path().join(name);
+    let path = rig.folder().join(name);
     if !path.exists() {
         let frame = |size, port| {
             Builder::udp(([198, 18, 0, 1], 1).into(), ([198, 19, 0, 1], port).into())
@@ -75,7 +75,7 @@ fn cpu_time(process: &Process) -> io::Result<f64> {
 /// Captures a flood. Returns the nanoseconds of CPU for each packet in the file, and the share lost in %.
 fn captured(rig: &Rig, ours: bool) -> io::Result<(f64, f64)> {
     let line = Line::new()?;
-    let file = rig.folder.path().join("flood.pcap");
+    let file = rig.folder().join("flood.pcap");
     let recorder = if ours {
         start(Some(&line.middle), &format!("capture left -w {} {}", file.display(), rig.on_cpu()))?
     } else {
@@ -136,10 +136,15 @@ fn timing_error(rig: &Rig, ours: bool) -> io::Result<f64> {
     let gaps = rig.window.div_duration_f64(GAP) as u64;
     let line = Line::new()?;
     let file = recording(rig, "timed.pcap", gaps + 1, &[60])?;
-    let arrivals = rig.folder.path().join("arrivals.pcap");
+    let arrivals = rig.folder().join("arrivals.pcap");
     let recorder = start(
         Some(&line.middle),
-        &format!("capture left -w {} --cpus {} {}", arrivals.display(), rig.hosts_cpu, Rig::BOUND),
+        &format!(
+            "capture left -w {} --cpus {} {}",
+            arrivals.display(),
+            rig.hosts_cpu,
+            Rig::TIME_LIMIT
+        ),
     )?;
     player(rig, &line, ours, &file, "")?.wait()?.success()?;
     recorder.stop()?.success()?;
@@ -181,8 +186,9 @@ pub fn seconds_and_peak(command: &mut Command) -> io::Result<(f64, f64, Ended)> 
 fn filtered(rig: &Rig, ours: bool) -> io::Result<(f64, f64)> {
     let sizes = [60, 590, 60, 60, 590, 60, 1514, 60, 590, 60, 60, 590];
     let input = recording(rig, "large.pcap", 2_676_000, &sizes)?;
-    let output = rig.folder.path().join("half.pcap");
-    let mut command = Command::new(if ours { std::env::current_exe()? } else { "tcpdump".into() });
+    let output = rig.folder().join("half.pcap");
+    let mut command =
+        Command::new(if ours { crate::programs::netslice()? } else { "tcpdump".into() });
     if ours {
         command.args(["capture", "--quiet", &format!("pcap:{}", input.display())])
     } else {

@@ -1,9 +1,9 @@
 //! What loss repair and deduplication cost and save, in memory.
 
-use super::accelerator_load::stream;
 use super::appliances::loaded;
-use super::peers::on_cpus;
-use super::{Need, Rig, Row};
+use crate::loads::accelerator::stream;
+use crate::peers::on_cpus;
+use crate::{Need, Rig, Row};
 use netslice_lab::Process;
 use std::io;
 use std::time::Instant;
@@ -28,7 +28,7 @@ pub fn repair() -> Vec<Row> {
 }
 
 fn zstd(rig: &Rig) -> io::Result<f64> {
-    let path = rig.folder.path().join("stream");
+    let path = rig.folder().join("stream");
     if !path.exists() {
         std::fs::write(&path, stream())?;
         std::fs::File::open(&path)?.sync_all()?;

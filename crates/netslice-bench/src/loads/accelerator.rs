@@ -3,8 +3,8 @@
 //! Clocks are read between the stages. Each direction is charged all the time but that of ESP, the
 //! link and the other direction, so both pay for the ports, the source and the check.
 
-use super::loads;
-use super::tunnel_load::{Lap, gateway};
+use super::gateway::{Lap, gateway};
+use crate::loads;
 use netslice::wire::Builder;
 use netslice::wire::header::{Ethernet, Ipv4};
 use netslice::{Batch, Context, Error, Graph, Options, PortSpec, Result, Stage, Summary};
