@@ -5,6 +5,7 @@ pub mod delay_line;
 pub mod encapsulation;
 pub mod esp;
 pub mod exchange;
+pub mod hold_queue;
 pub mod listing;
 pub mod mix;
 pub mod prefix;

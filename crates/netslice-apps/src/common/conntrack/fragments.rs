@@ -1,9 +1,10 @@
 //! Fragments in any order and without reassembly (RFC 4787 REQ-14).
 //!
-//! Only the first fragment has ports. What was decided about it is noted for the others, and those
-//! that come before it wait.
+//! Only the first fragment has ports. The decision about it is recorded for the later fragments, and
+//! any of those that arrive before it are held.
 
 use super::headers::{Fragment, Network};
+use crate::common::hold_queue::HoldQueue;
 use hashbrown::HashMap;
 use netslice::{Batch, Context, Frame, Time};
 use std::collections::VecDeque;
@@ -12,7 +13,6 @@ use std::time::Duration;
 
 const MAX_DATAGRAMS: usize = 4096;
 const TIMEOUT: Duration = Duration::from_secs(2);
-const LONGEST_SMALL: usize = 1792;
 const NO_FIRST_FRAGMENT: &str = "no_first_fragment";
 
 /// What ties the fragments of a datagram together.
@@ -27,14 +27,15 @@ pub struct Datagram {
 }
 
 impl Datagram {
-    /// That of an Ethernet frame, if it is a fragment. Those from different `side`s never mix.
+    /// The datagram of an Ethernet frame, if that is a fragment. Fragments from different `side`s
+    /// never belong together.
     pub fn of(frame: &[u8], side: usize) -> Option<Self> {
         let Network { source, destination, protocol, fragment, .. } = Network::of_frame(frame)?;
         let protocol = if source.is_ipv6() { 0 } else { protocol };
         Some(Datagram { source, destination, id: fragment?.id, protocol, side })
     }
 
-    /// The one of so many replicas that has to see all its fragments. See [`Context::hand_to`].
+    /// Which of `replicas` must see all fragments of this datagram. See [`Context::hand_to`].
     pub fn replica(&self, replicas: usize) -> usize {
         let low_bits = |address| match address {
             IpAddr::V4(address) => address.to_bits(),
@@ -45,42 +46,85 @@ impl Datagram {
     }
 }
 
-struct Known<Note> {
+/// A datagram whose first fragment has passed.
+struct Accepted<Note> {
     note: Note,
     since: Time,
-    /// Its bytes that have passed, and how many it has, once that is known.
-    passed: usize,
+    bytes_passed: usize,
+    /// The datagram's length, which its last fragment gives.
     len: Option<usize>,
+}
+
+/// A datagram, and when one of its fragments arrived.
+#[derive(Clone, Copy)]
+struct Arrival {
+    datagram: Datagram,
+    time: Time,
+}
+
+/// The datagrams whose later fragments may pass.
+struct AcceptedDatagrams<Note> {
+    apply: fn(&Note, &mut Frame),
+    by_datagram: HashMap<Datagram, Accepted<Note>>,
+    /// The first fragments, oldest first.
+    order: VecDeque<Arrival>,
+}
+
+impl<Note> AcceptedDatagrams<Note> {
+    /// Appends a fragment to `out` if its datagram is accepted, and otherwise gives it back.
+    fn pass(&mut self, datagram: Datagram, mut frame: Frame, out: &mut Batch) -> Result<(), Frame> {
+        let Some(accepted) = self.by_datagram.get_mut(&datagram) else { return Err(frame) };
+        if let Some(Fragment { offset, len, is_last, .. }) =
+            Network::of_frame(&frame).and_then(|network| network.fragment)
+        {
+            accepted.bytes_passed += len;
+            if is_last {
+                accepted.len = Some(offset + len);
+            }
+        }
+        (self.apply)(&accepted.note, &mut frame);
+        // The next datagram with this ID may be for another port.
+        if accepted.len == Some(accepted.bytes_passed) {
+            self.by_datagram.remove(&datagram);
+        }
+        out.push(frame);
+        Ok(())
+    }
+
+    fn forget_oldest(&mut self) {
+        if let Some(Arrival { datagram, time }) = self.order.pop_front()
+            && self.by_datagram.get(&datagram).is_some_and(|accepted| accepted.since == time)
+        {
+            self.by_datagram.remove(&datagram);
+        }
+    }
 }
 
 /// Lets later fragments follow their first. Each replica has its own.
 ///
-/// `Note` is what was decided about the first. The function that `new` takes applies it to each.
+/// `Note` is the decision about a first fragment, such as the address to translate it to.
 pub struct Fragments<Note> {
-    apply: fn(&Note, &mut Frame),
-    known: HashMap<Datagram, Known<Note>>,
-    /// These two are oldest first.
-    order: VecDeque<(Datagram, Time)>,
-    waiting: VecDeque<(Datagram, Time, Frame)>,
+    accepted: AcceptedDatagrams<Note>,
+    waiting: HoldQueue<Arrival>,
 }
 
 impl<Note> Fragments<Note> {
     /// The most frames that wait, which the stage has to add to [`Needs::holds`](netslice::Needs::holds).
     pub const MAX_WAITING: usize = 256;
-    /// The most large ones among them, for [`Needs::holds_large`](netslice::Needs::holds_large).
+    /// The most large frames among them, for [`Needs::holds_large`](netslice::Needs::holds_large).
     pub const MAX_LARGE: usize = 8;
 
-    /// Knows of none yet.
+    /// `apply` is called for each fragment that passes, with the note of its datagram.
     pub fn new(apply: fn(&Note, &mut Frame)) -> Self {
-        Fragments {
+        let accepted = AcceptedDatagrams {
             apply,
-            known: HashMap::with_capacity(2 * MAX_DATAGRAMS),
+            by_datagram: HashMap::with_capacity(2 * MAX_DATAGRAMS),
             order: VecDeque::with_capacity(MAX_DATAGRAMS),
-            waiting: VecDeque::with_capacity(Self::MAX_WAITING),
-        }
+        };
+        Fragments { accepted, waiting: HoldQueue::new(Self::MAX_WAITING, Self::MAX_LARGE) }
     }
 
-    /// Takes a first fragment that may pass, and appends it to `out` with those that have waited for it.
+    /// Takes a first fragment that may pass, and appends it to `out` with those that waited for it.
     pub fn first(
         &mut self,
         datagram: Datagram,
@@ -89,83 +133,56 @@ impl<Note> Fragments<Note> {
         out: &mut Batch,
         cx: &mut Context,
     ) {
-        if self.order.len() == MAX_DATAGRAMS {
-            self.forget_oldest();
+        let accepted = &mut self.accepted;
+        if accepted.order.len() == MAX_DATAGRAMS {
+            accepted.forget_oldest();
         }
-        self.order.push_back((datagram, cx.now()));
-        self.known.insert(datagram, Known { note, since: cx.now(), passed: 0, len: None });
-        let _ = self.pass(datagram, frame, out);
-        for _ in 0..self.waiting.len() {
-            let Some((other, since, frame)) = self.waiting.pop_front() else { break };
-            let kept =
-                if other == datagram { self.pass(other, frame, out).err() } else { Some(frame) };
-            self.waiting.extend(kept.map(|frame| (other, since, frame)));
-        }
+        accepted.order.push_back(Arrival { datagram, time: cx.now() });
+        let entry = Accepted { note, since: cx.now(), bytes_passed: 0, len: None };
+        accepted.by_datagram.insert(datagram, entry);
+        let _ = accepted.pass(datagram, frame, out);
+        self.waiting.offer_each(|arrival, frame| {
+            if arrival.datagram != datagram {
+                return Err(frame);
+            }
+            accepted.pass(datagram, frame, out)
+        });
         self.expire(cx.now(), cx);
     }
 
     /// Takes a later fragment, and appends it to `out` now or when its first has passed. If that does
-    /// not happen within 2 s, it is dropped as `no_first_fragment`.
+    /// not happen within 2 s, the fragment is dropped as `no_first_fragment`.
     pub fn later(&mut self, datagram: Datagram, frame: Frame, out: &mut Batch, cx: &mut Context) {
-        let Err(frame) = self.pass(datagram, frame, out) else { return };
-        let is_large = |frame: &Frame| frame.len() > LONGEST_SMALL;
-        let large = self.waiting.iter().filter(|(.., frame)| is_large(frame));
-        if is_large(&frame) && large.count() >= Self::MAX_LARGE {
-            return cx.discard(frame, NO_FIRST_FRAGMENT);
-        }
-        if self.waiting.len() == Self::MAX_WAITING {
+        let Err(frame) = self.accepted.pass(datagram, frame, out) else { return };
+        if self.waiting.is_full() && !self.waiting.exceeds_large_limit(&frame) {
             self.drop_oldest(cx);
         }
-        self.waiting.push_back((datagram, cx.now(), frame));
-        self.expire(cx.now(), cx);
-    }
-
-    fn pass(&mut self, datagram: Datagram, mut frame: Frame, out: &mut Batch) -> Result<(), Frame> {
-        let Some(known) = self.known.get_mut(&datagram) else { return Err(frame) };
-        if let Some(Fragment { offset, len, is_last, .. }) =
-            Network::of_frame(&frame).and_then(|network| network.fragment)
-        {
-            known.passed += len;
-            if is_last {
-                known.len = Some(offset + len);
-            }
-        }
-        (self.apply)(&known.note, &mut frame);
-        // The next datagram with this ID may be for another port.
-        if known.len == Some(known.passed) {
-            self.known.remove(&datagram);
-        }
-        out.push(frame);
-        Ok(())
-    }
-
-    fn forget_oldest(&mut self) {
-        if let Some((datagram, since)) = self.order.pop_front()
-            && self.known.get(&datagram).is_some_and(|known| known.since == since)
-        {
-            self.known.remove(&datagram);
+        match self.waiting.push(Arrival { datagram, time: cx.now() }, frame) {
+            Ok(()) => self.expire(cx.now(), cx),
+            Err(frame) => cx.discard(frame, NO_FIRST_FRAGMENT),
         }
     }
 
     fn drop_oldest(&mut self, cx: &mut Context) {
-        if let Some((.., frame)) = self.waiting.pop_front() {
+        if let Some((_, frame)) = self.waiting.pop() {
             cx.discard(frame, NO_FIRST_FRAGMENT);
         }
     }
 
-    /// Gives up what is too old at `now`, and asks for the timer. Call it in the stage's timer.
+    /// Drops what is too old at `now`, and sets the stage's timer. Call it when that timer fires.
     pub fn expire(&mut self, now: Time, cx: &mut Context) {
-        while self.order.front().is_some_and(|(_, since)| now.since(*since) >= TIMEOUT) {
-            self.forget_oldest();
+        let has_expired = |arrival: &Arrival| now.since(arrival.time) >= TIMEOUT;
+        while self.accepted.order.front().is_some_and(has_expired) {
+            self.accepted.forget_oldest();
         }
-        while self.waiting.front().is_some_and(|(_, since, _)| now.since(*since) >= TIMEOUT) {
+        while self.waiting.oldest().is_some_and(has_expired) {
             self.drop_oldest(cx);
         }
-        if let Some(&(_, since)) = self.order.front() {
-            cx.wake_at(since + TIMEOUT);
+        if let Some(oldest) = self.accepted.order.front() {
+            cx.wake_at(oldest.time + TIMEOUT);
         }
-        if let Some(&(_, since, _)) = self.waiting.front() {
-            cx.wake_at(since + TIMEOUT);
+        if let Some(oldest) = self.waiting.oldest() {
+            cx.wake_at(oldest.time + TIMEOUT);
         }
     }
 }

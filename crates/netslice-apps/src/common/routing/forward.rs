@@ -6,7 +6,7 @@ use super::gate::Gate;
 use super::routes::Fib;
 use super::source::{Probes, Routing};
 use super::target::{Interface, Snapshot, Target, Way};
-use super::waiting::{Held, MAX_FRAMES, MAX_LARGE, Waiting};
+use super::waiting::{Egress, MAX_FRAMES, MAX_LARGE, MIN_POLL_INTERVAL, NeighbourQueue};
 use netslice::wire::header::Ethernet;
 use netslice::wire::icmp::{Complaint, Problem};
 use netslice::wire::{Mac, Offload};
@@ -40,10 +40,10 @@ pub struct Forwarder {
 /// Everything that does not go straight to a known gateway.
 struct SlowPath {
     tries: Fib,
-    waiting: Waiting,
+    waiting: NeighbourQueue,
     /// The version of the snapshot that the waiting frames were last tried with.
     tried: u64,
-    released: Vec<Held>,
+    released: Vec<(Egress, Frame)>,
     probes: Probes,
     /// When a stale neighbour with this hash was last asked for.
     confirmed: [Time; 64],
@@ -75,7 +75,7 @@ impl Forwarder {
         let fib = started.fib.clone();
         let slow = SlowPath {
             tries: fib.clone(),
-            waiting: Waiting::new(),
+            waiting: NeighbourQueue::new(),
             tried: 0,
             released: Vec::with_capacity(MAX_FRAMES),
             probes: started.probes.clone(),
@@ -327,14 +327,17 @@ impl SlowPath {
             &mut released,
         );
         next.into_iter().for_each(|next| cx.wake_at(next));
-        for held in released.drain(..) {
-            match snapshot.neighbours.get(&held.neighbour) {
-                Some(found) => {
-                    self.emit(snapshot.interfaces[held.neighbour.0].header_to(found.mac), held, cx)
-                }
+        for (egress, frame) in released.drain(..) {
+            match snapshot.neighbours.get(&egress.neighbour) {
+                Some(found) => self.emit(
+                    snapshot.interfaces[egress.neighbour.0].header_to(found.mac),
+                    frame,
+                    egress,
+                    cx,
+                ),
                 None => self.refuse(
-                    held.frame,
-                    held.forwarded.then_some(Problem::NoNeighbour),
+                    frame,
+                    egress.forwarded.then_some(Problem::NoNeighbour),
                     "no_neighbour",
                     snapshot,
                     cx,
@@ -411,7 +414,7 @@ impl SlowPath {
             );
         }
         let neighbour = (way.port, way.gateway.unwrap_or(ip.destination));
-        let held = Held { frame, neighbour, mtu, forwarded };
+        let egress = Egress { neighbour, mtu, forwarded };
         let probe = |probes: &Probes| {
             probes
                 .iter()
@@ -427,20 +430,20 @@ impl SlowPath {
                         probe(&self.probes);
                     }
                 }
-                self.emit(interface.header_to(found.mac), held, cx);
+                self.emit(interface.header_to(found.mac), frame, egress, cx);
             }
             // Nobody would look for it.
             None if interface.device.is_none() => self.refuse(
-                held.frame,
+                frame,
                 forwarded.then_some(Problem::NoNeighbour),
                 "no_neighbour",
                 snapshot,
                 cx,
             ),
-            None => match self.waiting.hold(held, way.gateway.is_some(), cx.now()) {
+            None => match self.waiting.hold(frame, egress, way.gateway.is_some(), cx.now()) {
                 Ok(true) => {
                     probe(&self.probes);
-                    cx.wake_at(cx.now() + Duration::from_micros(100));
+                    cx.wake_at(cx.now() + MIN_POLL_INTERVAL);
                 }
                 Ok(false) => {}
                 Err(frame) => cx.discard(frame, "neighbour_queue_full"),
@@ -452,7 +455,8 @@ impl SlowPath {
     fn emit(
         &mut self,
         header: [u8; 12],
-        Held { mut frame, neighbour: (port, _), mtu, forwarded }: Held,
+        mut frame: Frame,
+        Egress { neighbour: (port, _), mtu, forwarded }: Egress,
         cx: &mut Context,
     ) {
         frame[..12].copy_from_slice(&header);

@@ -1,101 +1,110 @@
-//! Packets whose next hop is being looked for.
+//! Packets that wait while the kernel resolves their next hop by ARP or neighbour discovery.
 
+use crate::common::hold_queue::HoldQueue;
 use netslice::{Frame, Time};
-use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
 
 pub const MAX_FRAMES: usize = 512;
 pub const MAX_LARGE: usize = 8;
-/// The kernel's table has about a thousand places, for all namespaces together.
+/// The kernel's neighbour table has about a thousand entries, for all namespaces together.
 const MAX_NEIGHBOURS: usize = 128;
 /// Enough for the fragments of the longest datagram.
-const MAX_EACH: usize = 64;
-/// As long as the kernel tries.
-const PATIENCE: Duration = Duration::from_secs(3);
-const LONGEST_SMALL: usize = 1792;
+const MAX_PER_NEIGHBOUR: usize = 64;
+/// The kernel gives up after the same time.
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(3);
+pub const MIN_POLL_INTERVAL: Duration = Duration::from_micros(100);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-pub type Neighbour = (usize, IpAddr);
+/// A neighbour's port and address.
+pub type NeighbourKey = (usize, IpAddr);
 
-pub struct Held {
-    pub frame: Frame,
-    pub neighbour: Neighbour,
+/// How a routed packet is to leave, once its neighbour's MAC address is known.
+#[derive(Clone, Copy)]
+pub struct Egress {
+    pub neighbour: NeighbourKey,
     pub mtu: usize,
+    /// False for a packet that starts here.
     pub forwarded: bool,
 }
 
-pub struct Waiting {
-    frames: VecDeque<Held>,
-    large: usize,
-    /// Since when each has been looked for, and how many frames it has.
-    sought: Vec<(Neighbour, Time, usize)>,
+/// A neighbour that is being resolved.
+struct Unresolved {
+    neighbour: NeighbourKey,
+    since: Time,
+    frames: usize,
 }
 
-impl Waiting {
+pub struct NeighbourQueue {
+    frames: HoldQueue<Egress>,
+    /// Oldest first.
+    unresolved: Vec<Unresolved>,
+}
+
+impl NeighbourQueue {
     pub fn new() -> Self {
-        Waiting {
-            frames: VecDeque::with_capacity(MAX_FRAMES),
-            large: 0,
-            sought: Vec::with_capacity(2 * MAX_NEIGHBOURS),
+        NeighbourQueue {
+            frames: HoldQueue::new(MAX_FRAMES, MAX_LARGE),
+            unresolved: Vec::with_capacity(2 * MAX_NEIGHBOURS),
         }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.sought.is_empty()
+        self.unresolved.is_empty()
     }
 
-    /// Returns whether its neighbour is new. A scan of absent hosts cannot crowd out a gateway, nor
-    /// take more than half of the places after each host's first.
-    pub fn hold(&mut self, held: Held, is_gateway: bool, now: Time) -> Result<bool, Frame> {
-        let known = self.sought.iter().position(|(sought, ..)| *sought == held.neighbour);
-        let large = held.frame.len() > LONGEST_SMALL;
-        let fits = match known {
-            Some(index) => {
-                self.sought[index].2 < MAX_EACH
-                    && self.frames.len() < MAX_FRAMES / 2 * (1 + usize::from(is_gateway))
+    /// Queues a frame, and returns whether it is the first for its neighbour.
+    ///
+    /// Gateways have higher limits than hosts, so that a scan of absent hosts cannot crowd them out.
+    pub fn hold(
+        &mut self,
+        frame: Frame,
+        egress: Egress,
+        is_gateway: bool,
+        now: Time,
+    ) -> Result<bool, Frame> {
+        let neighbour = egress.neighbour;
+        if let Some(known) = self.unresolved.iter_mut().find(|it| it.neighbour == neighbour) {
+            let max_frames = if is_gateway { MAX_FRAMES } else { MAX_FRAMES / 2 };
+            if known.frames >= MAX_PER_NEIGHBOUR || self.frames.len() >= max_frames {
+                return Err(frame);
             }
-            None => {
-                self.sought.len() < MAX_NEIGHBOURS * (1 + usize::from(is_gateway))
-                    && self.frames.len() < MAX_FRAMES
-            }
-        };
-        if !fits || large && self.large == MAX_LARGE {
-            return Err(held.frame);
+            self.frames.push(egress, frame)?;
+            known.frames += 1;
+            return Ok(false);
         }
-        match known {
-            Some(index) => self.sought[index].2 += 1,
-            None => self.sought.push((held.neighbour, now, 1)),
+        let max_neighbours = if is_gateway { 2 * MAX_NEIGHBOURS } else { MAX_NEIGHBOURS };
+        if self.unresolved.len() >= max_neighbours {
+            return Err(frame);
         }
-        self.large += usize::from(large);
-        self.frames.push_back(held);
-        Ok(known.is_none())
+        self.frames.push(egress, frame)?;
+        self.unresolved.push(Unresolved { neighbour, since: now, frames: 1 });
+        Ok(true)
     }
 
-    /// Takes out the frames whose neighbour `is_found`, or has been given up. Returns when to look again.
+    /// Moves the frames whose neighbour is resolved or has timed out to `out`. Returns when to call
+    /// it again.
     pub fn release(
         &mut self,
         now: Time,
-        is_found: impl Fn(&Neighbour) -> bool,
-        out: &mut Vec<Held>,
+        is_resolved: impl Fn(&NeighbourKey) -> bool,
+        out: &mut Vec<(Egress, Frame)>,
     ) -> Option<Time> {
-        let before = self.sought.len();
-        self.sought
-            .retain(|(neighbour, since, _)| !is_found(neighbour) && now.since(*since) < PATIENCE);
-        for _ in (0..self.frames.len()).take_while(|_| self.sought.len() < before) {
-            let Some(held) = self.frames.pop_front() else { break };
-            if self.sought.iter().any(|(sought, ..)| *sought == held.neighbour) {
-                self.frames.push_back(held);
-            } else {
-                self.large -= usize::from(held.frame.len() > LONGEST_SMALL);
-                out.push(held);
-            }
+        let before = self.unresolved.len();
+        self.unresolved
+            .retain(|it| !is_resolved(&it.neighbour) && now.since(it.since) < RESOLVE_TIMEOUT);
+        if self.unresolved.len() < before {
+            self.frames.offer_each(|egress, frame| {
+                if self.unresolved.iter().any(|it| it.neighbour == egress.neighbour) {
+                    return Err(frame);
+                }
+                out.push((*egress, frame));
+                Ok(())
+            });
         }
-        // An answer comes soon or not at all.
-        let (_, youngest, _) = self.sought.last()?;
-        Some(
-            now + (now.since(*youngest) / 4)
-                .clamp(Duration::from_micros(100), Duration::from_millis(50)),
-        )
+        // A reply comes soon or not at all, so polling backs off with the newest request's age.
+        let age = now.since(self.unresolved.last()?.since);
+        Some(now + (age / 4).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL))
     }
 }
