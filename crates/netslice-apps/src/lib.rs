@@ -32,6 +32,8 @@ pub mod verdict;
 pub mod wan;
 
 #[doc(hidden)]
+pub use common::esp;
+#[doc(hidden)]
 pub use common::services;
-pub use common::{conntrack, esp, rewrite};
+pub use common::{conntrack, rewrite};
 pub use registry::registry;

@@ -103,7 +103,7 @@ fn manual_tunnel(side: usize, extended: bool) -> Tunnel {
 
 fn manual_side(side: usize, extended: bool, used: u64) -> Side {
     let mut side = Side::new(side, manual_tunnel(side, extended), true);
-    side.control.resume(side.id, Numbers { sent: used, received: used }).unwrap();
+    side.control.resume(side.id, SequenceState { sent: used, received: used }).unwrap();
     side.control.reserve(side.id, u64::MAX);
     side
 }

@@ -2,7 +2,8 @@
 
 use super::peer::{Peer, Turn};
 use super::policy::Policy;
-use super::shared::{Event, MAX_TUNNELS, Shared, Stages, View, lock};
+use super::shared::{Event, MAX_TUNNELS, OptionalStages, Shared, View, lock};
+use super::status::{Report, TunnelReport};
 use super::{Keying, Path, Tunnel, TunnelStatus, noise};
 use crate::common::esp::Keys;
 use netslice::{Error, Result, Time};
@@ -28,7 +29,7 @@ impl TunnelId {
 
 /// The sequence numbers of a manual tunnel, which have to outlast the process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Numbers {
+pub struct SequenceState {
     /// No higher one has been sent.
     pub sent: u64,
     /// This one has been received.
@@ -75,13 +76,17 @@ impl Control {
                 format!("it has more than {MAX_TUNNELS} tunnels"),
             ));
         }
-        (0..tunnels.len()).try_for_each(|index| tunnels[index].check(&tunnels[..index]))
+        for (index, tunnel) in tunnels.iter().enumerate() {
+            tunnel.check()?;
+            tunnel.check_distinct_from(&tunnels[..index])?;
+        }
+        Ok(())
     }
 
     /// Finds those too that lie in the stages which this gateway was started with.
-    pub fn check_here(&self, tunnels: &[Tunnel]) -> Result<()> {
+    pub fn check_with_stages(&self, tunnels: &[Tunnel]) -> Result<()> {
         Self::check(tunnels)?;
-        let Some(Stages { accelerates, splits }) = *lock(&self.shared.stages) else {
+        let Some(OptionalStages { accelerates, splits }) = *lock(&self.shared.stages) else {
             return Ok(());
         };
         let lacks_stage = |it: &&Tunnel| {
@@ -96,7 +101,7 @@ impl Control {
     /// Makes these the tunnels, and returns their IDs. One that is there already goes on undisturbed.
     /// After an error nothing has changed.
     pub fn configure(&mut self, tunnels: &[Tunnel]) -> Result<Vec<TunnelId>> {
-        self.check_here(tunnels)?;
+        self.check_with_stages(tunnels)?;
         let is_new = |tunnel: &&Tunnel| self.peers.iter().all(|peer| *peer.tunnel != **tunnel);
         let new = tunnels.iter().filter(is_new).zip(self.marks + 1..);
         let new = new
@@ -131,14 +136,14 @@ impl Control {
         self.publish();
     }
 
-    /// Each tunnel's name, its state, and what is wrong with it.
-    pub fn states(
-        &self,
-        now: Time,
-    ) -> impl Iterator<Item = (&str, &'static str, Option<&'static str>)> {
-        self.peers
-            .iter()
-            .map(move |peer| (peer.tunnel.name.as_str(), peer.state(now), peer.trouble()))
+    /// Each tunnel's state at `now`, and what is wrong with it.
+    pub(super) fn report(&self, now: Time) -> Report {
+        let tunnels = self.peers.iter().map(|peer| TunnelReport {
+            name: peer.tunnel.name.clone(),
+            state: peer.state(now),
+            trouble: peer.trouble(),
+        });
+        Report { tunnels: tunnels.collect() }
     }
 
     /// All about each tunnel, as of the last [`turn`](Self::turn).
@@ -148,7 +153,7 @@ impl Control {
 
     /// Starts a manual tunnel from its stored numbers, unless it has started. It also refuses what an
     /// earlier tunnel with its keys has received since they were stored.
-    pub fn resume(&mut self, tunnel: TunnelId, mut numbers: Numbers) -> Result<()> {
+    pub fn resume(&mut self, tunnel: TunnelId, mut numbers: SequenceState) -> Result<()> {
         let Some(peer) = self.peers.iter_mut().find(|peer| peer.mark == tunnel.0) else {
             return Ok(());
         };
@@ -170,13 +175,13 @@ impl Control {
 
     /// Lets a manual tunnel send the numbers up to `last`, which must be in storage by now. Returns
     /// how far it has got. After a lower `last` than before, that is as far as it will get.
-    pub fn reserve(&mut self, tunnel: TunnelId, last: u64) -> Option<Numbers> {
+    pub fn reserve(&mut self, tunnel: TunnelId, last: u64) -> Option<SequenceState> {
         let peer = self.peer(tunnel.0).filter(|peer| peer.tunnel.negotiated().is_none())?;
         let session = peer.sessions().next()?;
         let lane = session.outbound.first()?;
         // A slice may be in the middle of a batch that the old limit allowed.
         let _awaited = (lane.limit.swap(last, Relaxed) > last).then(|| lock(&lane.sa));
-        Some(Numbers {
+        Some(SequenceState {
             sent: lane.number.load(Relaxed),
             received: session.inbound.first()?.number.load(Relaxed),
         })

@@ -1,4 +1,7 @@
-//! A site-to-site IPsec gateway, as a chain of stages and a [`Control`] beside them:
+//! A site-to-site IPsec gateway. `docs/gateway.md` describes its site file.
+//!
+//! [`SiteService::into_graph`] gives the graph that `netslice gateway` runs, and [`register`] makes
+//! the same stages available to graph files.
 //!
 //! ```text
 //!  LAN ◄──► Selectors ◄──► Split ◄──► Accelerate ◄──► Protect ◄──► WAN
@@ -7,9 +10,16 @@
 //!                        TCP stack                    Control
 //! ```
 //!
-//! The middle two are there only for tunnels with [`Features`].
-//! Between the stages a frame's [mark](netslice::Frame::mark) names its tunnel. The control side
-//! has no I/O either: whoever runs it brings the time, the addresses and the stored numbers.
+//! | Part | Does |
+//! |---|---|
+//! | `Selectors` | Matches packets against the tunnels' traffic selectors, and fits them to the MTU |
+//! | `Split` | Diverts TCP to a proxy, for tunnels with `split_tcp` |
+//! | `Accelerate` | Deduplicates, paces and adds FEC, for tunnels with `dedup`, `rate` or `fec` |
+//! | `Protect` | Encrypts and decrypts ESP |
+//! | `Control` | Runs handshakes, rekeying and keepalives, off the data path |
+//!
+//! Between the stages, a frame's [mark](netslice::Frame::mark) names its tunnel. Neither the stages
+//! nor the control plane do I/O. `settings/` reads the site file, and `service/` does all other I/O.
 
 mod accelerate;
 mod coalesce;
@@ -23,133 +33,110 @@ mod peer;
 mod policy;
 mod protect;
 mod selectors;
+mod service;
+mod settings;
 mod shared;
 mod split;
 mod status;
 mod tunnel;
 
-pub use accelerate::Accelerate;
-pub use control::{Control, Numbers, TunnelId};
-pub use features::{Features, Fec};
-pub use noise::{PrivateKey, PublicKey};
-pub use protect::Protect;
-pub use selectors::Selectors;
-pub use split::Split;
-pub use status::TunnelStatus;
-pub use tunnel::{Keying, Negotiated, Path, Tunnel};
+pub use service::{SiteService, register};
+pub use status::Report;
+
+// These are for the command line, the benchmarks and the tests.
+#[doc(hidden)]
+pub use {
+    accelerate::Accelerate,
+    control::{Control, SequenceState, TunnelId},
+    features::{Features, Fec},
+    noise::{PrivateKey, PublicKey},
+    protect::Protect,
+    selectors::Selectors,
+    service::{Removed, take_down},
+    settings::{Site, key_file},
+    status::TunnelStatus,
+    tunnel::{Keying, Negotiated, Path, Tunnel},
+};
 
 use crate::common::routing::Routing;
 use netslice::port::Claim;
-use netslice::{Context, Graph, PortSpec, Result, Status};
+use netslice::{Context, PortSpec, Result, Status};
+use shared::{OptionalStages, Shared, lock};
+use split::Split;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-/// The UDP port of RFC 3948.
-pub const DEFAULT_PORT: u16 = 4500;
-/// The outer source ports are the listening one and those after it, this many in all.
+/// The UDP port for ESP in UDP (RFC 3948).
 #[doc(hidden)]
-pub const SOURCE_PORTS: u16 = 16;
+pub const DEFAULT_PORT: u16 = 4500;
+/// How many consecutive UDP source ports a gateway uses, starting with the listening port.
+const SOURCE_PORTS: u16 = 16;
 
-/// The input and output of each stage that faces the LAN.
+/// The number of each stage's input and output towards the LAN.
+#[doc(hidden)]
 pub const LAN: usize = 0;
-/// Those that face the WAN.
+/// The number of each stage's input and output towards the WAN.
+#[doc(hidden)]
 pub const WAN: usize = 1;
 
-/// What the stages of one gateway share. Clones are the same gateway.
+/// The handle from which a gateway's stages are made. Clones refer to the same gateway.
 #[derive(Clone)]
+#[doc(hidden)]
 pub struct Gateway {
-    shared: Arc<shared::Shared>,
+    shared: Arc<Shared>,
     routing: Routing,
-    guards: Vec<Claim>,
-    stack: Option<PortSpec>,
+    /// Clear-text packets to take from the WAN and drop although they are addressed to the host,
+    /// which would believe that they came through a tunnel.
+    clear_text_claims: Vec<Claim>,
+    /// The port that leads to the TCP stack, if any tunnel splits TCP.
+    stack_port: Option<PortSpec>,
 }
 
 impl Gateway {
-    /// One without tunnels, and its control side. `port` is the UDP port that it listens on.
+    /// A gateway without tunnels, and its control plane. `port` is the UDP port to listen on.
     pub fn new(port: u16, routing: &Routing) -> (Self, Control) {
-        let (shared, events) = shared::Shared::new(port);
-        (
-            Gateway {
-                shared: Arc::clone(&shared),
-                routing: routing.clone(),
-                guards: Vec::new(),
-                stack: None,
-            },
-            Control::new(shared, events),
-        )
+        let (shared, events) = Shared::new(port);
+        let control = Control::new(Arc::clone(&shared), events);
+        let gateway = Gateway {
+            shared,
+            routing: routing.clone(),
+            clear_text_claims: Vec::new(),
+            stack_port: None,
+        };
+        (gateway, control)
     }
 
-    /// Takes these from the WAN and drops them, although they are addressed to the host. They are for
-    /// packets in the clear that the host would believe to have come through a tunnel.
-    #[must_use]
-    #[doc(hidden)]
-    pub fn guarding(self, guards: Vec<Claim>) -> Self {
-        Gateway { guards, ..self }
+    /// Publishes the TCP proxy's number of connections, for `ctl` and the metrics.
+    fn set_connections(&self, count: usize) {
+        self.shared.connections.store(count, Relaxed);
     }
 
-    /// Gives it the port that leads to the stack of a [`Split`].
-    #[must_use]
-    #[doc(hidden)]
-    pub fn splitting(self, stack: Option<PortSpec>) -> Self {
-        Gateway { stack, ..self }
+    /// How many tunnels share the TCP proxy.
+    fn split_tunnels(&self) -> usize {
+        self.shared.split_tunnels.load(Relaxed)
     }
 
-    /// Says how many connections that stack's proxy has, for `ctl`.
-    #[doc(hidden)]
-    pub fn set_connections(&self, count: usize) {
-        self.shared.connections.store(count, std::sync::atomic::Ordering::Relaxed);
-    }
-
-    /// How many tunnels share that proxy.
-    #[doc(hidden)]
-    pub fn split_tunnels(&self) -> usize {
-        self.shared.split_tunnels.load(std::sync::atomic::Ordering::Relaxed)
-    }
-
-    /// Adds `status` to what `ctl health` and the metrics show, in place of the last one on `subject`.
-    /// Each reason that is new is logged.
-    #[doc(hidden)]
-    pub fn report(&self, subject: &'static str, status: Status) {
-        let before = shared::lock(&self.shared.reports).insert(subject, status.clone());
-        let before = before.unwrap_or_default();
-        status.failures.difference(&before.failures).for_each(|reason| log::error!("{reason}"));
-        let degradations = status.degradations.difference(&before.degradations);
-        degradations.for_each(|reason| log::warn!("{reason}"));
-    }
-
-    /// Has `prepare` called once when the ports are open, with the context of a [`Protect`].
-    #[doc(hidden)]
-    pub fn on_start(&self, prepare: impl FnOnce(&Context) -> Result<()> + Send + 'static) {
-        *shared::lock(&self.shared.on_start) = Some(Box::new(prepare));
-    }
-
-    /// Says whether a chain of your own has an [`Accelerate`]. From then on, the control side refuses
-    /// tunnels that need a stage which is not there.
-    #[doc(hidden)]
-    pub fn fix_stages(&self, accelerates: bool) {
-        *shared::lock(&self.shared.stages) =
-            Some(shared::Stages { accelerates, splits: self.stack.is_some() });
-    }
-
-    /// The chain between two ports, with the stages that `tunnels` need. From then on, the control side
-    /// refuses tunnels that need others.
-    pub fn graph(&self, lan: PortSpec, wan: PortSpec, tunnels: &[Tunnel]) -> Graph {
-        let accelerates = tunnels.iter().any(|tunnel| tunnel.features.accelerates());
-        self.fix_stages(accelerates);
-        let [first, second, third, last] = [(); 4].map(|()| self.clone());
-        let mut graph = Graph::new()
-            .port("lan", lan)
-            .port("wan", wan)
-            .stage("selectors", move |_| Selectors::new(&first));
-        let mut chain = String::from("lan <-> selectors");
-        if let Some(stack) = self.stack.clone() {
-            graph = graph.port("stack", stack).stage("split", move |_| Split::new(&second));
-            graph = graph.link(&format!("{chain} <-> split.0")).link("split.2 <-> stack");
-            chain = "split.1".into();
+    /// Replaces what `ctl health` and the metrics show about `subject`, and logs each new reason.
+    fn report_status(&self, subject: &'static str, status: Status) {
+        let previous = lock(&self.shared.reports).insert(subject, status.clone());
+        let previous = previous.unwrap_or_default();
+        for reason in status.failures.difference(&previous.failures) {
+            log::error!("{reason}");
         }
-        if accelerates {
-            graph = graph.stage("accelerate", move |_| Accelerate::new(&third));
-            chain += " <-> accelerate";
+        for reason in status.degradations.difference(&previous.degradations) {
+            log::warn!("{reason}");
         }
-        graph.stage("esp", move |_| Protect::new(&last)).link(&format!("{chain} <-> esp <-> wan"))
+    }
+
+    /// Has the first [`Protect`] replica that starts call `prepare`. The ports are open by then.
+    fn on_start(&self, prepare: impl FnOnce(&Context) -> Result<()> + Send + 'static) {
+        *lock(&self.shared.on_start) = Some(Box::new(prepare));
+    }
+
+    /// Records which optional stages the graph has. From then on, the control plane refuses tunnels
+    /// that need a missing one.
+    fn set_optional_stages(&self, accelerates: bool) {
+        let splits = self.stack_port.is_some();
+        *lock(&self.shared.stages) = Some(OptionalStages { accelerates, splits });
     }
 }

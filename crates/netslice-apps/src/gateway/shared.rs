@@ -290,7 +290,7 @@ pub type OnStart = Box<dyn FnOnce(&Context) -> Result<()> + Send>;
 
 /// Which of the optional stages a graph has.
 #[derive(Clone, Copy)]
-pub struct Stages {
+pub struct OptionalStages {
     pub accelerates: bool,
     pub splits: bool,
 }
@@ -303,7 +303,7 @@ pub struct Shared {
     /// Zero until the stage has started.
     pub slices: AtomicUsize,
     pub on_start: Mutex<Option<OnStart>>,
-    pub stages: Mutex<Option<Stages>>,
+    pub stages: Mutex<Option<OptionalStages>>,
     pub connections: AtomicUsize,
     /// How many tunnels split TCP.
     pub split_tunnels: AtomicUsize,

@@ -44,7 +44,7 @@ pub struct TunnelStatus {
 }
 
 impl TunnelStatus {
-    fn is_up(&self) -> bool {
+    pub(super) fn is_up(&self) -> bool {
         self.state == "up"
     }
 
@@ -130,5 +130,36 @@ pub(super) struct Connections {
 impl Display for Connections {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}", self.connections)
+    }
+}
+
+/// The state of each tunnel when a gateway stopped, for the summary.
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub(super) tunnels: Vec<TunnelReport>,
+}
+
+impl Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.tunnels.iter().try_for_each(|tunnel| writeln!(out, "{tunnel}"))
+    }
+}
+
+/// One tunnel's line in the summary and in the log.
+#[derive(Serialize)]
+pub(super) struct TunnelReport {
+    pub name: String,
+    pub state: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trouble: Option<&'static str>,
+}
+
+impl Display for TunnelReport {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} is {}", self.name, self.state)?;
+        if let Some(trouble) = self.trouble {
+            write!(out, ": {trouble}")?;
+        }
+        Ok(())
     }
 }

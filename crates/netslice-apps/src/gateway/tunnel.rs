@@ -157,78 +157,89 @@ impl Tunnel {
         if let Keying::Negotiated(keys) = &self.keying { Some(keys) } else { None }
     }
 
-    /// Finds mistakes, also those between it and `others`.
-    pub(super) fn check(&self, others: &[Tunnel]) -> Result<()> {
-        let refuse = |cause: &str, fix: &str| Err(Error::new(&self.name, cause).fix(fix));
-        let families = |nets: &[Prefix]| {
-            [false, true].map(|ipv6| nets.iter().any(|net| net.network().is_ipv6() == ipv6))
-        };
-        let shares =
-            |ours: &[Prefix], theirs: &[Prefix]| ours.iter().any(|net| theirs.contains(net));
-        if [&self.local_nets, &self.remote_nets]
-            .iter()
-            .any(|nets| !(1..=MAX_NETS).contains(&nets.len()))
-        {
-            return refuse(
+    fn refuse(&self, cause: &str, fix: &str) -> Result<()> {
+        Err(Error::new(&self.name, cause).fix(fix))
+    }
+
+    /// Refuses settings that contradict each other or are out of range.
+    pub(super) fn check(&self) -> Result<()> {
+        let allowed = 1..=MAX_NETS;
+        if !allowed.contains(&self.local_nets.len()) || !allowed.contains(&self.remote_nets.len()) {
+            return self.refuse(
                 "it has no networks on one side, or too many",
                 "give 1 to 256 local_nets and remote_nets",
             );
-        } else if families(&self.local_nets) != families(&self.remote_nets) {
-            return refuse(
+        }
+        if families(&self.local_nets) != families(&self.remote_nets) {
+            return self.refuse(
                 "one side has a family that the other lacks",
                 "give both IPv4, IPv6 or both",
             );
-        } else if self.features.split_tcp && shares(&self.local_nets, &self.remote_nets) {
-            return refuse(
+        }
+        if self.features.split_tcp && share_a_network(&self.local_nets, &self.remote_nets) {
+            return self.refuse(
                 "split_tcp cannot tell its sides apart",
                 "give each side its own networks",
             );
-        } else if self.mtu.is_some_and(|mtu| mtu < 576) {
-            return refuse("its MTU is too small", "use 576 or more");
+        }
+        if self.mtu.is_some_and(|mtu| mtu < 576) {
+            return self.refuse("its MTU is too small", "use 576 or more");
         }
         self.features.check(&self.name)?;
+        self.check_keys()
+    }
+
+    fn check_keys(&self) -> Result<()> {
         match &self.keying {
-            Keying::Negotiated(keys) if keys.private_key.public() == keys.peer_key => {
-                return refuse(
-                    "the peer's key is our own",
-                    "use the public key of the other gateway",
-                );
+            Keying::Negotiated(keys) => {
+                if keys.private_key.public() == keys.peer_key {
+                    return self.refuse(
+                        "the peer's key is our own",
+                        "use the public key of the other gateway",
+                    );
+                }
+                super::handshake::Gate::new(keys)?;
             }
-            Keying::Negotiated(keys) => _ = super::handshake::Gate::new(keys)?,
             Keying::Manual { outbound, inbound } => {
                 if outbound.cipher.has_counter() || inbound.cipher.has_counter() {
-                    return refuse(
+                    return self.refuse(
                         "manual keys cannot be used with a cipher that has a counter (RFC 8221 §5)",
                         "use aes128-cbc-sha256",
                     );
-                } else if outbound.auth_key == inbound.auth_key {
-                    return refuse(
+                }
+                if outbound.auth_key == inbound.auth_key {
+                    return self.refuse(
                         "both directions have the same auth_key",
                         "give each its own keys",
                     );
                 }
-                [outbound, inbound]
-                    .into_iter()
-                    .try_for_each(|keys| Inbound::new(keys, 0).map(drop))?;
+                // Making an SA checks the SPI and the key lengths.
+                Inbound::new(outbound, 0)?;
+                Inbound::new(inbound, 0)?;
             }
         }
+        Ok(())
+    }
+
+    /// Refuses a tunnel that could not be told apart from one of `others`.
+    pub(super) fn check_distinct_from(&self, others: &[Tunnel]) -> Result<()> {
         for other in others {
-            let clashes = match (&self.keying, &other.keying) {
+            let has_same_keys = match (&self.keying, &other.keying) {
                 (Keying::Negotiated(ours), Keying::Negotiated(theirs)) => {
                     ours.peer_key == theirs.peer_key
                 }
                 (
                     Keying::Manual { inbound, outbound },
-                    Keying::Manual { inbound: into, outbound: out },
-                ) => inbound.spi == into.spi || outbound.fingerprint() == out.fingerprint(),
+                    Keying::Manual { inbound: other_in, outbound: other_out },
+                ) => {
+                    inbound.spi == other_in.spi || outbound.fingerprint() == other_out.fingerprint()
+                }
                 _ => false,
             };
-            if clashes
-                || other.name == self.name
-                || shares(&self.local_nets, &other.local_nets)
-                    && shares(&self.remote_nets, &other.remote_nets)
-            {
-                return refuse(
+            let has_same_selectors = share_a_network(&self.local_nets, &other.local_nets)
+                && share_a_network(&self.remote_nets, &other.remote_nets);
+            if has_same_keys || has_same_selectors || other.name == self.name {
+                return self.refuse(
                     &format!("it has the name, peer, SA or networks of {}", other.name),
                     "give each its own, or make one tunnel of them",
                 );
@@ -236,4 +247,13 @@ impl Tunnel {
         }
         Ok(())
     }
+}
+
+/// Whether `nets` have any IPv4 network, and whether they have any IPv6 network.
+fn families(nets: &[Prefix]) -> [bool; 2] {
+    [false, true].map(|ipv6| nets.iter().any(|net| net.network().is_ipv6() == ipv6))
+}
+
+fn share_a_network(ours: &[Prefix], theirs: &[Prefix]) -> bool {
+    ours.iter().any(|net| theirs.contains(net))
 }

@@ -1,8 +1,8 @@
 //! `netslice demo gateway`, and the pair of gateways that the benchmarks use too.
 
-use super::secrets;
 use crate::own::{start, summary};
 use netslice::units::si;
+use netslice_apps::gateway::key_file;
 use netslice_lab::{Line, Process, Sites, transfer, wait_until};
 use serde_json::{Value, json};
 use std::io;
@@ -29,7 +29,7 @@ pub fn start_pair(
 ) -> io::Result<Vec<Process>> {
     let folder = tempfile::tempdir_in(folder)?;
     let file = |side: usize, ending: &str| folder.path().join(format!("{side}.{ending}"));
-    let keys = [0, 1].map(|side| secrets::generate(&file(side, "key")).map_err(io::Error::other));
+    let keys = [0, 1].map(|side| key_file::generate(&file(side, "key")).map_err(io::Error::other));
     let begin = |(side, peer): (usize, io::Result<_>)| {
         let (text, flags) = describe(side);
         let keys = format!("private_key_file = \"{side}.key\"\npeer_public_key = \"{}\"\n", peer?);

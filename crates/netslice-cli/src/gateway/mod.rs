@@ -1,24 +1,12 @@
 //! `netslice gateway`
 
-mod config;
 pub mod demo;
-mod driver;
-mod host;
-mod locator;
-mod numbers;
-mod secrets;
-mod section;
-mod service;
-mod split;
 pub mod wan_demo;
 
 use crate::router::{PolicyArgs, RoutingArgs};
-pub use service::{SiteService, register};
-
-use config::Site;
 use netslice::Result;
 use netslice::cli::Flags;
-use std::fmt;
+use netslice_apps::gateway::{Removed, Site, SiteService, key_file, take_down};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -58,53 +46,33 @@ enum Action {
     },
 }
 
-#[derive(Default, serde::Serialize)]
-pub struct Report {
-    tunnels: Vec<TunnelReport>,
-}
-
-#[derive(Clone, PartialEq, serde::Serialize)]
-struct TunnelReport {
-    name: String,
-    state: &'static str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    trouble: Option<&'static str>,
-}
-
-impl fmt::Display for TunnelReport {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{} is {}", self.name, self.state)?;
-        self.trouble.iter().try_for_each(|trouble| write!(out, ": {trouble}"))
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.tunnels.iter().try_for_each(|tunnel| writeln!(out, "{tunnel}"))
-    }
-}
-
 pub fn run(Args { action, site, check, routing, policy, flags }: Args) -> Result<()> {
+    if let Some(action) = action {
+        return run_action(action);
+    }
+    let routing = routing.routing().ignore_host_policy(policy.ignore_host_policy);
+    let service = SiteService::open(site.unwrap_or_default(), routing)?;
+    if check {
+        let tunnels = service.tunnel_count();
+        service.into_graph().check(&flags.options)?;
+        show!("{tunnels} tunnels");
+        return Ok(());
+    }
+    let finished = flags.run_graph(service.into_graph())?;
+    for (_, service) in finished.services::<SiteService>() {
+        flags.report(&finished, service.report())?;
+    }
+    Ok(())
+}
+
+fn run_action(action: Action) -> Result<()> {
     match action {
-        Some(Action::Keygen { file }) => show!("{}", secrets::generate(&file)?),
-        Some(Action::Pubkey { file }) => show!("{}", secrets::private_key(&file)?.public()),
-        Some(Action::Down { site }) => {
+        Action::Keygen { file } => show!("{}", key_file::generate(&file)?),
+        Action::Pubkey { file } => show!("{}", key_file::read(&file)?.public()),
+        Action::Down { site } => {
             let site = site.as_deref().map(Site::load).transpose()?;
-            let (routes, tables) = host::take_down(site.as_ref())?;
+            let Removed { routes, tables } = take_down(site.as_ref())?;
             status!("removed {routes} routes and {tables} tables");
-        }
-        None => {
-            let routing = routing.routing().ignore_host_policy(policy.ignore_host_policy);
-            let site = SiteService::open(site.unwrap_or_default(), routing)?;
-            if check {
-                let tunnels = site.tunnel_count();
-                site.into_graph().check(&flags.options)?;
-                show!("{tunnels} tunnels");
-                return Ok(());
-            }
-            let finished = flags.run_graph(site.into_graph())?;
-            let mut sites = finished.services::<SiteService>();
-            return sites.try_for_each(|(_, site)| flags.report(&finished, &site.report));
         }
     }
     Ok(())

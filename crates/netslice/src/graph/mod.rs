@@ -6,6 +6,7 @@ mod file;
 mod layout;
 mod links;
 mod mapping;
+mod section;
 mod service;
 mod settings;
 
@@ -14,6 +15,8 @@ pub use file::Registry;
 pub(crate) use layout::{Inlet, Layout, Target};
 pub use mapping::{Mapping, Remap, Spread};
 pub(crate) use mapping::{Placement, Seats};
+#[doc(hidden)]
+pub use section::{Secrecy, Section};
 pub use service::Service;
 pub(crate) use service::Services;
 pub use settings::Settings;

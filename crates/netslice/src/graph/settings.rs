@@ -1,43 +1,31 @@
-//! The keys of one section of a graph's file.
+//! The keys of one stage or service in a graph file.
 
+use super::section::{Section, normalise};
 use super::{Mapping, Service, Services};
 use crate::{Error, Result};
-use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
-use toml::{Spanned, Value};
+use toml::Spanned;
 
-pub(super) type Section = BTreeMap<Spanned<String>, Spanned<Value>>;
+/// The fix for `links` below a heading, where TOML makes it a key of that table.
+pub(super) const LINKS_FIRST: &str = "put `links` at the top of the file, before any [section]";
 
-pub(super) fn plain(key: &str) -> String {
-    key.trim().to_lowercase().replace('-', "_")
-}
-
-/// The keys of one `[stages.NAME]` or `[services.NAME]`. Those that its type does not ask for are refused.
+/// The keys of one `[stages.NAME]` or `[services.NAME]`. A key that the section's type does not ask
+/// for is refused.
 pub struct Settings {
     pub(super) name: Spanned<String>,
-    values: Section,
-    asked: Vec<String>,
-    /// What was read last, which an error is taken to be about.
-    pub(super) span: Range<usize>,
-    folder: PathBuf,
-    /// Those of the file, and the index of each that this section has asked for.
+    section: Section,
+    /// The file's services, which are lent to each stage's settings in turn.
     pub(super) services: Services,
-    pub(super) used: Vec<usize>,
+    /// The index of each service that this stage has asked for.
+    pub(super) used_services: Vec<usize>,
 }
 
 impl Settings {
-    pub(super) fn new(
-        name: Spanned<String>,
-        values: Section,
-        file: &Path,
-        services: Services,
-    ) -> Self {
-        let span = name.span();
-        let folder = file.parent().unwrap_or(file).into();
-        Settings { name, values, asked: Vec::new(), span, folder, services, used: Vec::new() }
+    pub(super) fn new(name: Spanned<String>, mut section: Section, services: Services) -> Self {
+        section.last_read = name.span();
+        Settings { name, section, services, used_services: Vec::new() }
     }
 
     /// The value of `key`, read as it would be on a command line.
@@ -48,7 +36,7 @@ impl Settings {
     /// Like [`get`](Self::get), but the key must be there.
     pub fn require<T: FromStr<Err: Display>>(&mut self, key: &str) -> Result<T> {
         self.get(key)?.ok_or_else(|| {
-            self.span = self.name.span();
+            self.section.last_read = self.name.span();
             Error::new(self.name.get_ref(), format!("it has no `{key}`")).fix("add that")
         })
     }
@@ -59,26 +47,22 @@ impl Settings {
         key: &str,
         read: impl Fn(&str) -> Result<T>,
     ) -> Result<Option<T>> {
-        let mut values = self.list_with(key, read)?;
-        match values.len() {
-            0 | 1 => Ok(values.pop()),
-            _ => Err(Error::new(key, "it is a list").fix("give one value")),
-        }
+        self.section.get(key, read)
     }
 
     /// The values of `key`, which may be a list, one value or absent.
     pub fn list<T: FromStr<Err: Display>>(&mut self, key: &str) -> Result<Vec<T>> {
-        self.list_with(key, |text| text.parse().map_err(|error| Error::new(key, error)))
+        self.section.list(key, |text| text.parse().map_err(|error| Error::new(key, error)))
     }
 
     /// The value of `key` as a path, which is relative to the graph's file.
     pub fn path(&mut self, key: &str) -> Result<Option<PathBuf>> {
-        Ok(self.get::<PathBuf>(key)?.map(|path| self.folder.join(path)))
+        Ok(self.get::<PathBuf>(key)?.map(|path| self.section.resolve_path(path)))
     }
 
     /// Like [`path`](Self::path), for a [`list`](Self::list).
     pub fn paths(&mut self, key: &str) -> Result<Vec<PathBuf>> {
-        Ok(self.list::<PathBuf>(key)?.iter().map(|path| self.folder.join(path)).collect())
+        Ok(self.list::<PathBuf>(key)?.iter().map(|path| self.section.resolve_path(path)).collect())
     }
 
     /// The service of type `T` that the key `service` names, or without that key the only one.
@@ -86,48 +70,23 @@ impl Settings {
     pub fn service<T: Service>(&mut self, kind: &str) -> Result<&T> {
         let named = self.get::<String>("service")?;
         let stage = self.name.get_ref();
-        let mut fitting = self.services.of_type().filter(|(_, name, _)| {
+        let mut candidates = self.services.of_type().filter(|(_, name, _)| {
             named.as_ref().is_none_or(|named| named.eq_ignore_ascii_case(name))
         });
-        match (fitting.next(), fitting.next()) {
-            (Some((index, _, service)), None) => {
-                self.used.push(index);
-                Ok(service)
-            }
-            (Some(_), _) => {
-                Err(Error::new(stage, format!("there are several services of type {kind}"))
-                    .fix("name one with service = \"NAME\""))
-            }
-            _ => Err(Error::new(stage, "its service is missing").fix(format!(
-                "add [services.{}] with type = \"{kind}\"",
-                named.as_deref().unwrap_or(kind)
-            ))),
-        }
-    }
-
-    fn list_with<T>(&mut self, key: &str, read: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
-        self.asked.push(plain(key));
-        let mut found =
-            self.values.iter().filter(|(known, _)| plain(known.get_ref()) == plain(key));
-        let Some((_, value)) = found.next() else { return Ok(Vec::new()) };
-        self.span = value.span();
-        if found.next().is_some() {
-            return Err(Error::new(key, "it is set twice").fix("keep one"));
-        }
-        let one = |value: &Value| match value {
-            Value::String(text) => read(text.trim()),
-            Value::Integer(number) => read(&number.to_string()),
-            Value::Float(number) => read(&number.to_string()),
-            Value::Boolean(switch) => read(&switch.to_string()),
-            other => Err(Error::new(key, format!("it cannot be a {}", other.type_str()))
-                .fix("give text in quotes, or a number")),
+        let Some((index, _, service)) = candidates.next() else {
+            let name = named.as_deref().unwrap_or(kind);
+            return Err(Error::new(stage, "its service is missing")
+                .fix(format!("add [services.{name}] with type = \"{kind}\"")));
         };
-        match value.get_ref() {
-            Value::Array(values) => values.iter().map(one).collect(),
-            value => Ok(vec![one(value)?]),
+        if candidates.next().is_some() {
+            return Err(Error::new(stage, format!("there are several services of type {kind}"))
+                .fix("name one with service = \"NAME\""));
         }
+        self.used_services.push(index);
+        Ok(service)
     }
 
+    /// Reads the keys that every stage has, which say where it runs.
     pub(super) fn mapping(&mut self) -> Result<Mapping> {
         let cpus: Vec<crate::slice::CpuSet> = self.list("cpus")?;
         Ok(Mapping {
@@ -137,18 +96,18 @@ impl Settings {
         })
     }
 
-    pub(super) fn refuse_the_rest(&mut self) -> Result<()> {
-        let Some(key) = self.values.keys().find(|key| !self.asked.contains(&plain(key.get_ref())))
-        else {
-            return Ok(());
-        };
-        self.span = key.span();
-        let fix = match plain(key.get_ref()).as_str() {
+    /// Runs `read`, and then refuses any key that it did not ask for. An error from `read` is shown
+    /// at the value that was read last, which is its likeliest cause.
+    pub(super) fn read_all<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outcome = read(self);
+        let section = &self.section;
+        let value = outcome.map_err(|error| section.locate(section.last_read.clone(), error))?;
+        let Some(key) = section.unknown_keys().next() else { return Ok(value) };
+        let fix = match normalise(key.get_ref()).as_str() {
             "links" => LINKS_FIRST.into(),
-            _ => format!("it takes {}", self.asked.join(", ")),
+            _ => format!("it takes {}", section.known_keys.join(", ")),
         };
-        Err(Error::new(self.name.get_ref(), format!("unknown key `{}`", key.get_ref())).fix(fix))
+        let error = Error::new(self.name.get_ref(), format!("unknown key `{}`", key.get_ref()));
+        Err(section.locate(key.span(), error.fix(fix)))
     }
 }
-
-pub(super) const LINKS_FIRST: &str = "put `links` at the top of the file, before any [section]";

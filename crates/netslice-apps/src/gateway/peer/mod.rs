@@ -7,7 +7,7 @@ use super::accelerate::Link;
 use super::handshake::{self, Gate, Initiation, Message, Offer};
 use super::path_mtu::PathMtu;
 use super::shared::{Counts, Lane, Noticed, Outgoing, Session, Sign, TunnelView, lock};
-use super::{Keying, Negotiated, Numbers, Path, Tunnel, TunnelStatus, noise};
+use super::{Keying, Negotiated, Path, SequenceState, Tunnel, TunnelStatus, noise};
 use crate::common::esp::{Inbound, Outbound};
 use netslice::{Result, Time};
 use recovery::Recovery;
@@ -161,7 +161,7 @@ impl Peer {
     }
 
     /// Makes the SAs of a manual tunnel, unless it has them. They may send nothing yet.
-    pub fn resume(&mut self, Numbers { sent, received }: Numbers) -> Result<()> {
+    pub fn resume(&mut self, SequenceState { sent, received }: SequenceState) -> Result<()> {
         let (Keying::Manual { outbound, inbound }, None) = (&self.tunnel.keying, self.sending)
         else {
             return Ok(());

@@ -112,7 +112,7 @@ impl Protect {
 impl Stage for Protect {
     fn needs(&self) -> Needs {
         let port = self.gateway.shared.port;
-        let guards = self.gateway.guards.iter().cloned();
+        let guards = self.gateway.clear_text_claims.iter().cloned();
         let tunnels = [
             Claim::udp(port..=port.saturating_add(SOURCE_PORTS - 1)),
             Claim::protocol(esp::PROTOCOL),

@@ -1,21 +1,23 @@
-//! Dividing the table of connections among the tunnels.
+//! Divides the proxy's connection table among the tunnels.
 //!
-//! Half of it is set aside, in equal parts for each tunnel. The other half goes to whichever asks first.
+//! Half of the table is reserved, in equal parts for each tunnel. The other half is first come,
+//! first served.
 
 use std::collections::HashMap;
 
-pub struct Shares {
+/// How many connections each tunnel has, out of `capacity`.
+pub struct Quota {
     pub capacity: usize,
-    /// The connections of each tunnel that has any, by its mark.
+    /// The number of connections of each tunnel that has any, by the tunnel's mark.
     held: HashMap<u32, usize>,
 }
 
-impl Shares {
+impl Quota {
     pub fn new(capacity: usize) -> Self {
-        Shares { capacity, held: HashMap::new() }
+        Quota { capacity, held: HashMap::new() }
     }
 
-    /// Whether `tunnel`, which is one of `tunnels` that split, may have another connection.
+    /// Whether `tunnel` may have another connection. `tunnels` is how many tunnels split TCP.
     pub fn has_room(&self, tunnel: u32, tunnels: usize) -> bool {
         let reserved = self.capacity / 2 / tunnels.max(1);
         let total: usize = self.held.values().sum();
@@ -29,7 +31,7 @@ impl Shares {
         *self.held.entry(tunnel).or_default() += 1;
     }
 
-    pub fn give_back(&mut self, tunnel: u32) {
+    pub fn release(&mut self, tunnel: u32) {
         if let Some(held @ 2..) = self.held.remove(&tunnel) {
             self.held.insert(tunnel, held - 1);
         }
@@ -40,10 +42,10 @@ impl Shares {
 mod tests {
     use super::*;
 
-    fn fill(shares: &mut Shares, tunnel: u32, tunnels: usize) -> usize {
+    fn fill(quota: &mut Quota, tunnel: u32, tunnels: usize) -> usize {
         let mut count = 0;
-        while shares.has_room(tunnel, tunnels) {
-            shares.take(tunnel);
+        while quota.has_room(tunnel, tunnels) {
+            quota.take(tunnel);
             count += 1;
         }
         count
@@ -51,10 +53,12 @@ mod tests {
 
     #[test]
     fn a_lone_tunnel_has_it_all_and_each_of_several_keeps_its_part() {
-        assert_eq!(fill(&mut Shares::new(80), 1, 1), 80);
-        let mut shares = Shares::new(80);
-        assert_eq!([1, 2, 3, 4].map(|tunnel| fill(&mut shares, tunnel, 4)), [50, 10, 10, 10]);
-        (0..45).for_each(|_| shares.give_back(1));
-        assert_eq!([2, 1].map(|tunnel| fill(&mut shares, tunnel, 4)), [40, 5]);
+        assert_eq!(fill(&mut Quota::new(80), 1, 1), 80);
+        let mut quota = Quota::new(80);
+        assert_eq!([1, 2, 3, 4].map(|tunnel| fill(&mut quota, tunnel, 4)), [50, 10, 10, 10]);
+        for _ in 0..45 {
+            quota.release(1);
+        }
+        assert_eq!([2, 1].map(|tunnel| fill(&mut quota, tunnel, 4)), [40, 5]);
     }
 }

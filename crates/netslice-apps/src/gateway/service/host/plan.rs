@@ -1,8 +1,8 @@
-//! Which addresses are protected, given a site's file and the host's devices.
+//! Works out which addresses to protect, from a site file and the host's devices.
 
-use super::coverage::{Coverage, families, halves, is_within};
+use super::address_set::{AddressSet, families, halves, is_within};
 use super::subnets::{KnownSubnets, subnets_of};
-use crate::gateway::config::Site;
+use crate::gateway::settings::{Endpoint, Site};
 use netslice::kernel::Device;
 use netslice::wire::Prefix;
 use std::net::IpAddr;
@@ -13,7 +13,8 @@ fn link_scope() -> impl Iterator<Item = Prefix> {
     nets.into_iter().filter_map(|net| net.parse().ok())
 }
 
-/// A default route becomes two halves, which win over the host's own without replacing it.
+/// The routes for `net`. A default route becomes two /1 routes, which win over the host's default
+/// route without replacing it.
 pub fn as_routes(net: Prefix) -> Vec<Prefix> {
     match halves(net) {
         Some(halves) if net.bits() == 0 => halves.into(),
@@ -23,11 +24,11 @@ pub fn as_routes(net: Prefix) -> Vec<Prefix> {
 
 impl Site {
     pub(super) fn remote_nets(&self) -> impl Iterator<Item = Prefix> {
-        self.links.iter().flat_map(|link| &link.tunnel.remote_nets).copied()
+        self.tunnels.iter().flat_map(|settings| &settings.tunnel.remote_nets).copied()
     }
 
     fn local_nets(&self) -> impl Iterator<Item = Prefix> {
-        self.links.iter().flat_map(|link| &link.tunnel.local_nets).copied()
+        self.tunnels.iter().flat_map(|settings| &settings.tunnel.local_nets).copied()
     }
 
     /// The local networks that the kernel would have to forward to.
@@ -36,15 +37,17 @@ impl Site {
         self.local_nets().filter(move |&net| !is_on_tap(net))
     }
 
-    /// The peers that the file gives by address. A name server must not choose what goes in the clear.
+    /// The peers that the file gives by address. Peers given by name are left out, since a DNS
+    /// server must not choose what goes in the clear.
     fn peers(&self) -> impl Iterator<Item = Prefix> {
-        let hosts = self.links.iter().filter_map(|link| Some(&link.remote.as_ref()?.0));
-        hosts.filter_map(|host| host.parse::<IpAddr>().ok()).map(Prefix::from)
+        let remotes = self.tunnels.iter().filter_map(|settings| settings.remote.as_ref());
+        remotes.filter_map(Endpoint::address).map(Prefix::from)
     }
 
-    /// What the host reaches outside the tunnels, even within a remote network.
+    /// The networks that the host reaches outside the tunnels, even within a remote network.
     pub(super) fn exempt_nets(&self) -> impl Iterator<Item = Prefix> {
-        // A tunnel from a TAP to the peer's own address is for the host's packets to that address.
+        // If the peer's own address is a remote network, the host's packets to it are meant to take
+        // the tunnel.
         let is_tunnelled =
             |peer| self.lan.tap().is_some() && self.remote_nets().any(|net| net == peer);
         self.peers()
@@ -52,39 +55,39 @@ impl Site {
             .chain(self.bypass_nets.iter().copied())
     }
 
-    /// The other family, if the tunnels take all of only one.
+    /// The other address family, if the tunnels cover all of exactly one family.
     pub(super) fn other_family(&self) -> Option<Prefix> {
-        let remote = Coverage::of(self.remote_nets()).prefixes();
+        let remote = AddressSet::of(self.remote_nets()).prefixes();
         let partial: Vec<_> = families().filter(|family| !remote.contains(family)).collect();
         if let [family] = partial[..] { Some(family) } else { None }
     }
 
-    /// That family, unless the file lets all of it pass.
+    /// The family that a full tunnel blocks, unless `bypass_nets` lets all of it pass.
     pub(super) fn held_back(&self) -> Option<Prefix> {
         self.other_family().filter(|family| !self.bypass_nets.contains(family))
     }
 
-    /// Whether a name server may say that a peer is there.
+    /// Whether `address` is acceptable as the DNS answer for a peer.
     pub fn may_have_peer_at(&self, address: IpAddr) -> bool {
         !self.remote_nets().any(|net| net.bits() > 0 && net.contains(address))
     }
 }
 
-/// The host's devices, by their part in a site.
+/// The host's devices, by their role in a site.
 #[derive(Default)]
 pub struct Devices {
     pub lan: Option<Device>,
     pub tap: Option<Device>,
     pub wan: Option<Device>,
     pub others: Vec<Device>,
-    /// The indices of those in our group, which remote networks may be routed into.
+    /// The indices of the devices in our device group, which remote networks may be routed into.
     pub tunnels: Vec<u32>,
-    /// Their addresses that have a lifetime.
+    /// The addresses that have a lifetime, as those from DHCP and SLAAC do.
     pub leased: Vec<IpAddr>,
 }
 
 impl Devices {
-    /// All but the WAN and the TAP.
+    /// Every device except the WAN and the TAP.
     pub fn inside(&self) -> impl Iterator<Item = &Device> {
         self.others.iter().chain(&self.lan)
     }
@@ -94,46 +97,48 @@ fn addresses(device: &Option<Device>) -> impl Iterator<Item = (IpAddr, Prefix)> 
     device.iter().flat_map(|device| &device.addresses).copied()
 }
 
+/// The addresses that the firewall and the WAN's classifier protect.
 #[derive(Default)]
-pub struct Plan {
-    /// Where the kernel may send only through a gateway's TAP.
-    pub blocked: Coverage,
-    /// The host gets no clear packet from the WAN that comes from one of these,
+pub struct ProtectionPlan {
+    /// The destinations that the kernel may send to only through a gateway's TAP.
+    pub blocked: AddressSet,
+    /// The host gets no clear-text packet from the WAN with a source in these prefixes.
     pub guarded_sources: Vec<Prefix>,
-    /// or that is for an address of its own in one of these.
+    /// The host gets no clear-text packet from the WAN for an address of its own in these prefixes.
     pub guarded_addresses: Vec<Prefix>,
     /// The host's subnets that lie in a remote network and are blocked with it.
     pub colliding: Vec<Prefix>,
-    remote: Coverage,
+    /// All tunnels' remote networks.
+    remote: AddressSet,
 }
 
-impl Plan {
+impl ProtectionPlan {
     pub fn new(site: &Site, devices: &Devices, known: &KnownSubnets) -> Self {
         let wan_subnets = known.on_wan(devices);
-        let mut plan = Plan {
+        let mut plan = ProtectionPlan {
             blocked: blocked(site, &known.inside(site, devices), &wan_subnets),
             guarded_sources: guarded_sources(site, &wan_subnets).prefixes(),
             guarded_addresses: guarded_addresses(site, devices, &wan_subnets).prefixes(),
             colliding: Vec::new(),
-            remote: Coverage::of(site.remote_nets()),
+            remote: AddressSet::of(site.remote_nets()),
         };
         let all = devices.inside().chain(&devices.wan);
         let links = all.filter(|device| !devices.tunnels.contains(&device.index));
-        // A lone address has no neighbours to lead to.
+        // A /32 or /128 has no neighbours, so it diverts nothing.
         let subnets = subnets_of(links).filter(|&subnet| halves(subnet).is_some());
         plan.colliding = subnets.filter(|&subnet| plan.tunnelled(subnet).is_some()).collect();
         plan
     }
 
-    /// The remote network that `net` is blocked as a part of.
+    /// The remote network that contains `net`, if `net` is blocked.
     pub fn tunnelled(&self, net: Prefix) -> Option<Prefix> {
         self.blocked.covering(net)?;
         self.remote.covering(net)
     }
 }
 
-fn blocked(site: &Site, inside_subnets: &[Prefix], wan_subnets: &[Prefix]) -> Coverage {
-    let mut blocked = Coverage::default();
+fn blocked(site: &Site, inside_subnets: &[Prefix], wan_subnets: &[Prefix]) -> AddressSet {
+    let mut blocked = AddressSet::default();
     blocked.exclude(link_scope());
     blocked.exclude(site.local_nets());
     blocked.exclude(inside_subnets.iter().copied());
@@ -144,10 +149,10 @@ fn blocked(site: &Site, inside_subnets: &[Prefix], wan_subnets: &[Prefix]) -> Co
     blocked
 }
 
-/// A whole family is left out, since the host needs ICMP from any router. As in [`blocked`], a remote
-/// network wins over a subnet that is the same.
-fn guarded_sources(site: &Site, wan_subnets: &[Prefix]) -> Coverage {
-    let mut guarded = Coverage::default();
+/// A remote default route is left out, since the host needs ICMP from any router. As in
+/// [`blocked`], a remote network wins over an identical subnet.
+fn guarded_sources(site: &Site, wan_subnets: &[Prefix]) -> AddressSet {
+    let mut guarded = AddressSet::default();
     guarded.exclude(link_scope());
     guarded.exclude(wan_subnets.iter().copied());
     guarded.include(site.remote_nets().filter(|net| net.bits() > 0));
@@ -156,15 +161,15 @@ fn guarded_sources(site: &Site, wan_subnets: &[Prefix]) -> Coverage {
     guarded
 }
 
-/// It has whole networks, so that a new address is guarded from its first moment, on any device.
-fn guarded_addresses(site: &Site, devices: &Devices, wan_subnets: &[Prefix]) -> Coverage {
-    let local = Coverage::of(site.local_nets());
+/// The set has whole networks, so that a new address is guarded from the start, on any device.
+fn guarded_addresses(site: &Site, devices: &Devices, wan_subnets: &[Prefix]) -> AddressSet {
+    let local = AddressSet::of(site.local_nets());
     let is_local = |net: &Prefix| local.covering(*net).is_some();
-    let mut guarded = Coverage::of(site.local_nets());
+    let mut guarded = AddressSet::of(site.local_nets());
     guarded.include(subnets_of(&devices.lan).filter(is_local));
     guarded.exclude(link_scope());
     guarded.exclude(wan_subnets.iter().copied());
-    // These may lie within the WAN's subnet.
+    // The host's inside addresses are added singly, since they may lie within the WAN's subnet.
     let inside = devices.inside().flat_map(|device| &device.addresses);
     let inside = inside.map(|(address, _)| Prefix::from(*address));
     let is_routable = |own: &Prefix| !link_scope().any(|net| is_within(*own, net));

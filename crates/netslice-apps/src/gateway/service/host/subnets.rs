@@ -1,11 +1,11 @@
-//! Which of the host's subnets it reaches outside the tunnels.
+//! Decides which of the host's subnets it reaches outside the tunnels.
 //!
-//! Whoever answers DHCP or sends a router advertisement chooses a subnet. So only those that were
-//! there at the start are trusted, and a reload does not change that.
+//! Any DHCP server or router advertisement can choose a subnet. So only the subnets that existed at
+//! the start are trusted, and a reload does not add to them.
 
-use super::coverage::{Coverage, is_within};
+use super::address_set::{AddressSet, is_within};
 use super::plan::Devices;
-use crate::gateway::config::Site;
+use crate::gateway::settings::Site;
 use netslice::kernel::Device;
 use netslice::wire::Prefix;
 
@@ -17,7 +17,8 @@ fn is_private(subnet: Prefix) -> bool {
     PRIVATE.iter().filter_map(|net| net.parse().ok()).any(|net| is_within(subnet, net))
 }
 
-/// No link is larger than this, but a lease that is after all the host's traffic is.
+/// No real link is wider than /8, or /32 for IPv6. A wider lease is an attempt to capture the
+/// host's traffic.
 fn is_plausible(subnet: &Prefix) -> bool {
     subnet.bits() >= if subnet.network().is_ipv4() { 8 } else { 32 }
 }
@@ -42,15 +43,16 @@ impl KnownSubnets {
         }
     }
 
-    /// Those that the WAN still has.
+    /// The known subnets that the WAN still has.
     pub fn on_wan(&self, devices: &Devices) -> Vec<Prefix> {
         subnets_of(&devices.wan).filter(|subnet| self.wan.contains(subnet)).collect()
     }
 
-    /// Those that the other devices still have. A later one counts too if it is static and private, as
-    /// a new container bridge's is, and takes from nothing narrower than a whole family.
+    /// The known subnets that the other devices still have. A later subnet is trusted too if it is
+    /// static and private, like a new container bridge's, and lies in no remote network other than
+    /// a default route.
     pub fn inside(&self, site: &Site, devices: &Devices) -> Vec<Prefix> {
-        let named = Coverage::of(site.remote_nets().filter(|net| net.bits() > 0));
+        let named = AddressSet::of(site.remote_nets().filter(|net| net.bits() > 0));
         let mut trusted = Vec::new();
         for &(address, subnet) in devices.inside().flat_map(|device| &device.addresses) {
             let is_harmless = !devices.leased.contains(&address)

@@ -1,27 +1,32 @@
-//! What a gateway asks of the kernel, so that nothing goes around it, also when it is not running.
+//! The host's side of failing closed. Routes and firewall rules keep protected traffic from
+//! bypassing the tunnels, even while the gateway is not running.
+//!
+//! `plan` works out which addresses to protect. `routes`, `detours` and `firewall` install that in
+//! the kernel, and `protections` keeps it installed.
 
-mod coverage;
+mod address_set;
 mod detours;
+mod firewall;
 mod plan;
 mod privileges;
 mod protections;
 mod routes;
 mod subnets;
-mod tables;
 
-pub use protections::{OpenPorts, Protections};
+pub use protections::{PortFacts, Protections};
 pub use routes::sources_towards;
 
-use super::config::Site;
+use crate::gateway::settings::Site;
 use netslice::kernel::{Device, Editor, Mirror, forwards};
 use netslice::port::{Claim, Networks};
 use netslice::{Error, Result};
-use plan::{Devices, Plan};
+use plan::{Devices, ProtectionPlan};
 use subnets::KnownSubnets;
 
-/// Marks our routes, as in `ip route show proto 110`. It is also the device group of our TAPs.
-pub const PROTOCOL: u8 = 110;
-/// How many routes and rules are named in warnings and in the reasons of health.
+/// The routing protocol number of our routes, as in `ip route show proto 110`. It is also the
+/// device group of our TAPs.
+pub const ROUTE_PROTOCOL: u8 = 110;
+/// The most routes or rules that warnings and health reports name.
 const MAX_NAMED: usize = 8;
 
 fn all_devices() -> Result<Vec<Device>> {
@@ -39,50 +44,52 @@ impl Devices {
         let wan = take(site.wan.device());
         let lan = take(site.lan.device());
         let tap = take(site.lan.tap());
-        // Read second, so that no new lease among the devices' addresses passes for a static one.
+        // Leases are read after the addresses, so that a new lease cannot pass for a static
+        // address.
         let leased = editor.leased_addresses()?;
-        let tunnels = editor.devices_in_group(PROTOCOL.into())?;
+        let tunnels = editor.devices_in_group(ROUTE_PROTOCOL.into())?;
         Ok(Devices { lan, tap, wan, others, tunnels, leased })
     }
 
-    /// The kernel takes no route into a device that is down.
+    /// The TAP, unless it is down. The kernel accepts no route into a device that is down.
     fn tap_if_up(&self) -> Option<&Device> {
         self.tap.as_ref().filter(|Device { state: (is_up, _), .. }| *is_up)
     }
 }
 
-/// The clear packets from the WAN that the host would believe to have come through a tunnel.
+/// The part of the WAN's classifier that takes forged clear-text packets away from the host, which
+/// would believe that they came through a tunnel. Clones share the same sets.
 #[derive(Clone, Default)]
-pub struct Guards {
+pub struct ClearTextFilter {
     sources: Networks,
     addresses: Networks,
 }
 
-impl Guards {
+impl ClearTextFilter {
+    /// The claims for the WAN's port. The ESP stage drops the packets that they bring.
     pub fn claims(&self) -> Vec<Claim> {
         vec![Claim::from_networks(&[]).to_set(&self.addresses), Claim::from_set(&self.sources)]
     }
 
-    fn follow(&self, plan: &Plan) -> Result<()> {
-        let sets =
-            [(&self.sources, &plan.guarded_sources), (&self.addresses, &plan.guarded_addresses)];
-        for (set, wanted) in sets {
-            if *set.prefixes() != wanted[..] {
-                set.replace(wanted)?;
-            }
+    fn update(&self, plan: &ProtectionPlan) -> Result<()> {
+        if *self.sources.prefixes() != plan.guarded_sources[..] {
+            self.sources.replace(&plan.guarded_sources)?;
+        }
+        if *self.addresses.prefixes() != plan.guarded_addresses[..] {
+            self.addresses.replace(&plan.guarded_addresses)?;
         }
         Ok(())
     }
 }
 
 /// A field of `/proc/meminfo`, in bytes.
-fn memory(field: &str) -> Option<u64> {
+fn meminfo(field: &str) -> Option<u64> {
     let info = std::fs::read_to_string("/proc/meminfo").ok()?;
     let line = info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }
 
-/// Refuses caches that would bring the out-of-memory killer.
+/// Refuses deduplication caches that would invoke the OOM killer.
 fn check_caches(wanted: u64, room: Option<u64>) -> Result<()> {
     match room {
         Some(room) if wanted > room => {
@@ -98,16 +105,17 @@ fn check_caches(wanted: u64, room: Option<u64>) -> Result<()> {
 }
 
 impl Site {
-    /// Whether the kernel could send the LAN's packets at all.
+    /// Whether the LAN is a kernel device, whose packets the kernel could route.
     fn involves_kernel(&self) -> bool {
         self.lan.tap().is_some() || self.lan.device().is_some()
     }
 
-    /// False if its gateway is known not to run.
+    /// Returns false only if this site's gateway is known not to be running.
     pub fn may_be_running(&self) -> bool {
-        !self.involves_kernel() || tables::is_running(Some(self))
+        !self.involves_kernel() || firewall::is_running(Some(self))
     }
 
+    /// Refuses kernel forwarding on the LAN or the WAN, in the families that the gateway routes.
     fn check_forwarding(&self) -> Result<()> {
         for ipv6 in [false, true] {
             if !self.routed_local_nets().any(|net| net.network().is_ipv6() == ipv6) {
@@ -125,13 +133,15 @@ impl Site {
     }
 
     /// Refuses a host that would pass protected traffic in the clear, or that cannot be protected.
-    /// It changes nothing but `guards`. It returns the detours under a full tunnel, which most hosts
-    /// with DHCP have, and which are no reason to refuse.
-    pub fn check_host(&self, guards: &Guards) -> Result<Vec<Error>> {
-        let mut editor = Editor::open(PROTOCOL)?;
+    /// It changes nothing except `filter`.
+    ///
+    /// Returns the detours under a full tunnel. Most hosts with DHCP have some, so they are no
+    /// reason to refuse.
+    pub fn check_host(&self, filter: &ClearTextFilter) -> Result<Vec<Error>> {
+        let mut editor = Editor::open(ROUTE_PROTOCOL)?;
         let devices = Devices::read(self, &mut editor)?;
-        let plan = Plan::new(self, &devices, &KnownSubnets::learn(&devices));
-        guards.follow(&plan)?;
+        let plan = ProtectionPlan::new(self, &devices, &KnownSubnets::learn(&devices));
+        filter.update(&plan)?;
         let mut tolerated = Vec::new();
         if !self.involves_kernel() {
             return Ok(tolerated);
@@ -141,37 +151,50 @@ impl Site {
             let detour = detours::explain(route.prefix, &plan, "");
             if plan.tunnelled(route.prefix).is_some_and(|remote| remote.bits() > 0) {
                 return Err(detour);
-            } else if tolerated.len() < MAX_NAMED {
+            }
+            if tolerated.len() < MAX_NAMED {
                 tolerated.push(detour);
             }
         }
-        tables::check(self, &tables::rules(self, &plan, &mut editor)?)?;
+        firewall::check(self, &firewall::rules(self, &plan, &mut editor)?)?;
         Ok(tolerated)
     }
 
+    /// The memory for the caches of the tunnels that `before` does not have.
     fn cache_bytes(&self, before: Option<&Site>) -> u64 {
-        let running = before.map(Site::tunnels).unwrap_or_default();
-        let new = self.tunnels().into_iter().filter(|tunnel| !running.contains(tunnel));
+        let running = before.map(Site::control_tunnels).unwrap_or_default();
+        let new = self.control_tunnels().into_iter().filter(|tunnel| !running.contains(tunnel));
         new.map(|tunnel| tunnel.features.memory()).sum()
     }
 
-    /// The caches of tunnels that go on from `before` are there already.
+    /// Checks the caches against the available memory. Tunnels that are unchanged since `before`
+    /// have their caches already.
     pub fn check_memory(&self, before: Option<&Site>) -> Result<()> {
-        check_caches(self.cache_bytes(before), memory("MemAvailable"))
+        check_caches(self.cache_bytes(before), meminfo("MemAvailable"))
     }
 
-    /// For when another process may hold these same caches.
+    /// Checks the caches against all memory, for when a running gateway may hold the same caches.
     pub fn check_total_memory(&self) -> Result<()> {
-        check_caches(self.cache_bytes(None), memory("MemTotal"))
+        check_caches(self.cache_bytes(None), meminfo("MemTotal"))
     }
 }
 
-/// Removes what the gateway of `site` has left, or what all have. Returns how many routes and tables.
-pub fn take_down(site: Option<&Site>) -> Result<(usize, usize)> {
-    if tables::is_running(site) {
+/// How much [`take_down`] has removed.
+pub struct Removed {
+    /// The number of routes.
+    pub routes: usize,
+    /// The number of nftables tables.
+    pub tables: usize,
+}
+
+/// Removes the routes and firewall tables that a stopped gateway has left: those of `site`, or
+/// those of all sites.
+pub fn take_down(site: Option<&Site>) -> Result<Removed> {
+    if firewall::is_running(site) {
         let fix = if site.is_some() { "stop it first" } else { "stop it, or name another's file" };
         return Err(Error::new("the gateway", "it is running, and needs its protections").fix(fix));
     }
-    let routes = routes::remove(&mut Editor::open(PROTOCOL)?, site)?;
-    Ok((routes, tables::remove(site)?))
+    let routes = routes::remove(&mut Editor::open(ROUTE_PROTOCOL)?, site)?;
+    let tables = firewall::remove(site)?;
+    Ok(Removed { routes, tables })
 }

@@ -1,79 +1,78 @@
-//! The gateway's tables of nftables, which hold whatever becomes of routes and policy rules.
+//! The gateway's nftables tables, which stop leaks whatever happens to routes and policy rules.
 //!
-//! One table outlasts the process, and is put back as soon as anybody changes it. While it is all that
-//! stops a leak, even that moment is too long, so it has a copy that the kernel lets nobody else
-//! change. The copy is not there otherwise, since a saved rule set that has it cannot be loaded.
+//! The persistent table outlasts the process, and is put back as soon as anybody changes it. While
+//! nothing else stops a leak, even that moment is too long. The table then gets a locked copy,
+//! which the kernel lets no other process change. The copy exists only at such times, because a
+//! saved rule set that contains it cannot be loaded.
 
-use super::PROTOCOL;
-use super::coverage::Coverage;
-use super::plan::Plan;
-use crate::gateway::config::Site;
+use super::ROUTE_PROTOCOL;
+use super::address_set::AddressSet;
+use super::plan::ProtectionPlan;
+use crate::gateway::service::{crc32_hex, spawn};
+use crate::gateway::settings::Site;
+use crate::gateway::shared::lock;
 use netslice::kernel::{
     DropRule, Editor, Firewall, GATEWAY_TABLES, Lifetime, TableKeeper, TableKeeperGuard, Traffic,
     kept_tables,
 };
 use netslice::{Error, Result};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-/// How the name of the copy ends.
-const LOCKED: &str = "-locked";
+/// The suffix of the locked copy's name.
+const LOCKED_SUFFIX: &str = "-locked";
 
-/// How a table's name begins. No two gateways can run with the same WAN and port.
-fn place(site: &Site) -> String {
+/// The start of a table's name, from the WAN and the port. No two running gateways share both.
+fn name_prefix(site: &Site) -> String {
     let wan = site.wan.device().map_or_else(|| site.wan.to_string(), String::from);
     let plain = |letter: char| if letter.is_ascii_alphanumeric() { letter } else { '_' };
     let short: String = wan.chars().map(plain).take(15).collect();
-    // Names that differ must not become the same.
-    let rest = if short == wan { String::new() } else { format!("_{}", digest(wan.as_bytes())) };
-    format!("{GATEWAY_TABLES}{short}{rest}-{}-", site.port)
+    // A checksum keeps two WANs apart whose shortened names are the same.
+    let rest = if short == wan { String::new() } else { format!("_{}", crc32_hex(wan.as_bytes())) };
+    format!("{GATEWAY_TABLES}{short}{rest}-{}-", site.listen_port)
 }
 
-fn digest(bytes: &[u8]) -> String {
-    let mut crc = flate2::Crc::new();
-    crc.update(bytes);
-    format!("{:08x}", crc.sum())
-}
-
-/// How it ends.
-fn file_digest(site: &Site) -> String {
-    digest(site.path.as_os_str().as_bytes())
+/// The end of a table's name, from the site file's path.
+fn name_suffix(site: &Site) -> String {
+    crc32_hex(site.path.as_os_str().as_bytes())
 }
 
 fn name(site: &Site) -> String {
-    place(site) + &file_digest(site)
+    name_prefix(site) + &name_suffix(site)
 }
 
-/// A table stays the site's when its file is moved, and when its WAN or port is changed.
+/// A table still belongs to a site after the file has moved, or after its WAN or port has changed.
 fn belongs_to(table: &str, site: &Site) -> bool {
-    table.starts_with(&place(site)) || table.ends_with(&file_digest(site))
+    table.starts_with(&name_prefix(site)) || table.ends_with(&name_suffix(site))
 }
 
-pub fn rules(site: &Site, plan: &Plan, editor: &mut Editor) -> Result<Vec<DropRule>> {
-    let traffic = Traffic::LeavingExceptByGroup(PROTOCOL.into());
+/// Drops what would leave for a blocked address other than through a TAP of ours, and what the
+/// kernel would forward from the WAN to the LAN.
+pub fn rules(site: &Site, plan: &ProtectionPlan, editor: &mut Editor) -> Result<Vec<DropRule>> {
+    let traffic = Traffic::LeavingExceptByGroup(ROUTE_PROTOCOL.into());
     let mut rules = vec![DropRule { traffic, destinations: plan.blocked.ranges() }];
     if let Some(wan) = site.wan.device() {
         let traffic = Traffic::ForwardedFrom(editor.device_name(wan)?);
-        let destinations = Coverage::of(site.routed_local_nets()).ranges();
+        let destinations = AddressSet::of(site.routed_local_nets()).ranges();
         rules.push(DropRule { traffic, destinations });
     }
     Ok(rules)
 }
 
 /// The names of the gateways' tables. A kernel without nftables has none.
-fn all() -> Vec<String> {
+fn gateway_tables() -> Vec<String> {
     let mut names = Firewall::open().and_then(|mut firewall| firewall.tables()).unwrap_or_default();
     names.retain(|name| name.starts_with(GATEWAY_TABLES));
     names
 }
 
-/// Whether the gateway of `site` runs, or without one, any gateway.
+/// Whether the gateway of `site` is running, or any gateway if there is no `site`.
 pub fn is_running(site: Option<&Site>) -> bool {
     kept_tables().iter().any(|table| site.is_none_or(|site| belongs_to(table, site)))
 }
 
-/// Fails if these could not be put in force.
+/// Fails if the kernel would refuse `rules`. It installs nothing.
 pub fn check(site: &Site, rules: &[DropRule]) -> Result<()> {
     let mut firewall = Firewall::open()?;
     firewall.check(&name(site), Lifetime::Persistent, rules)?;
@@ -81,30 +80,33 @@ pub fn check(site: &Site, rules: &[DropRule]) -> Result<()> {
     firewall.check(&(name(site) + "-check"), Lifetime::Owned, rules)
 }
 
-/// Removes the tables that stopped gateways have left: those of `site`, or all. Returns their number.
+/// Removes the tables that stopped gateways have left: those of `site`, or all. Returns how many.
 pub fn remove(site: Option<&Site>) -> Result<usize> {
-    let mut names = all();
+    let mut names = gateway_tables();
     let kept = kept_tables();
     names.retain(|table| !kept.iter().any(|running| table.starts_with(running)));
     names.retain(|table| site.is_none_or(|site| belongs_to(table, site)));
-    names.iter().try_for_each(|name| Firewall::open()?.remove(name))?;
+    for name in &names {
+        Firewall::open()?.remove(name)?;
+    }
     Ok(names.len())
 }
 
-struct State {
+/// The table as it should be in the kernel.
+struct InstalledTable {
     firewall: Firewall,
     name: String,
     rules: Vec<DropRule>,
     /// Whether somebody has changed the table, and it has not been put back yet.
     is_damaged: bool,
     has_copy: bool,
-    /// What the table's counters said at the last look.
+    /// The table's drop counters when they were last read.
     counted: u64,
 }
 
-impl State {
+impl InstalledTable {
     fn copy_name(&self) -> String {
-        self.name.clone() + LOCKED
+        self.name.clone() + LOCKED_SUFFIX
     }
 
     fn repair(&mut self) -> Result<()> {
@@ -118,12 +120,9 @@ impl State {
     }
 }
 
-fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// It has a thread of its own, since a pass over a large routing table takes seconds.
-fn keep(mut keeper: TableKeeper, state: &Mutex<State>) {
+/// Repairs the table after each change. This has its own thread, because the protections' thread
+/// can spend seconds on a large routing table.
+fn repair_on_change(mut keeper: TableKeeper, state: &Mutex<InstalledTable>) {
     while keeper.wait() {
         let mut state = lock(state);
         state.is_damaged = true;
@@ -132,21 +131,22 @@ fn keep(mut keeper: TableKeeper, state: &Mutex<State>) {
     }
 }
 
+/// The persistent table, its locked copy, and the thread that repairs them.
 pub struct Tables {
-    state: Arc<Mutex<State>>,
-    keeping: TableKeeperGuard,
+    state: Arc<Mutex<InstalledTable>>,
+    keeper_guard: TableKeeperGuard,
     thread: JoinHandle<()>,
 }
 
 impl Tables {
-    /// They are empty until [`set`](Self::set).
+    /// Starts watching. No table is installed until [`set`](Self::set).
     pub fn open(site: &Site) -> Result<Self> {
-        if kept_tables().iter().any(|table| table.starts_with(&place(site))) {
+        if kept_tables().iter().any(|table| table.starts_with(&name_prefix(site))) {
             return Err(Error::new(&site.wan, "another gateway has this WAN and listen_port"));
         }
         let firewall = Firewall::open()?;
-        let (keeper, keeping) = TableKeeper::open(&firewall, &name(site))?;
-        let state = Arc::new(Mutex::new(State {
+        let (keeper, keeper_guard) = TableKeeper::open(&firewall, &name(site))?;
+        let state = Arc::new(Mutex::new(InstalledTable {
             firewall,
             name: name(site),
             rules: Vec::new(),
@@ -155,12 +155,11 @@ impl Tables {
             counted: 0,
         }));
         let shared = Arc::clone(&state);
-        let thread = std::thread::Builder::new().name("firewall".into());
-        let thread = thread.spawn(move || keep(keeper, &shared));
-        let thread = thread.map_err(|error| Error::io("the gateway", "start a thread", &error))?;
-        Ok(Tables { state, keeping, thread })
+        let thread = spawn("firewall", move || repair_on_change(keeper, &shared))?;
+        Ok(Tables { state, keeper_guard, thread })
     }
 
+    /// Installs `rules`, unless they are installed already.
     pub fn set(&self, rules: Vec<DropRule>) -> Result<()> {
         let state = &mut *lock(&self.state);
         if rules != state.rules {
@@ -198,9 +197,9 @@ impl Tables {
         Ok(count.saturating_sub(std::mem::replace(&mut state.counted, count)))
     }
 
-    /// Leaves the persistent table, even if it was changed a moment ago.
+    /// Ends the thread. The persistent table stays, and is put back if it was changed a moment ago.
     pub fn close(self) -> Result<()> {
-        drop(self.keeping);
+        drop(self.keeper_guard);
         let _ = self.thread.join();
         lock(&self.state).repair()
     }

@@ -1,10 +1,11 @@
-//! Sets of addresses that are given as nested prefixes.
+//! Sets of IP addresses, described by nested prefixes that are included or excluded.
 
 use netslice::wire::Prefix;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
+/// Whether `outer` has every address of `inner`.
 pub fn is_within(inner: Prefix, outer: Prefix) -> bool {
     inner.bits() >= outer.bits() && outer.contains(inner.network())
 }
@@ -23,7 +24,8 @@ fn last_address(net: Prefix) -> IpAddr {
     }
 }
 
-fn is_next(before: IpAddr, address: IpAddr) -> bool {
+/// Whether `address` comes directly after `before`.
+fn is_successor(before: IpAddr, address: IpAddr) -> bool {
     match (before, address) {
         (IpAddr::V4(a), IpAddr::V4(b)) => a.to_bits().checked_add(1) == Some(b.to_bits()),
         (IpAddr::V6(a), IpAddr::V6(b)) => a.to_bits().checked_add(1) == Some(b.to_bits()),
@@ -31,34 +33,39 @@ fn is_next(before: IpAddr, address: IpAddr) -> bool {
     }
 }
 
-/// `None` for a single address.
+/// The two prefixes that are one bit longer than `net`, or `None` for a single address.
 pub fn halves(net: Prefix) -> Option<[Prefix; 2]> {
     let bits = net.bits() + 1;
     Some([Prefix::new(net.network(), bits)?, Prefix::new(last_address(net), bits)?])
 }
 
-/// The longest prefix that an address is in says whether the set has it, as in a routing table. Of
-/// two that are the same, the later one counts.
+/// A set of addresses. As in a routing table, the longest matching prefix decides whether an
+/// address is in the set. If a prefix is given twice, the later one counts.
 #[derive(Default)]
-pub struct Coverage {
-    /// In this order, each prefix comes just before those within it.
+pub struct AddressSet {
+    /// Whether each prefix is included. A prefix sorts directly before the prefixes within it.
     marks: BTreeMap<Prefix, bool>,
+    /// The prefix lengths that occur in `marks`.
     lengths: BTreeSet<u8>,
 }
 
-impl Coverage {
+impl AddressSet {
     pub fn of(nets: impl IntoIterator<Item = Prefix>) -> Self {
-        let mut coverage = Coverage::default();
-        coverage.include(nets);
-        coverage
+        let mut set = AddressSet::default();
+        set.include(nets);
+        set
     }
 
     pub fn include(&mut self, nets: impl IntoIterator<Item = Prefix>) {
-        nets.into_iter().for_each(|net| self.mark(net, true));
+        for net in nets {
+            self.mark(net, true);
+        }
     }
 
     pub fn exclude(&mut self, nets: impl IntoIterator<Item = Prefix>) {
-        nets.into_iter().for_each(|net| self.mark(net, false));
+        for net in nets {
+            self.mark(net, false);
+        }
     }
 
     fn mark(&mut self, net: Prefix, is_included: bool) {
@@ -66,11 +73,12 @@ impl Coverage {
         self.lengths.insert(net.bits());
     }
 
-    /// The longest prefix that all of `net` is in, if that is an included one.
+    /// The longest prefix that contains all of `net`, if that prefix is an included one.
     pub fn covering(&self, net: Prefix) -> Option<Prefix> {
         let lengths = self.lengths.range(..=net.bits()).rev();
-        let mut around = lengths.filter_map(|&bits| Prefix::new(net.network(), bits));
-        let (&longest, &is_included) = around.find_map(|outer| self.marks.get_key_value(&outer))?;
+        let mut enclosing = lengths.filter_map(|&bits| Prefix::new(net.network(), bits));
+        let (&longest, &is_included) =
+            enclosing.find_map(|outer| self.marks.get_key_value(&outer))?;
         is_included.then_some(longest)
     }
 
@@ -89,7 +97,7 @@ impl Coverage {
     pub fn ranges(&self) -> Vec<RangeInclusive<IpAddr>> {
         let mut ranges: Vec<RangeInclusive<IpAddr>> = Vec::new();
         for net in self.prefixes() {
-            let adjoining = ranges.pop_if(|last| is_next(*last.end(), net.network()));
+            let adjoining = ranges.pop_if(|last| is_successor(*last.end(), net.network()));
             let first = adjoining.map_or(net.network(), |range| *range.start());
             ranges.push(first..=last_address(net));
         }
@@ -97,24 +105,25 @@ impl Coverage {
     }
 }
 
-/// Appends the parts of `net` that are in the set. `marks` are all that lie within it.
+/// Appends the parts of `net` that are in the set to `found`. `marks` are the marks within `net`,
+/// and `inherited` says whether the enclosing prefix is included.
 fn flatten(net: Prefix, inherited: bool, marks: &[(Prefix, bool)], found: &mut Vec<Prefix>) {
     let (is_included, inner) = match marks {
         [(first, is_included), inner @ ..] if *first == net => (*is_included, inner),
         _ => (inherited, marks),
     };
-    match halves(net) {
-        Some([lower, upper]) if !inner.is_empty() => {
-            let middle = inner.partition_point(|(mark, _)| is_within(*mark, lower));
-            flatten(lower, is_included, &inner[..middle], found);
-            flatten(upper, is_included, &inner[middle..], found);
-            if found.ends_with(&[lower, upper]) {
-                found.truncate(found.len() - 2);
-                found.push(net);
-            }
+    if !inner.is_empty()
+        && let Some([lower, upper]) = halves(net)
+    {
+        let middle = inner.partition_point(|(mark, _)| is_within(*mark, lower));
+        flatten(lower, is_included, &inner[..middle], found);
+        flatten(upper, is_included, &inner[middle..], found);
+        if found.ends_with(&[lower, upper]) {
+            found.truncate(found.len() - 2);
+            found.push(net);
         }
-        _ if is_included => found.push(net),
-        _ => {}
+    } else if is_included {
+        found.push(net);
     }
 }
 
@@ -136,14 +145,14 @@ mod tests {
                 (Prefix::new(address(below(256)), bits).unwrap(), below(2) == 0)
             };
             let marks: Vec<_> = (0..8).map(&mut mark).collect();
-            let mut coverage = Coverage::default();
-            marks.iter().for_each(|&(net, is_included)| coverage.mark(net, is_included));
-            let prefixes = coverage.prefixes();
-            let ranges = coverage.ranges();
+            let mut set = AddressSet::default();
+            marks.iter().for_each(|&(net, is_included)| set.mark(net, is_included));
+            let prefixes = set.prefixes();
+            let ranges = set.ranges();
             for address in (0..=255).map(address) {
                 let fitting = marks.iter().filter(|(net, _)| net.contains(address));
                 let is_in = fitting.max_by_key(|(net, _)| net.bits()).is_some_and(|mark| mark.1);
-                assert_eq!(coverage.covering(address.into()).is_some(), is_in);
+                assert_eq!(set.covering(address.into()).is_some(), is_in);
                 assert_eq!(
                     prefixes.iter().filter(|it| it.contains(address)).count(),
                     usize::from(is_in)

@@ -1,36 +1,40 @@
-//! Other programs' routes that lead a part of a remote network around the tunnel, and our routes into
-//! the TAP that override them.
+//! Detours are other programs' routes that send part of a remote network around the tunnel. Where
+//! the LAN is a TAP, the gateway overrides them with routes into the TAP.
 
-use super::PROTOCOL;
-use super::coverage::{halves, is_within};
-use super::plan::{Devices, Plan};
-use super::routes::{INTO_TAP, hops};
+use super::ROUTE_PROTOCOL;
+use super::address_set::{halves, is_within};
+use super::plan::{Devices, ProtectionPlan};
+use super::routes::{TAP_METRIC, hops};
 use netslice::kernel::{Editor, Route};
 use netslice::wire::Prefix;
 use netslice::{Error, Result};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// A routing daemon may have a million detours. The firewall drops the packets of the rest.
+/// A routing daemon may install a million detours. The firewall drops the packets of those beyond
+/// this limit.
 const MAX_OVERRIDDEN: usize = 1024;
 
+/// The prefix of a route that bypasses the tunnel.
 pub struct Detour {
     pub prefix: Prefix,
-    /// Whether the host's packets take the tunnel all the same.
+    /// Whether our routes make the host's packets take the tunnel anyway.
     pub is_overridden: bool,
 }
 
-/// A default route loses to our halves, and a family that is held back has no tunnel to go around.
-pub fn is_detour(route: &Route, plan: &Plan, devices: &Devices) -> bool {
+/// A default route is no detour, since our two /1 routes win over it. Nor is a route in a family
+/// that is held back, since that family has no tunnel to bypass.
+pub fn is_detour(route: &Route, plan: &ProtectionPlan, devices: &Devices) -> bool {
     let tap = devices.tap.as_ref().map(|tap| tap.index);
     let is_tunnel = |device| Some(device) == tap || devices.tunnels.contains(&device);
-    route.protocol != PROTOCOL
+    route.protocol != ROUTE_PROTOCOL
         && route.prefix.bits() > 0
         && hops(route).iter().any(|hop| !is_tunnel(hop.device))
         && plan.tunnelled(route.prefix).is_some()
 }
 
-/// Deleting the route of a subnet would cut the host off from its link, so that is never the advice.
-pub fn explain(prefix: Prefix, plan: &Plan, outcome: &str) -> Error {
+/// The error for a detour, with `outcome` appended to the cause. It never advises deleting a
+/// connected route, which would cut the host off from its link.
+pub fn explain(prefix: Prefix, plan: &ProtectionPlan, outcome: &str) -> Error {
     if plan.colliding.contains(&prefix) {
         let cause = format!("this subnet of the host collides with a remote network{outcome}");
         Error::new(prefix, cause).fix("renumber one of them, or name the subnet in bypass_nets")
@@ -40,13 +44,13 @@ pub fn explain(prefix: Prefix, plan: &Plan, outcome: &str) -> Error {
     }
 }
 
-/// The lowest that the kernel has. For IPv6, zero stands for its default.
+/// The lowest metric that the kernel accepts. For IPv6, zero would select the default metric.
 fn best_metric(net: Prefix) -> u32 {
     net.network().is_ipv6().into()
 }
 
-/// The prefixes that override a detour. They are longer than its own where they can be, so that they
-/// win whatever its metric, and `ip route delete` still finds the detour.
+/// The prefixes that override a detour. They are longer than the detour's where possible, so that
+/// they win whatever its metric is, and `ip route delete` still finds the detour.
 fn overriding(detour: Prefix, blocked: &[Prefix]) -> Vec<Prefix> {
     let mut found = Vec::new();
     for part in halves(detour).map_or(vec![detour], Vec::from) {
@@ -59,13 +63,13 @@ fn overriding(detour: Prefix, blocked: &[Prefix]) -> Vec<Prefix> {
     found
 }
 
-/// Overrides the detours among `routes` if there is a TAP, and removes overrides that have no detour
-/// left. `remote` are the prefixes that have routes into the TAP anyway.
+/// Overrides the detours among `routes` if there is a TAP, and removes overrides whose detour is
+/// gone. `remote` has the prefixes that are routed into the TAP in any case.
 pub fn override_all(
     editor: &mut Editor,
     routes: &[Route],
     remote: &BTreeSet<Prefix>,
-    plan: &Plan,
+    plan: &ProtectionPlan,
     devices: &Devices,
 ) -> Result<Vec<Detour>> {
     let found = routes.iter().filter(|route| is_detour(route, plan, devices));
@@ -87,22 +91,28 @@ pub fn override_all(
         for net in overriding(detour.prefix, &blocked) {
             let winner = winners.get(&net);
             let is_single = halves(net).is_none();
-            // Such a route is another tunnel's, or a detour with overrides of its own.
-            let is_taken = winner.is_some_and(|it| !is_into_tap(it));
-            if is_taken && !(is_single && found.contains(&net)) {
+            // A route that leads elsewhere is another tunnel's, or a detour that gets overrides of
+            // its own. Only a host route has no longer prefix to override it with.
+            let is_taken = winner.is_some_and(|route| !is_into_tap(route));
+            let is_host_detour = is_single && found.contains(&net);
+            if is_taken && !is_host_detour {
                 continue;
             }
-            if !wanted.insert(net) || winner.is_some_and(|it| is_into_tap(it)) {
+            let is_new = wanted.insert(net);
+            if !is_new || winner.is_some_and(|route| is_into_tap(route)) {
                 continue;
             }
-            let can_win = net.network().is_ipv4() || winner.is_none_or(|it| it.metric > 1);
-            detour.is_overridden &=
-                can_win && editor.prepend_route(net, best_metric(net), tap.index).is_ok();
+            let can_win = net.network().is_ipv4() || winner.is_none_or(|route| route.metric > 1);
+            if !can_win || editor.prepend_route(net, best_metric(net), tap.index).is_err() {
+                detour.is_overridden = false;
+            }
         }
     }
-    for route in routes.iter().filter(|it| it.protocol == PROTOCOL && is_into_tap(it)) {
-        let is_usual = remote.contains(&route.prefix) && route.metric == INTO_TAP;
-        if route.metric <= INTO_TAP && !is_usual && !wanted.contains(&route.prefix) {
+    for route in
+        routes.iter().filter(|route| route.protocol == ROUTE_PROTOCOL && is_into_tap(route))
+    {
+        let is_tunnel_route = remote.contains(&route.prefix) && route.metric == TAP_METRIC;
+        if route.metric <= TAP_METRIC && !is_tunnel_route && !wanted.contains(&route.prefix) {
             editor.remove_route(route.prefix, route.metric)?;
         }
     }

@@ -1,12 +1,13 @@
-//! What a start finds out by opening the ports, for a check that must not open them.
+//! The privilege checks of `--check`. A real start learns the same by opening the ports.
 
-use crate::gateway::config::Site;
+use crate::gateway::settings::Site;
 use netslice::kernel::{Hooks, available_hooks};
 use netslice::{Error, Result};
 use rustix::thread::{CapabilitySet, capabilities};
 
 impl Site {
-    /// Refuses a process that could not open the devices, or keep the WAN's clear packets from the host.
+    /// Refuses a process that could not open the devices, or could not keep the WAN's clear-text
+    /// packets from the host.
     pub fn check_privileges(&self) -> Result<()> {
         let lacks_raw =
             capabilities(None).is_ok_and(|it| !it.effective.contains(CapabilitySet::NET_RAW));

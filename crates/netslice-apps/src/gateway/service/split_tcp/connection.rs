@@ -1,7 +1,7 @@
-//! The two legs of one connection, and moving bytes between them.
+//! The two legs of a split connection, and relaying bytes between them.
 //!
-//! Bytes are taken from one leg only when the other has accepted them, so the proxy has no buffers of
-//! its own, and a slow reader closes the sender's window.
+//! Bytes are removed from one socket only after the other has accepted them. So the proxy needs no
+//! buffers of its own, and a slow reader closes the sender's window.
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -11,12 +11,14 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-/// A gateway that has restarted answers a probe with a reset. One that is cut off gets ten minutes.
-const PROBE_GAP: Duration = Duration::from_secs(15);
-const PROBES: u32 = 40;
+/// The TCP keepalive interval. A gateway that has restarted answers a probe with a reset, and one
+/// that is unreachable gets ten minutes.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
+const KEEPALIVE_PROBES: u32 = 40;
 
-/// A socket with somebody else's address, whose connections are reset unless they were shut down first.
-pub fn socket_as(address: SocketAddr) -> io::Result<OwnedFd> {
+/// A socket that is bound to another host's address. Closing it sends a reset, unless it was shut
+/// down first.
+pub fn transparent_socket(address: SocketAddr) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = net::socket_with(
         family,
@@ -31,26 +33,29 @@ pub fn socket_as(address: SocketAddr) -> io::Result<OwnedFd> {
     sockopt::set_socket_oobinline(&socket, true)?;
     sockopt::set_tcp_nodelay(&socket, true)?;
     sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, PROBE_GAP)?;
-    sockopt::set_tcp_keepintvl(&socket, PROBE_GAP)?;
-    sockopt::set_tcp_keepcnt(&socket, PROBES)?;
+    sockopt::set_tcp_keepidle(&socket, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepcnt(&socket, KEEPALIVE_PROBES)?;
     net::bind(&socket, &address)?;
     Ok(socket)
 }
 
+/// One of the proxy's two sockets for a connection, with its edge-triggered readiness.
 pub struct Leg {
     pub socket: TcpStream,
     may_read: bool,
     may_write: bool,
-    /// There is no more to read.
+    /// Whether there is nothing more to read.
     has_ended: bool,
+    /// Whether the socket has failed, as after a reset.
     is_broken: bool,
 }
 
 impl Leg {
-    /// Both settings are wishes, which a kernel may lack.
-    pub fn new(socket: OwnedFd, is_long: bool, class: u8) -> Self {
-        let _ = sockopt::set_tcp_congestion(&socket, if is_long { "bbr" } else { "cubic" });
+    /// The WAN leg gets BBR, and both keep the client's DSCP. Failures are ignored, since a kernel
+    /// may lack these options.
+    pub fn new(socket: OwnedFd, crosses_wan: bool, class: u8) -> Self {
+        let _ = sockopt::set_tcp_congestion(&socket, if crosses_wan { "bbr" } else { "cubic" });
         let _ = sockopt::set_ip_tos(&socket, class & !3);
         let _ = sockopt::set_ipv6_tclass(&socket, (class & !3).into());
         Leg {
@@ -62,20 +67,21 @@ impl Leg {
         }
     }
 
-    pub fn note(&mut self, events: EventFlags) {
+    pub fn set_readiness(&mut self, events: EventFlags) {
         let is_over = events.intersects(EventFlags::ERR | EventFlags::HUP);
         self.may_read |= is_over || events.contains(EventFlags::IN);
         self.may_write |= is_over || events.contains(EventFlags::OUT);
         self.is_broken |= events.contains(EventFlags::ERR);
     }
 
-    /// Returns whether there may be more to move at once.
-    fn pour_into(&mut self, to: &mut Leg, buffer: &mut [u8]) -> bool {
+    /// Moves one chunk to `to`. Returns whether more may be ready at once.
+    fn relay_to(&mut self, to: &mut Leg, buffer: &mut [u8]) -> bool {
         if self.has_ended || !self.may_read || !to.may_write || to.is_broken {
             return false;
         }
         match net::recv(&self.socket, &mut *buffer, RecvFlags::PEEK) {
-            // After an error, a socket reads as if it had ended well. That must not be passed on.
+            // After an error a socket also reads as end of file, which must not be passed on as a
+            // FIN.
             Ok((0, _)) => {
                 self.has_ended = true;
                 to.is_broken = !self.is_broken && to.socket.shutdown(Shutdown::Write).is_err();
@@ -101,7 +107,7 @@ impl Leg {
         false
     }
 
-    /// Its FIN has been acknowledged too.
+    /// Whether the connection has fully closed, with our FIN acknowledged.
     fn is_closed(&self) -> bool {
         self.has_ended && self.socket.peer_addr().is_err()
     }
@@ -110,32 +116,41 @@ impl Leg {
         !self.is_broken && self.socket.peer_addr().is_ok()
     }
 
-    /// What came before its reset is to reach the other leg's peer, as it would have without us.
-    fn break_off(&self, other: &Leg) -> Progress {
-        match netslice::inspect::unacknowledged(other.socket.as_fd()) {
-            bytes if other.is_broken || self.has_ended && bytes == 0 => Progress::Over,
-            bytes => Progress::Breaking(bytes),
-        }
+    /// For a leg that has failed. The bytes that it received before the reset must still reach the
+    /// other leg's peer, as they would without the proxy.
+    fn drain_into(&self, other: &Leg) -> Progress {
+        let in_flight = netslice::inspect::unacknowledged(other.socket.as_fd());
+        let is_drained = self.has_ended && in_flight == 0;
+        if other.is_broken || is_drained { Progress::Closed } else { Progress::Draining(in_flight) }
     }
 }
 
+/// The state of a connection after one round of relaying.
 #[derive(PartialEq)]
 pub enum Progress {
-    /// Until the next event.
+    /// Nothing can move until the next epoll event.
     Idle,
+    /// More may be ready at once.
     Busy,
-    /// One leg has failed, and this many bytes are on their way. No event tells of their arrival.
-    Breaking(usize),
-    Over,
+    /// One leg has failed, and this many bytes are still unacknowledged on the other. No event
+    /// announces their delivery, so the proxy has to poll.
+    Draining(usize),
+    /// The connection can be removed.
+    Closed,
 }
 
-pub fn pump([near, far]: [&mut Leg; 2], buffer: &mut [u8]) -> Progress {
-    if near.pour_into(far, buffer) | far.pour_into(near, buffer) {
+/// Relays one chunk in each direction.
+pub fn relay(client: &mut Leg, server: &mut Leg, buffer: &mut [u8]) -> Progress {
+    let has_more_upstream = client.relay_to(server, buffer);
+    let has_more_downstream = server.relay_to(client, buffer);
+    if has_more_upstream || has_more_downstream {
         Progress::Busy
-    } else if near.is_broken || far.is_broken {
-        if near.is_broken { near.break_off(far) } else { far.break_off(near) }
-    } else if near.has_ended && far.has_ended && near.is_closed() && far.is_closed() {
-        Progress::Over
+    } else if client.is_broken {
+        client.drain_into(server)
+    } else if server.is_broken {
+        server.drain_into(client)
+    } else if client.has_ended && server.has_ended && client.is_closed() && server.is_closed() {
+        Progress::Closed
     } else {
         Progress::Idle
     }

@@ -1,0 +1,212 @@
+//! The gateway's routes in the main table. There are three kinds, which their metrics tell apart.
+
+use super::ROUTE_PROTOCOL;
+use super::address_set::{AddressSet, is_within};
+use super::detours::{self, Detour};
+use super::plan::{Devices, ProtectionPlan, as_routes};
+use crate::gateway::selectors::LEAST_IPV6_MTU;
+use crate::gateway::settings::{Endpoint, Site};
+use netslice::kernel::{Device, Editor, NextHop, Route, RouteKind};
+use netslice::wire::{Mac, Prefix};
+use netslice::{Error, Result};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+/// Sends a remote network into the TAP.
+pub const TAP_METRIC: u32 = 1;
+/// Sends an exempt network where the host would send it without the gateway.
+const BYPASS_METRIC: u32 = 2;
+/// Drops a remote network's packets when there is no TAP route, as after the gateway has stopped.
+const BLACKHOLE_METRIC: u32 = 0xffff_ff00;
+
+/// The next hops of a unicast route, and none for any other kind.
+pub fn hops(route: &Route) -> &[NextHop] {
+    if let RouteKind::Unicast(hops) = &route.kind { hops } else { &[] }
+}
+
+/// Where the host would send `net` without our routes.
+fn usual_hop(routes: &[Route], net: Prefix) -> Option<NextHop> {
+    let fitting = routes
+        .iter()
+        .filter(|route| route.protocol != ROUTE_PROTOCOL && is_within(net, route.prefix));
+    let hop =
+        hops(fitting.max_by_key(|route| (route.prefix.bits(), Reverse(route.metric)))?).first()?;
+    Some(NextHop::new(hop.device, hop.gateway))
+}
+
+/// The prefixes that a site has routes for.
+pub struct SiteRoutes {
+    /// The remote networks, which get a TAP route and a blackhole.
+    remote: BTreeSet<Prefix>,
+    /// The other family under a full tunnel, which gets only blackholes.
+    held_back: Vec<Prefix>,
+    /// The other family, if `bypass_nets` lets it pass. Its old blackholes must be removed.
+    released: Vec<Prefix>,
+    /// The exempt networks that lie within `covered`.
+    bypass: Vec<Prefix>,
+    /// The union of `remote` and `held_back`.
+    covered: AddressSet,
+}
+
+/// What [`SiteRoutes::restore`] has done and found.
+#[derive(Default)]
+pub struct Restored {
+    pub added: usize,
+    pub detours: Vec<Detour>,
+    /// Why an exempt network could not be routed. This causes no leak.
+    pub unreachable: Option<Error>,
+}
+
+impl SiteRoutes {
+    pub fn of(site: &Site) -> Self {
+        let remote: BTreeSet<_> = site.remote_nets().flat_map(as_routes).collect();
+        let other_family = site.other_family().map(as_routes).unwrap_or_default();
+        let (held_back, released) = match site.held_back() {
+            Some(_) => (other_family, Vec::new()),
+            None => (Vec::new(), other_family),
+        };
+        let covered = AddressSet::of(remote.iter().chain(&held_back).copied());
+        let bypass = site.exempt_nets().filter(|&net| covered.covering(net).is_some()).collect();
+        SiteRoutes { remote, held_back, released, bypass, covered }
+    }
+
+    /// Whether a change to a route for `prefix` could matter.
+    pub fn depend_on(&self, prefix: Prefix) -> bool {
+        self.covered.covering(prefix).is_some()
+            || self.bypass.iter().any(|&net| is_within(net, prefix))
+    }
+
+    /// Adds the routes that are missing.
+    pub fn restore(
+        &self,
+        editor: &mut Editor,
+        plan: &ProtectionPlan,
+        devices: &Devices,
+    ) -> Result<Restored> {
+        let routes = editor.routes(|route| self.depend_on(route.prefix))?;
+        let ours = routes.iter().filter(|route| route.protocol == ROUTE_PROTOCOL);
+        let ours: BTreeMap<_, _> =
+            ours.map(|route| ((route.prefix, route.metric), hops(route))).collect();
+        let is_missing = |net, metric| !ours.contains_key(&(net, metric));
+        let mut restored = Restored::default();
+
+        for &net in &self.bypass {
+            let wanted = usual_hop(&routes, net);
+            let present = ours.get(&(net, BYPASS_METRIC)).and_then(|hops| hops.first()).copied();
+            if wanted == present {
+                continue;
+            }
+            let outcome = match wanted {
+                Some(_) => editor.put_route(net, BYPASS_METRIC, wanted),
+                None => editor.remove_route(net, BYPASS_METRIC),
+            };
+            restored.unreachable = restored.unreachable.or(outcome.err());
+        }
+        for &net in self.held_back.iter().filter(|&&net| is_missing(net, BLACKHOLE_METRIC)) {
+            // A kernel without IPv6 refuses it, and has nothing to hold back.
+            if editor.put_route(net, BLACKHOLE_METRIC, None).is_ok() {
+                restored.added += 1;
+            }
+        }
+        for &net in self.remote.iter().filter(|&&net| is_missing(net, BLACKHOLE_METRIC)) {
+            editor.put_route(net, BLACKHOLE_METRIC, None)?;
+            restored.added += 1;
+        }
+        if let Some(tap) = devices.tap_if_up() {
+            for &net in self.remote.iter().filter(|&&net| is_missing(net, TAP_METRIC)) {
+                editor.put_route(net, TAP_METRIC, Some(NextHop::new(tap.index, None)))?;
+                restored.added += 1;
+            }
+        }
+        restored.detours = detours::override_all(editor, &routes, &self.remote, plan, devices)?;
+        Ok(restored)
+    }
+
+    /// Removes routes of an earlier version of the file that contradict this one. The blackholes of
+    /// networks that are no longer remote stay.
+    pub fn remove_outdated(&self, editor: &mut Editor, devices: &Devices) -> Result<()> {
+        let tap = devices.tap.as_ref().map(|tap| tap.index);
+        let is_outdated = |route: &Route| match route.metric {
+            BYPASS_METRIC => {
+                self.covered.covering(route.prefix).is_some()
+                    && !self.bypass.contains(&route.prefix)
+            }
+            // TAP routes within our networks are overrides, which `restore` maintains.
+            ..=TAP_METRIC => {
+                hops(route).iter().any(|hop| Some(hop.device) == tap)
+                    && self.covered.covering(route.prefix).is_none()
+            }
+            _ => self.released.contains(&route.prefix) && !self.remote.contains(&route.prefix),
+        };
+        let routes =
+            editor.routes(|route| route.protocol == ROUTE_PROTOCOL && is_outdated(route))?;
+        routes.iter().try_for_each(|route| editor.remove_route(route.prefix, route.metric))
+    }
+}
+
+/// Removes the routes that outlast a gateway: those of one site, or all. Returns how many.
+pub fn remove(editor: &mut Editor, site: Option<&Site>) -> Result<usize> {
+    let wanted = site.map(SiteRoutes::of);
+    let belongs_to = |route: &Route, wanted: &SiteRoutes| match route.metric {
+        BYPASS_METRIC => wanted.covered.covering(route.prefix).is_some(),
+        _ => wanted.remote.contains(&route.prefix) || wanted.held_back.contains(&route.prefix),
+    };
+    let routes = editor.routes(|route| {
+        route.protocol == ROUTE_PROTOCOL
+            && route.metric > TAP_METRIC
+            && wanted.as_ref().is_none_or(|wanted| belongs_to(route, wanted))
+    })?;
+    routes.iter().try_for_each(|route| editor.remove_route(route.prefix, route.metric))?;
+    Ok(routes.len())
+}
+
+/// Sets the TAP's MTU, and puts it in the device group that the firewall lets packets into.
+pub fn set_up_tap(editor: &mut Editor, site: &Site, mac: Mac, wan_mtu: usize) -> Result<()> {
+    let Some(name) = site.lan.tap() else { return Ok(()) };
+    let mtus = site.tunnels.iter().map(|settings| {
+        let outer = settings.local.or(settings.remote.as_ref().and_then(Endpoint::address));
+        // While the outer family is unknown, leave room for the longer IPv6 header.
+        settings.tunnel.inner_mtu(wan_mtu, outer.is_none_or(|address| address.is_ipv6()))
+    });
+    let least = site.remote_nets().any(|net| net.network().is_ipv6()).then_some(LEAST_IPV6_MTU);
+    let mtu = mtus.min().max(least).unwrap_or(wan_mtu);
+    let device = editor.device(name)?;
+    editor.make_point_to_point(device, mac, mtu.min(65_000))?;
+    editor.set_group(device, ROUTE_PROTOCOL.into())
+}
+
+/// For each of `peers` that our routes cover, the source address that the host would use without
+/// those routes.
+pub fn sources_towards(site: &Site, peers: &[IpAddr]) -> Result<BTreeMap<IpAddr, IpAddr>> {
+    let mut editor = Editor::open(ROUTE_PROTOCOL)?;
+    let tap = site.lan.tap().and_then(|name| editor.device(name).ok());
+    let mut hidden = peers.to_vec();
+    hidden.retain(|&peer| editor.device_towards(peer).is_none_or(|device| Some(device) == tap));
+    if hidden.is_empty() {
+        return Ok(BTreeMap::new());
+    }
+    let routes = editor.routes(|route| hidden.iter().any(|&peer| route.prefix.contains(peer)))?;
+    let devices = super::all_devices()?;
+    let mut sources = BTreeMap::new();
+    for peer in hidden {
+        if let Some(source) = usual_source(peer, &routes, &devices) {
+            sources.insert(peer, source);
+        }
+    }
+    Ok(sources)
+}
+
+/// An address of the device that leads to `peer`, preferably one in the next hop's subnet.
+fn usual_source(peer: IpAddr, routes: &[Route], devices: &[Device]) -> Option<IpAddr> {
+    let hop = usual_hop(routes, peer.into())?;
+    let device = devices.iter().find(|device| device.index == hop.device)?;
+    let is_usable = |own: IpAddr| match own {
+        IpAddr::V4(_) => peer.is_ipv4(),
+        IpAddr::V6(own) => peer.is_ipv6() && !own.is_unicast_link_local(),
+    };
+    let usable = device.addresses.iter().filter(|(own, _)| is_usable(*own));
+    let neighbour = hop.gateway.unwrap_or(peer);
+    let (own, _) = usable.min_by_key(|(_, subnet)| !subnet.contains(neighbour))?;
+    Some(*own)
+}
