@@ -83,8 +83,8 @@ unsafe extern "C" fn netslice_graph_stage(
     stage: *const Callbacks,
 ) -> c_int {
     call(|| {
-        // SAFETY: the header asks for that.
         let name = name.get()?;
+        // SAFETY: netslice.h requires `stage` to be null or to point to a `struct netslice_stage`.
         let callbacks = unsafe { Callbacks::read(stage) }?;
         let routing = crate::ports::routing();
         extend(&graph, |graph, _| {
