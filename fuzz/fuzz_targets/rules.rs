@@ -12,9 +12,10 @@ thread_local!(static DETECTOR: RefCell<Detector> = Detector::new("alert ip any a
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut rules = netslice_apps::ids::Rules::default();
-    rules.add_rules("file", bytes);
-    rules.add_rules("options", &[b"alert ip any any -> any any (sid:1;", bytes, b")"].concat());
-    rules.add_patterns("patterns", bytes);
+    let text = netslice::files::decode_text(bytes);
+    rules.add_rules("file", &text);
+    rules.add_rules("options", &format!("alert ip any any -> any any (sid:1;{text})"));
+    rules.add_patterns("patterns", &text);
     assert!(!rules.to_string().contains(['\x1b', '\r']));
     DETECTOR.with_borrow_mut(|detector| {
         // Drop rules that an earlier input left would have most sets refused.

@@ -20,7 +20,7 @@ fn copies<S: Stage + Clone>(stage: S) -> Result<impl FnMut(usize) -> S + Send + 
 
 /// All the built-in types. Add your own with [`Registry::stage`].
 pub fn registry() -> Registry {
-    crate::gateway::register(Registry::new())
+    crate::ids::register(crate::gateway::register(Registry::new()))
         .stage("filter", |settings| copies(Select(settings.require("match")?)))
         .stage("count", |_| copies(Count))
         .stage("tee", |_| copies(Tee))

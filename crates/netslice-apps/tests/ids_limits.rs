@@ -6,7 +6,7 @@ mod detector;
 use detector::*;
 use netslice::Health;
 use netslice::wire::Builder;
-use netslice_apps::ids::{Seat, Settings};
+use netslice_apps::ids::{Mode, Settings};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ const SERVER_END: &str = "198.19.0.1:80";
 
 fn inline(text: &str, change: impl FnOnce(&mut Settings)) -> Detector {
     Detector::with(&rules(text), |settings| {
-        settings.seat = Seat::Inline;
+        settings.mode = Mode::Inline;
         change(settings);
     })
 }
@@ -102,10 +102,10 @@ fn a_host_that_fills_a_table_evicts_only_its_own_connections() {
 
 #[test]
 fn an_evicted_connection_goes_on_only_if_the_detector_fails_open() {
-    for fails_open in [false, true] {
+    for fail_open in [false, true] {
         let mut detector = inline(DROP, |settings| {
             settings.max_flows = 10;
-            settings.fails_open = fails_open;
+            settings.fail_open = fail_open;
         });
         let mut talk = connect(&mut detector, Talk::new(0), START);
         detector.advance(Duration::from_secs(1));
@@ -114,7 +114,7 @@ fn an_evicted_connection_goes_on_only_if_the_detector_fails_open() {
         }
         // The server would ignore this SYN, and the SYN-ACK does not come from its side.
         detector.push_all(talk.open());
-        assert_eq!(passes(&mut detector, &mut talk, END), fails_open);
+        assert_eq!(passes(&mut detector, &mut talk, END), fail_open);
         connect(&mut detector, Talk { next: [1 << 20, 1 << 21], ..talk }, "a new connection");
     }
 }
@@ -134,14 +134,14 @@ fn waiting_in_the_middle_of_a_signature_does_not_hide_it() {
 
 #[test]
 fn a_stream_that_gets_no_memory_is_dropped() {
-    for fails_open in [false, true] {
+    for fail_open in [false, true] {
         let mut detector = inline(DROP, |settings| {
             settings.stream_memory = 100;
-            settings.fails_open = fails_open;
+            settings.fail_open = fail_open;
         });
         let mut talk = connect(&mut detector, Talk::new(0), "");
         let passed = [START, END].map(|text| passes(&mut detector, &mut talk, text));
-        assert_eq!(passed, [fails_open; 2]);
+        assert_eq!(passed, [fail_open; 2]);
     }
 }
 
@@ -300,7 +300,7 @@ fn stray_fragments_block_nobody_else() {
     assert_eq!(detector.push_all(pieces.clone()), pieces.len());
     detector.finish();
 
-    let mut open = inline(DROP, |settings| settings.fails_open = true);
+    let mut open = inline(DROP, |settings| settings.fail_open = true);
     let passed = open.push_all((0..5000).map(hog));
     assert!(passed > 0 && passed as u64 == open.count("fragments_full"));
 }
@@ -347,7 +347,7 @@ fn a_reload_may_remove_a_drop_rule_but_not_lose_one_to_an_error() {
     let unsupported = r#"drop tcp any any -> any any (lua:old.lua; sid:4;)"#;
     let file = [unsupported, setter, tester, DROP].join("\n");
     let new_drop = DROP.replace("sid:1", "sid:5");
-    let start = || Detector::with(&read(&file), |settings| settings.seat = Seat::Inline);
+    let start = || Detector::with(&read(&file), |settings| settings.mode = Mode::Inline);
     let blocks = |detector: &mut Detector| {
         let mut talk = connect(detector, Talk::new(0), START);
         !passes(detector, &mut talk, END)
@@ -402,11 +402,11 @@ fn a_reload_skips_a_new_drop_rule_that_is_only_unsupported() {
         r#"reject tcp any any -> any any (content:"q"; sid:5;)"#,
         r#"alert udp any any -> any any (content:"news"; sid:6;)"#,
     ];
-    for seat in [Seat::Inline, Seat::Watching] {
-        let mut detector = Detector::with(&rules(DROP), |settings| settings.seat = seat);
+    for mode in [Mode::Inline, Mode::Watch] {
+        let mut detector = Detector::with(&rules(DROP), |settings| settings.mode = mode);
         detector.ids.set_rules(&read(&feed.join("\n"))).unwrap();
         assert_eq!(detector.sids_of([datagram(9, "news")]), [6]);
         let is_degraded = reasons(&mut detector).contains("4 drop rules are skipped");
-        assert_eq!(is_degraded, seat == Seat::Inline);
+        assert_eq!(is_degraded, mode == Mode::Inline);
     }
 }

@@ -242,7 +242,7 @@ fn continued_lines_escapes_and_nested_variables() {
             msg:"a\; \"b\" (c)"; \
             content:"\;\"\\|3B 7c|"; content:!"no"; pcre:!"/x\;y/"; sid:1;)
         alert udp 2001:db8::/32 7 <> any !:1023 (sid:2;)"#;
-    rules.add_rules("test.rules", file.as_bytes());
+    rules.add_rules("test.rules", file);
     assert_eq!(rules.to_string(), "2 loaded, 0 skipped");
     let mut detector = Detector::with(&rules, |_| {});
     let mut lines = |from: &str, to: &str, more: &str| {
@@ -341,7 +341,7 @@ fn a_rule_is_used_whole_or_reported() {
 fn rules_and_patterns_read_the_same_however_they_were_saved() {
     let file = "\u{feff}# note\r\n\r\n\tALERT\tUDP any ANY -> any 9 \\ \r\n (Content: \"a b\" ; NoCase; SID: 1;)  # why (not)\r\nnonsense";
     let mut rules = read(file);
-    rules.add_patterns("list", "\u{feff}# note\rx|00 ff|\"\\  \r\n\r\n|23|last".as_bytes());
+    rules.add_patterns("list", "\u{feff}# note\rx|00 ff|\"\\  \r\n\r\n|23|last");
     assert_eq!(rules.skipped().iter().map(|it| &it.place).collect::<Vec<_>>(), ["test.rules:5"]);
     assert_eq!(
         Detector::with(&rules, |_| {}).sids_of([datagram(9, b"A B x\0\xff\"\\ #last")]),
@@ -357,8 +357,8 @@ fn alerts_are_printable_whatever_the_packet_and_the_message() {
     let request = b"GET /\"\\ HTTP/1.1\r\nUser-Agent: x\x1b\x9b\x7f\0\r\n\r\n";
     let line = |format| {
         let mut detector = Detector::with(&rules, |settings| {
-            settings.format = format;
-            settings.shows_payload = true;
+            settings.format = Some(format);
+            settings.payload = true;
         });
         detector.push_all(Talk::new(0).all(&[request], 1400));
         let [line] = detector.lines().try_into().unwrap();
@@ -400,6 +400,6 @@ fn no_rule_is_lost_to_a_joined_file_a_stray_backslash_or_a_late_variable() {
     assert!(read(&format!("{first} and more")).skipped()[0].cause.contains("does not end with"));
 
     let mut patterns = read("");
-    patterns.add_patterns("joined", "\u{feff}x\n\u{feff}y".as_bytes());
+    patterns.add_patterns("joined", "\u{feff}x\n\u{feff}y");
     assert_eq!(Detector::with(&patterns, |_| {}).sids_of([datagram(9, "xy")]), [1, 2]);
 }

@@ -7,7 +7,7 @@ use common::Random;
 use detector::*;
 use netslice::wire::Builder;
 use netslice::wire::header::Tcp;
-use netslice_apps::ids::Seat;
+use netslice_apps::ids::Mode;
 use std::time::Duration;
 
 const ALERT: &str = r#"alert ip any any -> any any (content:"an evil signature"; sid:1;)"#;
@@ -212,7 +212,7 @@ fn inline_a_client_cannot_talk_its_way_past_a_rule() {
 
     // It waits until it is forgotten, or fills the table.
     let mut small = Detector::with(&rules(&rule), |settings| {
-        settings.seat = Seat::Inline;
+        settings.mode = Mode::Inline;
         settings.max_flows = 1;
     });
     assert_eq!(small.push_all([4, 5].map(|port| Talk::new(port).at(CLIENT, 0, EVIL))), 0);
@@ -244,7 +244,7 @@ fn unfinished_checksums_change_no_alert() {
     let (frame, offload) =
         Talk::new(0).builder(CLIENT, Tcp::ACK, 0).payload(EVIL.as_bytes()).build_unfinished();
     assert_eq!(Detector::new(ALERT).sids_of([frame.clone()]), [1]);
-    let mut strict = Detector::with(&rules(ALERT), |settings| settings.verifies_checksums = true);
+    let mut strict = Detector::with(&rules(ALERT), |settings| settings.verify_checksums = true);
     assert_eq!((strict.sids_of([frame.clone()]), strict.count("bad_checksum")), (vec![], 1));
     strict.decode.push_offloaded(0, &frame, offload);
     assert_eq!(strict.sids(), [1]);
@@ -331,7 +331,7 @@ fn a_log_that_is_not_read_loses_counted_alerts_and_no_traffic() {
     };
     let mut detector =
         Detector::with(&rules(&(1..=50).map(rule).collect::<String>()), |settings| {
-            settings.seat = Seat::Inline
+            settings.mode = Mode::Inline
         });
     assert_eq!(detector.push_all(vec![datagram(9, "x"); 1000]), 1000);
     let lost = detector.count("log_full");

@@ -1,10 +1,10 @@
 //! `netslice run`
 
-use crate::ids::{self, Detector};
 use netslice::Result;
 use netslice::cli::GraphFile;
 use netslice::graph::Registry;
 use netslice_apps::gateway::{self, SiteService};
+use netslice_apps::ids::{self, IdsService};
 use netslice_apps::sink::{Report, Sink};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -29,7 +29,7 @@ impl fmt::Display for Reports<'_> {
 }
 
 pub fn registry() -> Registry {
-    ids::register(netslice_apps::registry())
+    netslice_apps::registry()
 }
 
 pub fn run(args: &GraphFile) -> Result<()> {
@@ -39,7 +39,10 @@ pub fn run(args: &GraphFile) -> Result<()> {
         sinks: sinks
             .map(|it| (&*it.name, Report::of(finished.replicas::<Sink>(&it.name))))
             .collect(),
-        detectors: finished.services::<Detector>().map(|(name, it)| (name, &it.report)).collect(),
+        detectors: finished
+            .services::<IdsService>()
+            .map(|(name, it)| (name, it.report()))
+            .collect(),
         gateways: finished
             .services::<SiteService>()
             .map(|(name, it)| (name, it.report()))

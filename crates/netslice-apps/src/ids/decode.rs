@@ -1,13 +1,14 @@
 //! The first stage: headers, checksums, fragments and port scans.
 
-use super::defragment::{Datagram, MAX_HELD, MAX_PIECES, Piece};
+use super::defragment::{self, Datagram, Joined, MAX_HELD, MAX_PER_DATAGRAM};
 use super::health::Limit;
 use super::ingress::Port;
 use super::mark::{self, Clock};
 use super::memory::Held;
 use super::network::{self, has_bad_checksum};
 use super::table::{FairTable, Shortage};
-use super::{Ids, Seat, Shared};
+use super::{Ids, Mode, Shared};
+use crate::common::reassembly::HeldFragment;
 use netslice::port::Intake;
 use netslice::wire::Malformed;
 use netslice::{Batch, Bucket, Buckets, Context, Frame, Needs, Replication, Stage, Status, Time};
@@ -43,18 +44,16 @@ impl Decode {
         let is_inline = self.shared.is_inline();
         match network::packet(frame) {
             // The receiver would ignore it, so it could be used to mislead us.
-            Ok(packet)
-                if (is_inline || settings.verifies_checksums) && has_bad_checksum(&packet) =>
-            {
+            Ok(packet) if (is_inline || settings.verify_checksums) && has_bad_checksum(&packet) => {
                 Err("bad_checksum")
             }
             Ok(packet) if packet.is_fragment() => Ok(false),
-            Ok(packet) if settings.finds_scans => {
+            Ok(packet) if !settings.no_port_scans => {
                 self.shared.scans.watch(&packet, frame, LOG, &self.shared.health.limits, cx);
                 Ok(true)
             }
             Ok(_) | Err(Malformed::NotIp) => Ok(true),
-            Err(_) if Piece::of(frame).is_some() => Ok(false),
+            Err(_) if defragment::parse(frame).is_some() => Ok(false),
             Err(fault) => Err(fault.reason()),
         }
     }
@@ -63,35 +62,44 @@ impl Decode {
     fn add_fragment(&mut self, mut frame: Frame, cx: &mut Context) {
         let bucket = Bucket::of(mark::hosts(&mut frame));
         let now = self.clock.now;
-        let Some((key, piece)) = Piece::of(&frame) else {
+        let Some(fragment) = defragment::parse(&frame) else {
             return cx.discard(frame, "bad_fragment");
         };
+        let key = defragment::datagram_key(&fragment);
         self.make_room(cx);
-        let pieces = self.datagrams.peek(bucket, &key).map_or(0, |it| it.pieces.len());
-        if pieces == MAX_PIECES || !self.shared.fragments.take(&frame) {
+        let held = self.datagrams.peek(bucket, &key).map_or(0, |datagram| datagram.fragments.len());
+        if held == MAX_PER_DATAGRAM || !self.shared.fragments.take(&frame) {
             return self.give_up(frame, cx);
         }
         self.datagrams.reweigh(bucket, 0, Held::weight(&frame));
-        if !self.datagrams.get_or_insert(bucket, key, now, Datagram::default).add(piece, frame) {
+        if !self.datagrams.get_or_insert(bucket, key, now, Datagram::default).add(fragment, frame) {
             return;
         }
         let Some(datagram) = self.datagrams.remove(bucket, &key) else { return };
-        let outcome = datagram.join(cx).ok_or("bad_fragment").and_then(|(mut whole, agrees)| {
-            cx.count("overlap_conflicts", u64::from(!agrees));
-            let checked = if agrees || !self.shared.is_inline() {
-                self.check(&whole, cx)
-            } else {
-                Err("overlap_conflict")
-            };
-            whole.set_mark(whole.mark() | mark::SHADOW | mark::OPENS);
-            if checked == Ok(true) {
-                cx.send(ONWARD, whole)
-            } else {
-                cx.consume(whole)
-            }
-            checked?.then_some(()).ok_or("bad_fragment")
-        });
+        let outcome = self.send_joined(&datagram, cx);
         release(datagram, outcome, &self.shared, cx);
+    }
+
+    /// Sends a complete datagram on as a pseudo packet. The error is the reason to drop its fragments.
+    fn send_joined(&self, datagram: &Datagram, cx: &mut Context) -> Result<(), &'static str> {
+        let Joined { mut frame, has_conflict } = datagram.join(cx).ok_or("bad_fragment")?;
+        cx.count("overlap_conflicts", u64::from(has_conflict));
+        let checked = if has_conflict && self.shared.is_inline() {
+            Err("overlap_conflict")
+        } else {
+            self.check(&frame, cx)
+        };
+        let reason = match checked {
+            Ok(true) => {
+                frame.set_mark(frame.mark() | mark::SHADOW | mark::OPENS);
+                cx.send(ONWARD, frame);
+                return Ok(());
+            }
+            Ok(false) => "bad_fragment",
+            Err(reason) => reason,
+        };
+        cx.consume(frame);
+        Err(reason)
     }
 
     fn make_room(&mut self, cx: &mut Context) {
@@ -101,7 +109,7 @@ impl Decode {
             };
             let (bucket, key) = victim.place;
             let Some(datagram) = self.datagrams.remove(bucket, &key) else { return };
-            for (_, frame) in datagram.pieces {
+            for HeldFragment { frame, .. } in datagram.fragments {
                 self.shared.fragments.give_back(&frame);
                 self.give_up(frame, cx);
             }
@@ -110,7 +118,7 @@ impl Decode {
 
     /// For a fragment that there is no room for.
     fn give_up(&self, mut frame: Frame, cx: &mut Context) {
-        if self.shared.is_inline() && self.shared.settings.fails_open {
+        if self.shared.is_inline() && self.shared.settings.fail_open {
             self.shared.count(Limit::Fragments, cx);
             frame.set_mark(frame.mark() | mark::SETTLED | mark::OPENS);
             cx.send(ONWARD, frame);
@@ -132,7 +140,7 @@ fn release(
     shared: &Shared,
     cx: &mut Context,
 ) {
-    for (_, mut frame) in datagram.pieces {
+    for HeldFragment { mut frame, .. } in datagram.fragments {
         shared.fragments.give_back(&frame);
         frame.set_mark(frame.mark() | mark::SETTLED);
         match outcome {
@@ -144,9 +152,9 @@ fn release(
 
 impl Stage for Decode {
     fn needs(&self) -> Needs {
-        let intake = match self.shared.settings.seat {
-            Seat::Watching => Intake::copies().direction(None),
-            Seat::Offline | Seat::Inline => Intake::transit(),
+        let intake = match self.shared.settings.mode {
+            Mode::Watch => Intake::copies().direction(None),
+            Mode::Offline | Mode::Inline => Intake::transit(),
         };
         Held::needs(MAX_HELD)
             .intake(intake)

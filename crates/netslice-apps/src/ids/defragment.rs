@@ -1,110 +1,93 @@
-//! Putting IP datagrams together (RFC 791, RFC 8200 §4.5). Where fragments overlap, the first wins.
+//! The detector's policy for IP reassembly: where fragments overlap, the first to arrive wins, and
+//! the original fragments are kept so that they can be forwarded unchanged.
 
 use super::eviction::Worth;
 use super::memory::Held;
 use super::network;
 use super::table::Entry;
+use crate::common::reassembly::{self, Fragment, HeldFragment};
 use netslice::wire::header::{Ipv4, Ipv6};
-use netslice::wire::{FlowKey, checksum, ether_type, protocol};
+use netslice::wire::{FlowKey, ether_type, protocol};
 use netslice::{Context, Frame};
 use std::net::IpAddr;
-use std::ops::Range;
 use std::time::Duration;
 
+/// The most fragments that all replicas together hold.
 pub const MAX_HELD: usize = 4096;
-pub const MAX_PIECES: usize = 1024;
-/// Hop-by-hop options, routing and destination options.
+pub const MAX_PER_DATAGRAM: usize = 1024;
+/// The IPv6 extension headers that may precede a Fragment header: hop-by-hop options, routing and
+/// destination options.
 const BEFORE_FRAGMENT: [u8; 3] = [0, 43, 60];
 
-/// What a fragment's headers say.
-pub struct Piece {
-    network: usize,
-    is_ipv6: bool,
-    protocol: u8,
-    offset: usize,
-    is_last: bool,
-    /// In the frame.
-    data: Range<usize>,
+/// Returns `None` unless `frame` is a fragment, and has all the data that its headers announce.
+pub fn parse(frame: &[u8]) -> Option<Fragment> {
+    let (kind, network) = network::header(frame)?;
+    let fragment = if kind == ether_type::IPV4 {
+        parse_ipv4(frame, network)?
+    } else {
+        parse_ipv6(frame, network)?
+    };
+    let is_complete = frame.get(fragment.data.clone()).is_some();
+    is_complete.then_some(fragment)
 }
 
-fn key(protocol: u8, [from, to]: [IpAddr; 2], id: u32) -> FlowKey {
-    FlowKey::new(protocol, (from, (id >> 16) as u16).into(), (to, id as u16).into())
+fn parse_ipv4(frame: &[u8], network: usize) -> Option<Fragment> {
+    let fragment = Fragment::of_ipv4(frame, network)?;
+    let has_whole_header = fragment.data.start >= network + Ipv4::LEN;
+    has_whole_header.then_some(fragment)
 }
 
-impl Piece {
-    /// With the key of its datagram. `None` unless it is a fragment, and all of that is there.
-    pub fn of(frame: &[u8]) -> Option<(FlowKey, Self)> {
-        let (kind, network) = network::header(frame)?;
-        let (key, piece) = if kind == ether_type::IPV4 {
-            let ip = Ipv4::view(frame.get(network..)?).filter(|ip| ip.header_len() >= Ipv4::LEN)?;
-            let protocol = ip.protocol();
-            let offset = ip.fragment_offset();
-            let is_last = ip.fragment() & Ipv4::MORE_FRAGMENTS == 0;
-            let data = network + ip.header_len()..network + usize::from(ip.total_len());
-            (
-                key(protocol, [ip.source(), ip.destination()].map(IpAddr::V4), ip.id().into()),
-                Piece { network, is_ipv6: false, protocol, offset, is_last, data },
-            )
-        } else {
-            let ip = Ipv6::view(frame.get(network..)?).filter(|_| kind == ether_type::IPV6)?;
-            let mut next = ip.next_header();
-            let mut at = network + Ipv6::LEN;
-            loop {
-                let &[after, words, high, low, id @ ..] = frame.get(at..)?.first_chunk::<8>()?;
-                let offset = u16::from_be_bytes([high, low & !7]).into();
-                let is_last = low & 1 == 0;
-                match next {
-                    protocol::IPV6_FRAGMENT if offset == 0 && is_last => {
-                        next = after;
-                        at += 8;
-                    }
-                    protocol::IPV6_FRAGMENT => {
-                        let data = at + 8..network + Ipv6::LEN + usize::from(ip.payload_len());
-                        let key = key(
-                            0,
-                            [ip.source(), ip.destination()].map(IpAddr::V6),
-                            u32::from_be_bytes(id),
-                        );
-                        break (
-                            key,
-                            Piece {
-                                network,
-                                is_ipv6: true,
-                                protocol: after,
-                                offset,
-                                is_last,
-                                data,
-                            },
-                        );
-                    }
-                    _ if BEFORE_FRAGMENT.contains(&next) => {
-                        next = after;
-                        at += 8 * (usize::from(words) + 1);
-                    }
-                    _ => return None,
-                }
+/// Walks the extension headers to the first Fragment header that is not atomic.
+fn parse_ipv6(frame: &[u8], network: usize) -> Option<Fragment> {
+    let mut next_header = Ipv6::view(frame.get(network..)?)?.next_header();
+    let mut at = network + Ipv6::LEN;
+    loop {
+        if next_header == protocol::IPV6_FRAGMENT {
+            let fragment = Fragment::of_ipv6(frame, network, at)?;
+            if !fragment.is_atomic() {
+                return Some(fragment);
             }
-        };
-        let is_fragment = piece.offset > 0 || !piece.is_last;
-        (is_fragment && frame.get(piece.data.clone()).is_some()).then_some((key, piece))
-    }
-
-    fn place(&self) -> Range<usize> {
-        self.offset..self.offset + self.data.len()
+            next_header = fragment.protocol;
+            at = fragment.data.start;
+        } else if BEFORE_FRAGMENT.contains(&next_header) {
+            let &[following, words] = frame.get(at..)?.first_chunk()?;
+            next_header = following;
+            at += 8 * (usize::from(words) + 1);
+        } else {
+            return None;
+        }
     }
 }
 
+/// The key of a fragment's datagram, with the ID in the place of the two ports. In IPv6 the
+/// protocol is not part of it (RFC 8200 §4.5).
+pub fn datagram_key(fragment: &Fragment) -> FlowKey {
+    let protocol = if fragment.source.is_ipv4() { fragment.protocol } else { 0 };
+    let source = (fragment.source, (fragment.id >> 16) as u16);
+    let destination = (fragment.destination, fragment.id as u16);
+    FlowKey::new(protocol, source.into(), destination.into())
+}
+
+/// The fragments of one datagram that have arrived so far.
 #[derive(Default)]
 pub struct Datagram {
-    /// In the order of their coming.
-    pub pieces: Vec<(Piece, Frame)>,
-    /// The bytes from the start that have come without a gap.
+    /// The fragments, in order of arrival.
+    pub fragments: Vec<HeldFragment>,
+    /// How many bytes from the start of the payload have arrived without a hole.
     covered: usize,
     weight: usize,
 }
 
+/// A datagram after reassembly.
+pub struct Joined {
+    pub frame: Frame,
+    /// Whether any fragment contradicts the datagram's bytes or its length.
+    pub has_conflict: bool,
+}
+
 impl Entry for Datagram {
-    /// All are worth the same, so the sample only has to show a host with more than its share.
+    /// All datagrams are worth the same, so the sample only has to show a host with more than its
+    /// share.
     const DRAWS: usize = 16;
 
     fn worth(&self, _: Duration) -> Worth {
@@ -121,46 +104,35 @@ impl Entry for Datagram {
 }
 
 impl Datagram {
+    /// The length of the payload, once the last fragment has arrived.
     fn len(&self) -> Option<usize> {
-        self.pieces.iter().find(|(piece, _)| piece.is_last).map(|(piece, _)| piece.place().end)
+        let last = self.fragments.iter().find(|held| held.header.is_last)?;
+        Some(last.header.span().end)
     }
 
-    /// Returns whether it is complete.
-    pub fn add(&mut self, piece: Piece, frame: Frame) -> bool {
+    /// Adds a fragment, and returns whether the datagram is now complete.
+    pub fn add(&mut self, header: Fragment, frame: Frame) -> bool {
         self.weight += Held::weight(&frame);
-        self.pieces.push((piece, frame));
-        let places = || self.pieces.iter().map(|(piece, _)| piece.place());
-        while let Some(next) = places().find(|place| place.contains(&self.covered)) {
+        self.fragments.push(HeldFragment { header, frame });
+        let spans = self.fragments.iter().map(|held| held.header.span());
+        while let Some(next) = spans.clone().find(|span| span.contains(&self.covered)) {
             self.covered = next.end;
         }
         self.len().is_some_and(|len| self.covered >= len)
     }
 
-    /// The whole packet, and whether all fragments agree with it.
-    pub fn join(&self, cx: &mut Context) -> Option<(Frame, bool)> {
+    pub fn join(&self, cx: &mut Context) -> Option<Joined> {
         let len = self.len()?;
-        let (first, frame) = self.pieces.iter().find(|(piece, _)| piece.offset == 0)?;
-        let ipv6 = first.is_ipv6;
-        let start = first.network + if ipv6 { Ipv6::LEN } else { Ipv4::LEN };
-        let field = u16::try_from(len + if ipv6 { 0 } else { Ipv4::LEN }).ok()?;
-        let mut whole = cx.alloc_like(&self.pieces.last()?.1, start + len)?;
-        let (headers, body) = whole.split_at_mut(start);
-        headers.copy_from_slice(&frame[..start]);
-        for (piece, frame) in self.pieces.iter().rev() {
-            let place = body.get_mut(piece.offset..).unwrap_or_default();
-            place.iter_mut().zip(&frame[piece.data.clone()]).for_each(|(to, from)| *to = *from);
-        }
-        let agrees = |(piece, frame): &(Piece, Frame)| {
-            body.get(piece.place()) == Some(&frame[piece.data.clone()])
-                && (!piece.is_last || piece.place().end == len)
-        };
-        let agrees = self.pieces.iter().all(agrees);
-        if let Some(ip) = Ipv6::view_mut(&mut headers[first.network..]) {
-            ip.set_payload_len(field).set_next_header(first.protocol);
-        } else if let Some(ip) = Ipv4::view_mut(&mut headers[first.network..]) {
-            ip.set_version_and_len(0x45).set_total_len(field).set_fragment(0).set_checksum(0);
-            ip.set_checksum(!checksum::sum(ip.bytes()));
-        }
-        Some((whole, agrees))
+        let first = self.fragments.iter().find(|held| held.header.offset == 0)?;
+        let newest = &self.fragments.last()?.frame;
+        // The oldest fragment is copied last, so that it wins an overlap.
+        let frame = reassembly::join(first, self.fragments.iter().rev(), len, newest, cx)?;
+        let payload = &frame[frame.len() - len..];
+        let has_conflict = self.fragments.iter().any(|held| {
+            let span = held.header.span();
+            let ends_elsewhere = held.header.is_last && span.end != len;
+            ends_elsewhere || payload.get(span) != Some(held.data())
+        });
+        Some(Joined { frame, has_conflict })
     }
 }

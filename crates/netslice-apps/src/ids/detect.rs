@@ -371,7 +371,7 @@ impl Detect {
             shared: Arc::clone(&ids.0),
             rules: ids.0.rules.reader(),
             // It forgets later than the stage before, and so needs more room.
-            flows: FairTable::new(ids.0.settings.max_flows * 9 / 8 + 64, IDLE),
+            flows: FairTable::new(ids.0.settings.max_flows as usize * 9 / 8 + 64, IDLE),
             verdicts: vec![None; Bucket::COUNT].into(),
             scratch: Scratch::default(),
             clock: Clock::default(),

@@ -231,7 +231,7 @@ impl Inspection<'_> {
             alert.to_client = Some(self.to_client);
             alert.app = self.facts.app;
             alert.fields = evidence.fields;
-            alert.payload = self.shared.settings.shows_payload.then_some(evidence.payload);
+            alert.payload = self.shared.settings.payload.then_some(evidence.payload);
             alert.send(LOG, self.cx);
         }
     }

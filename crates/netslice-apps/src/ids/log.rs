@@ -2,7 +2,7 @@
 
 use super::alert::Writer;
 use super::health::Limit;
-use super::{Ids, Seat, Shared};
+use super::{Format, Ids, Mode, Shared};
 use netslice::{Batch, Context, Needs, Stage};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
@@ -48,9 +48,10 @@ impl Alerts {
 }
 
 /// Turns alerts into lines. If those are not taken in time, further alerts are dropped as `log_full`,
-/// unless the detector is [offline](Seat::Offline) and can wait.
+/// unless the detector is [offline](Mode::Offline) and can wait.
 pub struct Log {
     shared: Arc<Shared>,
+    format: Format,
     writer: Writer,
     lines: Vec<u8>,
 }
@@ -60,6 +61,7 @@ impl Log {
     pub fn new(ids: &Ids) -> Self {
         Log {
             shared: Arc::clone(&ids.0),
+            format: ids.0.settings.alert_format(),
             writer: Writer::default(),
             lines: Vec::with_capacity(CHUNK + SPARE),
         }
@@ -69,7 +71,7 @@ impl Log {
     fn hand_over(&mut self, may_wait: bool) -> bool {
         let outbox = &self.shared.outbox;
         let lines = std::mem::take(&mut self.lines);
-        let refused = if may_wait || self.shared.settings.seat == Seat::Offline {
+        let refused = if may_wait || self.shared.settings.mode == Mode::Offline {
             outbox.full.send(lines).err().map(|error| error.0)
         } else {
             outbox
@@ -92,12 +94,7 @@ impl Stage for Log {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         for frame in batch.drain() {
             if self.lines.len() < CHUNK || self.hand_over(false) {
-                self.writer.write(
-                    &frame,
-                    frame.timestamp(),
-                    self.shared.settings.format,
-                    &mut self.lines,
-                );
+                self.writer.write(&frame, frame.timestamp(), self.format, &mut self.lines);
                 cx.consume(frame);
             } else {
                 self.shared.outbox.lost.fetch_add(1, Relaxed);

@@ -33,6 +33,8 @@ mod network;
 mod reassemble;
 mod rules;
 mod scans;
+mod service;
+mod settings;
 mod stream;
 mod table;
 mod tracker;
@@ -44,6 +46,8 @@ pub use detect::Detect;
 pub use log::{Alerts, Log};
 pub use reassemble::Reassemble;
 pub use rules::{Rules, Skipped};
+pub use service::{IdsService, Report, load_rules, register};
+pub use settings::{Format, Mode, Settings};
 
 use compile::RuleSet;
 use forgotten::Forgotten;
@@ -65,74 +69,6 @@ const OPEN_IDLE: Duration = Duration::from_secs(5 * 24 * 3600);
 /// (RFC 5382 §5).
 const STALE: Duration = Duration::from_secs(124 * 60);
 
-/// How alerts are written.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Format {
-    /// A line of text.
-    #[default]
-    Text,
-    /// A line of JSON, as in Suricata's `eve.json`.
-    Eve,
-}
-
-/// Where the detector sits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Seat {
-    /// It takes what a file or another program gives it, and waits for a slow log.
-    #[default]
-    Offline,
-    /// It gets copies of all that a device receives and sends.
-    Watching,
-    /// It forwards between two ports, and can drop.
-    Inline,
-}
-
-/// Start from the default, and set fields.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Settings {
-    /// Where it sits.
-    pub seat: Seat,
-    /// How alerts are written.
-    pub format: Format,
-    /// Whether an alert shows the first bytes of its packet's payload.
-    pub shows_payload: bool,
-    /// Whether packets with a wrong checksum are left out. Inline they are dropped in any case.
-    pub verifies_checksums: bool,
-    /// Whether port scans are looked for.
-    pub finds_scans: bool,
-    /// The most flows that one replica follows.
-    pub max_flows: usize,
-    /// The most bytes that all streams together keep.
-    pub stream_memory: usize,
-    /// Whether, inline, what cannot be inspected passes. By default it is dropped.
-    pub fails_open: bool,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Settings {
-            seat: Seat::default(),
-            format: Format::default(),
-            shows_payload: false,
-            verifies_checksums: false,
-            finds_scans: true,
-            max_flows: 400_000,
-            stream_memory: 1 << 30,
-            fails_open: false,
-        }
-    }
-}
-
-impl Settings {
-    #[inline]
-    fn fails_closed(&self) -> bool {
-        self.seat == Seat::Inline && !self.fails_open
-    }
-}
-
 struct Shared {
     settings: Settings,
     rules: Table<RuleSet>,
@@ -152,7 +88,7 @@ struct Shared {
 impl Shared {
     #[inline]
     fn is_inline(&self) -> bool {
-        self.settings.seat == Seat::Inline
+        self.settings.mode == Mode::Inline
     }
 
     fn count(&self, limit: Limit, cx: &mut Context) {
@@ -172,9 +108,6 @@ fn compiled(rules: &Rules, format: Format, generation: u32) -> Result<RuleSet> {
 }
 
 impl Ids {
-    /// How long it reports itself as degraded after it has met a limit.
-    pub const RECOVERY: Duration = health::RECOVERY;
-
     /// A detector, and where its alerts come out. Fails if no rule is loaded.
     pub fn new(rules: &Rules, settings: Settings) -> Result<(Self, Alerts)> {
         if !(1..=50_000_000).contains(&settings.max_flows) {
@@ -182,12 +115,12 @@ impl Ids {
         }
         let (outbox, alerts) = log::outbox();
         let shared = Shared {
-            rules: Table::new(compiled(rules, settings.format, 0)?),
+            rules: Table::new(compiled(rules, settings.alert_format(), 0)?),
             generations: 0.into(),
-            memory: Memory::new(settings.stream_memory),
+            memory: Memory::new(settings.stream_memory as usize),
             fragments: Held::new(defragment::MAX_HELD),
             segments: Held::new(connection::MAX_HELD),
-            scans: scans::Scans::new(settings.format),
+            scans: scans::Scans::new(settings.alert_format()),
             thresholds: Tracker::new(),
             forgotten: settings.fails_closed().then(Forgotten::new),
             active_ports: ActivePorts::default(),
@@ -210,7 +143,7 @@ impl Ids {
 
     fn swap_rules(&self, rules: &Rules) -> Result<()> {
         let generation = self.0.generations.fetch_add(1, Relaxed).wrapping_add(1);
-        let set = compiled(rules, self.0.settings.format, generation)?;
+        let set = compiled(rules, self.0.settings.alert_format(), generation)?;
         let next = InUse::of(rules);
         let mut condition = self.0.health.condition();
         condition.rules.check_successor(&next, rules)?;
@@ -221,7 +154,7 @@ impl Ids {
 
     /// Tells `ctl health` why new rules could not be read. [`set_rules`](Self::set_rules) does that
     /// for its own errors.
-    pub fn set_reload_error(&self, error: Option<Error>) {
+    fn set_reload_error(&self, error: Option<Error>) {
         self.0.health.condition().reload_error = error;
     }
 

@@ -41,7 +41,7 @@ impl Reassemble {
     /// One replica.
     pub fn new(ids: &Ids) -> Self {
         let tables = Tables {
-            connections: FairTable::new(ids.0.settings.max_flows, IDLE),
+            connections: FairTable::new(ids.0.settings.max_flows as usize, IDLE),
             holders: FairTable::new(MAX_HELD, IDLE),
         };
         Reassemble { shared: Arc::clone(&ids.0), tables, clock: Clock::default() }

@@ -4,7 +4,7 @@
 use netslice::wire::header::Tcp;
 use netslice::wire::{Builder, Fragments};
 use netslice::{Harness, Stage};
-use netslice_apps::ids::{Alerts, Decode, Detect, Ids, Log, Reassemble, Rules, Seat, Settings};
+use netslice_apps::ids::{Alerts, Decode, Detect, Ids, Log, Mode, Reassemble, Rules, Settings};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ pub struct Detector {
 
 pub fn read(text: &str) -> Rules {
     let mut rules = Rules::default();
-    rules.add_rules("test.rules", text.as_bytes());
+    rules.add_rules("test.rules", text);
     rules
 }
 
@@ -63,7 +63,7 @@ impl Detector {
 
     #[track_caller]
     pub fn inline(text: &str) -> Self {
-        Self::with(&rules(text), |settings| settings.seat = Seat::Inline)
+        Self::with(&rules(text), |settings| settings.mode = Mode::Inline)
     }
 
     fn settle(&mut self) {

@@ -1,141 +1,127 @@
-//! Putting outer packets together again (RFC 791, RFC 8200 §4.5). Their ICV finds any mix-up.
+//! A small reassembly queue for authenticated traffic, such as ESP.
+//!
+//! It does not compare overlapping fragments, because the ICV rejects a datagram that was joined
+//! wrongly.
 
-use netslice::wire::header::{Ethernet, Ipv4, Ipv6};
-use netslice::wire::{checksum, ether_type, protocol};
+use super::{Fragment, HeldFragment, join};
+use netslice::wire::header::{Ethernet, Ipv6};
+use netslice::wire::{ether_type, protocol};
 use netslice::{Context, Frame, Time};
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
 
-/// The length of IPv6's Fragment header.
-pub const FRAGMENT_HEADER: usize = 8;
-
+/// The most fragments that wait in one queue.
 pub const MAX_FRAGMENTS: usize = 256;
+/// The most of those that may need a large buffer.
 pub const MAX_LARGE: usize = 8;
-const LONGEST_SMALL: usize = 1792;
-const PATIENCE: Duration = Duration::from_secs(1);
+const MAX_SMALL_LEN: usize = 1792;
+const REASSEMBLY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What a fragment's headers say.
-#[derive(Clone, Copy)]
+/// A fragment with the key of its datagram.
 pub struct Piece {
     /// The source, the ID and the protocol.
     pub datagram: (IpAddr, u32, u8),
-    offset: usize,
-    is_last: bool,
-    /// Where its data starts in the frame.
-    start: usize,
+    fragment: Fragment,
 }
 
 impl Piece {
-    /// `None` for a frame that is whole.
+    /// Parses an untagged frame, whose data is taken to reach to its end. In IPv6 the Fragment
+    /// header must come first. Returns `None` for a frame that is not a fragment.
     #[inline]
     pub fn of(frame: &[u8]) -> Option<Self> {
-        let packet = frame.get(Ethernet::LEN..)?;
-        if Ethernet::view(frame)?.ether_type() == ether_type::IPV4 {
-            let ip = Ipv4::view(packet)
-                .filter(|ip| ip.fragment() & 0x3fff != 0 && ip.header_len() <= packet.len())?;
-            let offset = ip.fragment_offset();
-            let is_last = ip.fragment() & Ipv4::MORE_FRAGMENTS == 0;
-            let datagram = (ip.source().into(), ip.id().into(), ip.protocol());
-            return Some(Piece {
-                datagram,
-                offset,
-                is_last,
-                start: Ethernet::LEN + ip.header_len(),
-            });
+        let mut fragment = if Ethernet::view(frame)?.ether_type() == ether_type::IPV4 {
+            Fragment::of_ipv4(frame, Ethernet::LEN)?
+        } else if Ipv6::view(&frame[Ethernet::LEN..])?.next_header() == protocol::IPV6_FRAGMENT {
+            Fragment::of_ipv6(frame, Ethernet::LEN, Ethernet::LEN + Ipv6::LEN)?
+        } else {
+            return None;
+        };
+        if fragment.data.start > frame.len() {
+            return None;
         }
-        let ip = Ipv6::view(packet).filter(|ip| ip.next_header() == protocol::IPV6_FRAGMENT)?;
-        let &[next, _, high, low, id @ ..] =
-            packet[Ipv6::LEN..].first_chunk::<FRAGMENT_HEADER>()?;
-        let datagram = (ip.source().into(), u32::from_be_bytes(id), next);
-        let offset = u16::from_be_bytes([high, low & !7]).into();
-        Some(Piece {
-            datagram,
-            offset,
-            is_last: low & 1 == 0,
-            start: Ethernet::LEN + Ipv6::LEN + FRAGMENT_HEADER,
-        })
+        fragment.data.end = frame.len();
+        Some(Piece { datagram: datagram_key(&fragment), fragment })
     }
 }
 
-/// Oldest first.
-pub struct Reassembly(VecDeque<(Piece, Time, Frame)>);
+fn datagram_key(fragment: &Fragment) -> (IpAddr, u32, u8) {
+    (fragment.source, fragment.id, fragment.protocol)
+}
+
+struct Queued {
+    fragment: HeldFragment,
+    arrived: Time,
+}
+
+/// The fragments that wait for the rest of their datagrams, oldest first.
+pub struct Reassembly(VecDeque<Queued>);
 
 impl Reassembly {
     pub fn new() -> Self {
         Reassembly(VecDeque::with_capacity(MAX_FRAGMENTS))
     }
 
-    /// Returns the whole packet once it is there, and the length of its longest fragment.
+    /// Queues a fragment. If that completes its datagram, returns the datagram and the IP length of
+    /// its longest fragment.
     pub fn add(&mut self, piece: Piece, frame: Frame, cx: &mut Context) -> Option<(Frame, usize)> {
-        let is_large = |frame: &Frame| frame.len() > LONGEST_SMALL;
-        let is_full = |all: &Self| {
-            all.0.len() == MAX_FRAGMENTS
-                || is_large(&frame)
-                    && all.0.iter().filter(|held| is_large(&held.2)).count() == MAX_LARGE
+        while !self.has_room_for(&frame) {
+            self.drop_oldest(cx);
+        }
+        let key = piece.datagram;
+        let fragment = HeldFragment { header: piece.fragment, frame };
+        self.0.push_back(Queued { fragment, arrived: cx.now() });
+        cx.wake_at(cx.now() + REASSEMBLY_TIMEOUT);
+
+        let all = self.0.iter().map(|queued| &queued.fragment);
+        let own = all.filter(|held| datagram_key(&held.header) == key);
+        let last = own.clone().find(|held| held.header.is_last)?;
+        let len = last.header.span().end;
+        let received: usize = own.clone().map(|held| held.header.data.len()).sum();
+        if received < len {
+            return None;
+        }
+        let longest = own.clone().map(|held| held.frame.len() - Ethernet::LEN).max()?;
+        let is_consistent =
+            received == len && own.clone().all(|held| held.header.span().end <= len);
+        let whole = match own.clone().find(|held| held.header.offset == 0) {
+            Some(first) if is_consistent => join(first, own, len, &first.frame, cx),
+            _ => None,
         };
-        while let Some((.., oldest)) = is_full(self).then(|| self.0.pop_front()).flatten() {
-            cx.discard(oldest, "incomplete");
-        }
-        self.0.push_back((piece, cx.now(), frame));
-        cx.wake_at(cx.now() + PATIENCE);
 
-        let own = self.0.iter().filter(|(other, ..)| other.datagram == piece.datagram);
-        let (last, _, frame) = own.clone().find(|(piece, ..)| piece.is_last)?;
-        let len = last.offset + frame.len() - last.start;
-        let have: usize = own.clone().map(|(piece, _, frame)| frame.len() - piece.start).sum();
-        if have < len {
-            return None;
-        }
-        let longest = own.clone().map(|(.., frame)| frame.len() - Ethernet::LEN).max()?;
-        let whole = (have == len).then(|| Self::join(own, len, cx)).flatten();
+        // One turn of the queue takes this datagram out, and keeps the others in order.
         for _ in 0..self.0.len() {
-            match self.0.pop_front()? {
-                other if other.0.datagram != piece.datagram => self.0.push_back(other),
-                (.., frame) if whole.is_some() => cx.consume(frame),
-                (.., frame) => cx.discard(frame, "bad_fragment"),
+            let queued = self.0.pop_front()?;
+            if datagram_key(&queued.fragment.header) != key {
+                self.0.push_back(queued);
+            } else if whole.is_some() {
+                cx.consume(queued.fragment.frame);
+            } else {
+                cx.discard(queued.fragment.frame, "bad_fragment");
             }
         }
-        whole.map(|whole| (whole, longest))
+        Some((whole?, longest))
     }
 
-    fn join<'held>(
-        pieces: impl Iterator<Item = &'held (Piece, Time, Frame)> + Clone,
-        len: usize,
-        cx: &mut Context,
-    ) -> Option<Frame> {
-        let (piece, _, first) = pieces.clone().find(|(piece, ..)| piece.offset == 0)?;
-        let ipv6 = piece.datagram.0.is_ipv6();
-        let headers = Ethernet::LEN + if ipv6 { Ipv6::LEN } else { Ipv4::LEN };
-        let field = u16::try_from(len + if ipv6 { 0 } else { Ipv4::LEN }).ok()?;
-        if pieces.clone().any(|(piece, _, frame)| piece.offset + frame.len() - piece.start > len) {
-            return None;
-        }
-        let mut whole = cx.alloc_like(first, headers + len)?;
-        // Overlaps leave a gap, which must not show what the buffer held.
-        whole.fill(0);
-        whole[..headers].copy_from_slice(&first[..headers]);
-        for (piece, _, frame) in pieces {
-            whole[headers + piece.offset..][..frame.len() - piece.start]
-                .copy_from_slice(&frame[piece.start..]);
-        }
-        let header = &mut whole[Ethernet::LEN..headers];
-        if let Some(ip) = Ipv6::view_mut(header) {
-            ip.set_payload_len(field).set_next_header(piece.datagram.2);
-        } else if let Some(ip) = Ipv4::view_mut(header) {
-            ip.set_version_and_len(0x45).set_total_len(field).set_fragment(0).set_checksum(0);
-            ip.set_checksum(!checksum::sum(ip.bytes()));
-        }
-        Some(whole)
+    fn has_room_for(&self, frame: &Frame) -> bool {
+        let is_large = |frame: &Frame| frame.len() > MAX_SMALL_LEN;
+        let large = self.0.iter().filter(|queued| is_large(&queued.fragment.frame));
+        self.0.len() < MAX_FRAGMENTS && (!is_large(frame) || large.count() < MAX_LARGE)
     }
 
-    /// Gives up what is too old at `now`.
+    fn drop_oldest(&mut self, cx: &mut Context) {
+        if let Some(oldest) = self.0.pop_front() {
+            cx.discard(oldest.fragment.frame, "incomplete");
+        }
+    }
+
+    /// Drops the fragments that have timed out at `now`, and sets the timer for the next.
     pub fn expire(&mut self, now: Time, cx: &mut Context) {
-        while let Some((_, since, _)) = self.0.front() {
-            if now.since(*since) < PATIENCE {
-                return cx.wake_at(*since + PATIENCE);
+        while let Some(oldest) = self.0.front() {
+            if now.since(oldest.arrived) < REASSEMBLY_TIMEOUT {
+                return cx.wake_at(oldest.arrived + REASSEMBLY_TIMEOUT);
             }
-            self.0.pop_front().into_iter().for_each(|(.., frame)| cx.discard(frame, "incomplete"));
+            self.drop_oldest(cx);
         }
     }
 }

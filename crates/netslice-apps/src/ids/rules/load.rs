@@ -64,8 +64,8 @@ impl Default for Rules {
 }
 
 /// Those that are no comment, joined where they end in a `\`, each with its number.
-fn lines(bytes: &[u8], joins: bool) -> Vec<(usize, String)> {
-    let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n");
+fn lines(text: &str, joins: bool) -> Vec<(usize, String)> {
+    let text = text.replace("\r\n", "\n");
     let mut lines = Vec::<(usize, String)>::new();
     let mut goes_on = false;
     for (index, line) in text.split(['\n', '\r']).enumerate() {
@@ -132,7 +132,7 @@ impl Rules {
 
     /// Takes the first value that a file gives each variable. Call it for all files before any is
     /// [added](Self::add_rules), so that no rule gets a default because its file came first.
-    pub fn declare_variables(&mut self, file: &[u8]) {
+    pub fn declare_variables(&mut self, file: &str) {
         self.declare(&lines(file, true));
     }
 
@@ -151,7 +151,7 @@ impl Rules {
     }
 
     /// Adds the rules of the file `name`.
-    pub fn add_rules(&mut self, name: &str, file: &[u8]) {
+    pub fn add_rules(&mut self, name: &str, file: &str) {
         let lines = lines(file, true);
         self.declare(&lines);
         for (number, line) in lines {
@@ -173,7 +173,7 @@ impl Rules {
     }
 
     /// Adds a plain list, with a signature such as `GET|20|/secret` in each line.
-    pub fn add_patterns(&mut self, name: &str, file: &[u8]) {
+    pub fn add_patterns(&mut self, name: &str, file: &str) {
         let before =
             self.rules.range(u64::from(PATTERN_GID) << 32..u64::from(PATTERN_GID + 1) << 32).last();
         let first = before.map_or(0, |(_, (rule, _))| rule.about.sid);

@@ -1,181 +1,173 @@
-//! What works beside a detector's stages: the log's writer, and reloading.
+//! All of the detector's I/O: reading rule files, reloading them, and writing the alert log.
 
-use super::output::{Output, Scribe};
-use super::sources::Sources;
-use super::{Inspection, Report};
+mod monitor;
+mod output;
+mod rotation;
+mod sources;
+
+pub use sources::load_rules;
+
+use super::{Alerts, Decode, Detect, Ids, Log, Reassemble, Rules, Settings};
+use crate::common::services::{require_stages, stage_of};
 use netslice::cli::{ReloadGuard, on_reload};
 use netslice::files::FileUse;
-use netslice::graph::{self, Registry, Service};
-use netslice::{Error, Options, PortSpec, Result, Time};
-use netslice_apps::ids::{Alerts, Decode, Detect, Ids, Log, Reassemble, Rules, Seat, Settings};
-use netslice_apps::services::{require_stages, stage_of};
-use std::collections::HashMap;
+use netslice::graph::{Registry, Service};
+use netslice::{Error, Options, PortSpec, Result};
+use output::{AlertWriter, Written};
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::thread::{self, JoinHandle};
 
-const LOOK: Duration = Duration::from_millis(100);
-
-pub struct Detector {
-    pub ids: Ids,
-    pub report: Report,
-    unstarted: Option<(Sources, Output, Alerts)>,
-    threads: Option<Threads>,
-}
-
-struct Threads {
-    stopping: Arc<AtomicBool>,
-    writing: JoinHandle<(u64, Result<()>)>,
-    attending: JoinHandle<[usize; 2]>,
-    _reloads: ReloadGuard,
-}
-
+/// Adds the service type `ids` and its four stage types to `registry`.
 pub fn register(registry: Registry) -> Registry {
-    let ids = ("ids", |detector: &Detector| detector.ids.clone());
+    let ids = ("ids", |service: &IdsService| service.ids.clone());
     let registry = stage_of(registry, ids, "decode", Decode::new);
     let registry = stage_of(registry, ids, "reassemble", Reassemble::new);
     let registry = stage_of(registry, ids, "detect", Detect::new);
-    stage_of(registry, ids, "log", Log::new).service("ids", move |keys| {
-        let seat = seat(keys)?;
-        let sources = Sources::read(keys)?;
-        let rules = sources.load()?;
-        Detector::new(rules, sources, Output::read(keys)?, Inspection::read(keys)?.settings(seat))
+    let registry = stage_of(registry, ids, "log", Log::new);
+    registry.service("ids", |keys| {
+        let mode = keys.require("mode")?;
+        let settings = Settings { mode, ..keys.parse()? };
+        IdsService::new(&load_rules(&settings)?, settings)
     })
 }
 
-fn seat(keys: &mut graph::Settings) -> Result<Seat> {
-    match keys.require::<String>("mode")?.to_lowercase().as_str() {
-        "watch" => Ok(Seat::Watching),
-        "inline" => Ok(Seat::Inline),
-        "offline" => Ok(Seat::Offline),
-        other => {
-            Err(Error::new(format!("`{other}`"), "that is no mode")
-                .fix("use watch, inline or offline"))
+/// The detector's part of a run's summary.
+#[derive(Clone, Copy, serde::Serialize)]
+pub struct Report {
+    rules_loaded: usize,
+    rules_skipped: usize,
+    alerts_written: u64,
+}
+
+impl Report {
+    fn of(rules: &Rules) -> Self {
+        Report {
+            rules_loaded: rules.loaded(),
+            rules_skipped: rules.skipped().len(),
+            alerts_written: 0,
         }
     }
 }
 
-fn level_of(rules: &Rules) -> log::Level {
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} alerts from {} rules", self.alerts_written, self.rules_loaded)
+    }
+}
+
+/// A detector with the two threads that work beside its stages. One writes the alerts, and the
+/// other reloads the rules on SIGHUP.
+pub struct IdsService {
+    ids: Ids,
+    report: Report,
+    /// The queue of alerts, until the writer's thread takes it.
+    alerts: Option<Alerts>,
+    threads: Option<Threads>,
+}
+
+/// What the threads are asked to do. They poll these flags.
+#[derive(Default)]
+struct Requests {
+    reload_rules: AtomicBool,
+    reopen_log: AtomicBool,
+    stop: AtomicBool,
+}
+
+struct Threads {
+    requests: Arc<Requests>,
+    writer: JoinHandle<Written>,
+    monitor: JoinHandle<Report>,
+    _on_sighup: ReloadGuard,
+}
+
+/// Skipped rules are worth a warning.
+fn log_level(rules: &Rules) -> log::Level {
     if rules.skipped().is_empty() { log::Level::Info } else { log::Level::Warn }
 }
 
-impl Detector {
-    pub fn new(
-        rules: Rules,
-        sources: Sources,
-        output: Output,
-        mut settings: Settings,
-    ) -> Result<Self> {
-        settings.format = output.format();
-        let (ids, alerts) = Ids::new(&rules, settings)?;
-        let rules_loaded = rules.loaded();
-        let rules_skipped = rules.skipped().len();
-        log::log!(level_of(&rules), "rules: {rules}");
-        let report = Report { rules_loaded, rules_skipped, alerts_written: 0 };
-        Ok(Detector { ids, report, unstarted: Some((sources, output, alerts)), threads: None })
+impl IdsService {
+    /// A service that starts with `rules`, which [`load_rules`] has read for these settings.
+    pub fn new(rules: &Rules, settings: Settings) -> Result<Self> {
+        let (ids, alerts) = Ids::new(rules, settings)?;
+        log::log!(log_level(rules), "rules: {rules}");
+        Ok(IdsService { ids, report: Report::of(rules), alerts: Some(alerts), threads: None })
+    }
+
+    /// The detector, to make its stages from.
+    pub fn ids(&self) -> &Ids {
+        &self.ids
+    }
+
+    /// The counts of rules and alerts. They are final once the service has stopped.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    fn settings(&self) -> &Settings {
+        &self.ids.0.settings
     }
 }
 
-impl Service for Detector {
+impl Service for IdsService {
     fn complete(&mut self, stages: &[String]) -> Result<Vec<(String, PortSpec)>> {
-        require_stages("the detector", &["decode", "reassemble", "detect", "log"], stages)
-            .map(|()| Vec::new())
+        require_stages("the detector", &["decode", "reassemble", "detect", "log"], stages)?;
+        Ok(Vec::new())
     }
 
     fn files(&self) -> Vec<FileUse> {
-        let Some((sources, output, _)) = &self.unstarted else { return Vec::new() };
-        sources.files().into_iter().chain(output.file_use()).collect()
+        let mut files = sources::file_uses(self.settings());
+        files.extend(output::file_use(self.settings()));
+        files
     }
 
     fn check(&mut self, _: &Options) -> Result<()> {
-        self.unstarted.iter().try_for_each(|(_, output, _)| output.check())
+        output::check(self.settings())
     }
 
     fn start(&mut self, options: &Options) -> Result<()> {
-        let Some((sources, output, alerts)) = self.unstarted.take() else { return Ok(()) };
-        let [reload, reopen, stopping] = [(); 3].map(|()| Arc::<AtomicBool>::default());
-        let flags = [Arc::clone(&reload), Arc::clone(&reopen)];
-        let _reloads = on_reload(move || flags.iter().for_each(|flag| flag.store(true, Relaxed)));
-        let scribe = Scribe::open(output)?;
-        let cpus = options.cpus.clone();
-        let stops = Arc::clone(&stopping);
-        let ids = self.ids.clone();
-        let writing = std::thread::spawn(move || {
-            let _ = cpus.map(|cpus| cpus.pin());
-            scribe.run(&ids, &alerts, [&reopen, &stops])
+        let Some(alerts) = self.alerts.take() else { return Ok(()) };
+        let requests = Arc::new(Requests::default());
+        let _on_sighup = on_reload({
+            let requests = Arc::clone(&requests);
+            move || {
+                requests.reload_rules.store(true, Relaxed);
+                requests.reopen_log.store(true, Relaxed);
+            }
         });
-        let ids = self.ids.clone();
-        let stops = Arc::clone(&stopping);
-        let counts = [self.report.rules_loaded, self.report.rules_skipped];
-        let attending =
-            std::thread::spawn(move || attend(&ids, &sources, counts, [&reload, &stops]));
-        self.threads = Some(Threads { stopping, writing, attending, _reloads });
+        let alert_writer = AlertWriter::open(self.settings())?;
+        let writer = thread::spawn({
+            let ids = self.ids.clone();
+            let requests = Arc::clone(&requests);
+            let cpus = options.cpus.clone();
+            move || {
+                if let Some(cpus) = cpus {
+                    let _ = cpus.pin();
+                }
+                alert_writer.run(&ids, &alerts, &requests)
+            }
+        });
+        let monitor = thread::spawn({
+            let ids = self.ids.clone();
+            let requests = Arc::clone(&requests);
+            let report = self.report;
+            move || monitor::run(&ids, report, &requests)
+        });
+        self.threads = Some(Threads { requests, writer, monitor, _on_sighup });
         Ok(())
     }
 
     fn stop(&mut self) -> Result<()> {
-        let Some(Threads { stopping, writing, attending, _reloads }) = self.threads.take() else {
-            return Ok(());
+        let Some(threads) = self.threads.take() else { return Ok(()) };
+        threads.requests.stop.store(true, Relaxed);
+        threads.monitor.thread().unpark();
+        let written = threads.writer.join().ok();
+        let report = threads.monitor.join().ok();
+        let Some((written, report)) = written.zip(report) else {
+            return Err(Error::new("ids", "one of its threads has failed"));
         };
-        stopping.store(true, Relaxed);
-        attending.thread().unpark();
-        let ((alerts_written, outcome), [rules_loaded, rules_skipped]) = (writing.join().ok())
-            .zip(attending.join().ok())
-            .ok_or_else(|| Error::new("ids", "one of its threads has failed"))?;
-        self.report = Report { rules_loaded, rules_skipped, alerts_written };
-        outcome
-    }
-}
-
-/// Reloads the rules on SIGHUP, and logs the limits that are met. Returns the counts of the rules in use.
-fn attend(
-    ids: &Ids,
-    sources: &Sources,
-    mut counts: [usize; 2],
-    [reload, stopping]: [&AtomicBool; 2],
-) -> [usize; 2] {
-    let mut last_met = HashMap::new();
-    loop {
-        let is_last = stopping.load(Relaxed);
-        warn_of_limits(ids, &mut last_met);
-        if is_last {
-            return counts;
-        }
-        if reload.swap(false, Relaxed) {
-            match sources.load().and_then(|rules| ids.set_rules(&rules).map(|()| rules)) {
-                Ok(rules) => {
-                    counts = [rules.loaded(), rules.skipped().len()];
-                    confirm_reload(&rules);
-                }
-                Err(error) => {
-                    ids.set_reload_error(Some(error.clone()));
-                    log::error!("not reloaded: {error}");
-                }
-            }
-        }
-        std::thread::park_timeout(LOOK);
-    }
-}
-
-/// Scripts wait for this line after a SIGHUP, so it is printed under `--quiet` too.
-fn confirm_reload(rules: &Rules) {
-    let line = format!("reloaded the rules: {rules}");
-    if log::log_enabled!(level_of(rules)) {
-        log::log!(level_of(rules), "{line}");
-    } else {
-        netslice::cli::say(line);
-    }
-}
-
-/// Warns once each time that a limit begins to degrade the detector.
-fn warn_of_limits(ids: &Ids, last_met: &mut HashMap<String, Time>) {
-    for (meaning, time) in ids.limits_met() {
-        if last_met
-            .insert(meaning.clone(), time)
-            .is_none_or(|last| time.since(last) >= Ids::RECOVERY)
-        {
-            log::warn!("{meaning}");
-        }
+        self.report = Report { alerts_written: written.alerts, ..report };
+        written.first_error.map_or(Ok(()), Err)
     }
 }

@@ -1,4 +1,4 @@
-//! Renaming a full alert log, and deleting the old ones.
+//! Log rotation: renames a full alert log, and deletes the oldest ones.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -11,8 +11,8 @@ const TIME_FORM: &[u8] = b"0000-00-00T00:00:00.";
 /// An alert's time and kind are within this many bytes.
 const HEAD_LEN: u64 = 200;
 
-/// `FILE` becomes `FILE.1`, that `FILE.2`, and so on, up to the first number that is free. A file with
-/// such a name that is no alert log stays as it is, and its number is left out.
+/// Renames `FILE` to `FILE.1`, `FILE.1` to `FILE.2`, and so on, up to the first free number. A file
+/// with such a name that is not an alert log stays as it is, and its number is skipped.
 pub fn rotate(path: &Path, keep: Option<u32>) -> io::Result<()> {
     let mut names = vec![path.to_owned()];
     for number in 1..u32::MAX {
@@ -29,7 +29,9 @@ pub fn rotate(path: &Path, keep: Option<u32>) -> io::Result<()> {
             Err(error) => return Err(error),
         }
     }
-    names.windows(2).rev().try_for_each(|pair| fs::rename(&pair[0], &pair[1]))?;
+    for pair in names.windows(2).rev() {
+        fs::rename(&pair[0], &pair[1])?;
+    }
     let Some(keep) = keep else { return Ok(()) };
     names[1..].iter().skip(keep as usize).try_for_each(fs::remove_file)
 }
@@ -52,7 +54,7 @@ fn starts_with_time(text: &str) -> bool {
     form.take(TIME_FORM.len()).eq(TIME_FORM.iter().copied())
 }
 
-/// Whether it has a `[gid:sid:rev]`.
+/// Whether the line has a `[gid:sid:rev]`.
 fn has_rule_id(line: &str) -> bool {
     let is_number = |text: &str| text.parse::<u32>().is_ok();
     line.split(['[', ']'])
