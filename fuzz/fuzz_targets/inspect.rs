@@ -4,7 +4,7 @@
 #[path = "../../crates/netslice-apps/tests/detector/mod.rs"]
 mod detector;
 
-use detector::{Detector, Talk, datagram, fragments};
+use detector::{Connection, Detector, datagram, fragments};
 use std::cell::RefCell;
 
 const RULES: &str = r#"
@@ -19,18 +19,19 @@ thread_local!(static DETECTOR: RefCell<Detector> = Detector::new(RULES).into());
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     DETECTOR.with_borrow_mut(|detector| {
-        let whole = detector.sids_of(Talk::new(0).all(&[bytes], 60_000));
-        let cut = detector.sids_of(Talk::new(0).all(&[bytes], 1 + bytes.len() / 7));
+        let whole = detector.sids_of(Connection::new(0).all(&[bytes], 60_000));
+        let cut = detector.sids_of(Connection::new(0).all(&[bytes], 1 + bytes.len() / 7));
         assert_eq!(whole, cut);
-        detector
-            .push_all(Talk::between("198.18.0.1:2000", "198.19.0.1:53").all(&[bytes, bytes], 50));
-        detector.push_all(Talk::new(0).all(&[bytes, bytes], 50));
+        detector.push_all(
+            Connection::between("198.18.0.1:2000", "198.19.0.1:53").all(&[bytes, bytes], 50),
+        );
+        detector.push_all(Connection::new(0).all(&[bytes, bytes], 50));
         detector.push_all(fragments(&datagram(53, bytes), 256));
         for piece in bytes.split(|&byte| byte == 0xfe).take(32) {
             detector.push(0, piece);
             if let &[flags, high, low, ref payload @ ..] = piece {
                 let ahead = i16::from_be_bytes([high, low]).into();
-                let segment = Talk::new(1).builder((flags >> 7).into(), flags, ahead);
+                let segment = Connection::new(1).builder((flags >> 7).into(), flags, ahead);
                 detector.push(0, &segment.payload(payload).build());
             }
         }

@@ -5,7 +5,7 @@
 #[path = "../../crates/netslice-apps/tests/detector/mod.rs"]
 mod detector;
 
-use detector::{Detector, Talk, datagram};
+use detector::{Connection, Detector, datagram};
 use std::cell::RefCell;
 
 thread_local!(static DETECTOR: RefCell<Detector> = Detector::new("alert ip any any -> any any (sid:1;)").into());
@@ -21,7 +21,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         // Drop rules that an earlier input left would have most sets refused.
         detector.ids.set_rules(&detector::read("alert ip any any -> any any (sid:1;)")).unwrap();
         if detector.ids.set_rules(&rules).is_ok() {
-            detector.push_all(Talk::new(0).all(&[bytes, bytes], 100));
+            detector.push_all(Connection::new(0).all(&[bytes, bytes], 100));
             detector.push(0, &datagram(53, bytes));
             assert!(detector.lines().iter().all(|line| line.is_ascii()));
         }

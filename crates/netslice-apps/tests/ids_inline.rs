@@ -12,25 +12,25 @@ const EVIL: &str = "an evil signature";
 #[test]
 fn a_repeated_handshake_does_not_unblock_a_connection() {
     let mut detector = Detector::inline(DROP);
-    let talk = Talk::new(0);
+    let connection = Connection::new(0);
     for _ in 0..3 {
-        detector.open(&talk);
-        assert_eq!(detector.push_all([talk.at(CLIENT, 0, EVIL)]), 0);
+        detector.open(&connection);
+        assert_eq!(detector.push_all([connection.at(CLIENT, 0, EVIL)]), 0);
     }
-    let talk = Talk { next: [1 << 20, 1 << 21], ..talk };
-    assert_eq!(detector.open(&talk), 3);
-    assert_eq!(detector.push_all([talk.at(CLIENT, 0, "grin")]), 1);
+    let connection = Connection { next: [1 << 20, 1 << 21], ..connection };
+    assert_eq!(detector.open(&connection), 3);
+    assert_eq!(detector.push_all([connection.at(CLIENT, 0, "grin")]), 1);
 }
 
 #[test]
 fn data_that_was_dropped_before_the_syn_ack_does_not_pass_after_it() {
     let mut detector = Detector::inline(DROP);
-    let old = Talk::new(0);
+    let old = Connection::new(0);
     detector.open(&old);
     let reset = old.builder(CLIENT, Tcp::RST, EVIL.len() as isize).build();
     assert_eq!(detector.push_all([old.at(CLIENT, 0, EVIL), reset]), 0);
 
-    let new = Talk { next: [1 << 20, 1 << 21], ..old };
+    let new = Connection { next: [1 << 20, 1 << 21], ..old };
     assert_eq!(detector.push_all([new.open().remove(0), new.at(CLIENT, 0, EVIL)]), 1);
     detector.open(&new);
     assert_eq!(detector.push_all([new.at(CLIENT, 0, EVIL)]), 0);
@@ -40,25 +40,26 @@ fn data_that_was_dropped_before_the_syn_ack_does_not_pass_after_it() {
 fn control_packets_from_the_wrong_port_do_not_end_inspection() {
     let mut detector = Detector::inline(DROP);
     for (port, is_answer_forged) in [(0, false), (1, true)] {
-        let mut talk = Talk::new(port);
+        let mut connection = Connection::new(port);
         if is_answer_forged {
-            detector.push_all(talk.open());
+            detector.push_all(connection.open());
         }
-        detector.open(&talk);
-        detector.push(CLIENT, &talk.say(CLIENT, &EVIL[..7]));
-        let far_ack = talk.builder(SERVER, Tcp::ACK, 0).sequence(talk.next[SERVER], 1 << 30);
-        let forged = [talk.builder(SERVER, Tcp::RST, 0), far_ack];
+        detector.open(&connection);
+        detector.push(CLIENT, &connection.say(CLIENT, &EVIL[..7]));
+        let far_ack =
+            connection.builder(SERVER, Tcp::ACK, 0).sequence(connection.next[SERVER], 1 << 30);
+        let forged = [connection.builder(SERVER, Tcp::RST, 0), far_ack];
         detector.push_all(forged.map(|it| it.build()));
-        detector.push(SERVER, &talk.builder(CLIENT, Tcp::FIN | Tcp::ACK, 0).build());
-        detector.push(CLIENT, &talk.builder(SERVER, Tcp::FIN | Tcp::ACK, 0).build());
-        assert_eq!(detector.push_all([talk.say(CLIENT, &EVIL[7..])]), 0);
+        detector.push(SERVER, &connection.builder(CLIENT, Tcp::FIN | Tcp::ACK, 0).build());
+        detector.push(CLIENT, &connection.builder(SERVER, Tcp::FIN | Tcp::ACK, 0).build());
+        assert_eq!(detector.push_all([connection.say(CLIENT, &EVIL[7..])]), 0);
     }
     assert_eq!(detector.count("rule"), 2);
 
-    let talk = Talk::new(2);
-    detector.open(&talk);
+    let connection = Connection::new(2);
+    detector.open(&connection);
     assert_eq!(detector.reassemble.status().value("ids_flows"), Some(3.0));
-    detector.push(SERVER, &talk.builder(SERVER, Tcp::RST, 0).build());
+    detector.push(SERVER, &connection.builder(SERVER, Tcp::RST, 0).build());
     assert_eq!(detector.reassemble.status().value("ids_flows"), Some(2.0));
 }
 
@@ -70,8 +71,11 @@ fn ports_can_be_reused_when_both_directions_arrive_on_one_port() {
             detector.push(SERVER, &datagram(9, "chatter"));
         }
         for next in [[100, 500], [9_000_000, 7000]] {
-            let mut talk = Talk { next, ..Talk::new(0) };
-            assert_eq!(detector.push_all([talk.open(), vec![talk.say(CLIENT, "hi")]].concat()), 4);
+            let mut connection = Connection { next, ..Connection::new(0) };
+            assert_eq!(
+                detector.push_all([connection.open(), vec![connection.say(CLIENT, "hi")]].concat()),
+                4
+            );
         }
         assert_eq!(detector.count("uninspected"), 0);
     }
@@ -100,11 +104,11 @@ fn encapsulated_ip_is_inspected_as_streams_and_datagrams() {
     {
         for kind in 0..5 {
             let mut detector = Detector::inline(DROP);
-            let mut talk = Talk::between(client, server);
-            let start = wrapped(kind, &talk.say(CLIENT, &EVIL[..7]));
+            let mut connection = Connection::between(client, server);
+            let start = wrapped(kind, &connection.say(CLIENT, &EVIL[..7]));
             assert_eq!(detector.push(CLIENT, &start), [start]);
             // The receiver takes both halves for one stream, however each was carried.
-            assert_eq!(detector.push_all([talk.say(CLIENT, &EVIL[7..])]), 0, "{kind}");
+            assert_eq!(detector.push_all([connection.say(CLIENT, &EVIL[7..])]), 0, "{kind}");
 
             let mut passed = |text: &str| {
                 let whole = common::udp(client, server).payload(text.as_bytes()).build();

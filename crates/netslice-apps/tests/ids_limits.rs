@@ -24,22 +24,24 @@ fn inline(text: &str, change: impl FnOnce(&mut Settings)) -> Detector {
 
 /// Makes the handshake, with each packet from its own side.
 #[track_caller]
-fn connect(detector: &mut Detector, mut talk: Talk, greeting: &str) -> Talk {
-    for (frame, side) in talk.open().iter().zip([CLIENT, SERVER, CLIENT]) {
+fn connect(detector: &mut Detector, mut connection: Connection, greeting: &str) -> Connection {
+    for (frame, side) in connection.open().iter().zip([CLIENT, SERVER, CLIENT]) {
         assert_eq!(detector.push(side, frame).len(), 1);
     }
-    assert!(passes(detector, &mut talk, greeting));
-    talk
+    assert!(passes(detector, &mut connection, greeting));
+    connection
 }
 
-fn passes(detector: &mut Detector, talk: &mut Talk, text: &str) -> bool {
+fn passes(detector: &mut Detector, connection: &mut Connection, text: &str) -> bool {
     let segments = text.as_bytes().chunks(1400);
-    segments.map(|bytes| talk.say(CLIENT, bytes)).all(|it| detector.push(CLIENT, &it).len() == 1)
+    segments
+        .map(|bytes| connection.say(CLIENT, bytes))
+        .all(|it| detector.push(CLIENT, &it).len() == 1)
 }
 
-fn from(client: SocketAddr) -> Talk {
+fn from(client: SocketAddr) -> Connection {
     let server = if client.is_ipv6() { "[2001:db8:1::1]:80" } else { SERVER_END };
-    Talk::between(&client.to_string(), server)
+    Connection::between(&client.to_string(), server)
 }
 
 /// A different host for each of 65,536 numbers, and then further ports.
@@ -55,7 +57,7 @@ fn reasons(detector: &mut Detector) -> String {
 fn half_a_million_one_packet_flows_hide_no_signature_and_cut_no_connection() {
     let mut detector = inline(DROP, |settings| settings.max_flows = Settings::default().max_flows);
     let mut old: Vec<_> =
-        (0..200).map(|port| connect(&mut detector, Talk::new(port), START)).collect();
+        (0..200).map(|port| connect(&mut detector, Connection::new(port), START)).collect();
     let flood = (0..500_000).map(|number| match number % 3 {
         0 => Builder::udp(stranger(number), SERVER_END.parse().unwrap()).build(),
         1 => from(stranger(number)).open().remove(0),
@@ -65,7 +67,7 @@ fn half_a_million_one_packet_flows_hide_no_signature_and_cut_no_connection() {
     assert_eq!(detector.reassemble.status().value("ids_flows"), Some(400_000.0));
     assert!(reasons(&mut detector).contains("flow table is full"));
 
-    old.extend((200..400).map(|port| connect(&mut detector, Talk::new(port), START)));
+    old.extend((200..400).map(|port| connect(&mut detector, Connection::new(port), START)));
     for pair in old.chunks_mut(2) {
         assert!(!passes(&mut detector, &mut pair[0], END));
         assert!(passes(&mut detector, &mut pair[1], "grin"));
@@ -92,9 +94,9 @@ fn a_host_that_fills_a_table_evicts_only_its_own_connections() {
         let mut own: Vec<_> =
             (0..6000).map(|n| connect(&mut detector, from(hog(n)), &long_start)).collect();
         assert!(detector.count(limit) > 0);
-        assert!(own.iter_mut().all(|talk| !passes(&mut detector, talk, END)));
+        assert!(own.iter_mut().all(|connection| !passes(&mut detector, connection, END)));
         assert!(detector.count("uninspected") >= 4000);
-        assert!(others.iter_mut().all(|talk| passes(&mut detector, talk, "grin")));
+        assert!(others.iter_mut().all(|connection| passes(&mut detector, connection, "grin")));
         detector.finish();
         assert_eq!(detector.detect.status().value("ids_stream_bytes"), Some(0.0));
     }
@@ -107,15 +109,19 @@ fn an_evicted_connection_goes_on_only_if_the_detector_fails_open() {
             settings.max_flows = 10;
             settings.fail_open = fail_open;
         });
-        let mut talk = connect(&mut detector, Talk::new(0), START);
+        let mut connection = connect(&mut detector, Connection::new(0), START);
         detector.advance(Duration::from_secs(1));
         for port in 1..2000 {
-            connect(&mut detector, Talk::new(port), "x");
+            connect(&mut detector, Connection::new(port), "x");
         }
         // The server would ignore this SYN, and the SYN-ACK does not come from its side.
-        detector.push_all(talk.open());
-        assert_eq!(passes(&mut detector, &mut talk, END), fail_open);
-        connect(&mut detector, Talk { next: [1 << 20, 1 << 21], ..talk }, "a new connection");
+        detector.push_all(connection.open());
+        assert_eq!(passes(&mut detector, &mut connection, END), fail_open);
+        connect(
+            &mut detector,
+            Connection { next: [1 << 20, 1 << 21], ..connection },
+            "a new connection",
+        );
     }
 }
 
@@ -123,7 +129,7 @@ fn an_evicted_connection_goes_on_only_if_the_detector_fails_open() {
 fn waiting_in_the_middle_of_a_signature_does_not_hide_it() {
     let mut detector = inline(DROP, |_| {});
     let [mut evil, mut benign, mut blocked] =
-        [0, 1, 2].map(|port| connect(&mut detector, Talk::new(port), START));
+        [0, 1, 2].map(|port| connect(&mut detector, Connection::new(port), START));
     let last = blocked.say(CLIENT, END);
     assert!(detector.push(CLIENT, &last).is_empty());
     detector.advance(Duration::from_secs(3 * 3600));
@@ -139,8 +145,8 @@ fn a_stream_that_gets_no_memory_is_dropped() {
             settings.stream_memory = 100;
             settings.fail_open = fail_open;
         });
-        let mut talk = connect(&mut detector, Talk::new(0), "");
-        let passed = [START, END].map(|text| passes(&mut detector, &mut talk, text));
+        let mut connection = connect(&mut detector, Connection::new(0), "");
+        let passed = [START, END].map(|text| passes(&mut detector, &mut connection, text));
         assert_eq!(passed, [fail_open; 2]);
     }
 }
@@ -162,8 +168,13 @@ fn a_head_that_is_too_long_is_dropped_where_a_drop_rule_could_have_matched() {
         (&direct.replace("drop", "alert"), &cookie, true),
     ] {
         let mut detector = inline(rule, |_| {});
-        let mut talk = connect(&mut detector, Talk::new(0), "");
-        assert_eq!(passes(&mut detector, &mut talk, text), is_passed, "{rule} {}", &text[..20]);
+        let mut connection = connect(&mut detector, Connection::new(0), "");
+        assert_eq!(
+            passes(&mut detector, &mut connection, text),
+            is_passed,
+            "{rule} {}",
+            &text[..20]
+        );
         assert_eq!(detector.count("uninspected"), u64::from(!is_passed));
         assert_eq!(reasons(&mut detector).contains("too long"), *text != long);
     }
@@ -182,9 +193,9 @@ fn a_name_behind_other_dns_questions_does_not_pass() {
         [query(31, b"good"), query(32, b"evil")].map(|it| detector.push_all([datagram(53, it)]));
     assert_eq!(passed, [1, 0]);
     for (port, message, passed) in [(2000, query(0, b"good"), 1), (2001, query(1, b"evil"), 0)] {
-        let mut talk = Talk::between(&format!("198.18.0.1:{port}"), "198.19.0.1:53");
+        let mut connection = Connection::between(&format!("198.18.0.1:{port}"), "198.19.0.1:53");
         let framed = [&(message.len() as u16).to_be_bytes(), &message[..]].concat();
-        assert_eq!(detector.push_all([talk.say(CLIENT, framed)]), passed);
+        assert_eq!(detector.push_all([connection.say(CLIENT, framed)]), passed);
     }
 }
 
@@ -213,10 +224,10 @@ fn a_download_of_zeros_exhausts_no_rule_and_hides_no_match() {
         let rule =
             format!(r#"drop ip any any -> any any (content:"|00 00 00 00|"; {after} sid:1;)"#);
         let mut detector = inline(&rule, |_| {});
-        let mut talk = connect(&mut detector, Talk::new(0), "");
-        assert!(passes(&mut detector, &mut talk, &"\0".repeat(20_000)), "{after}");
+        let mut connection = connect(&mut detector, Connection::new(0), "");
+        assert!(passes(&mut detector, &mut connection, &"\0".repeat(20_000)), "{after}");
         assert_eq!(detector.push_all([datagram(9, [0; 1400])]), 1, "{after}");
-        assert!(!passes(&mut detector, &mut talk, "\x01\x01\x01\x01"), "{after}");
+        assert!(!passes(&mut detector, &mut connection, "\x01\x01\x01\x01"), "{after}");
         assert_eq!([detector.count("rule"), detector.count("rules_given_up")], [1, 0], "{after}");
     }
 }
@@ -224,23 +235,24 @@ fn a_download_of_zeros_exhausts_no_rule_and_hides_no_match() {
 #[test]
 fn a_flood_that_answers_itself_from_one_port_evicts_no_connection() {
     let mut detector = inline(DROP, |_| {});
-    let mut real: Vec<_> = (0..50).map(|n| connect(&mut detector, Talk::new(n), "hi")).collect();
+    let mut real: Vec<_> =
+        (0..50).map(|n| connect(&mut detector, Connection::new(n), "hi")).collect();
     detector.advance(Duration::from_secs(1));
     for number in 2..10_000 {
-        let mut talk = from(stranger(number));
-        detector.push_all([talk.say(CLIENT, "x"), talk.at(SERVER, 0, "")]);
+        let mut connection = from(stranger(number));
+        detector.push_all([connection.say(CLIENT, "x"), connection.at(SERVER, 0, "")]);
     }
     assert!(detector.count("flows_full") > 0);
-    assert!(real.iter_mut().all(|talk| passes(&mut detector, talk, "more")));
+    assert!(real.iter_mut().all(|connection| passes(&mut detector, connection, "more")));
 }
 
 #[test]
-fn it_is_degraded_while_it_drops_a_forgotten_connection() {
+fn health_is_degraded_while_a_connection_with_lost_state_is_dropped() {
     let mut detector = inline(DROP, |settings| settings.max_flows = 10);
-    let mut talk = connect(&mut detector, Talk::new(0), START);
+    let mut connection = connect(&mut detector, Connection::new(0), START);
     detector.advance(Duration::from_secs(1));
     for port in 1..2000 {
-        let mut other = connect(&mut detector, Talk::new(port), "x");
+        let mut other = connect(&mut detector, Connection::new(port), "x");
         if port > 1900 {
             for (frame, side) in other.close().iter().zip([CLIENT, SERVER]) {
                 detector.push(side, frame);
@@ -249,7 +261,7 @@ fn it_is_degraded_while_it_drops_a_forgotten_connection() {
     }
     detector.advance(Duration::from_secs(31));
     assert_eq!(detector.detect.status().health(), Health::Healthy);
-    assert!(!passes(&mut detector, &mut talk, "grin"));
+    assert!(!passes(&mut detector, &mut connection, "grin"));
     assert!(reasons(&mut detector).contains("could not be inspected"));
 }
 
@@ -272,8 +284,9 @@ fn a_full_table_of_scans_still_shows_a_new_one() {
     let mut detector = Detector::new(DROP);
     detector.push_all((0..60_000).map(|n| from(stranger(n)).open().remove(0)));
     assert!(detector.count("scan_table_full") > 0);
-    let probe =
-        |port| Talk::between("198.19.9.9:2000", &format!("198.19.0.1:{port}")).open().remove(0);
+    let probe = |port| {
+        Connection::between("198.19.9.9:2000", &format!("198.19.0.1:{port}")).open().remove(0)
+    };
     assert_eq!(detector.sids_of((1..100).map(probe)), [1]);
 }
 
@@ -308,14 +321,15 @@ fn stray_fragments_block_nobody_else() {
 #[test]
 fn a_host_with_many_gaps_leaves_room_for_the_early_segments_of_others() {
     let mut detector = inline(DROP, |_| {});
-    let mut hogs: Vec<_> = (0..8).map(|port| connect(&mut detector, Talk::new(port), "")).collect();
-    for talk in &hogs {
-        detector.push_all((1..=2000).map(|ahead| talk.at(CLIENT, ahead, "x")));
+    let mut hogs: Vec<_> =
+        (0..8).map(|port| connect(&mut detector, Connection::new(port), "")).collect();
+    for connection in &hogs {
+        detector.push_all((1..=2000).map(|ahead| connection.at(CLIENT, ahead, "x")));
     }
     assert!(detector.count("segments_full") > 8000);
     let sends_out_of_order = |detector: &mut Detector, host| {
-        let talk = connect(detector, from(stranger(host)), "");
-        detector.push_all((0..100).rev().map(|ahead| talk.at(CLIENT, ahead, "x"))) == 100
+        let connection = connect(detector, from(stranger(host)), "");
+        detector.push_all((0..100).rev().map(|ahead| connection.at(CLIENT, ahead, "x"))) == 100
     };
     assert!(sends_out_of_order(&mut detector, 2));
     // A gap that is filled in time costs the heavy host nothing but repeats.
@@ -323,13 +337,13 @@ fn a_host_with_many_gaps_leaves_room_for_the_early_segments_of_others() {
 
     // Gaps that are never filled give way, from however many hosts they are.
     for host in 10..30 {
-        let talk = connect(&mut detector, from(stranger(host)), "");
-        detector.push_all((1..=1000).map(|ahead| talk.at(CLIENT, ahead, "x")));
-        hogs.push(talk);
+        let connection = connect(&mut detector, from(stranger(host)), "");
+        detector.push_all((1..=1000).map(|ahead| connection.at(CLIENT, ahead, "x")));
+        hogs.push(connection);
     }
     detector.advance(Duration::from_secs(6));
     assert!(sends_out_of_order(&mut detector, 3));
-    assert!(hogs[1..].iter_mut().any(|talk| !passes(&mut detector, talk, "x")));
+    assert!(hogs[1..].iter_mut().any(|connection| !passes(&mut detector, connection, "x")));
     detector.finish();
 }
 
@@ -349,8 +363,8 @@ fn a_reload_may_remove_a_drop_rule_but_not_lose_one_to_an_error() {
     let new_drop = DROP.replace("sid:1", "sid:5");
     let start = || Detector::with(&read(&file), |settings| settings.mode = Mode::Inline);
     let blocks = |detector: &mut Detector| {
-        let mut talk = connect(detector, Talk::new(0), START);
-        !passes(detector, &mut talk, END)
+        let mut connection = connect(detector, Connection::new(0), START);
+        !passes(detector, &mut connection, END)
     };
     assert!(reasons(&mut start()).contains("1 drop rules are skipped"));
 

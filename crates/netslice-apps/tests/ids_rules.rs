@@ -33,7 +33,7 @@ fn check(cases: &[Case], forms: impl Fn(u16, &str) -> Vec<Vec<Vec<u8>>>) {
 }
 
 fn in_segments(port: u16, message: impl AsRef<[u8]>) -> Vec<Vec<Vec<u8>>> {
-    [1400, 3, 1].map(|each| Talk::new(port).all(&[&message], each)).into()
+    [1400, 3, 1].map(|each| Connection::new(port).all(&[&message], each)).into()
 }
 
 #[test]
@@ -132,8 +132,9 @@ fn dns_queries_and_tls_server_names_are_read() {
         let labels: Vec<_> =
             name.split('.').flat_map(|label| counted(1, label.as_bytes())).collect();
         let query = [&[0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0], &labels[..], &[0, 0, 1, 0, 1]].concat();
-        let talk = Talk::between(&format!("198.18.0.1:{}", 2000 + port), "198.19.0.1:53");
-        vec![vec![datagram(53, &query)], talk.all(&[counted(2, &query)], 1)]
+        let connection =
+            Connection::between(&format!("198.18.0.1:{}", 2000 + port), "198.19.0.1:53");
+        vec![vec![datagram(53, &query)], connection.all(&[counted(2, &query)], 1)]
     });
     check(&[(cases[1], &["bad.example"], &["bad.example.org", "late.example"])], |port, name| {
         let list = counted(2, &[&[0], &counted(2, name.as_bytes())[..]].concat());
@@ -162,7 +163,7 @@ fn single_packets_are_tested() {
          alert tcp any any -> any any (flags:U+; sid:5;)",
     );
     let icmp = |code| Builder::icmp([198, 18, 0, 1].into(), [198, 19, 0, 1].into(), 8, code, 0);
-    let tcp = |flags| Talk::new(0).builder(CLIENT, flags, 0).build();
+    let tcp = |flags| Connection::new(0).builder(CLIENT, flags, 0).build();
     assert_eq!(detector.sids_of([2, 3, 4, 5].map(|len| datagram(9, vec![0; len]))), [1, 1]);
     assert_eq!(
         detector.sids_of([icmp(0).ttl(3), icmp(0).ttl(2), icmp(1)].map(|it| it.build())),
@@ -194,13 +195,16 @@ fn flow_flowbits_and_pass_follow_the_conversation() {
         (&["friend", "word"], &[]),
     ];
     for (messages, expected) in cases {
-        assert_eq!(detector.sids_of(Talk::new(0).all(messages, 2)), expected, "{messages:?}");
+        assert_eq!(detector.sids_of(Connection::new(0).all(messages, 2)), expected, "{messages:?}");
     }
-    assert_eq!(detector.sids_of(Talk::new(0).all(&["GET / HTTP/1.0\r\n\r\n"], 99)), [9]);
-    let talk = Talk::new(1);
+    assert_eq!(detector.sids_of(Connection::new(0).all(&["GET / HTTP/1.0\r\n\r\n"], 99)), [9]);
+    let connection = Connection::new(1);
     assert_eq!(
         detector
-            .sids_of([talk.builder(CLIENT, Tcp::SYN, -1).build(), talk.at(CLIENT, 0, "word")])
+            .sids_of([
+                connection.builder(CLIENT, Tcp::SYN, -1).build(),
+                connection.at(CLIENT, 0, "word")
+            ])
             .len(),
         0
     );
@@ -360,7 +364,7 @@ fn alerts_are_printable_whatever_the_packet_and_the_message() {
             settings.format = Some(format);
             settings.payload = true;
         });
-        detector.push_all(Talk::new(0).all(&[request], 1400));
+        detector.push_all(Connection::new(0).all(&[request], 1400));
         let [line] = detector.lines().try_into().unwrap();
         assert!(line.bytes().all(|byte| (b' '..=b'~').contains(&byte)), "{line}");
         line

@@ -52,8 +52,8 @@ fn message(random: &mut Random) -> Vec<u8> {
 }
 
 /// Segments of any size, which may overlap, come twice or late, and be fragmented.
-fn cut(mut talk: Talk, messages: &[Vec<u8>], random: &mut Random) -> Vec<Vec<u8>> {
-    let mut frames = talk.open();
+fn cut(mut connection: Connection, messages: &[Vec<u8>], random: &mut Random) -> Vec<Vec<u8>> {
+    let mut frames = connection.open();
     for (turn, message) in messages.iter().enumerate() {
         let mut segments = Vec::new();
         let mut at = 0;
@@ -61,7 +61,7 @@ fn cut(mut talk: Talk, messages: &[Vec<u8>], random: &mut Random) -> Vec<Vec<u8>
         while at < message.len() {
             let from = at - [0, 0, random.below(at.min(50) + 1)][random.below(3)];
             at = message.len().min(at + 1 + random.below(longest));
-            segments.push(talk.at(turn % 2, from as isize, &message[from..at]));
+            segments.push(connection.at(turn % 2, from as isize, &message[from..at]));
             segments.extend(
                 (random.below(10) == 0).then(|| segments[random.below(segments.len())].clone()),
             );
@@ -76,9 +76,9 @@ fn cut(mut talk: Talk, messages: &[Vec<u8>], random: &mut Random) -> Vec<Vec<u8>
                 _ => frames.push(segment),
             }
         }
-        talk.skip(turn % 2, message.len());
+        connection.skip(turn % 2, message.len());
     }
-    [frames, talk.close()].concat()
+    [frames, connection.close()].concat()
 }
 
 #[test]
@@ -88,13 +88,19 @@ fn alerts_do_not_depend_on_how_a_stream_is_cut() {
     for seed in 0..400 {
         let random = &mut Random(seed);
         let messages: Vec<_> = (0..=random.below(4)).map(|_| message(random)).collect();
-        let expected = detector.sids_of(Talk::new(0).all(&messages, 60_000));
+        let expected = detector.sids_of(Connection::new(0).all(&messages, 60_000));
         assert_eq!(
             expected.contains(&1),
             messages.iter().any(|it| it.windows(6).any(|it| it == b"attack"))
         );
-        for talk in [Talk::new(1), Talk::between("[2001:db8::1]:2000", "[2001:db8::2]:80")] {
-            assert_eq!(detector.sids_of(cut(talk, &messages, random)), expected, "seed {seed}");
+        for connection in
+            [Connection::new(1), Connection::between("[2001:db8::1]:2000", "[2001:db8::2]:80")]
+        {
+            assert_eq!(
+                detector.sids_of(cut(connection, &messages, random)),
+                expected,
+                "seed {seed}"
+            );
         }
         seen.extend(expected);
     }
@@ -108,16 +114,21 @@ fn inline_the_packet_that_completes_a_signature_is_dropped_and_so_is_its_flow() 
     let mut detector = Detector::inline(DROP);
     for at in 1..EVIL.len() {
         for order in [[0, 1], [1, 0]] {
-            let mut talk = Talk::new((2 * at + order[0]) as u16);
-            assert_eq!(detector.push_all(talk.open()), 3);
-            let reply = talk.at(SERVER, 0, "hello");
+            let mut connection = Connection::new((2 * at + order[0]) as u16);
+            assert_eq!(detector.push_all(connection.open()), 3);
+            let reply = connection.at(SERVER, 0, "hello");
             assert_eq!(detector.push(1, &reply), [reply]);
-            talk.skip(SERVER, 5);
-            let halves =
-                [talk.at(CLIENT, 0, &EVIL[..at]), talk.at(CLIENT, at as isize, &EVIL[at..])];
+            connection.skip(SERVER, 5);
+            let halves = [
+                connection.at(CLIENT, 0, &EVIL[..at]),
+                connection.at(CLIENT, at as isize, &EVIL[at..]),
+            ];
             let [first, last] = order.map(|index| halves[index].clone());
             assert_eq!(detector.push(0, &first), [first]);
-            assert_eq!(detector.push_all([last.clone(), last, talk.at(SERVER, 0, "more")]), 0);
+            assert_eq!(
+                detector.push_all([last.clone(), last, connection.at(SERVER, 0, "more")]),
+                0
+            );
             assert!(matches!(&detector.lines()[..], [line] if line.contains("[drop]")));
         }
     }
@@ -153,9 +164,12 @@ fn inline_fragments_pass_unchanged_together_or_not_at_all() {
 #[test]
 fn a_decoy_does_not_hide_a_signature() {
     let mut detector = Detector::new(ALERT);
-    let talk = Talk::new(0);
-    let frames =
-        [talk.open(), vec![talk.at(CLIENT, 0, "x".repeat(17)), talk.at(CLIENT, 0, EVIL)]].concat();
+    let connection = Connection::new(0);
+    let frames = [
+        connection.open(),
+        vec![connection.at(CLIENT, 0, "x".repeat(17)), connection.at(CLIENT, 0, EVIL)],
+    ]
+    .concat();
     assert_eq!(
         (detector.sids_of(frames.clone()), detector.count("overlap_conflicts")),
         (vec![1], 1)
@@ -166,75 +180,90 @@ fn a_decoy_does_not_hide_a_signature() {
     for (port, flags, ahead) in
         [(1, Tcp::RST, 999), (2, Tcp::SYN, 999), (3, Tcp::ACK, 1 << 30), (4, Tcp::ACK, 7)]
     {
-        let talk = Talk::new(port);
-        let mut decoy = talk.builder(CLIENT, flags, ahead).payload(b"decoy").build();
+        let connection = Connection::new(port);
+        let mut decoy = connection.builder(CLIENT, flags, ahead).payload(b"decoy").build();
         *decoy.last_mut().unwrap() ^= u8::from(port == 4);
-        inline.push_all([talk.open(), vec![talk.at(CLIENT, 0, &EVIL[..7]), decoy]].concat());
-        assert_eq!(inline.push_all([talk.at(CLIENT, 7, &EVIL[7..])]), 0, "{port}");
+        inline.push_all(
+            [connection.open(), vec![connection.at(CLIENT, 0, &EVIL[..7]), decoy]].concat(),
+        );
+        assert_eq!(inline.push_all([connection.at(CLIENT, 7, &EVIL[7..])]), 0, "{port}");
     }
     assert_eq!(inline.count("bad_checksum"), 1);
 }
 
 #[test]
-fn inline_a_client_cannot_talk_its_way_past_a_rule() {
+fn inline_a_client_cannot_evade_a_rule_by_forging_tcp_state() {
     let rule = DROP.replace("sid", "flow:to_server,established; sid");
     let mut detector = Detector::inline(&rule);
-    let packet = |talk: &Talk, flags, ahead| talk.builder(CLIENT, flags, ahead);
+    let packet = |connection: &Connection, flags, ahead| connection.builder(CLIENT, flags, ahead);
 
-    // It answers its own SYN, to be taken for the server.
-    let talk = Talk::new(0);
-    let own_answer = packet(&talk, Tcp::SYN | Tcp::ACK, -1).sequence(talk.next[CLIENT] - 1, 501);
-    detector.open(&talk);
-    detector.push_all([packet(&talk, Tcp::SYN, 0).sequence(500, 0).build(), own_answer.build()]);
-    assert_eq!(detector.push_all([talk.at(CLIENT, 0, EVIL)]), 0);
+    // The client answers its own SYN, to be taken for the server.
+    let connection = Connection::new(0);
+    let own_answer =
+        packet(&connection, Tcp::SYN | Tcp::ACK, -1).sequence(connection.next[CLIENT] - 1, 501);
+    detector.open(&connection);
+    detector
+        .push_all([packet(&connection, Tcp::SYN, 0).sequence(500, 0).build(), own_answer.build()]);
+    assert_eq!(detector.push_all([connection.at(CLIENT, 0, EVIL)]), 0);
 
-    // It pretends to start again. Only the server can confirm that.
-    detector.push_all([packet(&talk, Tcp::RST, 17).build()]);
-    assert_eq!(detector.push_all([talk.open(), vec![talk.at(CLIENT, 0, "x")]].concat()), 1);
-    let mut talk = Talk { next: [1 << 20, 1 << 21], ..talk };
-    let frames = [talk.open(), vec![talk.say(CLIENT, "x")]].concat();
+    // The client pretends to start again. Only the server can confirm that.
+    detector.push_all([packet(&connection, Tcp::RST, 17).build()]);
+    assert_eq!(
+        detector.push_all([connection.open(), vec![connection.at(CLIENT, 0, "x")]].concat()),
+        1
+    );
+    let mut connection = Connection { next: [1 << 20, 1 << 21], ..connection };
+    let frames = [connection.open(), vec![connection.say(CLIENT, "x")]].concat();
     assert!(
         frames.iter().zip([0, 1, 0, 0]).all(|(frame, side)| detector.push(side, frame).len() == 1)
     );
 
-    // It sends bytes that the server will ignore, and then others in their place.
-    let talk = Talk::new(1);
+    // The client sends bytes that the server will ignore, and then others in their place.
+    let connection = Connection::new(1);
     detector.push_all(
-        [talk.open(), vec![packet(&talk, Tcp::PSH, 0).payload(&[0; 7000]).build()]].concat(),
+        [connection.open(), vec![packet(&connection, Tcp::PSH, 0).payload(&[0; 7000]).build()]]
+            .concat(),
     );
-    assert_eq!(detector.push_all([talk.at(CLIENT, 0, EVIL)]), 0);
+    assert_eq!(detector.push_all([connection.at(CLIENT, 0, EVIL)]), 0);
     for (port, is_acknowledged) in [(2, false), (3, true)] {
-        let mut talk = Talk::new(port);
-        detector.push_all([talk.open(), vec![talk.say(CLIENT, "x")]].concat());
-        detector.push_all(is_acknowledged.then(|| talk.at(SERVER, 0, "")));
-        assert_eq!(detector.push_all([talk.at(CLIENT, -1, "y")]), usize::from(is_acknowledged));
+        let mut connection = Connection::new(port);
+        detector.push_all([connection.open(), vec![connection.say(CLIENT, "x")]].concat());
+        detector.push_all(is_acknowledged.then(|| connection.at(SERVER, 0, "")));
+        assert_eq!(
+            detector.push_all([connection.at(CLIENT, -1, "y")]),
+            usize::from(is_acknowledged)
+        );
     }
 
-    // It waits until it is forgotten, or fills the table.
+    // The client waits until its flow times out, or fills the table.
     let mut small = Detector::with(&rules(&rule), |settings| {
         settings.mode = Mode::Inline;
         settings.max_flows = 1;
     });
-    assert_eq!(small.push_all([4, 5].map(|port| Talk::new(port).at(CLIENT, 0, EVIL))), 0);
+    assert_eq!(small.push_all([4, 5].map(|port| Connection::new(port).at(CLIENT, 0, EVIL))), 0);
 }
 
 #[test]
 fn a_stream_is_picked_up_in_its_middle_and_after_a_gap() {
     let mut detector = Detector::new(ALERT);
-    let mut talk = Talk::new(0);
+    let mut connection = Connection::new(0);
     assert_eq!(
         detector.sids_of([
-            talk.say(SERVER, &EVIL[..5]),
-            talk.say(SERVER, &EVIL[5..]),
-            talk.say(CLIENT, &EVIL[..5])
+            connection.say(SERVER, &EVIL[..5]),
+            connection.say(SERVER, &EVIL[5..]),
+            connection.say(CLIENT, &EVIL[..5])
         ]),
         [1]
     );
-    talk.skip(CLIENT, 1000);
-    let after = [talk.say(CLIENT, &EVIL[5..]), talk.say(CLIENT, EVIL), talk.at(SERVER, 0, "")];
+    connection.skip(CLIENT, 1000);
+    let after = [
+        connection.say(CLIENT, &EVIL[5..]),
+        connection.say(CLIENT, EVIL),
+        connection.at(SERVER, 0, ""),
+    ];
     assert_eq!((detector.sids_of(after), detector.count("stream_gaps")), (vec![1], 1));
-    talk.skip(CLIENT, 1000);
-    detector.push(0, &talk.say(CLIENT, EVIL));
+    connection.skip(CLIENT, 1000);
+    detector.push(0, &connection.say(CLIENT, EVIL));
     detector.finish();
     assert_eq!(detector.sids(), [1]);
 }
@@ -242,7 +271,7 @@ fn a_stream_is_picked_up_in_its_middle_and_after_a_gap() {
 #[test]
 fn unfinished_checksums_change_no_alert() {
     let (frame, offload) =
-        Talk::new(0).builder(CLIENT, Tcp::ACK, 0).payload(EVIL.as_bytes()).build_unfinished();
+        Connection::new(0).builder(CLIENT, Tcp::ACK, 0).payload(EVIL.as_bytes()).build_unfinished();
     assert_eq!(Detector::new(ALERT).sids_of([frame.clone()]), [1]);
     let mut strict = Detector::with(&rules(ALERT), |settings| settings.verify_checksums = true);
     assert_eq!((strict.sids_of([frame.clone()]), strict.count("bad_checksum")), (vec![], 1));
@@ -255,27 +284,31 @@ fn new_rules_take_over_in_the_middle_of_a_signature() {
     let mut detector = Detector::new(
         r#"alert tcp any any -> any any (content:"an"; fast_pattern; content:"end"; sid:5;)"#,
     );
-    let mut talk = Talk::new(0);
-    detector.push_all([talk.open(), vec![talk.say(CLIENT, &EVIL[..9])]].concat());
+    let mut connection = Connection::new(0);
+    detector.push_all([connection.open(), vec![connection.say(CLIENT, &EVIL[..9])]].concat());
     assert!(detector.ids.set_rules(&read("nonsense")).is_err());
     detector.ids.set_rules(&rules(&format!("{ALERT}\nalert tcp any any -> any any (content:\"an\"; fast_pattern; content:\"end\"; sid:5;)"))).unwrap();
-    assert_eq!(detector.sids_of([talk.say(CLIENT, &EVIL[9..]), talk.say(CLIENT, "end")]), [1, 5]);
+    assert_eq!(
+        detector.sids_of([connection.say(CLIENT, &EVIL[9..]), connection.say(CLIENT, "end")]),
+        [1, 5]
+    );
 }
 
 #[test]
 fn scans_are_reported_once_and_busy_clients_are_not() {
     let mut detector = Detector::new(ALERT);
-    let talk = |from: u16, host: u16, port: u16| {
-        Talk::between(&format!("198.18.0.{from}:2000"), &format!("198.19.0.{host}:{port}"))
+    let connection = |from: u16, host: u16, port: u16| {
+        Connection::between(&format!("198.18.0.{from}:2000"), &format!("198.19.0.{host}:{port}"))
     };
     assert_eq!(
         detector.sids_of(
-            (1..200).flat_map(|n| [talk(1, 1, n).open(), talk(1, n, 443).open()].concat())
+            (1..200)
+                .flat_map(|n| [connection(1, 1, n).open(), connection(1, n, 443).open()].concat())
         ),
         [0; 0]
     );
-    assert_eq!(detector.sids_of((1..200).map(|n| talk(2, 1, n).open().remove(0))), [1]);
-    assert_eq!(detector.sids_of((1..200).map(|n| talk(3, n, 22).open().remove(0))), [3]);
+    assert_eq!(detector.sids_of((1..200).map(|n| connection(2, 1, n).open().remove(0))), [1]);
+    assert_eq!(detector.sids_of((1..200).map(|n| connection(3, n, 22).open().remove(0))), [3]);
     let refusal = |port| {
         Builder::icmp([198, 19, 0, 1].into(), [198, 18, 0, 1].into(), 3, 3, 0)
             .payload(&datagram(port, "")[14..])
@@ -300,20 +333,24 @@ fn what_passes_a_cap_is_counted_and_single_packets_are_still_inspected() {
         settings.max_flows = 100;
         settings.stream_memory = 200_000;
     });
-    let talk =
-        |n: u16| Talk::between(&format!("198.18.{}.{}:2000", n / 200, n % 200), "198.19.0.1:80");
+    let connection = |n: u16| {
+        Connection::between(&format!("198.18.{}.{}:2000", n / 200, n % 200), "198.19.0.1:80")
+    };
     let text = ".".repeat(1000) + EVIL;
-    assert_eq!(detector.sids_of((0..1000).map(|n| talk(n).at(CLIENT, 0, &text))).len(), 1000);
+    assert_eq!(detector.sids_of((0..1000).map(|n| connection(n).at(CLIENT, 0, &text))).len(), 1000);
     assert!(detector.count("flows_full") >= 800 && detector.count("stream_memory_full") > 0);
     detector.advance(Duration::from_secs(700));
     let full = detector.count("stream_memory_full");
-    assert_eq!(detector.sids_of((0..500).flat_map(|n| talk(n).all(&[&text], 1005))).len(), 500);
+    assert_eq!(
+        detector.sids_of((0..500).flat_map(|n| connection(n).all(&[&text], 1005))).len(),
+        500
+    );
     assert_eq!(detector.count("stream_memory_full"), full);
 
     let mut inline = Detector::inline(DROP);
-    let talk = Talk::new(0);
-    inline.push_all(talk.open());
-    assert_eq!(inline.push_all((1..=3000).map(|n| talk.at(CLIENT, n, "x"))), 2048);
+    let connection = Connection::new(0);
+    inline.push_all(connection.open());
+    assert_eq!(inline.push_all((1..=3000).map(|n| connection.at(CLIENT, n, "x"))), 2048);
     let piece =
         |n: u16| common::patched(fragments(&datagram(9, EVIL), 8).remove(1), 18, &n.to_be_bytes());
     inline.push_all((0..5000).map(piece));
@@ -345,7 +382,7 @@ fn damaged_packets_leave_the_account_closed() {
     let random = &mut Random(1);
     let mut passive = Detector::new(VARIED);
     for port in 0..300 {
-        for frame in cut(Talk::new(port % 4), &[message(random), message(random)], random)
+        for frame in cut(Connection::new(port % 4), &[message(random), message(random)], random)
             .into_iter()
             .take(200)
         {

@@ -1,9 +1,9 @@
-//! Finding the IP header behind VLAN tags, MPLS labels, PPPoE and SNAP.
+//! Finds the IP header behind VLAN tags, MPLS labels, PPPoE and SNAP.
 
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Vlan};
 use netslice::wire::{checksum, ether_type};
 
-/// What switches used for an outer tag before 802.1ad.
+/// The TPIDs that switches used for an outer tag before 802.1ad.
 const OLD_SERVICE_TAGS: [u16; 3] = [0x9100, 0x9200, 0x9300];
 const MPLS: u16 = 0x8847;
 const MPLS_MULTICAST: u16 = 0x8848;
@@ -12,23 +12,25 @@ const PPPOE_SESSION: u16 = 0x8864;
 const PPPOE_LEN: usize = 6;
 const PPP_IPV4: u8 = 0x21;
 const PPP_IPV6: u8 = 0x57;
-/// A type field up to this is a length, and LLC follows (IEEE 802.3 §3.2.6).
+/// A type field up to this value is a length, and LLC follows (IEEE 802.3 §3.2.6).
 const MAX_LENGTH: u16 = 1500;
 /// LLC and SNAP, before an EtherType (RFC 1042 and IEEE 802.1H).
 const SNAP: [[u8; 6]; 2] = [[0xaa, 0xaa, 3, 0, 0, 0], [0xaa, 0xaa, 3, 0, 0, 0xf8]];
-/// Those two with the EtherType.
+/// The length of LLC and SNAP with the EtherType.
 const SNAP_LEN: usize = 8;
 /// Ethernet pads a shorter payload to this length.
 const SHORTEST_PAYLOAD: usize = 46;
 
+/// Where a frame's IP header is.
 pub struct IpHeader {
     pub offset: usize,
     /// Whether the destination MAC follows from the IP destination, and not from a label or session.
     pub is_addressed_by_ip: bool,
-    /// Whether it may just as well be the Ethernet header of an MPLS pseudowire.
+    /// Whether the bytes could also be the Ethernet header of an MPLS pseudowire.
     pub is_doubtful: bool,
 }
 
+/// Whether an EtherType announces a VLAN tag.
 pub fn is_tag(kind: u16) -> bool {
     matches!(kind, ether_type::VLAN | ether_type::SERVICE_VLAN) || OLD_SERVICE_TAGS.contains(&kind)
 }
@@ -53,7 +55,7 @@ pub fn find_ip(frame: &[u8]) -> Option<IpHeader> {
     }
 }
 
-/// The protocol field may be compressed to one byte (RFC 1661 §6.5).
+/// Finds IP behind PPP's protocol field, which may be compressed to one byte (RFC 1661 §6.5).
 fn behind_ppp(frame: &[u8], offset: usize) -> Option<usize> {
     match frame.get(offset..)? {
         [0, PPP_IPV4 | PPP_IPV6, ..] => Some(offset + 2),
@@ -69,7 +71,7 @@ fn behind_labels(frame: &[u8], offset: usize) -> Option<IpHeader> {
     // MPLS does not name its payload, and a pseudowire's MAC may begin with 4 or 6 (RFC 4928 §2).
     let payload = &frame[offset..];
     let fills_payload = |len: usize| {
-        len == payload.len() || len < payload.len() && payload.len() <= SHORTEST_PAYLOAD
+        len == payload.len() || (len < payload.len() && payload.len() <= SHORTEST_PAYLOAD)
     };
     let is_doubtful = match payload.first()? >> 4 {
         4 => {

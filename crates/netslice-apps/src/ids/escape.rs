@@ -1,4 +1,4 @@
-//! Making any bytes safe to show: what comes out is printable ASCII.
+//! Escapes untrusted bytes for logs and terminals.
 
 use std::io::Write;
 
@@ -6,7 +6,7 @@ fn is_printable(byte: u8) -> bool {
     (b' '..=b'~').contains(&byte)
 }
 
-/// The inside of a JSON string. A byte stands for the character with its number.
+/// Appends UTF-16 code units as the inside of a JSON string, in printable ASCII.
 pub fn json(units: impl Iterator<Item = u16>, out: &mut Vec<u8>) {
     for unit in units {
         match u8::try_from(unit) {
@@ -17,6 +17,7 @@ pub fn json(units: impl Iterator<Item = u16>, out: &mut Vec<u8>) {
     }
 }
 
+/// Appends bytes as printable ASCII, with `\xNN` for the others.
 pub fn text(bytes: &[u8], out: &mut Vec<u8>) {
     for &byte in bytes {
         match byte {
@@ -27,12 +28,16 @@ pub fn text(bytes: &[u8], out: &mut Vec<u8>) {
     }
 }
 
-/// Up to `most` characters of a rule, as it was written but for those that a terminal would act on.
+/// Returns up to `most` characters of a rule, with control characters escaped.
 pub fn for_terminal(text: &str, most: usize) -> String {
     let shown = |letter: char| match letter {
         '\t' => " ".into(),
         ' '..='~' => letter.to_string(),
         _ => letter.escape_debug().to_string(),
     };
-    text.chars().take(most).map(shown).chain(text.chars().nth(most).map(|_| "…".into())).collect()
+    let mut escaped: String = text.chars().take(most).map(shown).collect();
+    if text.chars().nth(most).is_some() {
+        escaped.push('…');
+    }
+    escaped
 }

@@ -1,6 +1,6 @@
-//! What keeps a detector from doing all of its job, for `ctl health`.
+//! Tracks what keeps the detector from doing all of its job, for `ctl health`.
 
-use super::rules::InUse;
+use super::rules::RuleSummary;
 use netslice::{Context, Error, Status, Time};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -8,9 +8,10 @@ use std::time::Duration;
 
 /// How long a detector stays degraded after it has met a limit.
 pub const RECOVERY: Duration = Duration::from_secs(30);
-/// All replicas share the times, so they are written no more often than this.
+/// All replicas share the times, so a time is written at most this often.
 const RESOLUTION: Duration = Duration::from_secs(1);
 
+/// A resource limit that the detector can meet. The variants are in the order of [`LIMITS`].
 #[derive(Clone, Copy)]
 pub enum Limit {
     Flows,
@@ -25,7 +26,7 @@ pub enum Limit {
     Uninspected,
 }
 
-/// The name of each one's counter, and what it means.
+/// The name of each limit's counter, and the message for the log.
 const LIMITS: [(&str, &str); 10] = [
     ("flows_full", "the flow table is full, and flows are evicted; raise --max-flows"),
     ("stream_memory_full", "the memory for streams is full; raise --stream-memory"),
@@ -45,16 +46,18 @@ impl Limit {
     }
 }
 
+/// When each limit was last met.
 #[derive(Default)]
 pub struct Limits {
-    /// When each was last met, in nanoseconds, or zero.
+    /// The times in nanoseconds. Zero means never.
     times: [AtomicU64; LIMITS.len()],
     /// The ID of the rule that was last given up.
     given_up: AtomicU64,
 }
 
 impl Limits {
-    /// For a limit that has no counter, because its frames are dropped under its name.
+    /// Records the time only. This suits a limit whose frames are dropped, and so counted, under
+    /// its name.
     pub fn note(&self, limit: Limit, cx: &Context) {
         let last = &self.times[limit as usize];
         if cx.now().since(Time::from_nanos(last.load(Relaxed))) >= RESOLUTION {
@@ -62,6 +65,7 @@ impl Limits {
         }
     }
 
+    /// Increments the limit's counter, and records the time.
     #[cold]
     pub fn count(&self, limit: Limit, cx: &mut Context) {
         cx.count(limit.name(), 1);
@@ -89,9 +93,9 @@ impl Limits {
     }
 }
 
-/// What changes off the data path.
-pub struct Condition {
-    pub rules: InUse,
+/// The state that only the control path changes.
+pub struct ControlState {
+    pub rules: RuleSummary,
     /// Why the last reload changed nothing.
     pub reload_error: Option<Error>,
     pub log_error: Option<Error>,
@@ -99,17 +103,17 @@ pub struct Condition {
 
 pub struct Health {
     pub limits: Limits,
-    condition: Mutex<Condition>,
+    control: Mutex<ControlState>,
 }
 
 impl Health {
-    pub fn new(rules: InUse) -> Self {
-        let condition = Condition { rules, reload_error: None, log_error: None };
-        Health { limits: Limits::default(), condition: condition.into() }
+    pub fn new(rules: RuleSummary) -> Self {
+        let control = ControlState { rules, reload_error: None, log_error: None };
+        Health { limits: Limits::default(), control: control.into() }
     }
 
-    pub fn condition(&self) -> MutexGuard<'_, Condition> {
-        self.condition.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn control(&self) -> MutexGuard<'_, ControlState> {
+        self.control.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn report(&self, is_inline: bool, now: Time, status: &mut Status) {
@@ -118,17 +122,17 @@ impl Health {
                 status.degraded(meaning);
             }
         }
-        let condition = self.condition();
-        if let Some(error) = &condition.reload_error {
+        let control = self.control();
+        if let Some(error) = &control.reload_error {
             status.degraded(format_args!("the rules were not reloaded: {error}"));
         }
-        match &condition.log_error {
+        match &control.log_error {
             Some(error) if is_inline => status.degraded(error),
             // Alerts are all that a passive detector makes.
             Some(error) => status.failed(error),
             None => {}
         }
-        let counts = condition.rules.counts;
+        let counts = control.rules.counts;
         if is_inline && counts.drop_skipped > 0 {
             let count = counts.drop_skipped;
             status

@@ -1,22 +1,24 @@
-//! The ports on which the two directions of a flow arrive.
+//! Records the ports on which the two directions of a flow arrive.
 //!
-//! A sender can forge its peer's address, but inline it cannot make a packet arrive on its peer's port.
+//! A sender can forge its peer's address, but inline it cannot make a packet arrive on its peer's
+//! port.
 
 use super::mark;
 use netslice::wire::header::Tcp;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+/// One of the two ports of an inline detector.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Port {
+pub enum BridgePort {
     Left,
     Right,
 }
 
-impl Port {
-    /// From a frame's mark.
+impl BridgePort {
+    /// Reads the port from a frame's mark.
     #[inline]
-    pub fn of(state: u32) -> Self {
-        if state & mark::FROM_RIGHT == 0 { Port::Left } else { Port::Right }
+    pub fn of(marks: u32) -> Self {
+        if marks & mark::FROM_RIGHT == 0 { BridgePort::Left } else { BridgePort::Right }
     }
 }
 
@@ -27,7 +29,7 @@ pub struct ActivePorts([AtomicBool; 2]);
 
 impl ActivePorts {
     #[inline]
-    pub fn note(&self, port: Port) {
+    pub fn note(&self, port: BridgePort) {
         let is_active = &self.0[port as usize];
         // A store for each batch would take the cache line from the other replicas.
         if !is_active.load(Relaxed) {
@@ -41,18 +43,25 @@ impl ActivePorts {
     }
 }
 
-/// Half 0 of a flow is the one from its lesser end.
+/// The port of each direction of one flow. Half 0 is the direction of the flow's table key.
 #[derive(Clone, Copy, Default)]
 pub struct Ingress {
-    ports: [Option<Port>; 2],
-    /// Whether both ports were active at its latest packet.
+    ports: [Option<BridgePort>; 2],
+    /// Whether both ports were active at the flow's latest packet.
     is_bridged: bool,
 }
 
 impl Ingress {
-    /// Learns from a packet of `half`. Once the halves are on different ports, they stay there.
+    /// Learns from a packet of `half`. Once the halves are on different ports, the ports no longer
+    /// change.
     #[inline]
-    pub fn note(&mut self, half: usize, port: Port, tcp_flags: Option<u8>, active: &ActivePorts) {
+    pub fn note(
+        &mut self,
+        half: usize,
+        port: BridgePort,
+        tcp_flags: Option<u8>,
+        active: &ActivePorts,
+    ) {
         self.is_bridged = active.are_both();
         // A forged FIN or RST must not vouch for its own port.
         if tcp_flags.is_some_and(|flags| flags & (Tcp::FIN | Tcp::RST) != 0) {
@@ -76,9 +85,9 @@ impl Ingress {
         self.is_bridged && !is_on_both_ports
     }
 
-    /// Whether `port` is that of the other half, and not of this one.
+    /// Whether a packet of `half` came from the port that belongs to the other half.
     #[inline]
-    pub fn is_wrong_port(&self, half: usize, port: Port) -> bool {
+    pub fn is_wrong_port(&self, half: usize, port: BridgePort) -> bool {
         self.is_bridged && self.ports[half ^ 1] == Some(port) && self.ports[half] != Some(port)
     }
 }

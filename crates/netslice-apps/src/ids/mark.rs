@@ -1,4 +1,8 @@
-//! What the stages tell each other in a frame's mark, and how they share out flows.
+//! The bits of a frame's mark, in which each stage tells the next what it has learned.
+//!
+//! A *pseudo packet* is a frame that exists only to be inspected: a reassembled datagram, or the
+//! copy of an out-of-order segment. The real frames follow their pseudo packets, and inherit the
+//! verdict on them.
 
 use super::network;
 use crate::common::mix::mix;
@@ -6,24 +10,28 @@ use netslice::wire::ether_type;
 use netslice::{Context, Frame, Time};
 use std::time::Duration;
 
-/// How far the segment starts before the first byte that is new.
-pub const BEHIND: u32 = 0xffff;
-/// It came from the second port.
+/// The mask of a number: how many bytes at the start of the segment the stream already has. The
+/// number saturates.
+pub const OVERLAP_LEN: u32 = 0xffff;
+/// The frame came from the second port.
 pub const FROM_RIGHT: u32 = 1 << 16;
-/// It was made for inspection, and does not go on.
-pub const SHADOW: u32 = 1 << 17;
-/// It is the first of the shadows that decide about the next settled frames of its bucket.
-pub const OPENS: u32 = 1 << 18;
-/// Its shadows have been inspected in its place. With [`OPENS`] it has none, and passes.
-pub const SETTLED: u32 = 1 << 19;
-/// Its payload is the next of its stream.
+/// The frame is a pseudo packet, which is inspected and never forwarded.
+pub const PSEUDO: u32 = 1 << 17;
+/// The frame is the first of a run of pseudo packets, and so resets its bucket's verdict.
+pub const FIRST_PSEUDO: u32 = 1 << 18;
+/// The frame is not inspected, and takes the verdict on its bucket's latest pseudo packets.
+pub const INHERITS_VERDICT: u32 = 1 << 19;
+/// The frame passes without inspection, since it inherits from an empty run of pseudo packets.
+pub const BYPASS: u32 = INHERITS_VERDICT | FIRST_PSEUDO;
+/// The payload continues its stream.
 pub const IN_STREAM: u32 = 1 << 20;
-/// It has been seen as a packet before.
+/// The rules for single packets have already seen this segment.
 pub const STREAM_ONLY: u32 = 1 << 21;
-/// Its payload has no place in the stream, so it counts as one of its own.
-pub const LONE: u32 = 1 << 22;
-/// Bytes are missing before it.
+/// The payload has no place in the stream, so it is inspected as a stream of its own.
+pub const OUT_OF_STREAM: u32 = 1 << 22;
+/// Bytes of the stream are missing before this segment.
 pub const GAP: u32 = 1 << 23;
+/// The packet belongs to a flow in the table of the reassembly stage.
 pub const TRACKED: u32 = 1 << 24;
 pub const TO_CLIENT: u32 = 1 << 25;
 pub const ESTABLISHED: u32 = 1 << 26;
@@ -31,12 +39,19 @@ pub const BEGINS_FLOW: u32 = 1 << 27;
 pub const BEGINS_DIRECTION: u32 = 1 << 28;
 pub const ENDS_DIRECTION: u32 = 1 << 29;
 pub const ENDS_FLOW: u32 = 1 << 30;
-/// There was no room to keep it for inspection, so it may not pass.
+/// There was no room to keep the segment for inspection, so it must be dropped.
 pub const NO_ROOM: u32 = 1 << 31;
 
-/// Like [`Frame::flow_hash`], but also for a fragment that is too short for its transport header.
+/// Returns `flag` if `control` holds, and otherwise no bits.
+#[inline(always)]
+pub fn flag_if(control: bool, flag: u32) -> u32 {
+    if control { flag } else { 0 }
+}
+
+/// A symmetric hash of the two IP addresses, which chooses the replica. Unlike
+/// [`Frame::flow_hash`], it also works on a fragment that is too short for its transport header.
 #[inline]
-pub fn hosts(frame: &mut Frame) -> u32 {
+pub fn host_pair_hash(frame: &mut Frame) -> u32 {
     let hash = || {
         let (kind, at) = network::header(frame)?;
         let ipv4 =
@@ -51,22 +66,27 @@ pub fn hosts(frame: &mut Frame) -> u32 {
     hash().unwrap_or(0) as u32
 }
 
-/// The time of the packets, which for a file is not the present. Without packets it runs on.
+/// A clock that follows the packets' timestamps, which for a capture file lie in the past.
 #[derive(Default)]
-pub struct Clock {
+pub struct PacketClock {
     pub now: Time,
+    /// The value of `now` at the last timer tick.
     ticked: Time,
 }
 
-impl Clock {
+impl PacketClock {
     const TICK: Duration = Duration::from_millis(250);
 
     #[inline]
     pub fn follow(&mut self, frames: &[Frame]) -> Time {
-        self.now = frames.last().map_or(self.now, |frame| self.now.max(frame.timestamp()));
+        if let Some(frame) = frames.last() {
+            self.now = self.now.max(frame.timestamp());
+        }
         self.now
     }
 
+    /// Called from a stage's timer. Advances the clock if no packet has done so since the last
+    /// tick.
     pub fn tick(&mut self, cx: &mut Context) -> Time {
         if self.now == self.ticked {
             self.now += Self::TICK;

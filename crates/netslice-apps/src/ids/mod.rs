@@ -1,4 +1,4 @@
-//! An intrusion detector, as four stages:
+//! A signature-based intrusion detector (IDS), which inline also drops (IPS). It has four stages:
 //!
 //! ```text
 //!  ports ──► Decode ──► Reassemble ──► Detect ──► ports, if inline
@@ -6,40 +6,32 @@
 //!              └─────────► Log ◄─────────┘
 //! ```
 //!
-//! The first three keep their state by pairs of hosts, so each can have any number of replicas. What
-//! one has found out goes to the next in the frame's mark, and alerts are frames too.
+//! | Stage | Job |
+//! |---|---|
+//! | [`Decode`] | checks headers and checksums, reassembles IP fragments, and finds port scans |
+//! | [`Reassemble`] | tracks flows, and puts TCP segments in order |
+//! | [`Detect`] | runs the multi-pattern prefilter and then the rules, and gives the verdict |
+//! | [`Log`] | formats alerts as text or EVE JSON |
+//!
+//! The first three key their state by the pair of hosts, so each can have any number of replicas.
+//! A stage passes what it has learned to the next in the frame's mark. Alerts travel as frames too.
+//!
+//! The stages do no I/O. [`IdsService`] reads the rules and writes the log beside them.
 
-mod alert;
-mod apps;
-mod compile;
-mod connection;
+mod app_layer;
 mod decode;
-mod defragment;
 mod detect;
-mod early;
 mod escape;
-mod evaluate;
-mod eviction;
-mod flow;
-mod forgotten;
 mod health;
 mod ingress;
-mod inspect;
 mod log;
 mod mark;
-mod matcher;
-mod memory;
 mod network;
 mod reassemble;
 mod rules;
-mod scans;
 mod service;
 mod settings;
-mod stream;
 mod table;
-mod tracker;
-mod warm;
-mod window;
 
 pub use decode::Decode;
 pub use detect::Detect;
@@ -49,43 +41,50 @@ pub use rules::{Rules, Skipped};
 pub use service::{IdsService, Report, load_rules, register};
 pub use settings::{Format, Mode, Settings};
 
-use compile::RuleSet;
-use forgotten::Forgotten;
+use detect::{LostFlows, RuleSet};
 use health::{Health, Limit};
 use ingress::ActivePorts;
-use memory::{Held, Memory};
 use netslice::{Context, Error, Graph, PortSpec, Result, Table, Time};
-use rules::InUse;
+use rules::RuleSummary;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
-use tracker::Tracker;
+use table::host_counts::HostCounts;
+use table::memcap::{FrameCap, Memcap};
 
-/// How long a flow is remembered without a packet.
-const IDLE: Duration = Duration::from_secs(300);
-/// The same for an open TCP connection while the detector fails closed, as in Linux's conntrack.
-const OPEN_IDLE: Duration = Duration::from_secs(5 * 24 * 3600);
-/// A connection that has not even sent a keep-alive in this time is the first to be evicted
-/// (RFC 5382 §5).
-const STALE: Duration = Duration::from_secs(124 * 60);
+/// How long an idle flow is kept.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
+/// How long an idle, open TCP connection is kept while the detector fails closed. Linux's conntrack
+/// has the same timeout.
+const ESTABLISHED_TIMEOUT: Duration = Duration::from_secs(5 * 24 * 3600);
+/// A connection that has not even sent a keep-alive for this long is the first to be evicted (RFC
+/// 5382 §5).
+const STALE_AGE: Duration = Duration::from_secs(124 * 60);
 
-struct Shared {
+/// The state that all replicas of all four stages share.
+struct IdsShared {
     settings: Settings,
     rules: Table<RuleSet>,
+    /// Numbers each rule set, so that a flow can tell that the rules were reloaded.
     generations: AtomicU32,
-    memory: Memory,
-    fragments: Held,
-    segments: Held,
-    scans: scans::Scans,
-    thresholds: Tracker<u64>,
-    /// Only while it fails closed.
-    forgotten: Option<Forgotten>,
+    /// The cap on the bytes of all streams and flowbits.
+    memory: Memcap,
+    /// The cap on IP fragments that wait for their datagram.
+    fragments: FrameCap,
+    /// The cap on out-of-order TCP segments that wait for a gap to be filled.
+    segments: FrameCap,
+    scans: decode::Scans,
+    /// The counts of `threshold` and `detection_filter`.
+    thresholds: HostCounts<u64>,
+    /// The connections that were evicted or timed out. Only a detector that fails closed keeps
+    /// them.
+    lost_flows: Option<LostFlows>,
     active_ports: ActivePorts,
     health: Health,
-    outbox: log::Outbox,
+    alert_sender: log::AlertSender,
 }
 
-impl Shared {
+impl IdsShared {
     #[inline]
     fn is_inline(&self) -> bool {
         self.settings.mode == Mode::Inline
@@ -96,36 +95,37 @@ impl Shared {
     }
 }
 
-/// What the stages of one detector share. Clones are the same detector.
+/// A handle to one detector, from which its stages are made. Clones refer to the same detector.
 #[derive(Clone)]
-pub struct Ids(Arc<Shared>);
+pub struct Ids(Arc<IdsShared>);
 
-fn compiled(rules: &Rules, format: Format, generation: u32) -> Result<RuleSet> {
-    match rules.loaded() {
-        0 => Err(Error::new("the rules", format!("none can be used: {rules}"))),
-        _ => RuleSet::new(rules, format, generation),
+fn compile(rules: &Rules, format: Format, generation: u32) -> Result<RuleSet> {
+    if rules.loaded() == 0 {
+        return Err(Error::new("the rules", format!("none can be used: {rules}")));
     }
+    RuleSet::new(rules, format, generation)
 }
 
 impl Ids {
-    /// A detector, and where its alerts come out. Fails if no rule is loaded.
+    /// Creates a detector, and the queue from which its alerts are taken. Fails if no rule is
+    /// loaded.
     pub fn new(rules: &Rules, settings: Settings) -> Result<(Self, Alerts)> {
         if !(1..=50_000_000).contains(&settings.max_flows) {
             return Err(Error::new("max_flows", "out of range").fix("use 1 to 50M"));
         }
-        let (outbox, alerts) = log::outbox();
-        let shared = Shared {
-            rules: Table::new(compiled(rules, settings.alert_format(), 0)?),
+        let (alert_sender, alerts) = log::alert_queue();
+        let shared = IdsShared {
+            rules: Table::new(compile(rules, settings.alert_format(), 0)?),
             generations: 0.into(),
-            memory: Memory::new(settings.stream_memory as usize),
-            fragments: Held::new(defragment::MAX_HELD),
-            segments: Held::new(connection::MAX_HELD),
-            scans: scans::Scans::new(settings.alert_format()),
-            thresholds: Tracker::new(),
-            forgotten: settings.fails_closed().then(Forgotten::new),
+            memory: Memcap::new(settings.stream_memory as usize),
+            fragments: FrameCap::new(decode::MAX_FRAGMENTS),
+            segments: FrameCap::new(reassemble::MAX_EARLY_SEGMENTS),
+            scans: decode::Scans::new(settings.alert_format()),
+            thresholds: HostCounts::new(),
+            lost_flows: settings.fails_closed().then(LostFlows::new),
             active_ports: ActivePorts::default(),
-            health: Health::new(InUse::of(rules)),
-            outbox,
+            health: Health::new(RuleSummary::of(rules)),
+            alert_sender,
             settings,
         };
         Ok((Ids(Arc::new(shared)), alerts))
@@ -133,8 +133,9 @@ impl Ids {
 
     /// Swaps the rules between two batches. Flows keep their state.
     ///
-    /// It fails, and the old rules stay, if none can be used, if a `drop` rule in use would be skipped,
-    /// or if a `drop` rule has a new syntax error. A new rule that is not supported is only skipped.
+    /// The call fails, and the old rules stay, if no rule can be used, if a `drop` rule in use
+    /// would be skipped, or if a `drop` rule has a new syntax error. A new rule that is merely
+    /// unsupported is skipped.
     pub fn set_rules(&self, rules: &Rules) -> Result<()> {
         let outcome = self.swap_rules(rules);
         self.set_reload_error(outcome.clone().err());
@@ -143,61 +144,63 @@ impl Ids {
 
     fn swap_rules(&self, rules: &Rules) -> Result<()> {
         let generation = self.0.generations.fetch_add(1, Relaxed).wrapping_add(1);
-        let set = compiled(rules, self.0.settings.alert_format(), generation)?;
-        let next = InUse::of(rules);
-        let mut condition = self.0.health.condition();
-        condition.rules.check_successor(&next, rules)?;
-        condition.rules = next;
+        let set = compile(rules, self.0.settings.alert_format(), generation)?;
+        let next = RuleSummary::of(rules);
+        let mut control = self.0.health.control();
+        control.rules.check_successor(&next, rules)?;
+        control.rules = next;
         self.0.rules.publish(set);
         Ok(())
     }
 
-    /// Tells `ctl health` why new rules could not be read. [`set_rules`](Self::set_rules) does that
-    /// for its own errors.
+    /// Tells `ctl health` why the last reload failed, or that it succeeded.
     fn set_reload_error(&self, error: Option<Error>) {
-        self.0.health.condition().reload_error = error;
+        self.0.health.control().reload_error = error;
     }
 
     /// Tells `ctl health` why alerts cannot be written, or that they can again.
+    #[doc(hidden)]
     pub fn set_log_error(&self, error: Option<Error>) {
-        self.0.health.condition().log_error = error;
+        self.0.health.control().log_error = error;
     }
 
-    /// A sentence about each limit that it has met, and when that last happened.
+    /// Describes each limit that the detector has met, with the time when that last happened.
+    #[doc(hidden)]
     pub fn limits_met(&self) -> impl Iterator<Item = (String, Time)> {
         self.0.health.limits.met()
     }
 
-    /// How many alerts have been dropped, because those before were not taken in time.
+    /// How many alerts were dropped because the queue was full.
+    #[doc(hidden)]
     pub fn alerts_lost(&self) -> u64 {
-        self.0.outbox.lost.load(Relaxed)
+        self.0.alert_sender.lost.load(Relaxed)
     }
 
-    /// The stages behind one port, or if it is inline between two.
+    /// Builds the graph of the four stages behind one port, or in inline mode between two.
     pub fn graph(&self, ports: &[PortSpec]) -> Result<Graph> {
-        let [first, second, third, last] = [(); 4].map(|()| self.clone());
         let graph = Graph::new()
-            .stage("decode", move |_| Decode::new(&first))
-            .stage("reassemble", move |_| Reassemble::new(&second))
-            .stage("detect", move |_| Detect::new(&third))
-            .stage("log", move |_| Log::new(&last))
+            .stage("decode", self.factory(Decode::new))
+            .stage("reassemble", self.factory(Reassemble::new))
+            .stage("detect", self.factory(Detect::new))
+            .stage("log", self.factory(Log::new))
             .link("decode -> reassemble -> detect -> log")
             .link("decode.1 -> log");
         match (ports, self.0.is_inline()) {
             ([only], false) => Ok(graph.port("in", only.clone()).link("in -> decode")),
-            ([left, right], true) => {
-                let links = [
-                    "left -> decode.0",
-                    "right -> decode.1",
-                    "detect.1 -> right",
-                    "detect.2 -> left",
-                ];
-                Ok(links.into_iter().fold(
-                    graph.port("left", left.clone()).port("right", right.clone()),
-                    Graph::link,
-                ))
-            }
+            ([left, right], true) => Ok(graph
+                .port("left", left.clone())
+                .port("right", right.clone())
+                .link("left -> decode.0")
+                .link("right -> decode.1")
+                .link("detect.1 -> right")
+                .link("detect.2 -> left")),
             _ => Err(Error::new("the ports", "it takes one to watch, or two to sit between")),
         }
+    }
+
+    /// Returns a function that makes each replica of a stage with `new`.
+    fn factory<S>(&self, new: fn(&Ids) -> S) -> impl FnMut(usize) -> S + Send + use<S> {
+        let ids = self.clone();
+        move |_| new(&ids)
     }
 }

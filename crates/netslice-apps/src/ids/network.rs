@@ -1,6 +1,6 @@
-//! The IP packet of a frame, also behind MPLS labels, PPPoE, SNAP and old VLAN tags.
+//! Finds the IP packet in a frame, also behind MPLS labels, PPPoE, SNAP and pre-standard VLAN tags.
 //!
-//! All stages find it here, so that they agree on what a frame carries.
+//! All stages use these functions, so that they agree on what a frame carries.
 
 use crate::common::encapsulation;
 use netslice::Frame;
@@ -47,7 +47,8 @@ fn encapsulated_header(frame: &[u8]) -> Option<(u16, usize)> {
     }
 }
 
-/// Tunnels over IPv6 may leave out the UDP checksum (RFC 6935), and their receivers accept that.
+/// Whether a receiver would discard the packet for its checksums. A missing UDP checksum over IPv6
+/// is accepted, since tunnels may leave it out (RFC 6935).
 #[inline]
 pub fn has_bad_checksum(packet: &Packet<&[u8]>) -> bool {
     let is_absent =

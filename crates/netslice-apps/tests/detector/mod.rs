@@ -87,8 +87,8 @@ impl Detector {
     }
 
     /// Makes the handshake, with each packet from its own side. Returns how many have passed.
-    pub fn open(&mut self, talk: &Talk) -> usize {
-        let frames = talk.open().into_iter().zip([CLIENT, SERVER, CLIENT]);
+    pub fn open(&mut self, connection: &Connection) -> usize {
+        let frames = connection.open().into_iter().zip([CLIENT, SERVER, CLIENT]);
         frames.map(|(frame, side)| self.push(side, &frame).len()).sum()
     }
 
@@ -149,14 +149,17 @@ impl Detector {
 
 /// A TCP connection, whose numbers wrap soon.
 #[derive(Clone)]
-pub struct Talk {
+pub struct Connection {
     pub ends: [SocketAddr; 2],
     pub next: [u32; 2],
 }
 
-impl Talk {
+impl Connection {
     pub fn between(client: &str, server: &str) -> Self {
-        Talk { ends: [client, server].map(|end| end.parse().unwrap()), next: [u32::MAX - 20, 7000] }
+        Connection {
+            ends: [client, server].map(|end| end.parse().unwrap()),
+            next: [u32::MAX - 20, 7000],
+        }
     }
 
     pub fn new(port: u16) -> Self {

@@ -368,6 +368,17 @@ fn a_variable_holds_for_the_files_before_its_own() -> Test {
 }
 
 #[test]
+fn a_rule_file_in_utf16_is_read() -> Test {
+    let site = Site::new();
+    let text = format!("\u{feff}{}", rule("alert", "evil", 1));
+    let bytes: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    fs::write(site.path("a.rules"), bytes)?;
+    let checked = site.run("ids --rules $a.rules --check --json")?;
+    assert_eq!(checked.json()?["rules_loaded"], 1);
+    Ok(())
+}
+
+#[test]
 fn checking_a_graph_refuses_a_log_that_a_start_would() -> Test {
     let site = site_with_capture()?;
     let stages =

@@ -1,14 +1,14 @@
-//! `byte_test`, `byte_jump`, `byte_extract` and `isdataat`.
+//! Parses `byte_test`, `byte_jump`, `byte_extract` and `isdataat`.
 
 use super::text::{Parsed, integer, negation};
 use super::{Field, Number, Operator, Origin, Step, VARIABLES};
 
-/// The names that `byte_extract` has given so far.
+/// The variables that a rule's `byte_extract` keywords have declared so far.
 #[derive(Default)]
-pub struct Names(Vec<String>);
+pub struct ByteVariables(Vec<String>);
 
-impl Names {
-    /// A position or a length.
+impl ByteVariables {
+    /// Parses a position or a length, which may be a variable.
     pub fn number(&self, text: &str) -> Parsed<Number> {
         self.variable(text).map_or_else(|| integer::<i32>(text).map(|it| Number::Is(it.into())), Ok)
     }
@@ -17,7 +17,8 @@ impl Names {
         self.0.iter().position(|name| name == text.trim()).map(Number::Variable)
     }
 
-    /// `more` takes the options that only one of the keywords has.
+    /// Parses the arguments that the `byte_*` keywords share. `more` gets each other option, and
+    /// returns whether it knows that option.
     fn field(
         &self,
         [len, offset]: [&str; 2],
@@ -50,11 +51,11 @@ impl Names {
                 _ => return Err(format!("its option `{option}` is not supported")),
             }
         }
-        if field.len <= if field.radix.is_some() { 23 } else { 8 } {
-            Ok(field)
-        } else {
-            Err("it reads too many bytes".into())
+        let max_len = if field.radix.is_some() { 23 } else { 8 };
+        if field.len > max_len {
+            return Err("it reads too many bytes".into());
         }
+        Ok(field)
     }
 
     pub fn test(&self, parts: &[&str]) -> Parsed<Step> {
@@ -62,8 +63,11 @@ impl Names {
             return Err("it needs a length, an operator, a value and an offset".into());
         };
         let field = self.field([len, offset], options, |field, word, value| {
-            field.mask = if word == "bitmask" { integer::<u32>(value)?.into() } else { field.mask };
-            Ok(word == "bitmask" && field.mask != 0)
+            if word != "bitmask" {
+                return Ok(false);
+            }
+            field.mask = integer::<u32>(value)?.into();
+            Ok(field.mask != 0)
         })?;
         let (negated, operator) = negation(operator);
         let operator = match operator {
@@ -125,6 +129,7 @@ impl Names {
     }
 }
 
+/// Parses `multiplier` and `align`, and returns whether `word` was one of them.
 fn scaling(field: &mut Field, word: &str, value: &str) -> Parsed<bool> {
     match word {
         "multiplier" => field.multiplier = integer::<u16>(value)?.into(),

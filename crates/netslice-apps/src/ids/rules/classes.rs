@@ -1,4 +1,5 @@
-//! The usual classes, under the names and priorities that tools which read alerts expect.
+//! The standard `classtype` values, with the descriptions and priorities that alert consumers
+//! expect.
 
 const CLASSES: [(&str, &str, u8); 43] = [
     ("attempted-admin", "Attempted Administrator Privilege Gain", 1),
@@ -46,10 +47,10 @@ const CLASSES: [(&str, &str, u8); 43] = [
     ("web-application-attack", "Web Application Attack", 1),
 ];
 
-pub const USUAL_PRIORITY: u8 = 3;
+pub const DEFAULT_PRIORITY: u8 = 3;
 
-/// The category and the priority. A class that is not known stands for itself.
+/// Returns the category and the priority of a class. An unknown class is its own category.
 pub fn class(name: &str) -> (&str, u8) {
     let known = CLASSES.iter().find(|class| class.0.eq_ignore_ascii_case(name));
-    known.map_or((name, USUAL_PRIORITY), |class| (class.1, class.2))
+    known.map_or((name, DEFAULT_PRIORITY), |class| (class.1, class.2))
 }

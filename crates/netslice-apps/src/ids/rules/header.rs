@@ -1,14 +1,15 @@
-//! Protocols, addresses and ports, and the variables that stand for them.
+//! Parses and matches a rule's header: its protocol, addresses and ports, and the variables for
+//! those.
 
 use super::text::{Parsed, integer, negation, split_outside};
-use super::{Refusal, Scope};
-use crate::ids::apps::App;
+use super::{Scope, SkipReason};
+use crate::ids::app_layer::App;
 use netslice::wire::{FlowKey, Prefix, protocol};
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-const DEEPEST: usize = 16;
+const MAX_NESTING: usize = 16;
 
 const DEFAULTS: [(&str, &str); 25] = [
     ("HOME_NET", "[10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,fc00::/7]"),
@@ -44,7 +45,7 @@ enum Kind {
     Ports,
 }
 
-/// In order and apart, with both ends.
+/// Sorted, disjoint, inclusive ranges of ports or of addresses. IPv4 is mapped into IPv6.
 type Ranges = Arc<[(u128, u128)]>;
 
 fn bits(address: IpAddr) -> u128 {
@@ -58,7 +59,9 @@ fn union(mut ranges: Vec<(u128, u128)>) -> Vec<(u128, u128)> {
     ranges.sort_unstable();
     ranges.dedup_by(|next, last| {
         let touches = next.0 <= last.1.saturating_add(1);
-        last.1 = if touches { last.1.max(next.1) } else { last.1 };
+        if touches {
+            last.1 = last.1.max(next.1);
+        }
         touches
     });
     ranges
@@ -92,7 +95,7 @@ fn range(text: &str, kind: Kind) -> Parsed<(u128, u128)> {
 
 pub struct Variables {
     values: HashMap<String, String>,
-    /// So that rules share their sets, and nested variables are worked out once.
+    /// A cache, so that rules share their sets and nested variables are resolved once.
     known: HashMap<(Kind, String), Ranges>,
 }
 
@@ -109,79 +112,87 @@ impl Variables {
         self.known.clear();
     }
 
-    /// Finds the mistakes in a variable.
+    /// Fails unless the variable is a valid set of ports or of addresses.
     pub fn check(&mut self, name: &str) -> Parsed<()> {
-        let [ports, addresses] =
-            [Kind::Ports, Kind::Addresses].map(|kind| self.ranges(&format!("${name}"), kind, 0));
+        let ports = self.ranges(&format!("${name}"), Kind::Ports, 0).map(drop);
+        let addresses = self.ranges(&format!("${name}"), Kind::Addresses, 0).map(drop);
+        // If it is neither, the name suggests which error is the helpful one.
         if name.to_uppercase().contains("PORT") { addresses.or(ports) } else { ports.or(addresses) }
-            .map(drop)
     }
 
     fn ranges(&mut self, text: &str, kind: Kind, depth: usize) -> Parsed<Ranges> {
         if let Some(known) = self.known.get(&(kind, text.into())) {
             return Ok(Arc::clone(known));
-        } else if depth > DEEPEST {
+        }
+        if depth > MAX_NESTING {
             return Err("lists or variables are nested too deeply, or refer to themselves".into());
         }
-        let ranges: Ranges = match (negation(text), text.strip_prefix('$')) {
-            ((true, rest), _) => complement(&self.ranges(rest, kind, depth + 1)?).into(),
-            (_, Some(name)) => {
-                let value = self.values.get(&name.to_uppercase()).cloned();
-                let value =
-                    value.ok_or_else(|| format!("${name} is not set; use --var {name}=…"))?;
-                self.ranges(&format!("[{value}]"), kind, depth + 1)?
-            }
-            _ if text.eq_ignore_ascii_case("any") => [(0, u128::MAX)].into(),
-            _ if text.starts_with('[') => self.list(text, kind, depth)?.into(),
-            _ => [range(text, kind)?].into(),
+        let ranges: Ranges = if let (true, rest) = negation(text) {
+            complement(&self.ranges(rest, kind, depth + 1)?).into()
+        } else if let Some(name) = text.strip_prefix('$') {
+            let Some(value) = self.values.get(&name.to_uppercase()) else {
+                return Err(format!("${name} is not set; use --var {name}=…"));
+            };
+            self.ranges(&format!("[{value}]"), kind, depth + 1)?
+        } else if text.eq_ignore_ascii_case("any") {
+            [(0, u128::MAX)].into()
+        } else if text.starts_with('[') {
+            self.list(text, kind, depth)?.into()
+        } else {
+            [range(text, kind)?].into()
         };
         self.known.insert((kind, text.into()), Arc::clone(&ranges));
         Ok(ranges)
     }
 
-    /// What its members have, or without any all, less what the negated ones have.
+    /// Resolves a list to the union of its plain members, less its negated ones. A list without
+    /// plain members starts from everything.
     fn list(&mut self, text: &str, kind: Kind, depth: usize) -> Parsed<Vec<(u128, u128)>> {
         let inner = text[1..].strip_suffix(']').ok_or("a `[` is not closed")?;
         let members = split_outside(inner, |letter| letter == ',');
-        members.first().ok_or("a list is empty")?;
+        if members.is_empty() {
+            return Err("a list is empty".into());
+        }
         let mut wanted = None::<Vec<_>>;
         let mut unwanted = Vec::new();
         for (negated, member) in members.into_iter().map(negation) {
             let list = if negated { &mut unwanted } else { wanted.get_or_insert_default() };
             list.extend(self.ranges(member, kind, depth + 1)?.iter());
         }
-        unwanted.extend(wanted.map(|wanted| complement(&union(wanted))).unwrap_or_default());
+        if let Some(wanted) = wanted {
+            unwanted.extend(complement(&union(wanted)));
+        }
         Ok(complement(&union(unwanted)))
     }
 
-    /// `None` for all.
-    fn set_of(&mut self, text: &str, kind: Kind) -> Result<Option<Ranges>, Refusal> {
+    /// Resolves one field of a header. Returns `None` if the field matches everything.
+    fn set_of(&mut self, text: &str, kind: Kind) -> Result<Option<Ranges>, SkipReason> {
         let (keyword, last) =
             if kind == Kind::Ports { ("ports", 65_535) } else { ("addresses", u128::MAX) };
-        let ranges = self.ranges(text, kind, 0).map_err(|cause| (keyword.to_owned(), cause))?;
+        let ranges = self.ranges(text, kind, 0).map_err(|cause| SkipReason::new(keyword, cause))?;
         match ranges.first() {
             Some(&(0, end)) if end >= last => Ok(None),
             Some(&(start, _)) if start <= last => Ok(Some(ranges)),
-            _ => Err((keyword.into(), format!("`{text}` matches nothing"))),
+            _ => Err(SkipReason::new(keyword, format!("`{text}` matches nothing"))),
         }
     }
 }
 
 #[derive(Clone, Default)]
 pub struct Header {
-    /// With ICMP, that of IPv6 too.
+    /// The IP protocol, or `None` for any. ICMP includes ICMPv6.
     pub protocol: Option<u8>,
     pub app: Option<App>,
     both_ways: bool,
-    /// The source's addresses and ports, and the destination's.
+    /// The source's addresses and ports, and then the destination's. `None` matches everything.
     sets: [Option<Ranges>; 4],
 }
 
 impl Header {
-    /// From the words after the action.
-    pub fn parse(words: &[&str], variables: &mut Variables) -> Result<(Self, Scope), Refusal> {
+    /// Parses the words after the action.
+    pub fn parse(words: &[&str], variables: &mut Variables) -> Result<(Self, Scope), SkipReason> {
         let &[name, from, from_ports, arrow @ ("->" | "<>"), to, to_ports] = words else {
-            return Err(("header".into(), "write it like `alert tcp any any -> any 80`".into()));
+            return Err(SkipReason::new("header", "write it like `alert tcp any any -> any 80`"));
         };
         let tcp = Some(protocol::TCP);
         let (protocol, app, scope) = match name.to_lowercase().as_str() {
@@ -194,7 +205,9 @@ impl Header {
             "http" | "http1" => (tcp, Some(App::Http), Scope::Either),
             "tls" | "ssl" => (tcp, Some(App::Tls), Scope::Either),
             "dns" => (None, Some(App::Dns), Scope::Either),
-            other => return Err((format!("protocol {other}"), "it is not supported".into())),
+            other => {
+                return Err(SkipReason::new(format!("protocol {other}"), "it is not supported"));
+            }
         };
         let sets = [
             variables.set_of(from, Kind::Addresses)?,
@@ -205,12 +218,12 @@ impl Header {
         Ok((Header { protocol, app, both_ways: arrow == "<>", sets }, scope))
     }
 
-    /// `key` goes the way that the packet does. The application is left to the caller.
+    /// Whether a packet with the flow key `key` matches. The caller tests the application protocol.
     #[inline]
     pub fn holds(&self, key: &FlowKey) -> bool {
-        let carried =
+        let ip_protocol =
             if key.protocol() == protocol::ICMPV6 { protocol::ICMP } else { key.protocol() };
-        self.protocol.is_none_or(|protocol| protocol == carried)
+        self.protocol.is_none_or(|protocol| protocol == ip_protocol)
             && (self.sets.iter().all(Option::is_none) || self.has_ends(key))
     }
 
@@ -229,6 +242,6 @@ impl Header {
         let [from, to] =
             [key.source(), key.destination()].map(|end| [bits(end.ip()), end.port().into()]);
         let fits = |ends: [[u128; 2]; 2]| self.sets.iter().zip(ends.into_iter().flatten()).all(has);
-        fits([from, to]) || self.both_ways && fits([to, from])
+        fits([from, to]) || (self.both_ways && fits([to, from]))
     }
 }

@@ -1,29 +1,29 @@
-//! Files of rules, and the account of what could not be used.
+//! Loads the text of rule files, and records each rule that cannot be used.
 
 use super::header::Variables;
-use super::options::{Draft, bit, content, shortened};
-use super::reload::Remains;
-use super::{Action, BitChange, Header, Refusal, Rule, Scope, text};
+use super::options::{RuleBuilder, bit, content, shortened};
+use super::reload::SkippedInfo;
+use super::{Action, BitChange, Header, Rule, Scope, SkipReason, text};
 use crate::ids::escape;
 use netslice::{Error, Result};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
-/// That of the signatures from a plain list.
+/// The `gid` of the signatures from a plain list.
 const PATTERN_GID: u32 = 2;
 
-/// A rule that is not used at all.
+/// A rule that could not be loaded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Skipped {
-    /// Its file and line, like `local.rules:12`.
+    /// The rule's file and line, such as `local.rules:12`.
     pub place: String,
     /// The first keyword, or other part, that could not be used.
     pub keyword: String,
-    /// Why not.
+    /// Why that part could not be used.
     pub cause: String,
-    /// How it starts.
+    /// The start of the rule's text.
     pub text: String,
 }
 
@@ -33,20 +33,20 @@ impl fmt::Display for Skipped {
     }
 }
 
-/// A set of rules. Give it its variables, and then its files.
+/// A set of parsed rules. Set its variables first, and then add the text of each file.
 pub struct Rules {
     variables: Variables,
     /// The variables that files cannot change.
     fixed: HashSet<String>,
-    /// Those that a file has given a value.
+    /// The variables to which a file has given a value.
     declared: HashSet<String>,
-    /// By their IDs, each with its place.
+    /// The rules by ID, each with its file and line.
     rules: BTreeMap<u64, (Rule, String)>,
     skipped: Vec<Skipped>,
-    /// One for each of those.
-    remains: Vec<Remains>,
+    /// What is known of each rule in `skipped`.
+    skipped_info: Vec<SkippedInfo>,
     /// The flowbits that skipped rules would have changed.
-    doubtful: HashSet<u64>,
+    unreliable_bits: HashSet<u64>,
 }
 
 impl Default for Rules {
@@ -57,19 +57,20 @@ impl Default for Rules {
             declared: HashSet::new(),
             rules: BTreeMap::new(),
             skipped: Vec::new(),
-            remains: Vec::new(),
-            doubtful: HashSet::new(),
+            skipped_info: Vec::new(),
+            unreliable_bits: HashSet::new(),
         }
     }
 }
 
-/// Those that are no comment, joined where they end in a `\`, each with its number.
+/// Returns the lines that are not comments, each with its number. With `joins`, a line that ends in
+/// `\` is joined to the next.
 fn lines(text: &str, joins: bool) -> Vec<(usize, String)> {
     let text = text.replace("\r\n", "\n");
     let mut lines = Vec::<(usize, String)>::new();
     let mut goes_on = false;
     for (index, line) in text.split(['\n', '\r']).enumerate() {
-        // Files that were joined have a byte order mark where each began.
+        // Concatenated files have a U+FEFF where each of them began.
         let line = line.trim_start_matches('\u{feff}').trim_end();
         if line.trim_start().starts_with('#') {
             continue;
@@ -86,19 +87,21 @@ fn lines(text: &str, joins: bool) -> Vec<(usize, String)> {
     lines
 }
 
-/// After this a `\` joins nothing, or a comment that ends in one would swallow the next rule.
+/// Whether `line` completes a rule or a variable. A `\` after that joins nothing, or a comment that
+/// ends in one would swallow the next rule.
 fn ends_statement(line: &str) -> bool {
     let has_comment = variable(line.trim_start()).is_some() && line.contains('#');
     has_comment || closings(line).any(|at| follows_option(line, at))
 }
 
-/// Where there is a `)` that only a comment follows.
+/// The position of each `)` that ends the line, or that only a comment follows.
 fn closings(line: &str) -> impl DoubleEndedIterator<Item = usize> {
     let is_last =
         |&at: &usize| matches!(line[at + 1..].trim_start().chars().next(), None | Some('#'));
     line.match_indices(')').map(|(at, _)| at).filter(is_last)
 }
 
+/// Whether the `)` at `at` comes after the `;` that ends an option.
 fn follows_option(line: &str, at: usize) -> bool {
     line[..at].trim_end().strip_suffix(';').is_some_and(|it| !it.ends_with('\\'))
 }
@@ -113,8 +116,21 @@ fn variable(line: &str) -> Option<(&str, &str)> {
     Some((name, value.split('#').next().unwrap_or(value).trim()))
 }
 
+/// Makes a rule of one line of a plain list.
+fn pattern_rule(line: &str, sid: u32) -> Result<Rule, SkipReason> {
+    let bytes = text::pattern(line, false).map_err(|cause| SkipReason::new("pattern", cause))?;
+    let mut builder = RuleBuilder::new(Action::Alert, Header::default(), Scope::Either);
+    builder.push(None, content(&bytes, false));
+    builder.add_option("sid", &sid.to_string()).map_err(|cause| SkipReason::new("sid", cause))?;
+    let mut rule = builder.finish()?;
+    rule.info.gid = PATTERN_GID;
+    rule.info.message = shortened(line);
+    Ok(rule)
+}
+
 impl Rules {
-    /// Sets variables such as `("HOME_NET", "[10.0.0.0/8,!10.1.0.0/16]")`, whatever the files say.
+    /// Sets variables such as `("HOME_NET", "[10.0.0.0/8,!10.1.0.0/16]")`, which override those in
+    /// files.
     pub fn with_variables<'a>(
         variables: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Result<Self> {
@@ -150,7 +166,7 @@ impl Rules {
         }
     }
 
-    /// Adds the rules of the file `name`.
+    /// Adds the rules in the text `file`. Reports call the file `name`.
     pub fn add_rules(&mut self, name: &str, file: &str) {
         let lines = lines(file, true);
         self.declare(&lines);
@@ -161,44 +177,32 @@ impl Rules {
                     let place = format!("{name}:{number}");
                     match self.parse(&line) {
                         Ok(rule) => self.keep(rule, place),
-                        Err(refusal) => {
-                            let remains = Remains::of_line(&line, &refusal.0);
-                            self.skip(place, refusal, &line, remains);
+                        Err(reason) => {
+                            let skipped_info = SkippedInfo::of_line(&line, &reason.keyword);
+                            self.skip(place, reason, &line, skipped_info);
                         }
                     }
                 }
             }
         }
-        self.skip_doubtful();
+        self.skip_unreliable();
     }
 
     /// Adds a plain list, with a signature such as `GET|20|/secret` in each line.
     pub fn add_patterns(&mut self, name: &str, file: &str) {
         let before =
             self.rules.range(u64::from(PATTERN_GID) << 32..u64::from(PATTERN_GID + 1) << 32).last();
-        let first = before.map_or(0, |(_, (rule, _))| rule.about.sid);
+        let first = before.map_or(0, |(_, (rule, _))| rule.info.sid);
         for (number, line) in lines(file, false) {
-            let mut draft = Draft::new(Action::Alert, Header::default(), Scope::Either);
-            let bytes = text::pattern(&line, false).map_err(|cause| ("pattern".to_owned(), cause));
-            let rule = bytes.and_then(|bytes| {
-                draft.push(None, content(&bytes, false));
-                draft
-                    .take("sid", &first.saturating_add(number as u32).to_string())
-                    .map_err(|cause| ("sid".to_owned(), cause))?;
-                let mut rule = draft.finish()?;
-                rule.about.gid = PATTERN_GID;
-                rule.about.message = shortened(&line);
-                Ok(rule)
-            });
             let place = format!("{name}:{number}");
-            match rule {
+            match pattern_rule(&line, first.saturating_add(number as u32)) {
                 Ok(rule) => self.keep(rule, place),
-                Err(refusal) => self.skip(place, refusal, &line, Remains::none()),
+                Err(reason) => self.skip(place, reason, &line, SkippedInfo::none()),
             }
         }
     }
 
-    fn parse(&mut self, line: &str) -> Result<Rule, Refusal> {
+    fn parse(&mut self, line: &str) -> Result<Rule, SkipReason> {
         // A comment may follow, and end with a `)` of its own.
         let end =
             closings(line).find(|&at| follows_option(line, at)).or(closings(line).next_back());
@@ -208,98 +212,116 @@ impl Rules {
             } else {
                 "it has no options in parentheses"
             };
-            return Err(("syntax".into(), cause.into()));
+            return Err(SkipReason::new("syntax", cause));
         };
         let words = text::split_outside(header, char::is_whitespace);
         let options = text::options(options);
-        let mut build = || {
-            let action = match words.first().unwrap_or(&"").to_lowercase().as_str() {
-                "alert" => Action::Alert,
-                "drop" => Action::Drop,
-                "pass" => Action::Pass,
-                other => return Err((format!("action {other}"), "it is not supported".into())),
-            };
-            let (header, scope) = Header::parse(&words[1..], &mut self.variables)?;
-            let mut draft = Draft::new(action, header, scope);
-            for (keyword, value) in &options {
-                draft.take(keyword, value).map_err(|cause| (keyword.clone(), cause))?;
-            }
-            draft.finish()
-        };
-        build().inspect_err(|_| {
-            let bits = options
-                .iter()
-                .filter(|it| it.0 == "flowbits")
-                .filter_map(|it| it.1.split_once(','));
-            self.doubtful
-                .extend(bits.filter(|it| !it.0.to_lowercase().contains("is")).map(|it| bit(it.1)));
-        })
-    }
-
-    fn skip(&mut self, place: String, (keyword, cause): Refusal, text: &str, remains: Remains) {
-        let [place, keyword, cause, text] =
-            [(&*place, 4096), (&keyword, 40), (&cause, 200), (text, 100)]
-                .map(|(text, most)| escape::for_terminal(text, most));
-        self.skipped.push(Skipped { place, keyword, cause, text });
-        self.remains.push(remains);
-    }
-
-    /// Of two with one ID the later revision stays, or else the first.
-    fn keep(&mut self, rule: Rule, place: String) {
-        let mut rule = (rule, place);
-        let Some(other) = self.rules.get_mut(&rule.0.about.id()) else {
-            return drop(self.rules.insert(rule.0.about.id(), rule));
-        };
-        if rule.0.about.rev > other.0.about.rev {
-            std::mem::swap(&mut rule, other);
+        let rule = self.build(&words, &options);
+        if rule.is_err() {
+            self.distrust_flowbits(&options);
         }
-        let cause = format!("the rule at {} has it too", other.1);
-        let is_replaced = other.0.about.rev > rule.0.about.rev || other.0.action == rule.0.action;
-        let remains = if is_replaced { Remains::none() } else { Remains::of_rule(&rule.0) };
-        self.skip(rule.1, ("sid".into(), cause), &rule.0.about.message, remains);
+        rule
     }
 
-    /// A rule that needs a bit to be unset would lose that condition with the rule that sets it.
-    fn skip_doubtful(&mut self) {
-        let is_doubtful = |rule: &Rule, bits: &HashSet<u64>| {
+    fn build(&mut self, words: &[&str], options: &[(String, &str)]) -> Result<Rule, SkipReason> {
+        let action = match words.first().unwrap_or(&"").to_lowercase().as_str() {
+            "alert" => Action::Alert,
+            "drop" => Action::Drop,
+            "pass" => Action::Pass,
+            other => return Err(SkipReason::new(format!("action {other}"), "it is not supported")),
+        };
+        let (header, scope) = Header::parse(&words[1..], &mut self.variables)?;
+        let mut builder = RuleBuilder::new(action, header, scope);
+        for (keyword, value) in options {
+            builder.add_option(keyword, value).map_err(|cause| SkipReason::new(keyword, cause))?;
+        }
+        builder.finish()
+    }
+
+    /// Records the flowbits that a skipped rule with these options would have changed.
+    fn distrust_flowbits(&mut self, options: &[(String, &str)]) {
+        for (keyword, value) in options {
+            if keyword == "flowbits"
+                && let Some((verb, name)) = value.split_once(',')
+                && !verb.to_lowercase().contains("is")
+            {
+                self.unreliable_bits.insert(bit(name));
+            }
+        }
+    }
+
+    fn skip(&mut self, place: String, reason: SkipReason, text: &str, skipped_info: SkippedInfo) {
+        self.skipped.push(Skipped {
+            place: escape::for_terminal(&place, 4096),
+            keyword: escape::for_terminal(&reason.keyword, 40),
+            cause: escape::for_terminal(&reason.cause, 200),
+            text: escape::for_terminal(text, 100),
+        });
+        self.skipped_info.push(skipped_info);
+    }
+
+    /// Adds a rule. Of two rules with the same ID, the higher revision stays, or else the first.
+    fn keep(&mut self, mut rule: Rule, mut place: String) {
+        let Some((kept, kept_place)) = self.rules.get_mut(&rule.info.id()) else {
+            self.rules.insert(rule.info.id(), (rule, place));
+            return;
+        };
+        if rule.info.rev > kept.info.rev {
+            std::mem::swap(&mut rule, kept);
+            std::mem::swap(&mut place, kept_place);
+        }
+        let reason = SkipReason::new("sid", format!("the rule at {kept_place} has it too"));
+        let is_replaced = kept.info.rev > rule.info.rev || kept.action == rule.action;
+        let skipped_info =
+            if is_replaced { SkippedInfo::none() } else { SkippedInfo::of_rule(&rule) };
+        self.skip(place, reason, &rule.info.message, skipped_info);
+    }
+
+    /// Skips each rule that has `isnotset` on a flowbit which a skipped rule sets, since the test
+    /// would always hold.
+    fn skip_unreliable(&mut self) {
+        let is_unreliable = |rule: &Rule, bits: &HashSet<u64>| {
             rule.bit_tests
                 .iter()
                 .any(|(wanted, all)| !wanted && all.iter().any(|it| bits.contains(it)))
         };
         loop {
-            let ids = self.rules.iter().filter(|(_, (rule, _))| is_doubtful(rule, &self.doubtful));
+            let ids = self
+                .rules
+                .iter()
+                .filter(|(_, (rule, _))| is_unreliable(rule, &self.unreliable_bits));
             let ids: Vec<_> = ids.map(|(&id, _)| id).collect();
             if ids.is_empty() {
                 return;
             }
             for id in ids {
                 let Some((rule, place)) = self.rules.remove(&id) else { continue };
-                self.doubtful.extend(
+                self.unreliable_bits.extend(
                     rule.bit_changes.iter().filter(|it| it.0 != BitChange::Unset).map(|it| it.1),
                 );
-                let cause = "it wants a bit to be unset that a skipped rule sets".into();
+                let cause = "it wants a bit to be unset that a skipped rule sets";
                 self.skip(
                     place,
-                    ("flowbits".into(), cause),
-                    &rule.about.message,
-                    Remains::of_rule(&rule),
+                    SkipReason::new("flowbits", cause),
+                    &rule.info.message,
+                    SkippedInfo::of_rule(&rule),
                 );
             }
         }
     }
 
-    /// How many are used.
+    /// How many rules were loaded.
     pub fn loaded(&self) -> usize {
         self.rules.len()
     }
 
-    /// Those that are not.
+    /// The rules that could not be loaded.
     pub fn skipped(&self) -> &[Skipped] {
         &self.skipped
     }
 
-    pub(super) fn skipped_with_remains(&self) -> impl Iterator<Item = (&Skipped, &Remains)> {
-        self.skipped.iter().zip(&self.remains)
+    pub(super) fn skipped_with_info(&self) -> impl Iterator<Item = (&Skipped, &SkippedInfo)> {
+        self.skipped.iter().zip(&self.skipped_info)
     }
 
     pub(in crate::ids) fn all(&self) -> impl Iterator<Item = &Rule> {
@@ -307,12 +329,15 @@ impl Rules {
     }
 }
 
-/// The counts, with those of the skipped rules by keyword.
+/// Shows the counts, and the skipped rules grouped by keyword.
 impl fmt::Display for Rules {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{} loaded, {} skipped", self.loaded(), self.skipped.len())?;
         let mut groups = HashMap::<_, (usize, &Skipped)>::new();
-        self.skipped.iter().for_each(|it| groups.entry(&it.keyword).or_insert((0, it)).0 += 1);
+        for skipped in &self.skipped {
+            let (count, _first) = groups.entry(&skipped.keyword).or_insert((0, skipped));
+            *count += 1;
+        }
         let mut groups: Vec<_> = groups.into_values().collect();
         groups.sort_by_key(|(count, first)| (!count, &first.keyword));
         groups.iter().try_for_each(|(count, Skipped { place, keyword, cause, .. })| {

@@ -11,18 +11,29 @@ mod text;
 
 pub use header::Header;
 pub use load::{Rules, Skipped};
-pub use reload::{Counts, InUse};
+pub use reload::{Counts, RuleSummary};
 
-use super::apps::Buffer;
+use super::app_layer::Buffer;
 use memchr::memmem::Finder;
 use std::time::Duration;
 
+/// The most `byte_extract` variables in one rule.
 pub const VARIABLES: usize = 8;
 
-/// Why a rule is skipped: the keyword to count it under, and the cause.
-type Refusal = (String, String);
+/// Why a rule is skipped.
+pub struct SkipReason {
+    /// The keyword, or other part of the rule, that the report groups it under.
+    keyword: String,
+    cause: String,
+}
 
-/// In the order in which they are tried.
+impl SkipReason {
+    fn new(keyword: impl Into<String>, cause: impl Into<String>) -> Self {
+        SkipReason { keyword: keyword.into(), cause: cause.into() }
+    }
+}
+
+/// A rule's action. The variants are in order of evaluation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Action {
     Pass,
@@ -34,11 +45,11 @@ pub enum Action {
 #[derive(Clone, Copy)]
 pub enum Number {
     Is(i64),
-    /// From `byte_extract`.
+    /// The index of a `byte_extract` variable.
     Variable(usize),
 }
 
-/// A range, or all but that.
+/// An inclusive range, or its complement.
 #[derive(Clone, Copy)]
 pub struct Bounds {
     least: i64,
@@ -53,6 +64,7 @@ impl Bounds {
     }
 }
 
+/// A `content` with its modifiers.
 #[derive(Clone)]
 pub struct Content {
     pub finder: Box<Finder<'static>>,
@@ -62,10 +74,13 @@ pub struct Content {
     pub relative: bool,
     pub start: Option<Number>,
     pub len: Option<Number>,
+    /// Set by `endswith`.
     pub at_end: bool,
+    /// Set by `fast_pattern`.
     pub is_fast: bool,
 }
 
+/// A `pcre`.
 #[derive(Clone)]
 pub struct Regex {
     pub regex: regex_automata::meta::Regex,
@@ -76,14 +91,14 @@ pub struct Regex {
     pub looks_ahead: bool,
 }
 
-/// A number in the data.
+/// Where and how `byte_test`, `byte_jump` and `byte_extract` read a number.
 #[derive(Clone, Copy)]
 pub struct Field {
     pub len: usize,
     pub offset: Number,
     pub relative: bool,
     pub little_endian: bool,
-    /// If it is text. Zero goes by its prefix, as in C.
+    /// The radix of a number that is written as text. With zero the prefix decides, as in C.
     pub radix: Option<u32>,
     pub mask: u64,
     pub multiplier: u64,
@@ -101,6 +116,7 @@ pub enum Operator {
     Xor,
 }
 
+/// The position that a `byte_jump` counts from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
     Here,
@@ -108,6 +124,7 @@ pub enum Origin {
     End,
 }
 
+/// One condition on a buffer. Steps are evaluated in order, and share a cursor.
 #[derive(Clone)]
 pub enum Step {
     Content(Content),
@@ -139,8 +156,8 @@ impl Step {
         }
     }
 
-    /// Whether it cares neither where the data begins nor where it ends.
-    pub fn floats(&self) -> bool {
+    /// Whether the step is independent of where the data begins and ends.
+    pub fn is_unanchored(&self) -> bool {
         match self {
             Step::Content(it) => {
                 !it.negated && !it.at_end && (it.relative || it.start.or(it.len).is_none())
@@ -153,6 +170,7 @@ impl Step {
     }
 }
 
+/// How `flags` compares the TCP flags.
 #[derive(Clone, Copy)]
 pub enum Flags {
     Exactly,
@@ -161,7 +179,7 @@ pub enum Flags {
     None,
 }
 
-/// What only a single packet has.
+/// A condition that applies only to a single packet.
 #[derive(Clone, Copy)]
 pub enum PacketTest {
     Size(Bounds),
@@ -178,25 +196,33 @@ pub enum BitChange {
     Toggle,
 }
 
+/// The type of a `threshold`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Counting {
     Limit,
+    /// The type `threshold`, which lets every nth match through.
     Every,
     Both,
     /// A `detection_filter`.
     Beyond,
 }
 
+/// Which addresses a threshold keeps separate counts for.
+#[derive(Clone, Copy)]
+pub struct Track {
+    pub by_source: bool,
+    pub by_destination: bool,
+}
+
 #[derive(Clone, Copy)]
 pub struct Threshold {
     pub counting: Counting,
-    /// Whether the source and the destination each have their own count.
-    pub by: [bool; 2],
+    pub track: Track,
     pub count: u64,
     pub period: Duration,
 }
 
-/// What a rule sees of TCP.
+/// Whether a rule inspects TCP's single packets, its streams, or whichever suits its keywords.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Scope {
     #[default]
@@ -215,18 +241,21 @@ pub struct Rule {
     pub packet_tests: Vec<PacketTest>,
     /// The steps for each buffer.
     pub chains: Vec<(Buffer, Vec<Step>)>,
-    /// One of these bits, by the hashes of their names, has to be set or unset.
+    /// The `isset` (true) and `isnotset` (false) tests. Each holds if any of its flowbits, given as
+    /// hashes of their names, is in that state.
     pub bit_tests: Vec<(bool, Vec<u64>)>,
     pub bit_changes: Vec<(BitChange, u64)>,
+    /// Set by `noalert`.
     pub is_silent: bool,
     pub threshold: Option<Threshold>,
+    /// The `detection_filter`.
     pub filter: Option<Threshold>,
-    pub about: About,
+    pub info: SignatureInfo,
 }
 
-/// What an alert says of its rule.
+/// What an alert says about its rule.
 #[derive(Clone, Default)]
-pub struct About {
+pub struct SignatureInfo {
     pub gid: u32,
     pub sid: u32,
     pub rev: u32,
@@ -236,7 +265,8 @@ pub struct About {
     pub metadata: Vec<(String, String)>,
 }
 
-impl About {
+impl SignatureInfo {
+    /// The `gid` and `sid` as one number.
     pub fn id(&self) -> u64 {
         u64::from(self.gid) << 32 | u64::from(self.sid)
     }

@@ -1,7 +1,7 @@
-//! The keywords between a rule's parentheses.
+//! Parses the options between a rule's parentheses.
 
-use super::bytes::Names;
-use super::classes::{USUAL_PRIORITY, class};
+use super::bytes::ByteVariables;
+use super::classes::{DEFAULT_PRIORITY, class};
 use super::text::{Parsed, bounds, integer, negation, pattern, quoted, unescaped};
 use super::*;
 use netslice::wire::protocol;
@@ -11,13 +11,15 @@ const MAX_STEPS: usize = 256;
 const MAX_TEXT: usize = 400;
 const MAX_METADATA: usize = 24;
 
-pub struct Draft {
+/// A rule whose options are being parsed.
+pub struct RuleBuilder {
     rule: Rule,
     steps: Vec<(Buffer, Step)>,
+    /// The sticky buffer that later steps apply to.
     sticky: Option<Buffer>,
-    /// Whether a buffer has been named, and nothing has been asked of it.
+    /// Whether a sticky buffer has been named, and no step has used it yet.
     is_dangling: bool,
-    names: Names,
+    names: ByteVariables,
     priority: Option<u8>,
 }
 
@@ -35,7 +37,8 @@ pub fn content(bytes: &[u8], negated: bool) -> Step {
     })
 }
 
-/// The same for a name in every rule set, so that a flow's bits outlast a reload.
+/// Hashes a flowbit's name. The hash is the same in every rule set, so that flowbits outlast a
+/// reload.
 pub fn bit(name: &str) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(name.trim())
 }
@@ -69,9 +72,10 @@ fn flags(parts: &[&str]) -> Parsed<PacketTest> {
     })
 }
 
+/// Parses a `threshold`, or a `detection_filter` if `counting` is given.
 fn threshold(parts: &[&str], mut counting: Option<Counting>) -> Parsed<Threshold> {
     let is_filter = counting.is_some();
-    let mut by = None;
+    let mut track = None;
     let mut count = None;
     let mut seconds = None;
     for part in parts {
@@ -79,10 +83,10 @@ fn threshold(parts: &[&str], mut counting: Option<Counting>) -> Parsed<Threshold
             ["type", "limit"] if !is_filter => counting = Some(Counting::Limit),
             ["type", "threshold"] if !is_filter => counting = Some(Counting::Every),
             ["type", "both"] if !is_filter => counting = Some(Counting::Both),
-            ["track", "by_src"] => by = Some([true, false]),
-            ["track", "by_dst"] => by = Some([false, true]),
-            ["track", "by_both"] => by = Some([true; 2]),
-            ["track", "by_rule"] => by = Some([false; 2]),
+            ["track", "by_src"] => track = Some(Track { by_source: true, by_destination: false }),
+            ["track", "by_dst"] => track = Some(Track { by_source: false, by_destination: true }),
+            ["track", "by_both"] => track = Some(Track { by_source: true, by_destination: true }),
+            ["track", "by_rule"] => track = Some(Track { by_source: false, by_destination: false }),
             ["count", number] => count = Some(integer::<u32>(number)?).filter(|&count| count > 0),
             ["seconds", number] => seconds = Some(integer::<u32>(number)?),
             _ => return Err(format!("`{part}` is not supported")),
@@ -91,7 +95,7 @@ fn threshold(parts: &[&str], mut counting: Option<Counting>) -> Parsed<Threshold
     let all = || {
         Some(Threshold {
             counting: counting?,
-            by: by?,
+            track: track?,
             count: count?.into(),
             period: Duration::from_secs(seconds?.into()),
         })
@@ -99,23 +103,27 @@ fn threshold(parts: &[&str], mut counting: Option<Counting>) -> Parsed<Threshold
     all().ok_or_else(|| "it lacks its type, track, count or seconds".into())
 }
 
-impl Draft {
+impl RuleBuilder {
     pub fn new(action: Action, header: Header, scope: Scope) -> Self {
-        let about = About { gid: 1, severity: USUAL_PRIORITY, ..About::default() };
-        let rule = Rule { action, header, scope, about, ..Rule::default() };
-        Draft {
+        let info = SignatureInfo { gid: 1, severity: DEFAULT_PRIORITY, ..SignatureInfo::default() };
+        let rule = Rule { action, header, scope, info, ..Rule::default() };
+        RuleBuilder {
             rule,
             steps: Vec::new(),
             sticky: None,
             is_dangling: false,
-            names: Names::default(),
+            names: ByteVariables::default(),
             priority: None,
         }
     }
 
-    /// A relative step without a buffer of its own goes on where the last one ended.
+    /// Adds a step. Its buffer is `buffer`, or else the sticky one, or for a relative step that of
+    /// the previous step.
     pub fn push(&mut self, buffer: Option<Buffer>, step: Step) {
-        let last = self.steps.last().filter(|_| step.is_relative()).map(|(buffer, _)| *buffer);
+        let last = match self.steps.last() {
+            Some((buffer, _)) if step.is_relative() => Some(*buffer),
+            _ => None,
+        };
         self.steps.push((buffer.or(self.sticky).or(last).unwrap_or(Buffer::Payload), step));
         self.is_dangling = false;
     }
@@ -125,24 +133,28 @@ impl Draft {
             Step::Content(content) => Some((buffer, content)),
             _ => None,
         });
-        contents
-            .last()
-            .filter(|_| !self.is_dangling)
-            .ok_or_else(|| "no content comes before it".into())
+        match contents.last() {
+            Some(last) if !self.is_dangling => Ok(last),
+            _ => Err("no content comes before it".into()),
+        }
     }
 
+    /// Sets `offset` or `depth` of the last content, or with `relative` its `distance` or `within`.
     fn place(&mut self, relative: bool, is_len: bool, number: Number) -> Parsed<()> {
         let (_, content) = self.last_content()?;
         if content.relative != relative && content.start.or(content.len).is_some() {
             return Err("a content takes offset and depth, or distance and within".into());
-        } else if is_len
-            && matches!(number, Number::Is(len) if len < content.finder.needle().len() as i64)
+        }
+        if is_len && matches!(number, Number::Is(len) if len < content.finder.needle().len() as i64)
         {
             return Err("it is less than the content's length".into());
         }
         content.relative = relative;
         let old = if is_len { content.len.replace(number) } else { content.start.replace(number) };
-        old.map_or(Ok(()), |_| Err("the content has that already".into()))
+        if old.is_some() {
+            return Err("the content has that already".into());
+        }
+        Ok(())
     }
 
     fn flow(&mut self, word: &str) -> Parsed<()> {
@@ -181,7 +193,8 @@ impl Draft {
         Ok(())
     }
 
-    fn name_buffer(&mut self, buffer: Option<Buffer>) -> Parsed<()> {
+    /// Selects a sticky buffer. `None` stands for `pkt_data`.
+    fn select_buffer(&mut self, buffer: Option<Buffer>) -> Parsed<()> {
         if self.is_dangling {
             return Err("nothing is asked of the buffer before it".into());
         }
@@ -190,52 +203,51 @@ impl Draft {
         Ok(())
     }
 
-    fn take_flag(&mut self, keyword: &str) -> Parsed<()> {
+    /// Adds an option that has no value.
+    fn add_flag(&mut self, keyword: &str) -> Parsed<()> {
         match keyword {
             "nocase" => self.last_content()?.1.nocase = true,
             "rawbytes" => _ = self.last_content()?,
             "endswith" => self.last_content()?.1.at_end = true,
             "startswith" => {
                 let len = self.last_content()?.1.finder.needle().len() as i64;
-                self.place(false, false, Number::Is(0)).and(self.place(
-                    false,
-                    true,
-                    Number::Is(len),
-                ))?;
+                self.place(false, false, Number::Is(0))?;
+                self.place(false, true, Number::Is(len))?;
             }
             "noalert" => self.rule.is_silent = true,
-            "pkt_data" => self.name_buffer(None)?,
+            "pkt_data" => self.select_buffer(None)?,
             _ => match Buffer::named(keyword).ok_or("it is not supported")? {
-                (buffer, true) => self.name_buffer(Some(buffer))?,
+                (buffer, true) => self.select_buffer(Some(buffer))?,
                 (buffer, false) => *self.last_content()?.0 = buffer,
             },
         }
         Ok(())
     }
 
-    pub fn take(&mut self, keyword: &str, value: &str) -> Parsed<()> {
+    /// Adds one option.
+    pub fn add_option(&mut self, keyword: &str, value: &str) -> Parsed<()> {
         let parts: Vec<_> = value.split(',').map(str::trim).collect();
-        let Rule { about, packet_tests, .. } = &mut self.rule;
+        let Rule { info, packet_tests, .. } = &mut self.rule;
         match keyword {
-            // As in Suricata, its options change no result.
+            // As in Suricata, the arguments of `fast_pattern` do not change what matches.
             "fast_pattern" => self.last_content()?.1.is_fast = true,
-            _ if value.is_empty() => self.take_flag(keyword)?,
-            "msg" => about.message = shortened(&unescaped(quoted(value)?)),
-            "gid" => about.gid = integer(value)?,
-            "sid" => about.sid = integer(value)?,
-            "rev" => about.rev = integer(value)?,
+            _ if value.is_empty() => self.add_flag(keyword)?,
+            "msg" => info.message = shortened(&unescaped(quoted(value)?)),
+            "gid" => info.gid = integer(value)?,
+            "sid" => info.sid = integer(value)?,
+            "rev" => info.rev = integer(value)?,
             "priority" => self.priority = Some(integer(value)?),
             "classtype" => {
-                about.category = shortened(class(value).0);
-                about.severity = class(value).1;
+                info.category = shortened(class(value).0);
+                info.severity = class(value).1;
             }
             "metadata" => {
                 let pairs = parts
                     .iter()
                     .filter_map(|part| part.split_once(' '))
                     .filter(|it| it.0.len() + it.1.len() < 100);
-                about.metadata.extend(pairs.map(|(key, value)| (key.into(), value.trim().into())));
-                about.metadata.truncate(MAX_METADATA);
+                info.metadata.extend(pairs.map(|(key, value)| (key.into(), value.trim().into())));
+                info.metadata.truncate(MAX_METADATA);
             }
             "reference" | "target" => {}
             "content" | "uricontent" => {
@@ -250,11 +262,15 @@ impl Draft {
                 self.place(true, keyword == "within", self.names.number(value)?)?
             }
             "pcre" => {
-                pcre::parse(value).map(|(regex, buffer)| self.push(buffer, Step::Regex(regex)))?
+                let (regex, buffer) = pcre::parse(value)?;
+                self.push(buffer, Step::Regex(regex));
             }
             "byte_test" => self.push(None, self.names.test(&parts)?),
             "byte_jump" => self.push(None, self.names.jump(&parts)?),
-            "byte_extract" => self.names.extract(&parts).map(|step| self.push(None, step))?,
+            "byte_extract" => {
+                let step = self.names.extract(&parts)?;
+                self.push(None, step);
+            }
             "isdataat" => self.push(None, self.names.data_at(&parts)?),
             "bsize" if self.sticky.is_some_and(|it| it != Buffer::Payload) => {
                 self.push(None, Step::Size(bounds(value)?))
@@ -286,9 +302,10 @@ impl Draft {
         }
     }
 
-    pub fn finish(self) -> Result<Rule, Refusal> {
-        let Draft { mut rule, steps, .. } = self;
-        let refuse = |keyword: &str, cause: &str| Err((keyword.into(), cause.into()));
+    /// Groups the steps by buffer, and checks the rule as a whole.
+    pub fn finish(self) -> Result<Rule, SkipReason> {
+        let RuleBuilder { mut rule, steps, .. } = self;
+        let refuse = |keyword: &str, cause: &str| Err(SkipReason::new(keyword, cause));
         for (buffer, step) in steps {
             if let Some(app) = buffer.app()
                 && (rule.header.app.replace(app).is_some_and(|other| other != app)
@@ -306,7 +323,7 @@ impl Draft {
         }
         let has_fields = rule.chains.iter().any(|chain| chain.0 != Buffer::Payload);
         let wants_packets = !rule.packet_tests.is_empty() || rule.scope == Scope::Packets;
-        if rule.about.sid == 0 {
+        if rule.info.sid == 0 {
             return refuse("sid", "the rule has none");
         } else if self.is_dangling {
             return refuse("buffers", "nothing is asked of the last one");
@@ -316,8 +333,10 @@ impl Draft {
                 "conditions on single packets cannot be mixed with those on streams",
             );
         }
-        rule.scope = if wants_packets { Scope::Packets } else { rule.scope };
-        rule.about.severity = self.priority.unwrap_or(rule.about.severity);
+        if wants_packets {
+            rule.scope = Scope::Packets;
+        }
+        rule.info.severity = self.priority.unwrap_or(rule.info.severity);
         Ok(rule)
     }
 }

@@ -1,14 +1,16 @@
-//! `pcre`, in the dialect of regex-automata, which takes linear time. What cannot be said there is refused.
+//! Translates `pcre` into the dialect of regex-automata, which matches in linear time. An
+//! expression that cannot be translated is refused.
 
 use super::Regex;
 use super::text::{Parsed, negation, quoted};
-use crate::ids::apps::Buffer;
+use crate::ids::app_layer::Buffer;
 use regex_automata::meta;
 use regex_automata::util::syntax;
 use std::fmt::Write;
 
-const LARGEST: usize = 4 << 20;
-const CACHE: usize = 256 << 10;
+const MAX_NFA_BYTES: usize = 4 << 20;
+const DFA_CACHE_BYTES: usize = 256 << 10;
+/// What PCRE means by `$` and `\Z`: the end, or a newline just before it.
 const FINAL_NEWLINE: &str = r"(?:\n?\z)";
 
 struct Translation<'text> {
@@ -26,6 +28,7 @@ impl Translation<'_> {
         let _ = write!(self.out, r"\x{byte:02x}");
     }
 
+    /// Consumes up to `most` digits, and returns their value.
     fn digits(&mut self, radix: u32, most: usize) -> u8 {
         let digits =
             self.rest.iter().take(most).map_while(|&byte| char::from(byte).to_digit(radix));
@@ -63,28 +66,34 @@ impl Translation<'_> {
         Ok(())
     }
 
-    /// The rest of a repetition such as `{2,5}`. Any other `{` stands for itself.
+    /// The length of the rest of a repetition such as `{2,5}`. Any other `{` is a literal.
     fn count_len(&self) -> Option<usize> {
         let len = self.rest.iter().take(16).position(|&byte| byte == b'}')?;
         let is_count = self.rest[..len].iter().all(|byte| byte.is_ascii_digit() || *byte == b',');
         (is_count && self.rest[0].is_ascii_digit()).then_some(len + 1)
     }
 
+    /// Copies `first` and the next `len` bytes unchanged.
     fn copy(&mut self, first: u8, len: usize) {
         let more = self.rest.split_off(..len).unwrap_or_default();
         self.out.extend([first].iter().chain(more).map(|&byte| char::from(byte)));
     }
 
     fn class_member(&mut self, byte: u8) {
-        let name = self.rest.windows(2).take(10).position(|end| end == b":]");
+        // The length of a POSIX class such as `[:alpha:]`, if one starts here.
+        let posix_len = if self.rest.starts_with(b":") {
+            self.rest.windows(2).take(10).position(|end| end == b":]")
+        } else {
+            None
+        };
         // A `-` beside a class such as `\w` is no range.
         let is_class =
             |text: &[u8]| matches!(text, [b'\\', b'd' | b'D' | b's' | b'S' | b'w' | b'W', ..]);
         let last = &self.out.as_bytes()[self.out.len().saturating_sub(2)..];
-        match (byte, name.filter(|_| self.rest.starts_with(b":"))) {
+        match (byte, posix_len) {
             (b']', _) => {
                 self.in_class = false;
-                self.out = std::mem::take(&mut self.out) + "]";
+                self.out.push(']');
             }
             (b'[', Some(len)) => self.copy(byte, len + 2),
             (b'-', _) if !is_class(last) && !is_class(self.rest) && !last.ends_with(b"-") => {
@@ -130,7 +139,7 @@ impl Translation<'_> {
     }
 }
 
-/// With the buffer that one of its flags names.
+/// Compiles the value of a `pcre` option. Also returns the buffer that one of its flags names.
 pub fn parse(value: &str) -> Parsed<(Regex, Option<Buffer>)> {
     let (negated, value) = negation(value);
     let parts = quoted(value)?.strip_prefix('/').and_then(|rest| rest.rsplit_once('/'));
@@ -165,8 +174,8 @@ pub fn parse(value: &str) -> Parsed<(Regex, Option<Buffer>)> {
         .swap_greed(has('G'));
     let limits = meta::Config::new()
         .utf8_empty(false)
-        .nfa_size_limit(Some(LARGEST))
-        .hybrid_cache_capacity(CACHE);
+        .nfa_size_limit(Some(MAX_NFA_BYTES))
+        .hybrid_cache_capacity(DFA_CACHE_BYTES);
     let limits = limits.which_captures(regex_automata::nfa::thompson::WhichCaptures::Implicit);
     let source = if has('A') { format!(r"\A(?:{out})") } else { out };
     let regex =

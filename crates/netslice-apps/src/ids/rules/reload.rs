@@ -1,6 +1,7 @@
-//! Whether new rules may replace those in use: no error may cost a `drop` rule.
+//! Decides whether new rules may replace those in use. No error in a file may cost a `drop` rule.
 //!
-//! A new rule that is only unsupported is skipped, as at the start, or a feed would stop updating.
+//! A new rule that is merely unsupported is skipped, as at the start. Otherwise a rule feed would
+//! stop updating.
 
 use super::{Action, Rule, Rules, Skipped, text};
 use netslice::{Error, Result};
@@ -10,22 +11,22 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// What a skipped rule was meant to do.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    /// It only alerts or passes, or another rule stands in for it.
+pub enum Intent {
+    /// The rule only alerts or passes, or another rule replaces it.
     Harmless,
     Drop,
     /// The line is too damaged to tell.
     Unknown,
 }
 
-/// What could be made out of a skipped rule.
-pub struct Remains {
-    pub purpose: Purpose,
-    /// Whether it has a syntax error, and is not just unsupported.
+/// What could still be read from a skipped rule.
+pub struct SkippedInfo {
+    pub intent: Intent,
+    /// Whether the rule has a syntax error, and is not merely unsupported.
     is_damaged: bool,
-    /// A lost line break joins several rules.
+    /// Each `sid` in the line. There are several if a lost line break has joined rules.
     sids: Vec<u32>,
-    /// Tells it from other skipped rules, wherever in the files it moves.
+    /// Identifies the skipped rule across reloads, even if it moves in the files.
     fingerprint: u64,
 }
 
@@ -45,7 +46,8 @@ fn is_well_formed(line: &str, keyword: &str) -> bool {
     keyword != "syntax" && has_header && refused.all(|(name, value)| is_one_option(name, value))
 }
 
-/// A lost `;`, `:` or quote leaves a space in the name, or a quote in the wrong place.
+/// Whether an option is well formed. A lost `;`, `:` or quote leaves a space in the name, or a
+/// misplaced quote.
 fn is_one_option(name: &str, value: &str) -> bool {
     if !name.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter)) {
         return false;
@@ -61,15 +63,15 @@ fn is_one_option(name: &str, value: &str) -> bool {
     }
 }
 
-impl Remains {
-    /// For a line that was refused for `keyword`.
+impl SkippedInfo {
+    /// Examines a line that was refused for `keyword`.
     pub fn of_line(line: &str, keyword: &str) -> Self {
         let line = line.to_lowercase();
-        let mut purpose = match line.split_whitespace().next() {
-            Some("alert" | "pass" | "log") => Purpose::Harmless,
-            Some("drop" | "sdrop" | "block") => Purpose::Drop,
-            Some(action) if action.starts_with("reject") => Purpose::Drop,
-            _ => Purpose::Unknown,
+        let mut intent = match line.split_whitespace().next() {
+            Some("alert" | "pass" | "log") => Intent::Harmless,
+            Some("drop" | "sdrop" | "block") => Intent::Drop,
+            Some(action) if action.starts_with("reject") => Intent::Drop,
+            _ => Intent::Unknown,
         };
         let sid = |after: &str| {
             let value = after.trim_start().strip_prefix(':')?;
@@ -78,21 +80,26 @@ impl Remains {
         let sids: Vec<u32> = line.split("sid").skip(1).filter_map(sid).collect();
         let fingerprint = if sids.is_empty() { fingerprint(&line) } else { fingerprint(&sids) };
         if sids.len() > 1 && line.split(')').any(|part| part.trim_start().starts_with("drop ")) {
-            purpose = Purpose::Drop;
+            intent = Intent::Drop;
         }
         let is_damaged = sids.len() != 1 || !is_well_formed(&line, keyword);
-        Remains { purpose, is_damaged, sids, fingerprint }
+        SkippedInfo { intent, is_damaged, sids, fingerprint }
     }
 
     pub fn of_rule(rule: &Rule) -> Self {
-        let purpose = if rule.action == Action::Drop { Purpose::Drop } else { Purpose::Harmless };
-        let sids = vec![rule.about.sid];
-        Remains { purpose, is_damaged: false, fingerprint: fingerprint(&sids), sids }
+        let intent = if rule.action == Action::Drop { Intent::Drop } else { Intent::Harmless };
+        let sids = vec![rule.info.sid];
+        SkippedInfo { intent, is_damaged: false, fingerprint: fingerprint(&sids), sids }
     }
 
-    /// For a line of a plain list, or a rule that another replaces on purpose.
+    /// Describes a line of a plain list, or a rule that another replaces on purpose.
     pub fn none() -> Self {
-        Remains { purpose: Purpose::Harmless, is_damaged: false, sids: Vec::new(), fingerprint: 0 }
+        SkippedInfo {
+            intent: Intent::Harmless,
+            is_damaged: false,
+            sids: Vec::new(),
+            fingerprint: 0,
+        }
     }
 }
 
@@ -105,11 +112,12 @@ pub struct Counts {
     pub drop_skipped: usize,
 }
 
-/// What is kept of a set of rules, to judge the next.
-pub struct InUse {
+/// What is kept of a rule set, to check the next reload against.
+pub struct RuleSummary {
     pub counts: Counts,
     /// The `sid` of each rule that [decides a drop](Rules::deciding_drops).
     deciding: HashSet<u32>,
+    /// The fingerprints of the skipped rules.
     skipped: HashSet<u64>,
 }
 
@@ -122,7 +130,7 @@ impl Rules {
             let known = ids.len();
             for rule in self.all() {
                 let changes_tested = rule.bit_changes.iter().any(|(_, bit)| tested.contains(bit));
-                if (rule.action == Action::Drop || changes_tested) && ids.insert(rule.about.id()) {
+                if (rule.action == Action::Drop || changes_tested) && ids.insert(rule.info.id()) {
                     tested.extend(rule.bit_tests.iter().flat_map(|(_, bits)| bits).copied());
                 }
             }
@@ -133,36 +141,36 @@ impl Rules {
     }
 }
 
-impl InUse {
+impl RuleSummary {
     pub fn of(rules: &Rules) -> Self {
-        let remains = || rules.skipped_with_remains().map(|(_, remains)| remains);
+        let skipped_info = || rules.skipped_with_info().map(|(_, skipped_info)| skipped_info);
         let counts = Counts {
             loaded: rules.loaded(),
             skipped: rules.skipped().len(),
             drop_loaded: rules.all().filter(|rule| rule.action == Action::Drop).count(),
-            drop_skipped: remains().filter(|it| it.purpose == Purpose::Drop).count(),
+            drop_skipped: skipped_info().filter(|it| it.intent == Intent::Drop).count(),
         };
-        InUse {
+        RuleSummary {
             counts,
             deciding: rules.deciding_drops().into_iter().map(|id| id as u32).collect(),
-            skipped: remains().map(|it| it.fingerprint).collect(),
+            skipped: skipped_info().map(|it| it.fingerprint).collect(),
         }
     }
 
-    /// Fails if an error in `rules`, of which `next` is made, would lose a `drop` rule.
-    pub fn check_successor(&self, next: &InUse, rules: &Rules) -> Result<()> {
+    /// Fails if an error in `rules`, which `next` summarises, would lose a `drop` rule.
+    pub fn check_successor(&self, next: &RuleSummary, rules: &Rules) -> Result<()> {
         let gone: HashSet<_> = self.deciding.difference(&next.deciding).collect();
         let has_drops = !self.deciding.is_empty() || !next.deciding.is_empty();
-        for (Skipped { place, keyword, cause, .. }, remains) in rules.skipped_with_remains() {
-            let is_new = !self.skipped.contains(&remains.fingerprint);
-            let loses_one = match remains.purpose {
-                _ if remains.sids.iter().any(|sid| gone.contains(sid)) => true,
-                Purpose::Drop => is_new && remains.is_damaged,
-                Purpose::Unknown => is_new && has_drops,
+        for (Skipped { place, keyword, cause, .. }, skipped_info) in rules.skipped_with_info() {
+            let is_new = !self.skipped.contains(&skipped_info.fingerprint);
+            let was_deciding = skipped_info.sids.iter().any(|sid| gone.contains(sid));
+            let may_hide_drop = match skipped_info.intent {
+                Intent::Drop => is_new && skipped_info.is_damaged,
+                Intent::Unknown => is_new && has_drops,
                 // A file that is cut short ends in such a line.
-                Purpose::Harmless => is_new && keyword == "syntax" && !gone.is_empty(),
+                Intent::Harmless => is_new && keyword == "syntax" && !gone.is_empty(),
             };
-            if loses_one {
+            if was_deciding || may_hide_drop {
                 let cause = format!("{keyword}: {cause}, so a drop rule could be lost");
                 return Err(Error::new(place, cause).fix("mend that line, or comment it out"));
             }

@@ -1,10 +1,10 @@
-//! The words, strings and numbers of a rule.
+//! The lexical level of a rule: words, strings and numbers.
 
 use super::Bounds;
 
 pub type Parsed<T> = Result<T, String>;
 
-/// The pieces between the commas or spaces that are outside brackets.
+/// Splits `text` at the separators that are outside square brackets.
 pub fn split_outside(text: &str, is_gap: impl Fn(char) -> bool) -> Vec<&str> {
     let mut depth = 0i32;
     let is_split = |letter: char| {
@@ -14,7 +14,8 @@ pub fn split_outside(text: &str, is_gap: impl Fn(char) -> bool) -> Vec<&str> {
     text.split(is_split).map(str::trim).filter(|piece| !piece.is_empty()).collect()
 }
 
-/// The keywords, in lower case, and their values. A `;` ends one unless it is escaped or in quotes.
+/// Returns each option's keyword, in lower case, and its value. A `;` ends an option unless it is
+/// escaped or quoted.
 pub fn options(text: &str) -> Vec<(String, &str)> {
     let mut found = Vec::new();
     let mut rest = text;
@@ -29,18 +30,19 @@ pub fn options(text: &str) -> Vec<(String, &str)> {
         // An expression may have bare quotes inside, so a string ends only where a `;` follows.
         let is_whole = |&end: &usize| {
             let value = rest[..end].split_once(':').map_or("", |(_, value)| negation(value).1);
-            !value.starts_with('"') || value.len() > 1 && value[1..].contains('"')
+            !value.starts_with('"') || value[1..].contains('"')
         };
         let end = ends.find(is_whole).unwrap_or(rest.len());
         let (keyword, value) = rest[..end].split_once(':').unwrap_or((&rest[..end], ""));
-        found.extend(
-            (!keyword.trim().is_empty()).then(|| (keyword.trim().to_lowercase(), value.trim())),
-        );
+        if !keyword.trim().is_empty() {
+            found.push((keyword.trim().to_lowercase(), value.trim()));
+        }
         rest = rest.get(end + 1..).unwrap_or_default();
     }
     found
 }
 
+/// Returns whether `text` starts with `!`, and the rest.
 pub fn negation(text: &str) -> (bool, &str) {
     text.trim().strip_prefix('!').map_or((false, text.trim()), |rest| (true, rest.trim()))
 }
@@ -58,7 +60,7 @@ pub fn unescaped(text: &str) -> String {
     .collect()
 }
 
-/// Text with bytes between bars, as in `GET|20 2f|`.
+/// Parses a content, which has hexadecimal bytes between bars, as in `GET|20 2f|`.
 pub fn pattern(text: &str, has_escapes: bool) -> Parsed<Vec<u8>> {
     if text.contains(char::REPLACEMENT_CHARACTER) {
         return Err("it is not UTF-8; write such bytes like |e4|".into());
@@ -107,7 +109,7 @@ pub fn integer<T: TryFrom<i64>>(text: &str) -> Parsed<T> {
         .ok_or_else(|| format!("`{text}` is no number that fits here"))
 }
 
-/// `5`, `!5`, `<5`, `>=5`, `3<>9` without its ends, or `3-9` with them.
+/// Parses `5`, `!5`, `<5`, `>=5`, the exclusive range `3<>9`, or the inclusive range `3-9`.
 pub fn bounds(text: &str) -> Parsed<Bounds> {
     let (negated, text) = negation(text);
     let number = |text: &str| integer::<u32>(text).map(i64::from);

@@ -1,23 +1,26 @@
-//! The caps on what all replicas together keep.
+//! Caps on what all replicas together keep, like Suricata's memcaps.
 
 use crate::common::delay_line::SMALL_FRAME;
 use netslice::{Context, Needs};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// One part in this many is kept free by evicting, so that a replica with nothing to evict finds room.
+/// Eviction keeps 1/`HEADROOM` of a cap free, so that a replica with nothing to evict still finds
+/// room.
 const HEADROOM: usize = 8;
 
+/// A budget that the replicas take from and give back to.
 #[repr(align(128))]
-pub struct Memory {
+pub struct Memcap {
     free: AtomicUsize,
     cap: usize,
 }
 
-impl Memory {
+impl Memcap {
     pub fn new(cap: usize) -> Self {
-        Memory { free: cap.into(), cap }
+        Memcap { free: cap.into(), cap }
     }
 
+    /// Takes `bytes` from the budget, and returns whether that much was free.
     pub fn take(&self, bytes: usize) -> bool {
         self.free.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_ok()
     }
@@ -32,7 +35,8 @@ impl Memory {
         self.cap - self.free.load(Relaxed)
     }
 
-    /// Whether a replica that has taken `own` should evict: little is free, and it has more than its share.
+    /// Whether a replica that has taken `own` should evict, because little is free and it is over
+    /// its share.
     #[inline]
     pub fn is_crowded_by(&self, own: usize, cx: &Context) -> bool {
         let usable = self.cap - self.cap / HEADROOM;
@@ -40,17 +44,17 @@ impl Memory {
     }
 }
 
-/// Frames, of which a long one counts for several.
-pub struct Held(Memory);
+/// A cap on held frames, in which a jumbo frame counts as several.
+pub struct FrameCap(Memcap);
 
-impl Held {
+impl FrameCap {
     const LARGE: usize = 64;
 
     pub fn new(frames: usize) -> Self {
-        Held(Memory::new(frames))
+        FrameCap(Memcap::new(frames))
     }
 
-    /// Any one replica may come to hold them all.
+    /// The buffers that a stage must reserve, since one replica may come to hold all the frames.
     pub fn needs(frames: usize) -> Needs {
         Needs::new().holds(frames).holds_large(frames / Self::LARGE + 8)
     }

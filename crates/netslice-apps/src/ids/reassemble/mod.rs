@@ -1,25 +1,31 @@
-//! The second stage: which [connection](super::connection) a packet is of, and room for new ones.
+//! The second stage: finds each packet's [connection], and makes room for new ones.
 
-use super::connection::{Connection, MAX_HELD, Segment};
-use super::early::{self, Holder};
-use super::eviction::{Worth, is_same_network};
-use super::health::Limit;
-use super::ingress::Port;
-use super::mark::{self, Clock};
-use super::memory::Held;
-use super::network;
-use super::table::{FairTable, Shortage, Victim};
-use super::warm::warm;
-use super::{IDLE, Ids, OPEN_IDLE, Shared};
+mod connection;
+mod early;
+
+pub use connection::MAX_EARLY_SEGMENTS;
+
+use crate::ids::health::Limit;
+use crate::ids::ingress::BridgePort;
+use crate::ids::mark::{self, PacketClock};
+use crate::ids::network;
+use crate::ids::table::eviction::{Worth, is_same_network};
+use crate::ids::table::memcap::FrameCap;
+use crate::ids::table::prefetch::prefetch_flows;
+use crate::ids::table::{FairTable, Shortage, Victim};
+use crate::ids::{ESTABLISHED_TIMEOUT, IDLE_TIMEOUT, Ids, IdsShared};
+use connection::{Connection, Segment};
+use early::EarlyHolder;
 use netslice::wire::header::Tcp;
 use netslice::{Batch, Bucket, Buckets, Context, Frame, Needs, Replication, Stage, Status, Time};
 use std::any::Any;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+/// The state that moves with a bucket when the stage is remapped.
 struct Tables {
     connections: FairTable<Box<Connection>>,
-    holders: FairTable<Holder>,
+    holders: FairTable<EarlyHolder>,
 }
 
 impl Buckets for Tables {
@@ -30,24 +36,26 @@ impl Buckets for Tables {
     }
 }
 
-/// Marks each frame with its place in its flow. It picks up connections in their middle too.
+/// The stage that tracks flows and orders TCP segments. It marks each frame with its place in its
+/// flow, and also picks up connections midstream.
 pub struct Reassemble {
-    shared: Arc<Shared>,
+    shared: Arc<IdsShared>,
     tables: Tables,
-    clock: Clock,
+    clock: PacketClock,
 }
 
 impl Reassemble {
-    /// One replica.
+    /// Creates one replica.
     pub fn new(ids: &Ids) -> Self {
         let tables = Tables {
-            connections: FairTable::new(ids.0.settings.max_flows as usize, IDLE),
-            holders: FairTable::new(MAX_HELD, IDLE),
+            connections: FairTable::new(ids.0.settings.max_flows as usize, IDLE_TIMEOUT),
+            holders: FairTable::new(MAX_EARLY_SEGMENTS, IDLE_TIMEOUT),
         };
-        Reassemble { shared: Arc::clone(&ids.0), tables, clock: Clock::default() }
+        Reassemble { shared: Arc::clone(&ids.0), tables, clock: PacketClock::default() }
     }
 
-    /// If the connection goes on, the next stage sees it begin again, and knows that state was lost.
+    /// Removes a connection. If that goes on, the next stage sees it begin again, and so learns
+    /// that state was lost.
     #[cold]
     fn evict(&mut self, victim: &Victim, limit: Limit, cx: &mut Context) {
         let (bucket, key) = victim.place;
@@ -65,8 +73,9 @@ impl Reassemble {
         self.shared.segments.is_crowded_by(self.tables.holders.weight(), cx)
     }
 
-    /// Evicts connections whose gaps are not being filled. If that is not enough, it returns the host
-    /// that is to hold no more. Its connections stay, since TCP will repeat what is refused.
+    /// Evicts connections whose gaps are not being filled. If that frees too little, returns the
+    /// host that may hold no more segments. That host's connections stay, since TCP retransmits
+    /// what is refused.
     #[cold]
     fn make_room_for_early(&mut self, cx: &mut Context) -> Option<IpAddr> {
         while self.has_too_many_early(cx) {
@@ -79,17 +88,19 @@ impl Reassemble {
         None
     }
 
+    /// Updates the frame's flow, marks the frame, and sends it on.
     #[inline]
-    fn take(&mut self, mut frame: Frame, cx: &mut Context) {
-        let bucket = Bucket::of(mark::hosts(&mut frame));
+    fn track(&mut self, mut frame: Frame, cx: &mut Context) {
+        let bucket = Bucket::of(mark::host_pair_hash(&mut frame));
         let now = self.clock.now;
-        let mut state = frame.mark();
-        if state & mark::SETTLED != 0 {
+        let mut marks = frame.mark();
+        if marks & mark::INHERITS_VERDICT != 0 {
             return cx.send(0, frame);
         }
         let Ok(packet) = network::packet(&frame) else { return cx.send(0, frame) };
         let flow = packet.flow();
         let segment = Segment::of(&packet);
+        // Both directions share one key. `from` is 0 if the packet goes the way of that key.
         let (key, from) = std::cmp::min((flow, 0), (flow.reversed(), 1));
         let sender = flow.source().ip();
 
@@ -106,7 +117,7 @@ impl Reassemble {
             may_wait = !is_same_network(heaviest, sender);
         }
 
-        // Or the last ACK of every connection would begin another.
+        // A bare ACK begins no flow, or the last ACK of every connection would begin another.
         let may_begin =
             segment.is_none_or(|it| !it.has(Tcp::RST) && (it.len > 0 || it.has(Tcp::SYN)));
         if may_begin
@@ -115,12 +126,12 @@ impl Reassemble {
         {
             self.evict(&victim, Limit::Flows, cx);
         }
-        let is_under_way =
+        let is_midstream =
             segment.is_some_and(|it| it.len > 0 && it.flags & (Tcp::SYN | Tcp::ACK) == Tcp::ACK);
         let begin = || {
-            state |= mark::BEGINS_FLOW;
+            marks |= mark::BEGINS_FLOW;
             let mut connection = Box::new(Connection::new(from, &packet, segment));
-            if is_under_way && self.shared.is_inline() {
+            if is_midstream && self.shared.is_inline() {
                 connection.establish();
             }
             connection
@@ -132,27 +143,27 @@ impl Reassemble {
         };
         let Some(connection) = known else {
             let is_answer = !Connection::new(0, &packet, segment).is_client(0);
-            state |= if is_under_way { mark::ESTABLISHED } else { 0 };
-            frame.set_mark(state | mark::LONE | if is_answer { mark::TO_CLIENT } else { 0 });
+            marks |= mark::flag_if(is_midstream, mark::ESTABLISHED);
+            frame.set_mark(marks | mark::OUT_OF_STREAM | mark::flag_if(is_answer, mark::TO_CLIENT));
             return cx.send(0, frame);
         };
 
         let segment =
-            connection.check_port(from, Port::of(state), segment, &self.shared.active_ports);
+            connection.check_port(from, BridgePort::of(marks), segment, &self.shared.active_ports);
         let held_before = connection.early_weight();
         if let Some(segment) = segment
             && connection.is_replaced(from, segment)
         {
             connection.flush(&self.shared.segments, cx);
             connection.restart(from, &packet, segment);
-            state |= mark::BEGINS_FLOW;
+            marks |= mark::BEGINS_FLOW;
         }
-        frame.set_mark(state | connection.note(from, segment));
+        frame.set_mark(marks | connection.note(from, segment));
         let Some(segment) = segment else { return cx.send(0, frame) };
-        let is_over = connection.take(from, segment, frame, may_wait, &self.shared, cx);
+        let is_over = connection.add_segment(from, segment, frame, may_wait, &self.shared, cx);
         let weight = connection.early_weight();
         if weight != held_before {
-            let holder = Holder { sender, is_confirmed: connection.is_confirmed(), weight };
+            let holder = EarlyHolder { sender, is_confirmed: connection.is_confirmed(), weight };
             early::update(&mut self.tables.holders, bucket, key, holder, now);
         }
         if is_over {
@@ -165,7 +176,9 @@ impl Reassemble {
         let fails_closed = self.shared.settings.fails_closed();
         connections.expire(
             now,
-            |it, idle| fails_closed && it.is_open() && it.early_weight() == 0 && idle < OPEN_IDLE,
+            |it, idle| {
+                fails_closed && it.is_open() && it.early_weight() == 0 && idle < ESTABLISHED_TIMEOUT
+            },
             |bucket, key, mut connection| {
                 holders.remove(bucket, &key);
                 connection.flush(&self.shared.segments, cx);
@@ -176,8 +189,8 @@ impl Reassemble {
 
 impl Stage for Reassemble {
     fn needs(&self) -> Needs {
-        Held::needs(MAX_HELD)
-            .replication(Replication::ByFlow(mark::hosts))
+        FrameCap::needs(MAX_EARLY_SEGMENTS)
+            .replication(Replication::ByFlow(mark::host_pair_hash))
             .inputs(1..=1)
             .outputs(1..=1)
     }
@@ -192,8 +205,10 @@ impl Stage for Reassemble {
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         let now = self.clock.follow(batch);
-        warm(batch, &self.tables.connections, |_, _| {});
-        batch.drain().for_each(|frame| self.take(frame, cx));
+        prefetch_flows(batch, &self.tables.connections, |_, _| {});
+        for frame in batch.drain() {
+            self.track(frame, cx);
+        }
         self.expire(now, cx);
     }
 

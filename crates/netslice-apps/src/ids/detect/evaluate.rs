@@ -1,46 +1,49 @@
-//! Whether a rule's steps hold for some bytes, of which more may follow.
+//! Evaluates a rule's steps (`content`, `pcre`, `byte_test` and so on) on bytes of which more may
+//! follow.
 //!
-//! A step that more bytes could still overturn does not hold yet. So what holds once holds for good,
-//! however a stream is cut.
+//! A step that further bytes could overturn does not hold yet. A match is therefore final, however
+//! the stream is segmented.
 
-use super::rules::{
+use super::window::BLOCK;
+use crate::ids::rules::{
     Content, Field, Flags, Number, Operator, Origin, PacketTest, Regex, Step, VARIABLES,
 };
-use super::window::BLOCK;
 use netslice::wire::{Packet, protocol};
 use regex_automata::Input;
-use std::ops::Range;
 
-/// The steps that a rule has besides those of a linear pass. There is a limit because going back to
-/// try later matches multiplies them.
+/// A rule's budget beyond one linear pass. Backtracking to later matches multiplies the steps, so
+/// they need a limit.
 const SPARE_STEPS: usize = 3000;
 /// Searching this many bytes counts as a step.
 const STRIDE: usize = 64;
-/// What it costs to search all that a stream shows together.
+/// The cost in steps of searching a stream's whole window.
 const WINDOW_SEARCH: usize = 2 * BLOCK as usize / STRIDE;
-/// How many contents of a rule remember where they have failed.
+/// How many contents of a rule memoise their failures.
 const MEMOS: usize = 8;
 
+/// What follows the inspected bytes.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub enum End {
-    /// More may come.
+pub enum BufferEnd {
+    /// More bytes may follow.
     Open,
-    /// More has come, but these bytes will not be seen together again.
+    /// More bytes follow, but the window moves on, so these will not be seen together again.
     Cut,
+    /// The packet or message ends here.
     Final,
 }
 
+/// The bytes that a rule is evaluated on.
 #[derive(Clone, Copy)]
-pub struct Text<'a> {
+pub struct InspectedBytes<'a> {
     pub bytes: &'a [u8],
-    /// How many bytes of its message come before it.
+    /// How many bytes of the message precede `bytes`.
     pub before: i64,
-    pub end: End,
+    pub end: BufferEnd,
 }
 
-impl<'a> Text<'a> {
+impl<'a> InspectedBytes<'a> {
     pub fn whole(bytes: &'a [u8]) -> Self {
-        Text { bytes, before: 0, end: End::Final }
+        InspectedBytes { bytes, before: 0, end: BufferEnd::Final }
     }
 
     fn len(&self) -> i64 {
@@ -52,23 +55,26 @@ impl<'a> Text<'a> {
     }
 }
 
+/// The state of one rule's evaluation.
 pub struct Evaluation {
+    /// The values of `byte_extract`.
     variables: [u64; VARIABLES],
+    /// The steps that are left.
     budget: usize,
     failures: [Option<Failure>; MEMOS],
 }
 
-/// Where a content need not be tried again, while the variables stay the same.
+/// A range in which a content need not be tried again, while the variables stay the same.
 #[derive(Clone, Copy)]
 struct Failure {
-    /// Says which content it is.
+    /// The number of steps after the content, which identifies it.
     steps_after: usize,
     /// No match that starts in `from..to` lets those steps hold.
     from: usize,
     to: usize,
 }
 
-/// The steps that it takes to try all of `steps` once at each of `len` bytes.
+/// The cost of trying all of `steps` once at each of `len` bytes.
 fn linear_pass(steps: &[Step], len: usize) -> usize {
     let is_search = |step: &&Step| matches!(step, Step::Content(_) | Step::Regex(_));
     // A first content goes on from its last match, so it reads each byte once.
@@ -77,7 +83,7 @@ fn linear_pass(steps: &[Step], len: usize) -> usize {
     (len + 1).saturating_mul(steps.len() + 1 + searches * WINDOW_SEARCH)
 }
 
-/// Whether it matters to `rest` where the last step ended.
+/// Whether a step in `rest` is relative to the current cursor.
 fn is_followed(rest: &[Step]) -> bool {
     rest.iter().take_while(|step| step.is_relative() || !step.moves_cursor()).any(Step::is_relative)
 }
@@ -94,7 +100,7 @@ fn find(content: &Content, bytes: &[u8]) -> Option<usize> {
     })
 }
 
-/// As `strtoull` reads it, with the bytes that it takes.
+/// Parses a number as `strtoull` does, and returns it with the count of bytes used.
 fn text_number(bytes: &[u8], radix: u32) -> Option<(u64, usize)> {
     let text = bytes.trim_ascii_start();
     let (radix, digits) = match (radix, text) {
@@ -122,7 +128,7 @@ impl Evaluation {
     }
 
     /// Whether all the steps for one buffer hold.
-    pub fn chain_holds(&mut self, steps: &[Step], text: Text<'_>) -> bool {
+    pub fn chain_holds(&mut self, steps: &[Step], text: InspectedBytes<'_>) -> bool {
         self.budget = SPARE_STEPS.saturating_add(linear_pass(steps, text.bytes.len()));
         self.failures = [None; MEMOS];
         self.holds(steps, text, 0)
@@ -139,7 +145,7 @@ impl Evaluation {
         }
     }
 
-    /// Small enough to add to others.
+    /// The value of `number`, clamped so that adding it to a position cannot overflow.
     fn distance(&self, number: Number) -> i64 {
         if let Number::Is(value) = number {
             value
@@ -148,30 +154,34 @@ impl Evaluation {
         }
     }
 
-    fn place(&self, number: Number, relative: bool, text: Text<'_>, cursor: usize) -> i64 {
+    /// Turns an offset that is relative to the cursor, or to the message's start, into an index.
+    fn place(
+        &self,
+        number: Number,
+        relative: bool,
+        text: InspectedBytes<'_>,
+        cursor: usize,
+    ) -> i64 {
         self.distance(number) + if relative { cursor as i64 } else { -text.before }
     }
 
-    /// The number, and where it ends.
-    fn read(&self, field: &Field, text: Text<'_>, cursor: usize) -> Option<(u64, usize)> {
+    /// Reads the number that `field` describes, and returns it with the position after it.
+    fn read(&self, field: &Field, text: InspectedBytes<'_>, cursor: usize) -> Option<(u64, usize)> {
         let at = usize::try_from(self.place(field.offset, field.relative, text, cursor)).ok()?;
         let rest = text.bytes.get(at..)?;
         let (value, len) = match (field.radix, field.len) {
-            (Some(radix), 0) => {
-                text_number(rest, radix).filter(|it| it.1 < rest.len() || text.end == End::Final)?
-            }
+            (Some(radix), 0) => text_number(rest, radix)
+                .filter(|it| it.1 < rest.len() || text.end == BufferEnd::Final)?,
             (Some(radix), len) => text_number(rest.get(..len)?, radix)?,
             (None, len) => {
                 let bytes = rest.get(..len)?.iter();
                 let join = |value: u64, byte: &u8| value << 8 | u64::from(*byte);
-                (
-                    if field.little_endian {
-                        bytes.rev().fold(0, join)
-                    } else {
-                        bytes.fold(0, join)
-                    },
-                    len,
-                )
+                let value = if field.little_endian {
+                    bytes.rev().fold(0, join)
+                } else {
+                    bytes.fold(0, join)
+                };
+                (value, len)
             }
         };
         let value =
@@ -179,26 +189,34 @@ impl Evaluation {
         Some((value.checked_next_multiple_of(field.align)?, at + len))
     }
 
-    fn content(&mut self, content: &Content, rest: &[Step], text: Text<'_>, cursor: usize) -> bool {
+    /// Whether `content` matches at some position from which `rest` holds too.
+    fn content(
+        &mut self,
+        content: &Content,
+        rest: &[Step],
+        text: InspectedBytes<'_>,
+        cursor: usize,
+    ) -> bool {
         let len = content.finder.needle().len();
         let start =
             self.place(content.start.unwrap_or(Number::Is(0)), content.relative, text, cursor);
         let end = content.len.map(|len| start + self.distance(len));
-        let Range { start: mut from, end: to } =
-            text.clip(start)..text.clip(end.unwrap_or(i64::MAX));
+        let mut from = text.clip(start);
+        let to = text.clip(end.unwrap_or(i64::MAX));
         if content.at_end {
             from = from.max(text.bytes.len().saturating_sub(len));
         }
         let next = |from: usize| Some(from + find(content, text.bytes.get(from..to)?)?);
-        if content.at_end && text.end != End::Final {
+        if content.at_end && text.end != BufferEnd::Final {
             return false;
-        } else if content.negated {
+        }
+        if content.negated {
             let is_all_there = match end {
                 Some(end) => {
-                    (end <= text.len() || text.end == End::Final)
+                    (end <= text.len() || text.end == BufferEnd::Final)
                         && (start >= 0 || text.before == 0)
                 }
-                None => text.end != End::Open,
+                None => text.end != BufferEnd::Open,
             };
             if !is_all_there || self.is_exhausted() {
                 return false;
@@ -233,18 +251,26 @@ impl Evaluation {
         false
     }
 
-    fn regex(&mut self, regex: &Regex, rest: &[Step], text: Text<'_>, cursor: usize) -> bool {
+    /// Whether `regex` matches at some position from which `rest` holds too.
+    fn regex(
+        &mut self,
+        regex: &Regex,
+        rest: &[Step],
+        text: InspectedBytes<'_>,
+        cursor: usize,
+    ) -> bool {
         let base = if regex.relative { cursor } else { 0 };
         // With a byte before the search, `^` knows that this is not the start.
         let mut from = usize::from(!regex.relative && regex.is_anchored && text.before > 0);
         let bytes = &text.bytes[base..];
         let next = |from: usize| {
-            (from <= bytes.len())
-                .then(|| regex.regex.search(&Input::new(bytes).range(from..)))
-                .flatten()
+            if from > bytes.len() {
+                return None;
+            }
+            regex.regex.search(&Input::new(bytes).range(from..))
         };
         if regex.negated {
-            let is_all_there = text.end != End::Open && from == 0;
+            let is_all_there = text.end != BufferEnd::Open && from == 0;
             if !is_all_there || self.is_exhausted() {
                 return false;
             }
@@ -252,7 +278,7 @@ impl Evaluation {
             self.charge_search(found.map_or(bytes.len(), |it| it.end()));
             return found.is_none() && self.holds(rest, text, cursor);
         }
-        let may_change = text.end != End::Final && (regex.looks_ahead || is_followed(rest));
+        let may_change = text.end != BufferEnd::Final && (regex.looks_ahead || is_followed(rest));
         while !self.is_exhausted() {
             let found = next(from);
             self.charge_search(found.map_or(bytes.len(), |it| it.end()).saturating_sub(from));
@@ -268,8 +294,9 @@ impl Evaluation {
         false
     }
 
-    /// Where the cursor is after a step that has no choice.
-    fn apply(&mut self, step: &Step, text: Text<'_>, cursor: usize) -> Option<usize> {
+    /// Applies a step that needs no backtracking. Returns the new cursor, or `None` if the step
+    /// fails.
+    fn apply(&mut self, step: &Step, text: InspectedBytes<'_>, cursor: usize) -> Option<usize> {
         match *step {
             Step::Test { ref field, operator, negated, value } => {
                 let ours = self.read(field, text, cursor)?.0;
@@ -286,15 +313,13 @@ impl Evaluation {
                 (holds != negated).then_some(cursor)
             }
             Step::Jump { field, from, after } => {
-                let (value, end) = self.read(
-                    &Field { radix: field.radix.filter(|_| field.len > 0), ..field },
-                    text,
-                    cursor,
-                )?;
+                // A jump that reads no bytes has the value 0, even with `string`.
+                let radix = if field.len > 0 { field.radix } else { None };
+                let (value, end) = self.read(&Field { radix, ..field }, text, cursor)?;
                 let origin = match from {
                     Origin::Here => end as i64,
                     Origin::Start => -text.before,
-                    Origin::End => (text.end == End::Final).then_some(text.len())?,
+                    Origin::End => (text.end == BufferEnd::Final).then_some(text.len())?,
                 };
                 usize::try_from(origin + value.min(1 << 40) as i64 + after)
                     .ok()
@@ -308,17 +333,18 @@ impl Evaluation {
                 Some(end)
             }
             Step::DataAt { at, relative, negated } => {
-                // As in Suricata, a relative one counts bytes, and any other names one.
+                // As in Suricata, a relative `isdataat` is a count of bytes, and any other is an index.
                 let is_there =
                     self.place(at, relative, text, cursor) < text.len() + i64::from(relative);
-                (is_there != negated && (is_there || text.end == End::Final)).then_some(cursor)
+                (is_there != negated && (is_there || text.end == BufferEnd::Final))
+                    .then_some(cursor)
             }
             Step::Size(bounds) => bounds.hold(text.bytes.len()).then_some(cursor),
             Step::Content(_) | Step::Regex(_) => None,
         }
     }
 
-    fn holds(&mut self, steps: &[Step], text: Text<'_>, cursor: usize) -> bool {
+    fn holds(&mut self, steps: &[Step], text: InspectedBytes<'_>, cursor: usize) -> bool {
         self.budget = self.budget.saturating_sub(1);
         match steps.split_first() {
             None => true,
@@ -331,10 +357,14 @@ impl Evaluation {
     }
 }
 
+/// Tests a condition on a single packet's headers or size.
 pub fn packet_holds(test: PacketTest, packet: &Packet<&[u8]>, frame: &[u8]) -> bool {
     let is_icmp = [protocol::ICMP, protocol::ICMPV6].contains(&packet.protocol());
     let icmp = |at: usize| {
-        frame.get(packet.transport_offset() + at).filter(|_| is_icmp).map(|&byte| usize::from(byte))
+        if !is_icmp {
+            return None;
+        }
+        frame.get(packet.transport_offset() + at).map(|&byte| usize::from(byte))
     };
     match test {
         PacketTest::Size(bounds) => bounds.hold(packet.payload().len()),
@@ -346,7 +376,7 @@ pub fn packet_holds(test: PacketTest, packet: &Packet<&[u8]>, frame: &[u8]) -> b
                 Flags::Exactly => set == flags & !ignored,
                 Flags::All => set & flags == flags & !ignored,
                 Flags::Any => set & flags != 0,
-                Flags::None => set & flags != flags & !ignored || flags == 0 && set != 0,
+                Flags::None => set & flags != flags & !ignored || (flags == 0 && set != 0),
             })
         }
     }

@@ -1,16 +1,18 @@
-//! The head of an HTTP/1 message (RFC 9112). It takes whatever some server might, since a strict
-//! parser would be a way around the rules.
+//! Parses the head of an HTTP/1 message (RFC 9112). The parser accepts whatever some server might,
+//! since strictness would let an attacker evade the rules.
 
 use super::{Buffer, Fields};
 use memchr::memmem;
 
+/// How the body after a head is framed.
 pub enum Body {
     Length(u64),
     Chunked,
-    /// It ends with the connection, or only the request can tell.
+    /// The body ends with the connection, or its length depends on the request.
     Unknown,
 }
 
+/// Whether `line` is a request line, or with `is_response` a status line.
 pub fn is_first_line(line: &[u8], is_response: bool) -> bool {
     let is_version =
         |text: &[u8]| text.get(..5).is_some_and(|it| it.eq_ignore_ascii_case(b"HTTP/"));
@@ -24,7 +26,7 @@ pub fn is_first_line(line: &[u8], is_response: bool) -> bool {
     }
 }
 
-/// Tells a head that is too long from other text, even if its first line has not ended.
+/// Whether `start` looks like the start of an overlong head, even if its first line has not ended.
 pub fn may_begin_head(start: &[u8], is_response: bool) -> bool {
     let line = start.split(|&byte| byte == b'\n').next().unwrap_or_default();
     if is_response || line.len() < start.len() {
@@ -38,7 +40,7 @@ pub fn may_begin_head(start: &[u8], is_response: bool) -> bool {
     }
 }
 
-/// Each field's name and value. A value that is folded has its line breaks.
+/// Each header's name and value. A folded value keeps its line breaks.
 fn headers(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> + Clone {
     let lines = std::iter::from_fn(move || {
         let is_end = |&at: &usize| !matches!(rest.get(at + 1), Some(b' ' | b'\t'));
@@ -53,7 +55,9 @@ fn headers(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> + Clone {
 
 fn join<'a>(pieces: impl Iterator<Item = &'a [u8]>, gap: &[u8], out: &mut Vec<u8>) {
     for (index, piece) in pieces.enumerate() {
-        out.extend(if index > 0 { gap } else { &[] });
+        if index > 0 {
+            out.extend(gap);
+        }
         out.extend(piece);
     }
 }
@@ -71,7 +75,8 @@ fn percent_decode(mut text: &[u8], out: &mut Vec<u8>) {
     }
 }
 
-/// Decodes it, and takes `//`, `.` and `..` out of its path (RFC 3986 §6.2.2).
+/// Percent-decodes a request target, and removes `//`, `.` and `..` from its path (RFC 3986
+/// §6.2.2).
 fn normalise(target: &[u8], out: &mut Vec<u8>) {
     let (path, query) = target.split_at(memchr::memchr(b'?', target).unwrap_or(target.len()));
     let start = out.len();
@@ -93,7 +98,7 @@ fn normalise(target: &[u8], out: &mut Vec<u8>) {
     percent_decode(query, out);
 }
 
-/// Returns the host, if the target names one.
+/// Sets the method and URI buffers. Returns the host if the target is an absolute URI.
 fn read_request_line<'a>(line: &'a [u8], fields: &mut Fields) -> Option<&'a [u8]> {
     let (method, rest) = line.split_at(line.iter().position(u8::is_ascii_whitespace)?);
     let rest = rest.trim_ascii();
@@ -110,6 +115,7 @@ fn read_request_line<'a>(line: &'a [u8], fields: &mut Fields) -> Option<&'a [u8]
     parts?.0.rsplit(|&byte| byte == b'@').next()
 }
 
+/// Fills `fields` from a head, and returns the framing of its body.
 pub fn read(head: &[u8], is_response: bool, fields: &mut Fields) -> Body {
     let (line, rest) = head.split_at(memchr::memchr(b'\n', head).map_or(head.len(), |at| at + 1));
     let all = headers(rest);
@@ -145,9 +151,12 @@ pub fn read(head: &[u8], is_response: bool, fields: &mut Fields) -> Body {
         values("content-length").find_map(|value| str::from_utf8(value).ok()?.parse().ok());
     // Interim responses, 204 and 304 have no body.
     let has_none = !is_response || matches!(line.get(9..12), Some([b'1', ..] | b"204" | b"304"));
-    match length.or(has_none.then_some(0)) {
-        _ if values("transfer-encoding").any(is_chunked) => Body::Chunked,
+    if values("transfer-encoding").any(is_chunked) {
+        return Body::Chunked;
+    }
+    match length {
         Some(len) => Body::Length(len),
+        None if has_none => Body::Length(0),
         None => Body::Unknown,
     }
 }

@@ -1,4 +1,5 @@
-//! The server's name in a ClientHello (RFC 8446 §4.1.2, RFC 6066 §3), over any number of records.
+//! Finds the server name (SNI) in a TLS ClientHello (RFC 8446 §4.1.2, RFC 6066 §3), which may span
+//! several records.
 
 use super::{Buffer, Fields};
 
@@ -17,7 +18,7 @@ fn payloads(mut stream: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     })
 }
 
-/// Whether all of the greeting is there. `None` if it is none.
+/// Whether `stream` holds a whole ClientHello, or `None` if it does not begin with one.
 pub fn is_complete(stream: &[u8]) -> Option<bool> {
     if stream.get(1).is_some_and(|&major| major != 3) {
         return None;
@@ -32,16 +33,18 @@ pub fn is_complete(stream: &[u8]) -> Option<bool> {
     }
 }
 
-/// Takes a field whose length is in its first `width` bytes.
+/// Takes a length-prefixed field from `rest`. The prefix has `width` bytes.
 fn counted<'a>(rest: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
     let len = rest.split_off(..width)?.iter().fold(0, |len, &byte| len << 8 | usize::from(byte));
     rest.split_off(..len.min(rest.len()))
 }
 
 fn server_name(hello: &[u8]) -> Option<&[u8]> {
-    // After the header, the version and the random bytes: the session, the ciphers and compression.
+    // Skip the version and the random bytes, then the session ID, cipher suites and compression.
     let mut rest = counted(&mut hello.get(1..)?, 3)?.get(34..)?;
-    [1, 2, 1].into_iter().try_for_each(|width| counted(&mut rest, width).map(drop))?;
+    for width in [1, 2, 1] {
+        counted(&mut rest, width)?;
+    }
     let mut extensions = counted(&mut rest, 2)?;
     loop {
         let kind = extensions.split_off(..2)?;
@@ -52,8 +55,11 @@ fn server_name(hello: &[u8]) -> Option<&[u8]> {
     }
 }
 
+/// Joins the records in `fields`, and keeps only the server name.
 pub fn read(stream: &[u8], fields: &mut Fields) {
-    payloads(stream).for_each(|payload| fields.bytes.extend(payload));
+    for payload in payloads(stream) {
+        fields.bytes.extend(payload);
+    }
     let start = fields.bytes.as_ptr().addr();
     let span = server_name(&fields.bytes).map(|name| (name.as_ptr().addr() - start, name.len()));
     let (at, len) = span.unwrap_or_default();

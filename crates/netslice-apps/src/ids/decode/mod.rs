@@ -1,14 +1,20 @@
-//! The first stage: headers, checksums, fragments and port scans.
+//! The first stage: checks headers and checksums, reassembles IP fragments, and finds port scans.
 
-use super::defragment::{self, Datagram, Joined, MAX_HELD, MAX_PER_DATAGRAM};
-use super::health::Limit;
-use super::ingress::Port;
-use super::mark::{self, Clock};
-use super::memory::Held;
-use super::network::{self, has_bad_checksum};
-use super::table::{FairTable, Shortage};
-use super::{Ids, Mode, Shared};
+mod defragment;
+mod scans;
+
+pub use defragment::MAX_FRAGMENTS;
+pub use scans::Scans;
+
 use crate::common::reassembly::HeldFragment;
+use crate::ids::health::Limit;
+use crate::ids::ingress::BridgePort;
+use crate::ids::mark::{self, PacketClock};
+use crate::ids::network::{self, has_bad_checksum};
+use crate::ids::table::memcap::FrameCap;
+use crate::ids::table::{FairTable, Shortage};
+use crate::ids::{Ids, IdsShared, Mode};
+use defragment::{Datagram, Joined, MAX_PER_DATAGRAM};
 use netslice::port::Intake;
 use netslice::wire::Malformed;
 use netslice::{Batch, Bucket, Buckets, Context, Frame, Needs, Replication, Stage, Status, Time};
@@ -17,50 +23,58 @@ use std::time::Duration;
 
 const ONWARD: usize = 0;
 const LOG: usize = 1;
-const PATIENCE: Duration = Duration::from_secs(15);
+const FRAGMENT_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Sends frames on by output 0, and alerts by output 1. Fragments wait until their datagram is whole,
-/// so that none passes before all have been inspected.
+/// What a frame that has passed the checks is.
+enum Decoded {
+    Whole,
+    Fragment,
+}
+
+/// The stage that decodes packets. Frames leave by output 0, and port scan alerts by output 1.
+///
+/// Fragments wait until their datagram is complete, so that none passes before all have been
+/// inspected.
 pub struct Decode {
-    shared: Arc<Shared>,
+    shared: Arc<IdsShared>,
     datagrams: FairTable<Datagram>,
-    clock: Clock,
+    clock: PacketClock,
 }
 
 impl Decode {
-    /// One replica.
+    /// Creates one replica.
     pub fn new(ids: &Ids) -> Self {
         Decode {
             shared: Arc::clone(&ids.0),
-            datagrams: FairTable::new(MAX_HELD, PATIENCE),
-            clock: Clock::default(),
+            datagrams: FairTable::new(MAX_FRAGMENTS, FRAGMENT_TIMEOUT),
+            clock: PacketClock::default(),
         }
     }
 
-    /// The error is the reason to drop it. A fragment is `false`.
+    /// Validates a frame, and shows it to the port scan detector. The error is the drop reason.
     #[inline]
-    fn check(&self, frame: &Frame, cx: &mut Context) -> Result<bool, &'static str> {
+    fn check(&self, frame: &Frame, cx: &mut Context) -> Result<Decoded, &'static str> {
         let settings = &self.shared.settings;
         let is_inline = self.shared.is_inline();
         match network::packet(frame) {
-            // The receiver would ignore it, so it could be used to mislead us.
+            // The receiver ignores such a packet, so it could serve an insertion attack.
             Ok(packet) if (is_inline || settings.verify_checksums) && has_bad_checksum(&packet) => {
                 Err("bad_checksum")
             }
-            Ok(packet) if packet.is_fragment() => Ok(false),
+            Ok(packet) if packet.is_fragment() => Ok(Decoded::Fragment),
             Ok(packet) if !settings.no_port_scans => {
                 self.shared.scans.watch(&packet, frame, LOG, &self.shared.health.limits, cx);
-                Ok(true)
+                Ok(Decoded::Whole)
             }
-            Ok(_) | Err(Malformed::NotIp) => Ok(true),
-            Err(_) if defragment::parse(frame).is_some() => Ok(false),
+            Ok(_) | Err(Malformed::NotIp) => Ok(Decoded::Whole),
+            Err(_) if defragment::parse(frame).is_some() => Ok(Decoded::Fragment),
             Err(fault) => Err(fault.reason()),
         }
     }
 
     #[cold]
     fn add_fragment(&mut self, mut frame: Frame, cx: &mut Context) {
-        let bucket = Bucket::of(mark::hosts(&mut frame));
+        let bucket = Bucket::of(mark::host_pair_hash(&mut frame));
         let now = self.clock.now;
         let Some(fragment) = defragment::parse(&frame) else {
             return cx.discard(frame, "bad_fragment");
@@ -69,10 +83,12 @@ impl Decode {
         self.make_room(cx);
         let held = self.datagrams.peek(bucket, &key).map_or(0, |datagram| datagram.fragments.len());
         if held == MAX_PER_DATAGRAM || !self.shared.fragments.take(&frame) {
-            return self.give_up(frame, cx);
+            return self.overflow(frame, cx);
         }
-        self.datagrams.reweigh(bucket, 0, Held::weight(&frame));
-        if !self.datagrams.get_or_insert(bucket, key, now, Datagram::default).add(fragment, frame) {
+        self.datagrams.reweigh(bucket, 0, FrameCap::weight(&frame));
+        let datagram = self.datagrams.get_or_insert(bucket, key, now, Datagram::default);
+        let is_complete = datagram.add(fragment, frame);
+        if !is_complete {
             return;
         }
         let Some(datagram) = self.datagrams.remove(bucket, &key) else { return };
@@ -90,18 +106,19 @@ impl Decode {
             self.check(&frame, cx)
         };
         let reason = match checked {
-            Ok(true) => {
-                frame.set_mark(frame.mark() | mark::SHADOW | mark::OPENS);
+            Ok(Decoded::Whole) => {
+                frame.set_mark(frame.mark() | mark::PSEUDO | mark::FIRST_PSEUDO);
                 cx.send(ONWARD, frame);
                 return Ok(());
             }
-            Ok(false) => "bad_fragment",
+            Ok(Decoded::Fragment) => "bad_fragment",
             Err(reason) => reason,
         };
         cx.consume(frame);
         Err(reason)
     }
 
+    /// Evicts datagrams while this replica holds more than its share of fragments.
     fn make_room(&mut self, cx: &mut Context) {
         while self.shared.fragments.is_crowded_by(self.datagrams.weight(), cx) {
             let Some(victim) = self.datagrams.victim(Shortage::Weight, self.clock.now) else {
@@ -111,16 +128,16 @@ impl Decode {
             let Some(datagram) = self.datagrams.remove(bucket, &key) else { return };
             for HeldFragment { frame, .. } in datagram.fragments {
                 self.shared.fragments.give_back(&frame);
-                self.give_up(frame, cx);
+                self.overflow(frame, cx);
             }
         }
     }
 
-    /// For a fragment that there is no room for.
-    fn give_up(&self, mut frame: Frame, cx: &mut Context) {
+    /// Passes or drops a fragment for which there is no room.
+    fn overflow(&self, mut frame: Frame, cx: &mut Context) {
         if self.shared.is_inline() && self.shared.settings.fail_open {
             self.shared.count(Limit::Fragments, cx);
-            frame.set_mark(frame.mark() | mark::SETTLED | mark::OPENS);
+            frame.set_mark(frame.mark() | mark::BYPASS);
             cx.send(ONWARD, frame);
         } else {
             self.shared.health.limits.note(Limit::Fragments, cx);
@@ -134,15 +151,16 @@ impl Decode {
     }
 }
 
+/// Sends on the original fragments of a datagram, or drops them all for the reason in `outcome`.
 fn release(
     datagram: Datagram,
     outcome: Result<(), &'static str>,
-    shared: &Shared,
+    shared: &IdsShared,
     cx: &mut Context,
 ) {
     for HeldFragment { mut frame, .. } in datagram.fragments {
         shared.fragments.give_back(&frame);
-        frame.set_mark(frame.mark() | mark::SETTLED);
+        frame.set_mark(frame.mark() | mark::INHERITS_VERDICT);
         match outcome {
             Ok(()) => cx.send(ONWARD, frame),
             Err(reason) => cx.discard(frame, reason),
@@ -156,9 +174,9 @@ impl Stage for Decode {
             Mode::Watch => Intake::copies().direction(None),
             Mode::Offline | Mode::Inline => Intake::transit(),
         };
-        Held::needs(MAX_HELD)
+        FrameCap::needs(MAX_FRAGMENTS)
             .intake(intake)
-            .replication(Replication::ByFlow(mark::hosts))
+            .replication(Replication::ByFlow(mark::host_pair_hash))
             .inputs(1..=2)
             .outputs(2..=2)
     }
@@ -175,13 +193,13 @@ impl Stage for Decode {
         let now = self.clock.follow(batch);
         let side = if cx.input() == 0 { 0 } else { mark::FROM_RIGHT };
         if self.shared.is_inline() && !batch.is_empty() {
-            self.shared.active_ports.note(Port::of(side));
+            self.shared.active_ports.note(BridgePort::of(side));
         }
         for mut frame in batch.drain() {
             frame.set_mark(side);
             match self.check(&frame, cx) {
-                Ok(true) => cx.send(ONWARD, frame),
-                Ok(false) => self.add_fragment(frame, cx),
+                Ok(Decoded::Whole) => cx.send(ONWARD, frame),
+                Ok(Decoded::Fragment) => self.add_fragment(frame, cx),
                 Err(reason) => cx.discard(frame, reason),
             }
         }

@@ -1,7 +1,8 @@
-//! The TCP connections whose state is gone although they may go on, in Bloom filters.
+//! Bloom filters of the TCP connections whose state was evicted or timed out while they were open.
 //!
-//! Inline, such a connection must not be picked up again, since a signature may have begun in the
-//! bytes that were forgotten. A false positive only makes a connection need its handshake.
+//! Inline, such a connection must not be picked up midstream, since a signature may have begun in
+//! the lost bytes. A false positive only means that a connection passes just if its handshake is
+//! seen.
 
 use hashbrown::DefaultHashBuilder;
 use netslice::Time;
@@ -10,28 +11,30 @@ use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-/// 2 MiB, in which a million connections give one false positive in 300.
+/// The size of one generation: 2 MiB, in which a million connections give one false positive in
+/// 300.
 const WORDS: usize = 1 << 18;
 const BITS_PER_KEY: u32 = 4;
-/// A connection is remembered for one to two times this.
+/// A connection is remembered for one to two periods.
 const PERIOD: Duration = Duration::from_secs(24 * 3600);
-/// A generation of unanswered flows ends early at this many. That keeps their false positives
-/// below one in 1,000.
+/// A generation of unanswered flows ends early at this count, which keeps false positives below one
+/// in 1,000.
 const MAX_UNANSWERED: u64 = 250_000;
 
-pub struct Forgotten {
-    answered: Filter,
-    /// Anyone can forge any number of these, so they must not fill the filter of real connections.
-    unanswered: Filter,
+pub struct LostFlows {
+    answered: BloomFilter,
+    /// Unanswered flows can be forged in any number, so they must not fill the filter of real
+    /// connections.
+    unanswered: BloomFilter,
     unanswered_count: AtomicU64,
     period: AtomicU64,
 }
 
-impl Forgotten {
+impl LostFlows {
     pub fn new() -> Self {
-        Forgotten {
-            answered: Filter::new(),
-            unanswered: Filter::new(),
+        LostFlows {
+            answered: BloomFilter::new(),
+            unanswered: BloomFilter::new(),
             unanswered_count: 0.into(),
             period: 0.into(),
         }
@@ -62,23 +65,25 @@ impl Forgotten {
     }
 }
 
-struct Filter {
-    /// Those of the current generation and of the one before take turns.
+/// A blocked Bloom filter that forgets by generations.
+struct BloomFilter {
+    /// Each pair holds the current generation and the previous one, which swap roles.
     words: Box<[[AtomicU64; 2]]>,
     generation: AtomicUsize,
     hasher: DefaultHashBuilder,
 }
 
-impl Filter {
+impl BloomFilter {
     fn new() -> Self {
-        Filter {
+        BloomFilter {
             words: (0..WORDS).map(|_| Default::default()).collect(),
             generation: 0.into(),
             hasher: DefaultHashBuilder::default(),
         }
     }
 
-    /// A key's bits are all in one word, so that a look costs one cache miss.
+    /// The word and the bits of a key. All bits are in one word, so that a lookup costs one cache
+    /// miss.
     fn place(&self, key: &FlowKey) -> (&[AtomicU64; 2], u64) {
         let hash = crate::common::mix::mix(self.hasher.hash_one(key));
         let bits = (0..BITS_PER_KEY).fold(0, |bits, index| bits | 1 << (hash >> (6 * index) & 63));
@@ -95,10 +100,13 @@ impl Filter {
         words.iter().any(|word| word.load(Relaxed) & bits == bits)
     }
 
-    /// The older half is cleared before it is used, or keys that other replicas insert would be lost.
+    /// Clears the older generation and then switches to it. In the other order, keys that other
+    /// replicas insert would be lost.
     fn begin_generation(&self) {
         let next = self.generation.load(Relaxed) + 1;
-        self.words.iter().for_each(|words| words[next % 2].store(0, Relaxed));
+        for words in &self.words {
+            words[next % 2].store(0, Relaxed);
+        }
         self.generation.store(next, Relaxed);
     }
 }
@@ -114,15 +122,15 @@ mod tests {
     }
 
     #[test]
-    fn a_flood_of_unanswered_flows_neither_saturates_it_nor_displaces_a_connection() {
+    fn a_flood_of_unanswered_flows_neither_saturates_the_filter_nor_displaces_a_connection() {
         // Both generations are as full as they get.
         const FLOOD: u32 = 10_000_000;
-        let forgotten = Forgotten::new();
-        forgotten.insert(&key(0), true);
-        (1..FLOOD).for_each(|number| forgotten.insert(&key(number), false));
-        assert!(forgotten.contains(&key(0)));
-        assert!((FLOOD - 250_000..FLOOD).all(|number| forgotten.contains(&key(number))));
-        let mistaken = (FLOOD..FLOOD + 100_000).filter(|&it| forgotten.contains(&key(it))).count();
+        let lost_flows = LostFlows::new();
+        lost_flows.insert(&key(0), true);
+        (1..FLOOD).for_each(|number| lost_flows.insert(&key(number), false));
+        assert!(lost_flows.contains(&key(0)));
+        assert!((FLOOD - 250_000..FLOOD).all(|number| lost_flows.contains(&key(number))));
+        let mistaken = (FLOOD..FLOOD + 100_000).filter(|&it| lost_flows.contains(&key(it))).count();
         assert!(mistaken < 100, "{mistaken}");
     }
 }

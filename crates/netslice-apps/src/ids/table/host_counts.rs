@@ -1,6 +1,9 @@
-//! Counts by host, which all replicas share. Only rare packets come here.
+//! Counts by host, for thresholds and port scans.
+//!
+//! All replicas share them behind sharded locks, which only rule matches and connection attempts
+//! take.
 
-use super::eviction::{self, Dice, MAX_DRAWS, Sample, Worth};
+use super::eviction::{self, MAX_DRAWS, Rng, Sample, Worth};
 use crate::common::mix::mix;
 use hashbrown::DefaultHashBuilder;
 use indexmap::IndexMap;
@@ -13,11 +16,11 @@ use std::time::Duration;
 const SHARDS: usize = 64;
 const PER_SHARD: usize = 1024;
 
-/// What is counted, and for which source and destination.
+/// An ID for what is counted, and the source and destination that it is counted for.
 pub type Key = (u64, [Option<IpAddr>; 2]);
 
 pub trait Count: Default + PartialEq {
-    /// Whether it has seen more than the one packet that a spoofed sender takes.
+    /// Whether the count shows more than one packet, which a randomly spoofed source rarely sends.
     fn is_repeated(&self) -> bool;
 }
 
@@ -30,19 +33,21 @@ impl Count for u64 {
 #[repr(align(128))]
 #[derive(Default)]
 struct Shard<V> {
-    /// With the end of each one's period.
+    /// Each value has the time at which its period ends.
     entries: IndexMap<Key, (Time, V), DefaultHashBuilder>,
-    dice: Dice,
+    rng: Rng,
 }
 
 impl<V: Count> Shard<V> {
     fn draw(&mut self, now: Time) -> Option<Sample<usize>> {
-        let place = self.dice.below(self.entries.len());
+        let place = self.rng.below(self.entries.len());
         let ((_, [source, destination]), (end, value)) = self.entries.get_index(place)?;
-        let worth = match value.is_repeated() {
-            _ if *end <= now => Worth::Stale,
-            true => Worth::Confirmed,
-            false => Worth::Unconfirmed,
+        let worth = if *end <= now {
+            Worth::Stale
+        } else if value.is_repeated() {
+            Worth::Confirmed
+        } else {
+            Worth::Unconfirmed
         };
         let owner = source.or(*destination).unwrap_or(Ipv4Addr::UNSPECIFIED.into());
         Some(Sample { place, worth, owner, weight: 1, used: *end })
@@ -57,7 +62,7 @@ impl<V: Count> Shard<V> {
     }
 }
 
-pub struct Tracker<V> {
+pub struct HostCounts<V> {
     shards: Box<[Mutex<Shard<V>>]>,
     hasher: DefaultHashBuilder,
 }
@@ -68,15 +73,16 @@ pub struct Updated<R> {
     pub has_evicted: bool,
 }
 
-impl<V: Count> Tracker<V> {
+impl<V: Count> HostCounts<V> {
     pub fn new() -> Self {
-        Tracker {
+        HostCounts {
             shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
             hasher: Default::default(),
         }
     }
 
-    /// A value starts as the default, and again after `period`.
+    /// Applies `change` to the value of `key`. A value starts as the default, and is reset after
+    /// `period`.
     pub fn update<R>(
         &self,
         key: Key,

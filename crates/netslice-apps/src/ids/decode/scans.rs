@@ -1,11 +1,11 @@
-//! Port scans: many attempts from one host that are not accepted.
+//! Detects port scans: many connection attempts from one host that are not accepted.
 
-use super::Format;
-use super::alert::{Alert, label};
-use super::health::{Limit, Limits};
-use super::rules::About;
-use super::tracker::{Count, Tracker, Updated};
 use crate::common::mix::mix;
+use crate::ids::Format;
+use crate::ids::health::{Limit, Limits};
+use crate::ids::log::alert::{Alert, label};
+use crate::ids::rules::SignatureInfo;
+use crate::ids::table::host_counts::{Count, HostCounts, Updated};
 use netslice::wire::header::{Ipv4, Ipv6, Tcp};
 use netslice::wire::{FlowKey, Packet, protocol};
 use netslice::{Context, Frame};
@@ -13,15 +13,26 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 const PERIOD: Duration = Duration::from_secs(60);
-/// Snort's generator of these, with its signatures and how many ports or hosts make one.
+/// The `gid` of Snort's port scan preprocessor.
 const GID: u32 = 122;
-const KINDS: [(u32, &str, u32); 3] =
-    [(1, "TCP port scan", 25), (3, "TCP sweep of one port", 64), (17, "UDP port scan", 25)];
+
+struct ScanKind {
+    sid: u32,
+    message: &'static str,
+    /// How many ports or hosts make a scan.
+    threshold: u32,
+}
+
+const KINDS: [ScanKind; 3] = [
+    ScanKind { sid: 1, message: "TCP port scan", threshold: 25 },
+    ScanKind { sid: 3, message: "TCP sweep of one port", threshold: 64 },
+    ScanKind { sid: 17, message: "UDP port scan", threshold: 25 },
+];
 const TCP_SCAN: usize = 0;
 const SWEEP: usize = 1;
 const UDP_SCAN: usize = 2;
 
-/// A bit for each port or host that has not accepted, by its hash.
+/// A bitmap of the ports or hosts that have not accepted, indexed by their hash.
 #[derive(Default, PartialEq)]
 struct Attempts {
     open: [u64; 8],
@@ -41,27 +52,30 @@ impl Count for Attempts {
 }
 
 pub struct Scans {
-    attempts: Tracker<Attempts>,
+    attempts: HostCounts<Attempts>,
     labels: [Vec<u8>; KINDS.len()],
 }
 
-/// The datagram that an ICMP "port unreachable" is about.
+/// The flow of the datagram that an ICMP "port unreachable" quotes.
 fn refused_datagram(packet: &Packet<&[u8]>, frame: &[u8]) -> Option<FlowKey> {
     let quoted = packet.payload();
-    let (carried, len) = match (packet.protocol(), frame.get(packet.transport_offset()..)?) {
+    let (ip_protocol, len) = match (packet.protocol(), frame.get(packet.transport_offset()..)?) {
         (protocol::ICMP, [3, 3, ..]) => {
             Ipv4::view(quoted).map(|ip| (ip.protocol(), ip.header_len()))?
         }
         (protocol::ICMPV6, [1, 4, ..]) => (Ipv6::view(quoted)?.next_header(), Ipv6::LEN),
         _ => return None,
     };
-    let &[a, b, c, d] = quoted.get(len..)?.first_chunk().filter(|_| carried == protocol::UDP)?;
-    let [from, to] = [(packet.destination(), [a, b]), (packet.source(), [c, d])]
-        .map(|(host, port)| (host, u16::from_be_bytes(port)).into());
-    Some(FlowKey::new(carried, from, to))
+    if ip_protocol != protocol::UDP {
+        return None;
+    }
+    let &[a, b, c, d] = quoted.get(len..)?.first_chunk()?;
+    let from = (packet.destination(), u16::from_be_bytes([a, b]));
+    let to = (packet.source(), u16::from_be_bytes([c, d]));
+    Some(FlowKey::new(ip_protocol, from.into(), to.into()))
 }
 
-/// The same in every run, so that a capture always gives the same alerts.
+/// An unkeyed hash, so that a capture always gives the same alerts.
 fn hash(host: IpAddr) -> u64 {
     match host {
         IpAddr::V4(host) => mix(host.to_bits().into()),
@@ -71,11 +85,11 @@ fn hash(host: IpAddr) -> u64 {
 
 impl Scans {
     pub fn new(format: Format) -> Self {
-        let describe = |(sid, message, _): (u32, &str, u32)| {
+        let describe = |ScanKind { sid, message, .. }| {
             let message = message.into();
             let category = "Detection of a Network Scan".into();
             label(
-                &About {
+                &SignatureInfo {
                     gid: GID,
                     sid,
                     rev: 1,
@@ -87,9 +101,10 @@ impl Scans {
                 format,
             )
         };
-        Scans { attempts: Tracker::new(), labels: KINDS.map(describe) }
+        Scans { attempts: HostCounts::new(), labels: KINDS.map(describe) }
     }
 
+    /// Counts the packet if it is an attempt or an answer to one, and sends any alert to `output`.
     #[inline]
     pub fn watch(
         &self,
@@ -101,7 +116,7 @@ impl Scans {
     ) {
         let (kinds, attempt, is_accepted): (&[_], _, _) =
             match packet.tcp().map(|tcp| tcp.flags() & (Tcp::SYN | Tcp::ACK | Tcp::RST)) {
-                // A SYN, or the FIN or nothing of a stealthy scan.
+                // A SYN, or the probe of a FIN, Xmas or null scan.
                 Some(0 | Tcp::SYN) => (&[TCP_SCAN, SWEEP], Some(packet.flow()), false),
                 Some(flags) if flags == Tcp::SYN | Tcp::ACK => {
                     (&[TCP_SCAN, SWEEP], Some(packet.flow().reversed()), true)
@@ -121,7 +136,7 @@ impl Scans {
         }
     }
 
-    /// Returns whether this attempt makes it a scan.
+    /// Records an attempt or its acceptance. The result says whether this completes a scan.
     fn note(
         &self,
         kind: usize,
@@ -142,7 +157,9 @@ impl Scans {
             let word = &mut attempts.open[bit / 64 % 8];
             let mask = 1 << (bit % 64);
             *word = if is_accepted { *word & !mask } else { *word | mask };
-            attempts.count() >= KINDS[kind].2 && !std::mem::replace(&mut attempts.is_reported, true)
+            let is_new_scan = attempts.count() >= KINDS[kind].threshold && !attempts.is_reported;
+            attempts.is_reported |= is_new_scan;
+            is_new_scan
         })
     }
 }

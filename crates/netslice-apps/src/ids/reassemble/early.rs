@@ -1,27 +1,29 @@
-//! The connections that hold segments which came early. They are few among all flows, so a sample
-//! of the flow table would miss them.
+//! A table of the connections that hold early (out-of-order) segments.
+//!
+//! Such connections are few among all flows, so a random sample of the flow table would miss them.
 
-use super::eviction::Worth;
-use super::table::{Entry, FairTable};
+use crate::ids::table::eviction::Worth;
+use crate::ids::table::{Entry, FairTable};
 use netslice::wire::FlowKey;
 use netslice::{Bucket, Time};
 use std::net::IpAddr;
 use std::time::Duration;
 
-/// TCP has tried several times to fill a gap that is this old.
+/// TCP has retransmitted several times when a gap is this old.
 const STALLED: Duration = Duration::from_secs(5);
 
-pub struct Holder {
-    /// Who sent the latest of the segments.
+/// A connection that holds early segments.
+pub struct EarlyHolder {
+    /// The host that sent the latest early segment.
     pub sender: IpAddr,
     pub is_confirmed: bool,
     pub weight: usize,
 }
 
-impl Entry for Holder {
+impl Entry for EarlyHolder {
     const DRAWS: usize = 16;
 
-    /// It is only used when its gap shrinks, so `idle` is how long that has not happened.
+    /// An entry counts as used only when its gap shrinks, so `idle` is the time since then.
     fn worth(&self, idle: Duration) -> Worth {
         if self.is_confirmed && idle < STALLED { Worth::Confirmed } else { Worth::Unconfirmed }
     }
@@ -35,13 +37,13 @@ impl Entry for Holder {
     }
 }
 
-/// Notes what a connection holds now.
+/// Records what a connection holds now.
 #[cold]
 pub fn update(
-    holders: &mut FairTable<Holder>,
+    holders: &mut FairTable<EarlyHolder>,
     bucket: Bucket,
     key: FlowKey,
-    new: Holder,
+    new: EarlyHolder,
     now: Time,
 ) {
     let weight = new.weight;
@@ -51,7 +53,8 @@ pub fn update(
         return;
     }
     if before == 0 || weight < before {
-        holders.get_or_insert(bucket, key, now, || Holder { weight: 0, ..new }).weight = weight;
+        holders.get_or_insert(bucket, key, now, || EarlyHolder { weight: 0, ..new }).weight =
+            weight;
     } else if let Some(holder) = holders.peek_mut(bucket, &key) {
         *holder = new;
     }

@@ -1,22 +1,24 @@
-//! Finding thousands of patterns in one pass.
+//! The multi-pattern matcher (MPM), which finds thousands of literals in one pass.
 //!
-//! An automaton has to wait for each lookup before the next. Here every position's four bytes are
-//! hashed into a table of flags, independently, and the flags of up to three positions are combined,
-//! eight positions at a time. The few that remain are looked up by up to twelve bytes, and compared.
+//! Aho-Corasick must finish each table lookup before it can start the next. Here the four bytes (a
+//! *gram*) at every position are hashed into a table of flags, and these lookups are independent.
+//! The flags of up to three grams are then combined, eight positions at a time. The few positions
+//! that remain are looked up in a hash table by a *key* of up to twelve bytes, and compared.
 
 use aho_corasick::AhoCorasick;
 use hashbrown::HashMap;
 use netslice::{Error, Result};
 use std::ops::Range;
 
-/// Of a longer pattern, only a part should be given.
+/// The longest pattern. The caller passes only a part of a longer one.
 pub const LONGEST: usize = 32;
 const GRAM: usize = 4;
-/// The positions that are filtered together, which make 64 words of flags.
+/// How many positions are filtered together. Their flags fill 64 words.
 const PIECE: usize = 512;
 /// The offset of the last gram of a key.
 const OVERLAP: usize = 8;
-/// For each class of patterns: the bytes of its key, and the flag of each gram with its offset.
+/// The classes of patterns by length. Each has the length of its key, and for each gram of the key
+/// its flag bit and its offset.
 const CLASSES: [(usize, &[(u8, usize)]); 4] = [
     (4, &[(0, 0)]),
     (6, &[(1, 0), (4, 2)]),
@@ -37,40 +39,44 @@ pub struct Pattern<'a> {
 struct Entry {
     bytes: [u8; LONGEST],
     len: u8,
-    /// Where its key starts.
+    /// Where the key starts in the pattern.
     offset: u8,
     nocase: bool,
     id: u32,
-    /// The next with the same key.
+    /// The index of the next entry with the same key.
     next: Option<u32>,
 }
 
 impl Entry {
+    /// Returns the pattern's range in `text`, if it occurs with its key at `key_at`.
     #[inline]
     fn place(&self, text: &[u8], key_at: usize) -> Option<Range<usize>> {
         let start = key_at.checked_sub(self.offset.into())?;
         let bytes = &self.bytes[..self.len.into()];
         let there = text.get(start..start + bytes.len())?;
-        (there == bytes || self.nocase && there.eq_ignore_ascii_case(bytes))
-            .then_some(start..start + bytes.len())
+        let is_match = there == bytes || (self.nocase && there.eq_ignore_ascii_case(bytes));
+        is_match.then_some(start..start + bytes.len())
     }
 }
 
-pub struct Matcher {
+pub struct Mpm {
+    /// The flag bits for each hash of a gram.
     flags: Box<[u8; 1 << 16]>,
+    /// The index of the first entry for each key.
     first: HashMap<u64, u32>,
     entries: Vec<Entry>,
-    /// For the patterns that are shorter than a gram, with their entries.
+    /// An automaton for the patterns that are shorter than a gram, with their entries.
     short: Option<(AhoCorasick, Vec<Entry>)>,
 }
 
+/// Hashes the gram at the start of `folded` to an index into the flags.
 #[inline(always)]
 fn slot(folded: &[u8]) -> usize {
     (folded.first_chunk().map_or(0, |&gram| u32::from_le_bytes(gram)).wrapping_mul(0x9e37_79b1)
         >> 16) as usize
 }
 
-/// The numbers of those that are set.
+/// The positions of the set bits, from the lowest.
 #[inline(always)]
 fn bits(mut word: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
@@ -80,7 +86,8 @@ fn bits(mut word: u64) -> impl Iterator<Item = usize> {
     })
 }
 
-/// Leaves a bit for each class at each position that has all its flags. Returns which words have any.
+/// Sets a bit in `words` for each class and position whose grams all have their flags. Returns a
+/// bitmap of the words that are not zero.
 #[inline]
 fn combine(flags: &[u8; PIECE + OVERLAP], words: &mut [u64]) -> u64 {
     let from = |at: usize| flags[at..].as_chunks::<8>().0.iter().map(|&it| u64::from_le_bytes(it));
@@ -94,6 +101,7 @@ fn combine(flags: &[u8; PIECE + OVERLAP], words: &mut [u64]) -> u64 {
     words.iter().rev().fold(0, |any, &word| 2 * any + u64::from(word != 0))
 }
 
+/// The hash table key for the first `len` bytes of `text`, in folded case.
 #[inline(always)]
 fn key(text: &[u8], len: usize) -> u64 {
     let bytes = text
@@ -104,10 +112,10 @@ fn key(text: &[u8], len: usize) -> u64 {
     bits as u64 ^ ((bits >> 64) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
-impl Matcher {
-    /// `None` without patterns.
+impl Mpm {
+    /// Returns `None` if there are no patterns.
     pub fn new(patterns: &[Pattern<'_>]) -> Result<Option<Self>> {
-        let mut matcher = Matcher {
+        let mut mpm = Mpm {
             flags: Box::new([0; 1 << 16]),
             first: HashMap::new(),
             entries: Vec::new(),
@@ -130,43 +138,39 @@ impl Matcher {
             };
             // Many patterns start alike, so each takes a key that is still free, if it has one.
             let offset = (0..=bytes.len() - len)
-                .find(|&at| !matcher.first.contains_key(&key(&bytes[at..], len)))
+                .find(|&at| !mpm.first.contains_key(&key(&bytes[at..], len)))
                 .unwrap_or(0);
             for &(flag, at) in grams {
-                matcher.flags[slot(&std::array::from_fn::<_, GRAM, _>(|byte| {
-                    bytes[offset + at + byte] | FOLD as u8
-                }))] |= 1 << flag;
+                let gram: [u8; GRAM] = std::array::from_fn(|i| bytes[offset + at + i] | FOLD as u8);
+                mpm.flags[slot(&gram)] |= 1 << flag;
             }
-            let next =
-                matcher.first.insert(key(&bytes[offset..], len), matcher.entries.len() as u32);
-            matcher.entries.push(Entry { offset: offset as u8, next, ..entry });
+            let next = mpm.first.insert(key(&bytes[offset..], len), mpm.entries.len() as u32);
+            mpm.entries.push(Entry { offset: offset as u8, next, ..entry });
         }
         if !short.is_empty() {
             let automaton = AhoCorasick::builder()
                 .ascii_case_insensitive(true)
                 .build(short.iter().map(|it| &it.bytes[..it.len.into()]));
-            matcher.short =
-                Some((automaton.map_err(|error| Error::new("the rules", error))?, short));
+            mpm.short = Some((automaton.map_err(|error| Error::new("the rules", error))?, short));
         }
-        Ok((!patterns.is_empty()).then_some(matcher))
+        Ok((!patterns.is_empty()).then_some(mpm))
     }
 
-    /// Calls `found` with the ID and the place of every occurrence, in no order.
+    /// Calls `found` with the ID and the range of every occurrence, in no particular order.
     pub fn scan(&self, text: &[u8], mut found: impl FnMut(u32, Range<usize>)) {
         if let Some((automaton, entries)) = &self.short {
             for candidate in automaton.find_overlapping_iter(text) {
                 let entry = &entries[candidate.pattern().as_usize()];
-                entry
-                    .place(text, candidate.start())
-                    .into_iter()
-                    .for_each(|place| found(entry.id, place));
+                if let Some(place) = entry.place(text, candidate.start()) {
+                    found(entry.id, place);
+                }
             }
         }
         let mut folded = [0; PIECE + OVERLAP + GRAM];
         let mut flags = [0; PIECE + OVERLAP];
         for start in (0..text.len().saturating_sub(GRAM - 1)).step_by(PIECE) {
             let rest = &text[start..];
-            // What is left after the text can only cause a comparison.
+            // Stale bytes after the end of the text can only cause a needless comparison.
             folded.iter_mut().zip(rest).for_each(|(folded, byte)| *folded = byte | FOLD as u8);
             let len = rest.len().min(PIECE).next_multiple_of(16);
             self.look_up_grams(&folded, &mut flags[..len + OVERLAP]);
@@ -191,6 +195,7 @@ impl Matcher {
         }
     }
 
+    /// Compares the patterns whose key of `len` bytes occurs at `at`.
     #[inline]
     fn confirm(
         &self,
@@ -201,7 +206,9 @@ impl Matcher {
     ) {
         let mut next = self.first.get(&key(text.get(at..).unwrap_or_default(), len)).copied();
         while let Some(entry) = next.and_then(|index| self.entries.get(index as usize)) {
-            entry.place(text, at).into_iter().for_each(|place| found(entry.id, place));
+            if let Some(place) = entry.place(text, at) {
+                found(entry.id, place);
+            }
             next = entry.next;
         }
     }
@@ -224,7 +231,7 @@ mod tests {
         })]
 
         #[test]
-        fn it_finds_what_a_naive_search_finds(
+        fn finds_what_a_naive_search_finds(
             text in letters(0..1200),
             pieces in prop::collection::vec((0..1200usize, 1..=LONGEST, any::<bool>()), 1..40),
             others in prop::collection::vec(letters(1..16), 1..20),
@@ -232,10 +239,11 @@ mod tests {
             let pieces = pieces.iter().filter_map(|&(at, len, nocase)| Some((text.get(at..at + len)?, nocase)));
             let all = pieces.chain(others.iter().map(|bytes| (&bytes[..], bytes.len() % 2 == 0)));
             let patterns: Vec<_> = all.zip(0..).map(|((bytes, nocase), id)| Pattern { bytes, nocase, id }).collect();
-            let (mut fast, mut naive) = (Vec::new(), Vec::new());
-            Matcher::new(&patterns).unwrap().unwrap().scan(&text, |id, place| fast.push((id, place.start)));
+            let mut fast = Vec::new();
+            let mut naive = Vec::new();
+            Mpm::new(&patterns).unwrap().unwrap().scan(&text, |id, place| fast.push((id, place.start)));
             for Pattern { bytes, nocase, id } in patterns {
-                let is_there = |there: &[u8]| there == bytes || nocase && there.eq_ignore_ascii_case(bytes);
+                let is_there = |there: &[u8]| there == bytes || (nocase && there.eq_ignore_ascii_case(bytes));
                 naive.extend(text.windows(bytes.len()).enumerate().filter(|it| is_there(it.1)).map(|it| (id, it.0)));
             }
             fast.sort();

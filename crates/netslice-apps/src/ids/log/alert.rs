@@ -1,16 +1,21 @@
-//! An alert as a frame between the stages, and as a line.
+//! Encodes an alert as a frame, and formats that frame as a line of text or EVE JSON.
+//!
+//! The frame has one byte each for flags, IP protocol, direction and application protocol, and then
+//! the two endpoints. Parts follow as TLVs, with a type of one byte and a length of two.
 
-use super::apps::{App, Buffer, Fields};
-use super::rules::About;
-use super::{Format, escape};
+use crate::ids::app_layer::{App, Buffer, Fields};
+use crate::ids::rules::SignatureInfo;
+use crate::ids::{Format, escape};
 use netslice::wire::{FlowKey, protocol};
 use netslice::{Context, Time};
 use std::io::Write;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-/// Four bytes of flags and protocols, and two ends. Parts with a kind and a length follow.
-const FIXED: usize = 4 + 2 * END;
-const END: usize = 18;
+/// The length of the frame before its parts.
+const FIXED_LEN: usize = 4 + 2 * ENDPOINT_LEN;
+/// The length of an endpoint: an IPv6 or IPv4-mapped address, and a port.
+const ENDPOINT_LEN: usize = 18;
+/// The type of the part that holds the rule's [`label`]. The other types are buffers.
 const LABEL: u8 = u8::MAX;
 const LONGEST_PART: usize = 256;
 const APPS: [(App, &str); 3] = [(App::Http, "http"), (App::Dns, "dns"), (App::Tls, "tls")];
@@ -24,9 +29,9 @@ const SHOWN: [(Buffer, &str); 6] = [
     (Buffer::ServerName, "sni"),
 ];
 
-/// The part of a line that is the same for all alerts of a rule.
+/// Formats the part of a line that is the same for all alerts of a rule.
 pub fn label(
-    About { gid, sid, rev, message, category, severity, metadata }: &About,
+    SignatureInfo { gid, sid, rev, message, category, severity, metadata }: &SignatureInfo,
     format: Format,
 ) -> Vec<u8> {
     let quoted = |text: &str| {
@@ -45,9 +50,9 @@ pub fn label(
         return format!("[{gid}:{sid}:{rev}] {message}{class} [Priority: {severity}]").into();
     }
     let mut keys = std::collections::BTreeMap::<_, Vec<_>>::new();
-    metadata
-        .iter()
-        .for_each(|(key, value)| keys.entry(quoted(key)).or_default().push(quoted(value)));
+    for (key, value) in metadata {
+        keys.entry(quoted(key)).or_default().push(quoted(value));
+    }
     let keys: Vec<_> = keys
         .iter()
         .map(|(key, values)| format!(r#""{key}":["{}"]"#, values.join(r#"",""#)))
@@ -86,6 +91,7 @@ impl<'a> Alert<'a> {
         }
     }
 
+    /// Encodes the alert in a new frame, and sends that to `output`.
     #[inline]
     pub fn send(&self, output: usize, cx: &mut Context) {
         let shown = self.fields.iter().flat_map(|fields| {
@@ -97,7 +103,7 @@ impl<'a> Alert<'a> {
         let parts = [(LABEL, self.label)].into_iter().chain(parts);
         cx.count("alerts", 1);
         let Some(mut frame) =
-            cx.alloc(FIXED + parts.clone().map(|(_, bytes)| 3 + bytes.len()).sum::<usize>())
+            cx.alloc(FIXED_LEN + parts.clone().map(|(_, bytes)| 3 + bytes.len()).sum::<usize>())
         else {
             return cx.count_lost_copy();
         };
@@ -127,6 +133,7 @@ impl<'a> Alert<'a> {
     }
 }
 
+/// The type and the value of each part.
 fn parts(mut rest: &[u8]) -> impl Iterator<Item = (u8, &[u8])> + Clone {
     std::iter::from_fn(move || {
         let &[kind, high, low] = rest.split_off(..3)? else { return None };
@@ -134,6 +141,7 @@ fn parts(mut rest: &[u8]) -> impl Iterator<Item = (u8, &[u8])> + Clone {
     })
 }
 
+/// Appends `value` with at least `least` digits. This is faster than `write!`.
 #[inline]
 fn decimal(mut value: u32, least: usize, out: &mut Vec<u8>) {
     let mut digits = [b'0'; 10];
@@ -143,7 +151,9 @@ fn decimal(mut value: u32, least: usize, out: &mut Vec<u8>) {
         digits[start] = b'0' + (value % 10) as u8;
         value /= 10;
     }
-    digits[start.min(10 - least)..].iter().for_each(|&digit| out.push(digit));
+    for &digit in &digits[start.min(10 - least)..] {
+        out.push(digit);
+    }
 }
 
 #[inline]
@@ -159,58 +169,63 @@ fn address(address: IpAddr, out: &mut Vec<u8>) {
     out.pop();
 }
 
-/// Writes alerts as lines. It remembers the date, which is slow to work out.
-#[derive(Default)]
-pub struct Writer {
-    second: Option<u64>,
-    date: Vec<u8>,
-    /// The start of the last line, which the other alerts of that packet share, and what it was made of.
-    head: Vec<u8>,
-    last: Option<([u8; FIXED], Time)>,
+/// The year, month and day, in UTC, that are `days` after 1970-01-01.
+fn civil_date(mut days: u64) -> (u64, u64, u64) {
+    let leap_days = |year: u64| {
+        u64::from((year.is_multiple_of(4) && !year.is_multiple_of(100)) || year.is_multiple_of(400))
+    };
+    let mut year = 1970;
+    while days >= 365 + leap_days(year) {
+        days -= 365 + leap_days(year);
+        year += 1;
+    }
+    let mut month = 1;
+    for len in [31, 28 + leap_days(year), 31, 30, 31, 30, 31, 31, 30, 31, 30] {
+        if days < len {
+            break;
+        }
+        days -= len;
+        month += 1;
+    }
+    (year, month, days + 1)
 }
 
-impl Writer {
+/// Formats alerts as lines. It caches the date, which is slow to compute.
+#[derive(Default)]
+pub struct AlertFormatter {
+    second: Option<u64>,
+    date: Vec<u8>,
+    /// The start of the last line, which the other alerts of the same packet reuse.
+    head: Vec<u8>,
+    /// The fixed bytes and the time from which `head` was made.
+    last: Option<([u8; FIXED_LEN], Time)>,
+}
+
+impl AlertFormatter {
     #[inline]
     fn time(&mut self, time: Time, out: &mut Vec<u8>) {
         let second = time.as_nanos() / 1_000_000_000;
         if self.second.replace(second) != Some(second) {
-            let mut year = 1970;
-            let mut day = second / 86_400;
-            let leap = |year: u64| {
-                u64::from(
-                    year.is_multiple_of(4) && !year.is_multiple_of(100) || year.is_multiple_of(400),
-                )
-            };
-            while day >= 365 + leap(year) {
-                (year, day) = (year + 1, day - 365 - leap(year));
-            }
-            let months = [31, 28 + leap(year), 31, 30, 31, 30, 31, 31, 30, 31, 30];
-            let month = 1 + months
-                .iter()
-                .take_while(|&&len| day.checked_sub(len).map(|left| day = left).is_some())
-                .count();
+            let (year, month, day) = civil_date(second / 86_400);
             let hour = second / 3600 % 24;
             let minute = second / 60 % 60;
             let second = second % 60;
             self.date.clear();
-            let _ = write!(
-                self.date,
-                "{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}.",
-                day + 1
-            );
+            let _ =
+                write!(self.date, "{year}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}.");
         }
         out.extend(&self.date);
         decimal((time.as_nanos() / 1000 % 1_000_000) as u32, 6, out);
         out.extend(b"+0000");
     }
 
-    /// Does nothing with a frame that is no alert.
+    /// Appends the line for the alert in `frame`. A frame that is too short is ignored.
     #[inline]
     pub fn write(&mut self, frame: &[u8], time: Time, format: Format, out: &mut Vec<u8>) {
-        let Some((fixed, rest)) = frame.split_first_chunk::<FIXED>() else { return };
-        let &[flags, carried, direction, app, ref ends @ ..] = fixed;
+        let Some((fixed, rest)) = frame.split_first_chunk::<FIXED_LEN>() else { return };
+        let &[flags, ip_protocol, direction, app, ref ends @ ..] = fixed;
         let ends = [0, 1].map(|end| {
-            let [octets @ .., high, low] = ends.as_chunks::<END>().0[end];
+            let [octets @ .., high, low] = ends.as_chunks::<ENDPOINT_LEN>().0[end];
             let address = IpAddr::V6(Ipv6Addr::from(octets));
             SocketAddr::new(
                 if flags & 2 == 0 { address.to_canonical() } else { address },
@@ -218,11 +233,15 @@ impl Writer {
             )
         });
         let app = APPS.iter().find(|it| it.0 as u8 == app).map(|it| it.1);
-        let line = Line { ends, carried, is_blocked: flags & 1 != 0, direction, app, parts: rest };
-        if self.last.replace((*fixed, time)) != self.last {
+        let line =
+            Line { ends, ip_protocol, is_blocked: flags & 1 != 0, direction, app, parts: rest };
+        if self.last != Some((*fixed, time)) {
+            self.last = Some((*fixed, time));
             let mut head = std::mem::take(&mut self.head);
             head.clear();
-            head.extend(if format == Format::Eve { r#"{"timestamp":""# } else { "" }.as_bytes());
+            if format == Format::Eve {
+                head.extend(br#"{"timestamp":""#);
+            }
             self.time(time, &mut head);
             if format == Format::Eve {
                 line.eve_head(&mut head);
@@ -239,9 +258,10 @@ impl Writer {
     }
 }
 
+/// An alert frame, decoded.
 struct Line<'a> {
     ends: [SocketAddr; 2],
-    carried: u8,
+    ip_protocol: u8,
     is_blocked: bool,
     direction: u8,
     app: Option<&'static str>,
@@ -250,11 +270,11 @@ struct Line<'a> {
 
 impl Line<'_> {
     fn has_ports(&self) -> bool {
-        [protocol::TCP, protocol::UDP].contains(&self.carried)
+        [protocol::TCP, protocol::UDP].contains(&self.ip_protocol)
     }
 
     fn protocol(&self, out: &mut Vec<u8>) {
-        match self.carried {
+        match self.ip_protocol {
             protocol::TCP => out.extend(b"TCP"),
             protocol::UDP => out.extend(b"UDP"),
             protocol::ICMP => out.extend(b"ICMP"),
@@ -294,10 +314,15 @@ impl Line<'_> {
         }
     }
 
+    /// Appends the EVE fields between the timestamp and the rule's label.
     #[inline]
     fn eve_head(&self, out: &mut Vec<u8>) {
         out.extend(br#"","flow_id":"#);
-        decimal(FlowKey::new(self.carried, self.ends[0], self.ends[1]).symmetric_hash(), 1, out);
+        decimal(
+            FlowKey::new(self.ip_protocol, self.ends[0], self.ends[1]).symmetric_hash(),
+            1,
+            out,
+        );
         out.extend(br#","event_type":"alert""#);
         for (names, end) in
             [[r#","src_ip":""#, r#","src_port":"#], [r#","dest_ip":""#, r#","dest_port":"#]]
@@ -321,6 +346,7 @@ impl Line<'_> {
         });
     }
 
+    /// Appends the EVE fields from the rule's label on.
     #[inline]
     fn eve(&self, out: &mut Vec<u8>) {
         let string = |name: &str, bytes: &[u8], out: &mut Vec<u8>| {
@@ -330,11 +356,11 @@ impl Line<'_> {
         };
         out.extend(self.part(LABEL).unwrap_or_default());
         out.push(b'}');
-        out.extend(
-            [br#","direction":"to_server""#, br#","direction":"to_client""#]
-                .get(usize::from(self.direction))
-                .map_or(&[][..], |it| &it[..]),
-        );
+        match self.direction {
+            0 => out.extend(br#","direction":"to_server""#),
+            1 => out.extend(br#","direction":"to_client""#),
+            _ => {}
+        }
         if let Some(app) = self.app {
             let _ = write!(out, r#","app_proto":"{app}""#);
             let [opening, closing] =
@@ -347,7 +373,9 @@ impl Line<'_> {
                 };
                 string(name, bytes, out);
             }
-            out.extend(self.fields().next().map_or("", |_| closing).as_bytes());
+            if self.fields().next().is_some() {
+                out.extend(closing.as_bytes());
+            }
         }
         if let Some(payload) = self.part(Buffer::Payload as u8) {
             out.push(b',');

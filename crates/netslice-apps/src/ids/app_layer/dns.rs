@@ -1,4 +1,4 @@
-//! The names in a DNS query (RFC 1035 §4.1).
+//! Parses the names in a DNS query (RFC 1035 §4.1).
 
 use super::{Buffer, Fields};
 
@@ -15,13 +15,16 @@ fn name(message: &[u8], mut at: usize, out: &mut Vec<u8>) -> Option<usize> {
         match usize::from(*message.get(at)?) {
             0 => return end.or(Some(at + 1)),
             len @ 1..64 if out.len() - start < 1024 => {
-                out.extend((out.len() > start).then_some(b'.'));
+                if out.len() > start {
+                    out.push(b'.');
+                }
                 out.extend(message.get(at + 1..at + 1 + len)?);
                 at += 1 + len;
             }
             high @ 192.. => {
-                (end, at) =
-                    (end.or(Some(at + 2)), (high & 63) << 8 | usize::from(*message.get(at + 1)?))
+                // A compression pointer. The name ends after the first one.
+                end.get_or_insert(at + 2);
+                at = (high & 63) << 8 | usize::from(*message.get(at + 1)?);
             }
             _ => return None,
         }
@@ -32,13 +35,13 @@ fn name(message: &[u8], mut at: usize, out: &mut Vec<u8>) -> Option<usize> {
 /// The questions of one message.
 pub struct Questions {
     at: usize,
-    /// Of those that the header announces.
+    /// How many of the announced questions are still unread.
     left: u16,
     read: u16,
 }
 
 impl Questions {
-    /// A response has none that count.
+    /// Starts at the first question. The questions of a response are ignored.
     pub fn of(message: &[u8]) -> Self {
         let left = match message.first_chunk::<HEADER>() {
             Some(&[_, _, 0..128, _, high, low, ..]) => u16::from_be_bytes([high, low]),
@@ -47,12 +50,12 @@ impl Questions {
         Questions { at: HEADER, left, read: 0 }
     }
 
-    /// Whether more follow those that were read without a fault.
+    /// Whether questions remain unread, other than after a malformed one.
     pub fn has_unread(&self) -> bool {
         self.left > 0
     }
 
-    /// Puts the next one's name in `fields`.
+    /// Puts the next question's name in `fields`, and returns whether there was one.
     pub fn next(&mut self, message: &[u8], fields: &mut Fields) -> bool {
         fields.clear();
         if self.left == 0 || self.read == MAX_QUESTIONS {

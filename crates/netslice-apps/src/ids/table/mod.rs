@@ -1,6 +1,12 @@
-//! A table of flows, like [`netslice::FlowTable`], that can name an entry to [evict](super::eviction).
+//! A flow table like [`netslice::FlowTable`] that can also choose an entry to [evict](eviction),
+//! and the other bounded state of the detector.
 
-use super::eviction::{self, Dice, Sample, Worth};
+pub mod eviction;
+pub mod host_counts;
+pub mod memcap;
+pub mod prefetch;
+
+use eviction::{Rng, Sample, Worth};
 use hashbrown::DefaultHashBuilder;
 use indexmap::IndexMap;
 use netslice::wire::FlowKey;
@@ -13,23 +19,24 @@ use std::time::Duration;
 const GROUP: usize = 16;
 const GROUPS: usize = Bucket::COUNT / GROUP;
 
+/// What the table needs to know of a value, to choose a victim.
 pub trait Entry {
-    /// How many entries are looked at for one eviction.
+    /// How many entries are sampled for one eviction.
     const DRAWS: usize = eviction::MAX_DRAWS;
 
     fn worth(&self, idle: Duration) -> Worth;
 
-    /// The host that it is charged to.
+    /// The host that the entry is charged to.
     fn owner(&self, key: &FlowKey) -> IpAddr;
 
-    /// What it has of a cap that all replicas share. The table must be [told](FairTable::reweigh) of
-    /// each change.
+    /// How much the entry uses of a cap that all replicas share. Each change must be
+    /// [reported](FairTable::reweigh) to the table.
     fn weight(&self) -> usize {
         0
     }
 }
 
-/// What an eviction is to make room for.
+/// The resource that an eviction is to free.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Shortage {
     Entries,
@@ -38,13 +45,14 @@ pub enum Shortage {
 
 pub type Victim = Sample<(Bucket, FlowKey)>;
 
-/// The entries of one bucket. They lie in a vector, so one can be drawn at random.
+/// The entries of one bucket. They lie in a vector, so that one can be drawn at random.
 struct Shard<V> {
-    /// With each value, when it was last used.
+    /// Each value has the time of its last use.
     entries: IndexMap<FlowKey, (Time, V), DefaultHashBuilder>,
     weight: usize,
 }
 
+/// A flow table whose evictions fall on the hosts that use more than their share.
 pub struct FairTable<V> {
     shards: Box<[Shard<V>]>,
     /// How many entries each group of buckets has.
@@ -52,16 +60,16 @@ pub struct FairTable<V> {
     len: usize,
     weight: usize,
     limit: usize,
-    /// The entries that each bucket has room for from the start.
+    /// The capacity that each bucket has from the start.
     reserved: usize,
     idle: Duration,
     next_group: usize,
     next_sweep: Time,
-    dice: Dice,
+    rng: Rng,
 }
 
 impl<V: Entry> FairTable<V> {
-    /// It keeps an entry for one to two times `idle` after its last use.
+    /// Creates a table that keeps an entry for one to two times `idle` after its last use.
     pub fn new(limit: usize, idle: Duration) -> Self {
         let reserved = limit.div_ceil(Bucket::COUNT).min(1 << 16);
         let shard = |_| Shard {
@@ -78,7 +86,7 @@ impl<V: Entry> FairTable<V> {
             idle,
             next_group: 0,
             next_sweep: Time::default(),
-            dice: Dice::default(),
+            rng: Rng::default(),
         }
     }
 
@@ -86,24 +94,24 @@ impl<V: Entry> FairTable<V> {
         self.len
     }
 
-    /// That of all its entries.
+    /// The total weight of all entries.
     pub fn weight(&self) -> usize {
         self.weight
     }
 
-    /// Whether another entry has to go before this one is inserted.
+    /// Whether an entry must be evicted before `key` can be inserted.
     #[inline]
     pub fn lacks_room_for(&self, bucket: Bucket, key: &FlowKey) -> bool {
         self.len >= self.limit && self.peek(bucket, key).is_none()
     }
 
-    /// Like [`get`](Self::get), but it does not count as a use.
+    /// Like [`get`](Self::get), but does not refresh the entry's idle time.
     #[inline]
     pub fn peek(&self, bucket: Bucket, key: &FlowKey) -> Option<&V> {
         self.shards[bucket.index()].entries.get(key).map(|(_, value)| value)
     }
 
-    /// Like [`peek`](Self::peek), to change it.
+    /// Like [`peek`](Self::peek), for changing the value.
     pub fn peek_mut(&mut self, bucket: Bucket, key: &FlowKey) -> Option<&mut V> {
         self.shards[bucket.index()].entries.get_mut(key).map(|(_, value)| value)
     }
@@ -115,7 +123,8 @@ impl<V: Entry> FairTable<V> {
         Some(value)
     }
 
-    /// A new entry must have no weight yet.
+    /// Returns the value of `key`, which `first` makes if it is new. A new value must have no
+    /// weight.
     #[inline]
     pub fn get_or_insert(
         &mut self,
@@ -160,7 +169,7 @@ impl<V: Entry> FairTable<V> {
         Some((key, value))
     }
 
-    /// The bucket of entry number `index` of the whole table, and its index there.
+    /// Maps an index into the whole table to a bucket and an index within that bucket.
     fn locate(&self, mut index: usize) -> Option<(Bucket, usize)> {
         let mut contains = |len: usize| {
             let is_within = index < len;
@@ -175,7 +184,7 @@ impl<V: Entry> FairTable<V> {
     }
 
     fn draw(&mut self, shortage: Shortage, now: Time) -> Option<Victim> {
-        let number = self.dice.below(self.len);
+        let number = self.rng.below(self.len);
         let (bucket, index) = self.locate(number)?;
         let (key, (used, value)) = self.shards[bucket.index()].entries.get_index(index)?;
         let weight = if shortage == Shortage::Weight { value.weight() } else { 1 };
@@ -188,14 +197,14 @@ impl<V: Entry> FairTable<V> {
         })
     }
 
-    /// The entry to evict. It stays until it is [removed](Self::remove).
+    /// Chooses an entry to evict. The entry stays until it is [removed](Self::remove).
     #[cold]
     pub fn victim(&mut self, shortage: Shortage, now: Time) -> Option<Victim> {
         eviction::choose((0..V::DRAWS).filter_map(|_| self.draw(shortage, now)))
     }
 
-    /// Does a little of the work of removing idle entries, if that is due. `stays` is told how long
-    /// one has been idle, and may keep it.
+    /// Removes the idle entries of one group of buckets, if a sweep is due. `stays` gets an entry's
+    /// idle time, and can keep the entry.
     #[inline]
     pub fn expire(
         &mut self,
@@ -207,8 +216,9 @@ impl<V: Entry> FairTable<V> {
             return;
         }
         let idle = self.idle;
-        let goes = |used, value: &V| now.since(used) > idle && !stays(value, now.since(used));
-        self.sweep(self.next_group, goes, &mut expired);
+        let should_remove =
+            |used, value: &V| now.since(used) > idle && !stays(value, now.since(used));
+        self.sweep(self.next_group, should_remove, &mut expired);
         self.next_group = (self.next_group + 1) % GROUPS;
         self.next_sweep = now + idle / GROUPS as u32;
     }
@@ -223,14 +233,14 @@ impl<V: Entry> FairTable<V> {
     fn sweep(
         &mut self,
         group: usize,
-        goes: impl Fn(Time, &V) -> bool,
+        should_remove: impl Fn(Time, &V) -> bool,
         removed: &mut impl FnMut(Bucket, FlowKey, V),
     ) {
         for bucket in (group * GROUP..(group + 1) * GROUP).map(|index| Bucket::of(index as u32)) {
             // Backwards, because a removal moves the last entry.
             for index in (0..self.shards[bucket.index()].entries.len()).rev() {
                 let (used, value) = &self.shards[bucket.index()].entries[index];
-                if goes(*used, value)
+                if should_remove(*used, value)
                     && let Some((key, value)) = self.remove_at(bucket, index)
                 {
                     removed(bucket, key, value);
@@ -279,20 +289,20 @@ mod tests {
     }
 
     #[test]
-    fn its_counts_agree_with_a_plain_map_while_buckets_move() {
+    fn counts_agree_with_a_plain_map_while_buckets_move() {
         let mut tables = [(); 2].map(|()| FairTable::<usize>::new(100, Duration::MAX));
         let mut plain = BTreeMap::new();
         let mut holders = [0; Bucket::COUNT];
-        let mut dice = Dice::default();
+        let mut rng = Rng::default();
         let now = Time::default();
         for _ in 0..20_000 {
-            let port = dice.below(3000) as u16;
+            let port = rng.below(3000) as u16;
             let end = ([198, 18, 0, 1], port).into();
             let key = FlowKey::new(17, end, end);
             let bucket = Bucket::of(port.into());
             let holder = &mut holders[bucket.index()];
             let [table, other] = tables.get_disjoint_mut([*holder, *holder ^ 1]).unwrap();
-            match dice.below(4) {
+            match rng.below(4) {
                 0 => assert_eq!(table.remove(bucket, &key), plain.remove(&(bucket, key))),
                 1 => {
                     table.move_bucket(bucket, other);

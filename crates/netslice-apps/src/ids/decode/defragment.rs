@@ -1,11 +1,11 @@
 //! The detector's policy for IP reassembly: where fragments overlap, the first to arrive wins, and
 //! the original fragments are kept so that they can be forwarded unchanged.
 
-use super::eviction::Worth;
-use super::memory::Held;
-use super::network;
-use super::table::Entry;
 use crate::common::reassembly::{self, Fragment, HeldFragment};
+use crate::ids::network;
+use crate::ids::table::Entry;
+use crate::ids::table::eviction::Worth;
+use crate::ids::table::memcap::FrameCap;
 use netslice::wire::header::{Ipv4, Ipv6};
 use netslice::wire::{FlowKey, ether_type, protocol};
 use netslice::{Context, Frame};
@@ -13,7 +13,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 /// The most fragments that all replicas together hold.
-pub const MAX_HELD: usize = 4096;
+pub const MAX_FRAGMENTS: usize = 4096;
 pub const MAX_PER_DATAGRAM: usize = 1024;
 /// The IPv6 extension headers that may precede a Fragment header: hop-by-hop options, routing and
 /// destination options.
@@ -112,7 +112,7 @@ impl Datagram {
 
     /// Adds a fragment, and returns whether the datagram is now complete.
     pub fn add(&mut self, header: Fragment, frame: Frame) -> bool {
-        self.weight += Held::weight(&frame);
+        self.weight += FrameCap::weight(&frame);
         self.fragments.push(HeldFragment { header, frame });
         let spans = self.fragments.iter().map(|held| held.header.span());
         while let Some(next) = spans.clone().find(|span| span.contains(&self.covered)) {

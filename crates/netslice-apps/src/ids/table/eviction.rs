@@ -1,43 +1,44 @@
-//! Choosing what a full table gives up, from a random sample of its entries.
+//! Chooses the entry that a full table evicts, from a random sample.
 //!
-//! A sample costs nothing until the table is full, and needs no count for each host: one that has
-//! a large share of the table also has a large share of the sample.
+//! Sampling costs nothing until the table is full, and needs no count for each host: a host with a
+//! large share of the table also has a large share of the sample.
 
 use netslice::Time;
 use std::net::IpAddr;
 
-/// With this many, a table that is a fifth flood loses one connection in a million evictions.
+/// The sample size. If a flood fills a fifth of the table, one eviction in a million hits a real
+/// connection.
 pub const MAX_DRAWS: usize = 64;
-/// The search ends early at this many entries that are less than [`Worth::Confirmed`].
+/// Sampling ends early once it has found this many entries below [`Worth::Confirmed`].
 const ENOUGH: usize = 8;
-/// A host or network with more than one in this many of the sample's weight is evicted first.
+/// A host or network with more than 1/`FAIR_SHARE` of the sample's weight is evicted first.
 const FAIR_SHARE: usize = 4;
 
-/// How much is lost with an entry, from the least.
+/// How much is lost by evicting an entry, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Worth {
-    /// It has been unused for so long that evicting it is no sign of overload.
+    /// The entry has been idle for so long that evicting it is no sign of overload.
     Stale,
-    /// The next packet can make it again.
+    /// The next packet can recreate the entry.
     Replaceable,
-    /// Its sender may be spoofed, since nobody has answered.
+    /// The sender may be spoofed, since nobody has answered.
     Unconfirmed,
     Confirmed,
 }
 
-/// An entry that may be evicted. `place` says where its table has it.
+/// A candidate for eviction. `place` locates it in its table.
 #[derive(Clone, Copy)]
 pub struct Sample<Place> {
     pub place: Place,
     pub worth: Worth,
-    /// The host that it is charged to.
+    /// The host that the entry is charged to.
     pub owner: IpAddr,
-    /// How much it has of what is short.
+    /// How much the entry uses of the scarce resource.
     pub weight: usize,
     pub used: Time,
 }
 
-/// One IPv6 host can use all the addresses of its /64.
+/// Whether two addresses count as one host. An IPv6 host can use all addresses of its /64.
 pub fn is_same_network(one: IpAddr, other: IpAddr) -> bool {
     match (one, other) {
         (IpAddr::V6(one), IpAddr::V6(other)) => one.to_bits() >> 64 == other.to_bits() >> 64,
@@ -45,8 +46,8 @@ pub fn is_same_network(one: IpAddr, other: IpAddr) -> bool {
     }
 }
 
-/// Of the samples that are worth least, takes those of any host that has more than its share, and
-/// of those the one that has been unused for longest.
+/// Chooses the victim: the lowest worth first, then a host that is over its share, then the least
+/// recently used.
 pub fn choose<Place: Copy>(
     mut draws: impl Iterator<Item = Sample<Place>>,
 ) -> Option<Sample<Place>> {
@@ -72,7 +73,7 @@ pub fn choose<Place: Copy>(
     of_host.iter().min_by_key(|sample| sample.used).copied()
 }
 
-/// The samples of the heaviest owner if that has more than its share, and otherwise all of them.
+/// Returns the samples of the heaviest owner if that is over its share, and otherwise all samples.
 fn over_share<Place>(
     sorted: &[Sample<Place>],
     is_same: fn(IpAddr, IpAddr) -> bool,
@@ -85,12 +86,12 @@ fn over_share<Place>(
     }
 }
 
-/// Numbers for drawing samples.
+/// A deterministic random number generator for drawing samples.
 #[derive(Default)]
-pub struct Dice(u64);
+pub struct Rng(u64);
 
-impl Dice {
-    /// Zero if `end` is.
+impl Rng {
+    /// Returns a number below `end`, or zero if `end` is zero.
     pub fn below(&mut self, end: usize) -> usize {
         self.0 = self.0.wrapping_add(1);
         ((u128::from(crate::common::mix::mix(self.0)) * end as u128) >> 64) as usize

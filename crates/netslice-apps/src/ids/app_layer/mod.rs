@@ -1,11 +1,11 @@
-//! The parts of HTTP/1, DNS and TLS that rules can name.
+//! Application-layer parsers, which extract the buffers of HTTP/1, DNS and TLS that rules can name.
 
 pub mod dns;
 mod http;
-mod reader;
+mod parser;
 mod tls;
 
-pub use reader::{Found, Reader, Role};
+pub use parser::{AppParser, Found, Role};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum App {
@@ -14,6 +14,7 @@ pub enum App {
     Tls,
 }
 
+/// The data that a rule's step inspects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Buffer {
     Payload,
@@ -36,7 +37,7 @@ impl Buffer {
         Payload, Method, Uri, RawUri, Host, UserAgent, Header, RawHeader, Cookie, Query, ServerName,
     ];
 
-    /// The keywords that go before a content, the one that goes after it, and the flag of `pcre`.
+    /// The buffer's sticky keywords, its content modifier, and its `pcre` flag.
     fn names(self) -> (&'static [&'static str], &'static str, Option<char>) {
         match self {
             Payload => (&[], "", None),
@@ -53,7 +54,8 @@ impl Buffer {
         }
     }
 
-    /// With whether the keyword goes before the content.
+    /// The buffer that `keyword` names, and whether the keyword is sticky and not a content
+    /// modifier.
     pub fn named(keyword: &str) -> Option<(Self, bool)> {
         Self::ALL.into_iter().find_map(|buffer| {
             let (sticky, modifier, _) = buffer.names();
@@ -76,7 +78,7 @@ impl Buffer {
     }
 }
 
-/// The buffers of one request, response or greeting.
+/// The buffers of one HTTP head, DNS question or ClientHello, in one allocation.
 #[derive(Default)]
 pub struct Fields {
     pub bytes: Vec<u8>,
@@ -94,7 +96,7 @@ impl Fields {
         self.bytes.get(start as usize..end as usize)
     }
 
-    /// The buffer is what `write` appends.
+    /// Sets `buffer` to the bytes that `write` appends.
     fn set(&mut self, buffer: Buffer, write: impl FnOnce(&mut Vec<u8>)) {
         let start = self.bytes.len();
         write(&mut self.bytes);

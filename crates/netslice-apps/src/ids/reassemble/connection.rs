@@ -1,15 +1,16 @@
-//! One flow as the second stage sees it: who is the client, and the order of TCP's segments.
+//! One flow's tracking state: which end is the client, and the order of its TCP segments.
 //!
-//! A segment that is early goes on at once, and a copy waits. When the gap is filled, the copies
-//! follow as shadows, and the segment that filled it shares their fate.
+//! An early (out-of-order) segment is forwarded at once, and a copy of it waits. When the gap is
+//! filled, the copies follow as pseudo packets, and the segment that filled the gap inherits their
+//! verdict.
 
-use super::eviction::Worth;
-use super::health::Limit;
-use super::ingress::{ActivePorts, Ingress, Port};
-use super::mark;
-use super::memory::Held;
-use super::table::Entry;
-use super::{STALE, Shared};
+use crate::ids::health::Limit;
+use crate::ids::ingress::{ActivePorts, BridgePort, Ingress};
+use crate::ids::mark;
+use crate::ids::table::Entry;
+use crate::ids::table::eviction::Worth;
+use crate::ids::table::memcap::FrameCap;
+use crate::ids::{IdsShared, STALE_AGE};
 use netslice::wire::header::Tcp;
 use netslice::wire::{FlowKey, Packet};
 use netslice::{Context, Frame};
@@ -17,15 +18,18 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
 
-pub const MAX_HELD: usize = 8192;
-const MAX_EARLY: usize = 2048;
-/// A sequence number that is further off is not of this stream.
+/// The most early segments that all replicas together hold.
+pub const MAX_EARLY_SEGMENTS: usize = 8192;
+/// The most early segments of one direction of one connection.
+const MAX_EARLY_PER_STREAM: usize = 2048;
+/// A sequence number that is further than this from the expected one is not part of the stream.
 const WINDOW: i32 = 1 << 26;
 const LOWEST_CLIENT_PORT: u16 = 1024;
 
+/// The fields of a TCP segment that tracking needs.
 #[derive(Clone, Copy)]
 pub struct Segment {
-    /// That of its first byte of data.
+    /// The sequence number of the first byte of data, which is one past that of a SYN.
     sequence: u32,
     pub len: u32,
     acknowledged: Option<u32>,
@@ -50,7 +54,7 @@ impl Segment {
         self.flags & flag != 0
     }
 
-    /// The same data, but it ends nothing and acknowledges nothing.
+    /// Returns the segment with the same data, but without the effect of its FIN, RST or ACK.
     fn without_control(self) -> Self {
         // The data of a reset is no part of the stream, and neither is data without flags.
         let flags = if self.has(Tcp::RST) { 0 } else { self.flags & !Tcp::FIN };
@@ -58,44 +62,52 @@ impl Segment {
     }
 }
 
+/// The signed distance between two sequence numbers, which wrap.
 fn distance(from: u32, to: u32) -> i32 {
     to.wrapping_sub(from) as i32
 }
 
-/// One direction.
+/// One direction of a connection.
 #[derive(Default)]
 struct Half {
+    /// The next sequence number that the stream expects.
     next: Option<u32>,
     /// How many bytes before `next` have been seen, up to [`WINDOW`].
     seen: u32,
+    /// The receiver's latest acknowledgment number.
     acknowledged: Option<u32>,
-    has_spoken: bool,
+    has_sent: bool,
     has_ended: bool,
     has_gap: bool,
-    /// In the order of their numbers.
+    /// The copies of early segments, sorted by sequence number.
     early: VecDeque<(Segment, Frame)>,
     early_weight: usize,
 }
 
 impl Half {
+    /// How far `sequence` lies beyond the next expected byte. The result is negative for a
+    /// retransmission.
     #[inline]
     fn ahead(&self, sequence: u32) -> i32 {
         self.next.map_or(0, |next| distance(next, sequence))
     }
 
-    /// Whether the receiver has all before `sequence`, so that what we lack of it will not come again.
-    fn is_past(&self, sequence: u32) -> bool {
+    /// Whether the receiver has acknowledged all bytes before `sequence`. Any of those that were
+    /// missed will not be retransmitted.
+    fn is_acked_up_to(&self, sequence: u32) -> bool {
         self.acknowledged.is_some_and(|it| distance(sequence, it) >= 0)
     }
 
-    /// Takes a segment into the stream, over any gap, and returns its mark.
+    /// Appends a segment to the stream, across any gap, and returns the bits for its mark.
     #[inline]
     fn advance(&mut self, segment: Segment) -> u32 {
         let ahead = self.ahead(segment.sequence);
         let behind = ahead.min(0).unsigned_abs();
         let has_gap = std::mem::take(&mut self.has_gap) || ahead > 0;
-        self.seen = if has_gap { 0 } else { self.seen };
-        let is_lone = behind > self.seen;
+        if has_gap {
+            self.seen = 0;
+        }
+        let is_out_of_stream = behind > self.seen;
         let new = segment.len.saturating_sub(behind);
         if segment.len >= behind {
             self.next = Some(segment.sequence.wrapping_add(segment.len));
@@ -103,17 +115,14 @@ impl Half {
         }
         let ends = segment.has(Tcp::FIN) && segment.len >= behind;
         self.has_ended |= ends;
-        let flags = [
-            (true, mark::IN_STREAM),
-            (has_gap, mark::GAP),
-            (is_lone, mark::LONE),
-            (ends, mark::ENDS_DIRECTION),
-        ];
-        flags.iter().fold(behind.min(mark::BEHIND), |all, &(holds, flag)| {
-            all | if holds { flag } else { 0 }
-        })
+        behind.min(mark::OVERLAP_LEN)
+            | mark::IN_STREAM
+            | mark::flag_if(has_gap, mark::GAP)
+            | mark::flag_if(is_out_of_stream, mark::OUT_OF_STREAM)
+            | mark::flag_if(ends, mark::ENDS_DIRECTION)
     }
 
+    /// Whether the first copy is now in order, or `is_due` releases it in spite of a gap.
     #[inline]
     fn is_ready(&self, is_due: impl Fn(&Self, u32) -> bool) -> bool {
         self.early.front().is_some_and(|(first, _)| {
@@ -121,62 +130,68 @@ impl Half {
         })
     }
 
-    /// Sends the copies that are in order now, and those that are due in spite of a gap.
+    /// Sends as pseudo packets the copies that are now in order, and those that `is_due` releases.
     #[inline]
     fn release(
         &mut self,
         is_due: impl Fn(&Self, u32) -> bool,
-        state: u32,
-        held: &Held,
+        marks: u32,
+        cap: &FrameCap,
         cx: &mut Context,
     ) {
-        while let Some((segment, mut frame)) =
-            self.is_ready(&is_due).then(|| self.early.pop_front()).flatten()
+        while self.is_ready(&is_due)
+            && let Some((segment, mut frame)) = self.early.pop_front()
         {
-            held.give_back(&frame);
-            self.early_weight -= Held::weight(&frame);
+            cap.give_back(&frame);
+            self.early_weight -= FrameCap::weight(&frame);
             let kept =
-                frame.mark() & (mark::TO_CLIENT | mark::FROM_RIGHT) | state & mark::ESTABLISHED;
+                (frame.mark() & (mark::TO_CLIENT | mark::FROM_RIGHT)) | (marks & mark::ESTABLISHED);
             frame.set_mark(
-                kept | mark::TRACKED | mark::SHADOW | mark::STREAM_ONLY | self.advance(segment),
+                kept | mark::TRACKED | mark::PSEUDO | mark::STREAM_ONLY | self.advance(segment),
             );
             cx.send(0, frame);
         }
     }
 
-    /// Sends a segment that lets copies go, so that the verdict on those is its own.
+    /// Sends a segment that fills a gap. It goes first as a pseudo packet, then the copies follow,
+    /// and last the real frame, which inherits the verdict on them all.
     #[cold]
-    fn fill_gap(&mut self, mut frame: Frame, held: &Held, cx: &mut Context) {
-        let state = frame.mark();
+    fn fill_gap(&mut self, mut frame: Frame, cap: &FrameCap, cx: &mut Context) {
+        let marks = frame.mark();
         let mut real = None;
-        if state & mark::SHADOW == 0 {
+        if marks & mark::PSEUDO == 0 {
             real = cx.duplicate(&frame);
             frame.set_mark(
-                state | if real.is_some() { mark::SHADOW | mark::OPENS } else { mark::NO_ROOM },
+                marks
+                    | if real.is_some() {
+                        mark::PSEUDO | mark::FIRST_PSEUDO
+                    } else {
+                        mark::NO_ROOM
+                    },
             );
         }
         cx.send(0, frame);
-        self.release(|_, _| false, state, held, cx);
+        self.release(|_, _| false, marks, cap, cx);
         if let Some(mut real) = real {
-            real.set_mark(state & mark::FROM_RIGHT | mark::SETTLED);
+            real.set_mark((marks & mark::FROM_RIGHT) | mark::INHERITS_VERDICT);
             cx.send(0, real);
         }
     }
 
-    /// Returns whether there was room.
+    /// Keeps a copy of an early segment. Returns whether there was room.
     #[cold]
-    fn keep(&mut self, segment: Segment, frame: &Frame, held: &Held, cx: &mut Context) -> bool {
-        if self.early.len() == MAX_EARLY || !held.take(frame) {
+    fn keep(&mut self, segment: Segment, frame: &Frame, cap: &FrameCap, cx: &mut Context) -> bool {
+        if self.early.len() == MAX_EARLY_PER_STREAM || !cap.take(frame) {
             return false;
         }
         let Some(copy) = cx.duplicate(frame) else {
-            held.give_back(frame);
+            cap.give_back(frame);
             return false;
         };
         let place = self
             .early
             .partition_point(|(other, _)| distance(other.sequence, segment.sequence) >= 0);
-        self.early_weight += Held::weight(&copy);
+        self.early_weight += FrameCap::weight(&copy);
         self.early.insert(place, (segment, copy));
         true
     }
@@ -184,25 +199,29 @@ impl Half {
 
 #[derive(Default)]
 pub struct Connection {
-    /// That from the lesser end first.
+    /// The two directions. Half 0 goes the way of the flow's table key.
     halves: [Half; 2],
     ingress: Ingress,
+    /// The index of the half that the client sends.
     client: usize,
     is_established: bool,
     is_tcp: bool,
     has_data: bool,
-    /// The half and the number of a SYN in the middle, which begins a new connection only if it is accepted.
+    /// The half and the sequence number of a SYN that came midstream. It begins a new connection
+    /// only if the other end accepts it.
     proposed: Option<(usize, u32)>,
 }
 
 impl Entry for Box<Connection> {
     fn worth(&self, idle: Duration) -> Worth {
-        match self.is_confirmed() {
-            _ if idle > STALE => Worth::Stale,
-            true if self.is_tcp => Worth::Confirmed,
-            true => Worth::Unconfirmed,
-            false if self.has_data => Worth::Unconfirmed,
-            false => Worth::Replaceable,
+        if idle > STALE_AGE {
+            Worth::Stale
+        } else if self.is_confirmed() && self.is_tcp {
+            Worth::Confirmed
+        } else if self.is_confirmed() || self.has_data {
+            Worth::Unconfirmed
+        } else {
+            Worth::Replaceable
         }
     }
 
@@ -212,6 +231,8 @@ impl Entry for Box<Connection> {
 }
 
 impl Connection {
+    /// Starts to track a flow at a packet of half `from`. Without a SYN, the port numbers decide
+    /// which end is the client.
     pub fn new(from: usize, packet: &Packet<&[u8]>, segment: Option<Segment>) -> Self {
         let (source, destination) = packet.ports().unwrap_or_default();
         let is_client = match segment {
@@ -223,7 +244,8 @@ impl Connection {
         Connection { client, is_tcp: segment.is_some(), ..Connection::default() }
     }
 
-    /// For one that is picked up in its middle, without waiting for the other side to confirm it.
+    /// Treats a connection that was picked up midstream as established, without waiting for the
+    /// other end.
     pub fn establish(&mut self) {
         self.is_established = true;
     }
@@ -232,24 +254,26 @@ impl Connection {
     pub fn restart(&mut self, from: usize, packet: &Packet<&[u8]>, segment: Segment) {
         *self =
             Connection { ingress: self.ingress, ..Connection::new(from, packet, Some(segment)) };
-        self.halves[from ^ 1].has_spoken = true;
+        self.halves[from ^ 1].has_sent = true;
     }
 
     pub fn is_client(&self, half: usize) -> bool {
         self.client == half
     }
 
+    /// Whether both ends have sent, and one sender cannot have forged both directions.
     pub fn is_confirmed(&self) -> bool {
-        let is_answered = self.halves.iter().all(|half| half.has_spoken);
+        let is_answered = self.halves.iter().all(|half| half.has_sent);
         self.is_established && is_answered && !self.ingress.may_be_forged()
     }
 
-    /// Notes the port that a packet came from, and returns what may be believed of its segment.
+    /// Records the port that a packet came from. Returns its segment, stripped of control flags if
+    /// the port is the peer's.
     #[inline]
     pub fn check_port(
         &mut self,
         from: usize,
-        port: Port,
+        port: BridgePort,
         segment: Option<Segment>,
         active: &ActivePorts,
     ) -> Option<Segment> {
@@ -260,13 +284,14 @@ impl Connection {
         segment
     }
 
-    /// Whether it is a TCP connection that has got under way, and may still send data.
+    /// Whether this is a TCP connection that is past its handshake or has data, and may still send
+    /// more.
     pub fn is_open(&self) -> bool {
-        let may_go_on = self.halves.iter().any(|half| half.has_spoken && !half.has_ended);
+        let may_go_on = self.halves.iter().any(|half| half.has_sent && !half.has_ended);
         self.is_tcp && (self.is_established || self.has_data) && may_go_on
     }
 
-    /// That of the copies which wait for a gap to be filled.
+    /// The weight of the copies that wait for a gap to be filled.
     #[inline]
     pub fn early_weight(&self) -> usize {
         self.halves[0].early_weight + self.halves[1].early_weight
@@ -276,18 +301,21 @@ impl Connection {
         segment.len > 0 && self.halves[from].ahead(segment.sequence) > 0
     }
 
-    pub fn flush(&mut self, held: &Held, cx: &mut Context) {
-        let state = if self.is_established { mark::ESTABLISHED } else { 0 };
+    /// Sends all waiting copies, across their gaps.
+    pub fn flush(&mut self, cap: &FrameCap, cx: &mut Context) {
+        let marks = mark::flag_if(self.is_established, mark::ESTABLISHED);
         for half in [self.client, self.client ^ 1] {
-            self.halves[half].release(|_, _| true, state, held, cx);
+            self.halves[half].release(|_, _| true, marks, cap, cx);
         }
     }
 
-    /// Whether these ports are being used again.
+    /// Whether `segment` is a SYN-ACK that accepts a new connection on the same ports. A midstream
+    /// SYN is recorded for that.
     pub fn is_replaced(&mut self, from: usize, segment: Segment) -> bool {
         if !segment.has(Tcp::SYN) {
             return false;
-        } else if segment.has(Tcp::ACK) {
+        }
+        if segment.has(Tcp::ACK) {
             return segment.acknowledged.is_some_and(|it| self.proposed == Some((from ^ 1, it)));
         }
         let half = &self.halves[from];
@@ -297,112 +325,116 @@ impl Connection {
         false
     }
 
-    /// Returns the mark of a packet from half `from`.
+    /// Updates the handshake state with a packet of half `from`, and returns the bits for its mark.
     #[inline]
     pub fn note(&mut self, from: usize, segment: Option<Segment>) -> u32 {
-        let is_first = !self.halves[from].has_spoken;
+        let is_first = !self.halves[from].has_sent;
         self.has_data |= segment.is_some_and(|it| it.len > 0);
-        self.halves[from].has_spoken |= segment.is_none_or(|it| !it.has(Tcp::RST));
+        self.halves[from].has_sent |= segment.is_none_or(|it| !it.has(Tcp::RST));
         let confirms =
             segment.is_none_or(|it| it.flags & (Tcp::SYN | Tcp::ACK | Tcp::RST) == Tcp::ACK);
-        self.is_established |= confirms && self.halves.iter().all(|half| half.has_spoken);
-        let flags = [
-            (is_first, mark::BEGINS_DIRECTION),
-            (from != self.client, mark::TO_CLIENT),
-            (self.is_established, mark::ESTABLISHED),
-        ];
-        flags.iter().fold(mark::TRACKED, |all, &(holds, flag)| all | if holds { flag } else { 0 })
+        self.is_established |= confirms && self.halves.iter().all(|half| half.has_sent);
+        mark::TRACKED
+            | mark::flag_if(is_first, mark::BEGINS_DIRECTION)
+            | mark::flag_if(from != self.client, mark::TO_CLIENT)
+            | mark::flag_if(self.is_established, mark::ESTABLISHED)
     }
 
+    /// Handles an acknowledgment of the data in `half`, and skips the gaps that the receiver has
+    /// passed.
     #[inline]
     fn acknowledge(
         &mut self,
         half: usize,
         sequence: u32,
-        state: u32,
-        held: &Held,
+        marks: u32,
+        cap: &FrameCap,
         cx: &mut Context,
     ) {
         let half = &mut self.halves[half];
         half.acknowledged = Some(sequence);
         if half.ahead(sequence).unsigned_abs() > WINDOW as u32 {
-            // We were wrong about where the stream is.
-            half.release(|_, _| true, state, held, cx);
+            // The acknowledgment is far from the tracked position, so resynchronise on it.
+            half.release(|_, _| true, marks, cap, cx);
             half.next = None;
             half.has_gap = true;
         }
         half.next.get_or_insert(sequence);
-        half.release(Half::is_past, state, held, cx);
+        half.release(Half::is_acked_up_to, marks, cap, cx);
     }
 
-    /// Sends the frame on, after any copies that have to come first. Returns whether the flow is over.
-    /// Without `may_wait`, no copy of an early segment is kept.
+    /// Sends the frame on, after any copies that must precede it. Returns whether the flow is over.
+    /// Unless `may_wait` is set, no copy of an early segment is kept.
     #[inline]
-    pub fn take(
+    pub fn add_segment(
         &mut self,
         from: usize,
         segment: Segment,
         mut frame: Frame,
         may_wait: bool,
-        shared: &Shared,
+        shared: &IdsShared,
         cx: &mut Context,
     ) -> bool {
-        let held = &shared.segments;
-        let mut state = frame.mark();
+        let cap = &shared.segments;
+        let mut marks = frame.mark();
         let ahead = self.halves[from].ahead(segment.sequence);
-        // Only a reset with just the right number counts (RFC 5961 §3.2).
+        // Only a reset with exactly the expected sequence number counts (RFC 5961 §3.2).
         let is_reset =
             segment.has(Tcp::RST) && (0..=i32::from(self.halves[from].has_ended)).contains(&ahead);
         if is_reset {
-            self.flush(held, cx);
+            self.flush(cap, cx);
         } else if let Some(sequence) = segment.acknowledged
             && !segment.has(Tcp::RST)
             && ahead.unsigned_abs() <= WINDOW as u32
         {
-            self.acknowledge(from ^ 1, sequence, state, held, cx);
+            self.acknowledge(from ^ 1, sequence, marks, cap, cx);
         }
         let half = &mut self.halves[from];
-        let is_refused = segment.has(Tcp::RST)
-            || ahead.unsigned_abs() > WINDOW as u32
-            || if segment.has(Tcp::SYN) { ahead != 0 } else { !segment.has(Tcp::ACK) };
+        let has_usable_flags =
+            if segment.has(Tcp::SYN) { ahead == 0 } else { segment.has(Tcp::ACK) };
+        let is_refused =
+            segment.has(Tcp::RST) || ahead.unsigned_abs() > WINDOW as u32 || !has_usable_flags;
         // A keep-alive probe may have any one byte (RFC 9293 §3.8.4).
-        let is_probe =
-            (ahead, segment.len) == (-1, 1) && half.is_past(segment.sequence.wrapping_add(1));
+        let is_probe = ahead == -1
+            && segment.len == 1
+            && half.is_acked_up_to(segment.sequence.wrapping_add(1));
         if is_refused {
-            state |= if segment.len > 0 { mark::LONE } else { 0 };
+            marks |= mark::flag_if(segment.len > 0, mark::OUT_OF_STREAM);
         } else if (segment.len == 0 || is_probe) && !segment.has(Tcp::FIN) {
             half.next.get_or_insert(segment.sequence);
         } else if ahead <= 0 {
-            state |= half.advance(segment);
-        } else if half.is_past(segment.sequence)
+            marks |= half.advance(segment);
+        } else if half.is_acked_up_to(segment.sequence)
             || !may_wait
-            || !half.keep(segment, &frame, held, cx)
+            || !half.keep(segment, &frame, cap, cx)
         {
-            let is_full = !half.is_past(segment.sequence);
+            // The segment is early and no copy waits: either the receiver already has the missing
+            // bytes, or there is no room.
+            let is_full = !half.is_acked_up_to(segment.sequence);
             if is_full {
                 shared.count(Limit::Segments, cx);
             }
             if is_full && shared.settings.fails_closed() {
-                state |= mark::NO_ROOM;
+                marks |= mark::NO_ROOM;
             } else {
                 half.release(
                     |_, sequence| distance(sequence, segment.sequence) >= 0,
-                    state,
-                    held,
+                    marks,
+                    cap,
                     cx,
                 );
-                state |= half.advance(segment);
+                marks |= half.advance(segment);
             }
         }
-        frame.set_mark(state);
+        frame.set_mark(marks);
         if half.is_ready(|_, _| false) {
-            half.fill_gap(frame, held, cx);
+            half.fill_gap(frame, cap, cx);
             return false;
         }
         let is_over = is_reset || self.halves.iter().all(|half| half.has_ended);
         if is_over {
-            self.flush(held, cx);
-            frame.set_mark(state | mark::ENDS_FLOW);
+            self.flush(cap, cx);
+            frame.set_mark(marks | mark::ENDS_FLOW);
         }
         cx.send(0, frame);
         is_over

@@ -1,17 +1,20 @@
-//! The latest bytes of one direction of a stream: the block that is being filled, and the one before.
+//! The inspection window of one direction of a stream: the block being filled, and the block
+//! before.
 //!
-//! The blocks lie at fixed positions, so what is seen together does not depend on the segments.
+//! Blocks lie at fixed stream positions, so what the rules see together does not depend on
+//! segmentation.
 
 pub const BLOCK: u64 = 2048;
 const RING: usize = 2 * BLOCK as usize;
-/// Many streams never need more.
+/// The size of the first allocation, which is all that many streams need.
 const SHORT: usize = 512;
 
 #[derive(Default)]
 pub struct Window {
     ring: Vec<u8>,
-    /// The position after the last byte, and the first since a gap.
+    /// The stream position after the last byte.
     pub end: u64,
+    /// The stream position of the first byte after the latest gap.
     pub start: u64,
 }
 
@@ -24,13 +27,14 @@ impl Window {
         self.ring.capacity()
     }
 
-    /// The first position that is seen together with those up to `end`.
+    /// The first position of the window when the stream reaches `end`.
     #[inline]
     pub fn base(&self, end: u64) -> u64 {
         (end.div_ceil(BLOCK).saturating_sub(2) * BLOCK).max(self.start)
     }
 
-    /// The bytes from `from` on, which is not before the base.
+    /// The bytes from position `from` on, as the two parts of the ring. `from` must not precede the
+    /// base.
     #[inline]
     pub fn since(&self, from: u64) -> [&[u8]; 2] {
         let at = from as usize % RING;
@@ -39,7 +43,15 @@ impl Window {
         [first, self.ring.get(..len - first.len()).unwrap_or_default()]
     }
 
-    /// Starts to load the bytes from `from` on, and the place of the next `len`.
+    /// Appends the bytes from position `from` on to `out`.
+    #[inline]
+    pub fn copy_since(&self, from: u64, out: &mut Vec<u8>) {
+        for part in self.since(from) {
+            out.extend_from_slice(part);
+        }
+    }
+
+    /// Prefetches the bytes from position `from` on, and the place for the next `len` bytes.
     #[inline]
     pub fn prefetch(&self, from: u64, len: usize) {
         let lines = (from..self.end + len as u64).step_by(64);
@@ -48,7 +60,7 @@ impl Window {
             .for_each(netslice::cache::prefetch);
     }
 
-    /// The piece ends with its block or before.
+    /// Appends `piece`, which must not cross the end of a block.
     #[inline]
     pub fn push(&mut self, piece: &[u8]) {
         let at = self.end as usize % RING;
@@ -63,7 +75,8 @@ impl Window {
         }
     }
 
-    /// Whether bytes that start `behind` the end differ from those that we have.
+    /// Whether retransmitted `bytes`, which start `behind` bytes before the end, differ from the
+    /// window.
     #[cold]
     pub fn contradicts(&self, bytes: &[u8], behind: u64) -> bool {
         let known = behind.min(self.end - self.base(self.end));
