@@ -19,16 +19,20 @@ macro_rules! status {
 }
 
 mod bgp_table;
+mod huge_pages;
 mod loads;
 mod needs;
 mod peers;
 mod plots;
 mod programs;
+mod random;
+mod scratch;
 mod stages;
 mod suites;
 mod synthetic_text;
 
 use clap::{Parser, ValueEnum};
+use huge_pages::SamePages;
 use needs::Need;
 use netslice::cli::GraphFile;
 use netslice::{Error, Result};
@@ -63,6 +67,20 @@ enum Child {
     BenchLoad(Box<loads::Args>),
 }
 
+/// Measures a row, and has the report name its peers' versions and the pages that DPDK ran on.
+fn measure(report: &mut Report, suite: &str, mut row: Row, rig: &Rig) {
+    let needs = row.requirements_in_use(rig);
+    for need in &needs {
+        row.conditions.extend(need.versions(rig));
+    }
+    let has_dpdk = needs.iter().any(|need| need.is_dpdk());
+    let same_pages = has_dpdk.then(|| SamePages::arrange(rig));
+    if let Some(pages) = &same_pages {
+        row.conditions.insert("huge pages", pages.description.into());
+    }
+    report.measure(suite, &row, rig);
+}
+
 fn run_suites(selection: &Selection, flags: &Flags) -> Result<()> {
     let rig = Rig::new(flags)?;
     programs::netslice().map_err(|error| {
@@ -79,7 +97,7 @@ fn run_suites(selection: &Selection, flags: &Flags) -> Result<()> {
         }
         let name = suite.to_possible_value().unwrap_or_default();
         for row in suites::rows(*suite) {
-            report.measure(name.get_name(), &row, &rig);
+            measure(&mut report, name.get_name(), row, &rig);
         }
     }
     let outcome = report.finish();

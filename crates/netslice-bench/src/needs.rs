@@ -1,17 +1,37 @@
 //! What a contender needs in order to run. One that lacks something is skipped, with the reason.
 
-use crate::{Rig, bgp_table, peers};
+use crate::peers::{self, Program, Source};
+use crate::{Rig, bgp_table};
 use netslice_cli::bench::Requirement;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Need {
     /// The routing table in the corpus.
     Corpus,
-    Program(&'static str),
-    /// A peer in C, which has to compile.
-    Source(&'static peers::Source),
+    /// A program that has to be installed.
+    Program(&'static Program),
+    /// A program in C, which has to compile.
+    Source(&'static Source),
+    /// The ring crate. It is always there, and is named only so that the report gives its version.
+    Ring,
     /// This machine cannot run the contender, for the reason given.
     Impossible(&'static str),
+}
+
+impl Need {
+    /// The name and the version of each peer that this need brings in.
+    pub fn versions(self, rig: &Rig) -> Vec<(&'static str, String)> {
+        match self {
+            Need::Program(program) => program.versions(rig),
+            Need::Source(source) => source.versions(rig),
+            Need::Ring => vec![("ring", peers::ring_version())],
+            Need::Corpus | Need::Impossible(_) => Vec::new(),
+        }
+    }
+
+    pub fn is_dpdk(self) -> bool {
+        matches!(self, Need::Program(program) if program.name.starts_with("dpdk-"))
+    }
 }
 
 impl Requirement for Need {
@@ -20,10 +40,10 @@ impl Requirement for Need {
             Need::Corpus if bgp_table::path().is_none() => {
                 Some("needs the corpus, in NETSLICE_CORPUS".into())
             }
-            Need::Program(name) if !netslice_lab::installed(name) => {
+            Need::Program(Program { name, .. }) if !netslice_lab::installed(name) => {
                 Some(format!("{name} is not installed"))
             }
-            Need::Source(source) if source.build(rig).is_err() => Some(source.wants.into()),
+            Need::Source(source) if source.build(rig).is_err() => Some(source.if_missing.into()),
             Need::Impossible(reason) => Some(reason.into()),
             _ => None,
         }

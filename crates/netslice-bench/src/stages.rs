@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 
 const MAX_FLOWS: usize = 100_000;
 
-/// Reads each frame, and then computes for a fixed number of steps. With none it only passes on.
-struct Work(u64);
+/// Reads each frame, and then computes for a fixed number of steps. With 0 it only passes frames on.
+struct Work {
+    steps: u64,
+}
 
 fn compute(seed: u64, steps: u64) -> u64 {
     (0..steps).fold(seed, |value, _| value.wrapping_mul(value | 1).rotate_left(7))
@@ -19,21 +21,26 @@ fn compute(seed: u64, steps: u64) -> u64 {
 
 /// How many steps take a microsecond on this machine, when nothing disturbs it.
 pub fn steps_per_microsecond() -> f64 {
-    let time = |_| {
+    let mut fastest = Duration::MAX;
+    for _ in 0..20 {
         let started = Instant::now();
         black_box(compute(black_box(3), black_box(1_000_000)));
-        started.elapsed()
-    };
-    1.0 / (0..20).map(time).min().unwrap_or_default().as_secs_f64()
+        fastest = fastest.min(started.elapsed());
+    }
+    // Millions of steps a second are steps a microsecond.
+    1.0 / fastest.as_secs_f64()
 }
 
 impl Stage for Work {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        if self.0 > 0 {
-            // Each frame's steps wait for the last one's, so that the CPU cannot overlap them.
-            black_box(batch.iter().fold(3, |seed, frame| {
-                compute(seed ^ frame.get(30).map_or(0, |&byte| byte.into()), self.0)
-            }));
+        if self.steps > 0 {
+            // Each frame's steps depend on the last frame's result, so the CPU cannot overlap them.
+            let mut value = 3;
+            for frame in batch.iter() {
+                let byte = frame.get(30).copied().unwrap_or(0);
+                value = compute(value ^ u64::from(byte), self.steps);
+            }
+            black_box(value);
         }
         cx.send_all(0, batch);
     }
@@ -54,17 +61,29 @@ impl Stage for Pinned {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         for frame in batch.iter_mut() {
             let Ok(flow) = frame.packet().map(|packet| packet.flow()) else { continue };
-            self.0
-                .get_or_insert(frame.bucket(), flow, cx.now(), || 0)
-                .into_iter()
-                .for_each(|count| *count += 1);
+            if let Some(count) = self.0.get_or_insert(frame.bucket(), flow, cx.now(), || 0) {
+                *count += 1;
+            }
         }
         cx.send_all(0, batch);
     }
 }
 
-/// The same in one table for all, which reserves as much, with a lock for each bucket.
-struct Locked(Arc<[Mutex<HashMap<FlowKey, u64, hashbrown::DefaultHashBuilder>>]>);
+type Shard = Mutex<HashMap<FlowKey, u64, hashbrown::DefaultHashBuilder>>;
+
+/// Counts packets by flow in one table that all replicas share, with a lock for each shard.
+#[derive(Clone)]
+struct Locked(Arc<[Shard]>);
+
+impl Locked {
+    /// The shards together reserve as much as one table of [`Pinned`].
+    fn new(locks: usize) -> Self {
+        let locks = locks.clamp(1, netslice::Bucket::COUNT);
+        let capacity = MAX_FLOWS.div_ceil(locks);
+        let shard = || Mutex::new(HashMap::with_capacity_and_hasher(capacity, Default::default()));
+        Locked(std::iter::repeat_with(shard).take(locks).collect())
+    }
+}
 
 impl Stage for Locked {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
@@ -81,16 +100,17 @@ impl Stage for Locked {
 
 pub fn run(args: &GraphFile) -> Result<()> {
     let registry = netslice_apps::registry()
-        .stage("work", |settings| settings.require("steps").map(|steps| move |_| Work(steps)))
+        .stage("work", |settings| {
+            let steps = settings.require("steps")?;
+            Ok(move |_| Work { steps })
+        })
         .stage("pinned", |_| Ok(|_| Pinned(FlowTable::new(MAX_FLOWS, Duration::MAX))))
         .stage("locked", |settings| {
-            let locks: usize = settings.require("locks")?;
-            let locks = locks.clamp(1, netslice::Bucket::COUNT);
-            let part = |_| {
-                HashMap::with_capacity_and_hasher(MAX_FLOWS.div_ceil(locks), Default::default())
-            };
-            let table: Arc<[_]> = (0..locks).map(part).map(Mutex::new).collect();
-            Ok(move |_| Locked(Arc::clone(&table)))
+            let locked = Locked::new(settings.require("locks")?);
+            Ok(move |_| locked.clone())
         });
-    args.run(&registry)?.map_or(Ok(()), |finished| args.flags.report(&finished, &Nothing {}))
+    match args.run(&registry)? {
+        Some(finished) => args.flags.report(&finished, &Nothing {}),
+        None => Ok(()),
+    }
 }

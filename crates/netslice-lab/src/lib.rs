@@ -18,14 +18,14 @@ pub use sites::Sites;
 use std::io;
 use std::time::{Duration, Instant};
 
-/// The bound on every wait.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+/// The longest that any wait in this crate may take.
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Polls until `condition` holds, or fails with `what` was awaited.
+/// Polls until `condition` holds, and fails after [`WAIT_TIMEOUT`]. The error names `what` was awaited.
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) -> io::Result<()> {
     let started = Instant::now();
     while !condition() {
-        if started.elapsed() > PATIENCE {
+        if started.elapsed() > WAIT_TIMEOUT {
             return Err(io::Error::new(
                 io::ErrorKind::TimedOut,
                 format!("gave up waiting for {what}"),

@@ -1,4 +1,4 @@
-//! The usual topology.
+//! The topology of most tests: two hosts with a forwarder between them.
 
 use crate::Namespace;
 use std::io;
@@ -23,7 +23,7 @@ pub struct Line {
 impl Line {
     /// The addresses that [`address_hosts`](Self::address_hosts) gives to `a`.
     pub const A: [IpAddr; 2] = Self::addresses(1);
-    /// Those of `b`.
+    /// The addresses that it gives to `b`.
     pub const B: [IpAddr; 2] = Self::addresses(2);
 
     /// The IPv4 and the IPv6 address of host number `host` on the line.
@@ -52,7 +52,7 @@ impl Line {
     ];
 
     /// Gives each side a subnet of both families, with `middle` as its default router at address 1.
-    /// `a` has [`B`](Self::B)'s addresses, and `b` has [`FAR`](Self::FAR). It needs `ip`.
+    /// `a` has [`B`](Self::B)'s addresses, and `b` has [`FAR`](Self::FAR). This runs `ip`.
     pub fn address_subnets(self) -> io::Result<Self> {
         for (host, device, ipv4, ipv6) in [
             (&self.a, "left", "198.18.0.", "2001:db8::"),
@@ -60,9 +60,9 @@ impl Line {
         ] {
             // Neighbour discovery for a forwarded packet is sent from a link-local address.
             self.middle.output(&format!("ip address add fe80::1/64 nodad dev {device}"))?;
-            for (subnet, end) in [(ipv4, "/24"), (ipv6, "/64 nodad")] {
-                self.middle.output(&format!("ip address add {subnet}1{end} dev {device}"))?;
-                host.output(&format!("ip address add {subnet}2{end} dev eth0"))?;
+            for (subnet, suffix) in [(ipv4, "/24"), (ipv6, "/64 nodad")] {
+                self.middle.output(&format!("ip address add {subnet}1{suffix} dev {device}"))?;
+                host.output(&format!("ip address add {subnet}2{suffix} dev eth0"))?;
                 host.output(&format!("ip route add default via {subnet}1"))?;
             }
         }

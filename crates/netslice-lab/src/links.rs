@@ -28,23 +28,22 @@ fn family(ip: IpAddr) -> AddressFamily {
 impl Namespace {
     /// Makes a veth pair from `name` here to `peer` in `other`, and waits until both ends are up.
     pub fn veth(&self, name: &str, other: &Namespace, peer: &str, queues: u32) -> io::Result<()> {
-        let queues = || [LinkAttribute::NumRxQueues(queues), LinkAttribute::NumTxQueues(queues)];
-        let far =
-            link(peer, queues().into_iter().chain([LinkAttribute::NetNsFd(other.0.as_raw_fd())]));
-        let info = vec![
+        let queues = [LinkAttribute::NumRxQueues(queues), LinkAttribute::NumTxQueues(queues)];
+        let mut far = link(peer, queues.clone());
+        far.attributes.push(LinkAttribute::NetNsFd(other.0.as_raw_fd()));
+        let mut near = link(name, queues);
+        near.attributes.push(LinkAttribute::LinkInfo(vec![
             LinkInfo::Kind(InfoKind::Veth),
             LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(far))),
-        ];
-        self.request(Message::NewLink(link(
-            name,
-            queues().into_iter().chain([LinkAttribute::LinkInfo(info)]),
-        )))?;
+        ]));
+        self.request(Message::NewLink(near))?;
         self.set_up(name, true)?;
         other.set_up(peer, true)?;
-        self.await_running(name).and_then(|()| other.await_running(peer))
+        self.await_running(name)?;
+        other.await_running(peer)
     }
 
-    /// Joins `members` with a bridge of the kernel's.
+    /// Joins `members` with a kernel bridge.
     pub fn kernel_bridge(&self, name: &str, members: &[&str]) -> io::Result<()> {
         let kind = LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Bridge)]);
         self.request(Message::NewLink(link(name, [kind])))?;
@@ -56,7 +55,8 @@ impl Namespace {
         for table in ["iptables", "ip6tables", "arptables"] {
             let _ = self.sysctl(&format!("bridge/bridge-nf-call-{table}"), "0");
         }
-        self.set_up(name, true).and_then(|()| self.await_running(name))
+        self.set_up(name, true)?;
+        self.await_running(name)
     }
 
     /// Brings a device up or down.
@@ -74,7 +74,7 @@ impl Namespace {
         wait_until(&format!("carrier on {name}"), running)
     }
 
-    /// Gives a device an address.
+    /// Gives a device an address, and waits until a socket can be bound to it.
     pub fn add_address(&self, name: &str, ip: IpAddr, prefix: u8) -> io::Result<()> {
         let mut address = AddressMessage::default();
         address.header.family = family(ip);
@@ -106,7 +106,7 @@ impl Namespace {
             .map_err(io::Error::other)
     }
 
-    /// Returns the payload of the first reply.
+    /// Sends one rtnetlink request, and returns the payload of the first reply.
     fn request(&self, message: Message) -> io::Result<Vec<u8>> {
         let creates =
             matches!(message, Message::NewLink(_) | Message::NewAddress(_) | Message::NewRoute(_));

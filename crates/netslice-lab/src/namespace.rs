@@ -11,15 +11,15 @@ use std::process::Command;
 use std::sync::Arc;
 use std::{fs, io};
 
-/// Makes this process the root of a new user namespace, where it may create [`Namespace`]s. It
-/// must have no other thread.
+/// Makes this process the root of a new user namespace, where it may create [`Namespace`]s. The
+/// process must have no other thread.
 pub fn enter_user_namespace() -> io::Result<()> {
     let user = geteuid().as_raw();
     let group = getegid().as_raw();
     // A thread that has been joined is still counted by the kernel for a moment.
     let is_alone = || fs::read_dir("/proc/self/task").map_or(true, |threads| threads.count() == 1);
     crate::wait_until("other threads to end", is_alone)?;
-    // SAFETY: the table of descriptors stays shared.
+    // SAFETY: the flags do not include `FILES`, so all threads keep one descriptor table.
     unsafe { unshare_unsafe(UnshareFlags::NEWUSER) }?;
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("0 {user} 1"))?;
@@ -29,16 +29,16 @@ pub fn enter_user_namespace() -> io::Result<()> {
 /// Makes `command` die with the thread that spawns it.
 pub(crate) fn tie_to_parent(command: &mut Command) {
     let tie = || Ok(rustix::process::set_parent_process_death_signal(Some(crate::Signal::KILL))?);
-    // SAFETY: one system call, which is allowed between fork and exec.
+    // SAFETY: the closure makes one system call, which is allowed between fork and exec.
     unsafe { command.pre_exec(tie) };
 }
 
-/// What a device has carried.
+/// A device's packet counters, from `/proc/net/dev`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
-    /// Packets in.
+    /// The packets that the device has received.
     pub received: u64,
-    /// Packets out.
+    /// The packets that the device has sent.
     pub sent: u64,
 }
 
@@ -47,14 +47,15 @@ pub struct Counters {
 pub struct Namespace(pub(crate) Arc<OwnedFd>);
 
 impl Namespace {
-    /// Needs `CAP_SYS_ADMIN`, or [`enter_user_namespace`].
+    /// Makes a namespace. The caller needs `CAP_SYS_ADMIN`, or must have called [`enter_user_namespace`].
     pub fn new() -> io::Result<Self> {
         let this = on_own_thread(|| {
-            // SAFETY: the table of descriptors stays shared.
+            // SAFETY: the flags do not include `FILES`, so all threads keep one descriptor table.
             unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
             Ok(Namespace(Arc::new(fs::File::open("/proc/thread-self/ns/net")?.into())))
         })?;
-        // Without IPv6, or with /proc/sys read-only, there is nothing to quieten.
+        // These turn off link-local addresses, DAD and router solicitations. Writing them fails
+        // harmlessly on a kernel without IPv6, or where /proc/sys is read-only.
         for (name, value) in
             [("addr_gen_mode", "1"), ("accept_dad", "0"), ("router_solicitations", "0")]
         {
@@ -77,15 +78,10 @@ impl Namespace {
         let namespace = Arc::clone(&self.0);
         let enter = move || {
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
-            // SAFETY: the table of descriptors stays shared.
-            let _ = unsafe { unshare_unsafe(UnshareFlags::NEWNS) }
-                .and_then(|()| {
-                    mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-                })
-                .and_then(|()| mount(c"sysfs", c"/sys", c"sysfs", MountFlags::empty(), None));
+            let _ = mount_own_sysfs();
             Ok(())
         };
-        // SAFETY: only system calls, which are allowed between fork and exec.
+        // SAFETY: the closure makes only system calls, which are allowed between fork and exec.
         unsafe { command.pre_exec(enter) };
         command
     }
@@ -113,11 +109,22 @@ impl Namespace {
         let label = format!("{device}:");
         let row = table.lines().find_map(|line| line.trim_start().strip_prefix(&label));
         let column = |index| row?.split_whitespace().nth(index)?.parse().ok();
-        let counters = column(1).zip(column(9)).map(|(received, sent)| Counters { received, sent });
-        counters.ok_or_else(|| io::Error::other(format!("no counters for {device}")))
+        match (column(1), column(9)) {
+            (Some(received), Some(sent)) => Ok(Counters { received, sent }),
+            _ => Err(io::Error::other(format!("no counters for {device}"))),
+        }
     }
 }
 
+/// Mounts a `/sys` that shows the current network namespace, in a mount namespace of its own.
+fn mount_own_sysfs() -> rustix::io::Result<()> {
+    // SAFETY: the flags do not include `FILES`, so all threads keep one descriptor table.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
+    mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    mount(c"sysfs", c"/sys", c"sysfs", MountFlags::empty(), None)
+}
+
+/// A namespace belongs to a thread, so `work` gets a new one and the caller's stays where it is.
 fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     let outcome = std::thread::scope(|scope| scope.spawn(work).join());
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))

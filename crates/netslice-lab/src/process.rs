@@ -9,31 +9,38 @@ use std::thread::JoinHandle;
 
 pub use rustix::process::Signal;
 
-/// Output that is still growing.
+/// What a child has written to one of its pipes. A thread reads the pipe, so the child never blocks.
 #[derive(Debug)]
-struct Stream(Arc<Mutex<Vec<u8>>>, Option<JoinHandle<()>>);
+struct Output {
+    bytes: Arc<Mutex<Vec<u8>>>,
+    reader: Option<JoinHandle<()>>,
+}
 
-impl Stream {
+impl Output {
     fn collect(pipe: Option<impl Read + Send + 'static>) -> Self {
         let bytes = Arc::<Mutex<Vec<u8>>>::default();
         let sink = Arc::clone(&bytes);
-        let mut chunk = [0; 4096];
         let reader = pipe.map(|mut pipe| {
             std::thread::spawn(move || {
+                let mut chunk = [0; 4096];
                 while let Ok(len @ 1..) = pipe.read(&mut chunk) {
                     sink.lock().unwrap_or_else(PoisonError::into_inner).extend(&chunk[..len]);
                 }
             })
         });
-        Stream(bytes, reader)
+        Output { bytes, reader }
     }
 
     fn so_far(&self) -> String {
-        String::from_utf8_lossy(&self.0.lock().unwrap_or_else(PoisonError::into_inner)).into_owned()
+        let bytes = self.bytes.lock().unwrap_or_else(PoisonError::into_inner);
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    fn whole(&mut self) -> String {
-        let _ = self.1.take().map(JoinHandle::join);
+    /// Waits until the pipe is closed, and returns everything that was written to it.
+    fn read_to_end(&mut self) -> String {
+        if let Some(reader) = self.reader.take() {
+            let _ = reader.join();
+        }
         self.so_far()
     }
 }
@@ -43,23 +50,23 @@ impl Stream {
 pub struct Process {
     name: String,
     child: Child,
-    stdout: Stream,
-    stderr: Stream,
+    stdout: Output,
+    stderr: Output,
 }
 
 /// A program that has ended.
 #[derive(Debug)]
 pub struct Ended {
-    /// How it ended.
+    /// The exit status.
     pub status: ExitStatus,
-    /// Its standard output.
+    /// All of the standard output.
     pub stdout: String,
-    /// Its standard error.
+    /// All of the standard error.
     pub stderr: String,
 }
 
 impl Process {
-    /// Starts `command`. It is killed if the calling thread ends.
+    /// Starts `command`. The program is killed if the calling thread ends.
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
         let name = command.get_program().display().to_string();
         crate::namespace::tie_to_parent(command);
@@ -67,8 +74,8 @@ impl Process {
             command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut child =
             child.map_err(|error| io::Error::new(error.kind(), format!("{name}: {error}")))?;
-        let stdout = Stream::collect(child.stdout.take());
-        let stderr = Stream::collect(child.stderr.take());
+        let stdout = Output::collect(child.stdout.take());
+        let stderr = Output::collect(child.stderr.take());
         Ok(Process { name, child, stdout, stderr })
     }
 
@@ -77,42 +84,46 @@ impl Process {
         self.saying("\nready\n")
     }
 
-    /// Waits until the program prints `text`. Fails with its errors if it ends without.
+    /// Waits until the program prints `text`. If the program ends first, the error is its standard
+    /// error.
     pub fn saying(mut self, text: &str) -> io::Result<Self> {
-        let said = |this: &Self| format!("\n{}\n{}", this.stderr(), this.stdout()).contains(text);
         let what = format!("{} to say {text:?}", self.name);
-        wait_until(&what, || said(&self) || self.has_ended())?;
-        if !said(&self) {
-            let stderr = self.stderr.whole();
-            let _ = self.stdout.whole();
-            if !said(&self) {
-                return Err(io::Error::other(stderr.trim().to_owned()));
-            }
+        wait_until(&what, || self.has_said(text) || self.has_ended())?;
+        if self.has_said(text) {
+            return Ok(self);
         }
-        Ok(self)
+        // The program has ended, but its last output may still be in the pipes.
+        let stderr = self.stderr.read_to_end();
+        self.stdout.read_to_end();
+        if self.has_said(text) { Ok(self) } else { Err(io::Error::other(stderr.trim().to_owned())) }
     }
 
-    /// Its process ID.
+    /// Each stream gets a newline before it, so that `text` can match a whole first line.
+    fn has_said(&self, text: &str) -> bool {
+        format!("\n{}\n{}", self.stderr(), self.stdout()).contains(text)
+    }
+
+    /// The process ID.
     pub fn id(&self) -> u32 {
         self.child.id()
     }
 
-    /// Its standard output so far.
+    /// The standard output so far.
     pub fn stdout(&self) -> String {
         self.stdout.so_far()
     }
 
-    /// Its standard error so far.
+    /// The standard error so far.
     pub fn stderr(&self) -> String {
         self.stderr.so_far()
     }
 
-    /// Whether it has ended.
+    /// Whether the program has ended.
     pub fn has_ended(&mut self) -> bool {
         !matches!(self.child.try_wait(), Ok(None))
     }
 
-    /// Sends it a signal, unless it has ended.
+    /// Sends the program a signal, unless it has ended.
     pub fn signal(&mut self, signal: Signal) -> io::Result<()> {
         if !self.has_ended() {
             kill_process(Pid::from_child(&self.child), signal)?;
@@ -128,19 +139,19 @@ impl Process {
         number.ok_or_else(|| io::Error::other(format!("{} has no {field}", self.name)))
     }
 
-    /// Interrupts it, and waits for its end.
+    /// Sends SIGINT, and waits for the program to end.
     pub fn stop(mut self) -> io::Result<Ended> {
         self.signal(Signal::INT)?;
         self.wait()
     }
 
-    /// Waits for it to end by itself.
+    /// Waits for the program to end by itself.
     pub fn wait(mut self) -> io::Result<Ended> {
         wait_until(&format!("{} to end", self.name), || self.has_ended())?;
         Ok(Ended {
             status: self.child.wait()?,
-            stdout: self.stdout.whole(),
-            stderr: self.stderr.whole(),
+            stdout: self.stdout.read_to_end(),
+            stderr: self.stderr.read_to_end(),
         })
     }
 }

@@ -1,16 +1,16 @@
 //! Traffic from the kernel's own stack, checked at the far end.
 
-use crate::{Namespace, PATIENCE};
+use crate::{Namespace, WAIT_TIMEOUT};
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
-/// A prime, so that the pattern never lines up with a segment or a buffer.
+/// The length of the pattern. It is a prime, so that the pattern never lines up with a segment or a buffer.
 const PERIOD: usize = 1_048_573;
 
-/// Bytes without short repeats.
+/// Pseudo-random bytes that are the same in every run.
 pub fn pattern(len: usize) -> Vec<u8> {
-    let mix = |n: u64| ((n ^ n >> 7).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
+    let mix = |n: u64| ((n ^ (n >> 7)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
     (0..len as u64).map(mix).collect()
 }
 
@@ -21,11 +21,11 @@ pub fn connect(
     address: IpAddr,
 ) -> io::Result<(TcpStream, TcpStream)> {
     let listener = server.run(|| TcpListener::bind((address, 0)))?;
-    let near = client.run(|| TcpStream::connect_timeout(&listener.local_addr()?, PATIENCE))?;
+    let near = client.run(|| TcpStream::connect_timeout(&listener.local_addr()?, WAIT_TIMEOUT))?;
     let (far, _) = listener.accept()?;
     for end in [&near, &far] {
-        end.set_read_timeout(Some(PATIENCE))?;
-        end.set_write_timeout(Some(PATIENCE))?;
+        end.set_read_timeout(Some(WAIT_TIMEOUT))?;
+        end.set_write_timeout(Some(WAIT_TIMEOUT))?;
     }
     Ok((near, far))
 }
@@ -58,7 +58,7 @@ pub fn udp_pair(ends: [(&Namespace, IpAddr); 2]) -> io::Result<[UdpSocket; 2]> {
     let far = far?;
     near.connect(far.local_addr()?)?;
     for socket in [&near, &far] {
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(WAIT_TIMEOUT))?;
     }
     Ok([near, far])
 }
@@ -66,15 +66,23 @@ pub fn udp_pair(ends: [(&Namespace, IpAddr); 2]) -> io::Result<[UdpSocket; 2]> {
 /// Sends a numbered datagram there and back, with nothing else in flight, and returns the time.
 pub fn round_trip([near, far]: &[UdpSocket; 2], number: u64) -> io::Result<Duration> {
     let started = Instant::now();
-    let mut datagram = [0; 8];
-    let mut address = far.local_addr()?;
-    for (from, to) in [(near, far), (far, near)] {
-        let len;
-        from.send_to(&number.to_be_bytes(), address)?;
-        (len, address) = to.recv_from(&mut datagram)?;
-        if len != 8 || datagram != number.to_be_bytes() {
-            return Err(io::Error::other(format!("another datagram came in place of {number}")));
-        }
-    }
+    let seen_as = pass_datagram(near, far, far.local_addr()?, number)?;
+    pass_datagram(far, near, seen_as, number)?;
     Ok(started.elapsed())
+}
+
+/// Sends `number` to `address`, and checks that `to` receives it. Returns the source that `to` saw.
+fn pass_datagram(
+    from: &UdpSocket,
+    to: &UdpSocket,
+    address: SocketAddr,
+    number: u64,
+) -> io::Result<SocketAddr> {
+    from.send_to(&number.to_be_bytes(), address)?;
+    let mut datagram = [0; 8];
+    let (len, source) = to.recv_from(&mut datagram)?;
+    if datagram[..len] != number.to_be_bytes() {
+        return Err(io::Error::other(format!("another datagram came in place of {number}")));
+    }
+    Ok(source)
 }

@@ -1,67 +1,76 @@
-//! Two gateways in one graph between in-memory ports, so that what one seals the other opens.
+//! Two gateways in one graph between in-memory ports, so that one opens what the other seals.
 //!
 //! A clock is read between them. Each direction is charged all the time but the other's, so both
 //! pay for the ports.
 
-use crate::loads;
-use netslice::{Batch, Context, Error, Graph, Options, PortSpec, Result, Stage, Summary, Time};
+use super::{PORT_MAC, Window};
+use crate::programs::key_pair;
+use netslice::{Batch, Context, Error, Graph, Options, PortSpec, Result, Stage, Time};
 use netslice_apps::esp::Cipher;
 use netslice_apps::gateway::*;
 use netslice_apps::router::{Interface, Routes, Routing, Target, Way};
+use serde_json::{Value, json};
 use std::cell::Cell;
 use std::net::IpAddr;
 use std::time::{Instant, SystemTime};
 
+/// Each side's LAN.
 const NETS: [&str; 2] = ["198.18.0.0/24", "198.19.0.0/24"];
-const ENDS: [[u8; 4]; 2] = [[198, 18, 1, 1], [198, 18, 2, 2]];
-const ROUTER: [u8; 4] = [198, 18, 255, 1];
+/// Each side's address on the WAN.
+const ENDPOINTS: [[u8; 4]; 2] = [[198, 18, 1, 1], [198, 18, 2, 2]];
+const NEXT_HOP: [u8; 4] = [198, 18, 255, 1];
+/// Each thread sends this many frames before it is measured.
+pub const WARM_UP_FRAMES: u64 = 100_000;
 
-#[derive(clap::Args)]
-#[group(id = "tunnel")]
-pub struct Args {
-    #[arg(long, default_value = "aes128-gcm")]
-    cipher: Cipher,
+thread_local!(static LAST_READING: Cell<Instant> = Cell::new(Instant::now()));
 
-    /// The length of the inner IP packets
-    #[arg(long, default_value_t = 1400)]
-    pub len: usize,
-}
+/// Adds the nanoseconds since the thread's last stopwatch to the named counter. It times only frames
+/// on their way from the first LAN.
+pub struct Stopwatch(pub &'static str);
 
-thread_local!(static LAST_LAP: Cell<Instant> = Cell::new(Instant::now()));
-
-/// Counts the nanoseconds since the last lap of frames on their way from the first LAN.
-pub struct Lap(pub &'static str);
-
-impl Stage for Lap {
+impl Stage for Stopwatch {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         if cx.input() == LAN {
             let now = Instant::now();
-            cx.count(self.0, (now - LAST_LAP.replace(now)).as_nanos() as u64);
+            cx.count(self.0, (now - LAST_READING.replace(now)).as_nanos() as u64);
         }
         cx.send_all(cx.opposite(), batch);
     }
 }
 
-pub fn gateway(
+/// Two gateways with a tunnel between them, each with a thread for its control plane.
+pub fn gateway_pair(cipher: Cipher, features: Features) -> Result<[Gateway; 2]> {
+    let keys = key_pair()?;
+    Ok([gateway(0, &keys, cipher, features)?, gateway(1, &keys, cipher, features)?])
+}
+
+fn gateway(
     side: usize,
     keys: &[PrivateKey; 2],
     cipher: Cipher,
     features: Features,
 ) -> Result<Gateway> {
+    let peer = 1 - side;
     let net = |side: usize| NETS[side].parse().map_err(|error| Error::new("bench", error));
     let mut routes = Routes::new(vec![Interface::new("port", None, 9000); 2])?;
-    for (port, net) in [net(side)?, IpAddr::from(ENDS[1 - side]).into()].into_iter().enumerate() {
-        routes.add_neighbour(port, ROUTER.into(), loads::OWN);
-        routes.add(net, 0, Target::Via(vec![Way::new(port, Some(ROUTER.into()))]))?;
+    let reachable = [net(side)?, IpAddr::from(ENDPOINTS[peer]).into()];
+    for (port, prefix) in reachable.into_iter().enumerate() {
+        routes.add_neighbour(port, NEXT_HOP.into(), PORT_MAC);
+        routes.add(prefix, 0, Target::Via(vec![Way::new(port, Some(NEXT_HOP.into()))]))?;
     }
     let (gateway, mut control) = Gateway::new(DEFAULT_PORT, &Routing::with_routes(routes));
-    let mut keys = Negotiated::new(keys[side].clone(), keys[1 - side].public());
+
+    let mut keys = Negotiated::new(keys[side].clone(), keys[peer].public());
     keys.cipher = cipher;
     let mut tunnel =
-        Tunnel::new("it", vec![net(side)?], vec![net(1 - side)?], Keying::Negotiated(keys));
+        Tunnel::new("it", vec![net(side)?], vec![net(peer)?], Keying::Negotiated(keys));
     tunnel.features = features;
-    let path = Path { local: ENDS[side].into(), remote: (ENDS[1 - side], DEFAULT_PORT).into() };
-    control.configure(&[tunnel])?.into_iter().for_each(|id| control.set_path(id, Some(path)));
+    let path =
+        Path { local: ENDPOINTS[side].into(), remote: (ENDPOINTS[peer], DEFAULT_PORT).into() };
+    for id in control.configure(&[tunnel])? {
+        control.set_path(id, Some(path));
+    }
+
     // The control plane expects the wall clock, but one that never steps back.
     let start_time = Time::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let started = Instant::now();
@@ -74,45 +83,41 @@ pub fn gateway(
     Ok(gateway)
 }
 
-pub fn run(&Args { cipher, len }: &Args, options: &Options) -> Result<()> {
-    let keys = [PrivateKey::generate()?, PrivateKey::generate()?];
-    let mut graph = Graph::new()
-        .port("lan0", format!("null:,flows=256,size={}", len + 18).parse()?)
+/// A port that receives IP packets of `len` bytes in 256 flows.
+pub fn source_port(len: usize) -> Result<PortSpec> {
+    // A size counts the Ethernet header and the FCS.
+    format!("null:,flows=256,size={}", len + 18).parse()
+}
+
+/// Measures Gbit/s of inner packets for sealing, for opening, and for both together.
+pub fn esp(cipher: Cipher, len: usize, options: &Options) -> Result<Value> {
+    let [near, far] = gateway_pair(cipher, Features::default())?;
+    let near_esp = near.clone();
+    let far_esp = far.clone();
+    let graph = Graph::new()
+        .port("lan0", source_port(len)?)
         .port("lan1", PortSpec::null([]))
-        .stage("in", |_| Lap("ports"));
-    for (side, lap) in ["sealing", "opening"].into_iter().enumerate() {
-        let (first, second) =
-            gateway(side, &keys, cipher, Features::default()).map(|it| (it.clone(), it))?;
-        let selectors = |graph: Graph| {
-            graph.stage(&format!("selectors{side}"), move |_| Selectors::new(&first))
-        };
-        let esp = |graph: Graph| graph.stage(&format!("esp{side}"), move |_| Protect::new(&second));
-        graph = if side == 0 { esp(selectors(graph)) } else { selectors(esp(graph)) }
-            .stage(lap, move |_| Lap(lap));
+        .stage("in", |_| Stopwatch("ports"))
+        .stage("selectors0", move |_| Selectors::new(&near))
+        .stage("esp0", move |_| Protect::new(&near_esp))
+        .stage("sealing", |_| Stopwatch("sealing"))
+        .stage("esp1", move |_| Protect::new(&far_esp))
+        .stage("selectors1", move |_| Selectors::new(&far))
+        .stage("opening", |_| Stopwatch("opening"))
+        .link("lan0 <-> in <-> selectors0 <-> esp0 <-> sealing.0")
+        .link("sealing.1 <-> esp1.1")
+        .link("esp1.0 <-> selectors1.1")
+        .link("selectors1.0 <-> opening.0")
+        .link("opening.1 <-> lan1");
+    let window = Window::measure(graph, |account| account.sent > WARM_UP_FRAMES, options)?;
+    if window.last.account.total_dropped() > window.first.account.total_dropped() {
+        return Err(Error::new("bench", format!("frames were lost: {}", window.last.account)));
     }
-    let links = [
-        "lan0 <-> in <-> selectors0 <-> esp0 <-> sealing.0",
-        "sealing.1 <-> esp1.1",
-        "esp1.0 <-> selectors1.1",
-        "selectors1.0 <-> opening.0",
-        "opening.1 <-> lan1",
-    ];
-    let graph = links.into_iter().fold(graph, Graph::link);
-    let [first, last] = loads::sample(graph, |account| account.sent > 100_000, options)?;
-    if last.account.total_dropped() > first.account.total_dropped() {
-        return Err(Error::new("bench", format!("frames were lost: {}", last.account)));
-    }
-    let spent = |name| {
-        let until = |all: &Summary| all.account.counters.get(name).copied().unwrap_or(0);
-        (until(&last) - until(&first)) as f64 / 1e9
-    };
-    let frames = (last.account.sent - first.account.sent) as f64;
-    let seconds = last.seconds - first.seconds;
-    let rate = |seconds: f64| frames * 8.0 * len as f64 / seconds / 1e9;
-    let [sealing, opening] = ["opening", "sealing"].map(|other| rate(seconds - spent(other)));
-    show!(
-        "{}",
-        serde_json::json!({ "sealing": sealing, "opening": opening, "both": rate(seconds) })
-    );
-    Ok(())
+    let gigabits = window.sent() * 8.0 * len as f64 / 1e9;
+    let seconds = window.seconds();
+    Ok(json!({
+        "sealing": gigabits / (seconds - window.count("opening") / 1e9),
+        "opening": gigabits / (seconds - window.count("sealing") / 1e9),
+        "both": gigabits / seconds,
+    }))
 }

@@ -9,12 +9,12 @@
 #include <sys/stat.h>
 #include <time.h>
 
-enum { MOST = 10000, FILE_HEADER = 24, RECORD_HEADER = 16, HEADERS = 54 };
+enum { MAX_PATTERNS = 10000, FILE_HEADER = 24, RECORD_HEADER = 16, HEADERS = 54 };
 
-static char lines[MOST][64];
-static const char *patterns[MOST];
-static size_t lens[MOST];
-static unsigned flags[MOST], ids[MOST];
+static char lines[MAX_PATTERNS][64];
+static const char *patterns[MAX_PATTERNS];
+static size_t lens[MAX_PATTERNS];
+static unsigned flags[MAX_PATTERNS], ids[MAX_PATTERNS];
 
 static double now(void)
 {
@@ -32,13 +32,15 @@ static int found(unsigned id, unsigned long long from, unsigned long long to, un
 
 int main(int count, char **arguments)
 {
+    if (count == 2 && strcmp(arguments[1], "--version") == 0)
+        return printf("Hyperscan %s\n", hs_version()) < 0;
     FILE *list = count == 3 ? fopen(arguments[1], "r") : NULL;
     const int file = list ? open(arguments[2], O_RDONLY) : -1;
     struct stat status;
     if (fstat(file, &status) != 0)
         return 2;
     unsigned n = 0;
-    for (; n < MOST && fgets(lines[n], sizeof lines[n], list); n++) {
+    for (; n < MAX_PATTERNS && fgets(lines[n], sizeof lines[n], list); n++) {
         patterns[n] = lines[n];
         lens[n] = strcspn(lines[n], "\n");
         ids[n] = n;

@@ -1,12 +1,15 @@
 /* AES-128-CBC and HMAC-SHA-256 from OpenSSL, one after the other, on packets of one length.
  * Usage: openssl_cbc LENGTH SECONDS. Prints Gbit/s for sealing, and for opening. */
 #include <openssl/core_names.h>
+#include <openssl/crypto.h>
 #include <openssl/evp.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
-enum { BATCH = 64, FRONT = 24, ICV = 16 };
+/* As in ESP, the SPI, the sequence number and the IV come before the payload, and the ICV after it. */
+enum { BATCH = 64, HEADER = 24, ICV = 16 };
 
 static unsigned char packets[BATCH][2048];
 
@@ -20,18 +23,20 @@ static double now(void)
 static int cipher(EVP_CIPHER_CTX *context, unsigned char *packet, int len)
 {
     return EVP_CipherInit_ex2(context, NULL, NULL, packet + 8, -1, NULL) &&
-           EVP_Cipher(context, packet + FRONT, packet + FRONT, len) > 0;
+           EVP_Cipher(context, packet + HEADER, packet + HEADER, len) > 0;
 }
 
 static int sign(EVP_MAC_CTX *context, const unsigned char *packet, int len, unsigned char *tag)
 {
     size_t written;
-    return EVP_MAC_init(context, NULL, 0, NULL) && EVP_MAC_update(context, packet, FRONT + len) &&
+    return EVP_MAC_init(context, NULL, 0, NULL) && EVP_MAC_update(context, packet, HEADER + len) &&
            EVP_MAC_final(context, tag, &written, 32);
 }
 
 int main(int count, char **arguments)
 {
+    if (count == 2 && strcmp(arguments[1], "--version") == 0)
+        return puts(OpenSSL_version(OPENSSL_VERSION)) < 0;
     if (count != 3)
         return 2;
     const int payload = atoi(arguments[1]), len = (payload + 2 + 15) / 16 * 16;
@@ -48,13 +53,13 @@ int main(int count, char **arguments)
         const double start = now();
         for (int n = 0; n < BATCH; n++)
             ok &= cipher(sealer, packets[n], len) &&
-                  sign(hmac, packets[n], len, packets[n] + FRONT + len);
+                  sign(hmac, packets[n], len, packets[n] + HEADER + len);
         const double middle = now();
         for (int n = 0; n < BATCH; n++) {
             unsigned char tag[32];
             ok &= sign(hmac, packets[n], len, tag) &&
-                  CRYPTO_memcmp(tag, packets[n] + FRONT + len, ICV) == 0 &&
-                  cipher(opener, packets[n], len) && packets[n][FRONT + len - 1] == 0;
+                  CRYPTO_memcmp(tag, packets[n] + HEADER + len, ICV) == 0 &&
+                  cipher(opener, packets[n], len) && packets[n][HEADER + len - 1] == 0;
         }
         sealing += middle - start;
         opening += now() - middle;

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 static pcap_t *from;
@@ -41,6 +42,8 @@ static void forward(u_char *to, const struct pcap_pkthdr *header, const u_char *
 
 int main(int argc, char **argv)
 {
+	if (argc == 2 && strcmp(argv[1], "--version") == 0)
+		return puts(pcap_lib_version()) < 0;
 	if (argc != 3)
 		return 2;
 	from = open_device(argv[1]);

@@ -1,215 +1,167 @@
 //! The switch, the router, the NAT and the relay.
 
-use super::memory::testpmd;
-use super::tcp::{IPERF, iperf_to};
-use crate::bgp_table;
-use crate::peers::{self, TESTPMD};
-use crate::programs::start;
-use crate::{Need, Rig, Row};
-use netslice_lab::{Line, Process, Signal};
-use std::fmt::Write;
+use super::{load_on_one_core as load, load_scaling};
+use crate::peers::dpdk::{self, TEST_FIB, TESTPMD};
+use crate::peers::iperf::{self, IPERF};
+use crate::peers::{IP, NFT};
+use crate::programs::{on_pinned_thread, start};
+use crate::{Need, Rig, Row, bgp_table, loads, scratch};
+use netslice_apps::router::Target;
+use netslice_lab::{Line, Process};
 use std::hint::black_box;
 use std::io;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Instant;
 
-/// Runs `load` at once in a process for each set of CPUs, with a slice on each CPU. Returns the sum
-/// of their `field`.
-pub fn loaded(rig: &Rig, load: &str, processes: &[&[usize]], field: &str) -> io::Result<f64> {
-    let spawn = |cpus: &&[usize]| {
-        let list = cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
-        let arguments = format!(
-            "bench-load {load} --slices {} --cpus {list} --duration {:?}",
-            cpus.len(),
-            rig.window
-        );
-        Process::spawn(Command::new(std::env::current_exe()?).args(arguments.split(' ')))
-    };
-    let spawned = processes.iter().map(spawn).collect::<io::Result<Vec<_>>>()?;
-    let mut ready = spawned.into_iter().map(Process::ready).collect::<io::Result<Vec<_>>>()?;
-    ready.iter_mut().try_for_each(|process| process.signal(Signal::INT))?;
-    ready
-        .into_iter()
-        .map(|process| Ok(process.wait()?.json()?[field].as_f64().unwrap_or(f64::NAN)))
-        .sum()
-}
-
-fn needs(load: &str) -> &'static [Need] {
-    if load == "router" { &[Need::Corpus] } else { &[] }
-}
-
 pub fn rates() -> Vec<Row> {
-    let with = |row: Row, (name, load): (&str, &'static str)| {
-        row.with(name, needs(load), move |rig| loaded(rig, load, &[&[rig.cpu]], "mpps"))
-    };
-    let all = [
-        ("router, 606,138 prefixes", "router"),
-        ("switch, 10,000 stations", "switch"),
-        ("NAT, a million sessions", "nat"),
-        ("relay to six, frames out", "relay"),
-    ];
-    let row = all.into_iter().fold(Row::in_memory("64 B in memory, one core", "Mpps"), with);
     vec![
-        row.with("testpmd mac, null devices", &[TESTPMD], testpmd)
+        Row::in_memory("64 B in memory, one core", "Mpps")
+            .with("router, 606,138 prefixes", &[Need::Corpus], load("router", "mpps"))
+            .with("switch, 10,000 stations", &[], load("switch", "mpps"))
+            .with("NAT, a million sessions", &[], load("nat", "mpps"))
+            .with("relay to six, frames out", &[], load("relay", "mpps"))
+            .with("testpmd mac, null devices", &[TESTPMD], dpdk::in_memory_rate)
             .each_at_least(&[0.6, 0.9, 0.3, 0.6]),
     ]
 }
 
 pub fn scaling() -> Vec<Row> {
-    let row = |(title, load): (&'static str, &'static str)| {
-        Row::in_memory(title, "Mpps")
-            .with("one process, two slices", needs(load), move |rig| {
-                loaded(rig, load, &[&[rig.hosts_cpu, rig.cpu]], "mpps")
-            })
-            .with("two processes, one slice each", needs(load), move |rig| {
-                loaded(rig, load, &[&[rig.hosts_cpu], &[rig.cpu]], "mpps")
-            })
-            .ratio_at_least(0.95)
-    };
-    [("the router on two cores", "router"), ("the NAT on two cores", "nat")].map(row).into()
+    vec![
+        load_scaling("the router on two cores", "Mpps", &[Need::Corpus], "router", "mpps"),
+        load_scaling("the NAT on two cores", "Mpps", &[], "nat", "mpps"),
+    ]
 }
 
-pub fn written(rig: &Rig, name: &str, lines: impl Iterator<Item = String>) -> io::Result<PathBuf> {
-    let path = rig.folder().join(name);
-    let text = lines.fold(String::new(), |mut text, line| (writeln!(text, "{line}"), text).1);
-    std::fs::write(&path, text).map(|()| path)
-}
-
-/// Like the peer: once through the addresses, in batches of 64, after the table is built.
+/// Millions of FIB lookups a second. Like the peer, this goes once through the addresses, in batches
+/// of 64, after the table has been built.
 fn lookups(rig: &Rig) -> io::Result<f64> {
-    let prefixes = bgp_table::prefixes()?;
-    let (addresses, gateways): (Vec<_>, Vec<_>) =
-        bgp_table::destinations(&prefixes).into_iter().unzip();
-    let mut fib = crate::loads::routes(&prefixes).map_err(io::Error::other)?.fib();
-    let mut found = vec![u32::MAX; addresses.len()];
-    let time = || {
-        netslice::slice::CpuSet::from_iter([rig.cpu]).pin().map_err(io::Error::other)?;
+    let routes = bgp_table::routes()?;
+    let destinations = bgp_table::destinations(&routes);
+    let addresses: Vec<_> = destinations.iter().map(|it| it.address).collect();
+    let mut fib = loads::routing_table(&routes).map_err(io::Error::other)?.fib();
+    let mut results = vec![u32::MAX; addresses.len()];
+    let time = on_pinned_thread(rig.cpu, || {
         let started = Instant::now();
-        addresses
-            .chunks(64)
-            .zip(found.chunks_mut(64))
-            .for_each(|(some, found)| fib.lookup_ipv4(black_box(some), found));
-        Ok::<_, io::Error>(started.elapsed())
-    };
-    let time = std::thread::scope(|scope| scope.spawn(time).join())
-        .map_err(|_| io::Error::other("a thread panicked"))??;
-    let mut is_right = |(&number, gateway): (&u32, u8)| matches!(fib.target(number), Some(netslice_apps::router::Target::Via(ways)) if ways[0].gateway == Some([198, 18, 255, gateway].into()));
-    if found.iter().zip(gateways).all(&mut is_right) {
-        Ok(addresses.len() as f64 / time.as_secs_f64() / 1e6)
-    } else {
-        Err(io::Error::other("a lookup was wrong"))
+        for (addresses, results) in addresses.chunks(64).zip(results.chunks_mut(64)) {
+            fib.lookup_ipv4(black_box(addresses), results);
+        }
+        Ok(started.elapsed())
+    })?;
+    for (&result, destination) in results.iter().zip(&destinations) {
+        let expected = Some(loads::gateway_address(destination.gateway));
+        if !matches!(fib.target(result), Some(Target::Via(hops)) if hops[0].gateway == expected) {
+            return Err(io::Error::other("a lookup was wrong"));
+        }
     }
+    Ok(addresses.len() as f64 / time.as_secs_f64() / 1e6)
 }
 
 fn dpdk_lookups(rig: &Rig) -> io::Result<f64> {
-    let prefixes = bgp_table::prefixes()?;
-    let routes = written(
-        rig,
-        "fib",
-        prefixes.iter().map(|(prefix, gateway)| format!("{prefix} {}", gateway + 1)),
-    )?;
-    let addresses = written(
-        rig,
-        "addresses",
-        bgp_table::destinations(&prefixes).iter().map(|(address, _)| address.to_string()),
-    )?;
+    let routes = bgp_table::routes()?;
+    let route_lines = routes.iter().map(|it| format!("{} {}", it.prefix, it.gateway + 1));
+    let address_lines =
+        bgp_table::destinations(&routes).into_iter().map(|it| it.address.to_string());
     let mut command = Command::new("dpdk-test-fib");
-    command.env("RUNTIME_DIRECTORY", rig.folder()).args(peers::DPDK_ALONE.split(' ')).args([
-        "-m",
-        "2048",
-        "-l",
-        &rig.cpu.to_string(),
-        "--",
-        "-f",
-    ]);
-    command.arg(routes).arg("-t").arg(addresses).args("-b dir -e 4 -g 65536".split(' '));
+    dpdk::prepare(rig, &mut command);
+    command.args([dpdk::LOG_CLOCK, "-m", "2048", "-l", &rig.cpu.to_string(), "--"]);
+    command.arg("-f").arg(scratch::write_lines(rig, "fib", route_lines)?);
+    command.arg("-t").arg(scratch::write_lines(rig, "addresses", address_lines)?);
+    command.args("-b dir -e 4 -g 65536".split(' '));
     let ended = Process::spawn(&mut command)?.wait()?.success()?;
-    Ok(1e3 / peers::nanoseconds(&ended.stdout, "AVG FIB lookup", &(ended.stderr + &ended.stdout))?)
+    let log = ended.stderr + &ended.stdout;
+    Ok(1e3 / dpdk::nanoseconds(&ended.stdout, "AVG FIB lookup", &log)?)
 }
 
-/// Returns the seconds that `load` takes with the table as a file, and what it returns.
-fn loading<T>(rig: &Rig, load: impl FnOnce(&Line, &str) -> io::Result<T>) -> io::Result<(f64, T)> {
+/// The BGP table in the form of `ip -batch`, which the router reads too.
+fn routes_file(rig: &Rig) -> io::Result<PathBuf> {
+    let routes = bgp_table::routes()?;
+    let lines = routes
+        .iter()
+        .map(|it| format!("route replace {} via 198.19.0.{}", it.prefix, it.gateway + 2));
+    scratch::write_lines(rig, "routes", lines)
+}
+
+/// What it takes the router to become ready with the BGP table.
+struct RouterStart {
+    seconds: f64,
+    peak_mebibytes: f64,
+}
+
+fn start_router(rig: &Rig) -> io::Result<RouterStart> {
     let line = Line::new()?.address_subnets()?;
-    let lines = bgp_table::prefixes()?
-        .into_iter()
-        .map(|(prefix, gateway)| format!("route replace {prefix} via 198.19.0.{}", gateway + 2));
-    let file = written(rig, "routes", lines)?;
+    let file = routes_file(rig)?;
+    let arguments = format!("router left right --routes {} {}", file.display(), rig.on_cpu());
     let started = Instant::now();
-    load(&line, &file.display().to_string()).map(|loaded| (started.elapsed().as_secs_f64(), loaded))
-}
-
-fn load_ours(rig: &Rig) -> io::Result<(f64, u64)> {
-    loading(rig, |line, file| {
-        start(Some(&line.middle), &format!("router left right --routes {file} {}", rig.on_cpu()))?
-            .status("VmHWM")
+    let peak_kibibytes = start(Some(&line.middle), &arguments)?.status("VmHWM")?;
+    Ok(RouterStart {
+        seconds: started.elapsed().as_secs_f64(),
+        peak_mebibytes: peak_kibibytes as f64 / 1024.0,
     })
 }
 
+/// The seconds that the kernel takes to load the same file.
+fn load_into_kernel(rig: &Rig) -> io::Result<f64> {
+    let line = Line::new()?.address_subnets()?;
+    let file = routes_file(rig)?;
+    let started = Instant::now();
+    line.middle.output(&format!("ip -batch {}", file.display()))?;
+    Ok(started.elapsed().as_secs_f64())
+}
+
 pub fn tables() -> Vec<Row> {
-    const IP: Need = Need::Program("ip");
+    let needs = [Need::Corpus, IP];
     vec![
         Row::in_memory("lookups in 606,138 prefixes", "millions a second")
             .with("netslice", &[Need::Corpus], lookups)
-            .with(
-                "dpdk-test-fib, DIR-24-8",
-                &[Need::Corpus, Need::Program("dpdk-test-fib")],
-                dpdk_lookups,
-            )
+            .with("dpdk-test-fib, DIR-24-8", &[Need::Corpus, TEST_FIB], dpdk_lookups)
             .ratio_at_least(1.0),
         Row::on_veth("loading them from a file", "s")
-            .with("netslice router, until ready", &[Need::Corpus, IP], |rig| Ok(load_ours(rig)?.0))
-            .with("ip -batch", &[Need::Corpus, IP], |rig| {
-                Ok(loading(rig, |line, file| line.middle.output(&format!("ip -batch {file}")))?.0)
-            })
+            .with("netslice router, until ready", &needs, |rig| Ok(start_router(rig)?.seconds))
+            .with("ip -batch", &needs, load_into_kernel)
             .ratio_at_most(1.0),
         Row::on_veth("peak resident memory with them", "MiB")
-            .with("netslice router, the whole process", &[Need::Corpus, IP], |rig| {
-                Ok(load_ours(rig)?.1 as f64 / 1024.0)
+            .with("netslice router, the whole process", &needs, |rig| {
+                Ok(start_router(rig)?.peak_mebibytes)
             })
             .at_most(128.0),
         Row::in_memory(
             "resident memory of the NAT's table, for each of a million sessions",
             "bytes",
         )
-        .with("netslice nat, 20 addresses", &[], |rig| loaded(rig, "nat", &[&[rig.cpu]], "bytes"))
+        .with("netslice nat, 20 addresses", &[], load("nat", "bytes"))
         .at_most(160.0),
     ]
 }
 
-pub fn tcp() -> Vec<Row> {
-    let needs = [IPERF, Need::Program("ip"), Need::Program("nft")];
-    let row = |(title, tool, rules): (&'static str, &'static str, &'static [&'static str])| {
-        let through = |rig: &Rig, forwarder: &dyn Fn(&Line) -> io::Result<Option<Process>>| {
+/// Compares a tool with the kernel's forwarding under `nft_rules`.
+fn tcp_row(title: &str, tool: &'static str, nft_rules: &'static [&'static str]) -> Row {
+    let needs = [IPERF, IP, NFT];
+    Row::on_veth(title, "Gbit/s")
+        .with("netslice", &needs, move |rig| {
             let line = Line::new()?.address_subnets()?;
-            let _forwarder = forwarder(&line)?;
-            iperf_to(rig, &line, Line::FAR[0])
-        };
-        Row::on_veth(title, "Gbit/s")
-            .with("netslice", &needs, move |rig| {
-                through(rig, &|line| {
-                    start(Some(&line.middle), &format!("{tool} {}", rig.on_cpu())).map(Some)
-                })
-            })
-            .with("the kernel", &needs, move |rig| {
-                through(rig, &|line| {
-                    rules.iter().try_for_each(|rule| {
-                        line.middle.output(&format!("nft add {rule}")).map(drop)
-                    })?;
-                    line.middle.sysctl("ipv4/ip_forward", "1").map(|()| None)
-                })
-            })
-            .ratio_at_least(0.7)
-    };
+            let _tool = start(Some(&line.middle), &format!("{tool} {}", rig.on_cpu()))?;
+            iperf::gbits(rig, &line, Line::FAR[0], [rig.hosts_cpu; 2])
+        })
+        .with("the kernel", &needs, move |rig| {
+            let line = Line::new()?.address_subnets()?;
+            for rule in nft_rules {
+                line.middle.output(&format!("nft add {rule}"))?;
+            }
+            line.middle.sysctl("ipv4/ip_forward", "1")?;
+            iperf::gbits(rig, &line, Line::FAR[0], [rig.hosts_cpu; 2])
+        })
+        .ratio_at_least(0.7)
+}
+
+pub fn tcp() -> Vec<Row> {
     let masquerade = &[
         "table ip nat",
         "chain ip nat out { type nat hook postrouting priority 100 ; }",
         "rule ip nat out oifname right masquerade",
     ];
-    [
-        ("iperf3 through a router", "router left right", &[][..]),
-        ("iperf3 through a NAT", "nat --inside left --outside right", masquerade),
+    vec![
+        tcp_row("iperf3 through a router", "router left right", &[]),
+        tcp_row("iperf3 through a NAT", "nat --inside left --outside right", masquerade),
     ]
-    .map(row)
-    .into()
 }

@@ -1,230 +1,222 @@
 //! TCP and test traffic over `netslice wan`, with and without gateways.
 //!
-//! TCP takes seconds to find a long path's rate, so these turns have a length of their own.
+//! TCP takes seconds to find the rate of a long path, so these turns ignore `--duration`.
 
-use super::tcp::{IPERF, Iperf};
-use crate::programs::start_gateways;
-use crate::programs::{start, summary};
+use crate::peers::iperf::{IPERF, Iperf};
+use crate::programs::{start, start_gateways, summary};
 use crate::{Rig, Row};
-use netslice::Summary;
 use netslice_lab::{Line, Process, Sites};
 use serde_json::Value;
 use std::io;
 use std::time::{Duration, Instant};
 
-/// What is left out of a turn, and what is measured.
-const TURN: &str = "--omit 5 --time 15";
-const FAST_TURN: &str = "--omit 3 --time 8";
-const FIXED: &str = "fec = '8,3'";
-const SHAPED: &str = "fec = '8,3'\nrate = '100Mbit'";
-const AUTO: &str = "fec = 'auto'";
+// iperf3's flags for the seconds that are left out of a turn, and for those that are measured.
+const LOSS_TURN: &str = "--omit 5 --time 15";
+const SPLIT_TURN: &str = "--omit 3 --time 8";
 
-struct Path {
+// Lines for the `[[tunnel]]` table.
+const FIXED_FEC: &str = "fec = '8,3'";
+const SHAPED_FEC: &str = "fec = '8,3'\nrate = '100Mbit'";
+const AUTO_FEC: &str = "fec = 'auto'";
+
+/// Two sites with an emulated link between them.
+struct EmulatedWan {
     sites: Sites,
     gateways: Vec<Process>,
-    _link: Process,
+    _emulator: Process,
 }
 
-impl Path {
-    /// Without `features` the hosts are joined by the link alone.
-    fn new(_rig: &Rig, link: &str, features: Option<&str>) -> io::Result<Self> {
-        let sites =
-            if features.is_some() { Sites::bridged(1)? } else { Sites::without_gateways()? };
-        let _link =
-            start(Some(&sites.line.middle), &format!("wan left right {link} {}", Rig::TIME_LIMIT))?;
-        let gateways = match features {
-            Some(features) => {
-                let flags = format!("--slices 1 {}", Rig::TIME_LIMIT);
-                start_gateways(&sites, features, [flags.clone(), flags])?
-            }
-            None => sites.await_connectivity().map(|()| Vec::new())?,
-        };
-        Ok(Path { sites, gateways, _link })
+impl EmulatedWan {
+    /// `link` has the flags of `netslice wan`. Without a `tunnel`, kernel routers join the sites.
+    fn new(link: &str, tunnel: Option<&str>) -> io::Result<Self> {
+        let sites = if tunnel.is_some() { Sites::bridged(1)? } else { Sites::without_gateways()? };
+        let emulator = format!("wan left right {link} {}", Rig::TIME_LIMIT);
+        let emulator = start(Some(&sites.line.middle), &emulator)?;
+        let mut gateways = Vec::new();
+        if let Some(features) = tunnel {
+            let flags = format!("--slices 1 {}", Rig::TIME_LIMIT);
+            gateways = start_gateways(&sites, features, [flags.clone(), flags])?;
+        } else {
+            sites.await_connectivity()?;
+        }
+        Ok(EmulatedWan { sites, gateways, _emulator: emulator })
+    }
+
+    /// A link of 100 Mbit/s and a round trip of 100 ms, with this loss in each direction.
+    fn lossy(percent: f64, tunnel: Option<&str>) -> io::Result<Self> {
+        Self::new(&format!("--rate 100Mbit --delay 50ms --loss {percent}%"), tunnel)
     }
 
     fn iperf(&self, flags: &str) -> io::Result<Iperf> {
         let Line { a, b, .. } = &self.sites.line;
-        Iperf::start([a, b].map(|host| host.command("iperf3")), Line::FAR[0], flags)
+        Iperf::start(a.command("iperf3"), b.command("iperf3"), Line::FAR[0], flags)
     }
 
-    /// What a sink at the far host reports of `gen`.
+    /// Starts `netslice gen` from the near host to the far one.
+    fn generator(&self, flags: &str) -> io::Result<Process> {
+        let addresses = format!("--src 198.18.0.2 --via 198.18.0.1 --dst {}", Line::FAR[0]);
+        start(Some(&self.sites.line.a), &format!("gen packet:eth0 {addresses} {flags}"))
+    }
+
+    /// Runs the generator to its end, and returns the report of a sink at the far host.
     fn test_traffic(&self, flags: &str) -> io::Result<Value> {
-        let Line { a, b, .. } = &self.sites.line;
-        let sink = start(Some(b), &format!("sink packet:eth0 {}", Rig::TIME_LIMIT))?;
-        summary(
-            start(
-                Some(a),
-                &format!(
-                    "gen packet:eth0 --src 198.18.0.2 --via 198.18.0.1 --dst {} {flags}",
-                    Line::FAR[0]
-                ),
-            )?
-            .wait()?,
-        )?;
+        let sink =
+            start(Some(&self.sites.line.b), &format!("sink packet:eth0 {}", Rig::TIME_LIMIT))?;
+        summary(self.generator(flags)?.wait()?)?;
+        // The last packets are still on the link.
         std::thread::sleep(Duration::from_millis(500));
         sink.stop()?.json()
     }
 
-    /// The percentage that the first gateway's headers, repairs and reports add.
+    /// The percentage that the first gateway's headers, repair packets and reports have added.
     fn overhead(mut self) -> io::Result<f64> {
-        let Summary { account, .. } = summary(self.gateways.remove(0).stop()?)?;
-        let count = |name| account.counters.get(name).copied().unwrap_or(0) as f64;
+        let counters = summary(self.gateways.remove(0).stop()?)?.account.counters;
+        let count = |name| counters.get(name).copied().unwrap_or(0) as f64;
         Ok(100.0 * count("overhead_bytes") / count("data_bytes"))
     }
 }
 
-fn lossy(percent: f64) -> String {
-    format!("--rate 100Mbit --delay 50ms --loss {percent}%")
+fn lossy_goodput(
+    percent: f64,
+    tunnel: Option<&'static str>,
+    congestion_control: &'static str,
+) -> impl Fn(&Rig) -> io::Result<f64> {
+    move |_| {
+        let wan = EmulatedWan::lossy(percent, tunnel)?;
+        wan.iperf(&format!("-C {congestion_control} {LOSS_TURN}"))?.mbits()
+    }
 }
 
-fn goodput(
-    percent: f64,
-    features: Option<&'static str>,
-    congestion: &'static str,
-) -> impl Fn(&Rig) -> io::Result<f64> {
-    move |rig| {
-        Path::new(rig, &lossy(percent), features)?
-            .iperf(&format!("-C {congestion} {TURN}"))?
-            .mbits()
+fn loss_row(percent: f64) -> Row {
+    let has_targets = percent == 1.0;
+    let repaired = |fec| lossy_goodput(percent, Some(fec), "cubic");
+    let mut row = Row::on_veth(format!("100 Mbit/s, 100 ms, {percent}% loss each way"), "Mbit/s")
+        .plotted("loss", "loss each way, %", percent)
+        .with("fec = \"auto\"", &[IPERF], repaired(AUTO_FEC))
+        .with("fec = \"8,3\"", &[IPERF], repaired(FIXED_FEC));
+    if has_targets {
+        row = row.ratio_at_least(1.0).at_least(55.0);
+        row = row.with("fec = \"8,3\" with a rate", &[IPERF], repaired(SHAPED_FEC)).at_least(55.0);
     }
+    row = row.with("the bare link, Cubic", &[IPERF], lossy_goodput(percent, None, "cubic"));
+    if has_targets {
+        row = row.all_at_least(20.0);
+    }
+    row.with("the bare link, BBR", &[IPERF], lossy_goodput(percent, None, "bbr"))
 }
 
 pub fn loss() -> Vec<Row> {
-    let row = |percent: f64| {
-        let is_target = percent == 1.0;
-        let mut row =
-            Row::on_veth(format!("100 Mbit/s, 100 ms, {percent}% loss each way"), "Mbit/s")
-                .plotted("loss", "loss each way, %", percent)
-                .with("fec = \"auto\"", &[IPERF], goodput(percent, Some(AUTO), "cubic"))
-                .with("fec = \"8,3\"", &[IPERF], goodput(percent, Some(FIXED), "cubic"));
-        if is_target {
-            row = row.ratio_at_least(1.0).at_least(55.0);
-            row = row
-                .with(
-                    "fec = \"8,3\" with a rate",
-                    &[IPERF],
-                    goodput(percent, Some(SHAPED), "cubic"),
-                )
-                .at_least(55.0);
-        }
-        row = row.with("the bare link, Cubic", &[IPERF], goodput(percent, None, "cubic"));
-        row = if is_target { row.all_at_least(20.0) } else { row };
-        row.with("the bare link, BBR", &[IPERF], goodput(percent, None, "bbr"))
-    };
-    [0.0, 0.1, 1.0, 3.0, 5.0].map(row).into()
+    [0.0, 0.1, 1.0, 3.0, 5.0].map(loss_row).into()
 }
 
-/// A plain flow runs between the gateways' own hosts.
-fn plain_share(rig: &Rig, features: &str) -> io::Result<f64> {
-    let path = Path::new(rig, &lossy(0.0), Some(features))?;
+/// Mbit/s of a flow between the gateways' own hosts, which shares the link with one in the tunnel.
+fn competing_flow(tunnel: &str) -> io::Result<f64> {
+    let wan = EmulatedWan::lossy(0.0, Some(tunnel))?;
     let flags = "-C cubic --omit 8 --time 18";
-    let hosts = path.sites.gateways.each_ref().map(|host| host.command("iperf3"));
-    let repaired = path.iperf(flags)?;
-    let plain = Iperf::start(hosts, path.sites.ends[1][0], flags)?;
-    repaired.mbits().and(plain.mbits())
+    let [client, server] = wan.sites.gateways.each_ref().map(|host| host.command("iperf3"));
+    let tunnelled = wan.iperf(flags)?;
+    let plain = Iperf::start(client, server, wan.sites.ends[1][0], flags)?;
+    tunnelled.mbits()?;
+    plain.mbits()
 }
 
-/// The milliseconds that a quantile of the packets take beyond the link's delay.
-fn held(quantile: &'static str) -> impl Fn(&Rig) -> io::Result<f64> {
-    move |rig| {
-        let report = Path::new(rig, &lossy(1.0), Some(FIXED))?
-            .test_traffic("--rate 50Mbit --size 1400 --duration 4s")?;
-        Ok(report["latency_ns"][quantile].as_f64().unwrap_or(f64::NAN) / 1e6 - 50.0)
-    }
+/// The milliseconds that a quantile of the packets take beyond the link's own delay.
+fn added_delay(quantile: &str) -> io::Result<f64> {
+    let wan = EmulatedWan::lossy(1.0, Some(FIXED_FEC))?;
+    let report = wan.test_traffic("--rate 50Mbit --size 1400 --duration 4s")?;
+    Ok(report["latency_ns"][quantile].as_f64().unwrap_or(f64::NAN) / 1e6 - 50.0)
+}
+
+fn bulk_overhead(_: &Rig) -> io::Result<f64> {
+    let wan = EmulatedWan::lossy(0.0, Some(AUTO_FEC))?;
+    wan.iperf(&format!("-C cubic {LOSS_TURN}"))?.mbits()?;
+    wan.overhead()
+}
+
+fn sparse_overhead(_: &Rig) -> io::Result<f64> {
+    let wan = EmulatedWan::lossy(1.0, Some(FIXED_FEC))?;
+    wan.test_traffic("--rate 50pps --size 218 --duration 4s")?;
+    wan.overhead()
 }
 
 pub fn costs() -> Vec<Row> {
-    let sparse = |loss, features| {
-        move |rig: &Rig| {
-            let path = Path::new(rig, &lossy(loss), Some(features))?;
-            path.test_traffic("--rate 50pps --size 218 --duration 4s").and_then(|_| path.overhead())
-        }
-    };
-    let clean = |rig: &Rig| {
-        let path = Path::new(rig, &lossy(0.0), Some(AUTO))?;
-        path.iperf(&format!("-C cubic {TURN}"))?.mbits().and_then(|_| path.overhead())
-    };
     vec![
         Row::on_veth("overhead", "%")
-            .with("TCP on a clean link, auto", &[IPERF], clean)
+            .with("TCP on a clean link, auto", &[IPERF], bulk_overhead)
             .at_most(2.0)
-            .with("200 B every 20 ms, 8,3", &[], sparse(1.0, FIXED)),
+            .with("200 B every 20 ms, 8,3", &[], sparse_overhead),
         Row::on_veth("delay that repair adds at 50 Mbit/s and 1% loss", "ms")
-            .with("median", &[], held("p50"))
-            .with("99th percentile", &[], held("p99"))
-            .with("longest", &[], held("max")),
+            .with("median", &[], |_| added_delay("p50"))
+            .with("99th percentile", &[], |_| added_delay("p99"))
+            .with("longest", &[], |_| added_delay("max")),
         Row::on_veth("a plain Cubic flow on a clean link of 100 Mbit/s", "Mbit/s")
-            .with("beside a tunnel with 8,3", &[IPERF], |rig| plain_share(rig, FIXED))
-            .with("beside a tunnel without repair", &[IPERF], |rig| plain_share(rig, ""))
+            .with("beside a tunnel with 8,3", &[IPERF], |_| competing_flow(FIXED_FEC))
+            .with("beside a tunnel without repair", &[IPERF], |_| competing_flow(""))
             .ratio_at_least(0.5),
     ]
 }
 
-pub fn split() -> Vec<Row> {
-    let goodput = |round_trip: f64, features: Option<&'static str>, congestion: &'static str| {
-        move |rig: &Rig| {
-            let path = Path::new(
-                rig,
-                &format!("--rate 300Mbit --delay {}ms", round_trip / 2.0),
-                features,
-            )?;
-            for host in [&path.sites.line.a, &path.sites.line.b] {
-                ["ipv4/tcp_rmem", "ipv4/tcp_wmem"]
-                    .into_iter()
-                    .try_for_each(|name| host.sysctl(name, "4096 131072 262144"))?;
-            }
-            path.iperf(&format!("-C {congestion} {FAST_TURN}"))?.mbits()
+/// Mbit/s between hosts whose socket buffers are limited to 256 KiB. `round_trip` is in ms.
+fn small_window_goodput(
+    round_trip: f64,
+    tunnel: Option<&'static str>,
+    congestion_control: &'static str,
+) -> impl Fn(&Rig) -> io::Result<f64> {
+    move |_| {
+        let wan =
+            EmulatedWan::new(&format!("--rate 300Mbit --delay {}ms", round_trip / 2.0), tunnel)?;
+        for host in [&wan.sites.line.a, &wan.sites.line.b] {
+            host.sysctl("ipv4/tcp_rmem", "4096 131072 262144")?;
+            host.sysctl("ipv4/tcp_wmem", "4096 131072 262144")?;
         }
-    };
-    let row = |round_trip| {
-        Row::on_veth(format!("300 Mbit/s, {round_trip} ms, hosts with 256 KiB"), "Mbit/s")
-            .plotted("round-trip", "round trip, ms", round_trip)
-            .with(
-                "split_tcp = true",
-                &[IPERF],
-                goodput(round_trip, Some("split_tcp = true"), "cubic"),
-            )
-            .at_least(240.0)
-            .with("the bare link, Cubic", &[IPERF], goodput(round_trip, None, "cubic"))
-            .with("the bare link, BBR", &[IPERF], goodput(round_trip, None, "bbr"))
-    };
-    [16.0, 75.0, 138.0, 195.0].map(row).into()
+        wan.iperf(&format!("-C {congestion_control} {SPLIT_TURN}"))?.mbits()
+    }
 }
 
-/// As the far host's kernel counts it, while more is offered.
-fn bottleneck(rig: &Rig) -> io::Result<f64> {
-    let path = Path::new(rig, &lossy(0.0), None)?;
-    let Line { a, b, .. } = &path.sites.line;
-    let flood = format!(
-        "gen packet:eth0 --src 198.18.0.2 --via 198.18.0.1 --dst {} --rate 150Mbit --size 1500 {}",
-        Line::FAR[0],
-        Rig::TIME_LIMIT
-    );
-    let _flood = start(Some(a), &flood)?;
-    let count = |pause| {
-        std::thread::sleep(pause);
-        b.counters("eth0").map(|counters| (counters.received, Instant::now()))
-    };
-    let first = count(Duration::from_millis(500))?;
-    let last = count(rig.window)?;
-    Ok(8.0 * 1500.0 * (last.0 - first.0) as f64 / (last.1 - first.1).as_secs_f64())
+fn split_row(round_trip: f64) -> Row {
+    const SPLIT: &str = "split_tcp = true";
+    Row::on_veth(format!("300 Mbit/s, {round_trip} ms, hosts with 256 KiB"), "Mbit/s")
+        .plotted("round-trip", "round trip, ms", round_trip)
+        .with(SPLIT, &[IPERF], small_window_goodput(round_trip, Some(SPLIT), "cubic"))
+        .at_least(240.0)
+        .with("the bare link, Cubic", &[IPERF], small_window_goodput(round_trip, None, "cubic"))
+        .with("the bare link, BBR", &[IPERF], small_window_goodput(round_trip, None, "bbr"))
+}
+
+pub fn split() -> Vec<Row> {
+    [16.0, 75.0, 138.0, 195.0].map(split_row).into()
+}
+
+fn percent_error(measured: f64, expected: f64) -> f64 {
+    100.0 * (measured / expected - 1.0).abs()
+}
+
+/// The error of the bottleneck's rate, as the far host's kernel counts it while more is offered.
+fn rate_error(rig: &Rig) -> io::Result<f64> {
+    let wan = EmulatedWan::lossy(0.0, None)?;
+    let far_host = &wan.sites.line.b;
+    let _flood = wan.generator(&format!("--rate 150Mbit --size 1500 {}", Rig::TIME_LIMIT))?;
+    std::thread::sleep(Duration::from_millis(500));
+    let before = far_host.counters("eth0")?.received;
+    let started = Instant::now();
+    std::thread::sleep(rig.window);
+    let arrived = far_host.counters("eth0")?.received - before;
+    Ok(percent_error(8.0 * 1500.0 * arrived as f64 / started.elapsed().as_secs_f64(), 100e6))
+}
+
+fn delay_error(_: &Rig) -> io::Result<f64> {
+    let wan = EmulatedWan::lossy(0.0, None)?;
+    let report = wan.test_traffic("--rate 90Mbit --size 1500 --duration 4s")?;
+    // Besides the 50 ms, a frame takes 120 µs to pass the bottleneck.
+    Ok(percent_error(report["latency_ns"]["p50"].as_f64().unwrap_or(f64::NAN), 50.12e6))
 }
 
 pub fn emulator() -> Vec<Row> {
-    let error = |measured: f64, right: f64| 100.0 * (measured / right - 1.0).abs();
-    let delay = move |rig: &Rig| {
-        let report = Path::new(rig, &lossy(0.0), None)?
-            .test_traffic("--rate 90Mbit --size 1500 --duration 4s")?;
-        // A frame also takes 120 µs to pass the bottleneck.
-        Ok(error(report["latency_ns"]["p50"].as_f64().unwrap_or(f64::NAN), 50.12e6))
-    };
     vec![
         Row::on_veth("error of `wan` at 50 ms and 100 Mbit/s", "%")
-            .with("median delay, at 90 Mbit/s", &[], delay)
+            .with("median delay, at 90 Mbit/s", &[], delay_error)
             .at_most(1.0)
-            .with("rate, with 150 Mbit/s offered", &[], move |rig| {
-                Ok(error(bottleneck(rig)?, 100e6))
-            })
+            .with("rate, with 150 Mbit/s offered", &[], rate_error)
             .at_most(2.0),
     ]
 }

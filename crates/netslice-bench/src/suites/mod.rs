@@ -15,8 +15,10 @@ mod pipes;
 mod tcp;
 mod tunnels;
 
-use crate::Row;
+use crate::programs::run_load;
+use crate::{Need, Rig, Row};
 use netslice_cli::bench::Suite;
+use std::io;
 
 pub fn rows(suite: Suite) -> Vec<Row> {
     match suite {
@@ -27,7 +29,7 @@ pub fn rows(suite: Suite) -> Vec<Row> {
         Suite::Scaling => memory::scaling(),
         Suite::Idle => idle::idle(),
         Suite::Latency => idle::latency(),
-        Suite::Batch => vec![memory::batch(), forwarding::batch()].into_iter().flatten().collect(),
+        Suite::Batch => vec![memory::batch(), forwarding::batch()],
         Suite::Size => forwarding::size(),
         Suite::Placement => forwarding::placement(),
         Suite::Capture => files::capture(),
@@ -58,4 +60,53 @@ pub fn rows(suite: Suite) -> Vec<Row> {
         Suite::C => c_programs::library(),
         Suite::Growth => growth::rows(),
     }
+}
+
+/// Which of two contenders a measurement is for, where both go through the same steps.
+#[derive(Clone, Copy)]
+enum Side {
+    Netslice,
+    Peer,
+}
+
+const BATCH_SIZES: [usize; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 256];
+
+/// Runs `measure` for each of the two CPUs at the same time, and returns the sum.
+fn sum_over_both_cpus(
+    rig: &Rig,
+    measure: impl Fn(usize) -> io::Result<f64> + Sync,
+) -> io::Result<f64> {
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| measure(rig.hosts_cpu));
+        let own = measure(rig.cpu);
+        let other = other.join().map_err(|_| io::Error::other("a thread panicked"))?;
+        Ok(own? + other?)
+    })
+}
+
+/// A row that compares one process on both CPUs with a process on each.
+fn load_scaling(
+    title: &str,
+    unit: &'static str,
+    needs: &[Need],
+    load: &'static str,
+    field: &'static str,
+) -> Row {
+    Row::in_memory(title, unit)
+        .with("one process, two slices", needs, move |rig| {
+            run_load(rig, load, &[&[rig.hosts_cpu, rig.cpu]], field)
+        })
+        .with("two processes, one slice each", needs, move |rig| {
+            run_load(rig, load, &[&[rig.hosts_cpu], &[rig.cpu]], field)
+        })
+        .ratio_at_least(0.95)
+}
+
+/// Measures `field` of a load on the CPU under test.
+fn load_on_one_core(
+    load: impl Into<String>,
+    field: &'static str,
+) -> impl Fn(&Rig) -> io::Result<f64> {
+    let load = load.into();
+    move |rig| run_load(rig, &load, &[&[rig.cpu]], field)
 }

@@ -167,7 +167,7 @@ fn the_relay_serves_real_sockets_and_ctl_changes_who_they_are() -> Test {
         let line = Line::new()?.address_subnets()?;
         let bind = |host: &Namespace, address| {
             let socket = host.run(|| UdpSocket::bind((address, 0))).unwrap();
-            socket.set_read_timeout(Some(netslice_lab::PATIENCE)).unwrap();
+            socket.set_read_timeout(Some(netslice_lab::WAIT_TIMEOUT)).unwrap();
             socket
         };
         let [sender, near] = [(); 2].map(|()| bind(&line.a, Line::B[family]));

@@ -3,7 +3,7 @@
 use crate::captures::shell;
 use crate::site::{Site, faultless};
 use crate::support::*;
-use netslice_lab::{Ended, Line, Namespace, PATIENCE, Process, transfer};
+use netslice_lab::{Ended, Line, Namespace, Process, WAIT_TIMEOUT, transfer};
 use std::collections::BTreeSet;
 use std::io;
 use std::net::UdpSocket;
@@ -65,7 +65,7 @@ fn misuse_waiting_routing_helpers_and_stages_do_as_the_header_says() -> Test {
     let line = Line::new()?.address_subnets()?;
     let receiver = line.b.run(|| UdpSocket::bind((Line::FAR[0], 9)))?;
     spawn(&site, Some(&line.middle), "routed left right")?.wait()?.success()?;
-    receiver.set_read_timeout(Some(PATIENCE))?;
+    receiver.set_read_timeout(Some(WAIT_TIMEOUT))?;
     assert_eq!(receiver.recv(&mut [0; 100])?, 18);
     Ok(())
 }

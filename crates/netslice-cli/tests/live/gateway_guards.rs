@@ -299,7 +299,7 @@ fn the_host_gets_nothing_clear_for_a_new_lan_address_or_from_any_remote_network(
 
         let mut stranger = Probe::open(&lab.sites.line.middle, "packet:left", Intake::nothing())?;
         let service = near.run(|| UdpSocket::bind("0.0.0.0:9"))?;
-        service.set_read_timeout(Some(netslice_lab::PATIENCE))?;
+        service.set_read_timeout(Some(netslice_lab::WAIT_TIMEOUT))?;
         let remote = ["198.19.199.1", "198.19.250.1", "198.18.9.1", "198.18.1.33"];
         let outside = ["198.18.1.254", "198.18.2.2", "198.19.199.200"];
         stranger.send(&udp("198.18.1.253:9", "198.18.0.77:9").build());
@@ -433,7 +433,7 @@ fn one_tunnel_cannot_use_up_the_split_connections_of_another() -> Test {
     lab.await_tunnel()?;
     let listener = a.run(|| TcpListener::bind((Line::B[0], 0)))?;
     let server = listener.local_addr()?;
-    let connect = |_| TcpStream::connect_timeout(&server, netslice_lab::PATIENCE).ok();
+    let connect = |_| TcpStream::connect_timeout(&server, netslice_lab::WAIT_TIMEOUT).ok();
     let held: Vec<_> = b.run(|| Ok((0..30).map_while(connect).collect()))?;
     assert_eq!(held.len(), 15);
     await_health(&lab, "degraded", "split TCP refuses connections")?;

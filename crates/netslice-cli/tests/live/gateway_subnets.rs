@@ -144,7 +144,7 @@ fn a_remote_network_that_is_the_wans_subnet_is_guarded_and_dhcp_and_neighbours_p
         let gateway = lab.start(0, 1)?;
         let mut link = Probe::open(&lab.sites.line.middle, "packet:left", Intake::copies())?;
         let client = near.run(|| UdpSocket::bind("0.0.0.0:68"))?;
-        client.set_read_timeout(Some(netslice_lab::PATIENCE))?;
+        client.set_read_timeout(Some(netslice_lab::WAIT_TIMEOUT))?;
         let to_all = |from| udp(from, "255.255.255.255:68").macs(Mac([2; 6]), Mac([0xff; 6]));
         link.send(&to_all("198.18.1.254:9").build());
         link.send(&to_all("198.18.1.254:67").build());
@@ -190,7 +190,7 @@ fn with_all_addresses_local_only_the_wans_own_are_reachable_in_the_clear() -> Te
 
     let mut stranger = Probe::open(&lab.sites.line.middle, "packet:left", Intake::nothing())?;
     let service = near.run(|| UdpSocket::bind("0.0.0.0:9"))?;
-    service.set_read_timeout(Some(netslice_lab::PATIENCE))?;
+    service.set_read_timeout(Some(netslice_lab::WAIT_TIMEOUT))?;
     let guarded = ["198.19.20.1", "198.19.20.2", "198.18.1.9", "198.19.22.1", "198.18.0.1"];
     let open = ["198.18.1.1", "198.19.21.1"];
     for to in guarded.iter().chain(&open) {

@@ -1,11 +1,12 @@
-//! The real binary and the library, between real namespaces. Test names start with the field test
-//! that they stand for; `docs/testing.md` lists those.
+//! The real binary and the library, between real namespaces. Each test is named for what it
+//! shows.
 
 #[macro_use]
 mod support;
 
 mod allocation;
 mod appliances;
+mod benchmarks;
 mod c_library;
 mod captures;
 mod channels;

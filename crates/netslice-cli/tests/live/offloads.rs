@@ -132,7 +132,7 @@ fn a_wrong_checksum_is_never_repaired() -> Test {
         line.b.output("ip link set eth0 address 02:00:00:00:00:02")?;
         let _bridge = bridge(&line.middle, backend)?;
         let socket = line.b.run(|| UdpSocket::bind("198.18.0.2:7"))?;
-        socket.set_read_timeout(Some(netslice_lab::PATIENCE))?;
+        socket.set_read_timeout(Some(netslice_lab::WAIT_TIMEOUT))?;
         let datagram = |text: &[u8]| udp("198.18.0.1:7", "198.18.0.2:7").payload(text).build();
         let mut probe = Probe::on(&line.a)?;
         let mut wrong = datagram(b"wrong");

@@ -5,7 +5,7 @@ use crate::captures::shell;
 use crate::drop_in::DROP_IN;
 use crate::site::Site;
 use crate::support::*;
-use netslice_lab::{Line, Namespace, PATIENCE, transfer};
+use netslice_lab::{Line, Namespace, WAIT_TIMEOUT, transfer};
 use std::os::unix::net::UnixDatagram;
 use std::{fs, io};
 
@@ -83,7 +83,7 @@ fn each_appliance_says_that_it_is_ready_and_works_with_the_capabilities_of_its_u
     needs_root!("setpriv", "ip");
     let site = Site::new();
     let manager = UnixDatagram::bind(site.path("notify"))?;
-    manager.set_read_timeout(Some(PATIENCE))?;
+    manager.set_read_timeout(Some(WAIT_TIMEOUT))?;
     fs::write(site.path("local.rules"), "alert udp any any -> any any (content:\"x\"; sid:1;)")?;
     let examples =
         fs::read_dir(format!("{ROOT}/packaging/examples"))?.flatten().map(|entry| entry.path());
@@ -112,7 +112,9 @@ fn each_appliance_says_that_it_is_ready_and_works_with_the_capabilities_of_its_u
             line.a.run(|| {
                 std::net::UdpSocket::bind((Line::B[0], 0))?.send_to(b"x", (Line::A[0], 5000))
             })?;
-            receiver.set_read_timeout(Some(PATIENCE)).and_then(|()| receiver.recv(&mut message))?;
+            receiver
+                .set_read_timeout(Some(WAIT_TIMEOUT))
+                .and_then(|()| receiver.recv(&mut message))?;
         } else {
             let (client, server) = transfer::connect(
                 &line.a,

@@ -151,7 +151,7 @@ fn a_rewritten_file_crosses_the_kernels_router() -> Test {
     let receivers = [1, 2].map(|host| std::net::IpAddr::from([198, 19, 0, host]));
     receivers.iter().try_for_each(|&address| line.b.add_address("eth0", address, 24))?;
     let socket = line.b.run(|| std::net::UdpSocket::bind("0.0.0.0:7"))?;
-    socket.set_read_timeout(Some(netslice_lab::PATIENCE))?;
+    socket.set_read_timeout(Some(netslice_lab::WAIT_TIMEOUT))?;
     let file = folder.put(
         "in",
         &ethernet_recording(

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use crate::tunnels::*;
-use netslice_lab::{Line, PATIENCE, Process, Signal, Sites, transfer, wait_until};
+use netslice_lab::{Line, Process, Signal, Sites, WAIT_TIMEOUT, transfer, wait_until};
 use rustix::net::sockopt;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -62,9 +62,9 @@ fn refusals_silence_and_resets_carry_over() -> Test {
     b.output("nft add rule inet it rules tcp dport 3 reject with icmpx type host-unreachable")?;
     for address in Line::FAR {
         for (port, wait, expected) in [
-            (1, PATIENCE, ErrorKind::ConnectionRefused),
+            (1, WAIT_TIMEOUT, ErrorKind::ConnectionRefused),
             (2, Duration::from_millis(300), ErrorKind::TimedOut),
-            (3, PATIENCE, ErrorKind::HostUnreachable),
+            (3, WAIT_TIMEOUT, ErrorKind::HostUnreachable),
         ] {
             let outcome = a.run(|| TcpStream::connect_timeout(&(address, port).into(), wait));
             assert_eq!(outcome.unwrap_err().kind(), expected, "{address} {port}");
@@ -115,11 +115,11 @@ fn the_table_is_empty_after_10000_connections() -> Test {
     let converse = || {
         let listener = lab.sites.line.b.run(|| TcpListener::bind((Line::FAR[0], 0)))?;
         let talk = |number: u32| {
-            let client = TcpStream::connect_timeout(&listener.local_addr()?, PATIENCE)?;
+            let client = TcpStream::connect_timeout(&listener.local_addr()?, WAIT_TIMEOUT)?;
             let mut ends = [client, listener.accept()?.0];
             ends.rotate_left(number as usize % 2);
             let [mut first, second] = ends;
-            second.set_read_timeout(Some(PATIENCE))?;
+            second.set_read_timeout(Some(WAIT_TIMEOUT))?;
             first.write_all(&number.to_be_bytes())?;
             drop(first);
             assert_eq!(rest(&second), Ok(number.to_be_bytes().into()));

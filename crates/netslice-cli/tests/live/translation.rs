@@ -3,7 +3,7 @@
 use crate::site::*;
 use crate::support::*;
 use netslice::wire::{Fragments, Packet, checksum};
-use netslice_lab::{Line, Namespace, PATIENCE, transfer, wait_until};
+use netslice_lab::{Line, Namespace, WAIT_TIMEOUT, transfer, wait_until};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 
@@ -23,7 +23,7 @@ fn line() -> io::Result<Line> {
 
 fn socket(host: &Namespace, address: &str) -> io::Result<UdpSocket> {
     let socket = host.run(|| UdpSocket::bind(address))?;
-    socket.set_read_timeout(Some(PATIENCE)).map(|()| socket)
+    socket.set_read_timeout(Some(WAIT_TIMEOUT)).map(|()| socket)
 }
 
 fn receive(socket: &UdpSocket) -> io::Result<(Vec<u8>, String)> {
@@ -161,10 +161,15 @@ fn forwards_and_hairpin_work() -> Test {
         let listener = line.a.run(|| TcpListener::bind("198.18.0.3:80"))?;
         for (client, seen) in [(&line.b, "198.19.0.2"), (&line.a, address)] {
             let client = client.run(|| {
-                TcpStream::connect_timeout(&format!("{address}:8080").parse().unwrap(), PATIENCE)
+                TcpStream::connect_timeout(
+                    &format!("{address}:8080").parse().unwrap(),
+                    WAIT_TIMEOUT,
+                )
             })?;
             let (server, from) = listener.accept()?;
-            [&client, &server].iter().try_for_each(|end| end.set_read_timeout(Some(PATIENCE)))?;
+            [&client, &server]
+                .iter()
+                .try_for_each(|end| end.set_read_timeout(Some(WAIT_TIMEOUT)))?;
             transfer::tcp(&client, &server, 1 << 20).and(transfer::tcp(
                 &server,
                 &client,
@@ -176,7 +181,7 @@ fn forwards_and_hairpin_work() -> Test {
         line.middle.output("ip address add 198.19.0.7/24 dev right")?;
         let _own = line.middle.run(|| TcpListener::bind("0.0.0.0:8080"))?;
         for (client, own) in [(&line.b, "198.19.0.7:8080"), (&line.a, "198.18.0.1:8080")] {
-            client.run(|| TcpStream::connect_timeout(&own.parse().unwrap(), PATIENCE))?;
+            client.run(|| TcpStream::connect_timeout(&own.parse().unwrap(), WAIT_TIMEOUT))?;
         }
         let far = socket(&line.b, "198.19.0.2:3478")?;
         let [(first, first_outside), (second, second_outside)] =
@@ -213,7 +218,7 @@ fn outside_hosts_reach_inside_ipv6_only_where_that_is_allowed() -> Test {
     assert!(receive(&near)?.0 == in_fragments);
 
     let listener = line.a.run(|| TcpListener::bind("[2001:db8::2]:80"))?;
-    line.b.run(|| TcpStream::connect_timeout(&listener.local_addr()?, PATIENCE))?;
+    line.b.run(|| TcpStream::connect_timeout(&listener.local_addr()?, WAIT_TIMEOUT))?;
     stop(nat)?;
     Ok(())
 }
@@ -229,12 +234,12 @@ fn short_connections_share_a_small_table_and_it_drains() -> Test {
     let listener = line.b.run(|| TcpListener::bind("198.19.0.2:80"))?;
     line.a.run(|| {
         (0..20_000u32).try_for_each(|number| {
-            let mut near = TcpStream::connect_timeout(&listener.local_addr()?, PATIENCE)?;
+            let mut near = TcpStream::connect_timeout(&listener.local_addr()?, WAIT_TIMEOUT)?;
             near.write_all(&number.to_be_bytes())?;
             drop(near);
             let (mut far, _) = listener.accept()?;
             let mut all = Vec::new();
-            far.set_read_timeout(Some(PATIENCE))?;
+            far.set_read_timeout(Some(WAIT_TIMEOUT))?;
             far.read_to_end(&mut all).map(|_| assert_eq!(all, number.to_be_bytes()))
         })
     })?;
