@@ -1,7 +1,8 @@
-//! What every function does at the boundary: checking pointers, and turning failures into codes.
+//! The FFI boundary: checks pointers, and turns failures into error codes.
 //!
-//! Pointers arrive as optional references or as the types here. Only C can make those, so the
-//! header's promises are their invariants, and the functions that take them need no `unsafe`.
+//! Pointers arrive as optional references or as the types here. Only C can make those types, so the
+//! promises in `netslice.h` are their invariants, and the functions that take them need no
+//! `unsafe`.
 
 use netslice::cli::clap::{Args, Command, FromArgMatches};
 use netslice::{Error, guest};
@@ -12,6 +13,7 @@ use std::mem::MaybeUninit;
 use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
+/// The four `NETSLICE_E*` codes, with their messages.
 #[derive(Debug)]
 pub enum Failure {
     Refused(Box<Error>),
@@ -33,6 +35,7 @@ thread_local! {
 }
 
 impl Failure {
+    /// Stores the message for `netslice_error`, and returns the code.
     #[cold]
     pub fn report(self) -> c_int {
         let (code, text) = match self {
@@ -55,7 +58,16 @@ extern "C" fn netslice_error() -> *const c_char {
     MESSAGE.try_with(|message| message.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
-/// The body of an exported function.
+/// Like [`call`], for a function that returns 0 on success.
+#[inline]
+pub fn call_void(body: impl FnOnce() -> Outcome<()>) -> c_int {
+    call(|| {
+        body()?;
+        Ok(0)
+    })
+}
+
+/// Runs the body of an exported function, and turns a failure or a panic into its error code.
 #[inline]
 pub fn call(body: impl FnOnce() -> Outcome) -> c_int {
     guest::contain(body).unwrap_or_else(|error| Err(error.into())).unwrap_or_else(Failure::report)
@@ -68,9 +80,10 @@ pub fn require(holds: bool, otherwise: &'static str) -> Outcome<()> {
 
 const NULL: Failure = Failure::Misuse("a pointer is NULL");
 
-/// Where a result goes.
+/// An output parameter, which may be NULL.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
+/// A value with its type's ID in front, so that a handle of another kind is recognised.
 #[repr(C)]
 struct Tagged<T> {
     kind: TypeId,
@@ -82,7 +95,7 @@ struct Tagged<T> {
 pub struct Handle<T>(*mut Tagged<T>);
 
 impl<T: Sync + 'static> Handle<T> {
-    /// Stores NULL if `make` fails.
+    /// Boxes the result of `make`, and stores its handle in `out`. Stores NULL if `make` fails.
     pub fn make(out: Out<Self>, make: impl FnOnce() -> Outcome<T>) -> Outcome<()> {
         let out = out.ok_or(NULL)?.write(Handle(std::ptr::null_mut()));
         out.0 = Box::into_raw(Box::new(Tagged { kind: TypeId::of::<T>(), value: make()? }));
@@ -94,23 +107,24 @@ impl<T: Sync + 'static> Handle<T> {
         // SAFETY: every handle starts with its kind.
         let kind = unsafe { self.0.cast::<TypeId>().as_ref() }.ok_or(NULL)?;
         require(*kind == TypeId::of::<T>(), "that is a handle of another kind")?;
-        // SAFETY: it is a live `Tagged<T>`, which is only ever shared.
+        // SAFETY: the kind shows that the pointer is to a live `Tagged<T>`, which is only shared.
         Ok(unsafe { &(*self.0).value })
     }
 
-    /// Frees it, unless `is_idle` finds that another call is using it.
+    /// Frees the handle and returns its value, unless `is_idle` finds that another call is using
+    /// it.
     pub fn take(self, is_idle: impl FnOnce(&T) -> bool) -> Outcome<T> {
         require(is_idle(self.get()?), BUSY)?;
-        // SAFETY: it came from a box, and the caller gives it up.
+        // SAFETY: `make` boxed the value, and the caller gives the handle up.
         Ok(unsafe { Box::from_raw(self.0) }.value)
     }
 }
 
 const BUSY: &str = "another call is using that handle";
 
-/// The lock is never waited for. It is there to find calls that overlap.
+/// Takes a handle's lock without waiting. The lock exists only to detect overlapping calls.
 #[inline]
-pub fn alone<T>(lock: &Mutex<T>) -> Outcome<MutexGuard<'_, T>> {
+pub fn try_exclusive<T>(lock: &Mutex<T>) -> Outcome<MutexGuard<'_, T>> {
     lock.try_lock().map_err(|error| match error {
         TryLockError::WouldBlock => Failure::Misuse(BUSY),
         TryLockError::Poisoned(_) => Failure::Misuse("that handle has failed; close it"),
@@ -127,12 +141,15 @@ pub struct Text(*const c_char);
 
 impl Text {
     pub fn get(&self) -> Outcome<&str> {
-        // SAFETY: see the type.
-        let text = (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }).ok_or(NULL)?;
+        if self.0.is_null() {
+            return Err(NULL);
+        }
+        // SAFETY: a `Text` that is not NULL points to a NUL-terminated string.
+        let text = unsafe { CStr::from_ptr(self.0) };
         text.to_str().map_err(|_| Failure::Misuse("a string is not UTF-8"))
     }
 
-    /// Reads it as flags of a command line. NULL has none.
+    /// Parses the string as command-line flags. NULL means no flags.
     pub fn flags<Flags: Args + FromArgMatches>(&self) -> Outcome<Flags> {
         let text = if self.0.is_null() { "" } else { self.get()? };
         let command = Command::new("netslice").no_binary_name(true).disable_help_flag(true);
@@ -149,7 +166,7 @@ impl Text {
 /// Unless `start` is NULL, `len` elements there are the caller's to read for `'a`.
 #[inline]
 pub unsafe fn array<'a, T>(start: *const T, len: usize) -> Outcome<&'a [T]> {
-    // SAFETY: as promised.
+    // SAFETY: the caller vouches for the elements, and `checked` has refused NULL.
     checked(start.cast_mut(), len).map(|all| unsafe { &*all })
 }
 
@@ -157,7 +174,7 @@ pub unsafe fn array<'a, T>(start: *const T, len: usize) -> Outcome<&'a [T]> {
 /// As for [`array`], and to write too.
 #[inline]
 pub unsafe fn array_mut<'a, T>(start: *mut T, len: usize) -> Outcome<&'a mut [T]> {
-    // SAFETY: as promised.
+    // SAFETY: the caller vouches for the elements, and `checked` has refused NULL.
     checked(start, len).map(|all| unsafe { &mut *all })
 }
 
@@ -168,17 +185,22 @@ fn checked<T>(start: *mut T, len: usize) -> Outcome<*mut [T]> {
     if start.is_null() { Err(NULL) } else { Ok(std::ptr::slice_from_raw_parts_mut(start, len)) }
 }
 
-/// A timeout, which reads the clock only once it has to wait.
-pub struct Deadline(Option<Duration>, Option<Instant>);
+/// A timeout that reads the clock only once the call has to wait.
+pub struct Deadline {
+    /// `None` for no limit.
+    timeout: Option<Duration>,
+    started: Option<Instant>,
+}
 
 impl Deadline {
     #[inline]
     pub fn after(milliseconds: c_int) -> Self {
-        Deadline(milliseconds.try_into().ok().map(Duration::from_millis), None)
+        Deadline { timeout: milliseconds.try_into().ok().map(Duration::from_millis), started: None }
     }
 
     pub fn left(&mut self) -> Option<Duration> {
-        self.0.map(|all| all.saturating_sub(self.1.get_or_insert_with(Instant::now).elapsed()))
+        let timeout = self.timeout?;
+        Some(timeout.saturating_sub(self.started.get_or_insert_with(Instant::now).elapsed()))
     }
 }
 
@@ -190,5 +212,7 @@ pub fn store_account(out: Out<Account>, account: &netslice::Account) {
     let &netslice::Account { received, created, sent, consumed, held, missed, copied, .. } =
         account;
     let all = [received, created, sent, consumed, held, account.total_dropped(), missed, copied];
-    out.map(|out| out.write(Account(all)));
+    if let Some(out) = out {
+        out.write(Account(all));
+    }
 }

@@ -1,7 +1,7 @@
-//! `netslice_graph`, and sources.
+//! `netslice_graph`, and the sources that feed one.
 
 use crate::boundary::*;
-use crate::stage::{Callbacks, Foreign, Opaque};
+use crate::stage::{CStage, Callbacks, Opaque};
 use netslice::cli::Flags;
 use netslice::port::Feed;
 use netslice::{Error, PortSpec, Running, Stopper, guest};
@@ -17,7 +17,7 @@ struct Graph {
     stopping: Mutex<Stopping>,
 }
 
-/// Callbacks run, and may ask for the end, before the start has returned.
+/// A request to stop. A callback can make it before `netslice_graph_start` has a stopper to offer.
 #[derive(Default)]
 struct Stopping {
     is_wanted: bool,
@@ -28,7 +28,11 @@ impl Graph {
     fn change_stopping(&self, change: impl FnOnce(&mut Stopping)) -> Outcome {
         let stopping = &mut *self.stopping.lock().unwrap_or_else(PoisonError::into_inner);
         change(stopping);
-        stopping.stopper.iter().filter(|_| stopping.is_wanted).for_each(Stopper::stop);
+        if stopping.is_wanted
+            && let Some(stopper) = &stopping.stopper
+        {
+            stopper.stop();
+        }
         Ok(0)
     }
 }
@@ -36,34 +40,37 @@ impl Graph {
 struct State {
     unstarted: Option<netslice::Graph>,
     running: Option<Running>,
-    /// Nothing is sent. Each source has a sender, which it drops when it has returned.
-    sources: (Sender<()>, Receiver<()>),
+    /// Each source holds a clone of this until it returns. Nothing is ever sent.
+    source_alive: Sender<()>,
+    /// Disconnects once all sources have returned.
+    sources_done: Receiver<()>,
 }
 
 impl State {
     fn new(unstarted: Option<netslice::Graph>) -> Self {
-        State { unstarted, running: None, sources: mpsc::channel() }
+        let (source_alive, sources_done) = mpsc::channel();
+        State { unstarted, running: None, source_alive, sources_done }
     }
 }
 
 const STARTED: Failure = Failure::Misuse("the graph has been started");
 const UNSTARTED: Failure = Failure::Misuse("the graph is not running");
 
+/// Applies `add` to a graph that has not been started.
 fn extend(
     graph: &Handle<Graph>,
     add: impl FnOnce(netslice::Graph, &Sender<()>) -> netslice::Graph,
 ) -> Outcome {
-    let state = &mut *alone(&graph.get()?.state)?;
-    state.unstarted = Some(add(state.unstarted.take().ok_or(STARTED)?, &state.sources.0));
+    let state = &mut *try_exclusive(&graph.get()?.state)?;
+    state.unstarted = Some(add(state.unstarted.take().ok_or(STARTED)?, &state.source_alive));
     Ok(0)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn netslice_graph_new(out: Out<Handle<Graph>>) -> c_int {
     let state = State::new(Some(netslice::Graph::new()));
-    call(|| {
+    call_void(|| {
         Handle::make(out, || Ok(Graph { state: state.into(), stopping: Mutex::default() }))
-            .map(|()| 0)
     })
 }
 
@@ -88,13 +95,13 @@ unsafe extern "C" fn netslice_graph_stage(
         let callbacks = unsafe { Callbacks::read(stage) }?;
         let routing = crate::ports::routing();
         extend(&graph, |graph, _| {
-            graph.stage(name, move |_| Foreign::new(callbacks, routing.clone()))
+            graph.stage(name, move |_| CStage::new(callbacks, routing.clone()))
         })
     })
 }
 
 thread_local! {
-    /// The only feed that is good on this thread.
+    /// The feed of the source that runs on this thread. No other feed is valid here.
     static FEED: Cell<*mut Feed> = const { Cell::new(null_mut()) };
 }
 
@@ -116,9 +123,10 @@ extern "C" fn netslice_graph_source(
                 let code = run(user, FEED.get());
                 let _alive = alive;
                 FEED.set(null_mut());
-                (code == 0)
-                    .then_some(())
-                    .ok_or_else(|| Error::new(thing, format!("it has returned {code}")))
+                if code != 0 {
+                    return Err(Error::new(thing, format!("it has returned {code}")));
+                }
+                Ok(())
             };
             graph.port(name, PortSpec::source(name, body))
         })
@@ -131,10 +139,14 @@ unsafe extern "C" fn netslice_feed_send(feed: *mut Feed, data: *const u8, length
         require(!feed.is_null() && feed == FEED.get(), "that feed is of another call or thread")?;
         // SAFETY: the feed is lent to this thread, and the header asks for `length` bytes.
         let (feed, frame) = unsafe { (&mut *feed, array(data, length)?) };
-        match if frame.is_empty() { Ok(()) } else { feed.send(frame) } {
-            Ok(()) if !frame.is_empty() => Ok(0),
-            _ if feed.has_ended() => Err(Failure::Ended),
-            outcome => Ok(outcome.map(|()| 0)?),
+        // An empty frame only asks whether the run has ended.
+        if frame.is_empty() {
+            return if feed.has_ended() { Err(Failure::Ended) } else { Ok(0) };
+        }
+        match feed.send(frame) {
+            Ok(()) => Ok(0),
+            Err(_) if feed.has_ended() => Err(Failure::Ended),
+            Err(error) => Err(error.into()),
         }
     })
 }
@@ -154,7 +166,7 @@ extern "C" fn netslice_graph_start(graph: Handle<Graph>, options: Text) -> c_int
                 .fix("use `netslice ctl stats --json`")
                 .into());
         }
-        let state = &mut *alone(&graph.state)?;
+        let state = &mut *try_exclusive(&graph.state)?;
         let unstarted = state.unstarted.take().ok_or(STARTED)?;
         netslice::cli::start_log(true);
         let running =
@@ -166,7 +178,7 @@ extern "C" fn netslice_graph_start(graph: Handle<Graph>, options: Text) -> c_int
 #[unsafe(no_mangle)]
 extern "C" fn netslice_graph_wait(graph: Handle<Graph>, timeout: c_int) -> c_int {
     call(|| {
-        let state = alone(&graph.get()?.state)?;
+        let state = try_exclusive(&graph.get()?.state)?;
         let left = Deadline::after(timeout).left();
         let running = state.running.as_ref().ok_or(UNSTARTED)?;
         while left.is_none() && !running.has_ended(Duration::from_secs(3600)) {}
@@ -182,14 +194,15 @@ extern "C" fn netslice_graph_stop(graph: Handle<Graph>) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn netslice_graph_close(graph: Handle<Graph>, account: Out<Account>) -> c_int {
     call(|| {
-        require(FEED.get().is_null() && !Foreign::is_calling(), "a callback cannot close a graph")?;
-        // The handle goes last, since callbacks may still ask it to stop.
-        let State { unstarted, running, sources: (alive, sources) } =
-            std::mem::replace(&mut *alone(&graph.get()?.state)?, State::new(None));
+        require(FEED.get().is_null() && !CStage::is_calling(), "a callback cannot close a graph")?;
+        // The handle is freed last, since callbacks may still call `netslice_graph_stop` on it.
+        let State { unstarted, running, source_alive, sources_done } =
+            std::mem::replace(&mut *try_exclusive(&graph.get()?.state)?, State::new(None));
         let finished = running.map(Running::stop).transpose();
-        drop((unstarted, alive));
-        // Until then they may use what the program is about to free.
-        let _ = sources.recv();
+        drop(unstarted);
+        drop(source_alive);
+        // Wait for the sources, which may use memory that the program frees after this call.
+        let _ = sources_done.recv();
         let finished = finished.map(|all| all.map(|it| (it.summary.account, it.failure)));
         graph.take(|_| true)?;
         let (total, failure) = finished?.unwrap_or_default();

@@ -22,14 +22,18 @@ extern "C" fn netslice_checksum_update(checksum: u16, old: u16, new: u16) -> u16
 #[unsafe(no_mangle)]
 unsafe extern "C" fn netslice_fix_checksums(data: *mut u8, length: usize) -> c_int {
     call(|| {
-        // SAFETY: as above.
+        // SAFETY: the header asks for `length` bytes.
         let packet = Packet::parse(unsafe { array_mut(data, length) }?);
         packet.map_err(|error| Error::new("the frame", error))?.recompute_checksums();
         Ok(0)
     })
 }
 
-struct Lpm(PrefixReader, Mutex<PrefixTable>);
+/// `netslice_lpm`. Lookups use the reader, and so take no lock.
+struct Lpm {
+    reader: PrefixReader,
+    table: Mutex<PrefixTable>,
+}
 
 fn prefix(text: &Text) -> Outcome<Prefix> {
     let text = text.get()?;
@@ -40,19 +44,19 @@ fn prefix(text: &Text) -> Outcome<Prefix> {
 extern "C" fn netslice_lpm_new(out: Out<Handle<Lpm>>) -> c_int {
     let make = || {
         let table = PrefixTable::new();
-        Ok(Lpm(table.reader(), table.into()))
+        Ok(Lpm { reader: table.reader(), table: table.into() })
     };
-    call(|| Handle::make(out, make).map(|()| 0))
+    call_void(|| Handle::make(out, make))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn netslice_lpm_add(table: Handle<Lpm>, text: Text, value: u32) -> c_int {
-    call(|| Ok(alone(&table.get()?.1)?.insert(prefix(&text)?, value).map(|()| 0)?))
+    call_void(|| Ok(try_exclusive(&table.get()?.table)?.insert(prefix(&text)?, value)?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn netslice_lpm_remove(table: Handle<Lpm>, text: Text) -> c_int {
-    call(|| Ok(alone(&table.get()?.1)?.remove(prefix(&text)?)?.into()))
+    call(|| Ok(try_exclusive(&table.get()?.table)?.remove(prefix(&text)?)?.into()))
 }
 
 #[unsafe(no_mangle)]
@@ -68,11 +72,11 @@ unsafe extern "C" fn netslice_lpm_lookup(
             .map(IpAddr::from)
             .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from));
         let address = address.map_err(|_| Failure::Misuse("an address has 4 or 16 bytes"))?;
-        Ok(table.get()?.0.lookup(address) as c_int)
+        Ok(table.get()?.reader.lookup(address) as c_int)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn netslice_lpm_free(table: Handle<Lpm>) -> c_int {
-    call(|| table.take(|table| is_idle(&table.1)).map(|_| 0))
+    call_void(|| table.take(|lpm| is_idle(&lpm.table)).map(drop))
 }

@@ -1,4 +1,4 @@
-//! Frames that C may look at and edit, and doing with them what it says.
+//! Lends frames to C for editing in place, and sends each where C has said.
 
 use crate::boundary::{Failure, Outcome, require};
 use netslice::{Batch, Context, Error, Frame};
@@ -10,7 +10,7 @@ const CONSUME: u64 = 1 << 62;
 /// The reason for `NETSLICE_DROP`.
 const DISCARDED: &str = "discarded";
 
-/// `struct netslice_frame`. Nothing that C could have changed in it is relied on.
+/// `struct netslice_frame`. Only `to` is read back, since C could have changed the other fields.
 #[repr(C)]
 pub struct View {
     data: *mut u8,
@@ -20,7 +20,7 @@ pub struct View {
     to: u64,
 }
 
-// SAFETY: we never follow the pointer, and its frame is `Send`.
+// SAFETY: Rust never dereferences the pointer, and its frame is `Send`.
 unsafe impl Send for View {}
 
 impl View {
@@ -32,6 +32,7 @@ impl View {
     }
 }
 
+/// A batch that C has borrowed, with the array of views that C sees.
 #[derive(Default)]
 pub struct Loan {
     pub frames: Batch,
@@ -39,7 +40,7 @@ pub struct Loan {
 }
 
 impl Loan {
-    /// Makes a view of each frame.
+    /// Makes a view of each frame, and returns the array for C.
     #[inline]
     pub fn show(&mut self, port: impl Fn(&Frame) -> usize) -> *mut View {
         self.views.clear();
@@ -56,16 +57,18 @@ impl Loan {
         let offset = view.addr().wrapping_sub(self.views.as_ptr().addr());
         let index = offset / size_of::<View>();
         let is_ours = offset.is_multiple_of(size_of::<View>()) && index < self.frames.len();
-        require(is_ours, "that frame is not in the present batch").map(|()| index)
+        require(is_ours, "that frame is not in the present batch")?;
+        Ok(index)
     }
 
     pub fn resize(&mut self, view: *const View, front: i32, back: i32) -> Outcome<()> {
         let index = self.find(view)?;
         let frame = &mut self.frames[index];
         let view = self.views.as_mut_ptr().wrapping_add(index);
-        let [more_front, more_back, less_front, less_back] =
-            [front.max(0), back.max(0), front.min(0), back.min(0)]
-                .map(|by| by.unsigned_abs() as usize);
+        let more_front = front.max(0).unsigned_abs() as usize;
+        let more_back = back.max(0).unsigned_abs() as usize;
+        let less_front = front.min(0).unsigned_abs() as usize;
+        let less_back = back.min(0).unsigned_abs() as usize;
         let len = frame.len();
         require(less_front + less_back <= len, "a frame cannot lose more bytes than it has")?;
         // Growing comes first, since it can fail, and can be undone.
@@ -79,35 +82,42 @@ impl Loan {
             (*view).data = frame.as_mut_ptr();
             (*view).length = frame.len() as u32;
         };
-        grown.then_some(()).ok_or_else(|| Error::new("the frame", "its buffer is too small").into())
+        if !grown {
+            return Err(Error::new("the frame", "its buffer is too small").into());
+        }
+        Ok(())
     }
 
+    /// Ends the loan, and sends each frame where its view's `to` says.
     #[inline]
-    pub fn settle(&mut self, outlet: &mut Outlet, cx: &mut Context) {
-        let (all, any) = self
-            .views
-            .iter()
-            .fold((u64::MAX, 0), |(all, any), view| (all & view.to, any | view.to));
+    pub fn release(&mut self, outputs: &mut Outputs, cx: &mut Context) {
+        let mut all = u64::MAX;
+        let mut any = 0;
+        for view in &self.views {
+            all &= view.to;
+            any |= view.to;
+        }
+        // In the common case all frames go to the same single port, and move as one batch.
         if all == any && all.is_power_of_two() && all < CONSUME {
             return cx.send_all(all.trailing_zeros() as usize, &mut self.frames);
         }
-        self.frames
-            .drain()
-            .zip(&self.views)
-            .for_each(|(frame, view)| outlet.send(frame, view.to, cx));
-        outlet.route(cx);
+        for (frame, view) in self.frames.drain().zip(&self.views) {
+            outputs.send(frame, view.to, cx);
+        }
+        outputs.route(cx);
     }
 }
 
-/// Sends frames by their `to`.
+/// Sends each frame to the outputs in its `to` bitmap.
 #[derive(Default)]
-pub struct Outlet {
+pub struct Outputs {
     pub forwarder: Option<Forwarder>,
     routed: Batch,
 }
 
-impl Outlet {
-    /// Frames for [`TO_ROUTE`] gather until [`route`](Self::route).
+impl Outputs {
+    /// Sends `frame`, with a copy for each further output. Frames for [`TO_ROUTE`] are queued until
+    /// [`route`](Self::route).
     #[inline]
     pub fn send(&mut self, frame: Frame, to: u64, cx: &mut Context) {
         let mut rest = to & !CONSUME;
@@ -134,7 +144,9 @@ impl Outlet {
 
     #[inline]
     pub fn route(&mut self, cx: &mut Context) {
-        if let Some(forwarder) = self.forwarder.as_mut().filter(|_| !self.routed.is_empty()) {
+        if let Some(forwarder) = &mut self.forwarder
+            && !self.routed.is_empty()
+        {
             forwarder.send(&mut self.routed, cx);
         }
     }

@@ -12,13 +12,15 @@ const WATCH: c_uint = 1;
 const SEND_ONLY: c_uint = 2;
 pub const ROUTING: c_uint = 4;
 
-/// A program routes packets as its own, so the host's policy for transit is not about them.
+/// A C program routes packets as the host's own, so the host's policy for transit traffic does not
+/// apply.
 pub fn routing() -> Routing {
     Routing::new().ignore_host_policy(true)
 }
 
 pub struct Ports {
-    /// Each thread may take its own slice, so this lock is waited for.
+    /// Several threads may take their slices at once, so unlike other handles' locks this one is
+    /// waited for.
     pub open: Mutex<netslice::Ports>,
     pub routing: Option<Routing>,
     description: CString,
@@ -69,7 +71,7 @@ unsafe extern "C" fn netslice_ports_open(
         let description = c_string(open.info().map(describe).collect());
         Ok(Ports { open: open.into(), routing: (flags & ROUTING != 0).then(routing), description })
     };
-    call(|| Handle::make(out, open).map(|()| 0)) + slices
+    call_void(|| Handle::make(out, open)) + slices
 }
 
 #[unsafe(no_mangle)]
@@ -79,5 +81,5 @@ extern "C" fn netslice_ports_describe(ports: Handle<Ports>) -> *const c_char {
 
 #[unsafe(no_mangle)]
 extern "C" fn netslice_ports_close(ports: Handle<Ports>) -> c_int {
-    call(|| ports.take(|ports| is_idle(&ports.open)).map(|_| 0))
+    call_void(|| ports.take(|ports| is_idle(&ports.open)).map(drop))
 }

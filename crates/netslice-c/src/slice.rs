@@ -1,7 +1,7 @@
 //! `netslice_slice`: opening, waiting, and borrowing.
 
 use crate::boundary::*;
-use crate::loan::{Loan, Outlet, View};
+use crate::loan::{Loan, Outputs, View};
 use crate::ports::Ports;
 use netslice::slice::Alarm;
 use netslice::{Frame, guest};
@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-/// How long closing waits for a neighbour that frames are routed to.
+/// How long closing waits for ARP or NDP to resolve the next hop of routed frames.
 const NEIGHBOUR_WAIT_MS: c_int = 1000;
 
 pub struct Slice {
@@ -25,11 +25,12 @@ pub struct Slice {
 pub struct State {
     pub slice: netslice::Slice,
     pub loan: Loan,
-    pub outlet: Outlet,
-    /// Received, and more than a read had room for.
+    pub outputs: Outputs,
+    /// Frames that were received, and that the last read had no room for.
     pub unread: VecDeque<Frame>,
+    /// Whether the program has asked for the descriptor.
     is_polled: bool,
-    /// It keeps the routes current.
+    /// Held because it keeps the routes up to date.
     _routing: Option<Routing>,
 }
 
@@ -39,21 +40,22 @@ impl Slice {
         self.interrupted.load(SeqCst)
     }
 
-    /// Reports it, which is done once.
+    /// Clears the interrupt, so that it is reported only once.
     pub fn interruption(&self) -> Failure {
         self.interrupted.store(false, SeqCst);
         Failure::Interrupted
     }
 
-    /// What comes before each try to receive.
+    /// Runs before each attempt to receive: refuses an open loan, serves the timer, and reports an
+    /// interrupt.
     #[inline]
-    pub fn attend(&self, state: &mut State) -> Outcome<()> {
+    pub fn before_receive(&self, state: &mut State) -> Outcome<()> {
         state.require_no_loan()?;
         state.serve_timer();
         if self.is_interrupted() { Err(self.interruption()) } else { Ok(()) }
     }
 
-    /// Receives into the loan's frames, and waits for some.
+    /// Receives into the loan's batch, and waits up to `timeout` for a frame.
     #[inline]
     pub fn receive(&self, state: &mut State, timeout: c_int) -> Outcome<()> {
         let mut deadline = Deadline::after(timeout);
@@ -61,7 +63,8 @@ impl Slice {
         loop {
             if state.slice.receive_any(&mut state.loan.frames)? > 0 || is_last {
                 return Ok(());
-            } else if state.slice.has_ended() {
+            }
+            if state.slice.has_ended() {
                 return Err(Failure::Ended);
             }
             let left = deadline.left();
@@ -69,14 +72,15 @@ impl Slice {
             // Only a wait makes the descriptor unreadable again.
             if is_last && !state.is_polled {
                 return Ok(());
-            } else if state.slice.wait(left)? {
+            }
+            if state.slice.wait(left)? {
                 return Err(self.interruption());
             }
-            self.attend(state)?;
+            self.before_receive(state)?;
         }
     }
 
-    /// The descriptor knows nothing of frames that are here.
+    /// Keeps the descriptor readable while frames wait in `unread`, which the kernel cannot see.
     #[inline]
     pub fn announce_unread(&self, state: &State) {
         if state.is_polled && !state.unread.is_empty() {
@@ -88,7 +92,7 @@ impl Slice {
 impl State {
     #[inline]
     pub fn serve_timer(&mut self) {
-        if let Some(forwarder) = &mut self.outlet.forwarder
+        if let Some(forwarder) = &mut self.outputs.forwarder
             && self.slice.take_timer()
         {
             forwarder.timer(self.slice.context());
@@ -102,7 +106,7 @@ impl State {
 
     fn close(mut self) -> (netslice::Account, netslice::Result<()>) {
         let mut deadline = Deadline::after(NEIGHBOUR_WAIT_MS);
-        while self.outlet.forwarder.as_ref().is_some_and(Forwarder::is_waiting)
+        while self.outputs.forwarder.as_ref().is_some_and(Forwarder::is_waiting)
             && deadline.left() > Some(Duration::ZERO)
         {
             std::thread::sleep(Duration::from_micros(200));
@@ -110,11 +114,12 @@ impl State {
             self.serve_timer();
         }
         let cx = self.slice.context();
-        self.outlet.forwarder.iter_mut().for_each(|forwarder| forwarder.finish(cx));
-        self.unread
-            .drain(..)
-            .chain(self.loan.frames.drain())
-            .for_each(|frame| cx.discard(frame, "stopping"));
+        if let Some(forwarder) = &mut self.outputs.forwarder {
+            forwarder.finish(cx);
+        }
+        for frame in self.unread.drain(..).chain(self.loan.frames.drain()) {
+            cx.discard(frame, "stopping");
+        }
         self.slice.close_checked()
     }
 }
@@ -126,15 +131,20 @@ extern "C" fn netslice_open(out: Out<Handle<Slice>>, ports: Handle<Ports>, index
         let mut slice =
             open.lock().unwrap_or_else(PoisonError::into_inner).slice(index as usize)?;
         let start = |routing| guest::without_signals(|| Forwarder::start(routing, slice.context()));
-        let mut outlet = Outlet::default();
-        outlet.forwarder = routing.as_ref().map(start).transpose()?;
+        let mut outputs = Outputs::default();
+        outputs.forwarder = routing.as_ref().map(start).transpose()?;
         let alarm = slice.alarm();
-        let (loan, unread) = Default::default();
-        let state =
-            State { slice, loan, outlet, unread, is_polled: false, _routing: routing.clone() };
+        let state = State {
+            slice,
+            loan: Loan::default(),
+            outputs,
+            unread: VecDeque::new(),
+            is_polled: false,
+            _routing: routing.clone(),
+        };
         Ok(Slice { state: state.into(), alarm, interrupted: false.into() })
     };
-    call(|| Handle::make(out, open).map(|()| 0))
+    call_void(|| Handle::make(out, open))
 }
 
 #[unsafe(no_mangle)]
@@ -143,7 +153,8 @@ extern "C" fn netslice_close(slice: Handle<Slice>, account: Out<Account>) -> c_i
         let state = slice.take(|slice| is_idle(&slice.state))?.state.into_inner();
         let (total, outcome) = state.unwrap_or_else(PoisonError::into_inner).close();
         store_account(account, &total);
-        Ok(outcome.map(|()| 0)?)
+        outcome?;
+        Ok(0)
     })
 }
 
@@ -151,7 +162,7 @@ extern "C" fn netslice_close(slice: Handle<Slice>, account: Out<Account>) -> c_i
 extern "C" fn netslice_count(slice: Handle<Slice>, account: Out<Account>) -> c_int {
     call(|| {
         require(account.is_some(), "a pointer is NULL")?;
-        store_account(account, &alone(&slice.get()?.state)?.slice.account());
+        store_account(account, &try_exclusive(&slice.get()?.state)?.slice.account());
         Ok(0)
     })
 }
@@ -160,7 +171,7 @@ extern "C" fn netslice_count(slice: Handle<Slice>, account: Out<Account>) -> c_i
 extern "C" fn netslice_fd(slice: Handle<Slice>) -> c_int {
     call(|| {
         let slice = slice.get()?;
-        let state = &mut *alone(&slice.state)?;
+        let state = &mut *try_exclusive(&slice.state)?;
         state.is_polled = true;
         slice.announce_unread(state);
         Ok(state.slice.descriptor()?.as_raw_fd())
@@ -169,7 +180,7 @@ extern "C" fn netslice_fd(slice: Handle<Slice>) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn netslice_interrupt(slice: Handle<Slice>) -> c_int {
-    // No message, since a signal handler must not allocate.
+    // No message is stored, since a signal handler must not allocate.
     let Ok(slice) = slice.get() else { return -2 };
     slice.interrupted.store(true, SeqCst);
     slice.alarm.ring();
@@ -185,7 +196,7 @@ unsafe extern "C" fn netslice_cpus(
 ) -> c_int {
     const BITS: usize = c_ulong::BITS as usize;
     call(|| {
-        let state = alone(&slice.get()?.state)?;
+        let state = try_exclusive(&slice.get()?.state)?;
         let cpus = match (peer, state.slice.plan()) {
             (0, plan) => &plan.k_peer,
             (1, plan) => &plan.u_peer,
@@ -195,7 +206,9 @@ unsafe extern "C" fn netslice_cpus(
         let words = unsafe { array_mut(set, size / size_of::<c_ulong>()) }?;
         require(cpus.iter().all(|cpu| cpu / BITS < words.len()), "the CPU set is too small")?;
         words.fill(0);
-        cpus.iter().for_each(|cpu| words[cpu / BITS] |= 1 << (cpu % BITS));
+        for cpu in cpus.iter() {
+            words[cpu / BITS] |= 1 << (cpu % BITS);
+        }
         Ok(0)
     })
 }
@@ -209,12 +222,14 @@ extern "C" fn netslice_borrow(
     call(|| {
         let slice = slice.get()?;
         let frames = frames.ok_or(Failure::Misuse("a pointer is NULL"))?;
-        let state = &mut *alone(&slice.state)?;
-        slice.attend(state)?;
+        let state = &mut *try_exclusive(&slice.state)?;
+        slice.before_receive(state)?;
         if state.unread.is_empty() {
             slice.receive(state, timeout)?;
         } else {
-            state.unread.drain(..).for_each(|frame| state.loan.frames.push(frame));
+            for frame in state.unread.drain(..) {
+                state.loan.frames.push(frame);
+            }
         }
         frames.write(state.loan.show(Frame::port));
         Ok(state.loan.frames.len() as c_int)
@@ -228,14 +243,14 @@ extern "C" fn netslice_resize(
     front: c_int,
     back: c_int,
 ) -> c_int {
-    call(|| alone(&slice.get()?.state)?.loan.resize(frame, front, back).map(|()| 0))
+    call_void(|| try_exclusive(&slice.get()?.state)?.loan.resize(frame, front, back))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn netslice_release(slice: Handle<Slice>) -> c_int {
     call(|| {
-        let State { slice, loan, outlet, .. } = &mut *alone(&slice.get()?.state)?;
-        loan.settle(outlet, slice.context());
+        let State { slice, loan, outputs, .. } = &mut *try_exclusive(&slice.get()?.state)?;
+        loan.release(outputs, slice.context());
         slice.push();
         Ok(0)
     })

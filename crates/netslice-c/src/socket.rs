@@ -1,17 +1,17 @@
-//! Reading and writing copies.
+//! The socket-like level of the API, which copies packets in and out.
 
 use crate::boundary::*;
-use crate::loan::{Outlet, TO_ROUTE};
+use crate::loan::{Outputs, TO_ROUTE};
 use crate::slice::{Slice, State};
 use netslice::{Frame, guest};
 use std::ffi::{c_int, c_uint};
 use std::mem::MaybeUninit;
-use std::time::Duration;
 
 const ROUTED: i32 = -1;
 const CHECKSUM: u32 = 1;
 const TRUNCATED: u32 = 2;
-/// Between two looks at whether a port is full. This much always fits the room for what waits.
+/// The most packets and bytes that are written between two checks for a full port. That much always
+/// fits the TX backlog.
 const BURST: usize = 256;
 const BURST_BYTES: usize = 24 << 10;
 
@@ -26,10 +26,10 @@ struct Packet {
     time_ns: u64,
 }
 
-/// Returns how many were read, and the whole length of the last.
+/// Returns how many packets were read, and the untruncated length of the last.
 fn read(slice: &Slice, packets: &mut [Packet], timeout: c_int) -> Outcome<(c_int, c_int)> {
-    let state = &mut *alone(&slice.state)?;
-    slice.attend(state)?;
+    let state = &mut *try_exclusive(&slice.state)?;
+    slice.before_receive(state)?;
     require(packets.iter().all(|it| !it.data.is_null()), "a packet's data is NULL")?;
     let mut count = 0;
     let mut whole = 0;
@@ -38,14 +38,14 @@ fn read(slice: &Slice, packets: &mut [Packet], timeout: c_int) -> Outcome<(c_int
             if count == 0 {
                 slice.receive(state, timeout)?;
             } else {
-                // A failure comes again at the next call.
+                // A failure is reported by the next call, so that this one can return its packets.
                 let _ = state.slice.receive_any(&mut state.loan.frames);
             }
             state.unread.extend(state.loan.frames.drain());
         }
         let Some(frame) = state.unread.pop_front() else { break };
         let len = frame.len().min(packet.capacity as usize);
-        // SAFETY: see the type.
+        // SAFETY: `data` is not NULL, so it has `capacity` bytes.
         unsafe { packet.data.copy_from(frame.as_ptr(), len) };
         packet.length = len as u32;
         packet.port = frame.port() as i32;
@@ -65,36 +65,38 @@ fn check(packet: &Packet, state: &mut State) -> Outcome<()> {
     let is_frame = (14..=Frame::MAX_LEN).contains(&(packet.length as usize));
     require(is_frame, "a packet is shorter than an Ethernet header, or longer than any buffer")?;
     match packet.port {
-        ROUTED => require(state.outlet.forwarder.is_some(), "routing needs NETSLICE_ROUTING"),
+        ROUTED => require(state.outputs.forwarder.is_some(), "routing needs NETSLICE_ROUTING"),
         port => require((port as usize) < state.slice.context().outputs(), "there is no such port"),
     }
 }
 
-/// Returns how many of the first packets it has taken.
-fn write_burst(packets: &[Packet], State { slice, outlet, .. }: &mut State) -> usize {
+/// Sends one burst from the start of `packets`, and returns its length.
+fn write_burst(packets: &[Packet], State { slice, outputs, .. }: &mut State) -> usize {
     let cx = slice.context();
     let mut count = 0;
     let mut bytes = 0;
     for packet in packets.iter().take(BURST) {
-        // SAFETY: see the type; it is not NULL.
+        // SAFETY: `check` has refused NULL, so `data` has `length` bytes.
         let data = unsafe { std::slice::from_raw_parts(packet.data, packet.length as usize) };
         let Some(mut frame) = cx.create(data) else { break };
-        if packet.flags & CHECKSUM != 0 {
-            let _ = frame.packet_mut().map(|mut ip| ip.recompute_checksums());
+        if packet.flags & CHECKSUM != 0
+            && let Ok(mut ip) = frame.packet_mut()
+        {
+            ip.recompute_checksums();
         }
-        outlet.send(frame, if packet.port == ROUTED { TO_ROUTE } else { 1 << packet.port }, cx);
+        outputs.send(frame, if packet.port == ROUTED { TO_ROUTE } else { 1 << packet.port }, cx);
         count += 1;
         bytes += data.len();
         if bytes >= BURST_BYTES {
             break;
         }
     }
-    outlet.route(cx);
+    outputs.route(cx);
     count
 }
 
 fn write(slice: &Slice, packets: &[Packet], timeout: c_int) -> Outcome {
-    let state = &mut *alone(&slice.state)?;
+    let state = &mut *try_exclusive(&slice.state)?;
     packets.iter().try_for_each(|packet| check(packet, state))?;
     let mut deadline = Deadline::after(timeout);
     let mut taken = 0;
@@ -106,19 +108,25 @@ fn write(slice: &Slice, packets: &[Packet], timeout: c_int) -> Outcome {
         match state.slice.push() {
             None if taken == packets.len() => break None,
             None => match write_burst(&packets[taken..], state) {
-                0 => break Some(Outlet::no_buffer()),
+                0 => break Some(Outputs::no_buffer()),
                 count => taken += count,
             },
-            Some(pause) => match deadline.left().map_or(pause, |left| left.min(pause)) {
-                Duration::ZERO => break None,
-                // What was taken is reported first, and the interrupt stays for the next call.
-                _ if slice.is_interrupted() => break (taken == 0).then(|| slice.interruption()),
-                pause if guest::pause(pause) => {}
-                _ => break (taken == 0).then(|| slice.interruption()),
-            },
+            Some(pause) => {
+                let pause = deadline.left().map_or(pause, |left| left.min(pause));
+                if pause.is_zero() {
+                    break None;
+                }
+                if slice.is_interrupted() || !guest::pause(pause) {
+                    // Packets that were taken are reported first, and the interrupt stays pending.
+                    break (taken == 0).then(|| slice.interruption());
+                }
+            }
         }
     };
-    failure.filter(|_| taken == 0).map_or(Ok(taken as c_int), Err)
+    match failure {
+        Some(failure) if taken == 0 => Err(failure),
+        _ => Ok(taken as c_int),
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -139,7 +147,7 @@ unsafe extern "C" fn netslice_write(
     count: usize,
     timeout: c_int,
 ) -> c_int {
-    // SAFETY: as above.
+    // SAFETY: the header asks for `count` packets.
     call(|| write(slice.get()?, unsafe { array(packets, count) }?, timeout))
 }
 
@@ -155,7 +163,9 @@ unsafe extern "C" fn netslice_recv(
     let mut one = [Packet { data, capacity, length: 0, port: 0, flags: 0, time_ns: 0 }];
     call(|| {
         let (_, whole) = read(slice.get()?, &mut one, timeout)?;
-        port.map(|port| port.write(one[0].port));
+        if let Some(port) = port {
+            port.write(one[0].port);
+        }
         Ok(whole)
     })
 }

@@ -1,7 +1,7 @@
-//! A stage whose logic is in C, and what that logic may ask for.
+//! A stage whose logic is in C, and the functions that its callbacks may call.
 
 use crate::boundary::*;
-use crate::loan::{Loan, Outlet, View};
+use crate::loan::{Loan, Outputs, View};
 use crate::ports::{self, ROUTING};
 use netslice::{Batch, Bucket, Buckets, Context, Error, Frame, Needs, Replication, Stage, Time};
 use netslice_apps::router::{Forwarder, Routing};
@@ -13,14 +13,14 @@ use std::ptr::null_mut;
 const BY_FLOW: c_uint = 8;
 const SINGLE: c_uint = 16;
 
-/// A pointer of the program's.
+/// A `void *` that belongs to the C program.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Opaque(*mut c_void);
 
-// SAFETY: we only hand it back, and the header says on which threads.
+// SAFETY: the pointer is only handed back to C, and the header says on which threads.
 unsafe impl Send for Opaque {}
-// SAFETY: as above.
+// SAFETY: Rust never dereferences the pointer.
 unsafe impl Sync for Opaque {}
 
 /// `struct netslice_stage`.
@@ -30,9 +30,9 @@ pub struct Callbacks {
     size: usize,
     flags: c_uint,
     user: Opaque,
-    create: Option<extern "C" fn(Opaque, *mut Call, c_uint) -> Opaque>,
-    process: Option<extern "C" fn(Opaque, *mut Call, *mut View, usize)>,
-    timer: Option<extern "C" fn(Opaque, *mut Call)>,
+    create: Option<extern "C" fn(Opaque, *mut CallContext, c_uint) -> Opaque>,
+    process: Option<extern "C" fn(Opaque, *mut CallContext, *mut View, usize)>,
+    timer: Option<extern "C" fn(Opaque, *mut CallContext)>,
     destroy: Option<extern "C" fn(Opaque)>,
     classify: Option<extern "C" fn(Opaque, *const u8, usize) -> u32>,
     destroy_bucket: Option<extern "C" fn(Opaque, Opaque)>,
@@ -42,17 +42,20 @@ impl Callbacks {
     /// # Safety
     /// `given` is NULL, or has as many bytes as its first field says.
     pub unsafe fn read(given: *const Self) -> Outcome<Self> {
-        // SAFETY: as promised.
+        // SAFETY: the caller vouches for the first field, and `array` refuses NULL.
         let size = unsafe { array(given.cast::<usize>(), 1) }?[0];
         require(size == size_of::<Self>(), "`size` is not that of this library's netslice_stage")?;
-        // SAFETY: as promised.
+        // SAFETY: `size` shows that the whole struct is there.
         let own @ Callbacks { flags, .. } = unsafe { *given };
         require(own.process.is_some(), "a stage needs `process`")?;
         require(own.destroy.is_none() || own.create.is_some(), "`destroy` needs `create`")?;
         let is_known = [0, BY_FLOW, SINGLE].contains(&(flags & !ROUTING));
         require(is_known, "those flags are unknown, or exclude each other")?;
-        require(own.classify.is_none() || flags & BY_FLOW != 0, "`classify` needs NETSLICE_BY_FLOW")
-            .map(|()| own)
+        require(
+            own.classify.is_none() || flags & BY_FLOW != 0,
+            "`classify` needs NETSLICE_BY_FLOW",
+        )?;
+        Ok(own)
     }
 
     #[inline]
@@ -64,44 +67,53 @@ impl Callbacks {
     }
 }
 
-struct Pointers(Vec<Opaque>);
+/// The program's pointer for each bucket, which `netslice_bucket` exposes.
+struct BucketPointers(Vec<Opaque>);
 
-impl Buckets for Pointers {
+impl Buckets for BucketPointers {
     fn move_bucket(&mut self, bucket: Bucket, to: &mut dyn Any) {
-        if let Some(Pointers(to)) = to.downcast_mut() {
+        if let Some(BucketPointers(to)) = to.downcast_mut() {
             std::mem::swap(&mut self.0[bucket.index()], &mut to[bucket.index()]);
         }
     }
 }
 
-pub struct Foreign {
+/// One replica of a stage that is written in C.
+pub struct CStage {
     callbacks: Callbacks,
     routing: Routing,
-    /// Once it has been created.
+    /// The program's state for this replica, once `create` has returned it.
     state: Option<Opaque>,
     loan: Loan,
-    buckets: Pointers,
-    outlet: Outlet,
-    /// The program's timer, since the forwarder has one too.
+    buckets: BucketPointers,
+    outputs: Outputs,
+    /// When the program's timer is due. The stage's one timer also serves the forwarder.
     wake: Option<Time>,
 }
 
 /// `netslice_context`.
-struct Call<'a> {
-    stage: &'a mut Foreign,
+struct CallContext<'a> {
+    stage: &'a mut CStage,
     cx: &'a mut Context,
 }
 
 thread_local! {
-    /// The only context that is good on this thread.
+    /// The context of the callback that runs on this thread. No other context is valid here.
     static CURRENT: Cell<*mut ()> = const { Cell::new(null_mut()) };
 }
 
-impl Foreign {
+impl CStage {
     pub fn new(callbacks: Callbacks, routing: Routing) -> Self {
-        let buckets = Pointers(vec![Opaque(null_mut()); Bucket::COUNT]);
-        let (loan, outlet) = Default::default();
-        Foreign { callbacks, routing, state: None, loan, buckets, outlet, wake: None }
+        let buckets = BucketPointers(vec![Opaque(null_mut()); Bucket::COUNT]);
+        CStage {
+            callbacks,
+            routing,
+            state: None,
+            loan: Loan::default(),
+            buckets,
+            outputs: Outputs::default(),
+            wake: None,
+        }
     }
 
     /// Whether this thread is in a callback of a stage.
@@ -109,19 +121,20 @@ impl Foreign {
         !CURRENT.get().is_null()
     }
 
+    /// Runs a C callback with a context that is valid for its duration.
     #[inline]
-    fn enter<T>(&mut self, cx: &mut Context, callback: impl FnOnce(*mut Call) -> T) -> T {
-        let mut call = Call { stage: self, cx };
+    fn enter<T>(&mut self, cx: &mut Context, callback: impl FnOnce(*mut CallContext) -> T) -> T {
+        let mut call = CallContext { stage: self, cx };
         let call = &raw mut call;
         CURRENT.set(call.cast());
         let result = callback(call);
         CURRENT.set(null_mut());
-        self.outlet.route(cx);
+        self.outputs.route(cx);
         result
     }
 }
 
-impl Stage for Foreign {
+impl Stage for CStage {
     fn needs(&self) -> Needs {
         let callbacks = self.callbacks;
         let needs = ports::needs(self.callbacks.flags);
@@ -140,7 +153,7 @@ impl Stage for Foreign {
         let Callbacks { flags, user, create, .. } = self.callbacks;
         let replica = cx.replica();
         if flags & ROUTING != 0 {
-            self.outlet.forwarder =
+            self.outputs.forwarder =
                 Forwarder::start(&self.routing, cx).map_err(|error| cx.fail(error)).ok();
         }
         self.state = match create {
@@ -154,52 +167,68 @@ impl Stage for Foreign {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        let (Some(process), Some(state), input) = (self.callbacks.process, self.state, cx.input())
-        else {
-            return;
-        };
+        let Some(process) = self.callbacks.process else { return };
+        let Some(state) = self.state else { return };
+        let input = cx.input();
         std::mem::swap(batch, &mut self.loan.frames);
         let views = self.loan.show(|_| input);
         let count = self.loan.frames.len();
         self.enter(cx, |call| process(state, call, views, count));
-        self.loan.settle(&mut self.outlet, cx);
+        self.loan.release(&mut self.outputs, cx);
         std::mem::swap(batch, &mut self.loan.frames);
     }
 
     fn timer(&mut self, cx: &mut Context) {
-        self.outlet.forwarder.iter_mut().for_each(|forwarder| forwarder.timer(cx));
+        if let Some(forwarder) = &mut self.outputs.forwarder {
+            forwarder.timer(cx);
+        }
         if self.wake.take_if(|wake| *wake <= cx.now()).is_some()
             && let (Some(timer), Some(state)) = (self.callbacks.timer, self.state)
         {
             self.enter(cx, |call| timer(state, call));
         }
-        self.wake.iter().for_each(|&wake| cx.wake_at(wake));
+        if let Some(wake) = self.wake {
+            cx.wake_at(wake);
+        }
     }
 
     fn finish(&mut self, cx: &mut Context) {
-        self.outlet.forwarder.iter_mut().for_each(|forwarder| forwarder.finish(cx));
+        if let Some(forwarder) = &mut self.outputs.forwarder {
+            forwarder.finish(cx);
+        }
     }
 }
 
-impl Drop for Foreign {
+impl Drop for CStage {
     fn drop(&mut self) {
         let Callbacks { user, destroy, destroy_bucket, .. } = self.callbacks;
-        let used = self.buckets.0.iter().filter(|bucket| !bucket.0.is_null());
-        used.for_each(|&bucket| destroy_bucket.iter().for_each(|destroy| destroy(user, bucket)));
-        destroy.zip(self.state).into_iter().for_each(|(destroy, state)| destroy(state));
+        if let Some(destroy_bucket) = destroy_bucket {
+            for &bucket in self.buckets.0.iter().filter(|bucket| !bucket.0.is_null()) {
+                destroy_bucket(user, bucket);
+            }
+        }
+        if let Some(destroy) = destroy
+            && let Some(state) = self.state
+        {
+            destroy(state);
+        }
     }
 }
 
+/// Runs the body of an API function that takes a context, after checking that context.
 #[inline]
-fn within(context: *mut Call, body: impl FnOnce(&mut Foreign, &mut Context) -> Outcome) -> c_int {
+fn with_context(
+    context: *mut CallContext,
+    body: impl FnOnce(&mut CStage, &mut Context) -> Outcome,
+) -> c_int {
     call(|| {
-        // It is taken away meanwhile, since `classify` could call back in.
+        // The context is invalid while `body` runs, since `classify` could call back into the API.
         let current = CURRENT.replace(null_mut());
         let is_current = !current.is_null() && current == context.cast();
         let outcome =
             require(is_current, "that context is of another call or thread").and_then(|()| {
-                // SAFETY: `enter` has made it, is further up this thread's stack, and does not touch it.
-                let Call { stage, cx } = unsafe { &mut *context };
+                // SAFETY: `enter` made the context further up this thread's stack, and leaves it alone.
+                let CallContext { stage, cx } = unsafe { &mut *context };
                 body(stage, cx)
             });
         CURRENT.set(current);
@@ -208,9 +237,9 @@ fn within(context: *mut Call, body: impl FnOnce(&mut Foreign, &mut Context) -> O
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn netslice_now_ns(context: *mut Call) -> u64 {
+extern "C" fn netslice_now_ns(context: *mut CallContext) -> u64 {
     let mut now = 0;
-    within(context, |_, cx| {
+    with_context(context, |_, cx| {
         now = cx.now().as_nanos();
         Ok(0)
     });
@@ -218,8 +247,8 @@ extern "C" fn netslice_now_ns(context: *mut Call) -> u64 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn netslice_wake_at(context: *mut Call, time_ns: u64) -> c_int {
-    within(context, |stage, cx| {
+extern "C" fn netslice_wake_at(context: *mut CallContext, time_ns: u64) -> c_int {
+    with_context(context, |stage, cx| {
         require(stage.callbacks.timer.is_some(), "the stage has no `timer`")?;
         let time = Time::from_nanos(time_ns);
         stage.wake = Some(stage.wake.map_or(time, |wake| wake.min(time)));
@@ -230,34 +259,37 @@ extern "C" fn netslice_wake_at(context: *mut Call, time_ns: u64) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn netslice_emit(
-    context: *mut Call,
+    context: *mut CallContext,
     data: *const u8,
     length: usize,
     to: u64,
 ) -> c_int {
-    within(context, |stage, cx| {
+    with_context(context, |stage, cx| {
         require(length <= Frame::MAX_LEN, "the frame is longer than any buffer")?;
         // SAFETY: the header asks for `length` bytes.
-        let frame = cx.create(unsafe { array(data, length) }?).ok_or_else(Outlet::no_buffer)?;
-        stage.outlet.send(frame, to, cx);
+        let frame = cx.create(unsafe { array(data, length) }?).ok_or_else(Outputs::no_buffer)?;
+        stage.outputs.send(frame, to, cx);
         Ok(0)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn netslice_stage_resize(
-    context: *mut Call,
+    context: *mut CallContext,
     frame: *const View,
     front: c_int,
     back: c_int,
 ) -> c_int {
-    within(context, |stage, _| stage.loan.resize(frame, front, back).map(|()| 0))
+    with_context(context, |stage, _| {
+        stage.loan.resize(frame, front, back)?;
+        Ok(0)
+    })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn netslice_bucket(context: *mut Call, frame: *const View) -> *mut Opaque {
+extern "C" fn netslice_bucket(context: *mut CallContext, frame: *const View) -> *mut Opaque {
     let mut found = null_mut();
-    within(context, |stage, _| {
+    with_context(context, |stage, _| {
         require(stage.callbacks.flags & BY_FLOW != 0, "buckets need NETSLICE_BY_FLOW")?;
         let index = stage.loan.find(frame)?;
         let bucket = Bucket::of(stage.callbacks.key(&mut stage.loan.frames[index]));

@@ -1,8 +1,8 @@
-//! What we keep for each `pcap_t` of ours.
+//! The drop-in's state for each `pcap_t` that names a netslice port.
 
+use crate::port::{MAX_OPEN, OpenPort, Purpose, lock};
 use crate::read::Reader;
 use crate::system::{self, ERROR, ERROR_ACTIVATED, ERROR_NOT_ACTIVATED, Filter, Pcap, system};
-use crate::wire::{MAX_OPEN, Purpose, Wire, lock};
 use std::ffi::{c_int, c_uint, c_void};
 use std::fmt::Display;
 use std::ptr::null_mut;
@@ -12,11 +12,11 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
 
 /// libpcap's own limit, which is also its default.
 pub const MAX_SNAP: c_int = 262_144;
-const NO_WIRE: usize = usize::MAX;
+const NO_PORT: usize = usize::MAX;
 
-/// The system's dead handle for each of [`HANDLES`] that is in use. These are searched at every call.
+/// The dead handle of each entry of [`HANDLES`] that is in use. Every call searches this table.
 static PCAPS: [AtomicPtr<c_void>; MAX_OPEN] = [const { AtomicPtr::new(null_mut()) }; MAX_OPEN];
-/// How many of those have ever been in use.
+/// The high-water mark of the slots in use, which bounds that search.
 static USED: AtomicUsize = AtomicUsize::new(0);
 static HANDLES: [Handle; MAX_OPEN] = [const { Handle::unused() }; MAX_OPEN];
 
@@ -24,7 +24,7 @@ static HANDLES: [Handle; MAX_OPEN] = [const { Handle::unused() }; MAX_OPEN];
 pub struct Settings {
     pub snap: c_int,
     pub timeout_ms: c_int,
-    /// 1 for nanoseconds.
+    /// The timestamp precision: 0 for microseconds, 1 for nanoseconds.
     pub precision: c_uint,
     pub promiscuous: bool,
     pub monitor_mode: bool,
@@ -44,16 +44,20 @@ impl Settings {
 pub struct Handle {
     name: Mutex<String>,
     pub settings: Mutex<Settings>,
-    wire: AtomicUsize,
-    /// Locked while callbacks run, so nothing that they may call is in here.
+    /// The index of the open port, once the handle is activated.
+    port: AtomicUsize,
+    /// This stays locked while callbacks run, so it holds nothing that a callback's own calls need.
     pub reader: Mutex<Option<Reader>>,
+    /// A filter from `pcap_setfilter`, which the reader takes over before its next packet.
     pub next_filter: Mutex<Option<Filter>>,
     pub has_next_filter: AtomicBool,
     /// A `pcap_direction_t`.
     pub direction: AtomicU32,
-    pub never_blocks: AtomicBool,
+    pub is_nonblocking: AtomicBool,
+    /// Whether the program has asked for the selectable descriptor.
     pub is_polled: AtomicBool,
-    pub breaks: AtomicBool,
+    /// Set by `pcap_breakloop`.
+    pub break_requested: AtomicBool,
     pub delivered: AtomicU32,
     pub missed: AtomicU32,
 }
@@ -63,25 +67,27 @@ impl Handle {
         Handle {
             name: Mutex::new(String::new()),
             settings: Mutex::new(Settings::DEFAULT),
-            wire: AtomicUsize::new(NO_WIRE),
+            port: AtomicUsize::new(NO_PORT),
             reader: Mutex::new(None),
             next_filter: Mutex::new(None),
             has_next_filter: AtomicBool::new(false),
             direction: AtomicU32::new(0),
-            never_blocks: AtomicBool::new(false),
+            is_nonblocking: AtomicBool::new(false),
             is_polled: AtomicBool::new(false),
-            breaks: AtomicBool::new(false),
+            break_requested: AtomicBool::new(false),
             delivered: AtomicU32::new(0),
             missed: AtomicU32::new(0),
         }
     }
 
+    /// Returns `None` for a handle that belongs to the system's libpcap.
     #[inline]
     pub fn of(pcap: Pcap) -> Option<&'static Handle> {
-        let used = PCAPS.iter().zip(&HANDLES).take(USED.load(Acquire));
-        used.filter(|_| !pcap.is_null())
-            .find(|(its, _)| its.load(Relaxed) == pcap)
-            .map(|(_, handle)| handle)
+        if pcap.is_null() {
+            return None;
+        }
+        let mut used = PCAPS.iter().zip(&HANDLES).take(USED.load(Acquire));
+        used.find(|(slot, _)| slot.load(Relaxed) == pcap).map(|(_, handle)| handle)
     }
 
     fn pcap(&self) -> &'static AtomicPtr<c_void> {
@@ -89,13 +95,14 @@ impl Handle {
     }
 
     pub fn create(name: &str) -> Result<(Pcap, &'static Handle), &'static str> {
-        let pcap = Some(system::open_dead(MAX_SNAP, 0))
-            .filter(|it| !it.is_null())
-            .ok_or("out of memory")?;
+        let pcap = system::open_dead(MAX_SNAP, 0);
+        if pcap.is_null() {
+            return Err("out of memory");
+        }
         let claim =
             |slot: &AtomicPtr<_>| slot.compare_exchange(null_mut(), pcap, SeqCst, SeqCst).is_ok();
         let Some(index) = PCAPS.iter().position(claim) else {
-            // SAFETY: nobody else has it.
+            // SAFETY: the dead handle was just opened, and nobody else has it.
             unsafe { system!(pcap_close(pcap => Pcap) -> ()) };
             return Err("64 handles of netslice are open");
         };
@@ -103,10 +110,12 @@ impl Handle {
         *lock(&new.name) = name.into();
         *lock(&new.settings) = Settings::DEFAULT;
         *lock(&new.next_filter) = None;
-        [&new.never_blocks, &new.is_polled, &new.breaks]
-            .iter()
-            .for_each(|it| it.store(false, Relaxed));
-        [&new.direction, &new.delivered, &new.missed].iter().for_each(|it| it.store(0, Relaxed));
+        for flag in [&new.is_nonblocking, &new.is_polled, &new.break_requested] {
+            flag.store(false, Relaxed);
+        }
+        for number in [&new.direction, &new.delivered, &new.missed] {
+            number.store(0, Relaxed);
+        }
         USED.fetch_max(index + 1, Release);
         Ok((pcap, new))
     }
@@ -116,29 +125,29 @@ impl Handle {
     pub fn fail(&self, code: c_int, message: impl Display) -> c_int {
         let pcap = self.pcap().load(Relaxed);
         if !pcap.is_null() {
-            // SAFETY: it is open for as long as it is in the table.
+            // SAFETY: a dead handle stays open while it is in the table.
             unsafe { system::write_error(system::error_buffer(pcap), &message.to_string()) };
         }
         code
     }
 
     #[inline]
-    pub fn try_wire(&self) -> Option<&'static Wire> {
-        Wire::at(self.wire.load(Acquire))
+    pub fn try_port(&self) -> Option<&'static OpenPort> {
+        OpenPort::at(self.port.load(Acquire))
     }
 
     /// Runs a call that needs the port to be open.
     #[inline]
-    pub fn active(&self, work: impl FnOnce(&'static Wire) -> c_int) -> c_int {
-        self.try_wire().map_or_else(
+    pub fn active(&self, work: impl FnOnce(&'static OpenPort) -> c_int) -> c_int {
+        self.try_port().map_or_else(
             || self.fail(ERROR_NOT_ACTIVATED, "the handle has not been activated"),
             work,
         )
     }
 
-    /// Runs a call that has to come before that.
+    /// Runs a call that is valid only before activation.
     pub fn configure(&self, change: impl FnOnce(&mut Settings) -> c_int) -> c_int {
-        match self.try_wire() {
+        match self.try_port() {
             Some(_) => self.fail(ERROR_ACTIVATED, "the handle has been activated"),
             None => change(&mut lock(&self.settings)),
         }
@@ -160,13 +169,13 @@ impl Handle {
             if settings.monitor_mode {
                 return ERROR_RFMON_NOTSUP;
             }
-            match Wire::open(
+            match OpenPort::open(
                 &lock(&self.name),
                 Purpose::Capture { promiscuous: settings.promiscuous },
             ) {
-                Ok(wire) => {
+                Ok(port) => {
                     *reader = Some(Reader::new(settings));
-                    self.wire.store(wire, Release);
+                    self.port.store(port, Release);
                     0
                 }
                 Err(error) => self.fail(ERROR, error),
@@ -174,16 +183,20 @@ impl Handle {
         })
     }
 
-    /// Runs a call of the system's that goes by the snap length or the precision.
+    /// Runs a function of the system's libpcap that depends on the snap length or the precision. It
+    /// gets a temporary dead handle with the current settings.
     pub fn as_configured<T>(
         &self,
         work: impl FnOnce(Pcap) -> T,
         has_failed: impl Fn(&T) -> bool,
     ) -> Option<T> {
         let Settings { snap, precision, .. } = *lock(&self.settings);
-        let stand_in = Some(system::open_dead(snap, precision)).filter(|it| !it.is_null())?;
+        let stand_in = system::open_dead(snap, precision);
+        if stand_in.is_null() {
+            return None;
+        }
         let result = work(stand_in);
-        // SAFETY: it is open until here, and its message ends with NUL.
+        // SAFETY: `stand_in` is open until the last call here, and its message ends with NUL.
         unsafe {
             if has_failed(&result) {
                 self.fail(
@@ -198,15 +211,15 @@ impl Handle {
 
     pub fn close(&self) {
         crate::inject::flush();
-        if let Some(wire) = Wire::at(self.wire.swap(NO_WIRE, SeqCst)) {
-            // From a callback or a signal handler it is locked, and its frames go home later.
+        if let Some(port) = OpenPort::at(self.port.swap(NO_PORT, SeqCst)) {
+            // In a callback or a signal handler the reader is locked, so its frames are freed later.
             if let Some(mut reader) = self.reader.try_lock().ok().and_then(|mut it| it.take()) {
-                reader.finish(wire);
+                reader.finish(port);
             }
-            let _ = wire.reader.compare_exchange((&raw const *self).addr(), 0, SeqCst, SeqCst);
-            wire.close();
+            let _ = port.reader.compare_exchange((&raw const *self).addr(), 0, SeqCst, SeqCst);
+            port.close();
         }
-        // SAFETY: the program has given it up.
+        // SAFETY: the program has given the handle up.
         unsafe { system!(pcap_close(self.pcap().swap(null_mut(), SeqCst) => Pcap) -> ()) };
     }
 }

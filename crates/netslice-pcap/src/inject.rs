@@ -1,34 +1,45 @@
-//! Sending. What callbacks inject is gathered, and leaves when their batch is done.
+//! Sends packets. Those that a callback injects are batched, and leave when the received batch is
+//! done.
 
 use crate::handle::Handle;
-use crate::wire::Wire;
+use crate::port::OpenPort;
 use netslice::{Batch, Slice, guest};
 use std::cell::RefCell;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// This much always fits the room that a pool has for frames that wait.
+/// The most frames and bytes in one batch. That much always fits the TX backlog.
 pub const MAX_FRAMES: usize = 256;
 const MAX_BYTES: usize = 24 << 10;
 /// Frames of up to this length all take the same kind of buffer.
 const SMALL: usize = 1518;
 const ETHERNET_HEADER: usize = 14;
 
-/// A signal ends a wait only if that goes on for this long, since its handler may want a restart.
+/// A wait goes on for this long after a signal before it fails, since the handler may have
+/// `SA_RESTART`.
 const AFTER_SIGNAL: Duration = Duration::from_millis(100);
 
-const NO_TARGET: (usize, usize) = (0, 0);
+/// The handle that pending frames are for.
+struct Target {
+    /// The address of its `pcap_t`.
+    pcap: usize,
+    /// The longest frame that its port takes.
+    max_len: usize,
+}
+
+const NO_TARGET: Target = Target { pcap: 0, max_len: 0 };
 
 /// An `errno`.
-type Refusal = c_int;
+type Errno = c_int;
 
-struct Gathered {
+/// The frames that this thread has injected and not yet sent.
+struct PendingFrames {
     /// The handle whose callbacks this thread is in.
     reading: Option<&'static Handle>,
-    wire: Option<&'static Wire>,
-    /// The address of the `pcap_t` that those are for, and the longest frame that it takes.
-    target: (usize, usize),
+    port: Option<&'static OpenPort>,
+    target: Target,
+    /// The frames, back to back. The first `used` bytes are valid.
     bytes: Vec<u8>,
     used: usize,
     lengths: Vec<u32>,
@@ -36,42 +47,54 @@ struct Gathered {
 }
 
 thread_local! {
-    static GATHERED: RefCell<Gathered> =
-        const { RefCell::new(Gathered { reading: None, wire: None, target: NO_TARGET, batch: None, bytes: Vec::new(), used: 0, lengths: Vec::new() }) };
+    static PENDING: RefCell<PendingFrames> = const {
+        RefCell::new(PendingFrames {
+            reading: None,
+            port: None,
+            target: NO_TARGET,
+            bytes: Vec::new(),
+            used: 0,
+            lengths: Vec::new(),
+            batch: None,
+        })
+    };
 }
 
 #[inline(always)]
-fn gathered<T>(work: impl FnOnce(&mut Gathered) -> T) -> Option<T> {
-    GATHERED.try_with(|it| it.try_borrow_mut().ok().map(|mut it| work(&mut it))).ok().flatten()
+fn with_pending<T>(work: impl FnOnce(&mut PendingFrames) -> T) -> Option<T> {
+    PENDING.try_with(|it| it.try_borrow_mut().ok().map(|mut it| work(&mut it))).ok().flatten()
 }
 
-/// While it lives, this thread's injections are gathered.
-pub struct Gathering(Option<&'static Handle>);
+/// A guard during whose life this thread's injections are batched.
+pub struct BatchGuard(Option<&'static Handle>);
 
-impl Gathering {
+impl BatchGuard {
     pub fn begin(reading: &'static Handle) -> Self {
-        Gathering(gathered(|it| it.reading.replace(reading)).flatten())
+        BatchGuard(with_pending(|it| it.reading.replace(reading)).flatten())
     }
 }
 
-impl Drop for Gathering {
+impl Drop for BatchGuard {
     fn drop(&mut self) {
         flush();
-        gathered(|it| it.reading = self.0);
+        with_pending(|it| it.reading = self.0);
     }
 }
 
 #[inline]
 pub fn flush() {
-    gathered(Gathered::flush);
+    with_pending(PendingFrames::flush);
 }
 
-impl Gathered {
+impl PendingFrames {
     #[inline(always)]
     fn add(&mut self, frame: &[u8]) -> bool {
-        let has_room = self.lengths.len() < self.lengths.capacity();
-        let place = self.bytes.get_mut(self.used..self.used + frame.len()).filter(|_| has_room);
-        let Some(place) = place else { return false };
+        if self.lengths.len() == self.lengths.capacity() {
+            return false;
+        }
+        let Some(place) = self.bytes.get_mut(self.used..self.used + frame.len()) else {
+            return false;
+        };
         self.lengths.push(frame.len() as u32);
         self.used += frame.len();
         copy(place, frame);
@@ -79,40 +102,41 @@ impl Gathered {
     }
 
     fn flush(&mut self) {
-        let Some(wire) = self.wire.take() else { return };
+        let Some(port) = self.port.take() else { return };
         self.target = NO_TARGET;
         let mut rest = &self.bytes[..];
         let batch = self.batch.get_or_insert_default();
         let mut frames = self.lengths.iter().map_while(|&len| rest.split_off(..len as usize));
-        let longest = self.lengths.iter().copied().max().unwrap_or(0) as usize;
-        wire.with(|slice| {
+        let max_frame_len = self.lengths.iter().copied().max().unwrap_or(0) as usize;
+        port.with(|slice| {
             slice.push();
-            if longest <= SMALL {
-                slice.context().alloc_many(longest, self.lengths.len(), batch);
+            if max_frame_len <= SMALL {
+                slice.context().alloc_many(max_frame_len, self.lengths.len(), batch);
                 for (frame, bytes) in batch.iter_mut().zip(&mut frames) {
                     frame.truncate(bytes.len());
                     copy(frame, bytes);
                 }
                 slice.context().send_all(0, batch);
             }
-            hand_over(wire, slice, frames)
+            send_frames(port, slice, frames)
         });
-        let breaks = || self.reading.is_none_or(|reading| reading.breaks.load(Relaxed));
-        let _ = await_room(wire, breaks);
+        let break_requested =
+            || self.reading.is_none_or(|reading| reading.break_requested.load(Relaxed));
+        let _ = flush_and_wait(port, break_requested);
         self.used = 0;
         self.lengths.clear();
     }
 }
 
-/// For a callback that calls `exit`.
-impl Drop for Gathered {
+/// Sends the pending frames even if a callback calls `exit`.
+impl Drop for PendingFrames {
     fn drop(&mut self) {
         self.reading = None;
         self.flush();
     }
 }
 
-/// For the shortest frames, a call of `memcpy` costs more than the copy.
+/// Copies a frame. The shortest frames avoid `memcpy`, whose call costs more than their copy.
 #[inline(always)]
 fn copy(to: &mut [u8], from: &[u8]) {
     const HALF: usize = 32;
@@ -126,12 +150,12 @@ fn copy(to: &mut [u8], from: &[u8]) {
 }
 
 #[inline]
-fn hand_over<'a>(
-    wire: &Wire,
+fn send_frames<'a>(
+    port: &OpenPort,
     slice: &mut Slice,
     frames: impl Iterator<Item = &'a [u8]>,
-) -> Result<(), Refusal> {
-    wire.note_mtu(slice);
+) -> Result<(), Errno> {
+    port.note_mtu(slice);
     let cx = slice.context();
     let mut outcome = Ok(());
     for bytes in frames {
@@ -148,72 +172,81 @@ fn hand_over<'a>(
 
 /// Sends, and waits until the port has taken everything.
 #[inline]
-fn await_room(wire: &Wire, gives_up: impl Fn() -> bool) -> Result<(), Refusal> {
+fn flush_and_wait(port: &OpenPort, gives_up: impl Fn() -> bool) -> Result<(), Errno> {
     let mut signalled: Option<Instant> = None;
-    while let Some(pause) = wire.with(Slice::push).flatten() {
+    while let Some(pause) = port.with(Slice::push).flatten() {
         if gives_up() {
             return Err(libc::EAGAIN);
-        } else if signalled.is_some_and(|time| time.elapsed() > AFTER_SIGNAL) {
+        }
+        if signalled.is_some_and(|time| time.elapsed() > AFTER_SIGNAL) {
             return Err(libc::EINTR);
-        } else if !guest::pause(pause) {
+        }
+        if !guest::pause(pause) {
             signalled.get_or_insert_with(Instant::now);
         }
     }
     Ok(())
 }
 
-/// The short way for a frame that follows others to the same `pcap_t`. Returns whether it was taken.
+/// The fast path for a frame that follows others to the same `pcap_t`. Returns whether the frame
+/// was taken.
 #[inline(always)]
-pub fn join(pcap: usize, frame: &[u8]) -> bool {
-    gathered(|it| {
-        it.target.0 == pcap
-            && (ETHERNET_HEADER..=it.target.1).contains(&frame.len())
+pub fn append_to_batch(pcap: usize, frame: &[u8]) -> bool {
+    with_pending(|it| {
+        it.target.pcap == pcap
+            && (ETHERNET_HEADER..=it.target.max_len).contains(&frame.len())
             && it.add(frame)
     }) == Some(true)
 }
 
+/// Batches the frame if this is a callback of a blocking handle, and otherwise sends it at once.
 #[inline(never)]
 pub fn inject(
-    wire: &'static Wire,
+    port: &'static OpenPort,
     pcap: usize,
     frame: &[u8],
-    never_blocks: bool,
-) -> Result<(), Refusal> {
+    is_nonblocking: bool,
+) -> Result<(), Errno> {
     if frame.len() < ETHERNET_HEADER {
         return Err(libc::EINVAL);
     }
-    let gather = |it: &mut Gathered| {
-        let waits =
-            it.reading.is_some() && !never_blocks && frame.len() <= wire.longest().min(MAX_BYTES);
-        if waits && it.wire.is_some_and(|known| std::ptr::eq(known, wire)) && it.add(frame) {
+    let try_batch = |it: &mut PendingFrames| {
+        let may_batch = it.reading.is_some()
+            && !is_nonblocking
+            && frame.len() <= port.max_frame_len().min(MAX_BYTES);
+        if may_batch && it.port.is_some_and(|known| std::ptr::eq(known, port)) && it.add(frame) {
             return true;
         }
         it.flush();
-        if waits {
+        if may_batch {
             it.bytes.resize(MAX_BYTES, 0);
             it.lengths.reserve_exact(MAX_FRAMES);
-            it.wire = Some(wire);
-            it.target = (pcap, wire.longest());
+            it.port = Some(port);
+            it.target = Target { pcap, max_len: port.max_frame_len() };
         }
-        waits && it.add(frame)
+        may_batch && it.add(frame)
     };
-    if gathered(gather) == Some(true) { Ok(()) } else { send_now(wire, frame, never_blocks) }
+    if with_pending(try_batch) == Some(true) {
+        Ok(())
+    } else {
+        send_now(port, frame, is_nonblocking)
+    }
 }
 
 #[inline(never)]
-fn send_now(wire: &Wire, frame: &[u8], never_blocks: bool) -> Result<(), Refusal> {
-    await_room(wire, || never_blocks)?;
+fn send_now(port: &OpenPort, frame: &[u8], is_nonblocking: bool) -> Result<(), Errno> {
+    flush_and_wait(port, || is_nonblocking)?;
     let send = |slice: &mut Slice| {
         slice.check().map_err(|_| libc::ENXIO)?;
-        wire.note_mtu(slice);
-        if frame.len() > wire.longest() {
+        port.note_mtu(slice);
+        if frame.len() > port.max_frame_len() {
             Err(libc::EMSGSIZE)
         } else {
-            hand_over(wire, slice, [frame].into_iter())
+            send_frames(port, slice, [frame].into_iter())
         }
     };
-    wire.with(send).unwrap_or(Err(libc::EBADF))?;
-    // It has been taken, and whatever ends this wait, it leaves at a later call.
-    let _ = await_room(wire, || never_blocks);
+    port.with(send).unwrap_or(Err(libc::EBADF))?;
+    // The frame has been accepted. If this wait is cut short, it leaves during a later call.
+    let _ = flush_and_wait(port, || is_nonblocking);
     Ok(())
 }

@@ -1,8 +1,10 @@
-//! The libpcap drop-in. It is preloaded, takes the calls about names such as `pipe:a`, and leaves
-//! all others to the system's libpcap. `docs/libpcap.md` says how it differs.
+//! The libpcap drop-in. It is loaded with `LD_PRELOAD`, serves the calls about names such as
+//! `pipe:a`, and forwards all others to the system's libpcap. `docs/libpcap.md` lists the
+//! differences.
 //!
-//! A handle of ours is a *dead* one of the system's, so every call that is not here works on it as
-//! it is. Our own state is in static tables, which a late call or a signal handler always finds.
+//! Each netslice handle is a *dead* handle of the system's libpcap (from `pcap_open_dead`), so any
+//! function that is not interposed works on it unchanged. The drop-in's own state is in static
+//! tables, which stay valid for late calls and signal handlers.
 #![allow(unsafe_code)]
 
 mod calls;
@@ -10,7 +12,7 @@ mod handle;
 mod inject;
 mod messages;
 mod names;
+mod port;
 mod read;
 mod sockets;
 mod system;
-mod wire;

@@ -1,14 +1,15 @@
-//! What the library writes to standard error.
+//! Writes the library's messages to standard error.
 //!
-//! The program's own threads call it, some with a lock of ours, and it may have forked. So there is
-//! no writing thread, and a line is lost if standard error has no room for it in time.
+//! The program's own threads call these functions, some with a lock of the drop-in held, and the
+//! program may have forked. So there is no writer thread, and a line is lost if standard error has
+//! no room for it in time.
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use std::ffi::c_int;
 use std::fmt::Display;
 
-/// How long a line that is written only once may wait.
-const LAST_WORDS_TIMEOUT_MS: c_int = 1000;
+/// How long a summary may wait for room. It is written only once, so it is worth a wait.
+const SUMMARY_TIMEOUT_MS: c_int = 1000;
 
 fn write(line: &str, timeout_ms: c_int) {
     // A pipe that polls as writable takes this much without blocking.
@@ -25,14 +26,14 @@ fn write(line: &str, timeout_ms: c_int) {
     }
 }
 
-/// Names a fault that the program's call has no way to return. It never waits.
-pub fn complain(cause: impl Display) {
+/// Reports a fault that the program's call has no way to return. This never blocks.
+pub fn warn(cause: impl Display) {
     write(&format!("netslice: {}\n", netslice::printable(cause)), 0);
 }
 
 /// Writes a port's summary.
 pub fn summary(json: impl Display) {
-    write(&format!("{json}\n"), LAST_WORDS_TIMEOUT_MS);
+    write(&format!("{json}\n"), SUMMARY_TIMEOUT_MS);
 }
 
 struct Logger;
@@ -44,7 +45,7 @@ impl Log for Logger {
 
     fn log(&self, record: &Record<'_>) {
         if self.enabled(record.metadata()) {
-            complain(record.args());
+            warn(record.args());
         }
     }
 

@@ -1,5 +1,7 @@
-//! Our names on the program's command line. Ports exist only once they are opened, so those are the
-//! ones to list for a program that looks its device up first.
+//! Finds the netslice port names on the program's command line.
+//!
+//! A port exists only once it is opened, so these are the names to list for a program that looks
+//! its device up first.
 
 use netslice::PortSpec;
 use std::ffi::{CString, c_char, c_void};
@@ -16,7 +18,7 @@ pub struct Device {
     flags: u32,
 }
 
-/// From words such as `pipe:a`, `-ipipe:a` and `--device=pipe:a`.
+/// The port names in arguments such as `pipe:a`, `-ipipe:a` and `--device=pipe:a`.
 pub fn on_command_line() -> Vec<String> {
     let name = |word: String| {
         let value = word.split_once('=').map(|(_, value)| value);
@@ -30,13 +32,13 @@ pub fn on_command_line() -> Vec<String> {
     names
 }
 
-/// Adds them at the end, in memory that `pcap_freealldevs` can free.
+/// Appends those names to a device list, in memory that `pcap_freealldevs` can free.
 ///
 /// # Safety
 /// `list` has a list from `pcap_findalldevs`.
 pub unsafe fn append_to(mut list: *mut *mut Device) {
     for name in on_command_line().into_iter().filter_map(|name| CString::new(name).ok()) {
-        // SAFETY: as promised, and all zeros is an entry without a name or a successor.
+        // SAFETY: the caller vouches for `list`, and all zeros is an entry without a name or a successor.
         unsafe {
             while !(*list).is_null() {
                 list = &raw mut (**list).next;
@@ -44,7 +46,9 @@ pub unsafe fn append_to(mut list: *mut *mut Device) {
             let device = libc::calloc(1, size_of::<Device>()).cast::<Device>();
             let name = libc::strdup(name.as_ptr());
             if !device.is_null() && !name.is_null() {
-                ((*device).name, (*device).flags, *list) = (name, UP_AND_RUNNING, device);
+                (*device).name = name;
+                (*device).flags = UP_AND_RUNNING;
+                *list = device;
             }
         }
     }

@@ -1,11 +1,13 @@
-//! Sending through an AF_PACKET socket, which is how tcpreplay and others inject without libpcap.
+//! Interposes sends on an AF_PACKET socket, which is how tcpreplay and others inject without
+//! libpcap.
 //!
-//! They ask for the index of a name, and bind a socket to that. Each name of ours gets an index that
-//! no device has, and what is sent on a socket that is bound to one goes to the port.
+//! Such a program asks for the ifindex of a name, and binds a socket to it. Each port name gets an
+//! index that no device has, and what is sent on a socket that is bound to that index goes to the
+//! port.
 
 use crate::inject::inject;
+use crate::port::{MAX_OPEN, OpenPort, Purpose, lock};
 use crate::system::{interpose, set_errno, system};
-use crate::wire::{MAX_OPEN, Purpose, Wire, lock};
 use libc::{IFNAMSIZ, ifreq, sockaddr, sockaddr_ll, socklen_t};
 use netslice::PortSpec;
 use std::ffi::{c_int, c_ulong};
@@ -15,31 +17,35 @@ use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
 const FIRST_INDEX: c_int = 0x7fff_0000;
 
 static NAMES: Mutex<Vec<String>> = Mutex::new(Vec::new());
-/// For each wire, the socket that sends on it, or -1.
+/// For each open port, the socket that sends on it, or -1.
 static SOCKETS: [AtomicI32; MAX_OPEN] = [const { AtomicI32::new(-1) }; MAX_OPEN];
-/// How many of those have ever been in use.
+/// The high-water mark of the slots in use.
 static USED: AtomicUsize = AtomicUsize::new(0);
 
 #[inline]
-fn bound(fd: c_int) -> Option<(usize, &'static Wire)> {
+fn bound(fd: c_int) -> Option<(usize, &'static OpenPort)> {
     let index =
         SOCKETS.iter().take(USED.load(SeqCst)).position(|it| fd >= 0 && it.load(SeqCst) == fd)?;
-    Some((index, Wire::at(index)?))
+    Some((index, OpenPort::at(index)?))
 }
 
 fn refuse(errno: c_int, cause: impl std::fmt::Display) -> c_int {
-    crate::messages::complain(cause);
+    crate::messages::warn(cause);
     set_errno(errno);
     -1
 }
 
+/// Returns the name and the argument of an `ioctl` that asks about a netslice port.
+///
 /// # Safety
 /// `argument` is what `request` takes.
-unsafe fn about_ours<'a>(
+unsafe fn port_in_request<'a>(
     request: c_ulong,
     argument: *mut ifreq,
 ) -> Option<(String, &'a mut ifreq)> {
-    [libc::SIOCGIFINDEX, libc::SIOCGIFHWADDR].contains(&request).then_some(())?;
+    if ![libc::SIOCGIFINDEX, libc::SIOCGIFHWADDR].contains(&request) {
+        return None;
+    }
     // SAFETY: both take an `ifreq`.
     let argument = unsafe { argument.as_mut() }?;
     let name = argument
@@ -52,23 +58,23 @@ unsafe fn about_ours<'a>(
     PortSpec::has_kind(&name).then_some((name, argument))
 }
 
-/// The request has room for 15 bytes of a name, so the rest comes from the command line.
-fn whole(name: String) -> Option<String> {
+/// Completes a name from the command line, since an `ifreq` has room for only 15 bytes of it.
+fn full_name(name: String) -> Option<String> {
     if name.len() < IFNAMSIZ - 1 {
         return Some(name);
     }
     let mut found = crate::names::on_command_line();
-    found.retain(|whole| whole.starts_with(&name));
-    found.pop().filter(|_| found.is_empty())
+    found.retain(|full_name| full_name.starts_with(&name));
+    if found.len() == 1 { found.pop() } else { None }
 }
 
-fn answer(request: c_ulong, name: String, argument: &mut ifreq) -> c_int {
+fn answer_ioctl(request: c_ulong, name: String, argument: &mut ifreq) -> c_int {
     if request == libc::SIOCGIFHWADDR {
         argument.ifr_ifru.ifru_hwaddr =
             sockaddr { sa_family: libc::ARPHRD_ETHER, sa_data: [0; 14] };
         return 0;
     }
-    let Some(name) = whole(name.clone()) else {
+    let Some(name) = full_name(name.clone()) else {
         return refuse(
             libc::ENODEV,
             format!("{name}…: the name is cut short; use one of up to 14 bytes"),
@@ -77,37 +83,44 @@ fn answer(request: c_ulong, name: String, argument: &mut ifreq) -> c_int {
     let mut names = lock(&NAMES);
     let known = names.iter().position(|known| *known == name);
     argument.ifr_ifru.ifru_ifindex = FIRST_INDEX + known.unwrap_or(names.len()) as c_int;
-    names.extend(known.is_none().then_some(name));
+    if known.is_none() {
+        names.push(name);
+    }
     0
 }
 
+/// The port whose made-up index is in `address`.
+///
 /// # Safety
 /// `address` is NULL, or has `len` bytes.
 unsafe fn named_by(address: *const sockaddr, len: socklen_t) -> Option<String> {
-    (!address.is_null() && len as usize >= size_of::<sockaddr_ll>()).then_some(())?;
-    // SAFETY: as promised.
+    if address.is_null() || (len as usize) < size_of::<sockaddr_ll>() {
+        return None;
+    }
+    // SAFETY: the caller upholds the contract above.
     let address = unsafe { address.cast::<sockaddr_ll>().read_unaligned() };
-    let index = usize::try_from(address.sll_ifindex.checked_sub(FIRST_INDEX)?).ok();
-    index
-        .filter(|_| c_int::from(address.sll_family) == libc::AF_PACKET)
-        .and_then(|index| lock(&NAMES).get(index).cloned())
+    if c_int::from(address.sll_family) != libc::AF_PACKET {
+        return None;
+    }
+    let index = usize::try_from(address.sll_ifindex.checked_sub(FIRST_INDEX)?).ok()?;
+    lock(&NAMES).get(index).cloned()
 }
 
 fn unbind(fd: c_int) {
-    if let Some((index, wire)) = bound(fd) {
+    if let Some((index, port)) = bound(fd) {
         crate::inject::flush();
         SOCKETS[index].store(-1, SeqCst);
-        wire.close();
+        port.close();
     }
 }
 
 fn attach(fd: c_int, name: &str) -> c_int {
     unbind(fd);
-    // The socket itself stays unbound, and would get the packets of every device.
+    // The real socket stays unbound, so without a drop-all filter it would receive from every device.
     let mut nothing = libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: 0 };
     let program = libc::sock_fprog { len: 1, filter: &mut nothing };
     // SAFETY: the option takes a `sock_fprog`, and copies it.
-    if unsafe {
+    let code = unsafe {
         libc::setsockopt(
             fd,
             libc::SOL_SOCKET,
@@ -115,11 +128,11 @@ fn attach(fd: c_int, name: &str) -> c_int {
             (&raw const program).cast(),
             size_of_val(&program) as _,
         )
-    } < 0
-    {
+    };
+    if code < 0 {
         return -1;
     }
-    match Wire::open(name, Purpose::Send) {
+    match OpenPort::open(name, Purpose::Send) {
         Ok(index) => {
             SOCKETS[index].store(fd, SeqCst);
             USED.fetch_max(index + 1, SeqCst);
@@ -131,27 +144,31 @@ fn attach(fd: c_int, name: &str) -> c_int {
 
 /// # Safety
 /// `data` is NULL, or has `len` bytes.
-unsafe fn transmit(wire: &'static Wire, data: *const u8, len: usize, flags: c_int) -> isize {
-    // SAFETY: as promised.
+unsafe fn transmit(port: &'static OpenPort, data: *const u8, len: usize, flags: c_int) -> isize {
+    // SAFETY: the caller upholds the contract above.
     let frame = if data.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(data, len) } };
-    inject(wire, 0, frame, flags & libc::MSG_DONTWAIT != 0)
-        .map_err(set_errno)
-        .map_or(-1, |()| len as isize)
+    match inject(port, 0, frame, flags & libc::MSG_DONTWAIT != 0) {
+        Ok(()) => len as isize,
+        Err(errno) => {
+            set_errno(errno);
+            -1
+        }
+    }
 }
 
 // On x86-64 and aarch64 Linux, the variadic argument of `ioctl` is passed like a fixed one.
 interpose! {
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut ifreq) -> c_int,
-    if let (name, argument) = about_ours(request, argument) => answer(request, name, argument);
+    if let (name, argument) = port_in_request(request, argument) => answer_ioctl(request, name, argument);
 
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int,
     if let name = named_by(address, len) => attach(fd, &name);
 
     fn send(fd: c_int, data: *const u8, len: usize, flags: c_int) -> isize,
-    if let (_, wire) = bound(fd) => transmit(wire, data, len, flags);
+    if let (_, port) = bound(fd) => transmit(port, data, len, flags);
 
     fn sendto(fd: c_int, data: *const u8, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize,
-    if let (_, wire) = bound(fd) => transmit(wire, data, len, flags);
+    if let (_, port) = bound(fd) => transmit(port, data, len, flags);
 
     fn close(fd: c_int) -> c_int, if let _ = bound(fd) => {
         unbind(fd);

@@ -1,4 +1,4 @@
-//! The system's libpcap and C library, and their types.
+//! Calls into the system's libpcap and C library, and declares their types.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
@@ -29,9 +29,10 @@ pub struct Program {
     pub instructions: *const libc::sock_filter,
 }
 
-/// The definition of `name` that ours hides. It takes no lock, since `close` may be in a handler.
+/// Finds the system's definition of `name`, which the drop-in's hides, and caches it in `found`.
+/// This takes no lock, since `close` may be called from a signal handler.
 #[inline]
-pub fn hidden(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
+pub fn next_symbol(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
     #[cold]
     fn find(name: &CStr) -> *mut c_void {
         // SAFETY: the strings end with NUL, and loading libpcap runs no code that depends on us.
@@ -46,7 +47,7 @@ pub fn hidden(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
                 .find(|it| !it.is_null())
                 .unwrap_or_else(|| {
                     let name = name.to_string_lossy();
-                    crate::messages::complain(format_args!("the system's libpcap has no {name}"));
+                    crate::messages::warn(format_args!("the system's libpcap has no {name}"));
                     libc::_exit(127)
                 })
         }
@@ -62,7 +63,7 @@ macro_rules! system {
     ($name:ident($($argument:expr => $type:ty),*) -> $result:ty) => {{
         static FOUND: std::sync::atomic::AtomicPtr<std::ffi::c_void> =
             std::sync::atomic::AtomicPtr::new(std::ptr::null_mut());
-        let found = $crate::system::hidden(&FOUND, concat!(stringify!($name), "\0"));
+        let found = $crate::system::next_symbol(&FOUND, concat!(stringify!($name), "\0"));
         std::mem::transmute::<*mut std::ffi::c_void, unsafe extern "C-unwind" fn($($type),*) -> $result>(found)($($argument),*)
     }};
 }
@@ -89,7 +90,7 @@ macro_rules! interpose {
 pub(crate) use interpose;
 
 pub fn open_dead(snap: c_int, precision: c_uint) -> Pcap {
-    // SAFETY: it takes only numbers.
+    // SAFETY: the function takes only numbers.
     unsafe {
         system!(pcap_open_dead_with_tstamp_precision(DLT_EN10MB => c_int, snap => c_int, precision => c_uint) -> Pcap)
     }
@@ -98,7 +99,7 @@ pub fn open_dead(snap: c_int, precision: c_uint) -> Pcap {
 /// # Safety
 /// `pcap` is open.
 pub unsafe fn error_buffer(pcap: Pcap) -> *mut c_char {
-    // SAFETY: as promised.
+    // SAFETY: the caller upholds the contract above.
     unsafe { system!(pcap_geterr(pcap => Pcap) -> *mut c_char) }
 }
 
@@ -107,7 +108,7 @@ pub unsafe fn error_buffer(pcap: Pcap) -> *mut c_char {
 pub unsafe fn write_error(buffer: *mut c_char, text: &str) {
     let len = text.len().min(ERRBUF_SIZE - 1);
     if !buffer.is_null() {
-        // SAFETY: as promised.
+        // SAFETY: the caller upholds the contract above.
         unsafe {
             buffer.copy_from(text.as_ptr().cast(), len);
             buffer.add(len).write(0);
@@ -116,11 +117,11 @@ pub unsafe fn write_error(buffer: *mut c_char, text: &str) {
 }
 
 pub fn set_errno(errno: c_int) {
-    // SAFETY: each thread has one.
+    // SAFETY: each thread has its own `errno`.
     unsafe { libc::__errno_location().write(errno) };
 }
 
-/// A program that libpcap has found valid. An empty one accepts everything.
+/// A BPF program that libpcap has validated. An empty program accepts everything.
 pub struct Filter {
     program: Vec<libc::sock_filter>,
     looks_for_tags: bool,
@@ -158,11 +159,11 @@ impl Filter {
     /// tag. The same is done here, unless the program looks for tags itself.
     #[inline]
     pub fn accepts(&self, frame: &mut [u8], len: u32) -> bool {
-        self.program.is_empty() || self.judge(frame, len)
+        self.program.is_empty() || self.run_untagged(frame, len)
     }
 
     #[inline(never)]
-    fn judge(&self, frame: &mut [u8], len: u32) -> bool {
+    fn run_untagged(&self, frame: &mut [u8], len: u32) -> bool {
         const TAG: usize = 4;
         if self.looks_for_tags
             || !matches!(frame.get(12..18), Some([0x81, 0, ..] | [0x88, 0xa8, ..]))

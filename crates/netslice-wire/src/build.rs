@@ -1,4 +1,4 @@
-//! Building whole frames, for tests and templates.
+//! Builds whole frames, for tests and templates.
 
 use crate::header::{Ethernet, Icmp, Ipv4, Ipv6, Tcp, Udp};
 use crate::layout::{Layout, put};
@@ -19,9 +19,11 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    macs: (Mac, Mac),
+    source_mac: Mac,
+    destination_mac: Mac,
     tags: Vec<u16>,
-    addresses: (IpAddr, IpAddr),
+    source: IpAddr,
+    destination: IpAddr,
     ttl: u8,
     transport: Transport,
     payload: Vec<u8>,
@@ -39,9 +41,11 @@ enum Transport {
 impl Builder {
     fn new(source: IpAddr, destination: IpAddr, transport: Transport) -> Self {
         Builder {
-            macs: (Mac([2, 0, 0, 0, 0, 1]), Mac([2, 0, 0, 0, 0, 2])),
+            source_mac: Mac([2, 0, 0, 0, 0, 1]),
+            destination_mac: Mac([2, 0, 0, 0, 0, 2]),
             tags: Vec::new(),
-            addresses: (source, destination),
+            source,
+            destination,
             ttl: 64,
             transport,
             payload: Vec::new(),
@@ -77,7 +81,7 @@ impl Builder {
 
     /// Sets the Ethernet addresses, which default to `02:00:00:00:00:01` and `…:02`.
     pub fn macs(self, source: Mac, destination: Mac) -> Self {
-        Builder { macs: (source, destination), ..self }
+        Builder { source_mac: source, destination_mac: destination, ..self }
     }
 
     /// Adds a VLAN tag inside those added before. With several, the outermost is 802.1ad.
@@ -109,24 +113,26 @@ impl Builder {
         Builder { min_len: len, ..self }
     }
 
-    /// The frame. A length that its field cannot hold is written as zero, as offloads do.
+    /// Builds the frame. A length that its field cannot hold is written as zero, as with TSO.
     pub fn build(&self) -> Vec<u8> {
         let mut frame = self.assemble();
         if let Ok(layout) = Layout::parse(&frame) {
-            layout.seal_network(&mut frame);
+            layout.write_ip_checksum(&mut frame);
             if !matches!(self.transport, Transport::Other(_)) {
-                layout.seal_transport(&mut frame);
+                layout.write_transport_checksum(&mut frame);
             }
         }
         frame
     }
 
-    /// The frame as a host hands it to a NIC, with its TCP or UDP checksum unfinished.
+    /// Builds the frame as a host hands it to a NIC, with its TCP or UDP checksum left to checksum
+    /// offload.
     pub fn build_unfinished(&self) -> (Vec<u8>, Offload) {
         let mut frame = self.build();
-        let layout = Layout::parse(&frame).ok().filter(Layout::has_ports);
-        let Some((layout, at)) = layout.zip(layout.and_then(|layout| layout.checksum_at())) else {
-            return (frame, Offload::NONE);
+        let Ok(layout) = Layout::parse(&frame) else { return (frame, Offload::NONE) };
+        let at = match layout.checksum_at() {
+            Some(at) if layout.has_ports() => at,
+            _ => return (frame, Offload::NONE),
         };
         let pseudo_header = layout.pseudo_header(&frame);
         put(&mut frame, at, pseudo_header);
@@ -134,13 +140,13 @@ impl Builder {
     }
 
     fn assemble(&self) -> Vec<u8> {
-        let ipv4 = self.addresses.0.is_ipv4() && self.addresses.1.is_ipv4();
+        let ipv4 = self.source.is_ipv4() && self.destination.is_ipv4();
         let (kind, ip_len, icmp) = if ipv4 {
             (ether_type::IPV4, Ipv4::LEN, protocol::ICMP)
         } else {
             (ether_type::IPV6, Ipv6::LEN, protocol::ICMPV6)
         };
-        let mut frame = link_header(self.macs, &self.tags, kind);
+        let mut frame = link_header(self.source_mac, self.destination_mac, &self.tags, kind);
         let (protocol, header) = match &self.transport {
             Transport::Udp(header) => (protocol::UDP, header.bytes()),
             Transport::Tcp(header) => (protocol::TCP, header.bytes()),
@@ -154,7 +160,7 @@ impl Builder {
         if matches!(self.transport, Transport::Udp(_)) {
             put(&mut body, 4, body_len);
         }
-        if let (IpAddr::V4(source), IpAddr::V4(destination)) = self.addresses {
+        if let (IpAddr::V4(source), IpAddr::V4(destination)) = (self.source, self.destination) {
             let mut ip = Ipv4::default();
             ip.set_version_and_len(0x45).set_total_len(field(ip_len + body.len()));
             ip.set_fragment(Ipv4::DONT_FRAGMENT).set_ttl(self.ttl).set_protocol(protocol);
@@ -163,7 +169,7 @@ impl Builder {
             let mut ip = Ipv6::default();
             ip.set_version_class_label(6 << 28).set_payload_len(body_len);
             ip.set_next_header(protocol).set_hop_limit(self.ttl);
-            ip.set_source(as_ipv6(self.addresses.0)).set_destination(as_ipv6(self.addresses.1));
+            ip.set_source(as_ipv6(self.source)).set_destination(as_ipv6(self.destination));
             frame.extend(ip.bytes());
         }
         frame.extend(body);
@@ -171,10 +177,10 @@ impl Builder {
     }
 }
 
-/// The Ethernet header from `macs.0` to `macs.1`, with a VLAN tag for each control word.
-pub(crate) fn link_header(macs: (Mac, Mac), tags: &[u16], kind: u16) -> Vec<u8> {
+/// An Ethernet header, with a VLAN tag for each control word.
+pub(crate) fn link_header(source: Mac, destination: Mac, tags: &[u16], kind: u16) -> Vec<u8> {
     let mut header = Vec::with_capacity(Ethernet::LEN);
-    header.extend(macs.1.0.into_iter().chain(macs.0.0));
+    header.extend(destination.0.into_iter().chain(source.0));
     for (depth, control) in tags.iter().enumerate() {
         let service = depth == 0 && tags.len() > 1;
         let tag = if service { ether_type::SERVICE_VLAN } else { ether_type::VLAN };

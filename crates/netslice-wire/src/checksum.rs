@@ -60,8 +60,8 @@ fn add_words(bytes: &[u8]) -> u64 {
     words.iter().map(widen).sum::<u64>() + widen(&last)
 }
 
-/// Independent lanes with no carry between them, which the compiler turns into the vector
-/// instructions of whichever function this is inlined into.
+/// Sums in independent lanes with no carry between them. The compiler vectorises that with the
+/// instruction set of the function into which this is inlined.
 #[inline(always)]
 fn add_blocks(bytes: &[u8]) -> u64 {
     let (blocks, tail) = bytes.as_chunks::<BLOCK>();
@@ -99,7 +99,7 @@ mod tests {
     }
 
     #[test]
-    fn gives_the_results_in_the_rfcs() {
+    fn sums_match_the_examples_in_the_rfcs() {
         assert_eq!(sum(&[0x00, 0x01, 0xf2, 0x03, 0xf4, 0xf5, 0xf6, 0xf7]), 0xddf2); // 1071 §3
         assert_eq!(update(0xdd2f, 0x5555, 0x3285), 0x0000); // 1624 §4
     }

@@ -4,12 +4,13 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, SocketAddr};
 
-/// What tells one flow from another: the protocol and both endpoints.
+/// The 5-tuple of a flow: the protocol and both endpoints.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FlowKey {
-    /// In whole words, which are quick to write, compare and hash. The high half comes first.
+    /// The source and the destination as 64-bit words, which are quick to write, compare and hash.
+    /// The high half comes first.
     addresses: [[u64; 2]; 2],
-    /// From the top: whether each address is IPv6, the protocol, and the two ports.
+    /// From the high bits down: whether each address is IPv6, the protocol, and the two ports.
     rest: u64,
 }
 
@@ -25,12 +26,12 @@ impl FlowKey {
                 ([(address.to_bits() >> 64) as u64, address.to_bits() as u64], flag)
             }
         };
-        let from = words(source, IS_IPV6[0]);
-        let to = words(destination, IS_IPV6[1]);
+        let (from, from_flag) = words(source, IS_IPV6[0]);
+        let (to, to_flag) = words(destination, IS_IPV6[1]);
         let ports = u64::from(source.port()) << 16 | u64::from(destination.port());
         FlowKey {
-            addresses: [from.0, to.0],
-            rest: from.1 | to.1 | u64::from(protocol) << 32 | ports,
+            addresses: [from, to],
+            rest: from_flag | to_flag | u64::from(protocol) << 32 | ports,
         }
     }
 
@@ -79,9 +80,9 @@ impl FlowKey {
         FlowKey { rest: self.rest & (IS_IPV6[0] | IS_IPV6[1]), ..self }
     }
 
-    /// A hash that is equal for both directions, to spread flows over cores.
+    /// A hash that is equal for both directions, to spread flows over cores as symmetric RSS does.
     ///
-    /// It has no secret, so do not index a table with it, and it may differ between releases.
+    /// The hash is unkeyed, so do not index a table with it. It may differ between releases.
     #[inline]
     pub fn symmetric_hash(&self) -> u32 {
         let endpoint = |end: usize| {

@@ -1,4 +1,4 @@
-//! Cutting an IPv4 packet into fragments (RFC 791 §3.2).
+//! IPv4 fragmentation (RFC 791 §3.2).
 
 use crate::Malformed;
 use crate::checksum::sum;
@@ -8,18 +8,19 @@ const END: u8 = 0;
 const NO_OPERATION: u8 = 1;
 const COPIED: u8 = 0x80;
 
-/// The fragments of the packet in a frame, whatever its flags say.
+/// The fragments of the IPv4 packet in a frame. The DF flag is ignored.
 #[derive(Clone, Copy, Debug)]
 pub struct Fragments<'frame> {
     /// From the Ethernet header to the end of the IP header.
     head: &'frame [u8],
     body: &'frame [u8],
     network: usize,
-    each: usize,
+    /// The payload bytes in each fragment but the last.
+    fragment_len: usize,
 }
 
 impl<'frame> Fragments<'frame> {
-    /// For a link whose MTU is `mtu`. The frame's checksums must be finished.
+    /// Plans the fragments for a link whose MTU is `mtu`. The frame's checksums must be finished.
     pub fn new(frame: &'frame [u8], mtu: usize) -> Result<Self, Malformed> {
         let (crate::ether_type::IPV4, network) =
             Ethernet::skip_tags(frame).ok_or(Malformed::Truncated)?
@@ -31,19 +32,23 @@ impl<'frame> Fragments<'frame> {
             frame.get(..network + usize::from(ip.total_len())).ok_or(Malformed::Truncated)?;
         let (head, body) =
             packet.split_at_checked(network + ip.header_len()).ok_or(Malformed::BadHeader)?;
-        let each = mtu.saturating_sub(ip.header_len()) / 8 * 8;
-        let valid =
-            ip.header_len() >= Ipv4::LEN && each > 0 && ip.fragment_offset() + body.len() <= 0xffff;
-        valid.then_some(Fragments { head, body, network, each }).ok_or(Malformed::BadHeader)
+        let fragment_len = mtu.saturating_sub(ip.header_len()) / 8 * 8;
+        let valid = ip.header_len() >= Ipv4::LEN
+            && fragment_len > 0
+            && ip.fragment_offset() + body.len() <= 0xffff;
+        if !valid {
+            return Err(Malformed::BadHeader);
+        }
+        Ok(Fragments { head, body, network, fragment_len })
     }
 
-    /// How many there are.
+    /// The number of fragments.
     pub fn count(&self) -> usize {
-        self.body.len().div_ceil(self.each).max(1)
+        self.body.len().div_ceil(self.fragment_len).max(1)
     }
 
     fn piece(&self, index: usize) -> &[u8] {
-        self.body.chunks(self.each).nth(index).unwrap_or_default()
+        self.body.chunks(self.fragment_len).nth(index).unwrap_or_default()
     }
 
     /// The length of the frame of fragment `index`.
@@ -51,7 +56,7 @@ impl<'frame> Fragments<'frame> {
         self.head.len() + self.piece(index).len()
     }
 
-    /// Writes that frame.
+    /// Writes the frame of fragment `index`.
     ///
     /// # Panics
     /// If `out` is not [`len_of`](Self::len_of) bytes long.
@@ -64,17 +69,19 @@ impl<'frame> Fragments<'frame> {
             blank_uncopied(&mut header[Ipv4::LEN..]);
         }
         let len = (header.len() + body.len()) as u16;
-        Ipv4::view_mut(header).into_iter().for_each(|ip| {
+        if let Some(ip) = Ipv4::view_mut(header) {
             let more = if index + 1 < self.count() { Ipv4::MORE_FRAGMENTS } else { 0 };
-            let fragment = (ip.fragment() + (index * self.each / 8) as u16) | more;
+            let fragment = (ip.fragment() + (index * self.fragment_len / 8) as u16) | more;
             ip.set_total_len(len).set_checksum(0).set_fragment(fragment);
-        });
+        }
         let checksum = !sum(header);
-        Ipv4::view_mut(header).into_iter().for_each(|ip| _ = ip.set_checksum(checksum));
+        if let Some(ip) = Ipv4::view_mut(header) {
+            ip.set_checksum(checksum);
+        }
     }
 }
 
-/// Some options belong only in the first fragment.
+/// Overwrites with no-ops the options that belong only in the first fragment.
 fn blank_uncopied(mut options: &mut [u8]) {
     loop {
         let len = match *options {

@@ -2,13 +2,14 @@
 
 use crate::checksum::{add, pseudo_header, sum};
 use crate::header::{Ethernet, Icmp, Ipv4, Ipv6};
-use crate::layout::{Layout, Piece};
+use crate::layout::{Fragmentation, Layout};
 use crate::{ether_type, protocol};
 use std::net::IpAddr;
 
-const HOPS: u8 = 64;
-/// The longest that an error may be.
-const LONGEST: [usize; 2] = [576, 1280];
+const TTL: u8 = 64;
+/// The longest that an error's IP packet may be.
+const MAX_IPV4_LEN: usize = 576;
+const MAX_IPV6_LEN: usize = 1280;
 const INTERNETWORK_CONTROL: u8 = 0xc0;
 
 /// Why a packet was not delivered.
@@ -23,11 +24,11 @@ pub enum Problem {
     NoNeighbour,
     /// A route or a rule forbids it.
     Prohibited,
-    /// Its source address is of no use beyond its link.
+    /// The source address is not valid beyond its link.
     BeyondScope,
-    /// Its TTL or hop limit has run out.
+    /// The TTL or hop limit has run out.
     Expired,
-    /// It is longer than this MTU.
+    /// The packet is longer than this MTU. The error serves path MTU discovery (PMTUD).
     TooBig(u32),
 }
 
@@ -52,12 +53,24 @@ impl Problem {
     }
 }
 
-/// Whether an ICMP message of this type is an error, or of a type that nobody knows.
+/// Whether an ICMP message of this type is an error. An unknown type counts as one.
 fn is_error(kind: u8, ipv6: bool) -> bool {
     if ipv6 { kind < 128 } else { !matches!(kind, 0 | 8 | 13..=18) }
 }
 
-/// An error to the sender of a packet, which can be written without allocating.
+/// Where the ICMPv6 header is in `frame`, if the packet at `network` has one.
+fn icmpv6_offset(ip: &Ipv6, frame: &[u8], network: usize) -> Option<usize> {
+    if let Ok(layout) = Layout::ipv6(frame, network)
+        && layout.protocol == protocol::ICMPV6
+        && layout.fragmentation != Fragmentation::LaterFragment
+    {
+        return Some(layout.transport);
+    }
+    // A truncated packet has no layout, but its fixed header may still name ICMPv6.
+    (ip.next_header() == protocol::ICMPV6).then_some(network + Ipv6::LEN)
+}
+
+/// An ICMP error to the sender of a packet, which can be written without allocating.
 #[derive(Clone, Copy, Debug)]
 pub struct Complaint<'frame> {
     quoted: &'frame [u8],
@@ -66,42 +79,40 @@ pub struct Complaint<'frame> {
 }
 
 impl<'frame> Complaint<'frame> {
-    /// `None` if the frame has no IP header, or is an error itself or a later IPv4 fragment.
+    /// Prepares an error about `frame`. Returns `None` if the frame has no IP header, is an ICMP
+    /// error itself, or is an IPv4 fragment other than the first.
     pub fn about(frame: &'frame [u8], problem: Problem) -> Option<Self> {
         let (kind, network) = Ethernet::skip_tags(frame)?;
         let packet = &frame[network..];
         let ipv6 = kind == ether_type::IPV6;
-        let icmp = match kind {
+        let icmp_at = match kind {
             ether_type::IPV4 => {
                 let ip = Ipv4::view(packet).filter(|ip| ip.fragment_offset() == 0)?;
-                (ip.protocol() == protocol::ICMP).then(|| packet.get(ip.header_len()))
+                (ip.protocol() == protocol::ICMP).then(|| network + ip.header_len())
             }
-            ether_type::IPV6 => {
-                let cut_short = (Ipv6::view(packet)?.next_header() == protocol::ICMPV6)
-                    .then(|| packet.get(Ipv6::LEN));
-                let layout = Layout::ipv6(frame, network).ok();
-                let layout = layout.filter(|layout| {
-                    layout.protocol == protocol::ICMPV6 && layout.piece != Piece::LaterFragment
-                });
-                layout.map(|layout| frame.get(layout.transport)).or(cut_short)
-            }
+            ether_type::IPV6 => icmpv6_offset(Ipv6::view(packet)?, frame, network),
             _ => return None,
         };
-        let most =
-            LONGEST[usize::from(ipv6)] - Icmp::LEN - if ipv6 { Ipv6::LEN } else { Ipv4::LEN };
-        let may = icmp.is_none_or(|kind| kind.is_some_and(|&kind| !is_error(kind, ipv6)));
-        may.then(|| Complaint { quoted: &packet[..packet.len().min(most)], ipv6, problem })
+        // No error is sent about an error (RFC 1122 §3.2.2, RFC 4443 §2.4).
+        if let Some(at) = icmp_at
+            && is_error(*frame.get(at)?, ipv6)
+        {
+            return None;
+        }
+        let max_quoted =
+            if ipv6 { MAX_IPV6_LEN - Ipv6::LEN } else { MAX_IPV4_LEN - Ipv4::LEN } - Icmp::LEN;
+        Some(Complaint { quoted: &packet[..packet.len().min(max_quoted)], ipv6, problem })
     }
 
-    /// Whom it is for.
+    /// The address that the error goes to, which is the packet's source.
     pub fn destination(&self) -> IpAddr {
-        match (Ipv4::view(self.quoted), Ipv6::view(self.quoted).filter(|_| self.ipv6)) {
-            (_, Some(ip)) => ip.source().into(),
-            (ip, _) => ip.copied().unwrap_or_default().source().into(),
+        match Ipv6::view(self.quoted) {
+            Some(ip) if self.ipv6 => ip.source().into(),
+            _ => Ipv4::view(self.quoted).copied().unwrap_or_default().source().into(),
         }
     }
 
-    /// The length of its frame.
+    /// The length of the error's frame.
     pub fn frame_len(&self) -> usize {
         Ethernet::LEN
             + if self.ipv6 { Ipv6::LEN } else { Ipv4::LEN }
@@ -109,7 +120,7 @@ impl<'frame> Complaint<'frame> {
             + self.quoted.len()
     }
 
-    /// Writes its frame, with Ethernet addresses of zero. `source` must be of the packet's family.
+    /// Writes the frame, with Ethernet addresses of zero. `source` must be of the packet's family.
     ///
     /// # Panics
     /// If `out` is not [`frame_len`](Self::frame_len) bytes long.
@@ -131,7 +142,7 @@ impl<'frame> Complaint<'frame> {
                     .set_traffic_class(INTERNETWORK_CONTROL | self.quoted[1] & 0x1e);
                 ip.set_total_len((Ipv4::LEN + len) as u16)
                     .set_id(id)
-                    .set_ttl(HOPS)
+                    .set_ttl(TTL)
                     .set_protocol(protocol::ICMP);
                 ip.set_source(source).set_destination(destination);
                 network.copy_from_slice(ip.set_checksum(!sum(ip.bytes())).bytes());
@@ -142,7 +153,7 @@ impl<'frame> Complaint<'frame> {
                     .set_payload_len(len as u16)
                     .set_next_header(protocol::ICMPV6);
                 network.copy_from_slice(
-                    ip.set_hop_limit(HOPS).set_source(source).set_destination(destination).bytes(),
+                    ip.set_hop_limit(TTL).set_source(source).set_destination(destination).bytes(),
                 );
                 total = add(
                     total,

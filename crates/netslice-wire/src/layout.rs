@@ -1,4 +1,4 @@
-//! Where the headers of an IP packet lie in a frame. Every bound is checked here, once.
+//! Locates the headers of an IP packet in a frame. Every bound is checked here, once.
 
 use crate::header::{Ethernet, Icmp, Ipv4, Ipv6, Tcp, Udp};
 use crate::{checksum, ether_type, protocol};
@@ -48,20 +48,21 @@ impl fmt::Display for Malformed {
 
 impl std::error::Error for Malformed {}
 
+/// Whether a packet is a fragment. Only a first fragment has a transport header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Piece {
+pub(crate) enum Fragmentation {
     Whole,
     FirstFragment,
     LaterFragment,
 }
 
-impl Piece {
+impl Fragmentation {
     #[inline]
     fn of(offset: usize, more: bool) -> Self {
         match (offset, more) {
-            (0, false) => Piece::Whole,
-            (0, true) => Piece::FirstFragment,
-            _ => Piece::LaterFragment,
+            (0, false) => Fragmentation::Whole,
+            (0, true) => Fragmentation::FirstFragment,
+            _ => Fragmentation::LaterFragment,
         }
     }
 }
@@ -77,7 +78,7 @@ pub(crate) struct Layout {
     pub final_destination: usize,
     pub protocol: u8,
     pub ipv6: bool,
-    pub piece: Piece,
+    pub fragmentation: Fragmentation,
 }
 
 impl Layout {
@@ -116,7 +117,10 @@ impl Layout {
             final_destination: network + 16,
             protocol: ip.protocol(),
             ipv6: false,
-            piece: Piece::of(ip.fragment_offset(), ip.fragment() & Ipv4::MORE_FRAGMENTS != 0),
+            fragmentation: Fragmentation::of(
+                ip.fragment_offset(),
+                ip.fragment() & Ipv4::MORE_FRAGMENTS != 0,
+            ),
         }
         .with_transport(frame)
     }
@@ -129,7 +133,7 @@ impl Layout {
         }
         let mut at = network + Ipv6::LEN;
         let end = match ip.payload_len() {
-            // Over 64 KiB, Linux puts a jumbo option before TCP.
+            // For BIG TCP, which exceeds 64 KiB, Linux puts a jumbo option before the TCP header.
             0 if matches!(ip.next_header(), protocol::TCP | protocol::UDP | HOP_BY_HOP) => {
                 frame.len()
             }
@@ -137,9 +141,9 @@ impl Layout {
         };
         let packet = frame.get(..end).ok_or(Malformed::Truncated)?;
         let mut next = ip.next_header();
-        let mut piece = Piece::Whole;
+        let mut fragmentation = Fragmentation::Whole;
         let mut final_destination = network + 24;
-        while piece != Piece::LaterFragment
+        while fragmentation != Fragmentation::LaterFragment
             && matches!(next, HOP_BY_HOP | ROUTING | protocol::IPV6_FRAGMENT | DESTINATION_OPTIONS)
         {
             let Some(&[after, words, third, fourth, ..]) = packet.get(at..at + 8) else {
@@ -148,7 +152,7 @@ impl Layout {
             let mut len = (usize::from(words) + 1) * 8;
             if next == protocol::IPV6_FRAGMENT {
                 let field = u16::from_be_bytes([third, fourth]);
-                piece = Piece::of(usize::from(field & !7), field & 1 != 0);
+                fragmentation = Fragmentation::of(usize::from(field & !7), field & 1 != 0);
                 len = 8;
             } else if next == ROUTING && fourth != 0 && len >= 24 {
                 // Segment routing lists its hops backwards (RFC 8754 §2).
@@ -160,15 +164,26 @@ impl Layout {
         let transport = at;
         let payload = at;
         let protocol = next;
-        Layout { network, transport, payload, end, final_destination, protocol, ipv6: true, piece }
-            .with_transport(frame)
+        Layout {
+            network,
+            transport,
+            payload,
+            end,
+            final_destination,
+            protocol,
+            ipv6: true,
+            fragmentation,
+        }
+        .with_transport(frame)
     }
 
     #[inline(always)]
     fn with_transport(mut self, frame: &[u8]) -> Result<Self, Malformed> {
         let body = frame.get(self.transport..self.end).ok_or(Malformed::Truncated)?;
+        if self.fragmentation == Fragmentation::LaterFragment {
+            return Ok(self);
+        }
         let header_len = match self.protocol {
-            _ if self.piece == Piece::LaterFragment => 0,
             protocol::TCP => match Tcp::view(body).ok_or(Malformed::Truncated)?.header_len() {
                 len if len < Tcp::LEN => return Err(Malformed::BadHeader),
                 len => len,
@@ -203,14 +218,17 @@ impl Layout {
 
     #[inline]
     pub fn has_ports(&self) -> bool {
-        self.piece != Piece::LaterFragment && matches!(self.protocol, protocol::TCP | protocol::UDP)
+        self.fragmentation != Fragmentation::LaterFragment
+            && matches!(self.protocol, protocol::TCP | protocol::UDP)
     }
 
     /// The offset of the transport checksum, if this packet has one that we know.
     #[inline]
     pub fn checksum_at(&self) -> Option<usize> {
+        if self.fragmentation == Fragmentation::LaterFragment {
+            return None;
+        }
         match self.protocol {
-            _ if self.piece == Piece::LaterFragment => None,
             protocol::TCP => Some(self.transport + Tcp::CHECKSUM_AT),
             protocol::UDP => Some(self.transport + Udp::CHECKSUM_AT),
             protocol::ICMP | protocol::ICMPV6 => Some(self.transport + Icmp::CHECKSUM_AT),
@@ -230,7 +248,7 @@ impl Layout {
     }
 
     /// Computes the IPv4 header checksum afresh.
-    pub fn seal_network(&self, frame: &mut [u8]) {
+    pub fn write_ip_checksum(&self, frame: &mut [u8]) {
         if !self.ipv6 {
             put(frame, self.network + 10, 0);
             put(frame, self.network + 10, !checksum::sum(&frame[self.network..self.transport]));
@@ -238,8 +256,8 @@ impl Layout {
     }
 
     /// Computes the transport checksum afresh.
-    pub fn seal_transport(&self, frame: &mut [u8]) {
-        if let (Some(at), Piece::Whole) = (self.checksum_at(), self.piece) {
+    pub fn write_transport_checksum(&self, frame: &mut [u8]) {
+        if let (Some(at), Fragmentation::Whole) = (self.checksum_at(), self.fragmentation) {
             put(frame, at, self.pseudo_header(frame));
             let checksum = !checksum::sum(&frame[self.transport..self.end]);
             let udp = self.protocol == protocol::UDP;
@@ -248,7 +266,7 @@ impl Layout {
     }
 }
 
-/// The big-endian word at `at`, which a [`Layout`] has vouched for.
+/// Reads the big-endian word at `at`. A [`Layout`] must have shown that it lies within the frame.
 #[inline]
 pub(crate) fn word(frame: &[u8], at: usize) -> u16 {
     u16::from_be_bytes([frame[at], frame[at + 1]])

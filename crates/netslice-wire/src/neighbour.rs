@@ -1,4 +1,4 @@
-//! Finding a neighbour's Ethernet address: ARP (RFC 826) and neighbour discovery (RFC 4861).
+//! Address resolution: ARP (RFC 826) and neighbour discovery (NDP, RFC 4861).
 
 use crate::build::{as_ipv6, link_header};
 use crate::header::{Arp, Ethernet, Icmp, Ipv6};
@@ -16,7 +16,7 @@ const SOLICITED: u32 = 1 << 30;
 const OVERRIDE: u32 = 1 << 29;
 const SOURCE_MAC_OPTION: u8 = 1;
 const TARGET_MAC_OPTION: u8 = 2;
-/// Proves that no router forwarded the message (RFC 4861 §7.1).
+/// The hop limit that proves that no router forwarded a message (RFC 4861 §7.1).
 const ON_LINK: u8 = 255;
 
 /// A frame from `mac` that asks who has `target`, optionally on a VLAN.
@@ -32,7 +32,7 @@ pub fn request(mac: Mac, source: Option<IpAddr>, target: IpAddr, vlan: Option<u1
             };
             let mut arp = arp(Arp::REQUEST);
             arp.set_sender_mac(mac).set_sender_ip(source).set_target_ip(target);
-            let mut frame = link_header((mac, Mac::BROADCAST), vlan.as_slice(), ether_type::ARP);
+            let mut frame = link_header(mac, Mac::BROADCAST, vlan.as_slice(), ether_type::ARP);
             frame.extend(arp.bytes());
             frame
         }
@@ -45,11 +45,14 @@ pub fn request(mac: Mac, source: Option<IpAddr>, target: IpAddr, vlan: Option<u1
                 body.extend([SOURCE_MAC_OPTION, 1].into_iter().chain(mac.0));
             }
             let source = source.unwrap_or(Ipv6Addr::UNSPECIFIED.into());
-            let builder = Builder::icmp(source, group.into(), SOLICITATION, 0, 0)
+            let mut builder = Builder::icmp(source, group.into(), SOLICITATION, 0, 0)
                 .macs(mac, Mac([0x33, 0x33, 0xff, a, b, c]))
                 .ttl(ON_LINK)
                 .payload(&body);
-            vlan.into_iter().fold(builder, |builder, id| builder.vlan(id, 0)).build()
+            if let Some(id) = vlan {
+                builder = builder.vlan(id, 0);
+            }
+            builder.build()
         }
     }
 }
@@ -71,9 +74,11 @@ pub fn answer(frame: &[u8]) -> Option<(IpAddr, Mac)> {
     Some((target.into(), Ethernet::view(frame)?.source()))
 }
 
+/// Parses `frame` if it is an on-link NDP message of type `kind`.
 fn discovery(frame: &[u8], kind: u8) -> Option<Packet<&[u8]>> {
     Packet::parse(frame).ok().filter(|packet| {
-        (packet.protocol(), packet.ttl()) == (protocol::ICMPV6, ON_LINK)
+        packet.protocol() == protocol::ICMPV6
+            && packet.ttl() == ON_LINK
             && !packet.is_fragment()
             && frame[packet.transport_offset()] == kind
     })
@@ -84,7 +89,8 @@ fn discovery(frame: &[u8], kind: u8) -> Option<Packet<&[u8]>> {
 pub struct Question<'frame> {
     /// The Ethernet header with its VLAN tags.
     link: &'frame [u8],
-    asker: (Mac, IpAddr),
+    asker_mac: Mac,
+    asker_ip: IpAddr,
     target: IpAddr,
 }
 
@@ -95,12 +101,21 @@ impl<'frame> Question<'frame> {
         let link = &frame[..offset];
         if kind == ether_type::ARP {
             let arp = Arp::view(&frame[offset..]).filter(|arp| arp.operation() == Arp::REQUEST)?;
-            let asker = (arp.sender_mac(), arp.sender_ip().into());
-            return Some(Question { link, asker, target: arp.target_ip().into() });
+            return Some(Question {
+                link,
+                asker_mac: arp.sender_mac(),
+                asker_ip: arp.sender_ip().into(),
+                target: arp.target_ip().into(),
+            });
         }
         let packet = discovery(frame, SOLICITATION).filter(|packet| packet.ipv6().is_some())?;
         let target = IpAddr::from(*packet.payload().first_chunk::<16>()?);
-        Some(Question { link, asker: (Ethernet::view(frame)?.source(), packet.source()), target })
+        Some(Question {
+            link,
+            asker_mac: Ethernet::view(frame)?.source(),
+            asker_ip: packet.source(),
+            target,
+        })
     }
 
     /// The address asked about.
@@ -130,18 +145,18 @@ impl<'frame> Question<'frame> {
     fn write(&self, mac: Mac, role: u32, out: &mut [u8]) {
         let (link, body) = out.split_at_mut(self.link.len());
         link.copy_from_slice(self.link);
-        link[..6].copy_from_slice(&self.asker.0.0);
+        link[..6].copy_from_slice(&self.asker_mac.0);
         link[6..12].copy_from_slice(&mac.0);
-        if let (IpAddr::V4(asker), IpAddr::V4(target)) = (self.asker.1, self.target) {
+        if let (IpAddr::V4(asker), IpAddr::V4(target)) = (self.asker_ip, self.target) {
             let mut arp = arp(Arp::REPLY);
             arp.set_sender_mac(mac)
                 .set_sender_ip(target)
-                .set_target_mac(self.asker.0)
+                .set_target_mac(self.asker_mac)
                 .set_target_ip(asker);
             return body.copy_from_slice(arp.bytes());
         }
-        // One who has no address yet is answered through all nodes (RFC 4861 §7.2.4).
-        let (to, flags) = match as_ipv6(self.asker.1) {
+        // A sender without an address is answered at the all-nodes group (RFC 4861 §7.2.4).
+        let (to, flags) = match as_ipv6(self.asker_ip) {
             Ipv6Addr::UNSPECIFIED => {
                 link[..6].copy_from_slice(&[0x33, 0x33, 0, 0, 0, 1]);
                 (Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1), OVERRIDE)
@@ -157,8 +172,12 @@ impl<'frame> Question<'frame> {
             .set_destination(to);
         let icmp = *Icmp::default().set_kind(ADVERTISEMENT).set_rest(role | flags);
         let parts = [ip.bytes(), icmp.bytes(), &target.octets(), &[TARGET_MAC_OPTION, 1], &mac.0];
-        body.iter_mut().zip(parts.into_iter().flatten()).for_each(|(to, from)| *to = *from);
-        Packet::parse(out).iter_mut().for_each(Packet::recompute_checksums);
+        for (to, from) in body.iter_mut().zip(parts.into_iter().flatten()) {
+            *to = *from;
+        }
+        if let Ok(mut packet) = Packet::parse(out) {
+            packet.recompute_checksums();
+        }
     }
 }
 

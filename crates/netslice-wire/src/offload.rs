@@ -1,16 +1,16 @@
-//! The work that a sender left for its NIC: finishing a checksum and cutting segments.
+//! Offload state: the checksum and the segmentation (TSO, GSO) that a sender left to its NIC.
 
 use crate::header::{Ethernet, Vlan};
-use crate::layout::{Layout, Malformed, Piece, put, word};
+use crate::layout::{Fragmentation, Layout, Malformed, put, word};
 use crate::{checksum, protocol};
 
 const VXLAN_PORTS: [u16; 2] = [4789, 8472];
 const GENEVE_PORT: u16 = 6081;
 
-/// What is still to be done to a frame before it is fit for a wire.
+/// What must still be done to a frame before it can go on a wire.
 ///
-/// An *unfinished checksum* holds only the sum of the pseudo-header. A *super-frame* is several
-/// TCP segments or UDP datagrams under one header.
+/// An *unfinished checksum* (`CHECKSUM_PARTIAL` in Linux) holds only the sum of the pseudo-header.
+/// A *super-frame* (a GSO or GRO packet) is several TCP segments or UDP datagrams under one header.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Offload {
@@ -38,7 +38,7 @@ impl Offload {
     /// Whether nothing is left to do.
     #[inline]
     pub fn is_none(self) -> bool {
-        // This is one load.
+        // The two fields are adjacent, so this compiles to one load.
         u32::from(self.checksum_start) | u32::from(self.segment_size) << 16 == 0
     }
 
@@ -86,13 +86,13 @@ impl Offload {
     pub fn recognise(frame: &[u8], mtu: usize) -> Self {
         let Ok(outer) = Layout::parse(frame) else { return Offload::NONE };
         let inner = tunnelled(frame, &outer).filter(|inner| looks_unfinished(frame, inner));
-        let Some(layout) = inner.or(Some(outer).filter(|outer| looks_unfinished(frame, outer)))
-        else {
-            return Offload::NONE;
+        let layout = match inner {
+            Some(inner) => inner,
+            None if looks_unfinished(frame, &outer) => outer,
+            None => return Offload::NONE,
         };
-        let (Ok(start), Some(at)) = (u16::try_from(layout.transport), layout.checksum_at()) else {
-            return Offload::NONE;
-        };
+        let Ok(start) = u16::try_from(layout.transport) else { return Offload::NONE };
+        let Some(at) = layout.checksum_at() else { return Offload::NONE };
         let offload = Offload::unfinished(start, (at - layout.transport) as u16);
         if layout.protocol != protocol::TCP || outer.end - outer.network <= mtu {
             return offload;
@@ -101,21 +101,25 @@ impl Offload {
         offload.with_segment_size(size.try_into().unwrap_or(u16::MAX))
     }
 
-    /// The state that cuts a recorded super-frame to fit `mtu`, if it is too long and can be cut.
+    /// The state that segments a recorded super-frame to fit `mtu`, if it is too long and can be
+    /// segmented.
     ///
-    /// Any TCP can. UDP is taken for a super-frame only if its checksum is unfinished.
+    /// TCP always can. UDP counts as a super-frame only if its checksum is unfinished.
     pub fn to_fit(frame: &[u8], mtu: usize) -> Self {
         let found = Self::recognise(frame, mtu);
-        match Layout::parse(frame) {
-            _ if found.segment_size().is_some() => found,
-            Ok(layout) if layout.end - layout.network > mtu && layout.piece == Piece::Whole => {
-                let own = found.checksum().is_some_and(|(start, _)| start == layout.transport);
-                let size = mtu.saturating_sub(layout.payload - layout.network).try_into();
-                let cuttable = layout.protocol == protocol::TCP || own;
-                Offload::NONE.with_segment_size(size.ok().filter(|_| cuttable).unwrap_or(0))
-            }
-            _ => Offload::NONE,
+        if found.segment_size().is_some() {
+            return found;
         }
+        let Ok(layout) = Layout::parse(frame) else { return Offload::NONE };
+        let is_too_long = layout.end - layout.network > mtu;
+        let is_unfinished = found.checksum().is_some_and(|(start, _)| start == layout.transport);
+        let can_segment = layout.fragmentation == Fragmentation::Whole
+            && (layout.protocol == protocol::TCP || is_unfinished);
+        if !is_too_long || !can_segment {
+            return Offload::NONE;
+        }
+        let size = mtu.saturating_sub(layout.payload - layout.network);
+        Offload::NONE.with_segment_size(size.try_into().unwrap_or(0))
     }
 
     /// The length of the longest frame that `frame` becomes on the wire, without VLAN tags and
@@ -133,14 +137,15 @@ impl Offload {
 fn looks_unfinished(frame: &[u8], layout: &Layout) -> bool {
     // A padded frame has been on a wire, so its checksum is finished.
     layout.has_ports()
-        && layout.piece == Piece::Whole
+        && layout.fragmentation == Fragmentation::Whole
         && layout.end == frame.len()
         && layout.checksum_at().is_some_and(|at| word(frame, at) == layout.pseudo_header(frame))
 }
 
+/// The layout of the packet inside VXLAN or Geneve.
 #[inline]
 fn tunnelled(frame: &[u8], outer: &Layout) -> Option<Layout> {
-    if outer.protocol != protocol::UDP || outer.piece != Piece::Whole {
+    if outer.protocol != protocol::UDP || outer.fragmentation != Fragmentation::Whole {
         return None;
     }
     let options = match word(frame, outer.transport + 2) {

@@ -1,7 +1,7 @@
 //! An IP packet in an Ethernet frame, with setters that keep its checksums right.
 
 use crate::header::{Ipv4, Ipv6, Tcp, Udp};
-use crate::layout::{Layout, Malformed, Piece, put, word};
+use crate::layout::{Fragmentation, Layout, Malformed, put, word};
 use crate::{FlowKey, Offload, checksum, protocol};
 use std::net::IpAddr;
 use std::{fmt, ops::Range};
@@ -112,24 +112,33 @@ impl<Bytes: AsRef<[u8]>> Packet<Bytes> {
     /// Whether this is only a part of its datagram.
     #[inline]
     pub fn is_fragment(&self) -> bool {
-        self.layout.piece != Piece::Whole
+        self.layout.fragmentation != Fragmentation::Whole
     }
 
     /// The addresses, protocol and ports. All fragments get zero ports, so that they share a key.
     #[inline(always)]
     pub fn flow(&self) -> FlowKey {
-        let (from, to) = self.ports().filter(|_| !self.is_fragment()).unwrap_or((0, 0));
+        let (from, to) = match self.ports() {
+            Some(ports) if !self.is_fragment() => ports,
+            _ => (0, 0),
+        };
         FlowKey::new(self.protocol(), (self.source(), from).into(), (self.destination(), to).into())
     }
 
     /// The IPv4 header, if this is IPv4.
     pub fn ipv4(&self) -> Option<&Ipv4> {
-        Ipv4::view(&self.bytes.as_ref()[self.layout.network..]).filter(|_| !self.layout.ipv6)
+        if self.layout.ipv6 {
+            return None;
+        }
+        Ipv4::view(&self.bytes.as_ref()[self.layout.network..])
     }
 
     /// The IPv6 header, if this is IPv6.
     pub fn ipv6(&self) -> Option<&Ipv6> {
-        Ipv6::view(&self.bytes.as_ref()[self.layout.network..]).filter(|_| self.layout.ipv6)
+        if !self.layout.ipv6 {
+            return None;
+        }
+        Ipv6::view(&self.bytes.as_ref()[self.layout.network..])
     }
 
     /// The TCP header, if there is one.
@@ -186,6 +195,7 @@ impl<Bytes: AsRef<[u8]>> Packet<Bytes> {
             .then_some(at)
     }
 
+    /// The offset of the transport checksum, unless this is UDP without one.
     #[inline]
     fn transport_checksum_at(&self) -> Option<usize> {
         let at = self.layout.checksum_at()?;
@@ -247,13 +257,13 @@ impl<Bytes: AsRef<[u8]> + AsMut<[u8]>> Packet<Bytes> {
         };
         self.network_changed(old, new);
         if in_pseudo_header && self.protocol() != protocol::ICMP {
-            match self.layout.checksum_at().filter(|_| self.unfinished()) {
+            match self.layout.checksum_at() {
                 // The field holds the pseudo-header's sum, not its complement.
-                Some(at) => {
+                Some(at) if self.unfinished() => {
                     let frame = self.bytes.as_mut();
                     put(frame, at, !checksum::update(!word(frame, at), old, new));
                 }
-                None => self.transport_changed(old, new),
+                _ => self.transport_changed(old, new),
             }
         }
         Ok(())
@@ -303,9 +313,9 @@ impl<Bytes: AsRef<[u8]> + AsMut<[u8]>> Packet<Bytes> {
         }
         let (old, new) = self.replace(self.layout.payload + offset, data);
         if self.inner_checksum_at().is_some() {
-            // Finishing the inner checksum cancels some of the change, so no update is right.
+            // Finishing the inner checksum cancels some of the change, so an incremental update is wrong.
             if self.transport_checksum_at().is_some() {
-                self.seal_transport();
+                self.write_transport_checksum();
             }
         } else if offset.is_multiple_of(2) {
             self.transport_changed(old, new);
@@ -315,27 +325,28 @@ impl<Bytes: AsRef<[u8]> + AsMut<[u8]>> Packet<Bytes> {
         Ok(())
     }
 
-    /// Computes the checksums afresh, after edits that went around the setters. One that is
-    /// unfinished stays so, and one around it is right once that has been finished.
+    /// Recomputes the checksums, after edits that bypassed the setters. An unfinished checksum
+    /// stays unfinished. The checksum of a tunnel around it becomes right once the inner one is
+    /// finished.
     pub fn recompute_checksums(&mut self) {
-        let unfinished_at = self.layout.checksum_at().filter(|_| self.unfinished());
+        let unfinished_at = if self.unfinished() { self.layout.checksum_at() } else { None };
         let frame = self.bytes.as_mut();
-        self.layout.seal_network(frame);
+        self.layout.write_ip_checksum(frame);
         match unfinished_at {
             Some(at) => put(frame, at, self.layout.pseudo_header(frame)),
-            None => self.seal_transport(),
+            None => self.write_transport_checksum(),
         }
     }
 
     /// Computes the transport checksum over the bytes as they will be on the wire.
-    fn seal_transport(&mut self) {
+    fn write_transport_checksum(&mut self) {
         let inner_at = self.inner_checksum_at();
         let frame = self.bytes.as_mut();
-        let Some(inner_at) = inner_at else { return self.layout.seal_transport(frame) };
+        let Some(inner_at) = inner_at else { return self.layout.write_transport_checksum(frame) };
         let unfinished = word(frame, inner_at);
         // This cannot fail, since the field is inside the frame.
         let _ = self.offload.finish(frame);
-        self.layout.seal_transport(frame);
+        self.layout.write_transport_checksum(frame);
         put(frame, inner_at, unfinished);
     }
 
@@ -348,6 +359,7 @@ impl<Bytes: AsRef<[u8]> + AsMut<[u8]>> Packet<Bytes> {
         (old, checksum::sum(data))
     }
 
+    /// Updates the IPv4 header checksum for bytes whose sum went from `old` to `new`.
     #[inline]
     fn network_changed(&mut self, old: u16, new: u16) {
         if !self.layout.ipv6 {
@@ -357,9 +369,12 @@ impl<Bytes: AsRef<[u8]> + AsMut<[u8]>> Packet<Bytes> {
         }
     }
 
+    /// Updates the transport checksum likewise, unless it is absent or unfinished.
     #[inline]
     fn transport_changed(&mut self, old: u16, new: u16) {
-        if let Some(at) = self.transport_checksum_at().filter(|_| !self.unfinished()) {
+        if let Some(at) = self.transport_checksum_at()
+            && !self.unfinished()
+        {
             let udp = self.protocol() == protocol::UDP;
             let frame = self.bytes.as_mut();
             let updated = checksum::update(word(frame, at), old, new);

@@ -31,23 +31,23 @@ impl Prefix {
         Some(Prefix { network, len })
     }
 
-    /// Its first address.
+    /// The first address of the prefix.
     pub fn network(self) -> IpAddr {
         self.network
     }
 
-    /// How many bits it fixes.
+    /// The prefix length.
     pub fn bits(self) -> u8 {
         self.len
     }
 
-    /// Whether `address` is one of them.
+    /// Whether `address` lies within the prefix.
     pub fn contains(self, address: IpAddr) -> bool {
         Prefix::new(address, self.len) == Some(self)
     }
 }
 
-/// That address alone.
+/// A host prefix, which holds that address alone.
 impl From<IpAddr> for Prefix {
     fn from(network: IpAddr) -> Self {
         Prefix { network, len: width(network) }
@@ -67,7 +67,7 @@ impl fmt::Display for InvalidPrefix {
 
 impl std::error::Error for InvalidPrefix {}
 
-/// An address without a length is a prefix of itself. Bits beyond the length are ignored.
+/// An address without a length is a host prefix. Bits beyond the length are ignored.
 impl FromStr for Prefix {
     type Err = InvalidPrefix;
 

@@ -1,11 +1,12 @@
-//! Giving copies of one UDP datagram their own destinations.
+//! Rewrites the addresses of many copies of one UDP datagram.
 
 use crate::checksum::{fold, nonzero, sum};
 use crate::layout::{put, word};
 use crate::{Packet, protocol};
 use std::net::{IpAddr, SocketAddr};
 
-/// A datagram's sums with a new source and no destination, so that each copy costs a few additions.
+/// A datagram's partial checksums, with the new source and without a destination, so that each copy
+/// costs only a few additions.
 #[derive(Clone, Copy, Debug)]
 pub struct Readdress {
     source: SocketAddr,
@@ -26,8 +27,8 @@ fn sum_of(address: IpAddr) -> u64 {
 }
 
 impl Readdress {
-    /// For copies of a whole UDP datagram that are to come from `source`. `None` if it is something
-    /// else, is of the other family, or has a routing header.
+    /// Prepares copies of `packet` that come from `source`. Returns `None` if the packet is not an
+    /// unfragmented UDP datagram, is of the other family, or has a routing header.
     #[inline(always)]
     pub fn new(packet: &Packet<&[u8]>, source: SocketAddr) -> Option<Self> {
         let frame = packet.bytes;
@@ -56,7 +57,7 @@ impl Readdress {
         Some(Readdress { source, network, transport, ip, udp, unfinished })
     }
 
-    /// Addresses a copy of that datagram's frame. It does nothing for the other family.
+    /// Rewrites `frame`, a copy of the datagram. A `destination` of the other family changes nothing.
     ///
     /// # Panics
     /// If `frame` is shorter than that datagram's headers.

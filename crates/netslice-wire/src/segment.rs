@@ -1,7 +1,8 @@
-//! Cutting a TCP or UDP super-frame into the packets that a NIC would have sent.
+//! Software segmentation (GSO): cuts a TCP or UDP super-frame into the packets that a NIC would
+//! send.
 
 use crate::header::{Ipv4, Ipv6, Tcp};
-use crate::layout::{Layout, Malformed, Piece, put, word};
+use crate::layout::{Fragmentation, Layout, Malformed, put, word};
 use crate::{Offload, protocol};
 
 const IP_IN_IP: u8 = 4;
@@ -34,7 +35,10 @@ impl<'frame> Segments<'frame> {
             _ => (outer, None),
         };
         let longest = (inner.payload + size).min(inner.end) - outer.network;
-        if !inner.has_ports() || inner.piece != Piece::Whole || longest > usize::from(u16::MAX) {
+        if !inner.has_ports()
+            || inner.fragmentation != Fragmentation::Whole
+            || longest > usize::from(u16::MAX)
+        {
             return Err(Malformed::BadOffload);
         }
         Ok(Segments { frame, inner, tunnel, size })
@@ -90,11 +94,11 @@ impl<'frame> Segments<'frame> {
             let sequence = tcp.sequence().wrapping_add((index * self.size) as u32);
             tcp.set_flags(flags).set_sequence(sequence);
         }
-        resize(self.inner, index, out).seal_transport(out);
+        resize(self.inner, index, out).write_transport_checksum(out);
         if let Some(tunnel) = self.tunnel {
             let tunnel = resize(tunnel, index, out);
             if tunnel.checksum_at().is_some_and(|at| word(out, at) != 0) {
-                tunnel.seal_transport(out);
+                tunnel.write_transport_checksum(out);
             }
         }
     }
@@ -110,7 +114,7 @@ fn resize(layout: Layout, index: usize, segment: &mut [u8]) -> Layout {
         let id = word(segment, layout.network + 4).wrapping_add(index as u16);
         put(segment, layout.network + 2, len as u16);
         put(segment, layout.network + 4, id);
-        layout.seal_network(segment);
+        layout.write_ip_checksum(segment);
     }
     if layout.protocol == protocol::UDP {
         put(segment, layout.transport + 4, (layout.end - layout.transport) as u16);
@@ -118,7 +122,7 @@ fn resize(layout: Layout, index: usize, segment: &mut [u8]) -> Layout {
     layout
 }
 
-/// Finds the packet in a tunnel by the IP header that ends where its transport header starts.
+/// Finds the packet inside a tunnel: the one whose IP header ends at the offset `transport`.
 fn inside(frame: &[u8], outer: &Layout, transport: usize) -> Option<Layout> {
     let copyable = match outer.protocol {
         protocol::UDP | IP_IN_IP | IPV6_IN_IP => true,
@@ -130,6 +134,7 @@ fn inside(frame: &[u8], outer: &Layout, transport: usize) -> Option<Layout> {
     [ipv4, ipv6].into_iter().flatten().find(|inner| {
         copyable
             && inner.network >= outer.payload
-            && (inner.transport, inner.end) == (transport, outer.end)
+            && inner.transport == transport
+            && inner.end == outer.end
     })
 }

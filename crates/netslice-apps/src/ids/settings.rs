@@ -9,12 +9,12 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {
-    /// It reads from a file or another program, and waits for a slow log.
+    /// The detector reads from a file or another program, and waits for a slow log.
     #[default]
     Offline,
-    /// It gets copies of all that a device receives and sends: a passive IDS.
+    /// The detector gets copies of all that a device receives and sends: a passive IDS.
     Watch,
-    /// It forwards between two ports, and can drop: an IPS.
+    /// The detector forwards between two ports, and can drop: an IPS.
     Inline,
 }
 

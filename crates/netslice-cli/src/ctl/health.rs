@@ -16,7 +16,8 @@ fn ask(instance: Result<Instance>) -> Result<Status> {
     }
 }
 
-/// A tool that is not there, or does not answer, has failed.
+/// Prints the health of a running tool. A tool that is missing, or does not answer, counts as
+/// failed.
 pub fn run(instance: Result<Instance>, json: bool) -> ExitCode {
     let status = ask(instance).unwrap_or_else(|error| {
         let mut status = Status::default();
@@ -29,9 +30,11 @@ pub fn run(instance: Result<Instance>, json: bool) -> ExitCode {
         show!("{}", json!({ "health": health, "reasons": reasons }));
     } else {
         show!("{health}");
-        reasons.iter().for_each(|reason| show!("  {reason}"));
+        for reason in reasons {
+            show!("  {reason}");
+        }
     }
-    // 2 is taken by mistakes on the command line.
+    // Exit code 2 is left out, because clap uses it for a wrong command line.
     ExitCode::from(match health {
         Health::Healthy => 0,
         Health::Failed => 1,

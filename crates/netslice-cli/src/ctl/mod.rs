@@ -10,8 +10,8 @@ use serde_json::json;
 use std::process::ExitCode;
 use std::time::Duration;
 
-/// Longer than a remap may take.
-const PATIENCE: Duration = Duration::from_secs(90);
+/// How long to wait for a reply. This exceeds the longest time that a remap may take.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(90);
 
 #[derive(clap::Args)]
 #[command(
@@ -62,15 +62,22 @@ enum Command {
     Other(Vec<String>),
 }
 
-pub fn run(Args { instance, json, command }: Args) -> Result<ExitCode> {
+pub fn run(Args { instance, mut json, command }: Args) -> Result<ExitCode> {
     let find = || Instance::find(instance.as_deref());
-    let done = |()| ExitCode::SUCCESS;
-    let mut json = json;
     let request = match command.unwrap_or(Command::List) {
-        Command::List => return list(json).map(done),
+        Command::List => {
+            list(json)?;
+            return Ok(ExitCode::SUCCESS);
+        }
         Command::Health => return Ok(health::run(find(), json)),
-        Command::Trace(trace) => return trace.run(&find()?, json).map(done),
-        Command::Capture(capture) => return capture.run(&find()?).map(done),
+        Command::Trace(trace) => {
+            trace.run(&find()?, json)?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        Command::Capture(capture) => {
+            capture.run(&find()?)?;
+            return Ok(ExitCode::SUCCESS);
+        }
         Command::Stats => Request::Stats,
         Command::Map { stage, mapping } => Request::Map { stage, mapping },
         Command::Commands => Request::Commands,
@@ -79,9 +86,15 @@ pub fn run(Args { instance, json, command }: Args) -> Result<ExitCode> {
         Command::Stop => Request::Stop,
     };
     let instance = find()?;
-    match instance.ask(&request, Some(PATIENCE))?.reply()? {
+    let reply = instance.ask(&request, Some(REPLY_TIMEOUT))?.reply()?;
+    print_reply(&instance, reply, json)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print_reply(instance: &Instance, reply: Reply, json: bool) -> Result<()> {
+    match reply {
         Reply::Stats(summary) if json => show!("{}", json!(summary)),
-        Reply::Stats(summary) => show!("{}", crate::top::totals(&instance, &summary)),
+        Reply::Stats(summary) => show!("{}", crate::top::totals(instance, &summary)),
         Reply::Mapped(done) if json => show!("{}", json!(done)),
         Reply::Mapped(done) => {
             let paused = units::si(done.paused_seconds, "s");
@@ -94,21 +107,26 @@ pub fn run(Args { instance, json, command }: Args) -> Result<ExitCode> {
             show!("{}", json!(each.collect::<Vec<_>>()));
         }
         Reply::Commands(commands) => {
-            commands.iter().for_each(|[stage, usage, help]| show!("{usage:<32} {stage}: {help}"))
+            for [stage, usage, help] in commands {
+                show!("{usage:<32} {stage}: {help}");
+            }
         }
         Reply::Answers(answers) if json => {
             let fields = answers.into_iter().map(|it| it.fields.unwrap_or(it.text.into()));
             show!("{}", json!({ "answers": fields.collect::<Vec<_>>() }));
         }
         Reply::Answers(answers) => {
-            answers.iter().flat_map(|answer| answer.text.lines()).for_each(|line| show!("{line}"))
+            for line in answers.iter().flat_map(|answer| answer.text.lines()) {
+                show!("{line}");
+            }
         }
-        _ => return Err(Error::new(instance.name, "its answer is out of turn")),
+        _ => return Err(Error::new(&instance.name, "its answer is out of turn")),
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
-/// The parser leaves all that follows a stage's first word alone, also our own `--json`.
+/// Builds the request for a stage's command. Clap passes on everything after the command's first
+/// word, so a trailing `--json` is picked out here.
 fn stage_command(stage: Option<String>, mut words: Vec<String>, json: &mut bool) -> Request {
     *json |= words.pop_if(|last| last == "--json").is_some();
     Request::Command { stage, words }
@@ -132,12 +150,18 @@ fn list(json: bool) -> Result<()> {
             show!("{:>8}  {:<12}{about}", instance.process, instance.name);
         }
         let seconds = summary.map(|summary| summary.seconds);
-        rows.push(json!({ "name": instance.name, "pid": instance.process, "seconds": seconds, "ports": ports, "stages": stages }));
+        rows.push(json!({
+            "name": instance.name,
+            "pid": instance.process,
+            "seconds": seconds,
+            "ports": ports,
+            "stages": stages,
+        }));
     }
-    match (json, rows.is_empty()) {
-        (true, _) => show!("{}", json!(rows)),
-        (_, true) => status!("no tool of this user's is running"),
-        _ => {}
+    if json {
+        show!("{}", json!(rows));
+    } else if rows.is_empty() {
+        status!("no tool of this user's is running");
     }
     Ok(())
 }

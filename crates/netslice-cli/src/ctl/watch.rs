@@ -1,4 +1,4 @@
-//! `ctl trace` and `ctl capture`, which go on until they have enough or are interrupted.
+//! `ctl trace` and `ctl capture`, which run until they have enough packets or are interrupted.
 
 use netslice::control::{Instance, Reply, Request, Session, Story};
 use netslice::{Error, Result, cli, units};
@@ -13,7 +13,7 @@ pub struct Trace {
     count: u16,
 
     #[command(flatten)]
-    which: Which,
+    selection: Selection,
 }
 
 #[derive(clap::Args)]
@@ -30,11 +30,11 @@ pub struct Capture {
     count: Option<u64>,
 
     #[command(flatten)]
-    which: Which,
+    selection: Selection,
 }
 
 #[derive(clap::Args)]
-struct Which {
+struct Selection {
     /// Stop after this long, such as 5s
     #[arg(long, value_name = "TIME", value_parser = units::seconds)]
     duration: Option<Duration>,
@@ -44,12 +44,13 @@ struct Which {
     filter: Vec<String>,
 }
 
-impl Which {
+impl Selection {
     fn filter(&self) -> Option<String> {
         (!self.filter.is_empty()).then(|| self.filter.join(" "))
     }
 
-    /// Returns once the probes are in place.
+    /// Sends the request, and returns once the probes are in place. A thread ends the session on a
+    /// signal or after the duration.
     fn start(&self, instance: &Instance, request: &Request) -> Result<Session> {
         let mut session = instance.ask(request, None)?;
         session.reply()?;
@@ -69,7 +70,8 @@ impl Which {
     }
 }
 
-fn conclude(last: Reply, verb: &str) -> Result<()> {
+/// Prints the count of packets from a session's last reply.
+fn print_count(last: Reply, verb: &str) -> Result<()> {
     if let Reply::Done { packets, lost } = last {
         let lost = if lost > 0 {
             format!("; {lost} events came too fast to be kept")
@@ -83,20 +85,20 @@ fn conclude(last: Reply, verb: &str) -> Result<()> {
 
 impl Trace {
     pub fn run(&self, instance: &Instance, json: bool) -> Result<()> {
-        let request = Request::Trace { filter: self.which.filter(), count: self.count };
-        let mut session = self.which.start(instance, &request)?;
+        let request = Request::Trace { filter: self.selection.filter(), count: self.count };
+        let mut session = self.selection.start(instance, &request)?;
         status!("ready");
         loop {
             match session.reply()? {
                 Reply::Story(story) if json => show!("{}", serde_json::json!(story)),
-                Reply::Story(story) => tell(&story),
-                last => return conclude(last, "traced"),
+                Reply::Story(story) => print_trace(&story),
+                last => return print_count(last, "traced"),
             }
         }
     }
 }
 
-fn tell(story: &Story) {
+fn print_trace(story: &Story) {
     show!("#{} {}", story.number, story.packet);
     for step in &story.steps {
         let change =
@@ -107,10 +109,10 @@ fn tell(story: &Story) {
 
 impl Capture {
     pub fn run(&self, instance: &Instance) -> Result<()> {
-        let edge = Some(self.edge.clone()).filter(|edge| edge != "drops");
-        let request = Request::Capture { edge, filter: self.which.filter(), count: self.count };
-        // Before the file is opened, so that a refusal does not cost an existing one.
-        let mut session = self.which.start(instance, &request)?;
+        let edge = if self.edge == "drops" { None } else { Some(self.edge.clone()) };
+        let request = Request::Capture { edge, filter: self.selection.filter(), count: self.count };
+        // The request comes first, so that a refusal does not truncate an existing file.
+        let mut session = self.selection.start(instance, &request)?;
         let failed = |error| Error::io(self.write.display(), "write it", &error);
         let mut file: Box<dyn Write> = match self.write.to_str() {
             Some("-") => Box::new(std::io::stdout().lock()),
@@ -119,11 +121,11 @@ impl Capture {
         status!("ready");
         loop {
             match session.reply()? {
-                Reply::Bytes(len) => file
-                    .write_all(&session.bytes(len)?)
-                    .and_then(|()| file.flush())
-                    .map_err(failed)?,
-                last => return conclude(last, "captured"),
+                Reply::Bytes(len) => {
+                    file.write_all(&session.bytes(len)?).map_err(failed)?;
+                    file.flush().map_err(failed)?;
+                }
+                last => return print_count(last, "captured"),
             }
         }
     }

@@ -1,4 +1,4 @@
-//! `netslice doctor`: two looks at the kernel's counters, and what lies between them.
+//! `netslice doctor`: compares two snapshots of the kernel's counters.
 
 mod losses;
 mod risks;
@@ -49,13 +49,21 @@ pub struct Args {
     json: bool,
 }
 
+/// The snapshots from the start and the end of the observation.
 struct Watch {
     before: Snapshot,
     after: Snapshot,
-    /// A round-trip time and bits per second.
-    path: Option<(Duration, f64)>,
+    tcp_target: Option<TcpTarget>,
 }
 
+/// The rate that TCP should reach, and the round-trip time at which it should.
+#[derive(Clone, Copy)]
+struct TcpTarget {
+    rtt: Duration,
+    bits_per_second: f64,
+}
+
+/// A loss or a risk, with the command that fixes it.
 #[derive(Debug, Serialize)]
 struct Finding {
     kind: &'static str,
@@ -66,12 +74,18 @@ struct Finding {
 }
 
 impl Watch {
-    fn grown(&self, counter: impl Fn(&Snapshot) -> u64) -> u64 {
+    /// How much a counter has increased between the snapshots.
+    fn delta(&self, counter: impl Fn(&Snapshot) -> u64) -> u64 {
         counter(&self.after).saturating_sub(counter(&self.before))
     }
 
+    /// The increase of one of the driver's counters, as `ethtool -S` lists them.
+    fn driver_delta(&self, name: &str) -> u64 {
+        self.delta(|at| at.nic.driver_statistics.get(name).copied().unwrap_or(0))
+    }
+
     fn interrupts(&self, number: usize) -> u64 {
-        self.grown(|at| {
+        self.delta(|at| {
             at.interrupts.iter().find(|one| one.number == number).map_or(0, |one| one.count)
         })
     }
@@ -81,24 +95,30 @@ impl Watch {
     }
 }
 
-/// The fastest path that the device supports, and words for it.
+/// The fastest path that the device supports, as a name for JSON and as a phrase.
 fn path(nic: &Nic) -> (&'static str, String) {
-    let (path, words) = match nic.xdp_features {
-        _ if !nic.is_ethernet => ("none", "none, since it is not an Ethernet link"),
-        // It claims no features until a program is attached.
-        _ if nic.driver == "veth" => {
-            ("xdp-copy", "xdp: in copy mode for small packets, and packet: for TCP")
-        }
+    let (path, words) = fastest_path(nic);
+    let taken =
+        nic.xdp_program.map_or(String::new(), |id| format!(" (XDP program {id} is attached now)"));
+    (path, format!("{words}{taken}"))
+}
+
+fn fastest_path(nic: &Nic) -> (&'static str, &'static str) {
+    if !nic.is_ethernet {
+        return ("none", "none, since it is not an Ethernet link");
+    }
+    // veth reports no XDP features until a program is attached.
+    if nic.driver == "veth" {
+        return ("xdp-copy", "xdp: in copy mode for small packets, and packet: for TCP");
+    }
+    match nic.xdp_features {
         Some(features) if features & XDP_ZERO_COPY != 0 => ("xdp-zero-copy", "xdp: with zero-copy"),
         Some(features) if features & XDP_REDIRECT != 0 => {
             ("xdp-copy", "xdp: in copy mode; the driver has no zero-copy")
         }
         Some(_) => ("packet", "packet:, since the driver has no native XDP"),
         None => ("unknown", "packet:, and perhaps xdp:; before Linux 6.3 only trying tells"),
-    };
-    let taken =
-        nic.xdp_program.map_or(String::new(), |id| format!(" (XDP program {id} is attached now)"));
-    (path, format!("{words}{taken}"))
+    }
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -109,21 +129,23 @@ pub fn run(args: &Args) -> Result<()> {
         Some(Rate::Bits(bits)) => Some(bits),
         None => None,
     };
-    let look = || Ok(Snapshot::take("/".as_ref(), Nic::read(&args.device)?));
+    let snapshot_now = || Ok(Snapshot::take("/".as_ref(), Nic::read(&args.device)?));
     netslice::cli::catch_signals()?;
-    let before = look()?;
+    let before = snapshot_now()?;
     let started = Instant::now();
     status!("watching {} for {:?}\nready", args.device, args.duration);
-    while let Some(left) =
-        args.duration.checked_sub(started.elapsed()).filter(|_| !netslice::cli::interrupted())
+    while let Some(left) = args.duration.checked_sub(started.elapsed())
+        && !netslice::cli::interrupted()
     {
         std::thread::sleep(left.min(Duration::from_millis(20)));
     }
     let seconds = started.elapsed().as_secs_f64();
-    let watch = Watch { before, after: look()?, path: args.rtt.zip(bits) };
+    let tcp_target =
+        args.rtt.zip(bits).map(|(rtt, bits_per_second)| TcpTarget { rtt, bits_per_second });
+    let watch = Watch { before, after: snapshot_now()?, tcp_target };
     let findings = watch.findings();
     let nic = &watch.after.nic;
-    let received = watch.grown(|at| at.nic.statistics.received);
+    let received = watch.delta(|at| at.nic.statistics.received);
     let (path, words) = path(nic);
     if args.json {
         let total = |kind| {
@@ -131,13 +153,17 @@ pub fn run(args: &Args) -> Result<()> {
         };
         let lost: serde_json::Map<_, _> =
             KINDS_OF_LOSS.into_iter().map(|kind| (kind.into(), total(kind).into())).collect();
-        let device = &nic.name;
-        let driver = &nic.driver;
-        let queues = nic.queues;
-        show!(
-            "{}",
-            serde_json::json!({ "device": device, "driver": driver, "queues": queues, "path": path, "seconds": seconds, "received": received, "lost": lost, "findings": findings })
-        );
+        let report = serde_json::json!({
+            "device": nic.name,
+            "driver": nic.driver,
+            "queues": nic.queues,
+            "path": path,
+            "seconds": seconds,
+            "received": received,
+            "lost": lost,
+            "findings": findings,
+        });
+        show!("{report}");
         return Ok(());
     }
     show!(
@@ -147,9 +173,9 @@ pub fn run(args: &Args) -> Result<()> {
         nic.queues
     );
     show!("netslice path: {words}");
-    findings
-        .iter()
-        .for_each(|Finding { kind, text, fix, .. }| show!("\n{kind}: {text}\n  fix: {fix}"));
+    for Finding { kind, text, fix, .. } in &findings {
+        show!("\n{kind}: {text}\n  fix: {fix}");
+    }
     if findings.is_empty() {
         show!("nothing was lost, and nothing looks wrong");
     }

@@ -1,13 +1,14 @@
-//! Conditions that lose packets or distort timing, whether or not they have yet.
+//! Finds conditions that can lose packets or distort timing, even if they have not done so yet.
 
-use super::{Finding, Watch};
+use super::snapshot::Interrupt;
+use super::{Finding, TcpTarget, Watch};
 use netslice::units::si;
 use std::collections::BTreeMap;
 
-/// The share of a CPU in softirq from which programs on it starve.
+/// Programs on a CPU starve once softirqs take this share of its time.
 const LIVELOCK: f64 = 0.9;
 /// Fewer packets than this say nothing about balance.
-const ENOUGH: u64 = 1000;
+const MIN_PACKETS: u64 = 1000;
 const COALESCING_MICROS: u32 = 20;
 
 pub fn find(watch: &Watch) -> Vec<Finding> {
@@ -29,7 +30,10 @@ fn risk(kind: &'static str, text: String, fix: String) -> Option<Finding> {
 }
 
 fn link(watch: &Watch) -> Option<Finding> {
-    let nic = Some(&watch.after.nic).filter(|nic| !nic.running)?;
+    let nic = &watch.after.nic;
+    if nic.running {
+        return None;
+    }
     risk(
         "link_down",
         "the link is down or has no carrier".into(),
@@ -46,8 +50,8 @@ fn stopped(watch: &Watch) -> Option<Finding> {
     )
 }
 
-/// The command that lets other CPUs share the receive work of each queue.
-fn spread(watch: &Watch) -> String {
+/// The command that enables RPS, so that other CPUs share the receive work of each queue.
+fn enable_rps(watch: &Watch) -> String {
     let all = watch.after.cpus.keys().copied().collect::<netslice::slice::CpuSet>();
     format!(
         "echo {} | tee /sys/class/net/{}/queues/rx-*/rps_cpus",
@@ -58,9 +62,9 @@ fn spread(watch: &Watch) -> String {
 
 fn livelock(watch: &Watch) -> Option<Finding> {
     let share = |&cpu: &usize| {
-        let ticks =
-            |part: fn(&(u64, u64)) -> u64| watch.grown(|at| at.cpus.get(&cpu).map_or(0, part));
-        (cpu, ticks(|ticks| ticks.0) as f64 / ticks(|ticks| ticks.1).max(10) as f64)
+        let softirq = watch.delta(|at| at.cpus.get(&cpu).map_or(0, |ticks| ticks.softirq));
+        let total = watch.delta(|at| at.cpus.get(&cpu).map_or(0, |ticks| ticks.total));
+        (cpu, softirq as f64 / total.max(10) as f64)
     };
     let (cpu, share) = watch.after.cpus.keys().map(share).find(|&(_, share)| share >= LIVELOCK)?;
     risk(
@@ -69,7 +73,7 @@ fn livelock(watch: &Watch) -> Option<Finding> {
             "CPU {cpu} spent {:.0}% of its time receiving, which leaves none for the programs that are to read the packets",
             100.0 * share
         ),
-        spread(watch),
+        enable_rps(watch),
     )
 }
 
@@ -87,23 +91,28 @@ fn queue_of(counter: &str) -> Option<usize> {
 fn imbalance(watch: &Watch) -> Option<Finding> {
     let nic = &watch.after.nic;
     let mut load = BTreeMap::<usize, u64>::new();
-    for (queue, name) in
-        nic.driver_statistics.keys().filter_map(|name| Some((queue_of(name)?, name)))
-    {
-        let packets = watch.grown(|at| at.nic.driver_statistics.get(name).copied().unwrap_or(0));
-        load.entry(queue).and_modify(|most| *most = packets.max(*most)).or_insert(packets);
+    for name in nic.driver_statistics.keys() {
+        // A driver may count one queue's packets under several names.
+        if let Some(queue) = queue_of(name) {
+            let packets = load.entry(queue).or_default();
+            *packets = watch.driver_delta(name).max(*packets);
+        }
     }
-    let unit = if load.is_empty() { "interrupts" } else { "packets" };
-    for interrupt in watch.after.interrupts.iter().filter(|_| unit == "interrupts") {
-        *load.entry(interrupt.queue).or_default() += watch.interrupts(interrupt.number);
+    let mut unit = "packets";
+    if load.is_empty() {
+        unit = "interrupts";
+        for interrupt in &watch.after.interrupts {
+            *load.entry(interrupt.queue).or_default() += watch.interrupts(interrupt.number);
+        }
     }
     let total = load.values().sum::<u64>();
     let (queue, most) = load.iter().max_by_key(|(_, load)| **load)?;
     let share = *most as f64 / total.max(1) as f64;
-    (nic.queues > 1 && total >= ENOUGH && share >= (3.0 / nic.queues as f64).min(0.85))
-        .then_some(())?;
+    if nic.queues <= 1 || total < MIN_PACKETS || share < (3.0 / nic.queues as f64).min(0.85) {
+        return None;
+    }
     let fix = if nic.is_virtual {
-        spread(watch)
+        enable_rps(watch)
     } else {
         format!("ethtool -X {0} default; ethtool -N {0} rx-flow-hash udp4 sdfn", nic.name)
     };
@@ -118,17 +127,14 @@ fn imbalance(watch: &Watch) -> Option<Finding> {
     )
 }
 
-/// The commands that deal `interrupts` out over the device's own node.
-fn steer<'a>(
-    watch: &Watch,
-    interrupts: impl Iterator<Item = &'a super::snapshot::Interrupt>,
-) -> String {
+/// The commands that distribute `interrupts` over the CPUs of the device's NUMA node.
+fn set_irq_affinity<'a>(watch: &Watch, interrupts: impl Iterator<Item = &'a Interrupt>) -> String {
     let cpus: Vec<_> = watch
         .after
         .near
         .as_ref()
         .map_or_else(|| watch.after.cpus.keys().copied().collect(), |near| near.iter().collect());
-    let command = |one: &super::snapshot::Interrupt| {
+    let command = |one: &Interrupt| {
         format!(
             "echo {} > /proc/irq/{}/smp_affinity_list",
             cpus.get(one.queue % cpus.len().max(1)).unwrap_or(&0),
@@ -140,35 +146,40 @@ fn steer<'a>(
 
 fn far_interrupts(watch: &Watch) -> Option<Finding> {
     let (near, node) = watch.after.near.as_ref().zip(watch.after.nic.node)?;
-    let far =
-        || {
-            watch.after.interrupts.iter().filter(|one| {
-                !one.cpus.is_empty() && one.cpus.iter().all(|cpu| !near.contains(cpu))
-            })
-        };
-    let count = Some(far().count()).filter(|&count| count > 0)?;
+    let is_far =
+        |one: &&Interrupt| !one.cpus.is_empty() && one.cpus.iter().all(|cpu| !near.contains(cpu));
+    let far = watch.after.interrupts.iter().filter(is_far);
+    let count = far.clone().count();
+    if count == 0 {
+        return None;
+    }
     risk(
         "interrupt_node",
         format!("{count} queue interrupts run outside the NIC's NUMA node {node}"),
-        steer(watch, far()),
+        set_irq_affinity(watch, far),
     )
 }
 
 fn crowded_interrupts(watch: &Watch) -> Option<Finding> {
     let all = &watch.after.interrupts;
-    let cpus =
-        &all.first().filter(|first| first.cpus.len() == 1 && watch.after.cpus.len() > 1)?.cpus;
-    (all.iter().any(|one| one.queue > 0) && all.iter().all(|one| one.cpus == *cpus))
-        .then_some(())?;
-    risk("interrupt_cpu", format!("all queues interrupt CPU {cpus}"), steer(watch, all.iter()))
+    let cpus = &all.first()?.cpus;
+    let could_spread = watch.after.cpus.len() > 1 && all.iter().any(|one| one.queue > 0);
+    let share_one_cpu = cpus.len() == 1 && all.iter().all(|one| one.cpus == *cpus);
+    if !could_spread || !share_one_cpu {
+        return None;
+    }
+    risk(
+        "interrupt_cpu",
+        format!("all queues interrupt CPU {cpus}"),
+        set_irq_affinity(watch, all.iter()),
+    )
 }
 
 fn coalescing(watch: &Watch) -> Option<Finding> {
-    let (micros, adaptive) = watch
-        .after
-        .nic
-        .coalescing
-        .filter(|&(micros, adaptive)| adaptive || micros > COALESCING_MICROS)?;
+    let (micros, adaptive) = watch.after.nic.coalescing?;
+    if !adaptive && micros <= COALESCING_MICROS {
+        return None;
+    }
     let (delay, off) = if adaptive {
         ("a time that varies with the load".into(), " adaptive-rx off")
     } else {
@@ -181,13 +192,17 @@ fn coalescing(watch: &Watch) -> Option<Finding> {
 }
 
 fn windows(watch: &Watch) -> Option<Finding> {
-    let (rtt, bits) = watch.path?;
+    let TcpTarget { rtt, bits_per_second } = watch.tcp_target?;
     let setting = |name| watch.after.setting(name);
     // About half of a buffer goes on the kernel's own overhead.
     let buffers = setting("ipv4/tcp_rmem")?.min(setting("ipv4/tcp_wmem")?) / 2;
     let window =
         if setting("ipv4/tcp_window_scaling") == Some(0) { buffers.min(65_535) } else { buffers };
-    let needed = Some((bits / 8.0 * rtt.as_secs_f64()) as u64).filter(|&needed| needed > window)?;
+    // The window must cover the bandwidth-delay product.
+    let needed = (bits_per_second / 8.0 * rtt.as_secs_f64()) as u64;
+    if needed <= window {
+        return None;
+    }
     let most = 2 * needed;
     let reach = si(8.0 * window as f64 / rtt.as_secs_f64(), "bit/s");
     let text = format!(

@@ -1,4 +1,4 @@
-//! The kernel's counters and settings at one moment. What a system lacks reads as absent.
+//! The kernel's counters and settings at one moment. A file that the system lacks reads as empty.
 
 use netslice::inspect::{Nic, queue_interrupts};
 use netslice::slice::CpuSet;
@@ -13,13 +13,18 @@ pub struct Interrupt {
     pub cpus: CpuSet,
 }
 
+/// One CPU's line in `/proc/stat`.
+pub struct CpuTicks {
+    pub softirq: u64,
+    pub total: u64,
+}
+
 pub struct Snapshot {
     pub nic: Nic,
-    /// By the names that `nstat` shows.
+    /// The protocol counters, by the names that `nstat` shows.
     stack: BTreeMap<String, u64>,
     pub backlog_drops: u64,
-    /// For each CPU: ticks in softirq, and in all.
-    pub cpus: BTreeMap<usize, (u64, u64)>,
+    pub cpus: BTreeMap<usize, CpuTicks>,
     pub interrupts: Vec<Interrupt>,
     /// The CPUs of the device's NUMA node.
     pub near: Option<CpuSet>,
@@ -36,7 +41,7 @@ const SETTINGS: [&str; 5] = [
 ];
 
 impl Snapshot {
-    /// `root` holds `proc` and `sys`.
+    /// Reads the files under `root`, which holds `proc` and `sys`.
     pub fn take(root: &Path, nic: Nic) -> Self {
         let read = |file: &str| std::fs::read_to_string(root.join(file)).unwrap_or_default();
         let setting = |name: &'static str| {
@@ -89,14 +94,18 @@ fn numbers(text: &str) -> Vec<u64> {
     text.split_whitespace().map_while(|word| word.parse().ok()).collect()
 }
 
-fn cpu(row: &str) -> Option<(usize, (u64, u64))> {
+fn cpu(row: &str) -> Option<(usize, CpuTicks)> {
     let (cpu, ticks) = row.strip_prefix("cpu")?.split_once(' ')?;
     let ticks = numbers(ticks);
-    // The columns after the eighth are parts of the first two.
-    Some((cpu.parse().ok()?, (*ticks.get(6)?, ticks.iter().take(8).sum())))
+    // The columns after the eighth (guest time) are already included in the first two.
+    Some((
+        cpu.parse().ok()?,
+        CpuTicks { softirq: *ticks.get(6)?, total: ticks.iter().take(8).sum() },
+    ))
 }
 
-/// `paired` has a row of names above each row of values, and `listed` a name and a value in a row.
+/// Parses protocol counters. `paired` has a row of names above each row of values, as in
+/// `/proc/net/snmp`. `listed` has one name and value in each row, as in `/proc/net/snmp6`.
 fn stack(paired: &str, listed: &str) -> BTreeMap<String, u64> {
     let rows: Vec<_> = paired.lines().filter_map(|row| row.split_once(':')).collect();
     let paired = rows.chunks_exact(2).flat_map(|pair| {

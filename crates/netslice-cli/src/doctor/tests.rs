@@ -1,4 +1,4 @@
-//! What no lab can cause, on made-up `/proc` and `/sys` trees.
+//! Tests of faults that no lab can cause, on made-up `/proc` and `/sys` trees.
 
 use super::*;
 
@@ -49,7 +49,7 @@ fn findings(files: &[(&str, &str)], change: impl FnOnce(&mut Nic)) -> Vec<String
     let watch = Watch {
         before: machine(&[], |_| {}),
         after: machine(files, change),
-        path: Some((Duration::from_millis(100), 1e8)),
+        tcp_target: Some(TcpTarget { rtt: Duration::from_millis(100), bits_per_second: 1e8 }),
     };
     watch
         .findings()

@@ -1,6 +1,6 @@
-//! Which stage holds the others up, and what to do about it.
+//! Finds the bottleneck stage, and suggests how to replicate it.
 
-use netslice::Summary;
+use netslice::{ReplicaSummary, StageSummary, Summary};
 
 /// A thread whose stages take this share of its time has little left for more.
 const SATURATED: f64 = 0.75;
@@ -13,25 +13,28 @@ pub fn busy(before: &Summary, now: &Summary, stage: usize, replica: usize) -> f6
     if share.is_finite() { share.clamp(0.0, 1.0) } else { 0.0 }
 }
 
-/// The costliest stage on the busiest thread, if that is saturated or has a queue building up.
+/// One replica, with the share of the time for which it ran.
+struct Load<'a> {
+    stage: &'a StageSummary,
+    replica: &'a ReplicaSummary,
+    busy: f64,
+}
+
+/// Names the costliest stage on the busiest thread, if that is saturated or has a queue building up.
 pub fn bottleneck(process: u32, before: &Summary, now: &Summary) -> Option<String> {
-    let each = now.stages.iter().enumerate().flat_map(|(index, stage)| {
-        let replicas = stage.replicas.iter().enumerate();
-        replicas.map(move |(number, replica)| (stage, replica, busy(before, now, index, number)))
-    });
-    let all: Vec<_> = each.collect();
-    let on_thread = |name: &str| {
-        all.iter()
-            .filter(|(_, replica, _)| replica.thread == name)
-            .map(|(.., busy)| busy)
-            .sum::<f64>()
+    let mut loads = Vec::new();
+    for (index, stage) in now.stages.iter().enumerate() {
+        for (number, replica) in stage.replicas.iter().enumerate() {
+            loads.push(Load { stage, replica, busy: busy(before, now, index, number) });
+        }
+    }
+    let on_thread = |name: &str| -> f64 {
+        loads.iter().filter(|load| load.replica.thread == name).map(|load| load.busy).sum()
     };
-    let rank = |(_, replica, busy): &&(_, &netslice::ReplicaSummary, f64)| {
-        (on_thread(&replica.thread), *busy)
-    };
-    let (stage, replica, busy) = all
-        .iter()
-        .max_by(|a, b| rank(a).partial_cmp(&rank(b)).unwrap_or(std::cmp::Ordering::Equal))?;
+    let Load { stage, replica, busy } = loads.iter().max_by(|one, other| {
+        let by_thread = on_thread(&one.replica.thread).total_cmp(&on_thread(&other.replica.thread));
+        by_thread.then(one.busy.total_cmp(&other.busy))
+    })?;
     if on_thread(&replica.thread) < SATURATED && 2 * replica.queued <= replica.queue_size {
         return None;
     }
@@ -57,8 +60,8 @@ mod tests {
         let mut now = Summary::default();
         now.seconds = 1.0;
         for &(name, thread, busy) in stages {
-            let mut stage = netslice::StageSummary::default();
-            let mut replica = netslice::ReplicaSummary::default();
+            let mut stage = StageSummary::default();
+            let mut replica = ReplicaSummary::default();
             replica.thread = thread.into();
             replica.busy_seconds = busy;
             replica.active = true;

@@ -44,7 +44,7 @@ pub fn run(Args { instance, interval, count }: Args) -> Result<()> {
         }
         let now = instance.stats()?;
         let text = netslice::printable(screen::rates(&instance, &before, &now));
-        // Over the last screen, line by line, so that nothing flickers.
+        // On a terminal the last screen is overwritten line by line, so that nothing flickers.
         let shown = if out.is_terminal() && count != Some(1) {
             write!(out, "\x1b[H{}\x1b[K\n\x1b[J", text.replace('\n', "\x1b[K\n"))
         } else {

@@ -1,4 +1,4 @@
-//! A run as tables: of rates for `top`, and of totals for `ctl stats`.
+//! Formats a run as tables: of rates for `top`, and of totals for `ctl stats`.
 
 use super::advice;
 use netslice::control::Instance;
@@ -6,33 +6,34 @@ use netslice::units::si;
 use netslice::{ReplicaSummary, Summary};
 use std::collections::BTreeMap;
 
-/// The first column and the last are text, and those between are figures.
+/// Aligns rows in columns. The first and the last column are text, and those between are figures.
 fn table(rows: Vec<Vec<String>>) -> String {
     let columns = rows.first().map_or(0, Vec::len);
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: Vec<_> = (0..columns).map(width).collect();
-    let line = |row: &Vec<String>| {
-        let cell = |(column, (text, &width)): (usize, (&String, &usize))| match column {
-            _ if column == 0 || column + 1 == columns => format!("{text:<width$}"),
-            _ => format!("{text:>width$}"),
-        };
-        row.iter()
-            .zip(&widths)
-            .enumerate()
-            .map(cell)
-            .collect::<Vec<_>>()
-            .join("  ")
-            .trim_end()
-            .to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+    let mut lines = Vec::new();
+    for row in &rows {
+        let mut cells = Vec::new();
+        for (column, (text, &width)) in row.iter().zip(&widths).enumerate() {
+            let is_text = column == 0 || column + 1 == columns;
+            cells.push(if is_text { format!("{text:<width$}") } else { format!("{text:>width$}") });
+        }
+        lines.push(cells.join("  ").trim_end().to_owned());
+    }
+    lines.join("\n")
 }
 
 fn heading(names: &[&str]) -> Vec<Vec<String>> {
     vec![names.iter().map(|&name| name.into()).collect()]
 }
 
+/// The bits of `packets` frames with `bytes` in all, counting the FCS of each.
+fn bits_with_fcs(packets: u64, bytes: u64) -> u64 {
+    8 * (bytes + 4 * packets)
+}
+
+/// The difference between two summaries of a run.
 struct Screen<'a> {
     before: &'a Summary,
     now: &'a Summary,
@@ -40,7 +41,8 @@ struct Screen<'a> {
 }
 
 impl Screen<'_> {
-    fn grown(&self, now: u64, before: Option<u64>, unit: &str) -> String {
+    /// Formats a counter's increase, as a rate or as a count.
+    fn delta(&self, now: u64, before: Option<u64>, unit: &str) -> String {
         let more = now.saturating_sub(before.unwrap_or(0));
         if self.per_second {
             si(more as f64 / (self.now.seconds - self.before.seconds), unit)
@@ -49,7 +51,8 @@ impl Screen<'_> {
         }
     }
 
-    fn named(
+    /// Formats each of the named counters that has increased.
+    fn named_deltas(
         &self,
         now: &BTreeMap<String, u64>,
         before: Option<&BTreeMap<String, u64>>,
@@ -58,7 +61,7 @@ impl Screen<'_> {
         let changed = now.iter().filter(|&(name, &count)| old(name).unwrap_or(0) < count);
         changed
             .map(|(name, &count)| {
-                format!("{name} {}", self.grown(count, old(name), "/s").replace(" /s", "/s"))
+                format!("{name} {}", self.delta(count, old(name), "/s").replace(" /s", "/s"))
             })
             .collect()
     }
@@ -68,24 +71,28 @@ impl Screen<'_> {
         for (index, port) in self.now.ports.iter().enumerate() {
             let now = port.counts;
             let old = self.before.ports.get(index).map(|port| port.counts).unwrap_or_default();
-            let volume = |packets: [u64; 2], bytes: [u64; 2]| {
+            let volume = |bytes: u64, bits: u64, old_bits: u64| {
                 if self.per_second {
-                    self.grown(
-                        8 * (bytes[0] + 4 * packets[0]),
-                        Some(8 * (bytes[1] + 4 * packets[1])),
-                        "bit/s",
-                    )
+                    self.delta(bits, Some(old_bits), "bit/s")
                 } else {
-                    si(bytes[0] as f64, "B")
+                    si(bytes as f64, "B")
                 }
             };
             rows.push(vec![
                 port.info.port.clone(),
-                self.grown(now.received, Some(old.received), "pps"),
-                volume([now.received, old.received], [now.received_bytes, old.received_bytes]),
-                self.grown(now.sent, Some(old.sent), "pps"),
-                volume([now.sent, old.sent], [now.sent_bytes, old.sent_bytes]),
-                self.grown(now.missed, Some(old.missed), "pps"),
+                self.delta(now.received, Some(old.received), "pps"),
+                volume(
+                    now.received_bytes,
+                    bits_with_fcs(now.received, now.received_bytes),
+                    bits_with_fcs(old.received, old.received_bytes),
+                ),
+                self.delta(now.sent, Some(old.sent), "pps"),
+                volume(
+                    now.sent_bytes,
+                    bits_with_fcs(now.sent, now.sent_bytes),
+                    bits_with_fcs(old.sent, old.sent_bytes),
+                ),
+                self.delta(now.missed, Some(old.missed), "pps"),
                 if port.carrier { "" } else { "no carrier" }.into(),
             ]);
         }
@@ -99,9 +106,9 @@ impl Screen<'_> {
             rows.push(vec![
                 thread.thread.clone(),
                 thread.cpus.to_string(),
-                self.grown(thread.account.received, old.map(|old| old.received), "pps"),
-                self.grown(thread.account.sent, old.map(|old| old.sent), "pps"),
-                self.named(&thread.account.dropped, old.map(|old| &old.dropped)).join(", "),
+                self.delta(thread.account.received, old.map(|old| old.received), "pps"),
+                self.delta(thread.account.sent, old.map(|old| old.sent), "pps"),
+                self.named_deltas(&thread.account.dropped, old.map(|old| &old.dropped)).join(", "),
             ]);
         }
         table(rows)
@@ -119,48 +126,48 @@ impl Screen<'_> {
             "DROPPED AND COUNTED",
         ]);
         for (index, stage) in self.now.stages.iter().enumerate() {
-            for (number, now) in
-                stage.replicas.iter().enumerate().filter(|(_, one)| one.active || !self.per_second)
-            {
-                let never = ReplicaSummary::default();
-                let old = self
-                    .before
-                    .stages
-                    .get(index)
-                    .and_then(|stage| stage.replicas.get(number))
-                    .unwrap_or(&never);
-                let work = Some(now.received - old.received)
-                    .filter(|&count| count > 0)
-                    .unwrap_or(now.sent - old.sent);
-                let dropped = self
-                    .named(&now.dropped, Some(&old.dropped))
-                    .into_iter()
-                    .map(|text| format!("dropped: {text}"));
-                rows.push(vec![
-                    stage.name.clone(),
-                    if now.active { now.thread.clone() } else { "idle".into() },
-                    self.grown(now.received, Some(old.received), "pps"),
-                    self.grown(now.sent, Some(old.sent), "pps"),
-                    if work > 0 {
-                        si((now.busy_seconds - old.busy_seconds) / work as f64, "s")
-                    } else {
-                        "-".into()
-                    },
-                    format!("{:.0}%", 100.0 * advice::busy(self.before, self.now, index, number)),
-                    (100 * now.queued)
-                        .checked_div(now.queue_size)
-                        .map_or("-".into(), |share| format!("{share}%")),
-                    dropped
-                        .chain(self.named(&now.counters, Some(&old.counters)))
-                        .collect::<Vec<_>>()
-                        .join(", "),
-                ]);
+            for (number, replica) in stage.replicas.iter().enumerate() {
+                if replica.active || !self.per_second {
+                    rows.push(self.replica_row(index, number));
+                }
             }
         }
         table(rows)
     }
 
-    fn draw(&self, instance: &Instance, last: String) -> String {
+    /// The row of replica `number` of stage `index`.
+    fn replica_row(&self, index: usize, number: usize) -> Vec<String> {
+        let stage = &self.now.stages[index];
+        let now = &stage.replicas[number];
+        let unstarted = ReplicaSummary::default();
+        let old = self.before.stages.get(index).and_then(|stage| stage.replicas.get(number));
+        let old = old.unwrap_or(&unstarted);
+
+        // A generator receives nothing, so its cost is for each packet that it sends.
+        let received = now.received - old.received;
+        let packets = if received > 0 { received } else { now.sent - old.sent };
+        let per_packet = if packets > 0 {
+            si((now.busy_seconds - old.busy_seconds) / packets as f64, "s")
+        } else {
+            "-".into()
+        };
+        let queue_fill = (100 * now.queued).checked_div(now.queue_size);
+        let dropped = self.named_deltas(&now.dropped, Some(&old.dropped));
+        let mut counts: Vec<_> = dropped.iter().map(|text| format!("dropped: {text}")).collect();
+        counts.extend(self.named_deltas(&now.counters, Some(&old.counters)));
+        vec![
+            stage.name.clone(),
+            if now.active { now.thread.clone() } else { "idle".into() },
+            self.delta(now.received, Some(old.received), "pps"),
+            self.delta(now.sent, Some(old.sent), "pps"),
+            per_packet,
+            format!("{:.0}%", 100.0 * advice::busy(self.before, self.now, index, number)),
+            queue_fill.map_or("-".into(), |percent| format!("{percent}%")),
+            counts.join(", "),
+        ]
+    }
+
+    fn draw(&self, instance: &Instance, footer: String) -> String {
         let cpu = (self.now.cpu_seconds - self.before.cpu_seconds)
             / (self.now.seconds - self.before.seconds);
         let title = format!(
@@ -170,10 +177,10 @@ impl Screen<'_> {
             self.now.seconds,
             100.0 * cpu
         );
-        let tables = [title, self.ports(), self.threads(), self.stages()];
-        let parts =
-            tables.into_iter().chain(super::repair::line(self.before, self.now)).chain([last]);
-        parts.collect::<Vec<_>>().join("\n\n")
+        let mut parts = vec![title, self.ports(), self.threads(), self.stages()];
+        parts.extend(super::repair::line(self.before, self.now));
+        parts.push(footer);
+        parts.join("\n\n")
     }
 }
 

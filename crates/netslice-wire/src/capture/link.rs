@@ -1,4 +1,4 @@
-//! Link types, and making Ethernet frames of those that are not.
+//! Link types, and the translation of other link layers to Ethernet.
 
 use crate::ether_type;
 use std::fmt;
@@ -8,6 +8,71 @@ const STAND_IN_DESTINATION: [u8; 6] = [2, 0, 0, 0, 0, 2];
 const ARPHRD_NETLINK: [u8; 2] = 824u16.to_be_bytes();
 const COOKED_BROADCAST: u8 = 1;
 const COOKED_LLC: u16 = 4;
+
+const NULL: u16 = 0;
+const DLT_RAW: u16 = 12;
+const DLT_RAW_OPENBSD: u16 = 14;
+const RAW: u16 = 101;
+const LOOP: u16 = 108;
+const LINUX_SLL: u16 = 113;
+const IPV4: u16 = 228;
+const IPV6: u16 = 229;
+const LINUX_SLL2: u16 = 276;
+
+/// A Linux cooked (SLL or SLL2) header, as in a capture on the `any` device.
+struct Cooked<'packet> {
+    len: usize,
+    hardware: [u8; 2],
+    packet_type: u8,
+    address_len: u8,
+    address: &'packet [u8],
+    protocol: u16,
+}
+
+impl<'packet> Cooked<'packet> {
+    #[inline]
+    fn parse(link_type: LinkType, packet: &'packet [u8]) -> Option<Self> {
+        if link_type.0 == LINUX_SLL {
+            let header = packet.first_chunk::<16>()?;
+            return Some(Cooked {
+                len: header.len(),
+                hardware: [header[2], header[3]],
+                packet_type: header[1],
+                address_len: header[5],
+                address: &header[6..],
+                protocol: u16::from_be_bytes([header[14], header[15]]),
+            });
+        }
+        let header = packet.first_chunk::<20>()?;
+        Some(Cooked {
+            len: header.len(),
+            hardware: [header[8], header[9]],
+            packet_type: header[10],
+            address_len: header[11],
+            address: &header[12..],
+            protocol: u16::from_be_bytes([header[0], header[1]]),
+        })
+    }
+
+    /// The sender's Ethernet address, if the header has one.
+    #[inline]
+    fn source(&self) -> Option<[u8; 6]> {
+        let address = *self.address.first_chunk()?;
+        (self.address_len == 6 && address != [0; 6]).then_some(address)
+    }
+
+    /// The type field of the Ethernet frame, which for LLC is a length.
+    #[inline]
+    fn ether_type(&self, packet_len: usize) -> Option<u16> {
+        if self.hardware == ARPHRD_NETLINK {
+            return None;
+        }
+        match self.protocol {
+            COOKED_LLC => u16::try_from(packet_len - self.len).ok().filter(|&len| len <= 1500),
+            kind => (kind >= 0x0600).then_some(kind),
+        }
+    }
+}
 
 /// The first header of a captured packet: a `LINKTYPE_` number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,39 +103,22 @@ impl LinkType {
     /// Addresses that the packet lacks are `02:00:00:00:00:01` and `…:02`.
     #[inline]
     pub fn to_ethernet(self, packet: &[u8]) -> Option<Translation> {
-        let mut source = STAND_IN_SOURCE;
-        let mut broadcast = false;
-        let mut cooked =
-            |hardware: &[u8], kind: u8, len: u8, address: &[u8], protocol: [u8; 2], skip| {
-                broadcast = kind == COOKED_BROADCAST;
-                if len == 6 && address[..6] != [0; 6] {
-                    source.copy_from_slice(&address[..6]);
-                }
-                match u16::from_be_bytes(protocol) {
-                    _ if hardware == ARPHRD_NETLINK => None,
-                    COOKED_LLC => Some((
-                        u16::try_from(packet.len() - skip).ok().filter(|&len| len <= 1500)?,
-                        skip,
-                    )),
-                    kind => (kind >= 0x0600).then_some((kind, skip)),
-                }
-            };
         let ip = |skip: usize| match packet.get(skip)? >> 4 {
             4 => Some((ether_type::IPV4, skip)),
             6 => Some((ether_type::IPV6, skip)),
             _ => None,
         };
+        let mut source = STAND_IN_SOURCE;
+        let mut broadcast = false;
         let (kind, skip) = match self.0 {
             1 => return Some(Translation { header: None, skip: 0 }),
-            0 | 108 => ip(4)?,
-            12 | 14 | 101 | 228 | 229 => ip(0)?,
-            113 => {
-                let old = packet.first_chunk::<16>()?;
-                cooked(&old[2..4], old[1], old[5], &old[6..], [old[14], old[15]], 16)?
-            }
-            276 => {
-                let old = packet.first_chunk::<20>()?;
-                cooked(&old[8..10], old[10], old[11], &old[12..], [old[0], old[1]], 20)?
+            NULL | LOOP => ip(4)?,
+            DLT_RAW | DLT_RAW_OPENBSD | RAW | IPV4 | IPV6 => ip(0)?,
+            LINUX_SLL | LINUX_SLL2 => {
+                let cooked = Cooked::parse(self, packet)?;
+                source = cooked.source().unwrap_or(source);
+                broadcast = cooked.packet_type == COOKED_BROADCAST;
+                (cooked.ether_type(packet.len())?, cooked.len)
             }
             _ => return None,
         };

@@ -37,9 +37,9 @@ const PCAP_FCS_SHIFT: u32 = 28;
 /// Which way a packet went, as the capturing host saw it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// It arrived.
+    /// The host received the packet.
     In = 1,
-    /// The host sent it.
+    /// The host sent the packet.
     Out = 2,
 }
 
@@ -49,10 +49,10 @@ pub enum Direction {
 pub struct Record {
     /// Nanoseconds since the Unix epoch, or zero if the file gives no time.
     pub unix_nanos: u64,
-    /// Bytes at its end that were not captured.
+    /// How many bytes at the end of the packet were not captured.
     pub missing: u32,
-    /// What its first header is.
+    /// The type of the packet's first header.
     pub link_type: LinkType,
-    /// Which way it went.
+    /// Whether the capturing host received or sent the packet.
     pub direction: Option<Direction>,
 }

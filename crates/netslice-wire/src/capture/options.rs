@@ -22,7 +22,7 @@ pub struct Interface {
     pub link_type: LinkType,
     /// How many bytes at the end of each packet are the frame check sequence.
     pub fcs_len: u8,
-    /// Its name, comments, addresses and speed.
+    /// The interface's name, comments, addresses and speed.
     pub(super) options: Vec<u8>,
     /// The comments of its section, if it is the first interface there.
     pub(super) section_comments: Vec<u8>,

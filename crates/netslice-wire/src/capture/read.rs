@@ -1,4 +1,4 @@
-//! Reading pcap and pcapng, one record or block at a time.
+//! Parses pcap and pcapng, one record or block at a time.
 
 use super::*;
 use std::{fmt, ops::Range};
@@ -15,9 +15,9 @@ const NANOS: u128 = 1_000_000_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Damage {
-    /// It does not start like pcap or pcapng.
+    /// The file does not start like pcap or pcapng.
     NotACapture,
-    /// Its major version is not one that exists.
+    /// The file has an unknown major version.
     Version(u16),
     /// A packet is longer than [`MAX_RECORD`].
     LongRecord(u32),
@@ -58,11 +58,11 @@ impl std::error::Error for Damage {}
 /// What the next bytes of a file hold.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Nothing can be said with fewer than this many bytes.
+    /// The parser needs at least this many bytes to go on.
     Needs(usize),
-    /// This many bytes that are no packet.
+    /// A header or block of this length, which holds no packet.
     Other(usize),
-    /// This many bytes, of which the range is a packet.
+    /// A record of this length, with the packet's bytes in the range.
     Packet(usize, Range<usize>, Record),
 }
 
@@ -106,24 +106,33 @@ pub struct Parser {
     state: State,
     big_endian: bool,
     details: Details,
-    /// Those of the current section, until its first interface takes them.
+    /// The comments of the current section, until its first interface takes them.
     section_comments: Vec<u8>,
     described: Option<Interface>,
 }
 
-/// Bytes in a file's order. What is not there reads as zero.
+/// Bytes that are read in the file's byte order. A field beyond their end reads as zero.
 #[derive(Clone, Copy)]
-pub(super) struct Fields<'a>(&'a [u8], bool);
+pub(super) struct Fields<'a> {
+    bytes: &'a [u8],
+    big_endian: bool,
+}
 
 impl<'a> Fields<'a> {
+    #[inline]
+    fn new(bytes: &'a [u8], big_endian: bool) -> Self {
+        Fields { bytes, big_endian }
+    }
+
     pub fn bytes(self) -> &'a [u8] {
-        self.0
+        self.bytes
     }
 
     #[inline]
     pub fn little_endian<const N: usize>(self, at: usize) -> [u8; N] {
-        let mut bytes = self.0.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N]);
-        if self.1 {
+        let mut bytes =
+            self.bytes.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N]);
+        if self.big_endian {
             bytes.reverse();
         }
         bytes
@@ -148,9 +157,9 @@ impl<'a> Fields<'a> {
                 return None;
             }
             let len = usize::from(self.u16(at + 2));
-            let value = self.0.get(at + 4..at + 4 + len)?;
+            let value = self.bytes.get(at + 4..at + 4 + len)?;
             at += 4 + len.next_multiple_of(4);
-            Some((code, Fields(value, self.1)))
+            Some((code, Fields::new(value, self.big_endian)))
         })
     }
 
@@ -192,14 +201,14 @@ impl Parser {
     pub fn copy_options(&self, block: &[u8], keeps_fcs: bool, out: &mut Vec<u8>) {
         if let Some(at) = self.details.options_at {
             let body = &block[..block.len().saturating_sub(4)];
-            options::of_packet(Fields(body, self.big_endian), at, keeps_fcs, out);
+            options::of_packet(Fields::new(body, self.big_endian), at, keeps_fcs, out);
         }
     }
 
-    /// Looks at the start of `bytes`.
+    /// Parses the record or block at the start of `bytes`.
     #[inline]
     pub fn step(&mut self, bytes: &[u8]) -> Result<Step, Damage> {
-        let fields = Fields(bytes, self.big_endian);
+        let fields = Fields::new(bytes, self.big_endian);
         match self.state {
             State::Start => self.start(bytes),
             State::Pcapng(_) => self.block(bytes),
@@ -208,7 +217,7 @@ impl Parser {
             }
             State::Pcap { link_type, nanos_per_tick, header_len } => {
                 let captured = fields.u32(8);
-                let end = header_len + checked(captured)?;
+                let end = header_len + record_len(captured)?;
                 let unix_nanos = u64::from(fields.u32(0)) * NANOS as u64
                     + u64::from(fields.u32(4)) * nanos_per_tick;
                 let missing = fields.u32(12).saturating_sub(captured);
@@ -225,7 +234,7 @@ impl Parser {
     fn start(&mut self, bytes: &[u8]) -> Result<Step, Damage> {
         let Some(&magic) = bytes.first_chunk::<4>() else { return Ok(Step::Needs(4)) };
         self.big_endian = magic[0] == 0xa1;
-        let fields = Fields(bytes, self.big_endian);
+        let fields = Fields::new(bytes, self.big_endian);
         let (nanos_per_tick, header_len) = match fields.u32(0) {
             SECTION => {
                 self.state = State::Pcapng(Vec::new());
@@ -236,8 +245,10 @@ impl Parser {
             PCAP_NANOS => (1, 16),
             _ => return Err(Damage::NotACapture),
         };
+        if bytes.len() < 24 {
+            return Ok(Step::Needs(24));
+        }
         match fields.u16(4) {
-            _ if bytes.len() < 24 => Ok(Step::Needs(24)),
             2 => {
                 let word = fields.u32(20);
                 let link_type = LinkType(word as u16);
@@ -257,15 +268,15 @@ impl Parser {
         if bytes.len() < 12 {
             return Ok(Step::Needs(12));
         }
-        let kind = Fields(bytes, self.big_endian).u32(0);
+        let kind = Fields::new(bytes, self.big_endian).u32(0);
         if kind == SECTION {
-            self.big_endian = match Fields(bytes, true).u32(8) {
+            self.big_endian = match Fields::new(bytes, true).u32(8) {
                 BYTE_ORDER => true,
                 other if other.swap_bytes() == BYTE_ORDER => false,
                 _ => return Err(Damage::NotACapture),
             };
         }
-        let stated = Fields(bytes, self.big_endian).u32(4);
+        let stated = Fields::new(bytes, self.big_endian).u32(4);
         // Some writers leave the padding out of the length.
         let len = match stated as usize {
             ..12 => return Err(Damage::BadBlock),
@@ -275,10 +286,10 @@ impl Parser {
         if bytes.len() < len {
             return Ok(Step::Needs(len));
         }
-        if Fields(bytes, self.big_endian).u32(len - 4) != stated {
+        if Fields::new(bytes, self.big_endian).u32(len - 4) != stated {
             return Err(Damage::BadBlock);
         }
-        let block = Fields(&bytes[..len - 4], self.big_endian);
+        let block = Fields::new(&bytes[..len - 4], self.big_endian);
         match kind {
             SECTION if block.u16(12) != 1 => return Err(Damage::Version(block.u16(12))),
             SECTION => {
@@ -306,15 +317,19 @@ impl Parser {
 }
 
 #[inline]
-fn checked(captured: u32) -> Result<usize, Damage> {
-    Some(captured as usize).filter(|&len| len <= MAX_RECORD).ok_or(Damage::LongRecord(captured))
+fn record_len(captured: u32) -> Result<usize, Damage> {
+    if captured as usize > MAX_RECORD {
+        return Err(Damage::LongRecord(captured));
+    }
+    Ok(captured as usize)
 }
 
 fn decoding(block: Fields<'_>) -> Result<Decoding, Damage> {
-    if block.0.len() < 16 {
+    if block.bytes.len() < 16 {
         return Err(Damage::BadBlock);
     }
-    let resolution = block.option(16, TIME_RESOLUTION).and_then(|value| value.0.first().copied());
+    let resolution =
+        block.option(16, TIME_RESOLUTION).and_then(|value| value.bytes.first().copied());
     let ticks_per_second = match resolution.unwrap_or(6) {
         exponent @ ..0x80 => 10u128.saturating_pow(exponent.into()),
         exponent => 1 << (exponent & 0x7f),
@@ -322,7 +337,8 @@ fn decoding(block: Fields<'_>) -> Result<Decoding, Damage> {
     let offset =
         block.option(16, TIME_OFFSET).map(|value| i64::from_le_bytes(value.little_endian(0)));
     // The specification counts bits, but its example and many writers count bytes.
-    let fcs_len = match block.option(16, FCS_LENGTH).and_then(|value| value.0.first().copied()) {
+    let fcs_len = match block.option(16, FCS_LENGTH).and_then(|value| value.bytes.first().copied())
+    {
         Some(bits @ 8..) => bits / 8,
         bytes => bytes.unwrap_or(0),
     };
@@ -353,8 +369,8 @@ fn packet(
         (SIMPLE_PACKET, snap) => (12, block.u32(8).min(snap), block.u32(8)),
         _ => (28, block.u32(20), block.u32(24)),
     };
-    let end = start + checked(captured)?;
-    if end > block.0.len() {
+    let end = start + record_len(captured)?;
+    if end > block.bytes.len() {
         return Err(Damage::BadBlock);
     }
     let missing = original.saturating_sub(captured);
@@ -379,7 +395,7 @@ fn packet(
             }
         }
     }
-    Ok(Step::Packet(block.0.len() + 4, start..end, record))
+    Ok(Step::Packet(block.bytes.len() + 4, start..end, record))
 }
 
 #[inline]

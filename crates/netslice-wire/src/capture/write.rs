@@ -1,4 +1,4 @@
-//! Writing pcap and pcapng: little-endian, with nanosecond timestamps.
+//! Writes pcap and pcapng, in little-endian order and with nanosecond timestamps.
 
 use super::*;
 
@@ -12,7 +12,7 @@ const SYSTEM_DROPS: u32 = 7;
 pub enum Format {
     /// One link type, and no drop counts or directions.
     Pcap,
-    /// The newer format, which has all three.
+    /// The newer format, which has several interfaces, drop counts and directions.
     Pcapng,
 }
 
@@ -142,9 +142,10 @@ impl Format {
     pub fn comment(self, start: usize, text: &str, out: &mut Vec<u8>) {
         let word =
             |at: usize| Some(u32::from_le_bytes(*out.get(start + at..)?.first_chunk()?) as usize);
-        let (Some(len), Some(captured)) = (word(4), word(20)) else { return };
+        let Some(len) = word(4) else { return };
+        let Some(captured) = word(20) else { return };
         if self == Format::Pcapng && len >= 32 && start + len == out.len() {
-            // The trailing length goes, and the end of the options if there are any.
+            // Remove the trailing length, and the end-of-options marker if there is one.
             out.truncate(out.len() - if len > 32 + captured.next_multiple_of(4) { 8 } else { 4 });
             let text = &text.as_bytes()[..text.len().min(0xfffc)];
             words(out, [u32::from(COMMENT) | (text.len() as u32) << 16]);

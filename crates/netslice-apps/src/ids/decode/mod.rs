@@ -25,7 +25,7 @@ const ONWARD: usize = 0;
 const LOG: usize = 1;
 const FRAGMENT_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// What a frame that has passed the checks is.
+/// The kind of a frame that has passed the checks.
 enum Decoded {
     Whole,
     Fragment,

@@ -17,33 +17,34 @@ pub const MAX_OPEN: usize = 64;
 /// An Ethernet header and one VLAN tag, which is what the kernel allows beyond the MTU.
 const BEYOND_MTU: usize = 18;
 
-static WIRES: [Wire; MAX_OPEN] = [const { Wire::closed() }; MAX_OPEN];
-/// Who has each of those.
-static USES: Mutex<[Option<Use>; MAX_OPEN]> = Mutex::new([const { None }; MAX_OPEN]);
+static PORTS: [OpenPort; MAX_OPEN] = [const { OpenPort::closed() }; MAX_OPEN];
+/// The users of each entry of [`PORTS`].
+static USERS: Mutex<[Option<PortUsers>; MAX_OPEN]> = Mutex::new([const { None }; MAX_OPEN]);
 
-struct Use {
+struct PortUsers {
     name: String,
-    /// The kernel gives each `packet:` its own copies, but only one can have `xdp:` or a pipe's end.
+    /// Whether further handles with this name share the port. Each `packet:` port gets its own
+    /// copies from the kernel, but only one port can have `xdp:` or a pipe's end.
     is_shared: bool,
     handles: usize,
-
     info: PortInfo,
     opened: Instant,
 }
 
 thread_local! {
-    /// Set while this thread has a lock, which its signal handlers must then not wait for.
-    static INSIDE: Cell<bool> = const { Cell::new(false) };
+    /// Set while this thread holds a lock, so that its signal handlers do not wait for that lock.
+    static IS_IN_CALL: Cell<bool> = const { Cell::new(false) };
 }
 
-/// `None` in a signal handler that has interrupted such a call, and after a panic.
+/// Runs `work`, which takes locks. Returns `None` after a panic, and in a signal handler that has
+/// interrupted another such call.
 #[inline]
-fn inside<T>(work: impl FnOnce() -> T) -> Option<T> {
-    if INSIDE.replace(true) {
+fn non_reentrant<T>(work: impl FnOnce() -> T) -> Option<T> {
+    if IS_IN_CALL.replace(true) {
         return None;
     }
     let result = guest::contain(work);
-    INSIDE.set(false);
+    IS_IN_CALL.set(false);
     result.ok()
 }
 
@@ -51,18 +52,21 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// A slot for an open port.
 #[repr(align(128))]
-pub struct Wire {
+pub struct OpenPort {
     slice: Mutex<Option<Slice>>,
     alarm: RwLock<Option<Alarm>>,
-    /// Until a second thread comes, a reader sleeps with the lock, which spares the kernel an epoll set.
+    /// Whether a second thread has wanted the lock. Until then a reader sleeps with the lock held,
+    /// which spares the kernel an epoll set.
     is_contended: AtomicBool,
-    /// A child of `fork` has none of the port's threads, and must not close its parent's links.
+    /// Set in a child of `fork`, which has none of the port's threads and must not close its
+    /// parent's links.
     is_inherited: AtomicBool,
     pub only_sends: AtomicBool,
-    /// The address of the one handle that reads it, or zero.
+    /// The address of the one handle that reads the port, or zero.
     pub reader: AtomicUsize,
-    longest: AtomicUsize,
+    max_frame_len: AtomicUsize,
 }
 
 pub enum Purpose {
@@ -74,7 +78,7 @@ fn open_port(name: &str, purpose: &Purpose) -> Result<(Slice, PortInfo)> {
     let mut spec: PortSpec = name.parse()?;
     let needs = match *purpose {
         Purpose::Send => Needs::new().intake(Intake::nothing()),
-        // What libpcap itself would give.
+        // A packet socket delivers what libpcap itself would.
         _ if spec.is_packet_socket() => Needs::new()
             .intake(Intake::copies().direction(None))
             .offloads(Offloads::SuperFrames)
@@ -93,69 +97,73 @@ fn open_port(name: &str, purpose: &Purpose) -> Result<(Slice, PortInfo)> {
     Ok((ports.slice(0)?, info))
 }
 
-/// This runs after the program's own `atexit` handlers, which may still send.
+/// Closes all ports after the program's own `atexit` handlers, which may still send.
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = close_all;
 
-extern "C" fn disown_all() {
-    let open = WIRES.iter().filter(|wire| wire.longest() > 0);
-    open.for_each(|wire| wire.is_inherited.store(true, Relaxed));
+extern "C" fn mark_inherited() {
+    for port in PORTS.iter().filter(|port| port.max_frame_len() > 0) {
+        port.is_inherited.store(true, Relaxed);
+    }
 }
 
 extern "C" fn close_all() {
-    WIRES.iter().for_each(|wire| wire.give_up(usize::MAX));
+    for port in &PORTS {
+        port.release(usize::MAX);
+    }
 }
 
-impl Wire {
+impl OpenPort {
     const fn closed() -> Self {
-        Wire {
+        OpenPort {
             slice: Mutex::new(None),
             alarm: RwLock::new(None),
             is_contended: AtomicBool::new(false),
             is_inherited: AtomicBool::new(false),
             only_sends: AtomicBool::new(false),
             reader: AtomicUsize::new(0),
-            longest: AtomicUsize::new(0),
+            max_frame_len: AtomicUsize::new(0),
         }
     }
 
     #[inline]
-    pub fn at(index: usize) -> Option<&'static Wire> {
-        WIRES.get(index)
+    pub fn at(index: usize) -> Option<&'static OpenPort> {
+        PORTS.get(index)
     }
 
-    /// Returns its index.
+    /// Opens the port `name`, or joins one that is open, and returns its index.
     pub fn open(name: &str, purpose: Purpose) -> Result<usize> {
         static AT_FORK: Once = Once::new();
         // SAFETY: a preloaded library is never unloaded.
-        AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(disown_all)) });
+        AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(mark_inherited)) });
         let open = || {
-            let mut uses = lock(&USES);
+            let mut users = lock(&USERS);
             let captures = matches!(purpose, Purpose::Capture { .. });
             // tcpreplay opens a handle beside its socket, which must not become the pipe's other end.
-            let may_join = |it: &Use| it.is_shared || captures && it.info.backend == "pipe";
-            for (index, known) in uses.iter_mut().enumerate() {
+            let may_join = |it: &PortUsers| it.is_shared || (captures && it.info.backend == "pipe");
+            for (index, known) in users.iter_mut().enumerate() {
                 if let Some(known) = known
-                    .as_mut()
-                    .filter(|it| may_join(it) && it.name == name && WIRES[index].is_usable())
+                    && may_join(known)
+                    && known.name == name
+                    && PORTS[index].is_usable()
                 {
                     known.handles += 1;
                     return Ok(index);
                 }
             }
-            let index = uses.iter().position(Option::is_none);
+            let index = users.iter().position(Option::is_none);
             let index =
                 index.ok_or_else(|| Error::new(name, format!("{MAX_OPEN} ports are open")))?;
             let (mut slice, info) = open_port(name, &purpose)?;
-            let wire = &WIRES[index];
-            *wire.alarm.write().unwrap_or_else(PoisonError::into_inner) = Some(slice.alarm());
-            wire.is_contended.store(false, SeqCst);
-            wire.only_sends.store(!captures, Relaxed);
-            wire.note_mtu(&mut slice);
-            *lock(&wire.slice) = Some(slice);
+            let port = &PORTS[index];
+            *port.alarm.write().unwrap_or_else(PoisonError::into_inner) = Some(slice.alarm());
+            port.is_contended.store(false, SeqCst);
+            port.only_sends.store(!captures, Relaxed);
+            port.note_mtu(&mut slice);
+            *lock(&port.slice) = Some(slice);
             let is_shared = captures && !["packet", "pcap", "null"].contains(&&*info.backend);
-            uses[index] = Some(Use {
+            users[index] = Some(PortUsers {
                 name: name.into(),
                 is_shared,
                 handles: 1,
@@ -164,26 +172,27 @@ impl Wire {
             });
             Ok(index)
         };
-        inside(open).unwrap_or_else(|| Err(Error::new(name, "it cannot be opened now")))
+        non_reentrant(open).unwrap_or_else(|| Err(Error::new(name, "it cannot be opened now")))
     }
 
     pub fn close(&self) {
-        self.give_up(1);
+        self.release(1);
     }
 
     #[inline]
     fn is_usable(&self) -> bool {
-        self.longest() > 0 && !self.is_inherited.load(Relaxed)
+        self.max_frame_len() > 0 && !self.is_inherited.load(Relaxed)
     }
 
-    fn give_up(&self, handles: usize) {
+    /// Releases that many handles, and closes the port when none is left.
+    fn release(&self, handles: usize) {
         if !self.is_usable() {
             return;
         }
-        inside(|| {
-            let mut uses = lock(&USES);
+        non_reentrant(|| {
+            let mut users = lock(&USERS);
             let (_, known) =
-                WIRES.iter().zip(&mut *uses).find(|(wire, _)| std::ptr::eq(*wire, self))?;
+                PORTS.iter().zip(&mut *users).find(|(port, _)| std::ptr::eq(*port, self))?;
             let known = known.take_if(|known| {
                 known.handles = known.handles.saturating_sub(handles);
                 known.handles == 0
@@ -191,10 +200,10 @@ impl Wire {
             let slice = self.lock().take()?;
             let seconds = known.opened.elapsed().as_secs_f64();
             let (account, outcome) = slice.close_checked();
-            self.longest.store(0, Relaxed);
-            // Closing has no other way to fail.
+            self.max_frame_len.store(0, Relaxed);
+            // `pcap_close` cannot return an error.
             if let Err(error) = outcome {
-                crate::messages::complain(error);
+                crate::messages::warn(error);
             }
             summarise(&known.info, seconds, &account);
             Some(())
@@ -215,30 +224,38 @@ impl Wire {
         }
     }
 
-    /// `None` if it is closed, or this is a signal handler that came in the middle of another call.
+    /// Runs `work` on the slice. Returns `None` if the port is closed, or in a signal handler that
+    /// has interrupted another call.
     #[inline]
     pub fn with<T>(&self, work: impl FnOnce(&mut Slice) -> T) -> Option<T> {
-        self.is_usable().then(|| inside(|| self.lock().as_mut().map(work)))??
+        if !self.is_usable() {
+            return None;
+        }
+        non_reentrant(|| self.lock().as_mut().map(work))?
     }
 
-    /// Safe in a signal handler.
+    /// Wakes a waiting reader. This is safe in a signal handler.
     pub fn wake(&self) {
-        self.alarm.try_read().iter().flat_map(|alarm| alarm.as_ref()).for_each(Alarm::ring);
+        if let Ok(alarm) = self.alarm.try_read()
+            && let Some(alarm) = &*alarm
+        {
+            alarm.ring();
+        }
     }
 
-    /// The longest frame that can be sent, or zero if it is closed.
+    /// The longest frame that can be sent, or zero if the port is closed.
     #[inline]
-    pub fn longest(&self) -> usize {
-        self.longest.load(Relaxed)
+    pub fn max_frame_len(&self) -> usize {
+        self.max_frame_len.load(Relaxed)
     }
 
     #[inline]
     pub fn note_mtu(&self, slice: &mut Slice) {
-        let longest = slice.context().mtu(0).saturating_add(BEYOND_MTU);
-        self.longest.store(longest.min(netslice::Frame::MAX_LEN), Relaxed);
+        let max_frame_len = slice.context().mtu(0).saturating_add(BEYOND_MTU);
+        self.max_frame_len.store(max_frame_len.min(netslice::Frame::MAX_LEN), Relaxed);
     }
 
-    /// Ends the frames in `batch`, and receives the next. Returns whether a file has ended.
+    /// Frees the frames in `batch`, and receives the next batch. Returns whether a file has ended.
     #[inline]
     pub fn refill(&self, batch: &mut Batch) -> Result<bool> {
         self.try_with(|slice| {
@@ -247,7 +264,8 @@ impl Wire {
         })
     }
 
-    /// Returns when it is worth receiving again, or sooner. It does not begin if `gives_up`.
+    /// Waits until frames may have arrived, and may return early. Does not wait if `gives_up`
+    /// holds.
     pub fn wait(&self, timeout: Option<Duration>, gives_up: impl Fn() -> bool) -> Result<()> {
         let descriptor = self.try_with(|slice| {
             if !self.is_contended.load(SeqCst) {
@@ -255,7 +273,9 @@ impl Wire {
             }
             Ok(Some(slice.descriptor()?.as_raw_fd()))
         })?;
-        if let Some(fd) = descriptor.filter(|_| !gives_up()) {
+        if let Some(fd) = descriptor
+            && !gives_up()
+        {
             is_readable(fd, timeout);
             self.try_with(|slice| slice.wait(Some(Duration::ZERO)))?;
         }
@@ -285,7 +305,7 @@ pub fn is_readable(fd: c_int, timeout: Option<Duration>) -> bool {
     }
 }
 
-/// For `netslice exec --summary`.
+/// Prints a closed port's account, for `netslice exec --summary`.
 fn summarise(info: &PortInfo, seconds: f64, account: &Account) {
     if std::env::var_os("NETSLICE_SUMMARY").is_some()
         && let (Ok(serde_json::Value::Object(mut all)), Ok(serde_json::Value::Object(counts))) =
