@@ -86,10 +86,10 @@ fn a_rate_spaces_frames_evenly() {
 fn a_blocked_port_is_waited_for_and_no_burst_follows() {
     let mut harness = generator(|traffic| traffic.rate = "1000pps".parse().ok());
     for _ in 0..2 {
-        harness.set_room(0, 0);
+        harness.set_carrier(0, false);
         harness.advance(10 * SECOND);
         assert!(harness.take(0).is_empty());
-        harness.set_room(0, 64);
+        harness.set_carrier(0, true);
         harness.advance(SECOND);
         assert_eq!(harness.take(0).len(), 1001);
     }

@@ -1,6 +1,7 @@
 //! An open port, which one thread may read while others send.
 
 use crate::inject::MAX_FRAMES;
+use netslice::port::Backend;
 use netslice::port::{Intake, PortInfo};
 use netslice::slice::Alarm;
 use netslice::{
@@ -141,7 +142,8 @@ impl OpenPort {
             let mut users = lock(&USERS);
             let captures = matches!(purpose, Purpose::Capture { .. });
             // tcpreplay opens a handle beside its socket, which must not become the pipe's other end.
-            let may_join = |it: &PortUsers| it.is_shared || (captures && it.info.backend == "pipe");
+            let may_join =
+                |it: &PortUsers| it.is_shared || (captures && it.info.backend == Backend::Pipe);
             for (index, known) in users.iter_mut().enumerate() {
                 if let Some(known) = known
                     && may_join(known)
@@ -162,7 +164,8 @@ impl OpenPort {
             port.only_sends.store(!captures, Relaxed);
             port.note_mtu(&mut slice);
             *lock(&port.slice) = Some(slice);
-            let is_shared = captures && !["packet", "pcap", "null"].contains(&&*info.backend);
+            let is_shared = captures
+                && !matches!(info.backend, Backend::Packet | Backend::Pcap | Backend::Null);
             users[index] = Some(PortUsers {
                 name: name.into(),
                 is_shared,

@@ -1,7 +1,7 @@
 //! What the tools ask the kernel, and what `bench` measures from inside. Not a stable interface.
 
 use crate::Result;
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::port::{Device, GAUGE_PREFIX};
 use crate::slice::CpuSet;
 use crate::sys::netlink::{self, Netlink};
@@ -99,7 +99,7 @@ fn ask(name: &str) -> Option<u64> {
 /// Frames go round two edges in batches, so each thread writes and reads each frame once, with the
 /// calls that a turn of the engine makes.
 pub fn edge_nanoseconds(cpus: [usize; 2], batch: usize, window: Duration) -> Result<f64> {
-    use crate::engine::edge::{Doorbell, Inbox, Outbox, edge};
+    use crate::engine::{Doorbell, RingConsumer, RingProducer, ring};
     use crate::frame::{Frame, Pool, PoolSize};
     const RING: usize = 1024;
     let mut pool = Pool::new(PoolSize { small: RING, large: 0 }, 0, None)
@@ -109,24 +109,25 @@ pub fn edge_nanoseconds(cpus: [usize; 2], batch: usize, window: Duration) -> Res
             .map(|waker| Doorbell::new(waker.into()))
             .or_explain("bench", "create an eventfd")
     };
-    let (mut there, arriving) = edge(RING, &bell()?);
-    let (back, returning) = edge(RING, &bell()?);
+    let (mut there, arriving) = ring(RING, &bell()?);
+    let (back, returning) = ring(RING, &bell()?);
     pool.take_many(RING, &mut there.backlog);
-    let circulate = |cpu, mut inbox: Inbox<Frame>, mut outbox: Outbox<Frame>| {
+    let circulate = |cpu, mut consumer: RingConsumer<Frame>, mut producer: RingProducer<Frame>| {
         CpuSet::from_iter([cpu]).pin()?;
         let started = Instant::now();
         while started.elapsed() < window {
             for _ in 0..1000 {
-                inbox.pull(batch, &mut outbox.backlog);
-                outbox.end_turn();
+                consumer.dequeue(batch, &mut producer.backlog);
+                producer.end_turn();
             }
         }
-        Ok(started.elapsed().as_secs_f64() * 1e9 / inbox.received as f64)
+        Ok(started.elapsed().as_secs_f64() * 1e9 / consumer.dequeued as f64)
     };
     std::thread::scope(|scope| {
         let ends = [(cpus[0], returning, there), (cpus[1], arriving, back)];
-        let threads =
-            ends.map(|(cpu, inbox, outbox)| scope.spawn(move || circulate(cpu, inbox, outbox)));
+        let threads = ends.map(|(cpu, consumer, producer)| {
+            scope.spawn(move || circulate(cpu, consumer, producer))
+        });
         threads
             .into_iter()
             .map(|thread| thread.join().unwrap_or(Ok(f64::NAN)))

@@ -1,4 +1,4 @@
-//! Packet processing in user space on stock Linux, on every queue and core.
+//! Packet processing in user space on pool Linux, on every queue and core.
 //!
 //! Write a [`Stage`], and [`main`] makes it a program with the standard flags, signals and summary:
 //!
@@ -25,7 +25,7 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Test a stage without privilege, in virtual time | [`Harness`] |
+//! | Test a stage or a graph without privilege, in virtual time | [`Harness`] |
 //! | Join several stages, and spread them over cores | [`Graph`] |
 //! | Keep state for each flow | [`FlowTable`] |
 //! | Add flags or results of your own | [`cli`] |
@@ -33,45 +33,56 @@
 //! | Write your own loop | [`Ports`] and [`Slice`] |
 //! | Read, edit and build packets | [`wire`] |
 
-mod account;
-mod bell;
-pub mod cache;
-pub mod cli;
+// The layers, lowest first. Each imports only those above it in this list, which
+// `tests/layers.rs` checks. The blank lines keep rustfmt from sorting them.
+mod base;
+
+mod sys;
+
+pub mod files;
+
+mod options;
+
+mod frame;
+
+pub mod kernel;
+
+pub mod port;
+
+mod stage;
+
+pub mod slice;
+
+pub mod graph;
+
+mod engine;
+
 #[doc(hidden)]
 pub mod control;
-mod engine;
-mod error;
-pub mod files;
-mod folder;
-mod frame;
-pub mod graph;
+
+pub mod cli;
+
 #[doc(hidden)]
 pub mod inspect;
-pub mod kernel;
-mod options;
-pub mod port;
-pub mod slice;
-mod stage;
-mod sys;
-mod text;
-mod time;
-pub mod units;
-mod watch;
 
-pub use account::{Account, PortCounts};
+pub use base::account::{Account, PortCounts};
+pub use base::error::{Error, ErrorKind, Result};
+pub use base::table::{Table, TableReader};
+pub use base::text::printable;
+pub use base::time::Time;
+pub use base::units;
 pub use cli::main;
 pub use engine::{Finished, Remapped, Running, Stopper, start};
+pub use engine::{Harness, TestPort};
 pub use engine::{PortSummary, ReplicaSummary, StageSummary, Summary, ThreadSummary};
-pub use error::{Error, Result};
-pub use frame::{Batch, Frame, NoRoom};
+pub use frame::{Batch, Bucket, Frame, NoRoom, Offloads};
 pub use graph::Graph;
 pub use netslice_wire as wire;
 pub use options::Options;
 pub use port::{Filter, PortSpec};
 pub use slice::{Ports, Slice};
-pub use stage::{Bucket, Buckets, FlowTable, Gauge, Health, Status};
-pub use stage::{Context, Harness, Needs, Offloads, Replication, Stage, Table, TableReader};
+pub use stage::{Buckets, Context, FlowTable, Needs, Replication, Stage};
+pub use stage::{Gauge, Health, Status};
+pub use sys::cache;
 #[doc(hidden)]
 pub use sys::guest;
-pub use text::printable;
-pub use time::Time;

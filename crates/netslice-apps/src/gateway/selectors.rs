@@ -330,7 +330,7 @@ impl Stage for Selectors {
     }
 
     fn start(&mut self, cx: &mut Context) {
-        let is_host = cx.port(LAN).is_some_and(|port| port.backend == "tap");
+        let is_host = cx.port(LAN).is_some_and(|port| port.backend == netslice::port::Backend::Tap);
         let coalesces = cx.port(LAN).is_some_and(|port| port.offloads == Offloads::SuperFrames);
         let lan = |forwarder| {
             let [near, far, pieces] = [(); 3].map(|()| Batch::with_capacity(1024));

@@ -190,7 +190,9 @@ impl Stage for Wan {
             last_arrival: Time::default(),
             burst_left: 0,
             last_over_limit: None,
-            is_recorded: cx.source(input).is_some_and(|port| port.backend == "pcap"),
+            is_recorded: cx
+                .source(input)
+                .is_some_and(|port| port.backend == netslice::port::Backend::Pcap),
         };
         self.directions = (0..2).map(direction).collect();
     }

@@ -1,6 +1,6 @@
 //! `ctl trace` and `ctl capture`, which run until they have enough packets or are interrupted.
 
-use netslice::control::{Instance, Reply, Request, Session, Story};
+use netslice::control::{Instance, PacketTrace, Reply, Request, Session};
 use netslice::{Error, Result, cli, units};
 use std::io::Write;
 use std::path::PathBuf;
@@ -90,15 +90,15 @@ impl Trace {
         status!("ready");
         loop {
             match session.reply()? {
-                Reply::Story(story) if json => show!("{}", serde_json::json!(story)),
-                Reply::Story(story) => print_trace(&story),
+                Reply::Trace(story) if json => show!("{}", serde_json::json!(story)),
+                Reply::Trace(story) => print_trace(&story),
                 last => return print_count(last, "traced"),
             }
         }
     }
 }
 
-fn print_trace(story: &Story) {
+fn print_trace(story: &PacketTrace) {
     show!("#{} {}", story.number, story.packet);
     for step in &story.steps {
         let change =

@@ -92,7 +92,7 @@ fn another_xdp_program_is_named_and_left_alone() -> Test {
     let _link = line.middle.run(|| Ok(attach_intruder(index)))?;
     assert_has(&refusal(spawn_under(&line.middle, "", "sink xdp:left")?.wait()?), "`intruder`");
     let port = &run(&line.middle, "sink left --count 0")?.ports[0].info;
-    assert_eq!(port.backend, "packet");
+    assert_eq!(port.backend, netslice::port::Backend::Packet);
     assert_has(&port.notes[0], "`intruder`");
     assert_has(&details(&line.middle, "left")?, "xdp");
     Ok(())

@@ -28,7 +28,10 @@ fn each_missing_privilege_is_worked_around_or_named() -> Test {
             let sink = sink.ready()?;
             run(&line.a, "gen eth0 --count 100")?;
             let port = &summary(sink.wait()?)?.ports[0];
-            assert_eq!((port.info.backend.as_str(), port.counts.received), ("packet", 100));
+            assert_eq!(
+                (port.info.backend, port.counts.received),
+                (netslice::port::Backend::Packet, 100)
+            );
             // A sink may have other reasons to pass AF_XDP over before it comes to its memory.
             let sender =
                 summary(spawn_under(&line.middle, &wrapper, "gen left --count 1")?.wait()?)?;

@@ -1,7 +1,7 @@
 //! The command line of `netslice run`, for programs with stage types of their own.
 
 use super::{Flags, Nothing, exit_code};
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::graph::Registry;
 use crate::{Finished, Result};
 use std::io::Write;

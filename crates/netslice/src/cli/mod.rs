@@ -15,8 +15,8 @@ pub use graph::{GraphFile, graph_main};
 pub use logger::{flush, log_panics, say, start_log};
 pub use signals::{ReloadGuard, catch_signals, interrupted, on_reload};
 
+use crate::base::error::OrExplain;
 use crate::control::{NameLock, Server};
-use crate::error::OrExplain;
 use crate::{Error, Finished, Graph, Options, PortSpec, Result, Running, Stage};
 use clap::Parser;
 use output::STDOUT;
@@ -145,6 +145,13 @@ fn interval(text: &str) -> Result<Duration> {
     }
 }
 
+/// Where a run can be reached.
+struct Listening {
+    metrics: Option<SocketAddr>,
+    /// Why there is no control socket.
+    control_error: Option<Error>,
+}
+
 impl Flags {
     /// Runs a stage until it ends or a [signal](catch_signals) stops it, with status on standard error.
     pub fn run<S: Stage>(
@@ -152,7 +159,7 @@ impl Flags {
         ports: &[PortSpec],
         make_stage: impl FnMut(usize) -> S + Send + 'static,
     ) -> Result<Finished<S>> {
-        self.launch(Graph::lone(ports, make_stage))
+        self.launch(Graph::single_stage(ports, make_stage))
     }
 
     /// Like [`run`](Self::run), for a graph.
@@ -166,8 +173,7 @@ impl Flags {
         self.serve(graph).map(|(running, _)| running)
     }
 
-    /// With the address of the metrics.
-    fn serve<S>(&self, graph: Graph) -> Result<(Running<S>, Option<SocketAddr>)> {
+    fn serve<S>(&self, graph: Graph) -> Result<(Running<S>, Listening)> {
         let name_lock = self.name.as_deref().map(NameLock::take).transpose()?.flatten();
         let metrics = self.metrics.as_deref().map(listen_for_metrics).transpose()?;
         let address = metrics.as_ref().and_then(|listener| listener.local_addr().ok());
@@ -175,8 +181,9 @@ impl Flags {
         let name = self.name.clone().unwrap_or_else(default_name);
         let mut server = Server::start(&running.engine, &name, metrics)?;
         server.name_lock = name_lock;
-        running.server = Some(server);
-        Ok((running, address))
+        let listening = Listening { metrics: address, control_error: server.trouble.take() };
+        running.server = Some(Box::new(server));
+        Ok((running, listening))
     }
 
     fn launch<S: 'static>(&self, graph: Graph) -> Result<Finished<S>> {
@@ -198,13 +205,13 @@ impl Flags {
     fn run_to_end<S: 'static>(&self, graph: Graph) -> Result<Finished<S>> {
         // Before the ports are opened, so that an early signal is not fatal.
         catch_signals()?;
-        let (running, address) = self.serve(graph)?;
+        let (running, listening) = self.serve(graph)?;
         let _stops_on_signal = signals::subscribe(running.stopper());
         self.describe(&running);
-        if let Some(error) = running.server.as_ref().and_then(|server| server.trouble.as_ref()) {
+        if let Some(error) = listening.control_error {
             log::warn!("no ctl or top: {error}");
         }
-        if let Some(address) = address {
+        if let Some(address) = listening.metrics {
             say(logger::with_time(format_args!("metrics at http://{address}/metrics")));
         }
         say("ready");

@@ -1,7 +1,7 @@
 //! SIGINT and SIGTERM stop every run that a tool has, and any that it starts later. SIGHUP reloads
 //! where there is something to reload, and otherwise does the same.
 
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::{Result, Stopper};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;

@@ -2,7 +2,7 @@
 
 use super::logger::{self, say};
 use super::output::STDOUT;
-use crate::text::printable_name;
+use crate::base::text::printable_name;
 use crate::units::si;
 use crate::{Account, Running, Summary, ThreadSummary, printable};
 use log::info;

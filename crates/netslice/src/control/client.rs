@@ -1,8 +1,8 @@
 //! Finding running tools, and talking to one.
 
 use super::{Reply, Request, SUFFIX};
-use crate::error::OrExplain;
-use crate::folder::run_folder;
+use crate::base::error::OrExplain;
+use crate::files::run_folder;
 use crate::{Error, Result, Summary};
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;

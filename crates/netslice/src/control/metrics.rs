@@ -1,7 +1,7 @@
 //! `--metrics`: the summary in Prometheus's text format, over as much HTTP as that takes.
 
+use crate::base::text::printable_name;
 use crate::engine::Engine;
-use crate::text::printable_name;
 use crate::{Health, PortSummary, ReplicaSummary, Status, Summary, ThreadSummary};
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write as _};

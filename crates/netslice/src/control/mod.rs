@@ -10,7 +10,7 @@ mod serve;
 mod server;
 
 pub use crate::engine::Answer;
-pub use crate::watch::trace::Story;
+pub use crate::engine::trace::PacketTrace;
 pub use client::{Instance, Session};
 pub(crate) use name::NameLock;
 pub(crate) use server::Server;
@@ -63,7 +63,9 @@ pub enum Reply {
     Mapped(Remapped),
     /// A trace or capture is in place. It lasts until the client shuts its side.
     Watching,
-    Story(Story),
+    /// On the socket it keeps the name by which a tool of an earlier release sends it.
+    #[serde(rename = "story")]
+    Trace(PacketTrace),
     /// This many bytes of pcapng follow.
     Bytes(usize),
     Done {

@@ -1,8 +1,8 @@
 //! Keeps two runs from having the same `--name`, by which `ctl` would reach the wrong one.
 
 use super::Instance;
-use crate::error::OrExplain;
-use crate::folder::run_folder;
+use crate::base::error::OrExplain;
+use crate::files::run_folder;
 use crate::{Error, Result};
 use rustix::fs::{FlockOperation, flock};
 use std::fs::File;

@@ -2,9 +2,9 @@
 
 use super::{Reply, Request};
 use crate::engine::Engine;
+use crate::engine::trace::{TraceAssembler, describe_step};
+use crate::frame::probe::{FrameFilter, MAX_TRACED, ProbeJob, ProbeReader, Step, Subject};
 use crate::sys::local;
-use crate::watch::trace::{Stories, wording};
-use crate::watch::{Job, MAX_TRACED, Step, Subject, Watch};
 use crate::{Error, Filter, Result, Time};
 use netslice_wire::capture::{Format, LinkType, MAX_RECORD};
 use rustix::event::PollFlags;
@@ -38,14 +38,19 @@ fn send(stream: &mut &UnixStream, reply: &Reply, bytes: &[u8]) -> bool {
     stream.write_all(line.as_bytes()).and_then(|()| stream.write_all(bytes)).is_ok()
 }
 
+fn compile(expression: Option<String>) -> Result<FrameFilter> {
+    let Some(expression) = expression else { return Ok(Box::new(|_| true)) };
+    let filter = Filter::new(&expression)?;
+    Ok(Box::new(move |frame| filter.matches(frame, frame.len())))
+}
+
 fn answer(engine: &Engine, request: Request, stream: &UnixStream) -> Result<Reply> {
-    let compile = |filter: Option<String>| filter.as_deref().map(Filter::new).transpose();
     Ok(match request {
         Request::Stats => Reply::Stats(engine.sample()?.into()),
         Request::Health => Reply::Health(engine.status()),
         Request::Commands => {
             let all =
-                engine.layout.nodes.iter().flat_map(|node| {
+                engine.graph.nodes.iter().flat_map(|node| {
                     node.needs.commands.iter().map(move |command| (node, command))
                 });
             Reply::Commands(
@@ -59,13 +64,13 @@ fn answer(engine: &Engine, request: Request, stream: &UnixStream) -> Result<Repl
             engine
                 .command(stage.as_deref(), &words.iter().map(String::as_str).collect::<Vec<_>>())?,
         ),
-        Request::Map { stage, mapping } => Reply::Mapped(engine.remap(&stage, mapping)?),
+        Request::Map { stage, mapping } => Reply::Mapped(engine.remap(&stage, &mapping)?),
         Request::Trace { filter, count } => {
             trace(engine, compile(filter)?, count.min(MAX_TRACED), stream)?
         }
         Request::Capture { edge, filter, count } => {
-            let edge = edge.map(|edge| engine.layout.find_edge(&edge)).transpose()?;
-            let job = Job::new(edge.map_or(Subject::Drops, Subject::Edge), compile(filter)?);
+            let edge = edge.map(|edge| engine.graph.find_edge(&edge)).transpose()?;
+            let job = ProbeJob::new(edge.map_or(Subject::Drops, Subject::Edge), compile(filter)?);
             capture(engine, job, count.unwrap_or(u64::MAX), stream)?
         }
         Request::Stop => {
@@ -80,18 +85,18 @@ fn answer(engine: &Engine, request: Request, stream: &UnixStream) -> Result<Repl
 /// It returns how many events it found, or `None` to end.
 fn follow(
     engine: &Engine,
-    job: Job,
+    job: ProbeJob,
     mut stream: &UnixStream,
-    mut pass_on: impl FnMut(&mut Watch, bool) -> Option<usize>,
+    mut pass_on: impl FnMut(&mut ProbeReader, bool) -> Option<usize>,
 ) -> Result<u64> {
     let mut greeted = false;
     let mut pause = Duration::ZERO;
-    engine.watch(job, |watch| {
+    engine.probe(job, |watch| {
         if !std::mem::replace(&mut greeted, true) {
             send(&mut stream, &Reply::Watching, &[]);
         }
         let last = local::wait(&[(stream.as_fd(), PollFlags::RDHUP)], Some(pause)).is_some()
-            || watch.ended;
+            || watch.run_has_ended;
         let found = pass_on(watch, last);
         pause = if found == Some(0) { PAUSE } else { Duration::ZERO };
         found.is_some() && !last
@@ -99,37 +104,45 @@ fn follow(
 }
 
 fn port_names(engine: &Engine) -> Vec<String> {
-    let named = engine.layout.ports.iter().map(|(name, _)| name.clone());
+    let named = engine.graph.ports.iter().map(|port| port.name.clone());
     named
         .chain(
-            engine.shared.ports.iter().skip(engine.shared.named).map(|port| port.info.port.clone()),
+            engine
+                .port_set
+                .ports
+                .iter()
+                .skip(engine.port_set.named)
+                .map(|port| port.info.port.clone()),
         )
         .collect()
 }
 
 fn trace(
     engine: &Engine,
-    filter: Option<Filter>,
+    filter: FrameFilter,
     count: u16,
     mut stream: &UnixStream,
 ) -> Result<Reply> {
-    let mut stories = Stories::default();
+    let mut traces = TraceAssembler::default();
     let mut told = std::collections::BTreeSet::new();
     let ports = port_names(engine);
-    let lost = follow(engine, Job::new(Subject::Trace(count), filter), stream, |watch, last| {
-        let found = watch.read(|event, thread, bytes| stories.add(event, thread, bytes));
-        for story in
-            stories.tell(if last { Time::NEVER } else { Time::now() }, &engine.layout, &ports)
-        {
-            told.insert(story.number);
-            send(&mut stream, &Reply::Story(story), &[]).then_some(())?;
-        }
-        (told.len() < count.into()).then_some(found)
-    })?;
+    let lost =
+        follow(engine, ProbeJob::new(Subject::Trace(count), filter), stream, |watch, last| {
+            let found = watch.read(|event, thread, bytes| traces.add(event, thread, bytes));
+            for trace in traces.take_complete(
+                if last { Time::NEVER } else { Time::now() },
+                &engine.graph,
+                &ports,
+            ) {
+                told.insert(trace.number);
+                send(&mut stream, &Reply::Trace(trace), &[]).then_some(())?;
+            }
+            (told.len() < count.into()).then_some(found)
+        })?;
     Ok(Reply::Done { packets: told.len() as u64, lost })
 }
 
-fn capture(engine: &Engine, job: Job, most: u64, mut stream: &UnixStream) -> Result<Reply> {
+fn capture(engine: &Engine, job: ProbeJob, most: u64, mut stream: &UnixStream) -> Result<Reply> {
     let mut out = Vec::new();
     let mut packets = 0;
     let mut links = vec![LinkType::ETHERNET];
@@ -149,7 +162,7 @@ fn capture(engine: &Engine, job: Job, most: u64, mut stream: &UnixStream) -> Res
                     links.len() - 1
                 });
             let comment = matches!(event.step, Step::Dropped(..))
-                .then(|| wording(event.step, &engine.layout, &[]));
+                .then(|| describe_step(event.step, &engine.graph, &[]));
             let start = out.len();
             let bytes = &bytes[..bytes.len().min(MAX_RECORD)];
             Format::Pcapng.record(link as u32, event.record, bytes, &mut out);

@@ -1,9 +1,9 @@
 //! The thread that listens for `ctl` and for Prometheus.
 
 use super::{NameLock, SUFFIX, metrics, serve};
+use crate::base::error::OrExplain;
 use crate::engine::Engine;
-use crate::error::OrExplain;
-use crate::folder::run_folder;
+use crate::files::run_folder;
 use crate::sys::{local, waker::Waker};
 use crate::{Error, Result};
 use rustix::event::PollFlags;

@@ -1,30 +1,30 @@
 //! The health of a run: what its stages report, and the state of its links.
 
-use super::control::Request;
+use super::Engine;
+use super::coordinator::Request;
+use super::handle::ANSWER_TIMEOUT;
 use super::worker::Worker;
-use super::{ANSWER_WAIT, Engine};
 use crate::Status;
 use std::collections::BTreeSet;
 
 impl Worker {
-    /// Asks the active instances on this thread.
+    /// What the active replicas on this thread report.
     pub(super) fn status(&mut self) -> Status {
-        self.slice.refresh_carrier();
+        self.io.refresh_carrier();
         let mut all = Status::default();
-        for index in 0..self.floor.instances.len() {
-            let instance = &mut self.floor.instances[index];
-            if instance.desk.replica >= instance.desk.replicas {
+        for index in 0..self.dispatcher.replicas.len() {
+            if !self.dispatcher.replicas[index].io.is_active() {
                 continue;
             }
             let mut status = Status::default();
-            instance.call(&mut self.slice.cx, |stage, cx| stage.status(&mut status, cx));
-            let port_of = |&output: &usize| Some(instance.desk.outputs.get(output)?.port);
+            self.call_stage(index, |stage, cx| stage.status(&mut status, cx));
+            let replica = &self.dispatcher.replicas[index];
+            let port_of = |&output: &usize| Some(replica.io.outputs.get(output)?.port);
             status.redundant = status.redundant.iter().filter_map(port_of).collect();
             for gauge in &mut status.gauges {
-                gauge.labels.insert(0, ("stage".into(), instance.name.clone()));
+                gauge.labels.insert(0, ("stage".into(), replica.name.clone()));
             }
             all.merge(status);
-            self.floor.collect(index, &mut self.slice.cx);
         }
         all
     }
@@ -33,20 +33,21 @@ impl Worker {
 impl Engine {
     pub fn status(&self) -> Status {
         let mut status = Status::default();
-        match self.ask(&self.state(), ANSWER_WAIT, |_, reply| Request::Status(reply)) {
+        match self.ask(&mut self.state(), ANSWER_TIMEOUT, |_, reply| Request::Status(reply)) {
             Ok(threads) => threads.into_iter().for_each(|thread| status.merge(thread)),
             Err(error) => status.failed(error),
         }
+        // Replicas that share their state all report the same gauges.
         let mut seen = BTreeSet::new();
         status.gauges.retain(|gauge| seen.insert((gauge.name.clone(), gauge.labels.clone())));
-        self.judge_links(&mut status);
+        self.check_links(&mut status);
         status
     }
 
     /// A lost link is a failure if it leaves nothing to forward between, unless a stage has said
     /// that the remaining one stands in for it.
-    fn judge_links(&self, status: &mut Status) {
-        let named = &self.shared.ports[..self.shared.named];
+    fn check_links(&self, status: &mut Status) {
+        let named = &self.port_set.ports[..self.port_set.named];
         let links = named.iter().filter(|port| port.file.is_none());
         let working = links.filter(|port| port.state.running()).count();
         for (index, port) in named.iter().enumerate() {

@@ -1,183 +1,183 @@
-//! From a graph to running threads.
+//! From a graph to running workers.
 
-use super::control::{Allowance, Congestion, Control};
-use super::edge::Doorbell;
-use super::floor::Floor;
-use super::instance::Instance;
-use super::wiring::Wiring;
-use super::worker::Worker;
-use super::{Ended, Engine, Running, State, clocks};
-use crate::error::OrExplain;
-use crate::graph::{Built, Graph, Placement};
-use crate::slice::CpuSet;
-use crate::{Batch, Options, Ports, Result, Slice, Stage, Time};
+use super::budget::PacketBudget;
+use super::coordinator::{Coordinator, Registration};
+use super::dispatcher::Dispatcher;
+use super::handle::EngineState;
+use super::replica::Replica;
+use super::ring::Doorbell;
+use super::routes::Routes;
+use super::threads::{ThreadSetup, Threads};
+use super::worker::{Phase, Worker};
+use super::{Engine, Running};
+use crate::base::time::Clock;
+use crate::graph::{Built, Graph, GraphPlacement};
+use crate::slice::{Congestion, CpuSet, Plan, PortRequest, PortSet, SliceIo};
+use crate::{Account, Batch, Error, Options, Result, Stage, Time};
 use std::collections::VecDeque;
-use std::marker::PhantomData;
-use std::num::NonZero;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 
+impl Graph {
+    /// Opens the ports and runs the graph. It returns once all threads are ready.
+    pub fn start(self, options: &Options) -> Result<Running> {
+        launch(self, options)
+    }
+}
+
 pub fn launch<S>(mut graph: Graph, options: &Options) -> Result<Running<S>> {
-    let services = Mutex::new(graph.start_services(options)?);
-    let Built { layout, specs, makers, mut firsts, mappings } = graph.build(options)?;
-    let needs = layout.port_needs(&mappings);
-    // Before any port is opened, in case a mapping is refused.
-    Placement::new(
-        &layout,
-        mappings.clone(),
-        &crate::slice::Plan::for_ports(&specs, options, &needs)?,
-        options,
-    )?;
-    let mut ports = Ports::open(&specs, options, &needs)?;
-    let placement = Placement::new(&layout, mappings, ports.plan(), options)?;
-    let slices = (0..placement.slices).map(|index| ports.slice(index));
-    let mut slices = slices.collect::<Result<Vec<_>>>()?;
-    let shared = Arc::clone(&ports.shared);
-    let is_patient =
-        |inlet: &crate::graph::Inlet| !inlet.origins.iter().any(|&port| shared.is_lossy(port));
-    let engine = Arc::new(Engine {
-        control: Arc::new(Control::new(Arc::clone(&shared.signals), layout.nodes.len())),
-        started: Arc::default(),
-        failed_start: Arc::default(),
-        allowance: options.count.map(|count| Arc::new(Allowance::new(count))),
-        options: options.clone(),
-        patient: layout.inlets.iter().map(is_patient).collect(),
-        movable: firsts.iter_mut().map(|stage| stage.flows().is_some()).collect(),
-        frames: slices.iter().map(|slice| slice.cx.stock.pool.size().frames()).max().unwrap_or(0),
-        huge_pages: slices.iter().all(Slice::has_huge_pages),
-        in_transit: needs.in_transit,
-        unhurried: needs.unhurried,
-        wants_timestamps: needs.timestamps,
-        watched: Mutex::new(()),
-        state: Mutex::new(State {
-            placement: placement.clone(),
-            makers,
-            threads: Vec::new(),
-            of_the_gone: Default::default(),
-        }),
-        layout,
-        shared,
-    });
-    for _ in placement.slices..placement.threads.len() {
-        slices.push(Slice::without_queues(&engine.shared, options.batch)?);
-    }
-    let running =
-        Running { engine: Arc::clone(&engine), server: None, services, stages: PhantomData };
-    let workers =
-        slices.into_iter().enumerate().map(|(thread, slice)| worker(&engine, thread, slice));
-    let mut workers = workers.collect::<Result<Vec<_>>>()?;
-
-    let mut state = engine.state();
-    for (node, (first, seats)) in firsts.into_iter().zip(&placement.nodes).enumerate() {
-        let stages = [first].into_iter().chain((1..seats.replicas).map(&mut state.makers[node]));
-        for (replica, stage) in stages.enumerate() {
-            let instance = engine.instance(node, stage, replica, seats.replicas);
-            workers[seats.hosts[replica]].0.floor.instances.push(instance);
-        }
-    }
-    let wirings =
-        Wiring::all(&engine.layout, &placement, &engine.control.bells(), engine.in_transit);
-    let (ready, all_ready) = mpsc::channel();
-    for ((mut worker, presence), wiring) in workers.into_iter().zip(wirings) {
-        worker.floor.rewire(wiring);
-        spawn(&engine, &mut state, (worker, presence), ready.clone())?;
-    }
-    drop((ready, state));
-    // Nothing is ever sent: this ends when every thread has dropped its sender.
-    let _ = all_ready.recv();
-    engine.started.get_or_init(clocks);
-    engine.failed_start.get().cloned().map_or(Ok(running), Err)
+    let services = graph.start_services(options)?;
+    let (engine, unstarted) = Engine::open(graph, options, Clock::System)?;
+    // From here on, an error drops the handle, which ends the threads that have started.
+    let running = Running::new(engine, services);
+    running.engine.start(unstarted)?;
+    Ok(running)
 }
 
-/// Starts one more thread, which has nothing to do yet.
-pub fn add_worker(engine: &Engine, state: &mut State, cpus: CpuSet) -> Result<()> {
-    let slice = Slice::without_queues(&engine.shared, engine.options.batch)?;
-    let worker = worker(engine, state.threads.len(), slice)?;
-    state.placement.threads.push(cpus);
-    spawn(engine, state, worker, mpsc::channel().0)
-}
-
-/// Stands for a thread on the roster, and takes it off even if it never starts.
-struct Presence {
-    control: Arc<Control>,
-    ended_in_turn: bool,
-}
-
-impl Drop for Presence {
-    fn drop(&mut self) {
-        self.control.thread_ended(self.ended_in_turn);
-    }
-}
-
-fn worker(engine: &Engine, thread: usize, mut slice: Slice) -> Result<(Worker, Presence)> {
-    let layout = &engine.layout;
-    let bell = Doorbell::new(Arc::clone(&slice.waker));
-    let ports = if thread < slice.slices() { layout.ports.len() } else { 0 };
-    slice.serve_graph(&engine.patient[..layout.ports.len()], engine.frames);
-    let worker = Worker {
-        thread,
-        floor: Floor::new(layout, engine.patient.clone(), engine.options.batch, engine.frames),
-        layout: Arc::clone(layout),
-        requests: engine.control.enrol(&bell)?,
-        control: Arc::clone(&engine.control),
-        allowance: engine.allowance.clone(),
-        unhurried: engine.unhurried,
-        stash: (0..ports).map(|_| VecDeque::with_capacity(engine.frames)).collect(),
-        batch: Batch::with_capacity(engine.frames),
-        congestion: Congestion::default(),
-        slice,
-        bell,
-    };
-    Ok((worker, Presence { control: Arc::clone(&engine.control), ended_in_turn: false }))
-}
-
-fn spawn(
-    engine: &Engine,
-    state: &mut State,
-    (mut worker, presence): (Worker, Presence),
-    ready: Sender<()>,
-) -> Result<()> {
-    let name = state.placement.thread_name(worker.thread);
-    let cpus = state.placement.threads[worker.thread].clone();
-    let started = Arc::clone(&engine.started);
-    let duration = engine.options.duration;
-    let failed_start = Arc::clone(&engine.failed_start);
-    let work = move || {
-        let mut presence = presence;
-        if let Err(error) = cpus.pin() {
-            worker.control.signals.fail(error);
-        }
-        // The default slack of 50 µs would make every timer late.
-        let _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
-        if let Some(error) = worker.start() {
-            let _ = failed_start.set(error);
-        }
-        drop(ready);
-        let start = started.wait().0;
-        let stopped = worker.run(duration.map_or(Time::NEVER, |duration| start + duration));
-        presence.ended_in_turn = true;
-        Ended { worker, stopped }
-    };
-    let thread = std::thread::Builder::new().name(name.clone()).spawn(work);
-    state.threads.push(thread.or_explain(name, "start a thread")?);
-    Ok(())
+/// What becomes the workers of a run.
+pub struct Unstarted {
+    slices: Vec<SliceIo>,
+    /// Replica 0 of each stage, which was made to ask what the stage needs.
+    first_replicas: Vec<Box<dyn Stage>>,
 }
 
 impl Engine {
-    pub(super) fn instance(
+    /// Checks the graph, opens its ports, and decides where its stages will run.
+    pub(super) fn open(
+        graph: Graph,
+        options: &Options,
+        clock: Clock,
+    ) -> Result<(Engine, Unstarted)> {
+        let Built { graph, specs, makers, mut first_replicas, mappings } = graph.build(options)?;
+        let needs = graph.port_needs();
+        if !clock.is_virtual() {
+            // A mapping that is refused should not have disturbed any device.
+            GraphPlacement::new(&graph, &mappings, &Plan::for_ports(&specs, options, &needs)?)?;
+        }
+        let ports = &graph.destinations[..specs.len()];
+        let origins: Vec<_> = ports.iter().map(|port| port.origins.clone()).collect();
+        let ring_buffers = graph.ring_buffers(&mappings);
+        let (port_set, slices) = PortSet::open(&PortRequest {
+            specs: &specs,
+            options,
+            needs: &needs,
+            origins: Some(&origins),
+            ring_buffers,
+            clock,
+        })?;
+        let state = EngineState {
+            placement: GraphPlacement::new(&graph, &mappings, &port_set.plan)?,
+            makers,
+            threads: Threads::new(&port_set.clock),
+            retired: Account::default(),
+        };
+        let engine = Engine {
+            huge_pages: slices.iter().all(|slice| slice.cx.pool.buffers.region().huge_pages),
+            wants_timestamps: needs.timestamps,
+            coordinator: Arc::new(Coordinator::new(graph.nodes.len())),
+            state: Mutex::new(state),
+            started: Arc::default(),
+            budget: options.count.map(|count| Arc::new(PacketBudget::new(count))),
+            options: options.clone(),
+            has_flow_state: first_replicas
+                .iter_mut()
+                .map(|stage| stage.flows().is_some())
+                .collect(),
+            ring_buffers,
+            never_spins: needs.unhurried,
+            probing: Mutex::new(()),
+            graph,
+            port_set,
+        };
+        Ok((engine, Unstarted { slices, first_replicas }))
+    }
+
+    /// Starts all workers, and returns once their stages have started.
+    pub(super) fn start(&self, Unstarted { slices, first_replicas }: Unstarted) -> Result<()> {
+        let mut state = self.state();
+        let mut all_io = slices;
+        while all_io.len() < state.placement.threads.len() {
+            all_io.push(SliceIo::without_queues(&self.port_set)?);
+        }
+        let workers =
+            all_io.into_iter().enumerate().map(|(thread, io)| self.new_worker(thread, io));
+        let (mut workers, registrations): (Vec<_>, Vec<_>) = workers.collect::<Result<_>>()?;
+
+        let EngineState { placement, makers, .. } = &mut *state;
+        for (node, first) in first_replicas.into_iter().enumerate() {
+            let count = placement.nodes[node].replicas;
+            let stages = [first].into_iter().chain((1..count).map(&mut makers[node]));
+            for (index, stage) in stages.enumerate() {
+                let replica = Replica::new(&self.graph, &self.port_set, node, stage, index, count);
+                workers[placement.nodes[node].threads[index]].dispatcher.replicas.push(replica);
+            }
+        }
+        let doorbells = self.coordinator.doorbells();
+        let routes = Routes::for_all_threads(&self.graph, placement, &doorbells, self.ring_buffers);
+        for (worker, routes) in workers.iter_mut().zip(routes) {
+            worker.dispatcher.set_routes(routes);
+        }
+
+        let (start_errors, refusals) = mpsc::channel();
+        for (worker, registration) in workers.into_iter().zip(registrations) {
+            self.start_thread(&mut state, worker, registration, start_errors.clone())?;
+        }
+        drop(state);
+        drop(start_errors);
+        // The channel ends when every thread has started its stages and dropped its sender.
+        let refusals: Vec<Error> = refusals.iter().collect();
+        self.started.get_or_init(|| self.clocks());
+        refusals.into_iter().next().map_or(Ok(()), Err)
+    }
+
+    /// Starts one more worker thread, which has no stage yet.
+    pub(super) fn add_worker(&self, state: &mut EngineState, cpus: CpuSet) -> Result<()> {
+        let io = SliceIo::without_queues(&self.port_set)?;
+        let (worker, registration) = self.new_worker(state.placement.threads.len(), io)?;
+        state.placement.threads.push(cpus);
+        self.start_thread(state, worker, registration, mpsc::channel().0)
+    }
+
+    fn new_worker(&self, thread: usize, io: SliceIo) -> Result<(Worker, Registration)> {
+        let doorbell = Doorbell::new(Arc::clone(&io.waker));
+        let (mailbox, registration) = self.coordinator.register(&doorbell)?;
+        let ports = if thread < self.port_set.slices() { self.graph.ports.len() } else { 0 };
+        let capacity = self.port_set.batch_capacity;
+        let worker = Worker {
+            thread,
+            phase: Phase::Forwarding,
+            io,
+            dispatcher: Dispatcher::new(&self.graph, &self.port_set, self.options.batch),
+            graph: Arc::clone(&self.graph),
+            coordinator: Arc::clone(&self.coordinator),
+            doorbell,
+            mailbox,
+            posts_seen: 0,
+            budget: self.budget.clone(),
+            deadline: Time::NEVER,
+            rx_backlogs: (0..ports).map(|_| VecDeque::with_capacity(capacity)).collect(),
+            batch: Batch::with_capacity(capacity),
+            own_congestion: Congestion::default(),
+        };
+        Ok((worker, registration))
+    }
+
+    fn start_thread(
         &self,
-        node: usize,
-        stage: Box<dyn Stage>,
-        replica: usize,
-        replicas: usize,
-    ) -> Instance {
-        Instance::new(
-            &self.layout,
-            node,
-            stage,
-            (replica, replicas),
-            self.shared.ports.len(),
-            self.frames,
-        )
+        state: &mut EngineState,
+        worker: Worker,
+        registration: Registration,
+        start_errors: Sender<Error>,
+    ) -> Result<()> {
+        let setup = ThreadSetup {
+            name: state.placement.thread_name(worker.thread),
+            cpus: state.placement.threads[worker.thread].clone(),
+            registration,
+            start_errors,
+            started: Arc::clone(&self.started),
+            duration: self.options.duration,
+            never_spins: self.never_spins,
+        };
+        state.threads.start(worker, setup)
     }
 }

@@ -1,130 +1,138 @@
-//! Round-robin replicas whose order is restored.
+//! `spread = "ordered"`: round-robin replicas, with the order of the frames restored afterwards.
 //!
-//! The thread that has a batch sends it to the next replica, followed by a marker. The replica
-//! sends back whatever came of it, also followed by a marker. The first thread takes the answers
-//! in the order of its questions, so a stage may drop or multiply frames.
+//! A [`Distributor`] sends each batch to the next replica, followed by a marker. The replica sends
+//! back whatever came of the batch, also followed by a marker. The distributor takes the results in
+//! the order in which it sent the batches, so a stage may drop or multiply frames.
 
-use super::edge::{Doorbell, Inbox, Outbox, edge};
+use super::ring::{Doorbell, Occupancy, RingConsumer, RingProducer, ring};
 use crate::{Batch, Frame};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-pub enum Item {
+pub enum Entry {
     Frame(Frame),
-    /// The frames before this left by this output.
+    /// The frames before this marker left the stage by this output.
     Output(usize),
-    /// The batch, or the answer to it, is complete.
+    /// The batch, or its result, is complete.
     End,
 }
 
-/// One end of the two rings between a thread and a replica.
-pub struct Line {
-    pub outbox: Outbox<Item>,
-    pub inbox: Inbox<Item>,
-    /// What was taken from the ring, in reverse order.
-    items: Vec<Item>,
+/// One end of the two rings between a distributor and a replica.
+pub struct RingPair {
+    pub tx: RingProducer<Entry>,
+    pub rx: RingConsumer<Entry>,
+    /// The entries that have been dequeued and not looked at yet, in reverse order.
+    unread: Vec<Entry>,
     /// The frames whose marker is still to come.
-    run: Batch,
+    partial: Batch,
 }
 
-impl Line {
-    pub fn pair(size: usize, caller: &Arc<Doorbell>, replica: &Arc<Doorbell>) -> (Line, Line) {
-        let questions = edge(2 * size, replica);
-        let answers = edge(2 * size, caller);
-        let line = |outbox, inbox| Line {
-            outbox,
-            inbox,
-            items: Vec::with_capacity(size),
-            run: Batch::with_capacity(size),
+impl RingPair {
+    /// Returns the distributor's end and the replica's, for `size` frames and their markers.
+    pub fn new(size: usize, distributor: &Arc<Doorbell>, replica: &Arc<Doorbell>) -> (Self, Self) {
+        let (batches_tx, batches_rx) = ring(2 * size, replica);
+        let (results_tx, results_rx) = ring(2 * size, distributor);
+        let end = |tx, rx| RingPair {
+            tx,
+            rx,
+            unread: Vec::with_capacity(size),
+            partial: Batch::with_capacity(size),
         };
-        (line(questions.0, answers.1), line(answers.0, questions.1))
+        (end(batches_tx, results_rx), end(results_tx, batches_rx))
     }
 
-    pub fn send(&mut self, frames: &mut Batch, marker: Item) {
-        self.outbox.backlog.extend(frames.drain().map(Item::Frame).chain([marker]));
+    pub fn send(&mut self, frames: &mut Batch, marker: Entry) {
+        self.tx.backlog.extend(frames.drain().map(Entry::Frame).chain([marker]));
     }
 
     /// The next marker, once it has come. The frames before it are appended to `frames`.
-    pub fn receive(&mut self, frames: &mut Batch) -> Option<Item> {
+    pub fn receive(&mut self, frames: &mut Batch) -> Option<Entry> {
         loop {
-            match self.items.pop() {
-                Some(Item::Frame(frame)) => self.run.push(frame),
+            match self.unread.pop() {
+                Some(Entry::Frame(frame)) => self.partial.push(frame),
                 Some(marker) => {
-                    frames.append(&mut self.run);
+                    frames.append(&mut self.partial);
                     return Some(marker);
                 }
-                None if self.inbox.pull(self.items.capacity(), &mut self.items) => {
-                    self.items.reverse()
+                None => {
+                    if !self.rx.dequeue(self.unread.capacity(), &mut self.unread) {
+                        return None;
+                    }
+                    self.unread.reverse();
                 }
-                None => return None,
             }
         }
     }
 
-    pub fn has_news(&self) -> bool {
-        !self.items.is_empty() || !self.inbox.is_empty()
+    pub fn has_input(&self) -> bool {
+        !self.unread.is_empty() || !self.rx.is_empty()
     }
 
-    pub fn queued(&self) -> usize {
-        self.items.len() + self.inbox.fill().0
+    pub fn occupancy(&self) -> Occupancy {
+        let ring = self.rx.occupancy();
+        // Half of the ring is for markers.
+        let size = ring.size / 2;
+        Occupancy { queued: (self.unread.len() + ring.queued).min(size), size }
     }
 }
 
-/// The side that has the batches.
-pub struct Caller {
+/// Sends one thread's batches round the replicas of a stage, and collects the results in order.
+pub struct Distributor {
     pub node: usize,
-    pub lines: Vec<Line>,
-    /// The sizes of the batches that are out, oldest first.
-    out: VecDeque<usize>,
-    frames_out: usize,
-    limit: usize,
-    /// The replica that has the oldest.
+    /// One for each replica.
+    pub rings: Vec<RingPair>,
+    /// The sizes of the batches whose results are outstanding, oldest first.
+    outstanding: VecDeque<usize>,
+    outstanding_frames: usize,
+    /// More outstanding frames than this count as a backlog.
+    window: usize,
+    /// The replica that has the oldest outstanding batch.
     oldest: usize,
 }
 
-impl Caller {
-    pub fn new(node: usize, lines: Vec<Line>, size: usize) -> Self {
-        let limit = size * lines.len().min(2);
-        Caller {
+impl Distributor {
+    pub fn new(node: usize, rings: Vec<RingPair>, ring_size: usize) -> Self {
+        let window = ring_size * rings.len().min(2);
+        Distributor {
             node,
-            lines,
-            out: VecDeque::with_capacity(2 * limit),
-            frames_out: 0,
-            limit,
+            rings,
+            outstanding: VecDeque::with_capacity(2 * window),
+            outstanding_frames: 0,
+            window,
             oldest: 0,
         }
     }
 
-    /// By how many frames more than enough are out, or zero.
-    pub fn excess(&self) -> usize {
-        self.frames_out.saturating_sub(self.limit)
+    /// By how many frames the window is exceeded.
+    pub fn backlog(&self) -> usize {
+        self.outstanding_frames.saturating_sub(self.window)
     }
 
-    pub fn ask(&mut self, frames: &mut Batch) {
-        let next = (self.oldest + self.out.len()) % self.lines.len();
-        self.out.push_back(frames.len());
-        self.frames_out += frames.len();
-        self.lines[next].send(frames, Item::End);
-        self.lines[next].outbox.push();
+    pub fn send(&mut self, frames: &mut Batch) {
+        let replica = (self.oldest + self.outstanding.len()) % self.rings.len();
+        self.outstanding.push_back(frames.len());
+        self.outstanding_frames += frames.len();
+        self.rings[replica].send(frames, Entry::End);
+        self.rings[replica].tx.enqueue();
     }
 
-    /// Whether the answer that is due next has begun to arrive.
-    pub fn has_news(&self) -> bool {
-        self.lines[self.oldest].has_news()
+    /// Whether the result that is due next has begun to arrive.
+    pub fn has_input(&self) -> bool {
+        self.rings[self.oldest].has_input()
     }
 
-    pub fn is_waiting(&self) -> bool {
-        !self.out.is_empty()
+    pub fn has_outstanding(&self) -> bool {
+        !self.outstanding.is_empty()
     }
 
-    /// The next frames in order, with their output.
-    pub fn answer(&mut self, frames: &mut Batch) -> Option<usize> {
+    /// Appends the next frames in order to `frames`, and returns the output by which they left.
+    pub fn receive(&mut self, frames: &mut Batch) -> Option<usize> {
         loop {
-            if let Item::Output(output) = self.lines[self.oldest].receive(frames)? {
+            if let Entry::Output(output) = self.rings[self.oldest].receive(frames)? {
                 return Some(output);
             }
-            self.frames_out -= self.out.pop_front().unwrap_or(0);
-            self.oldest = (self.oldest + 1) % self.lines.len();
+            self.outstanding_frames -= self.outstanding.pop_front().unwrap_or(0);
+            self.oldest = (self.oldest + 1) % self.rings.len();
         }
     }
 }

@@ -1,11 +1,13 @@
 //! The handle of a run.
 
-use super::{Answer, Ended, Engine, Remapped, Summary, clocks};
+use super::coordinator::Coordinator;
+use super::summary::Sample;
+use super::{Answer, Engine, Remapped, Summary};
 use crate::graph::{Graph, Mapping, Service, Services};
 use crate::port::PortInfo;
 use crate::slice::Plan;
 use crate::stage::Apart;
-use crate::{Error, Options, PortSpec, Result, Stage, Status};
+use crate::{Error, ErrorKind, Options, PortSpec, Result, Stage, Status};
 use std::any::Any;
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -35,16 +37,17 @@ pub fn start<S: Stage>(
     options: &Options,
     make_stage: impl FnMut(usize) -> S + Send + 'static,
 ) -> Result<Running<S>> {
-    super::launch(Graph::lone(ports, make_stage), options)
+    super::launch(Graph::single_stage(ports, make_stage), options)
 }
 
 /// A run in progress, of one stage of type `S` or of a graph. Dropping it stops the run.
 pub struct Running<S = ()> {
     pub(crate) engine: Arc<Engine>,
-    pub(crate) server: Option<crate::control::Server>,
+    /// The control socket's server, which has to stop before the run does.
+    pub(crate) server: Option<Box<dyn Send + Sync>>,
     /// Never locked. It is there so that the handle can be shared between threads.
-    pub(super) services: Mutex<Services>,
-    pub(super) stages: PhantomData<fn() -> S>,
+    services: Mutex<Services>,
+    stages: PhantomData<fn() -> S>,
 }
 
 const _: fn() = || {
@@ -62,6 +65,7 @@ pub struct Finished<S = ()> {
     pub stages: Vec<S>,
     /// What cut it short, such as a device that was deleted or a stage that panicked.
     pub failure: Option<Error>,
+    /// The replicas that are not in `stages`, each with the index of its stage.
     others: Vec<(usize, Box<dyn Any + Send>)>,
     services: Services,
 }
@@ -82,7 +86,7 @@ impl Finished {
 
 /// Stops a run from any thread.
 #[derive(Clone)]
-pub struct Stopper(Arc<super::Control>);
+pub struct Stopper(Arc<Coordinator>);
 
 impl Stopper {
     /// Asks the threads to flush and end.
@@ -95,20 +99,31 @@ fn texts(answers: Vec<Answer>) -> Vec<String> {
     answers.into_iter().map(|answer| answer.text).collect()
 }
 
+impl<S> Running<S> {
+    pub(super) fn new(engine: Engine, services: Services) -> Self {
+        Running {
+            engine: Arc::new(engine),
+            server: None,
+            services: Mutex::new(services),
+            stages: PhantomData,
+        }
+    }
+}
+
 impl<S: 'static> Running<S> {
     /// How the machine is divided.
     pub fn plan(&self) -> &Plan {
-        &self.engine.shared.plan
+        &self.engine.port_set.plan
     }
 
     /// The path that each port got.
     pub fn ports(&self) -> impl ExactSizeIterator<Item = &PortInfo> {
-        self.engine.shared.ports.iter().map(|port| &port.info)
+        self.engine.port_set.ports.iter().map(|port| &port.info)
     }
 
     /// A handle that stops the run.
     pub fn stopper(&self) -> Stopper {
-        Stopper(Arc::clone(&self.engine.control))
+        Stopper(Arc::clone(&self.engine.coordinator))
     }
 
     /// The summary so far, or `None` if the run is ending or a thread is stuck.
@@ -134,7 +149,7 @@ impl<S: 'static> Running<S> {
 
     /// Changes where a stage runs. No frame is lost or overtaken, and flows keep their state.
     pub fn remap(&self, stage: &str, mapping: Mapping) -> Result<Remapped> {
-        self.engine.remap(stage, mapping)
+        self.engine.remap(stage, &mapping)
     }
 
     /// Waits up to `timeout` for the run to end by itself, and returns whether it has.
@@ -153,27 +168,28 @@ impl<S: 'static> Running<S> {
         while !self.has_ended(Duration::from_secs(3600)) {}
         self.server = None;
         let mut state = self.engine.state();
-        let joined: Vec<_> = state.threads.drain(..).map(|thread| thread.join().ok()).collect();
-        let ended: Option<Vec<Ended>> = joined.into_iter().collect();
-        let mut ended = ended.ok_or(Error::new("netslice", "one of its threads panicked"))?;
-        let stopped = ended.iter().map(|thread| thread.stopped).max().unwrap_or_else(clocks);
-        let samples = ended.iter_mut().map(|thread| thread.worker.sample()).collect();
-        let summary = self.engine.summarise(&state, stopped, samples);
+        let Some(mut workers) = state.threads.join() else {
+            return Err(Error::new("netslice", "one of its threads panicked")
+                .with_kind(ErrorKind::Panicked));
+        };
+        let samples = workers.iter_mut().map(Sample::take).collect();
+        let summary = self.engine.summarise(&state, self.engine.end_of(&workers), samples);
 
-        let mut instances: Vec<_> =
-            ended.into_iter().flat_map(|one| one.worker.floor.instances).collect();
-        instances.sort_by_key(|instance| (instance.node, instance.desk.replica));
+        let mut replicas: Vec<_> =
+            workers.into_iter().flat_map(|worker| worker.dispatcher.replicas).collect();
+        replicas.sort_by_key(|replica| (replica.node, replica.io.replica));
         let mut stages = Vec::new();
         let mut others = Vec::new();
-        for instance in instances {
-            match (instance.stage as Box<dyn Any + Send>).downcast::<Apart<S>>() {
+        for replica in replicas {
+            match (replica.stage as Box<dyn Any + Send>).downcast::<Apart<S>>() {
                 Ok(stage) => stages.push(stage.0),
-                Err(stage) => others.push((instance.node, stage)),
+                Err(stage) => others.push((replica.node, stage)),
             }
         }
-        let mut services =
-            std::mem::take(&mut self.services).into_inner().unwrap_or_else(PoisonError::into_inner);
-        let failure = self.engine.shared.signals.failure.get().cloned().or(services.stop().err());
+        let services = std::mem::take(&mut self.services);
+        let mut services = services.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let service_failure = services.stop().err();
+        let failure = self.engine.port_set.signals.failure.get().cloned().or(service_failure);
         Ok(Finished { summary, stages, failure, others, services })
     }
 }
@@ -182,7 +198,8 @@ impl<S> Drop for Running<S> {
     fn drop(&mut self) {
         self.server = None;
         self.engine.stop();
-        self.engine.started.get_or_init(clocks);
-        self.engine.state().threads.drain(..).for_each(|thread| _ = thread.join());
+        // After a failed launch, some threads are still waiting for the start.
+        self.engine.started.get_or_init(|| self.engine.clocks());
+        self.engine.state().threads.join();
     }
 }

@@ -1,14 +1,18 @@
 //! What a run did.
 
-use super::floor::Floor;
-use super::{Clocks, Engine, State, clocks};
-use crate::graph::Spread;
-use crate::port::{Peers, PortInfo};
-use crate::slice::CpuSet;
-use crate::{Account, PortCounts, Slice};
+use super::Engine;
+use super::handle::EngineState;
+use super::ring::Occupancy;
+use super::worker::{Phase, Worker};
+use crate::base::time::{Clock, cpu_time};
+use crate::graph::{NodePlacement, Spread};
+use crate::port::{Peers, Port, PortInfo};
+use crate::slice::{CpuSet, IoCounts};
+use crate::{Account, PortCounts, Time};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 /// What a run has done, as `--json` prints it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -110,102 +114,132 @@ pub struct ReplicaSummary {
     pub queue_size: usize,
 }
 
-/// What one thread has to tell.
+/// The time, and the CPU time that the process has used.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Clocks {
+    pub time: Time,
+    cpu: Duration,
+}
+
+impl Clocks {
+    pub fn read(clock: &Clock) -> Self {
+        let cpu = if clock.is_virtual() { Duration::ZERO } else { cpu_time() };
+        Clocks { time: clock.now(), cpu }
+    }
+}
+
+/// The counters of one thread at one moment.
 pub struct Sample {
-    account: Account,
-    held: i64,
-    ports: Vec<(PortCounts, Option<Peers>)>,
-    /// With their stage and index.
-    replicas: Vec<(usize, usize, ReplicaSummary)>,
+    counts: IoCounts,
+    replicas: Vec<ReplicaSample>,
+}
+
+struct ReplicaSample {
+    node: usize,
+    index: usize,
+    summary: ReplicaSummary,
 }
 
 impl Sample {
-    pub fn take(slice: &mut Slice, floor: &Floor) -> Self {
-        let ((mut account, held), counts) = slice.counts();
+    pub fn take(worker: &mut Worker) -> Self {
+        let mut counts = worker.io.counts();
         let mut replicas = Vec::new();
-        for instance in &floor.instances {
-            let own = instance.books.account();
-            let active = instance.desk.replica < instance.desk.replicas;
-            let (queued, queue_size) = if active { floor.fill(instance.node) } else { (0, 0) };
-            account += &own;
+        for replica in &worker.dispatcher.replicas {
+            let account = replica.counters.account();
+            counts.account += &account;
+            let mut ring = Occupancy::default();
+            if replica.io.is_active() {
+                ring = worker.dispatcher.routes.occupancy(&worker.graph, replica.node);
+            }
             let summary = ReplicaSummary {
                 thread: String::new(),
-                active,
-                received: instance.received,
-                sent: instance.sent,
-                dropped: own.dropped,
-                counters: own.counters,
-                busy_seconds: instance.busy().as_secs_f64(),
-                queued,
-                queue_size,
+                active: replica.io.is_active(),
+                received: replica.received,
+                sent: replica.sent,
+                dropped: account.dropped,
+                counters: account.counters,
+                busy_seconds: replica.busy().as_secs_f64(),
+                queued: ring.queued,
+                queue_size: ring.size,
             };
-            replicas.push((instance.node, instance.desk.replica, summary));
+            replicas.push(ReplicaSample { node: replica.node, index: replica.io.replica, summary });
         }
-        Sample { account, held, ports: counts.into_iter().zip(slice.peers()).collect(), replicas }
+        Sample { counts, replicas }
     }
 }
 
 impl Engine {
-    /// Adds up the threads, and what only the devices know.
+    /// When the last of `workers` stopped, or the present if none has.
+    pub(super) fn end_of(&self, workers: &[Worker]) -> Clocks {
+        let stopped_at = |worker: &Worker| match worker.phase {
+            Phase::Stopped(clocks) => Some(clocks),
+            _ => None,
+        };
+        workers.iter().filter_map(stopped_at).max().unwrap_or_else(|| self.clocks())
+    }
+
+    /// Adds up the samples of the threads, and what only the devices know.
     pub(super) fn summarise(
         &self,
-        State { placement, of_the_gone, .. }: &State,
-        (now, cpu): Clocks,
+        state: &EngineState,
+        end: Clocks,
         samples: Vec<Sample>,
     ) -> Summary {
-        let (start, cpu_at_start) = *self.started.get_or_init(clocks);
-        let stage = |(index, seats): (usize, &crate::graph::Seats)| StageSummary {
-            name: self.layout.nodes[index].name.clone(),
-            kind: self.layout.nodes[index].kind.clone(),
-            spread: seats.spread,
-            fixed: self.why_fixed(index).map(Into::into),
-            replicas: vec![ReplicaSummary::default(); seats.hosts.len()],
-        };
+        let placement = &state.placement;
+        let start = self.started.get_or_init(|| self.clocks());
+        let nodes = placement.nodes.iter().enumerate();
         let mut total = Summary {
-            seconds: now.since(start).as_secs_f64(),
-            cpu_seconds: cpu.saturating_sub(cpu_at_start).as_secs_f64(),
-            ports: self.shared.ports.iter().map(|port| self.port_summary(port)).collect(),
-            stages: placement.nodes.iter().enumerate().map(stage).collect(),
-            ..Summary::default()
+            seconds: end.time.since(start.time).as_secs_f64(),
+            cpu_seconds: end.cpu.saturating_sub(start.cpu).as_secs_f64(),
+            account: state.retired.clone(),
+            ports: self.port_set.ports.iter().map(|port| self.port_summary(port)).collect(),
+            stages: nodes.map(|(node, placement)| self.stage_summary(node, placement)).collect(),
+            threads: Vec::new(),
         };
-        let missed = total.ports.iter().map(|port| port.counts.missed);
-        let held = samples.iter().map(|one| one.held);
-        let missed: u64 = missed.sum();
-        let held: i64 = held.sum();
-        for (index, Sample { account, ports, replicas, .. }) in samples.into_iter().enumerate() {
+        total.account.missed += total.ports.iter().map(|port| port.counts.missed).sum::<u64>();
+        let mut held = 0;
+        for (index, Sample { counts, replicas }) in samples.into_iter().enumerate() {
             let thread = placement.thread_name(index);
-            for (sum, (counts, peers)) in total.ports.iter_mut().zip(ports) {
-                sum.counts += counts;
-                peers.into_iter().for_each(|peers| sum.peers.get_or_insert_default().add(peers));
+            for (port, (counts, peers)) in total.ports.iter_mut().zip(counts.ports) {
+                port.counts += counts;
+                if let Some(peers) = peers {
+                    port.peers.get_or_insert_default().add(peers);
+                }
             }
-            for (node, replica, summary) in replicas {
-                total.stages[node].replicas[replica] =
+            for ReplicaSample { node, index, summary } in replicas {
+                total.stages[node].replicas[index] =
                     ReplicaSummary { thread: thread.clone(), ..summary };
             }
-            total.account += &account;
-            total.threads.push(ThreadSummary {
-                thread,
-                cpus: placement.threads[index].clone(),
-                account,
-            });
+            held += counts.held;
+            total.account += &counts.account;
+            let cpus = placement.threads[index].clone();
+            total.threads.push(ThreadSummary { thread, cpus, account: counts.account });
         }
-        total.account += of_the_gone;
-        total.account.missed += missed;
         total.account.held = held.max(0) as u64;
         total
     }
 
-    fn port_summary(&self, port: &crate::port::Port) -> PortSummary {
-        let progress = port.file.as_ref().and_then(|file| file.progress.get());
+    fn stage_summary(&self, node: usize, placement: &NodePlacement) -> StageSummary {
+        StageSummary {
+            name: self.graph.nodes[node].name.clone(),
+            kind: self.graph.nodes[node].kind.clone(),
+            spread: placement.spread,
+            fixed: self.why_fixed(node).map(Into::into),
+            replicas: vec![ReplicaSummary::default(); placement.threads.len()],
+        }
+    }
+
+    fn port_summary(&self, port: &Port) -> PortSummary {
+        let millionths_read = port.file.as_ref().and_then(|file| file.progress.get());
         PortSummary {
             info: port.info.clone(),
             counts: PortCounts {
-                missed: self.shared.missed_by_device(port),
+                missed: self.port_set.missed_by_device(port),
                 ..PortCounts::default()
             },
             passed: port.passed(),
             carrier: port.state.running(),
-            progress: progress.map(|share| f64::from(share.load(Relaxed)) / 1e6),
+            progress: millionths_read.map(|millionths| f64::from(millionths.load(Relaxed)) / 1e6),
             warning: port.file.as_ref().and_then(|file| file.warning.get().cloned()),
             peers: None,
         }

@@ -2,10 +2,12 @@
 //! captures and logs that other users cannot read.
 
 mod identity;
+mod run_folder;
 mod series;
 mod text;
 
 pub use identity::{FileUse, check_distinct};
+pub(crate) use run_folder::run_folder;
 pub(crate) use series::Series;
 pub use text::{decode_text, read_text};
 

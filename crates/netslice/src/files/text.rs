@@ -1,6 +1,6 @@
 //! Reading the text files that people write: graphs, sites, routes and rules.
 
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::{Error, Result};
 use std::borrow::Cow;
 use std::fs::File;

@@ -1,7 +1,7 @@
 //! Pools between processes: frames in the memory of a peer, and our memory as a peer gets it.
 
-use super::home::{self, Home};
-use super::{Fate, Frame, Geometry, PoolId};
+use super::shared::{self, PoolShared};
+use super::{Disposition, Frame, Geometry, PoolId};
 use crate::sys::memory::Region;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 /// The memory of a pool, ours or borrowed.
-pub struct Memory(Arc<Home>);
+pub struct PoolMemory(Arc<PoolShared>);
 
-fn own_pools() -> MutexGuard<'static, Vec<Weak<Home>>> {
-    static POOLS: Mutex<Vec<Weak<Home>>> = Mutex::new(Vec::new());
+fn own_pools() -> MutexGuard<'static, Vec<Weak<PoolShared>>> {
+    static POOLS: Mutex<Vec<Weak<PoolShared>>> = Mutex::new(Vec::new());
     POOLS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -20,20 +20,20 @@ fn identity(region: &Region) -> Option<(u64, u64)> {
     rustix::fs::fstat(region.file()).ok().map(|file| (file.st_dev, file.st_ino))
 }
 
-impl Memory {
-    /// Notes a pool of our own, so that it is recognised when it comes back through a pipe.
-    pub(super) fn announce(home: &Arc<Home>) {
+impl PoolMemory {
+    /// Registers a pool of our own, so that it is recognised when it comes back through a pipe.
+    pub(super) fn register(shared: &Arc<PoolShared>) {
         let mut pools = own_pools();
         pools.retain(|pool| pool.strong_count() > 0);
-        pools.push(Arc::downgrade(home));
+        pools.push(Arc::downgrade(shared));
     }
 
     pub fn of(frame: &Frame) -> Self {
-        let home = frame.slot().home.as_ptr();
+        let shared = frame.slot().shared.as_ptr();
         // SAFETY: the pointer is that of an `Arc`, which lives as long as the frame.
         unsafe {
-            Arc::increment_strong_count(home);
-            Memory(Arc::from_raw(home))
+            Arc::increment_strong_count(shared);
+            PoolMemory(Arc::from_raw(shared))
         }
     }
 
@@ -68,17 +68,17 @@ impl Memory {
 }
 
 /// A peer's pool. It makes at most one frame for each buffer, whatever the peer says.
-pub struct Borrowed {
-    home: Arc<Home>,
+pub struct BorrowedPool {
+    shared: Arc<PoolShared>,
     /// The pool of our own that this is another view of.
-    original: Option<Arc<Home>>,
+    original: Option<Arc<PoolShared>>,
     held: Vec<bool>,
     out: usize,
     /// Frames that will never come back.
     forfeited: usize,
 }
 
-impl Borrowed {
+impl BorrowedPool {
     /// `leases` must not be empty.
     pub fn adopt(file: OwnedFd, geometry: Geometry, leases: Vec<OwnedFd>) -> io::Result<Self> {
         let bytes = geometry.bytes().ok_or_else(|| io::Error::other("no pool is of that size"))?;
@@ -87,13 +87,14 @@ impl Borrowed {
             return Err(io::Error::other("the pool is not sealed"));
         }
         let region = Region::adopt(file, bytes, true)?;
-        let same = |home: &Arc<Home>| {
-            home.geometry == geometry && identity(&home.buffers) == identity(&region)
+        let same = |shared: &Arc<PoolShared>| {
+            shared.geometry == geometry && identity(&shared.buffers) == identity(&region)
         };
         let original = own_pools().iter().filter_map(Weak::upgrade).find(same);
-        let home = Home::new(region, geometry, original.as_ref().map(PoolId::of_shared), leases)?;
+        let shared =
+            PoolShared::new(region, geometry, original.as_ref().map(PoolId::of_shared), leases)?;
         let held = vec![false; geometry.size.frames()];
-        Ok(Borrowed { home, original, held, out: 0, forfeited: 0 })
+        Ok(BorrowedPool { shared, original, held, out: 0, forfeited: 0 })
     }
 
     /// Appends the frame of each descriptor, which is an index, a start and a length. It stops at one
@@ -106,7 +107,7 @@ impl Borrowed {
         out: &mut Vec<Frame>,
     ) -> (u64, usize) {
         let held = &mut self.held[..];
-        let layout = self.home.layout();
+        let layout = self.shared.layout();
         let first = out.len();
         let on_loan = self.original.as_ref().map(|own| &own.on_loan[..]);
         let mut bytes = 0;
@@ -140,20 +141,20 @@ impl Borrowed {
         if self.out == 0 {
             return 0;
         }
-        home::send_strays_home();
-        if self.home.knocked.load(Relaxed) {
+        shared::flush_remote_frees();
+        if self.shared.has_remote_frees.load(Relaxed) {
             let held = &mut self.held[..];
             let mut back = 0;
             let mut forfeited = 0;
-            self.home.open_door(
+            self.shared.take_remote_frees(
                 |_| {},
-                |frame, fate| {
+                |frame, disposition| {
                     let index = frame.slot().index as usize;
                     let large = frame.is_large();
                     std::mem::forget(frame);
                     back += 1;
-                    abandoned += u64::from(fate == Fate::Abandoned);
-                    if fate == Fate::Forfeited {
+                    abandoned += u64::from(disposition == Disposition::Abandoned);
+                    if disposition == Disposition::Forfeited {
                         forfeited += 1;
                     } else {
                         held[index] = false;
@@ -181,19 +182,19 @@ impl Borrowed {
 
     /// Stops its frames from being lent on, and takes the leases back.
     pub fn retire(&self) -> Vec<OwnedFd> {
-        self.home.retired.store(true, Relaxed);
-        Memory(Arc::clone(&self.home)).leases().take().unwrap_or_default()
+        self.shared.retired.store(true, Relaxed);
+        PoolMemory(Arc::clone(&self.shared)).leases().take().unwrap_or_default()
     }
 
     /// Keeps `leases` open for as long as any of its frames exists.
     pub fn keep_with_frames(&self, leases: Vec<OwnedFd>) {
-        let memory = Memory(Arc::clone(&self.home));
+        let memory = PoolMemory(Arc::clone(&self.shared));
         memory.leases().get_or_insert_default().extend(leases);
     }
 }
 
-impl Drop for Borrowed {
+impl Drop for BorrowedPool {
     fn drop(&mut self) {
-        self.home.outlast(self.out);
+        self.shared.keep_for_frames(self.out);
     }
 }

@@ -1,4 +1,4 @@
-//! Frames, and the pools that they come from.
+//! Frames, and the pools that they come from. These are DPDK's mbufs and mempools.
 //!
 //! A pool has one [`Slot`] of private metadata for each buffer, and a [`Frame`] is the only pointer
 //! to its slot. That uniqueness is what every `unsafe` block in this module relies on.
@@ -6,19 +6,27 @@
 
 mod batch;
 mod borrowed;
-mod home;
+mod bucket;
+mod capture_info;
+mod counted;
+mod offloads;
 mod pool;
-mod recording;
+pub(crate) mod probe;
+mod shared;
 
 pub use batch::Batch;
-pub(crate) use borrowed::{Borrowed, Memory};
+pub(crate) use borrowed::{BorrowedPool, PoolMemory};
+pub use bucket::Bucket;
+pub(crate) use bucket::{FlowKeyFn, FlowKeySlot};
+pub(crate) use capture_info::ANNOTATIONS;
+pub(crate) use counted::CountedPool;
+pub use offloads::Offloads;
 pub(crate) use pool::{Geometry, Pool, PoolId, PoolSize};
-pub(crate) use recording::ANNOTATIONS;
 
 use crate::Time;
+use capture_info::CaptureInfo;
 use netslice_wire::capture::{Direction, LinkType, Record};
 use netslice_wire::{Malformed, Offload, Packet};
-use recording::Recording;
 use std::ops::{Deref, DerefMut};
 use std::{fmt, ptr::NonNull};
 
@@ -31,7 +39,7 @@ const HEADROOM: usize = 256;
 /// The longest frame that an ordinary buffer is handed out for.
 pub(crate) const SMALL_FRAME: usize = SMALL_BUFFER - HEADROOM;
 
-/// Frames up to this long start on one of several cache lines. At one offset in buffers 2 KiB
+/// Cache colouring: frames up to this long start at one of several offsets. At one offset in buffers 2 KiB
 /// apart, the headers of a batch would compete for two sets of the L1 cache.
 const COLOURED_FRAME: usize = 512;
 const COLOURS: usize = 16;
@@ -40,15 +48,15 @@ const COLOURS: usize = 16;
 #[repr(C, align(64))]
 struct Slot {
     buffer: NonNull<u8>,
-    home: NonNull<home::Home>,
+    shared: NonNull<shared::PoolShared>,
     index: u32,
     start: u32,
     len: u32,
     /// The capacity, in small buffers.
     chunks: u8,
-    fate: Fate,
-    recording: Recording,
-    about: About,
+    disposition: Disposition,
+    capture_info: CaptureInfo,
+    metadata: Metadata,
 }
 
 const _: () = assert!(size_of::<Slot>() == 64);
@@ -60,9 +68,10 @@ impl Slot {
     }
 }
 
-/// What a pool has to know about a frame that comes home from elsewhere.
+/// How a frame ended, if it was freed away from its pool.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Fate {
+enum Disposition {
+    /// It was sent, consumed or discarded, and is in the account already.
     #[default]
     Counted,
     /// Dropped by going out of scope, so still to be counted.
@@ -73,7 +82,7 @@ enum Fate {
 
 /// What a copy or a segment inherits from its original.
 #[derive(Clone, Copy, Default)]
-struct About {
+struct Metadata {
     offload: Offload,
     timestamp: Time,
     /// Zero until it is asked for.
@@ -106,7 +115,7 @@ struct About {
 #[repr(transparent)]
 pub struct Frame(NonNull<Slot>);
 
-// SAFETY: a frame is the only way to its slot and buffer, and its `Home` is thread-safe.
+// SAFETY: a frame is the only way to its slot and buffer, and its `PoolShared` is thread-safe.
 unsafe impl Send for Frame {}
 // SAFETY: nothing is written through a shared reference.
 unsafe impl Sync for Frame {}
@@ -130,7 +139,7 @@ impl Frame {
 
     #[inline]
     fn slot(&self) -> &Slot {
-        // SAFETY: the slot is ours, and lives until all frames of its pool are home.
+        // SAFETY: the slot is ours, and lives until all frames of its pool have been freed.
         unsafe { self.0.as_ref() }
     }
 
@@ -151,100 +160,100 @@ impl Frame {
     /// The index of the port that this arrived on; zero if a stage created it.
     #[inline]
     pub fn port(&self) -> usize {
-        self.slot().about.port.into()
+        self.slot().metadata.port.into()
     }
 
     /// When this arrived or was created.
     #[inline]
     pub fn timestamp(&self) -> Time {
-        self.slot().about.timestamp
+        self.slot().metadata.timestamp
     }
 
     /// Replaces the [`timestamp`](Self::timestamp).
     #[inline]
     pub fn set_timestamp(&mut self, time: Time) {
-        self.slot_mut().about.timestamp = time;
+        self.slot_mut().metadata.timestamp = time;
     }
 
     /// A word for stages to pass on to each other, which is never sent. It starts as zero, or from
     /// a looping `pcap:` port as the number of the round.
     #[inline]
     pub fn mark(&self) -> u32 {
-        self.slot().about.mark
+        self.slot().metadata.mark
     }
 
     /// Replaces the [`mark`](Self::mark).
     #[inline]
     pub fn set_mark(&mut self, mark: u32) {
-        self.slot_mut().about.mark = mark;
+        self.slot_mut().metadata.mark = mark;
     }
 
-    /// What is still to be done before this is fit for a wire.
+    /// The checksum and segmentation (GSO) work that is still to be done before a wire can carry this.
     #[inline]
     pub fn offload(&self) -> Offload {
-        self.slot().about.offload
+        self.slot().metadata.offload
     }
 
     /// Replaces the [`offload`](Self::offload) state.
     #[inline]
     pub fn set_offload(&mut self, offload: Offload) {
-        self.slot_mut().about.offload = offload;
+        self.slot_mut().metadata.offload = offload;
     }
 
     /// What a capture file would say about this frame. Only with [`Intake::copies`](crate::port::Intake::copies)
     /// can bytes be missing, the link type be other than Ethernet, or a file's FCS still be there.
     #[inline]
     pub fn record(&self) -> Record {
-        let about = &self.slot().about;
+        let metadata = &self.slot().metadata;
         let mut record = Record::default();
-        record.unix_nanos = about.timestamp.as_nanos();
-        record.missing = about.cut_off.max(0).unsigned_abs();
-        record.link_type = about.link_type;
-        record.direction = self.slot().recording.direction();
+        record.unix_nanos = metadata.timestamp.as_nanos();
+        record.missing = metadata.cut_off.max(0).unsigned_abs();
+        record.link_type = metadata.link_type;
+        record.direction = self.slot().capture_info.direction();
         record
     }
 
     #[inline]
     pub(crate) fn set_captured(&mut self, missing: usize, direction: Option<Direction>) {
         let slot = self.slot_mut();
-        slot.about.cut_off = missing.try_into().unwrap_or(i32::MAX);
-        slot.recording = Recording::new(direction, 0);
+        slot.metadata.cut_off = missing.try_into().unwrap_or(i32::MAX);
+        slot.capture_info = CaptureInfo::new(direction, 0);
     }
 
     /// How many zeros a `pcap:` port has put at its end, in the place of what the snap length cut off.
     #[inline]
     pub fn zero_padding(&self) -> usize {
-        self.slot().about.cut_off.min(0).unsigned_abs() as usize
+        self.slot().metadata.cut_off.min(0).unsigned_abs() as usize
     }
 
     pub(crate) fn set_zero_padding(&mut self, len: usize) {
-        self.slot_mut().about.cut_off = -len.try_into().unwrap_or(i32::MAX);
+        self.slot_mut().metadata.cut_off = -len.try_into().unwrap_or(i32::MAX);
     }
 
     /// The number under which a `pcap:` port has filed its interface and comments, or zero.
     #[inline]
     pub(crate) fn annotation(&self) -> u16 {
-        self.slot().recording.annotation()
+        self.slot().capture_info.annotation()
     }
 
     #[inline]
     pub(crate) fn set_annotation(&mut self, annotation: u16) {
         let slot = self.slot_mut();
-        slot.recording = Recording::new(slot.recording.direction(), annotation);
+        slot.capture_info = CaptureInfo::new(slot.capture_info.direction(), annotation);
     }
 
     #[inline]
     pub(crate) fn trace(&self) -> u16 {
-        self.slot().about.trace
+        self.slot().metadata.trace
     }
 
     pub(crate) fn set_trace(&mut self, trace: u16) {
-        self.slot_mut().about.trace = trace;
+        self.slot_mut().metadata.trace = trace;
     }
 
     #[inline]
     pub(crate) fn set_link_type(&mut self, link_type: LinkType) {
-        self.slot_mut().about.link_type = link_type;
+        self.slot_mut().metadata.link_type = link_type;
     }
 
     /// The `N` bytes before the frame, where an XDP program leaves its metadata.
@@ -259,15 +268,15 @@ impl Frame {
     /// It is computed on first use and then kept, also when addresses are rewritten.
     #[inline]
     pub fn flow_hash(&mut self) -> u32 {
-        if self.slot().about.flow_hash == 0 {
+        if self.slot().metadata.flow_hash == 0 {
             let hash = self.packet().map_or(0, |packet| {
                 let from = (packet.source(), 0).into();
                 let to = (packet.destination(), 0).into();
                 netslice_wire::FlowKey::new(0, from, to).symmetric_hash()
             });
-            self.slot_mut().about.flow_hash = hash.max(1);
+            self.slot_mut().metadata.flow_hash = hash.max(1);
         }
-        self.slot().about.flow_hash
+        self.slot().metadata.flow_hash
     }
 
     /// The IP packet in this frame.
@@ -292,7 +301,7 @@ impl Frame {
         let slot = self.slot_mut();
         slot.start -= len as u32;
         slot.len += len as u32;
-        slot.about.offload = slot.about.offload.shifted(len as isize);
+        slot.metadata.offload = slot.metadata.offload.shifted(len as isize);
         Ok(&mut self[..len])
     }
 
@@ -315,7 +324,7 @@ impl Frame {
         let slot = self.slot_mut();
         slot.start += len as u32;
         slot.len -= len as u32;
-        slot.about.offload = slot.about.offload.shifted(-(len as isize));
+        slot.metadata.offload = slot.metadata.offload.shifted(-(len as isize));
     }
 
     /// Keeps at most the first `len` bytes.
@@ -336,17 +345,18 @@ impl Frame {
         crate::sys::memory::prefetch_to_write(self.as_ptr());
     }
 
-    /// Takes the frames' slots and headers from the core that had them, so that the waits overlap.
-    /// A CPU drops the prefetches that it has no room for, so each few are awaited with a read.
+    /// Prefetches the metadata and headers of frames that another core wrote last, so that the
+    /// cache misses overlap.
     #[inline]
-    pub(crate) fn fetch_from_other_core(frames: &[Frame]) {
-        for few in frames.chunks(16) {
-            few.iter()
-                .for_each(|frame| crate::sys::memory::prefetch_to_write(frame.0.as_ptr().cast()));
-            few.iter().for_each(Frame::prefetch_to_write);
-            std::hint::black_box(
-                few.iter().fold(0, |all, frame| all | frame.first().unwrap_or(&0)),
-            );
+    pub(crate) fn prefetch_from_other_core(frames: &[Frame]) {
+        for group in frames.chunks(16) {
+            for frame in group {
+                crate::sys::memory::prefetch_to_write(frame.0.as_ptr().cast());
+            }
+            group.iter().for_each(Frame::prefetch_to_write);
+            // A CPU drops the prefetches that it has no room for, so a read waits for this group.
+            let first_bytes = group.iter().fold(0, |all, frame| all | frame.first().unwrap_or(&0));
+            std::hint::black_box(first_bytes);
         }
     }
 
@@ -367,9 +377,10 @@ impl Frame {
     pub(crate) fn reset(&mut self, start: usize, len: usize) {
         let slot = self.slot_mut();
         let start = start.min(slot.capacity());
-        (slot.start, slot.len) = (start as u32, len.min(slot.capacity() - start) as u32);
-        slot.about = About::default();
-        slot.recording = Recording::default();
+        slot.len = len.min(slot.capacity() - start) as u32;
+        slot.start = start as u32;
+        slot.metadata = Metadata::default();
+        slot.capture_info = CaptureInfo::default();
     }
 
     /// Makes this a fresh frame of `len` bytes, with the usual headroom.
@@ -388,35 +399,35 @@ impl Frame {
         // Every buffer has room for these, so nothing needs cutting.
         const { assert!(HEADROOM + COLOURS * 64 + COLOURED_FRAME <= SMALL_BUFFER) };
         let slot = self.slot_mut();
-        let about = About { port, timestamp, ..About::default() };
+        let metadata = Metadata { port, timestamp, ..Metadata::default() };
         slot.start = (HEADROOM + slot.index as usize / 2 % COLOURS * 64) as u32;
         slot.len = len as u32;
-        slot.about = about;
-        slot.recording = Recording::default();
+        slot.metadata = metadata;
+        slot.capture_info = CaptureInfo::default();
     }
 
     #[inline]
     pub(crate) fn set_origin(&mut self, port: u16, time: Time) {
-        let about = &mut self.slot_mut().about;
-        about.port = port;
-        about.timestamp = time;
+        let metadata = &mut self.slot_mut().metadata;
+        metadata.port = port;
+        metadata.timestamp = time;
     }
 
     #[inline]
     pub(crate) fn inherit(&mut self, original: &Frame) {
         let slot = self.slot_mut();
-        slot.about = original.slot().about;
-        slot.recording = original.slot().recording;
+        slot.metadata = original.slot().metadata;
+        slot.capture_info = original.slot().capture_info;
     }
 
     /// Returns the new bytes. The buffer must be of the size that the original's length needs.
     #[inline(always)]
     pub(crate) fn become_copy_of(&mut self, original: &Frame) -> &mut [u8] {
         let from = &**original;
-        let Slot { about, recording, .. } = *original.slot();
+        let Slot { metadata, capture_info, .. } = *original.slot();
         self.renew(from.len());
-        self.slot_mut().about = about;
-        self.slot_mut().recording = recording;
+        self.slot_mut().metadata = metadata;
+        self.slot_mut().capture_info = capture_info;
         let to = &mut **self;
         crate::sys::memory::copy_bytes(from, to);
         to
@@ -428,16 +439,16 @@ impl Frame {
     }
 
     #[inline]
-    fn home(&self) -> &home::Home {
-        // SAFETY: a home lives until all of its frames are back.
-        unsafe { self.slot().home.as_ref() }
+    fn pool(&self) -> &shared::PoolShared {
+        // SAFETY: the shared part of a pool lives until all of its frames have been freed.
+        unsafe { self.slot().shared.as_ref() }
     }
 
     /// The pool, the index of the buffer in it, and the offset of the data in the buffer.
     #[inline]
     pub(crate) fn address(&self) -> (PoolId, usize, usize) {
         let slot = self.slot();
-        (PoolId::of(slot.home), slot.index as usize, slot.start as usize)
+        (PoolId::of(slot.shared), slot.index as usize, slot.start as usize)
     }
 
     /// The index of the buffer and the offset of the data in it, if it is in the UMEM of `pool`.
@@ -445,15 +456,15 @@ impl Frame {
     #[inline]
     pub(crate) fn chunk_in(&self, pool: PoolId) -> Option<(usize, usize)> {
         let (own, index, start) = self.address();
-        ((own == pool || self.home().original == Some(pool)) && !self.is_large())
-            .then_some((index, start))
+        let is_in_pool = own == pool || self.pool().original == Some(pool);
+        (is_in_pool && !self.is_large()).then_some((index, start))
     }
 
     /// Gives up a frame that was counted, and whose buffer another process may still be using.
     pub(crate) fn forfeit(mut self) {
-        self.slot_mut().fate = Fate::Forfeited;
+        self.slot_mut().disposition = Disposition::Forfeited;
         // SAFETY: the handle is never used or dropped again.
-        unsafe { home::stray(std::mem::ManuallyDrop::new(self).0) };
+        unsafe { shared::free_remotely(std::mem::ManuallyDrop::new(self).0) };
     }
 }
 
@@ -479,9 +490,9 @@ impl DerefMut for Frame {
 
 impl Drop for Frame {
     fn drop(&mut self) {
-        self.slot_mut().fate = Fate::Abandoned;
+        self.slot_mut().disposition = Disposition::Abandoned;
         // SAFETY: this handle ends here.
-        unsafe { home::stray(self.0) };
+        unsafe { shared::free_remotely(self.0) };
     }
 }
 

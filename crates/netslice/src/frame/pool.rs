@@ -1,7 +1,7 @@
 //! A slice's buffers. Only the owning thread takes from a pool, so that needs no lock.
 
-use super::home::{self, Home};
-use super::{Fate, Frame, HEADROOM, LARGE_BUFFER, Memory, SMALL_BUFFER, SMALL_FRAME};
+use super::shared::{self, PoolShared};
+use super::{Disposition, Frame, HEADROOM, LARGE_BUFFER, PoolMemory, SMALL_BUFFER, SMALL_FRAME};
 use crate::sys::memory::Region;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
@@ -21,7 +21,8 @@ impl PoolSize {
         self.small.saturating_add(self.large)
     }
 
-    /// How many of the first `frames` there can be, with `small` in all and `large` large ones.
+    /// How many of the first `frames` fit within this size, taken as a limit: at most `small`
+    /// frames in all, of which at most `large` are large.
     #[inline]
     pub fn fitting(self, frames: &[Frame]) -> usize {
         let mut large = 0;
@@ -78,18 +79,19 @@ pub struct PoolId(usize);
 
 impl PoolId {
     #[inline]
-    pub(super) fn of(home: NonNull<Home>) -> Self {
-        PoolId(home.addr().get())
+    pub(super) fn of(shared: NonNull<PoolShared>) -> Self {
+        PoolId(shared.addr().get())
     }
 
     #[inline]
-    pub(super) fn of_shared(home: &Arc<Home>) -> Self {
-        PoolId(Arc::as_ptr(home).addr())
+    pub(super) fn of_shared(shared: &Arc<PoolShared>) -> Self {
+        PoolId(Arc::as_ptr(shared).addr())
     }
 }
 
+/// Two free lists of buffers: small ones, and large ones for jumbo frames and super-frames.
 pub struct Pool {
-    home: Arc<Home>,
+    shared: Arc<PoolShared>,
     size: PoolSize,
     longest: usize,
     /// Stacks, so that the buffer most likely to be in the cache is used next.
@@ -97,8 +99,8 @@ pub struct Pool {
     large: Vec<Frame>,
     abandoned: u64,
     forfeited: usize,
-    /// While someone watches the drops, abandoned frames wait here to be shown and counted.
-    pub set_aside: Option<Vec<Frame>>,
+    /// While a probe records drops, abandoned frames wait here so that it can see them.
+    pub abandoned_frames: Option<Vec<Frame>>,
 }
 
 impl Pool {
@@ -106,25 +108,25 @@ impl Pool {
         let large_buffer = (longest + HEADROOM).next_multiple_of(SMALL_BUFFER).max(LARGE_BUFFER);
         let geometry = Geometry { size, large_buffer };
         let bytes = geometry.bytes().ok_or(io::ErrorKind::OutOfMemory)?;
-        let home = Home::new(Region::new(bytes, node)?, geometry, None, Vec::new())?;
-        Memory::announce(&home);
+        let shared = PoolShared::new(Region::new(bytes, node)?, geometry, None, Vec::new())?;
+        PoolMemory::register(&shared);
         // SAFETY: each index is used once, and dropping the pool sees to the rest.
-        let frame = |index: usize| unsafe { home.layout().frame(index, 0, 0) };
+        let frame = |index: usize| unsafe { shared.layout().frame(index, 0, 0) };
         Ok(Pool {
             small: (0..size.small).rev().map(frame).collect(),
             large: (size.small..size.frames()).rev().map(frame).collect(),
-            home,
+            shared,
             size,
             longest: large_buffer - HEADROOM,
             abandoned: 0,
             forfeited: 0,
-            set_aside: None,
+            abandoned_frames: None,
         })
     }
 
     #[inline]
     pub fn id(&self) -> PoolId {
-        PoolId::of_shared(&self.home)
+        PoolId::of_shared(&self.shared)
     }
 
     pub fn size(&self) -> PoolSize {
@@ -138,7 +140,7 @@ impl Pool {
     }
 
     pub fn region(&self) -> &Region {
-        &self.home.buffers
+        &self.shared.buffers
     }
 
     /// A frame of `len` bytes that hold whatever the buffer held before.
@@ -152,7 +154,7 @@ impl Pool {
         Some(frame)
     }
 
-    /// Appends up to `count` small buffers in no particular state, for the cost of one.
+    /// Appends up to `count` small buffers in no particular state, in one move. The caller must renew them.
     #[inline]
     pub fn take_many(&mut self, count: usize, out: &mut Vec<Frame>) {
         if self.small.len() < count {
@@ -181,9 +183,9 @@ impl Pool {
     /// Takes back a frame that has been accounted for, of this pool or another.
     #[inline(always)]
     pub fn free(&mut self, frame: Frame) {
-        if PoolId::of(frame.slot().home) != self.id() {
+        if PoolId::of(frame.slot().shared) != self.id() {
             // SAFETY: the handle is never used or dropped again.
-            unsafe { home::stray(ManuallyDrop::new(frame).0) };
+            unsafe { shared::free_remotely(ManuallyDrop::new(frame).0) };
         } else if frame.is_large() {
             self.large.push(frame);
         } else {
@@ -199,11 +201,12 @@ impl Pool {
         let mut others = 0;
         for slot in frames.iter().map(Frame::slot) {
             bytes += u64::from(slot.len);
-            others |= PoolId::of(slot.home).0 ^ id | usize::from(slot.chunks ^ 1);
+            // This stays zero while every frame is small and ours, and needs no branch.
+            others |= (PoolId::of(slot.shared).0 ^ id) | usize::from(slot.chunks ^ 1);
         }
         if others == 0 {
             self.small.append(frames);
-        } else if frames[0].address().0 == self.id() || !home::send_home(frames) {
+        } else if frames[0].address().0 == self.id() || !shared::free_all_remotely(frames) {
             frames.drain(..).for_each(|frame| self.free(frame));
         }
         bytes
@@ -212,7 +215,7 @@ impl Pool {
     /// Frees each of `frames`. Returns how many those were, and how many of them large.
     #[inline(always)]
     pub fn free_each(&mut self, frames: impl Iterator<Item = Frame>) -> (usize, usize) {
-        // Apart from `self`, so that its length can stay in a register.
+        // The list is moved out of `self`, so that its length can stay in a register.
         let mut small = std::mem::take(&mut self.small);
         let id = self.id();
         let before = small.len();
@@ -231,33 +234,39 @@ impl Pool {
         (self.small.len() - before + others, large)
     }
 
-    /// Takes in the frames that came home from elsewhere.
+    /// Takes back the frames that were freed on other threads, or went out of scope.
     #[inline]
     pub fn reclaim(&mut self) {
-        home::send_strays_home();
-        if self.home.knocked.load(Ordering::Relaxed) {
-            self.open_door();
+        shared::flush_remote_frees();
+        if self.shared.has_remote_frees.load(Ordering::Relaxed) {
+            self.take_remote_frees();
         }
     }
 
     #[inline(never)]
-    fn open_door(&mut self) {
-        let Pool { home, small, large, abandoned, forfeited, set_aside, .. } = self;
-        // They are the next to be used, and another core has their lines.
-        home.open_door(Frame::fetch_from_other_core, |frame, fate| match (fate, &mut *set_aside) {
-            (Fate::Forfeited, _) => {
-                *forfeited += 1;
-                std::mem::forget(frame);
-            }
-            (Fate::Abandoned, Some(aside)) => aside.push(frame),
-            _ => {
-                *abandoned += u64::from(fate == Fate::Abandoned);
-                if frame.is_large() { &mut *large } else { &mut *small }.push(frame);
+    fn take_remote_frees(&mut self) {
+        let Pool { shared, small, large, abandoned, forfeited, abandoned_frames, .. } = self;
+        // These buffers are the next to be used, and another core has their cache lines.
+        shared.take_remote_frees(Frame::prefetch_from_other_core, |frame, disposition| {
+            match (disposition, &mut *abandoned_frames) {
+                (Disposition::Forfeited, _) => {
+                    *forfeited += 1;
+                    std::mem::forget(frame);
+                }
+                (Disposition::Abandoned, Some(aside)) => aside.push(frame),
+                _ => {
+                    *abandoned += u64::from(disposition == Disposition::Abandoned);
+                    if frame.is_large() {
+                        large.push(frame);
+                    } else {
+                        small.push(frame);
+                    }
+                }
             }
         });
     }
 
-    /// Whether less is left than a turn may need.
+    /// Whether fewer buffers are left than one turn of the loop may need.
     #[inline]
     pub fn is_low(&self) -> bool {
         self.small.len() < 512 || self.large.len() < 8
@@ -272,7 +281,7 @@ impl Pool {
         self.size.frames() - self.small.len() - self.large.len() - self.forfeited
     }
 
-    /// Frames that came home because they went out of scope.
+    /// How many frames went out of scope without being sent, consumed or discarded.
     pub fn abandoned(&self) -> u64 {
         self.abandoned
     }
@@ -280,8 +289,8 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.set_aside = None;
-        self.home.outlast(self.outstanding());
+        self.abandoned_frames = None;
+        self.shared.keep_for_frames(self.outstanding());
         self.small.drain(..).chain(self.large.drain(..)).for_each(std::mem::forget);
     }
 }
@@ -314,7 +323,7 @@ mod tests {
     }
 
     #[test]
-    fn frames_come_home_from_other_threads_and_pools() {
+    fn frames_return_from_other_threads_and_pools() {
         let (mut pool, mut other) = (pool(), pool());
         let frames: Vec<_> = (0..150).map(|_| pool.alloc(60).unwrap()).collect();
         other.free(pool.alloc(9000).unwrap());
@@ -326,14 +335,14 @@ mod tests {
     #[test]
     fn memory_outlives_its_pool_until_the_last_frame_is_gone() {
         let mut pool = pool();
-        let home = Arc::downgrade(&pool.home);
+        let shared = Arc::downgrade(&pool.shared);
         let mut frame = pool.alloc(60).unwrap();
         drop(pool);
         frame.fill(7);
-        assert!(home.upgrade().is_some());
+        assert!(shared.upgrade().is_some());
         drop(frame);
-        home::send_strays_home();
-        assert!(home.upgrade().is_none());
+        shared::flush_remote_frees();
+        assert!(shared.upgrade().is_none());
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use super::links::End;
 use super::{Built, Target};
-use crate::text::printable_name;
+use crate::base::text::printable_name;
 
 fn label(lines: &[&str]) -> String {
     let escape = |line| printable_name(line).replace('\\', "\\\\").replace('"', "\\\"");
@@ -10,30 +10,35 @@ fn label(lines: &[&str]) -> String {
     format!("label=\"{}\"", escaped.collect::<Vec<_>>().join("\\n"))
 }
 
-pub fn draw(Built { layout, specs, mappings, .. }: &Built) -> String {
+pub fn draw(Built { graph, specs, mappings, .. }: &Built) -> String {
     let mut lines = vec!["rankdir=LR".to_owned()];
-    for (index, ((name, _), spec)) in layout.ports.iter().zip(specs).enumerate() {
-        lines.push(format!("port{index} [shape=ellipse, {}]", label(&[name, &spec.to_string()])));
+    for (index, (port, spec)) in graph.ports.iter().zip(specs).enumerate() {
+        lines.push(format!(
+            "port{index} [shape=ellipse, {}]",
+            label(&[&port.name, &spec.to_string()])
+        ));
     }
-    for (index, (node, mapping)) in layout.nodes.iter().zip(mappings).enumerate() {
+    for (index, (node, mapping)) in graph.nodes.iter().zip(mappings).enumerate() {
         let label = label(&[&node.name, &node.kind, &mapping.to_string()]);
         lines.push(format!("stage{index} [shape=box, {label}]"));
     }
-    for edge in &layout.edges {
+    for edge in &graph.edges {
         let mut numbers = Vec::new();
         let from = match edge.from {
             End::Port(port) => format!("port{port}"),
             End::Stage(node, output) => {
-                let several = layout.nodes[node].edges.len() > 1;
-                numbers.extend(several.then(|| format!("taillabel={output}")));
+                if graph.nodes[node].edges.len() > 1 {
+                    numbers.push(format!("taillabel={output}"));
+                }
                 format!("stage{node}")
             }
         };
-        let to = match layout.inlets[edge.inlet].target {
+        let to = match graph.destinations[edge.destination].target {
             Target::Port(port) => format!("port{port}"),
             Target::Stage { node, input, .. } => {
-                numbers
-                    .extend((layout.nodes[node].inputs > 1).then(|| format!("headlabel={input}")));
+                if graph.nodes[node].inputs > 1 {
+                    numbers.push(format!("headlabel={input}"));
+                }
                 format!("stage{node}")
             }
         };

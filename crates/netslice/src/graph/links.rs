@@ -25,7 +25,7 @@ enum Named {
     Stage(usize, Option<usize>),
 }
 
-struct Link<'graph> {
+struct ParsedLink<'graph> {
     ends: [Named; 2],
     both_ways: bool,
     chain: &'graph (String, Span),
@@ -75,12 +75,16 @@ fn name(graph: &Graph, text: &str) -> Result<Named> {
     }
 }
 
-fn parse<'graph>(graph: &Graph, chain: &'graph (String, Span)) -> Result<Vec<Link<'graph>>> {
+fn parse<'graph>(graph: &Graph, chain: &'graph (String, Span)) -> Result<Vec<ParsedLink<'graph>>> {
     let parts: Vec<_> = chain.0.split("->").map(str::trim).collect();
     let mut ends = Vec::new();
     for (index, part) in parts.iter().enumerate() {
         let last = index + 1 == parts.len();
-        let text = part.strip_suffix('<').filter(|_| !last).map_or(*part, str::trim);
+        // Splitting `a <-> b` at the arrow has left its `<` on the first part.
+        let text = match part.strip_suffix('<') {
+            Some(name) if !last => name.trim(),
+            _ => part,
+        };
         if parts.len() < 2 || text.is_empty() {
             return Err(Error::new(format!("`{}`", chain.0), "that is no link")
                 .fix("write it like a -> b or a <-> b"));
@@ -95,8 +99,11 @@ fn parse<'graph>(graph: &Graph, chain: &'graph (String, Span)) -> Result<Vec<Lin
         }
         ends.push((end, text.len() < part.len()));
     }
-    let link =
-        |two: &[(Named, bool)]| Link { ends: [two[0].0, two[1].0], both_ways: two[0].1, chain };
+    let link = |two: &[(Named, bool)]| ParsedLink {
+        ends: [two[0].0, two[1].0],
+        both_ways: two[0].1,
+        chain,
+    };
     Ok(ends.windows(2).map(link).collect())
 }
 
@@ -106,7 +113,7 @@ pub fn resolve(graph: &Graph) -> Result<Vec<Edge>> {
     for chain in &graph.links {
         links.extend(parse(graph, chain).map_err(|error| graph.locate(&chain.1, error))?);
     }
-    let sending = |link: &Link| link.ends.into_iter().take(1 + usize::from(link.both_ways));
+    let sending = |link: &ParsedLink| link.ends.into_iter().take(1 + usize::from(link.both_ways));
     let mut taken = vec![Vec::new(); graph.nodes.len()];
     for end in links.iter().flat_map(sending) {
         if let Named::Stage(node, Some(number)) = end {

@@ -1,20 +1,21 @@
 //! Graphs: ports and stages joined by links. What a graph computes is separate from where it runs.
 
+mod compiled;
 mod declared;
 mod dot;
 mod file;
-mod layout;
 mod links;
-mod mapping;
+mod placement;
 mod section;
 mod service;
 mod settings;
 
+pub use crate::options::{Mapping, Remap, Spread};
+pub(crate) use compiled::{CompiledGraph, Target};
 pub use declared::defaults;
 pub use file::Registry;
-pub(crate) use layout::{Inlet, Layout, Target};
-pub use mapping::{Mapping, Remap, Spread};
-pub(crate) use mapping::{Placement, Seats};
+pub(crate) use links::End;
+pub(crate) use placement::{BucketOwners, GraphPlacement, NodePlacement};
 #[doc(hidden)]
 pub use section::{Secrecy, Section};
 pub use service::Service;
@@ -24,8 +25,8 @@ pub use settings::Settings;
 use crate::files::{FileUse, check_distinct};
 use crate::slice::Plan;
 use crate::stage::Apart;
-use crate::{Error, Options, PortSpec, Result, Running, Stage};
-use links::{Edge, End};
+use crate::{Error, Options, PortSpec, Result, Stage};
+use links::Edge;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -77,18 +78,18 @@ pub struct Graph {
     links: Vec<(String, Span)>,
     remaps: Vec<Remap>,
     services: Services,
-    /// Whether it is one stage, whose inputs and outputs are the ports in their order.
-    lone: bool,
+    /// Whether the graph is one stage, whose inputs and outputs are the ports in their order.
+    is_single_stage: bool,
     /// The name and text of its file.
     file: Option<(String, String)>,
 }
 
-/// A graph that has been checked, with the first instance of each stage.
+/// A graph that has been checked, with the first replica of each stage.
 pub(crate) struct Built {
-    pub layout: Arc<Layout>,
+    pub graph: Arc<CompiledGraph>,
     pub specs: Vec<PortSpec>,
     pub makers: Vec<Maker>,
-    pub firsts: Vec<Box<dyn Stage>>,
+    pub first_replicas: Vec<Box<dyn Stage>>,
     pub mappings: Vec<Mapping>,
 }
 
@@ -99,13 +100,15 @@ impl Graph {
     }
 
     /// One stage between `ports`, named after its type.
-    pub(crate) fn lone<S: Stage>(
+    pub(crate) fn single_stage<S: Stage>(
         ports: &[PortSpec],
         make: impl FnMut(usize) -> S + Send + 'static,
     ) -> Self {
-        let name = kind_of::<S>();
-        let port = |graph: Graph, spec: &PortSpec| graph.port(&spec.to_string(), spec.clone());
-        Graph { lone: true, ..ports.iter().fold(Graph::new(), port).stage(&name, make) }
+        let mut graph = Graph { is_single_stage: true, ..Graph::new() };
+        for spec in ports {
+            graph = graph.port(&spec.to_string(), spec.clone());
+        }
+        graph.stage(&kind_of::<S>(), make)
     }
 
     /// Adds a port. It receives only if a link leaves it.
@@ -150,30 +153,38 @@ impl Graph {
         self.ports.iter().map(|(_, spec, _)| spec.clone()).collect()
     }
 
+    /// Each port with its name, for the harness to replace.
+    pub(crate) fn ports_mut(&mut self) -> impl Iterator<Item = (&str, &mut PortSpec)> {
+        self.ports.iter_mut().map(|(name, spec, _)| (name.as_str(), spec))
+    }
+
+    /// The name of a service that would change the host's network configuration, if there is one.
+    pub(crate) fn service_that_configures_host(&self) -> Option<&str> {
+        let (name, _) = self.services.all.iter().find(|(_, service)| service.configures_host())?;
+        Some(name)
+    }
+
     /// Finds what [`start`](Self::start) would refuse, without opening a port. Returns a line for
     /// each stage that says where it would run.
     pub fn check(mut self, options: &Options) -> Result<Vec<String>> {
         self.edges()?;
         self.check_files()?;
-        self.services.all.iter_mut().try_for_each(|(_, service)| service.check(options))?;
-        let Built { layout, specs, firsts, mappings, .. } = self.build(options)?;
-        let plan = Plan::for_ports(&specs, options, &layout.port_needs(&mappings))?;
-        for (stage, node) in firsts.iter().zip(&layout.nodes) {
-            let port_of = |&edge: &usize| specs.get(layout.port_beyond(edge)?);
+        for (_, service) in &mut self.services.all {
+            service.check(options)?;
+        }
+        let Built { graph, specs, first_replicas, mappings, .. } = self.build(options)?;
+        let plan = Plan::for_ports(&specs, options, &graph.port_needs())?;
+        for (stage, node) in first_replicas.iter().zip(&graph.nodes) {
+            let port_of = |&edge: &usize| specs.get(graph.port_beyond(edge)?);
             stage.check(&node.edges.iter().map(port_of).collect::<Vec<_>>())?;
         }
-        let placement = Placement::new(&layout, mappings, &plan, options)?;
-        Ok((0..layout.nodes.len()).map(|node| placement.describe(&layout, node)).collect())
+        let placement = GraphPlacement::new(&graph, &mappings, &plan)?;
+        Ok((0..graph.nodes.len()).map(|node| placement.describe(&graph, node)).collect())
     }
 
     /// The graph in Graphviz's language. Its devices need not exist.
     pub fn dot(self, options: &Options) -> Result<String> {
-        self.build(options).map(|built| dot::draw(&built))
-    }
-
-    /// Opens the ports and runs the graph. It returns once all threads are ready.
-    pub fn start(self, options: &Options) -> Result<Running> {
-        crate::engine::launch(self, options)
+        Ok(dot::draw(&self.build(options)?))
     }
 
     fn check_files(&self) -> Result<()> {
@@ -191,22 +202,24 @@ impl Graph {
     }
 
     fn edges(&self) -> Result<Vec<Edge>> {
-        if self.lone {
-            let both = |port| {
-                let ends = (End::Port(port), End::Stage(0, port));
-                [Edge { from: ends.0, to: ends.1 }, Edge { from: ends.1, to: ends.0 }]
-            };
-            return Ok((0..self.ports.len()).flat_map(both).collect());
+        if !self.is_single_stage {
+            links::check_names(self)?;
+            return links::resolve(self);
         }
-        links::check_names(self)?;
-        links::resolve(self)
+        let mut edges = Vec::new();
+        for port in 0..self.ports.len() {
+            edges.push(Edge { from: End::Port(port), to: End::Stage(0, port) });
+            edges.push(Edge { from: End::Stage(0, port), to: End::Port(port) });
+        }
+        Ok(edges)
     }
 
     pub(crate) fn start_services(&mut self, options: &Options) -> Result<Services> {
-        // A mistake in the links should leave no file behind.
+        // The links are checked first, so that a mistake in them leaves no file behind.
         self.edges()?;
         self.check_files()?;
-        self.services.start(options).map(|()| std::mem::take(&mut self.services))
+        self.services.start(options)?;
+        Ok(std::mem::take(&mut self.services))
     }
 
     pub(crate) fn build(mut self, options: &Options) -> Result<Built> {
@@ -215,17 +228,20 @@ impl Graph {
             let names = self.nodes.iter().map(|node| node.name.as_str());
             let node = find_stage(names, stage)?;
             self.nodes[node].mapping = mapping.clone();
+            // An error in this mapping is not about the file.
             self.nodes[node].span = None;
         }
-        let firsts: Vec<_> = self.nodes.iter_mut().map(|node| (node.make)(0)).collect();
-        let layout = Layout::new(&self, &edges, firsts.iter().map(|stage| stage.needs()))?;
-        for (node, laid) in self.nodes.iter().zip(&layout.nodes) {
-            node.mapping.suits(laid).map_err(|error| self.locate(&node.span, error))?;
+        let first_replicas: Vec<_> = self.nodes.iter_mut().map(|node| (node.make)(0)).collect();
+        let needs = first_replicas.iter().map(|stage| stage.needs());
+        let graph = CompiledGraph::new(&self, &edges, needs)?;
+        for (node, compiled) in self.nodes.iter().zip(&graph.nodes) {
+            let checked = placement::check_mapping(&node.mapping, compiled);
+            checked.map_err(|error| self.locate(&node.span, error))?;
         }
         let specs = self.specs();
         let (makers, mappings) =
             self.nodes.into_iter().map(|node| (node.make, node.mapping)).unzip();
-        Ok(Built { layout: Arc::new(layout), specs, makers, firsts, mappings })
+        Ok(Built { graph: Arc::new(graph), specs, makers, first_replicas, mappings })
     }
 }
 
@@ -245,7 +261,9 @@ fn kind_of<S>() -> String {
     let path = std::any::type_name::<S>().split('<').next().unwrap_or_default();
     let mut name = String::new();
     for letter in path.rsplit("::").next().unwrap_or_default().chars() {
-        name.extend((letter.is_uppercase() && !name.is_empty()).then_some('_'));
+        if letter.is_uppercase() && !name.is_empty() {
+            name.push('_');
+        }
         name.extend(letter.to_lowercase());
     }
     name

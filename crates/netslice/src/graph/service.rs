@@ -19,6 +19,12 @@ pub trait Service: Any + Send {
         Vec::new()
     }
 
+    /// Whether [`start`](Self::start) changes the host's routes, firewall or devices. A
+    /// [`Harness`](crate::Harness) refuses a graph with such a service.
+    fn configures_host(&self) -> bool {
+        false
+    }
+
     /// Called in place of [`start`](Self::start) for a graph that is only checked. Refuses what a
     /// start would, and changes nothing.
     fn check(&mut self, _options: &Options) -> Result<()> {
@@ -36,7 +42,7 @@ pub trait Service: Any + Send {
     }
 }
 
-/// Those that have started are stopped when this is dropped.
+/// The services of a graph, by name. Those that have started are stopped when this is dropped.
 #[derive(Default)]
 pub(crate) struct Services {
     pub all: Vec<(String, Box<dyn Service>)>,
@@ -45,7 +51,11 @@ pub(crate) struct Services {
 
 impl Services {
     pub fn start(&mut self, options: &Options) -> Result<()> {
-        self.all.iter_mut().try_for_each(|(_, one)| one.start(options).map(|()| self.started += 1))
+        for (_, service) in &mut self.all {
+            service.start(options)?;
+            self.started += 1;
+        }
+        Ok(())
     }
 
     /// Stops them all, and returns the first error.

@@ -10,7 +10,7 @@ pub use edit::*;
 pub use namespace::Namespace;
 
 use crate::Result;
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::sys::local;
 use crate::sys::netlink::{Netlink, Subscription};
 use crate::sys::tap::Tap;

@@ -1,6 +1,6 @@
 //! A network stack of one's own.
 
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::{Error, Result};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use std::os::fd::{AsFd, OwnedFd};

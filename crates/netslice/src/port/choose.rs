@@ -6,71 +6,71 @@ use super::pcap::{FileStatus, Reading, Writing};
 use super::peer::{Channel, Hub, Memif, Pipe, Service};
 use super::reservation::Reservation;
 use super::router_flag::RouterFlag;
+use super::simulated::Simulated;
 use super::source::Threaded;
 use super::spec::Kind;
-use super::{
-    Backend, Device, Gauge, Host, Intake, LinkState, PortInfo, PortSpec, Queue, Screen, Seat,
-};
+use super::{Device, Driver, Host, Intake, LinkState, MissedCounter, Opened, PortInfo, PortSpec};
+use super::{Queues, Requirements, SliceResources, SoftwareFilter};
 use super::{null::Null, packet::Packet, tap::TapDevice, xdp::Xdp};
 use crate::frame::PoolSize;
 use crate::sys::netlink::Netlink;
-use crate::{Error, Needs, Result};
+use crate::{Error, Result};
 use netslice_wire::Mac;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-const NO_STAMPS: &str = "this kernel does not let an XDP program stamp packets";
-
-/// All the ports of a run, since some are opened differently in each other's company.
-pub struct Company<'run> {
+/// All the ports of a run, by index. How one is opened can depend on the others.
+pub struct RunPorts<'run> {
     pub specs: &'run [PortSpec],
     pub devices: &'run [Option<Device>],
-    pub needs: &'run Needs,
+    pub requirements: &'run [Requirements],
     pub host: &'run Host,
 }
 
-impl Company<'_> {
-    fn has_devices(&self) -> bool {
-        self.specs.iter().any(PortSpec::is_in_kernel)
+impl RunPorts<'_> {
+    fn device_index(&self, port: usize) -> Option<usize> {
+        Some(self.devices.get(port)?.as_ref()?.link.index as usize)
     }
 
-    fn is_live(&self) -> bool {
-        self.specs.iter().any(PortSpec::is_live)
+    /// Whether both sides of the device of `port` are open: the wire's, and the host's.
+    fn has_both_sides(&self, port: usize) -> bool {
+        let Some(device) = self.device_index(port) else { return false };
+        (0..self.specs.len()).any(|other| other != port && self.device_index(other) == Some(device))
     }
 
-    /// The other port on the device of port `index`: its wire side, or its host side.
-    fn twin(&self, index: usize) -> Option<usize> {
-        let device = |port: usize| Some(self.devices[port].as_ref()?.link.index);
-        (0..self.specs.len()).find(|&other| {
-            other != index && device(other).is_some() && device(other) == device(index)
-        })
+    /// The MTU to which recorded super-frames are cut.
+    fn smallest_mtu(&self) -> usize {
+        let mtus = self.devices.iter().flatten().map(|device| device.link.mtu as usize);
+        match mtus.min() {
+            Some(mtu) => mtu,
+            None if self.specs.iter().any(PortSpec::is_in_kernel) => 1500,
+            None => LinkState::NO_LIMIT,
+        }
     }
 
-    /// The stage's wishes with the port's own options.
-    fn intake(&self, index: usize) -> Result<Intake> {
-        let device = |port: usize| Some(self.devices.get(port)?.as_ref()?.link.index as usize);
-        let spec = &self.specs[index];
-        let mut intake = self.needs.intake_of(index).clone().renumbered(device);
+    /// The intake that is required of a port, combined with the port's own options.
+    fn intake(&self, port: usize) -> Result<Intake> {
+        let spec = &self.specs[port];
+        let required = self.requirements[port].intake.clone();
+        let mut intake = required.renumbered(|other| self.device_index(other));
         let refuse = |cause: &str, fix: &str| Err(Error::new(spec, cause).fix(fix));
-        match (spec.kind, self.twin(index)) {
-            (Kind::Host, None) => {
-                return refuse(
-                    "its device is not one of the ports",
-                    "name that too, as the wire's side",
-                );
-            }
-            (_, Some(_)) if intake.scope == Scope::Transit => intake.scope = Scope::Everything,
-            (_, Some(_)) => {
+        if self.has_both_sides(port) {
+            if intake.scope != Scope::Transit {
                 return refuse(
                     "this tool does not stand between a wire and its host",
                     "leave out host:",
                 );
             }
-            (Kind::Xdp, _) if intake.scope == Scope::Copies => {
-                intake.scope = Scope::Transit;
-                intake.outgoing = false;
-            }
-            _ => {}
+            intake.scope = Scope::Everything;
+        } else if spec.kind == Kind::Host {
+            return refuse(
+                "its device is not one of the ports",
+                "name that too, as the wire's side",
+            );
+        } else if spec.kind == Kind::Xdp && intake.scope == Scope::Copies {
+            // XDP can neither copy a frame nor see one that leaves.
+            intake.scope = Scope::Transit;
+            intake.outgoing = false;
         }
         if spec.claim.is_some() && !matches!(intake.scope, Scope::Transit | Scope::Everything) {
             return refuse("this tool takes nothing from the host", "leave out claim=");
@@ -83,170 +83,169 @@ impl Company<'_> {
                 "use an address that it lacks, or take its traffic with claim=",
             );
         }
-        if let Some(device) = &self.devices[index] {
+        if let Some(device) = &self.devices[port] {
             device.suits(spec, &intake)?;
             intake.outgoing &= !device.is_loopback();
-            let compile = |text: &Option<String>| {
-                text.as_deref().map(|text| Filter::new(text)?.without_loops()).transpose()
-            };
-            (intake.filter, intake.claim_filter) = (compile(&spec.filter)?, compile(&spec.claim)?);
+            let compile = |text: &str| Filter::new(text)?.without_loops();
+            intake.filter = spec.filter.as_deref().map(compile).transpose()?;
+            intake.claim_filter = spec.claim.as_deref().map(compile).transpose()?;
         }
         Ok(intake)
     }
+
+    /// The driver of a port that has no network device.
+    fn deviceless_driver(&self, port: usize, intake: &Intake) -> Result<Box<dyn Driver>> {
+        let spec = self.specs[port].clone();
+        let receives = intake.receives();
+        let holds = self.requirements[port].holds_frames;
+        if let Some(cable) = &spec.cable {
+            return Ok(Box::new(Simulated(Arc::clone(cable))));
+        }
+        if let Some(body) = spec.source.clone() {
+            return Ok(Box::new(Threaded(spec, body)));
+        }
+        Ok(match spec.kind {
+            Kind::Pcap if spec.file.write => {
+                Box::new(Writing::check(&spec, self.specs.iter().any(PortSpec::is_live))?)
+            }
+            Kind::Pcap => {
+                let mtu = (intake.scope != Scope::Copies).then(|| self.smallest_mtu());
+                Box::new(Reading::open(&spec, mtu)?)
+            }
+            Kind::Pipe => Box::new(Pipe { spec, receives, holds }),
+            Kind::Memif => Box::new(Memif { spec, receives }),
+            Kind::Channel => Box::new(Channel { spec, receives, holds }),
+            Kind::Share => {
+                let has_this_hub =
+                    |port: &&PortSpec| port.hub().is_some_and(|hub| hub.name == spec.name);
+                let lossless =
+                    self.specs.iter().find(has_this_hub).is_some_and(|port| !port.is_live());
+                Box::new(Hub { spec, lossless, holds })
+            }
+            _ => {
+                // Stale bytes of a buffer may reach a pipe's peer, which sees the whole pool anyway.
+                let leaves_pool = |port: &PortSpec| port.is_live() && port.kind != Kind::Pipe;
+                Box::new(Null::new(&spec, intake, self.specs.iter().any(leaves_pool))?)
+            }
+        })
+    }
 }
 
-/// A port whose back end is chosen, but whose queues are not open yet.
+/// A port whose driver is chosen, but whose queues are not open yet.
 pub struct Candidate {
     spec: PortSpec,
     device: Option<Device>,
     intake: Intake,
-    backend: Box<dyn Backend>,
-    /// For a bare name that got AF_XDP: what to use should its sockets fail.
-    fallback: Option<Box<dyn Backend>>,
+    driver: Box<dyn Driver>,
+    /// For a bare device name that got AF_XDP: the driver to use if its sockets fail.
+    fallback: Option<Box<dyn Driver>>,
     reservation: Reservation,
     notes: Vec<String>,
 }
 
 impl Candidate {
-    pub fn choose(index: usize, company: &Company<'_>) -> Result<Self> {
-        let Company { needs, host, .. } = company;
-        let spec = &company.specs[index];
-        let intake = company.intake(index)?;
-        let mut device = company.devices[index].clone();
+    pub fn choose(port: usize, run: &RunPorts<'_>) -> Result<Self> {
+        let mut spec = run.specs[port].clone();
+        let required = &run.requirements[port];
+        let intake = run.intake(port)?;
+        let mut device = run.devices[port].clone();
         let mut notes = Vec::new();
-        let mut fallback = None;
-        let receives = intake.receives();
-        let holds = needs.held.frames() > 0;
+        let mut fallback: Option<Box<dyn Driver>> = None;
         let packet = |device: &Device| Packet {
             spec: spec.clone(),
             device: device.clone(),
             intake: intake.clone(),
-            unhurried: needs.unhurried,
+            unhurried: required.unhurried,
             may_block_ring: super::packet::may_block_ring(device),
         };
         let reservation = match &device {
-            Some(device) if spec.kind != Kind::Host => Reservation::make(spec, device, &intake)?,
+            Some(device) if spec.kind != Kind::Host => Reservation::make(&spec, device, &intake)?,
             _ => Reservation::default(),
         };
-        let backend: Box<dyn Backend> = match (spec.kind, &device) {
-            (Kind::Pcap, _) if spec.file.write => {
-                Box::new(Writing::check(spec, company.is_live())?)
-            }
-            (Kind::Pcap, _) => {
-                let mtus = company.devices.iter().flatten().map(|device| device.link.mtu as usize);
-                let mtu = mtus.min().unwrap_or(if company.has_devices() {
-                    1500
-                } else {
-                    LinkState::NO_LIMIT
-                });
-                Box::new(Reading::open(spec, (intake.scope != Scope::Copies).then_some(mtu))?)
-            }
+        let driver: Box<dyn Driver> = match (spec.kind, &device) {
             (Kind::Tap | Kind::Host, wire) => {
-                let tap = TapDevice::create(spec, &intake, wire.as_ref())?;
+                let tap = TapDevice::create(&spec, &intake, wire.as_ref())?;
                 if spec.namespace.is_none() {
                     device.get_or_insert_with(|| tap.device.clone());
                 }
                 Box::new(tap)
             }
-            (Kind::Pipe, _) => Box::new(Pipe { spec: spec.clone(), receives, holds }),
-            (Kind::Memif, _) => Box::new(Memif { spec: spec.clone(), receives }),
-            (Kind::Channel, _) => Box::new(Channel { spec: spec.clone(), receives, holds }),
-            (Kind::Share, _) => {
-                let shares = |port: &&PortSpec| port.hub().is_some_and(|hub| hub.name == spec.name);
-                let patient = company.specs.iter().find(shares).is_some_and(|port| !port.is_live());
-                Box::new(Hub { spec: spec.clone(), patient, holds })
-            }
-            (_, None) => match &spec.source {
-                Some(body) => Box::new(Threaded(spec.clone(), Arc::clone(body))),
-                // Stale bytes stay within a pipe's peer, which sees the whole pool anyway.
-                None => Box::new(Null::new(
-                    spec,
-                    &intake,
-                    company.specs.iter().any(|port| port.is_live() && port.kind != Kind::Pipe),
-                )?),
-            },
+            (_, None) => run.deviceless_driver(port, &intake)?,
             (Kind::Packet, Some(device)) => Box::new(packet(device)),
             (Kind::Xdp, Some(device)) => {
-                if needs.intake_of(index).scope == Scope::Copies {
+                if required.intake.scope == Scope::Copies {
                     notes.push("AF_XDP sees only what arrives and is not for the host".into());
                 }
-                Box::new(Xdp::attach(packet(device), needs.timestamps, host)?)
+                Box::new(Xdp::attach(packet(device), required.timestamps, run.host)?)
             }
-            (_, Some(device)) => {
-                let xdp = match reason_against_xdp(device, needs, &intake) {
-                    Some(reason) => Err(reason.to_owned()),
-                    None => Xdp::attach(packet(device), needs.timestamps, host)
-                        .map_err(|no| no.explanation()),
-                };
-                // On a virtual device the little that AF_XDP gains is not worth coarser times.
-                let precise = |xdp: &Xdp| xdp.stamps() || !needs.timestamps || !device.is_virtual();
-                let xdp = xdp.and_then(|xdp| Some(xdp).filter(precise).ok_or(NO_STAMPS.into()));
-                match xdp {
-                    Ok(xdp) => {
-                        fallback = Some(Box::new(packet(device)) as Box<dyn Backend>);
-                        Box::new(xdp)
-                    }
-                    Err(reason) => {
-                        notes.push(passed_over(&reason));
-                        Box::new(packet(device))
-                    }
+            (_, Some(device)) => match try_xdp(packet(device), required, run.host) {
+                Ok(xdp) => {
+                    fallback = Some(Box::new(packet(device)));
+                    Box::new(xdp)
                 }
-            }
+                Err(reason) => {
+                    notes.push(passed_over(&reason));
+                    Box::new(packet(device))
+                }
+            },
         };
-        let mut spec = spec.clone();
         spec.addresses.clone_from(&intake.addresses);
-        Ok(Candidate { spec, device, intake, backend, fallback, reservation, notes })
+        Ok(Candidate { spec, device, intake, driver, fallback, reservation, notes })
     }
 
     pub fn buffers(&self, slice: usize, slices: usize) -> PoolSize {
-        self.backend.buffers(slice, slices)
+        self.driver.buffers(slice, slices)
     }
 
     pub fn longest_frame(&self) -> usize {
-        self.backend.longest_frame()
+        self.driver.longest_frame()
     }
 
-    fn screen(&self) -> Result<Option<Screen>> {
+    /// What has to be done in user space to the frames that the port receives, if anything.
+    fn software_filter(&self) -> Result<Option<SoftwareFilter>> {
         let Candidate { spec, device, intake, .. } = self;
-        let filter = spec
-            .filter
-            .as_deref()
-            .filter(|_| matches!(spec.kind, Kind::Null | Kind::Tap | Kind::Pipe | Kind::Memif));
-        let filter = filter.map(Filter::new).transpose()?;
-        let mut mac = device.as_ref().map(|device| device.link.mac).unwrap_or_default();
-        if device.is_none() {
-            mac = mac_of(spec).unwrap_or_default();
-        } else if spec.kind == Kind::Tap {
+        let filter = match spec.kind {
+            Kind::Null | Kind::Tap | Kind::Pipe | Kind::Memif | Kind::Simulated => {
+                spec.filter.as_deref().map(Filter::new).transpose()?
+            }
+            _ => None,
+        };
+        if filter.is_none() && spec.addresses.is_empty() {
+            return Ok(None);
+        }
+        let mut mac = match device {
+            Some(device) => device.link.mac,
+            None => deviceless_mac(spec).unwrap_or_default(),
+        };
+        if device.is_some() && spec.kind == Kind::Tap {
             // The device's own address is the host's end of the link.
             mac.0[5] ^= 1;
         }
-        let screen = Screen {
+        Ok(Some(SoftwareFilter {
             filter,
             addresses: spec.addresses.clone(),
             mac,
             is_router: intake.is_router,
             shows_questions: intake.scope == Scope::Copies,
-        };
-        Ok(Some(screen).filter(|screen| screen.filter.is_some() || !screen.addresses.is_empty()))
+        }))
     }
 
     /// Returns the port, and its queues for each slice.
-    #[expect(clippy::type_complexity)]
     pub fn open(
         mut self,
-        seats: &mut [Seat<'_>],
+        resources: &mut [SliceResources],
         host: &Host,
-    ) -> Result<(Port, Vec<Vec<Box<dyn Queue>>>)> {
-        let screen = self.screen()?;
-        let opened = match (self.backend.open(seats, host), self.fallback) {
+    ) -> Result<(Port, Vec<Queues>)> {
+        let software_filter = self.software_filter()?;
+        let mut opened = match (self.driver.open(resources, host), self.fallback) {
             (Err(error), Some(fallback)) => {
                 self.notes.push(passed_over(&error.explanation()));
-                fallback.open(seats, host)?
+                fallback.open(resources, host)?
             }
             (opened, _) => opened?,
         };
-        self.notes.extend(opened.notes);
-        let state = opened.state.unwrap_or_else(|| Arc::new(LinkState::unlimited()));
+        self.notes.append(&mut opened.notes);
+        let state = opened.state.take().unwrap_or_else(|| Arc::new(LinkState::unlimited()));
         let mut router_flag = None;
         if let Some(Device { link, .. }) = &self.device {
             state.follow(link);
@@ -262,51 +261,38 @@ impl Candidate {
                 self.notes.push("waiting for carrier".into());
             }
         }
-        let link = self.device.as_ref().map(|device| &device.link);
-        let claims =
-            self.intake.claims.iter().map(ToString::to_string).chain(self.spec.claim.clone());
-        let claims = claims
-            .chain(self.spec.addresses.iter().map(|own| format!("neighbour requests for {own}")));
-        let receives = self.intake.receives() && !self.spec.file.write && !self.spec.peer.inner;
-        let is_wire = receives
-            && (self.device.is_some() || matches!(self.spec.kind, Kind::Memif | Kind::Tap));
-        let info = PortInfo {
-            port: self.spec.to_string(),
-            backend: opened.backend.into(),
-            mode: opened.mode.into(),
-            queues: opened.queue_count,
-            time_source: receives.then(|| opened.time_source.into()),
-            notes: self.notes,
-            claims: claims.filter(|_| link.is_some()).collect(),
-            mac: link.map(|link| link.mac).or_else(|| mac_of(&self.spec)),
-            device: link
-                .map(|link| link.index)
-                .filter(|_| !matches!(self.spec.kind, Kind::Tap | Kind::Host)),
-            exclusive: link.is_none()
-                || opened.tap.is_some()
-                || opened.classifiers.iter().any(|one| one.passed().is_some()),
-            offloads: opened
-                .queues
-                .iter()
-                .flatten()
-                .map(|it| it.offloads())
-                .min()
-                .unwrap_or_default(),
-            addresses: link.map(|link| host.addresses_of(link.index)).unwrap_or_default(),
+
+        let spec = &self.spec;
+        let receives = self.intake.receives() && !spec.file.write && !spec.peer.inner;
+        let mut info = describe(spec, &opened, self.notes);
+        info.time_source = receives.then(|| opened.time_source.into());
+        if let Some(Device { link, .. }) = &self.device {
+            info.mac = Some(link.mac);
+            info.addresses = host.addresses_of(link.index);
+            info.claims = describe_claims(spec, &self.intake);
+            info.exclusive = opened.tap.is_some()
+                || opened.classifiers.iter().any(|classifier| classifier.passed().is_some());
+            if !matches!(spec.kind, Kind::Tap | Kind::Host) {
+                info.device = Some(link.index);
+            }
+        }
+        let is_wire = match &spec.cable {
+            Some(cable) => !cable.settings.lossless,
+            None => self.device.is_some() || matches!(spec.kind, Kind::Memif | Kind::Tap),
         };
         let port = Port {
             info,
-            device: self.device,
             state,
             receives,
-            is_wire,
-            is_peer: receives && matches!(self.spec.kind, Kind::Pipe | Kind::Channel),
+            is_wire: receives && is_wire,
+            is_peer: receives && matches!(spec.kind, Kind::Pipe | Kind::Channel),
+            device: self.device,
             _service: opened.service,
-            screen,
+            software_filter,
             file: opened.file,
             tap: opened.tap,
             missed_elsewhere: opened.missed_elsewhere,
-            gauges: opened.gauges,
+            missed_counters: opened.missed_counters,
             classifiers: opened.classifiers,
             _router_flag: router_flag,
             reservation: self.reservation,
@@ -315,8 +301,35 @@ impl Candidate {
     }
 }
 
-/// For a port without a device: the address of `mac=`, or if it answers for `addr=`, one made of that.
-fn mac_of(spec: &PortSpec) -> Option<Mac> {
+/// The description of a port, without what only a network device has.
+fn describe(spec: &PortSpec, opened: &Opened, notes: Vec<String>) -> PortInfo {
+    let queues = opened.queues.iter().flat_map(Queues::iter);
+    let mut info = PortInfo {
+        port: spec.to_string(),
+        backend: opened.backend,
+        mode: opened.mode.into(),
+        queues: opened.queue_count,
+        notes,
+        mac: deviceless_mac(spec),
+        exclusive: true,
+        offloads: queues.map(|queue| queue.capabilities().tx_offloads).min().unwrap_or_default(),
+        ..PortInfo::default()
+    };
+    if let Some(cable) = &spec.cable {
+        info.addresses.clone_from(&cable.settings.addresses);
+    }
+    info
+}
+
+fn describe_claims(spec: &PortSpec, intake: &Intake) -> Vec<String> {
+    let mut claims: Vec<_> = intake.claims.iter().map(ToString::to_string).collect();
+    claims.extend(spec.claim.clone());
+    claims.extend(spec.addresses.iter().map(|own| format!("neighbour requests for {own}")));
+    claims
+}
+
+/// The address of `mac=`. A port that answers for `addr=` without one gets a MAC made of that address.
+fn deviceless_mac(spec: &PortSpec) -> Option<Mac> {
     let [a, b, c, d] = match spec.addresses.first() {
         Some(IpAddr::V4(address)) => address.octets(),
         Some(IpAddr::V6(address)) => (address.to_bits() as u32).to_be_bytes(),
@@ -329,13 +342,32 @@ fn passed_over(reason: &str) -> String {
     format!("AF_XDP passed over: {reason}")
 }
 
-fn reason_against_xdp(device: &Device, needs: &Needs, intake: &Intake) -> Option<&'static str> {
+/// AF_XDP for a bare device name, or the reason why AF_PACKET is to be used.
+fn try_xdp(packet: Packet, required: &Requirements, host: &Host) -> Result<Xdp, String> {
+    if let Some(reason) = reason_against_xdp(&packet.device, required, &packet.intake) {
+        return Err(reason.into());
+    }
+    let is_virtual = packet.device.is_virtual();
+    let xdp =
+        Xdp::attach(packet, required.timestamps, host).map_err(|error| error.explanation())?;
+    // On a virtual device the little that AF_XDP gains is not worth coarser timestamps.
+    if required.timestamps && is_virtual && !xdp.stamps() {
+        return Err("this kernel does not let an XDP program stamp packets".into());
+    }
+    Ok(xdp)
+}
+
+fn reason_against_xdp(
+    device: &Device,
+    required: &Requirements,
+    intake: &Intake,
+) -> Option<&'static str> {
     if intake.scope == Scope::Copies {
         Some("it would take frames away from the host")
     } else if !intake.claims.is_empty() && crate::sys::kernel_version() < (6, 6) {
         // Without TCX, the host would get what AF_PACKET claims too, and answer it.
         None
-    } else if device.is_virtual() && !needs.small_packets {
+    } else if device.is_virtual() && !required.small_packets {
         Some(
             "on a virtual device AF_PACKET keeps TCP in super-frames, which is several times \
              faster; name the port xdp:DEVICE for the highest rate of small packets",
@@ -353,41 +385,40 @@ pub struct Port {
     pub device: Option<Device>,
     pub state: Arc<LinkState>,
     pub receives: bool,
-    /// Whether frames come from it that will not wait.
+    /// Whether it receives from a sender that cannot be back-pressured.
     pub is_wire: bool,
-    /// Whether frames come from another process that can wait.
+    /// Whether it receives from another process that can be back-pressured.
     pub is_peer: bool,
     _service: Option<Service>,
-    pub screen: Option<Screen>,
+    pub software_filter: Option<SoftwareFilter>,
     pub file: Option<Arc<FileStatus>>,
     pub(super) tap: Option<Device>,
-    missed_elsewhere: Option<Gauge>,
-    pub(super) gauges: Vec<Gauge>,
+    missed_elsewhere: Option<MissedCounter>,
+    pub(super) missed_counters: Vec<MissedCounter>,
     pub(super) classifiers: Vec<Classifier>,
     _router_flag: Option<RouterFlag>,
-    /// After the classifiers, so that the next run finds their hooks free.
+    /// This is dropped after the classifiers, so that the next run finds their hooks free.
     pub(super) reservation: Reservation,
 }
 
 impl Port {
-    /// Frames that went their usual way, where a program of ours counts them.
+    /// How many frames were left to the host, if a BPF program of ours counts them.
     pub fn passed(&self) -> Option<u64> {
         self.classifiers.first()?.passed()
     }
 
     /// Frames that the NIC, or the TAP on their way to us, has dropped since the port was opened.
     pub fn missed_by_device(&self, netlink: &mut Netlink) -> u64 {
-        let Some(before) = self.tap.as_ref().or(self.device.as_ref()).filter(|_| self.receives)
-        else {
-            return self.missed_elsewhere.as_ref().map_or(0, |gauge| gauge());
+        let device = match self.tap.as_ref().or(self.device.as_ref()) {
+            Some(device) if self.receives => device,
+            _ => return self.missed_elsewhere.as_ref().map_or(0, |missed| missed()),
         };
-        let (before, now) = (
-            before.link.statistics,
-            netlink.link(before.link.index).unwrap_or_default().statistics,
-        );
+        let at_open = device.link.statistics;
+        let now = netlink.link(device.link.index).unwrap_or_default().statistics;
         match self.tap {
-            Some(_) => now.transmit_dropped.saturating_sub(before.transmit_dropped),
-            None => now.missed.saturating_sub(before.missed),
+            // What the host transmits on a TAP is what we receive.
+            Some(_) => now.transmit_dropped.saturating_sub(at_open.transmit_dropped),
+            None => now.missed.saturating_sub(at_open.missed),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The network device behind a port.
 
 use super::{Intake, PortSpec, intake::Scope};
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::sys::netlink::{Link, Netlink};
 use crate::sys::{errno, ethtool};
 use crate::{Error, Result};
@@ -111,6 +111,10 @@ impl LinkState {
         let mtu = link.mtu as usize;
         (self.mtu.swap(mtu, Relaxed) != mtu)
             | (self.running.swap(link.running, Relaxed) != link.running)
+    }
+
+    pub fn set_mtu(&self, mtu: usize) {
+        self.mtu.store(mtu, Relaxed);
     }
 
     pub fn set_running(&self, running: bool) {

@@ -13,42 +13,98 @@ mod null;
 mod packet;
 mod pcap;
 mod peer;
+mod queue;
 mod reservation;
 mod router_flag;
-mod screen;
+mod simulated;
+mod software_filter;
 mod source;
 mod spec;
 mod tap;
 mod virtio;
 mod xdp;
 
-pub(crate) use choose::{Candidate, Company, Port};
+pub(crate) use choose::{Candidate, Port, RunPorts};
 pub use classifier::Filter;
 pub(crate) use classifier::Host;
 pub(crate) use device::{Device, LinkState};
 pub use intake::{Claim, Intake};
 pub(crate) use monitor::{GAUGE_PREFIX, Monitor};
 pub use networks::Networks;
+pub(crate) use pcap::Losses;
 pub(crate) use peer::PASSED_ON;
 pub use peer::Peers;
-pub(crate) use screen::Screen;
+pub(crate) use queue::{Arrival, Capabilities, Queue, QueueStats, Queues, SharedMemoryQueue};
+pub(crate) use queue::{RxSource, RxState};
+pub use simulated::TestPort;
+pub(crate) use simulated::{Cable, TestFrame};
+pub(crate) use software_filter::SoftwareFilter;
 pub use source::Feed;
 pub use spec::PortSpec;
 
-use crate::account::PortCounts;
-use crate::frame::{Frame, PoolSize};
-use crate::slice::{Signals, SlicePlan};
-use crate::stage::{Offloads, Stock};
-use crate::{Result, Time};
+use crate::Result;
+use crate::frame::{CountedPool, Frame, Offloads, PoolSize};
+use crate::sys::cpuset::CpuSet;
+use crate::sys::run_signals::RunSignals;
 use netslice_wire::Mac;
 use serde::{Deserialize, Serialize};
+use std::fmt;
 use std::net::IpAddr;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 /// Large frames that a queue hands over at once. More would push each other out of the L2 cache.
 pub(crate) const LARGE_BURST: usize = 8;
+
+/// The kind of a port. `docs/ports.md` describes each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Backend {
+    /// AF_XDP.
+    Xdp,
+    /// AF_PACKET.
+    Packet,
+    /// A TAP device.
+    Tap,
+    /// The host's side of a device.
+    Host,
+    /// A capture file.
+    Pcap,
+    /// Frames from memory, and a sink for what is sent.
+    #[default]
+    Null,
+    /// Shared memory with another netslice process.
+    Pipe,
+    /// Shared memory with DPDK or VPP.
+    Memif,
+    /// A program's share of a port that another process holds.
+    Channel,
+    /// The holder's end of such channels.
+    Share,
+    /// A [source](PortSpec::source) with a thread of its own.
+    Source,
+    /// A port of a [`Harness`](crate::Harness).
+    Simulated,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(match self {
+            Backend::Xdp => "xdp",
+            Backend::Packet => "packet",
+            Backend::Tap => "tap",
+            Backend::Host => "host",
+            Backend::Pcap => "pcap",
+            Backend::Null => "null",
+            Backend::Pipe => "pipe",
+            Backend::Memif => "memif",
+            Backend::Channel => "channel",
+            Backend::Share => "share",
+            Backend::Source => "source",
+            Backend::Simulated => "simulated",
+        })
+    }
+}
 
 /// The path that a port got.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,8 +112,8 @@ pub(crate) const LARGE_BURST: usize = 8;
 pub struct PortInfo {
     /// The port as it was named.
     pub port: String,
-    /// The kind of port, such as `xdp`, `packet` or `pipe`.
-    pub backend: String,
+    /// The kind of port.
+    pub backend: Backend,
     /// Such as `zero-copy`, `copy` or `generic` for `xdp`. `docs/ports.md` lists them all.
     pub mode: String,
     /// How many queues are open, over all slices.
@@ -87,23 +143,39 @@ pub struct PortInfo {
     pub addresses: Vec<IpAddr>,
 }
 
-/// A slice as a port sees it while opening its queues.
-pub(crate) struct Seat<'plan> {
-    pub plan: &'plan SlicePlan,
-    pub stock: Stock,
-    signals: Arc<Signals>,
+/// What a run asks of one port.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Requirements {
+    /// Which traffic to take.
+    pub intake: Intake,
+    /// Whether packet rate matters more than bulk TCP.
+    pub small_packets: bool,
+    /// Whether each frame should have a timestamp from the kernel.
+    pub timestamps: bool,
+    /// Whether frames may come late, in exchange for a deeper ring and fewer wake-ups.
+    pub unhurried: bool,
+    /// Whether frames may be kept for long, which a peer that lends its buffers has to know.
+    pub holds_frames: bool,
+}
+
+/// What a driver needs of a slice in order to open that slice's queues.
+pub(crate) struct SliceResources {
+    index: usize,
+    cpus: CpuSet,
+    pub pool: CountedPool,
+    signals: Arc<RunSignals>,
     umems: xdp::Umems,
 }
 
-impl<'plan> Seat<'plan> {
-    pub fn new(plan: &'plan SlicePlan, stock: Stock, signals: Arc<Signals>) -> Self {
-        Seat { plan, stock, signals, umems: xdp::Umems::new() }
+impl SliceResources {
+    pub fn new(index: usize, cpus: CpuSet, pool: CountedPool, signals: Arc<RunSignals>) -> Self {
+        SliceResources { index, cpus, pool, signals, umems: xdp::Umems::new() }
     }
 }
 
-/// A kind of port, before its queues are open.
-trait Backend {
-    /// The buffers that the queues of one slice may keep.
+/// The back end of a port, before its queues are open.
+trait Driver {
+    /// How many buffers the queues of one slice may keep.
     fn buffers(&self, _slice: usize, _slices: usize) -> PoolSize {
         PoolSize::default()
     }
@@ -112,156 +184,47 @@ trait Backend {
         Frame::MAX_LEN
     }
 
-    fn open(self: Box<Self>, seats: &mut [Seat<'_>], host: &Host) -> Result<Opened>;
+    fn open(self: Box<Self>, resources: &mut [SliceResources], host: &Host) -> Result<Opened>;
 }
 
-/// Tells from any thread how many frames one ring has missed.
-type Gauge = Box<dyn Fn() -> u64 + Send + Sync>;
+/// Tells any thread how many frames one RX ring has missed.
+type MissedCounter = Box<dyn Fn() -> u64 + Send + Sync>;
 
+/// What a driver has opened.
 #[derive(Default)]
 struct Opened {
-    backend: &'static str,
+    backend: Backend,
     mode: &'static str,
     notes: Vec<String>,
     queue_count: usize,
-    /// For each slice at least one. The slice sends on the first, and receives on all.
-    queues: Vec<Vec<Box<dyn Queue>>>,
+    /// The queues of each slice.
+    queues: Vec<Queues>,
     time_source: &'static str,
-    /// The first one counts what is passed.
+    /// The first one counts the frames that are passed to the host.
     classifiers: Vec<classifier::Classifier>,
-    gauges: Vec<Gauge>,
+    missed_counters: Vec<MissedCounter>,
     tap: Option<Device>,
-    /// What a TAP in another namespace has dropped.
-    missed_elsewhere: Option<Gauge>,
+    /// Counts what a TAP in another namespace has dropped.
+    missed_elsewhere: Option<MissedCounter>,
     file: Option<Arc<pcap::FileStatus>>,
-    /// For a port in shared memory: the thread that finds its peer, and whether it has one.
+    /// For a port in shared memory, the thread that connects to its peer.
     service: Option<peer::Service>,
+    /// The link state, if the driver keeps it and no device has one.
     state: Option<Arc<LinkState>>,
 }
 
 impl Opened {
-    fn new(backend: &'static str, mode: &'static str, time_source: &'static str) -> Self {
+    fn new(backend: Backend, mode: &'static str, time_source: &'static str) -> Self {
         Opened { backend, mode, time_source, ..Opened::default() }
     }
 
+    /// Gives each slice one of `queues`.
     fn with_one_queue_each(self, queues: Vec<impl Queue + 'static>) -> Self {
-        let boxed = |queue| vec![Box::new(queue) as Box<dyn Queue>];
-        Opened {
-            queue_count: queues.len(),
-            queues: queues.into_iter().map(boxed).collect(),
-            ..self
-        }
-    }
-}
-
-/// What a slice has lost so far, for a capture file to record.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Losses {
-    pub missed: u64,
-    pub dropped: u64,
-}
-
-impl Losses {
-    fn plus(self, more: Losses) -> Losses {
-        Losses { missed: self.missed + more.missed, dropped: self.dropped + more.dropped }
-    }
-}
-
-/// What a received frame is stamped with.
-#[derive(Clone, Copy)]
-pub(crate) struct Arrival {
-    pub port: u16,
-    pub time: Time,
-    pub mtu: usize,
-}
-
-/// What tells that a queue has frames.
-pub(crate) enum Source<'queue> {
-    /// It receives nothing.
-    Silent,
-    /// Frames come whether we are ready or not. The ring holds `capacity` of them.
-    Wire { readable: BorrowedFd<'queue>, capacity: usize },
-    /// Another process sends frames through shared memory. If it `waits` for us, none need be lost.
-    Peer { readable: BorrowedFd<'queue>, capacity: usize, waits: bool },
-    /// It gives frames when asked, so it waits for the outputs and loses none. Unless it is `ready`
-    /// now, it wakes the slice when it is.
-    OnDemand { ready: bool },
-    /// A file that has been read to its end.
-    Ended,
-}
-
-/// One queue of a port, used by one slice.
-pub(crate) trait Queue: Send {
-    /// Appends up to `limit` frames to `out`.
-    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock);
-
-    /// Takes as many frames from the front of `frames` as it can. [`push_on`](Self::push_on) follows.
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock);
-
-    /// Goes on sending frames that it has taken. Returns how many ring entries have yet to leave.
-    fn push_on(&mut self, _stock: &mut Stock) -> usize {
-        0
+        self.with_queues(queues.into_iter().map(|queue| Queues::Plain(vec![Box::new(queue)])))
     }
 
-    fn offloads(&self) -> Offloads;
-
-    /// Whether every frame that it receives is as it would be on a wire.
-    fn receives_only_plain(&self) -> bool {
-        false
-    }
-
-    /// Whether it keeps a record of frames, and so takes any.
-    fn records(&self) -> bool {
-        false
-    }
-
-    /// For one that [`records`](Self::records): the slice is about to sleep or to end.
-    fn rest(&mut self, _losses: Losses, _stock: &mut Stock) {}
-
-    fn source(&self) -> Source<'_>;
-
-    /// For a [`Source::Peer`]: the work of each turn, whether or not it is received from.
-    fn tend(&mut self, _now: Time, _stock: &mut Stock) {}
-
-    /// Does at once what [`tend`](Self::tend) would leave to later turns.
-    fn settle(&mut self, _stock: &mut Stock) {}
-
-    /// The slice is about to sleep, and wants to be woken for frames if it is `listening`. Returns
-    /// when to look again without that.
-    fn doze(&mut self, _listening: bool) -> Option<Duration> {
-        None
-    }
-
-    fn woke(&mut self, _stock: &mut Stock) {}
-
-    fn peers(&self) -> Option<Peers> {
-        None
-    }
-
-    /// For a [`Source::Peer`], in place of [`close`](Self::close). It goes on counting the peer's
-    /// frames that are still here.
-    fn hang_up(&mut self, _stock: &mut Stock) {}
-
-    /// How long after its arrival a frame is sure to be there.
-    fn delay(&self) -> Duration {
-        Duration::ZERO
-    }
-
-    /// Whether it must be looked at on a timer and not polled, mostly for want of buffers.
-    fn starved(&self) -> bool {
-        false
-    }
-
-    fn counts(&mut self) -> PortCounts;
-
-    /// Buffers that it has, other than packets that it has yet to send, less those that it has
-    /// borrowed from a peer.
-    fn empty_buffers(&self) -> isize {
-        0
-    }
-
-    /// Gives back all buffers; frames that never left are dropped for `reason`.
-    fn close(mut self: Box<Self>, _reason: &'static str, _stock: &mut Stock) -> PortCounts {
-        self.counts()
+    fn with_queues(self, queues: impl Iterator<Item = Queues>) -> Self {
+        let queues: Vec<_> = queues.collect();
+        Opened { queue_count: queues.len(), queues, ..self }
     }
 }

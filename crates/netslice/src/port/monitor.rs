@@ -1,7 +1,7 @@
 //! The thread that follows the host's addresses and the state of our links, and answers `doctor`.
 
 use super::{Host, Port};
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::sys::netlink::{Changes, Netlink};
 use crate::sys::{errno, waker::Waker};
 use crate::{Error, Result};
@@ -18,7 +18,7 @@ use std::thread::JoinHandle;
 pub const GAUGE_PREFIX: &str = "netslice/missed/";
 
 fn listen(port: &Port) -> Option<UnixListener> {
-    let device = port.device.as_ref().filter(|_| !port.gauges.is_empty())?.link.index;
+    let device = port.device.as_ref().filter(|_| !port.missed_counters.is_empty())?.link.index;
     let bind = |n| {
         let name = format!("{GAUGE_PREFIX}{device}/{}/{n}", std::process::id());
         UnixListener::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()
@@ -44,7 +44,7 @@ impl Monitor {
         let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
         let quit = Arc::new(Waker::new().or_explain("netslice", "create an eventfd")?);
         let quitting = Arc::clone(&quit);
-        let gauges: Vec<_> = ports
+        let missed_counters: Vec<_> = ports
             .iter()
             .enumerate()
             .filter_map(|(index, port)| Some((listen(port)?, index)))
@@ -52,7 +52,8 @@ impl Monitor {
         let watch = move || {
             loop {
                 let reserved = || ports.iter().flat_map(|port| &port.reservation.0);
-                let listening = gauges.iter().map(|(listener, _)| listener).chain(reserved());
+                let listening =
+                    missed_counters.iter().map(|(listener, _)| listener).chain(reserved());
                 let listening = listening.map(AsFd::as_fd);
                 let descriptors = [quitting.as_fd(), changes.as_fd()].into_iter().chain(listening);
                 let mut events: Vec<_> =
@@ -62,12 +63,12 @@ impl Monitor {
                 }
                 // Whoever connects to a reservation only wants to know who holds it.
                 reserved().for_each(|listener| drop(listener.accept()));
-                for (listener, port) in &gauges {
+                for (listener, port) in &missed_counters {
                     if let Ok((mut asker, _)) = listener.accept() {
                         let _ = writeln!(
                             asker,
                             "{}",
-                            ports[*port].gauges.iter().map(|gauge| gauge()).sum::<u64>()
+                            ports[*port].missed_counters.iter().map(|gauge| gauge()).sum::<u64>()
                         );
                     }
                 }

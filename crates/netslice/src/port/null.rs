@@ -1,9 +1,13 @@
 //! `null:`, which receives a list of frames over and over and discards what is sent.
 
-use super::{Arrival, Backend, Host, Intake, LARGE_BURST, Opened, PortSpec, Queue, Seat, Source};
-use crate::account::PortCounts;
+use super::{
+    Arrival, Driver, Host, Intake, LARGE_BURST, Opened, PortSpec, Queue, RxSource, RxState,
+    SliceResources,
+};
+use super::{Backend, Capabilities, QueueStats};
+use crate::base::account::PortCounts;
+use crate::frame::{CountedPool, Offloads};
 use crate::frame::{Frame, SMALL_FRAME};
-use crate::stage::{Offloads, Stock};
 use crate::{Error, Result};
 use netslice_wire::Builder;
 use std::net::SocketAddr;
@@ -119,11 +123,11 @@ fn udp(flow: u32, len: usize) -> Vec<u8> {
     frame
 }
 
-impl Backend for Null {
-    fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+impl Driver for Null {
+    fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
         // Each slice starts at its own place, as the queues of a NIC get different packets.
         let start = |slice: usize| {
-            let before = &self.0.entries[..self.0.entries.len() * slice / seats.len()];
+            let before = &self.0.entries[..self.0.entries.len() * slice / resources.len()];
             (before.len(), before.iter().map(|&(written, _)| written as usize).sum())
         };
         let queue = |slice| NullQueue {
@@ -131,8 +135,8 @@ impl Backend for Null {
             next: start(slice),
             counts: PortCounts::default(),
         };
-        Ok(Opened::new("null", "memory", "batch")
-            .with_one_queue_each((0..seats.len()).map(queue).collect()))
+        Ok(Opened::new(Backend::Null, "memory", "batch")
+            .with_one_queue_each((0..resources.len()).map(queue).collect()))
     }
 }
 
@@ -146,13 +150,19 @@ struct NullQueue {
 }
 
 impl Queue for NullQueue {
-    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
+    fn receive(
+        &mut self,
+        limit: usize,
+        arrival: Arrival,
+        out: &mut Vec<Frame>,
+        pool: &mut CountedPool,
+    ) {
         let list = &self.list;
         let first = out.len();
         match list.longest {
             _ if list.entries.is_empty() => return,
-            ..=SMALL_FRAME => stock.pool.take_many(limit, out),
-            len => out.extend((0..limit.min(LARGE_BURST)).map_while(|_| stock.pool.alloc(len))),
+            ..=SMALL_FRAME => pool.buffers.take_many(limit, out),
+            len => out.extend((0..limit.min(LARGE_BURST)).map_while(|_| pool.buffers.alloc(len))),
         }
         let mut frames = &mut out[first..];
         self.counts.received += frames.len() as u64;
@@ -171,24 +181,24 @@ impl Queue for NullQueue {
         }
     }
 
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
+    fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
         self.counts.sent += frames.len() as u64;
-        self.counts.sent_bytes += stock.pool.free_all(frames);
+        self.counts.sent_bytes += pool.buffers.free_all(frames);
+        0
     }
 
-    fn receives_only_plain(&self) -> bool {
-        true
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { rx_is_plain: true, ..Capabilities::new(Offloads::SuperFrames) }
     }
 
-    fn offloads(&self) -> Offloads {
-        Offloads::SuperFrames
+    fn rx_state(&self) -> RxState<'_> {
+        if self.list.entries.is_empty() {
+            return RxSource::TxOnly.into();
+        }
+        RxSource::OnDemand { ready: true }.into()
     }
 
-    fn source(&self) -> Source<'_> {
-        if self.list.entries.is_empty() { Source::Silent } else { Source::OnDemand { ready: true } }
-    }
-
-    fn counts(&mut self) -> PortCounts {
-        self.counts
+    fn stats(&mut self) -> QueueStats {
+        self.counts.into()
     }
 }

@@ -6,11 +6,12 @@
 
 use super::classifier::{Classifier, FROM_US, Listener, Recheck, Take};
 use super::intake::Scope;
-use super::{Arrival, Backend, Device, Gauge, Host, Intake, LARGE_BURST, Opened, PortSpec};
-use super::{Queue, Seat, Source, virtio};
-use crate::account::{PortCounts, reason};
-use crate::error::OrExplain;
-use crate::stage::{Offloads, Stock};
+use super::{Arrival, Device, Driver, Host, Intake, LARGE_BURST, MissedCounter, Opened, PortSpec};
+use super::{Backend, Capabilities, QueueStats};
+use super::{Queue, RxSource, RxState, SliceResources, virtio};
+use crate::base::account::{PortCounts, reason};
+use crate::base::error::OrExplain;
+use crate::frame::{CountedPool, Offloads};
 use crate::sys::bpf::Hook;
 use crate::sys::packet::{Reader, Slot, Socket};
 use crate::sys::{errno, kernel_version};
@@ -111,12 +112,12 @@ impl Packet {
     }
 }
 
-impl Backend for Packet {
+impl Driver for Packet {
     fn longest_frame(&self) -> usize {
         if self.intake.scope == Scope::Copies { MAX_RECORD } else { Frame::MAX_LEN }
     }
 
-    fn open(self: Box<Self>, seats: &mut [Seat<'_>], host: &Host) -> Result<Opened> {
+    fn open(self: Box<Self>, resources: &mut [SliceResources], host: &Host) -> Result<Opened> {
         let Packet { spec, device, intake, .. } = &*self;
         if intake.scope == Scope::Everything && intake.filter.is_some() {
             return Err(Error::new(
@@ -128,10 +129,10 @@ impl Backend for Packet {
         let mut classifier = Classifier::new(intake, &device.link, host);
         let mut queues = Vec::new();
         let mut group = None;
-        for seat in &*seats {
-            let _near = seat.plan.visit();
+        for slice in &*resources {
+            let _near = slice.cpus.visit();
             let queue = if intake.receives() { self.receiver()? } else { self.sender()? };
-            if intake.receives() && seats.len() > 1 {
+            if intake.receives() && resources.len() > 1 {
                 let joined = queue.socket.join_fanout(group, !intake.outgoing);
                 let joined = joined.or_explain(spec, "share the device between slices");
                 let advice = format!(
@@ -146,13 +147,13 @@ impl Backend for Packet {
             queues.push(queue);
         }
         let mut opened = Opened::new(
-            "packet",
+            Backend::Packet,
             self.mode(),
             if self.mode() == "socket" { "batch" } else { "kernel" },
         );
         // Only now, so that no frame is seen twice or by a slice that does not keep its flow.
         for queue in queues.iter_mut().filter(|_| intake.receives()) {
-            opened.gauges.push(queue.listen(spec, &classifier, Listener::All)?);
+            opened.missed_counters.push(queue.listen(spec, &classifier, Listener::All)?);
         }
         if matches!(intake.scope, Scope::Transit | Scope::Everything) {
             match classifier.attach_tcx(spec, Hook::TcxIngress, Take::Drop) {
@@ -186,7 +187,7 @@ impl PacketQueue {
         spec: &PortSpec,
         classifier: &Classifier,
         listener: Listener,
-    ) -> Result<Gauge> {
+    ) -> Result<MissedCounter> {
         self.recheck = classifier.filter(Arc::clone(&self.socket), listener).map_err(|error| {
             Error::io(spec, "attach the socket filter", &error)
                 .fix("if a filter is given, try a shorter one")
@@ -223,7 +224,13 @@ fn fill(frame: &mut Frame, slot: &Slot<'_>, socket: &Socket) -> bool {
 }
 
 impl Queue for PacketQueue {
-    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
+    fn receive(
+        &mut self,
+        limit: usize,
+        arrival: Arrival,
+        out: &mut Vec<Frame>,
+        pool: &mut CountedPool,
+    ) {
         let Some(reader) = &mut self.reader else { return };
         let mut large = 0;
         let end = out.len() + limit;
@@ -237,26 +244,26 @@ impl Queue for PacketQueue {
             };
             let wanted = slot.len.min(self.snap);
             let len = wanted + slot.tag.map_or(0, |tag| tag.len());
-            if len > stock.pool.longest() {
+            if len > pool.buffers.longest() {
                 let _ = slot.queued.then(|| self.socket.receive(&mut []));
                 self.counts.count_received(len);
-                stock.books.dropped.add(reason::TOO_LONG, 1);
+                pool.counters.dropped.add(reason::TOO_LONG, 1);
             } else if slot.bytes.len() < wanted && !slot.queued {
                 // The socket's buffer had no room for the rest.
                 self.socket.count_missed(1);
             } else {
-                let Some(mut frame) = stock.pool.alloc(len) else {
+                let Some(mut frame) = pool.buffers.alloc(len) else {
                     self.starved = true;
                     break;
                 };
                 large += usize::from(frame.is_large());
                 if !fill(&mut frame, &slot, &self.socket) {
                     self.socket.count_missed(1);
-                    stock.pool.free(frame);
+                    pool.buffers.free(frame);
                 } else if let Some(recheck) = &mut self.recheck
                     && !recheck.wants(&frame, slot.tag.is_some())
                 {
-                    stock.pool.free(frame);
+                    pool.buffers.free(frame);
                 } else {
                     frame.set_origin(
                         arrival.port,
@@ -270,34 +277,30 @@ impl Queue for PacketQueue {
         }
     }
 
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
-        virtio::send(frames, stock, &mut self.counts, |frames| {
+    fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
+        virtio::send(frames, pool, &mut self.counts, |frames| {
             self.socket.send(frames.iter().map(|frame| (virtio::header(frame), &frame[..])))
         });
+        0
     }
 
-    fn offloads(&self) -> Offloads {
-        Offloads::SuperFrames
+    fn capabilities(&self) -> Capabilities {
+        let rx_delay = self.reader.as_ref().map_or(Duration::ZERO, Reader::delay);
+        Capabilities { rx_delay, ..Capabilities::new(Offloads::SuperFrames) }
     }
 
-    fn source(&self) -> Source<'_> {
-        let wire = |reader: &Reader| Source::Wire {
-            readable: self.socket.as_fd(),
-            capacity: reader.capacity(),
+    fn rx_state(&self) -> RxState<'_> {
+        let source = match &self.reader {
+            Some(reader) => {
+                RxSource::Wire { readable: self.socket.as_fd(), capacity: reader.capacity() }
+            }
+            None => RxSource::TxOnly,
         };
-        self.reader.as_ref().map_or(Source::Silent, wire)
+        RxState { source, starved: self.starved }
     }
 
-    fn delay(&self) -> Duration {
-        self.reader.as_ref().map_or(Duration::ZERO, Reader::delay)
-    }
-
-    fn starved(&self) -> bool {
-        self.starved
-    }
-
-    fn counts(&mut self) -> PortCounts {
-        PortCounts { missed: self.socket.missed(), ..self.counts }
+    fn stats(&mut self) -> QueueStats {
+        PortCounts { missed: self.socket.missed(), ..self.counts }.into()
     }
 }
 

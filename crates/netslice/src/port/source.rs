@@ -1,13 +1,17 @@
 //! A source that owns its thread: code that may block, and that feeds frames into slice 0.
 
 use super::pcap::FileStatus;
-use super::{Arrival, Backend, Host, LARGE_BURST, Opened, PortSpec, Queue, Seat, Source};
-use crate::account::{PortCounts, reason};
-use crate::error::OrExplain;
+use super::{
+    Arrival, Driver, Host, LARGE_BURST, Opened, PortSpec, Queue, RxSource, RxState, SliceResources,
+};
+use super::{Backend, Capabilities, QueueStats};
+use crate::base::account::{PortCounts, reason};
+use crate::base::error::OrExplain;
 use crate::frame::Frame;
-use crate::slice::Signals;
-use crate::stage::{Offloads, Stock};
-use crate::{Error, Result, bell};
+use crate::frame::{CountedPool, Offloads};
+use crate::sys::run_signals::RunSignals;
+use crate::sys::wakeup;
+use crate::{Error, ErrorKind, Result};
 use rtrb::{Consumer, Producer, RingBuffer};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -27,7 +31,7 @@ pub struct Feed {
     lengths: Producer<usize>,
     bytes: Producer<u8>,
     asleep: Arc<AtomicU64>,
-    signals: Arc<Signals>,
+    signals: Arc<RunSignals>,
 }
 
 impl Feed {
@@ -42,7 +46,7 @@ impl Feed {
         while !self.has_ended() {
             if !self.lengths.is_full() && self.bytes.push_entire_slice(frame).is_ok() {
                 let _ = self.lengths.push(frame.len());
-                if bell::must_ring(&*self.asleep) {
+                if wakeup::needs_wakeup(&*self.asleep) {
                     self.signals.wakers[0].wake();
                 }
                 return Ok(());
@@ -50,7 +54,7 @@ impl Feed {
             std::thread::sleep(pause);
             pause = (2 * pause).min(RETRY.1);
         }
-        Err(Error::new(&self.name, "the run has ended"))
+        Err(Error::new(&self.name, "the run has ended").with_kind(ErrorKind::Stopped))
     }
 
     /// Whether the run has ended. A source that waits for something else should look now and then.
@@ -61,8 +65,8 @@ impl Feed {
 
 pub struct Threaded(pub PortSpec, pub Body);
 
-impl Backend for Threaded {
-    fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+impl Driver for Threaded {
+    fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
         let Threaded(spec, body) = *self;
         let body = body.lock().unwrap_or_else(PoisonError::into_inner).take();
         let body = body.ok_or_else(|| Error::new(&spec, "a source runs only once"))?;
@@ -70,12 +74,14 @@ impl Backend for Threaded {
         let bytes = RingBuffer::new(BYTES);
         let asleep = Arc::default();
         let name = spec.to_string();
-        let signals = Arc::clone(&seats[0].signals);
+        let signals = Arc::clone(&resources[0].signals);
         let mut feed =
             Feed { name, lengths: lengths.0, bytes: bytes.0, asleep: Arc::clone(&asleep), signals };
         let run = move || {
             let outcome = catch_unwind(AssertUnwindSafe(|| body(&mut feed)));
-            let outcome = outcome.unwrap_or_else(|_| Err(Error::new(&feed.name, "it panicked")));
+            let outcome = outcome.unwrap_or_else(|_| {
+                Err(Error::new(&feed.name, "it panicked").with_kind(ErrorKind::Panicked))
+            });
             let signals = Arc::clone(&feed.signals);
             outcome
                 .err()
@@ -91,9 +97,11 @@ impl Backend for Threaded {
             .spawn(run)
             .or_explain(&spec, "start a thread")?;
         let mut rings = Some((lengths.1, bytes.1, asleep));
-        let queues =
-            seats.iter().map(|_| FeedQueue { rings: rings.take(), counts: PortCounts::default() });
-        let opened = Opened::new("source", "thread", "batch").with_one_queue_each(queues.collect());
+        let queues = resources
+            .iter()
+            .map(|_| FeedQueue { rings: rings.take(), counts: PortCounts::default() });
+        let opened =
+            Opened::new(Backend::Source, "thread", "batch").with_one_queue_each(queues.collect());
         Ok(Opened { file: Some(Arc::<FileStatus>::default()), queue_count: 1, ..opened })
     }
 }
@@ -104,11 +112,17 @@ struct FeedQueue {
 }
 
 impl Queue for FeedQueue {
-    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
+    fn receive(
+        &mut self,
+        limit: usize,
+        arrival: Arrival,
+        out: &mut Vec<Frame>,
+        pool: &mut CountedPool,
+    ) {
         let (Some((lengths, bytes, _)), mut large) = (&mut self.rings, 0) else { return };
         for _ in 0..limit {
             let next = lengths.peek().ok().filter(|_| large < LARGE_BURST);
-            let Some(mut frame) = next.and_then(|&len| stock.pool.alloc(len)) else { break };
+            let Some(mut frame) = next.and_then(|&len| pool.buffers.alloc(len)) else { break };
             let _ = (lengths.pop(), bytes.pop_entire_slice(&mut frame));
             frame.set_origin(arrival.port, arrival.time);
             large += usize::from(frame.is_large());
@@ -117,31 +131,32 @@ impl Queue for FeedQueue {
         }
     }
 
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
-        stock.discard_all(frames.drain(..), reason::READ_ONLY);
+    fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
+        pool.discard_all(frames.drain(..), reason::READ_ONLY);
+        0
     }
 
-    fn offloads(&self) -> Offloads {
-        Offloads::SuperFrames
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::new(Offloads::SuperFrames)
     }
 
-    fn source(&self) -> Source<'_> {
-        let Some((lengths, ..)) = &self.rings else { return Source::Silent };
+    fn rx_state(&self) -> RxState<'_> {
+        let Some((lengths, ..)) = &self.rings else { return RxSource::TxOnly.into() };
         let ended = lengths.is_abandoned();
         fence(Ordering::Acquire);
         if ended && lengths.is_empty() {
-            Source::Ended
+            RxSource::Ended.into()
         } else {
-            Source::OnDemand { ready: !lengths.is_empty() }
+            RxSource::OnDemand { ready: !lengths.is_empty() }.into()
         }
     }
 
-    fn doze(&mut self, listening: bool) -> Option<Duration> {
-        self.rings.iter().filter(|_| listening).for_each(|(.., asleep)| bell::doze(&**asleep));
+    fn arm_wakeup(&mut self, listening: bool) -> Option<Duration> {
+        self.rings.iter().filter(|_| listening).for_each(|(.., asleep)| wakeup::arm(&**asleep));
         None
     }
 
-    fn counts(&mut self) -> PortCounts {
-        self.counts
+    fn stats(&mut self) -> QueueStats {
+        self.counts.into()
     }
 }

@@ -1,5 +1,6 @@
 //! The one spelling of a port: `KIND:NAME[,key=value…]`.
 
+use super::Cable;
 use super::pcap::FileSpec;
 use super::peer::PeerSpec;
 use super::source::{Body, Feed};
@@ -30,6 +31,7 @@ pub(super) enum Kind {
     /// The holder's end of the channels of another port.
     Share,
     Source,
+    Simulated,
 }
 
 impl Kind {
@@ -85,6 +87,7 @@ pub struct PortSpec {
     pub(super) file: FileSpec,
     pub(super) peer: PeerSpec,
     pub(super) source: Option<Body>,
+    pub(super) cable: Option<Arc<Cable>>,
     pub(super) namespace: Option<crate::kernel::Namespace>,
     pub(super) size: usize,
     pub(super) flows: usize,
@@ -115,6 +118,26 @@ impl PortSpec {
         PortSpec { source: Some(source), ..Self::new(name, Kind::Source, name) }
     }
 
+    /// A port of a harness that has no real counterpart.
+    pub(crate) fn simulated(name: &str, cable: Arc<Cable>) -> Self {
+        let mac = cable.settings.mac;
+        PortSpec { cable: Some(cable), mac, ..Self::new(name, Kind::Simulated, name) }
+    }
+
+    /// The port of a harness that stands in for this one. It keeps its name, `filter=` and `addr=`.
+    pub(crate) fn replaced_by(&self, cable: Arc<Cable>) -> Self {
+        PortSpec {
+            filter: self.filter.clone(),
+            addresses: self.addresses.clone(),
+            ..Self::simulated(&self.text, cable)
+        }
+    }
+
+    /// The address of its `mac=`.
+    pub(crate) fn mac(&self) -> Option<netslice_wire::Mac> {
+        self.mac
+    }
+
     /// The port for the channels that this one offers with `share=`.
     pub(crate) fn hub(&self) -> Option<Self> {
         let path = self.peer.share.as_ref()?.display().to_string();
@@ -138,6 +161,7 @@ impl PortSpec {
             file: FileSpec::default(),
             peer: PeerSpec::default(),
             source: None,
+            cable: None,
             namespace: None,
             size: 64,
             flows: 1,
@@ -249,7 +273,7 @@ impl PortSpec {
                 "mac",
             ],
             Kind::Channel => &["filter", "spread", "inner", "user", "addr", "mac"],
-            Kind::Share | Kind::Source => &[],
+            Kind::Share | Kind::Source | Kind::Simulated => &[],
         }
     }
 

@@ -5,12 +5,15 @@
 //! sees no other device. Marks tell both programs which frames have been through us already.
 
 use super::classifier::{Classifier, Take};
-use super::{Arrival, Backend, Device, Host, Intake, LARGE_BURST, Opened, PortSpec, Queue, Seat};
-use super::{Source, virtio};
-use crate::account::{PortCounts, reason};
-use crate::error::OrExplain;
+use super::{
+    Arrival, Device, Driver, Host, Intake, LARGE_BURST, Opened, PortSpec, Queue, SliceResources,
+};
+use super::{Backend, Capabilities, QueueStats};
+use super::{RxSource, RxState, virtio};
+use crate::base::account::{PortCounts, reason};
+use crate::base::error::OrExplain;
 use crate::frame::SMALL_FRAME;
-use crate::stage::{Offloads, Stock};
+use crate::frame::{CountedPool, Offloads};
 use crate::sys::{bpf::Hook, errno, netlink::Netlink, tap::Tap};
 use crate::{Error, Frame, Result};
 use std::io;
@@ -101,8 +104,8 @@ fn explain(spec: &PortSpec, error: &io::Error) -> Error {
     }
 }
 
-impl Backend for TapDevice {
-    fn open(self: Box<Self>, seats: &mut [Seat<'_>], host: &Host) -> Result<Opened> {
+impl Driver for TapDevice {
+    fn open(self: Box<Self>, resources: &mut [SliceResources], host: &Host) -> Result<Opened> {
         let capacity = self.spec.ring.unwrap_or(DEFAULT_RING);
         let queue = |slice| {
             let own =
@@ -117,10 +120,13 @@ impl Backend for TapDevice {
                 starved: false,
             })
         };
-        let queues = (0..seats.len()).map(queue).collect::<Result<Vec<_>>>()?;
+        let queues = (0..resources.len()).map(queue).collect::<Result<Vec<_>>>()?;
         let mode = if self.multi_queue { "multi-queue" } else { "single-queue" };
-        let mut opened =
-            Opened::new(if self.wire.is_some() { "host" } else { "tap" }, mode, "batch");
+        let mut opened = Opened::new(
+            if self.wire.is_some() { Backend::Host } else { Backend::Tap },
+            mode,
+            "batch",
+        );
         if let Some(wire) = &self.wire {
             opened.classifiers = self.divert(wire, host)?;
         }
@@ -147,14 +153,20 @@ struct TapQueue {
 }
 
 impl Queue for TapQueue {
-    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
+    fn receive(
+        &mut self,
+        limit: usize,
+        arrival: Arrival,
+        out: &mut Vec<Frame>,
+        pool: &mut CountedPool,
+    ) {
         let mut larges = 0;
         for _ in 0..if self.capacity.is_some() { limit } else { 0 } {
             // The length is not known beforehand, so a small buffer overflows into a large one.
-            let buffers = [SMALL_FRAME, Frame::MAX_LEN].map(|len| stock.pool.alloc(len));
+            let buffers = [SMALL_FRAME, Frame::MAX_LEN].map(|len| pool.buffers.alloc(len));
             self.starved = buffers.iter().any(Option::is_none);
             let [Some(mut small), Some(mut large)] = buffers else {
-                return buffers.into_iter().flatten().for_each(|spare| stock.pool.free(spare));
+                return buffers.into_iter().flatten().for_each(|spare| pool.buffers.free(spare));
             };
             let read = self.tap.read(&mut small, &mut large[SMALL_FRAME..]);
             let (mut frame, spare) = match read {
@@ -165,11 +177,11 @@ impl Queue for TapQueue {
                 }
                 _ => (small, large),
             };
-            stock.pool.free(spare);
-            let Ok((header, len)) = read else { return stock.pool.free(frame) };
+            pool.buffers.free(spare);
+            let Ok((header, len)) = read else { return pool.buffers.free(frame) };
             self.counts.count_received(len);
             if len >= Frame::MAX_LEN {
-                stock.discard(frame, reason::TOO_LONG);
+                pool.discard(frame, reason::TOO_LONG);
             } else {
                 frame.truncate(len);
                 frame.set_offload(virtio::offload(header));
@@ -182,28 +194,26 @@ impl Queue for TapQueue {
         }
     }
 
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
-        virtio::send(frames, stock, &mut self.counts, |frames| {
+    fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
+        virtio::send(frames, pool, &mut self.counts, |frames| {
             self.tap.write(virtio::header(&frames[0]), &frames[0]).map(|()| 1)
         });
+        0
     }
 
-    fn offloads(&self) -> Offloads {
-        Offloads::SuperFrames
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::new(Offloads::SuperFrames)
     }
 
-    fn source(&self) -> Source<'_> {
-        self.capacity.map_or(Source::Silent, |capacity| Source::Wire {
-            readable: self.tap.as_fd(),
-            capacity,
-        })
+    fn rx_state(&self) -> RxState<'_> {
+        let source = match self.capacity {
+            Some(capacity) => RxSource::Wire { readable: self.tap.as_fd(), capacity },
+            None => RxSource::TxOnly,
+        };
+        RxState { source, starved: self.starved }
     }
 
-    fn starved(&self) -> bool {
-        self.starved
-    }
-
-    fn counts(&mut self) -> PortCounts {
-        self.counts
+    fn stats(&mut self) -> QueueStats {
+        self.counts.into()
     }
 }

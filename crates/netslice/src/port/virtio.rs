@@ -1,8 +1,8 @@
 //! Virtio-net headers (Virtio 1.2 §5.1.6), which carry the offload state to and from the kernel.
 
 use crate::Frame;
-use crate::account::{PortCounts, reason};
-use crate::stage::{Offloads, Stock};
+use crate::base::account::{PortCounts, reason};
+use crate::frame::{CountedPool, Offloads};
 use crate::sys::{errno, packet::VirtioHeader};
 use netslice_wire::{Offload, header::Tcp};
 use std::io;
@@ -50,7 +50,7 @@ pub fn header(frame: &Frame) -> VirtioHeader {
 /// or the first one's error.
 pub fn send(
     frames: &mut Vec<Frame>,
-    stock: &mut Stock,
+    pool: &mut CountedPool,
     counts: &mut PortCounts,
     write: impl Fn(&[Frame]) -> io::Result<usize>,
 ) {
@@ -61,18 +61,18 @@ pub fn send(
             }
             Ok(sent) => frames.drain(..sent).for_each(|frame| {
                 counts.count_sent(frame.len());
-                stock.pool.free(frame);
+                pool.buffers.free(frame);
             }),
-            Err(libc::EMSGSIZE) => stock.discard(frames.remove(0), reason::TOO_LONG),
+            Err(libc::EMSGSIZE) => pool.discard(frames.remove(0), reason::TOO_LONG),
             // Before Linux 6.2, the header cannot describe a UDP super-frame.
             Err(libc::EINVAL) if frames[0].offload().segment_size().is_some() => {
                 let whole = frames.remove(0);
                 let before = frames.len();
-                stock.adapt(whole, Offloads::Checksums, frames);
+                pool.adapt(whole, Offloads::Checksums, frames);
                 let segments = frames.len() - before;
                 frames.rotate_right(segments);
             }
-            Err(_) => stock.discard(frames.remove(0), reason::TX_REFUSED),
+            Err(_) => pool.discard(frames.remove(0), reason::TX_REFUSED),
         }
     }
 }

@@ -1,37 +1,10 @@
 //! Dividing the machine into slices.
 
-use super::CpuSet;
 use super::topology::Cpu;
+use super::{CpuSet, Placement};
 use crate::{Error, Result};
 use serde::Serialize;
 use std::collections::BTreeMap;
-use std::fmt;
-
-/// Where our half of a slice (the u-peer) runs, relative to the kernel's (the k-peer).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Placement {
-    /// On the two hardware threads of one core
-    Sibling,
-    /// On two cores that share a cache
-    SameCache,
-    /// Both on one CPU
-    SameCore,
-    /// Wherever the scheduler likes
-    Unpinned,
-}
-
-impl fmt::Display for Placement {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(match self {
-            Placement::Sibling => "sibling",
-            Placement::SameCache => "same-cache",
-            Placement::SameCore => "same-core",
-            Placement::Unpinned => "unpinned",
-        })
-    }
-}
 
 /// One share of the machine.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -47,20 +20,6 @@ pub struct SlicePlan {
     pub node: Option<usize>,
 }
 
-impl SlicePlan {
-    /// Moves the calling thread to the slice until the result is dropped, so that the memory which
-    /// the kernel allocates for it meanwhile is local.
-    pub(crate) fn visit(&self) -> impl Drop + use<> {
-        struct Return(Option<CpuSet>);
-        impl Drop for Return {
-            fn drop(&mut self) {
-                let _ = self.0.as_ref().map(CpuSet::pin);
-            }
-        }
-        Return(CpuSet::allowed().ok().filter(|_| self.u_peer.pin().is_ok()))
-    }
-}
-
 /// How the machine is divided.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -73,6 +32,9 @@ pub struct Plan {
     pub queues: Vec<Option<usize>>,
     /// What could be better.
     pub notes: Vec<String>,
+    /// All the CPUs that the run may use. Stages can be mapped to those that the slices leave free.
+    #[serde(skip)]
+    pub(crate) usable_cpus: CpuSet,
 }
 
 /// What the ports and the user ask for.
@@ -94,18 +56,8 @@ impl Plan {
         let cores = cores(cpus, request.node);
         let queues = request.queues.iter().flatten().max().copied();
         let wanted = request.slices.unwrap_or(queues.unwrap_or(1).min(cpus.len()));
-        let fits = |placement| pairs(&cores, placement).len() >= wanted;
-        let placement = request.placement.unwrap_or(match () {
-            () if !request.pins => Placement::Unpinned,
-            () if queues.is_none() => Placement::SameCore,
-            () if fits(Placement::Sibling) => Placement::Sibling,
-            // Two slices on the threads of one core would only compete for it.
-            () if request.slices.is_none() && cores.iter().all(|core| core.len() > 1) => {
-                Placement::Sibling
-            }
-            () if fits(Placement::SameCache) => Placement::SameCache,
-            () => Placement::SameCore,
-        });
+        let placement =
+            request.placement.unwrap_or_else(|| best_placement(&cores, request, wanted));
         let pairs = pairs(&cores, placement);
         let count = request.slices.unwrap_or(wanted.min(pairs.len()).max(1));
         let all: CpuSet = cpus.iter().map(|cpu| cpu.id).collect();
@@ -137,7 +89,41 @@ impl Plan {
                 notes.push(format!("{count} slices are not on the NIC's NUMA node {node}"));
             }
         }
-        Ok(Plan { placement, slices, queues: request.queues.clone(), notes })
+        Ok(Plan { placement, slices, queues: request.queues.clone(), notes, usable_cpus: all })
+    }
+
+    /// The plan of a harness. It has every CPU, so that a test means the same on any machine.
+    pub(super) fn simulated(ports: usize, slices: usize, cpus: CpuSet) -> Plan {
+        let slice =
+            |index| SlicePlan { index, k_peer: cpus.clone(), u_peer: cpus.clone(), node: None };
+        Plan {
+            placement: Placement::Unpinned,
+            slices: (0..slices).map(slice).collect(),
+            queues: vec![None; ports],
+            notes: Vec::new(),
+            usable_cpus: cpus,
+        }
+    }
+}
+
+/// The placement for `slices` slices, unless the user has chosen one.
+fn best_placement(cores: &[Vec<Cpu>], request: &Request, slices: usize) -> Placement {
+    if !request.pins {
+        return Placement::Unpinned;
+    }
+    // Ports in memory have no k-peer to be near.
+    if request.queues.iter().all(Option::is_none) {
+        return Placement::SameCore;
+    }
+    let fits = |placement| pairs(cores, placement).len() >= slices;
+    // Fewer slices are better than two on the threads of one core, which would compete for it.
+    let may_shrink = request.slices.is_none() && cores.iter().all(|core| core.len() > 1);
+    if fits(Placement::Sibling) || may_shrink {
+        Placement::Sibling
+    } else if fits(Placement::SameCache) {
+        Placement::SameCache
+    } else {
+        Placement::SameCore
     }
 }
 

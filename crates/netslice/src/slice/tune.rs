@@ -2,7 +2,7 @@
 
 use super::topology::entries;
 use super::{CpuSet, Placement, Plan};
-use crate::error::describe;
+use crate::base::error::describe;
 use crate::port::Device;
 use crate::sys::ethtool::{self, Channels};
 use rustix::thread::Pid;
@@ -227,6 +227,7 @@ mod tests {
             SlicePlan { index, k_peer, u_peer, node: None }
         };
         let plan = Plan {
+            usable_cpus: CpuSet::default(),
             placement: Placement::Sibling,
             slices: vec![slice(0), slice(1)],
             queues: vec![],

@@ -1,83 +1,93 @@
 //! A stage's whole view of the world.
 
-use super::Stock;
-use crate::account::reason;
-use crate::frame::SMALL_FRAME;
+use crate::base::account::reason;
+use crate::frame::{CountedPool, SMALL_FRAME};
 use crate::port::PortInfo;
 use crate::{Batch, Error, Frame, Result, Time};
 use netslice_wire::Mac;
 use serde::Serialize;
 use std::fmt::Display;
 
-/// What a stage may know about a port.
+/// The state of a port, as the stages on one thread see it.
 #[derive(Clone, Copy, Default)]
 #[repr(align(128))]
 pub(crate) struct PortView {
+    /// How many frames the port takes in this turn without loss.
     pub room: usize,
     pub mtu: usize,
     pub mac: Option<Mac>,
     pub is_down: bool,
-    /// A stage wants nothing from this port for now.
+    /// Whether a stage has asked that nothing be received from this port for now.
     pub paused: bool,
 }
 
 #[repr(align(128))]
 pub(crate) struct Output {
+    /// What the stage has sent, until the dispatcher takes it.
     pub frames: Batch,
-    /// The port that they will reach unless a stage turns them aside. Where there is none, this is
-    /// the index of one more view, after the ports'.
+    /// The port that the frames will reach, unless a later stage diverts them. Without such a
+    /// port, this is the index of one more view after the ports', which stands for all of them.
     pub port: usize,
 }
 
-/// The part of a context that belongs to one instance of a stage, and moves with it.
+/// The inputs, outputs and timer of one replica of a stage. It moves with the replica in a remap.
 #[repr(align(128))]
-pub(crate) struct Desk {
+pub(crate) struct StageIo {
     pub outputs: Vec<Output>,
     /// For each input, the ports that feed it directly.
-    pub feeds: Vec<Vec<usize>>,
-    /// Frames for each replica; empty unless the stage asked to hand frames off.
-    pub handed: Vec<Batch>,
+    pub input_ports: Vec<Vec<usize>>,
+    /// For each replica, the frames handed off to it. Empty unless the stage needs handoffs.
+    pub handoffs: Vec<Batch>,
+    /// The input of the batch that is being processed.
     pub input: usize,
-    pub wake: Time,
+    /// When the stage's timer is due.
+    pub timer: Time,
+    /// The output for whose room the stage wants its timer called.
     pub awaited_output: Option<usize>,
-    pub most_room: usize,
+    /// A cap on the room of every output, which is how `--count` stops a generator.
+    pub max_room: usize,
     pub done: bool,
     pub replica: usize,
     pub replicas: usize,
 }
 
-impl Desk {
-    /// Output *n* leads to `ports[n]`, and has room for `frames`, so that it need not grow.
-    pub fn new(ports: impl IntoIterator<Item = usize>, frames: usize) -> Self {
-        let output = |port| Output { frames: Batch::with_capacity(frames), port };
+impl StageIo {
+    /// Output *n* leads to `ports[n]`. Each has the `capacity` of a whole pool, so it never grows.
+    pub fn new(ports: impl IntoIterator<Item = usize>, capacity: usize) -> Self {
+        let output = |port| Output { frames: Batch::with_capacity(capacity), port };
         let outputs: Vec<_> = ports.into_iter().map(output).collect();
-        Desk {
-            feeds: outputs.iter().map(|output| vec![output.port]).collect(),
+        StageIo {
+            input_ports: outputs.iter().map(|output| vec![output.port]).collect(),
             outputs,
-            handed: Vec::new(),
+            handoffs: Vec::new(),
             input: 0,
-            wake: Time::NEVER,
+            timer: Time::NEVER,
             awaited_output: None,
-            most_room: usize::MAX,
+            max_room: usize::MAX,
             done: false,
             replica: 0,
             replicas: 1,
         }
     }
 
-    #[inline]
-    fn room(&self, output: usize, ports: &[PortView]) -> usize {
-        let room = |out: &Output| {
-            Some(ports.get(out.port)?.room.min(self.most_room).saturating_sub(out.frames.len()))
-        };
-        self.outputs.get(output).and_then(room).unwrap_or(0)
+    /// False for a replica that is left over from an earlier mapping, and gets no frames.
+    pub fn is_active(&self) -> bool {
+        self.replica < self.replicas
     }
 
     #[inline]
-    pub fn next_wake(&self, now: Time, ports: &[PortView]) -> Time {
+    fn room(&self, output: usize, ports: &[PortView]) -> usize {
+        let Some(output) = self.outputs.get(output) else { return 0 };
+        let Some(port) = ports.get(output.port) else { return 0 };
+        port.room.min(self.max_room).saturating_sub(output.frames.len())
+    }
+
+    /// When the stage's timer is to be called, which is `now` if the awaited output has room.
+    #[inline]
+    pub fn next_timer(&self, now: Time, ports: &[PortView]) -> Time {
         match self.awaited_output {
             Some(output) if self.room(output, ports) > 0 => now,
-            _ => self.wake,
+            _ => self.timer,
         }
     }
 }
@@ -101,25 +111,28 @@ impl Desk {
 /// }
 /// ```
 pub struct Context {
-    /// In a box, like the stock's books, so that changing places with another costs two words.
-    pub(crate) desk: Box<Desk>,
-    pub(crate) stock: Stock,
+    /// That of the running stage, or between stages the thread's own, whose outputs are the ports.
+    /// It is boxed, so that entering a stage only swaps a pointer.
+    pub(crate) io: Box<StageIo>,
+    pub(crate) pool: CountedPool,
     pub(crate) now: Time,
+    /// One view for each port, and a last one for the outputs that lead to no single port.
     pub(crate) ports: Vec<PortView>,
     pub(crate) infos: Vec<PortInfo>,
     pub(crate) failure: Option<Error>,
-    /// The fields of the answer to the command in hand.
+    /// The JSON form of the answer to the current command.
     pub(crate) answer: Option<serde_json::Value>,
 }
 
 impl Context {
-    pub(crate) fn new(stock: Stock, ports: usize) -> Self {
+    pub(crate) fn new(pool: CountedPool, io: StageIo, infos: Vec<PortInfo>) -> Self {
+        let view = |info: &PortInfo| PortView { mac: info.mac, ..PortView::default() };
         Context {
-            desk: Desk::new(0..ports, stock.pool.size().frames()).into(),
-            ports: vec![PortView { mtu: 1500, ..PortView::default() }; ports + 1],
-            stock,
+            io: Box::new(io),
+            pool,
             now: Time::default(),
-            infos: Vec::new(),
+            ports: infos.iter().map(view).chain([PortView::default()]).collect(),
+            infos,
             failure: None,
             answer: None,
         }
@@ -127,7 +140,7 @@ impl Context {
 
     #[inline]
     fn view(&self, output: usize) -> Option<&PortView> {
-        self.ports.get(self.desk.outputs.get(output)?.port)
+        self.ports.get(self.io.outputs.get(output)?.port)
     }
 
     /// The time, read once for each turn of the loop.
@@ -140,42 +153,42 @@ impl Context {
     /// is one in each slice.
     #[inline]
     pub fn replica(&self) -> usize {
-        self.desk.replica
+        self.io.replica
     }
 
     /// How many replicas there are at present.
     #[inline]
     pub fn replicas(&self) -> usize {
-        self.desk.replicas
+        self.io.replicas
     }
 
     /// The input that the current batch arrived on.
     #[inline]
     pub fn input(&self) -> usize {
-        self.desk.input
+        self.io.input
     }
 
     /// How many outputs there are.
     #[inline]
     pub fn outputs(&self) -> usize {
-        self.desk.outputs.len()
+        self.io.outputs.len()
     }
 
     /// The other side of a bump in the wire: inputs and outputs pair up as 0 and 1, 2 and 3, and so on. One
     /// without a partner is its own opposite.
     #[inline]
     pub fn opposite(&self) -> usize {
-        (self.desk.input ^ 1).min(self.desk.outputs.len().saturating_sub(1))
+        (self.io.input ^ 1).min(self.io.outputs.len().saturating_sub(1))
     }
 
     /// The port that an output leads to, straight or through stages that are bumps in the wire.
     pub fn port(&self, output: usize) -> Option<&PortInfo> {
-        self.infos.get(self.desk.outputs.get(output)?.port)
+        self.infos.get(self.io.outputs.get(output)?.port)
     }
 
     /// The first port that feeds an input directly.
     pub fn source(&self, input: usize) -> Option<&PortInfo> {
-        self.infos.get(*self.desk.feeds.get(input)?.first()?)
+        self.infos.get(*self.io.input_ports.get(input)?.first()?)
     }
 
     /// The MTU of the port that an output leads to.
@@ -197,7 +210,7 @@ impl Context {
     /// Sends a frame. If the port cannot take it, it is dropped and counted.
     #[inline]
     pub fn send(&mut self, output: usize, frame: Frame) {
-        match self.desk.outputs.get_mut(output) {
+        match self.io.outputs.get_mut(output) {
             Some(output) => output.frames.push(frame),
             None => self.discard(frame, reason::NO_SUCH_OUTPUT),
         }
@@ -206,7 +219,7 @@ impl Context {
     /// Sends a whole batch, at almost no cost for each frame.
     #[inline]
     pub fn send_all(&mut self, output: usize, batch: &mut Batch) {
-        match self.desk.outputs.get_mut(output) {
+        match self.io.outputs.get_mut(output) {
             Some(output) => output.frames.append(batch),
             None => self.discard_all(batch, reason::NO_SUCH_OUTPUT),
         }
@@ -216,13 +229,13 @@ impl Context {
     /// For stages that can wait, such as a generator.
     #[inline]
     pub fn room(&self, output: usize) -> usize {
-        self.desk.room(output, &self.ports)
+        self.io.room(output, &self.ports)
     }
 
     /// Gives a frame to the instance of this stage that is `replica`. See [`Needs::hands_off`](crate::Needs::hands_off).
     #[inline]
     pub fn hand_to(&mut self, replica: usize, frame: Frame) {
-        match self.desk.handed.get_mut(replica) {
+        match self.io.handoffs.get_mut(replica) {
             Some(frames) => frames.push(frame),
             None => self.discard(frame, reason::NO_SUCH_OUTPUT),
         }
@@ -231,25 +244,25 @@ impl Context {
     /// Drops a frame, and counts it under `reason`, such as `"no_route"`.
     #[inline]
     pub fn discard(&mut self, frame: Frame, reason: &'static str) {
-        self.stock.discard(frame, reason);
+        self.pool.discard(frame, reason);
     }
 
     /// Drops a whole batch, and counts it under `reason`.
     #[inline]
     pub fn discard_all(&mut self, batch: &mut Batch, reason: &'static str) {
-        self.stock.discard_all(batch.drain(), reason);
+        self.pool.discard_all(batch.drain(), reason);
     }
 
     /// Ends a frame that has served its purpose.
     #[inline]
     pub fn consume(&mut self, frame: Frame) {
-        self.stock.consume(frame);
+        self.pool.consume(frame);
     }
 
     /// Ends a whole batch that has served its purpose.
     #[inline]
     pub fn consume_all(&mut self, batch: &mut Batch) {
-        self.stock.consume_all(&mut batch.0);
+        self.pool.consume_all(&mut batch.0);
     }
 
     /// Appends up to `count` new frames of `len` bytes to `batch`, as [`alloc`](Self::alloc) would
@@ -260,10 +273,10 @@ impl Context {
             return batch.0.extend((0..count).map_while(|_| self.alloc(len)));
         }
         let first = batch.len();
-        self.stock.pool.take_many(count, &mut batch.0);
+        self.pool.buffers.take_many(count, &mut batch.0);
         let now = self.now;
         batch[first..].iter_mut().for_each(|frame| frame.renew_from(len, 0, now));
-        self.stock.books.created += (batch.len() - first) as u64;
+        self.pool.counters.created += (batch.len() - first) as u64;
     }
 
     /// A new frame of `len` bytes, or `None` if the pool has no buffer for it.
@@ -271,7 +284,7 @@ impl Context {
     /// The bytes are left over from earlier packets, so write them all.
     #[inline]
     pub fn alloc(&mut self, len: usize) -> Option<Frame> {
-        let mut frame = self.stock.create(len)?;
+        let mut frame = self.pool.create(len)?;
         frame.set_timestamp(self.now);
         Some(frame)
     }
@@ -288,7 +301,7 @@ impl Context {
     /// timestamp and mark, and `ctl trace` follows it.
     #[inline]
     pub fn alloc_like(&mut self, original: &Frame, len: usize) -> Option<Frame> {
-        let mut frame = self.stock.create(len)?;
+        let mut frame = self.pool.create(len)?;
         frame.inherit(original);
         frame.set_offload(netslice_wire::Offload::NONE);
         Some(frame)
@@ -297,13 +310,13 @@ impl Context {
     /// Appends a frame to `batch` as it would be on a wire: with its checksum finished, and in
     /// segments if it is a super-frame.
     pub fn finish_offloads(&mut self, frame: Frame, batch: &mut Batch) {
-        self.stock.adapt(frame, crate::Offloads::None, &mut batch.0);
+        self.pool.adapt(frame, crate::Offloads::None, &mut batch.0);
     }
 
     /// A copy of a frame, with its port, timestamp, mark and offload state.
     #[inline]
     pub fn duplicate(&mut self, frame: &Frame) -> Option<Frame> {
-        let mut copy = self.stock.create(frame.len())?;
+        let mut copy = self.pool.create(frame.len())?;
         copy.become_copy_of(frame);
         Some(copy)
     }
@@ -311,7 +324,7 @@ impl Context {
     /// Adds to a counter of the stage's own, which the summary shows.
     #[inline]
     pub fn count(&mut self, name: &'static str, count: u64) {
-        self.stock.books.counters.add(name, count);
+        self.pool.counters.custom.add(name, count);
     }
 
     /// Makes the result of [`Stage::command`](crate::Stage::command) from a value that has both
@@ -327,21 +340,21 @@ impl Context {
     /// the earliest holds, and the call clears them all.
     #[inline]
     pub fn wake_at(&mut self, time: Time) {
-        self.desk.wake = self.desk.wake.min(time);
+        self.io.timer = self.io.timer.min(time);
     }
 
     /// Asks for one call of [`Stage::timer`](crate::Stage::timer) once `output` has
     /// [`room`](Self::room).
     #[inline]
     pub fn wake_on_room(&mut self, output: usize) {
-        self.desk.awaited_output = Some(output);
+        self.io.awaited_output = Some(output);
     }
 
     /// Stops or resumes receiving from the ports that feed `input`, in this slice. A file then waits,
     /// and the run does not end with it until it is resumed; a wire fills its ring.
     #[inline]
     pub fn set_paused(&mut self, input: usize, paused: bool) {
-        for &port in self.desk.feeds.get(input).into_iter().flatten() {
+        for &port in self.io.input_ports.get(input).into_iter().flatten() {
             self.ports[port].paused = paused;
         }
     }
@@ -349,17 +362,12 @@ impl Context {
     /// Says that this instance has nothing more to do. The run ends when all of the stage's have
     /// said so, and those of every stage without an input.
     pub fn done(&mut self) {
-        self.desk.done = true;
+        self.io.done = true;
     }
 
     /// Ends the whole run with an error, for what the stage cannot go on without.
     pub fn fail(&mut self, error: Error) {
         self.failure.get_or_insert(error);
-        self.desk.done = true;
-    }
-
-    #[inline]
-    pub(crate) fn next_wake(&self) -> Time {
-        self.desk.next_wake(self.now, &self.ports)
+        self.io.done = true;
     }
 }

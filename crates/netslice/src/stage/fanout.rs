@@ -1,7 +1,7 @@
 //! Making several frames of one: copies for many receivers, or fragments.
 
 use super::Context;
-use crate::account::reason;
+use crate::base::account::reason;
 use crate::frame::SMALL_FRAME;
 use crate::{Batch, Frame};
 use netslice_wire::{Fragments, Readdress};
@@ -49,7 +49,7 @@ impl Context {
             return self.discard(frame, "other_family");
         }
         let first = batch.len();
-        let pool = &mut self.stock.pool;
+        let pool = &mut self.pool.buffers;
         match frame.len() {
             ..=SMALL_FRAME => pool.take_many(others.len(), &mut batch.0),
             len => batch.0.extend(others.iter().map_while(|_| pool.alloc(len))),
@@ -58,7 +58,7 @@ impl Context {
         for (copy, &destination) in copies.iter_mut().zip(others) {
             readdress.to(destination, copy.become_copy_of(&frame));
         }
-        self.stock.books.created += copies.len() as u64;
+        self.pool.counters.created += copies.len() as u64;
         (copies.len()..others.len()).for_each(|_| self.count_lost_copy());
         readdress.to(last, &mut frame);
         batch.push(frame);
@@ -67,7 +67,7 @@ impl Context {
     /// Counts a frame that should have been made, as created and dropped for `no_buffer`.
     #[cold]
     pub fn count_lost_copy(&mut self) {
-        self.stock.books.created += 1;
-        self.stock.books.dropped.add(reason::NO_BUFFER, 1);
+        self.pool.counters.created += 1;
+        self.pool.counters.dropped.add(reason::NO_BUFFER, 1);
     }
 }

@@ -1,32 +1,11 @@
 //! Per-flow state that follows its flows from one replica to another.
 
-use crate::Time;
+use crate::{Bucket, Time};
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use std::any::Any;
 use std::hash::Hash;
 use std::time::Duration;
-
-/// A fixed share of all flows. Each belongs to one replica at a time, and moves as a whole.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Bucket(u16);
-
-impl Bucket {
-    /// How many there are.
-    pub const COUNT: usize = 1024;
-
-    /// The bucket of a key from the stage's [classifier](crate::Replication::ByFlow): its low bits.
-    #[inline]
-    pub const fn of(key: u32) -> Self {
-        Bucket((key % Self::COUNT as u32) as u16)
-    }
-
-    /// Its number, below [`COUNT`](Self::COUNT).
-    #[inline]
-    pub const fn index(self) -> usize {
-        self.0 as usize % Self::COUNT
-    }
-}
 
 /// State that is kept by bucket. [`FlowTable`] is one kind; implement this for others.
 pub trait Buckets: Any {
@@ -81,8 +60,9 @@ pub struct FlowTable<K, V> {
     len: usize,
     limit: usize,
     idle: Duration,
-    /// The next bucket to look through for idle flows, and when.
-    sweep: (usize, Time),
+    /// The next bucket to search for idle flows.
+    sweep_bucket: usize,
+    sweep_due: Time,
 }
 
 impl<K: Hash + Eq, V> FlowTable<K, V> {
@@ -94,7 +74,7 @@ impl<K: Hash + Eq, V> FlowTable<K, V> {
     pub fn new(limit: usize, idle: Duration) -> Self {
         let share = limit.div_ceil(Bucket::COUNT).min(1 << 16);
         let buckets = (0..Bucket::COUNT).map(|_| HashMap::with_capacity(share)).collect();
-        FlowTable { buckets, len: 0, limit, idle, sweep: (0, Time::default()) }
+        FlowTable { buckets, len: 0, limit, idle, sweep_bucket: 0, sweep_due: Time::default() }
     }
 
     /// The state of a flow, which counts as used at `now`.
@@ -146,8 +126,8 @@ impl<K: Hash + Eq, V> FlowTable<K, V> {
     /// `expired`. Returns when to call again, for [`Context::wake_at`](crate::Context::wake_at).
     #[inline]
     pub fn expire(&mut self, now: Time, mut expired: impl FnMut(K, V)) -> Time {
-        let (first, due) = self.sweep;
-        if now >= due {
+        if now >= self.sweep_due {
+            let first = self.sweep_bucket;
             for bucket in &mut self.buckets[first..first + Self::SWEPT] {
                 for (key, (_, value)) in
                     bucket.extract_if(|_, (used, _)| now.since(*used) > self.idle)
@@ -157,9 +137,10 @@ impl<K: Hash + Eq, V> FlowTable<K, V> {
                 }
             }
             let step = self.idle / (Bucket::COUNT / Self::SWEPT) as u32;
-            self.sweep = ((first + Self::SWEPT) % Bucket::COUNT, now + step);
+            self.sweep_bucket = (first + Self::SWEPT) % Bucket::COUNT;
+            self.sweep_due = now + step;
         }
-        if self.len == 0 { Time::NEVER } else { self.sweep.1 }
+        if self.len == 0 { Time::NEVER } else { self.sweep_due }
     }
 
     /// All flows, in no order.
@@ -186,7 +167,7 @@ impl<K: Hash + Eq + 'static, V: 'static> Buckets for FlowTable<K, V> {
         self.len -= ours.len();
         to.len += ours.len();
         std::mem::swap(ours, theirs);
-        // Nothing, unless the stage filed a flow under a bucket that was not its own.
+        // The receiver had flows here only if its stage filed some under a bucket that was not its own.
         for (key, entry) in ours.drain() {
             to.len -= usize::from(theirs.insert(key, entry).is_some());
         }

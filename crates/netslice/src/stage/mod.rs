@@ -1,36 +1,26 @@
 //! Stages: the logic of a packet processor, with no socket and no clock.
 
-mod apart;
+mod aligned;
 mod context;
 mod fanout;
-mod flow_key;
 mod flows;
-mod harness;
 mod needs;
 mod status;
-mod stock;
-mod table;
 
-pub(crate) use apart::Apart;
+pub(crate) use aligned::Apart;
 pub use context::Context;
-pub(crate) use context::Desk;
-pub(crate) use flow_key::FlowKeySlot;
-pub use flows::{Bucket, Buckets, FlowTable};
-pub use harness::Harness;
-pub(crate) use needs::Classifier;
-pub use needs::{Needs, Offloads, Replication};
+pub(crate) use context::StageIo;
+pub use flows::{Buckets, FlowTable};
+pub use needs::{Needs, Replication};
 pub use status::{Gauge, Health, Status};
-pub(crate) use stock::{Books, Stock};
-pub use table::{Table, TableReader};
 
-use crate::account::reason;
-use crate::{Batch, Error, Result, Time};
+use crate::{Batch, Error, PortSpec, Result};
 use std::any::Any;
 
 /// The logic of a packet processor. Each replica is an instance of its own.
 ///
 /// A stage gets its time, buffers and counters from the [`Context`], so the same code runs on a
-/// NIC and in the [`Harness`].
+/// NIC and in the [`Harness`](crate::Harness).
 ///
 /// ```
 /// use netslice::{Batch, Context, Harness, Stage};
@@ -72,7 +62,7 @@ pub trait Stage: Any + Send {
 
     /// Refuses what [`start`](Self::start) would, for a graph that is only checked. `outputs` has the
     /// port that each output leads to, where there is one.
-    fn check(&self, _outputs: &[Option<&crate::PortSpec>]) -> Result<()> {
+    fn check(&self, _outputs: &[Option<&PortSpec>]) -> Result<()> {
         Ok(())
     }
 
@@ -107,33 +97,4 @@ pub trait Stage: Any + Send {
 
     /// Called once after the last frame. What is sent here still leaves; what is kept is `held`.
     fn finish(&mut self, _cx: &mut Context) {}
-}
-
-/// Gives the stage frames from `input`, and drops what it leaves behind.
-#[inline]
-pub(crate) fn deliver(
-    stage: &mut dyn Stage,
-    input: usize,
-    handed: bool,
-    batch: &mut Batch,
-    cx: &mut Context,
-) {
-    cx.desk.input = input;
-    if handed {
-        stage.handed(batch, cx);
-    } else {
-        stage.process(batch, cx);
-    }
-    if !batch.is_empty() {
-        cx.discard_all(batch, reason::UNHANDLED);
-    }
-}
-
-/// Calls the stage's timer, which is due.
-#[inline]
-pub(crate) fn fire_timer(stage: &mut dyn Stage, cx: &mut Context) {
-    cx.desk.wake = Time::NEVER;
-    cx.desk.awaited_output = None;
-    cx.desk.input = 0;
-    stage.timer(cx);
 }

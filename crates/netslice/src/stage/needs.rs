@@ -1,23 +1,9 @@
 //! What a stage asks of the runtime.
 
-use crate::Frame;
-use crate::frame::PoolSize;
-use crate::port::Intake;
+use crate::frame::{FlowKeyFn, Frame, Offloads, PoolSize};
+use crate::port::{Intake, Requirements};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::{fmt, ops::RangeInclusive};
-
-/// The offload state that a stage or a port can take. The runtime does the rest before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Offloads {
-    /// Only frames as they would be on a wire.
-    #[default]
-    None,
-    /// Also frames with unfinished checksums.
-    Checksums,
-    /// Also super-frames of up to 64 KiB.
-    SuperFrames,
-}
 
 /// Whether several instances of a stage may share the traffic.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,16 +19,7 @@ pub enum Replication {
     Never,
 }
 
-/// A flow key that has data of its own.
-#[derive(Clone)]
-pub(crate) struct Classifier(pub Arc<dyn Fn(&mut Frame) -> u32 + Send + Sync>);
-
-impl fmt::Debug for Classifier {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("Classifier")
-    }
-}
-
+/// A command for `netslice ctl` that a stage has registered.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Command {
     pub usage: &'static str,
@@ -51,7 +28,7 @@ pub(crate) struct Command {
 }
 
 impl Command {
-    /// How many of its leading lower-case words there are, if `words` starts with them.
+    /// If `words` starts with the leading lower-case words of the usage, how many those are.
     pub fn matches(&self, words: &[&str]) -> Option<usize> {
         let fixed = self.usage.split(' ').take_while(|word| word.starts_with(char::is_lowercase));
         let count = fixed.clone().count();
@@ -76,8 +53,9 @@ pub struct Needs {
     pub(crate) offloads: Offloads,
     pub(crate) held: PoolSize,
     pub(crate) replication: Replication,
-    pub(crate) classifier: Option<Classifier>,
-    pub(crate) hands_off: bool,
+    /// A flow key with data of its own, in place of the one in `replication`.
+    pub(crate) custom_key: Option<FlowKeyFn>,
+    pub(crate) handoff: bool,
     pub(crate) small_packets: bool,
     pub(crate) timestamps: bool,
     pub(crate) unhurried: bool,
@@ -87,8 +65,6 @@ pub struct Needs {
     pub(crate) inputs: Option<RangeInclusive<usize>>,
     pub(crate) outputs: Option<RangeInclusive<usize>>,
     pub(crate) commands: Vec<Command>,
-    /// Buffers for frames on their way between threads.
-    pub(crate) in_transit: usize,
     intake: Intake,
     port_intakes: Vec<(usize, Intake)>,
 }
@@ -119,19 +95,19 @@ impl Needs {
 
     /// Says whether and how the stage may be replicated.
     pub fn replication(self, replication: Replication) -> Self {
-        Needs { replication, classifier: None, ..self }
+        Needs { replication, custom_key: None, ..self }
     }
 
     /// Like [`Replication::ByFlow`], for a key that needs data of its own.
     pub fn by_flow_with(self, key: impl Fn(&mut Frame) -> u32 + Send + Sync + 'static) -> Self {
         let by_flow = self.replication(Replication::ByFlow(Frame::flow_hash));
-        Needs { classifier: Some(Classifier(Arc::new(key))), ..by_flow }
+        Needs { custom_key: Some(FlowKeyFn(Arc::new(key))), ..by_flow }
     }
 
     /// Asks for rings between the replicas, for [`Context::hand_to`](crate::Context::hand_to). Their
     /// number then stays as it was at the start.
     pub fn hands_off(self) -> Self {
-        Needs { hands_off: true, ..self }
+        Needs { handoff: true, ..self }
     }
 
     /// Refuses any mapping but the default, for a stage that divides its work by
@@ -211,7 +187,25 @@ impl Needs {
         own.map_or(&self.intake, |(_, intake)| intake)
     }
 
+    /// What is asked of the port on input `port`.
+    pub(crate) fn requirements(&self, port: usize) -> Requirements {
+        Requirements {
+            intake: self.intake_of(port).clone(),
+            small_packets: self.small_packets,
+            timestamps: self.timestamps,
+            unhurried: self.unhurried,
+            holds_frames: self.held.frames() > 0,
+        }
+    }
+
+    /// The flow key, if the stage is replicated by flow.
+    pub(crate) fn flow_key(&self) -> Option<FlowKeyFn> {
+        let Replication::ByFlow(key) = self.replication else { return None };
+        Some(self.custom_key.clone().unwrap_or_else(|| FlowKeyFn(Arc::new(key))))
+    }
+
+    /// Whether frames can go from one slice to another, even if the stage is fused.
     pub(crate) fn crosses_slices(&self) -> bool {
-        self.hands_off || matches!(self.replication, Replication::ByFlow(_))
+        self.handoff || matches!(self.replication, Replication::ByFlow(_))
     }
 }

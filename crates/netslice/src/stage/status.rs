@@ -53,7 +53,7 @@ pub struct Status {
     pub degradations: BTreeSet<String>,
     /// What it measures.
     pub gauges: Vec<Gauge>,
-    /// Outputs while a stage fills it in, and ports afterwards.
+    /// The links that another can stand in for. A stage names outputs, which the engine turns into ports.
     #[serde(skip)]
     pub(crate) redundant: BTreeSet<usize>,
 }

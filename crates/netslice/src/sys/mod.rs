@@ -3,6 +3,8 @@
 
 pub mod announce;
 pub mod bpf;
+pub mod cache;
+pub mod cpuset;
 pub mod ethtool;
 pub mod guest;
 pub mod libpcap;
@@ -12,10 +14,12 @@ pub mod namespace;
 pub mod netlink;
 pub mod packet;
 pub mod ring;
+pub mod run_signals;
 mod socket;
 pub mod tap;
 pub mod users;
 pub mod waker;
+pub mod wakeup;
 pub mod xsk;
 pub mod xtables;
 

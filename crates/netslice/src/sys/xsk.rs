@@ -65,8 +65,8 @@ impl Socket {
     }
 
     /// Creates and maps the four rings.
-    pub fn rings(&self, stock: u32, receive: u32, transmit: u32) -> io::Result<Rings> {
-        socket::set_option(self, SOL_XDP, libc::XDP_UMEM_FILL_RING, &stock)?;
+    pub fn rings(&self, pool: u32, receive: u32, transmit: u32) -> io::Result<Rings> {
+        socket::set_option(self, SOL_XDP, libc::XDP_UMEM_FILL_RING, &pool)?;
         socket::set_option(self, SOL_XDP, libc::XDP_RX_RING, &receive)?;
         socket::set_option(self, SOL_XDP, libc::XDP_TX_RING, &transmit)?;
         socket::set_option(self, SOL_XDP, libc::XDP_UMEM_COMPLETION_RING, &transmit)?;
@@ -75,7 +75,7 @@ impl Socket {
         Ok(Rings {
             receive: Consumer::new(self.map(0, rx, receive)?),
             transmit: Producer::new(self.map(0x8000_0000, tx, transmit)?),
-            fill: Producer::new(self.map(0x1_0000_0000, fill, stock)?),
+            fill: Producer::new(self.map(0x1_0000_0000, fill, pool)?),
             completion: Consumer::new(self.map(0x1_8000_0000, done, transmit)?),
         })
     }

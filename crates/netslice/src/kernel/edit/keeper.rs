@@ -4,7 +4,7 @@
 
 use super::Firewall;
 use crate::Result;
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::sys::announce::{Announcement, CAP_NET_ADMIN, announce};
 use crate::sys::local;
 use crate::sys::netlink::TableChanges;

@@ -10,7 +10,7 @@ pub use keeper::{TableKeeper, TableKeeperGuard, kept_tables};
 
 use super::{Change, NextHop, Route, parse};
 use crate::Result;
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::sys::errno;
 use crate::sys::netlink::{Netlink, RouteEntry};
 use netslice_wire::{Mac, Prefix};

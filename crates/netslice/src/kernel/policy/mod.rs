@@ -27,7 +27,7 @@ pub use ipsec::{IpsecDirection, IpsecPolicy};
 pub use monitor::{PolicyMonitor, PolicyMonitorGuard};
 pub use rules::{RoutingRule, RuleAction};
 
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::sys::errno;
 use crate::sys::netlink::{Link, Netlink};
 use crate::{Error, Result};

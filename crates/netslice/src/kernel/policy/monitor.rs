@@ -2,7 +2,7 @@
 
 use super::{Table, iptables, nftables};
 use crate::Result;
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::sys::netlink::Changes;
 use crate::sys::{errno, local};
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_XFRM};

@@ -1,7 +1,7 @@
 //! The host's own addresses.
 
 use crate::Result;
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::sys::netlink::{Address, LocalRoute, Netlink};
 use netslice_wire::Prefix;
 use std::net::{IpAddr, Ipv4Addr};

@@ -8,7 +8,7 @@ use super::extended::{self, Target};
 use super::program::{Program, Verdict};
 use super::tables::{TableId, Tables};
 use super::{Host, Listener, classic};
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::port::intake::{Intake, Scope};
 use crate::port::networks::Subscriber;
 use crate::sys::bpf::{self, PrefixKey, PrefixMap};

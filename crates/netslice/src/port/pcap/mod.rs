@@ -10,7 +10,7 @@ mod scan;
 mod write;
 
 pub use read::Reading;
-pub use write::Writing;
+pub use write::{CaptureQueue, Writing};
 
 use crate::files::FileUse;
 use netslice_wire::capture::Format;
@@ -19,6 +19,19 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
+
+/// What a slice has lost so far, for a capture file to record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Losses {
+    pub missed: u64,
+    pub dropped: u64,
+}
+
+impl Losses {
+    fn plus(self, more: Losses) -> Losses {
+        Losses { missed: self.missed + more.missed, dropped: self.dropped + more.dropped }
+    }
+}
 
 /// The options of a `pcap:` port.
 #[derive(Clone, Debug, Default)]

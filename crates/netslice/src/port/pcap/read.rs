@@ -3,11 +3,14 @@
 use super::FileStatus;
 use super::annotations::LazyGuard;
 use super::scan::{Chunk, Entry, Scanner};
-use crate::account::{PortCounts, reason};
-use crate::error::OrExplain;
-use crate::port::{Arrival, Backend, Host, Opened, PortSpec, Queue, Seat, Source};
-use crate::slice::Signals;
-use crate::stage::{Offloads, Stock};
+use crate::base::account::{PortCounts, reason};
+use crate::base::error::OrExplain;
+use crate::frame::{CountedPool, Offloads};
+use crate::port::{
+    Arrival, Driver, Host, Opened, PortSpec, Queue, RxSource, RxState, SliceResources,
+};
+use crate::port::{Backend, Capabilities, QueueStats};
+use crate::sys::run_signals::RunSignals;
 use crate::{Error, Frame, Result, Time};
 use netslice_wire::Offload;
 use netslice_wire::capture::{LinkType, MAX_RECORD};
@@ -51,7 +54,7 @@ impl Reading {
         self,
         full: &SyncSender<Chunk>,
         empty: &Receiver<Chunk>,
-        signals: &Signals,
+        signals: &RunSignals,
     ) -> Option<()> {
         let pass_on = |chunk: Chunk| {
             let last = chunk.end.is_some();
@@ -73,14 +76,14 @@ impl Reading {
     }
 }
 
-impl Backend for Reading {
+impl Driver for Reading {
     fn longest_frame(&self) -> usize {
         MAX_RECORD + 14
     }
 
-    fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+    fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
         let status = Arc::<FileStatus>::default();
-        let signals = &seats[0].signals;
+        let signals = &resources[0].signals;
         let (full, chunks) = sync_channel(CHUNKS + 1);
         let (used, empty) = sync_channel(CHUNKS + 1);
         let mut input = Some(Input {
@@ -104,9 +107,10 @@ impl Backend for Reading {
         thread
             .spawn(move || self.feed(&full, &empty, &signals))
             .or_explain(spec, "start a thread")?;
-        let queues =
-            seats.iter().map(|_| ReadQueue { input: input.take(), counts: PortCounts::default() });
-        let opened = Opened { file: Some(status), ..Opened::new("pcap", "read", "file") };
+        let queues = resources
+            .iter()
+            .map(|_| ReadQueue { input: input.take(), counts: PortCounts::default() });
+        let opened = Opened { file: Some(status), ..Opened::new(Backend::Pcap, "read", "file") };
         Ok(Opened { queue_count: 1, ..opened.with_one_queue_each(queues.collect()) })
     }
 }
@@ -124,7 +128,7 @@ struct Input {
     translated: bool,
     ended: bool,
     status: Arc<FileStatus>,
-    signals: Arc<Signals>,
+    signals: Arc<RunSignals>,
 }
 
 impl Input {
@@ -184,12 +188,12 @@ enum Made {
 }
 
 #[inline]
-fn make(packet: &[u8], entry: &Entry, mtu: Option<usize>, stock: &mut Stock) -> Made {
+fn make(packet: &[u8], entry: &Entry, mtu: Option<usize>, pool: &mut CountedPool) -> Made {
     if !entry.usable {
         return Made::Unusable;
     }
     let Some(mtu) = mtu else {
-        let Some(mut frame) = stock.pool.alloc(packet.len()) else { return Made::NoBuffer };
+        let Some(mut frame) = pool.buffers.alloc(packet.len()) else { return Made::NoBuffer };
         frame.copy_from_slice(packet);
         frame.set_captured(entry.record.missing as usize, entry.record.direction);
         frame.set_link_type(entry.record.link_type);
@@ -207,12 +211,12 @@ fn make(packet: &[u8], entry: &Entry, mtu: Option<usize>, stock: &mut Stock) -> 
     // What the snap length cut off comes back as zeros, so that sizes and rates stay true.
     let captured = header.len() + body.len();
     let len = (captured + original_len - packet.len()).min(MAX_RECORD).max(captured);
-    let Some(mut frame) = stock.pool.alloc(len) else { return Made::NoBuffer };
+    let Some(mut frame) = pool.buffers.alloc(len) else { return Made::NoBuffer };
     frame[..header.len()].copy_from_slice(header);
     frame[header.len()..captured].copy_from_slice(body);
     if len > captured {
         frame[captured..].fill(0);
-        stock.books.counters.add("padded_with_zeros", 1);
+        pool.counters.custom.add("padded_with_zeros", 1);
     }
     frame.set_captured(0, entry.record.direction);
     frame.set_zero_padding(len - captured);
@@ -228,14 +232,20 @@ struct ReadQueue {
 }
 
 impl Queue for ReadQueue {
-    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
+    fn receive(
+        &mut self,
+        limit: usize,
+        arrival: Arrival,
+        out: &mut Vec<Frame>,
+        pool: &mut CountedPool,
+    ) {
         let Some(input) = &mut self.input else { return };
         input.advance();
         let Some(chunk) = &input.current else { return };
         let mut annotations = LazyGuard::default();
         for entry in chunk.entries[input.next..].iter().take(limit) {
             let packet = &chunk.bytes[entry.packet.clone()];
-            let made = match make(packet, entry, input.mtu, stock) {
+            let made = match make(packet, entry, input.mtu, pool) {
                 Made::NoBuffer => break,
                 Made::Unusable => None,
                 Made::Frame(frame) => Some(frame),
@@ -245,7 +255,7 @@ impl Queue for ReadQueue {
             let Some(mut frame) = made else {
                 input.untranslated =
                     Some(entry.record.link_type).filter(|_| entry.usable).or(input.untranslated);
-                stock.books.dropped.add(reason::LINK_TYPE, 1);
+                pool.counters.dropped.add(reason::LINK_TYPE, 1);
                 continue;
             };
             input.translated = true;
@@ -273,23 +283,25 @@ impl Queue for ReadQueue {
         input.show_progress();
     }
 
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
-        stock.discard_all(frames.drain(..), reason::READ_ONLY);
+    fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
+        pool.discard_all(frames.drain(..), reason::READ_ONLY);
+        0
     }
 
-    fn offloads(&self) -> Offloads {
-        Offloads::SuperFrames
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::new(Offloads::SuperFrames)
     }
 
-    fn source(&self) -> Source<'_> {
-        match &self.input {
-            None => Source::Silent,
-            Some(Input { ended: true, .. }) => Source::Ended,
-            Some(input) => Source::OnDemand { ready: input.current.is_some() },
-        }
+    fn rx_state(&self) -> RxState<'_> {
+        let source = match &self.input {
+            None => RxSource::TxOnly,
+            Some(Input { ended: true, .. }) => RxSource::Ended,
+            Some(input) => RxSource::OnDemand { ready: input.current.is_some() },
+        };
+        source.into()
     }
 
-    fn counts(&mut self) -> PortCounts {
-        self.counts
+    fn stats(&mut self) -> QueueStats {
+        self.counts.into()
     }
 }

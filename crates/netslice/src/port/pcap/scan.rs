@@ -1,7 +1,7 @@
 //! Turning a file into chunks of whole records.
 
 use super::{FileSpec, annotations};
-use crate::error::OrExplain;
+use crate::base::error::OrExplain;
 use crate::port::{PortSpec, classifier::Filter};
 use crate::{Error, Result};
 use flate2::read::MultiGzDecoder;

@@ -4,14 +4,17 @@
 use super::annotations::{self, LazyGuard};
 use super::files::Files;
 use super::interfaces::{Interfaces, Origin};
-use crate::account::{PortCounts, reason};
-use crate::error::OrExplain;
+use crate::base::account::{PortCounts, reason};
+use crate::base::error::OrExplain;
 use crate::files::{Series, folder_of};
+use crate::frame::{CountedPool, Offloads};
 use crate::port::classifier::Filter;
-use crate::port::{Arrival, Backend, Host, Losses, Opened, PortSpec, Queue, Seat, Source};
-use crate::slice::Signals;
-use crate::stage::{Offloads, Stock};
+use crate::port::{
+    Arrival, Driver, Host, Losses, Opened, PortSpec, Queue, RxSource, RxState, SliceResources,
+};
+use crate::port::{Backend, Capabilities, QueueStats, Queues};
 use crate::sys::memory::prefetch_to_write;
+use crate::sys::run_signals::RunSignals;
 use crate::{Error, Frame, Result};
 use netslice_wire::capture::{Format, MAX_RECORD};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
@@ -93,7 +96,7 @@ impl Writing {
         buffers: &Receiver<Buffer>,
         homes: &[SyncSender<Buffer>],
         interfaces: &SharedInterfaces,
-        signals: &Signals,
+        signals: &RunSignals,
     ) {
         let mut files = Files::new(self.spec.file.clone(), self.format, self.snap() as u32);
         let mut losses = vec![Losses::default(); homes.len()];
@@ -139,7 +142,7 @@ impl Writing {
         }
     }
 
-    fn report(&self, result: &io::Result<()>, signals: &Signals) {
+    fn report(&self, result: &io::Result<()>, signals: &RunSignals) {
         if let (Err(error), None) = (result, signals.failure.get()) {
             signals.fail(
                 Error::io(&self.spec, "write", error).fix("what was written before can be read"),
@@ -157,17 +160,17 @@ impl Drop for Thread {
     }
 }
 
-impl Backend for Writing {
-    fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+impl Driver for Writing {
+    fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
         let this = Arc::<Writing>::from(self);
         let interfaces = if this.live { Interfaces::ethernet() } else { Interfaces::default() };
         let interfaces = SharedInterfaces::new(interfaces.into());
-        let (writer, buffers) = sync_channel(BUFFERS * seats.len());
+        let (writer, buffers) = sync_channel(BUFFERS * resources.len());
         let (homes, returns): (Vec<_>, Vec<_>) =
-            seats.iter().map(|_| sync_channel(BUFFERS)).unzip();
+            resources.iter().map(|_| sync_channel(BUFFERS)).unzip();
         let port = Arc::clone(&this);
         let described = Arc::clone(&interfaces);
-        let signals = Arc::clone(&seats[0].signals);
+        let signals = Arc::clone(&resources[0].signals);
         let thread = std::thread::Builder::new().name("writer".into());
         let thread = thread.spawn(move || port.run(&buffers, &homes, &described, &signals));
         let thread = Arc::new(Thread(Some(thread.or_explain(&this.spec, "start a thread")?)));
@@ -179,7 +182,7 @@ impl Backend for Writing {
                 losses: Losses::default(),
                 unwritten: 0,
             };
-            WriteQueue {
+            CaptureQueue {
                 spare: (0..BUFFERS).map(buffer).collect(),
                 writer: writer.clone(),
                 returned,
@@ -187,22 +190,23 @@ impl Backend for Writing {
                 interfaces: Arc::clone(&interfaces),
                 last_interface: None,
                 indices: HashMap::new(),
-                signals: Arc::clone(&seats[0].signals),
+                signals: Arc::clone(&resources[0].signals),
                 has_failed: false,
                 losses: None,
                 counts: PortCounts::default(),
                 _thread: Arc::clone(&thread),
             }
         };
-        let queues = returns.into_iter().enumerate().map(queue).collect();
+        let queues: Vec<_> = returns.into_iter().enumerate().map(queue).map(Box::new).collect();
         drop(writer);
         let mode = if this.format == Format::Pcap { "write pcap" } else { "write pcapng" };
-        Ok(Opened::new("pcap", mode, "batch").with_one_queue_each(queues))
+        Ok(Opened::new(Backend::Pcap, mode, "batch")
+            .with_queues(queues.into_iter().map(Queues::Capture)))
     }
 }
 
 /// The sender comes before the thread, which ends when all senders are gone.
-struct WriteQueue {
+pub struct CaptureQueue {
     /// The last one is being filled.
     spare: Vec<Buffer>,
     writer: SyncSender<Buffer>,
@@ -212,7 +216,7 @@ struct WriteQueue {
     /// The answers that `interfaces` has given, so that it is locked once for each.
     indices: HashMap<Origin, u32>,
     last_interface: Option<(Origin, u32)>,
-    signals: Arc<Signals>,
+    signals: Arc<RunSignals>,
     /// Whether a frame did not fit the format. Later ones are not written, so that the file has no gap.
     has_failed: bool,
     /// As last told to the writer.
@@ -221,7 +225,16 @@ struct WriteQueue {
     _thread: Arc<Thread>,
 }
 
-impl WriteQueue {
+impl CaptureQueue {
+    /// Hands the buffer that is being filled to the writing thread, with the slice's losses so far.
+    pub fn flush(&mut self, losses: Losses, pool: &mut CountedPool) {
+        self.collect(pool);
+        let news = self.losses.replace(losses) != Some(losses);
+        if news || self.spare.last().is_some_and(|last| last.count > 0) {
+            self.hand_over();
+        }
+    }
+
     /// The index of a frame's interface in the file. The error says why the format has none for it.
     #[inline]
     fn interface(&mut self, origin: Origin, annotations: &mut LazyGuard) -> Result<u32, String> {
@@ -253,10 +266,10 @@ impl WriteQueue {
 
     /// Ends the run, because of a frame that only pcapng can hold.
     #[cold]
-    fn refuse(&mut self, cause: String, stock: &mut Stock) {
+    fn refuse(&mut self, cause: String, pool: &mut CountedPool) {
         self.has_failed = true;
         self.signals.fail(Error::new(&self.port.spec, cause).fix("write pcapng"));
-        stock.books.dropped.add(reason::WRITE_FAILED, 1);
+        pool.counters.dropped.add(reason::WRITE_FAILED, 1);
     }
 
     fn hand_over(&mut self) {
@@ -265,9 +278,9 @@ impl WriteQueue {
         }
     }
 
-    fn take_back(&mut self, mut buffer: Buffer, stock: &mut Stock) {
+    fn take_back(&mut self, mut buffer: Buffer, pool: &mut CountedPool) {
         self.counts.sent -= buffer.unwritten;
-        stock.books.dropped.add(reason::WRITE_FAILED, buffer.unwritten);
+        pool.counters.dropped.add(reason::WRITE_FAILED, buffer.unwritten);
         buffer.records.clear();
         buffer.count = 0;
         // Next in line, while it is still in a cache.
@@ -275,27 +288,32 @@ impl WriteQueue {
         self.spare.insert(self.spare.len() - usize::from(filling), buffer);
     }
 
-    fn collect(&mut self, stock: &mut Stock) {
+    fn collect(&mut self, pool: &mut CountedPool) {
         while let Ok(buffer) = self.returned.try_recv() {
-            self.take_back(buffer, stock);
+            self.take_back(buffer, pool);
         }
     }
 
     /// Returns false if there is no buffer for it now.
     #[inline]
-    fn write(&mut self, frame: &Frame, annotations: &mut LazyGuard, stock: &mut Stock) -> bool {
+    fn write(
+        &mut self,
+        frame: &Frame,
+        annotations: &mut LazyGuard,
+        pool: &mut CountedPool,
+    ) -> bool {
         let mut record = frame.record();
         let len = frame.len() + record.missing as usize;
         if self.port.filter.as_ref().is_some_and(|filter| !filter.matches(frame, len)) {
-            stock.books.dropped.add(reason::FILTERED, 1);
+            pool.counters.dropped.add(reason::FILTERED, 1);
             return true;
         }
         if self.has_failed {
-            stock.books.dropped.add(reason::WRITE_FAILED, 1);
+            pool.counters.dropped.add(reason::WRITE_FAILED, 1);
             return true;
         }
         if record.unix_nanos > self.port.format.latest_time() {
-            self.refuse(too_late(record.unix_nanos), stock);
+            self.refuse(too_late(record.unix_nanos), pool);
             return true;
         }
 
@@ -310,7 +328,7 @@ impl WriteQueue {
         let interface = match self.interface(origin, annotations) {
             Ok(index) => index,
             Err(cause) => {
-                self.refuse(cause, stock);
+                self.refuse(cause, pool);
                 return true;
             }
         };
@@ -337,7 +355,7 @@ impl WriteQueue {
             Some(noted) => format.annotated_record(interface, record, packet, &noted.options, out),
         }
         if has_options && (noted.is_none() || format == Format::Pcap) {
-            stock.books.counters.add("options_not_copied", 1);
+            pool.counters.custom.add("options_not_copied", 1);
         }
         buffer.count += 1;
         self.counts.count_sent(packet.len());
@@ -354,49 +372,38 @@ fn too_late(unix_nanos: u64) -> String {
     )
 }
 
-impl Queue for WriteQueue {
-    fn receive(&mut self, _: usize, _: Arrival, _: &mut Vec<Frame>, _: &mut Stock) {}
+impl Queue for CaptureQueue {
+    fn receive(&mut self, _: usize, _: Arrival, _: &mut Vec<Frame>, _: &mut CountedPool) {}
 
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
-        self.collect(stock);
+    fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
+        self.collect(pool);
         let mut annotations = LazyGuard::default();
         let taken =
-            frames.iter().take_while(|frame| self.write(frame, &mut annotations, stock)).count();
-        frames.drain(..taken).for_each(|frame| stock.pool.free(frame));
+            frames.iter().take_while(|frame| self.write(frame, &mut annotations, pool)).count();
+        frames.drain(..taken).for_each(|frame| pool.buffers.free(frame));
+        0
     }
 
-    fn offloads(&self) -> Offloads {
-        Offloads::SuperFrames
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::new(Offloads::SuperFrames)
     }
 
-    fn records(&self) -> bool {
-        true
+    fn rx_state(&self) -> RxState<'_> {
+        RxSource::TxOnly.into()
     }
 
-    fn rest(&mut self, losses: Losses, stock: &mut Stock) {
-        self.collect(stock);
-        let news = self.losses.replace(losses) != Some(losses);
-        if news || self.spare.last().is_some_and(|last| last.count > 0) {
-            self.hand_over();
-        }
+    fn stats(&mut self) -> QueueStats {
+        self.counts.into()
     }
 
-    fn source(&self) -> Source<'_> {
-        Source::Silent
-    }
-
-    fn counts(&mut self) -> PortCounts {
-        self.counts
-    }
-
-    fn close(mut self: Box<Self>, _: &'static str, stock: &mut Stock) -> PortCounts {
+    fn close(mut self: Box<Self>, _: &'static str, pool: &mut CountedPool) -> PortCounts {
         // Twice, since at first there may be no buffer to carry the last counts.
         for _ in 0..2 {
             self.hand_over();
             while let Some(buffer) =
                 (self.spare.len() < BUFFERS).then(|| self.returned.recv().ok()).flatten()
             {
-                self.take_back(buffer, stock);
+                self.take_back(buffer, pool);
             }
         }
         self.counts

@@ -19,9 +19,9 @@ pub(super) use options::PeerSpec;
 pub(super) use pipe::Pipe;
 pub(super) use service::Service;
 
-use crate::account::PortCounts;
+use crate::base::account::PortCounts;
 use crate::frame::Frame;
-use crate::stage::{Offloads, Stock};
+use crate::frame::{CountedPool, Offloads};
 use crate::sys::local::Socket;
 use crate::{Error, Time};
 use rustix::event::epoll;
@@ -56,7 +56,7 @@ impl Peers {
 
 /// The peer has written something that cannot be true.
 #[derive(Debug, PartialEq, Eq)]
-struct Nonsense;
+struct ProtocolError;
 
 /// How a link has its descriptors watched. They are all in one epoll set for each queue.
 #[derive(Clone)]
@@ -81,27 +81,27 @@ trait Link: Send {
     fn watch_with(&mut self, watcher: Watcher);
 
     /// Appends up to `limit` frames, and counts them.
-    fn receive(&mut self, limit: usize, out: &mut Vec<Frame>, stock: &mut Stock);
+    fn receive(&mut self, limit: usize, out: &mut Vec<Frame>, pool: &mut CountedPool);
 
     /// Takes as many frames from the front as it can, and counts them.
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock);
+    fn send(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool);
 
     fn offloads(&self) -> Offloads;
 
     /// Called in each turn. It makes no system call while the link is up.
-    fn tend(&mut self, _now: Time, _stock: &mut Stock) {}
+    fn poll(&mut self, _now: Time, _stock: &mut CountedPool) {}
 
-    /// Does at once what [`tend`](Self::tend) would leave to later turns.
-    fn settle(&mut self, _stock: &mut Stock) {}
+    /// Does at once what [`poll`](Self::poll) would leave to later turns.
+    fn flush(&mut self, _stock: &mut CountedPool) {}
 
     /// One of its descriptors is readable.
-    fn attend(&mut self, stock: &mut Stock);
+    fn attend(&mut self, pool: &mut CountedPool);
 
     /// The slice is about to sleep, and wants to be woken for frames if it is `listening`. Returns
     /// when to look again without that.
-    fn doze(&mut self, listening: bool) -> Option<Duration>;
+    fn arm_wakeup(&mut self, listening: bool) -> Option<Duration>;
 
-    fn woke(&mut self);
+    fn disarm_wakeup(&mut self);
 
     /// Whether the peer may be waiting for something that no descriptor will announce to us.
     fn starved(&self) -> bool;

@@ -3,10 +3,11 @@
 use super::service::Inbox;
 use super::{Link, Peers, Watcher};
 use crate::Time;
-use crate::account::{PortCounts, reason};
+use crate::base::account::{PortCounts, reason};
 use crate::frame::Frame;
-use crate::port::{Arrival, Queue, Source};
-use crate::stage::{Offloads, Stock};
+use crate::frame::{CountedPool, Offloads};
+use crate::port::{Arrival, Queue, RxSource, RxState};
+use crate::port::{Capabilities, QueueStats, SharedMemoryQueue};
 use rustix::event::{Timespec, epoll};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
@@ -85,7 +86,7 @@ impl<Role> PeerQueue<Role> {
         }
     }
 
-    fn attend(&mut self, stock: &mut Stock) {
+    fn attend(&mut self, pool: &mut CountedPool) {
         let mut events = [MaybeUninit::uninit(); 32];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
         else {
@@ -96,7 +97,7 @@ impl<Role> PeerQueue<Role> {
             self.links
                 .iter_mut()
                 .filter(|one| one.serial == serial)
-                .for_each(|one| one.link.attend(stock));
+                .for_each(|one| one.link.attend(pool));
         }
     }
 
@@ -106,7 +107,7 @@ impl<Role> PeerQueue<Role> {
         &mut self,
         limit: usize,
         out: &mut Vec<Frame>,
-        stock: &mut Stock,
+        pool: &mut CountedPool,
         mut each: impl FnMut(&Role, &mut [Frame]),
     ) {
         self.take_new_links();
@@ -115,7 +116,7 @@ impl<Role> PeerQueue<Role> {
             self.next = if self.next + 1 < self.links.len() { self.next + 1 } else { 0 };
             let first = out.len();
             let Attached { link, role, .. } = &mut self.links[self.next];
-            link.receive(end - first, out, stock);
+            link.receive(end - first, out, pool);
             each(role, &mut out[first..]);
             if out.len() == end {
                 break;
@@ -125,18 +126,18 @@ impl<Role> PeerQueue<Role> {
 
     /// Does the work of each turn, and calls `leaving` for each link that is finished.
     #[inline]
-    pub fn tend_links(
+    pub fn poll_links(
         &mut self,
         now: Time,
-        stock: &mut Stock,
-        mut leaving: impl FnMut(&mut Role, &mut Stock),
+        pool: &mut CountedPool,
+        mut leaving: impl FnMut(&mut Role, &mut CountedPool),
     ) {
         self.take_new_links();
         if !self.traits.receives {
             let mut unwanted = std::mem::take(&mut self.unwanted);
-            self.receive_with(unwanted.capacity(), &mut unwanted, stock, |_, _| {});
+            self.receive_with(unwanted.capacity(), &mut unwanted, pool, |_, _| {});
             if !unwanted.is_empty() {
-                stock.discard_all(unwanted.drain(..), reason::SEND_ONLY);
+                pool.discard_all(unwanted.drain(..), reason::SEND_ONLY);
             }
             self.unwanted = unwanted;
         }
@@ -147,12 +148,12 @@ impl<Role> PeerQueue<Role> {
                 std::mem::replace(&mut one.seen, counts) == counts
             };
             if self.links.iter_mut().map(is_silent).filter(|&silent| silent).count() > 0 {
-                self.attend(stock);
+                self.attend(pool);
             }
         }
         let ended = self.links.extract_if(.., |one| {
-            one.link.tend(now, stock);
-            one.link.is_finished().then(|| leaving(&mut one.role, stock)).is_some()
+            one.link.poll(now, pool);
+            one.link.is_finished().then(|| leaving(&mut one.role, pool)).is_some()
         });
         for (counts, peers) in ended.map(|one| one.link.counts()) {
             self.past.0 += counts;
@@ -174,69 +175,84 @@ impl<Role> PeerQueue<Role> {
 }
 
 impl<Role: Send> Queue for PeerQueue<Role> {
-    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
+    fn receive(
+        &mut self,
+        limit: usize,
+        arrival: Arrival,
+        out: &mut Vec<Frame>,
+        pool: &mut CountedPool,
+    ) {
         if self.traits.receives {
-            self.receive_with(limit, out, stock, |_, frames| {
+            self.receive_with(limit, out, pool, |_, frames| {
                 frames.iter_mut().for_each(|frame| frame.set_origin(arrival.port, arrival.time));
             });
         }
     }
 
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
+    fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
         self.take_new_links();
         if let Some(first) = self.links.iter_mut().find(|one| one.link.is_up()) {
-            first.link.send(frames, stock);
+            first.link.send(frames, pool);
+        }
+        0
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::new(self.traits.offloads)
+    }
+
+    fn arm_wakeup(&mut self, wants_frames: bool) -> Option<Duration> {
+        self.take_new_links();
+        // A port that only sends still has to drop what arrives, so that the peer gets its buffers back.
+        let wants_frames = wants_frames || !self.traits.receives;
+        self.links.iter_mut().filter_map(|one| one.link.arm_wakeup(wants_frames)).min()
+    }
+
+    fn rx_state(&self) -> RxState<'_> {
+        let capacity =
+            if self.traits.receives { self.traits.ring * self.links.len().max(1) } else { 0 };
+        RxState {
+            source: RxSource::Peer {
+                readable: self.epoll.as_fd(),
+                capacity,
+                lossless: self.traits.waits,
+            },
+            starved: self.links.iter().any(|one| one.link.starved()),
         }
     }
 
-    fn offloads(&self) -> Offloads {
-        self.traits.offloads
+    fn stats(&mut self) -> QueueStats {
+        let (counts, peers) = self.totals();
+        QueueStats { counts, idle_buffers: peers.lent as isize - peers.borrowed as isize }
+    }
+}
+
+impl<Role: Send> SharedMemoryQueue for PeerQueue<Role> {
+    fn poll(&mut self, now: Time, pool: &mut CountedPool) {
+        self.poll_links(now, pool, |_, _| {});
     }
 
-    fn tend(&mut self, now: Time, stock: &mut Stock) {
-        self.tend_links(now, stock, |_, _| {});
+    fn flush(&mut self, pool: &mut CountedPool) {
+        for one in &mut self.links {
+            one.link.flush(pool);
+        }
     }
 
-    fn settle(&mut self, stock: &mut Stock) {
-        self.links.iter_mut().for_each(|one| one.link.settle(stock));
+    fn disarm_wakeup(&mut self, pool: &mut CountedPool) {
+        for one in &mut self.links {
+            one.link.disarm_wakeup();
+        }
+        self.attend(pool);
     }
 
-    fn doze(&mut self, listening: bool) -> Option<Duration> {
-        self.take_new_links();
-        let listening = listening || !self.traits.receives;
-        self.links.iter_mut().filter_map(|one| one.link.doze(listening)).min()
+    fn peers(&self) -> Peers {
+        self.totals().1
     }
 
-    fn woke(&mut self, stock: &mut Stock) {
-        self.links.iter_mut().for_each(|one| one.link.woke());
-        self.attend(stock);
-    }
-
-    fn source(&self) -> Source<'_> {
-        let capacity =
-            self.traits.ring * self.links.len().max(1) * usize::from(self.traits.receives);
-        Source::Peer { readable: self.epoll.as_fd(), capacity, waits: self.traits.waits }
-    }
-
-    fn starved(&self) -> bool {
-        self.links.iter().any(|one| one.link.starved())
-    }
-
-    fn counts(&mut self) -> PortCounts {
-        self.totals().0
-    }
-
-    fn peers(&self) -> Option<Peers> {
-        Some(self.totals().1)
-    }
-
-    fn empty_buffers(&self) -> isize {
-        let peers = self.totals().1;
-        peers.lent as isize - peers.borrowed as isize
-    }
-
-    fn hang_up(&mut self, _: &mut Stock) {
+    fn hang_up(&mut self, _: &mut CountedPool) {
         self.inbox.close();
-        self.links.iter_mut().for_each(|one| one.link.shut());
+        for one in &mut self.links {
+            one.link.shut();
+        }
     }
 }

@@ -2,10 +2,10 @@
 
 use super::Link;
 use super::queue::{PeerQueue, Traits};
-use crate::error::OrExplain;
-use crate::port::{LinkState, Opened, PortSpec, Queue, Seat};
-use crate::slice::Signals;
+use crate::base::error::OrExplain;
+use crate::port::{LinkState, Opened, PortSpec, Queues, SharedMemoryQueue, SliceResources};
 use crate::sys::local::{self, Received, Socket};
+use crate::sys::run_signals::RunSignals;
 use crate::sys::waker::Waker;
 use crate::{Error, Result};
 use rustix::event::PollFlags;
@@ -80,7 +80,7 @@ impl From<std::io::Error> for Failure {
 /// What the thread has to work with.
 pub struct Agent<Role> {
     pub spec: PortSpec,
-    pub signals: Arc<Signals>,
+    pub signals: Arc<RunSignals>,
     /// Who opened the port. A program may have given up root since.
     pub user: u32,
     inboxes: Vec<Arc<Inbox<Role>>>,
@@ -173,26 +173,27 @@ impl<Role> Agent<Role> {
 }
 
 /// Starts `serve` on a thread, and makes the port's queues once it has reported.
-pub fn open<Role: Send + 'static, Wrapped: Queue + 'static>(
+pub fn open<Role: Send + 'static, Wrapped: SharedMemoryQueue + 'static>(
     (opened, spec): (Opened, &PortSpec),
     traits: Traits,
-    seats: &[Seat<'_>],
+    resources: &[SliceResources],
     wrap: impl Fn(PeerQueue<Role>) -> Wrapped,
     serve: impl FnOnce(&mut Agent<Role>) + Send + 'static,
 ) -> Result<Opened> {
     let inbox =
         |_| Arc::new(Inbox { filled: AtomicBool::new(false), links: Mutex::new(Some(Vec::new())) });
-    let inboxes: Vec<_> = seats.iter().map(inbox).collect();
+    let inboxes: Vec<_> = resources.iter().map(inbox).collect();
     let state = Arc::new(LinkState::unlimited());
     let queues = inboxes.iter().map(|inbox| PeerQueue::new(Arc::clone(inbox), traits).map(&wrap));
-    let queues = queues.collect::<Result<_, _>>().or_explain(spec, "create an epoll descriptor")?;
+    let queues =
+        queues.collect::<Result<Vec<_>, _>>().or_explain(spec, "create an epoll descriptor")?;
     let quit = Arc::new(Waker::new().or_explain(spec, "create an eventfd")?);
     let (opener, first_try) = mpsc::channel();
     state.set_running(false);
     let mut agent = Agent {
         spec: spec.clone(),
         user: rustix::process::geteuid().as_raw(),
-        signals: Arc::clone(&seats[0].signals),
+        signals: Arc::clone(&resources[0].signals),
         inboxes,
         state: Arc::clone(&state),
         quit: Arc::clone(&quit),
@@ -200,12 +201,14 @@ pub fn open<Role: Send + 'static, Wrapped: Queue + 'static>(
         retry: RETRY.0,
         complaint: None,
     };
-    let thread =
-        std::thread::Builder::new().name(opened.backend.into()).spawn(move || serve(&mut agent));
+    let thread = std::thread::Builder::new()
+        .name(opened.backend.to_string())
+        .spawn(move || serve(&mut agent));
     let service = Some(Service { quit, thread: Some(thread.or_explain(spec, "start a thread")?) });
     first_try.recv_timeout(2 * ANSWER_WAIT).unwrap_or(Ok(()))?;
     let notes = (!state.running()).then(|| "waiting for its peer".to_owned()).into_iter().collect();
-    Ok(Opened { service, state: Some(state), notes, ..opened.with_one_queue_each(queues) })
+    let queues = queues.into_iter().map(|queue| Queues::SharedMemory(Box::new(queue)));
+    Ok(Opened { service, state: Some(state), notes, ..opened.with_queues(queues) })
 }
 
 /// The sockets of one connection. When one is hung up, or this is dropped, they all are.

@@ -1,7 +1,7 @@
 //! Attaching the XDP program, and explaining why the kernel will not.
 
 use super::{Xdp, patiently};
-use crate::error::{OrExplain, describe};
+use crate::base::error::{OrExplain, describe};
 use crate::port::spec::Kind;
 use crate::sys::bpf::{self, Hook};
 use crate::sys::{errno, kernel_version, netlink::Netlink};

@@ -16,9 +16,10 @@ use super::classifier::{Classifier, Listener, Take};
 use super::intake::Scope;
 use super::packet::{Packet, PacketQueue, needs_net_raw};
 use super::spec::XdpMode;
-use super::{Backend, Device, Gauge, Host, Intake, Opened, PortSpec, Queue, Seat};
-use crate::error::{OrExplain, describe};
+use super::{Device, Driver, Host, Intake, MissedCounter, Opened, PortSpec, Queue, SliceResources};
+use crate::base::error::{OrExplain, describe};
 use crate::frame::{PoolSize, SMALL_BUFFER, SMALL_FRAME};
+use crate::port::{Backend, Queues};
 use crate::sys::xsk::{Flavour, Socket};
 use crate::sys::{bpf::Hook, errno, ethtool, memory};
 use crate::{Error, Result};
@@ -56,7 +57,7 @@ pub struct Xdp {
     bound: Vec<usize>,
     stamps: bool,
     notes: Vec<String>,
-    gauges: Vec<Gauge>,
+    missed_counters: Vec<MissedCounter>,
 }
 
 impl Xdp {
@@ -79,7 +80,7 @@ impl Xdp {
             nic_ring: ethtool::receive_ring(&device.link.name).map_or(0, |(size, _)| size as usize),
             bound: Vec::new(),
             notes: Vec::new(),
-            gauges: Vec::new(),
+            missed_counters: Vec::new(),
             stamps,
         };
         if this.zero_copy && device.is_virtual() {
@@ -132,7 +133,7 @@ impl Xdp {
     /// The buffers to keep with the kernel for a receive ring. A zero-copy driver needs ours for the
     /// host's frames too, so it gets some even if we only send, and more than the ring can absorb
     /// while we are stopped. One that cannot fill its own ring would ask to be woken without end.
-    fn stock_for(&self, ring: usize) -> usize {
+    fn fill_target(&self, ring: usize) -> usize {
         match self.zero_copy {
             true => (ring + ring.min(HOST_RESERVE)).max(self.nic_ring + MIN_RECEIVE_RING),
             false if self.intake.receives() => ring,
@@ -143,14 +144,14 @@ impl Xdp {
     /// Opens a socket on `queue` in the best mode that is left. Only the first may change the mode.
     fn socket(
         &mut self,
-        seat: &mut Seat<'_>,
+        resources: &mut SliceResources,
         queue: usize,
         ring: usize,
     ) -> Result<(Arc<Socket>, Box<dyn Queue>)> {
         loop {
             let flavour = Flavour { zero_copy: self.zero_copy, multi_buffer: self.multi_buffer };
             let setup = Setup {
-                receive_ring: self.stock_for(ring),
+                receive_ring: self.fill_target(ring),
                 transmit_ring: TRANSMIT_RING,
                 receives: self.intake.receives(),
                 flavour,
@@ -158,13 +159,13 @@ impl Xdp {
                 recognises_offloads: self.device.is_virtual(),
                 stamped: self.classifier.stamps(),
             };
-            let stock = &mut seat.stock;
-            let umem_len = stock.pool.size().small * SMALL_BUFFER;
+            let pool = &mut resources.pool;
+            let umem_len = pool.buffers.size().small * SMALL_BUFFER;
             let limit = memory::raise_lock_limit();
             let mut open = |owner: Option<&Socket>| {
                 let socket = Arc::new(Socket::open()?);
                 if owner.is_none() {
-                    socket.register(stock.pool.region(), umem_len, SMALL_BUFFER)?;
+                    socket.register(pool.buffers.region(), umem_len, SMALL_BUFFER)?;
                 }
                 let rings = socket.rings(
                     setup.receive_ring.max(ring).next_power_of_two() as u32,
@@ -172,14 +173,14 @@ impl Xdp {
                     TRANSMIT_RING as u32,
                 )?;
                 let bind = || socket.bind(self.device.link.index, queue as u32, flavour, owner);
-                let opened = XdpQueue::open(Arc::clone(&socket), rings, setup, stock, bind)?;
+                let opened = XdpQueue::open(Arc::clone(&socket), rings, setup, pool, bind)?;
                 Ok((socket, opened as Box<dyn Queue>))
             };
             let may_clear = |error: &io::Error| match errno(error) {
                 libc::ENOBUFS => limit.is_none_or(|limit| limit >= umem_len as u64),
                 other => other == libc::EBUSY,
             };
-            let error = match patiently(|| seat.umems.bind(flavour, &mut open), may_clear) {
+            let error = match patiently(|| resources.umems.bind(flavour, &mut open), may_clear) {
                 Ok(bound) => return Ok(bound),
                 Err(error) => error,
             };
@@ -231,12 +232,12 @@ impl Xdp {
 
     fn open_slice(
         &mut self,
-        seat: &mut Seat<'_>,
+        resources: &mut SliceResources,
         slices: usize,
         into: &mut Vec<Box<dyn Queue>>,
     ) -> Result<()> {
-        let _near = seat.plan.visit();
-        let slice = seat.plan.index;
+        let _near = resources.cpus.visit();
+        let slice = resources.index;
         let (queues, ring) = self.share(slice, slices);
         if queues.is_empty() || slice >= self.transmit_queues {
             into.push(Box::new(self.packet().sender()?));
@@ -245,7 +246,7 @@ impl Xdp {
             self.notes.push(note);
         }
         for queue in queues {
-            let (socket, opened) = self.socket(seat, queue, ring)?;
+            let (socket, opened) = self.socket(resources, queue, ring)?;
             into.push(opened);
             self.bound.push(queue);
             if self.spec.busy_poll {
@@ -253,7 +254,7 @@ impl Xdp {
                 enabled.or_explain(&self.spec, "busy-poll, which needs CAP_NET_ADMIN")?;
             }
             let watched = Arc::downgrade(&socket);
-            self.gauges
+            self.missed_counters
                 .push(Box::new(move || watched.upgrade().map_or(0, |socket| socket.missed())));
             let steered = self.classifier.steer(queue as u32, socket);
             steered.or_explain(&self.spec, "steer a queue to its socket")?;
@@ -273,7 +274,7 @@ impl Xdp {
                 .and_then(|queue| packet.hold_promiscuous(&queue).map(|()| queue));
         }
         let mut queue = packet.receiver()?;
-        self.gauges.push(queue.listen(&self.spec, &self.classifier, Listener::Shared)?);
+        self.missed_counters.push(queue.listen(&self.spec, &self.classifier, Listener::Shared)?);
         Ok(queue)
     }
 
@@ -307,14 +308,14 @@ impl Xdp {
     }
 }
 
-impl Backend for Xdp {
+impl Driver for Xdp {
     fn buffers(&self, slice: usize, slices: usize) -> PoolSize {
         let (queues, ring) = self.share(slice, slices);
-        let receiving = queues.len() * self.stock_for(ring);
+        let receiving = queues.len() * self.fill_target(ring);
         PoolSize { small: receiving + TRANSMIT_RING, large: 0 }
     }
 
-    fn open(mut self: Box<Self>, seats: &mut [Seat<'_>], host: &Host) -> Result<Opened> {
+    fn open(mut self: Box<Self>, resources: &mut [SliceResources], host: &Host) -> Result<Opened> {
         // What `host:` hands to the stack arrives here again. Native XDP is behind it by then, and
         // only its mark has to come off; generic XDP would take it once more.
         let mut unmarker = None;
@@ -326,16 +327,17 @@ impl Backend for Xdp {
                 unmarker.insert(Classifier::new(&Intake::nothing(), &self.device.link, host));
             classifier.attach_tcx(&self.spec, Hook::TcxIngress, Take::Drop)?;
         }
-        let slices = seats.len();
-        let mut queues: Vec<Vec<_>> = seats.iter().map(|_| Vec::new()).collect();
-        let mut places = seats.iter_mut().zip(&mut queues);
-        if let Err(error) = places.try_for_each(|(seat, into)| self.open_slice(seat, slices, into))
+        let slices = resources.len();
+        let mut queues: Vec<Vec<_>> = resources.iter().map(|_| Vec::new()).collect();
+        let mut places = resources.iter_mut().zip(&mut queues);
+        if let Err(error) =
+            places.try_for_each(|(resources, into)| self.open_slice(resources, slices, into))
         {
             // The pools live on if there is a fallback.
-            for (seat, queues) in seats.iter_mut().zip(queues) {
-                queues.into_iter().for_each(|queue| _ = queue.close("", &mut seat.stock));
+            for (resources, queues) in resources.iter_mut().zip(queues) {
+                queues.into_iter().for_each(|queue| _ = queue.close("", &mut resources.pool));
             }
-            self.await_release(seats[0].stock.pool.region());
+            self.await_release(resources[0].pool.buffers.region());
             return Err(error);
         }
         let mode = match (self.generic, self.zero_copy) {
@@ -344,14 +346,14 @@ impl Backend for Xdp {
             _ => XdpMode::Copy,
         };
         Ok(Opened {
-            backend: "xdp",
+            backend: Backend::Xdp,
             mode: mode.name(),
             queue_count: (0..slices).map(|slice| self.share(slice, slices).0.len()).sum(),
             notes: self.notes,
-            queues,
+            queues: queues.into_iter().map(Queues::Plain).collect(),
             time_source: if self.classifier.stamps() { "kernel" } else { "batch" },
             classifiers: [self.classifier].into_iter().chain(unmarker).collect(),
-            gauges: self.gauges,
+            missed_counters: self.missed_counters,
             ..Opened::default()
         })
     }

@@ -3,9 +3,9 @@
 
 use super::queue::{Kernel, Setup, XdpQueue};
 use crate::Time;
+use crate::frame::CountedPool;
 use crate::frame::{Frame, Pool, PoolSize, SMALL_BUFFER};
 use crate::port::{Arrival, Queue};
-use crate::stage::Stock;
 use crate::sys::ring::{Consumer, Producer, in_memory};
 use crate::sys::waker::Waker;
 use crate::sys::xsk::{CONTINUES, Descriptor, Flavour, Rings};
@@ -75,25 +75,25 @@ impl Kernel for Model {
 
 struct Rig {
     queue: Box<XdpQueue<Model>>,
-    stock: Stock,
+    pool: CountedPool,
     driver: SharedDriver,
 }
 
-fn stock() -> Stock {
-    Stock::new(Pool::new(PoolSize { small: 4 * RING, large: 2 }, 0, None).unwrap())
+fn pool() -> CountedPool {
+    CountedPool::new(Pool::new(PoolSize { small: 4 * RING, large: 2 }, 0, None).unwrap())
 }
 
 impl Rig {
     fn new(zero_copy: bool, receives: bool) -> Self {
-        let mut stock = stock();
-        let (queue, driver) = Self::open(zero_copy, receives, &mut stock, |_| Ok(())).unwrap();
-        Rig { queue, stock, driver }
+        let mut pool = pool();
+        let (queue, driver) = Self::open(zero_copy, receives, &mut pool, |_| Ok(())).unwrap();
+        Rig { queue, pool, driver }
     }
 
     fn open(
         zero_copy: bool,
         receives: bool,
-        stock: &mut Stock,
+        pool: &mut CountedPool,
         bind: impl FnOnce(&mut Driver) -> io::Result<()>,
     ) -> io::Result<(Box<XdpQueue<Model>>, SharedDriver)> {
         let size = RING as u32;
@@ -124,7 +124,7 @@ impl Rig {
         let model = Model(Arc::clone(&driver), Waker::new().unwrap());
         let rings = Rings { fill, receive, transmit, completion };
         let bind = || bind(&mut driver.lock().unwrap());
-        Ok((XdpQueue::open(model, rings, setup, stock, bind)?, driver))
+        Ok((XdpQueue::open(model, rings, setup, pool, bind)?, driver))
     }
 
     fn driver(&self) -> MutexGuard<'_, Driver> {
@@ -134,19 +134,18 @@ impl Rig {
     fn receive(&mut self) -> Vec<Frame> {
         let mut frames = Vec::new();
         let arrival = Arrival { port: 0, time: Time::default(), mtu: 9000 };
-        self.queue.receive(32, arrival, &mut frames, &mut self.stock);
+        self.queue.receive(32, arrival, &mut frames, &mut self.pool);
         frames
     }
 
     fn create(&mut self, lens: impl IntoIterator<Item = usize>) -> Vec<Frame> {
-        lens.into_iter().map(|len| self.stock.create(len).unwrap()).collect()
+        lens.into_iter().map(|len| self.pool.create(len).unwrap()).collect()
     }
 
     /// Sends as the slice does: offer what is left, and push on while anything is unsent.
     fn send(&mut self, mut frames: Vec<Frame>) {
         for _ in 0..100 {
-            self.queue.send(&mut frames, &mut self.stock);
-            if self.queue.push_on(&mut self.stock) == 0 && frames.is_empty() {
+            if self.queue.transmit(&mut frames, &mut self.pool) == 0 && frames.is_empty() {
                 return;
             }
         }
@@ -154,12 +153,13 @@ impl Rig {
     }
 
     fn account(&mut self) -> crate::Account {
-        self.stock.account(&[self.queue.counts()], self.queue.empty_buffers()).0
+        let stats = self.queue.stats();
+        self.pool.account(&[stats.counts], stats.idle_buffers).0
     }
 
     fn close(mut self) -> crate::Account {
-        let counts = self.queue.close("closed", &mut self.stock);
-        let account = self.stock.account(&[counts], 0).0;
+        let counts = self.queue.close("closed", &mut self.pool);
+        let account = self.pool.account(&[counts], 0).0;
         assert!(account.balanced() && account.held == 0, "{account}");
         account
     }
@@ -197,7 +197,7 @@ fn receiving_resumes_after_every_buffer_was_held() {
     rig.driver().arriving.extend([(60, 0); 1000]);
     let held: Vec<_> = (0..100).flat_map(|_| rig.receive()).collect();
     assert_eq!((held.len(), rig.account().held), (4 * RING, 4 * RING as u64));
-    assert!(rig.queue.starved());
+    assert!(rig.queue.rx_state().starved);
     drop(held);
     (0..100).for_each(|_| drop(rig.receive()));
     assert_eq!(rig.close().received, 1000);
@@ -210,14 +210,14 @@ fn the_fill_ring_is_stocked_when_only_sending() {
 
 #[test]
 fn a_bind_finds_the_fill_ring_stocked_and_costs_no_buffer_if_it_fails() {
-    let mut stock = stock();
+    let mut pool = pool();
     let mut found = 0;
     let refuse = |driver: &mut Driver| {
         found = driver.fill.available();
         Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP))
     };
-    assert!(Rig::open(true, true, &mut stock, refuse).is_err());
-    assert_eq!((found, stock.pool.outstanding()), (RING as u32, 0));
+    assert!(Rig::open(true, true, &mut pool, refuse).is_err());
+    assert_eq!((found, pool.buffers.outstanding()), (RING as u32, 0));
 }
 
 #[test]
@@ -225,7 +225,7 @@ fn a_stalled_ring_holds_its_frames_and_drops_them_at_the_end() {
     let mut rig = Rig::new(true, true);
     rig.driver().stalled = true;
     let mut frames = rig.create([60; RING + 5]);
-    rig.queue.send(&mut frames, &mut rig.stock);
+    rig.queue.fill_tx_ring(&mut frames, &mut rig.pool);
     assert_eq!((frames.len(), rig.account().sent, rig.account().held), (5, 0, RING as u64 + 5));
     drop(frames);
     assert_eq!(rig.close().dropped["closed"], RING as u64);
@@ -244,22 +244,22 @@ fn a_frame_that_the_device_drops_is_not_counted_as_sent() {
 #[test]
 fn chains_are_joined_and_large_or_foreign_frames_are_copied() {
     let mut rig = Rig::new(true, true);
-    let mut elsewhere = stock();
+    let mut elsewhere = pool();
     rig.driver().arriving.extend([(1792, CONTINUES), (1792, CONTINUES), (16, 0)]);
     let mut frames: Vec<_> = (0..3).flat_map(|_| rig.receive()).collect();
-    frames.push(elsewhere.pool.alloc(99).unwrap());
-    rig.stock.books.created += 1;
+    frames.push(elsewhere.buffers.alloc(99).unwrap());
+    rig.pool.counters.created += 1;
     rig.send(frames);
     let sent: Vec<_> = rig.driver().sent.iter().map(|sent| (sent.len, sent.options)).collect();
     assert_eq!(sent, [(1792, CONTINUES), (1792, CONTINUES), (16, 0), (99, 0)]);
     assert_eq!(rig.close().copied, 2);
-    elsewhere.pool.reclaim();
-    assert_eq!(elsewhere.pool.outstanding(), 0);
+    elsewhere.buffers.reclaim();
+    assert_eq!(elsewhere.buffers.outstanding(), 0);
 }
 
 #[test]
 fn a_stamp_in_front_of_a_frame_counts_once() {
-    let mut frame = stock().pool.alloc(60).unwrap();
+    let mut frame = pool().buffers.alloc(60).unwrap();
     let words = [5u64, 5 ^ crate::port::classifier::STAMP_CHECK].map(u64::to_ne_bytes);
     frame.before::<16>().unwrap().copy_from_slice(words.as_flattened());
     assert_eq!(

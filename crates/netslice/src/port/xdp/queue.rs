@@ -4,11 +4,12 @@
 //! handle from there, so no descriptor can make two owners of one buffer.
 
 use crate::Time;
-use crate::account::{PortCounts, reason};
+use crate::base::account::{PortCounts, reason};
+use crate::frame::{CountedPool, Offloads};
 use crate::frame::{Frame, PoolId, SMALL_BUFFER, SMALL_FRAME};
 use crate::port::classifier::STAMP_CHECK;
-use crate::port::{Arrival, LARGE_BURST, Queue, Source};
-use crate::stage::{Offloads, Stock};
+use crate::port::{Arrival, LARGE_BURST, Queue, RxSource, RxState};
+use crate::port::{Capabilities, QueueStats};
 use crate::sys::errno;
 use crate::sys::xsk::{CONTINUES, Descriptor, Flavour, Rings, Socket};
 use netslice_wire::Offload;
@@ -87,24 +88,24 @@ impl<K: Kernel> XdpQueue<K> {
         kernel: K,
         rings: Rings,
         setup: Setup,
-        stock: &mut Stock,
+        pool: &mut CountedPool,
         bind: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<Box<Self>> {
         let mut queue = Box::new(XdpQueue {
             kernel,
             rings,
             setup,
-            pool: stock.pool.id(),
-            lent: (0..stock.pool.size().small).map(|_| None).collect(),
+            pool: pool.buffers.id(),
+            lent: (0..pool.buffers.size().small).map(|_| None).collect(),
             receiving: 0,
             sending: 0,
             counts: PortCounts::default(),
             refused: 0,
             wants_large_buffer: false,
         });
-        queue.refill(stock);
+        queue.refill(pool);
         if let Err(error) = bind() {
-            queue.close("", stock);
+            queue.close("", pool);
             return Err(error);
         }
         queue.wake_driver();
@@ -126,11 +127,11 @@ impl<K: Kernel> XdpQueue<K> {
         self.lent.get_mut(address as usize / SMALL_BUFFER)?.take()
     }
 
-    fn refill(&mut self, stock: &mut Stock) {
+    fn refill(&mut self, pool: &mut CountedPool) {
         let lacking = self.setup.receive_ring - self.receiving;
         if lacking > 0 {
             for _ in 0..lacking.min(self.rings.fill.room() as usize) {
-                let Some(Ok(address)) = stock.pool.take_small().map(|frame| self.lend(frame))
+                let Some(Ok(address)) = pool.buffers.take_small().map(|frame| self.lend(frame))
                 else {
                     break;
                 };
@@ -160,7 +161,7 @@ impl<K: Kernel> XdpQueue<K> {
 
     /// Joins a chain of descriptors into one frame. Returns false if that has to wait.
     #[cold]
-    fn gather(&mut self, out: &mut Vec<Frame>, stock: &mut Stock) -> bool {
+    fn gather(&mut self, out: &mut Vec<Frame>, pool: &mut CountedPool) -> bool {
         let mut pieces = 0;
         let mut len = 0;
         loop {
@@ -171,8 +172,8 @@ impl<K: Kernel> XdpQueue<K> {
                 break;
             }
         }
-        let mut whole = stock.pool.alloc(len);
-        self.wants_large_buffer = whole.is_none() && len <= stock.pool.longest();
+        let mut whole = pool.buffers.alloc(len);
+        self.wants_large_buffer = whole.is_none() && len <= pool.buffers.longest();
         if self.wants_large_buffer {
             return false;
         }
@@ -188,26 +189,26 @@ impl<K: Kernel> XdpQueue<K> {
                     .for_each(|(to, from)| std::mem::swap(to, from));
             }
             at += piece.len();
-            stock.pool.free(piece);
+            pool.buffers.free(piece);
         }
         match whole {
             Some(whole) => out.push(whole),
             None => {
                 self.counts.count_received(len);
-                stock.books.dropped.add(reason::TOO_LONG, 1);
+                pool.counters.dropped.add(reason::TOO_LONG, 1);
             }
         }
         true
     }
 
     /// Frees the buffers that the kernel has finished sending, and returns how many.
-    fn reap(&mut self, stock: &mut Stock) -> u32 {
+    fn reap(&mut self, pool: &mut CountedPool) -> u32 {
         let completed = self.rings.completion.available();
         if completed > 0 {
             while let Some(address) = self.rings.completion.pop() {
                 if let Some(frame) = self.redeem(address) {
                     self.sending -= 1;
-                    stock.pool.free(frame);
+                    pool.buffers.free(frame);
                 }
             }
             self.rings.completion.release();
@@ -227,26 +228,26 @@ impl<K: Kernel> XdpQueue<K> {
 
     /// Sends a large frame, or one of another pool, from copies.
     #[cold]
-    fn enqueue_copy(&mut self, frame: Frame, stock: &mut Stock) {
+    fn enqueue_copy(&mut self, frame: Frame, pool: &mut CountedPool) {
         let pieces = frame.len().div_ceil(SMALL_FRAME);
         if pieces > if self.setup.flavour.multi_buffer { MAX_CHAIN } else { 1 } {
-            return stock.discard(frame, reason::TOO_LONG);
+            return pool.discard(frame, reason::TOO_LONG);
         }
         let mut copies = [const { None }; MAX_CHAIN];
         for (copy, bytes) in copies.iter_mut().zip(frame.chunks(SMALL_FRAME)) {
-            *copy = stock.pool.alloc(bytes.len());
+            *copy = pool.buffers.alloc(bytes.len());
             copy.iter_mut().for_each(|copy| copy.copy_from_slice(bytes));
         }
         if copies[..pieces].iter().any(Option::is_none) {
-            copies.into_iter().flatten().for_each(|copy| stock.pool.free(copy));
-            return stock.discard(frame, reason::NO_BUFFER);
+            copies.into_iter().flatten().for_each(|copy| pool.buffers.free(copy));
+            return pool.discard(frame, reason::NO_BUFFER);
         }
         for (index, copy) in copies.into_iter().flatten().enumerate() {
             let _ = self.enqueue(copy, if index + 1 < pieces { CONTINUES } else { 0 });
         }
         self.counts.count_sent(frame.len());
-        stock.books.copied += 1;
-        stock.pool.free(frame);
+        pool.counters.copied += 1;
+        pool.buffers.free(frame);
     }
 
     /// Frames on the transmit ring that the kernel has not taken.
@@ -264,39 +265,10 @@ pub fn take_stamp(frame: &mut Frame) -> Option<Time> {
     (time ^ check == STAMP_CHECK).then(|| Time::from_monotonic(time))
 }
 
-impl<K: Kernel> Queue for XdpQueue<K> {
-    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
-        let first = out.len();
-        if self.rings.receive.available() > 0 {
-            let mut large = 0;
-            while out.len() - first < limit && large < LARGE_BURST {
-                match self.rings.receive.peek(0) {
-                    Some(next) if next.options & CONTINUES == 0 => {
-                        out.extend(self.pop().inspect(Frame::prefetch));
-                    }
-                    Some(_) if self.gather(out, stock) => large += 1,
-                    _ => break,
-                }
-            }
-            self.rings.receive.release();
-        }
-        self.refill(stock);
-        self.wake_driver();
-        for frame in &mut out[first..] {
-            self.counts.count_received(frame.len());
-            let stamp = if self.setup.stamped { take_stamp(frame) } else { Some(arrival.time) };
-            if stamp.is_none() {
-                stock.books.counters.add("stamped_by_batch", 1);
-            }
-            frame.set_origin(arrival.port, stamp.unwrap_or(arrival.time));
-            if self.setup.recognises_offloads {
-                frame.set_offload(Offload::recognise(frame, arrival.mtu));
-            }
-        }
-    }
-
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
-        self.reap(stock);
+impl<K: Kernel> XdpQueue<K> {
+    /// Puts as many frames on the TX ring as fit.
+    pub(super) fn fill_tx_ring(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) {
+        self.reap(pool);
         let room = self.setup.transmit_ring - self.sending;
         let mut room = room.min(self.rings.transmit.room() as usize);
         let fits = |frame: &&Frame| {
@@ -311,13 +283,14 @@ impl<K: Kernel> Queue for XdpQueue<K> {
             }
             match self.enqueue(frame, 0) {
                 Ok(()) => self.counts.count_sent(len),
-                Err(frame) => self.enqueue_copy(frame, stock),
+                Err(frame) => self.enqueue_copy(frame, pool),
             }
         }
         self.rings.transmit.publish();
     }
 
-    fn push_on(&mut self, stock: &mut Stock) -> usize {
+    /// Kicks the kernel, and returns how many entries are still in flight.
+    fn flush_tx(&mut self, pool: &mut CountedPool) -> usize {
         if self.sending == 0 {
             return 0;
         }
@@ -326,7 +299,7 @@ impl<K: Kernel> Queue for XdpQueue<K> {
             if self.setup.busy_poll || transmit.needs_wakeup() {
                 let _ = self.kernel.kick_transmit();
             }
-            self.reap(stock);
+            self.reap(pool);
             // The NIC reads a buffer until it is completed.
             return self.sending;
         }
@@ -337,56 +310,94 @@ impl<K: Kernel> Queue for XdpQueue<K> {
             let refused = kicked.is_err_and(|error| errno(&error) == libc::EBUSY);
             if refused {
                 self.refused += 1;
-                stock.books.dropped.add(reason::TX_REFUSED, 1);
+                pool.counters.dropped.add(reason::TX_REFUSED, 1);
             }
-            let completed = self.reap(stock);
+            let completed = self.reap(pool);
             let left = self.rings.transmit.waiting();
             if left == 0 || left == waiting && completed == 0 && !refused {
                 return left as usize;
             }
         }
     }
+}
 
-    fn receives_only_plain(&self) -> bool {
-        !self.setup.recognises_offloads
-    }
-
-    fn offloads(&self) -> Offloads {
-        Offloads::None
-    }
-
-    fn source(&self) -> Source<'_> {
-        if self.setup.receives {
-            Source::Wire { readable: self.kernel.descriptor(), capacity: self.setup.receive_ring }
-        } else {
-            Source::Silent
+impl<K: Kernel> Queue for XdpQueue<K> {
+    fn receive(
+        &mut self,
+        limit: usize,
+        arrival: Arrival,
+        out: &mut Vec<Frame>,
+        pool: &mut CountedPool,
+    ) {
+        let first = out.len();
+        if self.rings.receive.available() > 0 {
+            let mut large = 0;
+            while out.len() - first < limit && large < LARGE_BURST {
+                match self.rings.receive.peek(0) {
+                    Some(next) if next.options & CONTINUES == 0 => {
+                        out.extend(self.pop().inspect(Frame::prefetch));
+                    }
+                    Some(_) if self.gather(out, pool) => large += 1,
+                    _ => break,
+                }
+            }
+            self.rings.receive.release();
+        }
+        self.refill(pool);
+        self.wake_driver();
+        for frame in &mut out[first..] {
+            self.counts.count_received(frame.len());
+            let stamp = if self.setup.stamped { take_stamp(frame) } else { Some(arrival.time) };
+            if stamp.is_none() {
+                pool.counters.custom.add("stamped_by_batch", 1);
+            }
+            frame.set_origin(arrival.port, stamp.unwrap_or(arrival.time));
+            if self.setup.recognises_offloads {
+                frame.set_offload(Offload::recognise(frame, arrival.mtu));
+            }
         }
     }
 
-    fn starved(&self) -> bool {
+    fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
+        if !frames.is_empty() {
+            self.fill_tx_ring(frames, pool);
+        }
+        self.flush_tx(pool)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let rx_is_plain = !self.setup.recognises_offloads;
+        Capabilities { rx_is_plain, ..Capabilities::new(Offloads::None) }
+    }
+
+    fn rx_state(&self) -> RxState<'_> {
+        let source = if self.setup.receives {
+            RxSource::Wire { readable: self.kernel.descriptor(), capacity: self.setup.receive_ring }
+        } else {
+            RxSource::TxOnly
+        };
         // In copy mode `poll` also sends, and would hide the frames that the device drops.
-        let unsent = !self.setup.flavour.zero_copy && self.rings.transmit.waiting() > 0;
-        unsent || self.wants_large_buffer || self.receiving < self.setup.receive_ring / 2
+        let has_unsent = !self.setup.flavour.zero_copy && self.rings.transmit.waiting() > 0;
+        let lacks_buffers = self.wants_large_buffer || self.receiving < self.setup.receive_ring / 2;
+        RxState { source, starved: has_unsent || lacks_buffers }
     }
 
-    fn counts(&mut self) -> PortCounts {
+    fn stats(&mut self) -> QueueStats {
         let sent = self.counts.sent.saturating_sub(self.refused + self.unsent() as u64);
-        PortCounts { sent, missed: self.kernel.missed(), ..self.counts }
+        QueueStats {
+            counts: PortCounts { sent, missed: self.kernel.missed(), ..self.counts },
+            idle_buffers: (self.receiving + self.sending).saturating_sub(self.unsent()) as isize,
+        }
     }
 
-    fn empty_buffers(&self) -> isize {
-        (self.receiving + self.sending).saturating_sub(self.unsent()) as isize
-    }
-
-    fn close(mut self: Box<Self>, reason: &'static str, stock: &mut Stock) -> PortCounts {
-        let counts = self.counts();
-        stock
-            .books
+    fn close(mut self: Box<Self>, reason: &'static str, pool: &mut CountedPool) -> PortCounts {
+        let counts = self.stats().counts;
+        pool.counters
             .dropped
             .add(reason, self.counts.sent.saturating_sub(counts.sent + self.refused));
         let XdpQueue { kernel, rings, lent, .. } = *self;
         drop((kernel, rings));
-        lent.into_iter().flatten().for_each(|frame| stock.pool.free(frame));
+        lent.into_iter().flatten().for_each(|frame| pool.buffers.free(frame));
         counts
     }
 }

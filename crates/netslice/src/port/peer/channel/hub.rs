@@ -9,11 +9,12 @@ use super::super::queue::{PeerQueue, Traits};
 use super::super::service::{self, Agent, Connection, Failure};
 use super::super::{Link, Peers};
 use super::{MAX_REQUEST, RING, Reply, Request, Ring, VERSION, copier};
-use crate::account::{PortCounts, reason};
-use crate::error::OrExplain;
+use crate::base::account::reason;
+use crate::base::error::OrExplain;
+use crate::frame::{CountedPool, Offloads};
 use crate::frame::{Frame, PoolSize};
-use crate::port::{Arrival, Backend, Host, Opened, PortSpec, Queue, Seat, Source};
-use crate::stage::{Offloads, Stock};
+use crate::port::{Arrival, Driver, Host, Opened, PortSpec, Queue, RxState, SliceResources};
+use crate::port::{Backend, Capabilities, QueueStats, SharedMemoryQueue};
 use crate::sys::local::{self, Listener, Received, Socket};
 use crate::sys::memory::Region;
 use crate::{Filter, Result, Time};
@@ -64,18 +65,18 @@ struct Program {
 pub struct Hub {
     pub spec: PortSpec,
     /// Whether the shared port waits when a program is slow.
-    pub patient: bool,
+    pub lossless: bool,
     pub holds: bool,
 }
 
-impl Backend for Hub {
+impl Driver for Hub {
     fn buffers(&self, _: usize, _: usize) -> PoolSize {
         PoolSize { small: 8 * RING, large: 2 * LARGE_WINDOW }
     }
 
-    fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+    fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
         let spec = self.spec.clone();
-        let patient = self.patient;
+        let lossless = self.lossless;
         let listener = Listener::bind(
             Path::new(&spec.name),
             spec.peer.share_mode.unwrap_or(DEFAULT_MODE),
@@ -87,14 +88,14 @@ impl Backend for Hub {
             Traits { offloads: Offloads::SuperFrames, receives: true, waits: false, ring: RING };
         let wrap = |queue| HubQueue {
             queue,
-            patient,
+            lossless,
             groups: Vec::new(),
             seen: 0,
             now: Time::default(),
             others: Vec::with_capacity(1024),
         };
-        let opened = Opened::new("share", "channels", "batch");
-        service::open((opened, &spec), traits, seats, wrap, move |agent| {
+        let opened = Opened::new(Backend::Share, "channels", "batch");
+        service::open((opened, &spec), traits, resources, wrap, move |agent| {
             self.serve(agent, &listener)
         })
     }
@@ -269,7 +270,7 @@ impl Team {
 
 struct HubQueue {
     queue: PeerQueue<Member>,
-    patient: bool,
+    lossless: bool,
     groups: Vec<Team>,
     /// The queue's count of changes when the groups were made.
     seen: u64,
@@ -278,6 +279,54 @@ struct HubQueue {
 }
 
 impl HubQueue {
+    /// Moves each frame that a filter matches to the backlog of a program.
+    fn distribute(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) {
+        self.queue.take_new_links();
+        let mut members =
+            self.groups.iter().flat_map(|team| &team.programs).flat_map(|(_, links)| links);
+        if self.seen != self.queue.changes
+            || members.any(|&index| !self.queue.links[index].link.is_up())
+        {
+            self.regroup();
+        }
+        for mut frame in frames.drain(..) {
+            match self.groups.iter_mut().find(|team| team.group.filter.accepts(&frame)) {
+                None => self.others.push(frame),
+                Some(team) => {
+                    let one = &mut self.queue.links[team.pick(&mut frame)];
+                    // Programs that keep what they are lent must not take the holder's last buffers.
+                    if !self.lossless && pool.buffers.is_low() && one.link.counts().1.lent > 0 {
+                        pool.discard(frame, reason::CHANNEL_FULL);
+                    } else {
+                        pool.adapt(frame, one.link.offloads(), &mut one.role.backlog);
+                    }
+                }
+            }
+        }
+        frames.append(&mut self.others);
+    }
+
+    fn flush_tx(&mut self, pool: &mut CountedPool) -> usize {
+        let mut waiting = 0;
+        for one in self.queue.links.iter_mut().filter(|one| !one.role.backlog.is_empty()) {
+            let Member { backlog, stuck_since, .. } = &mut one.role;
+            let before = backlog.len();
+            if one.link.is_up() {
+                one.link.send(backlog, pool);
+            }
+            *stuck_since = (backlog.len() == before).then(|| stuck_since.unwrap_or(self.now));
+            let stalled = stuck_since.is_some_and(|since| self.now.since(since) > STALLED);
+            if !one.link.is_up() {
+                pool.discard_all(backlog.drain(..), reason::LINK_DOWN);
+            } else if !self.lossless {
+                let kept = if stalled { 0 } else { BACKLOG.fitting(backlog) };
+                pool.discard_all(backlog.drain(kept..), reason::CHANNEL_FULL);
+            }
+            waiting += backlog.len();
+        }
+        waiting
+    }
+
     #[cold]
     fn regroup(&mut self) {
         self.seen = self.queue.changes;
@@ -308,8 +357,14 @@ impl HubQueue {
 }
 
 impl Queue for HubQueue {
-    fn receive(&mut self, limit: usize, arrival: Arrival, out: &mut Vec<Frame>, stock: &mut Stock) {
-        self.queue.receive_with(limit, out, stock, |member, frames| {
+    fn receive(
+        &mut self,
+        limit: usize,
+        arrival: Arrival,
+        out: &mut Vec<Frame>,
+        pool: &mut CountedPool,
+    ) {
+        self.queue.receive_with(limit, out, pool, |member, frames| {
             for frame in frames {
                 frame.set_origin(arrival.port, arrival.time);
                 frame.set_mark(if member.inner { PASSED_ON } else { 0 });
@@ -317,99 +372,51 @@ impl Queue for HubQueue {
         });
     }
 
-    /// Takes the frames that match, and leaves the rest.
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
-        self.queue.take_new_links();
-        let mut members =
-            self.groups.iter().flat_map(|team| &team.programs).flat_map(|(_, links)| links);
-        if self.seen != self.queue.changes
-            || members.any(|&index| !self.queue.links[index].link.is_up())
-        {
-            self.regroup();
-        }
-        for mut frame in frames.drain(..) {
-            match self.groups.iter_mut().find(|team| team.group.filter.accepts(&frame)) {
-                None => self.others.push(frame),
-                Some(team) => {
-                    let one = &mut self.queue.links[team.pick(&mut frame)];
-                    // Programs that keep what they are lent must not take the holder's last buffers.
-                    if !self.patient && stock.pool.is_low() && one.link.counts().1.lent > 0 {
-                        stock.discard(frame, reason::CHANNEL_FULL);
-                    } else {
-                        stock.adapt(frame, one.link.offloads(), &mut one.role.backlog);
-                    }
-                }
-            }
-        }
-        frames.append(&mut self.others);
+    /// Takes the frames that a program's filter matches, and leaves the rest.
+    fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
+        self.distribute(frames, pool);
+        self.flush_tx(pool)
     }
 
-    fn push_on(&mut self, stock: &mut Stock) -> usize {
-        let mut waiting = 0;
-        for one in self.queue.links.iter_mut().filter(|one| !one.role.backlog.is_empty()) {
-            let Member { backlog, stuck_since, .. } = &mut one.role;
-            let before = backlog.len();
-            if one.link.is_up() {
-                one.link.send(backlog, stock);
-            }
-            *stuck_since = (backlog.len() == before).then(|| stuck_since.unwrap_or(self.now));
-            let stalled = stuck_since.is_some_and(|since| self.now.since(since) > STALLED);
-            if !one.link.is_up() {
-                stock.discard_all(backlog.drain(..), reason::LINK_DOWN);
-            } else if !self.patient {
-                let kept = if stalled { 0 } else { BACKLOG.fitting(backlog) };
-                stock.discard_all(backlog.drain(kept..), reason::CHANNEL_FULL);
-            }
-            waiting += backlog.len();
-        }
-        waiting
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::new(Offloads::SuperFrames)
     }
 
-    fn offloads(&self) -> Offloads {
-        Offloads::SuperFrames
+    fn arm_wakeup(&mut self, wants_frames: bool) -> Option<Duration> {
+        self.queue.arm_wakeup(wants_frames)
     }
 
-    fn tend(&mut self, now: Time, stock: &mut Stock) {
+    fn rx_state(&self) -> RxState<'_> {
+        self.queue.rx_state()
+    }
+
+    fn stats(&mut self) -> QueueStats {
+        self.queue.stats()
+    }
+}
+
+impl SharedMemoryQueue for HubQueue {
+    fn poll(&mut self, now: Time, pool: &mut CountedPool) {
         self.now = now;
-        self.queue.tend_links(now, stock, |member, stock| {
-            stock.discard_all(member.backlog.drain(..), reason::LINK_DOWN)
+        self.queue.poll_links(now, pool, |member, pool| {
+            pool.discard_all(member.backlog.drain(..), reason::LINK_DOWN)
         });
     }
 
-    fn settle(&mut self, stock: &mut Stock) {
-        self.queue.settle(stock);
+    fn flush(&mut self, pool: &mut CountedPool) {
+        self.queue.flush(pool);
     }
 
-    fn doze(&mut self, listening: bool) -> Option<Duration> {
-        self.queue.doze(listening)
+    fn disarm_wakeup(&mut self, pool: &mut CountedPool) {
+        self.queue.disarm_wakeup(pool);
     }
 
-    fn woke(&mut self, stock: &mut Stock) {
-        self.queue.woke(stock);
-    }
-
-    fn source(&self) -> Source<'_> {
-        self.queue.source()
-    }
-
-    fn starved(&self) -> bool {
-        self.queue.starved()
-    }
-
-    fn counts(&mut self) -> PortCounts {
-        self.queue.counts()
-    }
-
-    fn peers(&self) -> Option<Peers> {
+    fn peers(&self) -> Peers {
         self.queue.peers()
     }
 
-    fn empty_buffers(&self) -> isize {
-        self.queue.empty_buffers()
-    }
-
-    fn hang_up(&mut self, stock: &mut Stock) {
-        self.queue.hang_up(stock);
-        self.push_on(stock);
+    fn hang_up(&mut self, pool: &mut CountedPool) {
+        self.queue.hang_up(pool);
+        self.flush_tx(pool);
     }
 }

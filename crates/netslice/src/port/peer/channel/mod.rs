@@ -12,9 +12,10 @@ use super::pipe::{self, LARGE_WINDOW, Lender, Shared};
 use super::queue::Traits;
 use super::service::{self, Agent, Connection, Failure};
 use super::{Link, connect};
+use crate::frame::Offloads;
 use crate::frame::PoolSize;
-use crate::port::{Backend, Host, Opened, PortSpec, Seat};
-use crate::stage::Offloads;
+use crate::port::Backend;
+use crate::port::{Driver, Host, Opened, PortSpec, SliceResources};
 use crate::sys::local::Socket;
 use crate::sys::memory::Region;
 use crate::{Filter, Result};
@@ -69,12 +70,12 @@ pub struct Channel {
     pub holds: bool,
 }
 
-impl Backend for Channel {
+impl Driver for Channel {
     fn buffers(&self, _: usize, _: usize) -> PoolSize {
         PoolSize { small: RING, large: LARGE_WINDOW }
     }
 
-    fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+    fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
         let spec = self.spec.clone();
         let options = &self.spec.peer;
         let receives = self.receives && !options.inner;
@@ -85,16 +86,17 @@ impl Backend for Channel {
         let filter = receives.then(|| filter.instructions());
         let request = Request {
             version: VERSION,
-            slices: seats.len(),
+            slices: resources.len(),
             filter,
             in_turn: options.in_turn,
             inner: options.inner,
         };
         let traits = Traits { offloads: Offloads::None, receives, waits: true, ring: RING };
-        let opened = Opened::new("channel", if options.inner { "inner" } else { "wire" }, "batch");
+        let opened =
+            Opened::new(Backend::Channel, if options.inner { "inner" } else { "wire" }, "batch");
         let serve =
             move |agent: &mut Agent<()>| agent.keep_calling(|agent| self.call(agent, &request));
-        service::open((opened, &spec), traits, seats, |queue| queue, serve)
+        service::open((opened, &spec), traits, resources, |queue| queue, serve)
     }
 }
 
@@ -123,7 +125,7 @@ impl Channel {
         }
         let mut connection = Connection::default();
         let mut links = Vec::new();
-        for _ in 0..reply.links.min(crate::slice::CpuSet::LIMIT) {
+        for _ in 0..reply.links.min(crate::sys::cpuset::CpuSet::LIMIT) {
             let [socket, memory] =
                 agent.expect(&socket, 1)?.1.try_into().map_err(|_| Failure::Gone)?;
             let socket = Arc::new(Socket::from(socket));

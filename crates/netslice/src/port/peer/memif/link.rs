@@ -1,10 +1,10 @@
 //! A link that copies frames in and out of memif rings, so that the peer sees nothing else of ours.
 
-use super::super::{Link, Nonsense, Peers, Watcher};
+use super::super::{Link, Peers, ProtocolError, Watcher};
 use super::ring::Ring;
-use crate::account::PortCounts;
+use crate::base::account::PortCounts;
 use crate::frame::Frame;
-use crate::stage::{Offloads, Stock};
+use crate::frame::{CountedPool, Offloads};
 use crate::sys::local::{self, Received, Socket};
 use crate::sys::memory::Region;
 use rustix::event::PollFlags;
@@ -31,7 +31,7 @@ pub struct Copier {
     next: usize,
     up: bool,
     wants_buffers: bool,
-    /// How many frames had been received at the last doze.
+    /// How many frames had been received at the last arm_wakeup.
     dozed_at: u64,
     counts: PortCounts,
     broken: bool,
@@ -73,7 +73,7 @@ impl Copier {
     }
 
     #[inline]
-    fn unless_nonsense<T>(&mut self, outcome: Result<T, Nonsense>) -> Option<T> {
+    fn unless_nonsense<T>(&mut self, outcome: Result<T, ProtocolError>) -> Option<T> {
         if outcome.is_err() {
             self.broken = true;
             self.shut();
@@ -106,7 +106,7 @@ impl Link for Copier {
         self.set_interrupts(false);
     }
 
-    fn receive(&mut self, limit: usize, out: &mut Vec<Frame>, stock: &mut Stock) {
+    fn receive(&mut self, limit: usize, out: &mut Vec<Frame>, pool: &mut CountedPool) {
         let end = out.len() + limit;
         let before = self.counts.received;
         self.wants_buffers = false;
@@ -116,7 +116,7 @@ impl Link for Copier {
                 &self.regions,
                 end - out.len(),
                 out,
-                (stock, &mut self.counts),
+                (pool, &mut self.counts),
             );
             let Some(fed) = self.unless_nonsense(outcome) else { return };
             self.wants_buffers |= !fed;
@@ -129,10 +129,10 @@ impl Link for Copier {
         }
     }
 
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
+    fn send(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) {
         let Some(sending) = &self.sending else { return };
         let mut sending = sending.lock().unwrap_or_else(PoisonError::into_inner);
-        let outcome = sending.0.send(&self.regions, frames, (stock, &mut self.counts));
+        let outcome = sending.0.send(&self.regions, frames, (pool, &mut self.counts));
         match (&outcome, &sending.1) {
             (Ok(true), None) => _ = self.socket.send(&[0], &[]),
             (Ok(true), Some(event)) if local::is_ready(event, PollFlags::OUT) => {
@@ -148,7 +148,7 @@ impl Link for Copier {
         Offloads::None
     }
 
-    fn attend(&mut self, _: &mut Stock) {
+    fn attend(&mut self, _: &mut CountedPool) {
         let closed = if self.reads_socket {
             let messages = (0..64).map(|_| self.socket.receive(&mut [0]));
             matches!(
@@ -163,7 +163,7 @@ impl Link for Copier {
         }
     }
 
-    fn doze(&mut self, listening: bool) -> Option<Duration> {
+    fn arm_wakeup(&mut self, listening: bool) -> Option<Duration> {
         if !listening || self.wants_buffers || self.receiving.is_empty() {
             return None;
         }
@@ -175,7 +175,7 @@ impl Link for Copier {
         (was_busy && !self.reads_socket).then_some(SECOND_LOOK)
     }
 
-    fn woke(&mut self) {
+    fn disarm_wakeup(&mut self) {
         self.set_interrupts(false);
     }
 

@@ -11,8 +11,9 @@ use super::access::Access;
 use super::queue::Traits;
 use super::service::{self, Agent, Connection, Failure};
 use super::{Link, PeerSpec};
-use crate::port::{Backend, Host, Opened, PortSpec, Seat};
-use crate::stage::Offloads;
+use crate::frame::Offloads;
+use crate::port::Backend;
+use crate::port::{Driver, Host, Opened, PortSpec, SliceResources};
 use crate::sys::local::{Listener, Socket};
 use crate::sys::memory::Region;
 use crate::{Error, Result};
@@ -34,8 +35,8 @@ pub struct Memif {
     pub receives: bool,
 }
 
-impl Backend for Memif {
-    fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+impl Driver for Memif {
+    fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
         let Memif { spec, receives } = *self;
         let path = Path::new(&spec.name).to_owned();
         let ring = spec.ring.unwrap_or(RING);
@@ -48,14 +49,17 @@ impl Backend for Memif {
                 .fix("if it is the server, add role=client"),
             _ => Error::io(&spec, "listen there", &error),
         })?;
-        let opened =
-            Opened::new("memif", if listener.is_some() { "server" } else { "client" }, "batch");
+        let opened = Opened::new(
+            Backend::Memif,
+            if listener.is_some() { "server" } else { "client" },
+            "batch",
+        );
         let traits = Traits { offloads: Offloads::None, receives, waits: false, ring };
         let serve = move |agent: &mut Agent<()>| match &listener {
             Some(listener) => agent.keep_answering(listener, answer),
             None => agent.keep_calling(|agent| call(agent, &path, ring)),
         };
-        service::open((opened, &spec), traits, seats, |queue| queue, serve)
+        service::open((opened, &spec), traits, resources, |queue| queue, serve)
     }
 }
 
@@ -207,7 +211,7 @@ fn answer(agent: &mut Agent<()>, socket: Socket, taken: bool) -> Result<Connecti
                     Err(error) => {
                         return talk.refuse(&format!(
                             "region {index}: {}",
-                            crate::error::describe(&error)
+                            crate::base::error::describe(&error)
                         ));
                     }
                 }

@@ -4,11 +4,11 @@
 //! `tail` those that were read. Towards the client, `head` counts empty buffers and `tail` packets.
 //! Every field is copied before it is checked.
 
-use super::super::Nonsense;
-use crate::account::{PortCounts, reason};
+use super::super::ProtocolError;
+use crate::base::account::{PortCounts, reason};
+use crate::frame::CountedPool;
 use crate::frame::{Frame, SMALL_FRAME};
 use crate::port::LARGE_BURST;
-use crate::stage::Stock;
 use crate::sys::memory::Region;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU16, AtomicU64, fence};
@@ -85,7 +85,7 @@ impl Ring {
     }
 
     /// Sets up a ring of our own in region 0.
-    pub fn create(regions: &[Region], offset: usize, size: usize) -> Result<Self, Nonsense> {
+    pub fn create(regions: &[Region], offset: usize, size: usize) -> Result<Self, ProtocolError> {
         let ring = Ring {
             region: 0,
             offset,
@@ -101,10 +101,10 @@ impl Ring {
     }
 
     #[inline]
-    fn view<'memory>(&self, regions: &'memory [Region]) -> Result<View<'memory>, Nonsense> {
-        let region = regions.get(self.region).ok_or(Nonsense)?;
-        let header = region.words(self.offset, HEADER / 2).ok_or(Nonsense)?;
-        let descriptors = region.words(self.offset + HEADER, 2 * self.size).ok_or(Nonsense)?;
+    fn view<'memory>(&self, regions: &'memory [Region]) -> Result<View<'memory>, ProtocolError> {
+        let region = regions.get(self.region).ok_or(ProtocolError)?;
+        let header = region.words(self.offset, HEADER / 2).ok_or(ProtocolError)?;
+        let descriptors = region.words(self.offset + HEADER, 2 * self.size).ok_or(ProtocolError)?;
         Ok(View { header, descriptors: descriptors.as_chunks().0 })
     }
 
@@ -146,21 +146,21 @@ impl Ring {
 
     /// How far the peer's index, plus `lead`, is ahead of us.
     #[inline]
-    fn ahead(&self, view: &View<'_>, lead: usize) -> Result<usize, Nonsense> {
+    fn ahead(&self, view: &View<'_>, lead: usize) -> Result<usize, ProtocolError> {
         let ahead =
             self.indices(view).1.load(Acquire).wrapping_add(lead as u16).wrapping_sub(self.next);
-        Some(ahead.into()).filter(|&ahead| ahead <= self.size).ok_or(Nonsense)
+        Some(ahead.into()).filter(|&ahead| ahead <= self.size).ok_or(ProtocolError)
     }
 
     /// For a ring that we receive on: shows the peer what it may fill.
-    pub fn release(&self, regions: &[Region]) -> Result<(), Nonsense> {
+    pub fn release(&self, regions: &[Region]) -> Result<(), ProtocolError> {
         let lead = if self.buffers.is_some() { self.size as u16 } else { 0 };
         self.view(regions)
             .map(|view| self.indices(&view).0.store(self.next.wrapping_add(lead), Release))
     }
 
     /// Asks for an interrupt or for none, and returns whether packets are waiting.
-    pub fn set_interrupt(&self, regions: &[Region], wanted: bool) -> Result<bool, Nonsense> {
+    pub fn set_interrupt(&self, regions: &[Region], wanted: bool) -> Result<bool, ProtocolError> {
         let view = self.view(regions)?;
         view.header[FLAGS].store(if wanted { 0 } else { MASK_INTERRUPT }, Relaxed);
         fence(SeqCst);
@@ -174,8 +174,8 @@ impl Ring {
         regions: &[Region],
         limit: usize,
         out: &mut Vec<Frame>,
-        (stock, counts): (&mut Stock, &mut PortCounts),
-    ) -> Result<bool, Nonsense> {
+        (pool, counts): (&mut CountedPool, &mut PortCounts),
+    ) -> Result<bool, ProtocolError> {
         let view = self.view(regions)?;
         let waiting = self.ahead(&view, 0)?;
         let first = self.next;
@@ -193,14 +193,14 @@ impl Ring {
             let whole = self.read(&view, self.next);
             if whole.continues || whole.len > SMALL_FRAME {
                 large += 1;
-                fed = self.gather(regions, left, out, (stock, counts))?;
-            } else if let Some(mut frame) = stock.pool.alloc(whole.len) {
+                fed = self.gather(regions, left, out, (pool, counts))?;
+            } else if let Some(mut frame) = pool.buffers.alloc(whole.len) {
                 if !regions
                     .get(whole.region)
                     .is_some_and(|region| region.read(whole.offset, &mut frame))
                 {
-                    stock.pool.free(frame);
-                    return Err(Nonsense);
+                    pool.buffers.free(frame);
+                    return Err(ProtocolError);
                 }
                 counts.count_received(whole.len);
                 out.push(frame);
@@ -228,17 +228,17 @@ impl Ring {
         regions: &[Region],
         left: usize,
         out: &mut Vec<Frame>,
-        (stock, counts): (&mut Stock, &mut PortCounts),
-    ) -> Result<bool, Nonsense> {
+        (pool, counts): (&mut CountedPool, &mut PortCounts),
+    ) -> Result<bool, ProtocolError> {
         let view = self.view(regions)?;
         let ring = *self;
         let chain = (0..left as u16).map(|n| ring.read(&view, ring.next.wrapping_add(n)));
-        let pieces = 1 + chain.clone().position(|piece| !piece.continues).ok_or(Nonsense)?;
+        let pieces = 1 + chain.clone().position(|piece| !piece.continues).ok_or(ProtocolError)?;
         let len = chain.clone().take(pieces).map(|piece| piece.len).sum();
-        if len > stock.pool.longest() {
-            stock.books.dropped.add(reason::TOO_LONG, 1);
+        if len > pool.buffers.longest() {
+            pool.counters.dropped.add(reason::TOO_LONG, 1);
         } else {
-            let Some(mut frame) = stock.pool.alloc(len) else { return Ok(false) };
+            let Some(mut frame) = pool.buffers.alloc(len) else { return Ok(false) };
             // The peer may have changed the lengths since, and must not get stale bytes for that.
             let copied = chain.take(pieces).try_fold(0, |at, piece| {
                 let fits = self.buffers.is_none() || piece.len <= BUFFER;
@@ -246,8 +246,8 @@ impl Ring {
                 regions.get(piece.region)?.read(piece.offset, to).then_some(at + piece.len)
             });
             if copied != Some(len) {
-                stock.pool.free(frame);
-                return Err(Nonsense);
+                pool.buffers.free(frame);
+                return Err(ProtocolError);
             }
             out.push(frame);
         }
@@ -266,8 +266,8 @@ impl Ring {
         &mut self,
         regions: &[Region],
         frames: &mut Vec<Frame>,
-        (stock, counts): (&mut Stock, &mut PortCounts),
-    ) -> Result<bool, Nonsense> {
+        (pool, counts): (&mut CountedPool, &mut PortCounts),
+    ) -> Result<bool, ProtocolError> {
         let view = self.view(regions)?;
         let mut room = self.ahead(&view, if self.buffers.is_some() { self.size } else { 0 })?;
         let first = self.next;
@@ -294,7 +294,7 @@ impl Ring {
                         .get(buffer.region)
                         .is_some_and(|region| region.write(buffer.offset, piece))
                 {
-                    return Err(Nonsense);
+                    return Err(ProtocolError);
                 }
                 view.write(
                     position,
@@ -311,12 +311,15 @@ impl Ring {
         }
         counts.sent += taken as u64;
         counts.sent_bytes += if taken == frames.len() {
-            stock.pool.free_all(frames)
+            pool.buffers.free_all(frames)
         } else {
-            frames.drain(..taken).map(|frame| (frame.len() as u64, stock.pool.free(frame)).0).sum()
+            frames
+                .drain(..taken)
+                .map(|frame| (frame.len() as u64, pool.buffers.free(frame)).0)
+                .sum()
         };
         if too_long {
-            stock.discard(frames.remove(0), reason::TOO_LONG);
+            pool.discard(frames.remove(0), reason::TOO_LONG);
         }
         fence(SeqCst);
         Ok(taken > 0 && view.header[FLAGS].load(Relaxed) & MASK_INTERRUPT == 0)

@@ -1,16 +1,16 @@
 //! A link that lends frames: the peer gets a descriptor, and works on the bytes where they are.
 
-use super::super::{Link, Nonsense, Peers, Watcher};
+use super::super::{Link, Peers, ProtocolError, Watcher};
 use super::format::{ANNOUNCEMENT, Entry, POOLS, Shared};
 use super::loans::{Export, GRACE, Import};
 use super::ring::{Reader, Writer};
 use crate::Time;
-use crate::account::{PortCounts, reason};
-use crate::bell::{self, Ringer};
-use crate::frame::{Frame, Memory, PoolId};
-use crate::slice::Signals;
-use crate::stage::{Offloads, Stock};
+use crate::base::account::{PortCounts, reason};
+use crate::frame::{CountedPool, Offloads};
+use crate::frame::{Frame, PoolId, PoolMemory};
 use crate::sys::local::{Received, Socket};
+use crate::sys::run_signals::RunSignals;
+use crate::sys::wakeup::{self, Notifier};
 use netslice_wire::Offload;
 use rustix::event::epoll::EventFlags;
 use std::collections::VecDeque;
@@ -41,10 +41,10 @@ pub struct Lender {
     state: State,
     socket: Option<Arc<Socket>>,
     watcher: Option<Watcher>,
-    signals: Arc<Signals>,
+    signals: Arc<RunSignals>,
     frames: (Writer, Reader),
     returns: (Writer, Reader),
-    ringer: Ringer,
+    notifier: Notifier,
     /// The time of the last turn, and when returns are next due in any case.
     turn: Time,
     next_returns: Time,
@@ -76,7 +76,7 @@ impl Lender {
         side: bool,
         socket: Arc<Socket>,
         holds: bool,
-        signals: &Arc<Signals>,
+        signals: &Arc<RunSignals>,
     ) -> Self {
         Lender {
             shared,
@@ -87,7 +87,7 @@ impl Lender {
             signals: Arc::clone(signals),
             frames: Default::default(),
             returns: Default::default(),
-            ringer: Ringer::default(),
+            notifier: Notifier::default(),
             turn: Time::default(),
             next_returns: Time::default(),
             exports: Vec::new(),
@@ -119,14 +119,14 @@ impl Lender {
     }
 
     #[inline]
-    fn cut_if_nonsense(&mut self, outcome: Result<(), Nonsense>) {
+    fn cut_if_nonsense(&mut self, outcome: Result<(), ProtocolError>) {
         if outcome.is_err() {
             self.broken = true;
             self.hang_up(State::Down);
         }
     }
 
-    fn read_socket(&mut self) -> Result<(), Nonsense> {
+    fn read_socket(&mut self) -> Result<(), ProtocolError> {
         let mut message = [0; ANNOUNCEMENT];
         for _ in 0..4 * POOLS {
             match self.socket.as_ref().map(|socket| socket.receive(&mut message)) {
@@ -136,7 +136,7 @@ impl Lender {
                 {
                     self.announced.push_back((message, descriptors));
                 }
-                Some(Received::Message(..) | Received::Damaged) => return Err(Nonsense),
+                Some(Received::Message(..) | Received::Damaged) => return Err(ProtocolError),
                 Some(Received::Closed) => self.hang_up(State::Draining),
                 Some(Received::Nothing) | None => break,
             }
@@ -145,36 +145,37 @@ impl Lender {
     }
 
     #[cold]
-    fn obey(&mut self, entry: Option<Entry>) -> Result<(), Nonsense> {
-        match entry.ok_or(Nonsense)? {
+    fn obey(&mut self, entry: Option<Entry>) -> Result<(), ProtocolError> {
+        match entry.ok_or(ProtocolError)? {
             Entry::Offload(offload) => self.next_offload = offload,
             Entry::Retire(pool) => self
                 .imports
                 .get_mut(pool)
                 .and_then(Option::as_mut)
-                .ok_or(Nonsense)?
+                .ok_or(ProtocolError)?
                 .close(Time::default()),
             Entry::Open(pool) => {
                 if self.announced.is_empty() {
                     self.read_socket()?;
                 }
-                let (announcement, descriptors) = self.announced.pop_front().ok_or(Nonsense)?;
+                let (announcement, descriptors) =
+                    self.announced.pop_front().ok_or(ProtocolError)?;
                 self.imports.resize_with(self.imports.len().max(pool + 1), || None);
                 if self.imports[pool]
                     .as_ref()
                     .is_some_and(|old| old.is_open() || old.pool.out() > 0)
                 {
-                    return Err(Nonsense);
+                    return Err(ProtocolError);
                 }
                 self.imports[pool] = Some(Import::new(&announcement, descriptors)?);
             }
-            Entry::Frame { .. } => return Err(Nonsense),
+            Entry::Frame { .. } => return Err(ProtocolError),
         }
         Ok(())
     }
 
     #[inline]
-    fn try_receive(&mut self, limit: usize, out: &mut Vec<Frame>) -> Result<(), Nonsense> {
+    fn try_receive(&mut self, limit: usize, out: &mut Vec<Frame>) -> Result<(), ProtocolError> {
         let end = out.len() + limit;
         let mut available =
             self.frames.1.available(self.shared.side(!self.side).frames, limit.max(1))?;
@@ -194,14 +195,17 @@ impl Lender {
                 continue;
             };
             let import = self.imports.get_mut(pool).and_then(Option::as_mut);
-            let import = import.filter(|import| import.is_open() && most > 0).ok_or(Nonsense)?;
+            let import =
+                import.filter(|import| import.is_open() && most > 0).ok_or(ProtocolError)?;
             let (bytes, large) = import.claim_run(pool, words, out);
             let count = out.len() - first;
             self.borrowed = (self.borrowed.0 + count, self.borrowed.1 + large);
             self.counts.received += count as u64;
             self.counts.received_bytes += bytes;
             // A run ends before a descriptor that is refused, so that one starts an empty run.
-            out.get_mut(first).ok_or(Nonsense)?.set_offload(std::mem::take(&mut self.next_offload));
+            out.get_mut(first)
+                .ok_or(ProtocolError)?
+                .set_offload(std::mem::take(&mut self.next_offload));
             self.frames.1.advance(count);
             available -= count;
         }
@@ -211,19 +215,21 @@ impl Lender {
 
     /// Frees what the peer has given back.
     #[inline]
-    fn reap(&mut self, stock: &mut Stock) -> Result<(), Nonsense> {
+    fn reap(&mut self, pool: &mut CountedPool) -> Result<(), ProtocolError> {
         let ring = self.shared.side(!self.side).returns;
         let reader = &mut self.returns.1;
         let mut left = reader.available(ring, 1)?;
         reader.prepare(ring, left);
         while left > 0 {
             let words = reader.peek(ring, left);
-            let Some(Entry::Frame { pool, .. }) = Entry::decode(words[0].load(Relaxed)) else {
-                return Err(Nonsense);
+            let Some(Entry::Frame { pool: number, .. }) = Entry::decode(words[0].load(Relaxed))
+            else {
+                return Err(ProtocolError);
             };
-            let export = self.exports.get_mut(pool).and_then(Option::as_mut).ok_or(Nonsense)?;
-            let (count @ 1.., large) = export.redeem_run(pool, words, &mut stock.pool) else {
-                return Err(Nonsense);
+            let export =
+                self.exports.get_mut(number).and_then(Option::as_mut).ok_or(ProtocolError)?;
+            let (count @ 1.., large) = export.redeem_run(number, words, &mut pool.buffers) else {
+                return Err(ProtocolError);
             };
             reader.advance(count);
             left -= count;
@@ -235,27 +241,30 @@ impl Lender {
 
     /// Gives back the buffers of the frames that have been freed.
     #[inline]
-    fn give_back(&mut self, stock: &mut Stock) -> Result<(), Nonsense> {
+    fn give_back(&mut self, pool: &mut CountedPool) -> Result<(), ProtocolError> {
         let ring = self.shared.side(self.side).returns;
         let up = self.state == State::Up;
         // The window leaves room for all, unless the peer has lent more than it may.
         let fits = !up || self.returns.0.room(ring, self.borrowed.0)? >= self.borrowed.0;
         if !fits {
-            return Err(Nonsense);
+            return Err(ProtocolError);
         }
         self.borrowed.0 = 0;
         let mut writer = self.returns.0;
         let mut large_back = 0;
-        for (pool, import) in self.imports.iter_mut().enumerate() {
+        for (number, import) in self.imports.iter_mut().enumerate() {
             let Some(import) = import else { continue };
             let abandoned = import.pool.collect(|index, large| {
                 large_back += usize::from(large);
                 if up {
-                    writer.push(ring, Entry::Frame { pool, index, start: 0, len: 0 }.encode());
+                    writer.push(
+                        ring,
+                        Entry::Frame { pool: number, index, start: 0, len: 0 }.encode(),
+                    );
                 }
             });
             if abandoned > 0 {
-                stock.books.dropped.add(reason::UNHANDLED, abandoned);
+                pool.counters.dropped.add(reason::UNHANDLED, abandoned);
             }
             self.borrowed.0 += import.pool.out();
         }
@@ -285,7 +294,7 @@ impl Lender {
         }
         let is_free = |number: &usize| self.exports.get(*number).is_none_or(Option::is_none);
         let number = if id == own { 0 } else { (1..POOLS).find(is_free)? };
-        let memory = Some(Memory::of(frame)).filter(|memory| !memory.is_retired())?;
+        let memory = Some(PoolMemory::of(frame)).filter(|memory| !memory.is_retired())?;
         let export = Export::announce(memory, self.socket.as_ref()?, self.watcher.as_ref()?)?;
         self.exports.resize_with(self.exports.len().max(number + 1), || None);
         self.exports[number] = Some(export);
@@ -295,39 +304,43 @@ impl Lender {
 
     /// Finds a frame that can be lent in place of this one: itself, or else a copy.
     #[cold]
-    fn lendable(&mut self, frame: Frame, stock: &mut Stock) -> Option<(usize, Frame)> {
-        let own = stock.pool.id();
+    fn lendable(&mut self, frame: Frame, pool: &mut CountedPool) -> Option<(usize, Frame)> {
+        let own = pool.buffers.id();
         if let Some(number) =
             self.export(&frame, own).filter(|_| frame.address().2 <= Entry::MAX_START)
         {
             return Some((number, frame));
         }
-        let copy = copy_of(&frame, stock);
+        let copy = copy_of(&frame, pool);
         match (copy.as_ref().and_then(|copy| self.export(copy, own)), copy) {
             (Some(number), Some(copy)) => {
-                stock.books.copied += 1;
-                stock.pool.free(frame);
+                pool.counters.copied += 1;
+                pool.buffers.free(frame);
                 Some((number, copy))
             }
             (_, copy) => {
-                stock.discard(
+                pool.discard(
                     frame,
                     if copy.is_some() { reason::TX_REFUSED } else { reason::NO_BUFFER },
                 );
-                copy.into_iter().for_each(|copy| stock.pool.free(copy));
+                copy.into_iter().for_each(|copy| pool.buffers.free(copy));
                 None
             }
         }
     }
 
     #[inline]
-    fn try_send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) -> Result<(), Nonsense> {
+    fn try_send(
+        &mut self,
+        frames: &mut Vec<Frame>,
+        pool: &mut CountedPool,
+    ) -> Result<(), ProtocolError> {
         // A peer may have come and gone unnoticed. The frames then wait for the next.
         if self.exports.is_empty() && self.socket.as_ref().is_some_and(|it| it.is_hung_up()) {
             return self.read_socket();
         }
         if self.lent.0 + frames.len() > self.shared.window || self.lent.1 >= LARGE_WINDOW {
-            self.reap(stock)?;
+            self.reap(pool)?;
         }
         let wanted = frames.len().min(self.shared.window - self.lent.0);
         let room = self.frames.0.room(self.shared.side(self.side).frames, 2 * wanted + POOLS)?;
@@ -337,11 +350,11 @@ impl Lender {
         };
         match self.recent.filter(|&(id, _)| frames[..count].iter().all(|it| is_plain(it, id))) {
             Some((_, number)) => self.lend(number, frames.drain(..count)),
-            None => count = self.lend_one_by_one(frames, count, stock),
+            None => count = self.lend_one_by_one(frames, count, pool),
         }
         self.stuck_since = (count == 0).then(|| self.stuck_since.unwrap_or(self.turn));
         if count == 0 {
-            self.break_circle(frames, stock);
+            self.break_circle(frames, pool);
         }
         self.publish();
         self.frames.0.prepare(self.shared.side(self.side).frames, count);
@@ -363,7 +376,7 @@ impl Lender {
         &mut self,
         frames: &mut Vec<Frame>,
         most: usize,
-        stock: &mut Stock,
+        pool: &mut CountedPool,
     ) -> usize {
         let mut large = self.lent.1;
         let fits = |frame: &&Frame| {
@@ -377,7 +390,7 @@ impl Lender {
                 Some((recent, number)) if recent == id && start <= Entry::MAX_START => {
                     Some((number, frame))
                 }
-                _ => self.lendable(frame, stock),
+                _ => self.lendable(frame, pool),
             };
             let Some((number, frame)) = lendable else { continue };
             if !frame.offload().is_none() {
@@ -393,22 +406,22 @@ impl Lender {
     /// A frame that crosses this link for the second time still takes up the window from its first.
     /// Copying it gives that place back.
     #[cold]
-    fn break_circle(&mut self, frames: &mut [Frame], stock: &mut Stock) {
+    fn break_circle(&mut self, frames: &mut [Frame], pool: &mut CountedPool) {
         self.circular |= self.stuck_since.is_some_and(|since| self.turn.since(since) > DEADLOCK);
-        let own = stock.pool.id();
+        let own = pool.buffers.id();
         for frame in
             frames.iter_mut().take_while(|_| self.circular).filter(|frame| frame.address().0 != own)
         {
-            let Some(copy) = copy_of(frame, stock) else { break };
-            stock.books.copied += 1;
-            stock.pool.free(std::mem::replace(frame, copy));
+            let Some(copy) = copy_of(frame, pool) else { break };
+            pool.counters.copied += 1;
+            pool.buffers.free(std::mem::replace(frame, copy));
         }
     }
 
     #[inline]
     fn publish(&mut self) {
         if self.frames.0.publish(self.shared.side(self.side).frames)
-            && self.ringer.published(self.shared.side(!self.side).asleep)
+            && self.notifier.published(self.shared.side(!self.side).asleep)
         {
             self.ring();
         }
@@ -421,7 +434,7 @@ impl Lender {
 
     /// Tells the peer of pools that may not be lent on any more, and forgets those that are all back.
     #[inline]
-    fn retire_exports(&mut self) -> Result<(), Nonsense> {
+    fn retire_exports(&mut self) -> Result<(), ProtocolError> {
         for number in 1..self.exports.len() {
             let Some(export) =
                 self.exports[number].as_mut().filter(|export| export.memory.is_retired())
@@ -441,14 +454,14 @@ impl Lender {
     }
 
     #[inline]
-    fn try_tend(&mut self, now: Time, stock: &mut Stock) -> Result<(), Nonsense> {
+    fn try_tend(&mut self, now: Time, pool: &mut CountedPool) -> Result<(), ProtocolError> {
         if self.borrowed.0 > 0 {
-            self.give_back(stock)?;
+            self.give_back(pool)?;
         }
         if std::mem::replace(&mut self.turn, now) == now {
             return Ok(());
         }
-        if self.ringer.turn_ended(self.shared.side(!self.side).asleep) {
+        if self.notifier.turn_ended(self.shared.side(!self.side).asleep) {
             self.ring();
         }
         for place in &mut self.imports {
@@ -466,9 +479,9 @@ impl Lender {
         if self.state == State::Up {
             if now >= self.next_returns {
                 self.next_returns = now + RETURN_PERIOD;
-                self.reap(stock)?;
+                self.reap(pool)?;
                 if self.borrowed.0 > 0 {
-                    self.give_back(stock)?;
+                    self.give_back(pool)?;
                 }
                 self.returns.0.publish(self.shared.side(self.side).returns);
             }
@@ -478,8 +491,8 @@ impl Lender {
     }
 }
 
-fn copy_of(frame: &Frame, stock: &mut Stock) -> Option<Frame> {
-    let mut copy = stock.pool.alloc(frame.len())?;
+fn copy_of(frame: &Frame, pool: &mut CountedPool) -> Option<Frame> {
+    let mut copy = pool.buffers.alloc(frame.len())?;
     copy.copy_from_slice(frame);
     copy.inherit(frame);
     Some(copy)
@@ -493,7 +506,7 @@ impl Link for Lender {
         self.watcher = Some(watcher);
     }
 
-    fn receive(&mut self, limit: usize, out: &mut Vec<Frame>, stock: &mut Stock) {
+    fn receive(&mut self, limit: usize, out: &mut Vec<Frame>, pool: &mut CountedPool) {
         if self.state == State::Down {
             return;
         }
@@ -505,15 +518,15 @@ impl Link for Lender {
                 || 4 * self.borrowed.1 > 3 * LARGE_WINDOW)
         {
             for frame in &mut out[first..] {
-                let Some(copy) = copy_of(frame, stock) else { break };
-                stock.books.copied += 1;
-                stock.pool.free(std::mem::replace(frame, copy));
+                let Some(copy) = copy_of(frame, pool) else { break };
+                pool.counters.copied += 1;
+                pool.buffers.free(std::mem::replace(frame, copy));
             }
         }
     }
 
-    fn send(&mut self, frames: &mut Vec<Frame>, stock: &mut Stock) {
-        let outcome = self.try_send(frames, stock);
+    fn send(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) {
+        let outcome = self.try_send(frames, pool);
         self.cut_if_nonsense(outcome);
     }
 
@@ -521,37 +534,37 @@ impl Link for Lender {
         Offloads::SuperFrames
     }
 
-    fn tend(&mut self, now: Time, stock: &mut Stock) {
-        let outcome = self.try_tend(now, stock);
+    fn poll(&mut self, now: Time, pool: &mut CountedPool) {
+        let outcome = self.try_tend(now, pool);
         self.cut_if_nonsense(outcome);
         if std::mem::take(&mut self.must_recover) {
-            self.attend(stock);
+            self.attend(pool);
         }
     }
 
-    fn settle(&mut self, stock: &mut Stock) {
+    fn flush(&mut self, pool: &mut CountedPool) {
         for _ in 0..2 {
             (self.turn, self.next_returns) = Default::default();
-            self.tend(Time::now(), stock);
+            self.poll(Time::now(), pool);
         }
     }
 
-    fn attend(&mut self, stock: &mut Stock) {
+    fn attend(&mut self, pool: &mut CountedPool) {
         let outcome = self.read_socket();
         self.cut_if_nonsense(outcome);
         let Some(watcher) = &self.watcher else { return };
         for place in &mut self.exports {
             place.iter_mut().for_each(|export| export.read_leases(watcher));
             if self.state != State::Up {
-                place.iter_mut().for_each(|export| export.recover(&mut stock.pool));
+                place.iter_mut().for_each(|export| export.recover(&mut pool.buffers));
                 place.take_if(|export| export.count == 0);
             }
         }
     }
 
-    fn doze(&mut self, listening: bool) -> Option<Duration> {
+    fn arm_wakeup(&mut self, listening: bool) -> Option<Duration> {
         if listening && self.state != State::Down {
-            bell::doze(self.shared.side(self.side).asleep);
+            wakeup::arm(self.shared.side(self.side).asleep);
             if self.state == State::Draining
                 || self.frames.1.available(self.shared.side(!self.side).frames, 1) != Ok(0)
             {
@@ -565,8 +578,8 @@ impl Link for Lender {
         (self.borrowed.0 > 0 || unsettled).then_some(GRACE / 4)
     }
 
-    fn woke(&mut self) {
-        bell::woke(self.shared.side(self.side).asleep);
+    fn disarm_wakeup(&mut self) {
+        wakeup::disarm(self.shared.side(self.side).asleep);
     }
 
     fn starved(&self) -> bool {

@@ -9,11 +9,11 @@
 //! copy is closed. A survivor that still has frames first writes their indices on the lease, with a
 //! new lease for just those. A buffer comes back when no open lease covers it.
 
-use super::super::{Nonsense, Watcher};
+use super::super::{ProtocolError, Watcher};
 use super::format::{self, Entry};
 use super::ring::Writer;
 use crate::Time;
-use crate::frame::{Borrowed, Frame, Memory, Pool};
+use crate::frame::{BorrowedPool, Frame, Pool, PoolMemory};
 use crate::sys::local::{self, MAX_DESCRIPTORS, Received, Socket};
 use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
@@ -35,7 +35,7 @@ struct Lease {
 
 /// A pool that the peer has been given.
 pub struct Export {
-    pub memory: Memory,
+    pub memory: PoolMemory,
     /// By buffer index.
     lent: Vec<Option<Frame>>,
     pub count: usize,
@@ -46,7 +46,7 @@ pub struct Export {
 
 impl Export {
     /// Sends the pool to the peer. Fails if it may not be lent on, or the socket is full.
-    pub fn announce(memory: Memory, socket: &Socket, watcher: &Watcher) -> Option<Self> {
+    pub fn announce(memory: PoolMemory, socket: &Socket, watcher: &Watcher) -> Option<Self> {
         let ours = {
             let upstream = memory.leases();
             let upstream =
@@ -186,7 +186,7 @@ impl Drop for Export {
 
 /// A pool of the peer's.
 pub struct Import {
-    pub pool: Borrowed,
+    pub pool: BorrowedPool,
     /// Once no more of its frames will come.
     ending: Option<Ending>,
 }
@@ -202,11 +202,11 @@ impl Import {
     pub fn new(
         announcement: &[u8; format::ANNOUNCEMENT],
         mut descriptors: Vec<OwnedFd>,
-    ) -> Result<Self, Nonsense> {
+    ) -> Result<Self, ProtocolError> {
         let leases = descriptors.split_off(descriptors.len().min(1));
-        let file = descriptors.pop().filter(|_| !leases.is_empty()).ok_or(Nonsense)?;
-        let pool = Borrowed::adopt(file, format::read_announcement(announcement), leases);
-        Ok(Import { pool: pool.map_err(|_| Nonsense)?, ending: None })
+        let file = descriptors.pop().filter(|_| !leases.is_empty()).ok_or(ProtocolError)?;
+        let pool = BorrowedPool::adopt(file, format::read_announcement(announcement), leases);
+        Ok(Import { pool: pool.map_err(|_| ProtocolError)?, ending: None })
     }
 
     /// Makes frames of the first of `words`, as far as they are valid descriptors in this pool.

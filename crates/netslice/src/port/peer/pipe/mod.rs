@@ -14,10 +14,11 @@ pub(super) use link::{LARGE_WINDOW, Lender};
 use super::queue::Traits;
 use super::service::{self, Agent, Connection, Failure};
 use super::{Link, PeerSpec};
-use crate::folder::run_folder;
+use crate::files::run_folder;
+use crate::frame::Offloads;
 use crate::frame::PoolSize;
-use crate::port::{Backend, Host, Opened, PortSpec, Seat};
-use crate::stage::Offloads;
+use crate::port::Backend;
+use crate::port::{Driver, Host, Opened, PortSpec, SliceResources};
 use crate::sys::local::{Listener, Socket};
 use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -46,12 +47,12 @@ struct Hello {
     taken: bool,
 }
 
-impl Backend for Pipe {
+impl Driver for Pipe {
     fn buffers(&self, _: usize, _: usize) -> PoolSize {
         PoolSize { small: self.window(), large: LARGE_WINDOW }
     }
 
-    fn open(self: Box<Self>, seats: &mut [Seat<'_>], _: &Host) -> Result<Opened> {
+    fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
         let path: PathBuf = if self.spec.name.contains('/') {
             self.spec.name.clone().into()
         } else {
@@ -63,12 +64,12 @@ impl Backend for Pipe {
             waits: true,
             ring: self.window(),
         };
-        let opened = Opened::new("pipe", "zero-copy", "batch");
+        let opened = Opened::new(Backend::Pipe, "zero-copy", "batch");
         let spec = self.spec.clone();
         service::open(
             (opened, &spec),
             traits,
-            seats,
+            resources,
             |queue| queue,
             move |agent| self.serve(&path, agent),
         )

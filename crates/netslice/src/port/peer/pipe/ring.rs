@@ -3,9 +3,9 @@
 //! Each end keeps its own position in private memory, and only publishes it. The other's position
 //! is checked each time that it is read.
 
-use super::super::Nonsense;
-use crate::bell::Word;
+use super::super::ProtocolError;
 use crate::sys::memory::{prefetch, prefetch_to_write};
+use crate::sys::wakeup::Word;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The two positions come first, each on cache lines of its own.
@@ -41,12 +41,12 @@ pub struct Writer {
 impl Writer {
     /// How many entries fit. The reader's position is only fetched if `wanted` seem not to.
     #[inline]
-    pub fn room(&mut self, ring: &[impl Word], wanted: usize) -> Result<usize, Nonsense> {
+    pub fn room(&mut self, ring: &[impl Word], wanted: usize) -> Result<usize, ProtocolError> {
         let size = ring.len() - ENTRIES;
         if size - (self.head.wrapping_sub(self.tail) as usize) < wanted {
             let tail = ring[TAIL].load(Acquire);
             if tail.wrapping_sub(self.tail) > self.published.wrapping_sub(self.tail) {
-                return Err(Nonsense);
+                return Err(ProtocolError);
             }
             self.tail = tail;
         }
@@ -94,12 +94,12 @@ pub struct Reader {
 impl Reader {
     /// How many entries there are. The writer's position is only fetched if fewer than `wanted` seem to be.
     #[inline]
-    pub fn available(&mut self, ring: &[impl Word], wanted: usize) -> Result<usize, Nonsense> {
+    pub fn available(&mut self, ring: &[impl Word], wanted: usize) -> Result<usize, ProtocolError> {
         if (self.head.wrapping_sub(self.tail) as usize) < wanted {
             let head = ring[HEAD].load(Acquire);
             let most = self.released.wrapping_add((ring.len() - ENTRIES) as u64);
             if head.wrapping_sub(self.head) > most.wrapping_sub(self.head) {
-                return Err(Nonsense);
+                return Err(ProtocolError);
             }
             self.head = head;
         }
@@ -139,7 +139,7 @@ impl Reader {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bell;
+    use crate::sys::wakeup;
     use loom::cell::UnsafeCell;
     use loom::sync::{Arc, atomic::AtomicU64};
 
@@ -192,9 +192,9 @@ mod tests {
             let sender = loom::thread::spawn(move || {
                 writer.push(&theirs.0, 7);
                 writer.publish(&theirs.0);
-                bell::must_ring(&theirs.1)
+                wakeup::needs_wakeup(&theirs.1)
             });
-            bell::doze(&shared.1);
+            wakeup::arm(&shared.1);
             let sleeps = reader.available(&shared.0, 1).unwrap() == 0;
             assert!(sender.join().unwrap() || !sleeps);
         });

@@ -1,0 +1,9 @@
+//! How the engine behaves. None of this needs root, and all but `threads` runs in virtual time.
+
+mod backpressure;
+mod harness;
+mod lifecycle;
+mod mappings;
+mod remaps;
+mod support;
+mod threads;
