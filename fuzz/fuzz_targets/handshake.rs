@@ -4,26 +4,30 @@
 #[path = "../../crates/netslice-apps/tests/pair/mod.rs"]
 mod pair;
 
-use pair::stranger::{Stranger, to_second};
+use pair::reference::{ReferencePeer, to_second};
 use std::cell::RefCell;
 use std::time::Duration;
 
 thread_local!(static PAIR: RefCell<pair::Pair> = pair::Pair::joined(|_| {}).into());
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Some((way, bytes)) = bytes.split_first().filter(|_| bytes.len() < 1000) else { return };
+    if bytes.len() >= 1000 {
+        return;
+    }
+    let Some((mode, bytes)) = bytes.split_first() else { return };
     PAIR.with_borrow_mut(|pair| {
         pair.now += Duration::from_micros(1);
-        let (mut stranger, second) = (Stranger::new(pair.now.as_nanos()), &mut pair.sides[1]);
+        let mut reference = ReferencePeer::new(pair.now.as_nanos());
+        let second = &mut pair.sides[1];
         assert!(second.open(&to_second(&[&[0; 4], bytes].concat())).is_empty());
-        let mut offer = Stranger::offer();
+        let mut offer = ReferencePeer::offer();
         offer.iter_mut().zip(bytes).for_each(|(byte, change)| *byte ^= change);
-        let noise = match way % 3 {
+        let noise = match mode % 3 {
             0 => bytes.to_vec(),
-            1 => stranger.noise(bytes),
-            _ => stranger.noise(&offer),
+            1 => reference.noise(bytes),
+            _ => reference.noise(&offer),
         };
-        stranger.call(&noise, second, pair.now);
+        reference.call(&noise, second, pair.now);
         // No handshake that is left unfinished may disturb the keys in use.
         assert_eq!(pair.carries(), [true; 2]);
     });

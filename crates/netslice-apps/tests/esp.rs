@@ -1,6 +1,6 @@
 //! ESP against published packets.
 
-use netslice_apps::esp::{Cipher, Inbound, Keys, Outbound, Plain, Secret};
+use netslice_apps::esp::{Cipher, Inbound, Keys, Outbound, Plaintext, Secret};
 
 fn hex(text: &str) -> Vec<u8> {
     let digits: Vec<_> = text.chars().filter_map(|digit| digit.to_digit(16)).collect();
@@ -61,8 +61,8 @@ fn any_changed_bit_is_refused_and_moves_no_window() {
         let keys = Keys::new(0x1001, cipher, vec![1; key].into(), vec![2; auth_key].into());
         let mut outbound = Outbound::new(&keys, 0).unwrap();
         let mut inbound = Inbound::new(&keys, 0).unwrap();
-        let mut packet = vec![7; cipher.front() + 21 + cipher.back(21)];
-        outbound.seal([Plain { bytes: &mut packet, len: 21, next_header: 4 }].into_iter());
+        let mut packet = vec![7; cipher.header_len() + 21 + cipher.trailer_len(21)];
+        outbound.seal([Plaintext { bytes: &mut packet, len: 21, next_header: 4 }].into_iter());
         for bit in 0..8 * packet.len() {
             let mut changed = packet.clone();
             changed[bit / 8] ^= 1 << (bit % 8);
@@ -80,6 +80,6 @@ fn a_number_of_32_bits_never_wraps() {
     let keys = Keys::new(0x1001, Cipher::Aes128Gcm, vec![1; 20].into(), Secret::default());
     let mut outbound = Outbound::new(&keys, 0xffff_fffe).unwrap();
     let mut packets = [[7; 48]; 2];
-    outbound.seal(packets.iter_mut().map(|bytes| Plain { bytes, len: 2, next_header: 4 }));
+    outbound.seal(packets.iter_mut().map(|bytes| Plaintext { bytes, len: 2, next_header: 4 }));
     assert_eq!((&packets[0][4..8], packets[1]), (&[0xff; 4][..], [0; 48]));
 }

@@ -7,7 +7,7 @@ use common::{Random, patched, sound};
 use netslice::Time;
 use netslice::wire::Builder;
 use netslice::wire::header::Tcp;
-use netslice_apps::esp::{Cipher, Outbound, Plain};
+use netslice_apps::esp::{Cipher, Outbound, Plaintext};
 use netslice_apps::gateway::*;
 use pair::*;
 use std::collections::HashSet;
@@ -60,7 +60,7 @@ fn keys_that_cannot_be_renewed_are_given_up() {
 }
 
 #[test]
-fn a_replayed_or_changed_handshake_gets_no_further_than_the_gate() {
+fn a_replayed_or_changed_handshake_never_reaches_the_control_plane() {
     let mut pair = Pair::joined(|_| {});
     for side in 0..2 {
         let first = pair.log[side].iter().find(|frame| is_handshake(frame)).unwrap().clone();
@@ -257,13 +257,14 @@ fn an_error_from_a_router_beyond_the_peer_passes_and_a_redirect_does_not() {
 fn a_peer_that_was_written_from_the_manual_is_understood() {
     let mut second = Side::new(1, tunnel(1, |_| {}), false);
     let now = Time::from_nanos(1 << 60);
-    let mut stranger = stranger::Stranger::new(1);
-    let noise = stranger.noise(&stranger::Stranger::offer());
-    let response = stranger.call(&noise, &mut second, now).remove(0);
-    let keys = stranger.finish(&response).remove(0);
+    let mut reference = reference::ReferencePeer::new(1);
+    let noise = reference.noise(&reference::ReferencePeer::offer());
+    let response = reference.call(&noise, &mut second, now).remove(0);
+    let keys = reference.finish(&response).remove(0);
     let inner = datagram(0).build().split_off(14);
-    let mut packet = [&[0; 16], &inner[..], &vec![0; keys.cipher.back(inner.len())]].concat();
-    let plain = Plain { bytes: &mut packet, len: inner.len(), next_header: 4 };
+    let mut packet =
+        [&[0; 16], &inner[..], &vec![0; keys.cipher.trailer_len(inner.len())]].concat();
+    let plain = Plaintext { bytes: &mut packet, len: inner.len(), next_header: 4 };
     Outbound::new(&keys, 0).unwrap().seal([plain].into_iter());
-    assert_eq!(second.open(&stranger::to_second(&packet)).len(), 1);
+    assert_eq!(second.open(&reference::to_second(&packet)).len(), 1);
 }

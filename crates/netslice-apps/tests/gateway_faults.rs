@@ -8,7 +8,7 @@ use netslice::{Health, Time};
 use netslice_apps::esp::{Cipher, Keys};
 use netslice_apps::gateway::*;
 use pair::long::{LongPair, features};
-use pair::stranger::{Stranger, to_second};
+use pair::reference::{ReferencePeer, to_second};
 use pair::*;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -122,7 +122,7 @@ fn both_ends_name_a_lost_state_file_and_get_over_it() {
         pair.run(2 * SECOND);
         pair.sides[0] = manual_side(0, extended, 0);
 
-        // As with a peer that does not understand the notice.
+        // The notice is dropped, as a peer that does not understand it would do.
         assert!(pair.cross(0, &datagram(0).build()).is_empty());
         pair.tick(|_| false);
         assert_says(&mut pair.sides[1], "the peer's state file was deleted");
@@ -182,7 +182,7 @@ fn a_replayed_packet_never_fails_an_idle_manual_tunnel() {
     pair.sides[1].open(&sealed);
     pair.run(2 * SECOND);
     assert!(pair.sides[1].open(&sealed).is_empty());
-    // As with a peer that does not understand the notice.
+    // The notice is dropped, as a peer that does not understand it would do.
     for _ in 0..610 {
         pair.tick(|_| false);
         assert_says(&mut pair.sides[1], "it up");
@@ -233,7 +233,7 @@ fn a_reload_of_a_manual_tunnel_lets_no_packet_in_twice() {
     let [late, fresh] = [(); 2].map(|()| pair.sides[0].seal(&datagram(0).build()).remove(0));
     let far = &mut pair.sides[1];
     let stored = far.control.reserve(far.id, 0).unwrap();
-    // It comes while the numbers are being written to the file.
+    // This packet arrives while the sequence numbers are being written to the file.
     assert_eq!(far.open(&late).len(), 1);
     let mut changed = manual_tunnel(1, false);
     changed.mtu = Some(1400);
@@ -297,10 +297,10 @@ fn one_peers_handshakes_leave_room_for_anothers() {
     let mut pair = Pair::of([third_tunnel(0), tunnel(1, |_| {})]);
     pair.sides[1].control.configure(&[tunnel(1, |_| {}), third_tunnel(1)]).unwrap();
     for stamp in 1..=1100 {
-        pair.sides[1].open(&to_second(&Stranger::new(stamp).envelope(&[0; 96])));
+        pair.sides[1].open(&to_second(&ReferencePeer::new(stamp).envelope(&[0; 96])));
     }
     assert!(pair.sides[1].protect.dropped("control_busy") > 1000);
-    // Less than the second after which the third gateway would try again.
+    // This is shorter than the second after which the third gateway would retry.
     pair.run(SECOND / 2);
     assert_says(&mut pair.sides[1], "third up");
 }
@@ -375,13 +375,13 @@ static ALLOCATOR: Recording = Recording;
 #[test]
 fn no_key_of_a_handshake_is_left_in_freed_memory() {
     let mut second = Side::new(1, tunnel(1, |_| {}), false);
-    let mut stranger = Stranger::new(1);
-    let noise = stranger.noise(&Stranger::offer());
+    let mut reference = ReferencePeer::new(1);
+    let noise = reference.noise(&ReferencePeer::offer());
     FREED.set(Some(Vec::with_capacity(16 << 20)));
-    let response = stranger.call(&noise, &mut second, Time::from_nanos(1 << 60)).remove(0);
+    let response = reference.call(&noise, &mut second, Time::from_nanos(1 << 60)).remove(0);
     let freed = FREED.take().unwrap();
     assert!((1000..freed.capacity()).contains(&freed.len()));
-    for key in stranger.split(&response) {
+    for key in reference.split(&response) {
         assert!(!freed.windows(key.len()).any(|bytes| bytes == key));
     }
 }

@@ -18,7 +18,7 @@ fn fec(code: &str) -> Features {
     features(|it| it.fec = Some(code.parse().unwrap()))
 }
 
-/// Its number is at its end, and its length varies unless `len` is given.
+/// A datagram that ends in `number`. Its length varies unless `len` is given.
 fn numbered(number: u32, len: Option<usize>) -> Vec<u8> {
     let filling = vec![number as u8; len.unwrap_or(number as usize * 7 % 90)];
     datagram(0).payload(&[&filling[..], &number.to_be_bytes()].concat()).build()
@@ -230,7 +230,7 @@ fn a_growing_delay_makes_it_back_off_and_it_comes_back() {
     }
 }
 
-/// Pieces of fresh bytes, of zeros, and of what came before.
+/// A stream that mixes fresh bytes, zeros and repeats of earlier bytes.
 fn repetitive(random: &mut Random, len: usize) -> Vec<u8> {
     let mut bytes: Vec<u8> = Vec::new();
     while bytes.len() < len {

@@ -67,14 +67,14 @@ fn a_million_packets_on_two_slices_use_no_nonce_twice_and_arrive_once() {
         graph.stage("meddler", move |_| Meddler(Arc::clone(&noted))).start(&options).unwrap();
     let started = Instant::now();
     while seen.lock().unwrap().len() < 1_000_000 && !running.has_ended(Duration::from_millis(5)) {
-        controls.iter_mut().for_each(|it| it.turn(Time::from_nanos(1 << 60) + started.elapsed()));
+        controls.iter_mut().for_each(|it| it.poll(Time::from_nanos(1 << 60) + started.elapsed()));
     }
     let account = running.stop().unwrap().summary.account;
     let seen = seen.lock().unwrap();
     let count = seen.len() as u64;
     let spis = seen.iter().map(|it| &it[..4]).collect::<HashSet<_>>();
     assert!(count >= 1_000_000 && seen.iter().collect::<HashSet<_>>().len() == seen.len());
-    assert!([0, 1].iter().all(|lane| spis.iter().any(|spi| spi[3] == *lane)));
+    assert!([0, 1].iter().all(|index| spis.iter().any(|spi| spi[3] == *index)));
     // A copy that comes later than the window lasts is taken for one with the next high bits of the
     // extended number (RFC 4303, A2.2), and so fails its ICV.
     let [bad_icv, replayed] = ["bad_icv", "replayed"].map(|reason| account.dropped[reason]);

@@ -1,8 +1,9 @@
-//! The control side: all tunnels, and publishing them to the slices.
+//! The control plane: it owns all tunnels, and publishes their state to the slices.
 
-use super::peer::{Peer, Turn};
-use super::policy::Policy;
-use super::shared::{Event, MAX_TUNNELS, OptionalStages, Shared, View, lock};
+use super::messages::Event;
+use super::peer::{Peer, PollContext};
+use super::policy::PolicyTable;
+use super::shared::{GatewayState, GatewayView, InboundSa, MAX_TUNNELS, OptionalStages, lock};
 use super::status::{Report, TunnelReport};
 use super::{Keying, Path, Tunnel, TunnelStatus, noise};
 use crate::common::esp::Keys;
@@ -14,61 +15,84 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
+/// The most messages that may wait for a slice to send them.
 const MAX_OUTGOING: usize = 4 * MAX_TUNNELS;
 
-/// Names a tunnel for as long as its settings stay the same.
+/// Identifies a tunnel for as long as its settings stay the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TunnelId(u32);
 
 impl TunnelId {
-    /// The [mark](netslice::Frame::mark) of its frames between the stages.
+    /// The [mark](netslice::Frame::mark) that the tunnel's frames have between the stages.
     pub fn mark(self) -> u32 {
         self.0
     }
 }
 
-/// The sequence numbers of a manual tunnel, which have to outlast the process.
+/// The sequence numbers of a manually keyed tunnel, which must survive a restart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SequenceState {
-    /// No higher one has been sent.
+    /// No higher sequence number has been sent.
     pub sent: u64,
-    /// This one has been received.
+    /// The highest sequence number that has been accepted.
     pub received: u64,
 }
 
-/// Shakes hands, rekeys and keeps tunnels alive. Call [`turn`](Self::turn) every [`TICK`](Self::TICK),
-/// and after each [`wait`](Self::wait), from a thread that is not a slice.
+/// Runs handshakes, rekeying and keepalives. A thread that is not a slice should call
+/// [`poll`](Self::poll) and [`wait`](Self::wait) in turn.
 pub struct Control {
-    shared: Arc<Shared>,
+    shared: Arc<GatewayState>,
     events: Receiver<Event>,
-    arrived: Option<Event>,
+    /// The event that ended the last `wait`.
+    pending_event: Option<Event>,
     peers: Vec<Peer>,
-    /// The highest number that each closed manual SA has received, by its fingerprint.
+    /// The highest sequence number that each closed manual SA accepted, by its fingerprint.
     closed: HashMap<u64, u64>,
-    marks: u32,
+    /// The last mark that was given to a tunnel.
+    last_mark: u32,
     next_tick: Time,
-    /// SPIs need only be hard to guess from outside.
-    spis: (std::hash::RandomState, u64),
+    spis: SpiGenerator,
+}
+
+/// Makes SPIs, which only need to be hard to guess from outside.
+#[derive(Default)]
+struct SpiGenerator {
+    hasher: std::hash::RandomState,
+    count: u64,
+}
+
+impl SpiGenerator {
+    /// An SPI whose low byte is zero and that is not in `taken`, to which it is added.
+    fn next(&mut self, taken: &mut Vec<u32>) -> u32 {
+        loop {
+            self.count += 1;
+            let spi = self.hasher.hash_one(self.count) as u32 & !0xff;
+            if spi != 0 && !taken.contains(&spi) {
+                taken.push(spi);
+                return spi;
+            }
+        }
+    }
 }
 
 impl Control {
-    /// How often there is something to do.
+    /// The longest that may pass between two calls of [`poll`](Self::poll).
     pub const TICK: Duration = Duration::from_millis(100);
 
-    pub(super) fn new(shared: Arc<Shared>, events: Receiver<Event>) -> Self {
+    pub(super) fn new(shared: Arc<GatewayState>, events: Receiver<Event>) -> Self {
         Control {
             shared,
             events,
-            arrived: None,
+            pending_event: None,
             peers: Vec::new(),
             closed: HashMap::new(),
-            marks: 0,
+            last_mark: 0,
             next_tick: Time::default(),
             spis: Default::default(),
         }
     }
 
-    /// Finds the mistakes that any gateway would refuse.
+    /// Refuses a set of tunnels that no gateway could run.
     pub fn check(tunnels: &[Tunnel]) -> Result<()> {
         if tunnels.len() > MAX_TUNNELS {
             return Err(Error::new(
@@ -83,32 +107,35 @@ impl Control {
         Ok(())
     }
 
-    /// Finds those too that lie in the stages which this gateway was started with.
+    /// Like [`check`](Self::check), and also refuses a tunnel that needs a stage which this gateway
+    /// was started without.
     pub fn check_with_stages(&self, tunnels: &[Tunnel]) -> Result<()> {
         Self::check(tunnels)?;
         let Some(OptionalStages { accelerates, splits }) = *lock(&self.shared.stages) else {
             return Ok(());
         };
-        let lacks_stage = |it: &&Tunnel| {
-            it.features.accelerates() && !accelerates || it.features.split_tcp && !splits
-        };
-        tunnels.iter().find(lacks_stage).map_or(Ok(()), |tunnel| {
-            let cause = "it needs a stage for fec, dedup, rate or split_tcp, and the gateway started without";
-            Err(Error::new(&tunnel.name, cause).fix("restart the gateway"))
-        })
+        for Tunnel { name, features, .. } in tunnels {
+            if (features.accelerates() && !accelerates) || (features.split_tcp && !splits) {
+                let cause = "it needs a stage for fec, dedup, rate or split_tcp, \
+                    and the gateway started without";
+                return Err(Error::new(name, cause).fix("restart the gateway"));
+            }
+        }
+        Ok(())
     }
 
-    /// Makes these the tunnels, and returns their IDs. One that is there already goes on undisturbed.
-    /// After an error nothing has changed.
+    /// Replaces the set of tunnels, and returns their IDs in the same order. An unchanged tunnel
+    /// keeps its SAs. After an error nothing has changed.
     pub fn configure(&mut self, tunnels: &[Tunnel]) -> Result<Vec<TunnelId>> {
         self.check_with_stages(tunnels)?;
         let is_new = |tunnel: &&Tunnel| self.peers.iter().all(|peer| *peer.tunnel != **tunnel);
-        let new = tunnels.iter().filter(is_new).zip(self.marks + 1..);
+        let new = tunnels.iter().filter(is_new).zip(self.last_mark + 1..);
         let new = new
             .map(|(tunnel, mark)| Peer::new(mark, tunnel.clone()))
             .collect::<Result<Vec<_>>>()?;
-        self.marks += new.len() as u32;
-        // Slices use the old SAs until their next batch, so those are closed before they are read.
+        self.last_mark += new.len() as u32;
+        // A slice may use an old SA until its next batch, so the SA is closed before its sequence
+        // number is read.
         for peer in self.peers.extract_if(.., |peer| !tunnels.contains(&peer.tunnel)) {
             self.closed.extend(peer.close_manual_sa());
         }
@@ -128,7 +155,7 @@ impl Control {
         self.peers.iter().map(|peer| (TunnelId(peer.mark), &*peer.tunnel))
     }
 
-    /// Says where a tunnel's peer is expected. Without that, it waits to be called.
+    /// Sets a tunnel's outer addresses. A tunnel without them waits for its peer to call.
     pub fn set_path(&mut self, tunnel: TunnelId, path: Option<Path>) {
         let Some(peer) = self.peer(tunnel.0).filter(|peer| peer.configured != path) else { return };
         peer.configured = path;
@@ -146,13 +173,13 @@ impl Control {
         Report { tunnels: tunnels.collect() }
     }
 
-    /// All about each tunnel, as of the last [`turn`](Self::turn).
+    /// The status of each tunnel as of the last [`poll`](Self::poll).
     pub fn statuses(&self) -> impl Iterator<Item = TunnelStatus> {
         self.peers.iter().map(|peer| lock(&peer.status).clone())
     }
 
-    /// Starts a manual tunnel from its stored numbers, unless it has started. It also refuses what an
-    /// earlier tunnel with its keys has received since they were stored.
+    /// Starts a manually keyed tunnel from its stored sequence numbers, unless it is running.
+    /// Packets that an earlier tunnel with the same keys accepted since then count as replays too.
     pub fn resume(&mut self, tunnel: TunnelId, mut numbers: SequenceState) -> Result<()> {
         let Some(peer) = self.peers.iter_mut().find(|peer| peer.mark == tunnel.0) else {
             return Ok(());
@@ -167,69 +194,77 @@ impl Control {
         Ok(())
     }
 
-    /// The last number that a manual SA received before [`configure`](Self::configure) took its
-    /// tunnel away. It has to be stored.
+    /// The highest sequence number that a manual SA accepted before [`configure`](Self::configure)
+    /// removed its tunnel. The caller must store it.
     pub fn received_before_closing(&self, inbound: &Keys) -> Option<u64> {
         self.closed.get(&inbound.fingerprint()).copied()
     }
 
-    /// Lets a manual tunnel send the numbers up to `last`, which must be in storage by now. Returns
-    /// how far it has got. After a lower `last` than before, that is as far as it will get.
+    /// Lets a manually keyed tunnel send with the sequence numbers up to `last`, which the caller
+    /// must have stored. Returns the current numbers, which are final for sending if `last` was
+    /// lowered below them.
     pub fn reserve(&mut self, tunnel: TunnelId, last: u64) -> Option<SequenceState> {
         let peer = self.peer(tunnel.0).filter(|peer| peer.tunnel.negotiated().is_none())?;
         let session = peer.sessions().next()?;
-        let lane = session.outbound.first()?;
+        let slot = session.outbound.first()?;
         // A slice may be in the middle of a batch that the old limit allowed.
-        let _awaited = (lane.limit.swap(last, Relaxed) > last).then(|| lock(&lane.sa));
+        let is_lowered = slot.limit.swap(last, Relaxed) > last;
+        let _after_batch = is_lowered.then(|| lock(&slot.sa));
         Some(SequenceState {
-            sent: lane.number.load(Relaxed),
+            sent: slot.number.load(Relaxed),
             received: session.inbound.first()?.number.load(Relaxed),
         })
     }
 
-    /// Waits for news from the slices, for at most a [`TICK`](Self::TICK).
+    /// Waits for an event from the slices, for at most one [`TICK`](Self::TICK).
     pub fn wait(&mut self) {
-        self.arrived = self.arrived.take().or_else(|| self.events.recv_timeout(Self::TICK).ok());
+        self.pending_event =
+            self.pending_event.take().or_else(|| self.events.recv_timeout(Self::TICK).ok());
     }
 
-    /// Does what is due. `now` should grow from one run of the program to the next, as a wall clock
-    /// does. If it has gone back, the first handshake takes a round trip more.
-    pub fn turn(&mut self, now: Time) {
-        let slices @ 1.. = self.shared.slices.load(Relaxed) else { return };
+    /// Handles the slices' events and the timers that are due.
+    ///
+    /// `now` should keep growing across restarts, as a wall clock does. If it has gone back, the
+    /// first handshake takes one more round trip.
+    pub fn poll(&mut self, now: Time) {
+        let slices = self.shared.slices.load(Relaxed);
+        if slices == 0 {
+            return;
+        }
         let mut taken: Vec<_> =
             self.peers.iter().flat_map(Peer::spis).map(|spi| spi & !0xff).collect();
-        let (hasher, count) = &mut self.spis;
-        let mut new_spi = || loop {
-            *count += 1;
-            let spi = hasher.hash_one(*count) as u32 & !0xff;
-            if spi != 0 && !taken.contains(&spi) {
-                taken.push(spi);
-                return spi;
-            }
+        let mut context = PollContext {
+            now,
+            port: self.shared.port,
+            slices,
+            new_spi: &mut || self.spis.next(&mut taken),
+            outgoing: Vec::new(),
+            changed: false,
         };
-        let port = self.shared.port;
-        let outgoing = Vec::new();
-        let mut turn = Turn { now, port, slices, new_spi: &mut new_spi, outgoing, changed: false };
-        for event in self.arrived.take().into_iter().chain(self.events.try_iter().take(256)) {
+        for event in self.pending_event.take().into_iter().chain(self.events.try_iter().take(256)) {
             let Some(peer) = self.peers.iter_mut().find(|peer| peer.mark == event.tunnel()) else {
                 continue;
             };
-            peer.noticed.release(&event);
+            peer.observed.release(&event);
             match event {
                 Event::Handshake(_, path, message) => {
-                    noise::with_wiped_stack(|| peer.handshake(path, &message, &mut turn))
+                    noise::with_wiped_stack(|| peer.on_handshake(path, &message, &mut context))
                 }
-                Event::Heard { spi, path, .. } => peer.heard(spi, path, &mut turn),
-                Event::StaleStamp(_, path, stamp) => peer.refuse_stamp(path, stamp, &mut turn),
-                Event::SoftLimit(_) => peer.tick(&mut turn),
+                Event::AuthenticPacket { spi, path, .. } => {
+                    peer.on_authentic_packet(spi, path, &mut context)
+                }
+                Event::StaleStamp(_, path, stamp) => peer.refuse_stamp(path, stamp, &mut context),
+                Event::SoftLimit(_) => peer.tick(&mut context),
             }
         }
         if now >= self.next_tick || self.next_tick.since(now) > Self::TICK {
             self.next_tick = now + Self::TICK / 2;
-            self.peers.iter_mut().for_each(|peer| peer.tick(&mut turn));
+            for peer in &mut self.peers {
+                peer.tick(&mut context);
+            }
         }
-        // The SAs first, since the peer may use them as soon as it has our message.
-        let Turn { changed, outgoing, .. } = turn;
+        // The SAs are published first, since the peer may use them as soon as it has our message.
+        let PollContext { changed, outgoing, .. } = context;
         if changed {
             self.publish();
         }
@@ -238,21 +273,26 @@ impl Control {
         outbox.extend(outgoing.into_iter().take(room));
     }
 
+    /// Builds a new view from the peers, and hands it to the slices.
     fn publish(&self) {
-        let mut view = View::default();
+        let mut view = GatewayView::default();
         for peer in &self.peers {
             let tunnel = peer.view();
-            view.hints.extend(tunnel.gate.iter().map(|gate| (gate.hints[0], peer.mark)));
-            view.peers.extend(peer.configured.map(|path| (path.remote.ip(), peer.mark)));
+            if let Some(authenticator) = &tunnel.authenticator {
+                view.hints.insert(authenticator.inbound_hint, peer.mark);
+            }
+            if let Some(path) = peer.configured {
+                view.peers.insert(path.remote.ip(), peer.mark);
+            }
             for session in peer.sessions() {
-                let sa = |lane: usize| {
-                    (session.spi + lane as u32, (peer.mark, Arc::clone(session), lane))
-                };
-                view.inbound.extend((0..session.inbound.len()).map(sa));
+                for index in 0..session.inbound.len() {
+                    let sa = InboundSa { mark: peer.mark, session: Arc::clone(session), index };
+                    view.inbound.insert(session.spi + index as u32, sa);
+                }
             }
             view.tunnels.insert(peer.mark, tunnel);
         }
-        view.policy = Policy::new(self.peers.iter().map(|peer| (peer.mark, &peer.tunnel)));
+        view.policy = PolicyTable::new(self.peers.iter().map(|peer| (peer.mark, &peer.tunnel)));
         let splitting = self.peers.iter().filter(|peer| peer.tunnel.features.split_tcp);
         self.shared.split_tunnels.store(splitting.count(), Relaxed);
         self.shared.view.publish(view);

@@ -1,4 +1,4 @@
-//! What a tunnel does for a long or lossy link. `docs/long-links.md` explains each.
+//! A tunnel's settings for long or lossy links. `docs/long-links.md` explains each.
 
 use netslice::{Error, Result};
 use std::str::FromStr;
@@ -6,13 +6,13 @@ use std::time::Duration;
 
 const MIB: u64 = 1 << 20;
 
-/// How many repairs are sent.
+/// How much forward error correction (FEC) a tunnel sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fec {
-    /// As many as the loss that the peer reports calls for.
+    /// The code follows the loss that the peer reports.
     Auto,
-    /// One in each layer for every so many packets.
+    /// Each layer sends one repair packet for every `packets` data packets.
     Fixed {
         /// From 2 to 32.
         packets: u8,
@@ -49,19 +49,19 @@ impl FromStr for Fec {
     }
 }
 
-/// By default all are off.
+/// The optional features of a tunnel. All are off by default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Features {
-    /// Loss repair. The peer must have it too, but may have another code.
+    /// Loss repair. The peer must have it too, but may use another code.
     pub fec: Option<Fec>,
     /// The longest that a packet waits for the repair of an earlier one.
     pub hold: Duration,
-    /// The bytes of each direction's cache, the same at both ends.
+    /// The size in bytes of each direction's deduplication cache. Both ends must have the same.
     pub dedup: Option<u64>,
-    /// The most bits a second to send, as they are on the wire.
+    /// The limit on what the tunnel sends, in bits per second on the wire.
     pub rate: Option<u64>,
-    /// Whether TCP connections end at the gateway. The same at both ends.
+    /// Whether TCP connections are terminated at the gateway. Both ends must agree.
     pub split_tcp: bool,
 }
 
@@ -79,15 +79,15 @@ impl Features {
             .map_or(0, |cache| cache.saturating_mul(2).saturating_add(cache / 8 + cache / 256))
     }
 
-    /// Whether its packets have a header of ours.
+    /// Whether the tunnel's packets have the header of [`format`](super::accelerate::format).
     #[inline]
-    pub(super) fn wraps(&self) -> bool {
+    pub(super) fn has_header(&self) -> bool {
         self.fec.is_some() || self.dedup.is_some()
     }
 
-    /// Whether they need an [`Accelerate`](super::Accelerate) stage.
+    /// Whether the tunnel needs an [`Accelerate`](super::Accelerate) stage.
     pub fn accelerates(&self) -> bool {
-        self.wraps() || self.rate.is_some()
+        self.has_header() || self.rate.is_some()
     }
 
     pub(super) fn check(&self, tunnel: &str) -> Result<()> {

@@ -1,11 +1,11 @@
-//! The two messages that make a session. `docs/gateway-protocol.md` has their layout.
+//! The two-message handshake that makes a session. `docs/gateway-protocol.md` has the layout.
 //!
-//! Each is Noise inside an envelope. The envelope has a timestamp, and a MAC under a key that the
-//! two gateways' static keys give. So a slice can tell a forged or replayed message with one HMAC,
-//! and only the peer can make the control side do public-key work.
+//! Each message is Noise IK inside an envelope. The envelope has a timestamp, and a MAC under a key
+//! derived from the two gateways' static keys. So a slice rejects a forged or replayed message with
+//! one HMAC, and only the peer can make the control plane do public-key work.
 
 use super::noise::{self, Noise};
-use super::shared::{Lane, Session};
+use super::sa::{SaSlot, Session};
 use super::{Features, Negotiated, PublicKey, Tunnel};
 use crate::common::esp::{Cipher, Inbound, Keys, Outbound, Secret};
 use hmac::{Hmac, KeyInit, Mac};
@@ -17,25 +17,38 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const VERSION: u8 = 1;
+
+// The kinds of message.
 const INITIATION: u8 = 1;
 const RESPONSE: u8 = 2;
 const STALE_STAMP: u8 = 3;
+
+// The offsets of the envelope's fields.
+const VERSION_AT: usize = 4;
+const KIND_AT: usize = 5;
+const HINT_AT: usize = 8;
+const STAMP_AT: usize = 16;
+
 const HEADER: usize = 24;
 const TAG: usize = 16;
 const DIGEST: usize = 16;
-const LONGEST: usize = 256;
-/// The low byte of an SPI is the SA's place in its session.
-pub const MAX_LANES: usize = 255;
+const MAX_MESSAGE: usize = 256;
+/// The most SAs in one direction of a session, since an SPI's low byte is the SA's index.
+pub const MAX_SAS: usize = 255;
 
-/// A message that has passed its [`Gate`], without its MAC.
+/// A message that has passed the [`Authenticator`], without its MAC. It has a fixed size, so that a
+/// slice can queue it without allocating.
 #[derive(Clone, Copy)]
-pub struct Message([u8; LONGEST], usize);
+pub struct Message {
+    bytes: [u8; MAX_MESSAGE],
+    len: usize,
+}
 
-/// Why a datagram gets no further than the [`Gate`].
+/// Why the [`Authenticator`] rejects a datagram.
 pub enum Rejection {
     Forged,
     Replayed,
-    /// An initiation with this stamp, which is lower than that of an earlier one.
+    /// An initiation with this timestamp, which is lower than an earlier initiation's.
     Stale(u64),
 }
 
@@ -48,80 +61,91 @@ impl Rejection {
     }
 }
 
-fn word(bytes: &[u8], at: usize) -> Option<u64> {
+fn read_u64(bytes: &[u8], at: usize) -> Option<u64> {
     bytes.get(at..)?.first_chunk().copied().map(u64::from_be_bytes)
 }
 
-/// Names the tunnel of a datagram that starts with the four zeros of RFC 3948 §2.2.
+/// The hint that identifies the tunnel of a datagram with the non-ESP marker (RFC 3948 §2.2).
 pub fn hint(datagram: &[u8]) -> Option<u64> {
-    word(datagram, 8)
+    read_u64(datagram, HINT_AT)
 }
 
 impl Message {
     pub fn is_initiation(&self) -> bool {
-        self.0[5] == INITIATION
+        self.bytes[KIND_AT] == INITIATION
     }
 
-    /// That of the initiation which it is, or which it answers.
+    /// The timestamp of this initiation, or of the initiation that this message answers.
     pub fn stamp(&self) -> u64 {
-        word(&self.0, if self.0[5] == STALE_STAMP { HEADER } else { 16 }).unwrap_or(0)
+        read_u64(&self.bytes, if self.bytes[KIND_AT] == STALE_STAMP { HEADER } else { STAMP_AT })
+            .unwrap_or(0)
     }
 
-    /// The highest stamp that the peer has had from us, if it says that ours was lower.
+    /// If this is a notice that our timestamp was too low, the highest that the peer has seen from
+    /// us.
     pub fn stamp_to_exceed(&self) -> Option<u64> {
-        if self.0[5] == STALE_STAMP { word(&self.0, HEADER + 8) } else { None }
+        if self.bytes[KIND_AT] == STALE_STAMP { read_u64(&self.bytes, HEADER + 8) } else { None }
     }
 
+    /// Decrypts the Noise message, and returns its payload.
     fn read(&self, noise: &mut Noise) -> Result<Vec<u8>, &'static str> {
-        if self.0[4] != VERSION {
+        if self.bytes[VERSION_AT] != VERSION {
             return Err("the peer speaks another version");
         }
-        let mut payload = [0; LONGEST];
-        let len = noise.read_message(&self.0[HEADER..self.1], &mut payload);
+        let mut payload = [0; MAX_MESSAGE];
+        let len = noise.read_message(&self.bytes[HEADER..self.len], &mut payload);
         Ok(payload[..len.map_err(|_| "the peer's handshake is damaged")?].to_vec())
     }
 }
 
-pub struct Gate {
+/// Checks and signs the envelopes of one tunnel, much like WireGuard's `mac1`.
+pub struct Authenticator {
     mac: Hmac<Sha256>,
-    /// Those of messages to us, and to the peer.
-    pub hints: [u64; 2],
-    /// The latest initiation from the peer, and ours that has had no response.
+    /// The hint in messages to us, by which a slice finds the tunnel.
+    pub inbound_hint: u64,
+    /// The hint in messages to the peer.
+    outbound_hint: u64,
+    /// The timestamp of the peer's latest initiation.
     newest: AtomicU64,
+    /// The timestamp of our initiation that awaits a response, or zero.
     awaited: AtomicU64,
 }
 
 /// HKDF (RFC 5869).
-fn expand(key: &[u8], info: &[&[u8]], len: usize) -> Option<Secret> {
+fn hkdf_expand(key: &[u8], info: &[&[u8]], len: usize) -> Option<Secret> {
     let fill = |out: &mut [u8]| hkdf::Hkdf::<Sha256>::new(None, key).expand_multi_info(info, out);
     Secret::filled(len, fill).ok()
 }
 
-impl Gate {
+impl Authenticator {
     pub fn new(keys: &Negotiated) -> Result<Self> {
-        let make = || {
-            let shared = keys.private_key.agree(keys.peer_key)?;
-            let hint = |to: PublicKey| {
-                word(expand(shared.expose(), &[b"netslice hint", &to.0], 8)?.expose(), 0)
-            };
-            let mac =
-                Hmac::new_from_slice(expand(shared.expose(), &[b"netslice gate"], 32)?.expose())
-                    .ok()?;
-            let hints = [hint(keys.private_key.public())?, hint(keys.peer_key)?];
-            Some(Gate { mac, hints, newest: 0.into(), awaited: 0.into() })
-        };
-        make().ok_or_else(|| Error::new(keys.peer_key, "no gateway can have that key"))
+        Self::derive(keys).ok_or_else(|| Error::new(keys.peer_key, "no gateway can have that key"))
     }
 
-    /// Lets each authentic message through once.
+    fn derive(keys: &Negotiated) -> Option<Self> {
+        let shared = keys.private_key.agree(keys.peer_key)?;
+        let hint = |to: PublicKey| {
+            read_u64(hkdf_expand(shared.expose(), &[b"netslice hint", &to.0], 8)?.expose(), 0)
+        };
+        let mac_key = hkdf_expand(shared.expose(), &[b"netslice gate"], 32)?;
+        Some(Authenticator {
+            mac: Hmac::new_from_slice(mac_key.expose()).ok()?,
+            inbound_hint: hint(keys.private_key.public())?,
+            outbound_hint: hint(keys.peer_key)?,
+            newest: 0.into(),
+            awaited: 0.into(),
+        })
+    }
+
+    /// Accepts each authentic message once.
     pub fn admit(&self, datagram: &[u8]) -> Result<Message, Rejection> {
         let (body, tag) = datagram.split_last_chunk::<TAG>().ok_or(Rejection::Forged)?;
-        let fits = (HEADER..=LONGEST).contains(&body.len());
+        let fits = (HEADER..=MAX_MESSAGE).contains(&body.len());
         if !fits || self.mac.clone().chain_update(body).verify_truncated_left(tag).is_err() {
             return Err(Rejection::Forged);
         }
-        let mut message = Message([0; LONGEST], body.len());
-        message.0[..body.len()].copy_from_slice(body);
+        let mut message = Message { bytes: [0; MAX_MESSAGE], len: body.len() };
+        message.bytes[..body.len()].copy_from_slice(body);
         let stamp = message.stamp();
         if message.is_initiation() {
             return match stamp.cmp(&self.newest.fetch_max(stamp, Relaxed)) {
@@ -135,8 +159,8 @@ impl Gate {
         if is_awaited { Ok(message) } else { Err(Rejection::Replayed) }
     }
 
-    /// The answer to a [stale](Rejection::Stale) initiation. The stamp in its header is zero, so a
-    /// gateway that does not know this message drops it as a replay.
+    /// The answer to a [stale](Rejection::Stale) initiation. The timestamp in its header is zero,
+    /// so a gateway that does not know this kind of message drops it as a replay.
     pub fn stale_notice(&self, stamp: u64) -> Vec<u8> {
         let mut datagram = self.header(STALE_STAMP, 0);
         datagram.extend(stamp.to_be_bytes());
@@ -151,44 +175,47 @@ impl Gate {
     }
 
     fn header(&self, kind: u8, stamp: u64) -> Vec<u8> {
-        [[0, 0, 0, 0, VERSION, kind, 0, 0], self.hints[1].to_be_bytes(), stamp.to_be_bytes()]
+        [[0, 0, 0, 0, VERSION, kind, 0, 0], self.outbound_hint.to_be_bytes(), stamp.to_be_bytes()]
             .concat()
     }
 
+    /// Appends a Noise message with `payload` to the header in `datagram`, and signs the result.
     fn wrap(&self, mut datagram: Vec<u8>, noise: &mut Noise, payload: &[u8]) -> Option<Vec<u8>> {
-        let mut message = [0; LONGEST];
+        let mut message = [0; MAX_MESSAGE];
         let len = noise.write_message(payload, &mut message).ok()?;
         datagram.extend(&message[..len]);
         Some(self.sign(datagram))
     }
 }
 
-/// What one end brings to a handshake. In a response the last two are decided.
+/// One end's parameters for a session. In a response, `in_udp` and `spreads_ports` are final.
 #[derive(Clone, Copy)]
 pub struct Offer {
+    /// The first SPI that this end will receive with.
     pub spi: u32,
-    pub lanes: usize,
+    /// How many SAs this end will send with.
+    pub sa_count: usize,
     pub in_udp: bool,
-    pub spreads: bool,
+    pub spreads_ports: bool,
 }
 
 impl Offer {
     const LEN: usize = 6;
 
     fn write(self) -> Vec<u8> {
-        let flags = u8::from(self.in_udp) | u8::from(self.spreads) << 1;
-        [&self.spi.to_be_bytes()[..], &[self.lanes as u8, flags]].concat()
+        let flags = u8::from(self.in_udp) | u8::from(self.spreads_ports) << 1;
+        [&self.spi.to_be_bytes()[..], &[self.sa_count as u8, flags]].concat()
     }
 
     fn read(payload: &[u8]) -> Result<Self, &'static str> {
         match payload.first_chunk::<{ Self::LEN }>() {
-            Some(&[a, b, c, 0, lanes @ 1..=255, flags @ 0..=3]) if [a, b, c] != [0; 3] => {
+            Some(&[a, b, c, 0, sa_count @ 1..=255, flags @ 0..=3]) if [a, b, c] != [0; 3] => {
                 let spi = u32::from_be_bytes([a, b, c, 0]);
                 Ok(Offer {
                     spi,
-                    lanes: lanes.into(),
+                    sa_count: sa_count.into(),
                     in_udp: flags & 1 != 0,
-                    spreads: flags & 2 != 0,
+                    spreads_ports: flags & 2 != 0,
                 })
             }
             _ => Err("the peer wants a feature that this version lacks"),
@@ -203,7 +230,7 @@ fn octets(address: IpAddr) -> [u8; 16] {
     }
 }
 
-/// The local and the remote networks, in a form that their order does not change.
+/// A hash of the local networks and one of the remote networks, independent of their order.
 pub fn networks(nets: [&[Prefix]; 2]) -> Vec<u8> {
     let side = |nets: &[Prefix]| {
         let each = |net: &Prefix| {
@@ -217,7 +244,7 @@ pub fn networks(nets: [&[Prefix]; 2]) -> Vec<u8> {
     nets.map(side).concat()
 }
 
-/// What a difference in each digest but the last means. A refusal is an index into these.
+/// What a mismatch in each of the first five digests means. A refusal carries an index into this.
 const DIFFERENCES: [&str; 5] = [
     "the peer's networks are not the mirror image of ours",
     "the peer has another cipher",
@@ -226,7 +253,7 @@ const DIFFERENCES: [&str; 5] = [
     "only one end has split_tcp",
 ];
 
-/// What both ends must agree on, and how the initiator sees the path: a hash of each.
+/// The digests of what both ends must agree on, and last of the path as the initiator sees it.
 fn digests(nets: [&[Prefix]; 2], tunnel: &Tunnel, ends: [SocketAddr; 2]) -> [Vec<u8>; 6] {
     let Features { fec, dedup, split_tcp, .. } = tunnel.features;
     let ends = ends.map(|end| [&octets(end.ip())[..], &end.port().to_be_bytes()].concat());
@@ -236,49 +263,57 @@ fn digests(nets: [&[Prefix]; 2], tunnel: &Tunnel, ends: [SocketAddr; 2]) -> [Vec
         .map(|bytes| Sha256::digest(bytes)[..DIGEST].to_vec())
 }
 
-fn session(
+/// Derives the SAs from a finished Noise handshake.
+fn derive_session(
     noise: &mut Noise,
     keys: &Negotiated,
     ours: Offer,
     theirs: Offer,
     agreed: Offer,
 ) -> Option<Session> {
+    const SENDING: usize = 0;
+    const RECEIVING: usize = 1;
     let (first, second) = noise.dangerously_get_raw_split();
     let mut directions = zeroize::Zeroizing::new([first, second]);
     if !noise.is_initiator() {
-        directions.swap(0, 1);
+        directions.swap(SENDING, RECEIVING);
     }
     let cipher = keys.cipher;
     let transcript = noise.get_handshake_hash();
-    let sa = |direction: usize, spi: u32, lane: usize| {
+    let sa = |direction: usize, spi: u32, index: usize| {
         let derive = |name: &[u8], len| {
-            expand(&directions[direction], &[name, transcript, &[lane as u8]], len)
+            hkdf_expand(&directions[direction], &[name, transcript, &[index as u8]], len)
         };
         let key = derive(b"netslice esp key", cipher.key_lens().0)?;
         let auth_key = derive(b"netslice esp auth", cipher.key_lens().1)?;
         Some(Keys {
             extended: cipher != Cipher::Aes128Gmac,
-            ..Keys::new(spi + lane as u32, cipher, key, auth_key)
+            ..Keys::new(spi + index as u32, cipher, key, auth_key)
         })
     };
-    let outbound =
-        |lane| Some(Lane::new(Outbound::new(&sa(0, theirs.spi, lane)?, 0).ok()?, 0, u64::MAX));
-    let inbound = |lane| Some(Lane::new(Inbound::new(&sa(1, ours.spi, lane)?, 0).ok()?, 0, 0));
+    let outbound = |index| {
+        let sa = Outbound::new(&sa(SENDING, theirs.spi, index)?, 0).ok()?;
+        Some(SaSlot::new(sa, 0, u64::MAX))
+    };
+    let inbound = |index| {
+        let sa = Inbound::new(&sa(RECEIVING, ours.spi, index)?, 0).ok()?;
+        Some(SaSlot::new(sa, 0, 0))
+    };
     Some(Session {
         spi: ours.spi,
         peer_spi: theirs.spi,
         soft_byte_limit: keys.soft_byte_limit(),
-        outbound: (0..ours.lanes).map(outbound).collect::<Option<_>>()?,
-        inbound: (0..theirs.lanes).map(inbound).collect::<Option<_>>()?,
+        outbound: (0..ours.sa_count).map(outbound).collect::<Option<_>>()?,
+        inbound: (0..theirs.sa_count).map(inbound).collect::<Option<_>>()?,
         in_udp: agreed.in_udp,
-        spreads: agreed.spreads,
+        spreads_ports: agreed.spreads_ports,
         confirmed: noise.is_initiator().into(),
     })
 }
 
 const FAILED: &str = "no keys could be made";
 
-/// A handshake that we have begun.
+/// A handshake that we have started, which awaits its response.
 pub struct Initiation {
     noise: Noise,
     pub offer: Offer,
@@ -286,69 +321,84 @@ pub struct Initiation {
 }
 
 impl Initiation {
-    /// `ends` are ours and the peer's. Returns the datagram too.
+    /// Returns the state and the datagram to send. `ends` are our endpoint and the peer's.
     pub fn new(
         tunnel: &Tunnel,
-        gate: &Gate,
+        authenticator: &Authenticator,
         offer: Offer,
         stamp: u64,
         ends: [SocketAddr; 2],
     ) -> Option<(Self, Vec<u8>)> {
         let keys = tunnel.negotiated()?;
-        let header = gate.header(INITIATION, stamp);
+        let header = authenticator.header(INITIATION, stamp);
         let mut noise = noise::begin(&keys.private_key, Some(keys.peer_key), &header)?;
         let digests = digests([&tunnel.local_nets, &tunnel.remote_nets], tunnel, ends);
         let datagram =
-            gate.wrap(header, &mut noise, &[offer.write(), digests.concat()].concat())?;
-        gate.awaited.store(stamp, Relaxed);
+            authenticator.wrap(header, &mut noise, &[offer.write(), digests.concat()].concat())?;
+        authenticator.awaited.store(stamp, Relaxed);
         Some((Initiation { noise, offer, stamp }, datagram))
     }
 
+    /// Completes the handshake with the peer's `response`.
     pub fn finish(mut self, tunnel: &Tunnel, response: &Message) -> Result<Session, &'static str> {
         let payload = response.read(&mut self.noise)?;
         if let [refusal] = payload[..] {
             return Err(DIFFERENCES.get(usize::from(refusal)).unwrap_or(&"the peer refuses us"));
         }
         let theirs = Offer::read(&payload)?;
-        tunnel
-            .negotiated()
-            .and_then(|keys| session(&mut self.noise, keys, self.offer, theirs, theirs))
-            .ok_or(FAILED)
+        let keys = tunnel.negotiated().ok_or(FAILED)?;
+        derive_session(&mut self.noise, keys, self.offer, theirs, theirs).ok_or(FAILED)
     }
 }
 
-/// What is wrong, and the datagram that tells the peer so.
-pub type Refusal = (&'static str, Option<Vec<u8>>);
+/// Why an initiation was refused.
+pub struct Refusal {
+    pub reason: &'static str,
+    /// The response that tells the peer, if the handshake got far enough to send one.
+    pub response: Option<Vec<u8>>,
+}
 
-/// Answers an initiation. `ends` are its source and destination as it arrived.
+impl From<&'static str> for Refusal {
+    fn from(reason: &'static str) -> Self {
+        Refusal { reason, response: None }
+    }
+}
+
+/// Answers an initiation with a session and the datagram to send. `ends` are the initiation's
+/// source and destination as they arrived.
 pub fn respond(
     tunnel: &Tunnel,
-    gate: &Gate,
+    authenticator: &Authenticator,
     offer: Offer,
     initiation: &Message,
     ends: [SocketAddr; 2],
 ) -> Result<(Session, Vec<u8>), Refusal> {
-    let read = || {
-        let keys = tunnel.negotiated().ok_or(FAILED)?;
-        let mut noise =
-            noise::begin(&keys.private_key, None, &initiation.0[..HEADER]).ok_or(FAILED)?;
-        let payload = initiation.read(&mut noise)?;
-        if noise.get_remote_static() != Some(&keys.peer_key.0) {
-            return Err("the handshake is from another key");
-        }
-        Ok((keys, noise, Offer::read(&payload)?, payload))
-    };
-    let (keys, mut noise, theirs, payload) = read().map_err(|trouble| (trouble, None))?;
+    let keys = tunnel.negotiated().ok_or(FAILED)?;
+    let mut noise =
+        noise::begin(&keys.private_key, None, &initiation.bytes[..HEADER]).ok_or(FAILED)?;
+    let payload = initiation.read(&mut noise)?;
+    if noise.get_remote_static() != Some(&keys.peer_key.0) {
+        return Err("the handshake is from another key".into());
+    }
+    let theirs = Offer::read(&payload)?;
+
     let digests = digests([&tunnel.remote_nets, &tunnel.local_nets], tunnel, ends);
     let differs =
         |&index: &usize| payload[Offer::LEN..].chunks(DIGEST).nth(index) != Some(&digests[index]);
-    let header = gate.header(RESPONSE, initiation.stamp());
+    let header = authenticator.header(RESPONSE, initiation.stamp());
     if let Some(index) = (0..DIFFERENCES.len()).find(differs) {
-        return Err((DIFFERENCES[index], gate.wrap(header, &mut noise, &[index as u8])));
+        let response = authenticator.wrap(header, &mut noise, &[index as u8]);
+        return Err(Refusal { reason: DIFFERENCES[index], response });
     }
+    // The last digest is of the addresses and ports, which only a NAT changes.
     let has_nat = differs(&DIFFERENCES.len());
     let in_udp = offer.in_udp || theirs.in_udp || has_nat;
-    let agreed = Offer { in_udp, spreads: offer.spreads && theirs.spreads && !has_nat, ..offer };
-    let datagram = gate.wrap(header, &mut noise, &agreed.write());
-    session(&mut noise, keys, offer, theirs, agreed).zip(datagram).ok_or((FAILED, None))
+    let agreed = Offer {
+        in_udp,
+        spreads_ports: offer.spreads_ports && theirs.spreads_ports && !has_nat,
+        ..offer
+    };
+    let datagram = authenticator.wrap(header, &mut noise, &agreed.write());
+    let session = derive_session(&mut noise, keys, offer, theirs, agreed).ok_or(FAILED)?;
+    Ok((session, datagram.ok_or(FAILED)?))
 }

@@ -12,26 +12,30 @@
 //!
 //! | Part | Does |
 //! |---|---|
-//! | `Selectors` | Matches packets against the tunnels' traffic selectors, and fits them to the MTU |
+//! | `Selectors` | Matches packets against the traffic selectors, and fits them to the MTU |
 //! | `Split` | Diverts TCP to a proxy, for tunnels with `split_tcp` |
 //! | `Accelerate` | Deduplicates, paces and adds FEC, for tunnels with `dedup`, `rate` or `fec` |
 //! | `Protect` | Encrypts and decrypts ESP |
 //! | `Control` | Runs handshakes, rekeying and keepalives, off the data path |
 //!
 //! Between the stages, a frame's [mark](netslice::Frame::mark) names its tunnel. Neither the stages
-//! nor the control plane do I/O. `settings/` reads the site file, and `service/` does all other I/O.
+//! nor the control plane do I/O. `settings/` reads the site file, and `service/` does all other
+//! I/O.
 
 mod accelerate;
-mod coalesce;
 mod control;
 mod features;
+mod gro;
 mod handshake;
+mod inner;
+mod messages;
 mod noise;
 mod outer;
 mod path_mtu;
 mod peer;
 mod policy;
 mod protect;
+mod sa;
 mod selectors;
 mod service;
 mod settings;
@@ -61,7 +65,7 @@ pub use {
 use crate::common::routing::Routing;
 use netslice::port::Claim;
 use netslice::{Context, PortSpec, Result, Status};
-use shared::{OptionalStages, Shared, lock};
+use shared::{GatewayState, OptionalStages, lock};
 use split::Split;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -83,7 +87,7 @@ pub const WAN: usize = 1;
 #[derive(Clone)]
 #[doc(hidden)]
 pub struct Gateway {
-    shared: Arc<Shared>,
+    shared: Arc<GatewayState>,
     routing: Routing,
     /// Clear-text packets to take from the WAN and drop although they are addressed to the host,
     /// which would believe that they came through a tunnel.
@@ -95,7 +99,7 @@ pub struct Gateway {
 impl Gateway {
     /// A gateway without tunnels, and its control plane. `port` is the UDP port to listen on.
     pub fn new(port: u16, routing: &Routing) -> (Self, Control) {
-        let (shared, events) = Shared::new(port);
+        let (shared, events) = GatewayState::new(port);
         let control = Control::new(Arc::clone(&shared), events);
         let gateway = Gateway {
             shared,

@@ -1,4 +1,5 @@
-//! Key pairs, and Noise IK with them.
+//! X25519 key pairs, and the Noise IK handshake. Most of this file wraps the `snow` crate's
+//! primitives so that they wipe their keys.
 
 use crate::common::esp::{Secret, Wiped};
 use base64::prelude::*;
@@ -20,12 +21,12 @@ pub struct PrivateKey(Secret);
 pub struct PublicKey(pub(super) [u8; LEN]);
 
 impl PrivateKey {
-    /// A new one.
+    /// A new random key.
     pub fn generate() -> Result<Self> {
         Secret::random(LEN).map(PrivateKey)
     }
 
-    /// One that anybody who knows `seed` has.
+    /// A key that is derived from `seed`, and so is no secret. It is for unencrypted tunnels.
     pub(super) fn known_from(seed: &[u8]) -> Self {
         PrivateKey(<sha2::Sha256 as sha2::Digest>::digest(seed).to_vec().into())
     }
@@ -36,21 +37,23 @@ impl PrivateKey {
     }
 
     fn curve(&self) -> Option<Box<dyn Dh>> {
-        let mut curve = Wiping.resolve_dh(&DHChoice::Curve25519)?;
+        let mut curve = WipingResolver.resolve_dh(&DHChoice::Curve25519)?;
         curve.set(self.0.expose());
         Some(curve)
     }
 
-    /// Its public key.
+    /// The matching public key.
     pub fn public(&self) -> PublicKey {
         PublicKey(self.curve().and_then(|curve| curve.pubkey().try_into().ok()).unwrap_or_default())
     }
 
-    /// The secret that only we and `peer` can work out. `None` for a point of low order.
+    /// The Diffie-Hellman secret shared with `peer`, or `None` if `peer` is a point of low order.
     pub(super) fn agree(&self, peer: PublicKey) -> Option<Secret> {
         let curve = self.curve()?;
         let shared = Secret::filled(LEN, |out| curve.dh(&peer.0, out)).ok()?;
-        (shared.expose().iter().fold(0, |any, byte| any | byte) != 0).then_some(shared)
+        // The fold has no early exit, so its time does not depend on the secret.
+        let is_zero = shared.expose().iter().fold(0, |any, byte| any | byte) == 0;
+        if is_zero { None } else { Some(shared) }
     }
 }
 
@@ -84,12 +87,13 @@ impl fmt::Display for PublicKey {
     }
 }
 
+/// The state of a handshake, which is wiped on drop.
 pub type Noise = Wiped<snow::HandshakeState>;
 
-/// The initiator knows its `peer`.
+/// Starts a handshake: as the initiator if `peer` is given, and otherwise as the responder.
 pub fn begin(own: &PrivateKey, peer: Option<PublicKey>, prologue: &[u8]) -> Option<Noise> {
     let build = |own: &[u8]| {
-        let builder = snow::Builder::with_resolver(PATTERN.parse()?, Box::new(Wiping));
+        let builder = snow::Builder::with_resolver(PATTERN.parse()?, Box::new(WipingResolver));
         let builder = builder.local_private_key(own)?.prologue(prologue)?;
         match &peer {
             Some(peer) => builder.remote_public_key(&peer.0)?.build_initiator(),
@@ -111,24 +115,24 @@ pub fn with_wiped_stack<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// snow's primitives, with keys that are overwritten when they go.
-struct Wiping;
+/// Supplies snow with primitives that wipe their keys on drop.
+struct WipingResolver;
 
-impl CryptoResolver for Wiping {
+impl CryptoResolver for WipingResolver {
     fn resolve_rng(&self) -> Option<Box<dyn Random>> {
         DefaultResolver.resolve_rng()
     }
 
-    fn resolve_dh(&self, choice: &DHChoice) -> Option<Box<dyn Dh>> {
-        Some(Box::new(WipedCurve(DefaultResolver.resolve_dh(choice)?)))
+    fn resolve_dh(&self, matched: &DHChoice) -> Option<Box<dyn Dh>> {
+        Some(Box::new(WipedCurve(DefaultResolver.resolve_dh(matched)?)))
     }
 
-    fn resolve_hash(&self, choice: &HashChoice) -> Option<Box<dyn types::Hash>> {
-        Some(Box::new(WipedHash(DefaultResolver.resolve_hash(choice)?)))
+    fn resolve_hash(&self, matched: &HashChoice) -> Option<Box<dyn types::Hash>> {
+        Some(Box::new(WipedHash(DefaultResolver.resolve_hash(matched)?)))
     }
 
-    fn resolve_cipher(&self, choice: &CipherChoice) -> Option<Box<dyn types::Cipher>> {
-        Some(Box::new(WipedCipher(DefaultResolver.resolve_cipher(choice)?)))
+    fn resolve_cipher(&self, matched: &CipherChoice) -> Option<Box<dyn types::Cipher>> {
+        Some(Box::new(WipedCipher(DefaultResolver.resolve_cipher(matched)?)))
     }
 }
 
@@ -175,7 +179,7 @@ impl Dh for WipedCurve {
     }
 }
 
-/// At the end of a handshake, snow puts the key of each direction in one of these.
+/// At the end of a handshake, snow stores each direction's key in one of these.
 struct WipedCipher(Box<dyn types::Cipher>);
 
 impl Drop for WipedCipher {
@@ -209,7 +213,7 @@ impl types::Cipher for WipedCipher {
     }
 }
 
-/// Its buffer holds the last input, from which a key was derived.
+/// A hash's buffer holds its last input, from which a key was derived.
 struct WipedHash(Box<dyn types::Hash>);
 
 impl Drop for WipedHash {

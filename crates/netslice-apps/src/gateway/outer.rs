@@ -1,4 +1,4 @@
-//! The headers around ESP: Ethernet, IP and perhaps UDP (RFC 4301 §5.1.2, RFC 3948).
+//! The outer headers around ESP: Ethernet, IP and optionally UDP (RFC 4301 §5.1.2, RFC 3948).
 
 use super::Path;
 use super::accelerate::format;
@@ -11,17 +11,17 @@ use std::net::IpAddr;
 
 pub const IPV4_IN_IP: u8 = 4;
 pub const IPV6_IN_IP: u8 = 41;
-const HOPS: u8 = 64;
+const HOP_LIMIT: u8 = 64;
 
-/// The bytes of IP and UDP.
+/// The length of the outer IP and UDP headers.
 #[inline]
 pub fn len(ipv6: bool, in_udp: bool) -> usize {
     (if ipv6 { Ipv6::LEN } else { Ipv4::LEN }) + if in_udp { Udp::LEN } else { 0 }
 }
 
-/// The protocol and the traffic class of what a frame carries.
+/// The ESP next header and the traffic class for a frame's content, chosen by its EtherType.
 #[inline(always)]
-pub fn carried(frame: &[u8]) -> (u8, u8) {
+pub fn inner_protocol(frame: &[u8]) -> (u8, u8) {
     match frame.first_chunk::<16>() {
         Some([.., 0x08, _, _, class]) => (IPV4_IN_IP, *class),
         Some([.., 0x86, _, high, low]) => (IPV6_IN_IP, high << 4 | low >> 4),
@@ -30,83 +30,89 @@ pub fn carried(frame: &[u8]) -> (u8, u8) {
     }
 }
 
-/// Writes the Ethernet header of a packet that has come out of a tunnel.
+/// Writes a placeholder Ethernet header on a packet that has come out of a tunnel.
 #[inline(always)]
-pub fn write_link(frame: &mut [u8], kind: u16) {
-    let [high, low] = kind.to_be_bytes();
+pub fn write_ethernet(frame: &mut [u8], ether_type: u16) {
+    let [high, low] = ether_type.to_be_bytes();
     frame[..Ethernet::LEN].copy_from_slice(&[2, 0, 0, 0, 0, 2, 2, 0, 0, 0, 0, 1, high, low]);
 }
 
-/// The headers of one SA's packets.
-pub struct Outer {
-    ip: Header,
+/// A template for the outer headers of one SA's packets.
+pub struct OuterHeaders {
+    ip: IpTemplate,
+    /// The UDP source and destination ports, or `None` for bare ESP.
     ports: Option<[u16; 2]>,
 }
 
-enum Header {
-    /// With the sum of the fields that are set.
+enum IpTemplate {
+    /// The header, and the checksum of its constant fields.
     V4(Ipv4, u64),
     V6(Ipv6),
 }
 
-impl Outer {
-    /// In UDP if there is a `port` to come from.
+impl OuterHeaders {
+    /// The headers for a path, with UDP if there is a source `port`. Returns `None` if the two
+    /// addresses are of different families.
     #[inline]
     pub fn new(Path { local, remote }: Path, port: Option<u16>) -> Option<Self> {
         let protocol = if port.is_some() { protocol::UDP } else { esp::PROTOCOL };
         let ip = match (local, remote.ip()) {
-            // Without DF: where ICMP is blocked that would be a black hole, and the peer reassembles.
+            // DF stays clear, because it would make a black hole wherever ICMP is blocked. The peer
+            // reassembles.
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 let mut ip = Ipv4::default();
                 ip.set_version_and_len(0x45)
-                    .set_ttl(HOPS)
+                    .set_ttl(HOP_LIMIT)
                     .set_protocol(protocol)
                     .set_source(from)
                     .set_destination(to);
-                Header::V4(ip, checksum::sum(ip.bytes()).into())
+                IpTemplate::V4(ip, checksum::sum(ip.bytes()).into())
             }
-            (IpAddr::V6(from), IpAddr::V6(to)) => Header::V6(
+            (IpAddr::V6(from), IpAddr::V6(to)) => IpTemplate::V6(
                 *Ipv6::default()
                     .set_next_header(protocol)
-                    .set_hop_limit(HOPS)
+                    .set_hop_limit(HOP_LIMIT)
                     .set_source(from)
                     .set_destination(to),
             ),
             _ => return None,
         };
-        Some(Outer { ip, ports: port.map(|port| [port, remote.port()]) })
+        Some(OuterHeaders { ip, ports: port.map(|port| [port, remote.port()]) })
     }
 
     /// Where ESP starts in a frame.
     #[inline]
     pub fn len(&self) -> usize {
-        Ethernet::LEN + len(matches!(self.ip, Header::V6(_)), self.ports.is_some())
+        Ethernet::LEN + len(matches!(self.ip, IpTemplate::V6(_)), self.ports.is_some())
     }
 
-    /// Writes the headers of a frame that has room for them, but for the checksum of UDP in IPv6. The
-    /// Ethernet addresses are left to the router.
+    /// Writes the headers into the room at the start of `frame`. The MAC addresses are left to the
+    /// router, and the UDP checksum over IPv6 to [`finish`](Self::finish).
     #[inline(always)]
     pub fn write(&self, frame: &mut [u8], class: u8, id: u16) {
-        let (link, packet) = frame.split_at_mut(Ethernet::LEN);
+        let (ethernet, packet) = frame.split_at_mut(Ethernet::LEN);
         let len = packet.len() as u16;
         let body = match self.ip {
-            Header::V4(ref ip, sum) => {
+            IpTemplate::V4(ref ip, sum) => {
                 let (header, body) = packet.split_at_mut(Ipv4::LEN);
                 header.copy_from_slice(ip.bytes());
-                link[12..].copy_from_slice(&ether_type::IPV4.to_be_bytes());
+                ethernet[12..].copy_from_slice(&ether_type::IPV4.to_be_bytes());
                 let checksum =
                     !checksum::fold(sum + u64::from(class) + u64::from(len) + u64::from(id));
-                Ipv4::view_mut(header).map(|ip| {
-                    ip.set_traffic_class(class).set_total_len(len).set_id(id).set_checksum(checksum)
-                });
+                if let Some(ip) = Ipv4::view_mut(header) {
+                    ip.set_traffic_class(class)
+                        .set_total_len(len)
+                        .set_id(id)
+                        .set_checksum(checksum);
+                }
                 body
             }
-            Header::V6(mut ip) => {
+            IpTemplate::V6(mut ip) => {
                 let (header, body) = packet.split_at_mut(Ipv6::LEN);
                 ip.set_version_class_label(6 << 28 | u32::from(class) << 20)
                     .set_payload_len(body.len() as u16);
                 header.copy_from_slice(ip.bytes());
-                link[12..].copy_from_slice(&ether_type::IPV6.to_be_bytes());
+                ethernet[12..].copy_from_slice(&ether_type::IPV6.to_be_bytes());
                 body
             }
         };
@@ -115,10 +121,13 @@ impl Outer {
         body[..Udp::LEN].copy_from_slice(&header.to_be_bytes());
     }
 
-    /// For frames whose payload is final.
+    /// Computes the UDP checksum, which IPv6 requires. Call it after encryption.
     #[inline]
     pub fn finish(&self, frames: &mut [Frame]) {
-        let (Header::V6(ip), Some(_)) = (&self.ip, self.ports) else { return };
+        let IpTemplate::V6(ip) = &self.ip else { return };
+        if self.ports.is_none() {
+            return;
+        }
         let ends = [ip.source().octets(), ip.destination().octets()];
         for body in frames.iter_mut().map(|frame| &mut frame[Ethernet::LEN + Ipv6::LEN..]) {
             let pseudo = checksum::pseudo_header(&ends[0], &ends[1], protocol::UDP, body.len());
@@ -140,8 +149,9 @@ pub fn fragment_ipv6(frame: Frame, mtu: usize, id: u32, out: &mut Batch, cx: &mu
             cx.count_lost_copy();
             continue;
         };
-        let place = (index * size) as u64 | u64::from((index + 1) * size < body.len());
-        let extension = u64::from(headers[20]) << 56 | place << 32 | u64::from(id);
+        let has_more = (index + 1) * size < body.len();
+        let offset_and_flag = (index * size) as u64 | u64::from(has_more);
+        let extension = u64::from(headers[20]) << 56 | offset_and_flag << 32 | u64::from(id);
         fragment[..HEADERS].copy_from_slice(headers);
         fragment[18..20].copy_from_slice(&((FRAGMENT_HEADER + piece.len()) as u16).to_be_bytes());
         fragment[20] = protocol::IPV6_FRAGMENT;

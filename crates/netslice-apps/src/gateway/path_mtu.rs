@@ -1,65 +1,83 @@
-//! What a path carries whole. Routes, ICMPv6 and the fragments that the peer gets tell of that.
-//! Where all of them are silent, probes show it (RFC 8899).
+//! Path MTU discovery (PMTUD) for one tunnel.
+//!
+//! Routes, ICMPv6 and the peer's reports of fragments all lower the estimate. Probes detect a path
+//! that drops long packets without any of those signals (RFC 8899).
 
-use super::shared::{Noticed, Sign};
+use super::inner::LEAST_IPV6_MTU;
+use super::shared::Observations;
 use netslice::Time;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// RFC 8201 §5.3.
-const LASTS: Duration = Duration::from_secs(600);
-const LEAST: usize = 1280;
-const PROBES: u32 = 6;
-const PROBE_GAP: Duration = Duration::from_millis(400);
+/// How long a lowered estimate is kept (RFC 8201 §5.3).
+const LIFETIME: Duration = Duration::from_secs(600);
+/// This many unanswered probes show a black hole.
+const MAX_PROBES: u32 = 6;
+const PROBE_INTERVAL: Duration = Duration::from_millis(400);
+
+#[derive(Clone, Copy)]
+struct Estimate {
+    mtu: usize,
+    expires: Time,
+}
 
 #[derive(Default)]
 pub struct PathMtu {
-    /// With when it lapses.
-    known: Option<(usize, Time)>,
-    /// How many probes have had no answer, when the first of them went, and when the next is due.
-    unanswered: u32,
+    estimate: Option<Estimate>,
+    unanswered_probes: u32,
+    /// When the first of the unanswered probes was sent.
     probing_since: Time,
     next_probe: Time,
 }
 
 impl PathMtu {
+    /// The estimate, or `usize::MAX` while nothing has lowered it.
     pub fn get(&self) -> usize {
-        self.known.map_or(usize::MAX, |(mtu, _)| mtu)
+        self.estimate.map_or(usize::MAX, |estimate| estimate.mtu)
     }
 
     fn lower(&mut self, mtu: usize, now: Time) {
-        if mtu.max(LEAST) < self.get() {
-            self.known = Some((mtu.max(LEAST), now + LASTS));
+        let mtu = mtu.max(LEAST_IPV6_MTU);
+        if mtu < self.get() {
+            self.estimate = Some(Estimate { mtu, expires: now + LIFETIME });
         }
     }
 
-    pub fn follow(&mut self, noticed: &Noticed, now: Time) {
-        if self.known.is_some_and(|(_, lapses)| now >= lapses) {
+    /// Ages the estimate, and applies what the slices have seen.
+    pub fn update(&mut self, observed: &Observations, now: Time) {
+        if self.estimate.is_some_and(|estimate| now >= estimate.expires) {
             *self = PathMtu::default();
         }
-        if let mtu @ 1.. = noticed.outbound_mtu.swap(0, Relaxed) {
+        let mtu = observed.outbound_mtu.swap(0, Relaxed);
+        if mtu > 0 {
             self.lower(mtu, now);
         }
     }
 
-    /// `signs` are those that have come since the last call. Returns whether to send a probe.
-    pub fn probe(&mut self, signs: u8, last_heard: Option<Time>, now: Time) -> bool {
-        // Only a peer that is there can fail to answer. It is asked for a sign of life meanwhile.
-        let has_failed =
-            self.unanswered >= PROBES && last_heard > Some(self.probing_since + PROBE_GAP);
-        if signs & Sign::PROBED != 0 || has_failed && now >= self.next_probe {
-            if signs & Sign::PROBED == 0 {
-                self.lower(LEAST, now);
-            }
-            self.unanswered = 0;
-            self.next_probe = now + LASTS;
+    fn stop_probing(&mut self, now: Time) {
+        self.unanswered_probes = 0;
+        self.next_probe = now + LIFETIME;
+    }
+
+    /// Returns whether to send a probe now. `is_acknowledged` says whether the peer has
+    /// acknowledged a probe since the last call.
+    pub fn probe(&mut self, is_acknowledged: bool, last_heard: Option<Time>, now: Time) -> bool {
+        // Lost probes count only if the peer answers the short packets that are sent with them.
+        let is_peer_alive = last_heard > Some(self.probing_since + PROBE_INTERVAL);
+        if is_acknowledged {
+            self.stop_probing(now);
+        } else if self.unanswered_probes >= MAX_PROBES && is_peer_alive && now >= self.next_probe {
+            self.lower(LEAST_IPV6_MTU, now);
+            self.stop_probing(now);
         }
-        let is_due = now >= self.next_probe;
-        if is_due {
-            self.unanswered = self.unanswered % PROBES + 1;
-            self.probing_since = if self.unanswered == 1 { now } else { self.probing_since };
-            self.next_probe = now + PROBE_GAP;
+        if now < self.next_probe {
+            return false;
         }
-        is_due
+        self.unanswered_probes = self.unanswered_probes % MAX_PROBES + 1;
+        if self.unanswered_probes == 1 {
+            self.probing_since = now;
+        }
+        self.next_probe = now + PROBE_INTERVAL;
+        true
     }
 }

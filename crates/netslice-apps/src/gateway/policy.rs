@@ -1,4 +1,4 @@
-//! Which tunnel carries what goes between two addresses.
+//! The security policy database (SPD): finds the tunnel for a local and a remote address.
 
 use super::Tunnel;
 use hashbrown::HashMap;
@@ -6,20 +6,21 @@ use netslice::wire::Prefix;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-/// A local and a remote address. Those of IPv4 are in the high bits.
+/// A local and a remote address, in that order. An IPv4 address is in the high bits, so that one
+/// prefix mask serves both families.
 #[derive(Clone, Copy)]
-pub struct Ends {
+pub struct AddressPair {
     pub ipv6: bool,
     pub bits: [u128; 2],
 }
 
-impl Ends {
+impl AddressPair {
     pub fn new(local: IpAddr, remote: IpAddr) -> Self {
         let bits = |address| match address {
             IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
             IpAddr::V6(address) => address.to_bits(),
         };
-        Ends { ipv6: local.is_ipv6(), bits: [local, remote].map(bits) }
+        AddressPair { ipv6: local.is_ipv6(), bits: [local, remote].map(bits) }
     }
 
     fn addresses(self) -> [IpAddr; 2] {
@@ -33,37 +34,43 @@ impl Ends {
     }
 }
 
-/// A tunnel's mark, with other ends that are sure to have the same.
+/// The result of a lookup. It doubles as a one-entry flow cache.
 #[derive(Clone, Copy)]
-pub struct Choice {
+pub struct PolicyMatch {
+    /// The tunnel's mark.
     pub mark: u32,
-    ends: Ends,
+    ends: AddressPair,
+    /// Any pair that equals `ends` under these masks has the same tunnel.
     masks: [u128; 2],
 }
 
-impl Choice {
+impl PolicyMatch {
+    /// Whether a lookup of this pair would give the same tunnel.
     #[inline(always)]
-    pub fn holds_for(&self, Ends { ipv6, bits }: Ends) -> bool {
+    pub fn covers(&self, AddressPair { ipv6, bits }: AddressPair) -> bool {
         let differs = |end: usize| (bits[end] ^ self.ends.bits[end]) & self.masks[end];
-        ipv6 == self.ends.ipv6 && differs(0) | differs(1) == 0
+        ipv6 == self.ends.ipv6 && (differs(0) | differs(1)) == 0
     }
 }
 
+/// The tunnels that have one remote network.
 #[derive(Default)]
 struct RemoteNet {
-    /// In the order of the file.
+    /// Each tunnel with its mark, in the order of the site file.
     tunnels: Vec<(u32, Arc<Tunnel>)>,
+    /// Whether a longer remote prefix lies within this one.
     has_another_within: bool,
 }
 
+/// A hash table of remote networks, which is searched once for each prefix length.
 #[derive(Default)]
-pub struct Policy {
+pub struct PolicyTable {
     nets: HashMap<Prefix, RemoteNet>,
-    /// Those that the networks have, longest first.
+    /// The prefix lengths in `nets`, longest first.
     lengths: Vec<u8>,
 }
 
-impl Policy {
+impl PolicyTable {
     pub fn new<'a>(tunnels: impl Iterator<Item = (u32, &'a Arc<Tunnel>)>) -> Self {
         let mut nets = HashMap::<_, RemoteNet>::new();
         for (mark, tunnel) in tunnels {
@@ -80,23 +87,33 @@ impl Policy {
                 nets.entry(outer).and_modify(|outer| outer.has_another_within = true);
             }
         }
-        Policy { nets, lengths }
+        PolicyTable { nets, lengths }
     }
 
-    /// The longest remote network wins.
+    /// The tunnel with the longest remote network that matches, among those whose local networks
+    /// match.
     #[inline(never)]
-    pub fn choose(&self, ends: Ends) -> Option<Choice> {
+    pub fn lookup(&self, ends: AddressPair) -> Option<PolicyMatch> {
         let [local, remote] = ends.addresses();
-        self.lengths.iter().find_map(|&len| {
-            let net = self.nets.get(&Prefix::new(remote, len)?)?;
-            net.tunnels.iter().enumerate().find_map(|(rank, (mark, tunnel))| {
-                let near = tunnel.local_nets.iter().find(|near| near.contains(local))?;
+        for &len in &self.lengths {
+            let Some(net) = Prefix::new(remote, len).and_then(|net| self.nets.get(&net)) else {
+                continue;
+            };
+            for (rank, (mark, tunnel)) in net.tunnels.iter().enumerate() {
+                let Some(local_net) = tunnel.local_nets.iter().find(|net| net.contains(local))
+                else {
+                    continue;
+                };
+                // The match covers both whole prefixes only if no other tunnel could win within
+                // them.
                 let is_alone = rank == 0 && !net.has_another_within;
                 let mask = |len: u8| !u128::MAX.checked_shr(len.into()).unwrap_or(0);
-                let masks = if is_alone { [near.bits(), len].map(mask) } else { [u128::MAX; 2] };
-                Some(Choice { mark: *mark, ends, masks })
-            })
-        })
+                let masks =
+                    if is_alone { [local_net.bits(), len].map(mask) } else { [u128::MAX; 2] };
+                return Some(PolicyMatch { mark: *mark, ends, masks });
+            }
+        }
+        None
     }
 }
 
@@ -110,6 +127,19 @@ mod tests {
         [198, 18, 0, bits << 4].into()
     }
 
+    fn all_pairs() -> impl Iterator<Item = [IpAddr; 2]> {
+        (0..=255u8).map(|both| [both >> 4, both & 15].map(address))
+    }
+
+    fn linear_search(nets: &[[Prefix; 2]], local: IpAddr, remote: IpAddr) -> Option<u32> {
+        let matching = (0..)
+            .zip(nets)
+            .filter(|(_, [ours, theirs])| ours.contains(local) && theirs.contains(remote));
+        let best =
+            matching.min_by_key(|(mark, [_, theirs])| (std::cmp::Reverse(theirs.bits()), *mark));
+        best.map(|(mark, _)| mark)
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig {
             rng_seed: proptest::test_runner::RngSeed::Fixed(1),
@@ -119,24 +149,27 @@ mod tests {
         })]
 
         #[test]
-        fn a_choice_agrees_with_a_plain_search_wherever_it_holds(
+        fn a_match_agrees_with_a_linear_search_for_every_pair_that_it_covers(
             nets in prop::collection::vec([(0..16u8, 24..=28u8), (0..16u8, 24..=28u8)], 1..6),
         ) {
             let key = PrivateKey::generate().unwrap();
             let keying = Keying::Negotiated(Negotiated::new(key.clone(), key.public()));
-            let nets: Vec<_> = nets.iter().map(|both| both.map(|(at, len)| Prefix::new(address(at), len).unwrap())).collect();
-            let tunnels: Vec<_> = nets.iter().map(|&[local, remote]| Tunnel::new("", vec![local], vec![remote], keying.clone()).into()).collect();
-            let policy = Policy::new((0..).zip(&tunnels));
-            let all = || (0..=255u8).map(|both| [both >> 4, both & 15].map(address));
-            let search = |[local, remote]: [IpAddr; 2]| {
-                let fitting = (0..).zip(&nets).filter(|(_, it)| it[0].contains(local) && it[1].contains(remote));
-                fitting.min_by_key(|(mark, it)| (!it[1].bits(), *mark)).map(|(mark, _)| mark)
+            let prefix = |(at, len)| Prefix::new(address(at), len).unwrap();
+            let nets: Vec<_> = nets.iter().map(|both| both.map(prefix)).collect();
+            let tunnel = |&[local, remote]: &[Prefix; 2]| {
+                Arc::new(Tunnel::new("", vec![local], vec![remote], keying.clone()))
             };
-            for ends in all() {
-                let choice = policy.choose(Ends::new(ends[0], ends[1]));
-                prop_assert_eq!(choice.map(|it| it.mark), search(ends));
-                for other in all().filter(|it| choice.is_some_and(|choice| choice.holds_for(Ends::new(it[0], it[1])))) {
-                    prop_assert_eq!(search(other), search(ends));
+            let tunnels: Vec<_> = nets.iter().map(tunnel).collect();
+            let policy = PolicyTable::new((0..).zip(&tunnels));
+            for [local, remote] in all_pairs() {
+                let expected = linear_search(&nets, local, remote);
+                let matched = policy.lookup(AddressPair::new(local, remote));
+                prop_assert_eq!(matched.map(|matched| matched.mark), expected);
+                let Some(matched) = matched else { continue };
+                for [local, remote] in all_pairs() {
+                    if matched.covers(AddressPair::new(local, remote)) {
+                        prop_assert_eq!(linear_search(&nets, local, remote), expected);
+                    }
                 }
             }
         }

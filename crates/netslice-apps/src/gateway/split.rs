@@ -1,10 +1,10 @@
-//! Turning TCP aside to a stack of the gateway's own, and what that sends back onto its way.
+//! The split stage: diverts TCP into the gateway's own TCP stack, and routes what that stack sends.
 
-use super::coalesce::coalesce;
-use super::outer::Outer;
-use super::policy::Ends;
-use super::selectors::{LEAST_IPV6_MTU, clamp_mss, quoted};
-use super::shared::{Shared, View, refresh};
+use super::gro::coalesce;
+use super::inner::{LEAST_IPV6_MTU, clamp_mss, quoted};
+use super::outer::OuterHeaders;
+use super::policy::AddressPair;
+use super::shared::{GatewayState, GatewayView, refresh};
 use super::status::Connections;
 use super::{Gateway, LAN, Path, WAN};
 use netslice::wire::header::{Ethernet, Tcp};
@@ -16,95 +16,132 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+/// The number of the input and output that lead to the stack.
 const STACK: usize = 2;
-const POKE_GAP: Duration = Duration::from_micros(100);
-const POKE_BURST: u32 = 10_000;
+/// Probes after a reset are limited to one in this interval, with bursts of [`PROBE_BURST`].
+const PROBE_INTERVAL: Duration = Duration::from_micros(100);
+const PROBE_BURST: u32 = 10_000;
 
-/// Sides 0 and 1 face the LAN and the WAN. Side 2 leads to a stack that answers for any address, where
-/// a proxy joins the two halves of each connection.
+/// Sides 0 and 1 face the LAN and the WAN. Side 2 leads to a TCP stack that answers for any
+/// address, where a proxy joins the two halves of each connection.
 ///
-/// It keeps no state. A SYN goes to the proxy in a datagram, as a frame whose first byte is the side
-/// that it came from, and whose next four are its tunnel's mark. Once the server has answered, the proxy
-/// sends that back, and the stage gives it to the stack. Any other frame that the proxy sends that way
-/// goes where its addresses say.
+/// The stage keeps no connection state. It sends a SYN to the proxy inside a UDP datagram, with the
+/// side that it came from in the frame's first byte and its tunnel's mark in the next four. Once
+/// the server has answered, the proxy sends the SYN back, and the stage passes it to the stack. Any
+/// other frame that the proxy sends this way is routed by its addresses.
 pub struct Split {
-    view: TableReader<View>,
-    shared: Arc<Shared>,
-    work: Work,
+    view: TableReader<GatewayView>,
+    shared: Arc<GatewayState>,
+    replica: SplitReplica,
 }
 
-struct Work {
+/// A replica's buffers and rate limit.
+struct SplitReplica {
     to_stack: Batch,
     spare: Batch,
-    next_poke: Time,
+    next_probe: Time,
 }
 
 impl Split {
     /// The stack's Ethernet address.
-    #[doc(hidden)]
     pub const MAC: Mac = Mac([2, 0, 0, 0, 0, 3]);
     /// Where the proxy listens.
-    #[doc(hidden)]
     pub const PROXY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(169, 254, 0, 1)), 4500);
-    /// Where it answers to.
-    #[doc(hidden)]
+    /// The source of the stage's datagrams, where the proxy sends its answers.
     pub const STAGE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(169, 254, 0, 2)), 4500);
 
-    /// One replica.
+    /// Makes one replica.
     pub fn new(gateway: &Gateway) -> Self {
         let [to_stack, spare] = [(); 2].map(|()| Batch::with_capacity(8192));
         Split {
             view: gateway.shared.view.reader(),
             shared: Arc::clone(&gateway.shared),
-            work: Work { to_stack, spare, next_poke: Time::default() },
+            replica: SplitReplica { to_stack, spare, next_probe: Time::default() },
         }
     }
 }
 
-/// Of a TCP segment: its SYN, ACK and RST.
+/// The SYN, ACK and RST flags of a TCP segment, or zero for any other frame.
 #[inline]
-fn kind(frame: &Frame) -> u8 {
+fn control_flags(frame: &Frame) -> u8 {
     let packet = frame.packet().ok().filter(|packet| !packet.is_fragment());
     packet.and_then(|packet| Some(packet.tcp()?.flags())).unwrap_or(0)
         & (Tcp::SYN | Tcp::ACK | Tcp::RST)
 }
 
-/// The sender and the receiver, if it is TCP. An ICMP error about TCP counts as an answer to that.
+/// The source and destination of a TCP segment. An ICMP error about TCP counts as coming from the
+/// quoted destination.
 #[inline]
-fn connection(frame: &Frame) -> Option<[IpAddr; 2]> {
+fn tcp_addresses(frame: &Frame) -> Option<[IpAddr; 2]> {
     let packet = frame.packet().ok()?;
     let sender = match packet.protocol() {
         protocol::TCP => packet.source(),
-        _ => quoted(&packet, frame).filter(|quoted| quoted.1 == protocol::TCP)?.0,
+        _ => quoted(&packet, frame).filter(|quote| quote.protocol == protocol::TCP)?.destination,
     };
     Some([sender, packet.destination()])
 }
 
-/// The tunnel between a local and a remote address, with the MTU that it has for them.
-#[inline]
-fn tunnel_of([local, remote]: [IpAddr; 2], view: &View, cx: &Context) -> Option<(u32, usize)> {
-    let mark = view.policy.choose(Ends::new(local, remote))?.mark;
-    let least = if local.is_ipv6() { LEAST_IPV6_MTU } else { 0 };
-    Some((mark, view.tunnels.get(&mark)?.inner_mtu(cx.mtu(WAN)).max(least)))
+/// The tunnel that carries a connection.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Carrier {
+    mark: u32,
+    mtu: usize,
 }
 
-impl Work {
-    fn turn_aside(&mut self, mut frame: Frame, view: &View, cx: &mut Context) {
+#[inline]
+fn tunnel_of(local: IpAddr, remote: IpAddr, view: &GatewayView, cx: &Context) -> Option<Carrier> {
+    let mark = view.policy.lookup(AddressPair::new(local, remote))?.mark;
+    let least = if local.is_ipv6() { LEAST_IPV6_MTU } else { 0 };
+    Some(Carrier { mark, mtu: view.tunnels.get(&mark)?.inner_mtu(cx.mtu(WAN)).max(least) })
+}
+
+/// A side that a frame from the stack could leave by. The longest remote prefix sorts last.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Exit {
+    remote_bits: Option<u8>,
+    side: usize,
+    carrier: Carrier,
+}
+
+/// The exit by `side`, if a tunnel with `split_tcp` joins these addresses.
+#[inline]
+fn exit(
+    side: usize,
+    local: IpAddr,
+    remote: IpAddr,
+    view: &GatewayView,
+    cx: &Context,
+) -> Option<Exit> {
+    let carrier = tunnel_of(local, remote, view, cx)?;
+    let tunnel = &view.tunnels.get(&carrier.mark)?.tunnel;
+    if !tunnel.features.split_tcp {
+        return None;
+    }
+    let nets = tunnel.remote_nets.iter().filter(|net| net.contains(remote));
+    Some(Exit { remote_bits: nets.map(|net| net.bits()).max(), side, carrier })
+}
+
+impl SplitReplica {
+    /// Sends TCP of a tunnel with `split_tcp` to the stack, and passes everything else through.
+    fn divert(&mut self, mut frame: Frame, view: &GatewayView, cx: &mut Context) {
         let mark = frame.mark();
         let side = cx.input();
         let splits = view.tunnels.get(&mark).is_some_and(|it| it.tunnel.features.split_tcp);
-        let Some([from, to]) = splits.then(|| connection(&frame)).flatten() else {
+        let addresses = if splits { tcp_addresses(&frame) } else { None };
+        let Some([from, to]) = addresses else {
             return cx.send(cx.opposite(), frame);
         };
-        let kind = kind(&frame);
+        let control_flags = control_flags(&frame);
         if side == WAN {
-            match tunnel_of([to, from], view, cx).filter(|it| it.0 == mark) {
-                None => return cx.discard(frame, "outside_selectors"),
-                Some((_, mtu)) if kind & Tcp::SYN != 0 => _ = clamp_mss(&mut frame, mtu),
-                Some(_) => {}
+            let Some(carrier) = tunnel_of(to, from, view, cx).filter(|found| found.mark == mark)
+            else {
+                return cx.discard(frame, "outside_selectors");
+            };
+            if control_flags & Tcp::SYN != 0 {
+                clamp_mss(&mut frame, carrier.mtu);
             }
         }
-        if kind != Tcp::SYN {
+        if control_flags != Tcp::SYN {
             return self.to_stack.push(frame);
         }
         let path = Path { local: Split::STAGE.ip(), remote: Split::PROXY };
@@ -112,19 +149,20 @@ impl Work {
         for mut frame in self.spare.drain() {
             frame[0] = side as u8;
             frame[1..5].copy_from_slice(&mark.to_be_bytes());
-            match Outer::new(path, Some(Split::STAGE.port())).filter(|outer| {
-                frame.len() + outer.len() <= 0xffff && frame.prepend(outer.len()).is_ok()
-            }) {
-                Some(outer) => {
-                    outer.write(&mut frame, 0, 0);
-                    self.to_stack.push(frame);
-                }
-                None => cx.discard(frame, "too_long"),
+            if let Some(outer) = OuterHeaders::new(path, Some(Split::STAGE.port()))
+                && frame.len() + outer.len() <= 0xffff
+                && frame.prepend(outer.len()).is_ok()
+            {
+                outer.write(&mut frame, 0, 0);
+                self.to_stack.push(frame);
+            } else {
+                cx.discard(frame, "too_long");
             }
         }
     }
 
-    fn take_back(&mut self, mut frame: Frame, view: &View, cx: &mut Context) {
+    /// Handles a frame from the stack, or one that the proxy has wrapped in UDP.
+    fn handle_stack_output(&mut self, mut frame: Frame, view: &GatewayView, cx: &mut Context) {
         let from_proxy = frame
             .packet()
             .ok()
@@ -134,35 +172,30 @@ impl Work {
             frame.set_offload(netslice::wire::Offload::NONE);
             frame.trim_front(start);
         }
-        match kind(&frame) {
+        match control_flags(&frame) {
             Tcp::SYN if from_proxy.is_some() => {
                 return self.to_stack.push(frame);
             }
-            Tcp::RST => self.poke(&frame, view, cx),
+            Tcp::RST => self.probe_other_end(&frame, view, cx),
             _ => {}
         }
         self.route(frame, view, cx);
     }
 
-    fn route(&mut self, mut frame: Frame, view: &View, cx: &mut Context) {
-        // The rest is the stack's own chatter.
-        let Some([from, to]) = connection(&frame) else { return cx.consume(frame) };
-        // Where networks overlap both ways may fit. The narrower remote one then says who is far.
-        let way = |(side, ends): (usize, [IpAddr; 2])| {
-            let (mark, mtu) = tunnel_of(ends, view, cx)?;
-            let tunnel = &view.tunnels.get(&mark)?.tunnel;
-            let nets = tunnel.remote_nets.iter().filter(|net| net.contains(ends[1]));
-            tunnel.features.split_tcp.then(|| (nets.map(|net| net.bits()).max(), side, mark, mtu))
-        };
-        let ways = [(LAN, [to, from]), (WAN, [from, to])].into_iter().filter_map(way);
-        let Some((_, side, mark, mtu)) = ways.max() else {
+    fn route(&mut self, mut frame: Frame, view: &GatewayView, cx: &mut Context) {
+        // Anything but TCP is the stack's own traffic, such as router solicitations.
+        let Some([from, to]) = tcp_addresses(&frame) else { return cx.consume(frame) };
+        // Where networks overlap, both sides may match. The longer remote prefix then decides.
+        let to_lan = exit(LAN, to, from, view, cx);
+        let to_wan = exit(WAN, from, to, view, cx);
+        let Some(Exit { side, carrier: Carrier { mark, mtu }, .. }) = to_lan.max(to_wan) else {
             return cx.discard(frame, "no_tunnel");
         };
         frame.set_mark(mark);
-        if kind(&frame) & Tcp::SYN != 0 {
+        if control_flags(&frame) & Tcp::SYN != 0 {
             clamp_mss(&mut frame, mtu);
         } else if side == WAN && frame.offload().longest_packet(&frame) > mtu {
-            // The path has become narrower since the connection began.
+            // The PMTU has dropped since the connection began.
             if let Some(complaint) = Complaint::about(&frame, Problem::TooBig(mtu as u32))
                 && let Some(mut error) = cx.alloc(complaint.frame_len())
             {
@@ -174,19 +207,22 @@ impl Work {
         cx.send(side, frame);
     }
 
-    /// A reset without an ACK is the stack's answer for a connection that it does not know, as after a
-    /// restart. The other end may only be listening, and would wait for ever. So it gets an empty
-    /// segment that is out of its window; it has to answer that (RFC 9293 §3.10.7.4), and is reset too.
+    /// The stack sends a reset without ACK for a connection that it does not know, as after a
+    /// restart. The connection's other end may be idle, and would wait for ever. So it is sent an
+    /// empty segment outside its window. It must answer that (RFC 9293 §3.10.7.4), and then gets a
+    /// reset too.
     #[cold]
-    fn poke(&mut self, reset: &Frame, view: &View, cx: &mut Context) {
-        if self.next_poke.since(cx.now()) >= POKE_GAP * POKE_BURST {
+    fn probe_other_end(&mut self, reset: &Frame, view: &GatewayView, cx: &mut Context) {
+        if self.next_probe.since(cx.now()) >= PROBE_INTERVAL * PROBE_BURST {
             return;
         }
-        self.next_poke = self.next_poke.max(cx.now()) + POKE_GAP;
+        self.next_probe = self.next_probe.max(cx.now()) + PROBE_INTERVAL;
         let mut finished = std::mem::take(&mut self.spare);
-        cx.duplicate(reset).into_iter().for_each(|copy| cx.finish_offloads(copy, &mut finished));
+        if let Some(copy) = cx.duplicate(reset) {
+            cx.finish_offloads(copy, &mut finished);
+        }
         for mut frame in finished.drain() {
-            match turn_round(&mut frame) {
+            match reverse_into_ack(&mut frame) {
                 Some(()) => self.route(frame, view, cx),
                 None => cx.discard(frame, "bad_header"),
             }
@@ -195,12 +231,12 @@ impl Work {
     }
 }
 
-/// Makes a reset into an ACK that goes the other way.
-fn turn_round(frame: &mut Frame) -> Option<()> {
+/// Turns a reset into an ACK in the opposite direction.
+fn reverse_into_ack(frame: &mut Frame) -> Option<()> {
     let packet = frame.packet().ok()?;
     let transport = packet.transport_offset();
-    let (addresses, len) = if packet.ipv6().is_some() { (8, 16) } else { (12, 4) };
-    frame[Ethernet::LEN + addresses..][..2 * len].rotate_left(len);
+    let (addresses_at, len) = if packet.ipv6().is_some() { (8, 16) } else { (12, 4) };
+    frame[Ethernet::LEN + addresses_at..][..2 * len].rotate_left(len);
     frame[transport..][..4].rotate_left(2);
     let tcp = Tcp::view_mut(&mut frame[transport..])?;
     tcp.set_checksum(checksum::update(tcp.checksum(), tcp.flags().into(), Tcp::ACK.into()))
@@ -219,20 +255,20 @@ impl Stage for Split {
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         let view = self.view.current();
-        let work = &mut self.work;
+        let replica = &mut self.replica;
         for frame in batch.drain() {
             match cx.input() {
-                STACK => work.take_back(frame, view, cx),
-                _ => work.turn_aside(frame, view, cx),
+                STACK => replica.handle_stack_output(frame, view, cx),
+                _ => replica.divert(frame, view, cx),
             }
         }
-        work.to_stack.iter_mut().for_each(|frame| {
+        replica.to_stack.iter_mut().for_each(|frame| {
             frame[..12].copy_from_slice([Split::MAC.0, [2, 0, 0, 0, 0, 1]].as_flattened())
         });
         if cx.input() == WAN {
-            coalesce(&mut work.to_stack, &mut work.spare, cx);
+            coalesce(&mut replica.to_stack, &mut replica.spare, cx);
         }
-        cx.send_all(STACK, &mut work.to_stack);
+        cx.send_all(STACK, &mut replica.to_stack);
     }
 
     fn start(&mut self, cx: &mut Context) {

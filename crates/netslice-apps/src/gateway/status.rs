@@ -1,43 +1,43 @@
-//! What a gateway says of its tunnels: to `ctl tunnels`, to `ctl health` and in its metrics.
+//! The tunnels' status, as `ctl tunnels`, `ctl health`, the metrics and the summary show it.
 
 use netslice::Status;
 use serde::Serialize;
 use std::fmt::{self, Display};
 use std::net::{IpAddr, SocketAddr};
 
-/// One tunnel at one moment.
+/// A snapshot of one tunnel.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct TunnelStatus {
-    /// Its name.
+    /// The tunnel's name.
     pub name: String,
     /// `waiting`, `connecting`, `up`, `silent` or `broken`.
     pub state: &'static str,
-    /// Its cipher's name.
+    /// The name of the cipher.
     pub cipher: String,
     /// Our outer address.
     pub local: Option<IpAddr>,
-    /// The peer's.
+    /// The peer's outer address and port.
     pub remote: Option<SocketAddr>,
-    /// `udp` or `esp`, once it has SAs.
+    /// `udp` or `esp`, once the tunnel has SAs.
     pub encapsulation: Option<&'static str>,
-    /// How many SAs it sends with.
+    /// The number of outbound SAs in use.
     pub outbound_sas: usize,
-    /// How many it receives with.
+    /// The number of inbound SAs in use.
     pub inbound_sas: usize,
     /// How many handshakes have succeeded.
     pub handshakes: u64,
-    /// Inside the tunnel.
+    /// The bytes of ESP payload sent.
     pub sent_bytes: u64,
-    /// Inside the tunnel.
+    /// The bytes of ESP payload received.
     pub received_bytes: u64,
-    /// The code of its loss repair, such as `8,3`, or `idle`.
+    /// The FEC code in use, such as `8,3`, or `idle`.
     pub fec: Option<String>,
-    /// The rate that congestion has limited it to.
+    /// The rate that congestion control has limited the tunnel to.
     pub backed_off_bits_per_second: Option<f64>,
-    /// Since the peer's last authentic packet.
+    /// The age of the peer's last authentic packet.
     pub heard_seconds_ago: Option<u64>,
-    /// What is wrong with it.
+    /// What is wrong with the tunnel.
     pub trouble: Option<&'static str>,
     /// A fault of the last ten minutes that the two ends have worked around.
     pub note: Option<&'static str>,
@@ -89,7 +89,7 @@ impl Display for TunnelStatus {
 pub(super) struct TunnelRow {
     #[serde(flatten)]
     pub status: TunnelStatus,
-    /// The longest packet that it carries whole.
+    /// The longest inner packet that needs no fragmentation.
     pub mtu: usize,
 }
 

@@ -1,4 +1,4 @@
-//! What an operator says about a tunnel.
+//! The settings of one tunnel, as the control plane takes them.
 
 use super::accelerate::format;
 use super::{Features, PrivateKey, PublicKey};
@@ -12,12 +12,12 @@ const MAX_NETS: usize = 256;
 /// Keeps the 16-byte blocks under one key at 2³⁶, far below the birthday bound of AES.
 const MAX_REKEY_BYTES: u64 = 1 << 39;
 
-/// The two outer ends of a tunnel.
+/// The outer addresses of a tunnel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Path {
     /// Our address.
     pub local: IpAddr,
-    /// The peer's, with its UDP port.
+    /// The peer's address and UDP port.
     pub remote: SocketAddr,
 }
 
@@ -25,22 +25,23 @@ pub struct Path {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Negotiated {
-    /// Ours.
+    /// Our static key.
     pub private_key: PrivateKey,
-    /// The peer's.
+    /// The peer's static key.
     pub peer_key: PublicKey,
-    /// The same at both ends.
+    /// The cipher of the SAs. Both ends must have the same.
     pub cipher: Cipher,
-    /// New SAs are made after this long.
+    /// The tunnel is rekeyed after this long.
     pub rekey_time: Duration,
-    /// Or after this many bytes have been sent, and at most 512 GiB. No SA sends more than twice that.
+    /// The tunnel is also rekeyed after sending this many bytes, or 512 GiB if that is less. No SA
+    /// sends more than twice as much.
     pub rekey_bytes: u64,
-    /// Whether packets may come from, and go out by, several source ports.
+    /// Whether each SA may have its own UDP source port.
     pub spread_ports: bool,
 }
 
 impl Negotiated {
-    /// With the default cipher and limits.
+    /// Keys with the default cipher and limits.
     pub fn new(private_key: PrivateKey, peer_key: PublicKey) -> Self {
         let rekey_time = Duration::from_secs(600);
         let rekey_bytes = 1 << 36;
@@ -58,8 +59,9 @@ impl Negotiated {
         self.rekey_bytes.min(MAX_REKEY_BYTES)
     }
 
-    /// For a private link: **packets go in the clear**, and the keys follow from the networks, so
-    /// they find damage and mismatched ends but keep nobody out. The peer's path must be set.
+    /// Keys for a private link, where **packets go in the clear**. The keys are derived from the
+    /// networks, so they detect damage and mismatched ends but keep nobody out. The tunnel's path
+    /// must be set.
     pub fn unencrypted(local_nets: &[Prefix], remote_nets: &[Prefix]) -> Self {
         let key = |nets| {
             PrivateKey::known_from(
@@ -78,11 +80,12 @@ impl Negotiated {
 pub enum Keying {
     /// From a handshake.
     Negotiated(Negotiated),
-    /// They are given. They send only the numbers that have been [reserved](super::Control::reserve).
+    /// The operator gives the SAs. They send only with sequence numbers that have been
+    /// [reserved](super::Control::reserve).
     Manual {
-        /// For what we send.
+        /// The SA that we send with.
         outbound: Keys,
-        /// For what we receive.
+        /// The SA that we receive with.
         inbound: Keys,
     },
 }
@@ -91,26 +94,26 @@ pub enum Keying {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tunnel {
-    /// For `ctl` and for errors.
+    /// The name in `ctl` and in errors.
     pub name: String,
-    /// It carries what goes between one of these and one of `remote_nets`.
+    /// Our traffic selectors. The tunnel carries packets between these and `remote_nets`.
     pub local_nets: Vec<Prefix>,
-    /// The peer's networks.
+    /// The peer's traffic selectors.
     pub remote_nets: Vec<Prefix>,
-    /// Its keys.
+    /// Where the SAs come from.
     pub keying: Keying,
-    /// Whether ESP goes in UDP. A negotiated tunnel does that in any case if it finds a NAT.
+    /// Whether ESP is encapsulated in UDP. A handshake that detects a NAT chooses UDP in any case.
     pub in_udp: bool,
-    /// How often to send something, so that a NAT keeps its mapping.
+    /// The interval of the keepalives that hold a NAT's mapping open.
     pub keepalive: Option<Duration>,
     /// The MTU of the path, if it is known to be below the WAN port's.
     pub mtu: Option<usize>,
-    /// What it does for a long or lossy link.
+    /// The settings for a long or lossy link.
     pub features: Features,
 }
 
 impl Tunnel {
-    /// In UDP if it is negotiated, and with a keepalive every 25 s.
+    /// A tunnel with a keepalive every 25 s, and UDP encapsulation if its keys are negotiated.
     pub fn new(
         name: &str,
         local_nets: Vec<Prefix>,
@@ -131,7 +134,7 @@ impl Tunnel {
         }
     }
 
-    /// The cipher of what it sends.
+    /// The cipher of the outbound SAs.
     pub fn cipher(&self) -> Cipher {
         match &self.keying {
             Keying::Negotiated(keys) => keys.cipher,
@@ -139,14 +142,13 @@ impl Tunnel {
         }
     }
 
-    /// The longest packet that it carries whole, over a WAN of that MTU and family.
+    /// The longest inner packet that needs no fragmentation, for this WAN MTU and outer family.
     pub fn inner_mtu(&self, wan_mtu: usize, ipv6: bool) -> usize {
         let outer = super::outer::len(ipv6, self.in_udp || self.negotiated().is_some());
-        let carried = self
-            .cipher()
-            .capacity(wan_mtu.min(self.mtu.unwrap_or(usize::MAX)).saturating_sub(outer));
+        let path_mtu = wan_mtu.min(self.mtu.unwrap_or(usize::MAX));
+        let capacity = self.cipher().capacity(path_mtu.saturating_sub(outer));
         let most = if self.features.fec.is_some() { format::LONGEST } else { usize::MAX };
-        carried.saturating_sub(format::overhead(&self.features)).min(most)
+        capacity.saturating_sub(format::overhead(&self.features)).min(most)
     }
 
     pub(super) fn is_encrypted(&self) -> bool {
@@ -198,7 +200,7 @@ impl Tunnel {
                         "use the public key of the other gateway",
                     );
                 }
-                super::handshake::Gate::new(keys)?;
+                super::handshake::Authenticator::new(keys)?;
             }
             Keying::Manual { outbound, inbound } => {
                 if outbound.cipher.has_counter() || inbound.cipher.has_counter() {

@@ -4,7 +4,7 @@
 #[path = "../pair/mod.rs"]
 mod pair;
 
-use pair::stranger::Stranger;
+use pair::reference::ReferencePeer;
 use std::net::UdpSocket;
 use std::time::Duration;
 
@@ -18,16 +18,16 @@ fn main() -> std::io::Result<()> {
     }
     let socket = UdpSocket::bind(pair::path(1).remote)?;
     socket.set_read_timeout(Some(Duration::from_secs(30)))?;
-    let mut stranger = Stranger::new(1);
-    let mut offer = Stranger::offer();
+    let mut reference = ReferencePeer::new(1);
+    let mut offer = ReferencePeer::offer();
     let mut response = [0; 500];
     // Bare ESP, which the kernel takes without a daemon.
     offer[5] = 0;
-    let noise = stranger.noise(&offer);
-    socket.send_to(&stranger.envelope(&noise), pair::path(0).remote)?;
+    let noise = reference.noise(&offer);
+    socket.send_to(&reference.envelope(&noise), pair::path(0).remote)?;
     let len = socket.recv(&mut response)?;
     let hosts = ["1 2"].into_iter().chain(std::iter::repeat("2 1"));
-    for (hosts, keys) in hosts.zip(stranger.finish(&response[..len])) {
+    for (hosts, keys) in hosts.zip(reference.finish(&response[..len])) {
         let key: String = keys.key.expose().iter().map(|byte| format!("{byte:02x}")).collect();
         println!("{hosts} {:#x} 0x{key}", keys.spi);
     }

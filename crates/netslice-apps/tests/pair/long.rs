@@ -11,10 +11,11 @@ pub const STEP: Duration = Duration::from_micros(125);
 pub struct End {
     pub side: Side,
     pub accelerate: Harness<Accelerate>,
-    /// What came out of ESP, and what went to the LAN.
+    /// The frames that came out of ESP, with their times.
     pub opened: Vec<(Time, Vec<u8>)>,
+    /// The frames that went to the LAN, with their times.
     pub delivered: Vec<(Time, Vec<u8>)>,
-    /// On the WAN, with the FCS.
+    /// The bytes sent on the WAN, with the FCS.
     pub bytes_sent: usize,
 }
 
@@ -94,7 +95,7 @@ impl LongPair {
         }
     }
 
-    /// It is on the link at once.
+    /// Sends a frame from the LAN of side `from`, and puts the result on the link at once.
     pub fn send(&mut self, from: usize, frame: &[u8]) {
         self.ends[from].side.selectors.push(LAN, frame);
         self.ends[from].send().iter().for_each(|frame| self.link.push(from, frame));
@@ -105,7 +106,7 @@ impl LongPair {
         self.steps += 1;
         for (index, end) in self.ends.iter_mut().enumerate() {
             if self.steps % 400 == 1 {
-                end.side.control.turn(self.link.now());
+                end.side.control.poll(self.link.now());
             }
             end.side.protect.advance(STEP);
             end.accelerate.advance(STEP);

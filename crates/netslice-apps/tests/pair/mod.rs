@@ -2,7 +2,7 @@
 #![allow(dead_code, reason = "each user takes its own part")]
 
 pub mod long;
-pub mod stranger;
+pub mod reference;
 
 use netslice::wire::{Builder, Packet, checksum};
 use netslice::{Harness, Time};
@@ -90,7 +90,7 @@ pub struct Pair {
     pub now: Time,
     /// How many nanoseconds each side's clock is behind that.
     pub lags: [u64; 2],
-    /// All that each side has sent by itself.
+    /// The control plane's packets that each side has sent.
     pub log: [Vec<Vec<u8>>; 2],
 }
 
@@ -98,7 +98,7 @@ pub fn datagram(from: usize) -> Builder {
     Builder::udp(HOSTS[from].parse().unwrap(), HOSTS[1 - from].parse().unwrap())
 }
 
-/// So that changed bytes get further than the first check.
+/// Repairs the IPv4 checksum, so that a damaged frame gets past the first check.
 pub fn with_header_checksum(mut frame: Vec<u8>) -> Vec<u8> {
     if let Some([8, 0, header @ ..]) = frame.get_mut(12..34) {
         header[10..12].fill(0);
@@ -125,11 +125,11 @@ impl Pair {
         pair
     }
 
-    /// `passes` says which of the frames that the sides send by themselves arrive.
+    /// Advances one tick. `passes` decides which of the control plane's packets arrive.
     pub fn tick(&mut self, mut passes: impl FnMut(&[u8]) -> bool) {
         self.now += Control::TICK;
         for side in 0..2 {
-            self.sides[side].control.turn(Time::from_nanos(self.now.as_nanos() - self.lags[side]));
+            self.sides[side].control.poll(Time::from_nanos(self.now.as_nanos() - self.lags[side]));
             self.sides[side].protect.advance(Control::TICK);
             for frame in self.sides[side].pass_out() {
                 if passes(&frame) {
@@ -149,6 +149,7 @@ impl Pair {
         sealed.iter().flat_map(|frame| self.sides[1 - from].open(frame)).collect()
     }
 
+    /// Whether a datagram gets through in each direction.
     pub fn carries(&mut self) -> [bool; 2] {
         [0, 1].map(|from| self.cross(from, &datagram(from).build()).len() == 1)
     }

@@ -76,7 +76,7 @@ fn gateway(
     let started = Instant::now();
     std::thread::spawn(move || {
         loop {
-            control.turn(start_time + started.elapsed());
+            control.poll(start_time + started.elapsed());
             control.wait();
         }
     });

@@ -1,4 +1,4 @@
-//! `netslice demo gateway`, and the pair of gateways that the benchmarks use too.
+//! `netslice demo gateway`, and the pair of gateways that `netslice demo wan` uses too.
 
 use crate::own::{start, summary};
 use netslice::units::si;
@@ -9,7 +9,7 @@ use std::io;
 use std::path::Path;
 
 const TRANSFER: usize = 128 << 20;
-/// For a WAN that is shared memory, because we may not load BPF programs.
+/// The routes for a memif WAN, which stands in for a veth pair when we may not load BPF programs.
 pub const ROUTES_OVER_MEMORY: &str =
     "198.18.1.0/24 via 198.18.1.9 dev 1\nneigh 198.18.1.9 dev 1 lladdr 02:00:00:00:00:09";
 
@@ -20,8 +20,8 @@ Four private network namespaces, which vanish when the demo ends:
    [ TCP ]──veth──[ netslice gateway ]══ESP══[ netslice gateway ]──veth──[ TCP ]
 ";
 
-/// Starts a gateway at each site, with new keys, and waits until they are joined. `describe` gives
-/// a side's file without the keys, and its flags.
+/// Starts a gateway at each site with new keys, and waits for the tunnel. `describe` returns a
+/// side's site file without the keys, and its flags.
 pub fn start_pair(
     sites: &Sites,
     folder: &Path,
@@ -29,16 +29,21 @@ pub fn start_pair(
 ) -> io::Result<Vec<Process>> {
     let folder = tempfile::tempdir_in(folder)?;
     let file = |side: usize, ending: &str| folder.path().join(format!("{side}.{ending}"));
-    let keys = [0, 1].map(|side| key_file::generate(&file(side, "key")).map_err(io::Error::other));
-    let begin = |(side, peer): (usize, io::Result<_>)| {
+    let mut public_keys = Vec::new();
+    for side in 0..2 {
+        public_keys.push(key_file::generate(&file(side, "key")).map_err(io::Error::other)?);
+    }
+    let mut gateways = Vec::new();
+    for side in 0..2 {
         let (text, flags) = describe(side);
-        let keys = format!("private_key_file = \"{side}.key\"\npeer_public_key = \"{}\"\n", peer?);
+        let peer = public_keys[1 - side];
+        let keys = format!("private_key_file = \"{side}.key\"\npeer_public_key = \"{peer}\"\n");
         std::fs::write(file(side, "toml"), text + &keys)?;
         let arguments = format!("gateway {} {flags}", file(side, "toml").display());
-        start(Some(&sites.gateways[side]), &arguments)
-    };
-    let gateways = keys.into_iter().rev().enumerate().map(begin).collect::<io::Result<_>>()?;
-    await_tunnel(sites).map(|()| gateways)
+        gateways.push(start(Some(&sites.gateways[side]), &arguments)?);
+    }
+    await_tunnel(sites)?;
+    Ok(gateways)
 }
 
 /// Waits until a datagram has gone from host to host and back.
@@ -67,7 +72,9 @@ pub fn run(sites: &Sites, has_bpf: bool) -> io::Result<Value> {
             format!("lan = \"lan\"\nwan = \"{wan}\"\n\n[[tunnel]]\n{}", sites.tunnel(side, 0));
         if side == 0 {
             show!("1. Site A's file, less the two lines with its keys:\n");
-            text.lines().for_each(|line| show!("   {line}"));
+            for line in text.lines() {
+                show!("   {line}");
+            }
         }
         (text, format!("--routes {} --duration 120s", routes.display()))
     };
@@ -79,7 +86,9 @@ pub fn run(sites: &Sites, has_bpf: bool) -> io::Result<Value> {
         gateways.into_iter().map(|it| summary(it.stop()?)).collect::<io::Result<Vec<_>>>()?;
     show!("\n2. {} MiB of TCP with default offloads, under AES-128-GCM", TRANSFER >> 20);
     show!("   rate     {}, every byte checked", si(bits_per_second, "bit/s"));
-    gateways.iter().zip('A'..).for_each(|(it, site)| show!("   site {site}   {}", it.account));
+    for (gateway, site) in gateways.iter().zip('A'..) {
+        show!("   site {site}   {}", gateway.account);
+    }
     if !has_bpf {
         show!("\nThe WAN was shared memory. As root it would be a veth pair.");
     }

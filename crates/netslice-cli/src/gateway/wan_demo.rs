@@ -4,14 +4,16 @@ use super::demo::{ROUTES_OVER_MEMORY, await_tunnel, start_pair};
 use crate::own::{start, summary};
 use netslice::units::si;
 use netslice_lab::{Line, Sites, transfer};
+use rustix::net::sockopt::set_tcp_congestion;
 use serde_json::{Value, json};
 use std::io;
 
 const LINK: &str = "--rate 100Mbit --delay 50ms --loss 1%";
 const FEATURES: &str = "fec = \"8,3\"";
 const BOUND: &str = "--duration 120s";
-/// Without the gateways, more would take too long.
-const TRANSFERS: [usize; 2] = [1 << 20, 32 << 20];
+/// The transfer without gateways is small, because it is slow.
+const BARE_TRANSFER: usize = 1 << 20;
+const REPAIRED_TRANSFER: usize = 32 << 20;
 
 const PICTURE: &str = "\
 Private network namespaces, which vanish when the demo ends:
@@ -20,12 +22,10 @@ Private network namespaces, which vanish when the demo ends:
    [ TCP ]───[ gateway ]═════[ netslice wan ]═════[ gateway ]───[ TCP ]
 ";
 
-/// Bits a second, with the congestion control that most hosts have.
+/// Transfers `len` bytes with CUBIC, which most hosts use, and returns the bits per second.
 fn goodput(Line { a, b, .. }: &Line, len: usize) -> io::Result<f64> {
     let (client, server) = transfer::connect(a, b, Line::FAR[0])?;
-    let chosen = ["cubic", "reno"]
-        .map(|name| move |socket| rustix::net::sockopt::set_tcp_congestion(socket, name));
-    chosen[0](&client).or_else(|_| chosen[1](&client))?;
+    set_tcp_congestion(&client, "cubic").or_else(|_| set_tcp_congestion(&client, "reno"))?;
     let rate = 8.0 * len as f64 / transfer::tcp(&client, &server, len)?.as_secs_f64();
     show!("   {} MiB at {}, every byte checked", len >> 20, si(rate, "bit/s"));
     Ok(rate)
@@ -35,7 +35,8 @@ pub fn run(has_bpf: bool) -> io::Result<Value> {
     show!("{PICTURE}\n1. TCP over `netslice wan {LINK}`");
     let bare = Sites::without_gateways()?;
     let link = start(Some(&bare.line.middle), &format!("wan left right {LINK} {BOUND}"))?;
-    let without = await_tunnel(&bare).and_then(|()| goodput(&bare.line, TRANSFERS[0]))?;
+    await_tunnel(&bare)?;
+    let without = goodput(&bare.line, BARE_TRANSFER)?;
     summary(link.stop()?)?;
 
     show!("\n2. The same link between two gateways with {FEATURES}");
@@ -59,12 +60,13 @@ pub fn run(has_bpf: bool) -> io::Result<Value> {
         (text, format!("--routes {} {BOUND}", routes.display()))
     };
     let gateways = start_pair(&sites, folder.path(), describe)?;
-    let with = goodput(&sites.line, TRANSFERS[1])?;
+    let with = goodput(&sites.line, REPAIRED_TRANSFER)?;
     let gateways =
         gateways.into_iter().map(|it| summary(it.stop()?)).collect::<io::Result<Vec<_>>>()?;
     summary(link.stop()?)?;
     let count = |name| gateways.iter().filter_map(|it| it.account.counters.get(name)).sum::<u64>();
-    let (repaired, lost) = (count("repaired"), count("repaired") + count("unrepaired"));
+    let repaired = count("repaired");
+    let lost = repaired + count("unrepaired");
     show!(
         "   {repaired} of {lost} lost packets were repaired, and TCP was {:.0} times as fast",
         with / without

@@ -3,7 +3,7 @@
 use crate::site::Site;
 use crate::support::*;
 use crate::tunnels::*;
-use netslice_apps::esp::{Cipher, Inbound, Keys, Outbound, Plain};
+use netslice_apps::esp::{Cipher, Inbound, Keys, Outbound, Plaintext};
 use netslice_lab::{Line, Process, Sites, transfer};
 use std::process::Command;
 
@@ -60,12 +60,12 @@ fn scapy_opens_what_every_cipher_seals_and_the_other_way_round() -> Test {
             .map(|len| udp("198.18.0.2:1", "198.19.0.2:2").min_len(len).build().split_off(14))
             .collect();
         let room = |inner: &Vec<u8>| {
-            [&vec![0; cipher.front()], inner, &vec![0; cipher.back(inner.len())]]
+            [&vec![0; cipher.header_len()], inner, &vec![0; cipher.trailer_len(inner.len())]]
                 .map(Vec::as_slice)
                 .concat()
         };
         let mut sealed: Vec<_> = inner.iter().map(room).collect();
-        let plain = sealed.iter_mut().zip(&inner).map(|(bytes, inner)| Plain {
+        let plain = sealed.iter_mut().zip(&inner).map(|(bytes, inner)| Plaintext {
             bytes,
             len: inner.len(),
             next_header: 4,

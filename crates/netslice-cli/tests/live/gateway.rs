@@ -122,7 +122,9 @@ fn no_size_vanishes() -> Test {
         let Sites { line, gateways, .. } = &lab.sites;
         if !narrow.is_empty() {
             narrow_the_path(&line.middle, 1280)?;
-            for gateway in gateways.iter().filter(|_| narrow == "port") {
+        }
+        if narrow == "port" {
+            for gateway in gateways {
                 gateway.output("ip link set wan mtu 1280")?;
             }
         }

@@ -41,7 +41,8 @@ impl Settings {
         })
     }
 
-    /// Like [`get`](Self::get) with a reader of your own, such as [`units::count`](crate::units::count).
+    /// Like [`get`](Self::get) with a reader of your own, such as
+    /// [`units::count`](crate::units::count).
     pub fn get_with<T>(
         &mut self,
         key: &str,

@@ -1,6 +1,6 @@
-//! ESP (RFC 4303) on bytes: security associations that seal and open packets in place.
+//! ESP (RFC 4303) on byte slices: security associations (SAs) that encrypt and decrypt in place.
 //!
-//! The [gateway](crate::gateway) puts the tunnel's headers around these.
+//! The gateway adds the outer IP and UDP headers.
 
 mod cbc;
 mod open;
@@ -9,7 +9,7 @@ mod seal;
 mod secret;
 
 pub use open::{Inbound, Opened};
-pub use seal::{Outbound, Plain};
+pub use seal::{Outbound, Plaintext};
 pub use secret::Secret;
 pub(crate) use secret::Wiped;
 
@@ -17,15 +17,16 @@ use netslice::{Error, Result};
 use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 use std::{fmt, str::FromStr};
 
-/// The IP protocol number.
+/// The IP protocol number of ESP.
 pub const PROTOCOL: u8 = 50;
-/// The next header of a packet that carries nothing (§2.6).
+/// The next header of a dummy packet (RFC 4303 §2.6).
 pub(crate) const DUMMY: u8 = 59;
 
-/// The SPI and the sequence number.
+/// The length of the SPI and the sequence number.
 const HEADER: usize = 8;
-/// The length of the padding, and the next header.
+/// The length of the pad length and next header fields.
 const TRAILER: usize = 2;
+/// The length of the integrity check value, which is the same for every cipher here.
 const ICV: usize = 16;
 const SALT: usize = 4;
 const PADDING: [u8; 16] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16];
@@ -45,12 +46,12 @@ pub enum Cipher {
     Aes128CbcSha256,
     /// RFC 3602, with the HMAC of RFC 4868.
     Aes256CbcSha256,
-    /// RFC 4543, which **does not encrypt**. No name is read as this one.
+    /// RFC 4543, which authenticates but **does not encrypt**. Parsing a name never gives this.
     Aes128Gmac,
 }
 
 impl Cipher {
-    /// All that encrypt.
+    /// Every cipher that encrypts.
     pub const ALL: &[Cipher] = &[
         Cipher::Aes128Gcm,
         Cipher::Aes256Gcm,
@@ -68,7 +69,8 @@ impl Cipher {
         }
     }
 
-    /// Whether it is ruined by a sequence number that is used twice with one key.
+    /// Whether the sequence number is the nonce, so that using one twice with a key breaks the
+    /// cipher.
     #[inline]
     pub fn has_counter(self) -> bool {
         !matches!(self, Cipher::Aes128CbcSha256 | Cipher::Aes256CbcSha256)
@@ -76,37 +78,36 @@ impl Cipher {
 
     /// The lengths of [`Keys::key`] and [`Keys::auth_key`].
     pub fn key_lens(self) -> (usize, usize) {
-        let len =
-            if matches!(self, Cipher::Aes128Gcm | Cipher::Aes128Gmac | Cipher::Aes128CbcSha256) {
-                16
-            } else {
-                32
-            };
+        let len = match self {
+            Cipher::Aes128Gcm | Cipher::Aes128Gmac | Cipher::Aes128CbcSha256 => 16,
+            Cipher::Aes256Gcm | Cipher::ChaCha20Poly1305 | Cipher::Aes256CbcSha256 => 32,
+        };
         if self.has_counter() { (len + SALT, 0) } else { (len, 32) }
     }
 
-    /// The bytes before the payload.
+    /// The length of the ESP header and the IV, which come before the payload.
     #[inline]
-    pub fn front(self) -> usize {
+    pub fn header_len(self) -> usize {
         HEADER + if self.has_counter() { 8 } else { cbc::BLOCK }
     }
 
-    /// What the encrypted part that we send is a multiple of, less one. GCM could do with less, but
-    /// a part of a block takes it as long as ten whole ones.
+    /// The alignment of the encrypted part, minus one. GCM needs only four bytes, but a partial
+    /// block costs it as much time as ten whole ones.
     #[inline]
-    fn mask(self) -> usize {
+    fn alignment_mask(self) -> usize {
         if self == Cipher::ChaCha20Poly1305 { 3 } else { cbc::BLOCK - 1 }
     }
 
-    /// The bytes after a payload of `len`.
+    /// The length of the padding, the trailer and the ICV after a payload of `len` bytes.
     #[inline]
-    pub fn back(self, len: usize) -> usize {
-        ((len + TRAILER).wrapping_neg() & self.mask()) + TRAILER + ICV
+    pub fn trailer_len(self, len: usize) -> usize {
+        ((len + TRAILER).wrapping_neg() & self.alignment_mask()) + TRAILER + ICV
     }
 
-    /// The longest payload of an ESP packet of at most `len` bytes.
+    /// The longest payload that fits in an ESP packet of `len` bytes.
     pub fn capacity(self, len: usize) -> usize {
-        (len.saturating_sub(self.front() + ICV) & !self.mask()).saturating_sub(TRAILER)
+        (len.saturating_sub(self.header_len() + ICV) & !self.alignment_mask())
+            .saturating_sub(TRAILER)
     }
 }
 
@@ -128,39 +129,38 @@ impl FromStr for Cipher {
 
     fn from_str(text: &str) -> Result<Self> {
         let bare = |name: &str| name.to_lowercase().replace(['-', '_', ' '], "");
-        Self::ALL.iter().copied().find(|one| bare(&one.to_string()) == bare(text)).ok_or_else(
-            || {
-                let all: Vec<_> = Self::ALL.iter().map(Cipher::to_string).collect();
-                Error::new(format!("`{text}`"), "that is no cipher")
-                    .fix(format!("choose from {}", all.join(", ")))
-            },
-        )
+        let found = Self::ALL.iter().find(|cipher| bare(&cipher.to_string()) == bare(text));
+        found.copied().ok_or_else(|| {
+            let names: Vec<_> = Self::ALL.iter().map(Cipher::to_string).collect();
+            Error::new(format!("`{text}`"), "that is no cipher")
+                .fix(format!("choose from {}", names.join(", ")))
+        })
     }
 }
 
-/// One direction's security association, as both ends know it.
+/// The parameters of one SA, which both ends know.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Keys {
-    /// Names it to the receiver.
+    /// The security parameter index, by which the receiver finds the SA.
     pub spi: u32,
-    /// The cipher.
+    /// The algorithms for encryption and integrity.
     pub cipher: Cipher,
-    /// For a cipher that has a counter, the key and then four bytes of salt.
+    /// The encryption key. For an AEAD cipher, four bytes of salt follow it.
     pub key: Secret,
-    /// Empty for those.
+    /// The HMAC key, which is empty for an AEAD cipher.
     pub auth_key: Secret,
-    /// Whether sequence numbers have 64 bits, of which the low half is sent (§2.2.1).
+    /// Whether the SA has 64-bit extended sequence numbers, whose low half is sent (§2.2.1).
     pub extended: bool,
 }
 
 impl Keys {
-    /// With sequence numbers of 32 bits.
+    /// An SA with 32-bit sequence numbers.
     pub fn new(spi: u32, cipher: Cipher, key: Secret, auth_key: Secret) -> Self {
         Keys { spi, cipher, key, auth_key, extended: false }
     }
 
-    /// Tells this SA from others, and gives nothing of its keys away.
+    /// A hash that identifies the SA without revealing its keys.
     pub fn fingerprint(&self) -> u64 {
         use sha2::Digest;
         let parts = [
@@ -175,47 +175,45 @@ impl Keys {
 }
 
 /// A cipher with its keys expanded.
-enum Keyed {
+enum CipherState {
     Aead(Wiped<LessSafeKey>, [u8; SALT]),
     Cbc(Box<cbc::Cbc>),
 }
 
-impl Keyed {
+impl CipherState {
     fn new(Keys { spi, cipher, key, auth_key, extended }: &Keys) -> Result<Self> {
         let key = key.expose();
         let auth_key = auth_key.expose();
-        let lens = cipher.key_lens();
-        let refuse = || {
-            Error::new(format!("SPI {spi:#x}"), "a key has the wrong length").fix(format!(
-                "{cipher} takes a key of {} bytes and an auth_key of {}",
-                lens.0, lens.1
+        let (key_len, auth_key_len) = cipher.key_lens();
+        let refuse = |cause: &str| Error::new(format!("SPI {spi:#x}"), cause);
+        let wrong_length = || {
+            refuse("a key has the wrong length").fix(format!(
+                "{cipher} takes a key of {key_len} bytes and an auth_key of {auth_key_len}"
             ))
         };
         if *spi < 256 {
-            return Err(
-                Error::new(format!("SPI {spi:#x}"), "it is reserved").fix("use 0x100 or more")
-            );
-        } else if (key.len(), auth_key.len()) != lens {
-            return Err(refuse());
-        } else if *extended && *cipher == Cipher::Aes128Gmac {
-            return Err(Error::new(
-                format!("SPI {spi:#x}"),
-                "GMAC has no extended sequence numbers here",
-            ));
+            return Err(refuse("it is reserved").fix("use 0x100 or more"));
         }
-        let keyed = match (cipher.aead(), key.split_last_chunk()) {
+        if key.len() != key_len || auth_key.len() != auth_key_len {
+            return Err(wrong_length());
+        }
+        if *extended && *cipher == Cipher::Aes128Gmac {
+            return Err(refuse("GMAC has no extended sequence numbers here"));
+        }
+        let state = match (cipher.aead(), key.split_last_chunk()) {
             (Some(algorithm), Some((key, salt))) => {
                 let expand = |key| UnboundKey::new(algorithm, key).ok().map(LessSafeKey::new);
-                // The blank is of the same kind, so that it covers the same bytes.
+                // The blank key has the same algorithm, so that it overwrites the same bytes.
                 let both = expand(key).zip(expand(&[0; 32][..key.len()]));
-                both.map(|(key, blank)| Keyed::Aead(Wiped::new(key, blank), *salt))
+                both.map(|(key, blank)| CipherState::Aead(Wiped::new(key, blank), *salt))
             }
-            _ => cbc::Cbc::new(key, auth_key).map(|cbc| Keyed::Cbc(cbc.into())),
+            _ => cbc::Cbc::new(key, auth_key).map(|cbc| CipherState::Cbc(cbc.into())),
         };
-        keyed.ok_or_else(refuse)
+        state.ok_or_else(wrong_length)
     }
 }
 
+/// The AEAD nonce is the salt followed by the IV (RFC 4106 §4).
 #[inline(always)]
 fn nonce(salt: [u8; SALT], iv: [u8; 8]) -> Nonce {
     let mut nonce = [0; aead::NONCE_LEN];
@@ -224,9 +222,9 @@ fn nonce(salt: [u8; SALT], iv: [u8; 8]) -> Nonce {
     Nonce::assume_unique_for_key(nonce)
 }
 
-/// RFC 4106 §5.
+/// Builds the additional authenticated data (AAD) in `bytes` (RFC 4106 §5).
 #[inline(always)]
-fn associated(spi: u32, number: u64, extended: bool, bytes: &mut [u8; 12]) -> Aad<&[u8]> {
+fn additional_data(spi: u32, number: u64, extended: bool, bytes: &mut [u8; 12]) -> Aad<&[u8]> {
     bytes[..4].copy_from_slice(&spi.to_be_bytes());
     bytes[4..].copy_from_slice(&if extended { number } else { number << 32 }.to_be_bytes());
     Aad::from(&bytes[..if extended { 12 } else { 8 }])

@@ -1,72 +1,73 @@
-//! The receiving end of an SA.
+//! An inbound SA: the replay check, authentication and decryption.
 
-use super::replay::Window;
-use super::{Cipher, HEADER, ICV, Keyed, Keys, PADDING, TRAILER, associated, nonce};
+use super::replay::ReplayWindow;
+use super::{Cipher, CipherState, HEADER, ICV, Keys, PADDING, TRAILER, additional_data, nonce};
 use netslice::Result;
 use ring::aead::Aad;
 use std::ops::Range;
 
-/// How many high halves [`Inbound::search_number`] tries on each side of the window's.
+/// How many high halves [`Inbound::search_number`] tries above and below the current one.
 const HIGH_HALVES: u32 = 4096;
 
-/// What was in an authentic packet.
+/// The result of decrypting an authentic packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Opened {
-    /// Where the payload is now.
+    /// The payload's place in the packet.
     pub payload: Range<usize>,
-    /// Its protocol.
+    /// The payload's IP protocol number.
     pub next_header: u8,
-    /// Whether no packet with a higher number has come.
+    /// Whether this packet has the highest sequence number so far.
     pub is_newest: bool,
 }
 
-/// Opens packets, each at most once.
+/// An SA that authenticates and decrypts packets, and accepts each at most once.
 pub struct Inbound {
     cipher: Cipher,
     extended: bool,
-    keyed: Keyed,
-    window: Window,
+    state: CipherState,
+    window: ReplayWindow,
     is_closed: bool,
 }
 
 impl Inbound {
-    /// It refuses the numbers up to `received`.
+    /// An SA that treats the sequence numbers up to `received` as replays.
     pub fn new(keys: &Keys, received: u64) -> Result<Self> {
         let Keys { cipher, extended, .. } = *keys;
-        let window = Window::new(received);
-        Ok(Inbound { cipher, extended, keyed: Keyed::new(keys)?, window, is_closed: false })
+        let window = ReplayWindow::new(received);
+        Ok(Inbound { cipher, extended, state: CipherState::new(keys)?, window, is_closed: false })
     }
 
-    /// The highest number that has come.
+    /// The highest sequence number that has been accepted.
     #[inline]
     pub fn received(&self) -> u64 {
         self.window.top()
     }
 
-    /// Refuses every packet from now on, and returns the highest number that has come.
+    /// Refuses every packet from now on, and returns the highest sequence number accepted.
     pub(crate) fn close(&mut self) -> u64 {
         self.is_closed = true;
         self.window.top()
     }
 
-    /// Whether a packet that [`open`](Self::open) has refused would be authentic from a sender whose
-    /// numbers have started again. Only CBC leaves such a packet as it was.
+    /// Whether a packet that [`open`](Self::open) refused would be authentic from a sender whose
+    /// sequence numbers have restarted at zero. This works only for CBC, since the AEAD ciphers
+    /// overwrite a refused packet.
     #[cold]
     pub(crate) fn is_authentic_from_start(&self, packet: &[u8]) -> bool {
-        match (&self.keyed, packet.split_last_chunk::<ICV>()) {
-            (Keyed::Cbc(cbc), Some((signed, icv))) => {
+        match (&self.state, packet.split_last_chunk::<ICV>()) {
+            (CipherState::Cbc(cbc), Some((signed, icv))) => {
                 cbc.is_signed(signed, self.extended.then_some(0), icv)
             }
             _ => false,
         }
     }
 
-    /// The extended number with which a packet that [`open`](Self::open) has refused is authentic
-    /// (RFC 4303 appendix A3). It takes a millisecond or so, and works only for CBC.
+    /// Searches for the extended sequence number with which a refused packet is authentic (RFC 4303
+    /// appendix A3). This takes about a millisecond, and works only for CBC.
     #[cold]
     pub(crate) fn search_number(&self, packet: &[u8]) -> Option<u64> {
-        let Keyed::Cbc(cbc) = &self.keyed else { return None };
+        let CipherState::Cbc(cbc) = &self.state else { return None };
         if !self.extended {
             return None;
         }
@@ -81,7 +82,7 @@ impl Inbound {
     /// Moves the window up to just below the number of an authentic packet. It never moves back.
     pub(crate) fn resynchronise(&mut self, number: u64) {
         if number > self.window.top() {
-            self.window = Window::new(number - 1);
+            self.window = ReplayWindow::new(number - 1);
         }
     }
 
@@ -91,10 +92,13 @@ impl Inbound {
         if self.is_closed {
             return Err("unknown_spi");
         }
-        let front = self.cipher.front();
+        let header_len = self.cipher.header_len();
         let (signed, icv) = packet.split_last_chunk_mut::<ICV>().ok_or("truncated")?;
-        let len =
-            signed.len().checked_sub(front).filter(|&len| len >= TRAILER).ok_or("truncated")?;
+        let len = signed
+            .len()
+            .checked_sub(header_len)
+            .filter(|&len| len >= TRAILER)
+            .ok_or("truncated")?;
         let [header, iv] =
             [0, HEADER].map(|at| signed[at..].first_chunk().copied().unwrap_or_default());
         let spi = (u64::from_be_bytes(header) >> 32) as u32;
@@ -103,40 +107,46 @@ impl Inbound {
         if !self.window.is_new(number) {
             return Err("replayed");
         }
-        match &self.keyed {
-            Keyed::Aead(key, salt) => {
+        match &self.state {
+            CipherState::Aead(key, salt) => {
                 let mut data = [0; 12];
                 let (data, body) = match self.cipher {
                     Cipher::Aes128Gmac => (Aad::from(&*signed), &mut [][..]),
-                    _ => (associated(spi, number, self.extended, &mut data), &mut signed[front..]),
+                    _ => (
+                        additional_data(spi, number, self.extended, &mut data),
+                        &mut signed[header_len..],
+                    ),
                 };
                 key.open_in_place_separate_tag(nonce(*salt, iv), data, (*icv).into(), body, 0..)
                     .map_err(|_| "bad_icv")?;
             }
-            Keyed::Cbc(_) if len & self.cipher.mask() != 0 => return Err("truncated"),
-            Keyed::Cbc(cbc)
-                if cbc.is_signed(signed, self.extended.then_some((number >> 32) as u32), icv) =>
-            {
-                cbc.decrypt(signed)
+            CipherState::Cbc(cbc) => {
+                if len & self.cipher.alignment_mask() != 0 {
+                    return Err("truncated");
+                }
+                if !cbc.is_signed(signed, self.extended.then_some((number >> 32) as u32), icv) {
+                    return Err("bad_icv");
+                }
+                cbc.decrypt(signed);
             }
-            Keyed::Cbc(_) => return Err("bad_icv"),
         }
-        let is_newest = self.window.note(number);
-        let [ref rest @ .., padding, next_header] = signed[front..] else {
+        let is_newest = self.window.record(number);
+        let [ref rest @ .., padding, next_header] = signed[header_len..] else {
             return Err("truncated");
         };
         let len = rest.len().checked_sub(padding.into()).ok_or("bad_padding")?;
         if !is_padded(rest, padding) {
             return Err("bad_padding");
         }
-        Ok(Opened { payload: front..front + len, next_header, is_newest })
+        Ok(Opened { payload: header_len..header_len + len, next_header, is_newest })
     }
 }
 
-/// Whether `bytes` end in 1, 2, 3… `count` (§2.4). They are at least that many.
+/// Whether `bytes` end in 1, 2, 3… `count` (§2.4). There must be at least `count` bytes.
 #[inline(always)]
 fn is_padded(bytes: &[u8], count: u8) -> bool {
     match (bytes.last_chunk(), count) {
+        // The usual padding is compared as one 128-bit word.
         (Some(&last), 1..=16) => {
             let unused = 128 - 8 * u32::from(count);
             u128::from_le_bytes(last) >> unused == u128::from_le_bytes(PADDING) << unused >> unused

@@ -1,11 +1,13 @@
 //! The anti-replay window (RFC 4303 §3.4.3), as a ring of words that needs no shifting (RFC 6479).
 
 const WORDS: u64 = 64;
-/// One word is always being cleared.
+/// The window's size in packets. One word of the ring is kept free, to be cleared next.
 const SIZE: u64 = (WORDS - 1) * 64;
 
-pub struct Window {
+pub struct ReplayWindow {
+    /// The highest sequence number accepted.
     top: u64,
+    /// One bit for each sequence number, at the number modulo the ring's size.
     seen: [u64; WORDS as usize],
 }
 
@@ -14,12 +16,12 @@ fn word(number: u64) -> usize {
     (number / 64 % WORDS) as usize
 }
 
-impl Window {
-    /// All up to `top` count as seen.
+impl ReplayWindow {
+    /// A window in which every number up to `top` counts as seen.
     pub fn new(top: u64) -> Self {
         let mut seen = [u64::MAX; WORDS as usize];
         seen[word(top)] = u64::MAX >> (63 - top % 64);
-        Window { top, seen }
+        ReplayWindow { top, seen }
     }
 
     #[inline]
@@ -27,7 +29,8 @@ impl Window {
         self.top
     }
 
-    /// The first number from the window's start on that has these low bits (appendix A2.2).
+    /// The extended sequence number with these low bits: the first from the window's lower edge on
+    /// (appendix A2.2).
     #[inline]
     pub fn extend(&self, low: u32) -> u64 {
         let bottom = self.top.saturating_sub(SIZE - 1);
@@ -37,12 +40,12 @@ impl Window {
     #[inline]
     pub fn is_new(&self, number: u64) -> bool {
         number > self.top
-            || self.top - number < SIZE && self.seen[word(number)] >> (number % 64) & 1 == 0
+            || (self.top - number < SIZE && self.seen[word(number)] >> (number % 64) & 1 == 0)
     }
 
-    /// For a new number whose packet was authentic. Returns whether it is the highest.
+    /// Records the new number of an authentic packet. Returns whether it is the highest so far.
     #[inline]
-    pub fn note(&mut self, number: u64) -> bool {
+    pub fn record(&mut self, number: u64) -> bool {
         for step in 1..=(number / 64).saturating_sub(self.top / 64).min(WORDS) {
             self.seen[((self.top / 64 + step) % WORDS) as usize] = 0;
         }
@@ -60,7 +63,7 @@ mod tests {
     #[test]
     fn it_agrees_with_a_set_of_all_numbers_across_the_wrap_of_the_low_half() {
         for start in [0, 63, (1 << 32) - 50_000] {
-            let mut window = Window::new(start);
+            let mut window = ReplayWindow::new(start);
             let mut seen = HashSet::new();
             let mut top = start;
             let mut state = 1u64;
@@ -77,7 +80,7 @@ mod tests {
                 assert_eq!(window.is_new(number), is_new, "{number} at {top}");
                 assert_eq!(window.extend(number as u32) == number, number + SIZE > top);
                 if is_new {
-                    assert_eq!(window.note(number), number > top);
+                    assert_eq!(window.record(number), number > top);
                     top = top.max(number);
                     _ = seen.insert(number);
                 }

@@ -1,51 +1,54 @@
-//! The sending end of an SA.
+//! An outbound SA: sequence numbers, padding, encryption and the ICV.
 
-use super::cbc::{BLOCK, Cbc, LANES};
-use super::{Cipher, HEADER, ICV, Keyed, Keys, PADDING, Secret, TRAILER, associated, nonce};
+use super::cbc::{BLOCK, Cbc, INTERLEAVED_PACKETS};
+use super::{
+    Cipher, CipherState, HEADER, ICV, Keys, PADDING, Secret, TRAILER, additional_data, nonce,
+};
 use aes::Aes128;
 use aes::cipher::{BlockCipherEncrypt, KeyInit};
 use netslice::{Error, Result};
 use ring::aead::Aad;
 
-/// A packet to seal in place.
+/// A packet to encrypt in place.
 #[derive(Debug)]
-pub struct Plain<'packet> {
-    /// [`Cipher::front`] bytes, the payload, and [`Cipher::back`] bytes.
+pub struct Plaintext<'packet> {
+    /// Room for [`Cipher::header_len`] bytes, the payload, and room for [`Cipher::trailer_len`]
+    /// bytes.
     pub bytes: &'packet mut [u8],
     /// The payload's length.
     pub len: usize,
-    /// Its protocol: 4 for IPv4, and 41 for IPv6.
+    /// The payload's IP protocol number: 4 for IPv4, and 41 for IPv6.
     pub next_header: u8,
 }
 
-/// Seals packets. It cannot be cloned, since that would use a sequence number twice.
+/// An SA that encrypts packets. It is not `Clone`, since a copy would reuse sequence numbers.
 pub struct Outbound {
     spi: u32,
     cipher: Cipher,
     extended: bool,
     sent: u64,
-    keyed: Keyed,
-    /// An IV of CBC is the sequence number under this key, which nobody else has (SP 800-38A, C).
-    ivs: Box<Aes128>,
+    state: CipherState,
+    /// A CBC IV is the sequence number encrypted with this random key (SP 800-38A, appendix C).
+    iv_cipher: Box<Aes128>,
 }
 
 impl Outbound {
-    /// The first packet gets the number after `sent`. If the cipher [has a counter](Cipher::has_counter),
-    /// no packet with these keys may ever have had one of the numbers to come.
+    /// The first packet gets the sequence number after `sent`. If the cipher [has a
+    /// counter](Cipher::has_counter), no later number may ever have been used with these keys.
     pub fn new(keys: &Keys, sent: u64) -> Result<Self> {
-        let ivs = Aes128::new_from_slice(Secret::random(BLOCK)?.expose());
-        let ivs = ivs.map_err(|error| Error::new("AES", error))?.into();
+        let iv_cipher = Aes128::new_from_slice(Secret::random(BLOCK)?.expose());
+        let iv_cipher = iv_cipher.map_err(|error| Error::new("AES", error))?.into();
         let Keys { spi, cipher, extended, .. } = *keys;
-        Ok(Outbound { spi, cipher, extended, sent, keyed: Keyed::new(keys)?, ivs })
+        Ok(Outbound { spi, cipher, extended, sent, state: CipherState::new(keys)?, iv_cipher })
     }
 
-    /// Its cipher.
+    /// The SA's cipher.
     #[inline]
     pub fn cipher(&self) -> Cipher {
         self.cipher
     }
 
-    /// The last number that was used.
+    /// The last sequence number that was used.
     #[inline]
     pub fn sent(&self) -> u64 {
         self.sent
@@ -56,48 +59,50 @@ impl Outbound {
         self.sent = self.sent.max(number);
     }
 
-    /// How many numbers are left. They never wrap (§3.3.3).
+    /// How many sequence numbers remain. The counter never wraps (§3.3.3).
     #[inline]
-    pub fn left(&self) -> u64 {
+    pub fn remaining(&self) -> u64 {
         if self.extended { u64::MAX } else { u32::MAX.into() }.saturating_sub(self.sent)
     }
 
-    /// Seals packets in order. One that is of the wrong length, or for which no number is
-    /// [`left`](Self::left), is overwritten with zeros.
+    /// Encrypts packets in order. A packet is overwritten with zeros if its length is wrong or no
+    /// sequence number remains, so that plaintext can never leave.
     #[inline]
-    pub fn seal<'packet>(&mut self, packets: impl Iterator<Item = Plain<'packet>>) {
-        let mut waiting: [(&mut [u8], u64); LANES] = Default::default();
+    pub fn seal<'packet>(&mut self, packets: impl Iterator<Item = Plaintext<'packet>>) {
+        let mut group: [(&mut [u8], u64); INTERLEAVED_PACKETS] = Default::default();
         let mut count = 0;
-        for Plain { bytes, len, next_header } in packets {
-            let front = self.cipher.front();
-            let back = self.cipher.back(len);
-            if self.left() == 0 || bytes.len().checked_sub(front + back) != Some(len) {
+        for Plaintext { bytes, len, next_header } in packets {
+            let header_len = self.cipher.header_len();
+            let trailer_len = self.cipher.trailer_len(len);
+            if self.remaining() == 0
+                || bytes.len().checked_sub(header_len + trailer_len) != Some(len)
+            {
                 bytes.fill(0);
                 continue;
             }
             self.sent += 1;
-            // What is too much of the padding is written over.
-            let padding = back - TRAILER - ICV;
-            let tail = &mut bytes[front + len..];
+            // A copy of fixed length is faster. The trailer and the ICV overwrite the excess.
+            let padding = trailer_len - TRAILER - ICV;
+            let tail = &mut bytes[header_len + len..];
             tail[..PADDING.len()].copy_from_slice(&PADDING);
             tail[padding..][..TRAILER].copy_from_slice(&[padding as u8, next_header]);
             let header = u64::from(self.spi) << 32 | u64::from(self.sent as u32);
             bytes[..HEADER].copy_from_slice(&header.to_be_bytes());
-            // A cipher that read these bytes at once would have to wait for them.
-            waiting[count] = (bytes, self.sent);
-            count = (count + 1) % LANES;
+            // Encryption is deferred, since a wide load straight after these stores would stall.
+            group[count] = (bytes, self.sent);
+            count = (count + 1) % INTERLEAVED_PACKETS;
             if count == 0 {
-                self.encrypt(&mut waiting);
+                self.encrypt(&mut group);
             }
         }
-        self.encrypt(&mut waiting[..count]);
+        self.encrypt(&mut group[..count]);
     }
 
     #[inline]
     fn encrypt(&self, packets: &mut [(&mut [u8], u64)]) {
-        let (key, salt) = match &self.keyed {
-            Keyed::Aead(key, salt) => (key, *salt),
-            Keyed::Cbc(cbc) => return self.seal_together(cbc, packets),
+        let (key, salt) = match &self.state {
+            CipherState::Aead(key, salt) => (key, *salt),
+            CipherState::Cbc(cbc) => return self.encrypt_cbc(cbc, packets),
         };
         for (bytes, number) in packets {
             let iv = number.to_be_bytes();
@@ -108,7 +113,7 @@ impl Outbound {
             let (data, body) = match self.cipher {
                 Cipher::Aes128Gmac => (Aad::from(&*signed), &mut [][..]),
                 _ => (
-                    associated(self.spi, *number, self.extended, &mut data),
+                    additional_data(self.spi, *number, self.extended, &mut data),
                     &mut signed[HEADER + iv.len()..],
                 ),
             };
@@ -119,13 +124,14 @@ impl Outbound {
         }
     }
 
+    /// Encrypts a group of CBC packets in step, and then signs each.
     #[inline(never)]
-    fn seal_together(&self, cbc: &Cbc, packets: &mut [(&mut [u8], u64)]) {
-        let mut bodies: [&mut [[u8; BLOCK]]; LANES] = Default::default();
+    fn encrypt_cbc(&self, cbc: &Cbc, packets: &mut [(&mut [u8], u64)]) {
+        let mut bodies: [&mut [[u8; BLOCK]]; INTERLEAVED_PACKETS] = Default::default();
         for (body, (bytes, number)) in bodies.iter_mut().zip(&mut *packets) {
             let end = bytes.len() - ICV;
             let mut iv = u128::from(*number).to_be_bytes().into();
-            self.ivs.encrypt_block(&mut iv);
+            self.iv_cipher.encrypt_block(&mut iv);
             *body = bytes[HEADER..end].as_chunks_mut().0;
             body[0] = iv.into();
         }

@@ -1,4 +1,4 @@
-//! Keys that are not shown, and are overwritten when they go.
+//! Containers for key material, which are never printed and are wiped on drop.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -9,7 +9,7 @@ use zeroize::Zeroizing;
 pub struct Secret(Zeroizing<Vec<u8>>);
 
 impl Secret {
-    /// The bytes.
+    /// The key's bytes. Callers must not copy or print them.
     pub fn expose(&self) -> &[u8] {
         &self.0
     }
@@ -17,10 +17,11 @@ impl Secret {
     /// A secret of `len` bytes that `fill` writes in place.
     pub fn filled<E>(len: usize, fill: impl FnOnce(&mut [u8]) -> Result<(), E>) -> Result<Self, E> {
         let mut secret = Secret::from(vec![0; len]);
-        fill(&mut secret.0).map(|()| secret)
+        fill(&mut secret.0)?;
+        Ok(secret)
     }
 
-    /// A secret from the system's generator.
+    /// A secret from the system's random number generator.
     pub fn random(len: usize) -> netslice::Result<Self> {
         use ring::rand::{SecureRandom, SystemRandom};
         Self::filled(len, |bytes| SystemRandom::new().fill(bytes))
@@ -40,12 +41,15 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// For a type that holds a key and does not wipe it: a blank one is written over it in the end.
-pub struct Wiped<T>(Box<T>, Option<Box<T>>);
+/// Wraps a type that holds a key and does not wipe it. On drop, a blank value is written over it.
+pub struct Wiped<T> {
+    value: Box<T>,
+    blank: Option<Box<T>>,
+}
 
 impl<T> Wiped<T> {
     pub fn new(value: T, blank: T) -> Self {
-        Wiped(value.into(), Some(blank.into()))
+        Wiped { value: value.into(), blank: Some(blank.into()) }
     }
 }
 
@@ -54,21 +58,21 @@ impl<T> Deref for Wiped<T> {
 
     #[inline]
     fn deref(&self) -> &T {
-        &self.0
+        &self.value
     }
 }
 
 impl<T> DerefMut for Wiped<T> {
     fn deref_mut(&mut self) -> &mut T {
-        &mut self.0
+        &mut self.value
     }
 }
 
 impl<T> Drop for Wiped<T> {
     fn drop(&mut self) {
-        if let Some(blank) = self.1.take() {
-            *self.0 = *blank;
-            std::hint::black_box(&*self.0);
+        if let Some(blank) = self.blank.take() {
+            *self.value = *blank;
+            std::hint::black_box(&*self.value);
         }
     }
 }

@@ -1,53 +1,63 @@
-//! Deduplication, the rate limit and loss repair, between the selectors and ESP.
+//! The accelerate stage, between the selectors and ESP: deduplication, pacing and forward error
+//! correction (FEC).
 
+mod accelerator;
+mod congestion;
 mod dedup;
 pub(super) mod format;
-mod governor;
-mod link;
-mod pace;
+mod pacer;
 mod receive;
 mod repair;
 mod send;
 
-pub(super) use link::Link;
+pub(super) use accelerator::Accelerator;
 
-use super::shared::{TunnelView, View, lock, refresh};
+use super::shared::{GatewayView, TunnelView, lock, refresh};
 use super::{Gateway, LAN, WAN};
 use crate::common::delay_line::DelayLine;
 use hashbrown::HashMap;
 use netslice::{Batch, Context, Frame, Needs, Stage, TableReader, Time};
-use receive::Receiver;
+use receive::{Holding, Receiver};
 use send::Sender;
 use std::time::Duration;
 
-/// The small and the large frames that may wait for their time in one replica.
-const QUEUED: [usize; 2] = [8192, 256];
-/// Those whose times are this close leave together.
-const GRAIN: Duration = Duration::from_micros(200);
+/// How many frames may wait for their departure time in one replica.
+const MAX_QUEUED: usize = 8192;
+/// The same limit for jumbo frames.
+const MAX_QUEUED_LARGE: usize = 256;
+/// Frames whose departure times are this close leave together.
+const TIMER_SLACK: Duration = Duration::from_micros(200);
 /// Reports take at most one part in this many of a limited rate.
 const REPORT_SHARE: u32 = 10;
 const MAX_RUN: usize = 8192;
 
-/// Does for marked frames what their tunnel's [`Features`](super::Features) ask, but for splitting
-/// TCP. Side 0 faces the LAN.
+/// Applies each marked frame's [`Features`](super::Features), except for split TCP. Side 0 faces
+/// the LAN.
 pub struct Accelerate {
-    view: TableReader<View>,
-    work: Work,
+    view: TableReader<GatewayView>,
+    replica: AccelerateReplica,
 }
 
-struct Work {
-    line: DelayLine,
+/// A replica's queues and timers.
+struct AccelerateReplica {
+    /// The frames that wait for their departure time.
+    delay_line: DelayLine,
+    /// Consecutive frames of one tunnel.
     run: Batch,
+    /// Received frames that are in order, before decompression.
     ordered: Batch,
+    /// Scratch space for a receiver report.
     report: Vec<u8>,
-    /// The tunnels that have something coming up, each with the lanes that hold packets.
+    /// The tunnels that have a timer running, each with a bit for every sequence space that holds
+    /// packets.
     busy: HashMap<u32, u16>,
-    chores_at: Option<Time>,
+    /// When the first of those timers is due.
+    next_timer: Option<Time>,
 }
 
-fn link_of(mark: u32, view: &View) -> Option<(&TunnelView, &Link)> {
+fn accelerator_of(mark: u32, view: &GatewayView) -> Option<(&TunnelView, &Accelerator)> {
     let tunnel = view.tunnels.get(&mark)?;
-    Some((tunnel, tunnel.link.as_deref()?))
+    Some((tunnel, tunnel.accelerator.as_deref()?))
 }
 
 fn earliest(times: impl IntoIterator<Item = Option<Time>>) -> Option<Time> {
@@ -55,120 +65,122 @@ fn earliest(times: impl IntoIterator<Item = Option<Time>>) -> Option<Time> {
 }
 
 impl Accelerate {
-    /// One replica.
+    /// Makes one replica.
     pub fn new(gateway: &Gateway) -> Self {
-        let work = Work {
-            line: DelayLine::new(QUEUED[0], QUEUED[1]),
+        let replica = AccelerateReplica {
+            delay_line: DelayLine::new(MAX_QUEUED, MAX_QUEUED_LARGE),
             run: Batch::with_capacity(MAX_RUN),
             ordered: Batch::with_capacity(MAX_RUN),
             report: Vec::with_capacity(1024),
             busy: HashMap::with_capacity(2048),
-            chores_at: None,
+            next_timer: None,
         };
-        Accelerate { view: gateway.shared.view.reader(), work }
+        Accelerate { view: gateway.shared.view.reader(), replica }
     }
 }
 
-impl Work {
-    fn take_run(&mut self, mark: u32, view: &View, cx: &mut Context) {
+impl AccelerateReplica {
+    /// Sends or receives the frames in `run`.
+    fn process_run(&mut self, mark: u32, view: &GatewayView, cx: &mut Context) {
         let is_outbound = cx.input() == LAN;
         let owner = mark as usize % cx.replicas();
-        let found = link_of(mark, view).filter(|(_, link)| is_outbound || link.features.wraps());
-        let (due, lanes) = match found {
-            None => return cx.send_all(cx.opposite(), &mut self.run),
-            // A log has one writer.
-            Some((_, link)) if link.features.dedup.is_some() && owner != cx.replica() => {
-                return self.run.drain().for_each(|frame| cx.hand_to(owner, frame));
-            }
-            Some((tunnel, _)) if is_outbound && tunnel.sending.is_none() => {
+        let found = accelerator_of(mark, view)
+            .filter(|(_, accelerator)| is_outbound || accelerator.features.has_header());
+        let Some((tunnel, accelerator)) = found else {
+            return cx.send_all(cx.opposite(), &mut self.run);
+        };
+        // One replica does all of a tunnel's deduplication, since the log has a single writer.
+        if accelerator.features.dedup.is_some() && owner != cx.replica() {
+            return self.run.drain().for_each(|frame| cx.hand_to(owner, frame));
+        }
+        let mut holding = Holding::default();
+        let due = if is_outbound {
+            if tunnel.sending.is_none() {
                 return cx.discard_all(&mut self.run, "no_sa");
             }
-            Some(both) if is_outbound => {
-                (Sender::new(mark, both, &mut self.line, cx).send(&mut self.run), 0)
-            }
-            Some((tunnel, link)) => {
-                let mut receiver = Receiver {
-                    mark,
-                    tunnel,
-                    link,
-                    ordered: &mut self.ordered,
-                    cx,
-                    holding: (None, 0),
-                };
-                receiver.receive(&mut self.run);
-                (
-                    earliest([receiver.holding.0, lock(&link.listener).report_at()]),
-                    receiver.holding.1,
-                )
-            }
+            Sender::new(mark, tunnel, accelerator, &mut self.delay_line, cx).send(&mut self.run)
+        } else {
+            let mut receiver =
+                Receiver { mark, tunnel, accelerator, ordered: &mut self.ordered, cx, holding };
+            receiver.receive(&mut self.run);
+            holding = receiver.holding;
+            earliest([holding.until, lock(&accelerator.receiver_state).report_at()])
         };
         if due.is_some() {
-            *self.busy.entry(mark).or_default() |= lanes;
-            self.chores_at = earliest([self.chores_at, due]);
+            *self.busy.entry(mark).or_default() |= holding.spaces;
+            self.next_timer = earliest([self.next_timer, due]);
         }
     }
 
-    /// Flushes bins, ends holds and sends reports.
-    fn do_chores(&mut self, is_last: bool, view: &View, cx: &mut Context) {
-        let Work { line, ordered, report, busy, chores_at, .. } = self;
+    /// Sends the repairs and reports that are due, and releases packets whose hold has expired.
+    /// With `is_last`, nothing is kept back.
+    fn run_timers(&mut self, is_last: bool, view: &GatewayView, cx: &mut Context) {
+        let AccelerateReplica { delay_line, ordered, report, busy, next_timer, .. } = self;
         let now = cx.now();
-        *chores_at = None;
-        busy.retain(|&mark, lanes| {
-            let Some((tunnel, link)) = link_of(mark, view) else { return false };
-            let mut receiver = Receiver { mark, tunnel, link, ordered, cx, holding: (None, 0) };
-            receiver.release(*lanes, is_last);
-            let (release_at, holding) = receiver.holding;
-            let mut sender = Sender::new(mark, (tunnel, link), line, cx);
+        *next_timer = None;
+        busy.retain(|&mark, spaces| {
+            let Some((tunnel, accelerator)) = accelerator_of(mark, view) else { return false };
+            let mut receiver =
+                Receiver { mark, tunnel, accelerator, ordered, cx, holding: Holding::default() };
+            receiver.release(*spaces, is_last);
+            let holding = receiver.holding;
+            let mut sender = Sender::new(mark, tunnel, accelerator, delay_line, cx);
             let flush_at = sender.flush(if is_last { Time::from_nanos(u64::MAX) } else { now });
-            let mut listener = lock(&link.listener);
-            if listener.report_at().is_some_and(|time| time <= now) {
+            let mut receiver_state = lock(&accelerator.receiver_state);
+            if receiver_state.report_at().is_some_and(|time| time <= now) {
                 report.clear();
-                listener.write_report(now, report);
-                listener.postpone(sender.report(report) * REPORT_SHARE);
+                receiver_state.write_report(now, report);
+                receiver_state.postpone(sender.report(report) * REPORT_SHARE);
             }
-            let due = earliest([release_at, flush_at, listener.report_at()]);
-            *lanes = holding;
-            *chores_at = earliest([*chores_at, due]);
+            let due = earliest([holding.until, flush_at, receiver_state.report_at()]);
+            *spaces = holding.spaces;
+            *next_timer = earliest([*next_timer, due]);
             due.is_some()
         });
     }
 
     fn dequeue(&mut self, until: Time, cx: &mut Context) {
-        std::iter::from_fn(|| self.line.pop(until)).for_each(|(_, frame)| cx.send(WAN, frame));
+        while let Some((_, frame)) = self.delay_line.pop(until) {
+            cx.send(WAN, frame);
+        }
     }
 
-    fn rest(&mut self, cx: &mut Context) {
+    /// Sends the frames that are due, and sets the stage's timer.
+    fn send_due(&mut self, cx: &mut Context) {
         self.dequeue(cx.now(), cx);
-        let next = self.line.next().map(|next| next.max(cx.now() + GRAIN));
-        earliest([next, self.chores_at]).into_iter().for_each(|time| cx.wake_at(time));
+        let next = self.delay_line.next().map(|next| next.max(cx.now() + TIMER_SLACK));
+        if let Some(time) = earliest([next, self.next_timer]) {
+            cx.wake_at(time);
+        }
     }
 }
 
 impl Stage for Accelerate {
     fn needs(&self) -> Needs {
-        let needs = Needs::new().holds(QUEUED[0] + 1024).holds_large(QUEUED[1] + 16);
+        let needs = Needs::new().holds(MAX_QUEUED + 1024).holds_large(MAX_QUEUED_LARGE + 16);
         needs.hands_off().inputs(2..=2).outputs(2..=2)
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         let view = self.view.current();
-        let work = &mut self.work;
+        let replica = &mut self.replica;
         let is_inbound = cx.input() != LAN;
+        // A run has one tunnel and, on the way in, one epoch.
         let key = |frame: &Frame| (frame.mark(), is_inbound.then(|| format::epoch(frame)));
         let mut frames = batch.drain();
-        while let Some(first) = frames.as_slice().first().map(key) {
+        while let Some(first @ (mark, _)) = frames.as_slice().first().map(key) {
             let count = frames.as_slice().iter().take_while(|frame| key(frame) == first).count();
-            frames.by_ref().take(count).for_each(|frame| work.run.push(frame));
-            work.take_run(first.0, view, cx);
+            frames.by_ref().take(count).for_each(|frame| replica.run.push(frame));
+            replica.process_run(mark, view, cx);
         }
-        work.rest(cx);
+        replica.send_due(cx);
     }
 
     fn timer(&mut self, cx: &mut Context) {
-        if self.work.chores_at.is_some_and(|time| time <= cx.now()) {
-            self.work.do_chores(false, self.view.current(), cx);
+        if self.replica.next_timer.is_some_and(|time| time <= cx.now()) {
+            self.replica.run_timers(false, self.view.current(), cx);
         }
-        self.work.rest(cx);
+        self.replica.send_due(cx);
         refresh(&mut self.view, cx);
     }
 
@@ -177,7 +189,7 @@ impl Stage for Accelerate {
     }
 
     fn finish(&mut self, cx: &mut Context) {
-        self.work.do_chores(true, self.view.current(), cx);
-        self.work.dequeue(Time::from_nanos(u64::MAX), cx);
+        self.replica.run_timers(true, self.view.current(), cx);
+        self.replica.dequeue(Time::from_nanos(u64::MAX), cx);
     }
 }

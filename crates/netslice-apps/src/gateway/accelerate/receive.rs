@@ -1,9 +1,9 @@
-//! Repair and order, and then the bytes that were left out.
+//! The inbound path: FEC decoding and reordering, and then decompression.
 
+use super::accelerator::{Accelerator, Arrivals, min_delay};
 use super::dedup;
-use super::format::{self, Header, Place};
-use super::link::{Arrivals, Link, lesser};
-use super::repair::{Decoder, Outlet, Tally, Verdict};
+use super::format::{self, Header, Sequence};
+use super::repair::{Decoder, DecoderCounters, PacketSink, Verdict};
 use crate::gateway::shared::{TunnelView, lock};
 use crate::gateway::{LAN, outer};
 use netslice::wire::ether_type;
@@ -12,63 +12,86 @@ use netslice::{Batch, Context, Frame, Time};
 use std::sync::MutexGuard;
 use std::time::Duration;
 
-/// The most held packets that are let go in one turn, so that the LAN's port can take them.
+/// The most held packets that are released at once, so that the LAN's port can take them.
 const BURST: usize = 256;
 
-type Locked<'a> = MutexGuard<'a, Option<(u32, Decoder)>>;
+/// A decoder that stays locked for consecutive packets of its sequence space.
+struct LockedDecoder<'a> {
+    space: u8,
+    guard: MutexGuard<'a, Option<(u32, Decoder)>>,
+}
 
-/// Receives for one tunnel, for one turn.
+/// The packets that wait behind a gap.
+#[derive(Clone, Copy, Default)]
+pub struct Holding {
+    /// When to call [`Receiver::release`].
+    pub until: Option<Time>,
+    /// One bit for each sequence space that holds packets.
+    pub spaces: u16,
+}
+
+/// The context for receiving one run of a tunnel's frames, or for running its timer.
 pub struct Receiver<'a> {
     pub mark: u32,
     pub tunnel: &'a TunnelView,
-    pub link: &'a Link,
-    /// Packets in their order, each behind an Ethernet header that is yet to be written.
+    pub accelerator: &'a Accelerator,
+    /// The packets that are in order. Their Ethernet headers are still to be written.
     pub ordered: &'a mut Batch,
     pub cx: &'a mut Context,
-    /// When to call [`release`](Self::release), and a bit for each lane that wants it.
-    pub holding: (Option<Time>, u16),
+    /// What the decoders still hold afterwards.
+    pub holding: Holding,
 }
 
-fn outlet<'a>(ordered: &'a mut Batch, most: usize, cx: &'a mut Context) -> impl Outlet + use<'a> {
+/// A sink that copies the decoder's packets into new frames, until `ordered` has `most`.
+fn frame_sink<'a>(
+    ordered: &'a mut Batch,
+    most: usize,
+    cx: &'a mut Context,
+) -> impl PacketSink + use<'a> {
     move |packet: &[u8]| {
-        let frame = (ordered.len() < most).then(|| cx.alloc(Ethernet::LEN + packet.len()));
-        frame.flatten().is_some_and(|mut frame| {
-            frame[Ethernet::LEN..].copy_from_slice(packet);
-            ordered.push(frame);
-            true
-        })
+        if ordered.len() >= most {
+            return false;
+        }
+        let Some(mut frame) = cx.alloc(Ethernet::LEN + packet.len()) else { return false };
+        frame[Ethernet::LEN..].copy_from_slice(packet);
+        ordered.push(frame);
+        true
     }
 }
 
 impl<'a> Receiver<'a> {
     fn discard(&mut self, frame: Frame, reason: &'static str) {
         if reason == "mismatch" {
-            self.tunnel.noticed.note_mismatch();
+            self.tunnel.observed.note_mismatch();
         }
         self.cx.discard(frame, reason);
     }
 
-    fn open(&self, lane: u8, generation: u32) -> Option<(u8, Locked<'a>)> {
-        let mut locked = lock(&self.link.decoders.get(usize::from(lane))?.0);
+    /// Locks the decoder of a sequence space, and resets it if the generation has changed.
+    fn lock_decoder(&self, space: u8, generation: u32) -> Option<LockedDecoder<'a>> {
+        let mut locked = lock(&self.accelerator.decoders.get(usize::from(space))?.0);
         let (known, decoder) = locked.get_or_insert_with(|| (generation, Decoder::new()));
         if std::mem::replace(known, generation) != generation {
             decoder.reset();
         }
-        Some((lane, locked))
+        Some(LockedDecoder { space, guard: locked })
     }
 
-    fn close(&mut self, (lane, mut locked): (u8, Locked<'_>), hold: Duration, most: usize) {
-        let Some((_, decoder)) = &mut *locked else { return };
+    /// Releases up to `most` packets from a decoder, unlocks it and publishes its counters.
+    fn unlock_decoder(&mut self, mut locked: LockedDecoder<'_>, hold: Duration, most: usize) {
+        let Some((_, decoder)) = &mut *locked.guard else { return };
         let now = self.cx.now();
         let most = most.saturating_add(self.ordered.len());
-        if let Some(again) = decoder.release(now, hold, &mut outlet(self.ordered, most, self.cx)) {
-            let (earliest, lanes) = self.holding;
-            self.holding = (Some(earliest.map_or(again, |it| it.min(again))), lanes | 1 << lane);
+        if let Some(again) =
+            decoder.release(now, hold, &mut frame_sink(self.ordered, most, self.cx))
+        {
+            self.holding.until = Some(self.holding.until.map_or(again, |until| until.min(again)));
+            self.holding.spaces |= 1 << locked.space;
         }
-        let Tally { expected, arrived, repaired, unrepaired, held } =
-            std::mem::take(&mut decoder.tally);
+        let DecoderCounters { expected, arrived, repaired, unrepaired, held } =
+            std::mem::take(&mut decoder.counters);
         drop(locked);
-        let report = &mut lock(&self.link.listener).report;
+        let report = &mut lock(&self.accelerator.receiver_state).report;
         report.expected += expected;
         report.arrived += arrived;
         let counts = [
@@ -77,49 +100,56 @@ impl<'a> Receiver<'a> {
             ("unrepaired", unrepaired),
             ("held", held),
         ];
-        counts
-            .into_iter()
-            .filter(|it| it.1 > 0)
-            .for_each(|(name, count)| self.cx.count(name, count));
+        for (name, count) in counts {
+            if count > 0 {
+                self.cx.count(name, count);
+            }
+        }
     }
 
-    /// Lets go of what these lanes have held for long enough, or in the end of all.
-    pub fn release(&mut self, lanes: u16, is_last: bool) {
-        let generation = lock(&self.link.listener).report.generation;
-        let (hold, most) =
-            if is_last { (Duration::ZERO, usize::MAX) } else { (self.link.features.hold, BURST) };
-        for lane in (0..16).filter(|lane| lanes >> lane & 1 != 0) {
-            self.open(lane, generation).into_iter().for_each(|lane| self.close(lane, hold, most));
+    /// Releases the packets whose hold has expired in the given sequence spaces, or with `is_last`
+    /// all their packets.
+    pub fn release(&mut self, spaces: u16, is_last: bool) {
+        let generation = lock(&self.accelerator.receiver_state).report.generation;
+        let hold = if is_last { Duration::ZERO } else { self.accelerator.features.hold };
+        let most = if is_last { usize::MAX } else { BURST };
+        for space in 0..format::SEQUENCE_SPACES as u8 {
+            if spaces >> space & 1 != 0
+                && let Some(locked) = self.lock_decoder(space, generation)
+            {
+                self.unlock_decoder(locked, hold, most);
+            }
         }
         self.deliver();
     }
 
-    /// The frames are of one epoch, or are not ours at all.
+    /// Decodes and delivers `run`, whose frames all have the same epoch or all lack our header.
     pub fn receive(&mut self, run: &mut Batch) {
         let now = self.cx.now();
-        let hold = self.link.features.hold;
+        let hold = self.accelerator.features.hold;
+        let has_fec = self.accelerator.features.fec.is_some();
         let Some(epoch) = run.first().and_then(|frame| format::epoch(frame)) else {
             return run.drain().for_each(|frame| self.discard(frame, "mismatch"));
         };
-        let Some(generation) = lock(&self.link.listener).admit(epoch, now) else {
+        let Some(generation) = lock(&self.accelerator.receiver_state).admit(epoch, now) else {
             return self.cx.discard_all(run, "stale");
         };
-        let mut open = None::<(u8, Locked<'_>)>;
+        let mut current = None::<LockedDecoder<'_>>;
         let mut arrivals = Arrivals::default();
         for mut frame in run.drain() {
             let header = match Header::read(&frame) {
                 Some(Header::Report) => {
-                    match self.link.hear(&frame[Ethernet::LEN + Header::Report.len()..], now) {
+                    match self
+                        .accelerator
+                        .on_report(&frame[Ethernet::LEN + Header::Report.len()..], now)
+                    {
                         Ok(()) => self.cx.consume(frame),
                         Err(reason) => self.discard(frame, reason),
                     }
                     continue;
                 }
-                Some(header)
-                    if matches!(header, Header::Plain) == self.link.features.fec.is_none() =>
-                {
-                    header
-                }
+                Some(header @ Header::Plain) if !has_fec => header,
+                Some(header @ (Header::Data { .. } | Header::Repair { .. })) if has_fec => header,
                 _ => {
                     self.discard(frame, "mismatch");
                     continue;
@@ -128,23 +158,27 @@ impl<'a> Receiver<'a> {
             arrivals.packets += 1;
             arrivals.bytes += self.tunnel.wire_len(frame.len() - Ethernet::LEN) as u64;
             frame.trim_front(header.len());
-            let (Header::Data { place, .. } | Header::Repair { place, .. }) = header else {
+            let (Header::Data { sequence, .. } | Header::Repair { sequence, .. }) = header else {
                 self.ordered.push(frame);
                 continue;
             };
-            let delay = format::clock(now).wrapping_sub(place.clock);
-            arrivals.least_delay = Some(lesser(arrivals.least_delay.unwrap_or(delay), delay));
-            if open.as_ref().is_none_or(|(lane, _)| *lane != place.lane) {
-                open.take().into_iter().for_each(|lane| self.close(lane, hold, BURST));
-                open = self.open(place.lane, generation);
+            let delay = format::clock(now).wrapping_sub(sequence.clock);
+            arrivals.least_delay = Some(min_delay(arrivals.least_delay.unwrap_or(delay), delay));
+            if current.as_ref().is_none_or(|locked| locked.space != sequence.space) {
+                if let Some(locked) = current.take() {
+                    self.unlock_decoder(locked, hold, BURST);
+                }
+                current = self.lock_decoder(sequence.space, generation);
             }
-            match open.as_mut().and_then(|(_, locked)| locked.as_mut()) {
-                Some((_, decoder)) => self.decode(decoder, header, place, frame),
+            match current.as_mut().and_then(|locked| locked.guard.as_mut()) {
+                Some((_, decoder)) => self.decode(decoder, header, sequence, frame),
                 None => self.discard(frame, "malformed"),
             }
         }
-        open.into_iter().for_each(|lane| self.close(lane, hold, BURST));
-        lock(&self.link.listener).note(arrivals);
+        if let Some(locked) = current {
+            self.unlock_decoder(locked, hold, BURST);
+        }
+        lock(&self.accelerator.receiver_state).record(arrivals);
         self.deliver();
     }
 
@@ -153,15 +187,17 @@ impl<'a> Receiver<'a> {
         &mut self,
         decoder: &mut Decoder,
         header: Header,
-        Place { number, .. }: Place,
+        Sequence { number, .. }: Sequence,
         frame: Frame,
     ) {
         let now = self.cx.now();
         let bytes = &frame[Ethernet::LEN..];
+        if bytes.len() > format::LONGEST + dedup::HEADER {
+            return self.cx.discard(frame, "malformed");
+        }
         let verdict = {
-            let out = &mut outlet(self.ordered, usize::MAX, self.cx);
+            let out = &mut frame_sink(self.ordered, usize::MAX, self.cx);
             match header {
-                _ if bytes.len() > format::LONGEST + dedup::HEADER => None,
                 Header::Data { back, .. } => Some(decoder.packet(number, back, bytes, now, out)),
                 Header::Repair { stride, count, lens, .. } => decoder
                     .repair(number, [stride, count], lens, bytes, now, out)
@@ -177,13 +213,16 @@ impl<'a> Receiver<'a> {
         }
     }
 
+    /// Decompresses the packets in `ordered`, and sends them towards the LAN.
     fn deliver(&mut self) {
-        let mut listener = self.link.features.dedup.map(|_| lock(&self.link.listener));
-        let mut expander = listener.as_mut().and_then(|listener| listener.expander.as_mut());
+        let mut receiver_state =
+            self.accelerator.features.dedup.map(|_| lock(&self.accelerator.receiver_state));
+        let mut decompressor =
+            receiver_state.as_mut().and_then(|receiver_state| receiver_state.decompressor.as_mut());
         let mut ordered = std::mem::take(self.ordered);
         for mut frame in ordered.drain() {
-            let expanded = match (dedup::is_logged(&frame[Ethernet::LEN..]), &mut expander) {
-                (true, Some(expander)) => expander.expand(&mut frame, self.cx),
+            let expanded = match (dedup::is_logged(&frame[Ethernet::LEN..]), &mut decompressor) {
+                (true, Some(decompressor)) => decompressor.decompress(&mut frame, self.cx),
                 (true, None) => Err("mismatch"),
                 (false, _) => Ok(()),
             };
@@ -192,7 +231,7 @@ impl<'a> Receiver<'a> {
                 continue;
             }
             let is_ipv6 = frame.get(Ethernet::LEN).is_some_and(|first| first >> 4 == 6);
-            outer::write_link(
+            outer::write_ethernet(
                 &mut frame,
                 if is_ipv6 { ether_type::IPV6 } else { ether_type::IPV4 },
             );

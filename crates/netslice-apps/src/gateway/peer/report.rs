@@ -1,4 +1,4 @@
-//! A tunnel's state, and what is wrong with it.
+//! Derives a tunnel's state and trouble for `ctl`, the log and the summary.
 
 use super::Peer;
 use crate::gateway::shared::lock;
@@ -7,18 +7,22 @@ use netslice::Time;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// A manual tunnel that sends for this long, and gets nothing back, may have lost its peer.
-pub const UNANSWERED: Duration = Duration::from_secs(10);
+/// A manually keyed tunnel that sends for this long without a reply may have lost its peer.
+pub const UNANSWERED_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Peer {
+    /// The state that `docs/gateway.md` describes.
     pub fn state(&self, now: Time) -> &'static str {
-        match (self.in_use(), self.path.or(self.configured)) {
-            (_, None) => "waiting",
-            (None, _) => "connecting",
-            _ if self.is_expired() => "connecting",
-            _ if self.breakage().is_some() => "broken",
-            _ if self.is_silent(now) => "silent",
-            _ => "up",
+        if self.path.or(self.configured).is_none() {
+            "waiting"
+        } else if self.in_use().is_none() || self.is_expired() {
+            "connecting"
+        } else if self.breakage().is_some() {
+            "broken"
+        } else if self.is_silent(now) {
+            "silent"
+        } else {
+            "up"
         }
     }
 
@@ -36,13 +40,16 @@ impl Peer {
     fn is_out_of_numbers(&self) -> bool {
         let Keying::Manual { outbound, .. } = &self.tunnel.keying else { return false };
         let last = if outbound.extended { u64::MAX } else { u32::MAX.into() };
-        let mut lanes = self.sessions().flat_map(|session| &session.outbound);
-        lanes.any(|lane| lane.number.load(Relaxed) >= last)
+        let mut slots = self.sessions().flat_map(|session| &session.outbound);
+        slots.any(|slot| slot.number.load(Relaxed) >= last)
     }
 
+    /// The most serious thing that is wrong with the tunnel.
     pub fn trouble(&self) -> Option<&'static str> {
-        let is_unanswered = self.gate.is_none()
-            && self.awaiting.is_some_and(|since| self.last_sent.since(since) >= UNANSWERED);
+        let is_unanswered = self.is_manual()
+            && self
+                .reply_awaited_since
+                .is_some_and(|since| self.last_sent.since(since) >= UNANSWERED_TIMEOUT);
         if let Some(trouble) = self.breakage().or(self.recovery.trouble()).or(self.trouble) {
             Some(trouble)
         } else if self.is_expired() {
@@ -55,9 +62,8 @@ impl Peer {
     }
 
     pub(super) fn update_status(&self, now: Time) {
-        let session = self.in_use().map(|known| &known.session);
+        let session = self.in_use().map(|entry| &entry.session);
         let path = self.path.or(self.configured);
-        let [sent_bytes, received_bytes] = self.bytes;
         let status = TunnelStatus {
             name: self.tunnel.name.clone(),
             state: self.state(now),
@@ -68,10 +74,13 @@ impl Peer {
             outbound_sas: session.map_or(0, |sas| sas.outbound.len()),
             inbound_sas: session.map_or(0, |sas| sas.inbound.len()),
             handshakes: self.handshakes,
-            sent_bytes,
-            received_bytes,
-            fec: self.link.as_ref().and_then(|link| link.code_name()),
-            backed_off_bits_per_second: self.link.as_ref().and_then(|link| link.backed_off(now)),
+            sent_bytes: self.sent_bytes,
+            received_bytes: self.received_bytes,
+            fec: self.accelerator.as_ref().and_then(|accelerator| accelerator.code_name()),
+            backed_off_bits_per_second: self
+                .accelerator
+                .as_ref()
+                .and_then(|accelerator| accelerator.backed_off(now)),
             heard_seconds_ago: self.last_heard.map(|time| now.since(time).as_secs()),
             trouble: self.trouble(),
             note: self.recovery.note(now),

@@ -1,10 +1,11 @@
-//! The WAN's side of a gateway: ESP, and the messages of the control side.
+//! The ESP stage, on the WAN side of a gateway. It also sends and receives for the control plane.
 
 mod receive;
 mod send;
 mod too_big;
 
-use super::shared::{Event, Shared, TunnelView, View, lock};
+use super::messages::Event;
+use super::shared::{GatewayState, GatewayView, TunnelView, lock};
 use super::status::{TunnelRow, Tunnels};
 use super::{Gateway, LAN, SOURCE_PORTS, WAN};
 use crate::common::esp;
@@ -16,53 +17,81 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// How often the first replica looks for messages to send. One that has passed a handshake on looks
-/// much more often for that long.
-const LOOK: Duration = Duration::from_millis(50);
-const EAGER_LOOK: Duration = Duration::from_micros(500);
+/// How often the first replica polls for the control plane's messages.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// A replica that expects an answer from the control plane polls this often, for one
+/// `POLL_INTERVAL`.
+const FAST_POLL_INTERVAL: Duration = Duration::from_micros(500);
+/// The other replicas wake only this often.
+const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Seals the marked frames from side 0 and routes them out of side 1, and opens what comes back.
+/// Encrypts the marked frames from side 0 and routes them out of side 1. Decrypts what arrives on
+/// side 1, and marks it with its tunnel.
 pub struct Protect {
-    view: TableReader<View>,
+    view: TableReader<GatewayView>,
     gateway: Gateway,
-    work: Option<Work>,
+    replica: Option<EspReplica>,
 }
 
-/// What a replica has once it has started.
-struct Work {
-    shared: Arc<Shared>,
+/// The state of a replica that has started.
+struct EspReplica {
+    shared: Arc<GatewayState>,
     forwarder: Forwarder,
     reassembly: Reassembly,
-    /// The frames of one tunnel, with each one's length and protocol.
+    /// Consecutive frames of one tunnel, which are encrypted together.
     run: Batch,
+    /// The payload length and the next header of each frame in `run`.
     inner: Vec<(u16, u8)>,
+    /// Encrypted frames that are ready for the router.
     sealed: Batch,
-    /// Those of `run` that its SA cannot take.
+    /// The frames of `run` that the SA has refused.
     unsealed: Batch,
-    /// The next IP ID and the step to the one after, so that no two replicas use the same.
-    ids: (u32, u32),
+    /// The source of outer IP IDs.
+    ids: IpIds,
     /// Whether the WAN port has a queue for each replica.
     has_queues: bool,
-    eager_until: Time,
+    /// Until when an answer from the control plane is expected.
+    poll_fast_until: Time,
 }
 
-impl Work {
-    /// Queues an event that the control side answers with a datagram, and watches for that.
+/// A replica's IP identification counter. Replicas start at different values and share a step, so
+/// no two of them use the same ID.
+struct IpIds {
+    last: u32,
+    step: u32,
+}
+
+impl IpIds {
+    #[inline]
+    fn next(&mut self) -> u32 {
+        self.last = self.last.wrapping_add(self.step);
+        self.last
+    }
+}
+
+impl EspReplica {
+    /// Queues an event that the control plane answers with a datagram, and polls quickly for that.
+    /// Returns false if the tunnel has too many events waiting.
     #[cold]
-    fn ask_control(&mut self, tunnel: &TunnelView, event: Event, cx: &mut Context) -> bool {
-        self.eager_until = cx.now() + LOOK;
+    fn request_from_control(
+        &mut self,
+        tunnel: &TunnelView,
+        event: Event,
+        cx: &mut Context,
+    ) -> bool {
+        self.poll_fast_until = cx.now() + POLL_INTERVAL;
         cx.wake_at(cx.now());
-        self.shared.tell_control(tunnel, event)
+        self.shared.send_event(tunnel, event)
     }
 }
 
 impl Protect {
-    /// One replica.
+    /// Makes one replica.
     pub fn new(gateway: &Gateway) -> Self {
-        Protect { view: gateway.shared.view.reader(), gateway: gateway.clone(), work: None }
+        Protect { view: gateway.shared.view.reader(), gateway: gateway.clone(), replica: None }
     }
 
-    fn begin(&self, cx: &Context) -> Result<Work> {
+    fn new_replica(&self, cx: &Context) -> Result<EspReplica> {
         if let Some(port) = cx.port(WAN).filter(|port| port.device.is_some() && !port.exclusive) {
             return Err(Error::new(
                 &port.port,
@@ -70,10 +99,13 @@ impl Protect {
             )
             .fix("name the port xdp:DEVICE, or on Linux 6.6 or later give netslice CAP_BPF"));
         }
-        lock(&self.gateway.shared.on_start).take().map_or(Ok(()), |prepare| prepare(cx))?;
+        // The lock stays held during the setup, so that the other replicas wait for it.
+        if let Some(prepare) = lock(&self.gateway.shared.on_start).take() {
+            prepare(cx)?;
+        }
         let forwarder = Forwarder::start(&self.gateway.routing, cx)?;
         self.gateway.shared.slices.store(cx.replicas(), Relaxed);
-        Ok(Work {
+        Ok(EspReplica {
             shared: Arc::clone(&self.gateway.shared),
             forwarder,
             reassembly: Reassembly::new(),
@@ -81,13 +113,16 @@ impl Protect {
             inner: Vec::with_capacity(8192),
             sealed: Batch::with_capacity(8192),
             unsealed: Batch::with_capacity(8192),
-            ids: (cx.replica() as u32, cx.replicas().next_power_of_two() as u32),
+            ids: IpIds {
+                last: cx.replica() as u32,
+                step: cx.replicas().next_power_of_two() as u32,
+            },
             has_queues: cx.port(WAN).is_none_or(|port| port.queues >= cx.replicas()),
-            eager_until: Time::default(),
+            poll_fast_until: Time::default(),
         })
     }
 
-    /// In the order in which they were added.
+    /// The tunnels' status, in the order in which they were added.
     fn tunnels(&mut self, cx: &Context) -> Tunnels {
         let mut views: Vec<_> = self.view.current().tunnels.iter().collect();
         views.sort_by_key(|(mark, _)| **mark);
@@ -98,27 +133,32 @@ impl Protect {
         Tunnels { tunnels: views.into_iter().map(|(_, view)| row(view)).collect() }
     }
 
-    fn take(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
-        let (Some(work), view) = (&mut self.work, self.view.current()) else { return };
+    /// `handed` says that another replica has admitted the frames and handed them over.
+    fn dispatch(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
+        let view = self.view.current();
+        let Some(replica) = &mut self.replica else { return };
         if cx.input() == LAN {
-            return work.send(batch, view, cx);
-        } else if !handed {
-            work.forwarder.admit(batch, cx);
+            return replica.send(batch, view, cx);
         }
-        work.receive(batch, handed, view, cx);
+        if !handed {
+            replica.forwarder.admit(batch, cx);
+        }
+        replica.receive(batch, handed, view, cx);
     }
 }
 
 impl Stage for Protect {
     fn needs(&self) -> Needs {
         let port = self.gateway.shared.port;
-        let guards = self.gateway.clear_text_claims.iter().cloned();
+        let clear_text = self.gateway.clear_text_claims.iter().cloned();
         let tunnels = [
             Claim::udp(port..=port.saturating_add(SOURCE_PORTS - 1)),
             Claim::protocol(esp::PROTOCOL),
         ];
-        // The guards first, or the host would get the later fragments of UDP that they are for.
-        let intake = guards.chain(tunnels).fold(Intake::transit().without_chatter(), Intake::claim);
+        // The clear-text claims come first. Otherwise the host would get the later fragments of a
+        // UDP datagram that they cover.
+        let intake =
+            clear_text.chain(tunnels).fold(Intake::transit().without_chatter(), Intake::claim);
         let needs = Forwarder::needs()
             .holds(512 + reassembly::MAX_FRAGMENTS)
             .holds_large(8 + reassembly::MAX_LARGE);
@@ -127,32 +167,42 @@ impl Stage for Protect {
     }
 
     fn start(&mut self, cx: &mut Context) {
-        self.work = self.begin(cx).map_err(|error| cx.fail(error)).ok();
+        match self.new_replica(cx) {
+            Ok(replica) => self.replica = Some(replica),
+            Err(error) => cx.fail(error),
+        }
         cx.wake_at(cx.now());
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        self.take(batch, false, cx);
+        self.dispatch(batch, false, cx);
     }
 
     fn handed(&mut self, batch: &mut Batch, cx: &mut Context) {
-        self.take(batch, true, cx);
+        self.dispatch(batch, true, cx);
     }
 
     fn timer(&mut self, cx: &mut Context) {
-        let Some(work) = &mut self.work else { return };
-        work.forwarder.timer(cx);
-        work.reassembly.expire(cx.now(), cx);
-        // Each is older than the view, so it finds the SAs that it is for.
+        let Some(replica) = &mut self.replica else { return };
+        replica.forwarder.timer(cx);
+        replica.reassembly.expire(cx.now(), cx);
+        // The view is read after each message is taken, so that it has the SAs that the message
+        // needs.
         while let Some(message) =
             self.gateway.shared.outbox.try_lock().ok().and_then(|mut all| all.pop_front())
         {
-            work.send_own(&message, self.view.current(), cx);
+            replica.send_own(&message, self.view.current(), cx);
         }
-        // Also so that an idle replica lets go of old keys.
+        // Reading the view makes an idle replica release old keys.
         self.view.current();
-        let pause = if cx.replica() == 0 { LOOK } else { 20 * LOOK };
-        cx.wake_at(cx.now() + if cx.now() < work.eager_until { EAGER_LOOK } else { pause });
+        let pause = if cx.now() < replica.poll_fast_until {
+            FAST_POLL_INTERVAL
+        } else if cx.replica() == 0 {
+            POLL_INTERVAL
+        } else {
+            IDLE_POLL_INTERVAL
+        };
+        cx.wake_at(cx.now() + pause);
     }
 
     fn command(&mut self, _: &[&str], cx: &mut Context) -> Result<String> {
@@ -161,7 +211,7 @@ impl Stage for Protect {
     }
 
     fn status(&mut self, status: &mut Status, cx: &mut Context) {
-        // Every replica would say the same.
+        // All replicas would report the same status.
         if cx.replica() != 0 {
             return;
         }
@@ -174,9 +224,9 @@ impl Stage for Protect {
     }
 
     fn finish(&mut self, cx: &mut Context) {
-        if let Some(work) = &mut self.work {
-            work.reassembly.expire(cx.now() + Duration::from_secs(3600), cx);
-            work.forwarder.finish(cx);
+        if let Some(replica) = &mut self.replica {
+            replica.reassembly.expire(cx.now() + Duration::from_secs(3600), cx);
+            replica.forwarder.finish(cx);
         }
     }
 }

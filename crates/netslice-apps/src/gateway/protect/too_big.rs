@@ -1,12 +1,12 @@
-//! ICMPv6 "packet too big" about the tunnels' own packets.
+//! ICMPv6 Packet Too Big messages about the tunnels' outer packets.
 //!
-//! Anybody can send one. So it counts only if it quotes a packet that we have sent (RFC 8201 §4),
-//! which a sender off the path cannot know.
+//! Anybody can send such a message. So it counts only if it quotes the SPI and sequence number of a
+//! packet that we have sent (RFC 8201 §4), which an off-path attacker cannot know.
 
 use crate::common::esp;
 use crate::common::reassembly::FRAGMENT_HEADER;
-use crate::gateway::selectors::LEAST_IPV6_MTU;
-use crate::gateway::shared::{TunnelView, View};
+use crate::gateway::inner::LEAST_IPV6_MTU;
+use crate::gateway::shared::{GatewayView, TunnelView};
 use netslice::wire::header::{Ipv6, Udp};
 use netslice::wire::{Packet, protocol};
 use std::sync::atomic::Ordering::Relaxed;
@@ -35,9 +35,10 @@ fn esp_header(quote: &[u8]) -> Option<(u32, u32)> {
     Some(((header >> 32) as u32, header as u32))
 }
 
-/// Lowers the path MTU of the tunnel that it is about. `None` if it is not believed.
+/// Lowers the PMTU of the tunnel that the message is about. Returns `None` if the message is not
+/// valid.
 #[cold]
-pub fn heed(packet: &Packet<&[u8]>, frame: &[u8], view: &View) -> Option<()> {
+pub fn apply(packet: &Packet<&[u8]>, frame: &[u8], view: &GatewayView) -> Option<()> {
     let &[kind, _, _, _, mtu @ ..] = frame.get(packet.transport_offset()..)?.first_chunk::<8>()?;
     let mtu = u32::from_be_bytes(mtu) as usize;
     if kind != PACKET_TOO_BIG || mtu < LEAST_IPV6_MTU || !packet.checksums_are_valid() {
@@ -46,11 +47,12 @@ pub fn heed(packet: &Packet<&[u8]>, frame: &[u8], view: &View) -> Option<()> {
     let quoted = Ipv6::view(packet.payload())?;
     let (spi, number) = esp_header(packet.payload())?;
     let has_sent_it = |tunnel: &&TunnelView| {
-        let (Some(path), Some(session)) = (tunnel.path, &tunnel.sending) else { return false };
+        let Some(path) = tunnel.path else { return false };
+        let Some(session) = &tunnel.sending else { return false };
         path.local == quoted.source()
             && path.remote.ip() == quoted.destination()
             && session.has_sent(spi, number)
     };
-    view.tunnels.values().find(has_sent_it)?.noticed.outbound_mtu.store(mtu, Relaxed);
+    view.tunnels.values().find(has_sent_it)?.observed.outbound_mtu.store(mtu, Relaxed);
     Some(())
 }

@@ -83,7 +83,8 @@ impl Driver {
         site.check_memory(None)?;
         let state_paths = control_loop.open_state_files(site)?;
         let ids = control_loop.configure(site, &state_paths)?;
-        // Names are resolved before the blackhole routes exist, since those may cover the DNS server.
+        // Names are resolved before the blackhole routes exist, since those may cover the DNS
+        // server.
         let resolver = Resolver::start(site.clone(), ids)?;
         let protections = protect_once_ports_are_open(service);
         let thread = spawn("tunnels", {
@@ -172,7 +173,7 @@ impl ControlLoop {
                     Err(error) => self.warn(&error),
                 }
             }
-            self.control.turn(now());
+            self.control.poll(now());
             let is_checkpoint = last_checkpoint.elapsed() >= CHECKPOINT_INTERVAL;
             if is_checkpoint {
                 last_checkpoint = Instant::now();

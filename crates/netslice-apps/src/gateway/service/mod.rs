@@ -30,7 +30,8 @@ use state_file::StateFile;
 use std::path::PathBuf;
 use std::thread::JoinHandle;
 
-/// Adds the service type `gateway` and its stage types: `selectors`, `split`, `accelerate` and `esp`.
+/// Adds the service type `gateway` and its stage types: `selectors`, `split`, `accelerate` and
+/// `esp`.
 pub fn register(registry: Registry) -> Registry {
     let gateway = ("gateway", |site: &SiteService| site.gateway.clone());
     let registry = stage_of(registry, gateway, "selectors", Selectors::new);

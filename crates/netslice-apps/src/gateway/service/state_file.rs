@@ -122,7 +122,8 @@ impl StateFile {
         let numbers = read(path)?;
         if numbers.is_none() && was_used {
             log::warn!(
-                "{}: the state file was deleted, so unless the keys are new, the peer takes our packets for replays",
+                "{}: the state file was deleted, so unless the keys are new, \
+                the peer takes our packets for replays",
                 path.display()
             );
         }

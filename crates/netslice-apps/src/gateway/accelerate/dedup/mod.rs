@@ -1,36 +1,40 @@
-//! Sending repeated bytes once (Spring and Wetherall, SIGCOMM 2000).
+//! Packet-level deduplication (Spring and Wetherall, SIGCOMM 2000).
 //!
-//! Both ends write payloads to a log, at the position that the sender names. The sender refers only
-//! to what the receiver has reported to have, and the receiver checks that again. So a lost packet
-//! costs some savings, and can neither take others with it nor bring a wrong byte.
+//! Both ends write payloads to a circular log, at the position that the sender gives. The sender
+//! refers only to bytes that the receiver has acknowledged, and the receiver checks each reference
+//! again. So a lost packet costs some savings, but cannot make another packet be lost or corrupted.
 
 mod budget;
-mod expand;
+mod compress;
+mod decompress;
 mod log;
-mod shrink;
 
-pub use budget::Budget;
-pub use expand::Expander;
-pub use shrink::Shrinker;
+pub use budget::SweepBudget;
+pub use compress::Compressor;
+pub use decompress::Decompressor;
 
-/// One word: a mark that no IP packet starts with, whether there are copies, the length of the
-/// packet's own headers in fours, and the position.
+/// The header is one 64-bit word: a set bit, which no IP packet starts with; a bit that says
+/// whether there are references; the length of the packet's own headers in 4-byte units; and the
+/// position in the log.
 pub const HEADER: usize = 8;
 const MARK: u64 = 1 << 63;
-const HAS_COPIES: u64 = 1 << 62;
+const HAS_REFERENCES: u64 = 1 << 62;
 const POSITION_BITS: u32 = 56;
 const MAX_HEADERS: usize = 4 * 63;
 
+/// Whether `body` starts with the deduplication header, and not with an IP header.
 #[inline]
 pub fn is_logged(body: &[u8]) -> bool {
     body.first().is_some_and(|first| first & 0x80 != 0)
 }
 
-/// Bytes that are left out, after `skip` that are not. They are `distance` before the packet's position.
+/// A run of bytes that is replaced by its position in the log.
 #[derive(Clone, Copy)]
 struct Reference {
+    /// How many literal bytes come between the previous reference and this one.
     skip: usize,
     len: usize,
+    /// How far before the packet's own position the bytes are in the log.
     distance: u64,
 }
 

@@ -1,33 +1,37 @@
-//! Solving repairs, and letting packets go in order. One ring serves both.
+//! The FEC decoder: recovers lost packets and releases packets in order. One ring of packets serves
+//! both as the reorder buffer and as the input to repairs.
 
-use super::{MAX_PACKETS, Named, USUAL_LEN, add_into};
+use super::{MAX_PACKETS, RepairGroup, USUAL_LEN, xor_into};
 use crate::gateway::accelerate::format::UNPROTECTED;
 use netslice::Time;
 use std::time::Duration;
 
+/// The size of the ring, in packets.
 const SLOTS: u64 = 2048;
-/// Repairs that lack more than one packet.
+/// How many repairs may wait because they lack more than one packet.
 const MAX_PENDING: usize = 128;
-/// A repair that this many packets have overtaken still finds all that it names.
+/// A repair that this many packets have overtaken still finds all the packets that it covers.
 const LATE: u64 = 128;
 
-/// Takes the packets that were held or repaired. False if it has no room for now.
-pub trait Outlet: FnMut(&[u8]) -> bool {}
+/// Takes a packet that was held or recovered. Returns false if it has no room at the moment.
+pub trait PacketSink: FnMut(&[u8]) -> bool {}
 
-impl<T: FnMut(&[u8]) -> bool> Outlet for T {}
+impl<T: FnMut(&[u8]) -> bool> PacketSink for T {}
 
-/// What is to become of a packet that has arrived.
+/// What the caller should do with a packet that has arrived.
 #[derive(PartialEq)]
 pub enum Verdict {
+    /// The packet can be delivered now.
     Pass,
-    /// The decoder has its bytes, and will let them go.
+    /// The decoder has copied the packet, and will release it later.
     Held,
-    /// It has been repaired already.
+    /// The packet has already been recovered.
     Duplicate,
 }
 
+/// Packet counts since the caller last took them. `docs/long-links.md` describes the counters.
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
+pub struct DecoderCounters {
     pub expected: u64,
     pub arrived: u64,
     pub repaired: u64,
@@ -35,65 +39,70 @@ pub struct Tally {
     pub held: u64,
 }
 
+/// The state of one sequence number in the ring.
 #[derive(Clone, Copy, PartialEq)]
-enum State {
-    /// Since then.
+enum SlotState {
+    /// The packet has been missing since this time.
     Missing(Time),
-    /// Its bytes are here, and have not gone on.
-    Kept,
-    Passed,
-    /// It has gone on, and a later packet has its buffer.
-    Spent,
-    /// It has gone on, and no repair wants its bytes.
-    Forgotten,
+    /// The packet is in the ring, and has not been delivered.
+    Buffered,
+    /// The packet has been delivered, and its bytes are kept for repairs.
+    Delivered,
+    /// The packet has been delivered, and its buffer has been reused.
+    Recycled,
+    /// The slot is unused, or its packet was delivered and no repair covers it.
+    Unused,
 }
 
 struct Slot {
-    state: State,
+    state: SlotState,
     bytes: Vec<u8>,
 }
 
+/// A repair that cannot be used yet.
 struct Pending {
-    named: Named,
+    group: RepairGroup,
     lens: u16,
     bytes: Vec<u8>,
 }
 
+/// The receiver's FEC state for one sequence space.
 pub struct Decoder {
-    /// For the [`SLOTS`] numbers before `top`.
+    /// The ring, for the [`SLOTS`] sequence numbers before `top`.
     slots: Box<[Slot]>,
-    /// The first `waiting` are in use.
+    /// Preallocated repairs, of which the first `pending_count` are in use.
     pending: Box<[Pending]>,
-    waiting: usize,
-    /// The first that has not been let go or given up, and the one after the highest. Zero at first.
+    pending_count: usize,
+    /// The first sequence number that has been neither delivered nor given up.
     next: u64,
+    /// One more than the highest sequence number seen, or zero before the first packet.
     top: u64,
-    /// No repair that is yet to come names a packet before this.
+    /// No future repair covers a packet before this one.
     floor: u64,
-    pub tally: Tally,
+    pub counters: DecoderCounters,
 }
 
 impl Decoder {
     pub fn new() -> Self {
-        let slot = |_| Slot { state: State::Forgotten, bytes: Vec::with_capacity(USUAL_LEN) };
-        let named = Named { last: 0, stride: 1, count: 1 };
-        let pending = |_| Pending { named, lens: 0, bytes: Vec::with_capacity(USUAL_LEN) };
+        let slot = |_| Slot { state: SlotState::Unused, bytes: Vec::with_capacity(USUAL_LEN) };
+        let group = RepairGroup { last: 0, stride: 1, count: 1 };
+        let pending = |_| Pending { group, lens: 0, bytes: Vec::with_capacity(USUAL_LEN) };
         Decoder {
             slots: (0..SLOTS).map(slot).collect(),
             pending: (0..MAX_PENDING).map(pending).collect(),
-            waiting: 0,
+            pending_count: 0,
             next: 0,
             top: 0,
             floor: 0,
-            tally: Tally::default(),
+            counters: DecoderCounters::default(),
         }
     }
 
-    /// For a sender that has started afresh. What is held is lost.
+    /// Starts again for a sender that has restarted. Held packets are lost.
     pub fn reset(&mut self) {
-        self.tally.unrepaired += self.top - self.next;
-        self.slots.iter_mut().for_each(|slot| slot.state = State::Forgotten);
-        self.waiting = 0;
+        self.counters.unrepaired += self.top - self.next;
+        self.slots.iter_mut().for_each(|slot| slot.state = SlotState::Unused);
+        self.pending_count = 0;
         self.next = 0;
         self.top = 0;
         self.floor = 0;
@@ -105,13 +114,13 @@ impl Decoder {
     }
 
     #[inline]
-    fn state(&self, number: u64) -> State {
+    fn state(&self, number: u64) -> SlotState {
         self.slots[(number % SLOTS) as usize].state
     }
 
-    /// The whole number that ends in `low`. The ring then reaches that far.
+    /// Extends `low` to a 64-bit sequence number, and advances the ring to include it.
     #[inline]
-    fn reach(&mut self, low: u32, back: u64, now: Time, out: &mut impl Outlet) -> u64 {
+    fn advance_to(&mut self, low: u32, back: u64, now: Time, out: &mut impl PacketSink) -> u64 {
         if self.top == 0 {
             self.top = (2 << 32 | u64::from(low)) - back;
             self.next = self.top;
@@ -122,30 +131,32 @@ impl Decoder {
             self.make_room(number + 1 - SLOTS, out);
         }
         while self.top <= number {
-            self.slot(self.top).state = State::Missing(now);
+            self.slot(self.top).state = SlotState::Missing(now);
             self.top += 1;
-            self.tally.expected += 1;
+            self.counters.expected += 1;
         }
         number
     }
 
+    /// Releases or gives up everything before `first`, because the ring is about to overwrite it.
     #[cold]
-    fn make_room(&mut self, first: u64, out: &mut impl Outlet) {
+    fn make_room(&mut self, first: u64, out: &mut impl PacketSink) {
         for number in self.next..self.top.min(first) {
             let slot = self.slot(number);
-            if slot.state == State::Kept && out(&slot.bytes) {
-                slot.state = State::Passed
+            if slot.state == SlotState::Buffered && out(&slot.bytes) {
+                slot.state = SlotState::Delivered
             } else {
-                self.tally.unrepaired += 1
+                self.counters.unrepaired += 1
             }
         }
         let unseen = first.saturating_sub(self.top);
-        self.tally.expected += unseen;
-        self.tally.unrepaired += unseen;
+        self.counters.expected += unseen;
+        self.counters.unrepaired += unseen;
         self.next = first;
         self.top += unseen;
     }
 
+    /// Handles a data packet.
     #[inline]
     pub fn packet(
         &mut self,
@@ -153,68 +164,70 @@ impl Decoder {
         back: u16,
         bytes: &[u8],
         now: Time,
-        out: &mut impl Outlet,
+        out: &mut impl PacketSink,
     ) -> Verdict {
         let is_protected = back != UNPROTECTED;
         let top = self.top;
         let back = if is_protected { back.into() } else { 0 };
-        let number = self.reach(low, back, now, out);
+        let number = self.advance_to(low, back, now, out);
         self.floor = self.floor.max(number - back);
-        self.tally.arrived += 1;
+        self.counters.arrived += 1;
         if number + SLOTS < self.top {
             return Verdict::Pass;
         }
-        // Gaps that nothing can fill any more need not make this one wait.
-        while self.next < number && self.is_hopeless(self.next) {
+        // Skip the gaps that no repair can fill any more, so that this packet need not wait.
+        while self.next < number && self.is_unrecoverable(self.next) {
             self.next += 1;
-            self.tally.unrepaired += 1;
+            self.counters.unrepaired += 1;
         }
         let next = self.next;
         let slot = self.slot(number);
         let verdict = match slot.state {
-            State::Missing(_) if number > next => Verdict::Held,
-            State::Missing(_) => Verdict::Pass,
-            State::Kept if number < next => Verdict::Pass,
-            // It is from before the first that we saw.
-            State::Forgotten => return Verdict::Pass,
-            State::Kept | State::Passed | State::Spent => return Verdict::Duplicate,
+            SlotState::Missing(_) if number > next => Verdict::Held,
+            SlotState::Missing(_) => Verdict::Pass,
+            SlotState::Buffered if number < next => Verdict::Pass,
+            // The packet is older than the first one that we saw.
+            SlotState::Unused => return Verdict::Pass,
+            SlotState::Buffered | SlotState::Delivered | SlotState::Recycled => {
+                return Verdict::Duplicate;
+            }
         };
         slot.state = match (&verdict, is_protected) {
-            (Verdict::Held, _) => State::Kept,
-            (_, true) => State::Passed,
-            (_, false) => State::Forgotten,
+            (Verdict::Held, _) => SlotState::Buffered,
+            (_, true) => SlotState::Delivered,
+            (_, false) => SlotState::Unused,
         };
-        if slot.state != State::Forgotten {
-            self.keep(number, bytes);
+        if slot.state != SlotState::Unused {
+            self.store(number, bytes);
         }
         self.next += u64::from(number == next);
-        self.tally.held += u64::from(verdict == Verdict::Held);
-        if number < top && self.waiting > 0 {
+        self.counters.held += u64::from(verdict == Verdict::Held);
+        if number < top && self.pending_count > 0 {
             self.solve();
         }
         verdict
     }
 
-    /// Takes the buffer of a packet that no repair wants any more, since the whole ring is larger
-    /// than a core's cache.
+    /// Copies a packet into the ring. It reuses the buffer of a packet that no repair needs any
+    /// more, which is still in the CPU's cache, whereas the whole ring would not fit there.
     #[inline]
-    fn keep(&mut self, number: u64, bytes: &[u8]) {
+    fn store(&mut self, number: u64, bytes: &[u8]) {
         let old = self.floor - LATE - 1;
-        if self.state(old) == State::Passed
+        if self.state(old) == SlotState::Delivered
             && old + SLOTS >= self.top
-            && self.pending[..self.waiting].iter().all(|it| it.named.first() > old)
+            && self.pending[..self.pending_count].iter().all(|it| it.group.first() > old)
             && let Ok([old, new]) =
                 self.slots.get_disjoint_mut([old, number].map(|it| (it % SLOTS) as usize))
         {
             std::mem::swap(&mut old.bytes, &mut new.bytes);
-            old.state = State::Spent;
+            old.state = SlotState::Recycled;
         }
         let kept = &mut self.slot(number).bytes;
         kept.clear();
         kept.extend_from_slice(bytes);
     }
 
-    /// False if no encoder could have made it.
+    /// Handles a repair. Returns false if no encoder could have made it.
     #[inline]
     pub fn repair(
         &mut self,
@@ -223,22 +236,22 @@ impl Decoder {
         lens: u16,
         bytes: &[u8],
         now: Time,
-        out: &mut impl Outlet,
+        out: &mut impl PacketSink,
     ) -> bool {
         let back = u64::from(count.saturating_sub(1)) * u64::from(stride);
         if stride == 0 || !(1..=MAX_PACKETS).contains(&count.into()) || back >= SLOTS {
             return false;
         }
-        let named = Named { last: self.reach(low, back, now, out), stride, count };
-        if self.lacking(named).is_some() {
-            if self.waiting == MAX_PENDING {
-                let oldest = (0..MAX_PENDING).min_by_key(|&at| self.pending[at].named.last);
+        let group = RepairGroup { last: self.advance_to(low, back, now, out), stride, count };
+        if self.missing_in(group).is_some() {
+            if self.pending_count == MAX_PENDING {
+                let oldest = (0..MAX_PENDING).min_by_key(|&at| self.pending[at].group.last);
                 self.retire(oldest.unwrap_or(0));
             }
-            let pending = &mut self.pending[self.waiting];
-            pending.named = named;
+            let pending = &mut self.pending[self.pending_count];
+            pending.group = group;
             pending.lens = lens;
-            self.waiting += 1;
+            self.pending_count += 1;
             pending.bytes.clear();
             pending.bytes.extend_from_slice(bytes);
             self.solve();
@@ -246,30 +259,34 @@ impl Decoder {
         true
     }
 
-    /// The last packet that a repair lacks, and how many it lacks. `None` if it is of no use.
+    /// The last missing packet of a group, and how many are missing. Returns `None` if the repair
+    /// is of no use.
     #[inline]
-    fn lacking(&self, named: Named) -> Option<(u64, usize)> {
-        if named.first() + SLOTS < self.top {
+    fn missing_in(&self, group: RepairGroup) -> Option<(u64, usize)> {
+        if group.first() + SLOTS < self.top {
             return None;
         }
-        let mut missing = named.numbers().filter(|&it| matches!(self.state(it), State::Missing(_)));
+        let mut missing =
+            group.numbers().filter(|&it| matches!(self.state(it), SlotState::Missing(_)));
         let last = missing.next()?;
-        let is_whole =
-            named.numbers().all(|it| !matches!(self.state(it), State::Spent | State::Forgotten));
+        let is_whole = group
+            .numbers()
+            .all(|it| !matches!(self.state(it), SlotState::Recycled | SlotState::Unused));
         is_whole.then(|| (last, 1 + missing.count()))
     }
 
     fn retire(&mut self, index: usize) {
-        self.waiting -= 1;
-        self.pending.swap(index, self.waiting);
+        self.pending_count -= 1;
+        self.pending.swap(index, self.pending_count);
     }
 
-    /// Each packet that comes out may complete another repair, so the search then begins again.
+    /// Applies every pending repair that lacks exactly one packet. Each recovered packet may
+    /// complete another repair, so the search then starts again.
     #[cold]
     fn solve(&mut self) {
         let mut index = 0;
-        while index < self.waiting {
-            match self.lacking(self.pending[index].named) {
+        while index < self.pending_count {
+            match self.missing_in(self.pending[index].group) {
                 Some((number, 1)) => {
                     self.recover(index, number);
                     self.retire(index);
@@ -281,40 +298,51 @@ impl Decoder {
         }
     }
 
+    /// XORs the group's other packets into the repair, which leaves the missing packet.
     fn recover(&mut self, index: usize, number: u64) {
-        let Pending { named, lens, bytes } = &mut self.pending[index];
-        let others = named.numbers().filter(|&it| it != number);
+        let Pending { group, lens, bytes } = &mut self.pending[index];
+        let others = group.numbers().filter(|&it| it != number);
         let others = others.map(|it| &self.slots[(it % SLOTS) as usize].bytes[..]);
         let len = others.clone().fold(*lens, |lens, other| lens ^ other.len() as u16);
         if usize::from(len) <= bytes.len() {
             bytes.truncate(len.into());
-            add_into(bytes, others);
+            xor_into(bytes, others);
             let slot = &mut self.slots[(number % SLOTS) as usize];
             std::mem::swap(&mut slot.bytes, bytes);
-            slot.state = State::Kept;
-            self.tally.repaired += u64::from(number >= self.next);
+            slot.state = SlotState::Buffered;
+            self.counters.repaired += u64::from(number >= self.next);
         }
     }
 
-    fn is_hopeless(&self, number: u64) -> bool {
-        let names_it =
-            |it: &Pending| it.named.last >= self.floor && it.named.numbers().any(|it| it == number);
+    /// Whether the packet is missing, and no pending or future repair can recover it.
+    fn is_unrecoverable(&self, number: u64) -> bool {
+        let covers_it =
+            |it: &Pending| it.group.last >= self.floor && it.group.numbers().any(|it| it == number);
         number < self.floor
-            && matches!(self.state(number), State::Missing(_))
-            && !self.pending[..self.waiting].iter().any(names_it)
+            && matches!(self.state(number), SlotState::Missing(_))
+            && !self.pending[..self.pending_count].iter().any(covers_it)
     }
 
-    /// Lets go of what is in order, or has waited for `hold`. Returns when to do so again.
+    /// Releases the packets that are in order, and skips gaps older than `hold`. Returns when to
+    /// call again.
     #[inline]
-    pub fn release(&mut self, now: Time, hold: Duration, out: &mut impl Outlet) -> Option<Time> {
+    pub fn release(
+        &mut self,
+        now: Time,
+        hold: Duration,
+        out: &mut impl PacketSink,
+    ) -> Option<Time> {
         while self.next < self.top {
-            match self.state(self.next) {
-                State::Missing(since) if now < since + hold && !self.is_hopeless(self.next) => {
+            if let SlotState::Missing(since) = self.state(self.next) {
+                if now < since + hold && !self.is_unrecoverable(self.next) {
                     return Some(since + hold);
                 }
-                State::Missing(_) => self.tally.unrepaired += 1,
-                _ if out(&self.slot(self.next).bytes) => self.slot(self.next).state = State::Passed,
-                _ => return Some(now),
+                self.counters.unrepaired += 1;
+            } else if out(&self.slot(self.next).bytes) {
+                self.slot(self.next).state = SlotState::Delivered;
+            } else {
+                // The sink is full, so the caller should try again at once.
+                return Some(now);
             }
             self.next += 1;
         }
@@ -340,7 +368,7 @@ mod tests {
         decoder.packet(number, back, &bytes(number), Time::default(), &mut |_: &[u8]| false)
     }
 
-    /// Has had the packets before [`LAST`], but for the `lost` one.
+    /// A decoder that has received the packets before [`LAST`], except for `lost`.
     fn decoder(lost: Option<u32>) -> Decoder {
         let mut decoder = Decoder::new();
         (0..LAST).filter(|&it| Some(it) != lost).for_each(|it| _ = arrive(&mut decoder, it));
@@ -348,12 +376,12 @@ mod tests {
     }
 
     fn repair(decoder: &mut Decoder) {
-        let named = (0..8).map(|step| u32::from_be_bytes(bytes(LAST - 41 * step)));
-        let sum = named.fold(0, |sum, it| sum ^ it).to_be_bytes();
+        let group = (0..8).map(|step| u32::from_be_bytes(bytes(LAST - 41 * step)));
+        let sum = group.fold(0, |sum, it| sum ^ it).to_be_bytes();
         assert!(decoder.repair(LAST, SHAPE, 0, &sum, Time::default(), &mut |_: &[u8]| false));
     }
 
-    /// What comes out, without giving up on any gap that could be mended.
+    /// The packets that come out without giving up on a gap that could still be repaired.
     fn released(decoder: &mut Decoder) -> Vec<Vec<u8>> {
         let mut all = Vec::new();
         decoder.release(Time::default(), Duration::from_secs(1), &mut |packet: &[u8]| {
@@ -369,8 +397,12 @@ mod tests {
             let mut decoder = decoder(None);
             (1..=overtaken).for_each(|it| _ = arrive(&mut decoder, LAST + it));
             repair(&mut decoder);
-            let expected = (LAST..=LAST + overtaken).filter(|_| overtaken <= 128).map(bytes);
-            assert_eq!(released(&mut decoder), expected.collect::<Vec<_>>(), "{overtaken}");
+            let expected: Vec<_> = if overtaken <= 128 {
+                (LAST..=LAST + overtaken).map(bytes).collect()
+            } else {
+                Vec::new()
+            };
+            assert_eq!(released(&mut decoder), expected, "{overtaken}");
         }
     }
 

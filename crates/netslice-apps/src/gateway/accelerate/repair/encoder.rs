@@ -1,23 +1,25 @@
-//! Numbering packets, and making their repairs.
+//! The FEC encoder: numbers the packets of one sequence space, and makes their repairs.
 //!
-//! A layer's repair is due at every *r*-th packet, and names that and the *r* − 1 before it in its
-//! bin. The interleave has no factor in common with *r*, so the bins fill in turn, evenly spaced, and
-//! each packet is in one repair of each layer.
+//! With a code of *r* packets, each layer sends a repair at every *r*-th packet. The repair covers
+//! that packet and the *r* − 1 before it at the layer's stride. The stride is coprime to *r*, so
+//! the repairs are evenly spaced, and each packet is in exactly one repair of each layer.
 
-use super::{Named, USUAL_LEN, add_into};
+use super::{RepairGroup, USUAL_LEN, xor_into};
 use crate::gateway::accelerate::format::UNPROTECTED;
 use netslice::Time;
 use std::time::Duration;
 
-/// The layers' interleaves. A slow flow gets narrower ones, or its repairs would come after the hold.
+/// The strides of the four layers, from the widest set to the narrowest. A slow flow gets a
+/// narrower set, so that its repairs arrive within the receiver's hold time.
 const INTERLEAVES: [[u8; 4]; 4] = [[1, 19, 41, 11], [1, 9, 19, 5], [1, 5, 9, 3], [1, 2, 3, 5]];
-const PACE_PACKETS: u64 = 128;
-/// After a pause this long, the bins are sent as they are.
+/// The packet rate is measured over this many packets.
+const GAP_SAMPLE_PACKETS: u64 = 128;
+/// After a pause this long, the partial groups are flushed.
 const PAUSE: Duration = Duration::from_millis(10);
-/// Far from zero, so that counting back from it cannot wrap.
+/// The first sequence number. It is far from zero, so that counting back from it cannot underflow.
 const FIRST: u64 = 1 << 32;
 
-/// One repair in each layer for every so many packets.
+/// An FEC code: each of `layers` sends one repair for every `packets` data packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Code {
     pub packets: u8,
@@ -31,50 +33,59 @@ impl Code {
         Code { packets, layers }
     }
 
+    /// For each layer, the first stride from its interleave on that is coprime to `packets` and
+    /// unused.
     fn strides(self, interleaves: [u8; 4]) -> [u8; 4] {
-        let fits = |stride: u8| {
+        let is_coprime = |stride: u8| {
             (2..=self.packets)
                 .all(|it| !stride.is_multiple_of(it) || !self.packets.is_multiple_of(it))
         };
         let mut strides = [0; 4];
         for layer in 0..self.layers.into() {
-            let free = (interleaves[layer]..u8::MAX).find(|it| fits(*it) && !strides.contains(it));
+            let free =
+                (interleaves[layer]..u8::MAX).find(|it| is_coprime(*it) && !strides.contains(it));
             strides[layer] = free.unwrap_or(1);
         }
         strides
     }
 
-    /// How far back a repair reaches.
+    /// How many packets back a repair with this stride reaches.
     fn reach(self, stride: u8) -> u64 {
         u64::from(self.packets.saturating_sub(1)) * u64::from(stride)
     }
 
+    /// How many packets back the widest layer reaches.
     fn span(self, interleaves: [u8; 4]) -> u64 {
         self.reach(self.strides(interleaves).into_iter().max().unwrap_or(0))
     }
 }
 
+/// The sender's FEC state for one sequence space.
 pub struct Encoder {
-    /// The latest packets, by their numbers.
+    /// Copies of the latest packets, indexed by sequence number.
     ring: Box<[Vec<u8>]>,
     next: u64,
-    /// No repair will name a packet before this one.
+    /// No future repair covers a packet before this one.
     floor: u64,
     code: Code,
     strides: [u8; 4],
     span: u64,
-    /// The place of the last packet in its group of *r*, and of each layer's repair.
+    /// The number of packets so far, modulo *r*.
     phase: u8,
+    /// The phase at which each layer's repair is due. They are staggered, to avoid bursts.
     phases: [u8; 4],
     hold: Duration,
-    /// The time between packets, and when it was last taken.
-    pace: (Duration, Time),
-    /// When the last packet left, and the first that has no repair in the first layer.
-    left_at: [Time; 2],
+    /// The mean time between packets, and when it was last measured.
+    packet_gap: Duration,
+    gap_measured_at: Time,
+    /// When the last packet left.
+    last_left_at: Time,
+    /// When the oldest packet left that no repair of the first layer covers yet.
+    first_left_at: Time,
 }
 
 impl Encoder {
-    /// For codes up to `widest`.
+    /// An encoder with room for any code that reaches no further back than `widest`.
     pub fn new(widest: Code, hold: Duration) -> Self {
         let slots = (widest.span(INTERLEAVES[0]) + 1).next_power_of_two();
         Encoder {
@@ -87,8 +98,10 @@ impl Encoder {
             phase: 0,
             phases: [0; 4],
             hold,
-            pace: Default::default(),
-            left_at: Default::default(),
+            packet_gap: Duration::ZERO,
+            gap_measured_at: Time::default(),
+            last_left_at: Time::default(),
+            first_left_at: Time::default(),
         }
     }
 
@@ -104,7 +117,7 @@ impl Encoder {
 
     fn choose_strides(&mut self) {
         let is_in_time = |&interleaves: &[u8; 4]| {
-            self.pace.0 * self.code.span(interleaves) as u32 <= self.hold * 4 / 5
+            self.packet_gap * self.code.span(interleaves) as u32 <= self.hold * 4 / 5
         };
         let interleaves = INTERLEAVES.into_iter().find(is_in_time).unwrap_or(INTERLEAVES[3]);
         self.strides = self.code.strides(interleaves);
@@ -116,21 +129,24 @@ impl Encoder {
         number as usize & (self.ring.len() - 1)
     }
 
-    /// Takes a packet that leaves at `time`, and returns its number and its `back`.
+    /// Records a packet that leaves at `time`. Returns its sequence number and its header's `back`.
     #[inline]
     pub fn push(&mut self, packet: &[u8], time: Time) -> (u32, u16) {
         let number = self.next;
         let slot = self.slot(self.next);
         self.next += 1;
-        if number.is_multiple_of(PACE_PACKETS) {
-            self.take_pace(number, time);
+        if number.is_multiple_of(GAP_SAMPLE_PACKETS) {
+            self.measure_gap(number, time);
         }
         if self.code.layers == 0 {
             self.floor = self.next;
             return (number as u32, UNPROTECTED);
         }
         let is_first = self.phase == 0 || number == self.floor;
-        self.left_at = [time, if is_first { time } else { self.left_at[1] }];
+        self.last_left_at = time;
+        if is_first {
+            self.first_left_at = time;
+        }
         self.phase = if self.phase + 1 == self.code.packets { 0 } else { self.phase + 1 };
         self.floor = self.floor.max(number - self.span);
         self.ring[slot].clear();
@@ -139,74 +155,82 @@ impl Encoder {
     }
 
     #[cold]
-    fn take_pace(&mut self, number: u64, time: Time) {
-        let passed = if number == FIRST { Duration::ZERO } else { time.since(self.pace.1) };
-        self.pace = (passed.min(self.hold * 1000) / PACE_PACKETS as u32, time);
+    fn measure_gap(&mut self, number: u64, time: Time) {
+        let passed =
+            if number == FIRST { Duration::ZERO } else { time.since(self.gap_measured_at) };
+        self.packet_gap = passed.min(self.hold * 1000) / GAP_SAMPLE_PACKETS as u32;
+        self.gap_measured_at = time;
         self.choose_strides();
     }
 
-    /// The repair of one layer that is due after the last packet.
+    /// The group for which `layer` owes a repair after the last packet, if any.
     #[inline]
-    pub fn due(&self, layer: usize) -> Option<Named> {
+    pub fn due(&self, layer: usize) -> Option<RepairGroup> {
         let last = self.next - 1;
-        // For a packet on its own, the first layer is enough.
+        // A lone packet needs only the first layer's repair.
         if layer >= self.code.layers.into()
             || self.phases[layer] != self.phase
-            || layer > 0 && last == self.floor
+            || (layer > 0 && last == self.floor)
         {
             return None;
         }
         let stride = self.strides[layer];
         let count = ((last - self.floor) / u64::from(stride) + 1).min(self.code.packets.into());
-        Some(Named { last, stride, count: count as u8 })
+        Some(RepairGroup { last, stride, count: count as u8 })
     }
 
-    /// When to [`flush`](Self::flush).
+    /// When to call [`flush`](Self::flush), if any packets are not fully covered.
     pub fn flush_at(&self) -> Option<Time> {
-        let [last, first] = self.left_at;
-        let waited = if self.phase == 0 { last + PAUSE } else { first + self.hold / 2 };
-        (self.floor < self.next).then(|| waited.min(last + PAUSE))
+        if self.floor >= self.next {
+            return None;
+        }
+        let after_pause = self.last_left_at + PAUSE;
+        if self.phase == 0 {
+            Some(after_pause)
+        } else {
+            Some(after_pause.min(self.first_left_at + self.hold / 2))
+        }
     }
 
-    /// Ends all bins. An outer layer's would be mostly empty, so its packets are spread over as few
-    /// as hold them.
-    pub fn flush(&mut self, mut send: impl FnMut(&Self, Named)) {
+    /// Sends repairs for all partial groups. An outer layer's groups would be mostly empty, so its
+    /// packets are regrouped into as few repairs as can hold them.
+    pub fn flush(&mut self, mut send: impl FnMut(&Self, RepairGroup)) {
         let last = self.next - 1;
-        let open = self.next - self.floor;
-        let tail = open.min(self.phase.into());
+        let uncovered = self.next - self.floor;
+        let tail = uncovered.min(self.phase.into());
         if tail > 0 {
-            send(self, Named { last, stride: 1, count: tail as u8 });
+            send(self, RepairGroup { last, stride: 1, count: tail as u8 });
         }
-        // Each layer has another number of bins, or its repairs would say nothing new.
+        // Each layer needs a different number of groups, or its repairs would be duplicates.
         let mut taken = [1; 4];
         for layer in 1..self.code.layers.into() {
-            let count = open.min(self.code.reach(self.strides[layer]) + 1);
+            let count = uncovered.min(self.code.reach(self.strides[layer]) + 1);
             let mut enough = count.div_ceil(self.code.packets.into())..=count / 2;
-            let Some(bins) = enough.find(|bins| !taken.contains(bins)) else { continue };
-            for bin in 0..bins {
-                let count = (count - bin).div_ceil(bins) as u8;
-                send(self, Named { last: last - bin, stride: bins as u8, count });
+            let Some(groups) = enough.find(|groups| !taken.contains(groups)) else { continue };
+            for offset in 0..groups {
+                let count = (count - offset).div_ceil(groups) as u8;
+                send(self, RepairGroup { last: last - offset, stride: groups as u8, count });
             }
-            taken[layer] = bins;
+            taken[layer] = groups;
         }
         self.floor = self.next;
     }
 
     #[inline]
-    fn packets(&self, named: Named) -> impl Iterator<Item = &[u8]> {
-        named.numbers().map(|number| &self.ring[self.slot(number)][..])
+    fn packets(&self, group: RepairGroup) -> impl Iterator<Item = &[u8]> {
+        group.numbers().map(|number| &self.ring[self.slot(number)][..])
     }
 
     /// The length of a repair, and the XOR of its packets' lengths.
     #[inline]
-    pub fn measure(&self, named: Named) -> (usize, u16) {
-        self.packets(named)
+    pub fn measure(&self, group: RepairGroup) -> (usize, u16) {
+        self.packets(group)
             .fold((0, 0), |(most, lens), it| (most.max(it.len()), lens ^ it.len() as u16))
     }
 
     #[inline]
-    pub fn write(&self, named: Named, repair: &mut [u8]) {
+    pub fn write(&self, group: RepairGroup, repair: &mut [u8]) {
         repair.fill(0);
-        add_into(repair, self.packets(named));
+        xor_into(repair, self.packets(group));
     }
 }

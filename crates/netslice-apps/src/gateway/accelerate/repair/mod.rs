@@ -1,24 +1,30 @@
-//! Loss repair by layered interleaving (Balakrishnan et al., "Maelstrom", NSDI 2008).
+//! FEC by layered interleaving (Balakrishnan et al., "Maelstrom", NSDI 2008).
+//!
+//! A repair is the XOR of a group of packets, and recovers any one of them. Each layer groups
+//! packets at another stride, so that the wider layers recover bursts of loss.
 
 mod decoder;
 mod encoder;
 
-pub use decoder::{Decoder, Outlet, Tally, Verdict};
+pub use decoder::{Decoder, DecoderCounters, PacketSink, Verdict};
 pub use encoder::{Code, Encoder};
 
+/// The most packets that one repair covers.
 pub const MAX_PACKETS: usize = 32;
-/// What a buffer for one packet starts with. It grows for a jumbo frame.
+/// The most layers that a code has.
+pub const MAX_LAYERS: usize = 4;
+/// The initial capacity of a packet buffer, which grows for a jumbo frame.
 const USUAL_LEN: usize = 1536;
 
-/// The packets of one repair.
+/// The packets that one repair covers: `count` sequence numbers, `stride` apart, ending at `last`.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Named {
+pub struct RepairGroup {
     pub last: u64,
     pub stride: u8,
     pub count: u8,
 }
 
-impl Named {
+impl RepairGroup {
     #[inline]
     fn numbers(self) -> impl Iterator<Item = u64> + Clone {
         (0..self.count).map(move |step| self.last - u64::from(step) * u64::from(self.stride))
@@ -29,16 +35,18 @@ impl Named {
     }
 }
 
-/// XORs `packets` into `sum`, as far as that goes. Four of one length take a single pass.
+/// XORs `packets` into `sum`, up to the length of `sum`. Packets are taken four at a time, to save
+/// passes over `sum`.
 #[inline]
-fn add_into<'a>(sum: &mut [u8], packets: impl Iterator<Item = &'a [u8]>) {
+fn xor_into<'a>(sum: &mut [u8], packets: impl Iterator<Item = &'a [u8]>) {
     let add = |sum: &mut [u8], packet: &[u8]| {
         sum.iter_mut().zip(packet).for_each(|(sum, byte)| *sum ^= byte)
     };
     let mut group: [&[u8]; 4] = Default::default();
     let mut count = 0;
     for packet in packets {
-        (group[count], count) = (packet, (count + 1) % group.len());
+        group[count] = packet;
+        count = (count + 1) % group.len();
         if count == 0 {
             let common = group.iter().fold(sum.len(), |least, packet| least.min(packet.len()));
             let (head, tail) = sum.split_at_mut(common);

@@ -4,7 +4,7 @@ use super::ROUTE_PROTOCOL;
 use super::address_set::{AddressSet, is_within};
 use super::detours::{self, Detour};
 use super::plan::{Devices, ProtectionPlan, as_routes};
-use crate::gateway::selectors::LEAST_IPV6_MTU;
+use crate::gateway::inner::LEAST_IPV6_MTU;
 use crate::gateway::settings::{Endpoint, Site};
 use netslice::kernel::{Device, Editor, NextHop, Route, RouteKind};
 use netslice::wire::{Mac, Prefix};

@@ -210,7 +210,8 @@ impl Proxy {
             };
             match &connection.client {
                 Client::Waiting => connection.syn = syn,
-                // The stack would refuse this SYN. The client retries after the old connection ends.
+                // The stack would refuse this SYN. The client retries after the old connection
+                // ends.
                 Client::Established(leg) if !leg.is_alive() => {}
                 // The stack handles both a retransmission and a client that has restarted.
                 _ => self.send_to_stage(&syn),

@@ -1,7 +1,7 @@
 //! The SYNs that the [`Split`](crate::gateway::Split) stage sends to the proxy.
 //!
-//! Each is a whole frame. The stage has replaced the start of its Ethernet header with the side that
-//! it came from (one byte) and its tunnel's mark (four bytes).
+//! Each is a whole frame. The stage has replaced the start of its Ethernet header with the side
+//! that it came from (one byte) and its tunnel's mark (four bytes).
 
 use crate::gateway::WAN;
 use netslice::wire::header::Tcp;

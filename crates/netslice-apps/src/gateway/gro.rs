@@ -1,23 +1,33 @@
-//! Joining a run of TCP segments into the super-frame that would be cut into just those.
+//! Software GRO: merges consecutive decrypted TCP segments into one super-frame, which GSO would
+//! split into exactly those segments again.
 
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Tcp};
 use netslice::wire::{Offload, checksum, protocol};
 use netslice::{Batch, Context, Frame};
 
-const LONGEST: usize = 65_000;
+const MAX_SUPER_FRAME: usize = 65_000;
 
+/// The offsets of the TCP header and of the payload in a frame.
+#[derive(Clone, Copy, PartialEq)]
+struct Offsets {
+    transport: usize,
+    payload: usize,
+}
+
+/// A cheap first test, by the length and the IP protocol field.
 #[inline]
 fn may_be_bulk_tcp(frame: &[u8]) -> bool {
     frame.len() > 256 && frame[if frame[12] == 0x08 { 23 } else { 20 }] == protocol::TCP
 }
 
-/// Where TCP and its payload start, in a frame of data that nothing will fragment.
+/// The offsets of a data segment that can be merged: it has no IP options, cannot be fragmented,
+/// and has only the ACK and PSH flags.
 #[inline]
-fn plain(frame: &Frame) -> Option<(usize, usize)> {
-    let packet = frame
-        .packet()
-        .ok()
-        .filter(|packet| frame.offload().is_none() && !packet.payload().is_empty())?;
+fn mergeable(frame: &Frame) -> Option<Offsets> {
+    let packet = frame.packet().ok()?;
+    if !frame.offload().is_none() || packet.payload().is_empty() {
+        return None;
+    }
     let transport = packet.transport_offset();
     let payload = packet.payload_offset();
     let is_plain = match packet.ipv4() {
@@ -26,23 +36,22 @@ fn plain(frame: &Frame) -> Option<(usize, usize)> {
     };
     let is_data = packet.tcp()?.flags() & !Tcp::PSH == Tcp::ACK
         && payload + packet.payload().len() == frame.len();
-    // The super-frame's checksums are made anew, which must not repair a wrong one.
-    (is_plain && is_data && packet.checksums_are_valid()).then_some((transport, payload))
+    // The checksums are recomputed after merging, which must not repair a wrong one.
+    (is_plain && is_data && packet.checksums_are_valid()).then_some(Offsets { transport, payload })
 }
 
-/// Whether `next` comes right after `last`, and is the same in all that segments share.
+/// Whether `next` continues `last`, with the same values in every field that GSO copies.
 #[inline]
-fn follows(last: &Frame, next: &Frame, (transport, payload): (usize, usize)) -> bool {
-    let [Some(before), Some(after)] =
-        [last, next].map(|frame| Tcp::view(frame.get(transport..payload)?))
-    else {
-        return false;
-    };
+fn follows(last: &Frame, next: &Frame, Offsets { transport, payload }: Offsets) -> bool {
+    let Some(before) = last.get(transport..payload).and_then(Tcp::view) else { return false };
+    let Some(after) = next.get(transport..payload).and_then(Tcp::view) else { return false };
+    // These are the bytes from the EtherType to the TCP ports, without lengths, ID and checksum.
     let ip = if transport == Ethernet::LEN + Ipv4::LEN {
         [12..16, 20..24, 26..38]
     } else {
         [12..18, 20..22, 22..58]
     };
+    // These are the acknowledgement number, data offset, window, urgent pointer and options.
     let tcp =
         [transport + 8..transport + 13, transport + 14..transport + 16, transport + 18..payload];
     before.flags() == Tcp::ACK
@@ -50,29 +59,32 @@ fn follows(last: &Frame, next: &Frame, (transport, payload): (usize, usize)) -> 
         && ip.into_iter().chain(tcp).all(|range| last[range.clone()] == next[range])
 }
 
-/// How many frames at the front make one super-frame, and their layout.
-fn run(frames: &[Frame]) -> Option<(usize, (usize, usize))> {
-    // The cheap test first, since most frames that are not in a run differ in length.
+/// How many of the leading frames can be merged, and their offsets.
+fn leading_run(frames: &[Frame]) -> Option<(usize, Offsets)> {
+    // The lengths are compared first, since that rules out most frames cheaply.
     let [first, second, ..] = frames else { return None };
-    let layout =
-        (second.len() <= first.len() && may_be_bulk_tcp(first)).then(|| plain(first))??;
+    if second.len() > first.len() || !may_be_bulk_tcp(first) {
+        return None;
+    }
+    let offsets = mergeable(first)?;
     let continues = |pair: &&[Frame]| {
         pair[0].len() == first.len()
             && pair[1].len() <= first.len()
-            && follows(&pair[0], &pair[1], layout)
-            && plain(&pair[1]) == Some(layout)
+            && follows(&pair[0], &pair[1], offsets)
+            && mergeable(&pair[1]) == Some(offsets)
     };
     let more = frames
         .windows(2)
-        .take((LONGEST / first.len()).saturating_sub(1))
+        .take((MAX_SUPER_FRAME / first.len()).saturating_sub(1))
         .take_while(continues)
         .count();
-    (more > 0).then_some((1 + more, layout))
+    (more > 0).then_some((1 + more, offsets))
 }
 
-fn join(
+/// Copies `segments` into one super-frame with a partial checksum.
+fn merge(
     segments: &[Frame],
-    (transport, payload): (usize, usize),
+    Offsets { transport, payload }: Offsets,
     cx: &mut Context,
 ) -> Option<Frame> {
     let first = segments.first()?;
@@ -81,12 +93,11 @@ fn join(
     let len = payload + segments.iter().map(|frame| frame.len() - payload).sum::<usize>();
     let mut whole = cx.alloc_like(first, len)?;
     whole[..payload].copy_from_slice(&first[..payload]);
-    whole[payload..]
-        .chunks_mut(size)
-        .zip(segments)
-        .for_each(|(to, from)| to.copy_from_slice(&from[payload..]));
+    for (to, from) in whole[payload..].chunks_mut(size).zip(segments) {
+        to.copy_from_slice(&from[payload..]);
+    }
     let (header, body) = whole[Ethernet::LEN..].split_at_mut(transport - Ethernet::LEN);
-    let addresses = if let Some(ip) = Ipv6::view_mut(header) {
+    let (source, destination) = if let Some(ip) = Ipv6::view_mut(header) {
         ip.set_payload_len(body.len() as u16);
         header[8..].split_at(16)
     } else {
@@ -95,7 +106,7 @@ fn join(
         ip.set_checksum(!checksum::sum(ip.bytes()));
         header[12..].split_at(4)
     };
-    let pseudo = checksum::pseudo_header(addresses.0, addresses.1, protocol::TCP, body.len());
+    let pseudo = checksum::pseudo_header(source, destination, protocol::TCP, body.len());
     Tcp::view_mut(body)?.set_flags(last[transport + 13]).set_checksum(pseudo);
     whole.set_offload(
         Offload::unfinished(transport as u16, Tcp::CHECKSUM_AT as u16)
@@ -104,16 +115,16 @@ fn join(
     Some(whole)
 }
 
-/// `spare` is empty, and is left so.
+/// Merges the runs in `batch`. `spare` is scratch space, which must be empty and is left empty.
 pub fn coalesce(batch: &mut Batch, spare: &mut Batch, cx: &mut Context) {
     if !batch.iter().any(|frame| may_be_bulk_tcp(frame)) {
         return;
     }
     let mut frames = batch.drain();
     while !frames.as_slice().is_empty() {
-        let found = run(frames.as_slice());
+        let found = leading_run(frames.as_slice());
         let count = found.map_or(1, |(count, _)| count);
-        match found.and_then(|(count, layout)| join(&frames.as_slice()[..count], layout, cx)) {
+        match found.and_then(|(count, offsets)| merge(&frames.as_slice()[..count], offsets, cx)) {
             Some(whole) => {
                 frames.by_ref().take(count).for_each(|segment| cx.consume(segment));
                 spare.push(whole);

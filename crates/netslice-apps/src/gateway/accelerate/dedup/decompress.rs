@@ -1,29 +1,31 @@
-//! Putting back what was left out.
+//! The receiver's side of deduplication: resolves references, and reports what the log has.
 
-use super::log::{BLOCK, Log};
-use super::{Budget, HAS_COPIES, HEADER, POSITION_BITS, Reference};
+use super::log::{BLOCK, ByteLog};
+use super::{HAS_REFERENCES, HEADER, POSITION_BITS, Reference, SweepBudget};
 use netslice::wire::header::Ethernet;
 use netslice::{Context, Frame};
 use std::ops::Range;
 
-/// How many reports tell of each block, since reports get lost too.
+/// Each block is acknowledged in this many reports, since reports can be lost too.
 const REPEATS: usize = 4;
 const MAX_RUNS: usize = 96;
 
-pub struct Expander {
-    log: Log,
-    jumps: Budget,
-    /// The latest bytes that came without a gap.
+/// The receiver's log for one tunnel.
+pub struct Decompressor {
+    log: ByteLog,
+    /// Limits the work that jumps in the sender's position can cause.
+    jumps: SweepBudget,
+    /// The positions of the latest bytes that arrived without a gap.
     run: Range<u64>,
-    /// The log's top at the last few reports.
+    /// The log's top at each of the last few reports, oldest first.
     reported: [u64; REPEATS],
 }
 
-impl Expander {
+impl Decompressor {
     pub fn new(size: u64) -> Self {
-        Expander {
-            log: Log::new(size),
-            jumps: Budget::new(size),
+        Decompressor {
+            log: ByteLog::new(size),
+            jumps: SweepBudget::new(size),
             run: 0..0,
             reported: [0; REPEATS],
         }
@@ -35,11 +37,13 @@ impl Expander {
         self.reported = [0; REPEATS];
     }
 
-    pub fn has_news(&self) -> bool {
+    /// Whether some bytes have not been in all their reports yet.
+    pub fn has_unreported(&self) -> bool {
         self.reported[0] < self.log.top()
     }
 
-    /// Appends a position, and then for each run the blocks before it and in it.
+    /// Appends the acknowledgements: a position, and then for each run the number of absent blocks
+    /// before it and of present blocks in it.
     pub fn report(&mut self, out: &mut Vec<u8>) {
         let mut end = self.reported[0].max(self.log.oldest()) / BLOCK;
         out.extend((end * BLOCK).to_be_bytes());
@@ -51,6 +55,7 @@ impl Expander {
         self.reported[REPEATS - 1] = self.log.top();
     }
 
+    /// Copies the literal bytes and the referenced bytes into a new frame.
     fn rebuild(
         &self,
         frame: &Frame,
@@ -61,15 +66,16 @@ impl Expander {
         let (table, mut literal) =
             rest.split_at_checked(usize::from(count) * Reference::LEN).ok_or("malformed")?;
         let references = table.as_chunks().0.iter().map(Reference::from_bytes);
-        let (skipped, copied) =
-            references.clone().fold((0, 0), |(skip, len), it| (skip + it.skip, len + it.len));
-        let source = |it: Reference| {
-            Some(self.log.after(position.checked_sub(it.distance)?, it.len))
-                .filter(|bytes| bytes.len() == it.len)
+        let skipped: usize = references.clone().map(|reference| reference.skip).sum();
+        let copied: usize = references.clone().map(|reference| reference.len).sum();
+        let source = |reference: Reference| {
+            Some(self.log.after(position.checked_sub(reference.distance)?, reference.len))
+                .filter(|bytes| bytes.len() == reference.len)
         };
         if skipped > literal.len() || literal.len() + copied > 0xffff {
             return Err("malformed");
-        } else if !references.clone().all(|it| source(it).is_some()) {
+        }
+        if !references.clone().all(|reference| source(reference).is_some()) {
             return Err("not_cached");
         }
         let mut whole =
@@ -87,8 +93,8 @@ impl Expander {
         Ok(whole)
     }
 
-    /// Leaves the packet behind an Ethernet header that is yet to be written.
-    pub fn expand(&mut self, frame: &mut Frame, cx: &mut Context) -> Result<(), &'static str> {
+    /// Restores the packet and logs its payload. The caller still has to write the Ethernet header.
+    pub fn decompress(&mut self, frame: &mut Frame, cx: &mut Context) -> Result<(), &'static str> {
         let word = frame[Ethernet::LEN..]
             .first_chunk()
             .copied()
@@ -96,7 +102,7 @@ impl Expander {
             .ok_or("malformed")?;
         let position = word & ((1 << POSITION_BITS) - 1);
         let headers = 4 * (word >> POSITION_BITS & 63) as usize;
-        if word & HAS_COPIES == 0 {
+        if word & HAS_REFERENCES == 0 {
             frame.trim_front(HEADER);
         } else {
             let whole = self.rebuild(frame, position, cx)?;
@@ -106,7 +112,7 @@ impl Expander {
         let end = position + payload.len() as u64;
         let skipped = position.saturating_sub(self.log.top());
         if skipped > 0 && !self.jumps.spend(skipped, cx.now()) {
-            // The packet is whole. Only later ones cannot refer to it.
+            // The packet is still delivered, but later packets cannot refer to it.
             cx.count("not_logged", 1);
             return Ok(());
         }

@@ -1,54 +1,60 @@
-//! When each packet of a tunnel may leave. All replicas share one timetable, without a lock.
+//! Paces a tunnel by giving each packet an earliest departure time. All replicas share one
+//! schedule, without a lock.
 
 use netslice::Time;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-/// After a pause, this much of the rate may leave at once.
+/// After a pause, this many nanoseconds' worth of packets may leave at once.
 const BURST: u64 = 500_000;
 
-/// In nanoseconds.
+/// A tunnel's schedule. All values are in nanoseconds.
 #[derive(Default)]
-pub struct Pace {
-    /// For 1,024 bytes. Zero is no limit.
+pub struct Pacer {
+    /// The time that 1,024 bytes take, or zero for no limit.
     cost: AtomicU64,
+    /// The longest that a packet may wait.
     queue: AtomicU64,
+    /// When the packets that are scheduled so far will have left.
     free_at: AtomicU64,
 }
 
-impl Pace {
+impl Pacer {
     pub fn set(&self, bytes_per_second: Option<f64>, queue: Duration) {
         self.cost.store(bytes_per_second.map_or(0, |rate| (1024e9 / rate) as u64), Relaxed);
         self.queue.store(queue.as_nanos() as u64, Relaxed);
     }
 
+    /// Starts scheduling a run of packets.
     #[inline]
-    pub fn book(&self, now: Time) -> Booking<'_> {
+    pub fn schedule(&self, now: Time) -> Schedule<'_> {
         let now = now.as_nanos();
         let cost = self.cost.load(Relaxed);
         let start = self.free_at.load(Relaxed).max(now.saturating_sub(BURST));
-        Booking { pace: self, now, start, spent: 0, cost, latest: now + self.queue.load(Relaxed) }
+        Schedule { pacer: self, now, start, spent: 0, cost, latest: now + self.queue.load(Relaxed) }
     }
 }
 
-/// The times of one run of packets. They are taken from the timetable when it is dropped.
-pub struct Booking<'pace> {
-    pace: &'pace Pace,
+/// The departure times of one run of packets. Dropping it adds the run to the shared schedule.
+pub struct Schedule<'pacer> {
+    pacer: &'pacer Pacer,
     now: u64,
     start: u64,
-    /// Times 1,024.
+    /// The time that the run takes so far, in 1/1024 ns.
     spent: u64,
     cost: u64,
+    /// The latest departure time that the queue allows.
     latest: u64,
 }
 
-impl Booking<'_> {
+impl Schedule<'_> {
     /// When the next packet would leave.
     #[inline]
     pub fn time(&self) -> Time {
         Time::from_nanos(self.now.max(self.start + self.spent / 1024))
     }
 
+    /// Whether the next packet would wait longer than the queue allows.
     #[inline]
     pub fn is_full(&self) -> bool {
         self.time().as_nanos() > self.latest
@@ -64,12 +70,12 @@ impl Booking<'_> {
     }
 }
 
-impl Drop for Booking<'_> {
+impl Drop for Schedule<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.spent > 0 {
-            self.pace.free_at.fetch_max(self.start, Relaxed);
-            self.pace.free_at.fetch_add(self.spent.div_ceil(1024), Relaxed);
+            self.pacer.free_at.fetch_max(self.start, Relaxed);
+            self.pacer.free_at.fetch_add(self.spent.div_ceil(1024), Relaxed);
         }
     }
 }

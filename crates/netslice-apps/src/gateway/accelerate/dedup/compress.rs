@@ -1,21 +1,25 @@
-//! Finding what has been sent before.
+//! The sender's side of deduplication: finds bytes that were sent before.
+//!
+//! A Gear rolling hash picks anchors by content. An index maps each anchor to its place in the log,
+//! and a match is then extended byte by byte in both directions.
 
-use super::log::{BLOCK, Log};
-use super::{Budget, HAS_COPIES, HEADER, MARK, MAX_HEADERS, POSITION_BITS, Reference};
+use super::log::{BLOCK, ByteLog};
+use super::{HAS_REFERENCES, HEADER, MARK, MAX_HEADERS, POSITION_BITS, Reference, SweepBudget};
 use crate::common::mix::mix;
 use netslice::wire::header::Ethernet;
 use netslice::{Frame, Time, cache};
 
 const LEAST_PAYLOAD: usize = 64;
-/// The rolling hash forgets a byte after this many.
+/// The window of the rolling hash, and the shortest match that is used.
 const WINDOW: usize = 32;
-/// One place in 128 has a hash below this.
+/// A window whose hash is below this is an anchor, which is one in 128.
 const ANCHOR: u64 = 1 << 57;
 const MAX_REFERENCES: usize = 255;
-/// An entry of the index has the low bits of a position, and bits of the hash above them.
+/// An index entry has this many low bits of a position. Its other bits are a tag from the hash.
 const ENTRY_BITS: u32 = 40;
 const ENTRY_POSITION: u64 = (1 << ENTRY_BITS) - 1;
 
+/// A pseudo-random word for each byte value.
 static GEAR: [u64; 256] = {
     let mut gear = [0; 256];
     let mut byte = 0;
@@ -26,7 +30,7 @@ static GEAR: [u64; 256] = {
     gear
 };
 
-/// A window whose hash was picked.
+/// A window that the hash has picked: its end in the payload, and its slot and tag in the index.
 #[derive(Clone, Copy)]
 struct Anchor {
     end: usize,
@@ -34,35 +38,38 @@ struct Anchor {
     tag: u64,
 }
 
-pub struct Shrinker {
-    log: Log,
-    runs: Budget,
+/// The sender's log and index for one tunnel.
+pub struct Compressor {
+    log: ByteLog,
+    /// Limits the work that the runs in the receiver's reports can cause.
+    runs: SweepBudget,
     index: Box<[u64]>,
-    /// The position after the last that the receiver has reported.
+    /// The end of the last run that the receiver has acknowledged.
     reported: u64,
-    /// Where the next payload is, if it goes on as the last one did.
+    /// The position of the next payload's match, if it continues the previous packet's.
     expected: Option<u64>,
     anchors: Vec<Anchor>,
-    /// With each one's start in the payload.
+    /// The current packet's references, each with its start in the payload.
     references: Vec<(usize, Reference)>,
     body: Vec<u8>,
 }
 
-fn common_start(a: &[u8], b: &[u8]) -> usize {
+/// The length of the common prefix, compared 32 bytes at a time where possible.
+fn common_prefix(a: &[u8], b: &[u8]) -> usize {
     let words = a.as_chunks::<32>().0.iter().zip(b.as_chunks::<32>().0);
     let whole = 32 * words.take_while(|(a, b)| a == b).count();
     whole + a[whole..].iter().zip(&b[whole..]).take_while(|(a, b)| a == b).count()
 }
 
-fn common_end(a: &[u8], b: &[u8]) -> usize {
+fn common_suffix(a: &[u8], b: &[u8]) -> usize {
     a.iter().rev().zip(b.iter().rev()).take_while(|(a, b)| a == b).count()
 }
 
-impl Shrinker {
+impl Compressor {
     pub fn new(size: u64) -> Self {
-        Shrinker {
-            log: Log::new(size),
-            runs: Budget::new(size),
+        Compressor {
+            log: ByteLog::new(size),
+            runs: SweepBudget::new(size),
             index: cache::table((size / BLOCK).max(1) as usize, || 0),
             reported: 0,
             expected: None,
@@ -72,13 +79,13 @@ impl Shrinker {
         }
     }
 
-    /// The receiver has lost its cache.
+    /// Stops referring to anything, because the receiver has lost its cache.
     pub fn forget(&mut self) {
         self.log.forget();
         self.reported = self.log.top();
     }
 
-    /// Takes the runs of a report.
+    /// Applies the acknowledged runs of a report.
     pub fn confirm(&mut self, runs: &[u8], now: Time) {
         let Some((first, runs)) = runs.split_first_chunk() else { return };
         let mut end = u64::from_be_bytes(*first).min(self.log.top());
@@ -95,32 +102,39 @@ impl Shrinker {
         }
     }
 
-    /// Something is kept in hand, for the receiver may have gone on when a late packet comes.
+    /// The oldest position to refer to. It leaves a margin, since the receiver's log may have moved
+    /// on by the time that a late packet arrives.
     fn oldest(&self) -> u64 {
         (self.log.top() + self.log.size() / 16).saturating_sub(self.log.size())
     }
 
-    /// What is older is indexed again where it recurs, so that it outlasts its first copy.
+    /// Whether `position` is in the newer half of the log. Older bytes are indexed again where they
+    /// recur, so that they outlive their first copy.
     fn is_young(&self, position: u64) -> bool {
         self.log.top().saturating_sub(position) < self.log.size() / 2
     }
 
-    fn done(&self) -> usize {
+    /// The end of the last reference in the payload.
+    fn matched_end(&self) -> usize {
         self.references.last().map_or(0, |(start, reference)| start + reference.len)
     }
 
-    /// Refers to what is the same around `at` in the payload and `position` in the log.
+    /// Adds a reference if the bytes around `at` in the payload match those around `position` in
+    /// the log.
     fn try_match(&mut self, payload: &[u8], at: usize, position: u64) {
-        let (done, Some(room)) = (self.done(), position.checked_sub(self.oldest())) else { return };
-        if at < done || self.references.len() == MAX_REFERENCES {
+        let matched_end = self.matched_end();
+        let Some(room) = position.checked_sub(self.oldest()) else { return };
+        if at < matched_end || self.references.len() == MAX_REFERENCES {
             return;
         }
-        let before = self.log.before(position, (at - done).min(room as usize));
-        let back = common_end(before, &payload[..at]);
-        let len = back + common_start(self.log.after(position, payload.len() - at), &payload[at..]);
+        let before = self.log.before(position, (at - matched_end).min(room as usize));
+        let back = common_suffix(before, &payload[..at]);
+        let len =
+            back + common_prefix(self.log.after(position, payload.len() - at), &payload[at..]);
         if len >= WINDOW {
             let distance = self.log.top() - (position - back as u64);
-            self.references.push((at - back, Reference { skip: at - back - done, len, distance }));
+            self.references
+                .push((at - back, Reference { skip: at - back - matched_end, len, distance }));
         }
     }
 
@@ -142,12 +156,13 @@ impl Shrinker {
                 pick(last, hash);
             }
         }
-        // A run of one byte has a single hash, which is unlikely to be picked.
+        // A payload of one repeated byte has a single hash, which is unlikely to be an anchor.
         if last == 0 {
             pick(payload.len(), hash);
         }
     }
 
+    /// Tries a match at each anchor, and updates the index.
     fn search(&mut self, payload: &[u8]) {
         self.anchors.clear();
         self.pick_anchors(payload);
@@ -156,21 +171,24 @@ impl Shrinker {
             let Anchor { end, slot, tag } = self.anchors[at];
             let entry = self.index[slot];
             let known = top.checked_sub(top.wrapping_sub(entry) & ENTRY_POSITION);
-            if let Some(position) = known.filter(|_| entry & !ENTRY_POSITION == tag) {
+            if entry & !ENTRY_POSITION == tag
+                && let Some(position) = known
+            {
                 self.try_match(payload, end, position);
-                // An entry that the receiver has, or may soon have, is better than a new one.
+                // An entry that the receiver has, or may acknowledge soon, is more useful than a
+                // new one.
                 if self.is_young(position)
                     && (position > self.reported || !self.log.before(position, 1).is_empty())
                 {
                     continue;
                 }
             }
-            self.index[slot] = tag | (top + end as u64) & ENTRY_POSITION;
+            self.index[slot] = tag | ((top + end as u64) & ENTRY_POSITION);
         }
     }
 
-    /// Logs the payload of an IP packet, and leaves out what it can. Returns how many bytes that is.
-    pub fn shrink(&mut self, frame: &mut Frame) -> usize {
+    /// Logs an IP packet's payload, and replaces repeats with references. Returns the bytes saved.
+    pub fn compress(&mut self, frame: &mut Frame) -> usize {
         let start = frame.packet().map_or(0, |packet| packet.payload_offset());
         let headers = start.saturating_sub(Ethernet::LEN).min(MAX_HEADERS) & !3;
         if frame.len() < Ethernet::LEN + headers + LEAST_PAYLOAD || frame.prepend(HEADER).is_err() {
@@ -183,12 +201,17 @@ impl Shrinker {
         if let Some(position) = self.expected {
             self.try_match(payload, 0, position);
         }
-        let is_whole = self.done() == payload.len();
-        if !(is_whole && self.expected.is_some_and(|position| self.is_young(position))) {
+        let is_whole = self.matched_end() == payload.len();
+        let is_young = self.expected.is_some_and(|position| self.is_young(position));
+        if !is_whole || !is_young {
             self.search(payload);
         }
-        let last = self.references.last().filter(|_| self.done() == payload.len());
-        self.expected = last.map(|(_, last)| top - last.distance + last.len as u64);
+        self.expected = match self.references.last() {
+            Some((_, last)) if self.matched_end() == payload.len() => {
+                Some(top - last.distance + last.len as u64)
+            }
+            _ => None,
+        };
         self.log.write(top, payload);
 
         let mut word = MARK | (headers as u64 / 4) << POSITION_BITS | top;
@@ -196,7 +219,7 @@ impl Shrinker {
         if let Some((_, first)) = self.references.first_mut() {
             first.skip += headers;
             self.write_body(packet);
-            word |= HAS_COPIES;
+            word |= HAS_REFERENCES;
             saved = packet.len() - self.body.len();
             frame.truncate(Ethernet::LEN + HEADER + self.body.len());
             frame[Ethernet::LEN + HEADER..].copy_from_slice(&self.body);

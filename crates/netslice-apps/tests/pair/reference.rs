@@ -1,4 +1,5 @@
-//! The first side's handshake once more, written from `docs/gateway-protocol.md`, with any payload.
+//! A second implementation of the initiator, written from `docs/gateway-protocol.md`. It can send
+//! any payload.
 
 use super::{Side, key, path};
 use base64::prelude::*;
@@ -9,10 +10,10 @@ use netslice_apps::esp::{Cipher, Keys, Secret};
 use sha2::{Digest, Sha256};
 use snow::resolvers::{CryptoResolver, DefaultResolver};
 
-pub struct Stranger {
+pub struct ReferencePeer {
     noise: snow::HandshakeState,
     header: Vec<u8>,
-    gate: Vec<u8>,
+    mac_key: Vec<u8>,
 }
 
 fn expand(key: &[u8], info: &[&[u8]], len: usize) -> Vec<u8> {
@@ -26,7 +27,7 @@ pub fn to_second(payload: &[u8]) -> Vec<u8> {
     Builder::udp(path(1).remote, path(0).remote).payload(payload).build()
 }
 
-impl Stranger {
+impl ReferencePeer {
     pub fn new(stamp: u64) -> Self {
         let own = BASE64_STANDARD.decode(key(0).to_text().expose()).unwrap();
         let peer = BASE64_STANDARD.decode(key(1).public().to_string()).unwrap();
@@ -39,10 +40,10 @@ impl Stranger {
         let noise = snow::Builder::new("Noise_IK_25519_ChaChaPoly_SHA256".parse().unwrap());
         let noise = noise.local_private_key(&own).unwrap().remote_public_key(&peer).unwrap();
         let noise = noise.prologue(&header).unwrap().build_initiator().unwrap();
-        Stranger { noise, header, gate: expand(&shared, &[b"netslice gate"], 32) }
+        ReferencePeer { noise, header, mac_key: expand(&shared, &[b"netslice gate"], 32) }
     }
 
-    /// What a gateway would say: its SPI is 0x1100, it has one SA, and it wants UDP.
+    /// A valid payload: SPI 0x1100, one SA, and UDP encapsulation.
     pub fn offer() -> Vec<u8> {
         let mapped = |[a, b, c, d]: [u8; 4]| [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, a, b, c, d];
         let net = |site| Sha256::digest([&mapped([198, site, 0, 0])[..], &[24, 0]].concat());
@@ -63,14 +64,14 @@ impl Stranger {
     pub fn envelope(&self, noise: &[u8]) -> Vec<u8> {
         let body = [&self.header, noise].concat();
         let tag =
-            Hmac::<Sha256>::new_from_slice(&self.gate).unwrap().chain_update(&body).finalize();
+            Hmac::<Sha256>::new_from_slice(&self.mac_key).unwrap().chain_update(&body).finalize();
         [&body, &tag.into_bytes()[..16]].concat()
     }
 
     /// Sends `noise` in its envelope, and returns the datagrams that come back.
     pub fn call(&self, noise: &[u8], second: &mut Side, now: Time) -> Vec<Vec<u8>> {
         second.open(&to_second(&self.envelope(noise)));
-        second.control.turn(now);
+        second.control.poll(now);
         second.protect.advance(std::time::Duration::from_millis(100));
         second.protect.take(1).into_iter().map(|frame| frame[42..].to_vec()).collect()
     }
@@ -86,15 +87,18 @@ impl Stranger {
         let mut payload = [0; 100];
         self.noise.read_message(&response[24..response.len() - 16], &mut payload).unwrap();
         let (ours, theirs) = self.noise.dangerously_get_raw_split();
-        let sa = |spi: u32, half: &[u8], lane: u8| {
+        let sa = |spi: u32, half: &[u8], index: u8| {
             let key =
-                expand(half, &[b"netslice esp key", self.noise.get_handshake_hash(), &[lane]], 20);
+                expand(half, &[b"netslice esp key", self.noise.get_handshake_hash(), &[index]], 20);
             let mut keys =
-                Keys::new(spi + u32::from(lane), Cipher::Aes128Gcm, key.into(), Secret::default());
+                Keys::new(spi + u32::from(index), Cipher::Aes128Gcm, key.into(), Secret::default());
             keys.extended = true;
             keys
         };
         let sending = sa(u32::from_be_bytes(*payload.first_chunk().unwrap()), &ours, 0);
-        [sending].into_iter().chain((0..payload[4]).map(|lane| sa(0x1100, &theirs, lane))).collect()
+        [sending]
+            .into_iter()
+            .chain((0..payload[4]).map(|index| sa(0x1100, &theirs, index)))
+            .collect()
     }
 }
