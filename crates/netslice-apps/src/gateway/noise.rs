@@ -123,16 +123,16 @@ impl CryptoResolver for WipingResolver {
         DefaultResolver.resolve_rng()
     }
 
-    fn resolve_dh(&self, matched: &DHChoice) -> Option<Box<dyn Dh>> {
-        Some(Box::new(WipedCurve(DefaultResolver.resolve_dh(matched)?)))
+    fn resolve_dh(&self, choice: &DHChoice) -> Option<Box<dyn Dh>> {
+        Some(Box::new(WipedCurve(DefaultResolver.resolve_dh(choice)?)))
     }
 
-    fn resolve_hash(&self, matched: &HashChoice) -> Option<Box<dyn types::Hash>> {
-        Some(Box::new(WipedHash(DefaultResolver.resolve_hash(matched)?)))
+    fn resolve_hash(&self, choice: &HashChoice) -> Option<Box<dyn types::Hash>> {
+        Some(Box::new(WipedHash(DefaultResolver.resolve_hash(choice)?)))
     }
 
-    fn resolve_cipher(&self, matched: &CipherChoice) -> Option<Box<dyn types::Cipher>> {
-        Some(Box::new(WipedCipher(DefaultResolver.resolve_cipher(matched)?)))
+    fn resolve_cipher(&self, choice: &CipherChoice) -> Option<Box<dyn types::Cipher>> {
+        Some(Box::new(WipedCipher(DefaultResolver.resolve_cipher(choice)?)))
     }
 }
 

@@ -78,7 +78,7 @@ impl Negotiated {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Keying {
-    /// From a handshake.
+    /// A handshake makes the SAs.
     Negotiated(Negotiated),
     /// The operator gives the SAs. They send only with sequence numbers that have been
     /// [reserved](super::Control::reserve).
