@@ -11,51 +11,61 @@ use std::cell::Cell;
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
-struct Counting;
+struct CountingAllocator;
 
-// SAFETY: all is passed on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
+// SAFETY: every call is passed on to the system's allocator.
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the same contract.
+        // SAFETY: the caller keeps the contract, which is the same for the system's allocator.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the same contract.
+        // SAFETY: the caller keeps the contract, which is the same for the system's allocator.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 /// A shipped stage, with a count of what its thread allocated from start to finish.
-struct Watched<S>(S, u64);
+struct AllocationCounter<S> {
+    stage: S,
+    allocations: Option<u64>,
+}
 
-impl<S: Stage> Stage for Watched<S> {
+impl<S> AllocationCounter<S> {
+    fn new(stage: S) -> Self {
+        AllocationCounter { stage, allocations: None }
+    }
+}
+
+impl<S: Stage> Stage for AllocationCounter<S> {
     fn needs(&self) -> Needs {
-        self.0.needs()
+        self.stage.needs()
     }
 
     fn start(&mut self, cx: &mut Context) {
-        self.0.start(cx);
+        self.stage.start(cx);
+        // One allocation on purpose shows that the counter works.
         ALLOCATIONS.set(0);
         drop(std::hint::black_box(Box::new(0)));
         assert_eq!(ALLOCATIONS.replace(0), 1);
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        self.0.process(batch, cx);
+        self.stage.process(batch, cx);
     }
 
     fn timer(&mut self, cx: &mut Context) {
-        self.0.timer(cx);
+        self.stage.timer(cx);
     }
 
     fn finish(&mut self, cx: &mut Context) {
-        self.1 = ALLOCATIONS.get();
-        self.0.finish(cx);
+        self.allocations = Some(ALLOCATIONS.get());
+        self.stage.finish(cx);
     }
 }
 
@@ -71,11 +81,12 @@ fn forwarding_allocates_nothing() -> Test {
     needs_root!();
     for backend in BACKENDS {
         let line = Line::new()?.address_hosts()?;
-        let running = run_stage(&line.middle, backend, 1, |_| Watched(Bridge::new(), u64::MAX))?;
+        let running =
+            run_stage(&line.middle, backend, 1, |_| AllocationCounter::new(Bridge::new()))?;
         load(&line)?;
         let finished = running.stop()?;
         assert!(finished.summary.account.sent > 2000);
-        assert_eq!(finished.stages[0].1, 0, "{backend}");
+        assert_eq!(finished.stages[0].allocations, Some(0), "{backend}");
     }
     Ok(())
 }
@@ -84,7 +95,7 @@ fn allocations_of<S: Stage>(
     make: impl Fn() -> S + Send + 'static,
 ) -> Result<u64, Box<dyn std::error::Error>> {
     let line = Line::new()?.address_subnets()?;
-    let running = run_stage(&line.middle, "{}", 1, move |_| Watched(make(), u64::MAX))?;
+    let running = run_stage(&line.middle, "{}", 1, move |_| AllocationCounter::new(make()))?;
     // New sessions, absent neighbours, errors, and the relay's stream.
     for to in ["198.19.0.2-9 --src-port 1-100", "198.19.77.1", "198.18.0.1 --dst-port 5000"] {
         run(
@@ -96,7 +107,7 @@ fn allocations_of<S: Stage>(
     }
     let finished = running.stop()?;
     assert!(finished.summary.account.sent > 300, "{}", finished.summary.account);
-    Ok(finished.stages[0].1)
+    Ok(finished.stages[0].allocations.unwrap())
 }
 
 #[test]
@@ -121,12 +132,10 @@ fn with_locked_memory_a_loaded_run_takes_no_page_fault() -> Test {
         let line = Line::new()?.address_hosts()?;
         let bridge = start(&line.middle, &format!("bridge {ports} --lock-memory --quiet"))?;
         let faults = || {
-            let tasks = std::fs::read_dir(format!("/proc/{}/task", bridge.id())).unwrap().flatten();
-            let mut stats =
-                tasks.map(|task| std::fs::read_to_string(task.path().join("stat")).unwrap());
-            let slice =
-                stats.find_map(|stat| Some(stat.split_once("(slice 0) ")?.1.to_owned())).unwrap();
-            [7, 9].map(|field| slice.split(' ').nth(field).unwrap().to_owned())
+            let stat = first_slice_proc_file(&bridge, "stat").unwrap();
+            let fields: Vec<_> = stat.split_once("(slice 0) ").unwrap().1.split(' ').collect();
+            // These are `minflt` and `majflt` in proc_pid_stat(5).
+            [fields[7].to_owned(), fields[9].to_owned()]
         };
         let before = faults();
         load(&line)?;

@@ -22,16 +22,21 @@ fn site_with(source: &str) -> io::Result<Site> {
         "ln -s {LIBRARY} {folder}libnetslice.so.0 && cc {STRICT} -fsanitize=address,undefined \
          -fno-sanitize-recover=all -I{include} {ROOT}/{source} {LIBRARY} -Wl,-rpath,{folder} -o {folder}program"
     ))?
-    .success()
-    .map(|_| site)
+    .success()?;
+    Ok(site)
 }
 
 fn spawn(site: &Site, inside: Option<&Namespace>, arguments: &str) -> io::Result<Process> {
     let program = site.path("program");
-    site.spawn(inside.map_or_else(|| Command::new(&program), |it| it.command(&program)), arguments)
+    let command = match inside {
+        Some(namespace) => namespace.command(program),
+        None => Command::new(program),
+    };
+    site.spawn(command, arguments)
 }
 
-fn figure(ended: &Ended, name: &str) -> u64 {
+/// The number on the line of output that starts with `name`.
+fn printed_count(ended: &Ended, name: &str) -> u64 {
     let line = ended.stdout.lines().find_map(|line| line.strip_prefix(name));
     line.unwrap().trim().parse().unwrap()
 }
@@ -79,13 +84,10 @@ fn the_socket_example_carries_tcp_on_every_queue() -> Test {
         let forwarder = spawn(&site, Some(&line.middle), arguments)?.ready()?;
         for server in Line::B {
             let (client, server) = transfer::connect(&line.a, &line.b, server)?;
-            transfer::tcp(&client, &server, 1 << 20).and(transfer::tcp(
-                &server,
-                &client,
-                1 << 20,
-            ))?;
+            transfer::tcp(&client, &server, 1 << 20)?;
+            transfer::tcp(&server, &client, 1 << 20)?;
         }
-        assert!(figure(&forwarder.stop()?.success()?, "sent") > 2800);
+        assert!(printed_count(&forwarder.stop()?.success()?, "sent") > 2800);
     }
     Ok(())
 }
@@ -96,16 +98,17 @@ fn the_zero_copy_example_works_on_devices_pipes_and_channels() -> Test {
     let site = site_with("examples/c/zero_copy.c")?;
     for ports in ["xdp:left pipe:b", "channel:$s pipe:b", "pipe:a pipe:b"] {
         let line = Line::new()?;
-        let _holder = ports
-            .starts_with("channel")
-            .then(|| site.start_in(&line.middle, "share left $s"))
-            .transpose()?;
+        let _holder = if ports.starts_with("channel") {
+            Some(site.start_in(&line.middle, "share left $s")?)
+        } else {
+            None
+        };
         let sink = site.start("sink pipe:b")?;
         let forwarder = spawn(&site, Some(&line.middle), ports)?.ready()?;
         let from = if ports.starts_with("pipe") { "pipe:a" } else { "eth0 --rate 2kpps" };
         site.start_in(&line.a, &format!("gen {from} --count 500"))?.wait()?.success()?;
         site.await_stats(&sink, ports, |stats| stats.account.received >= 500)?;
-        assert!(figure(&forwarder.stop()?.success()?, "sent") >= 500);
+        assert!(printed_count(&forwarder.stop()?.success()?, "sent") >= 500);
         assert_eq!(faultless(sink.stop()?)?, 500);
     }
     Ok(())
@@ -130,6 +133,6 @@ fn the_stage_example_is_seen_and_remapped_with_its_buckets() -> Test {
         "{replicas:?}"
     );
     let ended = stage.stop()?.success()?;
-    assert_eq!(["sent", "dropped", "counted"].map(|name| figure(&ended, name)), [19_200; 3]);
+    assert_eq!(["sent", "dropped", "counted"].map(|name| printed_count(&ended, name)), [19_200; 3]);
     Ok(())
 }

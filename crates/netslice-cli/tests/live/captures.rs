@@ -9,17 +9,15 @@ use std::process::Command;
 
 /// Every capture of the corpus, or none if the test has to be skipped.
 pub fn corpus() -> Vec<PathBuf> {
-    fn walk(path: PathBuf) -> Vec<PathBuf> {
-        match path.read_dir() {
-            Ok(entries) => entries.flat_map(|entry| walk(entry.unwrap().path())).collect(),
-            Err(_) => Some(path)
-                .into_iter()
-                .filter(|path| path.extension().is_some_and(|end| end == "pcap" || end == "pcapng"))
-                .collect(),
+    let mut files = Vec::new();
+    let mut pending = Vec::from_iter(std::env::var_os("NETSLICE_CORPUS").map(PathBuf::from));
+    while let Some(path) = pending.pop() {
+        if let Ok(entries) = path.read_dir() {
+            pending.extend(entries.map(|entry| entry.unwrap().path()));
+        } else if path.extension().is_some_and(|end| end == "pcap" || end == "pcapng") {
+            files.push(path);
         }
     }
-    let mut files =
-        std::env::var_os("NETSLICE_CORPUS").map(|folder| walk(folder.into())).unwrap_or_default();
     if files.is_empty() {
         skip("the corpus, in NETSLICE_CORPUS");
     }
@@ -27,6 +25,7 @@ pub fn corpus() -> Vec<PathBuf> {
     files
 }
 
+/// A scratch folder, whose paths are strings for use in command lines.
 pub struct Folder(tempfile::TempDir);
 
 impl Folder {
@@ -57,7 +56,7 @@ impl Folder {
     }
 }
 
-/// A file of `packets`, each as its link type, the bytes that its end lacks, and its bytes.
+/// A file of `packets`, each as its link type, the number of bytes cut off its end, and its bytes.
 pub fn recording(format: Format, packets: &[(u16, u32, Vec<u8>)]) -> Vec<u8> {
     let mut bytes = Vec::new();
     let mut known = Vec::new();

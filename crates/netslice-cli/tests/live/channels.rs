@@ -22,7 +22,9 @@ fn the_first_match_wins_and_the_next_takes_over_when_it_dies() -> Test {
     let holder = site.start_in(&line.middle, "share left $s --mode 666")?;
     let mut narrow = site.start("sink channel:$s,filter=udp~dst~port~7")?;
     let wide = site.start_as(NOBODY, "sink channel:$s,filter=udp~dst~portrange~7-8")?;
-    [7, 8, 9].into_iter().try_for_each(|port| send(&line, port, 100 * u64::from(port)))?;
+    for port in [7, 8, 9] {
+        send(&line, port, 100 * u64::from(port))?;
+    }
     site.await_stats(&narrow, "its packets", |stats| stats.account.received == 700)?;
     narrow.signal(Signal::KILL)?;
     site.await_stats(&holder, "the channel to close", |stats| {
@@ -49,15 +51,10 @@ fn programs_with_one_filter_share_by_flow_or_in_turn() -> Test {
         stop(holder)?;
         let reports = sinks.map(|sink| sink.stop().unwrap().json().unwrap());
         let each = |field: &str| reports.each_ref().map(|report| report[field].as_u64().unwrap());
-        assert_eq!(
-            (each("flows").iter().sum::<u64>(), each("test_packets").iter().sum::<u64>()),
-            (flows, 3 * 512)
-        );
-        assert!(each("test_packets").iter().all(|&count| if spread == "flow" {
-            count > 300
-        } else {
-            count == 512
-        }));
+        assert_eq!(each("flows").iter().sum::<u64>(), flows);
+        assert_eq!(each("test_packets").iter().sum::<u64>(), 3 * 512);
+        let least_share = if spread == "flow" { 301 } else { 512 };
+        assert!(each("test_packets").iter().all(|&count| count >= least_share));
     }
     Ok(())
 }
@@ -84,7 +81,7 @@ fn a_program_can_change_drop_pass_on_and_send_its_own() -> Test {
         let mut far = Probe::on(&line.b)?;
         let frames = [8, 7, 9]
             .map(|port| udp("198.18.0.1:1", &format!("198.19.0.1:{port}")).min_len(60).build());
-        frames.iter().for_each(|frame| near.send(frame));
+        near.send_all(&frames);
         let swapped = [&frames[1][6..12], &frames[1][..6], &frames[1][12..]].concat();
         let seen =
             far.receive_until(|seen| seen.contains(&swapped) && seen.contains(&frames[2]))?;
@@ -99,15 +96,18 @@ fn a_program_can_change_drop_pass_on_and_send_its_own() -> Test {
     Ok(())
 }
 
-fn shared_memory(tool: &Process) -> Vec<(String, Vec<u8>)> {
-    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", tool.id())).unwrap().flatten();
-    let named = descriptors.filter_map(|entry| {
-        Some((entry.path().read_link().ok()?.display().to_string(), entry.path()))
-    });
-    named
-        .filter(|(name, _)| name.contains("memfd"))
-        .map(|(name, path)| (name, std::fs::read(path).unwrap()))
-        .collect()
+/// Whether `text` stands in any memfd that the tool has open.
+fn shared_memory_has(tool: &Process, text: &[u8]) -> bool {
+    for entry in std::fs::read_dir(format!("/proc/{}/fd", tool.id())).unwrap().flatten() {
+        let Ok(name) = entry.path().read_link() else { continue };
+        if name.to_string_lossy().contains("memfd") {
+            let bytes = std::fs::read(entry.path()).unwrap();
+            if bytes.windows(text.len()).any(|window| window == text) {
+                return true;
+            }
+        }
+    }
+    false
 }
 
 #[test]
@@ -123,15 +123,11 @@ fn another_users_program_has_only_its_own_packets_in_its_memory() -> Test {
     for (port, text) in [(7, b"for root alone"), (9, b"for nobody too")] {
         probe.send(&udp("198.18.0.1:1", &format!("198.19.0.1:{port}")).payload(text).build());
     }
-    let has = |tool: &Process, text: &[u8]| {
-        shared_memory(tool)
-            .iter()
-            .any(|(_, bytes)| bytes.windows(text.len()).any(|window| window == text))
-    };
     netslice_lab::wait_until("the packets", || {
-        has(&programs[0], b"for root alone") && has(&programs[1], b"for nobody too")
+        shared_memory_has(&programs[0], b"for root alone")
+            && shared_memory_has(&programs[1], b"for nobody too")
     })?;
-    assert!(!has(&programs[1], b"for root alone"));
+    assert!(!shared_memory_has(&programs[1], b"for root alone"));
     Ok(())
 }
 
@@ -164,7 +160,7 @@ fn a_program_that_stops_or_writes_nonsense_costs_the_others_nothing() -> Test {
     let holder = site.start_in(&line.middle, "share packet:left,ring=16384 $s --mode 666")?;
     let mut stopped = site.start("sink channel:$s,filter=udp~port~7")?;
     let garbled = site.start_as(NOBODY, "sink channel:$s,filter=udp~port~8")?;
-    let sound = site.start("sink channel:$s,filter=udp~port~9")?;
+    let healthy = site.start("sink channel:$s,filter=udp~port~9")?;
     freeze(&mut stopped)?;
     run(&line.a, "gen eth0 --dst-port 7 --count 10000 --rate 50kpps")?;
     for seed in 1..10 {
@@ -174,6 +170,6 @@ fn a_program_that_stops_or_writes_nonsense_costs_the_others_nothing() -> Test {
     send(&line, 9, 1000)?;
     let account = stop(holder)?.account;
     assert!(account.dropped["channel_full"] > 9000, "{account}");
-    assert_eq!(faultless(sound.stop()?)?, 1000);
+    assert_eq!(faultless(healthy.stop()?)?, 1000);
     Ok(())
 }

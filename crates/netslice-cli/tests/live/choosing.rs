@@ -66,7 +66,7 @@ fn filtering_in_the_kernel_agrees_with_libpcap() -> Test {
     });
     let mut frames: Vec<_> = whole.map(|(_, frame)| frame).collect();
     frames.push(udp("198.18.0.1:1", "198.19.0.1:2").vlan(100, 5).build());
-    // The end, on each of the two ways by which frames reach an XDP port.
+    // These mark the end on each of the two paths by which frames reach an XDP port.
     let markers = [[2, 0, 0, 0, 0, 2], [1, 0x80, 0xc2, 0, 0, 0x0e]]
         .map(|to| [&to[..], &[2, 0, 0, 0, 0, 1, 0x88, 0xb5], &[0; 46]].concat());
     frames.extend(markers.clone());
@@ -86,7 +86,7 @@ fn filtering_in_the_kernel_agrees_with_libpcap() -> Test {
                 &format!("{},filter={filter}", port(backend, "left")),
                 Intake::transit(),
             )?;
-            frames.iter().for_each(|frame| sender.send(frame));
+            sender.send_all(&frames);
             let mut taken =
                 ours.receive_until(|taken| markers.iter().all(|marker| taken.contains(marker)))?;
             let mut expected = tcpdump(&file, &filter, &folder).unwrap();
@@ -163,6 +163,14 @@ fn addr_answers_for_an_address_that_the_host_lacks() -> Test {
     Ok(())
 }
 
+/// Makes host A resolve `address` afresh, and tells whether it learned the MAC address of `side`.
+fn resolves_to_the_tap(line: &Line, address: std::net::IpAddr) -> std::io::Result<bool> {
+    let mac = line.middle.output("cat /sys/class/net/side/address")?;
+    line.a.output("ip neigh flush all")?;
+    line.a.run(|| std::net::UdpSocket::bind(("::", 0))?.send_to(&[], (address, 9)))?;
+    Ok(line.a.output(&format!("ip neigh show {address}"))?.contains(mac.trim()))
+}
+
 #[test]
 fn a_tap_joins_its_host_to_a_wire_with_offloads() -> Test {
     needs_root!();
@@ -173,14 +181,7 @@ fn a_tap_joins_its_host_to_a_wire_with_offloads() -> Test {
             line.middle.add_address("side", address, prefix)?;
             // An answer that the stack gave on `left` before the classifier knew would be wrong.
             netslice_lab::wait_until("the TAP's own answer", || {
-                let mac = line.middle.output("cat /sys/class/net/side/address");
-                let asked = line.a.output("ip neigh flush all");
-                let sent =
-                    line.a.run(|| std::net::UdpSocket::bind(("::", 0))?.send_to(&[], (address, 9)));
-                let entry = asked
-                    .and(sent)
-                    .and_then(|_| line.a.output(&format!("ip neigh show {address}")));
-                entry.is_ok_and(|entry| mac.is_ok_and(|mac| entry.contains(mac.trim())))
+                resolves_to_the_tap(&line, address).unwrap_or(false)
             })?;
             let (client, server) = transfer::connect(&line.a, &line.middle, address)?;
             transfer::tcp(&client, &server, 8 << 20)?;
@@ -194,9 +195,9 @@ fn a_tap_joins_its_host_to_a_wire_with_offloads() -> Test {
 }
 
 /// Lets everything through, except UDP to port 7 from the wire.
-struct Guard;
+struct Firewall;
 
-impl Stage for Guard {
+impl Stage for Firewall {
     fn needs(&self) -> Needs {
         Needs::new().offloads(Offloads::SuperFrames)
     }
@@ -206,7 +207,9 @@ impl Stage for Guard {
             frame.port() == 0
                 && frame.packet().is_ok_and(|packet| packet.ports().is_some_and(|(_, to)| to == 7))
         });
-        denied.for_each(|frame| cx.discard(frame, "denied"));
+        for frame in denied {
+            cx.discard(frame, "denied");
+        }
         cx.send_all(cx.opposite(), batch);
     }
 }
@@ -221,7 +224,7 @@ fn a_stage_beside_host_sees_what_the_stack_sends_and_decides_what_it_gets() -> T
         line.middle.add_address("left", MIDDLE[1], 64)?;
         let ports = specs(&[wire, "host:left"]);
         let running = line.middle.run(|| {
-            netslice::start(&ports, &options(2), |_| Guard).map_err(std::io::Error::other)
+            netslice::start(&ports, &options(2), |_| Firewall).map_err(std::io::Error::other)
         })?;
         for address in MIDDLE {
             let (client, server) = transfer::connect(&line.a, &line.middle, address)?;

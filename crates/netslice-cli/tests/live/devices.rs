@@ -4,7 +4,7 @@ use crate::support::*;
 use netslice::port::Intake;
 use netslice_lab::{Line, Namespace, Signal, wait_until};
 use std::io;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::time::Duration;
 
 fn details(inside: &Namespace, device: &str) -> io::Result<String> {
@@ -67,21 +67,31 @@ fn two_hundred_cycles_of_open_and_close_leak_nothing() -> Test {
     await_arrival(&line.a, 200).map_err(Into::into)
 }
 
-/// Attaches an XDP program named `intruder` that passes everything.
+/// Calls `bpf(2)` with a command that returns a descriptor.
 #[allow(unsafe_code)]
+fn bpf(command: u32, attributes: [u64; 8]) -> OwnedFd {
+    // SAFETY: the attributes, and what they point to, outlive the call.
+    let fd = unsafe { libc::syscall(libc::SYS_bpf, command, &attributes, 64) };
+    assert!(fd >= 0, "{}", io::Error::last_os_error());
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    unsafe { OwnedFd::from_raw_fd(fd as i32) }
+}
+
+/// Attaches an XDP program named `intruder` that passes everything, and returns its link.
 fn attach_intruder(device: u32) -> OwnedFd {
-    let call = |command: u32, attributes: [u64; 8]| {
-        // SAFETY: the attributes, and what they point to, outlive the call.
-        let fd = unsafe { libc::syscall(libc::SYS_bpf, command, &attributes, 64) };
-        assert!(fd >= 0, "{}", io::Error::last_os_error());
-        // SAFETY: the descriptor is new.
-        (fd as u64, unsafe { OwnedFd::from_raw_fd(fd as i32) })
-    };
-    let code = [0xb7 | 2 << 32, 0x95u64];
+    const BPF_PROG_LOAD: u32 = 5;
+    const BPF_LINK_CREATE: u32 = 28;
+    const BPF_PROG_TYPE_XDP: u64 = 6;
+    const BPF_XDP: u64 = 37;
+    // The program is `r0 = XDP_PASS; exit`.
+    let code = [0xb7 | (2 << 32), 0x95u64];
+    let type_and_length = BPF_PROG_TYPE_XDP | (2 << 32);
+    let licence = c"MIT".as_ptr() as u64;
     let name = u64::from_ne_bytes(*b"intruder");
-    let (program, _open) =
-        call(5, [6 | 2 << 32, code.as_ptr() as u64, c"MIT".as_ptr() as u64, 0, 0, 0, name, 0]);
-    call(28, [program | u64::from(device) << 32, 37, 0, 0, 0, 0, 0, 0]).1
+    let program =
+        bpf(BPF_PROG_LOAD, [type_and_length, code.as_ptr() as u64, licence, 0, 0, 0, name, 0]);
+    let program_and_device = program.as_raw_fd() as u64 | (u64::from(device) << 32);
+    bpf(BPF_LINK_CREATE, [program_and_device, BPF_XDP, 0, 0, 0, 0, 0, 0])
 }
 
 #[test]
@@ -111,11 +121,14 @@ fn link_flaps_cause_no_spin_and_traffic_resumes() -> Test {
             inside.set_up(device, false)?;
             std::thread::sleep(Duration::from_millis(10));
             inside.set_up(device, true)?;
-            ends.iter().try_for_each(|(inside, device)| inside.await_running(device))?;
+            for (inside, device) in ends {
+                inside.await_running(device)?;
+            }
             await_traffic(&line)?;
         }
         line.middle.set_up("left", false)?;
         for tool in [&bridge, &flood] {
+            // The sum of `utime` and `stime` in proc_pid_stat(5).
             let ticks = || {
                 let stat = std::fs::read_to_string(format!("/proc/{}/stat", tool.id())).unwrap();
                 stat.split(' ')

@@ -8,6 +8,7 @@ use std::io;
 use std::net::UdpSocket;
 use std::time::Duration;
 
+/// The report of a `doctor` that watches while `cause` runs.
 fn doctor(
     inside: &Namespace,
     cause: impl FnOnce() -> Test,
@@ -37,12 +38,16 @@ fn doctor_counts_what_sockets_and_the_stack_lose() -> Test {
     let mut probe = Probe::on(&line.a)?;
     let mac =
         line.middle.output("cat /sys/class/net/left/address")?.parse::<netslice::wire::Mac>()?;
-    near.send(b"resolves the neighbour").and_then(|_| far.recv(&mut []))?;
+    near.send(b"resolves the neighbour")?;
+    far.recv(&mut [])?;
     let report = doctor(&line.middle, || {
-        (0..17).for_each(|_| {
-            probe.send(&[&mac.0[..], &[2, 0, 0, 0, 0, 1, 0x88, 0xb5], &[0; 46]].concat())
-        });
-        Ok((0..20_000).try_for_each(|_| near.send(&[0; 1000]).map(drop))?)
+        for _ in 0..17 {
+            probe.send(&[&mac.0[..], &[2, 0, 0, 0, 0, 1, 0x88, 0xb5], &[0; 46]].concat());
+        }
+        for _ in 0..20_000 {
+            near.send(&[0; 1000])?;
+        }
+        Ok(())
     })?;
     far.set_nonblocking(true)?;
     let read = std::iter::from_fn(|| far.recv(&mut []).ok()).count() as u64;
@@ -67,7 +72,9 @@ fn doctor_counts_what_tcp_prunes() -> Test {
     };
     let report = doctor(&line.middle, || {
         client.set_nodelay(true)?;
-        (0..40).try_for_each(|_| io::Write::write_all(&mut client, &[0; 1000]))?;
+        for _ in 0..40 {
+            io::Write::write_all(&mut client, &[0; 1000])?;
+        }
         netslice_lab::wait_until("pruning", || counted().is_ok_and(|count| count > 0))?;
         Ok(line.a.set_up("eth0", false)?)
     })?;
@@ -113,6 +120,7 @@ fn device_under_test(rule: &str) -> io::Result<Line> {
     Ok(line)
 }
 
+/// The exit code and the report of a `gen --sink` through the device under test.
 fn verdict(line: &Line, flags: &str) -> io::Result<(Option<i32>, Value)> {
     let ended =
         spawn_under(&line.a, "", &format!("gen eth0 --sink eth1 --drain 300ms {flags}"))?.wait()?;
@@ -125,7 +133,7 @@ fn verdict(line: &Line, flags: &str) -> io::Result<(Option<i32>, Value)> {
 #[test]
 fn the_verdict_names_the_packets_that_were_lost() -> Test {
     needs_root!("nft");
-    // By the sequence number in the stamp; each round has two flows.
+    // The rule matches the sequence number in the stamp, which each of the two flows has once.
     let line = device_under_test("@th,112,32 { 0, 100-104, 499 }")?;
     let folder = Folder::new();
     let (code, report) = verdict(

@@ -30,8 +30,8 @@ fn site_with_frames() -> io::Result<(Site, Vec<Vec<u8>>)> {
     };
     let site = Site::new();
     let frames = (0..240).map(frame).collect::<Vec<_>>();
-    fs::write(site.path("in.pcap"), ethernet_recording(Format::Pcap, &frames))
-        .map(|()| (site, frames))
+    fs::write(site.path("in.pcap"), ethernet_recording(Format::Pcap, &frames))?;
+    Ok((site, frames))
 }
 
 fn replay(site: &Site, inside: &Namespace, port: &str) -> io::Result<Ended> {
@@ -57,21 +57,23 @@ fn tcpdump_and_dumpcap_get_the_same_packets_as_without() -> Test {
         // tcpdump gives up root once it has the port, and before a pipe's other end has come.
         let tcpdump = format!("tcpdump -w $out/it -c {} {filter} -i", expected.len());
         let dumpcap = format!("dumpcap -P -w $out/it -c {} -f {filter} -i", expected.len());
-        for (program, is_ready) in [(tcpdump, "listening on"), (dumpcap, "File: ")] {
+        for (program, ready_text) in [(tcpdump, "listening on"), (dumpcap, "File: ")] {
             for port in ["", "left", "packet:left", "xdp:left", "pipe:a"] {
                 shell(&format!("rm -rf {0}; mkdir -m 777 {0}", site.path("out")))?.success()?;
                 let line = Line::new()?;
                 // dumpcap gives up the privileges of XDP before it opens anything.
                 let is_shared = port == "xdp:left" && program.starts_with("dumpcap");
-                let _holder = is_shared
-                    .then(|| site.start_in(&line.middle, "share xdp:left $s"))
-                    .transpose()?;
+                let _holder = if is_shared {
+                    Some(site.start_in(&line.middle, "share xdp:left $s")?)
+                } else {
+                    None
+                };
                 let port = if is_shared { "channel:$s" } else { port };
                 let reader = match port {
                     "" => site.spawn(line.middle.command("env"), &format!("{program} left"))?,
                     _ => exec(&site, &line.middle, &format!("{program} {port}"))?,
                 };
-                let reader = reader.saying(is_ready)?;
+                let reader = reader.saying(ready_text)?;
                 let from = if port == "pipe:a" { port } else { "packet:eth0" };
                 let _sender =
                     site.start_in(&line.a, &format!("replay $in.pcap {from} --speed 0.01"))?;
@@ -118,11 +120,11 @@ fn tcpreplay_sends_the_same_packets_as_without() -> Test {
         exec(&site, &line.a, &format!("tcpreplay -t -i {port} $in.pcap"))?.wait()?.success()?;
         assert!(far.receive(frames.len())? == frames, "{port}");
     }
-    // It starts first and is the faster, and the name is longer than a device's can be.
+    // tcpreplay starts first and outruns the capture. The pipe's name is longer than IFNAMSIZ.
     let inside = Namespace::new()?;
     let sender = exec(&site, &inside, "tcpreplay -t --loop 20 --intf1=pipe:$a-long-name $in.pcap")?;
     site.start("capture pipe:$a-long-name -w $out.pcap --count 4800")?.wait()?.success()?;
-    // Its handle, which only asks for the link type, shares the socket's end.
+    // tcpreplay's libpcap handle, which only asks for the link type, shares the port with its socket.
     assert_eq!(sender.wait()?.success()?.stderr.matches("\"backend\"").count(), 1);
     assert!(packets(site.path("out.pcap")) == [&frames[..]; 20].concat());
     Ok(())
@@ -169,9 +171,8 @@ fn preloading_leaves_files_and_other_names_alone() -> Test {
 fn site_with_program() -> io::Result<Site> {
     let site = Site::new();
     let source = format!("{ROOT}/crates/netslice-cli/tests/live/c/libpcap.c");
-    shell(&format!("cc {STRICT} {source} -lpcap -o {}", site.path("program")))?
-        .success()
-        .map(|_| site)
+    shell(&format!("cc {STRICT} {source} -lpcap -o {}", site.path("program")))?.success()?;
+    Ok(site)
 }
 
 #[test]
@@ -209,7 +210,8 @@ fn a_forwarder_with_two_threads_carries_tcp() -> Test {
     let line = Line::with_queues(2, 2)?.address_hosts()?;
     let forwarder = exec(&site, &line.middle, "$program both xdp:left xdp:right")?.ready()?;
     let (client, server) = transfer::connect(&line.a, &line.b, Line::B[0])?;
-    transfer::tcp(&client, &server, 4 << 20).and(transfer::tcp(&server, &client, 4 << 20))?;
+    transfer::tcp(&client, &server, 4 << 20)?;
+    transfer::tcp(&server, &client, 4 << 20)?;
     let ended = forwarder.stop()?.success()?;
     let ports = ended
         .stderr
@@ -238,7 +240,8 @@ fn copies_of_tcpdump_share_a_device_by_flow() -> Test {
         .saying("listening")
     };
     let _readers = [start("0")?, start("1")?];
-    replay(&site, &line.a, "packet:eth0").and_then(|_| replay(&site, &line.a, "packet:eth0"))?;
+    replay(&site, &line.a, "packet:eth0")?;
+    replay(&site, &line.a, "packet:eth0")?;
     let size = |name| fs::metadata(site.path(name)).map_or(0, |file| file.len());
     wait_until("all packets", || size("0") + size("1") == 2 * size("in.pcap"))?;
     let mut shares = ["0", "1"].map(|name| packets(site.path(name)));
@@ -248,7 +251,8 @@ fn copies_of_tcpdump_share_a_device_by_flow() -> Test {
         assert!(share.len() > 60);
     }
     let mut all = shares.concat();
-    [&mut all, &mut frames].into_iter().for_each(|frames| frames.sort());
+    all.sort();
+    frames.sort();
     assert!(all == frames);
     Ok(())
 }

@@ -46,17 +46,18 @@ fn flows_move_to_the_other_router_when_netslice_alone_is_killed() -> Test {
     }
     let netslice =
         |n: usize| site.start_in(&routers[n], "router left right --beacon netslice0 --slices 1");
-    let await_ways = |count: usize| {
+    let await_next_hops = |count: usize| {
         let has = |host: &Namespace| {
             host.output("ip route show 198.18.0.0/15")
                 .is_ok_and(|route| route.matches("via").count() == count)
         };
-        wait_until(&format!("{count} ways"), || hosts.iter().all(has))
+        wait_until(&format!("{count} next hops"), || hosts.iter().all(has))
     };
 
     let bind = |side: usize| {
         let socket = hosts[side].run(|| UdpSocket::bind((HOSTS[side], 0))).unwrap();
-        socket.set_read_timeout(Some(Duration::from_millis(200))).map(|()| socket).unwrap()
+        socket.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
+        socket
     };
     let flows: Vec<_> = (0..FLOWS).map(|_| [bind(0), bind(1)]).collect();
     let crosses = |from: &UdpSocket, to: &UdpSocket| {
@@ -80,20 +81,20 @@ fn flows_move_to_the_other_router_when_netslice_alone_is_killed() -> Test {
     };
 
     let [mut victim, survivor] = [netslice(0)?, netslice(1)?];
-    await_ways(2)?;
+    await_next_hops(2)?;
     assert!(await_flows(&[&victim, &survivor])?.iter().all(|&sent| sent >= 16));
     victim.signal(Signal::KILL)?;
-    await_ways(1)?;
+    await_next_hops(1)?;
     assert!(await_flows(&[&survivor])?[0] >= 2 * FLOWS as u64 && !birds[0].has_ended());
 
     let restarted = netslice(0)?;
-    await_ways(2)?;
+    await_next_hops(2)?;
     assert!(await_flows(&[&restarted, &survivor])?.iter().all(|&sent| sent >= 16));
     site.run(&format!("ctl -i {} health", restarted.id()))?.success()?;
 
     // A machine that hangs: BGP's hold time is four minutes, so only BFD can end this wait.
     freeze(&mut birds[1])?;
-    await_ways(1)?;
+    await_next_hops(1)?;
     assert!(await_flows(&[&restarted])?[0] >= 2 * FLOWS as u64);
     assert_eq!(snmp(&routers[0], "Ip", "ForwDatagrams")?, 0);
     Ok(())

@@ -24,9 +24,10 @@ fn every_corpus_capture_gives_the_packets_that_tshark_gives() -> Test {
     let folder = Folder::new();
     for input in corpus().iter().map(|path| path.display().to_string()) {
         let expected = tshark(&input, FIELDS)?;
-        for name in
-            ["out.pcapng", "out.pcap"].into_iter().take(if input.ends_with("ng") { 1 } else { 2 })
-        {
+        // Not every pcapng file fits the pcap format.
+        let outputs: &[&str] =
+            if input.ends_with("ng") { &["out.pcapng"] } else { &["out.pcapng", "out.pcap"] };
+        for name in outputs {
             let summary = summary(shell(&format!(
                 "netslice capture pcap:{input} -w {} --json",
                 folder.file(name)
@@ -103,7 +104,9 @@ fn a_file_cut_anywhere_gives_its_whole_records_and_one_warning() -> Test {
                 ended.stderr.lines().filter(|line| line.starts_with("warning")).collect();
             assert_eq!(warnings.len(), usize::from(!ends.contains(&cut)), "cut at {cut}");
             let offset = ends.iter().rfind(|&&end| end <= cut).unwrap_or(&0);
-            warnings.iter().for_each(|warning| assert_has(warning, &format!("offset {offset} ")));
+            for warning in warnings {
+                assert_has(warning, &format!("offset {offset} "));
+            }
         }
     }
     Ok(())
@@ -186,17 +189,12 @@ fn rotation_by_size_count_and_time_hold_together() -> Test {
     run(&line.a, "gen eth0 --count 1000")?;
     run(&line.a, "gen eth0 --count 100 --size 1500")?;
     assert_eq!(stop(capture)?.account.sent, 1100);
-    let files: Vec<_> = folder
-        .list("all")
-        .iter()
-        .map(|file| (std::fs::metadata(file).unwrap().len(), packets(file).len()))
-        .collect();
-    assert!(files.iter().all(|&(bytes, packets)| bytes <= 20_000 && packets <= 100), "{files:?}");
-    assert!(
-        files.iter().any(|file| file.1 == 100) && files.iter().any(|file| file.0 > 18_000),
-        "{files:?}"
-    );
-    assert_eq!(files.iter().map(|file| file.1).sum::<usize>(), 1100);
+    let files = folder.list("all");
+    let sizes: Vec<_> = files.iter().map(|file| std::fs::metadata(file).unwrap().len()).collect();
+    let counts: Vec<_> = files.iter().map(|file| packets(file).len()).collect();
+    assert!((18_001..=20_000).contains(sizes.iter().max().unwrap()), "{sizes:?}");
+    assert_eq!(counts.iter().max(), Some(&100), "{counts:?}");
+    assert_eq!(counts.iter().sum::<usize>(), 1100);
 
     let input = folder.put("in", &ethernet_recording(Format::Pcap, &frames(50)));
     shell(&format!(
@@ -315,7 +313,7 @@ fn tags_cross_and_are_captured_byte_for_byte() -> Test {
             &format!("capture {} -w {} --count 5", port(backend, "eth0"), folder.file("out")),
         )?;
         let mut sender = Probe::on(&line.a)?;
-        frames.iter().for_each(|frame| sender.send(frame));
+        sender.send_all(&frames);
         summary(capture.wait()?)?;
         assert_eq!(packets(folder.file("out")), frames, "{backend}");
     }

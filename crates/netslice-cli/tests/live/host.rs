@@ -23,14 +23,14 @@ fn a_session_to_the_host_survives_flushed_caches_and_a_stopped_tool() -> Test {
         let line = line_with_a_reachable_middle()?;
         let [ipv4, ipv6] = MIDDLE.map(|address| transfer::connect(&line.a, &line.middle, address));
         let sessions = [ipv4?, ipv6?];
-        let talk = || {
-            sessions.iter().try_for_each(|(client, server)| {
+        let talk = || -> std::io::Result<()> {
+            for (client, server) in &sessions {
                 line.a.output("ip neigh flush all")?;
                 line.middle.output("ip neigh flush all")?;
-                transfer::tcp(client, server, 1 << 20)
-                    .and(transfer::tcp(server, client, 1 << 20))
-                    .map(drop)
-            })
+                transfer::tcp(client, server, 1 << 20)?;
+                transfer::tcp(server, client, 1 << 20)?;
+            }
+            Ok(())
         };
         let mut bridge = bridge(&line.middle, backend)?;
         talk()?;
@@ -160,11 +160,13 @@ fn every_form_of_the_classifier_gives_the_same_verdicts() -> Test {
         let mut ours = Probe::open(&line.middle, &port(backend, "left"), intake)?;
         let mut sender = Probe::on(&line.a)?;
         let cases = verdicts();
-        cases.iter().for_each(|(_, _, frame)| sender.send(frame));
-        // One marker for each of the two ways by which frames reach an XDP port.
+        for (_, _, frame) in &cases {
+            sender.send(frame);
+        }
+        // One marker for each of the two paths by which frames reach an XDP port.
         let markers =
             ["198.19.9.9:1", "255.255.255.255:1"].map(|to| udp("198.18.0.1:1", to).build());
-        markers.iter().for_each(|marker| sender.send(marker));
+        sender.send_all(&markers);
         let taken =
             ours.receive_until(|frames| markers.iter().all(|marker| frames.contains(marker)))?;
         for (name, expected, frame) in cases {

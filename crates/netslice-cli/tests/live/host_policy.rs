@@ -13,7 +13,10 @@ const FORWARD_CHAIN: &str =
 const TUNNEL: &str = "src 198.18.0.0/24 dst 198.19.0.0/24 dir out";
 
 fn apply(host: &Namespace, commands: &str) -> io::Result<()> {
-    commands.split(" && ").try_for_each(|command| host.output(command).map(drop))
+    for command in commands.split(" && ") {
+        host.output(command)?;
+    }
+    Ok(())
 }
 
 fn with_rule(rule: &str) -> String {
@@ -105,8 +108,8 @@ fn a_policy_that_cannot_touch_transit_is_no_obstacle() -> Test {
 fn the_policy_can_be_ignored_and_one_that_cannot_be_read_is_not() -> Test {
     needs_root!("ip", "nft", "setpriv");
     let line = Line::new()?.address_subnets()?;
-    let blind = spawn_under(&line.middle, "setpriv --bounding-set=-net_admin", TOOLS[0])?;
-    assert_has(&refusal(blind.wait()?), "CAP_NET_ADMIN");
+    let unprivileged = spawn_under(&line.middle, "setpriv --bounding-set=-net_admin", TOOLS[0])?;
+    assert_has(&refusal(unprivileged.wait()?), "CAP_NET_ADMIN");
     apply(&line.middle, &with_rule("drop"))?;
     for tool in TOOLS {
         let tool = start(&line.middle, &format!("{tool} --ignore-host-policy"))?;
@@ -146,7 +149,8 @@ fn forwarding_stops_when_a_policy_appears_and_resumes_when_it_goes() -> Test {
             assert_has(&await_health(&site, &tool, 1)?, name);
             assert!(line.middle.output("ip link show alive").is_err());
 
-            // The kernel gets it, and does not forward. Had we, it would spoil the next round trip.
+            // The kernel gets this datagram, and does not forward it. If the tool did, the next round
+            // trip would fail.
             let before = snmp(&line.middle, "Ip", "InReceives")?;
             sockets[0].send(b"stopped")?;
             wait_until("the host to get it", || {

@@ -27,11 +27,12 @@ fn testpmd_sends_back_every_frame_in_both_roles_and_on_several_queues() -> Test 
         let port =
             format!("memif:{},role={ours},id=7,secret=sesame,queues={queues}", site.path("m"));
         let peer = || testpmd(&site, &format!("role={theirs},id=7,secret=sesame"), queues, "io");
-        let _early = (theirs == "server").then(peer).transpose()?;
+        // The server has to be there before its client.
+        let _server = if theirs == "server" { Some(peer()?) } else { None };
         let needs = netslice::Needs::new();
         let mut ports = netslice::Ports::open(&specs(&[&port]), &options(slices), &needs)?;
         assert!(!ports.info().next().unwrap().port.contains("sesame"));
-        let _late = (theirs == "client").then(peer).transpose()?;
+        let _client = if theirs == "client" { Some(peer()?) } else { None };
         let mut probes: Vec<_> =
             (0..slices).map(|slice| Probe(ports.slice(slice).unwrap())).collect();
         // Over three turns of the rings, with sizes on both sides of a buffer's.
@@ -42,16 +43,18 @@ fn testpmd_sends_back_every_frame_in_both_roles_and_on_several_queues() -> Test 
                 .map(|(len, n)| (0..len).map(|at| (at % 251) as u8 ^ n ^ round).collect())
                 .collect();
             let mut back = Vec::new();
-            for eight in frames.chunks(8) {
+            for burst in frames.chunks(8) {
                 let sender = &mut probes[usize::from(round) % slices];
                 netslice_lab::wait_until("carrier", || {
                     sender.0.wait(Some(std::time::Duration::ZERO)).is_ok()
                         && sender.0.context().room(0) > 0
                 })?;
-                eight.iter().for_each(|frame| sender.send(frame));
+                sender.send_all(burst);
                 let awaited = back.len() + 8;
                 netslice_lab::wait_until("the echo", || {
-                    probes.iter_mut().for_each(|probe| back.extend(probe.receive(0).unwrap()));
+                    for probe in &mut probes {
+                        back.extend(probe.receive(0).unwrap());
+                    }
                     back.len() == awaited
                 })
                 .map_err(|error| {
@@ -96,7 +99,9 @@ fn tcp_crosses_memif_with_default_offloads() -> Test {
     ];
     let (client, server) = transfer::connect(&line.a, &line.b, Line::B[0])?;
     transfer::tcp(&client, &server, 16 << 20)?;
-    ends.into_iter().try_for_each(|end| stop(end).map(drop))?;
+    for end in ends {
+        stop(end)?;
+    }
     Ok(())
 }
 

@@ -1,4 +1,5 @@
-//! Real TCP and UDP cross with default offloads. The far host's stack is the judge.
+//! Real TCP and UDP cross with the default offloads: checksums, TSO and UDP GSO. The far host's
+//! stack checks what arrives.
 
 use crate::support::*;
 use netslice::wire::{Mac, Packet};
@@ -33,7 +34,10 @@ pub fn exchange_between(line: &Line, [a, b]: [[IpAddr; 2]; 2], with_udp_segment:
             let received = far.recv(&mut datagram)?;
             assert_eq!(datagram[..received], data[len..2 * len]);
         }
-        for size in (1..=25).map(|step| 50 * step + 1).filter(|_| with_udp_segment) {
+        if !with_udp_segment {
+            continue;
+        }
+        for size in (1..=25).map(|step| 50 * step + 1) {
             set_segment_size(&near, size as i32);
             near.send(&data[..40 * size - 7])?;
             for expected in data[..40 * size - 7].chunks(size) {
@@ -92,10 +96,10 @@ fn the_kernel_can_finish_what_we_pass_on() -> Test {
     exchange(&line, true)
 }
 
-/// Checks that it gets only what it said it takes.
-struct Picky(Offloads);
+/// A stage that checks that its frames have only the offloads that it declares.
+struct OffloadCheck(Offloads);
 
-impl Stage for Picky {
+impl Stage for OffloadCheck {
     fn needs(&self) -> Needs {
         Needs::new().offloads(self.0)
     }
@@ -115,7 +119,7 @@ fn a_stage_gets_only_the_offloads_that_it_takes() -> Test {
     needs_root!();
     for takes in [Offloads::None, Offloads::Checksums] {
         let line = Line::new()?.address_hosts()?;
-        let running = run_stage(&line.middle, "packet:{}", 1, move |_| Picky(takes))?;
+        let running = run_stage(&line.middle, "packet:{}", 1, move |_| OffloadCheck(takes))?;
         exchange(&line, true)?;
         let account = running.stop()?.summary.account;
         assert!(account.balanced(), "{account}");

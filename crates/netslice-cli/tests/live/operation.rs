@@ -67,7 +67,8 @@ fn a_tool_runs_and_ends_although_nobody_reads_its_errors() -> Test {
     let has_ended = wait_until("its end", || matches!(child.try_wait(), Ok(Some(_))));
     child.kill()?;
     let status = child.wait()?;
-    is_up.and(has_ended)?;
+    is_up?;
+    has_ended?;
     assert!(status.success(), "{status}");
     Ok(())
 }

@@ -112,9 +112,8 @@ fn each_appliance_says_that_it_is_ready_and_works_with_the_capabilities_of_its_u
             line.a.run(|| {
                 std::net::UdpSocket::bind((Line::B[0], 0))?.send_to(b"x", (Line::A[0], 5000))
             })?;
-            receiver
-                .set_read_timeout(Some(WAIT_TIMEOUT))
-                .and_then(|()| receiver.recv(&mut message))?;
+            receiver.set_read_timeout(Some(WAIT_TIMEOUT))?;
+            receiver.recv(&mut message)?;
         } else {
             let (client, server) = transfer::connect(
                 &line.a,

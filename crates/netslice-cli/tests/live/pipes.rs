@@ -98,10 +98,12 @@ fn killing_the_middle_of_a_chain_100_times_leaks_no_buffer() -> Test {
     })?;
     site.await_stats(&sink, "the buffers", |stats| peers(stats, 0) == Default::default())?;
     // Each may have become the listener since, which takes a lock and a socket.
-    let is_flat = |(tool, (before, maps)): (&Process, (usize, usize))| {
+    let has_not_grown = |(tool, (before, maps)): (&Process, (usize, usize))| {
         files(tool) <= before + 2 && mappings(tool) == maps
     };
-    wait_until("descriptors to close", || [&sender, &sink].into_iter().zip(at_first).all(is_flat))?;
+    wait_until("descriptors to close", || {
+        [&sender, &sink].into_iter().zip(at_first).all(has_not_grown)
+    })?;
     stop(sender)?;
     let report = sink.stop()?.json()?;
     assert!(report["reordered"] == 0 && report["duplicates"] == 0, "{report}");
@@ -127,9 +129,14 @@ fn buffers_that_a_survivor_holds_stay_out_until_it_lets_go() -> Test {
         while last.receive(0, &mut rest).unwrap() > 0 && kept.len() < most {
             kept.extend(rest.drain().take(most - kept.len()));
         }
-        rest.drain().for_each(|frame| last.context().consume(frame));
+        for frame in rest.drain() {
+            last.context().consume(frame);
+        }
     };
-    wait_until("frames", || (receive(&mut kept, 10), kept.len()).1 == 10)?;
+    wait_until("frames", || {
+        receive(&mut kept, 10);
+        kept.len() == 10
+    })?;
     let bytes: Vec<_> = kept.iter().map(|frame| frame.to_vec()).collect();
     first.signal(Signal::KILL)?;
     for held in [10, 4, 0] {
@@ -139,7 +146,9 @@ fn buffers_that_a_survivor_holds_stay_out_until_it_lets_go() -> Test {
         assert!(kept.iter().zip(&bytes).all(|(frame, bytes)| frame[..] == bytes[..]));
         kept.truncate(held);
         wait_until("the sender to get the rest back", || {
-            (0..20).for_each(|_| receive(&mut Vec::new(), 0));
+            for _ in 0..20 {
+                receive(&mut Vec::new(), 0);
+            }
             site.stats(&sender).is_ok_and(|stats| peers(&stats, 0).lent == held as u64)
         })?;
     }
@@ -174,19 +183,9 @@ fn a_busy_pipe_makes_no_system_call_and_an_idle_one_sleeps() -> Test {
     let sink = site.start("sink pipe:a")?;
     let sender = site.start("gen pipe:a --rate 1pps")?;
     let switches = || {
-        let tasks = std::fs::read_dir(format!("/proc/{}/task", sink.id())).unwrap().flatten();
-        let mut statuses =
-            tasks.filter_map(|task| std::fs::read_to_string(task.path().join("status")).ok());
-        let status = statuses.find(|status| status.starts_with("Name:\tslice 0")).unwrap();
-        status
-            .split_once("\nvoluntary_ctxt_switches:")
-            .unwrap()
-            .1
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
+        let status = first_slice_proc_file(&sink, "status").unwrap();
+        let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+        count.unwrap().trim().parse::<u64>().unwrap()
     };
     site.await_traffic(&sink, 1)?;
     let before = switches();
@@ -294,9 +293,9 @@ fn a_peer_that_came_and_went_costs_the_next_one_no_frame() -> Test {
 }
 
 /// Sends each frame from port 0 through port 1 three times.
-struct Thrice;
+struct ThreePasses;
 
-impl netslice::Stage for Thrice {
+impl netslice::Stage for ThreePasses {
     fn process(&mut self, batch: &mut Batch, cx: &mut netslice::Context) {
         for mut frame in batch.drain() {
             frame[0] = if cx.input() == 0 { 0 } else { frame[0] + 1 };
@@ -309,11 +308,11 @@ impl netslice::Stage for Thrice {
 fn frames_that_loop_through_one_pipe_do_not_block_it_for_good() -> Test {
     let site = Site::new();
     std::fs::write(site.path("g.toml"), "links = ['a -> a']\nports.a = 'pipe:a,ring=64'")?;
-    let _mirror = site.start("run $g.toml")?;
+    let _reflector = site.start("run $g.toml")?;
     let running = netslice::start(
         &specs(&["null:", &format!("pipe:{}", site.path("a.pipe"))]),
         &options(1),
-        |_| Thrice,
+        |_| ThreePasses,
     )?;
     wait_until("frames", || {
         running.sample().is_some_and(|stats| stats.account.dropped.get("done") > Some(&5000))

@@ -12,7 +12,8 @@ fn replayed(line: &Line, folder: &Folder, file: &str, flags: &str) -> std::io::R
     let capture =
         start(&line.middle, &format!("capture left -Q in -w {}", folder.file("arrived.pcap")))?;
     run(&line.a, &format!("replay {file} {flags}"))?;
-    stop(capture).map(|_| folder.file("arrived.pcap"))
+    stop(capture)?;
+    Ok(folder.file("arrived.pcap"))
 }
 
 #[test]
@@ -149,7 +150,9 @@ fn a_rewritten_file_crosses_the_kernels_router() -> Test {
     line.middle.add_address("right", "198.19.0.254".parse()?, 24)?;
     line.middle.sysctl("ipv4/ip_forward", "1")?;
     let receivers = [1, 2].map(|host| std::net::IpAddr::from([198, 19, 0, host]));
-    receivers.iter().try_for_each(|&address| line.b.add_address("eth0", address, 24))?;
+    for address in receivers {
+        line.b.add_address("eth0", address, 24)?;
+    }
     let socket = line.b.run(|| std::net::UdpSocket::bind("0.0.0.0:7"))?;
     socket.set_read_timeout(Some(netslice_lab::WAIT_TIMEOUT))?;
     let file = folder.put(
@@ -191,7 +194,9 @@ fn jumbo_frames_cross_every_back_end_byte_for_byte() -> Test {
                     line.middle.output(&format!("ip link set {tap} mtu 9000"))?;
                 }
                 let bridge = bridge(&line.middle, backend)?;
-                taps.iter().try_for_each(|tap| line.middle.await_running(tap))?;
+                for tap in taps {
+                    line.middle.await_running(tap)?;
+                }
                 let copies = |tap| {
                     Probe::open(
                         &line.middle,
@@ -199,7 +204,8 @@ fn jumbo_frames_cross_every_back_end_byte_for_byte() -> Test {
                         netslice::port::Intake::copies(),
                     )
                 };
-                (from, to) = (copies(taps[0])?, copies(taps[1])?);
+                from = copies(taps[0])?;
+                to = copies(taps[1])?;
                 bridge
             }
             "host:{}" => {
@@ -211,7 +217,7 @@ fn jumbo_frames_cross_every_back_end_byte_for_byte() -> Test {
         };
         // More than three times round a ring of 2,048.
         for _ in 0..115 {
-            frames.iter().for_each(|frame| from.send(frame));
+            from.send_all(&frames);
             assert!(to.receive(frames.len())? == frames, "{backend}");
         }
     }

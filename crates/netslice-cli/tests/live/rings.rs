@@ -45,18 +45,18 @@ fn no_reply_waits_for_a_later_packet() -> Test {
 
 /// Drops, keeps or forwards, as it was last told.
 #[derive(Default)]
-struct Moody {
-    mood: String,
+struct Commanded {
+    action: String,
     kept: Vec<Frame>,
 }
 
-impl Stage for Moody {
+impl Stage for Commanded {
     fn needs(&self) -> Needs {
         Needs::new().holds(100)
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        match self.mood.as_str() {
+        match self.action.as_str() {
             "drop" => cx.discard_all(batch, "told_to"),
             "keep" => self.kept.extend(batch.drain()),
             _ => cx.send_all(cx.opposite(), batch),
@@ -64,7 +64,7 @@ impl Stage for Moody {
     }
 
     fn command(&mut self, words: &[&str], _: &mut Context) -> Result<String> {
-        self.mood = words[0].into();
+        self.action = words[0].into();
         let kept = std::mem::take(&mut self.kept);
         std::thread::spawn(|| drop(kept));
         Ok(String::new())
@@ -76,7 +76,7 @@ fn receiving_resumes_after_dropping_all_or_holding_every_buffer() -> Test {
     needs_root!();
     for backend in BACKENDS {
         let line = Line::new()?;
-        let running = run_stage(&line.middle, backend, 1, |_| Moody::default())?;
+        let running = run_stage(&line.middle, backend, 1, |_| Commanded::default())?;
         let account = || running.sample().unwrap_or_default().account;
         running.command(&["drop"])?;
         run(&line.a, "gen packet:eth0 --count 1000")?;
@@ -88,8 +88,7 @@ fn receiving_resumes_after_dropping_all_or_holding_every_buffer() -> Test {
         wait_until("the pool to run dry", || {
             std::thread::sleep(Duration::from_millis(100));
             let now = account();
-            let then = std::mem::take(&mut before);
-            before = now.clone();
+            let then = std::mem::replace(&mut before, now.clone());
             now.held > 2000 && now.received == then.received && now.missed > then.missed
         })?;
         assert!(account().balanced());
@@ -157,10 +156,10 @@ fn a_slice_sends_on_its_own_queue() -> Test {
         let samples =
             output.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
         let mut received = [0; 4];
-        samples.for_each(|sample| {
-            received[sample["slice"].as_u64().unwrap() as usize] =
-                sample["received"].as_u64().unwrap()
-        });
+        for sample in samples {
+            let slice = sample["slice"].as_u64().unwrap() as usize;
+            received[slice] = sample["received"].as_u64().unwrap();
+        }
         received == [101, 101, 101, 100]
     })?;
     Ok(())

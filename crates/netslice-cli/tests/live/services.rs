@@ -107,7 +107,8 @@ fn a_graph_names_the_gateways_stages() -> Test {
     let graph =
         run_site(&lab, links, &["selectors", "split", "accelerate", "count", "esp"])?.ready()?;
     let _other = lab.start(1, 1)?;
-    lab.await_tunnel().and_then(|()| lab.transfer(1 << 20))?;
+    lab.await_tunnel()?;
+    lab.transfer(1 << 20)?;
     let report = graph.stop()?.json()?;
     assert_eq!(report["gateways"]["site"]["tunnels"][0]["state"], "up");
     assert!(serde_json::from_value::<netslice::Summary>(report)?.account.balanced());

@@ -72,7 +72,7 @@ fn the_host_keeps_65536_prefixes_and_a_claim_has_as_many() -> Test {
         };
         let mut taken = || {
             let transit = datagram(2, 9);
-            [datagram(2, 1), datagram(3, 1), transit.clone()].iter().for_each(|it| sender.send(it));
+            sender.send_all(&[datagram(2, 1), datagram(3, 1), transit.clone()]);
             let frames = ours.receive_until(|frames| frames.contains(&transit)).unwrap();
             [2, 3].map(|from| frames.contains(&datagram(from, 1)))
         };

@@ -7,6 +7,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::process::Command;
 
+/// A scratch folder that is also `NETSLICE_RUN_DIR` for the tools that are started through it.
 pub struct Site(tempfile::TempDir);
 
 impl Site {
@@ -28,6 +29,7 @@ impl Site {
         Process::spawn(command.env("NETSLICE_RUN_DIR", self.0.path()).args(words))
     }
 
+    /// Adds the flags for a summary in JSON, and a time limit unless there is one.
     fn bounded(arguments: &str) -> String {
         format!(
             "{arguments} --json --quiet {}",
@@ -110,7 +112,7 @@ pub fn faultless(sink: Ended) -> io::Result<u64> {
     Ok(report["test_packets"].as_u64().unwrap())
 }
 
-/// Writes seeded nonsense over the rings that `tool` shares, and returns how many it found.
+/// Writes seeded random words over the rings that `tool` shares, and returns how many it found.
 pub fn scribble(tool: &Process, seed: u64) -> usize {
     let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
     let mut random = move || {
@@ -126,7 +128,9 @@ pub fn scribble(tool: &Process, seed: u64) -> usize {
     let files = descriptors.filter(is_rings).filter_map(|entry| {
         std::fs::File::options().read(true).write(true).open(entry.path()).ok()
     });
-    let write = |file: std::fs::File| {
+    let mut count = 0;
+    for file in files {
+        count += 1;
         // Positions and descriptors come first. Small changes are the ones that look plausible.
         let len = file
             .metadata()
@@ -140,6 +144,6 @@ pub fn scribble(tool: &Process, seed: u64) -> usize {
             let change = if seed.is_multiple_of(2) { random() } else { 1 << (random() % 64) };
             file.write_all_at(&(u64::from_le_bytes(word) ^ change).to_le_bytes(), at).unwrap();
         }
-    };
-    files.map(write).count()
+    }
+    count
 }

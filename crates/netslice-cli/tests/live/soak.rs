@@ -11,18 +11,19 @@ use crate::tunnels::Lab;
 use netslice::port::Intake;
 use netslice::wire::{Builder, Mac, checksum};
 use netslice_lab::{Line, Namespace, Process, Signal, Sites, transfer, wait_until};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-/// For tables that are still being touched for the first time, and for the allocator's own whims.
+/// Resident memory may grow this much, as tables are first touched and the allocator's use varies.
 const MEMORY_SLACK_KIB: u64 = 4096;
-/// The first round makes whatever is made once.
-const LEAST_ROUNDS: u64 = 3;
+/// The first round does the one-time allocations, so a leak shows only in later ones.
+const MIN_ROUNDS: u64 = 3;
 
-struct Dice(u64);
+/// A seeded linear congruential generator.
+struct Random(u64);
 
-impl Dice {
+impl Random {
     fn below(&mut self, limit: usize) -> usize {
         self.0 =
             self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
@@ -42,10 +43,15 @@ impl Dice {
         let addresses = if from.is_ipv4() { 26..34 } else { 22..54 };
         match self.below(8) {
             0 => frame.truncate(14 + self.below(len - 14)),
-            1 => (0..3)
-                .map(|_| (12 + self.below(48), self.below(256) as u8))
-                .filter(|(at, _)| !addresses.contains(at))
-                .for_each(|(at, byte)| frame[at] = byte),
+            1 => {
+                for _ in 0..3 {
+                    let offset = 12 + self.below(48);
+                    let byte = self.below(256) as u8;
+                    if !addresses.contains(&offset) {
+                        frame[offset] = byte;
+                    }
+                }
+            }
             _ => {}
         }
         if let Some([8, 0, header @ ..]) = frame.get_mut(12..34) {
@@ -57,18 +63,32 @@ impl Dice {
     }
 }
 
+/// A host that sends frames into the appliance.
+#[derive(Clone, Copy)]
+struct Sender<'a> {
+    host: &'a Namespace,
+    next_hop: Mac,
+    /// The source and the destination, for IPv4 and for IPv6.
+    addresses: [[IpAddr; 2]; 2],
+}
+
+impl<'a> Sender<'a> {
+    fn new(host: &'a Namespace, next_hop: Mac, from: [IpAddr; 2], to: [IpAddr; 2]) -> Self {
+        Sender { host, next_hop, addresses: [0, 1].map(|family| [from[family], to[family]]) }
+    }
+}
+
 struct Soak<'a> {
     site: &'a Site,
     tool: Process,
     inside: &'a Namespace,
-    /// The one that flaps.
+    /// The device whose link goes down and up.
     device: &'a str,
-    /// Each host, the device that its frames go to, and their addresses in both families.
-    hosts: [(&'a Namespace, Mac, [[IpAddr; 2]; 2]); 2],
-    /// `None` for one that stays in its slices.
+    hosts: [Sender<'a>; 2],
+    /// The stage that is remapped, unless the appliance has to stay in its slices.
     remapped: Option<&'a str>,
-    /// The frames that it may keep while nothing comes.
-    most_held: u64,
+    /// How many frames the appliance may hold while it is idle.
+    max_held: u64,
     reload: &'a dyn Fn(&mut Process, u64) -> io::Result<()>,
 }
 
@@ -83,7 +103,7 @@ impl Soak<'_> {
         self.site.await_stats(&self.tool, "rest", |stats| {
             let mut peers = stats.ports.iter().filter_map(|port| port.peers);
             stats.account.balanced()
-                && stats.account.held <= self.most_held
+                && stats.account.held <= self.max_held
                 && peers.all(|it| it.lent == 0 && it.links == 0)
         })?;
         Ok([self.tool.status("VmRSS")?, self.descriptors()])
@@ -93,12 +113,17 @@ impl Soak<'_> {
         fs::read_dir(format!("/proc/{}/fd", self.tool.id())).map_or(0, |all| all.count() as u64)
     }
 
-    fn round(&mut self, round: u64, dice: &mut Dice, probes: &mut [Probe; 2]) -> io::Result<()> {
+    fn round(
+        &mut self,
+        round: u64,
+        random: &mut Random,
+        probes: &mut [Probe; 2],
+    ) -> io::Result<()> {
         let hosts = self.hosts;
         let mut flood = || {
             for n in 0..200 {
-                let (_, next_hop, addresses) = hosts[n % 2];
-                probes[n % 2].send(&dice.frame(addresses[usize::from(n % 5 == 0)], next_hop));
+                let Sender { next_hop, addresses, .. } = hosts[n % 2];
+                probes[n % 2].send(&random.frame(addresses[usize::from(n % 5 == 0)], next_hop));
             }
         };
         let mut peer = self.site.start("sink channel:$s,filter=udp~src~portrange~2000-2019")?;
@@ -107,11 +132,12 @@ impl Soak<'_> {
         flood();
         peer.signal(Signal::KILL)?;
         for how in ["--replicas 2", ""] {
-            let remap = |stage| {
-                self.site.run(&format!("ctl -i {} map {stage} {how}", self.tool.id()))?.success()
-            };
             flood();
-            self.remapped.map(remap).transpose()?;
+            if let Some(stage) = self.remapped {
+                self.site
+                    .run(&format!("ctl -i {} map {stage} {how}", self.tool.id()))?
+                    .success()?;
+            }
         }
         for state in ["down", "up"] {
             flood();
@@ -128,13 +154,15 @@ impl Soak<'_> {
     ) -> Test {
         let length = length();
         let started = Instant::now();
-        let open = |host: usize| Probe::open(self.hosts[host].0, "packet:eth0", Intake::nothing());
+        let open =
+            |host: usize| Probe::open(self.hosts[host].host, "packet:eth0", Intake::nothing());
         let mut probes = [open(0)?, open(1)?];
-        let mut dice = Dice(10);
+        let mut random = Random(10);
         let mut rounds = 0;
         let mut early = None;
-        while rounds < LEAST_ROUNDS || started.elapsed() < length {
-            self.round(rounds, &mut dice, &mut probes).and_then(|()| between())?;
+        while rounds < MIN_ROUNDS || started.elapsed() < length {
+            self.round(rounds, &mut random, &mut probes)?;
+            between()?;
             rounds += 1;
             if early.is_none() && started.elapsed() >= length / 4 {
                 early = Some(self.at_rest()?);
@@ -165,12 +193,8 @@ fn length() -> Duration {
         .map_or(Duration::ZERO, |text| netslice::units::seconds(&text).unwrap())
 }
 
-fn bound() -> String {
+fn time_limit() -> String {
     format!("--duration {}s", length().as_secs() + 300)
-}
-
-fn pairs(from: [IpAddr; 2], to: [IpAddr; 2]) -> [[IpAddr; 2]; 2] {
-    [0, 1].map(|family| [from[family], to[family]])
 }
 
 /// `LEFT` and `RIGHT` in `tool` stand for the two ports.
@@ -190,37 +214,37 @@ fn soak(tool: &str, kind: &str, remapped: Option<&str>) -> Test {
     let arguments = tool
         .replace("LEFT", &format!("{kind}left,share=$s"))
         .replace("RIGHT", &format!("{kind}right"));
-    let process = site.start_in(&line.middle, &format!("{arguments} {}", bound()))?;
-    let reload = |process: &mut Process, round: u64| match tool.starts_with("ids") {
-        true => rules(round + 2).and_then(|()| process.signal(Signal::HUP)),
-        false if routes => {
+    let process = site.start_in(&line.middle, &format!("{arguments} {}", time_limit()))?;
+    let reload = |process: &mut Process, round: u64| -> io::Result<()> {
+        if tool.starts_with("ids") {
+            rules(round + 2)?;
+            process.signal(Signal::HUP)?;
+        } else if routes {
             let verb = ["add", "delete"][round as usize % 2];
-            line.middle.output(&format!("ip route {verb} 198.18.9.0/25 via 198.18.0.2")).map(drop)
+            line.middle.output(&format!("ip route {verb} 198.18.9.0/25 via 198.18.0.2"))?;
+        } else {
+            line.middle.output(&format!("ip link set right mtu {}", 1500 + round % 2))?;
         }
-        false => {
-            line.middle.output(&format!("ip link set right mtu {}", 1500 + round % 2)).map(drop)
-        }
+        Ok(())
     };
-    let (own, far) = if routes { (Line::B, Line::FAR) } else { (Line::A, Line::B) };
-    let is_relay = tool.starts_with("relay");
+    let own = if routes { Line::B } else { Line::A };
+    let far = if routes { Line::FAR } else { Line::B };
+    let destination = if tool.starts_with("relay") { Line::A } else { far };
     let hosts = [
-        (&line.a, mac(&line.middle, "left"), pairs(own, if is_relay { Line::A } else { far })),
-        (&line.b, mac(&line.middle, "right"), pairs(far, own)),
+        Sender::new(&line.a, mac(&line.middle, "left"), own, destination),
+        Sender::new(&line.b, mac(&line.middle, "right"), far, own),
     ];
-    let works = || {
-        let Ok(receiver) = line.b.run(|| std::net::UdpSocket::bind((far[0], 5000))) else {
-            return false;
-        };
-        let sent = line.a.run(|| {
-            std::net::UdpSocket::bind((own[0], 0))?.send_to(b"alive", (hosts[0].2[0][1], 5000))
-        });
-        let waits = sent.and(receiver.set_read_timeout(Some(Duration::from_millis(200))));
-        waits.and_then(|()| receiver.recv(&mut [0; 9])).is_ok_and(|len| len == 5)
+    let deliver = || -> io::Result<usize> {
+        let receiver = line.b.run(|| UdpSocket::bind((far[0], 5000)))?;
+        line.a.run(|| UdpSocket::bind((own[0], 0))?.send_to(b"alive", (destination[0], 5000)))?;
+        receiver.set_read_timeout(Some(Duration::from_millis(200)))?;
+        receiver.recv(&mut [0; 9])
     };
+    let works = || deliver().is_ok_and(|len| len == 5);
     // Segments that came early wait for as long as their flow lasts.
-    let most_held = if tool.starts_with("ids") { 8192 } else { 0 };
+    let max_held = if tool.starts_with("ids") { 8192 } else { 0 };
     Soak {
-        most_held,
+        max_held,
         site: &site,
         tool: process,
         inside: &line.middle,
@@ -264,24 +288,25 @@ fn gateway() -> Test {
     let start = |side: usize| {
         lab.folder.start_in(
             &gateways[side],
-            &format!("gateway ${side}.toml --name side{side} {}", bound()),
+            &format!("gateway ${side}.toml --name side{side} {}", time_limit()),
         )
     };
     let tool = start(0)?;
     let mut far = Some(start(1)?);
     lab.await_tunnel()?;
     let hosts = [
-        (&line.a, mac(&gateways[0], "lan"), pairs(Line::B, Line::FAR)),
-        (&line.b, mac(&gateways[1], "lan"), pairs(Line::FAR, Line::B)),
+        Sender::new(&line.a, mac(&gateways[0], "lan"), Line::B, Line::FAR),
+        Sender::new(&line.b, mac(&gateways[1], "lan"), Line::FAR, Line::B),
     ];
     let kill_the_far_end = || {
         drop(far.take());
-        start(1).map(|again| far = Some(again)).and_then(|()| lab.await_tunnel())
+        far = Some(start(1)?);
+        lab.await_tunnel()
     };
     let reload = |tool: &mut Process, _| tool.signal(Signal::HUP);
     let works = || transfer::connect(&line.a, &line.b, Line::FAR[0]).is_ok();
     let soak = Soak {
-        most_held: 0,
+        max_held: 0,
         site: &lab.folder,
         tool,
         inside: &gateways[0],

@@ -34,7 +34,7 @@ impl Pcapng {
     /// The word that is stored as these two halves.
     fn pair(&self, first: u16, second: u16) -> u32 {
         let [high, low] = if self.is_big_endian { [first, second] } else { [second, first] };
-        u32::from(high) << 16 | u32::from(low)
+        (u32::from(high) << 16) | u32::from(low)
     }
 
     fn block(&mut self, kind: u32, fields: &[u32], data: &[u8], options: Options<'_>) {
@@ -115,7 +115,9 @@ fn keep_deletes_no_file_that_only_resembles_an_alert_log() -> Test {
     for format in ["eve", "text"] {
         let site = site_with_capture()?;
         let others = ["log.2", "log.4", "log.20251224"];
-        others.iter().try_for_each(|name| fs::write(site.path(name), name))?;
+        for name in others {
+            fs::write(site.path(name), name)?;
+        }
         let flags = format!("--alerts $log --format {format} --rotate-size 5kB --keep 2");
         site.run(&format!("ids --rules $a.rules pcap:$in.pcap {flags}"))?.success()?;
         assert_eq!(others.map(|name| fs::read_to_string(site.path(name)).unwrap()), others);
@@ -231,7 +233,9 @@ fn a_declared_fcs_is_not_replayed_and_a_copy_still_declares_it() -> Test {
     let pcapng = |of_interface: Options<'_>, of_packets: Options<'_>| {
         let mut file = Pcapng::new(false, &[]);
         file.interface(of_interface);
-        with_fcs.iter().for_each(|frame| file.packet(0, IN_2023, frame, of_packets));
+        for frame in &with_fcs {
+            file.packet(0, IN_2023, frame, of_packets);
+        }
         file.bytes
     };
     for bytes in [

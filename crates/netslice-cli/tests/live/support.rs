@@ -1,3 +1,5 @@
+//! Helpers that most live tests use.
+
 use netslice::port::Intake;
 use netslice::wire::Builder;
 use netslice::{Batch, Needs, Offloads, Options, PortSpec, Ports, Running, Slice, Stage, Summary};
@@ -30,13 +32,18 @@ macro_rules! needs_root {
 }
 
 pub fn has_root_and(programs: &[&str]) -> bool {
-    let lacking = match Namespace::new() {
-        Ok(_) => programs.iter().copied().find(|program| !netslice_lab::installed(program)),
-        Err(_) => Some("root"),
-    };
-    lacking.inspect(|what| skip(what)).is_none()
+    if Namespace::new().is_err() {
+        skip("root");
+        return false;
+    }
+    if let Some(missing) = programs.iter().find(|program| !netslice_lab::installed(program)) {
+        skip(missing);
+        return false;
+    }
+    true
 }
 
+/// Says that the current test is skipped, or fails it in CI.
 pub fn skip(lacking: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     assert!(std::env::var_os("CI").is_none(), "{test} needs {lacking}");
@@ -117,6 +124,17 @@ pub fn freeze(tool: &mut Process) -> io::Result<()> {
     wait_until("the process to stop", || tasks().is_ok_and(|tasks| tasks.flatten().all(stopped)))
 }
 
+/// The contents of `/proc/PID/task/TID/FILE` for the thread of a tool's first slice.
+pub fn first_slice_proc_file(tool: &Process, file: &str) -> io::Result<String> {
+    for thread in std::fs::read_dir(format!("/proc/{}/task", tool.id()))? {
+        let folder = thread?.path();
+        if std::fs::read_to_string(folder.join("comm")).is_ok_and(|name| name == "slice 0\n") {
+            return std::fs::read_to_string(folder.join(file));
+        }
+    }
+    Err(io::Error::other("the tool has no thread called `slice 0`"))
+}
+
 /// A pipe in which the next write blocks, for as long as its reader is kept.
 pub fn full_pipe() -> io::Result<(io::PipeReader, io::PipeWriter)> {
     let (reader, writer) = io::pipe()?;
@@ -126,17 +144,25 @@ pub fn full_pipe() -> io::Result<(io::PipeReader, io::PipeWriter)> {
     Ok((reader, writer))
 }
 
-/// A counter of the host's stack, such as `Udp` `InCsumErrors`.
+/// A counter of the host's stack, such as `Udp` `InCsumErrors`, summed over IPv4 and IPv6.
 pub fn snmp(host: &Namespace, group: &str, name: &str) -> io::Result<u64> {
     let table = host.proc_net("snmp")?;
     let mut rows = table.lines().filter(|row| row.starts_with(&format!("{group}:")));
-    let (names, values) = rows.next().zip(rows.next()).unwrap_or_default();
-    let ipv6 = host.proc_net("snmp6")?;
-    let ipv6 = ipv6.lines().filter_map(|row| row.split_once(char::is_whitespace));
-    let ipv6 = ipv6.filter(|(label, _)| *label == format!("{group}6{name}"));
-    let ipv4 = names.split(' ').zip(values.split(' ')).filter(|(label, _)| *label == name);
-    let counts: Vec<u64> =
-        ipv4.chain(ipv6).map(|(_, value)| value.trim().parse().unwrap()).collect();
+    let names = rows.next().unwrap_or_default();
+    let values = rows.next().unwrap_or_default();
+    let mut counts: Vec<u64> = Vec::new();
+    for (label, value) in names.split(' ').zip(values.split(' ')) {
+        if label == name {
+            counts.push(value.parse().unwrap());
+        }
+    }
+    for row in host.proc_net("snmp6")?.lines() {
+        if let Some((label, value)) = row.split_once(char::is_whitespace)
+            && label == format!("{group}6{name}")
+        {
+            counts.push(value.trim().parse().unwrap());
+        }
+    }
     assert!(!counts.is_empty(), "the kernel has no counter {group} {name}");
     Ok(counts.iter().sum())
 }
@@ -188,7 +214,13 @@ impl Probe {
         self.0.send(0, &mut batch);
     }
 
-    /// Receives until `enough` says so of the frames so far.
+    pub fn send_all(&mut self, frames: &[Vec<u8>]) {
+        for frame in frames {
+            self.send(frame);
+        }
+    }
+
+    /// Receives until `enough` holds for the frames so far.
     pub fn receive_until(
         &mut self,
         enough: impl Fn(&[Vec<u8>]) -> bool,
@@ -212,16 +244,18 @@ impl Probe {
 pub fn set_mtu(line: &netslice_lab::Line, mtu: usize) -> io::Result<()> {
     let ends =
         [(&line.a, "eth0"), (&line.middle, "left"), (&line.middle, "right"), (&line.b, "eth0")];
-    ends.iter().try_for_each(|(inside, device)| {
-        inside.output(&format!("ip link set {device} mtu {mtu}")).map(drop)
-    })
+    for (inside, device) in ends {
+        inside.output(&format!("ip link set {device} mtu {mtu}"))?;
+    }
+    Ok(())
 }
 
 /// Gives both devices of `middle` the Ethernet address that a [`Builder`] sends to.
 pub fn with_builder_macs(line: &netslice_lab::Line) -> io::Result<()> {
-    ["left", "right"].iter().try_for_each(|device| {
-        line.middle.output(&format!("ip link set {device} address 02:00:00:00:00:02")).map(drop)
-    })
+    for device in ["left", "right"] {
+        line.middle.output(&format!("ip link set {device} address 02:00:00:00:00:02"))?;
+    }
+    Ok(())
 }
 
 /// The hops that traceroute shows.

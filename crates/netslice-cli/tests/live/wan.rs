@@ -34,7 +34,8 @@ fn loss_hits_segments_and_ctl_changes_the_link() -> Test {
     trips.sort();
     assert!(trips[2] >= Duration::from_millis(40), "{trips:?}");
     assert_has(&refusal(site.run("ctl set loss much")?), "much");
-    site.run("ctl set delay 0").and(site.run("ctl set loss 2%,0"))?.success()?;
+    site.run("ctl set delay 0")?.success()?;
+    site.run("ctl set loss 2%,0")?.success()?;
     assert_has(&site.run("ctl settings")?.stdout, "loss 2%,0%\n");
     // That is 11,600 segments, in a few hundred super-frames.
     transfer::tcp(&client, &server, 16 << 20)?;
