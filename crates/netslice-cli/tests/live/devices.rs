@@ -46,7 +46,8 @@ fn two_hundred_cycles_of_open_and_close_leak_nothing() -> Test {
     needs_root!();
     if std::env::var_os("NETSLICE_TEST_ALONE").is_none() {
         let mut alone = std::process::Command::new(std::env::current_exe()?);
-        let output = alone.env("NETSLICE_TEST_ALONE", "1").arg("r4_200_cycles").output()?;
+        let own_name = std::thread::current().name().unwrap().to_owned();
+        let output = alone.env("NETSLICE_TEST_ALONE", "1").arg(own_name).output()?;
         assert_has(&String::from_utf8_lossy(&output.stdout), "1 passed");
         return Ok(());
     }
