@@ -9,10 +9,11 @@ use netslice_lab::{Line, Namespace, WAIT_TIMEOUT, transfer};
 use std::os::unix::net::UnixDatagram;
 use std::{fs, io};
 
+/// A package is not compressed here, since that takes long for two debug builds.
 fn make(site: &Site, arguments: &str) -> io::Result<()> {
     let build = site.path("build");
     let bench = netslice_bench().display().to_string();
-    shell(&format!("mkdir {build} && ln -s {NETSLICE} {bench} {LIBRARY} {DROP_IN} {build} && make -C {ROOT} BUILD={build} {arguments}"))?
+    shell(&format!("mkdir {build} && ln -s {NETSLICE} {bench} {LIBRARY} {DROP_IN} {build} && DPKG_DEB_COMPRESSOR_LEVEL=0 make -C {ROOT} BUILD={build} {arguments}"))?
         .success()
         .map(drop)
 }
