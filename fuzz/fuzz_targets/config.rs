@@ -20,5 +20,5 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(text.as_bytes()).unwrap();
     let _ = Site::load(file.path()).map_err(|error| error.to_string());
-    ROUTES.with_borrow_mut(|routes| _ = routes.load("routes", text.as_bytes()));
+    ROUTES.with_borrow_mut(|routes| _ = routes.load("routes", text));
 });

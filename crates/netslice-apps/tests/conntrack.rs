@@ -103,7 +103,7 @@ fn a_closed_connection_is_not_reopened_by_the_other_side() {
 }
 
 #[test]
-fn a_connection_that_has_run_out_lets_nothing_in_before_it_is_swept() {
+fn a_connection_that_has_timed_out_lets_nothing_in_before_it_is_swept() {
     for mut rig in rigs(|_| {}) {
         rig.pass(Builder::udp(rig.client, rig.server)).unwrap();
         rig.now += Duration::from_secs(130);
@@ -147,7 +147,7 @@ fn an_error_is_related_only_if_it_goes_to_the_sender_of_a_known_packet() {
 }
 
 #[test]
-fn a_host_that_has_filled_the_table_gives_way_to_another() {
+fn a_host_that_has_filled_the_table_is_evicted_for_another() {
     for rig in rigs(|_| {}) {
         let from = |host: SocketAddr, port| Builder::udp((host.ip(), port).into(), rig.server);
         let outcomes: Vec<_> = (0..130).map(|port| rig.pass(from(rig.client, port))).collect();

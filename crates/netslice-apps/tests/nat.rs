@@ -221,7 +221,7 @@ fn allow_inbound_lets_in_what_it_names_and_tracks_none_of_it() {
     assert_eq!(nat.0.status().value("connections"), Some(0.0));
     for (rule, complaint) in [("tcp:80=198.18.0.2", "port forward"), ("tcp:http", "write it like")]
     {
-        let error = rule.parse::<netslice_apps::nat::Inbound>().unwrap_err();
+        let error = rule.parse::<netslice_apps::nat::InboundRule>().unwrap_err();
         assert!(error.to_string().contains(complaint), "{error}");
     }
 }
@@ -281,7 +281,9 @@ fn tcp_lasts_as_its_state_asks_and_no_stranger_ends_it() {
 fn a_port_with_several_connections_lasts_until_the_last_has_ended() {
     let mut nat = Rig::new(|_| {});
     let peers = [PEER, STRANGER];
-    peers.iter().for_each(|peer| _ = nat.out(tcp(HOST, peer, Tcp::SYN)).unwrap());
+    for peer in peers.iter() {
+        nat.out(tcp(HOST, peer, Tcp::SYN)).unwrap();
+    }
     assert_eq!([nat.after(239), nat.after(15)], [1, 0], "nobody answered");
     for peer in peers {
         let outside = nat.out(tcp(HOST, peer, Tcp::SYN)).unwrap();
@@ -382,7 +384,9 @@ fn limits_hold_for_a_host_for_the_table_and_for_the_ports() {
     assert!((6..=9).contains(&third), "{third}");
     assert_eq!(["host_limit", "no_free_port"].map(|reason| nat.0.dropped(reason)), [4, 12 - third]);
     assert_eq!(nat.0.status().health(), Health::Degraded);
-    (1..=8).for_each(|port| _ = nat.out(tcp(&format!("198.18.1.4:{port}"), PEER, Tcp::SYN)));
+    for port in 1..=8 {
+        _ = nat.out(tcp(&format!("198.18.1.4:{port}"), PEER, Tcp::SYN));
+    }
     assert!((1..=3).contains(&nat.0.dropped("table_full")));
     assert_eq!(nat.after(0), 25);
     assert_eq!(nat.back(udp(PEER, "198.19.0.100:2005")).unwrap(), "198.18.1.9:53");
@@ -427,7 +431,7 @@ fn no_damaged_frame_shows_an_inside_address_or_escapes_the_account() {
     for _ in 0..100_000 {
         let (port, frame) = &frames[random.below(frames.len())];
         let mut frame = random.damage(frame.build());
-        // Or nearly every damaged error would end at its checksum.
+        // Without this, nearly every damaged error would be dropped for its checksum.
         if let Ok(mut packet) = netslice::wire::Packet::parse(&mut frame[..]) {
             packet.recompute_checksums();
         }

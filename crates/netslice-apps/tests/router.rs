@@ -6,7 +6,7 @@ use common::*;
 use netslice::wire::{Builder, Prefix};
 use netslice::{Batch, Context, Harness, Needs, Stage};
 use netslice_apps::relay::Relay;
-use netslice_apps::router::{Forwarder, Router, Routing, Target, Way};
+use netslice_apps::router::{Forwarder, NextHop, Router, Routing, Target};
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
@@ -41,7 +41,7 @@ fn lookups_agree_with_a_naive_search_under_random_inserts_and_deletes() {
                 let len = least + random.below(if ipv6 { 129 } else { 33 } - least);
                 let prefix = Prefix::new(address(&mut random), len as u8).unwrap();
                 let metric = random.below(2) as u32;
-                let target = Target::Via(vec![Way::new(step, None)]);
+                let target = Target::Via(vec![NextHop::new(step, None)]);
                 naive.retain(|old| (old.0, old.1) != (prefix, metric));
                 naive.push((prefix, metric, target.clone()));
                 routes.add(prefix, metric, target).unwrap();
@@ -122,11 +122,13 @@ fn errors_are_rate_limited_and_a_flood_of_others_does_not_hide_too_big() {
 }
 
 #[test]
-fn flows_keep_their_way_and_share_by_weight() {
+fn flows_keep_their_next_hop_and_share_by_weight() {
     let mut harness =
         router("198.19.9.0/24 nexthop via 198.18.0.2 nexthop via 198.19.0.2 weight 3");
     let flow = |port| udp(&format!("198.18.1.1:{port}"), "198.19.9.1:2").build();
-    (0..8000).for_each(|n| harness.push(0, &flow(1 + n % 4000)));
+    for n in 0..8000 {
+        harness.push(0, &flow(1 + n % 4000));
+    }
     let [left, right] = [0, 1].map(|port| harness.take(port).into_iter().collect::<HashSet<_>>());
     assert!(
         left.len() + right.len() == 4000 && (850..1150).contains(&left.len()),
@@ -160,9 +162,9 @@ fn updates_from_another_thread_never_leave_a_gap() {
     std::thread::scope(|scope| {
         let updates = scope.spawn(|| {
             for weight in 1..=5000 {
-                let mut way = Way::new(1, Some([198, 19, 0, 2].into()));
-                way.weight = weight;
-                routing.update(|routes| routes.add(host, 0, Target::Via(vec![way]))).unwrap();
+                let mut hop = NextHop::new(1, Some([198, 19, 0, 2].into()));
+                hop.weight = weight;
+                routing.update(|routes| routes.add(host, 0, Target::Via(vec![hop]))).unwrap();
                 routing.update(|routes| Ok(weight % 2 == 0 && routes.remove(host, 0))).unwrap();
             }
         });
@@ -187,8 +189,10 @@ impl Stage for Policy {
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         let forwarder = self.1.as_mut().unwrap();
-        let way = Way::new(0, Some([198, 18, 0, 2].into()));
-        batch.drain().for_each(|frame| forwarder.send_via(frame, way, cx));
+        let hop = NextHop::new(0, Some([198, 18, 0, 2].into()));
+        for frame in batch.drain() {
+            forwarder.send_via(frame, hop, cx);
+        }
     }
 }
 
@@ -205,7 +209,7 @@ fn route_files_read_the_same_however_they_were_saved() {
     let plain = "ip route add 198.19.9.0/24 via 198.18.0.2 dev left\nblackhole 198.19.9.128/25\n-6 route add default via 2001:db8::2 dev 0\n";
     let answers = |text: &str| {
         let mut routes = empty_table();
-        routes.load("routes", text.as_bytes()).unwrap();
+        routes.load("routes", text).unwrap();
         let mut fib = routes.fib();
         ["198.19.9.1", "198.19.9.200", "2001:db8:5::1"].map(|address| {
             let number = fib.lookup(address.parse().unwrap());
@@ -214,7 +218,9 @@ fn route_files_read_the_same_however_they_were_saved() {
     };
     for variant in [
         plain.replace('\n', "\r\n"),
+        plain.replace('\n', "\r"),
         format!("\u{feff}{plain}"),
+        plain.replace('\n', " # caf\u{fffd}\n"),
         plain.replace(' ', "\t"),
         plain.replace('\n', "  \n\n"),
         plain.replace('\n', " # why\n# more\n"),
@@ -230,10 +236,10 @@ fn route_files_read_the_same_however_they_were_saved() {
         ("198.19.9.0/24 via", "it ends where an address should follow"),
         ("198.19.9.0/24 via 198.18.7.7", "it has no port"),
         ("198.19.9.0/24 dev 0 table 5", "`table`"),
+        ("198.19.9.0/24 dev l\u{fffd}ft", "not UTF-8"),
         ("neighbour 198.18.0.9 dev 0", "it has no lladdr"),
     ] {
-        let error =
-            empty_table().load("routes", format!("\n{line}").as_bytes()).unwrap_err().to_string();
+        let error = empty_table().load("routes", &format!("\n{line}")).unwrap_err().to_string();
         assert!(["routes:2", line, expected].iter().all(|part| error.contains(part)), "{error}");
     }
 }
@@ -247,7 +253,7 @@ fn relay(listen: &str, source: &str, to: &[&str]) -> Harness<Relay> {
 }
 
 #[test]
-fn the_relay_gives_each_receiver_a_sound_copy_in_every_checksum_state() {
+fn the_relay_gives_each_receiver_a_valid_copy_in_every_checksum_state() {
     for (from, listen, source, to) in [
         (
             "198.18.0.2:1",

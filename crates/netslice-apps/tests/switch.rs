@@ -119,8 +119,12 @@ fn a_batch_does_what_its_frames_would_do_one_by_one() {
             })
             .collect();
         batched.push_batch(port, &frames);
-        frames.iter().for_each(|frame| single.push(port, frame));
-        (0..4).for_each(|port| assert_eq!(batched.take(port), single.take(port)));
+        for frame in frames.iter() {
+            single.push(port, frame);
+        }
+        for port in 0..4 {
+            assert_eq!(batched.take(port), single.take(port));
+        }
     }
     assert!(batched.account() == single.account() && single.account().balanced());
 }

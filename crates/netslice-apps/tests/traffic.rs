@@ -156,7 +156,7 @@ fn the_sink_finds_each_fault_in_its_flow_and_times_the_path() {
 }
 
 #[test]
-fn a_burst_of_one_flow_is_sound_and_measures_the_same_in_batches() {
+fn a_burst_of_one_flow_is_intact_and_measures_the_same_in_batches() {
     let mut frames = generate(|traffic| traffic.count = Some(70_000));
     assert!(frames.iter().all(|frame| Packet::parse(&frame[..]).unwrap().checksums_are_valid()));
     frames.swap(100, 130);
@@ -166,7 +166,9 @@ fn a_burst_of_one_flow_is_sound_and_measures_the_same_in_batches() {
     frames[3000].truncate(50);
     let [single, batched] = [1, 200].map(|size| {
         let mut sink = Harness::new(Sink::new("9".parse().unwrap(), 4), 1);
-        frames.chunks(size).for_each(|some| sink.push_batch(0, some));
+        for some in frames.chunks(size) {
+            sink.push_batch(0, some);
+        }
         Report::of([&*sink.stage()])
     });
     assert_eq!(format!("{single:?}"), format!("{batched:?}"));
@@ -209,6 +211,7 @@ fn a_payload_that_was_changed_under_right_checksums_is_corrupted() {
     let packet = Packet::parse(&frames[2]).unwrap();
     let shorter = Builder::udp(packet.flow().source(), packet.flow().destination());
     frames[2] = shorter.payload(&packet.payload()[..20]).build();
-    let report = measure(Sink::expecting(&Generator::new(traffic(describe)).unwrap(), 4), &frames);
+    let report =
+        measure(Sink::expecting(&Generator::new(traffic(describe)).unwrap().plan(), 4), &frames);
     assert_eq!([report.test_packets, report.corrupted], [2, 2]);
 }

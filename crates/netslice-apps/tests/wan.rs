@@ -104,7 +104,7 @@ fn the_bottleneck_has_its_rate_and_a_bounded_queue() {
 }
 
 #[test]
-fn it_reorders_duplicates_and_flips_single_bits() {
+fn a_link_reorders_duplicates_and_flips_single_bits() {
     let mut link = link(1, "reorder=5% reorder_by=1ms duplicate=10%");
     let arrivals = carry(&mut link, 0, 10_000);
     let late = arrivals.iter().filter(|it| it.1 >= Duration::from_millis(1)).count();
@@ -113,7 +113,9 @@ fn it_reorders_duplicates_and_flips_single_bits() {
         .into_iter()
         .for_each(|key| drop(link.command(&["set", key, "0"]).unwrap()));
     link.command(&["set", "corrupt", "100%"]).unwrap();
-    (0..1000).for_each(|_| link.push(0, &[0; 60]));
+    for _ in 0..1000 {
+        link.push(0, &[0; 60]);
+    }
     let has_one_bit = |it: &Vec<u8>| {
         it[..14] == [0; 14] && it.iter().map(|byte| byte.count_ones()).sum::<u32>() == 1
     };
@@ -164,7 +166,7 @@ fn a_setting_that_is_corrected_holds_nothing_up() {
 }
 
 #[test]
-fn loss_that_was_not_asked_for_degrades_it_for_a_while() {
+fn loss_that_was_not_asked_for_degrades_health_for_a_while() {
     let mut settings = Settings::default();
     settings.limit = 100;
     settings.set("delay", "1s").unwrap();

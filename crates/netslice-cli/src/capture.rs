@@ -7,7 +7,7 @@ use netslice_apps::capture::Capture;
 use std::path::PathBuf;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Way {
+enum Directions {
     In,
     Out,
     #[value(alias = "inout")]
@@ -36,7 +36,7 @@ pub struct Args {
 
     /// Capture what arrives, what the host sends, or both
     #[arg(long, short = 'Q', value_enum, default_value = "both")]
-    direction: Way,
+    direction: Directions,
 
     /// Start a new file before this size is passed, such as 100MB
     #[arg(long, value_name = "SIZE")]
@@ -60,13 +60,13 @@ pub struct Args {
 
 /// Gives `port` the filter that the remaining words of a command line make.
 pub fn filtered(port: PortSpec, words: &[String]) -> Result<PortSpec> {
-    match words {
-        [] => Ok(port),
-        _ if port.filter().is_some() => {
-            Err(Error::new(port, "it is given two filters").fix("join them with `and`"))
-        }
-        _ => port.with("filter", words.join(" ")),
+    if words.is_empty() {
+        return Ok(port);
     }
+    if port.filter().is_some() {
+        return Err(Error::new(port, "it is given two filters").fix("join them with `and`"));
+    }
+    port.with("filter", words.join(" "))
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -79,17 +79,20 @@ pub fn run(args: Args) -> Result<()> {
         ("rotate-count", args.rotate_count),
         ("keep", args.keep),
     ];
-    let mut given = options.into_iter().filter_map(|(key, value)| Some((key, value?)));
-    let file =
-        given.try_fold(PortSpec::pcap(args.write), |file, (key, value)| file.with(key, value))?;
+    let mut file = PortSpec::pcap(args.write);
+    for (key, value) in options {
+        if let Some(value) = value {
+            file = file.with(key, value)?;
+        }
+    }
     let direction = match args.direction {
-        Way::In => Some(Direction::In),
-        Way::Out => Some(Direction::Out),
-        Way::Both => None,
+        Directions::In => Some(Direction::In),
+        Directions::Out => Some(Direction::Out),
+        Directions::Both => None,
     };
     let capture = Capture::new().direction(direction).snap_len(args.snap.filter(|&snap| snap > 0));
     let mut flags = args.flags;
-    // Several slices would each be in order, but not with each other.
+    // One slice keeps the file in order. Several would each be in order, but not with each other.
     flags.options.slices.get_or_insert(1);
     let finished = flags.run(&[filtered(args.port, &args.filter)?, file], move |_| capture)?;
     flags.report(&finished, &Nothing {})

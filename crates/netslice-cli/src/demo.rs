@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use std::io;
 
 const TRANSFER: usize = 256 << 20;
-/// Should the demo be stopped by a debugger, its tools still end.
+/// The child processes end by themselves even if the demo hangs or is stopped.
 const BOUND: &str = "--duration 120s";
 
 const PICTURE: &str = "\
@@ -59,6 +59,7 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// The back end and mode of a bridge's ports, such as `xdp (copy)`.
 fn path(bridge: &Summary) -> String {
     bridge
         .ports
@@ -117,6 +118,7 @@ fn on_veth(line: Line) -> io::Result<Value> {
     }))
 }
 
+/// The summaries of one run of test traffic.
 #[derive(serde::Serialize)]
 struct Step {
     generator: Summary,

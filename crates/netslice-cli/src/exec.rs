@@ -11,8 +11,9 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const CARRIED: &[u8] = include_bytes!(netslice_artifact::shared_library!(netslice_pcap));
-/// Above those that shell scripts take for themselves.
+/// The libpcap shim, for when no installed copy can be used.
+const EMBEDDED_LIBRARY: &[u8] = include_bytes!(netslice_artifact::shared_library!(netslice_pcap));
+/// The library's descriptor lies above those that shell scripts use.
 const FIRST_DESCRIPTOR: i32 = 100;
 
 #[derive(clap::Args)]
@@ -32,11 +33,12 @@ fn is_trusted(path: &Path) -> bool {
     const STICKY: u32 = 0o1000;
     let user = rustix::process::geteuid().as_raw();
     path.ancestors().enumerate().all(|(depth, part)| {
-        let Ok(about) = part.symlink_metadata() else { return false };
+        let Ok(metadata) = part.symlink_metadata() else { return false };
         // In a sticky folder others cannot replace a folder of ours, but could add a link to a file.
-        let protects_entries = depth > 1 && about.mode() & STICKY != 0;
-        let is_closed = about.is_symlink() || about.mode() & OTHERS_WRITE == 0 || protects_entries;
-        [0, user].contains(&about.uid()) && is_closed
+        let protects_entries = depth > 1 && metadata.mode() & STICKY != 0;
+        let is_closed =
+            metadata.is_symlink() || metadata.mode() & OTHERS_WRITE == 0 || protects_entries;
+        [0, user].contains(&metadata.uid()) && is_closed
     })
 }
 
@@ -52,30 +54,31 @@ pub fn installed(name: &str) -> Option<PathBuf> {
     })
 }
 
-/// Puts the carried library in memory that the program inherits.
+/// Writes the embedded library to a memfd that the program inherits.
 fn unpack() -> io::Result<PathBuf> {
     let mut file = File::from(memfd_create("libnetslice-pcap.so", MemfdFlags::CLOEXEC)?);
-    file.write_all(CARRIED)?;
+    file.write_all(EMBEDDED_LIBRARY)?;
     let kept = rustix::io::fcntl_dupfd_cloexec(&file, FIRST_DESCRIPTOR)?;
     rustix::io::fcntl_setfd(&kept, rustix::io::FdFlags::empty())?;
     Ok(format!("/proc/self/fd/{}", kept.into_raw_fd()).into())
 }
 
-/// Whether running it changes our privileges, which makes the loader ignore us.
+/// Whether a program is setuid or setgid or has capabilities, so that the loader ignores `LD_PRELOAD`.
 fn gains_privilege(program: &Path) -> bool {
+    let is_bare_name = program.components().count() == 1;
     let folders =
-        std::env::var_os("PATH").filter(|_| program.components().count() == 1).unwrap_or_default();
+        if is_bare_name { std::env::var_os("PATH").unwrap_or_default() } else { OsString::new() };
     let mut paths = std::env::split_paths(&folders).map(|folder| folder.join(program));
-    let Some((about, path)) = paths.find_map(|path| Some((path.metadata().ok()?, path))) else {
+    let Some((metadata, path)) = paths.find_map(|path| Some((path.metadata().ok()?, path))) else {
         return false;
     };
     let user = rustix::process::getuid();
     let group = rustix::process::getgid();
     let has_capabilities =
         rustix::fs::getxattr(&path, "security.capability", &mut [0u8; 64][..]).is_ok();
-    about.mode() & 0o4000 != 0 && about.uid() != user.as_raw()
-        || about.mode() & 0o2000 != 0 && about.gid() != group.as_raw()
-        || has_capabilities && !user.is_root()
+    let changes_user = metadata.mode() & 0o4000 != 0 && metadata.uid() != user.as_raw();
+    let changes_group = metadata.mode() & 0o2000 != 0 && metadata.gid() != group.as_raw();
+    changes_user || changes_group || (has_capabilities && !user.is_root())
 }
 
 pub fn run(Args { summary, words }: Args) -> Result<()> {
@@ -86,15 +89,17 @@ pub fn run(Args { summary, words }: Args) -> Result<()> {
             program.display()
         );
     }
-    // The loader splits its list at both of these.
+    // The loader splits `LD_PRELOAD` at spaces and colons.
     let is_plain = |path: &PathBuf| !path.to_string_lossy().contains([' ', ':']);
     let library = installed("libnetslice-pcap.so").filter(is_plain).map_or_else(unpack, Ok);
     let library = library.map_err(|error| Error::io("exec", "unpack the library", &error))?;
-    // Last, since a sanitizer's runtime has to be first.
+    // Our library goes last, since a sanitizer's runtime has to be first.
     let earlier = std::env::var_os("LD_PRELOAD").filter(|earlier| !earlier.is_empty());
     let preloads: Vec<_> = earlier.into_iter().chain([library.into()]).collect();
     let mut command = Command::new(program);
     command.args(arguments).env("LD_PRELOAD", preloads.join(":".as_ref()));
-    command.envs(summary.then_some(("NETSLICE_SUMMARY", "1")));
+    if summary {
+        command.env("NETSLICE_SUMMARY", "1");
+    }
     Err(Error::io(program.display(), "run it", &command.exec()))
 }

@@ -1,4 +1,7 @@
-//! The `netslice` program. Each subcommand is a thin wiring of flags, ports and a stage.
+//! The `netslice` program: flags and printing.
+//!
+//! A tool that is only a stage with settings has no file here. Its subcommand comes from
+//! [`netslice_apps::TOOLS`].
 
 /// `println!`, except that a closed pipe is no reason to panic, and control bytes are escaped.
 macro_rules! show {
@@ -17,7 +20,6 @@ macro_rules! status {
 
 #[doc(hidden)]
 pub mod bench;
-mod bridge;
 mod capture;
 mod ctl;
 mod demo;
@@ -26,26 +28,24 @@ mod exec;
 mod gateway;
 mod generate;
 mod ids;
+mod listed;
 mod manuals;
-mod nat;
 mod next_hop;
 mod own;
 mod plan;
 mod plot;
-mod relay;
 mod replay;
-mod router;
 mod run;
 mod share;
 mod sink;
-mod switch;
 mod top;
 mod trial;
-mod wan;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
-use netslice::graph::Registry;
 use std::process::ExitCode;
+
+/// All the types that `netslice run` knows.
+pub use netslice_apps::registry;
 
 /// Packet processing in user space on stock Linux, on every queue and core
 #[derive(Parser)]
@@ -53,31 +53,21 @@ use std::process::ExitCode;
 #[command(
     after_help = "A PORT is a device name, xdp:DEVICE, packet:DEVICE, tap:NAME, host:DEVICE, pipe:NAME,\nmemif:PATH, channel:PATH, pcap:FILE or null:, followed by options such as ,filter=udp"
 )]
-enum Tool {
+enum Subcommand {
     /// Run traffic through a bridge in private namespaces, and show what happened
     Demo(demo::Args),
     /// Send UDP test traffic
     Gen(Box<generate::Args>),
     /// Receive test traffic, and measure rate, loss, order and latency
     Sink(sink::Args),
-    /// Forward frames between two ports
-    Bridge(Box<bridge::Args>),
     /// Write packets to a pcap or pcapng file
     Capture(capture::Args),
     /// Send the packets of a capture file
     Replay(replay::Args),
-    /// Switch Ethernet between ports, with learning and VLANs
-    Switch(switch::Args),
-    /// Route IPv4 and IPv6 by the kernel's table, or by a file
-    Router(router::Args),
-    /// Route, and translate IPv4 addresses and ports
-    Nat(Box<nat::Args>),
-    /// Send a copy of a UDP stream to each of a list of receivers
-    Relay(relay::Args),
+    #[command(flatten)]
+    Listed(listed::ListedTool),
     /// Join networks across an untrusted one, with IPsec, and speed up long or lossy links
     Gateway(gateway::Args),
-    /// Emulate a link: delay, jitter, a bottleneck, loss, reordering and damage
-    Wan(Box<wan::Args>),
     /// Detect intrusions by Snort or Suricata rules, and between two ports drop them
     Ids(Box<ids::Args>),
     /// Run a graph of stages from a TOML file
@@ -103,54 +93,45 @@ enum Tool {
     ManualPages { folder: std::path::PathBuf },
 }
 
-/// All the types that `netslice run` knows: those of [`netslice_apps::registry`], and the gateway's
-/// and the detector's, which need files and threads. Add your own with [`Registry::stage`].
-pub fn registry() -> Registry {
-    run::registry()
-}
-
 #[doc(hidden)]
 pub fn main() -> ExitCode {
-    let matches = Tool::command().get_matches();
-    let is_quiet =
-        |(_, tool): (_, &clap::ArgMatches)| matches!(tool.try_get_one("quiet"), Ok(Some(true)));
+    let matches = Subcommand::command().get_matches();
+    let is_quiet = matches
+        .subcommand()
+        .is_some_and(|(_, flags)| matches!(flags.try_get_one("quiet"), Ok(Some(true))));
     netslice::cli::log_panics();
-    netslice::cli::start_log(matches.subcommand().is_some_and(is_quiet));
-    let code = dispatch(Tool::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()));
+    netslice::cli::start_log(is_quiet);
+    let code =
+        dispatch(Subcommand::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()));
     netslice::cli::flush();
     code
 }
 
-fn dispatch(tool: Tool) -> ExitCode {
-    netslice::cli::exit_code(match tool {
-        Tool::Demo(args) => demo::run(&args),
-        Tool::Gen(args) => match generate::run(*args) {
+fn dispatch(subcommand: Subcommand) -> ExitCode {
+    netslice::cli::exit_code(match subcommand {
+        Subcommand::Demo(args) => demo::run(&args),
+        Subcommand::Gen(args) => match generate::run(*args) {
             Ok(code) => return code,
             Err(error) => Err(error),
         },
-        Tool::Capture(args) => capture::run(args),
-        Tool::Replay(args) => replay::run(args),
-        Tool::Switch(args) => switch::run(args),
-        Tool::Router(args) => router::run(args),
-        Tool::Nat(args) => nat::run(*args),
-        Tool::Relay(args) => relay::run(args),
-        Tool::Gateway(args) => gateway::run(args),
-        Tool::Wan(args) => wan::run(*args),
-        Tool::Ids(args) => ids::run(*args),
-        Tool::Run(args) => run::run(&args),
-        Tool::Share(args) => share::run(args),
-        Tool::Exec(args) => exec::run(args),
-        Tool::Completions { shell } => manuals::completions(Tool::command(), shell),
-        Tool::ManualPages { folder } => manuals::pages(Tool::command(), &folder),
-        Tool::Ctl(args) => match ctl::run(args) {
+        Subcommand::Capture(args) => capture::run(args),
+        Subcommand::Replay(args) => replay::run(args),
+        Subcommand::Listed(tool) => tool.run(),
+        Subcommand::Gateway(args) => gateway::run(args),
+        Subcommand::Ids(args) => ids::run(*args),
+        Subcommand::Run(args) => run::run(&args),
+        Subcommand::Share(args) => share::run(args),
+        Subcommand::Exec(args) => exec::run(args),
+        Subcommand::Completions { shell } => manuals::completions(Subcommand::command(), shell),
+        Subcommand::ManualPages { folder } => manuals::pages(Subcommand::command(), &folder),
+        Subcommand::Ctl(args) => match ctl::run(args) {
             Ok(code) => return code,
             Err(error) => Err(error),
         },
-        Tool::Top(args) => top::run(args),
-        Tool::Doctor(args) => doctor::run(&args),
-        Tool::Sink(args) => sink::run(args),
-        Tool::Bridge(args) => bridge::run(*args),
-        Tool::Plan(args) => plan::run(&args),
-        Tool::Bench(args) => bench::run(&args),
+        Subcommand::Top(args) => top::run(args),
+        Subcommand::Doctor(args) => doctor::run(&args),
+        Subcommand::Sink(args) => sink::run(args),
+        Subcommand::Plan(args) => plan::run(&args),
+        Subcommand::Bench(args) => bench::run(&args),
     })
 }

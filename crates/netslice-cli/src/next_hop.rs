@@ -1,4 +1,4 @@
-//! `--dst-mac` and `--via`: whom to address frames to.
+//! `--via`: finding the destination MAC by ARP or neighbour discovery.
 
 use netslice::port::Intake;
 use netslice::wire::{Mac, neighbour};
@@ -9,24 +9,22 @@ use std::time::{Duration, Instant};
 const TRIES: u32 = 10;
 const RETRY: Duration = Duration::from_millis(300);
 
+// The command that flattens this must have an argument with the id `destination_mac`.
 #[derive(clap::Args)]
-pub struct NextHop {
-    /// The destination MAC
-    #[arg(long, value_name = "MAC")]
-    dst_mac: Option<Mac>,
-
+pub struct Via {
     /// Address frames to this router or host, found by ARP or neighbour discovery
-    #[arg(long, value_name = "IP", conflicts_with = "dst_mac")]
+    #[arg(long, value_name = "IP", conflicts_with = "destination_mac")]
     via: Option<IpAddr>,
 }
 
-impl NextHop {
+impl Via {
+    /// The MAC address of the next hop, if one was named.
     pub fn resolve(&self, port: &PortSpec, vlan: Option<u16>) -> Result<Option<Mac>> {
-        self.via.map_or(Ok(self.dst_mac), |router| ask(port, router, vlan).map(Some))
+        self.via.map(|router| ask(port, router, vlan)).transpose()
     }
 }
 
-/// Asks on the wire, not the kernel, because the device need not have an address.
+/// Sends the requests itself and does not ask the kernel, because the device need not have an address.
 fn ask(port: &PortSpec, router: IpAddr, vlan: Option<u16>) -> Result<Mac> {
     let refuse = |cause: &str| Error::new(format!("--via {router}"), cause);
     let device =
@@ -44,7 +42,9 @@ fn ask(port: &PortSpec, router: IpAddr, vlan: Option<u16>) -> Result<Mac> {
     // A neighbour may ignore a source that it has no route to, so every other try has none.
     for source in [own, None].into_iter().cycle().take(TRIES as usize) {
         let request = neighbour::request(info.mac.unwrap_or_default(), source, router, vlan);
-        slice.context().create(&request).into_iter().for_each(|frame| batch.push(frame));
+        if let Some(frame) = slice.context().create(&request) {
+            batch.push(frame);
+        }
         slice.send(0, &mut batch);
         let asked = Instant::now();
         while let Some(left) = RETRY.checked_sub(asked.elapsed()) {

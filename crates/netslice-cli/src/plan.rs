@@ -28,16 +28,13 @@ pub fn run(Args { ports, json, options }: &Args) -> Result<()> {
     show!("placement: {}", plan.placement);
     show!("{:<7}{:<6}{:<10}{:<10}queues", "slice", "node", "k-peer", "u-peer");
     for slice in &plan.slices {
-        let served = |(port, queues): (&PortSpec, &Option<usize>)| {
-            let own = (slice.index..(*queues)?).step_by(plan.slices.len());
-            let own: Vec<_> = own.map(|queue| queue.to_string()).collect();
-            Some(format!(
-                "{} {}",
-                port.device()?,
-                if own.is_empty() { "-".into() } else { own.join(",") }
-            ))
-        };
-        let queues: Vec<_> = ports.iter().zip(&plan.queues).filter_map(served).collect();
+        let mut queues = Vec::new();
+        for (port, count) in ports.iter().zip(&plan.queues) {
+            if let (Some(device), Some(count)) = (port.device(), *count) {
+                queues
+                    .push(format!("{device} {}", queues_of(slice.index, plan.slices.len(), count)));
+            }
+        }
         let node = slice.node.map_or("-".into(), |node| node.to_string());
         show!(
             "{:<7}{node:<6}{:<10}{:<10}{}",
@@ -47,6 +44,14 @@ pub fn run(Args { ports, json, options }: &Args) -> Result<()> {
             queues.join("; ")
         );
     }
-    plan.notes.iter().for_each(|note| show!("{note}"));
+    for note in &plan.notes {
+        show!("{note}");
+    }
     Ok(())
+}
+
+/// Which of a device's `queues` a slice serves, as in `0,4`. They are dealt out round robin.
+fn queues_of(slice: usize, slices: usize, queues: usize) -> String {
+    let own: Vec<_> = (slice..queues).step_by(slices).map(|queue| queue.to_string()).collect();
+    if own.is_empty() { "-".into() } else { own.join(",") }
 }

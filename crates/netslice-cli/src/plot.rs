@@ -37,6 +37,7 @@ fn draw(svg: &mut String, report: &Report) -> Result<(), Box<dyn std::error::Err
                 count as f64;
         }
         let edge = |bin: i32| 10f64.powf(f64::from(bin) / BINS_PER_DECADE);
+        // Without packets, the axis goes from 1 µs to 10 µs.
         let first = bins.keys().next().unwrap_or(&72);
         let last = bins.keys().last().unwrap_or(&96);
         let tallest = bins.values().copied().fold(1.0, f64::max);

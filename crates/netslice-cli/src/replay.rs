@@ -1,7 +1,7 @@
 //! `netslice replay`
 
 use crate::capture::filtered;
-use crate::next_hop::NextHop;
+use crate::next_hop::Via;
 use netslice::cli::{Flags, Nothing};
 use netslice::units::{self, Rate};
 use netslice::wire::Mac;
@@ -53,8 +53,12 @@ pub struct Args {
     #[arg(long, value_name = "MAC")]
     src_mac: Option<Mac>,
 
+    /// The destination MAC
+    #[arg(long = "dst-mac", value_name = "MAC")]
+    destination_mac: Option<Mac>,
+
     #[command(flatten)]
-    next_hop: NextHop,
+    via: Via,
 
     #[command(flatten)]
     flags: Flags,
@@ -63,8 +67,8 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let file = filtered(PortSpec::pcap(args.file).with("loop", args.loops)?, &args.filter)?;
     let mut rewrite = Rewrite::default();
-    rewrite.destination_mac =
-        args.next_hop.resolve(&args.port, args.vlan.first().and_then(|map| map.target()))?;
+    let vlan = args.vlan.first().and_then(|map| map.target());
+    rewrite.destination_mac = args.via.resolve(&args.port, vlan)?.or(args.destination_mac);
     rewrite.prefixes = args.map;
     rewrite.vlans = args.vlan;
     rewrite.source_mac = args.src_mac;

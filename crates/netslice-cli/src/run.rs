@@ -2,7 +2,6 @@
 
 use netslice::Result;
 use netslice::cli::GraphFile;
-use netslice::graph::Registry;
 use netslice_apps::gateway::{self, SiteService};
 use netslice_apps::ids::{self, IdsService};
 use netslice_apps::sink::{Report, Sink};
@@ -10,6 +9,7 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 use std::fmt;
 
+/// What a graph's sinks and services add to the summary, by their names.
 #[derive(Serialize)]
 struct Reports<'a> {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -22,18 +22,18 @@ struct Reports<'a> {
 
 impl fmt::Display for Reports<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.sinks.iter().try_for_each(|(name, report)| write!(out, "{name}: {report}"))?;
-        self.detectors.iter().try_for_each(|(name, report)| writeln!(out, "{name}: {report}"))?;
+        for (name, report) in &self.sinks {
+            write!(out, "{name}: {report}")?;
+        }
+        for (name, report) in &self.detectors {
+            writeln!(out, "{name}: {report}")?;
+        }
         self.gateways.values().try_for_each(|report| report.fmt(out))
     }
 }
 
-pub fn registry() -> Registry {
-    netslice_apps::registry()
-}
-
 pub fn run(args: &GraphFile) -> Result<()> {
-    let Some(finished) = args.run(&registry())? else { return Ok(()) };
+    let Some(finished) = args.run(&netslice_apps::registry())? else { return Ok(()) };
     let sinks = finished.summary.stages.iter().filter(|stage| stage.kind == "sink");
     let reports = Reports {
         sinks: sinks

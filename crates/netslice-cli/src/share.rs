@@ -27,7 +27,7 @@ pub struct Args {
     flags: Flags,
 }
 
-/// Gets what no program has asked for.
+/// Drops the frames that no channel's filter has matched. The port itself serves the channels.
 struct Share;
 
 impl Stage for Share {
@@ -41,9 +41,16 @@ impl Stage for Share {
 }
 
 pub fn run(Args { port, socket, mode, group, user, flags }: Args) -> Result<()> {
-    let options = [("share", Some(socket)), ("share-mode", mode), ("share-group", group)];
-    let given = options.into_iter().filter_map(|(key, value)| Some((key, value?)));
-    let mut all = given.chain(user.into_iter().map(|user| ("share-user", user)));
-    let port = all.try_fold(port, |port, (key, value)| port.with(key, value))?;
-    flags.report(&flags.run(&[port], |_| Share)?, &Nothing {})
+    let mut port = port.with("share", socket)?;
+    if let Some(mode) = mode {
+        port = port.with("share-mode", mode)?;
+    }
+    if let Some(group) = group {
+        port = port.with("share-group", group)?;
+    }
+    for user in user {
+        port = port.with("share-user", user)?;
+    }
+    let finished = flags.run(&[port], |_| Share)?;
+    flags.report(&finished, &Nothing {})
 }

@@ -1,22 +1,16 @@
 //! `netslice sink`
 
 use netslice::cli::Flags;
-use netslice::{PortSpec, Result, units};
-use netslice_apps::generator::{DEFAULT_PORT, UdpPorts};
-use netslice_apps::sink::{Report, Sink};
+use netslice::{PortSpec, Result};
+use netslice_apps::sink::{Report, Settings, Sink};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Where to receive
     port: PortSpec,
 
-    /// The UDP ports to take. What is not for this host needs gen's stamp [default: 9, and any port in transit]
-    #[arg(long, value_name = "PORTS")]
-    dst_port: Option<UdpPorts>,
-
-    /// The most flows that a slice checks for loss and order
-    #[arg(long, value_name = "N", default_value = "100k", value_parser = units::count)]
-    max_flows: u64,
+    #[command(flatten)]
+    settings: Settings,
 
     /// Draw latency and inter-arrival times into this file
     #[arg(long, value_name = "FILE.svg")]
@@ -26,11 +20,13 @@ pub struct Args {
     flags: Flags,
 }
 
-pub fn run(Args { port, dst_port, max_flows, plot, flags }: Args) -> Result<()> {
+pub fn run(Args { port, settings, plot, flags }: Args) -> Result<()> {
     crate::plot::check_beside(plot.as_deref(), &[&port])?;
-    let ports = dst_port.unwrap_or(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT));
-    let finished = flags.run(&[port], move |_| Sink::new(ports.clone(), max_flows as usize))?;
+    let finished = flags.run(&[port], move |_| Sink::from_settings(&settings))?;
     let report = Report::of(&finished.stages);
     flags.report(&finished, &report)?;
-    plot.iter().try_for_each(|path| crate::plot::write(path, &report))
+    if let Some(path) = plot {
+        crate::plot::write(&path, &report)?;
+    }
+    Ok(())
 }

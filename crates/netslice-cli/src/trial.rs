@@ -6,20 +6,22 @@ use netslice::units::{self, Rate, si};
 use netslice::{Error, Finished, Options, PortSpec, Result, Running};
 use netslice_apps::generator::{Generator, Traffic};
 use netslice_apps::sink::{Faults, Report, Sink};
-use netslice_apps::verdict::{Search, Verdict};
+use netslice_apps::verdict::{Search, TestEnd, Verdict};
 use serde::Serialize;
-use std::fmt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
+use std::{fmt, slice};
 
+// Exit codes.
 const TOO_MANY_FAULTS: u8 = 3;
 const TOO_SLOW: u8 = 4;
 const INVALID: u8 = 5;
+
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
-const CARRIER_WAIT: Duration = Duration::from_secs(15);
+const CARRIER_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(10);
-/// Sizes the record of arrivals when neither count nor rate does. Unused, it takes no memory.
+/// The packet rate to assume without a count or a rate. Untouched pages of the record cost no memory.
 const FASTEST: f64 = 200e6;
 
 #[derive(clap::Args)]
@@ -96,21 +98,23 @@ struct Results {
     #[serde(flatten)]
     verdict: Verdict,
     #[serde(skip_serializing_if = "Option::is_none")]
-    search: Option<Found>,
+    search: Option<SearchResult>,
 }
 
+/// The outcome of `--search`.
 #[derive(Serialize)]
-struct Found {
+struct SearchResult {
     /// The highest rate that passed, if any did.
     rate: Option<f64>,
     unit: &'static str,
     /// Whether the rate above it was never shown to lose packets in the device.
     limited_by_tester: bool,
-    trials: Vec<Step>,
+    trials: Vec<SearchStep>,
 }
 
+/// One trial of a search.
 #[derive(Serialize)]
-struct Step {
+struct SearchStep {
     rate: f64,
     offered: u64,
     lost: u64,
@@ -123,7 +127,7 @@ impl fmt::Display for Results {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}{}", self.report, self.verdict)?;
         match &self.search {
-            Some(Found { rate: Some(rate), unit, limited_by_tester, .. }) => {
+            Some(SearchResult { rate: Some(rate), unit, limited_by_tester, .. }) => {
                 let more = if *limited_by_tester {
                     "; the device may take more than was offered"
                 } else {
@@ -137,32 +141,47 @@ impl fmt::Display for Results {
     }
 }
 
-struct Bench<'a> {
-    ports: [&'a PortSpec; 2],
+/// A generator and a sink, on the two sides of the device under test.
+struct Tester<'a> {
+    send_port: &'a PortSpec,
+    receive_port: &'a PortSpec,
+    /// For the sending end.
     flags: Flags,
+    /// For the receiving end.
     receiving: Options,
     drain: Duration,
 }
 
-type Trial = (Finished<Generator>, Results);
+/// One run of the tester.
+struct Trial {
+    /// The sender's run, with the receiver's account and ports added.
+    finished: Finished<Generator>,
+    results: Results,
+}
 
-impl Bench<'_> {
+impl Tester<'_> {
+    /// The most packets that a trial can send, which sizes the sink's record of arrivals.
+    fn most_packets(&self, traffic: &Traffic) -> u64 {
+        const SMALLEST_FRAME_BITS: f64 = 512.0;
+        let seconds = self.flags.options.duration.map_or(0.0, |time| time.as_secs_f64() + 1.0);
+        let packets_per_second = match traffic.rate {
+            Some(Rate::Packets(rate)) => rate,
+            Some(Rate::Bits(rate)) => rate / SMALLEST_FRAME_BITS,
+            None => FASTEST,
+        };
+        traffic.count.unwrap_or((packets_per_second * seconds) as u64)
+    }
+
     fn trial(&self, traffic: &Traffic) -> Result<Trial> {
         let generator = Generator::new(traffic.clone())?;
-        let seconds =
-            self.flags.options.duration.map_or(0.0, |duration| duration.as_secs_f64() + 1.0);
-        let most = traffic.count.unwrap_or(match traffic.rate {
-            Some(Rate::Packets(rate)) => rate * seconds,
-            Some(Rate::Bits(rate)) => rate / 512.0 * seconds,
-            None => FASTEST * seconds,
-        } as u64);
-        let awaited = generator.clone();
-        let sink = netslice::start(&[self.ports[1].clone()], &self.receiving, move |_| {
-            Sink::expecting(&awaited, most)
-        })?;
+        let plan = generator.plan();
+        let most = self.most_packets(traffic);
+        let make_sink = move |_| Sink::expecting(&plan, most);
+        let sink = netslice::start(slice::from_ref(self.receive_port), &self.receiving, make_sink)?;
         self.flags.describe(&sink);
-        wait_for(&sink, CARRIER_WAIT, |so_far| so_far.ports[0].carrier);
-        let mut sent = self.flags.run(&[self.ports[0].clone()], move |_| generator.clone())?;
+        wait_for(&sink, CARRIER_TIMEOUT, |so_far| so_far.ports[0].carrier);
+        let mut sent =
+            self.flags.run(slice::from_ref(self.send_port), move |_| generator.clone())?;
         let all = sent.summary.account.sent;
         wait_for(&sink, self.drain, |so_far| {
             so_far.account.counters.get(Sink::DISTINCT).copied().unwrap_or(0) >= all
@@ -170,10 +189,15 @@ impl Bench<'_> {
         let mut received = sink.stop()?;
         received.summary.account.counters.remove(Sink::DISTINCT);
 
-        let verdict = Verdict::of(
-            (&sent.stages, &sent.summary.account),
-            (&received.stages, &received.summary.account),
-        );
+        let sender = TestEnd {
+            replicas: sent.stages.iter().map(Generator::sent).collect(),
+            account: &sent.summary.account,
+        };
+        let receiver = TestEnd {
+            replicas: received.stages.iter().map(Sink::received).collect(),
+            account: &received.summary.account,
+        };
+        let verdict = Verdict::of(&sender, &receiver);
         let mut report = Report::of(&received.stages);
         report.faults.lost = verdict.lost;
         // A flow's own count takes a very late duplicate for a reordered packet.
@@ -183,46 +207,63 @@ impl Bench<'_> {
         sent.summary.account += &received.summary.account;
         sent.summary.ports.append(&mut received.summary.ports);
         sent.failure = sent.failure.or(received.failure);
-        Ok((sent, Results { report, verdict, search: None }))
+        Ok(Trial { finished: sent, results: Results { report, verdict, search: None } })
+    }
+
+    /// The rate that an unpaced generator reaches.
+    fn flood_rate(&self, traffic: &Traffic) -> Result<Rate> {
+        let flood = self.trial(traffic)?.finished.summary;
+        Ok(Rate::Packets((flood.account.sent as f64 / flood.seconds).max(1.0)))
     }
 
     /// Returns the best trial that passed, or else the last.
     fn search(&self, mut traffic: Traffic, limits: &Args) -> Result<Trial> {
-        let (ceiling, unit, with): (_, _, fn(f64) -> Rate) = match traffic.rate {
-            Some(Rate::Packets(rate)) => (rate, "pps", Rate::Packets),
-            Some(Rate::Bits(rate)) => (rate, "bit/s", Rate::Bits),
-            None => {
-                let flood = self.trial(&traffic)?.0.summary;
-                ((flood.account.sent as f64 / flood.seconds).max(1.0), "pps", Rate::Packets)
-            }
+        let ceiling = match traffic.rate {
+            Some(rate) => rate,
+            None => self.flood_rate(&traffic)?,
         };
-        let mut search = Search::below(ceiling);
-        let mut found = Found { rate: None, unit, limited_by_tester: true, trials: Vec::new() };
+        let (mut search, unit) = match ceiling {
+            Rate::Packets(rate) => (Search::below(rate), "pps"),
+            Rate::Bits(rate) => (Search::below(rate), "bit/s"),
+        };
+        let mut found =
+            SearchResult { rate: None, unit, limited_by_tester: true, trials: Vec::new() };
         let mut kept: Option<Trial> = None;
-        while let Some(rate) = search.next_rate().filter(|_| kept.is_none() || !cli::interrupted())
-        {
-            traffic.rate = Some(with(rate));
+        while let Some(rate) = search.next_rate() {
+            // After a signal, one trial is still needed for the summary.
+            if kept.is_some() && cli::interrupted() {
+                break;
+            }
+            traffic.rate = Some(match ceiling {
+                Rate::Packets(_) => Rate::Packets(rate),
+                Rate::Bits(_) => Rate::Bits(rate),
+            });
             traffic.run = traffic.run.wrapping_add(1);
             let trial = self.trial(&traffic)?;
-            trial.0.failure.clone().map_or(Ok(()), Err)?;
-            let Verdict { offered, lost, valid, .. } = trial.1.verdict;
-            let Faults { duplicates, reordered, .. } = trial.1.report.faults;
-            let passed = valid && limits.fault_in(&trial.1).is_none() && !cli::interrupted();
+            if let Some(failure) = trial.finished.failure {
+                return Err(failure);
+            }
+            let Verdict { offered, lost, valid, .. } = trial.results.verdict;
+            let Faults { duplicates, reordered, .. } = trial.results.report.faults;
+            let passed = valid && limits.fault_in(&trial.results).is_none() && !cli::interrupted();
             status!(
                 "{}: lost {lost} of {offered}, reordered {reordered}, duplicates {duplicates}{}",
                 si(rate, unit),
                 if valid { "" } else { ", invalid" }
             );
-            found.trials.push(Step { rate, offered, lost, duplicates, reordered, valid });
-            found.limited_by_tester = if passed { found.limited_by_tester } else { !valid };
+            found.trials.push(SearchStep { rate, offered, lost, duplicates, reordered, valid });
+            if !passed {
+                found.limited_by_tester = !valid;
+            }
             if passed || search.best().is_none() {
                 kept = Some(trial);
             }
             search.record(passed);
         }
         found.rate = search.best();
-        let (finished, results) = kept.ok_or_else(|| Error::new("--search", "no trial was run"))?;
-        Ok((finished, Results { search: Some(found), ..results }))
+        let mut trial = kept.ok_or_else(|| Error::new("--search", "no trial was run"))?;
+        trial.results.search = Some(found);
+        Ok(trial)
     }
 }
 
@@ -234,12 +275,13 @@ fn wait_for(sink: &Running<Sink>, most: Duration, condition: impl Fn(&netslice::
 }
 
 pub fn run(
-    ports: [&PortSpec; 2],
+    send_port: &PortSpec,
+    receive_port: &PortSpec,
     traffic: Traffic,
     mut flags: Flags,
     args: &Args,
 ) -> Result<ExitCode> {
-    crate::plot::check_beside(args.plot.as_deref(), &ports)?;
+    crate::plot::check_beside(args.plot.as_deref(), &[send_port, receive_port])?;
     if traffic.count.is_none() {
         flags.options.duration.get_or_insert(DEFAULT_DURATION);
     }
@@ -253,13 +295,21 @@ pub fn run(
     options.slices = None;
     options.duration = None;
     flags.options.cpus = Some(sending.iter().copied().collect());
-    let mut bench = Bench { ports, flags: flags.clone(), receiving: options, drain: args.drain };
-    bench.flags.quiet |= args.search;
+    let mut tester = Tester {
+        send_port,
+        receive_port,
+        flags: flags.clone(),
+        receiving: options,
+        drain: args.drain,
+    };
+    tester.flags.quiet |= args.search;
 
-    let (finished, results) =
-        if args.search { bench.search(traffic, args)? } else { bench.trial(&traffic)? };
+    let Trial { finished, results } =
+        if args.search { tester.search(traffic, args)? } else { tester.trial(&traffic)? };
     flags.report(&finished, &results)?;
-    args.plot.iter().try_for_each(|path| crate::plot::write(path, &results.report))?;
+    if let Some(path) = &args.plot {
+        crate::plot::write(path, &results.report)?;
+    }
 
     let p99 = results
         .report

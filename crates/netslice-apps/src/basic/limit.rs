@@ -1,4 +1,4 @@
-//! A policer.
+//! A token-bucket policer.
 
 use crate::common::FCS;
 use netslice::units::Rate;
@@ -10,16 +10,29 @@ use std::time::Duration;
 #[derive(Clone, Debug)]
 pub struct RateLimit {
     rate: Rate,
+    /// The most credit, in seconds.
     burst: f64,
-    /// For each input: the seconds of credit, and when that was.
-    credit: [(f64, Time); 2],
+    /// One for each input.
+    buckets: [TokenBucket; 2],
+}
+
+#[derive(Clone, Copy, Debug)]
+struct TokenBucket {
+    /// In seconds at the rate.
+    credit: f64,
+    /// When credit was last added.
+    last: Time,
 }
 
 impl RateLimit {
     /// Lets `rate` through, and after a pause `burst` worth of it at once.
     pub fn new(rate: Rate, burst: Duration) -> Self {
         let burst = burst.as_secs_f64();
-        RateLimit { rate, burst, credit: [(burst, Time::default()); 2] }
+        RateLimit {
+            rate,
+            burst,
+            buckets: [TokenBucket { credit: burst, last: Time::default() }; 2],
+        }
     }
 }
 
@@ -29,7 +42,7 @@ impl Stage for RateLimit {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        let (credit, last) = &mut self.credit[cx.input() % 2];
+        let TokenBucket { credit, last } = &mut self.buckets[cx.input() % 2];
         for frame in batch.drain() {
             let earned = frame.timestamp().since(*last).as_secs_f64();
             // Frames from several slices are a little out of step, but a looped file starts afresh.
@@ -60,7 +73,8 @@ mod tests {
         let limit = RateLimit::new("8Mbit".parse().unwrap(), Duration::from_millis(100));
         let mut harness = netslice::Harness::new(limit, 2);
         for _ in 0..10_000 {
-            (0..2).for_each(|side| harness.push(side, &[0; 996]));
+            harness.push(0, &[0; 996]);
+            harness.push(1, &[0; 996]);
             harness.advance(Duration::from_micros(100));
         }
         for passed in [0, 1].map(|side| harness.take(side).len()) {

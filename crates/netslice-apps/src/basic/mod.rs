@@ -1,10 +1,29 @@
 //! The small stages that graphs are put together with.
 
 mod limit;
+mod settings;
 
 pub use limit::RateLimit;
 
+use netslice::graph::Registry;
 use netslice::{Batch, Context, Filter, Needs, Offloads, Stage};
+use settings::{FilterSettings, RateLimitSettings};
+
+/// Adds these stages as types for graph files. They have no subcommands.
+pub(crate) fn register(registry: Registry) -> Registry {
+    registry
+        .stage("filter", |keys| {
+            let FilterSettings { filter } = keys.parse()?;
+            Ok(move |_| Select(filter.clone()))
+        })
+        .stage("count", |_| Ok(|_| Count))
+        .stage("tee", |_| Ok(|_| Tee))
+        .stage("flow_hash", |_| Ok(|_| FlowHash))
+        .stage("rate_limit", |keys| {
+            let RateLimitSettings { rate, burst } = keys.parse()?;
+            Ok(move |_| RateLimit::new(rate, burst))
+        })
+}
 
 fn any_offloads() -> Needs {
     Needs::new().offloads(Offloads::SuperFrames)
@@ -51,7 +70,7 @@ pub struct Tee;
 
 impl Stage for Tee {
     fn needs(&self) -> Needs {
-        // A copy of each segment takes one of the plentiful buffers, and a super-frame's would not.
+        // Super-frames are segmented first, since a pool has few of the large buffers to copy them to.
         Needs::new().offloads(Offloads::Checksums).inputs(1..=1).outputs(1..=usize::MAX).holds(2048)
     }
 
@@ -68,7 +87,8 @@ impl Stage for Tee {
     }
 }
 
-/// Shares flows out among its outputs. Both directions of a flow, and its fragments, take the same.
+/// Spreads flows over its outputs by a symmetric hash. Both directions of a flow, and its fragments,
+/// take the same output.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct FlowHash;
@@ -80,7 +100,7 @@ impl Stage for FlowHash {
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         for mut frame in batch.drain() {
-            // The high bits, so that replicas further on, which go by the low ones, all get work.
+            // This uses the hash's high bits, since later stages choose their replica by the low bits.
             let output = (u64::from(frame.flow_hash()) * cx.outputs() as u64) >> 32;
             cx.send(output as usize, frame);
         }
@@ -111,7 +131,9 @@ mod tests {
     #[test]
     fn both_directions_of_a_flow_leave_by_one_output() {
         let mut harness = Harness::new(FlowHash, 3);
-        (1..=90).for_each(|host| harness.push_batch(0, &[udp(0, host, 7), udp(host, 0, 8)]));
+        for host in 1..=90 {
+            harness.push_batch(0, &[udp(0, host, 7), udp(host, 0, 8)]);
+        }
         for frames in (0..3).map(|output| harness.take(output)) {
             assert!(frames.len() > 30 && frames.chunks(2).all(|two| two[0][33] == two[1][29]));
         }

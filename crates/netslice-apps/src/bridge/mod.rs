@@ -1,7 +1,10 @@
 //! A wire between two ports.
 
+mod settings;
+
+use crate::common::tool::{Tool, TwoPorts};
 use netslice::wire::header::Ethernet;
-use netslice::{Batch, Context, Needs, Offloads, Stage};
+use netslice::{Batch, Context, Needs, Offloads, Result, Stage};
 
 /// Sends what arrives on one port out of the other, in whatever offload state it came.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,9 +32,21 @@ impl Stage for Bridge {
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         if self.swaps_macs {
-            let headers = batch.iter_mut().filter_map(|frame| Ethernet::view_mut(frame));
-            headers.for_each(Ethernet::swap_addresses);
+            for ethernet in batch.iter_mut().filter_map(|frame| Ethernet::view_mut(frame)) {
+                ethernet.swap_addresses();
+            }
         }
         cx.send_all(cx.opposite(), batch);
+    }
+}
+
+impl Tool for Bridge {
+    const NAME: &str = "bridge";
+    const ABOUT: &str = "Forward frames between two ports";
+    type Ports = TwoPorts;
+    type Settings = settings::Settings;
+
+    fn from_settings(settings: Self::Settings) -> Result<Self> {
+        Ok(Bridge::new().swap_macs(settings.swap_macs))
     }
 }

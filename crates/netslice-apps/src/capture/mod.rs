@@ -32,19 +32,21 @@ impl Capture {
 
 impl Stage for Capture {
     fn needs(&self) -> Needs {
-        let copies = self
-            .snap_len
-            .into_iter()
-            .fold(Intake::copies().direction(self.direction), Intake::snap_len);
+        let mut copies = Intake::copies().direction(self.direction);
+        if let Some(snap_len) = self.snap_len {
+            copies = copies.snap_len(snap_len);
+        }
         let needs = Needs::new().intake(Intake::nothing()).intake_on(0, copies);
         needs.offloads(Offloads::SuperFrames).timestamps().unhurried()
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         if let Some(wanted) = self.direction {
-            let other_way =
-                batch.extract(|frame| frame.record().direction.is_some_and(|way| way != wanted));
-            other_way.for_each(|frame| cx.discard(frame, "filtered"));
+            for frame in
+                batch.extract(|frame| frame.record().direction.is_some_and(|it| it != wanted))
+            {
+                cx.discard(frame, "filtered");
+            }
         }
         cx.send_all(1, batch);
     }

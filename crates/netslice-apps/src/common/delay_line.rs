@@ -1,4 +1,4 @@
-//! Frames that wait for their time.
+//! A bounded queue of frames, each of which leaves at a given time.
 
 use netslice::{Frame, Time};
 use std::cmp::Ordering;
@@ -7,37 +7,37 @@ use std::collections::{BinaryHeap, VecDeque};
 /// Longer frames take a large buffer, as [`Needs::holds`](netslice::Needs::holds) says.
 pub const SMALL_FRAME: usize = 1792;
 
-struct Waiting {
-    /// Its time, and a number that keeps those of one time in order.
-    turn: (Time, u64),
+struct Delayed {
+    /// The sort key: the frame's time, and a serial number that keeps equal times in order.
+    key: (Time, u64),
     frame: Frame,
 }
 
-/// The earliest is the greatest, for the heap.
-impl Ord for Waiting {
+/// The order is reversed, so that the max-heap gives the earliest frame.
+impl Ord for Delayed {
     fn cmp(&self, other: &Self) -> Ordering {
-        other.turn.cmp(&self.turn)
+        other.key.cmp(&self.key)
     }
 }
 
-impl PartialOrd for Waiting {
+impl PartialOrd for Delayed {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Waiting {
+impl PartialEq for Delayed {
     fn eq(&self, other: &Self) -> bool {
-        self.turn == other.turn
+        self.key == other.key
     }
 }
 
-impl Eq for Waiting {}
+impl Eq for Delayed {}
 
-/// Frames that come in the order of their times cost a queue's work, and the others a heap's.
+/// Frames that are pushed in the order of their times go into a FIFO, and only the others into a heap.
 pub struct DelayLine {
-    in_order: VecDeque<Waiting>,
-    others: BinaryHeap<Waiting>,
+    in_order: VecDeque<Delayed>,
+    others: BinaryHeap<Delayed>,
     count: u64,
     /// How many more small frames fit, and how many large ones.
     room: [usize; 2],
@@ -68,10 +68,10 @@ impl DelayLine {
         }
         *room -= 1;
         self.count += 1;
-        let waiting = Waiting { turn: (time, self.count), frame };
+        let delayed = Delayed { key: (time, self.count), frame };
         match self.in_order.back() {
-            Some(last) if last.turn.0 > time => self.others.push(waiting),
-            _ => self.in_order.push_back(waiting),
+            Some(last) if last.key.0 > time => self.others.push(delayed),
+            _ => self.in_order.push_back(delayed),
         }
         Ok(())
     }
@@ -79,18 +79,22 @@ impl DelayLine {
     /// The time of the earliest frame.
     #[inline]
     pub fn next(&self) -> Option<Time> {
-        self.in_order.front().max(self.others.peek()).map(|first| first.turn.0)
+        self.in_order.front().max(self.others.peek()).map(|first| first.key.0)
     }
 
     /// The earliest frame with its time, if that has come.
     #[inline]
     pub fn pop(&mut self, now: Time) -> Option<(Time, Frame)> {
-        self.next().filter(|&time| time <= now)?;
-        let Waiting { turn, frame } = match self.in_order.front() > self.others.peek() {
-            true => self.in_order.pop_front(),
-            false => self.others.pop(),
-        }?;
+        if self.next()? > now {
+            return None;
+        }
+        let earliest = if self.in_order.front() > self.others.peek() {
+            self.in_order.pop_front()
+        } else {
+            self.others.pop()
+        };
+        let Delayed { key, frame } = earliest?;
         self.room[usize::from(frame.len() > SMALL_FRAME)] += 1;
-        Some((turn.0, frame))
+        Some((key.0, frame))
     }
 }

@@ -1,6 +1,6 @@
 //! Tells a finished exchange of datagrams, such as a DNS lookup, from a stream that has paused.
 
-use crate::common::shares::Worth;
+use crate::common::eviction::EvictionCost;
 
 /// A resolver sends a few queries from one port. More packets than this make a stream.
 const MAX_COUNTED: u16 = 6;
@@ -11,20 +11,20 @@ const STREAM: u16 = 1 << 7;
 /// Some request was of a protocol that may send more than one reply.
 const OPEN_ENDED: u16 = 1 << 8;
 
-/// When a table is short of room, an entry that has been idle for this many seconds may give way:
-/// one of a few packets, and a stream of datagrams (RFC 4787 REQ-5).
+/// In a full table, a flow of a few packets may be evicted after this many idle seconds.
 pub const BRIEF_IDLE: u32 = 30;
+/// The same for a stream of datagrams (RFC 4787 REQ-5).
 const STREAM_IDLE: u32 = 120;
-/// An entry lasts up to this much longer than it must, so that few of its packets write to it.
+/// An entry lasts up to this many seconds beyond its timeout, so that few packets write to it.
 pub const SLACK: u32 = 8;
 
-/// The seconds since an entry was written, which then got `lasts` and its slack to live.
-pub fn idle_time(ends: u32, lasts: u32, now: u32) -> u32 {
-    now.saturating_sub(ends.saturating_sub(lasts + SLACK.min(lasts)))
+/// The seconds since an entry was last written, worked out from its expiry time and its timeout.
+pub fn idle_time(expires: u32, timeout: u32, now: u32) -> u32 {
+    now.saturating_sub(expires.saturating_sub(timeout + SLACK.min(timeout)))
 }
 
-/// The first requests and replies of a flow, in nine bits. Once it is an answered stream it does not
-/// change, so that its packets need not write to it.
+/// Counts the first requests and replies of a flow, in nine bits. The value of an answered stream no
+/// longer changes, so that the stream's packets need not write to their entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exchange(pub u16);
 
@@ -37,8 +37,10 @@ impl Exchange {
 
     #[inline(always)]
     fn counted(self, shift: u32) -> Self {
-        match self.0 >> shift & COUNT_MASK {
-            _ if self.0 & STREAM != 0 => self,
+        if self.0 & STREAM != 0 {
+            return self;
+        }
+        match (self.0 >> shift) & COUNT_MASK {
             MAX_COUNTED => Exchange(self.0 | STREAM),
             _ => Exchange(self.0 + (1 << shift)),
         }
@@ -63,17 +65,19 @@ impl Exchange {
     }
 
     /// `idle` is from [`idle_time`].
-    pub fn worth(self, idle: u32) -> Worth {
+    pub fn eviction_cost(self, idle: u32) -> EvictionCost {
         let limit = if self.is_stream() { STREAM_IDLE + SLACK } else { BRIEF_IDLE };
         if idle >= limit {
-            return Worth::Finished;
+            return EvictionCost::Finished;
         }
-        let is_all_answered = self.0 >> REPLY_SHIFT & COUNT_MASK >= self.0 & COUNT_MASK;
+        let requests = self.0 & COUNT_MASK;
+        let replies = (self.0 >> REPLY_SHIFT) & COUNT_MASK;
+        let is_all_answered = replies >= requests;
         match (self.is_stream(), self.is_answered()) {
-            (true, true) => Worth::Established,
-            (false, false) => Worth::Unanswered,
-            (false, true) if is_all_answered && self.0 & OPEN_ENDED == 0 => Worth::Finished,
-            _ => Worth::Brief,
+            (true, true) => EvictionCost::Established,
+            (false, false) => EvictionCost::Unanswered,
+            (false, true) if is_all_answered && self.0 & OPEN_ENDED == 0 => EvictionCost::Finished,
+            _ => EvictionCost::Brief,
         }
     }
 }

@@ -4,18 +4,21 @@ pub mod conntrack;
 pub mod delay_line;
 pub mod encapsulation;
 pub mod esp;
+pub mod eviction;
 pub mod exchange;
 pub mod hold_queue;
 pub mod listing;
 pub mod mix;
+pub mod port_name;
 pub mod prefix;
+pub mod ranges;
 pub mod reassembly;
 pub mod rewrite;
 pub mod routing;
 pub mod schedule;
 pub mod services;
-pub mod shares;
-pub mod stamp;
+pub mod test_traffic;
+pub mod tool;
 
 /// The frame check sequence, which sizes and bit rates count but frames do not hold.
 pub const FCS: usize = 4;

@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
+/// A prefix in the form that arithmetic on addresses needs. IPv4 is in the low 32 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Prefix {
+pub struct NumericPrefix {
     pub network: u128,
     pub host_mask: u128,
     pub ipv6: bool,
@@ -16,12 +17,16 @@ pub fn bits(address: IpAddr) -> u128 {
     }
 }
 
-impl Prefix {
+impl NumericPrefix {
     pub fn read(text: &str) -> Option<Self> {
         let prefix: netslice::wire::Prefix = text.parse().ok()?;
         let ipv6 = prefix.network().is_ipv6();
         let host_mask = u128::MAX.checked_shr(u32::from(prefix.bits()) + if ipv6 { 0 } else { 96 });
-        Some(Prefix { network: bits(prefix.network()), host_mask: host_mask.unwrap_or(0), ipv6 })
+        Some(NumericPrefix {
+            network: bits(prefix.network()),
+            host_mask: host_mask.unwrap_or(0),
+            ipv6,
+        })
     }
 
     pub fn contains(self, address: IpAddr) -> bool {

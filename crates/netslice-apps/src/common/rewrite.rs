@@ -1,13 +1,14 @@
 //! Fitting recorded traffic into another network.
 
 use crate::common::encapsulation;
-use crate::common::prefix::{Prefix, bits};
+use crate::common::prefix::{NumericPrefix, bits};
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::wire::{Mac, Offload, Packet, ether_type};
 use netslice::{Batch, Context, Error, Frame, Needs, NoRoom, Offloads, Result, Stage};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
+/// The length of the two MAC addresses that a VLAN tag follows.
 const MACS: usize = 12;
 /// The low bits of an address outside every prefix that vary from round to round.
 const VARYING_MASK: u128 = 0xffff;
@@ -16,13 +17,13 @@ const VARYING_MASK: u128 = 0xffff;
 /// has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PrefixMap {
-    from: Prefix,
-    to: Prefix,
+    from: NumericPrefix,
+    to: NumericPrefix,
 }
 
 impl PrefixMap {
-    /// Whether it is meant for more than hosts. A map of `0.0.0.0/0` is not, since it would turn
-    /// every group and broadcast into a host.
+    /// Whether the map also applies to multicast, broadcast and unspecified addresses. A map of
+    /// `0.0.0.0/0` does not, since it would turn each of those into a host's address.
     fn moves_special(&self) -> bool {
         let first = from_bits(self.from.network, self.from.ipv6);
         first.is_multicast() || self.from.host_mask == 0
@@ -37,7 +38,10 @@ impl FromStr for PrefixMap {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text.split_once('=').and_then(|(from, to)| Prefix::read(from).zip(Prefix::read(to))) {
+        match text
+            .split_once('=')
+            .and_then(|(from, to)| NumericPrefix::read(from).zip(NumericPrefix::read(to)))
+        {
             Some((from, to)) if from.ipv6 == to.ipv6 => Ok(PrefixMap { from, to }),
             _ => Err(Error::new(format!("`{text}`"), "not two prefixes of one IP version")
                 .fix("write it like 10.0.0.0/8=198.18.0.0/16")),
@@ -122,7 +126,7 @@ impl Rewrite {
         if self.vlans.is_empty() { Ok(()) } else { self.retag(frame) }
     }
 
-    /// Returns whether it did all that was asked.
+    /// Returns false if an address that should have been rewritten was not.
     #[inline]
     fn rewrite_ip(&self, frame: &mut Frame) -> bool {
         let is_asked = !self.prefixes.is_empty() || self.vary || self.fix_checksums;
@@ -180,8 +184,8 @@ impl Rewrite {
 
     fn retag(&self, frame: &mut Frame) -> Result<(), NoRoom> {
         let Some(ethernet) = Ethernet::view(frame) else { return Ok(()) };
-        let tagged = encapsulation::is_tag(ethernet.ether_type());
-        let tag = Vlan::view(&frame[Ethernet::LEN..]).filter(|_| tagged).copied();
+        let is_tagged = encapsulation::is_tag(ethernet.ether_type());
+        let tag = if is_tagged { Vlan::view(&frame[Ethernet::LEN..]).copied() } else { None };
         let map = self
             .vlans
             .iter()
@@ -193,7 +197,7 @@ impl Rewrite {
                 frame.trim_front(Vlan::LEN);
                 return Ok(());
             }
-            (Some(tag), Some(Some(id))) => tag.control() & !0x0fff | id,
+            (Some(tag), Some(Some(id))) => (tag.control() & !0x0fff) | id,
             (None, Some(Some(id))) => {
                 frame.prepend(Vlan::LEN)?;
                 frame.copy_within(Vlan::LEN..Vlan::LEN + MACS, 0);
@@ -217,7 +221,7 @@ impl Rewrite {
     }
 }
 
-/// Whether it names no single host.
+/// Whether an address names no single host.
 fn is_special(address: IpAddr) -> bool {
     address.is_multicast() || address.is_unspecified() || address == Ipv4Addr::BROADCAST
 }
@@ -234,6 +238,8 @@ impl Stage for Rewrite {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        batch.drain().for_each(|frame| self.send(cx.opposite(), frame, cx));
+        for frame in batch.drain() {
+            self.send(cx.opposite(), frame, cx);
+        }
     }
 }

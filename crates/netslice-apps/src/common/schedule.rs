@@ -17,12 +17,23 @@ pub struct Schedule {
     start: Option<Time>,
     frames: u64,
     bytes: u64,
-    /// When the first frame was due, and how far behind it was forgiven to be.
+    /// When the first frame was due.
     first: Option<Time>,
+    /// The lateness that was written off for exceeding [`MAX_DEBT`].
     forgiven: Duration,
 }
 
+/// How far a sender is behind its schedule.
+#[derive(Clone, Copy, Debug)]
+pub struct Lateness {
+    /// This includes what was written off.
+    pub behind: Duration,
+    /// How long the sender has run.
+    pub elapsed: Duration,
+}
+
 impl Schedule {
+    /// A schedule for `fraction` of `rate`, which is one slice's part.
     pub fn new(rate: Rate, fraction: f64, phase: f64) -> Self {
         let (nanos_per_frame, nanos_per_byte) = match rate {
             Rate::Packets(rate) => (1e9 / (rate * fraction), 0.0),
@@ -40,6 +51,7 @@ impl Schedule {
         }
     }
 
+    /// When the next frame, of `len` bytes, is due.
     #[inline]
     pub fn due(&mut self, now: Time, len: usize) -> Time {
         let frames = self.frames as f64 + self.phase;
@@ -57,11 +69,13 @@ impl Schedule {
         due
     }
 
-    /// How far behind it is at `now`, with all that was forgiven, and how long it has run.
-    pub fn lateness(&mut self, now: Time) -> (Duration, Duration) {
+    pub fn lateness(&mut self, now: Time) -> Lateness {
         let forgiven = self.forgiven;
         let due = self.due(now, 0);
-        (forgiven + now.since(due), now.since(self.first.unwrap_or(now)))
+        Lateness {
+            behind: forgiven + now.since(due),
+            elapsed: now.since(self.first.unwrap_or(now)),
+        }
     }
 
     #[inline]

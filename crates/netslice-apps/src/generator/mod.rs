@@ -1,41 +1,47 @@
 //! A generator of UDP test traffic, with sequence numbers and timestamps for the [sink](crate::sink).
 
-mod span;
+mod cursor;
+mod settings;
 mod template;
-mod traffic;
-mod turns;
 
-pub use span::{Addresses, UdpPorts};
-pub use traffic::{DEFAULT_PORT, Size, Tag, Traffic};
+pub use crate::common::ranges::{Addresses, UdpPorts};
+pub use crate::common::test_traffic::DEFAULT_PORT;
+pub use settings::{Size, Tag, Traffic};
 
-use crate::common::{FCS, schedule::Schedule, stamp::Stamp};
+use crate::common::FCS;
+use crate::common::schedule::{Lateness, Schedule};
+use crate::common::test_traffic::{RunPlan, Sent, Stamp, ports_or_default};
+use cursor::FlowCursor;
+use netslice::graph::Registry;
 use netslice::port::Intake;
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::{Batch, Context, Error, Frame, Needs, Result, Stage};
-use std::time::Duration;
 use template::Template;
-use turns::Turns;
 
 const OUTPUT: usize = 0;
-/// A buffer may have to be fetched from the core that read it. That overlaps with writing this many.
+/// How many buffers ahead to prefetch, since a buffer may be in the cache of the core that read it last.
 const LOOKAHEAD: usize = 12;
 
 /// Sends [`Traffic`] on output 0, never faster than the port takes it. Each slice has its own flows.
 #[derive(Clone, Debug)]
 pub struct Generator {
     traffic: Traffic,
+    /// The lengths of successive frames, without the FCS.
     lengths: Vec<usize>,
+    /// One for each length.
     templates: Vec<Template>,
     next_template: usize,
+    /// Over all replicas.
     flows: u32,
-    turns: Turns,
+    cursor: FlowCursor,
+    /// How many packets this replica has yet to send.
     left: u64,
     schedule: Option<Schedule>,
-    lateness: Option<(Duration, Duration)>,
+    lateness: Option<Lateness>,
     scratch: Scratch,
 }
 
-/// Empty between two calls, so a copy is a new one.
+/// A batch that is empty between calls, so that its clone can be a new batch.
 #[derive(Debug)]
 struct Scratch(Batch);
 
@@ -56,7 +62,7 @@ impl Generator {
     pub fn new(traffic: Traffic) -> Result<Self> {
         let lengths = traffic.lengths()?;
         let (dimensions, flows) = traffic.dimensions()?;
-        let turns = Turns::new(dimensions, 0..flows);
+        let cursor = FlowCursor::new(dimensions, 0..flows);
         let templates = Vec::new();
         Ok(Generator {
             traffic,
@@ -64,7 +70,7 @@ impl Generator {
             templates,
             next_template: 0,
             flows,
-            turns,
+            cursor,
             left: 0,
             schedule: None,
             lateness: None,
@@ -77,96 +83,87 @@ impl Generator {
         self.flows as usize
     }
 
-    pub(crate) fn traffic(&self) -> &Traffic {
-        &self.traffic
+    /// What a sink in the same process is to expect.
+    #[doc(hidden)]
+    pub fn plan(&self) -> RunPlan {
+        RunPlan {
+            run: self.traffic.run,
+            flows: self.flows,
+            ports: ports_or_default(self.traffic.destination_ports.clone()),
+            payload_lens: self.lengths.iter().map(|len| len - self.traffic.headers_len()).collect(),
+        }
     }
 
-    /// The lengths that its UDP payloads have.
-    pub(crate) fn payload_lens(&self) -> Vec<usize> {
-        self.lengths.iter().map(|len| len - self.traffic.headers_len()).collect()
+    /// What this replica has sent so far.
+    #[doc(hidden)]
+    pub fn sent(&self) -> Sent {
+        Sent {
+            all_flows: self.flows,
+            own_flows: self.cursor.flows.clone(),
+            next_flow: self.cursor.flow,
+            next_sequence: self.cursor.round,
+            lateness: self.lateness,
+        }
     }
 
-    /// How many packets this instance has made.
-    pub(crate) fn made(&self) -> u64 {
-        let Turns { flows, flow, round, .. } = &self.turns;
-        round * flows.len() as u64 + u64::from(flow - flows.start)
-    }
-
-    /// Whether this instance has made packet `number` of the whole run.
-    pub(crate) fn has_made(&self, number: u64) -> bool {
-        let round = number / u64::from(self.flows);
-        let flow = (number % u64::from(self.flows)) as u32;
-        self.turns.flows.contains(&flow) && (round, flow) < (self.turns.round, self.turns.flow)
-    }
-
-    /// A number above all that it has made.
-    pub(crate) fn end_of_numbers(&self) -> u64 {
-        self.turns.round * u64::from(self.flows) + u64::from(self.turns.flow)
-    }
-
-    /// For a paced run that has ended: how far behind it was, and how long it took.
-    pub(crate) fn lateness(&self) -> Option<(Duration, Duration)> {
-        self.lateness
-    }
-
-    /// For unpaced frames of one size.
+    /// The fast path, for unpaced frames of one size.
     fn send_at_once(&mut self, count: u64, cx: &mut Context) {
         let template = &self.templates[0];
         let run = self.traffic.run;
         let now = cx.now();
         cx.alloc_many(template.len(), count as usize, &mut self.scratch.0);
         let frames = &mut self.scratch.0[..];
-        let turns = &mut self.turns;
+        let cursor = &mut self.cursor;
         frames.iter().take(LOOKAHEAD).for_each(Frame::prefetch_to_write);
-        let stamp = |turns: &Turns| Stamp::new(run, turns.flow, turns.round as u32, now);
-        let pattern =
-            (turns.flows.len() == 1).then(|| template.pattern(&turns.tuple, stamp(turns)));
-        let fetch =
-            |frames: &[Frame], index| frames.get(index + LOOKAHEAD).map(Frame::prefetch_to_write);
-        if let Some(pattern) = pattern.flatten() {
-            let first = turns.round as u32;
+        let stamp = |cursor: &FlowCursor| Stamp::new(run, cursor.flow, cursor.round as u32, now);
+        let prefetch = |frames: &[Frame], index: usize| {
+            if let Some(later) = frames.get(index + LOOKAHEAD) {
+                later.prefetch_to_write();
+            }
+        };
+        if cursor.flows.len() == 1
+            && let Some(pattern) = template.pattern(&cursor.tuple, stamp(cursor))
+        {
+            let first = cursor.round as u32;
             for index in 0..frames.len() {
-                fetch(frames, index);
+                prefetch(frames, index);
                 pattern.write(&mut frames[index], first.wrapping_add(index as u32));
             }
-            turns.round += frames.len() as u64;
+            cursor.round += frames.len() as u64;
         } else {
             for index in 0..frames.len() {
-                fetch(frames, index);
-                template.write(&mut frames[index], &turns.tuple, stamp(turns));
-                turns.advance();
+                prefetch(frames, index);
+                template.write(&mut frames[index], &cursor.tuple, stamp(cursor));
+                cursor.advance();
             }
         }
         self.left -= self.scratch.0.len() as u64;
         cx.send_all(OUTPUT, &mut self.scratch.0);
     }
 
+    /// Sends up to `count` frames, as far as they are due.
     fn send_one_by_one(&mut self, count: u64, cx: &mut Context) {
         let now = cx.now();
         for _ in 0..count {
             let template = &self.templates[self.next_template];
-            let turns = &mut self.turns;
-            if self
-                .schedule
-                .as_mut()
-                .is_some_and(|schedule| schedule.due(now, template.len()) > now)
+            let cursor = &mut self.cursor;
+            if let Some(schedule) = &mut self.schedule
+                && schedule.due(now, template.len()) > now
             {
                 break;
             }
             let Some(mut frame) = cx.alloc(template.len()) else { break };
-            template.write(
-                &mut frame,
-                &turns.tuple,
-                Stamp::new(self.traffic.run, turns.flow, turns.round as u32, now),
-            );
-            turns.advance();
+            let stamp = Stamp::new(self.traffic.run, cursor.flow, cursor.round as u32, now);
+            template.write(&mut frame, &cursor.tuple, stamp);
+            cursor.advance();
             cx.send(OUTPUT, frame);
-            self.schedule.iter_mut().for_each(|schedule| schedule.sent(template.len()));
-            self.next_template = if self.next_template + 1 == self.templates.len() {
-                0
-            } else {
-                self.next_template + 1
-            };
+            if let Some(schedule) = &mut self.schedule {
+                schedule.sent(template.len());
+            }
+            self.next_template += 1;
+            if self.next_template == self.templates.len() {
+                self.next_template = 0;
+            }
             self.left -= 1;
         }
     }
@@ -203,7 +200,7 @@ impl Stage for Generator {
         let bound = |slice: usize| (flows * slice as u64).div_ceil(cx.replicas() as u64);
         let first = bound(cx.replica());
         let end = bound(cx.replica() + 1);
-        self.turns = Turns::new(self.turns.dimensions, first as u32..end as u32);
+        self.cursor = FlowCursor::new(self.cursor.dimensions, first as u32..end as u32);
         // Packet n of the whole run belongs to flow n mod flows.
         let share =
             |count: u64| count / flows * (end - first) + (count % flows).clamp(first, end) - first;
@@ -215,7 +212,9 @@ impl Stage for Generator {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        batch.drain().for_each(|frame| cx.consume(frame));
+        for frame in batch.drain() {
+            cx.consume(frame);
+        }
     }
 
     fn timer(&mut self, cx: &mut Context) {
@@ -226,18 +225,35 @@ impl Stage for Generator {
             _ => self.send_one_by_one(room.min(self.left), cx),
         }
         let len = self.templates[self.next_template].len();
-        match self.schedule.as_mut().filter(|_| room > 0).map(|schedule| schedule.due(now, len)) {
-            _ if self.left == 0 => {
-                self.finish(cx);
-                cx.done();
-            }
-            Some(due) if due > now => cx.wake_at(due),
-            _ => cx.wake_on_room(OUTPUT),
+        let due = match &mut self.schedule {
+            Some(schedule) if room > 0 => schedule.due(now, len),
+            _ => now,
+        };
+        if self.left == 0 {
+            self.finish(cx);
+            cx.done();
+        } else if due > now {
+            cx.wake_at(due);
+        } else {
+            cx.wake_on_room(OUTPUT);
         }
     }
 
     fn finish(&mut self, cx: &mut Context) {
-        self.lateness =
-            self.lateness.or(self.schedule.as_mut().map(|schedule| schedule.lateness(cx.now())));
+        if self.lateness.is_none()
+            && let Some(schedule) = &mut self.schedule
+        {
+            self.lateness = Some(schedule.lateness(cx.now()));
+        }
     }
+}
+
+/// Adds the type `gen` for graph files.
+pub(crate) fn register(registry: Registry) -> Registry {
+    registry.stage("gen", |keys| {
+        let mut traffic: Traffic = keys.parse()?;
+        traffic.count = keys.get_with("count", netslice::units::count)?;
+        let generator = Generator::new(traffic)?;
+        Ok(move |_| generator.clone())
+    })
 }

@@ -1,8 +1,8 @@
-//! Writing a test packet: copy a template, fill in the flow and the stamp, and add them to sums
-//! that were taken once.
+//! Writing a test packet: copy a template, fill in the flow and the stamp, and add those to
+//! precomputed checksums.
 
 use super::Traffic;
-use crate::common::stamp::Stamp;
+use crate::common::test_traffic::Stamp;
 use netslice::wire::header::{Ipv4, Ipv6, Udp};
 use netslice::wire::{Builder, Mac, checksum, protocol};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -18,6 +18,7 @@ pub type Tuple = [u128; 4];
 pub struct Template {
     bytes: Vec<u8>,
     ipv6: bool,
+    /// The offset of the IP header.
     network: usize,
     /// The sums with addresses, ports and stamp all zero.
     ip_sum: u64,
@@ -53,14 +54,16 @@ impl Template {
         self.bytes.len()
     }
 
-    /// For short frames of plain IPv4: one flow's packet, from which the next are quick to write.
+    /// A finished packet of one flow, from which its later packets are quick to write. Only untagged
+    /// IPv4 frames of the minimum size have one.
     #[inline]
     pub fn pattern(&self, tuple: &Tuple, stamp: Stamp) -> Option<Pattern> {
+        if self.len() != SHORTEST || self.network != 14 || self.ipv6 {
+            return None;
+        }
         let mut bytes = [0; SHORTEST];
-        (self.len() == SHORTEST && self.network == 14 && !self.ipv6).then(|| {
-            self.write(&mut bytes, tuple, Stamp { sequence: 0, ..stamp });
-            Pattern { bytes, sum: (!u16::from_be_bytes([bytes[40], bytes[41]])).into() }
-        })
+        self.write(&mut bytes, tuple, Stamp { sequence: 0, ..stamp });
+        Some(Pattern { bytes, sum: (!u16::from_be_bytes([bytes[40], bytes[41]])).into() })
     }
 
     /// `frame` must be [`len`](Self::len) bytes long.
@@ -76,7 +79,9 @@ impl Template {
         } else {
             (&mut frame[self.network..], from as u32 as u64 + to as u32 as u64, Ipv4::LEN)
         };
-        if let Some(ip) = Ipv6::view_mut(ip).filter(|_| self.ipv6) {
+        if self.ipv6
+            && let Some(ip) = Ipv6::view_mut(ip)
+        {
             ip.set_source(from.into()).set_destination(to.into());
         } else if let Some(ip) = Ipv4::view_mut(ip) {
             ip.set_source((from as u32).into()).set_destination((to as u32).into());
@@ -110,6 +115,7 @@ impl Pattern {
     }
 }
 
+/// The sum of an IPv6 address's 32-bit words.
 #[inline]
 fn words(address: u128) -> u64 {
     (0..4).map(|word| u64::from((address >> (32 * word)) as u32)).sum()

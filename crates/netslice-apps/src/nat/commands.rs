@@ -1,5 +1,6 @@
 //! What a NAT tells `ctl` and the metrics.
 
+use super::sessions::Session;
 use super::settings::Protocol;
 use super::{Nat, OUTSIDE};
 use crate::common::MAX_LISTED;
@@ -10,7 +11,7 @@ use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 
 #[derive(Serialize)]
-struct Session {
+struct SessionLine {
     protocol: String,
     inside: SocketAddrV4,
     outside: SocketAddrV4,
@@ -19,15 +20,15 @@ struct Session {
 }
 
 #[derive(Serialize)]
-struct Sessions {
-    sessions: Vec<Session>,
-    /// With those that are not listed.
+struct SessionList {
+    sessions: Vec<SessionLine>,
+    /// All sessions, also those that are not listed.
     total: usize,
 }
 
-impl fmt::Display for Sessions {
+impl fmt::Display for SessionList {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Session { protocol, inside, outside, state, seconds_left } in &self.sessions {
+        for SessionLine { protocol, inside, outside, state, seconds_left } in &self.sessions {
             writeln!(out, "{protocol} {inside} {outside} {state} {seconds_left}s")?;
         }
         write!(out, "{} sessions", self.total)
@@ -35,7 +36,7 @@ impl fmt::Display for Sessions {
 }
 
 #[derive(Serialize)]
-struct Connection {
+struct ConnectionLine {
     protocol: u8,
     inside: SocketAddr,
     peer: SocketAddr,
@@ -43,9 +44,9 @@ struct Connection {
     seconds_left: u64,
 }
 
-impl fmt::Display for Connection {
+impl fmt::Display for ConnectionLine {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Connection { protocol, inside, peer, state, seconds_left } = self;
+        let ConnectionLine { protocol, inside, peer, state, seconds_left } = self;
         write!(out, "proto {protocol} {inside} {peer} {state} {seconds_left}s")
     }
 }
@@ -61,21 +62,22 @@ impl Nat {
         };
         let host: Option<Ipv4Addr> = host.map(read).transpose()?;
         let all = self.translator.sessions.list();
-        let chosen = all.filter(|(_, inside, ..)| host.is_none_or(|host| *inside.ip() == host));
-        let listed =
-            chosen.take(MAX_LISTED).map(|(protocol, inside, (address, port), state)| Session {
+        let chosen = all.filter(|session| host.is_none_or(|host| *session.inside.ip() == host));
+        let listed = chosen.take(MAX_LISTED).map(|Session { protocol, inside, outside, state }| {
+            SessionLine {
                 protocol: protocol.to_string(),
                 inside,
-                outside: SocketAddrV4::new(self.outside_address(address), port),
+                outside: SocketAddrV4::new(self.outside_address(outside.address), outside.port),
                 state: if protocol == Protocol::Tcp { state.name() } else { "open" },
-                seconds_left: state.ends().saturating_sub(self.translator.now),
-            });
-        cx.answer(&Sessions { sessions: listed.collect(), total: self.sessions() })
+                seconds_left: state.expires().saturating_sub(self.translator.now),
+            }
+        });
+        cx.answer(&SessionList { sessions: listed.collect(), total: self.sessions() })
     }
 
     pub(super) fn list_connections(&self, cx: &mut Context) -> Result<String> {
         let listed =
-            self.filter.tracker.connections(cx.now()).take(MAX_LISTED).map(|one| Connection {
+            self.filter.tracker.connections(cx.now()).take(MAX_LISTED).map(|one| ConnectionLine {
                 protocol: one.flow.protocol(),
                 inside: one.flow.source(),
                 peer: one.flow.destination(),

@@ -1,7 +1,7 @@
-//! The filter for IPv6, which is not translated: only what inside has begun comes in (RFC 6092).
+//! The filter for IPv6, which is not translated: a stateful firewall (RFC 6092).
 
 use crate::common::conntrack::{Class, Direction, Headers, Kind, Tracker};
-use crate::generator::UdpPorts;
+use crate::common::ranges::UdpPorts;
 use netslice::wire::{FlowKey, Prefix, protocol};
 use netslice::{Error, Result, Time};
 use std::net::{IpAddr, Ipv6Addr};
@@ -11,13 +11,13 @@ use std::str::FromStr;
 /// IPv6 traffic that outside hosts may begin: `tcp:443=2001:db8::2`, `udp:5000-5009=2001:db8::/64`,
 /// `icmp=2001:db8::2`, or only one side of the `=`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Inbound {
+pub struct InboundRule {
     protocol: Option<u8>,
     ports: RangeInclusive<u16>,
     to: Prefix,
 }
 
-impl Inbound {
+impl InboundRule {
     fn read_service(text: &str, to: Prefix) -> Option<Self> {
         let (name, ports) = match text.split_once(':') {
             Some((name, ports)) => (name, Some(ports.trim().parse::<UdpPorts>().ok()?.0)),
@@ -30,10 +30,10 @@ impl Inbound {
             "icmp" | "icmpv6" => protocol::ICMPV6,
             number => number.parse().ok()?,
         };
-        Some(Inbound { protocol: Some(protocol), ports: ports.unwrap_or(0..=u16::MAX), to })
+        Some(InboundRule { protocol: Some(protocol), ports: ports.unwrap_or(0..=u16::MAX), to })
     }
 
-    /// Whether it lets in the packets of `flow`.
+    /// Whether the rule lets in the packets of `flow`.
     fn allows(&self, flow: &FlowKey) -> bool {
         self.protocol.is_none_or(|protocol| protocol == flow.protocol())
             && self.ports.contains(&flow.destination().port())
@@ -41,7 +41,7 @@ impl Inbound {
     }
 }
 
-impl FromStr for Inbound {
+impl FromStr for InboundRule {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -50,7 +50,7 @@ impl FromStr for Inbound {
             (Some((service, to)), _) => {
                 to.parse().ok().and_then(|to| Self::read_service(service, to))
             }
-            (None, Ok(to)) => Some(Inbound { protocol: None, ports: 0..=u16::MAX, to }),
+            (None, Ok(to)) => Some(InboundRule { protocol: None, ports: 0..=u16::MAX, to }),
             (None, Err(_)) => anywhere.and_then(|to| Self::read_service(text, to)),
         };
         match rule {
@@ -65,15 +65,15 @@ impl FromStr for Inbound {
     }
 }
 
-/// An error is the reason to drop the packet.
+/// The errors of its methods are drop reasons.
 #[derive(Clone)]
-pub struct Filter {
+pub struct Ipv6Filter {
     pub tracker: Tracker,
-    /// Their traffic is not tracked, so that outside hosts cannot fill the table.
-    pub allowed: Vec<Inbound>,
+    /// Traffic that these allow is not tracked, so that outside hosts cannot fill the table.
+    pub allowed: Vec<InboundRule>,
 }
 
-impl Filter {
+impl Ipv6Filter {
     fn allows(&self, flow: &FlowKey) -> bool {
         self.allowed.iter().any(|rule| rule.allows(flow))
     }
@@ -85,7 +85,7 @@ impl Filter {
         self.tracker.record(headers, self.tracker.classify(headers, now), now)
     }
 
-    /// Not for later fragments.
+    /// The packet must not be a later fragment, since that has no ports.
     pub fn inbound(&self, headers: &Headers, now: Time) -> Result<(), &'static str> {
         let is_allowed = match headers.kind {
             Kind::Error { quoted } => {

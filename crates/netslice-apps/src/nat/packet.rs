@@ -1,11 +1,17 @@
-//! Reading and rewriting the ends of an IPv4 packet, which may be one that an ICMP error quotes.
+//! Reading and rewriting the addresses and ports of an IPv4 packet, also of one that an ICMP error
+//! quotes. Checksums are updated incrementally (RFC 1624).
 
-use super::lifetime::Sighting;
+use super::lifetime::PacketInfo;
 use super::settings::Protocol;
 use netslice::wire::checksum::{fold, nonzero};
 use netslice::wire::header::{Ethernet, Ipv4};
 use netslice::wire::protocol;
 use std::net::{Ipv4Addr, SocketAddrV4};
+
+const ECHO_REPLY: u8 = 0;
+const ECHO_REQUEST: u8 = 8;
+const TIMESTAMP_REQUEST: u8 = 13;
+const TIMESTAMP_REPLY: u8 = 14;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum End {
@@ -20,10 +26,12 @@ impl End {
     }
 }
 
-/// A packet with ports, or an ICMP query or its reply. It has at least 8 bytes of that header.
+/// The 5-tuple of a packet that has at least 8 bytes of its transport header. For an ICMP query or
+/// its reply, both ports are the identifier.
 #[derive(Clone, Copy)]
-pub struct Ends {
+pub struct FiveTuple {
     pub protocol: Protocol,
+    /// The offset of the transport header in the IP packet.
     transport: u8,
     /// TCP's flags, or ICMP's type.
     pub flags: u8,
@@ -62,7 +70,7 @@ pub fn is_plain(frame: &[u8]) -> bool {
     })
 }
 
-impl Ends {
+impl FiveTuple {
     /// Like [`read`](Self::read), from a frame that is [plain](is_plain), with all offsets constant.
     #[inline(always)]
     pub fn of_plain(frame: &[u8]) -> Option<Self> {
@@ -73,7 +81,7 @@ impl Ends {
             protocol::TCP => (Protocol::Tcp, *ip.get(Ipv4::LEN + 13)?),
             _ => (Protocol::Udp, 0),
         };
-        Some(Ends {
+        Some(FiveTuple {
             protocol,
             transport: Ipv4::LEN as u8,
             flags,
@@ -93,12 +101,13 @@ impl Ends {
             (protocol::TCP, _) => {
                 (Protocol::Tcp, body.get(13).copied().unwrap_or(0), [word(body, 0), word(body, 2)])
             }
-            (protocol::ICMP, kind @ (0 | 8 | 13 | 14)) => {
-                (Protocol::Icmp, kind, [word(body, 4); 2])
-            }
+            (
+                protocol::ICMP,
+                kind @ (ECHO_REPLY | ECHO_REQUEST | TIMESTAMP_REQUEST | TIMESTAMP_REPLY),
+            ) => (Protocol::Icmp, kind, [word(body, 4); 2]),
             _ => return None,
         };
-        Some(Ends {
+        Some(FiveTuple {
             protocol,
             transport: header.header_len() as u8,
             flags,
@@ -112,31 +121,33 @@ impl Ends {
         SocketAddrV4::new(self.addresses[end as usize], self.ports[end as usize])
     }
 
-    /// Whether `end` is the one that a session may be for: of ICMP, the one that asks.
+    /// Whether `end` can have a session. For ICMP only the requester can.
     #[inline(always)]
     pub fn has_port_at(&self, end: End) -> bool {
-        self.protocol != Protocol::Icmp || matches!(self.flags, 8 | 13) == (end == End::Source)
+        let is_request = matches!(self.flags, ECHO_REQUEST | TIMESTAMP_REQUEST);
+        self.protocol != Protocol::Icmp || is_request == (end == End::Source)
     }
 
-    /// Whether its checksum is there to be rewritten. TCP's could hide in a second fragment (RFC 1858).
+    /// Whether the checksum is in this packet. TCP's could hide in a second fragment (RFC 1858).
     #[inline(always)]
     pub fn is_whole(&self, ip: &[u8]) -> bool {
         self.protocol != Protocol::Tcp || ip.len() >= usize::from(self.transport) + 20
     }
 
-    /// `end` is the session's.
+    /// Describes the packet to the session that `end` belongs to.
     #[inline(always)]
-    pub fn sighting(&self, end: End) -> Sighting {
-        let peer_end = self.get(end.other());
-        let host = peer_end.ip().to_bits().wrapping_mul(0x9e37_79b1) >> 8;
-        let peer = host ^ u32::from(peer_end.port());
+    pub fn info(&self, end: End) -> PacketInfo {
+        let peer_address = self.get(end.other());
+        let host = peer_address.ip().to_bits().wrapping_mul(0x9e37_79b1) >> 8;
+        let peer = host ^ u32::from(peer_address.port());
         let outbound = end == End::Source;
-        Sighting { protocol: self.protocol, outbound, flags: self.flags, peer, peer_end }
+        PacketInfo { protocol: self.protocol, outbound, flags: self.flags, peer, peer_address }
     }
 
-    /// `unfinished` is where in `ip` an unfinished checksum starts.
+    /// Rewrites one end in `ip`. `csum_start` is where an offloaded checksum starts, as an offset
+    /// into `ip`.
     #[inline(always)]
-    pub fn set(&mut self, end: End, new: SocketAddrV4, ip: &mut [u8], unfinished: Option<usize>) {
+    pub fn set(&mut self, end: End, new: SocketAddrV4, ip: &mut [u8], csum_start: Option<usize>) {
         let old = self.get(end);
         let transport = usize::from(self.transport);
         let address = set_address(end, *new.ip(), ip);
@@ -157,8 +168,8 @@ impl Ends {
         };
         *field = match (self.protocol, u16::from_be_bytes(*field)) {
             (Protocol::Icmp, checksum) => adjusted(checksum, port),
-            // It holds the pseudo-header's sum, which has no port.
-            (_, sum) if unfinished == Some(transport) => fold(u64::from(sum) + address),
+            // An offloaded checksum holds only the pseudo-header's sum, which has no port.
+            (_, sum) if csum_start == Some(transport) => fold(u64::from(sum) + address),
             (Protocol::Udp, 0) => 0,
             (Protocol::Udp, checksum) => nonzero(adjusted(checksum, address + port)),
             (Protocol::Tcp, checksum) => adjusted(checksum, address + port),
@@ -167,7 +178,7 @@ impl Ends {
     }
 }
 
-/// Writes an address into a whole IP header. Returns what that adds to a sum.
+/// Writes an address into an IP header, and updates its checksum. Returns the [`difference`].
 #[inline(always)]
 pub fn set_address(end: End, new: Ipv4Addr, ip: &mut [u8]) -> u64 {
     let Some(header) = Ipv4::view_mut(ip) else { return 0 };
@@ -191,7 +202,8 @@ pub fn set_id(id: u16, ip: &mut [u8]) {
     }
 }
 
-/// Gives a later fragment the addresses and the ID that its translated `first` has. IPv6 has none.
+/// Gives a later fragment the addresses and the ID that its translated `first` has.
+/// For IPv6, which is not translated, `first` is `None`.
 pub fn follow_first(first: &Option<Ipv4>, frame: &mut netslice::Frame) {
     if let Some((first, ip)) = first.zip(frame.get_mut(Ethernet::LEN..)) {
         set_address(End::Source, first.source(), ip);

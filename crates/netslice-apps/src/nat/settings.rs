@@ -1,10 +1,11 @@
-//! What an operator says about a NAT.
+//! The flags and graph keys of the NAT.
 
-use super::Inbound;
+use super::InboundRule;
 use crate::common::conntrack;
-use crate::generator::Addresses;
-use netslice::{Error, Result};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use crate::common::ranges::{Addresses, UdpPorts};
+use crate::common::tool::{PortList, limit};
+use netslice::{Error, PortSpec, Result, units};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 use std::{fmt, str::FromStr};
@@ -44,22 +45,33 @@ pub struct Forward {
     pub(super) to: SocketAddrV4,
 }
 
+impl Forward {
+    fn read(text: &str) -> Option<Self> {
+        let (from, to) = text.split_once('=')?;
+        let (protocol, port) = from.split_once(':')?;
+        let protocol = match protocol.trim().to_ascii_lowercase().as_str() {
+            "tcp" => Protocol::Tcp,
+            "udp" => Protocol::Udp,
+            _ => return None,
+        };
+        let port = port.trim().parse().ok().filter(|&port| port != 0)?;
+        let to = match to.trim().parse() {
+            Ok(address) => SocketAddrV4::new(address, port),
+            Err(_) => to.trim().parse().ok()?,
+        };
+        Some(Forward { protocol, port, to })
+    }
+
+    fn clashes_with(&self, other: &Forward) -> bool {
+        self.protocol == other.protocol && (self.port == other.port || self.to == other.to)
+    }
+}
+
 impl FromStr for Forward {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let read = || {
-            let ((protocol, port), to) = text
-                .split_once('=')
-                .and_then(|(from, to)| Some((from.split_once(':')?, to.trim())))?;
-            let protocol = [Protocol::Tcp, Protocol::Udp]
-                .into_iter()
-                .find(|known| known.to_string().eq_ignore_ascii_case(protocol.trim()))?;
-            let port = port.trim().parse().ok().filter(|&port| port != 0)?;
-            let to = to.parse().ok().or_else(|| Some(SocketAddrV4::new(to.parse().ok()?, port)))?;
-            Some(Forward { protocol, port, to })
-        };
-        read().ok_or_else(|| {
+        Self::read(text).ok_or_else(|| {
             Error::new(format!("`{text}`"), "that is no port forward")
                 .fix("write it like tcp:8080=198.18.0.2:80")
         })
@@ -90,47 +102,80 @@ impl FromStr for Filtering {
     }
 }
 
+/// The ports of `netslice nat`.
+#[derive(clap::Args)]
+pub struct Sides {
+    /// The private side; may be given several times
+    #[arg(long, value_name = "PORT", required = true)]
+    inside: Vec<PortSpec>,
+
+    /// The public side
+    #[arg(long, value_name = "PORT")]
+    outside: PortSpec,
+}
+
+impl PortList for Sides {
+    fn into_ports(self) -> Vec<PortSpec> {
+        let mut ports = self.inside;
+        ports.insert(super::OUTSIDE, self.outside);
+        ports
+    }
+}
+
 /// How a NAT behaves. Start from the default and set fields.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, clap::Args)]
 #[non_exhaustive]
 pub struct Settings {
-    /// Outside addresses that the host does not have. Without any, the outside device's is shared.
+    /// An address, range or prefix that the host does not have [default: the outside device's address]
+    #[arg(long = "address", value_name = "ADDRESSES")]
     pub addresses: Vec<Addresses>,
-    /// The outside ports: by default 61000 to 65535 of a shared address, and from 1024 of others.
+
+    /// The outside ports to use [default: 61000-65535, with --address 1024-65535]
+    #[arg(long, value_name = "RANGE", value_parser = port_range)]
     pub ports: Option<RangeInclusive<u16>>,
-    /// Ports that always lead inside.
+
+    /// A port that always leads inside, like tcp:8080=198.18.0.2:80
+    #[arg(long = "forward", value_name = "RULE")]
     pub forwards: Vec<Forward>,
-    /// Who may send through a session from outside.
+
+    /// Who may send through a session from outside: address-dependent, for the addresses that it has
+    /// sent to, or endpoint-independent, for anybody
+    #[arg(long, value_name = "HOW", default_value = "address-dependent")]
     pub filtering: Filtering,
-    /// The IPv6 traffic that outside hosts may begin.
-    pub allow_inbound: Vec<Inbound>,
-    /// The most sessions.
+
+    /// IPv6 traffic that outside hosts may begin, like tcp:443=2001:db8::2, udp:5000-5009 or 2001:db8::/64
+    #[arg(long, value_name = "RULE")]
+    pub allow_inbound: Vec<InboundRule>,
+
+    /// The most sessions in all
+    #[arg(long, value_name = "N", default_value = "1048576", value_parser = limit)]
     pub max_sessions: usize,
-    /// The most tracked connections: those of IPv6, and those of sessions with further peers.
+
+    /// The most tracked connections: those of IPv6, and those of sessions with further peers
+    #[arg(long, value_name = "N", default_value = "262144", value_parser = limit)]
     pub max_connections: usize,
-    /// The most sessions of one inside host, and the most tracked connections.
+
+    /// The most sessions of one inside host, and the most tracked connections
+    #[arg(long, value_name = "N", default_value = "4096", value_parser = limit)]
     pub max_per_host: usize,
-    /// How long a UDP session lasts after its last packet from inside.
+
+    // The default timeouts are those of RFC 4787 REQ-5 and RFC 5382 REQ-5.
+    /// How long a UDP session lasts after its last packet from inside
+    #[arg(long, value_name = "TIME", default_value = "300s", value_parser = units::seconds)]
     pub udp_timeout: Duration,
-    /// How long an established TCP session may be idle.
+
+    /// How long an established TCP session may be idle
+    #[arg(long, value_name = "TIME", default_value = "7440s", value_parser = units::seconds)]
     pub tcp_timeout: Duration,
+}
+
+fn port_range(text: &str) -> Result<RangeInclusive<u16>> {
+    Ok(text.parse::<UdpPorts>()?.0)
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Settings {
-            addresses: Vec::new(),
-            ports: None,
-            forwards: Vec::new(),
-            filtering: Filtering::default(),
-            allow_inbound: Vec::new(),
-            max_sessions: 1 << 20,
-            max_connections: conntrack::Settings::default().max_connections,
-            max_per_host: 4096,
-            // RFC 4787 REQ-5 and RFC 5382 REQ-5.
-            udp_timeout: Duration::from_secs(300),
-            tcp_timeout: Duration::from_secs(7440),
-        }
+        netslice::graph::defaults()
     }
 }
 
@@ -149,63 +194,54 @@ impl Settings {
         conntrack::Settings { max_connections, max_per_host, timeouts }
     }
 
-    /// The outside addresses in order, and their ports.
-    pub(super) fn check(&self) -> Result<(Vec<Ipv4Addr>, RangeInclusive<u16>)> {
-        let refuse = |thing: &dyn fmt::Display, cause: &str, fix: String| {
-            Err(Error::new(thing, cause).fix(fix))
-        };
+    /// The outside addresses, sorted. Empty if the outside device's address is shared.
+    pub(super) fn outside_addresses(&self) -> Result<Vec<Ipv4Addr>> {
         let mut addresses = Vec::new();
+        // One more than the limit is enough to refuse a huge range.
         for address in self.addresses.iter().flat_map(Addresses::iter).take(MAX_ADDRESSES + 1) {
             match address {
-                std::net::IpAddr::V4(address) if !addresses.contains(&address) => {
-                    addresses.push(address)
-                }
+                IpAddr::V4(address) if !addresses.contains(&address) => addresses.push(address),
                 _ => {
-                    return refuse(
-                        &address,
-                        "it is not IPv4, or is named twice",
-                        "leave it out".into(),
-                    );
+                    return Err(Error::new(address, "it is not IPv4, or is named twice")
+                        .fix("leave it out"));
                 }
             }
+        }
+        if addresses.len() > MAX_ADDRESSES || self.forwards.len() > MAX_FORWARDS {
+            return Err(Error::new("the NAT", "it has too many addresses or forwards")
+                .fix(format!("use at most {MAX_ADDRESSES} and {MAX_FORWARDS}")));
         }
         addresses.sort();
-        let ports =
-            self.ports.clone().unwrap_or(if addresses.is_empty() { 61_000 } else { 1024 }..=65_535);
-        if addresses.len() > MAX_ADDRESSES || self.forwards.len() > MAX_FORWARDS {
-            return refuse(
-                &"the NAT",
-                "it has too many addresses or forwards",
-                format!("use at most {MAX_ADDRESSES} and {MAX_FORWARDS}"),
-            );
-        } else if self.allow_inbound.len() > MAX_INBOUND_RULES {
+        Ok(addresses)
+    }
+
+    /// On a shared address the default range lies above Linux's ephemeral ports.
+    pub(super) fn outside_ports(&self) -> Result<RangeInclusive<u16>> {
+        let first = if self.addresses.is_empty() { 61_000 } else { 1024 };
+        let ports = self.ports.clone().unwrap_or(first..=65_535);
+        if ports.is_empty() || *ports.start() == 0 {
+            return Err(Error::new("ports", "out of range").fix("use 1 to 65535"));
+        }
+        Ok(ports)
+    }
+
+    /// Checks the limits and the rules.
+    pub(super) fn check(&self) -> Result<()> {
+        if self.allow_inbound.len() > MAX_INBOUND_RULES {
             let fix = format!("use at most {MAX_INBOUND_RULES}, with prefixes and ranges of ports");
-            return refuse(&"the NAT", "it has too many rules for inbound IPv6", fix);
-        } else if ports.is_empty() || *ports.start() == 0 {
-            return refuse(&"ports", "out of range", "use 1 to 65535".into());
-        } else if [self.max_sessions, self.max_per_host]
-            .iter()
-            .any(|limit| !(1..=MAX_SESSIONS).contains(limit))
-        {
-            return refuse(
-                &"a limit on sessions",
-                "out of range",
-                format!("use 1 to {MAX_SESSIONS}"),
-            );
+            return Err(Error::new("the NAT", "it has too many rules for inbound IPv6").fix(fix));
+        }
+        let allowed = 1..=MAX_SESSIONS;
+        if !allowed.contains(&self.max_sessions) || !allowed.contains(&self.max_per_host) {
+            return Err(Error::new("a limit on sessions", "out of range")
+                .fix(format!("use 1 to {MAX_SESSIONS}")));
         }
         for (index, forward) in self.forwards.iter().enumerate() {
-            let clashes = |other: &Forward| {
-                other.protocol == forward.protocol
-                    && (other.port == forward.port || other.to == forward.to)
-            };
-            if self.forwards[..index].iter().any(clashes) {
-                return refuse(
-                    &forward.to,
-                    "its port or its target is in another forward too",
-                    "give each its own".into(),
-                );
+            if self.forwards[..index].iter().any(|other| other.clashes_with(forward)) {
+                let cause = "its port or its target is in another forward too";
+                return Err(Error::new(forward.to, cause).fix("give each its own"));
             }
         }
-        Ok((addresses, ports))
+        Ok(())
     }
 }

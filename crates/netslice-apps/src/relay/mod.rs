@@ -1,7 +1,10 @@
 //! An overlay multicast router: one UDP stream in, and a unicast copy out to each receiver.
 
+mod settings;
+
 use crate::common::listing::Listing;
 use crate::common::routing::{Forwarder, Routing};
+use crate::common::tool::Tool;
 use netslice::port::{Claim, Intake};
 use netslice::{
     Batch, Context, Error, Frame, Needs, Offloads, PortSpec, Result, Stage, Status, Table,
@@ -9,16 +12,17 @@ use netslice::{
 };
 use std::net::SocketAddr;
 
-/// The copies of one datagram fit the buffers that a pool keeps for them.
+/// The pool keeps enough buffers for this many copies of one datagram.
 const MAX_RECEIVERS: usize = 1024;
 /// Copies are routed in batches of about this many, while they are in the cache.
-const GATHERED: usize = 64;
+const COPY_BATCH: usize = 64;
 
 /// Relays what comes to one address and port. Clone it for each replica; they share the receivers.
 pub struct Relay {
     listen: SocketAddr,
     source: SocketAddr,
-    receivers: (Table<Vec<SocketAddr>>, TableReader<Vec<SocketAddr>>),
+    receivers: TableReader<Vec<SocketAddr>>,
+    receivers_writer: Table<Vec<SocketAddr>>,
     routing: Routing,
     forwarder: Option<Forwarder>,
     copies: Batch,
@@ -38,9 +42,14 @@ impl std::fmt::Display for Changed {
 
 impl Clone for Relay {
     fn clone(&self) -> Self {
-        let receivers = self.receivers.clone();
-        let routing = self.routing.clone();
-        Relay { receivers, routing, forwarder: None, copies: Batch::default(), ..*self }
+        Relay {
+            receivers: self.receivers.clone(),
+            receivers_writer: self.receivers_writer.clone(),
+            routing: self.routing.clone(),
+            forwarder: None,
+            copies: Batch::default(),
+            ..*self
+        }
     }
 }
 
@@ -57,72 +66,81 @@ impl Relay {
             return Err(
                 Error::new(listen, "a relay listens on one address and port").fix("name them")
             );
-        } else if source.ip().is_multicast()
-            || source.ip().is_unspecified()
-            || source.is_ipv4() != listen.is_ipv4()
-        {
+        }
+        if !is_unicast_like(source, listen) {
             return Err(Error::new(source, "copies cannot come from there")
                 .fix("give a unicast source of the same family"));
         }
         let table = Table::new(Vec::new());
-        let receivers_now = (table.clone(), table.reader());
         let mut relay = Relay {
             listen,
             source,
-            receivers: receivers_now,
-            // Its copies are its own packets, and not transit.
+            receivers: table.reader(),
+            receivers_writer: table,
+            // The copies are the relay's own packets, and not transit.
             routing: routing.clone().ignore_host_policy(true),
             forwarder: None,
             copies: Batch::default(),
         };
-        relay.change(receivers, true).map(|_| relay)
+        relay.add_receivers(receivers)?;
+        Ok(relay)
     }
 
-    /// Adds or removes receivers, all or none. Returns how many there are.
-    fn change(&mut self, some: &[SocketAddr], add: bool) -> Result<usize> {
-        let mut all = self.receivers.1.current().clone();
-        for &one in some {
-            let known = all.iter().position(|&known| known == one);
-            match (add, known) {
-                (true, _)
-                    if one == self.listen
-                        || one.is_ipv4() != self.listen.is_ipv4()
-                        || one.ip().is_multicast()
-                        || one.ip().is_unspecified() =>
-                {
-                    return Err(Error::new(one, "it cannot be a receiver")
-                        .fix("name another host, of the stream's family"));
-                }
-                (true, None) if all.len() == MAX_RECEIVERS => {
-                    return Err(Error::new(
-                        one,
-                        format!("there are {MAX_RECEIVERS} receivers already"),
-                    )
-                    .fix("relay to another relay"));
-                }
-                (true, None) => all.push(one),
-                (true, Some(_)) => {}
-                (false, Some(index)) => _ = all.remove(index),
-                (false, None) => return Err(Error::new(one, "it is not a receiver")),
+    /// Adds all of these receivers, or none after an error.
+    fn add_receivers(&mut self, added: &[SocketAddr]) -> Result<Changed> {
+        let mut all = self.receivers.current().clone();
+        for &receiver in added {
+            if receiver == self.listen || !is_unicast_like(receiver, self.listen) {
+                return Err(Error::new(receiver, "it cannot be a receiver")
+                    .fix("name another host, of the stream's family"));
             }
+            if all.contains(&receiver) {
+                continue;
+            }
+            if all.len() == MAX_RECEIVERS {
+                let cause = format!("there are {MAX_RECEIVERS} receivers already");
+                return Err(Error::new(receiver, cause).fix("relay to another relay"));
+            }
+            all.push(receiver);
         }
-        let count = all.len();
-        self.receivers.0.publish(all);
-        Ok(count)
+        Ok(self.publish(all))
     }
 
-    /// Takes a hop off a datagram of the stream, so that relays in a ring do not keep it for ever.
+    /// Removes all of these receivers, or none after an error.
+    fn remove_receivers(&mut self, removed: &[SocketAddr]) -> Result<Changed> {
+        let mut all = self.receivers.current().clone();
+        for &receiver in removed {
+            let Some(index) = all.iter().position(|&known| known == receiver) else {
+                return Err(Error::new(receiver, "it is not a receiver"));
+            };
+            all.remove(index);
+        }
+        Ok(self.publish(all))
+    }
+
+    fn publish(&mut self, receivers: Vec<SocketAddr>) -> Changed {
+        let changed = Changed { receivers: receivers.len() };
+        self.receivers_writer.publish(receivers);
+        changed
+    }
+
+    /// Checks that a frame belongs to the stream, and strips its padding. It also decrements the TTL,
+    /// so that a loop of relays does not keep the frame for ever. The error is the drop reason.
     #[inline]
-    fn take(listen: SocketAddr, frame: &mut Frame) -> Result<(), &'static str> {
+    fn admit(listen: SocketAddr, frame: &mut Frame) -> Result<(), &'static str> {
         let mut packet = frame.packet_mut().map_err(|_| "not_the_stream")?;
-        if packet.destination() == listen.ip() && packet.is_fragment() {
+        if packet.destination() != listen.ip() {
+            return Err("not_the_stream");
+        }
+        if packet.is_fragment() {
             return Err("fragment");
-        } else if packet.destination() != listen.ip()
-            || packet.network_offset() != netslice::wire::header::Ethernet::LEN
+        }
+        if packet.network_offset() != netslice::wire::header::Ethernet::LEN
             || packet.udp().is_none_or(|udp| udp.destination_port() != listen.port())
         {
             return Err("not_the_stream");
-        } else if packet.ttl() <= 1 {
+        }
+        if packet.ttl() <= 1 {
             return Err("ttl_expired");
         }
         packet.set_ttl(packet.ttl() - 1);
@@ -132,13 +150,29 @@ impl Relay {
     }
 }
 
+/// Whether `address` names one host, and is of the same family as `stream`.
+fn is_unicast_like(address: SocketAddr, stream: SocketAddr) -> bool {
+    let ip = address.ip();
+    !ip.is_multicast() && !ip.is_unspecified() && address.is_ipv4() == stream.is_ipv4()
+}
+
+fn parse_receivers(words: &[&str]) -> Result<Vec<SocketAddr>> {
+    let parse = |word: &&str| {
+        word.parse().map_err(|_| {
+            Error::new(format!("`{word}`"), "that is no address and port")
+                .fix("write it like 198.18.0.2:5000")
+        })
+    };
+    words.iter().map(parse).collect()
+}
+
 impl Stage for Relay {
     fn needs(&self) -> Needs {
         let intake = Intake::only_claims().claim(
             Claim::udp(self.listen.port()..=self.listen.port()).to(&[self.listen.ip().into()]),
         );
         let needs = Forwarder::needs()
-            .holds(512 + 2 * MAX_RECEIVERS)
+            .holds(Forwarder::MAX_WAITING + 2 * MAX_RECEIVERS)
             .holds_large(64)
             .offloads(Offloads::Checksums);
         Forwarder::with_commands(needs.intake(intake).outputs(1..=usize::MAX))
@@ -152,22 +186,25 @@ impl Stage for Relay {
     }
 
     fn start(&mut self, cx: &mut Context) {
-        self.copies = Batch::with_capacity(GATHERED + MAX_RECEIVERS);
-        self.forwarder = Forwarder::start(&self.routing, cx).map_err(|error| cx.fail(error)).ok();
+        self.copies = Batch::with_capacity(COPY_BATCH + MAX_RECEIVERS);
+        match Forwarder::start(&self.routing, cx) {
+            Ok(forwarder) => self.forwarder = Some(forwarder),
+            Err(error) => cx.fail(error),
+        }
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        let (Some(forwarder), receivers) = (&mut self.forwarder, self.receivers.1.current()) else {
-            return;
-        };
-        // In a pass of its own: to copy bytes that have only just been written stalls the CPU.
-        for mut frame in batch.extract(|frame| Self::take(self.listen, frame).is_err()) {
-            let reason = Self::take(self.listen, &mut frame).err().unwrap_or_default();
+        let Some(forwarder) = &mut self.forwarder else { return };
+        let receivers = self.receivers.current();
+        // The TTL is written in a pass of its own, since copying bytes that have only just been
+        // written causes a store-forwarding stall.
+        for mut frame in batch.extract(|frame| Self::admit(self.listen, frame).is_err()) {
+            let reason = Self::admit(self.listen, &mut frame).err().unwrap_or_default();
             cx.discard(frame, reason);
         }
         for frame in batch.drain() {
             cx.fan_out(frame, self.source, receivers, &mut self.copies);
-            if self.copies.len() >= GATHERED {
+            if self.copies.len() >= COPY_BATCH {
                 forwarder.send(&mut self.copies, cx);
             }
         }
@@ -175,21 +212,19 @@ impl Stage for Relay {
     }
 
     fn timer(&mut self, cx: &mut Context) {
-        self.forwarder.iter_mut().for_each(|forwarder| forwarder.timer(cx));
+        if let Some(forwarder) = &mut self.forwarder {
+            forwarder.timer(cx);
+        }
     }
 
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         match (words, &mut self.forwarder) {
-            (["receivers"], _) => cx.answer(&Listing::new("receivers", self.receivers.1.current())),
-            (["receivers", verb @ ("add" | "remove"), some @ ..], _) if !some.is_empty() => {
-                let read = |one: &&str| {
-                    one.parse().map_err(|_| {
-                        Error::new(format!("`{one}`"), "that is no address and port")
-                            .fix("write it like 198.18.0.2:5000")
-                    })
-                };
-                let some = some.iter().map(read).collect::<Result<Vec<_>>>()?;
-                cx.answer(&Changed { receivers: self.change(&some, *verb == "add")? })
+            (["receivers"], _) => cx.answer(&Listing::new("receivers", self.receivers.current())),
+            (["receivers", "add", added @ ..], _) if !added.is_empty() => {
+                cx.answer(&self.add_receivers(&parse_receivers(added)?)?)
+            }
+            (["receivers", "remove", removed @ ..], _) if !removed.is_empty() => {
+                cx.answer(&self.remove_receivers(&parse_receivers(removed)?)?)
             }
             (_, Some(forwarder)) => forwarder.command(words, cx),
             _ => Err(crate::common::no_such_command(words)),
@@ -197,12 +232,27 @@ impl Stage for Relay {
     }
 
     fn status(&mut self, status: &mut Status, _: &mut Context) {
-        self.forwarder.iter_mut().for_each(|forwarder| forwarder.status(status));
-        let receivers = self.receivers.1.current().len();
+        if let Some(forwarder) = &mut self.forwarder {
+            forwarder.status(status);
+        }
+        let receivers = self.receivers.current().len();
         status.gauge("receivers", "Receivers of the stream.", &[], receivers as f64);
     }
 
     fn finish(&mut self, cx: &mut Context) {
-        self.forwarder.iter_mut().for_each(|forwarder| forwarder.finish(cx));
+        if let Some(forwarder) = &mut self.forwarder {
+            forwarder.finish(cx);
+        }
+    }
+}
+
+impl Tool for Relay {
+    const NAME: &str = "relay";
+    const ABOUT: &str = "Send a copy of a UDP stream to each of a list of receivers";
+    type Ports = settings::RelayPorts;
+    type Settings = settings::Settings;
+
+    fn from_settings(settings: Self::Settings) -> Result<Self> {
+        Relay::new(settings.listen, settings.source, &settings.to, &settings.table.routing())
     }
 }

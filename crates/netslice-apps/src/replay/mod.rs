@@ -10,10 +10,10 @@ use std::{str::FromStr, time::Duration};
 
 const INPUT: usize = 0;
 const OUTPUT: usize = 1;
-/// A batch, with the segments of a super-frame.
+/// The most frames that wait: one batch, after its super-frames have been segmented.
 const HELD: usize = 2048;
 
-/// Three years after the epoch.
+/// A later timestamp than this, three years after the epoch, is taken to come from a real clock.
 const REAL_CLOCK: Time = Time::from_nanos(100_000_000_000_000_000);
 
 /// When to send each frame.
@@ -34,8 +34,10 @@ impl FromStr for Pace {
 
     fn from_str(text: &str) -> Result<Self> {
         let plain = text.trim().to_lowercase();
+        if plain == "max" {
+            return Ok(Pace::Max);
+        }
         match plain.trim_end_matches(['x', '×']).trim_end().parse::<f64>() {
-            _ if plain == "max" => Ok(Pace::Max),
             Ok(speed) if speed > 0.0 && speed.is_finite() => Ok(Pace::Speed(speed)),
             _ => {
                 Err(Error::new(format!("`{text}`"), "not a speed")
@@ -47,30 +49,33 @@ impl FromStr for Pace {
 
 #[derive(Debug)]
 enum Timing {
-    /// The first frame's recorded time, and when it was sent. Counting from there, lateness does
-    /// not add up, and a frame whose time runs backwards leaves at once and shifts nothing.
+    /// Times count from the first frame. So lateness does not add up, and a frame whose time runs
+    /// backwards leaves at once and shifts nothing.
     Recorded {
         speed: f64,
-        origin: Option<(Time, Time)>,
+        first: Option<FirstFrame>,
     },
     Even(Schedule),
     Max,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct FirstFrame {
+    recorded: Time,
+    sent: Time,
 }
 
 impl Timing {
     #[inline]
     fn due(&mut self, frame: &Frame, now: Time) -> Time {
         match self {
-            Timing::Recorded { speed, origin } => {
-                // Before real times, a zero is a record that has none.
-                origin.take_if(|(first, _)| {
-                    *first == Time::default() && frame.timestamp() > REAL_CLOCK
-                });
-                let (first, started) = *origin.get_or_insert((frame.timestamp(), now));
-                started
-                    + Duration::from_nanos(
-                        (frame.timestamp().since(first).as_nanos() as f64 / *speed) as u64,
-                    )
+            Timing::Recorded { speed, first } => {
+                let recorded = frame.timestamp();
+                // A zero that real timestamps follow means that the first record had no time.
+                first.take_if(|first| first.recorded == Time::default() && recorded > REAL_CLOCK);
+                let first = first.get_or_insert(FirstFrame { recorded, sent: now });
+                let nanos = recorded.since(first.recorded).as_nanos() as f64 / *speed;
+                first.sent + Duration::from_nanos(nanos as u64)
             }
             Timing::Even(schedule) => schedule.due(now, frame.len()),
             Timing::Max => now,
@@ -90,7 +95,7 @@ impl Replay {
     /// A replay that rewrites each frame as it leaves.
     pub fn new(pace: Pace, rewrite: Rewrite) -> Self {
         let timing = match pace {
-            Pace::Speed(speed) => Timing::Recorded { speed, origin: None },
+            Pace::Speed(speed) => Timing::Recorded { speed, first: None },
             Pace::Rate(rate) => Timing::Even(Schedule::new(rate, 1.0, 0.0)),
             Pace::Max => Timing::Max,
         };
@@ -130,6 +135,8 @@ impl Stage for Replay {
     }
 
     fn finish(&mut self, cx: &mut Context) {
-        self.waiting.drain(..).for_each(|frame| cx.discard(frame, "stopping"));
+        for frame in self.waiting.drain(..) {
+            cx.discard(frame, "stopping");
+        }
     }
 }

@@ -1,24 +1,34 @@
 //! An IPv4 and IPv6 router that the kernel's tools configure.
 //!
-//! [`Router`] is the whole stage. One of your own that has packets to route can send them to an
-//! input of it beyond its ports, or have a [`Forwarder`].
+//! [`Router`] is the whole stage. A stage of your own that has packets to route can send them to a
+//! further input of a router, or contain a [`Forwarder`].
+
+mod settings;
 
 pub use crate::common::routing::{Fib, Forwarder, PrefixReader, PrefixTable, Routes, Routing};
-pub use crate::common::routing::{Interface, Target, Way};
+pub use crate::common::routing::{Interface, NextHop, RoutingSettings, Target};
 
+use crate::common::tool::Tool;
 use netslice::{Batch, Context, Needs, PortSpec, Result, Stage, Status};
 
-/// Forwards IP between its ports. What comes on an input that has no output of the same number is
-/// sent as the router's own, so its Ethernet addresses may be anything.
+/// Forwards IP between its ports. A packet on an input that has no output of the same number is
+/// sent as the router's own: its TTL stays, and its Ethernet addresses may be anything.
 pub struct Router {
     routing: Routing,
     forwarder: Option<Forwarder>,
 }
 
 impl Router {
-    /// One replica.
+    /// One replica. All replicas of a stage must be made from the same `routing`.
     pub fn new(routing: &Routing) -> Self {
         Router { routing: routing.clone(), forwarder: None }
+    }
+}
+
+/// A further replica, which has not started.
+impl Clone for Router {
+    fn clone(&self) -> Self {
+        Router::new(&self.routing)
     }
 }
 
@@ -33,7 +43,10 @@ impl Stage for Router {
     }
 
     fn start(&mut self, cx: &mut Context) {
-        self.forwarder = Forwarder::start(&self.routing, cx).map_err(|error| cx.fail(error)).ok();
+        match Forwarder::start(&self.routing, cx) {
+            Ok(forwarder) => self.forwarder = Some(forwarder),
+            Err(error) => cx.fail(error),
+        }
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
@@ -55,14 +68,30 @@ impl Stage for Router {
     }
 
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
-        self.forwarder.as_mut().map_or(Ok(String::new()), |forwarder| forwarder.command(words, cx))
+        let Some(forwarder) = &mut self.forwarder else { return Ok(String::new()) };
+        forwarder.command(words, cx)
     }
 
     fn status(&mut self, status: &mut Status, _: &mut Context) {
-        self.forwarder.iter_mut().for_each(|forwarder| forwarder.status(status));
+        if let Some(forwarder) = &mut self.forwarder {
+            forwarder.status(status);
+        }
     }
 
     fn finish(&mut self, cx: &mut Context) {
-        self.forwarder.iter_mut().for_each(|forwarder| forwarder.finish(cx));
+        if let Some(forwarder) = &mut self.forwarder {
+            forwarder.finish(cx);
+        }
+    }
+}
+
+impl Tool for Router {
+    const NAME: &str = "router";
+    const ABOUT: &str = "Route IPv4 and IPv6 by the kernel's table, or by a file";
+    type Ports = settings::RouterPorts;
+    type Settings = RoutingSettings;
+
+    fn from_settings(settings: RoutingSettings) -> Result<Self> {
+        Ok(Router::new(&settings.routing()))
     }
 }

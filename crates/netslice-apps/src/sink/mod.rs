@@ -1,28 +1,29 @@
 //! The far end of the [generator](crate::generator): rate, loss, order and timing.
 
+mod report;
 mod sequence;
+mod settings;
 mod times;
 
+pub use report::{FlowReport, Report};
 pub use sequence::Faults;
+pub use settings::Settings;
 pub use times::Distribution;
 
-use crate::common::stamp::Stamp;
-use crate::generator::{DEFAULT_PORT, Generator, UdpPorts};
+use crate::common::ranges::UdpPorts;
+use crate::common::test_traffic::{DEFAULT_PORT, Received, RunPlan, Stamp, ports_or_default};
 use hashbrown::HashMap;
+use netslice::graph::Registry;
 use netslice::port::{Claim, Intake};
 use netslice::wire::{FlowKey, Packet, checksum, protocol};
 use netslice::{Batch, Context, Frame, Needs, Offloads, Stage, Time};
 use sequence::Sequence;
-use serde::Serialize;
-use std::{cmp::Reverse, fmt, net::SocketAddr};
 use times::Times;
 
-/// A clock that is read once for a batch can be this far behind a packet of the batch.
+/// A clock that is read once for a batch can be this many nanoseconds behind one of its packets.
 const CLOCK_TOLERANCE: i64 = 1_000_000;
 /// Ethernet, IPv4 and UDP, without tags or options.
 const PLAIN_HEADERS: usize = 42;
-const LISTED_FLOWS: usize = 4096;
-const PRINTED_FLOWS: usize = 10;
 
 /// Measures the generator's frames. It takes only test traffic from a device, and consumes all that it gets.
 #[derive(Debug)]
@@ -31,7 +32,9 @@ pub struct Sink {
     max_flows: usize,
     /// In the order of their first packets.
     flows: Vec<Flow>,
-    places: HashMap<u32, u32>,
+    /// The index in `flows` of each stamp's `stream`.
+    flow_index: HashMap<u32, u32>,
+    /// The index of the last packet's flow.
     recent: usize,
     test_packets: u64,
     corrupted: u64,
@@ -51,12 +54,13 @@ struct Flow {
     key: FlowKey,
 }
 
-/// One bit for each packet of a known run.
+/// The record of a planned run.
 #[derive(Debug)]
 struct Expected {
     run: u8,
     flows: u64,
     payload_lens: Vec<usize>,
+    /// A bit for each packet.
     arrived: Vec<u64>,
     /// Packets that came for the first time, since this was last counted.
     fresh: u64,
@@ -70,7 +74,7 @@ impl Sink {
             ports,
             max_flows: max_flows.min(Stamp::MAX_FLOWS as usize),
             flows: Vec::new(),
-            places: HashMap::new(),
+            flow_index: HashMap::new(),
             recent: 0,
             test_packets: 0,
             corrupted: 0,
@@ -84,56 +88,44 @@ impl Sink {
         }
     }
 
+    /// A sink as flags or a graph's keys describe it.
+    pub fn from_settings(settings: &Settings) -> Self {
+        Sink::new(ports_or_default(settings.dst_port.clone()), settings.max_flows)
+    }
+
     /// The counter in which a sink that is [`expecting`](Self::expecting) counts distinct packets.
     #[doc(hidden)]
     pub const DISTINCT: &str = "distinct_test_packets";
 
-    /// A sink for the traffic of `generator` alone, which notes each of its first `packets` for a
-    /// [`Verdict`](crate::verdict::Verdict). That takes a bit for each, up to 2³² of them.
-    pub fn expecting(generator: &Generator, packets: u64) -> Self {
-        let traffic = generator.traffic();
-        let flows = generator.flows() as u64;
-        let ports =
-            traffic.destination_ports.clone().unwrap_or(UdpPorts(DEFAULT_PORT..=DEFAULT_PORT));
+    /// A sink for one planned run, which records the arrival of each of its first `packets` for a
+    /// verdict. That takes a bit for each, up to 2³² of them.
+    #[doc(hidden)]
+    pub fn expecting(plan: &RunPlan, packets: u64) -> Self {
+        let flows = u64::from(plan.flows);
         let arrived = vec![0; packets.saturating_add(flows).min(1 << 32).div_ceil(64) as usize];
-        let expected = Some(Expected {
-            run: traffic.run,
-            flows,
-            payload_lens: generator.payload_lens(),
-            arrived,
-            fresh: 0,
-        });
-        Sink { expected, ..Sink::new(ports, generator.flows()) }
+        let payload_lens = plan.payload_lens.clone();
+        let expected = Some(Expected { run: plan.run, flows, payload_lens, arrived, fresh: 0 });
+        Sink { expected, ..Sink::new(plan.ports.clone(), plan.flows as usize) }
     }
 
-    /// How many intact test packets have arrived, with duplicates.
-    pub(crate) fn test_packets(&self) -> u64 {
-        self.test_packets
+    /// What this replica has received of the run that it is [`expecting`](Self::expecting).
+    #[doc(hidden)]
+    pub fn received(&self) -> Received<'_> {
+        let bitmap = self.expected.as_ref().map_or(&[][..], |expected| &expected.arrived);
+        Received { test_packets: self.test_packets, bitmap }
     }
 
-    /// How many packets it could note.
-    pub(crate) fn expected(&self) -> u64 {
-        self.expected.as_ref().map_or(0, |expected| 64 * expected.arrived.len() as u64)
-    }
-
-    /// Which of the packets from `64 * word` on have arrived.
-    pub(crate) fn arrivals(&self, word: u64) -> u64 {
-        self.expected
-            .as_ref()
-            .and_then(|expected| expected.arrived.get(word as usize).copied())
-            .unwrap_or(0)
-    }
-
+    /// Finds or adds the flow of a test packet, and records the packet in it.
     #[inline(never)]
     fn look_up(&mut self, Stamp { stream, sequence, .. }: Stamp, frame: &Frame) {
-        match (self.places.get(&stream), frame.packet()) {
-            (Some(&place), _) => {
-                self.recent = place as usize;
+        match (self.flow_index.get(&stream), frame.packet()) {
+            (Some(&index), _) => {
+                self.recent = index as usize;
                 self.flows[self.recent].sequence.record(sequence);
             }
             (None, Ok(packet)) if self.flows.len() < self.max_flows => {
                 self.recent = self.flows.len();
-                self.places.insert(stream, self.recent as u32);
+                self.flow_index.insert(stream, self.recent as u32);
                 self.flows.push(Flow {
                     stream,
                     sequence: Sequence::new(sequence),
@@ -149,17 +141,16 @@ impl Sink {
     fn measure(&mut self, frames: &[Frame]) -> usize {
         let [frame, later @ ..] = frames else { return 0 };
         let Ok(packet) = frame.packet() else { return 1 };
-        let Some(stamp) =
-            Stamp::read(packet.payload()).filter(|_| packet.protocol() == protocol::UDP)
-        else {
+        let Some(stamp) = Stamp::read(packet.payload()) else { return 1 };
+        if packet.protocol() != protocol::UDP {
             return 1;
-        };
+        }
         // The rest of a test packet is zeros anyway, so only a cut within the stamp loses anything.
         if packet.payload_offset() + Stamp::LEN + frame.zero_padding() > frame.len() {
             self.cut_short += 1;
             return 1;
         }
-        // Its stamp may be what was damaged, so it counts for no flow.
+        // The stamp itself may be damaged, so the packet counts for no flow.
         if !is_intact(&packet) {
             self.corrupted += 1;
             return 1;
@@ -174,12 +165,12 @@ impl Sink {
             }
             let number = u64::from(stamp.sequence) * *flows + u64::from(stamp.flow());
             if let Some(word) = arrived.get_mut((number / 64) as usize) {
-                *fresh += !*word >> (number % 64) & 1;
+                *fresh += (!*word >> (number % 64)) & 1;
                 *word |= 1 << (number % 64);
             }
         }
         let arrival = frame.timestamp();
-        // A generator sends its flows in turn, so the one after the last is worth a look first.
+        // A generator sends its flows in turn, so the next flow is tried before the hash table.
         self.recent = if self.recent + 1 < self.flows.len() { self.recent + 1 } else { 0 };
         let mut more = 0;
         match self.flows.get_mut(self.recent).filter(|flow| flow.stream == stamp.stream) {
@@ -214,25 +205,25 @@ fn is_intact(packet: &Packet<&[u8]>) -> bool {
     packet.checksums_are_valid() && is_zero(&packet.payload()[Stamp::LEN..])
 }
 
-/// It has no early exit, so that it becomes vector instructions.
+/// The loop has no early exit, so that the compiler vectorises it.
 #[inline]
 fn is_zero(bytes: &[u8]) -> bool {
     bytes.iter().fold(0, |bits, byte| bits | byte) == 0
 }
 
-/// How many of `later` are intact, are like the intact `first` in headers and times, and have the
-/// numbers that follow.
+/// The fast path for one flow: how many of `later` continue the intact packet `first`. They must
+/// have the same headers and times, the next sequence numbers, and right checksums.
 #[inline]
 fn burst(first: &Frame, mut stamp: Stamp, later: &[Frame]) -> u32 {
-    // All but the UDP checksum.
+    // The headers are compared without the UDP checksum.
     let headers = |frame: &Frame| {
         let words = frame.first_chunk::<{ PLAIN_HEADERS - 2 }>()?.as_chunks().0;
         Some(std::array::from_fn::<_, 5, _>(|index| u64::from_ne_bytes(words[index])))
     };
     let Some(known) = headers(first) else { return 0 };
     let differs =
-        |other: [u64; 5]| (0..5).fold(0, |bits, index| bits | other[index] ^ known[index]);
-    // Where only the number differs, a right checksum makes up for it.
+        |other: [u64; 5]| (0..5).fold(0, |bits, index| bits | (other[index] ^ known[index]));
+    // If only the sequence number differs, its sum with a right UDP checksum stays the same.
     let balance = |frame: &Frame, sequence: u32| {
         let udp_checksum = u16::from_be_bytes([frame[PLAIN_HEADERS - 2], frame[PLAIN_HEADERS - 1]]);
         checksum::fold(u64::from(udp_checksum) + u64::from(sequence))
@@ -267,7 +258,7 @@ impl Stage for Sink {
 
     fn start(&mut self, _: &mut Context) {
         self.flows.reserve(self.max_flows);
-        self.places.reserve(self.max_flows);
+        self.flow_index.reserve(self.max_flows);
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
@@ -282,129 +273,10 @@ impl Stage for Sink {
     }
 }
 
-/// What the sinks of all slices measured.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Report {
-    /// Frames that carried the generator's stamp, and were intact.
-    pub test_packets: u64,
-    /// Frames with the stamp whose checksums or payload were wrong. Their numbers count as lost.
-    pub corrupted: u64,
-    /// Frames that a capture cut off within the stamp, so that they could not be measured.
-    pub cut_short: u64,
-    /// Over all flows.
-    #[serde(flatten)]
-    pub faults: Faults,
-    /// How many flows were followed.
-    pub flows: usize,
-    /// Test packets of flows beyond the limit, whose order was not checked.
-    pub untracked: u64,
-    /// Test packets that were stamped later than they arrived: the two clocks disagree.
-    pub from_the_future: u64,
-    /// From the generator's stamp to arrival.
-    pub latency_ns: Option<Distribution>,
-    /// Between successive test packets of a slice.
-    pub inter_arrival_ns: Option<Distribution>,
-    /// Up to 4,096 flows, those with the most faults first.
-    pub per_flow: Vec<FlowReport>,
-}
-
-/// What one flow showed.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct FlowReport {
-    /// The sender, as its first packet arrived.
-    pub source: SocketAddr,
-    /// The receiver.
-    pub destination: SocketAddr,
-    /// Packets, with duplicates.
-    pub received: u64,
-    /// What its sequence numbers show.
-    #[serde(flatten)]
-    pub faults: Faults,
-}
-
-impl Report {
-    /// Adds up the sinks of a run.
-    pub fn of<'a>(sinks: impl IntoIterator<Item = &'a Sink>) -> Self {
-        let sinks: Vec<_> = sinks.into_iter().collect();
-        let total = |count: fn(&Sink) -> u64| sinks.iter().copied().map(count).sum();
-        let merged = |times: fn(&Sink) -> &Times| {
-            let mut all = Times::new();
-            sinks.iter().for_each(|sink| all.add(times(sink)));
-            all.distribution()
-        };
-        let mut flows: Vec<_> = sinks
-            .iter()
-            .flat_map(|sink| &sink.flows)
-            .map(|flow| (&flow.sequence, &flow.key))
-            .collect();
-        flows.sort_unstable_by_key(|(sequence, key)| (Reverse(sequence.faults.total()), **key));
-        let mut faults = Faults::default();
-        flows.iter().for_each(|(sequence, _)| faults.add(sequence.faults));
-        let listed = flows.iter().take(LISTED_FLOWS).map(|(sequence, key)| FlowReport {
-            source: key.source(),
-            destination: key.destination(),
-            received: sequence.received,
-            faults: sequence.faults,
-        });
-        Report {
-            test_packets: total(|sink| sink.test_packets),
-            corrupted: total(|sink| sink.corrupted),
-            cut_short: total(|sink| sink.cut_short),
-            faults,
-            flows: flows.len(),
-            untracked: total(|sink| sink.untracked),
-            from_the_future: total(|sink| sink.from_the_future),
-            latency_ns: merged(|sink| &sink.latency),
-            inter_arrival_ns: merged(|sink| &sink.gaps),
-            per_flow: listed.collect(),
-        }
-    }
-}
-
-impl fmt::Display for Faults {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            out,
-            "lost {}, reordered {}, duplicates {}",
-            self.lost, self.reordered, self.duplicates
-        )
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(out, "test packets {}, flows {}, {}", self.test_packets, self.flows, self.faults)?;
-        for flow in self.per_flow.iter().take(PRINTED_FLOWS).filter(|flow| flow.faults.total() > 0)
-        {
-            writeln!(out, "  {} > {}: {}", flow.source, flow.destination, flow.faults)?;
-        }
-        if self.corrupted > 0 {
-            writeln!(out, "corrupted {}: their checksums or payload were wrong", self.corrupted)?;
-        }
-        if self.cut_short > 0 {
-            writeln!(
-                out,
-                "{} packets were captured without their whole stamp: raise the snap length",
-                self.cut_short
-            )?;
-        }
-        if self.untracked > 0 {
-            writeln!(out, "{} packets were of flows beyond --max-flows", self.untracked)?;
-        }
-        if self.from_the_future > 0 {
-            writeln!(
-                out,
-                "{} packets came before they were sent: synchronise the clocks",
-                self.from_the_future
-            )?;
-        }
-        for (name, times) in
-            [("latency", &self.latency_ns), ("inter-arrival", &self.inter_arrival_ns)]
-        {
-            times.iter().try_for_each(|times| writeln!(out, "{name}: {times:#}"))?;
-        }
-        Ok(())
-    }
+/// Adds the type `sink` for graph files.
+pub(crate) fn register(registry: Registry) -> Registry {
+    registry.stage("sink", |keys| {
+        let settings: Settings = keys.parse()?;
+        Ok(move |_| Sink::from_settings(&settings))
+    })
 }

@@ -28,6 +28,7 @@ impl Faults {
     }
 }
 
+/// A sliding window over one flow's sequence numbers.
 #[derive(Clone, Copy, Debug)]
 pub struct Sequence {
     highest: u32,
@@ -66,7 +67,10 @@ impl Sequence {
     #[inline]
     pub fn record_after(&mut self, number: u32, count: u32) {
         if number != self.highest || count >= WINDOW {
-            return (1..=count).for_each(|step| self.record(number.wrapping_add(step)));
+            for step in 1..=count {
+                self.record(number.wrapping_add(step));
+            }
+            return;
         }
         self.highest = number.wrapping_add(count);
         self.seen = !(!self.seen << count);
@@ -82,7 +86,7 @@ impl Sequence {
             self.span = behind.into();
         }
         // Beyond the window, a packet is taken to fill a gap as long as there is one.
-        if self.seen & bit != 0 || behind >= WINDOW && self.faults.lost == 0 {
+        if self.seen & bit != 0 || (behind >= WINDOW && self.faults.lost == 0) {
             self.faults.duplicates += 1;
         } else {
             self.faults.lost = self.faults.lost.saturating_sub(1);
@@ -108,7 +112,8 @@ mod tests {
             jitters in proptest::collection::vec(0..120u32, 1..400),
         ) {
             let numbers: Vec<u32> = (0..).zip(jitters).map(|(at, jitter)| at + jitter).collect();
-            let (mut seen, mut expected) = (BTreeSet::from([numbers[0]]), Faults::default());
+            let mut seen = BTreeSet::from([numbers[0]]);
+            let mut expected = Faults::default();
             let mut sequence = Sequence::new(base.wrapping_add(numbers[0]));
             for &number in &numbers[1..] {
                 sequence.record(base.wrapping_add(number));

@@ -8,41 +8,45 @@ use std::{collections::BTreeMap, fmt};
 /// Longer times count as this: more than 18 minutes.
 const LONGEST: u64 = 1 << 40;
 const SIGNIFICANT_DIGITS: u8 = 2;
+/// The width of the longest bar of a printed histogram.
 const BAR: u64 = 40;
 
-/// Nanoseconds, to within 1%.
+/// A histogram of nanoseconds, to within 1%.
 #[derive(Clone, Debug)]
 pub struct Times {
     histogram: Histogram<u64>,
-    /// A value and how often it has come in a row, since the frames of a batch often have one time.
-    run: (u64, u64),
+    /// The frames of a batch often have the same time, so repeats are counted before they are recorded.
+    last_value: u64,
+    repeats: u64,
 }
 
 impl Times {
     pub fn new() -> Self {
         let histogram = Histogram::new_with_max(LONGEST, SIGNIFICANT_DIGITS);
-        Times { histogram: histogram.expect("the bounds are valid"), run: (0, 0) }
+        Times { histogram: histogram.expect("the bounds are valid"), last_value: 0, repeats: 0 }
     }
 
     #[inline]
     pub fn record(&mut self, nanos: u64, count: u64) {
-        if nanos != self.run.0 {
-            let ended = std::mem::replace(&mut self.run, (nanos, 0));
-            self.record_run(ended);
+        if nanos != self.last_value {
+            self.flush();
+            self.last_value = nanos;
         }
-        self.run.1 += count;
+        self.repeats += count;
     }
 
     #[inline(never)]
-    fn record_run(&mut self, (nanos, count): (u64, u64)) {
-        if count > 0 {
-            self.histogram.saturating_record_n(nanos, count);
+    fn flush(&mut self) {
+        if self.repeats > 0 {
+            self.histogram.saturating_record_n(self.last_value, self.repeats);
+            self.repeats = 0;
         }
     }
 
+    /// The histogram with the pending repeats.
     fn whole(&self) -> Histogram<u64> {
         let mut all = self.clone();
-        all.record_run(self.run);
+        all.flush();
         all.histogram
     }
 
@@ -59,9 +63,9 @@ impl Times {
             .iter_recorded()
             .map(|step| (step.value_iterated_to(), step.count_at_value()))
             .collect();
-        steps.iter().for_each(|&(nanos, count)| {
-            *bins.entry(nanos.next_power_of_two()).or_default() += count
-        });
+        for &(nanos, count) in &steps {
+            *bins.entry(nanos.next_power_of_two()).or_default() += count;
+        }
         (!all.is_empty()).then(|| Distribution {
             min: all.min(),
             p50: at(0.5),

@@ -1,75 +1,76 @@
 //! A learning Ethernet switch with VLANs.
 
-mod stations;
+mod fdb;
+mod settings;
 mod vlans;
 
+pub use settings::Settings;
 pub use vlans::PortVlans;
 
 use crate::common::listing::Listing;
-use crate::common::routing::find_port;
+use crate::common::port_name::find_port;
+use crate::common::tool::Tool;
+use fdb::{Fdb, Hashed, Key};
 use netslice::wire::ether_type;
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::{Batch, Context, Error, Frame, Needs, Offloads, Result, Stage, Status};
-use stations::{Hashed, Key, Stations};
 use std::sync::Arc;
-use std::time::Duration;
 use vlans::Membership;
 
 /// How long health shows that the table was full.
 const DEGRADED_SECONDS: u32 = 30;
 const MAX_STATIONS: usize = 1 << 24;
+/// The length of the two MAC addresses that a VLAN tag follows.
 const ADDRESSES: usize = 12;
-
-/// How a switch behaves. Start from the default and set fields.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Settings {
-    /// How many stations the table is to have room for.
-    pub stations: usize,
-    /// A station that has been silent for this long is forgotten.
-    pub ageing: Duration,
-    /// A port that is not named here carries every VLAN, and VLAN 1 untagged.
-    pub vlans: Vec<PortVlans>,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Settings { stations: 65_536, ageing: Duration::from_secs(300), vlans: Vec::new() }
-    }
-}
 
 /// Switches between its ports. Clone it for each replica; the clones share what they learn.
 #[derive(Clone)]
 pub struct Switch {
-    stations: Arc<Stations>,
+    fdb: Arc<Fdb>,
     vlans: Vec<PortVlans>,
+    /// Each port's VLANs, once the ports' names are known.
     ports: Vec<Membership>,
-    /// For each frame of a batch: its sender and its receiver, and then where it goes.
-    located: Vec<(Verdict, [Hashed; 2])>,
-    /// When a station last found no place, in seconds.
+    /// For each frame of a batch: its decision, and the keys of its source and destination.
+    located: Vec<(Decision, [Hashed; 2])>,
+    /// When an address last could not be learned, in seconds.
     last_full: Option<u32>,
 }
 
-/// A frame's VLAN, whether it has a tag, and its output, in one word to be quick to compare.
+/// A frame's VLAN, whether it has a tag, and its output. They are packed into one word, so that it
+/// is cheap to see whether all frames of a batch are treated alike.
 #[derive(Clone, Copy, PartialEq)]
-struct Verdict(u32);
+struct Decision(u32);
 
-impl Verdict {
-    const REFUSED: Verdict = Verdict(0);
+impl Decision {
+    /// No admitted frame is in VLAN 0.
+    const DROP: Decision = Decision(0);
+    const TAGGED: u32 = 1 << 15;
+    /// The output of a frame whose destination is unknown.
+    const FLOOD: usize = 0xffff;
 
     #[inline(always)]
     fn new(vlan: u16, is_tagged: bool) -> Self {
-        Verdict(u32::from(is_tagged) << 15 | u32::from(vlan))
+        Decision((u32::from(is_tagged) * Self::TAGGED) | u32::from(vlan))
     }
 
     #[inline(always)]
     fn set_output(&mut self, output: Option<usize>) {
-        self.0 |= (output.unwrap_or(0xffff) as u32) << 16;
+        self.0 |= (output.unwrap_or(Self::FLOOD) as u32) << 16;
     }
 
     #[inline(always)]
-    fn parts(self) -> (u16, bool, usize) {
-        (self.0 as u16 & 0xfff, self.0 & 1 << 15 != 0, (self.0 >> 16) as usize)
+    fn vlan(self) -> u16 {
+        self.0 as u16 & 0xfff
+    }
+
+    #[inline(always)]
+    fn is_tagged(self) -> bool {
+        self.0 & Self::TAGGED != 0
+    }
+
+    #[inline(always)]
+    fn output(self) -> usize {
+        (self.0 >> 16) as usize
     }
 }
 
@@ -83,7 +84,7 @@ impl Switch {
         }
         let ageing = ageing.as_secs_f64().ceil().min(1e9) as u32;
         Ok(Switch {
-            stations: Arc::new(Stations::new(stations, ageing)?),
+            fdb: Arc::new(Fdb::new(stations, ageing)?),
             vlans,
             ports: Vec::new(),
             located: Vec::new(),
@@ -91,13 +92,14 @@ impl Switch {
         })
     }
 
-    /// A frame's VLAN, sender and receiver. The error is the reason to drop it.
+    /// A frame's VLAN, and the keys of its source and destination. The error is the drop reason.
     #[inline(always)]
     fn classify(frame: &[u8], port: &Membership) -> Result<(u16, Key, Key), &'static str> {
         let link = Ethernet::view(frame).ok_or("too_short")?;
         let vlan = match link.ether_type() {
             ether_type::VLAN => {
                 match Vlan::view(&frame[Ethernet::LEN..]).ok_or("too_short")?.control() & 0xfff {
+                    // A priority tag names no VLAN.
                     0 => port.untagged,
                     vlan => Some(vlan).filter(|&vlan| port.has(vlan)),
                 }
@@ -108,7 +110,9 @@ impl Switch {
         let vlan = vlan.ok_or("other_vlan")?;
         let from = mac(6);
         let to = mac(0);
-        if from & 1 != 0 || from << 16 == 0 {
+        let is_group = from & 1 != 0;
+        let is_zero = from << 16 == 0;
+        if is_group || is_zero {
             return Err("bad_source");
         }
         Ok((vlan, Key::new(from, vlan), Key::new(to, vlan)))
@@ -127,8 +131,8 @@ impl Switch {
 
     #[inline(never)]
     fn flood(&self, vlan: u16, frame: Frame, cx: &mut Context) {
-        // LACP, pause frames, LLDP and 802.1X end at the first bridge. Spanning tree has to cross
-        // one that takes no part in it, or it would not find a loop.
+        // LACP, pause frames, LLDP and 802.1X end at the first bridge. BPDUs (…:00) must cross a
+        // bridge that takes no part in spanning tree, or the other bridges would not find a loop.
         if matches!(frame[..6], [1, 0x80, 0xc2, 0, 0, 1..=0x0f]) {
             return cx.discard(frame, "link_local");
         }
@@ -152,6 +156,7 @@ fn is_tagged(frame: &[u8]) -> bool {
     Ethernet::view(frame).is_some_and(|link| link.ether_type() == ether_type::VLAN)
 }
 
+/// Pushes, pops or rewrites the tag, so that it is `wanted`. Fails if there is no room for one.
 #[inline(never)]
 fn retag(frame: &mut Frame, is_tagged: bool, wanted: Option<u16>) -> Option<()> {
     match (is_tagged, wanted) {
@@ -206,48 +211,50 @@ impl Stage for Switch {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         let input = cx.input();
         let now = seconds(cx);
-        let stations = &*self.stations;
+        let fdb = &*self.fdb;
         let Some(port) = self.ports.get(input) else {
             return cx.discard_all(batch, "no_such_output");
         };
         self.located.clear();
         self.located.extend(batch.iter().map(|frame| match Self::classify(frame, port) {
             Ok((vlan, from, to)) => {
-                (Verdict::new(vlan, is_tagged(frame)), [stations.locate(from), stations.locate(to)])
+                (Decision::new(vlan, is_tagged(frame)), [fdb.locate(from), fdb.locate(to)])
             }
-            Err(_) => (Verdict::REFUSED, Default::default()),
+            Err(_) => (Decision::DROP, Default::default()),
         }));
+        // The AND and the OR of all decisions are equal if the whole batch is treated alike.
         let mut all = u32::MAX;
         let mut any = 0;
-        for (verdict, [from, to]) in &mut self.located {
-            if *verdict != Verdict::REFUSED {
-                if !stations.learn(*from, input, now) {
+        for (decision, [from, to]) in &mut self.located {
+            if *decision != Decision::DROP {
+                if !fdb.learn(*from, input, now) {
                     cx.count("not_learned", 1);
                     self.last_full = Some(now);
                 }
-                verdict.set_output(stations.find(*to, now));
+                decision.set_output(fdb.find(*to, now));
             }
-            all &= verdict.0;
-            any |= verdict.0;
+            all &= decision.0;
+            any |= decision.0;
         }
-        if let (vlan, false, output) = Verdict(all).parts()
-            && all == any
-            && output != input
-            && self.ports.get(output).is_some_and(|port| port.untagged == Some(vlan))
+        let common = Decision(all);
+        if all == any
+            && !common.is_tagged()
+            && common.output() != input
+            && let Some(output) = self.ports.get(common.output())
+            && output.untagged == Some(common.vlan())
         {
-            return cx.send_all(output, batch);
+            return cx.send_all(common.output(), batch);
         }
-        for (frame, (verdict, _)) in batch.drain().zip(&self.located) {
-            match verdict.parts() {
-                (0, ..) => {
-                    let reason = Self::classify(&frame, port).err().unwrap_or_default();
-                    cx.discard(frame, reason);
-                }
-                (_, _, output) if output == input => cx.discard(frame, "same_port"),
-                (vlan, _, output) if output < self.ports.len() => {
-                    self.send(output, vlan, frame, cx)
-                }
-                (vlan, ..) => self.flood(vlan, frame, cx),
+        for (frame, &(decision, _)) in batch.drain().zip(&self.located) {
+            if decision == Decision::DROP {
+                let reason = Self::classify(&frame, port).err().unwrap_or_default();
+                cx.discard(frame, reason);
+            } else if decision.output() == input {
+                cx.discard(frame, "same_port");
+            } else if decision.output() < self.ports.len() {
+                self.send(decision.output(), decision.vlan(), frame, cx);
+            } else {
+                self.flood(decision.vlan(), frame, cx);
             }
         }
     }
@@ -261,18 +268,18 @@ impl Stage for Switch {
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         match words {
             ["stations"] => {
-                let listed = self.stations.list(seconds(cx)).take(crate::common::MAX_LISTED);
-                let stations = listed.map(|(mac, vlan, port, age)| Station {
-                    mac: mac.to_string(),
-                    vlan,
-                    dev: port_name(cx, port),
-                    age,
+                let listed = self.fdb.list(seconds(cx)).take(crate::common::MAX_LISTED);
+                let stations = listed.map(|learned| FdbLine {
+                    mac: learned.mac.to_string(),
+                    vlan: learned.vlan,
+                    dev: port_name(cx, learned.port),
+                    age: learned.age,
                 });
                 let listing = Listing::new("stations", stations);
                 cx.answer(&listing)
             }
             ["stations", "flush"] => {
-                self.stations.clear();
+                self.fdb.clear();
                 Ok(String::new())
             }
             _ => Err(crate::common::no_such_command(words)),
@@ -280,9 +287,20 @@ impl Stage for Switch {
     }
 }
 
+impl Tool for Switch {
+    const NAME: &str = "switch";
+    const ABOUT: &str = "Switch Ethernet between ports, with learning and VLANs";
+    type Ports = settings::SwitchPorts;
+    type Settings = Settings;
+
+    fn from_settings(settings: Settings) -> Result<Self> {
+        Switch::new(settings)
+    }
+}
+
 /// A line of `ctl stations`.
 #[derive(serde::Serialize)]
-struct Station {
+struct FdbLine {
     mac: String,
     vlan: u16,
     dev: String,
@@ -290,7 +308,7 @@ struct Station {
     age: u32,
 }
 
-impl std::fmt::Display for Station {
+impl std::fmt::Display for FdbLine {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(out, "{} vlan {} dev {} age {}", self.mac, self.vlan, self.dev, self.age)
     }

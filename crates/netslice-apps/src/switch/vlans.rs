@@ -16,9 +16,12 @@ pub struct PortVlans {
     pub(super) membership: Membership,
 }
 
+/// The VLANs that one port carries.
 #[derive(Clone, Debug)]
 pub struct Membership {
+    /// The native VLAN, or PVID.
     pub untagged: Option<u16>,
+    /// A bit for each VLAN.
     members: [u64; 64],
 }
 
@@ -31,7 +34,9 @@ impl Membership {
     }
 
     fn add(&mut self, vlans: RangeInclusive<u16>) {
-        vlans.for_each(|vlan| self.members[usize::from(vlan / 64)] |= 1 << (vlan % 64));
+        for vlan in vlans {
+            self.members[usize::from(vlan / 64)] |= 1 << (vlan % 64);
+        }
     }
 
     #[inline]
@@ -57,8 +62,12 @@ impl FromStr for PortVlans {
                 .zip(number(last))
                 .filter(|(first, last)| first <= last)
                 .ok_or_else(|| refuse("a VLAN is from 1 to 4094"))?;
-            if range == part && (first != last || membership.untagged.replace(first).is_some()) {
-                return Err(refuse("only one VLAN can be untagged"));
+            let is_untagged = range == part;
+            if is_untagged {
+                if first != last || membership.untagged.is_some() {
+                    return Err(refuse("only one VLAN can be untagged"));
+                }
+                membership.untagged = Some(first);
             }
             membership.add(first..=last);
         }

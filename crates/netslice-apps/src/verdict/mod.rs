@@ -5,14 +5,16 @@ mod search;
 
 pub use search::Search;
 
-use crate::generator::Generator;
-use crate::sink::Sink;
+use crate::common::schedule::Lateness;
+use crate::common::test_traffic::{Received, Sent};
 use netslice::Account;
 use serde::Serialize;
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-/// The share of a run by which the generator may end late, and a floor for very short runs.
-const LATENESS: (f64, Duration) = (0.01, Duration::from_millis(2));
+/// The share of a run by which the generator may end late.
+const MAX_LATENESS_SHARE: f64 = 0.01;
+/// The lateness that even a very short run may have.
+const LATENESS_FLOOR: Duration = Duration::from_millis(2);
 const LISTED_BURSTS: usize = 1000;
 const PRINTED_BURSTS: usize = 10;
 
@@ -20,9 +22,9 @@ const PRINTED_BURSTS: usize = 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Burst {
-    /// The number of the first. Packets count from zero, through the flows in turn.
+    /// The number of the first packet. Packets count from zero, through the flows in turn.
     pub first: u64,
-    /// How many.
+    /// How many packets were lost.
     pub count: u64,
 }
 
@@ -32,7 +34,7 @@ pub struct Burst {
 pub struct Verdict {
     /// Packets that the generator made.
     pub offered: u64,
-    /// Those of them that arrived intact at least once.
+    /// Packets that arrived intact at least once.
     pub delivered: u64,
     /// The rest, at the start and the end of the run too. In JSON it stands in the sink's report.
     #[serde(skip)]
@@ -50,64 +52,94 @@ pub struct Verdict {
     pub lost_ranges: Vec<Burst>,
     /// Whether the figures speak of the device, and not of the tester.
     pub valid: bool,
-    /// Why they do not.
+    /// Why the run is not valid.
     pub invalid_because: Vec<String>,
 }
 
+/// The replicas at one end of a trial, and their packet account.
+pub struct TestEnd<'a, Record> {
+    /// What each replica has sent or received.
+    pub replicas: Vec<Record>,
+    /// The account of that end's run.
+    pub account: &'a Account,
+}
+
+/// A number above those of all packets that were sent.
+fn end_of_run(sent: &[Sent]) -> u64 {
+    sent.iter().map(Sent::end).max().unwrap_or(0)
+}
+
+/// Why a run says more about the tester than about the device.
+fn faults_of_tester(sender: &TestEnd<Sent>, receiver: &TestEnd<Received>) -> Vec<String> {
+    let mut faults = Vec::new();
+    if sender.replicas.iter().all(|sent| sent.packets() == 0) {
+        faults.push("nothing was sent".into());
+    }
+    let mut lateness = sender.replicas.iter().filter_map(|sent| sent.lateness);
+    let is_too_late = |late: &Lateness| {
+        late.behind > late.elapsed.mul_f64(MAX_LATENESS_SHARE).max(LATENESS_FLOOR)
+    };
+    if let Some(Lateness { behind, elapsed }) = lateness.find(is_too_late) {
+        faults.push(format!(
+            "the generator missed its rate: it was {behind:.1?} behind after {elapsed:.1?}"
+        ));
+    }
+    let refused = sender.account.total_dropped();
+    if refused > 0 {
+        faults.push(format!("our own sender lost {refused} packets"));
+    }
+    let missed = receiver.account.missed + receiver.account.total_dropped();
+    if missed > 0 {
+        faults.push(format!("our own receiver lost {missed} packets"));
+    }
+    let end = end_of_run(&sender.replicas);
+    if receiver.replicas.iter().any(|received| 64 * (received.bitmap.len() as u64) < end) {
+        faults.push("more packets were sent than can be followed".into());
+    }
+    faults
+}
+
 impl Verdict {
-    /// The sinks must have been made with [`Sink::expecting`]. Each side comes with its account.
-    pub fn of(
-        (generators, sent): (&[Generator], &Account),
-        (sinks, received): (&[Sink], &Account),
-    ) -> Self {
-        let mut verdict =
-            Verdict { offered: generators.iter().map(Generator::made).sum(), ..Verdict::default() };
-        let end = generators.iter().map(Generator::end_of_numbers).max().unwrap_or(0);
+    /// Compares what a generator has sent with what a sink that expected it has received.
+    pub fn of(sender: &TestEnd<Sent>, receiver: &TestEnd<Received>) -> Self {
+        let offered = sender.replicas.iter().map(Sent::packets).sum();
+        let mut verdict = Verdict { offered, ..Verdict::default() };
+        verdict.find_losses(&sender.replicas, &receiver.replicas);
+        verdict.delivered = offered - verdict.lost;
+        let arrivals: u64 = receiver.replicas.iter().map(|received| received.test_packets).sum();
+        verdict.duplicates = arrivals.saturating_sub(verdict.delivered);
+        verdict.loss = verdict.lost as f64 / offered.max(1) as f64;
+        verdict.invalid_because = faults_of_tester(sender, receiver);
+        verdict.valid = verdict.invalid_because.is_empty();
+        verdict
+    }
+
+    /// Adds each burst of packets that were sent and that no replica has received.
+    fn find_losses(&mut self, sent: &[Sent], received: &[Received]) {
         let mut open: Option<Burst> = None;
-        for word in 0..end.div_ceil(64) {
-            let arrived = sinks.iter().fold(0, |arrived, sink| arrived | sink.arrivals(word));
-            let absent =
-                (0..if arrived == u64::MAX { 0 } else { 64 }).filter(|bit| arrived >> bit & 1 == 0);
-            for number in absent
-                .map(|bit| 64 * word + bit)
-                .filter(|&n| generators.iter().any(|one| one.has_made(n)))
-            {
-                match &mut open {
-                    Some(burst) if burst.first + burst.count == number => burst.count += 1,
-                    _ => open
-                        .replace(Burst { first: number, count: 1 })
-                        .into_iter()
-                        .for_each(|burst| verdict.add(burst)),
+        for word in 0..end_of_run(sent).div_ceil(64) {
+            let words = received.iter().filter_map(|replica| replica.bitmap.get(word as usize));
+            let arrived = words.fold(0, |all, bits| all | bits);
+            if arrived == u64::MAX {
+                continue;
+            }
+            for bit in (0..64).filter(|bit| (arrived >> bit) & 1 == 0) {
+                let number = 64 * word + bit;
+                if !sent.iter().any(|replica| replica.includes(number)) {
+                    continue;
+                }
+                if let Some(burst) = &mut open
+                    && burst.first + burst.count == number
+                {
+                    burst.count += 1;
+                } else if let Some(ended) = open.replace(Burst { first: number, count: 1 }) {
+                    self.add(ended);
                 }
             }
         }
-        open.into_iter().for_each(|burst| verdict.add(burst));
-        verdict.delivered = verdict.offered - verdict.lost;
-        let arrivals: u64 = sinks.iter().map(Sink::test_packets).sum();
-        verdict.duplicates = arrivals.saturating_sub(verdict.delivered);
-        verdict.loss = verdict.lost as f64 / verdict.offered.max(1) as f64;
-
-        let late = generators
-            .iter()
-            .filter_map(Generator::lateness)
-            .find(|&(late, span)| late > span.mul_f64(LATENESS.0).max(LATENESS.1));
-        let refused = sent.total_dropped();
-        let missed = received.missed + received.total_dropped();
-        let faults = [
-            (verdict.offered == 0).then(|| "nothing was sent".into()),
-            late.map(|(late, span)| {
-                format!("the generator missed its rate: it was {late:.1?} behind after {span:.1?}")
-            }),
-            (refused > 0).then(|| format!("our own sender lost {refused} packets")),
-            (missed > 0).then(|| format!("our own receiver lost {missed} packets")),
-            sinks
-                .iter()
-                .any(|sink| sink.expected() < end)
-                .then(|| "more packets were sent than can be followed".into()),
-        ];
-        verdict.invalid_because = faults.into_iter().flatten().collect();
-        verdict.valid = verdict.invalid_because.is_empty();
-        verdict
+        if let Some(last) = open {
+            self.add(last);
+        }
     }
 
     fn add(&mut self, burst: Burst) {

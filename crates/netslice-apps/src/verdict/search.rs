@@ -1,8 +1,8 @@
 //! The search for the highest rate without loss (RFC 2544 §26.1).
 
-/// It ends when the answer is known to within this share.
+/// The search ends when the answer is known to within this share.
 const PRECISION: f64 = 0.01;
-/// Or when even this share of the ceiling has failed.
+/// The search also ends when even this share of the ceiling has failed.
 const FLOOR: f64 = 0.001;
 
 /// A binary search between zero and a ceiling, which is tried first.
@@ -49,14 +49,15 @@ mod tests {
     fn search(limit: f64) -> Option<f64> {
         let mut search = Search::below(1000.0);
         for _ in 0..20 {
-            search.next_rate().into_iter().for_each(|rate| search.record(rate <= limit));
+            let Some(rate) = search.next_rate() else { break };
+            search.record(rate <= limit);
         }
         assert_eq!(search.next_rate(), None);
         search.best()
     }
 
     #[test]
-    fn it_finds_the_limit_to_within_one_percent() {
+    fn the_search_finds_the_limit_to_within_one_percent() {
         for limit in [3.0, 123.0, 500.0, 999.0] {
             assert!((0.99 * limit..=limit).contains(&search(limit).unwrap()), "{limit}");
         }

@@ -1,4 +1,4 @@
-//! A link emulator: a queue and a bottleneck, and then a long, imperfect wire.
+//! A link emulator like netem: a queue and a bottleneck, followed by delay, loss and damage.
 
 mod settings;
 
@@ -7,25 +7,27 @@ pub use settings::Settings;
 use crate::common::FCS;
 use crate::common::delay_line::DelayLine;
 use crate::common::mix::mix;
+use crate::common::tool::{Tool, TwoPorts};
 use netslice::units::Rate;
 use netslice::wire::header::Ethernet;
 use netslice::{Batch, Context, Error, Frame, Needs, Replication, Result, Stage, Status, Time};
-use settings::Way;
+use settings::Impairments;
 use std::time::Duration;
 
 const MAX_LIMIT: usize = 4_000_000;
 /// One in this many of the frames on their way may be a jumbo frame.
 const JUMBO_SHARE: usize = 128;
-/// Frames leave together if their times are within a 200th of the delay, and within this.
-const COARSEST: Duration = Duration::from_micros(250);
-/// The most that leave in one turn, so that a port is not flooded after a hiccup.
+/// Frames leave in one batch if their times are within a 200th of the delay, but at most this far apart.
+const MAX_TIMER_SLACK: Duration = Duration::from_micros(250);
+/// The most frames that leave in one call, so that a port is not flooded after a hiccup.
 const BURST: usize = 256;
-/// How long it stays degraded after it has dropped a frame that its settings did not ask it to.
-const RECOVERY: Duration = Duration::from_secs(30);
+/// How long health stays degraded after a frame was dropped for exceeding `limit`.
+const DEGRADED_FOR: Duration = Duration::from_secs(30);
 
-/// Each has numbers of its own, so that changing one setting leaves the others' patterns alone.
+/// Each decision has its own stream of random numbers, so that changing one setting leaves the
+/// patterns of the others alone.
 #[derive(Clone, Copy)]
-enum Dice {
+enum Draw {
     Loss,
     Jitter,
     Reorder,
@@ -34,13 +36,17 @@ enum Dice {
     Bit,
 }
 
+/// The state of one direction of the link.
 struct Direction {
     line: DelayLine,
     /// The seed, and one step for each frame that has passed the bottleneck.
     draws: u64,
-    /// When the bottleneck has sent all that it has, and the part of a nanosecond beyond that.
-    free_at: (Time, f64),
+    /// When the bottleneck will have sent all that it has queued.
+    free_at: Time,
+    /// The fraction of a nanosecond beyond `free_at`, so that rounding does not change the rate.
+    free_at_fraction: f64,
     last_arrival: Time,
+    /// How many more frames the current burst of loss takes.
     burst_left: u64,
     /// Whether the input is a file, whose frames bring their own time.
     is_recorded: bool,
@@ -48,88 +54,106 @@ struct Direction {
 }
 
 impl Direction {
-    fn roll(&self, dice: Dice) -> f64 {
-        (mix(self.draws.wrapping_mul(8) | dice as u64) >> 11) as f64 / (1u64 << 53) as f64
+    /// A random number from 0 up to 1, for the current frame.
+    fn random(&self, draw: Draw) -> f64 {
+        (mix(self.draws.wrapping_mul(8) | draw as u64) >> 11) as f64 / (1u64 << 53) as f64
     }
 
-    fn happens(&self, dice: Dice, share: f64) -> bool {
-        share > 0.0 && self.roll(dice) < share
+    fn happens(&self, draw: Draw, share: f64) -> bool {
+        share > 0.0 && self.random(draw) < share
     }
 
     /// When a frame has passed the bottleneck, or `None` if the queue is full.
-    fn serialise(&mut self, way: &Way, len: usize, now: Time) -> Option<Time> {
-        let seconds = match way.rate {
+    fn serialise(&mut self, impairments: &Impairments, len: usize, now: Time) -> Option<Time> {
+        let seconds = match impairments.rate {
             None => return Some(now),
-            Some(_) if self.free_at.0.since(now) > way.queue => return None,
+            Some(_) if self.free_at.since(now) > impairments.queue => return None,
             Some(Rate::Packets(rate)) => 1.0 / rate,
             Some(Rate::Bits(rate)) => (8 * (len + FCS)) as f64 / rate,
         };
-        let nanos = seconds * 1e9 + self.free_at.1;
-        self.free_at =
-            (self.free_at.0.max(now) + Duration::from_nanos(nanos as u64), nanos.fract());
-        Some(self.free_at.0)
+        let nanos = seconds * 1e9 + self.free_at_fraction;
+        self.free_at = self.free_at.max(now) + Duration::from_nanos(nanos as u64);
+        self.free_at_fraction = nanos.fract();
+        Some(self.free_at)
     }
 
-    /// New settings are not held up by what the old ones began.
-    fn follow(&mut self, way: &Way, now: Time) {
-        self.free_at.0 = self.free_at.0.min(now + way.queue);
-        self.last_arrival = self.last_arrival.min(self.free_at.0.max(now) + way.delay + way.jitter);
-        self.burst_left = if way.loss > 0.0 { self.burst_left.min(way.burst) } else { 0 };
+    /// Cuts short the queue, delay and burst of loss that earlier settings have left behind.
+    fn adapt_to(&mut self, impairments: &Impairments, now: Time) {
+        self.free_at = self.free_at.min(now + impairments.queue);
+        self.last_arrival =
+            self.last_arrival.min(self.free_at.max(now) + impairments.delay + impairments.jitter);
+        self.burst_left =
+            if impairments.loss > 0.0 { self.burst_left.min(impairments.burst) } else { 0 };
     }
 
-    fn is_lost(&mut self, way: &Way) -> bool {
+    fn is_lost(&mut self, impairments: &Impairments) -> bool {
         // Of the frames outside a burst, this share begins one.
-        let begins = way.loss / (way.loss + way.burst as f64 * (1.0 - way.loss));
-        if self.burst_left == 0 && self.happens(Dice::Loss, begins) {
-            self.burst_left = way.burst;
+        let begins = impairments.loss
+            / (impairments.loss + impairments.burst as f64 * (1.0 - impairments.loss));
+        if self.burst_left == 0 && self.happens(Draw::Loss, begins) {
+            self.burst_left = impairments.burst;
         }
         let is_lost = self.burst_left > 0;
         self.burst_left -= u64::from(is_lost);
         is_lost
     }
 
-    fn arrival(&mut self, way: &Way, sent: Time) -> Time {
-        let mut time = if way.jitter.is_zero() {
-            sent + way.delay
+    fn arrival(&mut self, impairments: &Impairments, sent: Time) -> Time {
+        let mut time = if impairments.jitter.is_zero() {
+            sent + impairments.delay
         } else {
-            let spread = way.jitter.mul_f64(2.0 * self.roll(Dice::Jitter));
-            sent + (way.delay + spread).saturating_sub(way.jitter)
+            let spread = impairments.jitter.mul_f64(2.0 * self.random(Draw::Jitter));
+            sent + (impairments.delay + spread).saturating_sub(impairments.jitter)
         };
-        if !way.unordered {
+        if !impairments.unordered {
             time = time.max(self.last_arrival);
             self.last_arrival = time;
         }
         time
     }
 
-    fn carry(&mut self, way: &Way, mut frame: Frame, now: Time, cx: &mut Context) {
-        let Some(sent) = self.serialise(way, frame.len(), now) else {
+    /// Applies all impairments to a frame, and puts it on the delay line.
+    fn carry(&mut self, impairments: &Impairments, mut frame: Frame, now: Time, cx: &mut Context) {
+        let Some(sent) = self.serialise(impairments, frame.len(), now) else {
             return cx.discard(frame, "queue_full");
         };
         self.draws = self.draws.wrapping_add(1);
-        if self.is_lost(way) {
+        if self.is_lost(impairments) {
             return cx.discard(frame, "lost");
         }
-        let mut time = self.arrival(way, sent);
-        if self.happens(Dice::Reorder, way.reorder) {
-            time += way.reorder_by;
+        let mut time = self.arrival(impairments, sent);
+        if self.happens(Draw::Reorder, impairments.reorder) {
+            time += impairments.reorder_by;
             cx.count("reordered", 1);
         }
-        let copy = self.happens(Dice::Duplicate, way.duplicate).then(|| cx.duplicate(&frame));
-        copy.iter().flatten().for_each(|_| cx.count("duplicated", 1));
-        if frame.len() > Ethernet::LEN && self.happens(Dice::Corrupt, way.corrupt) {
-            let bit = (self.roll(Dice::Bit) * (8 * (frame.len() - Ethernet::LEN)) as f64) as usize;
-            frame.get_mut(Ethernet::LEN + bit / 8).into_iter().for_each(|it| *it ^= 1 << (bit % 8));
+        let mut copy = None;
+        if self.happens(Draw::Duplicate, impairments.duplicate) {
+            copy = cx.duplicate(&frame);
+        }
+        if frame.len() > Ethernet::LEN && self.happens(Draw::Corrupt, impairments.corrupt) {
+            let bit =
+                (self.random(Draw::Bit) * (8 * (frame.len() - Ethernet::LEN)) as f64) as usize;
+            if let Some(byte) = frame.get_mut(Ethernet::LEN + bit / 8) {
+                *byte ^= 1 << (bit % 8);
+            }
             cx.count("corrupted", 1);
         }
-        for frame in [frame].into_iter().chain(copy.flatten()) {
-            if let Err(frame) = self.line.push(time, frame) {
-                self.last_over_limit = Some(cx.now());
-                cx.discard(frame, "over_limit");
-            }
+        self.delay(time, frame, cx);
+        if let Some(copy) = copy {
+            cx.count("duplicated", 1);
+            self.delay(time, copy, cx);
         }
     }
 
+    #[inline]
+    fn delay(&mut self, until: Time, frame: Frame, cx: &mut Context) {
+        if let Err(frame) = self.line.push(until, frame) {
+            self.last_over_limit = Some(cx.now());
+            cx.discard(frame, "over_limit");
+        }
+    }
+
+    /// Sends up to `most` frames whose time has come.
     fn release(&mut self, now: Time, most: usize, output: usize, cx: &mut Context) {
         for (time, mut frame) in (0..most).map_while(|_| self.line.pop(now)) {
             frame.set_timestamp(time);
@@ -162,7 +186,7 @@ impl Wan {
     }
 }
 
-/// The same link, with nothing on its way.
+/// The same link, with no frames in flight.
 impl Clone for Wan {
     fn clone(&self) -> Self {
         Wan { settings: self.settings.clone(), directions: Vec::new() }
@@ -186,7 +210,8 @@ impl Stage for Wan {
         let direction = |input: usize| Direction {
             line: DelayLine::new(self.settings.limit, self.jumbo_frames()),
             draws: mix(mix(self.settings.seed) ^ input as u64),
-            free_at: Default::default(),
+            free_at: Time::default(),
+            free_at_fraction: 0.0,
             last_arrival: Time::default(),
             burst_left: 0,
             last_over_limit: None,
@@ -203,7 +228,7 @@ impl Stage for Wan {
         let Some(direction) = self.directions.get_mut(input) else { return };
         for frame in batch.drain() {
             let now = if direction.is_recorded { frame.timestamp() } else { cx.now() };
-            direction.carry(&self.settings.ways[input], frame, now, cx);
+            direction.carry(&self.settings.directions.0[input], frame, now, cx);
             if direction.is_recorded {
                 direction.release(now, BURST, output, cx);
             }
@@ -215,9 +240,9 @@ impl Stage for Wan {
         let live = self.directions.iter_mut().enumerate().filter(|(_, it)| !it.is_recorded);
         for (input, direction) in live {
             direction.release(cx.now(), BURST, Self::output(input, cx), cx);
-            let grain = (self.settings.ways[input].delay / 200).min(COARSEST);
+            let slack = (self.settings.directions.0[input].delay / 200).min(MAX_TIMER_SLACK);
             if let Some(next) = direction.line.next() {
-                cx.wake_at(if next <= cx.now() { next } else { next.max(cx.now() + grain) });
+                cx.wake_at(if next <= cx.now() { next } else { next.max(cx.now() + slack) });
             }
         }
     }
@@ -227,9 +252,13 @@ impl Stage for Wan {
             ["settings"] => cx.answer(&self.settings),
             ["set", key, value @ ..] if !value.is_empty() => {
                 self.settings.set(key, &value.join(" "))?;
-                let live = self.directions.iter_mut().zip(&self.settings.ways);
-                live.filter(|(it, _)| !it.is_recorded)
-                    .for_each(|(it, way)| it.follow(way, cx.now()));
+                for (direction, impairments) in
+                    self.directions.iter_mut().zip(&self.settings.directions.0)
+                {
+                    if !direction.is_recorded {
+                        direction.adapt_to(impairments, cx.now());
+                    }
+                }
                 Ok(String::new())
             }
             _ => Err(crate::common::no_such_command(words)),
@@ -238,7 +267,7 @@ impl Stage for Wan {
 
     fn status(&mut self, status: &mut Status, cx: &mut Context) {
         let last = self.directions.iter().filter_map(|it| it.last_over_limit).max();
-        if last.is_some_and(|last| cx.now().since(last) < RECOVERY) {
+        if last.is_some_and(|last| cx.now().since(last) < DEGRADED_FOR) {
             status.degraded("more frames are on their way than `limit` allows, so it loses more than it was set to");
         }
     }
@@ -247,5 +276,16 @@ impl Stage for Wan {
         for (input, direction) in self.directions.iter_mut().enumerate() {
             direction.release(Time::from_nanos(u64::MAX), usize::MAX, Self::output(input, cx), cx);
         }
+    }
+}
+
+impl Tool for Wan {
+    const NAME: &str = "wan";
+    const ABOUT: &str = "Emulate a link: delay, jitter, a bottleneck, loss, reordering and damage";
+    type Ports = TwoPorts;
+    type Settings = Settings;
+
+    fn from_settings(settings: Settings) -> Result<Self> {
+        Wan::new(settings)
     }
 }

@@ -28,7 +28,7 @@ pub fn empty_table() -> Routes {
 
 pub fn routing(more: &str) -> Routing {
     let mut routes = empty_table();
-    routes.load("routes", format!("{SIDES}{more}").as_bytes()).unwrap();
+    routes.load("routes", &format!("{SIDES}{more}")).unwrap();
     Routing::with_routes(routes)
 }
 

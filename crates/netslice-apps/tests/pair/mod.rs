@@ -22,7 +22,7 @@ pub static ROUTING: LazyLock<[Routing; 2]> = LazyLock::new(|| {
              default via 198.18.1.254 dev 1\nneigh 198.18.1.254 dev 1 lladdr 02:00:00:00:00:0b
              ::/0 via 2001:db8::fe dev 1\nneigh 2001:db8::fe dev 1 lladdr 02:00:00:00:00:0b"
         );
-        routes.load("routes", file.as_bytes()).map(|()| Routing::with_routes(routes)).unwrap()
+        routes.load("routes", &file).map(|()| Routing::with_routes(routes)).unwrap()
     })
 });
 

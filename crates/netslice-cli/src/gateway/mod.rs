@@ -3,10 +3,10 @@
 pub mod demo;
 pub mod wan_demo;
 
-use crate::router::{PolicyArgs, RoutingArgs};
 use netslice::Result;
 use netslice::cli::Flags;
 use netslice_apps::gateway::{Removed, Site, SiteService, key_file, take_down};
+use netslice_apps::router::RoutingSettings;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -24,10 +24,7 @@ pub struct Args {
     check: bool,
 
     #[command(flatten)]
-    routing: RoutingArgs,
-
-    #[command(flatten)]
-    policy: PolicyArgs,
+    routing: RoutingSettings,
 
     #[command(flatten)]
     flags: Flags,
@@ -46,11 +43,11 @@ enum Action {
     },
 }
 
-pub fn run(Args { action, site, check, routing, policy, flags }: Args) -> Result<()> {
+pub fn run(Args { action, site, check, routing, flags }: Args) -> Result<()> {
     if let Some(action) = action {
         return run_action(action);
     }
-    let routing = routing.routing().ignore_host_policy(policy.ignore_host_policy);
+    let routing = routing.routing();
     let service = SiteService::open(site.unwrap_or_default(), routing)?;
     if check {
         let tunnels = service.tunnel_count();

@@ -25,7 +25,7 @@ pub enum Kind {
     Answer,
     /// An ICMP error.
     Error {
-        /// The flow of the packet that it is about.
+        /// The flow of the packet that the error is about.
         quoted: FlowKey,
     },
     /// A fragment without the transport header.
@@ -41,12 +41,12 @@ impl Kind {
     }
 }
 
-/// What the tracker goes by.
+/// The fields of a packet that the tracker needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Headers {
     /// An ICMP query has its identifier as the asker's port. Where there are no ports, they are zero.
     pub flow: FlowKey,
-    /// Its part in the connection.
+    /// The packet's part in the connection.
     pub kind: Kind,
 }
 
@@ -63,7 +63,7 @@ pub(super) struct Network<'a> {
 pub(super) struct Fragment {
     pub id: u32,
     pub offset: usize,
-    /// Of the part of the datagram that it carries.
+    /// How many bytes of the datagram this fragment carries.
     pub len: usize,
     pub is_last: bool,
 }
@@ -105,11 +105,13 @@ impl<'a> Network<'a> {
             transport: &packet[Ipv6::LEN..],
         };
         for _ in 0..=MAX_EXTENSIONS {
+            if network.is_later_fragment() {
+                return Some(network);
+            }
             let header = network.transport;
             let len = match network.protocol {
-                _ if network.is_later_fragment() => return Some(network),
                 HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS => 8 + 8 * usize::from(*header.get(1)?),
-                // A second one could give the receiver other ports than we have seen.
+                // A second fragment header could give the receiver other ports than we have seen.
                 protocol::IPV6_FRAGMENT if network.fragment.is_some() => return None,
                 protocol::IPV6_FRAGMENT => {
                     let &[_, _, high, low, id @ ..] = header.first_chunk::<8>()?;
@@ -143,10 +145,12 @@ impl<'a> Network<'a> {
         FlowKey::new(self.protocol, source, (self.destination, destination_port).into())
     }
 
-    /// The flow by the first bytes of the transport header, and whether it is an ICMP answer.
+    /// Reads the flow from the first 8 bytes of the transport header, and tells whether the packet
+    /// is an ICMP reply.
     fn read_start(&self) -> Option<(FlowKey, bool)> {
-        let has_ports = [protocol::TCP, protocol::UDP].iter().chain(&WITH_PORTS);
-        if !self.is_icmp() && has_ports.clone().all(|&known| known != self.protocol) {
+        let has_ports = matches!(self.protocol, protocol::TCP | protocol::UDP)
+            || WITH_PORTS.contains(&self.protocol);
+        if !self.is_icmp() && !has_ports {
             return Some((self.flow([0, 0]), false));
         }
         let start = self.transport.first_chunk::<QUOTED_LEN>()?;
@@ -155,17 +159,21 @@ impl<'a> Network<'a> {
             return Some((self.flow([word(0), word(2)]), false));
         }
         Some(match (self.source.is_ipv6(), start[0]) {
+            // Echo and timestamp requests, and then their replies.
             (false, 8 | 13) | (true, 128) => (self.flow([word(4), 0]), false),
             (false, 0 | 14) | (true, 129) => (self.flow([0, word(4)]), true),
-            // No query has both ports, so this belongs to none.
+            // No query has both ports, so any other message matches no connection.
             _ => (self.flow([u16::MAX; 2]), true),
         })
     }
 
     fn is_error(&self) -> bool {
+        if !self.is_icmp() {
+            return false;
+        }
         let kind = self.transport.first();
         match self.source {
-            _ if !self.is_icmp() => false,
+            // Destination unreachable, time exceeded and parameter problem.
             IpAddr::V4(_) => matches!(kind, Some(3 | 11 | 12)),
             IpAddr::V6(_) => matches!(kind, Some(..128)),
         }
@@ -182,13 +190,14 @@ impl<'a> Network<'a> {
 }
 
 impl Headers {
-    /// Reads an Ethernet frame. It is `None` unless that is IP with the headers that tell its
+    /// Reads an Ethernet frame. Returns `None` unless that is IP with the headers that identify its
     /// connection, which a first fragment must have too (RFC 1858, RFC 7112).
     pub fn read(frame: &[u8]) -> Option<Self> {
         let network = Network::of_frame(frame)?;
         if network.is_later_fragment() {
             return Some(Headers { flow: network.flow([0, 0]), kind: Kind::LaterFragment });
-        } else if network.is_error() {
+        }
+        if network.is_error() {
             let kind = Kind::Error { quoted: network.quoted_flow()? };
             return Some(Headers { flow: network.flow([0, 0]), kind });
         }

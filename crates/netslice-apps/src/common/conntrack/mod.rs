@@ -1,9 +1,9 @@
 //! A connection tracker for IPv4 and IPv6, which all slices share.
 //!
-//! [`Tracker::classify`] tells how a packet stands to the known connections, in the terms of
+//! [`Tracker::classify`] tells how a packet relates to the known connections, in the terms of
 //! nftables' `ct state`. The stage then decides, and has the tracker [`record`](Tracker::record) only
-//! the packets that it lets through. Later fragments have no ports, so they go by their first one
-//! through [`Fragments`].
+//! the packets that it lets through. Later fragments have no ports, so [`Fragments`] lets them
+//! follow their first fragment.
 //!
 //! ```
 //! use netslice::{Time, wire::Builder};
@@ -11,7 +11,8 @@
 //!
 //! let tracker = Tracker::new(&Settings::default())?;
 //! let now = Time::default(); // In a stage, `cx.now()`.
-//! let (client, server) = ("[2001:db8::2]:1000".parse()?, "[2001:db8:1::2]:53".parse()?);
+//! let client = "[2001:db8::2]:1000".parse()?;
+//! let server = "[2001:db8:1::2]:53".parse()?;
 //! let request = Headers::read(&Builder::udp(client, server).build()).unwrap();
 //! let reply = Headers::read(&Builder::udp(server, client).build()).unwrap();
 //! assert_eq!(tracker.classify(&reply, now).class, Class::New);
@@ -33,14 +34,15 @@ pub use state::Timeouts;
 
 use netslice::wire::FlowKey;
 use netslice::{Error, Result, Time};
-use state::State;
+use state::ConnectionState;
 use std::sync::Arc;
 use std::time::Duration;
-use table::{Found, Table};
+use table::{ConnectionTable, Found};
 
 const MAX_CONNECTIONS: usize = 1 << 25;
-/// Every entry is looked at once in about this time, this many at once.
+/// Each entry is checked for expiry about this often.
 const SWEEP_PERIOD: Duration = Duration::from_secs(4);
+/// How many entries one sweep checks.
 const SWEEP_STEP: usize = 2048;
 
 /// How many connections are tracked, and for how long. Start from the default and set fields.
@@ -49,7 +51,7 @@ const SWEEP_STEP: usize = 2048;
 pub struct Settings {
     /// The most connections. Each takes 72 bytes from the start.
     pub max_connections: usize,
-    /// The most that one address has begun.
+    /// The most connections that one address may have begun.
     pub max_per_host: usize,
     /// How long each state lasts.
     pub timeouts: Timeouts,
@@ -64,29 +66,29 @@ impl Default for Settings {
 /// Which way a packet goes within its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// As the packet that began it did.
+    /// The direction of the connection's first packet.
     Original,
-    /// The other way.
+    /// The opposite direction.
     Reply,
 }
 
-/// How a packet stands to the known connections.
+/// How a packet relates to the known connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
-    /// It would begin one. TCP may do so in mid-stream, so that connections survive a restart.
+    /// The packet would begin a connection. TCP may do so in mid-stream, so that connections survive a restart.
     New,
-    /// It belongs to one.
+    /// The packet belongs to a connection.
     Established(Direction),
-    /// It is an ICMP error about a packet of one, and goes to that packet's sender.
+    /// The packet is an ICMP error about a packet of a connection, and goes to that packet's sender.
     Related(Direction),
-    /// It belongs to none and can begin none, like a stray reset, echo reply or error.
+    /// The packet belongs to no connection and can begin none, like a stray reset, echo reply or error.
     Invalid,
 }
 
 /// The answer of [`Tracker::classify`].
 #[derive(Clone, Copy, Debug)]
 pub struct Lookup {
-    /// How the packet stands to the known connections.
+    /// How the packet relates to the known connections.
     pub class: Class,
     found: Option<Found>,
 }
@@ -95,7 +97,7 @@ pub struct Lookup {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Connection {
-    /// That of the packet that began it.
+    /// The 5-tuple of the connection's first packet.
     pub flow: FlowKey,
     /// `opening`, `established`, `closing` or `closed`.
     pub state: &'static str,
@@ -103,10 +105,10 @@ pub struct Connection {
     pub remaining: Duration,
 }
 
-/// Its clones share the connections. A packet of a known one takes no lock.
+/// A table of connections, which all its clones share. A packet of a known connection takes no lock.
 #[derive(Clone)]
 pub struct Tracker {
-    table: Arc<Table>,
+    table: Arc<ConnectionTable>,
 }
 
 fn seconds(time: Time) -> u32 {
@@ -121,13 +123,13 @@ impl Tracker {
             return Err(Error::new("a limit on connections", "out of range")
                 .fix(format!("use 1 to {MAX_CONNECTIONS}")));
         }
-        Ok(Tracker { table: Arc::new(Table::new(settings)?) })
+        Ok(Tracker { table: Arc::new(ConnectionTable::new(settings)?) })
     }
 
-    /// Changes nothing.
+    /// Looks up a packet's connection, without changing anything.
     pub fn classify(&self, headers: &Headers, now: Time) -> Lookup {
         let now = seconds(now);
-        let live = |flow| self.table.find(flow).filter(|found| found.state.ends() > now);
+        let live = |flow| self.table.find(flow).filter(|found| found.state.expires() > now);
         let found = match headers.kind {
             Kind::Error { quoted } => {
                 let is_to_sender = quoted.source().ip() == headers.flow.destination().ip();
@@ -150,26 +152,28 @@ impl Tracker {
         Lookup { class, found }
     }
 
-    /// Takes note of a packet that is let through, and begins its connection if it is new. The
-    /// error is the reason to drop it: `host_limit` or `table_full`.
+    /// Records a packet that is let through, and begins its connection if that is new. The
+    /// error is the drop reason: `host_limit` or `table_full`.
     pub fn record(&self, headers: &Headers, lookup: Lookup, now: Time) -> Result<(), &'static str> {
         let now = seconds(now);
-        let after =
-            |state: State, direction| self.table.timeouts.after(state, headers, direction, now);
+        let after = |state: ConnectionState, direction| {
+            self.table.timeouts.after(state, headers, direction, now)
+        };
         match (lookup.class, lookup.found) {
             (Class::Established(direction), Some(found)) => {
                 self.table.update(found, |state| after(state, direction));
                 Ok(())
             }
             (Class::New, _) => {
-                let state = after(State::NEW, Direction::Original).unwrap_or(State::NEW);
+                let state = after(ConnectionState::NEW, Direction::Original)
+                    .unwrap_or(ConnectionState::NEW);
                 self.table.begin(&headers.flow, state, now)
             }
             _ => Ok(()),
         }
     }
 
-    /// Frees some of the connections that have run out. Returns when to call it again, for as long
+    /// Frees some of the connections that have timed out. Returns when to call it again, for as long
     /// as there are any. Each of `replicas` callers does its part.
     pub fn sweep(&self, now: Time, replicas: usize) -> Time {
         let entries = self.table.sweep(SWEEP_STEP, seconds(now));
@@ -181,23 +185,23 @@ impl Tracker {
         self.table.len()
     }
 
-    /// Whether there are none.
+    /// Whether there are no connections.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// Whether a new connection would be refused, or would end one that is in use.
+    /// Whether a new connection would be refused, or would evict one that is in use.
     pub fn is_full(&self, now: Time) -> bool {
         self.table.is_full(seconds(now))
     }
 
-    /// All of them, for a listing.
+    /// All connections, for a listing.
     pub fn connections(&self, now: Time) -> impl Iterator<Item = Connection> {
         let now = seconds(now);
         self.table.list().map(move |(flow, state)| Connection {
             flow,
             state: state.name(),
-            remaining: Duration::from_secs(state.ends().saturating_sub(now).into()),
+            remaining: Duration::from_secs(state.expires().saturating_sub(now).into()),
         })
     }
 }

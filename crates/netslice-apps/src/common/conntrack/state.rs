@@ -1,8 +1,8 @@
 //! The state of a connection, and how long each state lasts.
 
 use super::{Direction, Headers, Kind};
+use crate::common::eviction::EvictionCost;
 use crate::common::exchange::{BRIEF_IDLE, Exchange, SLACK, idle_time};
-use crate::common::shares::Worth;
 use netslice::wire::header::Tcp;
 use netslice::wire::protocol;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use std::time::Duration;
 pub struct Timeouts {
     /// TCP that has not been answered.
     pub tcp_opening: Duration,
-    /// TCP that has.
+    /// TCP that has been answered.
     pub tcp_established: Duration,
     /// TCP of which one side has sent a FIN.
     pub tcp_closing: Duration,
@@ -22,7 +22,7 @@ pub struct Timeouts {
     pub tcp_closed: Duration,
     /// UDP that has not been answered.
     pub udp_unanswered: Duration,
-    /// UDP that has.
+    /// UDP that has been answered.
     pub udp: Duration,
     /// An ICMP query.
     pub icmp: Duration,
@@ -51,32 +51,34 @@ const FIN_ORIGINAL: u16 = 2;
 const FIN_REPLY: u16 = 4;
 const BOTH_FINS: u16 = FIN_ORIGINAL | FIN_REPLY;
 const RESET: u16 = 8;
-/// Something has come after both FINs.
+/// A segment has come after both FINs.
 const LAST_ACK: u16 = 16;
-/// The originator has acknowledged the answer, which a forged one does not.
+/// The originator has acknowledged the reply, which a forged source cannot do.
 const CONFIRMED: u16 = 32;
 
-/// When it ends, in seconds, and what has been seen: TCP's flags above, or else an [`Exchange`].
+/// A connection's state, which fits one atomic word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct State {
-    ends: u32,
+pub struct ConnectionState {
+    /// In seconds.
+    expires: u32,
+    /// For TCP the bits above, and for other protocols an [`Exchange`].
     seen: u16,
 }
 
-impl State {
-    pub const NEW: State = State { ends: 0, seen: 0 };
+impl ConnectionState {
+    pub const NEW: ConnectionState = ConnectionState { expires: 0, seen: 0 };
     pub const BITS: u32 = 48;
 
     pub fn from_bits(bits: u64) -> Self {
-        State { ends: bits as u32, seen: (bits >> 32) as u16 }
+        ConnectionState { expires: bits as u32, seen: (bits >> 32) as u16 }
     }
 
     pub fn to_bits(self) -> u64 {
-        u64::from(self.seen) << 32 | u64::from(self.ends)
+        u64::from(self.seen) << 32 | u64::from(self.expires)
     }
 
-    pub fn ends(self) -> u32 {
-        self.ends
+    pub fn expires(self) -> u32 {
+        self.expires
     }
 
     fn exchange(self) -> Option<Exchange> {
@@ -89,7 +91,7 @@ impl State {
 
     /// Whether a new connection may take its place.
     pub fn is_over(self, now: u32) -> bool {
-        self.ends <= now || self.is_closed()
+        self.expires <= now || self.is_closed()
     }
 
     /// Whether a packet begins a new TCP connection with the ports of this one.
@@ -112,7 +114,7 @@ impl State {
 
 /// [`Timeouts`] in whole seconds.
 #[derive(Clone, Copy)]
-pub struct Seconds {
+pub struct TimeoutSeconds {
     tcp_opening: u32,
     tcp_established: u32,
     tcp_closing: u32,
@@ -123,10 +125,10 @@ pub struct Seconds {
     other: u32,
 }
 
-impl From<&Timeouts> for Seconds {
+impl From<&Timeouts> for TimeoutSeconds {
     fn from(timeouts: &Timeouts) -> Self {
         let whole = |time: Duration| time.as_secs_f64().ceil().clamp(1.0, 1e8) as u32;
-        Seconds {
+        TimeoutSeconds {
             tcp_opening: whole(timeouts.tcp_opening),
             tcp_established: whole(timeouts.tcp_established),
             tcp_closing: whole(timeouts.tcp_closing),
@@ -161,8 +163,8 @@ fn is_icmp(protocol: u8) -> bool {
     [protocol::ICMP, protocol::ICMPV6].contains(&protocol)
 }
 
-impl Seconds {
-    fn lasts(&self, protocol: u8, state: State) -> u32 {
+impl TimeoutSeconds {
+    fn timeout(&self, protocol: u8, state: ConnectionState) -> u32 {
         match state.exchange() {
             None if state.is_closed() => self.tcp_closed,
             None if state.seen & ANSWERED == 0 => self.tcp_opening,
@@ -175,28 +177,29 @@ impl Seconds {
         }
     }
 
-    /// What would be lost with a connection.
-    pub fn worth(&self, protocol: u8, state: State, now: u32) -> Worth {
-        let idle = idle_time(state.ends, self.lasts(protocol, state), now);
+    pub fn eviction_cost(&self, protocol: u8, state: ConnectionState, now: u32) -> EvictionCost {
+        if state.expires <= now {
+            return EvictionCost::Finished;
+        }
+        let idle = idle_time(state.expires, self.timeout(protocol, state), now);
         match state.exchange() {
-            _ if state.ends <= now => Worth::Finished,
-            Some(exchange) => exchange.worth(idle),
-            None if state.seen & (RESET | LAST_ACK) != 0 => Worth::Finished,
-            None if state.seen & CONFIRMED == 0 && idle >= BRIEF_IDLE => Worth::Finished,
-            None if state.seen & CONFIRMED == 0 => Worth::Unanswered,
-            None if state.seen & BOTH_FINS != 0 => Worth::Brief,
-            None => Worth::Established,
+            Some(exchange) => exchange.eviction_cost(idle),
+            None if state.seen & (RESET | LAST_ACK) != 0 => EvictionCost::Finished,
+            None if state.seen & CONFIRMED == 0 && idle >= BRIEF_IDLE => EvictionCost::Finished,
+            None if state.seen & CONFIRMED == 0 => EvictionCost::Unanswered,
+            None if state.seen & BOTH_FINS != 0 => EvictionCost::Brief,
+            None => EvictionCost::Established,
         }
     }
 
-    /// The state after a packet, if that is worth writing.
+    /// The state after a packet, or `None` if the stored state is still good enough.
     pub fn after(
         &self,
-        state: State,
+        state: ConnectionState,
         headers: &Headers,
         direction: Direction,
         now: u32,
-    ) -> Option<State> {
+    ) -> Option<ConnectionState> {
         let protocol = headers.flow.protocol();
         let seen = match (headers.kind, direction) {
             (Kind::Tcp(flags), _) => seen_after_tcp(state.seen, flags, direction),
@@ -208,9 +211,9 @@ impl Seconds {
                     .0
             }
         };
-        let lasts = self.lasts(protocol, State { ends: 0, seen });
-        let is_worth_writing = seen != state.seen || state.ends <= now.saturating_add(lasts);
-        let ends = now.saturating_add(lasts + SLACK.min(lasts));
-        is_worth_writing.then_some(State { ends, seen })
+        let timeout = self.timeout(protocol, ConnectionState { expires: 0, seen });
+        let needs_writing = seen != state.seen || state.expires <= now.saturating_add(timeout);
+        let expires = now.saturating_add(timeout + SLACK.min(timeout));
+        needs_writing.then_some(ConnectionState { expires, seen })
     }
 }

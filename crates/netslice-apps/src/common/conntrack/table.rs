@@ -4,9 +4,11 @@
 //! its version is odd meanwhile (a seqlock). A reader that sees the version move reads again under
 //! the lock.
 
-use super::state::{Seconds, State};
+use super::state::{ConnectionState, TimeoutSeconds};
 use super::{Direction, Settings};
-use crate::common::shares::{CANDIDATES, Candidate, Entries, Links, Shares, Worth};
+use crate::common::eviction::{
+    CANDIDATES, Candidate, Evictable, EvictionCost, HostQuotas, ListNode,
+};
 use hashbrown::DefaultHashBuilder;
 use netslice::wire::FlowKey;
 use netslice::{Result, cache};
@@ -20,12 +22,12 @@ const NAME: &str = "the table of connections";
 const SHARDS: usize = 256;
 /// Only a reader that races with changes can walk this far.
 const MAX_CHAIN: usize = 64;
-/// Slices compete for the entry that one of them has freed.
+/// How often a new connection tries to evict, since another slice may take the freed entry.
 const ATTEMPTS: usize = 4;
 const IN_USE: u64 = 1 << 41;
 const IS_IPV6: u64 = 1 << 40;
 
-/// A flow as words: both addresses, and then the flags above, the protocol and the ports.
+/// A 5-tuple in words: two for each address, and one for the flags above, the protocol and the ports.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Key([u64; 5]);
 
@@ -60,11 +62,12 @@ impl Key {
 #[repr(align(64))]
 struct Entry {
     key: [AtomicU64; 5],
-    /// A [`State`], below a count of the entry's uses that keeps a late update from the next one.
+    /// A [`ConnectionState`] in the low bits, and above it a generation. The generation keeps a late update
+    /// from changing the entry's next connection.
     state: AtomicU64,
     /// The number of the next entry in its chain or among the free ones, plus one.
     next: AtomicU32,
-    links: Links,
+    node: ListNode,
 }
 
 impl Entry {
@@ -72,8 +75,8 @@ impl Entry {
         Key(self.key.each_ref().map(|word| word.load(Relaxed)))
     }
 
-    fn state(&self) -> State {
-        State::from_bits(self.state.load(Relaxed))
+    fn state(&self) -> ConnectionState {
+        ConnectionState::from_bits(self.state.load(Relaxed))
     }
 }
 
@@ -81,14 +84,14 @@ impl Entry {
 #[derive(Clone, Copy, Debug)]
 pub struct Found {
     entry: usize,
-    uses: u64,
-    pub state: State,
-    /// That of the flow that was asked for.
+    generation: u64,
+    pub state: ConnectionState,
+    /// The direction of the flow that was looked up.
     pub direction: Direction,
 }
 
 /// Both directions of a flow, and the chain that it would be in.
-struct Wanted {
+struct Query {
     original: Key,
     reply: Key,
     chain: usize,
@@ -106,7 +109,7 @@ impl Shard {
         self.lock.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Only with the lock.
+    /// The caller must hold the lock.
     fn write(&self, change: impl FnOnce()) {
         self.version.fetch_add(1, Relaxed);
         fence(Release);
@@ -116,12 +119,12 @@ impl Shard {
 }
 
 /// Locks are taken in the order shard, host, free list.
-pub struct Table {
+pub struct ConnectionTable {
     entries: Box<[Entry]>,
     /// The number of each chain's first entry, plus one.
     chains: Box<[AtomicU32]>,
     shards: Box<[Shard]>,
-    shares: Shares<1>,
+    quotas: HostQuotas<1>,
     /// The number of the entry that was freed last, plus one.
     free: Mutex<u32>,
     /// The entries from this one on have never been used.
@@ -130,38 +133,38 @@ pub struct Table {
     next_candidate: AtomicUsize,
     next_swept: AtomicUsize,
     max_per_host: usize,
-    pub timeouts: Seconds,
+    pub timeouts: TimeoutSeconds,
     hasher: DefaultHashBuilder,
 }
 
-impl Entries for Table {
-    fn links(&self, entry: usize) -> &Links {
-        &self.entries[entry].links
+impl Evictable for ConnectionTable {
+    fn node(&self, entry: usize) -> &ListNode {
+        &self.entries[entry].node
     }
 
     fn candidate(&self, entry: usize, now: u32) -> Option<Candidate> {
         let flow = self.entries[entry].key().flow()?;
         let state = self.entries[entry].state();
-        let worth = self.timeouts.worth(flow.protocol(), state, now);
-        Some(Candidate { entry, owner: flow.source().ip(), worth, ends: state.ends() })
+        let cost = self.timeouts.eviction_cost(flow.protocol(), state, now);
+        Some(Candidate { entry, owner: flow.source().ip(), cost, expires: state.expires() })
     }
 }
 
-impl Table {
+impl ConnectionTable {
     pub fn new(settings: &Settings) -> Result<Self> {
         let capacity = settings.max_connections;
-        Ok(Table {
+        Ok(ConnectionTable {
             entries: cache::try_table(NAME, capacity, Entry::default)?,
             chains: cache::try_table(NAME, (2 * capacity).next_power_of_two(), AtomicU32::default)?,
             shards: (0..SHARDS).map(|_| Shard::default()).collect(),
-            shares: Shares::new(capacity),
+            quotas: HostQuotas::new(capacity),
             free: Mutex::new(0),
             high_water: AtomicUsize::new(0),
             count: AtomicUsize::new(0),
             next_candidate: AtomicUsize::new(0),
             next_swept: AtomicUsize::new(0),
             max_per_host: settings.max_per_host,
-            timeouts: Seconds::from(&settings.timeouts),
+            timeouts: TimeoutSeconds::from(&settings.timeouts),
             hasher: DefaultHashBuilder::default(),
         })
     }
@@ -170,87 +173,100 @@ impl Table {
         self.count.load(Relaxed)
     }
 
-    fn wanted(&self, flow: &FlowKey) -> Wanted {
+    fn query(&self, flow: &FlowKey) -> Query {
         let original = Key::of(flow);
         let reply = Key::of(&flow.reversed());
         let chain = self.hasher.hash_one(original.min(reply)) as usize & (self.chains.len() - 1);
-        Wanted { original, reply, chain }
+        Query { original, reply, chain }
     }
 
-    fn shard(&self, wanted: &Wanted) -> &Shard {
-        &self.shards[wanted.chain % SHARDS]
+    fn shard(&self, query: &Query) -> &Shard {
+        &self.shards[query.chain % SHARDS]
     }
 
-    fn chain(&self, wanted: &Wanted) -> impl Iterator<Item = usize> {
+    fn chain(&self, query: &Query) -> impl Iterator<Item = usize> {
         let follow = |link: &AtomicU32| (link.load(Relaxed) as usize).checked_sub(1);
-        let first = follow(&self.chains[wanted.chain]);
+        let first = follow(&self.chains[query.chain]);
         std::iter::successors(first, move |&entry| follow(&self.entries[entry].next))
     }
 
-    fn matching(&self, entry: usize, wanted: &Wanted) -> Option<Found> {
+    fn matching(&self, entry: usize, query: &Query) -> Option<Found> {
         let direction = match self.entries[entry].key() {
-            key if key == wanted.original => Direction::Original,
-            key if key == wanted.reply => Direction::Reply,
+            key if key == query.original => Direction::Original,
+            key if key == query.reply => Direction::Reply,
             _ => return None,
         };
         let bits = self.entries[entry].state.load(Relaxed);
-        Some(Found { entry, uses: bits >> State::BITS, state: State::from_bits(bits), direction })
+        Some(Found {
+            entry,
+            generation: bits >> ConnectionState::BITS,
+            state: ConnectionState::from_bits(bits),
+            direction,
+        })
     }
 
-    /// Only with the shard's lock.
-    fn find_locked(&self, wanted: &Wanted) -> Option<Found> {
-        self.chain(wanted).find_map(|entry| self.matching(entry, wanted))
+    /// The caller must hold the shard's lock.
+    fn find_locked(&self, query: &Query) -> Option<Found> {
+        self.chain(query).find_map(|entry| self.matching(entry, query))
     }
 
     /// The connection of a flow, in either direction.
     pub fn find(&self, flow: &FlowKey) -> Option<Found> {
-        let wanted = self.wanted(flow);
-        let shard = self.shard(&wanted);
+        let query = self.query(flow);
+        let shard = self.shard(&query);
         let version = shard.version.load(Acquire);
-        let mut chain = self.chain(&wanted);
-        let found = chain.by_ref().take(MAX_CHAIN).find_map(|entry| self.matching(entry, &wanted));
+        let mut chain = self.chain(&query);
+        let found = chain.by_ref().take(MAX_CHAIN).find_map(|entry| self.matching(entry, &query));
         let is_complete = found.is_some() || chain.next().is_none();
         fence(Acquire);
         if is_complete && version.is_multiple_of(2) && shard.version.load(Relaxed) == version {
             return found;
         }
         let _locked = shard.lock();
-        self.find_locked(&wanted)
+        self.find_locked(&query)
     }
 
     /// `after` gives the new state, if there is one.
-    pub fn update(&self, found: Found, after: impl Fn(State) -> Option<State>) {
+    pub fn update(&self, found: Found, after: impl Fn(ConnectionState) -> Option<ConnectionState>) {
         let _ = self.entries[found.entry].state.fetch_update(Relaxed, Relaxed, |bits| {
-            if bits >> State::BITS != found.uses {
+            if bits >> ConnectionState::BITS != found.generation {
                 return None;
             }
-            Some(found.uses << State::BITS | after(State::from_bits(bits))?.to_bits())
+            Some(
+                found.generation << ConnectionState::BITS
+                    | after(ConnectionState::from_bits(bits))?.to_bits(),
+            )
         });
     }
 
-    /// Begins a connection, unless another slice just has. The error is the reason not to.
+    /// Begins a connection, unless another slice just has. The error is the drop reason.
     #[cold]
-    pub fn begin(&self, flow: &FlowKey, state: State, now: u32) -> Result<(), &'static str> {
+    pub fn begin(
+        &self,
+        flow: &FlowKey,
+        state: ConnectionState,
+        now: u32,
+    ) -> Result<(), &'static str> {
         let host = flow.source().ip();
         let mut outcome = self.try_to_begin(flow, state, now);
         for _ in 0..ATTEMPTS {
             let victim = match outcome {
                 Ok(()) => None,
-                Err("host_limit") => self.shares.own_victim(host, self, now),
+                Err("host_limit") => self.quotas.own_victim(host, self, now),
                 Err(_) => {
-                    self.shares.shared_victim(host, None, self.entries.len(), self.sample(now))
+                    self.quotas.shared_victim(host, None, self.entries.len(), self.sample(now))
                 }
             };
             let Some(victim) = victim else { break };
             self.end_if(victim.entry, |protocol, state| {
-                self.timeouts.worth(protocol, state, now) <= victim.worth
+                self.timeouts.eviction_cost(protocol, state, now) <= victim.cost
             });
             outcome = self.try_to_begin(flow, state, now);
         }
         outcome
     }
 
-    /// The next entries in turn.
+    /// The next candidates for eviction, round robin.
     fn sample(&self, now: u32) -> impl Iterator<Item = Candidate> {
         let first = self.next_candidate.fetch_add(CANDIDATES, Relaxed) % self.entries.len();
         let entries = (first..self.entries.len()).chain(0..first).take(CANDIDATES);
@@ -258,31 +274,37 @@ impl Table {
     }
 
     pub fn is_full(&self, now: u32) -> bool {
-        self.len() == self.entries.len() && self.sample(now).all(|it| it.worth > Worth::Finished)
+        self.len() == self.entries.len()
+            && self.sample(now).all(|it| it.cost > EvictionCost::Finished)
     }
 
-    fn try_to_begin(&self, flow: &FlowKey, state: State, now: u32) -> Result<(), &'static str> {
-        let wanted = self.wanted(flow);
-        let shard = self.shard(&wanted);
+    fn try_to_begin(
+        &self,
+        flow: &FlowKey,
+        state: ConnectionState,
+        now: u32,
+    ) -> Result<(), &'static str> {
+        let query = self.query(flow);
+        let shard = self.shard(&query);
         let _locked = shard.lock();
-        match self.find_locked(&wanted) {
-            Some(old) if old.state.is_over(now) => self.remove(old.entry, &wanted),
+        match self.find_locked(&query) {
+            Some(old) if old.state.is_over(now) => self.remove(old.entry, &query),
             Some(_) => return Ok(()),
             None => {}
         }
         let host = flow.source().ip();
-        let mut hosts = self.shares.lock(host);
+        let mut hosts = self.quotas.lock(host);
         if hosts.get(host).is_some_and(|share| share.total() >= self.max_per_host) {
             return Err("host_limit");
         }
         let number = self.take_free().ok_or("table_full")?;
         hosts.add(host, 0, number, self);
         let entry = &self.entries[number];
-        let head = &self.chains[wanted.chain];
+        let head = &self.chains[query.chain];
         shard.write(|| {
-            let uses = (entry.state.load(Relaxed) >> State::BITS) + 1;
-            entry.state.store(uses << State::BITS | state.to_bits(), Relaxed);
-            for (word, value) in entry.key.iter().zip(wanted.original.0) {
+            let generation = (entry.state.load(Relaxed) >> ConnectionState::BITS) + 1;
+            entry.state.store(generation << ConnectionState::BITS | state.to_bits(), Relaxed);
+            for (word, value) in entry.key.iter().zip(query.original.0) {
                 word.store(value, Relaxed);
             }
             entry.next.store(head.load(Relaxed), Relaxed);
@@ -309,31 +331,31 @@ impl Table {
         Some(number)
     }
 
-    fn end_if(&self, entry: usize, is_over: impl Fn(u8, State) -> bool) {
-        // Without the lock the key may be one that is just changing, which is then not found.
+    fn end_if(&self, entry: usize, is_over: impl Fn(u8, ConnectionState) -> bool) {
+        // This read takes no lock, so the key may be torn. The locked lookup then does not find it.
         let Some(flow) = self.entries[entry].key().flow() else { return };
         let is_over = |state| is_over(flow.protocol(), state);
         if !is_over(self.entries[entry].state()) {
             return;
         }
-        let wanted = self.wanted(&flow);
-        let _locked = self.shard(&wanted).lock();
-        if self.find_locked(&wanted).is_some_and(|it| it.entry == entry && is_over(it.state)) {
-            self.remove(entry, &wanted);
+        let query = self.query(&flow);
+        let _locked = self.shard(&query).lock();
+        if self.find_locked(&query).is_some_and(|it| it.entry == entry && is_over(it.state)) {
+            self.remove(entry, &query);
         }
     }
 
-    /// Only with the shard's lock, for an entry of that chain.
-    fn remove(&self, number: usize, wanted: &Wanted) {
+    /// The caller must hold the shard's lock, and the entry must be in the chain of `query`.
+    fn remove(&self, number: usize, query: &Query) {
         let entry = &self.entries[number];
         let Some(host) = entry.key().flow().map(|flow| flow.source().ip()) else { return };
-        let before = self.chain(wanted).take_while(|&other| other != number).last();
-        let link = before.map_or(&self.chains[wanted.chain], |before| &self.entries[before].next);
-        self.shard(wanted).write(|| {
+        let before = self.chain(query).take_while(|&other| other != number).last();
+        let link = before.map_or(&self.chains[query.chain], |before| &self.entries[before].next);
+        self.shard(query).write(|| {
             link.store(entry.next.load(Relaxed), Relaxed);
             entry.key[4].store(0, Relaxed);
         });
-        self.shares.lock(host).remove(host, 0, number, self);
+        self.quotas.lock(host).remove(host, 0, number, self);
         let mut free = self.free_list();
         // A reader that follows this link must also see that the version has moved.
         fence(Release);
@@ -342,18 +364,18 @@ impl Table {
         self.count.fetch_sub(1, Relaxed);
     }
 
-    /// Ends the connections that have run out among the next `count` entries. Returns how many
+    /// Ends the connections that have timed out among the next `count` entries. Returns how many
     /// entries there are to go through.
     pub fn sweep(&self, count: usize, now: u32) -> usize {
         let used = self.high_water.load(Relaxed);
         let first = self.next_swept.fetch_add(count, Relaxed) % used.max(1);
         for entry in (first..used).chain(0..first).take(count) {
-            self.end_if(entry, |_, state| state.ends() <= now);
+            self.end_if(entry, |_, state| state.expires() <= now);
         }
         used
     }
 
-    pub fn list(&self) -> impl Iterator<Item = (FlowKey, State)> {
+    pub fn list(&self) -> impl Iterator<Item = (FlowKey, ConnectionState)> {
         let used = &self.entries[..self.high_water.load(Relaxed)];
         used.iter().filter_map(|entry| Some((entry.key().flow()?, entry.state())))
     }
@@ -366,14 +388,17 @@ mod tests {
     /// Three threads begin and end connections, while a fourth must always find those that stay.
     #[test]
     fn connections_stay_unique_and_findable_while_threads_begin_and_end_others() {
-        let table = Table::new(&Settings { max_connections: 256, ..Settings::default() }).unwrap();
+        let table = ConnectionTable::new(&Settings { max_connections: 256, ..Settings::default() })
+            .unwrap();
         let flow = |n: u32| {
             let host = Ipv6Addr::from_bits((n % 7).into());
             FlowKey::new(17, (host, n as u16).into(), (Ipv6Addr::LOCALHOST, 9).into())
         };
-        let until = |ends: u32| State::from_bits(ends.into());
+        let until = |expires: u32| ConnectionState::from_bits(expires.into());
         let staying = 1000..1020;
-        staying.clone().for_each(|n| table.try_to_begin(&flow(n), until(u32::MAX), 0).unwrap());
+        for n in staying.clone() {
+            table.try_to_begin(&flow(n), until(u32::MAX), 0).unwrap();
+        }
         std::thread::scope(|scope| {
             for thread in 1..=3 {
                 let table = &table;
@@ -393,7 +418,7 @@ mod tests {
         assert!(flows.len() == table.len() && flows.len() > staying.len());
         assert!(flows.iter().all(|flow| table.find(flow).is_some()));
         table.sweep(256, u32::MAX);
-        assert!(table.len() == 0 && table.shares.is_empty());
+        assert!(table.len() == 0 && table.quotas.is_empty());
         assert!(table.chains.iter().all(|head| head.load(Relaxed) == 0));
     }
 }

@@ -1,24 +1,18 @@
-//! IP forwarding for every appliance that routes: the FIB, neighbours, and the host's policy.
+//! IP forwarding for every appliance that routes.
+//!
+//! | Module | Runs | Does |
+//! |---|---|---|
+//! | `datapath` | in each replica, for each packet | checks, looks up and forwards, without I/O or locks |
+//! | `table` | read by the data path, written by the control side | the RIB and the FIB, without I/O |
+//! | `control` | at the start, and then in threads of its own | all I/O: netlink, route files, the host's policy |
 
-mod admit;
-mod commands;
-mod file;
-mod follow;
-mod forward;
-mod gate;
-mod mirror;
-mod prefixes;
-mod ranked;
-mod routes;
-mod source;
-mod target;
-mod trie;
-mod waiting;
+mod control;
+mod datapath;
+mod settings;
+mod table;
 
-pub(crate) use admit::count_hop;
-pub(crate) use file::find_port;
-pub use forward::Forwarder;
-pub use prefixes::{PrefixReader, PrefixTable};
-pub use routes::{Fib, Routes};
-pub use source::Routing;
-pub use target::{Interface, Target, Way};
+pub use control::Routing;
+pub use datapath::Forwarder;
+pub(crate) use datapath::count_hop;
+pub use settings::{Routed, RoutingSettings, TableSettings};
+pub use table::{Fib, Interface, NextHop, PrefixReader, PrefixTable, Routes, Target};

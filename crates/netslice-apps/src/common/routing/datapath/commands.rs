@@ -1,0 +1,155 @@
+//! What a router tells `ctl` and the metrics.
+
+use super::Forwarder;
+use crate::common::listing::Listing;
+use crate::common::routing::{Interface, Target};
+use netslice::{Context, Error, Needs, Result, Status};
+use serde::Serialize;
+use std::fmt;
+use std::net::IpAddr;
+
+#[derive(Serialize)]
+struct TableSize {
+    routes: usize,
+    table_bytes: usize,
+    reloads: usize,
+    last_error: Option<String>,
+}
+
+impl fmt::Display for TableSize {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let TableSize { routes, table_bytes, reloads, last_error } = self;
+        write!(out, "{routes} routes, {} MiB of tables, {reloads} reloads", table_bytes >> 20)?;
+        if let Some(error) = last_error {
+            write!(out, "\nlast error: {error}")?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Serialize)]
+struct NextHopLine {
+    via: Option<IpAddr>,
+    dev: String,
+    weight: u16,
+}
+
+#[derive(Serialize)]
+struct RouteAnswer {
+    /// `unicast`, `none`, or the name of another [`Target`].
+    kind: String,
+    next_hops: Vec<NextHopLine>,
+}
+
+impl fmt::Display for RouteAnswer {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for NextHopLine { via, dev, weight } in &self.next_hops {
+            if let Some(gateway) = via {
+                write!(out, "via {gateway} ")?;
+            }
+            writeln!(out, "dev {dev} weight {weight}")?;
+        }
+        match self.kind.as_str() {
+            "unicast" => Ok(()),
+            "none" => out.write_str("no route"),
+            other => out.write_str(other),
+        }
+    }
+}
+
+#[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
+struct NeighbourLine {
+    dev: String,
+    address: IpAddr,
+    lladdr: String,
+}
+
+impl fmt::Display for NeighbourLine {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} dev {} lladdr {}", self.address, self.dev, self.lladdr)
+    }
+}
+
+fn port_name(interfaces: &[Interface], port: usize) -> String {
+    interfaces.get(port).map_or(port.to_string(), |one| one.name.clone())
+}
+
+impl Forwarder {
+    /// Registers the commands that [`command`](Self::command) answers.
+    pub fn with_commands(needs: Needs) -> Needs {
+        needs
+            .shared_command("routes", "count the routes")
+            .shared_command("route ADDRESS", "show where packets to an address go")
+            .shared_command("neighbours", "list the neighbours that are known")
+    }
+
+    /// Answers `routes`, `route ADDRESS` and `neighbours`.
+    pub fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
+        match *words {
+            ["routes"] => {
+                let report = self.routes.report().clone();
+                cx.answer(&TableSize {
+                    routes: report.routes,
+                    table_bytes: report.bytes,
+                    reloads: report.reloads,
+                    last_error: report.last_error.map(|error| error.to_string()),
+                })
+            }
+            ["route", address] => {
+                let address = address
+                    .parse()
+                    .map_err(|_| Error::new(format!("`{address}`"), "that is not an address"))?;
+                cx.answer(&self.route_to(address))
+            }
+            ["neighbours"] => cx.answer(&Listing::new("neighbours", self.neighbours())),
+            _ => Err(crate::common::no_such_command(words)),
+        }
+    }
+
+    fn route_to(&mut self, address: IpAddr) -> RouteAnswer {
+        let number = self.fib.lookup(address);
+        let (kind, hops) = match self.fib.target(number).cloned() {
+            None => ("none".into(), Vec::new()),
+            Some(Target::Via(hops)) => ("unicast".into(), hops),
+            Some(other) => (format!("{other:?}").to_lowercase(), Vec::new()),
+        };
+        let interfaces = self.interfaces();
+        let next_hops = hops.iter().map(|hop| NextHopLine {
+            via: hop.gateway,
+            dev: port_name(interfaces, hop.port),
+            weight: hop.weight,
+        });
+        RouteAnswer { kind, next_hops: next_hops.collect() }
+    }
+
+    fn neighbours(&mut self) -> Vec<NeighbourLine> {
+        let snapshot = self.fib.snapshot.current();
+        let mut all = Vec::new();
+        for (&(port, address), neighbour) in &snapshot.neighbours {
+            let dev = port_name(&snapshot.interfaces, port);
+            all.push(NeighbourLine { dev, address, lladdr: neighbour.mac.to_string() });
+        }
+        all.sort();
+        all
+    }
+
+    /// Call it in [`Stage::status`](netslice::Stage::status).
+    pub fn status(&mut self, status: &mut Status) {
+        if let Some(reason) = self.forwarding.block_reason() {
+            status.failed(format!("forwarding has stopped: {reason}"));
+        }
+        let report = self.routes.report().clone();
+        if let Some(error) = &report.kernel_error {
+            status.degraded(format!("the routes are not all the kernel's: {error}"));
+        }
+        if let Some(error) = &report.file_error {
+            status.degraded(format!("the routes are not those of their file: {error}"));
+        }
+        for &port in &report.redundant_ports {
+            status.redundant(port);
+        }
+        status.gauge("routes", "Routes in the table.", &[], report.routes as f64);
+        let neighbours = self.fib.snapshot.current().neighbours.len();
+        status.gauge("neighbours", "Neighbours that are known.", &[], neighbours as f64);
+    }
+}

@@ -1,0 +1,271 @@
+//! The fast path: a FIB lookup and an Ethernet rewrite for each frame of a batch.
+
+use super::admit::{IpFields, MacFilter, admit, count_hop, plain_ipv4_destination};
+use super::neighbour_queue::{MAX_FRAMES, MAX_LARGE};
+use super::slow_path::{NO_PORT, SlowPath};
+use crate::common::routing::control::{ForwardingState, SharedRoutes};
+use crate::common::routing::{Fib, Interface, NextHop, Routing};
+use netslice::wire::Mac;
+use netslice::wire::header::{Ethernet, Ipv4};
+use netslice::{Batch, Context, Frame, Needs, Offloads, Result, cache};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The drop reason of transit traffic while the host's policy could apply to it.
+const HOST_POLICY: &str = "host_policy";
+/// Marks a lookup result whose frame has been rewritten. The other bits are then its output.
+const READY: u32 = 1 << 31;
+/// The Ethernet header and an IPv4 header without options.
+const HEAD: usize = Ethernet::LEN + Ipv4::LEN;
+
+/// A router's data path, for stages that route as a part of their work. Frames are Ethernet with IP.
+///
+/// ICMP errors gather in [`errors`](Self::errors), where the stage may look at them, until it calls
+/// [`send_errors`](Self::send_errors).
+pub struct Forwarder {
+    pub(super) fib: Fib,
+    /// For each frame of a batch: its target's number, or [`READY`] with its output.
+    numbers: Vec<u32>,
+    slow: SlowPath,
+    /// Only commands and the status read this.
+    pub(super) routes: Arc<SharedRoutes>,
+    pub(super) forwarding: Arc<ForwardingState>,
+}
+
+impl Forwarder {
+    /// The most frames that wait for a neighbour, and the most large frames among them.
+    pub(crate) const MAX_WAITING: usize = MAX_FRAMES;
+    pub(crate) const MAX_LARGE: usize = MAX_LARGE;
+
+    /// What a stage with a forwarder has to ask for.
+    pub fn needs() -> Needs {
+        Needs::new()
+            .offloads(Offloads::SuperFrames)
+            .holds(MAX_FRAMES)
+            .holds_large(MAX_LARGE)
+            .never_waits()
+    }
+
+    /// Call it in [`Stage::start`](netslice::Stage::start). The stage's outputs are the router's ports.
+    pub fn start(routing: &Routing, cx: &Context) -> Result<Self> {
+        let control = routing.attach(cx)?;
+        Ok(Forwarder {
+            fib: control.fib.clone(),
+            numbers: Vec::with_capacity(8192),
+            slow: SlowPath::new(control.fib.clone(), control.probes.clone(), routing.ecmp_hasher()),
+            routes: Arc::clone(&control.routes),
+            forwarding: Arc::clone(&control.forwarding),
+        })
+    }
+
+    /// The ports as they are now.
+    pub fn interfaces(&mut self) -> &[Interface] {
+        &self.fib.snapshot.current().interfaces
+    }
+
+    /// Drops the frames from [`Context::input`] that are not valid unicast IP to this router's
+    /// Ethernet address. The rest lose their padding, and their FIB entries are prefetched.
+    #[inline]
+    pub fn admit(&mut self, batch: &mut Batch, cx: &mut Context) {
+        let mac = self.interfaces().get(cx.input()).and_then(|interface| interface.mac);
+        self.admit_to(mac, batch, cx);
+    }
+
+    /// Like [`admit`](Self::admit), for frames to any unicast MAC address.
+    #[inline]
+    pub(crate) fn admit_from_anyone(&mut self, batch: &mut Batch, cx: &mut Context) {
+        self.admit_to(None, batch, cx);
+    }
+
+    #[inline]
+    fn admit_to(&mut self, mac: Option<Mac>, batch: &mut Batch, cx: &mut Context) {
+        if self.forwarding.is_blocked() {
+            return cx.discard_all(batch, HOST_POLICY);
+        }
+        let filter = MacFilter::new(mac);
+        let trie = &*self.fib.tries[0];
+        let passes = |frame: &mut Frame| match plain_ipv4_destination(frame, filter) {
+            Some(destination) => {
+                cache::prefetch(trie.root_entry(destination.to_bits()));
+                true
+            }
+            None => admit(frame, mac).is_ok(),
+        };
+        if batch.iter_mut().all(passes) {
+            return;
+        }
+        for mut frame in batch.extract(|frame| admit(frame, mac).is_err()) {
+            let reason = admit(&mut frame, mac).err().unwrap_or_default();
+            cx.discard(frame, reason);
+        }
+    }
+
+    /// Forwards frames that were [admitted](Self::admit).
+    #[inline]
+    pub fn forward(&mut self, batch: &mut Batch, cx: &mut Context) {
+        if self.forwarding.is_blocked() {
+            return cx.discard_all(batch, HOST_POLICY);
+        }
+        self.route::<true>(batch, cx);
+    }
+
+    /// Sends packets that start here: the TTL stays, and no error is made about them.
+    #[inline]
+    pub fn send(&mut self, batch: &mut Batch, cx: &mut Context) {
+        self.route::<false>(batch, cx);
+    }
+
+    /// Like [`send`](Self::send), to a next hop that the caller has chosen.
+    pub fn send_via(&mut self, frame: Frame, hop: NextHop, cx: &mut Context) {
+        let snapshot = self.fib.snapshot.current();
+        self.slow.catch_up(snapshot, cx);
+        match IpFields::of(&frame) {
+            Some(ip) => self.slow.output(frame, ip, hop, false, snapshot, cx),
+            None => cx.discard(frame, "not_ip"),
+        }
+    }
+
+    /// While `work` runs, IPv4 whose route leaves by `port` is dropped.
+    #[inline]
+    pub(crate) fn keep_ipv4_off(&mut self, port: usize, work: impl FnOnce(&mut Self)) {
+        self.slow.no_ipv4_port = port;
+        work(self);
+        self.slow.no_ipv4_port = NO_PORT;
+    }
+
+    /// The router's source address for packets to `destination`.
+    pub(crate) fn source_for(&mut self, destination: IpAddr) -> Option<IpAddr> {
+        let number = self.fib.lookup(destination);
+        let snapshot = self.fib.snapshot.current();
+        snapshot.source_address(snapshot.next_hops(number).first()?, destination)
+    }
+
+    /// The MTU of the route to `destination`, if the route sets one.
+    #[inline]
+    pub(crate) fn route_mtu(&mut self, destination: IpAddr) -> Option<usize> {
+        let number = self.fib.lookup(destination);
+        self.fib.snapshot.current().next_hops(number).iter().filter_map(|hop| hop.mtu).min()
+    }
+
+    /// Whether the route to `destination` has a next hop on `port`.
+    #[inline(always)]
+    pub(crate) fn may_leave_by(&mut self, destination: IpAddr, port: usize) -> bool {
+        let number = self.fib.lookup(destination);
+        let snapshot = self.fib.snapshot.current();
+        match snapshot.adjacencies.get(number as usize) {
+            Some(adjacency) if adjacency.mtu > 0 => usize::from(adjacency.port) == port,
+            _ => snapshot.next_hops(number).iter().any(|hop| hop.port == port),
+        }
+    }
+
+    /// `FORWARDED` is false for packets that start here.
+    #[inline]
+    fn route<const FORWARDED: bool>(&mut self, batch: &mut Batch, cx: &mut Context) {
+        let fib = &self.fib;
+        let trie = &*self.fib.tries[0];
+        self.numbers.clear();
+        // A stage's own packets have few destinations, so the last lookup is worth remembering.
+        let mut last = None;
+        self.numbers.extend(batch.iter().map(|frame| match (ipv4_destination(frame), last) {
+            (Some(destination), Some((known, number))) if !FORWARDED && destination == known => {
+                number
+            }
+            (Some(destination), _) => {
+                let number = trie.lookup(u128::from(u32::from_be_bytes(destination)) << 96);
+                last = Some((destination, number));
+                number
+            }
+            (None, _) => lookup_any_frame(fib, frame),
+        }));
+        // The snapshot is taken after the lookups, so that it has every target that they found.
+        let snapshot = self.fib.snapshot.current();
+        self.slow.catch_up(snapshot, cx);
+        let adjacencies = &snapshot.adjacencies[..];
+        let no_ipv4_port = self.slow.no_ipv4_port;
+        // The AND and the OR of all results are equal if the whole batch has one output.
+        let mut all = u32::MAX;
+        let mut any = 0;
+        for (frame, number) in batch.iter_mut().zip(&mut self.numbers) {
+            let len = frame.len();
+            if let (Some(head), Some(adjacency)) =
+                (frame.first_chunk_mut(), adjacencies.get(*number as usize))
+                && len <= Ethernet::LEN + usize::from(adjacency.mtu)
+                && usize::from(adjacency.port) != no_ipv4_port
+                && (!FORWARDED || may_be_forwarded(head))
+            {
+                *number = READY | u32::from(adjacency.port);
+                head[..12].copy_from_slice(&adjacency.header);
+                if FORWARDED {
+                    count_hop(head);
+                }
+            }
+            all &= *number;
+            any |= *number;
+        }
+        if all == any && all & READY != 0 {
+            return cx.send_all((all ^ READY) as usize, batch);
+        }
+        for (frame, &number) in batch.drain().zip(&self.numbers) {
+            match number & READY {
+                0 => self.slow.route(frame, number, FORWARDED, snapshot, cx),
+                _ => cx.send((number ^ READY) as usize, frame),
+            }
+        }
+    }
+
+    /// The ICMP errors that have been made and not yet sent.
+    pub fn errors(&mut self) -> &mut Batch {
+        &mut self.slow.errors
+    }
+
+    /// Sends the gathered ICMP errors.
+    #[inline]
+    pub fn send_errors(&mut self, cx: &mut Context) {
+        if !self.slow.errors.is_empty() {
+            let mut errors = std::mem::take(&mut self.slow.errors);
+            self.send(&mut errors, cx);
+            errors.append(&mut self.slow.errors);
+            self.slow.errors = errors;
+        }
+    }
+
+    /// Whether frames are waiting for a neighbour.
+    pub fn is_waiting(&self) -> bool {
+        self.slow.is_waiting()
+    }
+
+    /// Call it in [`Stage::timer`](netslice::Stage::timer), for the frames that wait for a neighbour.
+    pub fn timer(&mut self, cx: &mut Context) {
+        self.slow.release(cx.now(), self.fib.snapshot.current(), cx);
+    }
+
+    /// Call it in [`Stage::finish`](netslice::Stage::finish). Frames that still wait are dropped.
+    pub fn finish(&mut self, cx: &mut Context) {
+        let after_all_timeouts = cx.now() + Duration::from_secs(3600);
+        self.slow.release(after_all_timeouts, self.fib.snapshot.current(), cx);
+        cx.discard_all(&mut self.slow.errors, "stopping");
+    }
+}
+
+/// Whether the TTL is above one, and an IPv6 source cannot be link-local.
+#[inline]
+fn may_be_forwarded(head: &[u8; HEAD]) -> bool {
+    let is_ipv4 = head[12] == 0x08;
+    if is_ipv4 { head[22] > 1 } else { head[21] > 1 && head[22] != 0xfe }
+}
+
+/// The destination address of an IPv4 frame.
+#[inline(always)]
+fn ipv4_destination(frame: &[u8]) -> Option<[u8; 4]> {
+    let head = frame.first_chunk::<HEAD>()?;
+    if head[12..14] != [8, 0] {
+        return None;
+    }
+    head.last_chunk().copied()
+}
+
+#[inline(never)]
+fn lookup_any_frame(fib: &Fib, frame: &[u8]) -> u32 {
+    IpFields::of(frame).map_or(0, |ip| fib.lookup(ip.destination))
+}

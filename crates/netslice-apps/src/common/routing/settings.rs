@@ -1,0 +1,54 @@
+//! The flags and graph keys of every tool that routes.
+
+use super::Routing;
+use std::path::PathBuf;
+
+/// The settings of a routing table.
+#[derive(Clone, Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct TableSettings {
+    /// Routes, neighbours and addresses besides the kernel's, as for `ip -batch`
+    #[arg(long, value_name = "FILE")]
+    routes: Option<PathBuf>,
+
+    /// Create a device that exists only while this runs, for a routing daemon to depend on
+    #[arg(long, value_name = "NAME")]
+    beacon: Option<String>,
+}
+
+impl TableSettings {
+    /// The table that these settings describe.
+    pub fn routing(self) -> Routing {
+        Routing::new().file(self.routes).beacon(self.beacon)
+    }
+}
+
+/// The settings of a tool that forwards in the kernel's place.
+#[derive(Clone, Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct RoutingSettings {
+    #[command(flatten)]
+    table: TableSettings,
+
+    /// Forward even where the host's firewall, policy rules, IPsec policies or VRFs could apply
+    #[arg(long)]
+    ignore_host_policy: bool,
+}
+
+impl RoutingSettings {
+    /// The table that these settings describe.
+    pub fn routing(self) -> Routing {
+        self.table.routing().ignore_host_policy(self.ignore_host_policy)
+    }
+}
+
+/// A tool's own settings, followed by those of its router.
+#[derive(Clone, Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Routed<Own: clap::Args> {
+    #[command(flatten)]
+    pub own: Own,
+
+    #[command(flatten)]
+    pub routing: RoutingSettings,
+}

@@ -1,0 +1,134 @@
+//! Applying the kernel's routes, neighbours and addresses to a table.
+
+use super::rib::{Origin, Rank};
+use super::routes::{Position, Routes};
+use super::target::{Neighbour, NextHop, Target};
+use netslice::Result;
+use netslice::kernel::{self, Change, Device, Reachability, Route, RouteKind};
+use std::net::IpAddr;
+
+impl Routes {
+    fn port_of(&self, device: u32) -> Option<usize> {
+        self.interfaces().iter().position(|interface| interface.device == Some(device))
+    }
+
+    /// The target of a unicast route, without the next hops that leave by other devices.
+    fn unicast_target(&self, hops: &[kernel::NextHop], mtu: Option<usize>) -> Target {
+        let mut ours = Vec::new();
+        for hop in hops {
+            if let Some(port) = self.port_of(hop.device) {
+                ours.push(NextHop { port, gateway: hop.gateway, weight: hop.weight, mtu });
+            }
+        }
+        if ours.is_empty() && !hops.is_empty() {
+            return Target::Elsewhere;
+        }
+        // The kernel lists the next hops of an IPv6 route in no fixed order.
+        ours.sort_by_key(|hop| (hop.port, hop.gateway));
+        Target::Via(ours)
+    }
+
+    fn translate(&self, route: &Route) -> (Rank, Target) {
+        let target = match &route.kind {
+            RouteKind::Unicast(hops) => self.unicast_target(hops, route.mtu),
+            RouteKind::Local => Target::Host,
+            RouteKind::Blackhole => Target::Blackhole,
+            RouteKind::Unreachable => Target::Unreachable,
+            RouteKind::Prohibit => Target::Prohibit,
+            _ => Target::Elsewhere,
+        };
+        let origin = if target == Target::Host { Origin::Local } else { Origin::Kernel };
+        (Rank { origin, metric: route.metric }, target)
+    }
+
+    /// Applies one netlink notification. Returns false if that leaves the table out of step, so
+    /// that everything has to be dumped again.
+    pub(crate) fn apply_change(&mut self, change: Change) -> Result<bool> {
+        match change {
+            Change::Appended(route)
+            | Change::Prepended(route)
+            | Change::Replaced(route)
+            | Change::Deleted(route)
+                if Some(route.protocol) == self.ignored_protocol => {}
+            Change::Replaced(route) | Change::Deleted(route)
+                if self.is_merged(route.prefix, self.translate(&route).0) =>
+            {
+                return Ok(false);
+            }
+            Change::Appended(route) => self.add_kernel_route(&route, Position::Last)?,
+            Change::Prepended(route) => self.add_kernel_route(&route, Position::First)?,
+            Change::Replaced(route) => self.add_kernel_route(&route, Position::InPlaceOfFirst)?,
+            Change::Deleted(route) => return Ok(self.delete_kernel_route(&route)),
+            Change::Neighbour(device, address, reachability) => {
+                self.update_neighbour(device, address, reachability)
+            }
+            Change::Selective(route) => self.selective_route = Some(route),
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn add_kernel_route(&mut self, route: &Route, position: Position) -> Result<()> {
+        let (rank, target) = self.translate(route);
+        // IPv6 merges routes with gateways into one multipath route, and then reports the whole.
+        if route.prefix.network().is_ipv6()
+            && let Target::Via(hops) = &target
+        {
+            self.remove_if(route.prefix, rank, |known| {
+                let Target::Via(old) = known else { return false };
+                old != hops && !old.is_empty() && old.iter().all(|hop| hops.contains(hop))
+            });
+        }
+        self.insert(route.prefix, rank, target, position)?;
+        self.commit_if_due()
+    }
+
+    /// Returns false if the route matches none of those with its prefix and rank. It is then one
+    /// next hop of an IPv6 multipath route.
+    fn delete_kernel_route(&mut self, route: &Route) -> bool {
+        let (rank, target) = self.translate(route);
+        let removal = self.remove_if(route.prefix, rank, |known| *known == target);
+        removal.removed > 0 || removal.remaining == 0
+    }
+
+    fn update_neighbour(&mut self, device: u32, address: IpAddr, reachability: Reachability) {
+        let Some(port) = self.port_of(device) else { return };
+        let key = (port, address);
+        let new = match reachability {
+            Reachability::Known(mac) => Some(Neighbour { mac, stale: false, permanent: false }),
+            Reachability::Stale(mac) => Some(Neighbour { mac, stale: true, permanent: false }),
+            _ => None,
+        };
+        let old = self.draft().neighbours.get(&key).copied();
+        if old == new || old.is_some_and(|old| old.permanent) {
+            return;
+        }
+        match new {
+            Some(new) => self.edit().neighbours.insert(key, new),
+            None => self.edit().neighbours.remove(&key),
+        };
+    }
+
+    pub(crate) fn forget_kernel_neighbours(&mut self) {
+        self.edit().neighbours.retain(|_, neighbour| neighbour.permanent);
+    }
+
+    /// Takes each port's MAC address, MTU and IP addresses from its device.
+    pub(crate) fn apply_devices(&mut self, devices: &[Device]) {
+        let mut other_addresses = Vec::new();
+        for device in devices.iter().filter(|device| self.port_of(device.index).is_none()) {
+            let addresses = device.addresses.iter().map(|(address, _)| *address);
+            other_addresses.extend(addresses.filter(|address| !address.is_loopback()));
+        }
+        self.edit().other_addresses = other_addresses;
+
+        let added = self.added_addresses.clone();
+        for (interface, added) in self.edit().interfaces.iter_mut().zip(added) {
+            if let Some(device) = devices.iter().find(|it| Some(it.index) == interface.device) {
+                interface.mac = Some(device.mac);
+                interface.mtu = device.mtu;
+                interface.addresses = device.addresses.iter().copied().chain(added).collect();
+            }
+        }
+    }
+}
