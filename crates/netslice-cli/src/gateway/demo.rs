@@ -3,7 +3,7 @@
 use crate::own::{start, summary};
 use netslice::units::si;
 use netslice_apps::gateway::key_file;
-use netslice_lab::{Line, Process, Sites, transfer, wait_until};
+use netslice_lab::{Line, Process, Sites, transfer};
 use serde_json::{Value, json};
 use std::io;
 use std::path::Path;
@@ -42,21 +42,8 @@ pub fn start_pair(
         let arguments = format!("gateway {} {flags}", file(side, "toml").display());
         gateways.push(start(Some(&sites.gateways[side]), &arguments)?);
     }
-    await_tunnel(sites)?;
+    sites.await_connectivity()?;
     Ok(gateways)
-}
-
-/// Waits until a datagram has gone from host to host and back.
-pub fn await_tunnel(sites: &Sites) -> io::Result<()> {
-    wait_until("the tunnel", || {
-        let ask = |pair: [std::net::UdpSocket; 2]| {
-            let soon = Some(std::time::Duration::from_millis(500));
-            pair.iter().try_for_each(|end| end.set_read_timeout(soon))?;
-            transfer::round_trip(&pair, 0)
-        };
-        let ends = [(&sites.line.a, Line::B[0]), (&sites.line.b, Line::FAR[0])];
-        transfer::udp_pair(ends).and_then(ask).is_ok()
-    })
 }
 
 pub fn run(sites: &Sites, has_bpf: bool) -> io::Result<Value> {

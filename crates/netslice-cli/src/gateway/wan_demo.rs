@@ -1,6 +1,6 @@
 //! `netslice demo wan`
 
-use super::demo::{ROUTES_OVER_MEMORY, await_tunnel, start_pair};
+use super::demo::{ROUTES_OVER_MEMORY, start_pair};
 use crate::own::{start, summary};
 use netslice::units::si;
 use netslice_lab::{Line, Sites, transfer};
@@ -35,7 +35,7 @@ pub fn run(has_bpf: bool) -> io::Result<Value> {
     show!("{PICTURE}\n1. TCP over `netslice wan {LINK}`");
     let bare = Sites::without_gateways()?;
     let link = start(Some(&bare.line.middle), &format!("wan left right {LINK} {BOUND}"))?;
-    await_tunnel(&bare)?;
+    bare.await_connectivity()?;
     let without = goodput(&bare.line, BARE_TRANSFER)?;
     summary(link.stop()?)?;
 
