@@ -2,12 +2,12 @@
 
 use super::classifier::{Classifier, Filter};
 use super::intake::Scope;
-use super::pcap::{FileStatus, Reading, Writing};
+use super::pcap::{FileStatus, PcapReader, PcapWriter};
 use super::peer::{Channel, Hub, Memif, Pipe, Service};
 use super::reservation::Reservation;
 use super::router_flag::RouterFlag;
 use super::simulated::Simulated;
-use super::source::Threaded;
+use super::source::ThreadedSource;
 use super::spec::Kind;
 use super::{Device, Driver, Host, Intake, LinkState, MissedCounter, Opened, PortInfo, PortSpec};
 use super::{Queues, Requirements, SliceResources, SoftwareFilter};
@@ -97,30 +97,30 @@ impl RunPorts<'_> {
     fn deviceless_driver(&self, port: usize, intake: &Intake) -> Result<Box<dyn Driver>> {
         let spec = self.specs[port].clone();
         let receives = intake.receives();
-        let holds = self.requirements[port].holds_frames;
+        let holds_frames = self.requirements[port].holds_frames;
         if let Some(cable) = &spec.cable {
             return Ok(Box::new(Simulated(Arc::clone(cable))));
         }
-        if let Some(body) = spec.source.clone() {
-            return Ok(Box::new(Threaded(spec, body)));
+        if let Some(function) = spec.source.clone() {
+            return Ok(Box::new(ThreadedSource { spec, function }));
         }
         Ok(match spec.kind {
             Kind::Pcap if spec.file.write => {
-                Box::new(Writing::check(&spec, self.specs.iter().any(PortSpec::is_live))?)
+                Box::new(PcapWriter::check(&spec, self.specs.iter().any(PortSpec::is_live))?)
             }
             Kind::Pcap => {
                 let mtu = (intake.scope != Scope::Copies).then(|| self.smallest_mtu());
-                Box::new(Reading::open(&spec, mtu)?)
+                Box::new(PcapReader::open(&spec, mtu)?)
             }
-            Kind::Pipe => Box::new(Pipe { spec, receives, holds }),
+            Kind::Pipe => Box::new(Pipe { spec, receives, holds_frames }),
             Kind::Memif => Box::new(Memif { spec, receives }),
-            Kind::Channel => Box::new(Channel { spec, receives, holds }),
+            Kind::Channel => Box::new(Channel { spec, receives, holds_frames }),
             Kind::Share => {
                 let has_this_hub =
                     |port: &&PortSpec| port.hub().is_some_and(|hub| hub.name == spec.name);
                 let lossless =
                     self.specs.iter().find(has_this_hub).is_some_and(|port| !port.is_live());
-                Box::new(Hub { spec, lossless, holds })
+                Box::new(Hub { spec, lossless, holds_frames })
             }
             _ => {
                 // Stale bytes of a buffer may reach a pipe's peer, which sees the whole pool anyway.
@@ -226,7 +226,7 @@ impl Candidate {
             addresses: spec.addresses.clone(),
             mac,
             is_router: intake.is_router,
-            shows_questions: intake.scope == Scope::Copies,
+            shows_requests: intake.scope == Scope::Copies,
         }))
     }
 

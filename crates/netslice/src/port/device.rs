@@ -4,7 +4,7 @@ use super::{Intake, PortSpec, intake::Scope};
 use crate::base::error::OrExplain;
 use crate::sys::netlink::{Link, Netlink};
 use crate::sys::{errno, ethtool};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use netlink_packet_route::link::LinkLayerType;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,6 +24,7 @@ impl Device {
                 let links = netlink.links().unwrap_or_default();
                 let names: Vec<_> = links.iter().take(16).map(|link| link.name.as_str()).collect();
                 return Err(Error::new(spec, format!("there is no device named {name}"))
+                    .with_kind(ErrorKind::NotFound)
                     .fix(format!("this network namespace has {}", names.join(", "))));
             }
             found => found.or_explain(spec, "look the device up")?,
@@ -32,30 +33,33 @@ impl Device {
         Ok(Device { driver: driver.unwrap_or_else(|| "unknown".into()), link })
     }
 
+    /// Checks that a port with this intake can use the device.
     pub(super) fn suits(&self, spec: &PortSpec, intake: &Intake) -> Result<()> {
         match self.link.layer {
             LinkLayerType::Ether => Ok(()),
             LinkLayerType::Loopback if intake.scope == Scope::Copies => Ok(()),
             LinkLayerType::Loopback => {
                 Err(Error::new(spec, "a loopback device would hand back all that is sent")
+                    .with_kind(ErrorKind::Unsupported)
                     .fix("use a veth pair"))
             }
             _ => Err(Error::new(spec, "the device does not carry Ethernet frames")
+                .with_kind(ErrorKind::Unsupported)
                 .fix("use an Ethernet device, such as a TAP in place of a TUN")),
         }
     }
 
-    /// There, each frame is seen twice: leaving and arriving.
+    /// Whether this is a loopback device, where each frame is seen twice: leaving and arriving.
     pub fn is_loopback(&self) -> bool {
         self.link.layer == LinkLayerType::Loopback
     }
 
-    /// Whether it is software, whose senders leave checksums and segmentation undone.
+    /// Whether this is a software device, whose senders leave checksums and segmentation undone.
     pub fn is_virtual(&self) -> bool {
         self.link.kind.is_some() || self.is_loopback()
     }
 
-    /// How many queues receive right now, and how many send.
+    /// The current numbers of RX and TX queues.
     pub fn queues(&self) -> (usize, usize) {
         let (receive, transmit) = match ethtool::channels(&self.link.name) {
             Ok(now) => (now.combined + now.receive, now.combined + now.transmit),
@@ -75,22 +79,23 @@ impl Device {
     /// The device's folder, unless the mounted sysfs is that of another network namespace.
     pub fn sysfs(&self) -> Option<PathBuf> {
         let folder = Path::new("/sys/class/net").join(&self.link.name);
-        let says = |file, expected: String| {
+        let file_has = |file, expected: String| {
             std::fs::read_to_string(folder.join(file)).is_ok_and(|text| text.trim() == expected)
         };
-        (says("ifindex", self.link.index.to_string()) && says("address", self.link.mac.to_string()))
-            .then_some(folder)
+        let is_ours = file_has("ifindex", self.link.index.to_string())
+            && file_has("address", self.link.mac.to_string());
+        is_ours.then_some(folder)
     }
 
     pub fn numa_node(&self) -> Option<usize> {
         let folder = self.sysfs()?;
-        // A virtio device hangs one level below its PCI function.
+        // A virtio device is one level below its PCI function.
         let mut files = ["device/numa_node", "device/../numa_node"].into_iter();
         files.find_map(|file| std::fs::read_to_string(folder.join(file)).ok())?.trim().parse().ok()
     }
 }
 
-/// What the monitor keeps up to date for the slices.
+/// The carrier and MTU of a port, which the monitor keeps up to date for the slices.
 #[derive(Debug)]
 pub struct LinkState {
     running: AtomicBool,
@@ -106,11 +111,12 @@ impl LinkState {
         LinkState { running: AtomicBool::new(true), mtu: AtomicUsize::new(Self::NO_LIMIT) }
     }
 
-    /// Returns whether anything changed.
+    /// Takes the state from `link`, and returns whether anything changed.
     pub fn follow(&self, link: &Link) -> bool {
         let mtu = link.mtu as usize;
-        (self.mtu.swap(mtu, Relaxed) != mtu)
-            | (self.running.swap(link.running, Relaxed) != link.running)
+        let old_mtu = self.mtu.swap(mtu, Relaxed);
+        let was_running = self.running.swap(link.running, Relaxed);
+        old_mtu != mtu || was_running != link.running
     }
 
     pub fn set_mtu(&self, mtu: usize) {

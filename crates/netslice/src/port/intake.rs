@@ -1,4 +1,4 @@
-//! Which of a device's traffic is ours.
+//! Intakes and claims, which say what a port takes of its device's traffic.
 
 use super::Networks;
 use super::classifier::Filter;
@@ -6,12 +6,15 @@ use netslice_wire::{Prefix, capture::Direction, protocol};
 use std::net::IpAddr;
 use std::{fmt, ops::RangeInclusive};
 
+/// What an intake starts from, before claims and filters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Scope {
+    /// The traffic that is not addressed to the host.
     #[default]
     Transit,
     /// The host's traffic too, since its side of the device is a port as well.
     Everything,
+    /// A copy of each frame, which the host still gets.
     Copies,
     Nothing,
 }
@@ -27,24 +30,27 @@ pub struct Intake {
     pub(super) claims: Vec<Claim>,
     pub(super) only_claims: bool,
     pub(super) udp_patterns: Vec<Vec<UdpWord>>,
-    /// Transit traffic to these stays with the host.
+    /// Transit traffic to these networks stays with the host.
     pub(super) left_to_host: Vec<Networks>,
     pub(super) is_router: bool,
-    pub(super) without_chatter: bool,
+    pub(super) without_link_control: bool,
+    /// Whether the frames that the host sends are received too.
     pub(super) outgoing: bool,
     pub(super) without_incoming: bool,
     snap: Option<usize>,
-    /// These two come from the port's options.
+    /// The port's `filter=`.
     pub(super) filter: Option<Filter>,
+    /// The port's `claim=`.
     pub(super) claim_filter: Option<Filter>,
+    /// The addresses for which the port answers ARP and neighbour discovery.
     pub(super) addresses: Vec<IpAddr>,
 }
 
 impl Intake {
     /// Everything that is not for one of the host's own addresses. This is the default.
     ///
-    /// Link chatter, such as broadcast ARP and router advertisements, goes both to the host and
-    /// to us.
+    /// Link-local control traffic, such as broadcast ARP and router advertisements, goes both to
+    /// the host and to us.
     pub fn transit() -> Self {
         Self::default()
     }
@@ -53,18 +59,20 @@ impl Intake {
     /// addresses that the port [answers for](Self::answer_for). A port with `filter=` also gets the
     /// transit traffic that matches.
     pub fn only_claims() -> Self {
-        Intake { only_claims: true, without_chatter: true, ..Self::default() }
+        Intake { only_claims: true, without_link_control: true, ..Self::default() }
     }
 
-    /// For [`only_claims`](Self::only_claims): also takes UDP that is not for the host, if each of
-    /// `words` matches. Each is the offset of 16 bits from the start of the UDP header, and their values.
+    /// With [`only_claims`](Self::only_claims), also takes transit UDP that matches all of `words`.
+    /// Each is the offset of a 16-bit word from the start of the UDP header, and its allowed
+    /// values.
+    #[doc(hidden)]
     pub fn transit_udp_with(mut self, words: &[(u16, RangeInclusive<u16>)]) -> Self {
         self.udp_patterns.push(words.into());
         self
     }
 
-    /// A copy of every frame that arrives. The host loses nothing, and a file's packets come as they
-    /// were recorded, of any link type.
+    /// A copy of every frame that arrives. The host loses nothing, and a file's packets come as
+    /// they were recorded, of any link type.
     pub fn copies() -> Self {
         Intake { scope: Scope::Copies, ..Self::default() }
     }
@@ -80,7 +88,8 @@ impl Intake {
         self
     }
 
-    /// Has the port answer ARP or neighbour discovery for an address that the host lacks, as `addr=` does.
+    /// Makes the port answer ARP or neighbour discovery for an address that the host lacks, as
+    /// `addr=` does.
     pub fn answer_for(mut self, address: IpAddr) -> Self {
         self.addresses.push(address);
         self
@@ -93,17 +102,18 @@ impl Intake {
     }
 
     /// Says that the stage routes IPv6. Neighbour advertisements on the port then have the Router
-    /// flag, those of the host too, without which hosts delete their default route (RFC 4861 §7.2.5).
+    /// flag, those of the host too, without which hosts delete their default route (RFC 4861
+    /// §7.2.5).
     pub fn as_router(self) -> Self {
         Intake { is_router: true, ..self }
     }
 
-    /// Leaves link chatter to the host alone.
-    pub fn without_chatter(self) -> Self {
-        Intake { without_chatter: true, ..self }
+    /// Leaves link-local control traffic to the host, without a copy for us.
+    pub fn without_link_control(self) -> Self {
+        Intake { without_link_control: true, ..self }
     }
 
-    /// For [`copies`](Self::copies): which way the frames are to go, or `None` for both.
+    /// Limits [`copies`](Self::copies) to one direction. `None` is both.
     pub fn direction(self, only: Option<Direction>) -> Self {
         let outgoing = only != Some(Direction::In);
         let without_incoming = only == Some(Direction::Out);
@@ -114,11 +124,12 @@ impl Intake {
         }
     }
 
-    /// For [`copies`](Self::copies): a device need give only the first `len` bytes of a frame.
+    /// Lets a device cut [`copies`](Self::copies) to their first `len` bytes.
     pub fn snap_len(self, len: usize) -> Self {
         Intake { snap: (self.scope == Scope::Copies).then_some(len.max(64)), ..self }
     }
 
+    /// Adds what `other` takes, for a port that feeds several stages.
     pub(crate) fn with_claims_of(mut self, other: Intake) -> Self {
         let new: Vec<_> =
             other.claims.into_iter().filter(|claim| !self.claims.contains(claim)).collect();
@@ -134,15 +145,20 @@ impl Intake {
         self.is_router |= other.is_router;
         if other.scope != Scope::Nothing && !other.only_claims && self.only_claims {
             self.only_claims = false;
-            self.without_chatter = other.without_chatter;
+            self.without_link_control = other.without_link_control;
         }
         self
     }
 
-    /// Puts another index for each one that a claim names a port by. Claims without one go.
+    /// Translates the indices in [`Destination::AddressOf`], and removes the claims for which `new`
+    /// has none.
     pub(crate) fn renumbered(mut self, new: impl Fn(usize) -> Option<usize>) -> Self {
         self.claims.retain_mut(|claim| match &mut claim.to {
-            Place::AddressOf(index) => new(*index).map(|new| *index = new).is_some(),
+            Destination::AddressOf(index) => {
+                let Some(translated) = new(*index) else { return false };
+                *index = translated;
+                true
+            }
             _ => true,
         });
         self
@@ -152,17 +168,21 @@ impl Intake {
         Intake { scope: Scope::Everything, ..Self::default() }
     }
 
-    /// A filter may have to look at a whole frame again, once its VLAN tag is back.
+    /// The snap length. There is none with a filter, which may have to see the whole frame again
+    /// once its VLAN tag is back.
     pub(super) fn snap(&self) -> usize {
-        self.snap.filter(|_| !self.has_filters()).unwrap_or(u32::MAX as usize)
+        match self.snap {
+            Some(len) if !self.has_filters() => len,
+            _ => u32::MAX as usize,
+        }
     }
 
-    /// Every set of networks that it depends on.
+    /// Every set of networks that the intake depends on.
     pub(super) fn networks(&self) -> Vec<&Networks> {
         let mut all: Vec<_> = self.left_to_host.iter().collect();
         for claim in &self.claims {
             all.extend(&claim.from);
-            if let Place::Within(networks) = &claim.to {
+            if let Destination::Within(networks) = &claim.to {
                 all.push(networks);
             }
         }
@@ -180,30 +200,32 @@ impl Intake {
 
 /// Which of the host's addresses a claim is for.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Destination {
     Anywhere,
-    /// Any of its own, but no broadcast, group or transit address.
+    /// Any of the host's own addresses, but no broadcast, multicast or transit address.
     Host,
     Within(Networks),
-    /// The index is that of an output, then of its port, and in the end of that port's device.
+    /// The address of a device. The index starts as that of a stage's output, and is translated to
+    /// that of a port and then to an ifindex.
     AddressOf(usize),
 }
 
 /// Traffic that is taken although it is addressed to the host, with the ICMP errors about it.
 ///
-/// Later fragments name no port, so the host and we both get those of a claimed protocol.
+/// Non-initial fragments carry no port number, so both the host and we get those of a claimed
+/// protocol.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Claim {
     pub(super) protocol: Option<u8>,
     pub(super) ports: Option<RangeInclusive<u16>>,
-    pub(super) to: Place,
+    pub(super) to: Destination,
     pub(super) from: Option<Networks>,
 }
 
 impl Claim {
     fn new(protocol: Option<u8>, ports: Option<RangeInclusive<u16>>) -> Self {
-        Claim { protocol, ports, to: Place::Anywhere, from: None }
+        Claim { protocol, ports, to: Destination::Anywhere, from: None }
     }
 
     /// A whole IP protocol.
@@ -227,36 +249,38 @@ impl Claim {
         Self::new(Some(protocol::TCP), Some(ports))
     }
 
-    /// All IP from these networks, or from anywhere if there are none. The host keeps the DHCP answers
-    /// and the neighbour discovery that come from networks named here.
+    /// All IP from these networks, or from anywhere if there are none. The host keeps the DHCP
+    /// answers and the neighbour discovery that come from networks named here.
     pub fn from_networks(networks: &[Prefix]) -> Self {
         let from = (!networks.is_empty()).then(|| Networks::constant(networks));
         Claim { from, ..Self::new(None, None) }
     }
 
-    /// Like [`from_networks`](Self::from_networks), for a set as that changes. An empty set claims nothing.
+    /// Like [`from_networks`](Self::from_networks), and follows changes to the set. An empty set
+    /// claims nothing.
     pub fn from_set(networks: &Networks) -> Self {
         Claim { from: Some(networks.clone()), ..Self::new(None, None) }
     }
 
-    /// Narrows it to the host's addresses in these networks, or to multicast groups.
+    /// Narrows the claim to the host's addresses in these networks, or to multicast groups.
     pub fn to(self, networks: &[Prefix]) -> Self {
         self.to_set(&Networks::constant(networks))
     }
 
-    /// Like [`to`](Self::to), for a set of networks, as that changes.
+    /// Like [`to`](Self::to), and follows changes to the set.
     pub fn to_set(self, networks: &Networks) -> Self {
-        Claim { to: Place::Within(networks.clone()), ..self }
+        Claim { to: Destination::Within(networks.clone()), ..self }
     }
 
-    /// Narrows it to the host's own addresses, also with [`Intake::only_claims`].
+    /// Narrows the claim to the host's own addresses, even with [`Intake::only_claims`].
     pub fn to_host(self) -> Self {
-        Claim { to: Place::Host, ..self }
+        Claim { to: Destination::Host, ..self }
     }
 
-    /// Narrows it to the first IPv4 address of the device that `output` leads to, as that changes.
+    /// Narrows the claim to the first IPv4 address of the device that `output` leads to, and
+    /// follows changes to that address.
     pub fn to_address_of(self, output: usize) -> Self {
-        Claim { to: Place::AddressOf(output), ..self }
+        Claim { to: Destination::AddressOf(output), ..self }
     }
 }
 
@@ -275,6 +299,9 @@ impl fmt::Display for Claim {
             (_, Some((first, last))) if first == last => write!(out, "{name} port {first}"),
             (_, Some((first, last))) => write!(out, "{name} portrange {first}-{last}"),
         }?;
-        if let Place::Within(nets) = &self.to { write!(out, " to {nets}") } else { Ok(()) }
+        if let Destination::Within(networks) = &self.to {
+            write!(out, " to {networks}")?;
+        }
+        Ok(())
     }
 }

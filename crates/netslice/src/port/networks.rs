@@ -5,7 +5,7 @@ use netslice_wire::Prefix;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-/// Something that has to hear of a change to a set.
+/// Something that is told when a set changes.
 pub(super) trait Subscriber: Send + Sync {
     fn networks_changed(&self) -> Result<()>;
 }
@@ -23,13 +23,13 @@ pub(super) trait Subscriber: Send + Sync {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Default)]
-pub struct Networks(Arc<Shared>);
+pub struct Networks(Arc<NetworksInner>);
 
 #[derive(Default)]
-struct Shared {
+struct NetworksInner {
     prefixes: Mutex<Arc<[Prefix]>>,
     subscribers: Mutex<Vec<Weak<dyn Subscriber>>>,
-    /// Nobody has a handle to change it by, so it equals any other with these prefixes.
+    /// A constant set cannot be changed, so it equals any other constant set with these prefixes.
     is_constant: bool,
 }
 
@@ -50,11 +50,15 @@ impl Networks {
 
     pub(super) fn constant(prefixes: &[Prefix]) -> Self {
         let prefixes = Mutex::new(prefixes.into());
-        Networks(Arc::new(Shared { prefixes, is_constant: true, ..Shared::default() }))
+        Networks(Arc::new(NetworksInner {
+            prefixes,
+            is_constant: true,
+            ..NetworksInner::default()
+        }))
     }
 
-    /// Changes the set. When this returns, every port goes by the new prefixes, and those that are
-    /// in both the old and the new set have matched throughout. It makes system calls, so it is for
+    /// Changes the set. When this returns, every port uses the new prefixes, and those that are in
+    /// both the old and the new set have matched throughout. It makes system calls, so call it from
     /// a control thread.
     pub fn replace(&self, prefixes: &[Prefix]) -> Result<()> {
         if prefixes.len() > Self::MAX {
@@ -65,11 +69,12 @@ impl Networks {
         let subscribers: Vec<_> =
             lock(&self.0.subscribers).iter().filter_map(Weak::upgrade).collect();
         // One port's failure must not keep the change from the others.
-        let outcomes: Vec<_> = subscribers.iter().map(|one| one.networks_changed()).collect();
+        let outcomes: Vec<_> =
+            subscribers.iter().map(|subscriber| subscriber.networks_changed()).collect();
         outcomes.into_iter().collect()
     }
 
-    /// Its prefixes as they are now.
+    /// The current prefixes.
     pub fn prefixes(&self) -> Arc<[Prefix]> {
         Arc::clone(&lock(&self.0.prefixes))
     }

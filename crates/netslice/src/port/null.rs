@@ -1,13 +1,11 @@
 //! `null:`, which receives a list of frames over and over and discards what is sent.
 
 use super::{
-    Arrival, Driver, Host, Intake, LARGE_BURST, Opened, PortSpec, Queue, RxSource, RxState,
-    SliceResources,
+    Arrival, Backend, Capabilities, Driver, Host, Intake, LARGE_BURST, Opened, PortSpec, Queue,
+    QueueStats, RxSource, RxState, SliceResources,
 };
-use super::{Backend, Capabilities, QueueStats};
 use crate::base::account::PortCounts;
-use crate::frame::{CountedPool, Offloads};
-use crate::frame::{Frame, SMALL_FRAME};
+use crate::frame::{CountedPool, Frame, Offloads, SMALL_FRAME};
 use crate::{Error, Result};
 use netslice_wire::Builder;
 use std::net::SocketAddr;
@@ -17,53 +15,69 @@ const FCS: usize = 4;
 const HEADER: usize = 64;
 const HALF: usize = HEADER / 2;
 
+/// One frame of a list.
+#[derive(Clone, Copy)]
+struct Entry {
+    /// How many of the frame's bytes the list has.
+    written: u32,
+    len: u32,
+}
+
+/// The next frame of a list: the index of its entry, and the offset of its bytes.
+struct Cursor {
+    index: usize,
+    offset: usize,
+}
+
 /// The frames to receive, back to back.
 #[derive(Clone, Default)]
-struct List {
+struct FrameList {
     bytes: Vec<u8>,
-    /// For each frame: how many of `bytes` to write, and its length.
-    entries: Vec<(u32, u32)>,
+    entries: Vec<Entry>,
     longest: usize,
-    /// The length of all frames, if they have one and are written whole.
+    /// The length of every frame, if they all have the same and are written whole.
     uniform: Option<usize>,
     /// Whether to clear the rest of a frame, which otherwise shows what the buffer held before.
     clears_payload: bool,
 }
 
-impl List {
+impl FrameList {
     fn push(&mut self, written: &[u8], len: usize) {
         self.bytes.extend(written);
         self.longest = self.longest.max(len);
         let alike = written.len() == len && (self.entries.is_empty() || self.uniform == Some(len));
         self.uniform = alike.then_some(len);
-        self.entries.push((written.len() as u32, len as u32));
+        self.entries.push(Entry { written: written.len() as u32, len: len as u32 });
     }
 
-    /// Writes the next frame. Returns how many frames that was, and their bytes.
+    /// Writes the next frame into `frames[0]`. Returns 1, the number of frames written, and its
+    /// length.
     fn write(
         &self,
-        (index, offset): &mut (usize, usize),
+        Cursor { index, offset }: &mut Cursor,
         frames: &mut [Frame],
         arrival: Arrival,
     ) -> (usize, u64) {
-        let (written, len) = self.entries[*index];
+        let Entry { written, len } = self.entries[*index];
         let frame = &mut frames[0];
         frame.renew_from(len as usize, arrival.port, arrival.time);
         frame[..written as usize].copy_from_slice(&self.bytes[*offset..][..written as usize]);
-        (*index, *offset) = if *index + 1 == self.entries.len() {
-            (0, 0)
+        if *index + 1 == self.entries.len() {
+            *index = 0;
+            *offset = 0;
         } else {
-            (*index + 1, *offset + written as usize)
-        };
+            *index += 1;
+            *offset += written as usize;
+        }
         (1, len.into())
     }
 
-    /// Like [`write`](Self::write), for all `frames` of a list of short ones. With one length the
-    /// checks leave the loop, and two overlapping moves take the place of `memcpy`.
+    /// Like [`write`](Self::write), but fills all `frames` from a list of short frames of one
+    /// length. That takes the checks out of the loop, and two overlapping moves replace `memcpy`.
     fn write_short(
         &self,
         len: usize,
-        (_, offset): &mut (usize, usize),
+        Cursor { offset, .. }: &mut Cursor,
         frames: &mut [Frame],
         arrival: Arrival,
     ) -> (usize, u64) {
@@ -89,46 +103,55 @@ impl List {
     }
 }
 
-pub struct Null(List);
+/// The driver of `null:`.
+pub struct Null(FrameList);
 
 impl Null {
     pub fn new(spec: &PortSpec, intake: &Intake, among_devices: bool) -> Result<Self> {
-        let mut list =
-            List { clears_payload: among_devices && spec.frames.is_none(), ..List::default() };
-        match &spec.frames {
-            _ if !intake.receives() => {}
-            Some(frames) if frames.iter().any(|frame| frame.len() > Frame::MAX_LEN) => {
-                return Err(Error::new(spec, "a frame of the list is too long")
-                    .fix(format!("keep each within {} bytes", Frame::MAX_LEN)));
+        let mut list = FrameList {
+            clears_payload: among_devices && spec.frames.is_none(),
+            ..FrameList::default()
+        };
+        if !intake.receives() {
+            return Ok(Null(list));
+        }
+        if let Some(frames) = &spec.frames {
+            for frame in frames.iter() {
+                if frame.len() > Frame::MAX_LEN {
+                    return Err(Error::new(spec, "a frame of the list is too long")
+                        .fix(format!("keep each within {} bytes", Frame::MAX_LEN)));
+                }
+                list.push(frame, frame.len());
             }
-            Some(frames) => frames.iter().for_each(|frame| list.push(frame, frame.len())),
-            None => {
-                (0..spec.flows as u32).map(|flow| udp(flow, spec.size - FCS)).for_each(|frame| {
-                    list.push(&frame[..frame.len().min(HEADER)], frame.len());
-                })
+        } else {
+            for flow in 0..spec.flows as u32 {
+                let frame = udp(flow, spec.size - FCS);
+                list.push(&frame[..frame.len().min(HEADER)], frame.len());
             }
         }
         Ok(Null(list))
     }
 }
 
-/// A datagram whose hosts and ports both depend on `flow`.
+/// A datagram whose addresses and source port depend on `flow`.
 fn udp(flow: u32, len: usize) -> Vec<u8> {
     let [_, high, middle, low] = flow.to_be_bytes();
     let source = SocketAddr::from(([198, 18, middle, low], 1024 + u16::from(low)));
     let destination = SocketAddr::from(([198, 19, high, 1], 9));
     let mut frame = Builder::udp(source, destination).min_len(len).build();
-    // No checksum, since the payload is not always written.
+    // The UDP checksum is zero, since the payload is not always written.
     frame[40..42].fill(0);
     frame
 }
 
 impl Driver for Null {
     fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
-        // Each slice starts at its own place, as the queues of a NIC get different packets.
+        // Each slice starts at its own place in the list, as RSS gives each queue different
+        // packets.
         let start = |slice: usize| {
             let before = &self.0.entries[..self.0.entries.len() * slice / resources.len()];
-            (before.len(), before.iter().map(|&(written, _)| written as usize).sum())
+            let offset = before.iter().map(|entry| entry.written as usize).sum();
+            Cursor { index: before.len(), offset }
         };
         let queue = |slice| NullQueue {
             list: self.0.clone(),
@@ -142,10 +165,10 @@ impl Driver for Null {
 
 #[repr(align(128))]
 struct NullQueue {
-    /// A copy, since lines that another core has read lately come more slowly than from memory.
-    list: List,
-    /// The index of the next entry, and the offset of its bytes.
-    next: (usize, usize),
+    /// Each queue has its own copy, since cache lines that another core has just read load more
+    /// slowly than those in memory.
+    list: FrameList,
+    next: Cursor,
     counts: PortCounts,
 }
 
@@ -159,8 +182,10 @@ impl Queue for NullQueue {
     ) {
         let list = &self.list;
         let first = out.len();
+        if list.entries.is_empty() {
+            return;
+        }
         match list.longest {
-            _ if list.entries.is_empty() => return,
             ..=SMALL_FRAME => pool.buffers.take_many(limit, out),
             len => out.extend((0..limit.min(LARGE_BURST)).map_while(|_| pool.buffers.alloc(len))),
         }
@@ -175,9 +200,11 @@ impl Queue for NullQueue {
             frames = &mut frames[written..];
         }
         if list.clears_payload {
-            out[first..]
-                .iter_mut()
-                .for_each(|frame| frame.iter_mut().skip(HEADER).for_each(|byte| *byte = 0));
+            for frame in &mut out[first..] {
+                if let Some(payload) = frame.get_mut(HEADER..) {
+                    payload.fill(0);
+                }
+            }
         }
     }
 

@@ -6,41 +6,46 @@
 
 use super::classifier::{Classifier, FROM_US, Listener, Recheck, Take};
 use super::intake::Scope;
-use super::{Arrival, Device, Driver, Host, Intake, LARGE_BURST, MissedCounter, Opened, PortSpec};
-use super::{Backend, Capabilities, QueueStats};
-use super::{Queue, RxSource, RxState, SliceResources, virtio};
+use super::{
+    Arrival, Backend, Capabilities, Device, Driver, Host, Intake, LARGE_BURST, MissedCounter,
+    Opened, PortSpec, Queue, QueueStats, RxSource, RxState, SliceResources, virtio,
+};
 use crate::base::account::{PortCounts, reason};
 use crate::base::error::OrExplain;
 use crate::frame::{CountedPool, Offloads};
 use crate::sys::bpf::Hook;
 use crate::sys::packet::{Reader, Slot, Socket};
 use crate::sys::{errno, kernel_version};
-use crate::{Error, Frame, Result, Time};
+use crate::{Error, ErrorKind, Frame, Result, Time};
 use netslice_wire::capture::{Direction, MAX_RECORD};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 const DEFAULT_RING: usize = 2048;
-/// 32 MiB of blocks, to ride out a slow disk.
+/// This gives 32 MiB of blocks, to ride out a slow disk.
 const DEFAULT_BLOCK_RING: usize = 16_384;
 /// Room for the super-frames of several TCP windows. The kernel takes only what is in use.
 const SOCKET_BUFFER: i32 = 16 << 20;
-/// Full before a queueing discipline of 1,000 packets is, so that a sender waits and loses nothing.
+/// This fills before a qdisc of 1,000 packets does, so that a sender waits and loses nothing.
 const SENDER_BUFFER: i32 = 256 << 10;
+/// The length of the two Ethernet addresses, after which a VLAN tag goes.
 const MACS: usize = 12;
 
+/// The driver of `packet:`.
 #[derive(Clone)]
 pub struct Packet {
     pub spec: PortSpec,
     pub device: Device,
     pub intake: Intake,
+    /// Whether to use a ring of blocks (TPACKET_V3), which is deeper but delivers later.
     pub unhurried: bool,
     pub may_block_ring: bool,
 }
 
-/// Before Linux 7.3, a super-frame that a virtio-net header cannot describe blocks a ring of slots
-/// for good. Those are SCTP's, a guest's UFO, and before 6.2 any of UDP.
+/// Whether a frame could block the device's RX ring for good. Before Linux 7.3, a super-frame that
+/// a virtio-net header cannot describe does so: SCTP GSO, a guest's UFO, and before 6.2 any UDP
+/// GSO.
 pub fn may_block_ring(device: &Device) -> bool {
     let has_sctp = std::path::Path::new("/proc/thread-self/net/sctp").exists();
     blocks_ring(kernel_version(), device.link.kind.as_deref(), has_sctp) && device.is_virtual()
@@ -70,7 +75,7 @@ impl Packet {
     pub fn receiver(&self) -> Result<PacketQueue> {
         let spec = &self.spec;
         let socket = self.socket()?;
-        socket.set_filter(&Listener::DEAF).or_explain(spec, "attach a socket filter")?;
+        socket.set_filter(&Listener::REJECT_ALL).or_explain(spec, "attach a socket filter")?;
         if !self.intake.outgoing {
             socket.ignore_outgoing().or_explain(spec, "ignore outgoing frames")?;
         }
@@ -80,13 +85,19 @@ impl Packet {
             _ => Reader::calls(&socket, self.longest_frame()),
         };
         let queue = self.bind(socket, Some(reader.or_explain(spec, "set up receiving")?))?;
-        self.hold_promiscuous(&queue).map(|()| queue)
+        self.hold_promiscuous(&queue)?;
+        Ok(queue)
     }
 
+    /// Keeps the device promiscuous for as long as `queue` is open, unless `promisc=off` is given.
     pub fn hold_promiscuous(&self, queue: &PacketQueue) -> Result<()> {
-        let held =
-            self.spec.promiscuous.then(|| queue.socket.hold_promiscuous(self.device.link.index));
-        held.unwrap_or(Ok(())).or_explain(&self.spec, "go promiscuous")
+        if !self.spec.promiscuous {
+            return Ok(());
+        }
+        queue
+            .socket
+            .hold_promiscuous(self.device.link.index)
+            .or_explain(&self.spec, "go promiscuous")
     }
 
     fn socket(&self) -> Result<Socket> {
@@ -134,26 +145,27 @@ impl Driver for Packet {
             let queue = if intake.receives() { self.receiver()? } else { self.sender()? };
             if intake.receives() && resources.len() > 1 {
                 let joined = queue.socket.join_fanout(group, !intake.outgoing);
-                let joined = joined.or_explain(spec, "share the device between slices");
-                let advice = format!(
-                    "before Linux 6.13 it must be up: `ip link set {} up`",
-                    device.link.name
-                );
-                group = Some(
-                    joined
-                        .map_err(|error| if device.link.up { error } else { error.fix(advice) })?,
-                );
+                match joined.or_explain(spec, "share the device between slices") {
+                    Ok(id) => group = Some(id),
+                    Err(error) if device.link.up => return Err(error),
+                    Err(error) => {
+                        let name = &device.link.name;
+                        let fix =
+                            format!("before Linux 6.13 it must be up: `ip link set {name} up`");
+                        return Err(error.fix(fix));
+                    }
+                }
             }
             queues.push(queue);
         }
-        let mut opened = Opened::new(
-            Backend::Packet,
-            self.mode(),
-            if self.mode() == "socket" { "batch" } else { "kernel" },
-        );
-        // Only now, so that no frame is seen twice or by a slice that does not keep its flow.
-        for queue in queues.iter_mut().filter(|_| intake.receives()) {
-            opened.missed_counters.push(queue.listen(spec, &classifier, Listener::All)?);
+        let time_source = if self.mode() == "socket" { "batch" } else { "kernel" };
+        let mut opened = Opened::new(Backend::Packet, self.mode(), time_source);
+        // The filters open only now that the fan-out group is complete. Otherwise a frame could be
+        // seen twice, or by a slice that does not own its flow.
+        if intake.receives() {
+            for queue in &mut queues {
+                opened.missed_counters.push(queue.listen(spec, &classifier, Listener::All)?);
+            }
         }
         if matches!(intake.scope, Scope::Transit | Scope::Everything) {
             match classifier.attach_tcx(spec, Hook::TcxIngress, Take::Drop) {
@@ -170,6 +182,7 @@ impl Driver for Packet {
     }
 }
 
+/// One AF_PACKET socket. It has a `reader` only if it receives.
 #[repr(align(128))]
 pub struct PacketQueue {
     socket: Arc<Socket>,
@@ -198,12 +211,13 @@ impl PacketQueue {
 }
 
 pub fn needs_net_raw(spec: &PortSpec) -> Error {
-    Error::new(spec, "a raw socket needs CAP_NET_RAW").fix(
+    Error::new(spec, "a raw socket needs CAP_NET_RAW").with_kind(ErrorKind::PermissionDenied).fix(
         "run as root, or grant it with `setcap cap_net_raw,cap_net_admin,cap_bpf,cap_ipc_lock+ep`",
     )
 }
 
-/// Fills `frame` from a slot, or from the socket if the slot has only its start.
+/// Fills `frame` from a slot, or from the socket if the slot has only its start, and puts the VLAN
+/// tag back. Returns false if the socket did not have the frame.
 #[inline]
 fn fill(frame: &mut Frame, slot: &Slot<'_>, socket: &Socket) -> bool {
     let at = if slot.tag.is_some() { 4 } else { 0 };
@@ -214,7 +228,9 @@ fn fill(frame: &mut Frame, slot: &Slot<'_>, socket: &Socket) -> bool {
         return false;
     }
     frame.set_offload(virtio::offload(slot.virtio).shifted(at as isize));
-    if let Some(tag) = slot.tag.filter(|_| len >= MACS) {
+    if let Some(tag) = slot.tag
+        && len >= MACS
+    {
         frame.copy_within(at..at + MACS, 0);
         frame[MACS..MACS + at].copy_from_slice(&tag);
     }
@@ -235,17 +251,18 @@ impl Queue for PacketQueue {
         let mut large = 0;
         let end = out.len() + limit;
         self.starved = false;
-        // Frames that are passed over do not count, or a full ring could seem empty.
+        // Skipped frames do not count towards `limit`, or a full ring could seem empty.
         for _ in 0..reader.capacity() {
-            let Some(slot) =
-                reader.peek(&self.socket).filter(|_| large < LARGE_BURST && out.len() < end)
-            else {
+            let Some(slot) = reader.peek(&self.socket) else { break };
+            if large >= LARGE_BURST || out.len() >= end {
                 break;
-            };
+            }
             let wanted = slot.len.min(self.snap);
             let len = wanted + slot.tag.map_or(0, |tag| tag.len());
             if len > pool.buffers.longest() {
-                let _ = slot.queued.then(|| self.socket.receive(&mut []));
+                if slot.queued {
+                    let _ = self.socket.receive(&mut []);
+                }
                 self.counts.count_received(len);
                 pool.counters.dropped.add(reason::TOO_LONG, 1);
             } else if slot.bytes.len() < wanted && !slot.queued {

@@ -1,17 +1,17 @@
 //! Keeps two runs from taking the same traffic of a device.
 //!
 //! AF_PACKET gives a frame to every socket that wants it, so two bridges would both forward it.
-//! Each run therefore announces each kind of traffic that it takes.
+//! Each run therefore announces what it takes, in the names of abstract Unix sockets.
 
-use super::intake::{Claim, Intake, Place, Scope};
+use super::intake::{Claim, Destination, Intake, Scope};
 use super::{Device, PortSpec};
 use crate::sys::announce::{Announcement, CAP_NET_RAW, announce};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
-/// How long a run that is just ending may take to let go.
+/// How long to wait for a run that is ending to release its traffic.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 const ALL_PORTS: (u16, u16) = (0, u16::MAX);
 
@@ -42,8 +42,8 @@ impl Traffic {
         }
         for Claim { protocol, ports, to, from } in &intake.claims {
             let to = match to {
-                Place::Within(networks) => Some(networks.prefixes()),
-                Place::Anywhere | Place::Host | Place::AddressOf(_) => None,
+                Destination::Within(networks) => Some(networks.prefixes()),
+                Destination::Anywhere | Destination::Host | Destination::AddressOf(_) => None,
             };
             let from = from.as_ref().map(|networks| networks.prefixes());
             let is_narrowed = filter.is_some() || to.is_some() || from.is_some();
@@ -72,7 +72,9 @@ impl Traffic {
     }
 
     fn overlaps(&self, other: &Traffic) -> bool {
-        let shares_ports = self.ports.0 <= other.ports.1 && other.ports.0 <= self.ports.1;
+        let (first, last) = self.ports;
+        let (other_first, other_last) = other.ports;
+        let shares_ports = first <= other_last && other_first <= last;
         let is_told_apart = self.narrowed.zip(other.narrowed).is_some_and(|(a, b)| a != b);
         self.kind == other.kind && shares_ports && !is_told_apart
     }
@@ -84,9 +86,11 @@ fn digest(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// The traffic is ours until this is dropped. Somebody has to accept the sockets' connections.
+/// The traffic is ours until this is dropped. The monitor accepts the sockets' connections.
 #[derive(Debug, Default)]
-pub struct Reservation(pub Vec<UnixListener>);
+pub struct Reservation {
+    pub sockets: Vec<UnixListener>,
+}
 
 impl Reservation {
     pub fn make(spec: &PortSpec, device: &Device, intake: &Intake) -> Result<Self> {
@@ -104,13 +108,13 @@ impl Reservation {
                     let cause = format!("process {process} already takes this traffic of {name}");
                     let fix =
                         "stop it, or give each a filter= that the other's traffic does not match";
-                    return Err(Error::new(spec, cause).fix(fix));
+                    return Err(Error::new(spec, cause).with_kind(ErrorKind::Busy).fix(fix));
                 }
             }
         }
     }
 
-    /// Binds before it looks, so that of two runs which start together at least one sees the other.
+    /// Binds before it checks, so that at least one of two runs that start together sees the other.
     /// The error is the ID of the other process.
     fn attempt(folder: &str, wanted: &[Traffic]) -> Result<Self, i32> {
         if wanted.is_empty() {
@@ -127,7 +131,7 @@ impl Reservation {
                 return Err(process);
             }
         }
-        Ok(Reservation(sockets))
+        Ok(Reservation { sockets })
     }
 }
 

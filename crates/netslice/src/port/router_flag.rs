@@ -1,4 +1,4 @@
-//! Has the host's neighbour advertisements say that it is a router (RFC 4861 §4.4).
+//! Sets the Router flag in the host's neighbour advertisements (RFC 4861 §4.4).
 //!
 //! The kernel sets that flag only if it forwards itself. To turn on a device's `forwarding` would
 //! delete the default routes that the host has learnt, and would outlast a `kill -9`.
@@ -14,8 +14,9 @@ use netslice_wire::{neighbour, protocol};
 #[derive(Debug)]
 #[expect(dead_code, reason = "dropping either takes it out of the kernel")]
 pub enum RouterFlag {
-    /// This leaves the host's rule set alone, but needs Linux 6.6 and `CAP_BPF`.
+    /// A TCX program leaves the host's rule set alone, but needs Linux 6.6 and `CAP_BPF`.
     Tcx(Classifier),
+    /// The fallback is an nftables table that the kernel deletes when our socket closes.
     Table(Nftables),
 }
 
@@ -46,11 +47,11 @@ impl RouterFlag {
             Expression::StoreIcmpFlags,
         ];
         transaction.add_rule("output", &rule);
-        let add = || {
-            let mut nftables = Nftables::open()?;
-            nftables.commit(transaction).map(|()| RouterFlag::Table(nftables))
-        };
-        add().map_err(|error| {
+        let committed = Nftables::open().and_then(|mut nftables| {
+            nftables.commit(transaction)?;
+            Ok(RouterFlag::Table(nftables))
+        });
+        committed.map_err(|error| {
             Error::io("nftables", "set the Router flag in neighbour advertisements", &error).fix(
                 "IPv6 hosts need a static default route, or netslice CAP_NET_ADMIN and nftables",
             )

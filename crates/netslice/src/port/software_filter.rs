@@ -7,20 +7,21 @@ use crate::{Batch, Frame};
 use netslice_wire::{Mac, neighbour};
 use std::net::IpAddr;
 
+/// Applies `filter=` in user space, and answers ARP requests and neighbour solicitations.
 #[derive(Clone, Debug)]
 pub struct SoftwareFilter {
-    /// For ports that have no kernel to run it.
+    /// The port's `filter=`, unless the kernel runs it.
     pub filter: Option<Filter>,
-    /// Those of `addr=`.
+    /// The addresses to answer for.
     pub addresses: Vec<IpAddr>,
     pub mac: Mac,
     pub is_router: bool,
-    /// Whether the stage also gets the questions that were answered.
-    pub shows_questions: bool,
+    /// Whether the stage also gets the requests that were answered.
+    pub shows_requests: bool,
 }
 
 impl SoftwareFilter {
-    /// Takes out of `frames[first..]` what the stage is not to see. Answers go to `replies`.
+    /// Removes from `frames[first..]` what the stage is not to see. Replies go to `replies`.
     pub fn apply(
         &self,
         frames: &mut Vec<Frame>,
@@ -33,7 +34,7 @@ impl SoftwareFilter {
             return;
         }
         let hidden = frames.extract_if(first.., |frame| {
-            self.question(frame).is_some() && !self.shows_questions || self.rejects(frame)
+            (self.request(frame).is_some() && !self.shows_requests) || self.rejects(frame)
         });
         for frame in hidden {
             if self.answer(&frame, replies, pool) {
@@ -42,8 +43,10 @@ impl SoftwareFilter {
                 pool.discard(frame, reason::FILTERED)
             }
         }
-        for frame in frames[first..].iter().filter(|_| self.shows_questions) {
-            self.answer(frame, replies, pool);
+        if self.shows_requests {
+            for frame in &frames[first..] {
+                self.answer(frame, replies, pool);
+            }
         }
     }
 
@@ -51,18 +54,23 @@ impl SoftwareFilter {
         self.filter.as_ref().is_some_and(|filter| !filter.matches(frame, frame.len()))
     }
 
-    fn question<'a>(&self, frame: &'a Frame) -> Option<neighbour::Question<'a>> {
-        let question = (!self.addresses.is_empty()).then(|| neighbour::Question::read(frame))?;
-        question.filter(|question| self.addresses.contains(&question.target()))
+    /// The ARP request or neighbour solicitation in `frame`, if it is for one of our addresses.
+    fn request<'a>(&self, frame: &'a Frame) -> Option<neighbour::Question<'a>> {
+        if self.addresses.is_empty() {
+            return None;
+        }
+        let request = neighbour::Question::read(frame);
+        request.filter(|request| self.addresses.contains(&request.target()))
     }
 
+    /// Replies if `frame` is a request for one of our addresses, and returns whether it is.
     fn answer(&self, frame: &Frame, replies: &mut Batch, pool: &mut CountedPool) -> bool {
-        let Some(question) = self.question(frame) else { return false };
-        if let Some(mut reply) = pool.create(question.answer_len()) {
+        let Some(request) = self.request(frame) else { return false };
+        if let Some(mut reply) = pool.create(request.answer_len()) {
             if self.is_router {
-                question.write_router_answer(self.mac, &mut reply)
+                request.write_router_answer(self.mac, &mut reply)
             } else {
-                question.write_answer(self.mac, &mut reply)
+                request.write_answer(self.mac, &mut reply)
             }
             replies.push(reply);
         }

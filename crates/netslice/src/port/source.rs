@@ -1,14 +1,13 @@
-//! A source that owns its thread: code that may block, and that feeds frames into slice 0.
+//! A source with a thread of its own: code that may block, and that feeds frames into slice 0.
 
 use super::pcap::FileStatus;
 use super::{
-    Arrival, Driver, Host, LARGE_BURST, Opened, PortSpec, Queue, RxSource, RxState, SliceResources,
+    Arrival, Backend, Capabilities, Driver, Host, LARGE_BURST, Opened, PortSpec, Queue, QueueStats,
+    RxSource, RxState, SliceResources,
 };
-use super::{Backend, Capabilities, QueueStats};
 use crate::base::account::{PortCounts, reason};
 use crate::base::error::OrExplain;
-use crate::frame::Frame;
-use crate::frame::{CountedPool, Offloads};
+use crate::frame::{CountedPool, Frame, Offloads};
 use crate::sys::run_signals::RunSignals;
 use crate::sys::wakeup;
 use crate::{Error, ErrorKind, Result};
@@ -20,10 +19,12 @@ use std::time::Duration;
 
 const FRAMES: usize = 4096;
 const BYTES: usize = 1 << 20;
-const RETRY: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(5));
+/// The bounds of the exponential backoff while the rings are full.
+const MIN_BACKOFF: Duration = Duration::from_micros(20);
+const MAX_BACKOFF: Duration = Duration::from_millis(5);
 
-/// The code of a source, until its port is opened.
-pub type Body = Arc<Mutex<Option<Box<dyn FnOnce(&mut Feed) -> Result<()> + Send>>>>;
+/// The function of a source, which waits here until its port is opened.
+pub type SourceFn = Arc<Mutex<Option<Box<dyn FnOnce(&mut Feed) -> Result<()> + Send>>>>;
 
 /// Where a [source](PortSpec::source) puts its frames.
 pub struct Feed {
@@ -42,7 +43,7 @@ impl Feed {
             return Err(Error::new(&self.name, format!("a frame has {} bytes", frame.len()))
                 .fix(format!("keep each within {}", Frame::MAX_LEN)));
         }
-        let mut pause = RETRY.0;
+        let mut pause = MIN_BACKOFF;
         while !self.has_ended() {
             if !self.lengths.is_full() && self.bytes.push_entire_slice(frame).is_ok() {
                 let _ = self.lengths.push(frame.len());
@@ -52,51 +53,54 @@ impl Feed {
                 return Ok(());
             }
             std::thread::sleep(pause);
-            pause = (2 * pause).min(RETRY.1);
+            pause = (2 * pause).min(MAX_BACKOFF);
         }
         Err(Error::new(&self.name, "the run has ended").with_kind(ErrorKind::Stopped))
     }
 
-    /// Whether the run has ended. A source that waits for something else should look now and then.
+    /// Whether the run has ended. A source that waits for something else should check now and then.
     pub fn has_ended(&self) -> bool {
         self.lengths.is_abandoned()
     }
 }
 
-pub struct Threaded(pub PortSpec, pub Body);
+/// The driver of a [source](PortSpec::source).
+pub struct ThreadedSource {
+    pub spec: PortSpec,
+    pub function: SourceFn,
+}
 
-impl Driver for Threaded {
+impl Driver for ThreadedSource {
     fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
-        let Threaded(spec, body) = *self;
-        let body = body.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let body = body.ok_or_else(|| Error::new(&spec, "a source runs only once"))?;
-        let lengths = RingBuffer::new(FRAMES);
-        let bytes = RingBuffer::new(BYTES);
+        let ThreadedSource { spec, function } = *self;
+        let function = function.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let function = function.ok_or_else(|| Error::new(&spec, "a source runs only once"))?;
+        let (lengths, rx_lengths) = RingBuffer::new(FRAMES);
+        let (bytes, rx_bytes) = RingBuffer::new(BYTES);
         let asleep = Arc::default();
         let name = spec.to_string();
         let signals = Arc::clone(&resources[0].signals);
-        let mut feed =
-            Feed { name, lengths: lengths.0, bytes: bytes.0, asleep: Arc::clone(&asleep), signals };
+        let mut feed = Feed { name, lengths, bytes, asleep: Arc::clone(&asleep), signals };
         let run = move || {
-            let outcome = catch_unwind(AssertUnwindSafe(|| body(&mut feed)));
+            let outcome = catch_unwind(AssertUnwindSafe(|| function(&mut feed)));
             let outcome = outcome.unwrap_or_else(|_| {
                 Err(Error::new(&feed.name, "it panicked").with_kind(ErrorKind::Panicked))
             });
             let signals = Arc::clone(&feed.signals);
-            outcome
-                .err()
-                .filter(|_| !feed.has_ended())
-                .into_iter()
-                .for_each(|error| signals.fail(error));
+            if let Err(error) = outcome
+                && !feed.has_ended()
+            {
+                signals.fail(error);
+            }
             drop(feed);
             signals.wakers[0].wake();
         };
-        // It is not joined, because it may be blocked in a call that we cannot end.
+        // The thread is not joined, because it may be blocked in a call that we cannot end.
         std::thread::Builder::new()
             .name(spec.to_string().replace('\0', ""))
             .spawn(run)
             .or_explain(&spec, "start a thread")?;
-        let mut rings = Some((lengths.1, bytes.1, asleep));
+        let mut rings = Some(FeedRings { lengths: rx_lengths, bytes: rx_bytes, asleep });
         let queues = resources
             .iter()
             .map(|_| FeedQueue { rings: rings.take(), counts: PortCounts::default() });
@@ -106,8 +110,16 @@ impl Driver for Threaded {
     }
 }
 
+/// Slice 0's end of a [`Feed`].
+struct FeedRings {
+    lengths: Consumer<usize>,
+    bytes: Consumer<u8>,
+    asleep: Arc<AtomicU64>,
+}
+
 struct FeedQueue {
-    rings: Option<(Consumer<usize>, Consumer<u8>, Arc<AtomicU64>)>,
+    /// Only slice 0 has these.
+    rings: Option<FeedRings>,
     counts: PortCounts,
 }
 
@@ -119,11 +131,16 @@ impl Queue for FeedQueue {
         out: &mut Vec<Frame>,
         pool: &mut CountedPool,
     ) {
-        let (Some((lengths, bytes, _)), mut large) = (&mut self.rings, 0) else { return };
+        let Some(FeedRings { lengths, bytes, .. }) = &mut self.rings else { return };
+        let mut large = 0;
         for _ in 0..limit {
-            let next = lengths.peek().ok().filter(|_| large < LARGE_BURST);
-            let Some(mut frame) = next.and_then(|&len| pool.buffers.alloc(len)) else { break };
-            let _ = (lengths.pop(), bytes.pop_entire_slice(&mut frame));
+            if large >= LARGE_BURST {
+                break;
+            }
+            let Ok(&len) = lengths.peek() else { break };
+            let Some(mut frame) = pool.buffers.alloc(len) else { break };
+            let _ = lengths.pop();
+            let _ = bytes.pop_entire_slice(&mut frame);
             frame.set_origin(arrival.port, arrival.time);
             large += usize::from(frame.is_large());
             self.counts.count_received(frame.len());
@@ -141,7 +158,7 @@ impl Queue for FeedQueue {
     }
 
     fn rx_state(&self) -> RxState<'_> {
-        let Some((lengths, ..)) = &self.rings else { return RxSource::TxOnly.into() };
+        let Some(FeedRings { lengths, .. }) = &self.rings else { return RxSource::TxOnly.into() };
         let ended = lengths.is_abandoned();
         fence(Ordering::Acquire);
         if ended && lengths.is_empty() {
@@ -151,8 +168,10 @@ impl Queue for FeedQueue {
         }
     }
 
-    fn arm_wakeup(&mut self, listening: bool) -> Option<Duration> {
-        self.rings.iter().filter(|_| listening).for_each(|(.., asleep)| wakeup::arm(&**asleep));
+    fn arm_wakeup(&mut self, wants_frames: bool) -> Option<Duration> {
+        if wants_frames && let Some(rings) = &self.rings {
+            wakeup::arm(&*rings.asleep);
+        }
         None
     }
 

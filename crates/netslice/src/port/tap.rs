@@ -1,19 +1,17 @@
 //! `tap:` and `host:`, each a multi-queue TAP device with offloads.
 //!
-//! For `host:eth0` the TAP is only a way in and out of the kernel. What the stack sends on `eth0`
-//! is redirected to it, and what we write to it is redirected to arrive on `eth0`, so the stack
-//! sees no other device. Marks tell both programs which frames have been through us already.
+//! For `host:eth0` the TAP is only a way in and out of the kernel. One TCX program redirects what
+//! the stack sends on `eth0` to the TAP. Another makes what we write to the TAP arrive on `eth0`,
+//! so the stack sees no other device. The skb mark tells both which frames have been through us.
 
 use super::classifier::{Classifier, Take};
 use super::{
-    Arrival, Device, Driver, Host, Intake, LARGE_BURST, Opened, PortSpec, Queue, SliceResources,
+    Arrival, Backend, Capabilities, Device, Driver, Host, Intake, LARGE_BURST, Opened, PortSpec,
+    Queue, QueueStats, RxSource, RxState, SliceResources, virtio,
 };
-use super::{Backend, Capabilities, QueueStats};
-use super::{RxSource, RxState, virtio};
 use crate::base::account::{PortCounts, reason};
 use crate::base::error::OrExplain;
-use crate::frame::SMALL_FRAME;
-use crate::frame::{CountedPool, Offloads};
+use crate::frame::{CountedPool, Offloads, SMALL_FRAME};
 use crate::sys::{bpf::Hook, errno, netlink::Netlink, tap::Tap};
 use crate::{Error, Frame, Result};
 use std::io;
@@ -24,15 +22,17 @@ const DEFAULT_RING: usize = 2048;
 const HOST_TAP: &str = "netslice%d";
 const LARGEST_MTU: u32 = 65_521;
 
+/// The driver of `tap:` and `host:`.
 pub struct TapDevice {
     spec: PortSpec,
     intake: Intake,
     pub device: Device,
     /// For `host:`, the device whose stack side this is.
     wire: Option<Device>,
+    /// The queue that created the device. All slices share it if the device has only one.
     first: Arc<Tap>,
     multi_queue: bool,
-    /// For one in another namespace.
+    /// A socket in the TAP's network namespace, if that is not ours.
     netlink: Option<Netlink>,
 }
 
@@ -57,7 +57,8 @@ impl TapDevice {
             .map_err(|error| explain(spec, &error))?;
         let device = Device::find(spec, &name, &mut netlink)?;
         if wire.is_some() {
-            // Or the TAP would speak for itself, as if it were the host.
+            // With IPv6 on, the TAP would send neighbour discovery that seems to come from the
+            // host.
             let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
         }
         let ring = (!existed).then_some(spec.ring.unwrap_or(DEFAULT_RING) as u32);
@@ -80,6 +81,20 @@ impl TapDevice {
         })
     }
 
+    fn queue(&self, slice: usize) -> Result<TapQueue> {
+        let tap = if slice > 0 && self.multi_queue {
+            let opened = Tap::open(&self.device.link.name, true);
+            let (tap, _) = opened.map_err(|error| explain(&self.spec, &error))?;
+            Arc::new(tap)
+        } else {
+            Arc::clone(&self.first)
+        };
+        let receives = self.intake.receives() && (slice == 0 || self.multi_queue);
+        let capacity = receives.then_some(self.spec.ring.unwrap_or(DEFAULT_RING));
+        Ok(TapQueue { tap, capacity, counts: PortCounts::default(), starved: false })
+    }
+
+    /// Attaches the two programs that put us between the host's stack and `wire`.
     fn divert(&self, wire: &Device, host: &Host) -> Result<Vec<Classifier>> {
         let mut from_host = Classifier::new(&self.intake, &wire.link, host);
         let mut to_host = Classifier::new(&Intake::everything(), &self.device.link, host);
@@ -106,27 +121,11 @@ fn explain(spec: &PortSpec, error: &io::Error) -> Error {
 
 impl Driver for TapDevice {
     fn open(self: Box<Self>, resources: &mut [SliceResources], host: &Host) -> Result<Opened> {
-        let capacity = self.spec.ring.unwrap_or(DEFAULT_RING);
-        let queue = |slice| {
-            let own =
-                (slice > 0 && self.multi_queue).then(|| Tap::open(&self.device.link.name, true));
-            let own = own.transpose().map_err(|error| explain(&self.spec, &error))?;
-            let receives = self.intake.receives() && (slice == 0 || self.multi_queue);
-            let tap = own.map_or_else(|| Arc::clone(&self.first), |(tap, _)| Arc::new(tap));
-            Ok(TapQueue {
-                tap,
-                capacity: receives.then_some(capacity),
-                counts: PortCounts::default(),
-                starved: false,
-            })
-        };
-        let queues = (0..resources.len()).map(queue).collect::<Result<Vec<_>>>()?;
+        let queues =
+            (0..resources.len()).map(|slice| self.queue(slice)).collect::<Result<Vec<_>>>()?;
         let mode = if self.multi_queue { "multi-queue" } else { "single-queue" };
-        let mut opened = Opened::new(
-            if self.wire.is_some() { Backend::Host } else { Backend::Tap },
-            mode,
-            "batch",
-        );
+        let backend = if self.wire.is_some() { Backend::Host } else { Backend::Tap };
+        let mut opened = Opened::new(backend, mode, "batch");
         if let Some(wire) = &self.wire {
             opened.classifiers = self.divert(wire, host)?;
         }
@@ -146,7 +145,7 @@ impl Driver for TapDevice {
 #[repr(align(128))]
 struct TapQueue {
     tap: Arc<Tap>,
-    /// None if it does not receive.
+    /// The size of the RX ring, or `None` if the queue only sends.
     capacity: Option<usize>,
     counts: PortCounts,
     starved: bool,
@@ -160,19 +159,25 @@ impl Queue for TapQueue {
         out: &mut Vec<Frame>,
         pool: &mut CountedPool,
     ) {
-        let mut larges = 0;
-        for _ in 0..if self.capacity.is_some() { limit } else { 0 } {
+        if self.capacity.is_none() {
+            return;
+        }
+        let mut large_count = 0;
+        for _ in 0..limit {
             // The length is not known beforehand, so a small buffer overflows into a large one.
             let buffers = [SMALL_FRAME, Frame::MAX_LEN].map(|len| pool.buffers.alloc(len));
             self.starved = buffers.iter().any(Option::is_none);
             let [Some(mut small), Some(mut large)] = buffers else {
-                return buffers.into_iter().flatten().for_each(|spare| pool.buffers.free(spare));
+                for spare in buffers.into_iter().flatten() {
+                    pool.buffers.free(spare);
+                }
+                return;
             };
             let read = self.tap.read(&mut small, &mut large[SMALL_FRAME..]);
             let (mut frame, spare) = match read {
                 Ok((_, len)) if len > SMALL_FRAME => {
                     large[..SMALL_FRAME].copy_from_slice(&small);
-                    larges += 1;
+                    large_count += 1;
                     (large, small)
                 }
                 _ => (small, large),
@@ -188,7 +193,7 @@ impl Queue for TapQueue {
                 frame.set_origin(arrival.port, arrival.time);
                 out.push(frame);
             }
-            if larges == LARGE_BURST {
+            if large_count == LARGE_BURST {
                 return;
             }
         }

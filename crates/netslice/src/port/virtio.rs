@@ -13,6 +13,7 @@ const GSO_TCPV6: u8 = 4;
 const GSO_UDP_L4: u8 = 5;
 const GSO_ECN: u8 = 0x80;
 
+/// The offload state of a frame that was received with `header`.
 #[inline]
 pub fn offload(header: VirtioHeader) -> Offload {
     let checksum = match header.flags & NEEDS_CHECKSUM {
@@ -22,6 +23,7 @@ pub fn offload(header: VirtioHeader) -> Offload {
     checksum.with_segment_size(header.gso_size)
 }
 
+/// The header that tells the kernel to finish a frame's checksum and to segment it (GSO).
 #[inline]
 pub fn header(frame: &Frame) -> VirtioHeader {
     let offload = frame.offload();
@@ -46,8 +48,8 @@ pub fn header(frame: &Frame) -> VirtioHeader {
     header
 }
 
-/// Sends from the front of `frames` until the device is full. `write` returns how many it sent,
-/// or the first one's error.
+/// Sends from the front of `frames` until the device is full. `write` returns how many frames it
+/// sent, or the error of the first.
 pub fn send(
     frames: &mut Vec<Frame>,
     pool: &mut CountedPool,
@@ -59,12 +61,14 @@ pub fn send(
             Ok(0) | Err(libc::EAGAIN | libc::EINTR | libc::ENETDOWN | libc::ENXIO | libc::EIO) => {
                 return;
             }
-            Ok(sent) => frames.drain(..sent).for_each(|frame| {
-                counts.count_sent(frame.len());
-                pool.buffers.free(frame);
-            }),
+            Ok(sent) => {
+                for frame in frames.drain(..sent) {
+                    counts.count_sent(frame.len());
+                    pool.buffers.free(frame);
+                }
+            }
             Err(libc::EMSGSIZE) => pool.discard(frames.remove(0), reason::TOO_LONG),
-            // Before Linux 6.2, the header cannot describe a UDP super-frame.
+            // Before Linux 6.2 the header cannot describe UDP GSO, so we segment in software.
             Err(libc::EINVAL) if frames[0].offload().segment_size().is_some() => {
                 let whole = frames.remove(0);
                 let before = frames.len();

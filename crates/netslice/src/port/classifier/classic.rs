@@ -1,7 +1,7 @@
 //! The classifier as a classic socket filter, which needs no privilege and has no maps.
 
 use super::program::code::{ABS, ALU, AND, IMM, IND, JEQ, JMP, LD, RET, WORD};
-use super::program::{Label, NEXT, Op, Program, Writer};
+use super::program::{Assembler, Label, NEXT, Op, Program};
 use super::tables::{Tables, value};
 use super::{Listener, TO_HOST};
 use crate::port::{Intake, intake::Scope};
@@ -10,7 +10,7 @@ use netslice_wire::Prefix;
 use std::net::IpAddr;
 
 pub const REJECT: Instruction = statement(RET, 0);
-// `SKF_AD_OFF` plus an extension.
+// Each of these is `SKF_AD_OFF` plus the number of an ancillary field.
 const PACKET_TYPE: u32 = 0xffff_f004;
 const MARK: u32 = 0xffff_f014;
 const HAS_VLAN_TAG: u32 = 0xffff_f030;
@@ -32,7 +32,7 @@ fn decide(field: u32, equals: bool, value: u32, result: Instruction) -> [Instruc
 
 /// Replaces each lookup by comparisons with the entries of its table.
 pub fn list_entries(program: &Program, tables: &Tables) -> Program {
-    let mut out = Writer::default();
+    let mut out = Assembler::default();
     out.copy(program, |out, op| {
         let Op::Lookup { table, ipv6, offset } = op else { return false };
         let [done] = out.labels();
@@ -53,13 +53,13 @@ pub fn list_entries(program: &Program, tables: &Tables) -> Program {
 }
 
 /// Jumps to `label` unless the address at `offset` is in `prefix`.
-fn unless_within(out: &mut Writer, prefix: Prefix, offset: u32, label: Label) {
+fn unless_within(out: &mut Assembler, prefix: Prefix, offset: u32, label: Label) {
     let bits = u32::from(prefix.bits());
     let network = match prefix.network() {
         IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
         IpAddr::V6(address) => address.to_bits(),
     };
-    // From the last word, which is the likeliest to differ.
+    // The last word is compared first, since it is the likeliest to differ.
     for word in (0..bits.div_ceil(32)).rev() {
         out.op(LD | WORD | IND, offset + 4 * word);
         let unused_bits = (32 * word + 32).saturating_sub(bits);
@@ -70,22 +70,33 @@ fn unless_within(out: &mut Writer, prefix: Prefix, offset: u32, label: Label) {
     }
 }
 
-/// A filter that accepts the frames that `listener` wants. The program's entries must be listed.
+/// A filter that accepts the frames that `listener` wants. The program must have been through
+/// [`list_entries`].
 pub fn lower(program: &Program, intake: &Intake, listener: Listener) -> Vec<Instruction> {
     let ops = &program.0;
     // A conditional jump reaches 255 instructions. One that has to go further becomes three,
     // which may push others out of reach in turn.
     let mut far = vec![false; ops.len()];
     let starts = loop {
-        let lengths = far.iter().map(|&far| if far { 3 } else { 1 });
-        let starts: Vec<usize> =
-            lengths.scan(0, |at, len| Some(std::mem::replace(at, *at + len))).collect();
-        let beyond = |(at, op): &(usize, &Op)| matches!(**op, Op::If { yes, no, .. } if !far[*at] && starts[yes.max(no)] - starts[*at] > 256);
-        let newly: Vec<usize> = ops.iter().enumerate().filter(beyond).map(|(at, _)| at).collect();
-        if newly.is_empty() {
+        let mut starts: Vec<usize> = Vec::new();
+        let mut end = 0;
+        for &is_far in &far {
+            starts.push(end);
+            end += if is_far { 3 } else { 1 };
+        }
+        let mut has_grown = false;
+        for (at, &op) in ops.iter().enumerate() {
+            if let Op::If { yes, no, .. } = op
+                && !far[at]
+                && starts[yes.max(no)] - starts[at] > 256
+            {
+                far[at] = true;
+                has_grown = true;
+            }
+        }
+        if !has_grown {
             break starts;
         }
-        newly.into_iter().for_each(|at| far[at] = true);
     };
 
     let accept = statement(RET, intake.snap() as u32);

@@ -1,5 +1,6 @@
 //! The classifier as an XDP, TCX or socket program: a translation into eBPF (RFC 9669).
 
+use super::ebpf::*;
 use super::program::{Op, Program, Verdict, code};
 use super::tables::{TableId, value};
 use super::{FROM_US, Listener, TO_HOST};
@@ -7,73 +8,17 @@ use crate::port::Intake;
 use crate::sys::bpf::{Counter, Hook, Instruction, PrefixKey, PrefixMap, SocketMap};
 use std::os::fd::{AsRawFd, OwnedFd};
 
-/// A timestamp is followed by itself XOR this, which tells it from stale bytes.
+/// A timestamp is followed by its XOR with this value, which tells it from stale bytes.
 pub const STAMP_CHECK: u64 = 0x6e73_7473;
 
-// Registers. Calls keep r6 to r9 and take their arguments in r1 to r5.
-const R0: u8 = 0;
-const R1: u8 = 1;
-const DATA: u8 = 2;
-const DATA_END: u8 = 3;
-const R4: u8 = 4;
-const CONTEXT: u8 = 6;
-const A: u8 = 7;
-const X: u8 = 8;
-const STACK: u8 = 10;
-
-// Opcodes. Sizes, operations and conditions are the same bits as in classic BPF.
-const LOAD: u8 = 0x61;
-const STORE: u8 = 0x63;
-const STORE_CONSTANT: u8 = 0x62;
-const STORE_WIDE: u8 = 0x7b;
-const LOAD_WIDE: u8 = 0x18;
-const ATOMIC_ADD: u8 = 0xdb;
-const ALU32: u8 = 0x04;
-const ALU64: u8 = 0x07;
-const MOV: u8 = 0xb0;
-const FROM_REGISTER: u8 = 0x08;
-const FROM_BIG_ENDIAN: u8 = 0xdc;
-const JUMP: u8 = 0x05;
-const JUMP32: u8 = 0x06;
-const JNE: u8 = 0x50;
-const CALL: u8 = 0x85;
-const EXIT: u8 = 0x95;
-const ADD: u8 = code::ADD as u8;
-const JEQ: u8 = code::JEQ as u8;
-const JGT: u8 = code::JGT as u8;
-
-// Helpers, and the meanings of a wide load's source register.
-const MAP_LOOKUP: i32 = 1;
-const MONOTONIC_TIME: i32 = 5;
-const GET_CPU: i32 = 8;
-const STORE_BYTES: i32 = 9;
-const REPLACE_L4_CHECKSUM: i32 = 11;
-const REDIRECT: i32 = 23;
-const SKB_LOAD_BYTES: i32 = 26;
-const REDIRECT_MAP: i32 = 51;
-const ADJUST_METADATA: i32 = 54;
-const XDP_LENGTH: i32 = 188;
-const XDP_LOAD_BYTES: i32 = 189;
-const MAP: u8 = 1;
-const MAP_VALUE: u8 = 2;
-
-const XDP_PASS: i32 = 2;
-const TCX_NEXT: i32 = -1;
-const TCX_DROP: i32 = 2;
-const INGRESS: i32 = 1;
-// Offsets in `struct xdp_md` and `struct __sk_buff`.
-const METADATA: i16 = 8;
-const RX_QUEUE: i16 = 16;
-const PACKET_TYPE: i16 = 4;
-const MARK: i16 = 8;
-const HAS_VLAN_TAG: i16 = 20;
 /// The verifier follows packet offsets up to 64 KiB.
 const MAX_OFFSET: i32 = 0xfff0;
-/// On the stack, below the 16 scratch words.
+/// The stack offset at which helpers store loaded bytes, below the 16 scratch words.
 const LOADED: i16 = -72;
-/// Below that, the [`PrefixKey`] of a lookup.
+/// The stack offset of the [`PrefixKey`] of a lookup.
 const KEY: i16 = LOADED - size_of::<PrefixKey>() as i16;
 
+/// How the program reads a packet: through its data pointer, or with a `load_bytes` helper.
 #[derive(Clone, Copy)]
 pub enum Access {
     Direct,
@@ -85,7 +30,7 @@ pub enum Access {
 pub enum Take {
     /// XDP: send it to its queue's socket, with the time in front of it if `stamps`.
     Socket { sockets: SocketMap, stamps: bool },
-    /// A packet socket has it already.
+    /// TCX: drop it, since a packet socket has it already.
     Drop,
     /// Mark it as for the host, and let it arrive on this device.
     ArriveOn(u32),
@@ -134,8 +79,9 @@ pub fn table_word(id: TableId, ipv6: bool) -> u32 {
     u32::from(id.0) << 1 | u32::from(ipv6)
 }
 
+/// The target of a jump: an operation, or one of the three endings.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum JumpTarget {
     Op(usize),
     Take,
     Pass,
@@ -146,32 +92,34 @@ struct Translator<'a> {
     target: &'a Target<'a>,
     tables: &'a PrefixMap,
     out: Vec<Instruction>,
-    jumps: Vec<(usize, Place)>,
+    jumps: Vec<(usize, JumpTarget)>,
 }
 
+/// Translates `program` into eBPF for `target`.
 pub fn lower(program: &Program, tables: &PrefixMap, target: &Target<'_>) -> Vec<Instruction> {
     let mut this = Translator { target, tables, out: Vec::new(), jumps: Vec::new() };
     this.copy(CONTEXT, R1);
     this.prologue();
-    [A, X].into_iter().for_each(|register| this.set(register, 0));
-    // Without CAP_PERFMON the verifier does not count on a helper to have filled it.
+    this.set(A, 0);
+    this.set(X, 0);
+    // Without CAP_PERFMON, the verifier does not count on a helper to have initialised this slot.
     this.emit(STORE_WIDE, STACK, A, LOADED, 0);
     let mut starts = Vec::new();
     for (at, &op) in program.0.iter().enumerate() {
         starts.push(this.out.len());
         this.translate(op, at + 1);
     }
-    let take = this.ending(Place::Take, Translator::take);
-    let pass = this.ending(Place::Pass, Translator::pass);
-    let unmark = this.ending(Place::Unmark, Translator::unmark);
+    let take = this.ending(JumpTarget::Take, Translator::take);
+    let pass = this.ending(JumpTarget::Pass, Translator::pass);
+    let unmark = this.ending(JumpTarget::Unmark, Translator::unmark);
     for (from, to) in this.jumps {
         let to = match to {
-            Place::Op(at) => starts[at],
-            Place::Take => take,
-            Place::Pass => pass,
-            Place::Unmark => unmark,
+            JumpTarget::Op(at) => starts[at],
+            JumpTarget::Take => take,
+            JumpTarget::Pass => pass,
+            JumpTarget::Unmark => unmark,
         };
-        // Out of reach becomes a jump to itself, which the verifier refuses.
+        // A jump that is too far becomes a jump to itself, which the verifier refuses.
         this.out[from].offset = i16::try_from(to - from - 1).unwrap_or(-1);
     }
     this.out
@@ -194,12 +142,12 @@ impl Translator<'_> {
         self.emit(ALU64 | MOV | FROM_REGISTER, to, from, 0, 0);
     }
 
-    fn jump(&mut self, code: u8, left: u8, right: u8, immediate: i32, to: Place) {
+    fn jump(&mut self, code: u8, left: u8, right: u8, immediate: i32, to: JumpTarget) {
         self.jumps.push((self.out.len(), to));
         self.emit(code, left, right, 0, immediate);
     }
 
-    fn goto(&mut self, to: Place) {
+    fn goto(&mut self, to: JumpTarget) {
         self.jump(JUMP, 0, 0, 0, to);
     }
 
@@ -213,27 +161,27 @@ impl Translator<'_> {
         match *self.target {
             Target::Device { hook: Hook::Xdp { .. }, .. } => self.find_data(),
             Target::Device { take: Take::SetRouterFlag, .. } => {
-                self.test_field(HAS_VLAN_TAG, JNE, 0, Place::Pass);
+                self.test_field(HAS_VLAN_TAG, JNE, 0, JumpTarget::Pass);
             }
             Target::Device { hook, leaves_tagged, .. } => {
                 let mark = if hook == Hook::TcxEgress { FROM_US } else { TO_HOST };
-                self.test_field(MARK, JEQ, mark, Place::Unmark);
+                self.test_field(MARK, JEQ, mark, JumpTarget::Unmark);
                 if leaves_tagged {
-                    self.test_field(HAS_VLAN_TAG, JNE, 0, Place::Pass);
+                    self.test_field(HAS_VLAN_TAG, JNE, 0, JumpTarget::Pass);
                 }
             }
             Target::Socket { intake, .. } => {
-                // Only copies are of outgoing frames, and they need no table.
-                self.test_field(PACKET_TYPE, JEQ, libc::PACKET_OUTGOING.into(), Place::Pass);
-                self.test_field(MARK, JEQ, TO_HOST, Place::Pass);
+                // Only a capture wants outgoing frames, and it uses a classic filter.
+                self.test_field(PACKET_TYPE, JEQ, libc::PACKET_OUTGOING.into(), JumpTarget::Pass);
+                self.test_field(MARK, JEQ, TO_HOST, JumpTarget::Pass);
                 if intake.has_filters() {
-                    self.test_field(HAS_VLAN_TAG, JNE, 0, Place::Take);
+                    self.test_field(HAS_VLAN_TAG, JNE, 0, JumpTarget::Take);
                 }
             }
         }
     }
 
-    fn test_field(&mut self, field: i16, test: u8, value: u32, to: Place) {
+    fn test_field(&mut self, field: i16, test: u8, value: u32, to: JumpTarget) {
         self.emit(LOAD, R0, CONTEXT, field, 0);
         self.jump(JUMP32 | test, R0, 0, value as i32, to);
     }
@@ -264,7 +212,7 @@ impl Translator<'_> {
         self.emit(JUMP | JEQ, R0, 0, 1, 0);
         self.emit(LOAD, A, R0, 0, 0);
         if self.target.is_xdp() {
-            // The call has overwritten them.
+            // The call has overwritten the data pointers.
             self.find_data();
         }
     }
@@ -274,15 +222,15 @@ impl Translator<'_> {
             Op::Do { code, k } => self.statement(code, k),
             Op::If { code, k, yes, no } => {
                 let (from, k) = operand(code, k);
-                self.jump(JUMP32 | code as u8 & 0xf8, A, from, k, Place::Op(yes));
+                self.jump(JUMP32 | code as u8 & 0xf8, A, from, k, JumpTarget::Op(yes));
                 if no != next {
-                    self.goto(Place::Op(no));
+                    self.goto(JumpTarget::Op(no));
                 }
             }
-            Op::Goto(to) => self.goto(Place::Op(to)),
+            Op::Goto(to) => self.goto(JumpTarget::Op(to)),
             Op::Lookup { table, ipv6, offset } => self.lookup(table, ipv6, offset),
-            Op::End(verdict) if self.target.takes(verdict) => self.goto(Place::Take),
-            Op::End(_) => self.goto(Place::Pass),
+            Op::End(verdict) if self.target.takes(verdict) => self.goto(JumpTarget::Take),
+            Op::End(_) => self.goto(JumpTarget::Pass),
         }
     }
 
@@ -302,7 +250,7 @@ impl Translator<'_> {
             (code::ALU, _) => {
                 let (from, k) = operand(code, k);
                 if from == X && matches!(code & code::OPERATION, code::DIV | code::MOD) {
-                    self.jump(JUMP32 | JEQ, X, 0, 0, Place::Pass);
+                    self.jump(JUMP32 | JEQ, X, 0, 0, JumpTarget::Pass);
                 }
                 self.emit(code as u8, A, from, 0, k);
             }
@@ -345,13 +293,13 @@ impl Translator<'_> {
         if indexed {
             self.emit(ALU64 | ADD | FROM_REGISTER, R0, X, 0, 0);
         }
-        self.jump(JUMP | JGT, R0, 0, MAX_OFFSET, Place::Pass);
+        self.jump(JUMP | JGT, R0, 0, MAX_OFFSET, JumpTarget::Pass);
         match self.target.access() {
             Access::Direct => {
                 self.emit(ALU64 | ADD | FROM_REGISTER, R0, DATA, 0, 0);
                 self.copy(R1, R0);
                 self.emit(ALU64 | ADD, R1, 0, 0, bytes);
-                self.jump(JUMP | JGT | FROM_REGISTER, R1, DATA_END, 0, Place::Pass);
+                self.jump(JUMP | JGT | FROM_REGISTER, R1, DATA_END, 0, JumpTarget::Pass);
                 self.emit(LOAD | size as u8, register, R0, 0, 0);
             }
             Access::Helper => {
@@ -362,7 +310,7 @@ impl Translator<'_> {
                 self.set(R4, bytes);
                 let xdp = self.target.is_xdp();
                 self.emit(CALL, 0, 0, 0, if xdp { XDP_LOAD_BYTES } else { SKB_LOAD_BYTES });
-                self.jump(JUMP32 | JNE, R0, 0, 0, Place::Pass);
+                self.jump(JUMP32 | JNE, R0, 0, 0, JumpTarget::Pass);
                 self.emit(LOAD | size as u8, register, STACK, LOADED, 0);
             }
         }
@@ -370,7 +318,7 @@ impl Translator<'_> {
     }
 
     /// Writes an ending if anything jumps to it, and returns where it starts.
-    fn ending(&mut self, place: Place, write: fn(&mut Self)) -> usize {
+    fn ending(&mut self, place: JumpTarget, write: fn(&mut Self)) -> usize {
         let start = self.out.len();
         if self.jumps.iter().any(|&(_, to)| to == place) {
             write(self);
@@ -454,13 +402,14 @@ impl Translator<'_> {
         self.emit(STORE_WIDE, R1, A, 8, 0);
     }
 
-    /// For a frame that has been through us: on it goes, as if it never had.
+    /// Clears the mark of a frame that has been through us, and lets it go on.
     fn unmark(&mut self) {
         self.set(R0, 0);
         self.emit(STORE, CONTEXT, R0, MARK, 0);
         self.set(R0, TCX_NEXT);
     }
 
+    /// Leaves the frame to the host. On a device it is counted, in a cache line for each CPU.
     fn pass(&mut self) {
         let Target::Device { passed, .. } = *self.target else { return self.set(R0, 0) };
         self.emit(CALL, 0, 0, 0, GET_CPU);

@@ -3,17 +3,17 @@
 use super::program::{Op, Program, Verdict, code};
 use crate::sys::libpcap::{self, Refusal};
 use crate::sys::packet::Instruction;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use netslice_wire::capture::{Format, LinkType, MAX_RECORD};
 
-/// As in the kernel.
+/// The kernel's `BPF_MAXINSNS`.
 const MAX_INSTRUCTIONS: usize = 4096;
 
 /// A compiled filter expression, in the language of tcpdump. See `man pcap-filter`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Filter {
     pub(crate) text: String,
-    /// It gives [`Verdict::Ours`] for a match.
+    /// The program gives [`Verdict::Ours`] for a match.
     pub(super) program: Program,
 }
 
@@ -23,7 +23,7 @@ impl Filter {
         Self::compile(text, LinkType::ETHERNET, false)
     }
 
-    /// Whether it matches an Ethernet frame.
+    /// Whether the filter matches an Ethernet frame.
     #[inline]
     pub fn accepts(&self, frame: &[u8]) -> bool {
         self.matches(frame, frame.len())
@@ -40,27 +40,35 @@ impl Filter {
             Op::Goto(to) => (code::JMP, 0, 0, to.wrapping_sub(at + 1) as u32),
             Op::If { code, k, yes, no } => (code, (yes - at - 1) as u8, (no - at - 1) as u8, k),
             Op::Do { code, k } => (code, 0, 0, k),
-            // No expression has one.
+            // No compiled expression has a lookup.
             Op::Lookup { .. } => (code::RET, 0, 0, 0),
         };
         self.program.0.iter().enumerate().map(instruction).collect()
     }
 
-    /// Any instructions are safe to interpret, so this only bounds the time that they take.
+    /// A filter from another process. Any instructions are safe to interpret, so this only bounds
+    /// the time that they take.
     pub(crate) fn from_instructions(instructions: &[(u16, u8, u8, u32)]) -> Option<Self> {
+        if instructions.len() > MAX_INSTRUCTIONS {
+            return None;
+        }
         let whole = |&(code, if_true, if_false, k): &_| Instruction { code, if_true, if_false, k };
         let ops =
             instructions.iter().enumerate().map(|(at, fields)| operation((at, &whole(fields))));
         let filter = Filter { text: String::new(), program: Program(ops.collect()) };
-        filter.without_loops().ok().filter(|_| instructions.len() <= MAX_INSTRUCTIONS)
+        filter.without_loops().ok()
     }
 
-    /// The byte order is the file's, in which a loopback header is written.
+    /// Compiles an expression for any link type. A loopback header is in the byte order of its
+    /// file, which `big_endian` gives.
     pub(crate) fn compile(text: &str, link_type: LinkType, big_endian: bool) -> Result<Self> {
         let mut bytes = Vec::new();
         Format::Pcap.interface(link_type, MAX_RECORD as u32, &mut bytes);
         if big_endian {
-            [0..4, 4..6, 6..8, 16..20, 20..24].into_iter().for_each(|field| bytes[field].reverse());
+            // These are the fields of the file header that are not zero.
+            for field in [0..4, 4..6, 6..8, 16..20, 20..24] {
+                bytes[field].reverse();
+            }
         }
         let thing = match link_type {
             LinkType::ETHERNET => format!("the filter `{text}`"),
@@ -74,6 +82,7 @@ impl Filter {
                     }
                     Refusal::NotInstalled => {
                         Error::new(thing, "libpcap compiles filters, and is not installed")
+                            .with_kind(ErrorKind::Unsupported)
                             .fix("install it, on Debian as libpcap0.8")
                     }
                 }
@@ -84,13 +93,13 @@ impl Filter {
         })
     }
 
-    /// `len` is the packet's length before any snap length cut it.
+    /// Whether the filter matches a packet, whose length was `len` before any snap length cut it.
     #[inline]
     pub(crate) fn matches(&self, packet: &[u8], len: usize) -> bool {
         self.program.run(packet, len as u32) == Verdict::Ours
     }
 
-    /// Fails if the kernel could not run it.
+    /// Fails if the program jumps backwards, which the kernel does not allow.
     pub(crate) fn without_loops(self) -> Result<Self> {
         let backwards = |(at, op): (usize, &Op)| matches!(*op, Op::Goto(to) if to <= at);
         if self.program.0.iter().enumerate().any(backwards) {

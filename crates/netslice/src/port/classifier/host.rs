@@ -12,8 +12,8 @@ pub struct Host {
     own: Vec<Address>,
     /// The local routing table, which also has anycast addresses and whole prefixes.
     routes: Vec<LocalRoute>,
-    /// Those on our TAP ports, which the stack must not answer for on another device.
-    pub(super) behind_us: Vec<IpAddr>,
+    /// The addresses on our TAP ports, which the stack must not answer for on another device.
+    pub(super) on_our_taps: Vec<IpAddr>,
 }
 
 impl Host {
@@ -22,11 +22,12 @@ impl Host {
         own.retain(|address| !address.ip.is_loopback());
         let mut routes = Netlink::local_routes().or_explain("netlink", "list the local routes")?;
         routes.retain(|route| !route.prefix.network().is_loopback());
-        Ok(Host { own, routes, behind_us: Vec::new() })
+        Ok(Host { own, routes, on_our_taps: Vec::new() })
     }
 
+    /// Stops counting the addresses of `device`, one of our TAPs, as the host's.
     pub fn without(mut self, device: u32) -> Self {
-        self.behind_us.extend(self.addresses_of(device));
+        self.on_our_taps.extend(self.addresses_of(device));
         self.own.retain(|address| address.device != device);
         self.routes.retain(|route| route.device != device);
         self
@@ -55,7 +56,8 @@ impl Host {
         self.own.iter().filter_map(|address| Prefix::new(address.ip, address.prefix))
     }
 
-    /// The broadcast addresses of its IPv4 subnets. A device that is down has no routes for them.
+    /// The broadcast addresses of the host's IPv4 subnets. A device that is down has no routes for
+    /// them, so they are also computed.
     pub(super) fn broadcasts(&self) -> impl Iterator<Item = Prefix> {
         let of_subnet = |address: &Address| match address.ip {
             IpAddr::V4(ip) if address.prefix < 31 => {

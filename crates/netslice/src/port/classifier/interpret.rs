@@ -1,13 +1,13 @@
-//! Running a program ourselves, with libpcap's rules: a load past the end or a division by zero
-//! gives up, and a shift by 32 or more gives zero.
+//! The user-space interpreter. It follows libpcap's rules: a load past the end or a division by
+//! zero ends the program without a match, and a shift by 32 or more gives zero.
 
 use super::program::code::*;
 use super::program::{Op, Program, Verdict};
 use super::tables::{TableId, value};
 use std::net::IpAddr;
 
-/// `protochain` loops, and a crafted header can keep it from ever ending.
-const MAX_TURNS: u32 = 256;
+/// The most backward jumps. `protochain` loops, and a crafted header can keep it from ever ending.
+const MAX_LOOPS: u32 = 256;
 
 impl Program {
     #[inline]
@@ -15,7 +15,7 @@ impl Program {
         self.run_with(packet, len, |_, _| value::NONE)
     }
 
-    /// For a program that has lookups.
+    /// Runs a program that has lookups.
     #[inline]
     pub fn run_with(
         &self,
@@ -37,7 +37,7 @@ impl Program {
         let mut x = 0u32;
         let mut memory = [0u32; 16];
         let mut at = 0;
-        let mut turns_left = MAX_TURNS;
+        let mut loops_left = MAX_LOOPS;
         loop {
             let op = *self.0.get(at)?;
             at += 1;
@@ -53,7 +53,7 @@ impl Program {
                     a = lookup(table, address);
                 }
                 Op::Goto(to) => {
-                    turns_left = turns_left.checked_sub(u32::from(to < at))?;
+                    loops_left = loops_left.checked_sub(u32::from(to < at))?;
                     at = to;
                 }
                 Op::If { code, k, yes, no } => {

@@ -1,8 +1,9 @@
 //! Keeping the classifier's tables current, wherever they are looked up.
 //!
-//! With BPF privilege they are one map, which the XDP or TCX program and the socket filters share.
-//! It changes in place, which resets no link and needs no privilege. Without, a classic socket
-//! filter lists the entries. If they are too many, it lets everything through to a [`Recheck`].
+//! With BPF privilege the tables are one LPM trie, which the XDP or TCX program and the socket
+//! filters share. It is updated in place, which resets no link and needs no privilege. Without BPF
+//! privilege, a classic socket filter lists the entries. If there are too many, that filter lets
+//! everything through to a [`Recheck`].
 
 use super::extended::{self, Target};
 use super::program::{Program, Verdict};
@@ -25,7 +26,7 @@ const MAX_LISTED: usize = 128;
 /// Memory is taken only for the entries that exist.
 const MAP_ENTRIES: u32 = 1 << 20;
 
-/// What a [`Recheck`] goes by.
+/// The state that a [`Recheck`] reads.
 #[derive(Debug, Default)]
 struct Published {
     tables: Tables,
@@ -57,6 +58,7 @@ impl Recheck {
     }
 }
 
+/// A classifier's program and tables, with every place that holds a copy of the tables.
 #[derive(Debug)]
 pub struct Lookups {
     pub intake: Intake,
@@ -73,7 +75,8 @@ struct State {
     map: Option<Arc<PrefixMap>>,
     /// The sockets whose filters list the entries.
     classic: Vec<(Arc<Socket>, Listener)>,
-    /// It stays set, since frames that nothing has checked may still be in a ring.
+    /// Whether the tables have outgrown a classic filter. This stays set, since unchecked frames
+    /// may still be in a ring.
     checks_all: bool,
 }
 
@@ -85,7 +88,7 @@ impl Lookups {
             published: Table::new(Published::default()),
             state: Mutex::default(),
         });
-        // Before the sets are read, so that no change is missed.
+        // Subscribing comes before the sets are read, so that no change is missed.
         let mut state = lookups.state();
         for networks in intake.networks() {
             networks.subscribe(Arc::<Self>::downgrade(&lookups));
@@ -101,7 +104,7 @@ impl Lookups {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The map, which the first call makes.
+    /// The BPF map, which the first call creates.
     pub fn map(&self) -> io::Result<Arc<PrefixMap>> {
         let mut state = self.state();
         if let Some(map) = &state.map {
@@ -170,7 +173,7 @@ impl Lookups {
         set_all(state, &Program::giving(Verdict::Both))
     }
 
-    /// Goes by the host as it is now.
+    /// Updates the tables for the host's current addresses.
     pub fn follow(&self, host: &Host, device: &Link) -> Result<()> {
         let mut state = self.state();
         if device.index == state.device.index {

@@ -6,6 +6,7 @@
 //! [`lookups`] keeps current.
 
 mod classic;
+mod ebpf;
 mod extended;
 mod filter;
 mod host;
@@ -21,10 +22,10 @@ pub use host::Host;
 pub use lookups::Recheck;
 
 use super::{Intake, PortSpec};
-use crate::Error;
 use crate::sys::bpf::{self, Counter, Hook, Link, SocketMap};
 use crate::sys::packet::{Instruction, Socket};
 use crate::sys::{errno, netlink};
+use crate::{Error, ErrorKind};
 use extended::{Access, Target};
 use lookups::Lookups;
 use program::Verdict;
@@ -37,20 +38,20 @@ pub const FROM_US: u32 = 0x6e73_6c01;
 /// Marks a frame that we hand to the host. Both marks are cleared before the stack sees them.
 const TO_HOST: u32 = 0x6e73_6c02;
 
-/// Which of our frames a packet socket gets.
+/// Which of our frames a packet socket receives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listener {
     All,
-    /// Those that XDP passed on because the host needs them too.
+    /// Only the frames that XDP passed on because the host needs them too.
     Shared,
 }
 
 impl Listener {
     /// A filter that lets nothing through.
-    pub const DEAF: [Instruction; 1] = [classic::REJECT];
+    pub const REJECT_ALL: [Instruction; 1] = [classic::REJECT];
 
     fn wants(self, verdict: Verdict) -> bool {
-        verdict == Verdict::Both || (verdict, self) == (Verdict::Ours, Listener::All)
+        verdict == Verdict::Both || (verdict == Verdict::Ours && self == Listener::All)
     }
 }
 
@@ -63,6 +64,7 @@ pub struct Loaded {
     passed: Counter,
 }
 
+/// The classifier of one device. Dropping it detaches its program.
 #[derive(Debug)]
 pub struct Classifier {
     device: u32,
@@ -76,7 +78,7 @@ impl Classifier {
         Classifier { device: link.index, lookups, attached: None }
     }
 
-    /// One that picks the host's neighbour advertisements, for [`Take::SetRouterFlag`].
+    /// A classifier that picks the host's neighbour advertisements, for [`Take::SetRouterFlag`].
     pub fn of_advertisements(link: &netlink::Link) -> Self {
         let lookups =
             Lookups::new(&Intake::nothing(), rules::advertisements(), link, &Host::default());
@@ -100,8 +102,11 @@ impl Classifier {
         attached.map_err(|error| match errno(&error) {
             libc::EPERM | libc::EACCES => {
                 Error::new(spec, "a TCX program needs CAP_BPF and CAP_NET_ADMIN")
+                    .with_kind(ErrorKind::PermissionDenied)
             }
-            libc::EINVAL => Error::new(spec, "a TCX program needs Linux 6.6"),
+            libc::EINVAL => {
+                Error::new(spec, "a TCX program needs Linux 6.6").with_kind(ErrorKind::Unsupported)
+            }
             _ => Error::io(spec, "attach a TCX program", &error),
         })
     }
@@ -158,13 +163,14 @@ impl Classifier {
         }
     }
 
-    /// Goes by the host's addresses as they are now.
+    /// Updates the tables for the host's current addresses.
     pub fn follow(&self, host: &Host, device: &netlink::Link) -> crate::Result<()> {
         self.lookups.follow(host, device)
     }
 
-    /// Frames that were left to go their usual way.
+    /// How many frames the program has left to the host, if it is attached.
     pub fn passed(&self) -> Option<u64> {
-        self.attached.as_ref()?.1.passed.read().ok()
+        let (_, loaded) = self.attached.as_ref()?;
+        loaded.passed.read().ok()
     }
 }

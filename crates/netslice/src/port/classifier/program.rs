@@ -124,13 +124,15 @@ pub struct Label(usize);
 /// The operation after this one.
 pub const NEXT: Label = Label(usize::MAX);
 
+/// An assembler that builds a [`Program`] from operations and labels.
 #[derive(Default)]
-pub struct Writer {
+pub struct Assembler {
     ops: Vec<Op>,
+    /// The index of the operation at each label.
     places: Vec<usize>,
 }
 
-impl Writer {
+impl Assembler {
     pub fn labels<const N: usize>(&mut self) -> [Label; N] {
         std::array::from_fn(|_| {
             self.places.push(0);
@@ -162,7 +164,8 @@ impl Writer {
         self.ops.push(Op::Lookup { table, ipv6, offset });
     }
 
-    /// Copies `program`, except for the operations that `rewrite` writes itself and returns true for.
+    /// Copies `program`, except for the operations that `rewrite` writes itself and returns true
+    /// for.
     pub fn copy(&mut self, program: &Program, mut rewrite: impl FnMut(&mut Self, Op) -> bool) {
         let first = self.places.len();
         self.places.resize(first + program.0.len(), 0);
@@ -192,7 +195,8 @@ impl Writer {
         });
     }
 
-    /// A shift by 32 or more gives zero in libpcap, while the kernel shifts by what is left of 32.
+    /// Writes a shift by X. One by 32 or more gives zero in libpcap, while the kernel shifts modulo
+    /// 32.
     fn shift(&mut self, shift: u16) {
         let [short, done] = self.labels();
         self.op(code::ST, LAST_SCRATCH);

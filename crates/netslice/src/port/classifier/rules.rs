@@ -2,12 +2,12 @@
 //!
 //! | Frame | Goes to |
 //! |---|---|
-//! | A question about an address of `addr=`, or a match for `claim=` | us |
+//! | ARP or a neighbour solicitation for an address of `addr=`, or a match for `claim=` | us |
 //! | No match for `filter=` | the host |
 //! | Claimed, and addressed to the host or to all on the link | us |
 //! | The same, but a DHCP answer or neighbour discovery that is claimed only for its source | as below |
 //! | IP to one of the host's addresses, and ARP about one | the host |
-//! | Link chatter: broadcast ARP and IP, 224.0.0.0/24, ff02::/16, 01:80:c2:00:00:0x | both |
+//! | Link-local control traffic: broadcast ARP and IP, 224.0.0.0/24, ff02::/16, 01:80:c2:00:00:0x | both |
 //! | A DHCP answer that is sent to its client's Ethernet address | both |
 //! | IP to a network that is left to the host | the host |
 //! | Everything else | us, or the host if we take only claims and no UDP pattern matches |
@@ -15,16 +15,16 @@
 //! Throughout, the index register holds the offset of the header being read.
 
 use super::program::code::*;
-use super::program::{Label, NEXT, Program, Verdict, Writer};
+use super::program::{Assembler, Label, NEXT, Program, Verdict};
 use super::tables::{TableId, value};
-use crate::port::intake::{Claim, Intake, Place, Scope};
+use crate::port::intake::{Claim, Destination, Intake, Scope};
 use netslice_wire::{ether_type, neighbour, protocol};
 
 /// The scratch word that holds the protocol while the index register moves on.
 const PROTOCOL: u32 = 0;
-/// The one that holds whose the destination address is.
+/// The scratch word that holds the owner of the destination address.
 const OWNER: u32 = 1;
-/// The two that hold the Ethernet address of a DHCP client.
+/// The scratch words that hold the Ethernet address of a DHCP client.
 const CLIENT: [u32; 2] = [2, 3];
 /// An untagged frame with only the fixed part of a DHCP message.
 const DHCP_MIN_FRAME: u32 = 14 + 20 + 8 + 236;
@@ -46,25 +46,27 @@ impl Family {
     }
 }
 
+/// Writes the program for one intake. The labels are where each class of frame goes.
 struct Rules<'a> {
-    out: Writer,
+    out: Assembler,
     intake: &'a Intake,
     to_host: Label,
     ours: Label,
     both: Label,
-    chatter: Label,
-    /// For what is neither the host's nor claimed.
+    link_control: Label,
+    /// Where a frame goes that is neither the host's nor claimed.
     transit: Label,
 }
 
+/// The program that decides for `intake`.
 pub fn write(intake: &Intake) -> Program {
-    let mut out = Writer::default();
+    let mut out = Assembler::default();
     let [to_host, ours, both] = out.labels();
-    let chatter = if intake.without_chatter { to_host } else { both };
+    let link_control = if intake.without_link_control { to_host } else { both };
     let transit = if intake.only_claims { to_host } else { ours };
-    let mut rules = Rules { out, intake, to_host, ours, both, chatter, transit };
+    let mut rules = Rules { out, intake, to_host, ours, both, link_control, transit };
     if intake.scope == Scope::Transit || !intake.addresses.is_empty() {
-        rules.questions();
+        rules.neighbour_requests();
     }
     if let Some(filter) = &intake.filter {
         let [matches] = rules.out.labels();
@@ -80,7 +82,9 @@ pub fn write(intake: &Intake) -> Program {
     for (label, verdict) in [(to_host, Verdict::Host), (both, Verdict::Both), (ours, Verdict::Ours)]
     {
         rules.out.place(label);
-        if let Some(claim) = intake.claim_filter.as_ref().filter(|_| verdict != Verdict::Ours) {
+        if let Some(claim) = &intake.claim_filter
+            && verdict != Verdict::Ours
+        {
             let [unclaimed] = rules.out.labels();
             rules.out.embed(&claim.program, ours, unclaimed);
             rules.out.place(unclaimed);
@@ -92,7 +96,7 @@ pub fn write(intake: &Intake) -> Program {
 
 /// Picks neighbour advertisements, and leaves their first two bytes of flags in the accumulator.
 pub fn advertisements() -> Program {
-    let mut out = Writer::default();
+    let mut out = Assembler::default();
     let [other] = out.labels();
     let fields = [
         (HALF, 12, ether_type::IPV6),
@@ -128,7 +132,7 @@ impl Rules<'_> {
     }
 
     /// Takes ARP and neighbour solicitations about the addresses that we answer for.
-    fn questions(&mut self) {
+    fn neighbour_requests(&mut self) {
         let [arp, other] = self.out.labels();
         self.skip_tags();
         self.when(ether_type::ARP, arp);
@@ -171,13 +175,13 @@ impl Rules<'_> {
         self.out.op(LD | WORD | ABS, 0);
         self.unless(0x0180_c200u32, self.transit);
         self.out.op(LD | HALF | ABS, 4);
-        self.out.branch(JGT, 0x0f, self.transit, self.chatter);
+        self.out.branch(JGT, 0x0f, self.transit, self.link_control);
 
         self.out.place(arp);
         self.lookup(TableId::DESTINATIONS, Family::V4, 24);
         self.when(value::HOST, self.to_host);
         self.out.op(LD | BYTE | ABS, 0);
-        self.out.branch(JSET, 1, self.chatter, self.transit);
+        self.out.branch(JSET, 1, self.link_control, self.transit);
 
         self.out.place(ipv4);
         self.ip(Family::V4);
@@ -214,14 +218,14 @@ impl Rules<'_> {
         self.claims(family, false);
         self.udp_patterns(family);
         self.out.op(LD | MEM, OWNER);
-        self.out.branch(JEQ, value::BROADCAST, self.chatter, self.to_host);
+        self.out.branch(JEQ, value::BROADCAST, self.link_control, self.to_host);
 
         self.out.place(for_all);
         self.out.op(LD | IMM, value::BROADCAST);
         self.out.op(ST, OWNER);
         self.claims(family, true);
         self.udp_patterns(family);
-        self.out.goto(self.chatter);
+        self.out.goto(self.link_control);
     }
 
     /// A DHCP offer is sent to an address that its client does not have yet (RFC 2131 §4.1). One
@@ -247,11 +251,11 @@ impl Rules<'_> {
             self.out.op(LD | size | ABS, offset);
             self.out.branch(JEQ | X, 0, NEXT, other);
         }
-        self.out.goto(self.chatter);
+        self.out.goto(self.link_control);
         self.out.place(other);
     }
 
-    /// Takes the transit UDP that matches a pattern, and goes on behind this for the rest.
+    /// Takes the transit UDP that matches a pattern. All else falls through.
     fn udp_patterns(&mut self, family: Family) {
         if !self.intake.only_claims || self.intake.udp_patterns.is_empty() {
             return;
@@ -277,7 +281,8 @@ impl Rules<'_> {
         self.out.place(unmatched);
     }
 
-    /// Takes what is claimed, and goes on behind this if nothing is.
+    /// Takes what is claimed. All else falls through. `is_for_all` is set for a broadcast or
+    /// link-local multicast destination.
     fn claims(&mut self, family: Family, is_for_all: bool) {
         let mut index = 0;
         for claims in self.intake.claims.chunk_by(|a, b| (&a.to, &a.from) == (&b.to, &b.from)) {
@@ -289,17 +294,17 @@ impl Rules<'_> {
     /// `claims` are for the same addresses, and `index` is that of the first.
     fn claim_group(&mut self, index: usize, claims: &[Claim], family: Family, is_for_all: bool) {
         let Claim { to, from, .. } = &claims[0];
-        if matches!(to, Place::AddressOf(_)) && (is_for_all || family == Family::V6) {
+        if matches!(to, Destination::AddressOf(_)) && (is_for_all || family == Family::V6) {
             return;
         }
         let (source, destination) = family.addresses();
         let [unclaimed] = self.out.labels();
         // An earlier group has moved the index register on.
         self.skip_tags();
-        if *to == Place::Host {
+        if *to == Destination::Host {
             self.out.op(LD | MEM, OWNER);
             self.unless(value::HOST, unclaimed);
-        } else if *to != Place::Anywhere {
+        } else if *to != Destination::Anywhere {
             self.lookup(TableId::claimed_to(index), family, destination);
             if is_for_all {
                 self.unless(value::GROUP, unclaimed)
@@ -312,7 +317,7 @@ impl Rules<'_> {
             self.when(value::NONE, unclaimed);
         }
         match claims.iter().any(|claim| claim.protocol.is_none()) {
-            true if from.is_some() => self.all_but_link_upkeep(family, unclaimed),
+            true if from.is_some() => self.all_but_dhcp_and_nd(family, unclaimed),
             true => self.out.goto(self.ours),
             false => self.claimed(claims, family, unclaimed),
         }
@@ -321,7 +326,7 @@ impl Rules<'_> {
 
     /// Takes all but what the host needs to stay on its link, whatever address the sender has: DHCP
     /// answers, and neighbour discovery that no router has forwarded (RFC 4861 §7.1).
-    fn all_but_link_upkeep(&mut self, family: Family, upkeep: Label) {
+    fn all_but_dhcp_and_nd(&mut self, family: Family, excepted: Label) {
         if family == Family::V4 {
             self.load(BYTE, 9);
             self.unless(protocol::UDP, self.ours);
@@ -329,15 +334,15 @@ impl Rules<'_> {
             self.load(HALF, 0);
             self.unless(DHCP_SERVER_PORT, self.ours);
             self.load(HALF, 2);
-            self.when(DHCP_CLIENT_PORT, upkeep);
+            self.when(DHCP_CLIENT_PORT, excepted);
         } else {
             self.load(BYTE, 6);
             self.unless(protocol::ICMPV6, self.ours);
             self.load(BYTE, 7);
             self.unless(u8::MAX, self.ours);
             self.load(BYTE, 40);
-            self.when(neighbour::SOLICITATION, upkeep);
-            self.when(neighbour::ADVERTISEMENT, upkeep);
+            self.when(neighbour::SOLICITATION, excepted);
+            self.when(neighbour::ADVERTISEMENT, excepted);
         }
         self.out.goto(self.ours);
     }
@@ -355,7 +360,9 @@ impl Rules<'_> {
         );
         self.load(BYTE, 0);
         if family == Family::V4 {
-            [3u8, 11].into_iter().for_each(|kind| self.when(kind, error));
+            // These are Destination Unreachable, Time Exceeded and Parameter Problem.
+            self.when(3u8, error);
+            self.when(11u8, error);
             self.unless(12u8, otherwise);
         } else {
             self.out.branch(JGE, 128, otherwise, NEXT); // RFC 4443 §2.1
@@ -377,7 +384,7 @@ impl Rules<'_> {
         }
     }
 
-    /// Notes the protocol and moves on to its header, which a later fragment does not have.
+    /// Stores the protocol and advances to its header, which a non-initial fragment does not have.
     fn skip_ip_header(&mut self, family: Family, later_fragment: Label) {
         self.load(BYTE, if family == Family::V4 { 9 } else { 6 });
         self.out.op(ST, PROTOCOL);

@@ -1,7 +1,7 @@
 //! The addresses and prefixes that the classifier looks up.
 
 use super::Host;
-use crate::port::intake::{Intake, Place, Scope};
+use crate::port::intake::{Destination, Intake, Scope};
 use crate::sys::netlink::Link;
 use hashbrown::HashMap;
 use netslice_wire::Prefix;
@@ -23,7 +23,7 @@ impl TableId {
         TableId(2 + 2 * claim as u16)
     }
 
-    /// Its sources.
+    /// The sources of the claim with this index.
     pub fn claimed_from(claim: usize) -> Self {
         TableId(3 + 2 * claim as u16)
     }
@@ -53,6 +53,7 @@ pub mod value {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tables {
     pub entries: HashMap<(TableId, Prefix), u32>,
+    /// The prefix lengths that each table has.
     lengths: BTreeSet<(TableId, u8)>,
 }
 
@@ -64,10 +65,10 @@ impl Tables {
         if intake.scope != Scope::Transit {
             return tables;
         }
-        let behind_us = host.behind_us.iter().map(|&address| Prefix::from(address));
-        tables.extend(TableId::ANSWERED, behind_us, value::MEMBER);
+        let on_our_taps = host.on_our_taps.iter().map(|&address| Prefix::from(address));
+        tables.extend(TableId::ANSWERED, on_our_taps, value::MEMBER);
 
-        // Where two have the same prefix, the later one counts.
+        // Where two of these sets have the same prefix, the later one wins.
         let destinations = TableId::DESTINATIONS;
         let left: Vec<_> =
             intake.left_to_host.iter().flat_map(|set| set.prefixes().to_vec()).collect();
@@ -90,8 +91,9 @@ impl Tables {
         tables
     }
 
-    /// A kernel that forwards would pass a forged offer on, around the stage. It gets offers only
-    /// while the device lacks an address, and none for the subnets of its other devices.
+    /// Lets DHCP offers reach the host. A kernel that forwards would route a forged offer around
+    /// the stage, so it gets offers only while the device lacks an address, and none for the
+    /// subnets of its other devices.
     fn add_offerable(&mut self, host: &Host, device: &Link) {
         let id = TableId::DESTINATIONS;
         let anywhere = Prefix::new(Ipv4Addr::UNSPECIFIED.into(), 0);
@@ -108,14 +110,14 @@ impl Tables {
         }
     }
 
-    fn add_claimed(&mut self, id: TableId, place: &Place, host: &Host) {
+    fn add_claimed(&mut self, id: TableId, place: &Destination, host: &Host) {
         match place {
-            Place::Anywhere | Place::Host => {}
-            Place::AddressOf(device) => {
+            Destination::Anywhere | Destination::Host => {}
+            Destination::AddressOf(device) => {
                 let first = host.addresses_of(*device as u32).into_iter().find(IpAddr::is_ipv4);
                 self.extend(id, first.map(Prefix::from), value::MEMBER);
             }
-            Place::Within(networks) => {
+            Destination::Within(networks) => {
                 for &prefix in networks.prefixes().iter() {
                     let is_group = prefix.network().is_multicast();
                     self.extend(id, [prefix], if is_group { value::GROUP } else { value::MEMBER });

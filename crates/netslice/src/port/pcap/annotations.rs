@@ -1,9 +1,9 @@
 //! The interfaces and packet comments of the files being read, on their way to the files being
 //! written.
 //!
-//! A frame has room only for a number. Low numbers name an interface. The others name a packet's
-//! options with its interface, and are used again in turn. The table belongs to the process, because
-//! a program may read frames from one set of ports and write them to another.
+//! A frame has room only for a 16-bit number. Low numbers name an interface. The others name a
+//! packet's options with its interface, and are reused in a cycle. The table belongs to the
+//! process, because a program may read frames from one set of ports and write them to another.
 
 use crate::Time;
 use crate::frame::ANNOTATIONS;
@@ -14,7 +14,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 /// The number of a frame about which nothing is known.
 pub const NONE: u16 = 0;
 const FIRST_PACKET: u16 = 4096;
-/// Several times as many as the frames between a file being read and one being written.
+/// This is several times the number of frames in flight between a reader and a writer.
 const MAX_PACKETS: usize = (ANNOTATIONS - FIRST_PACKET) as usize;
 const MAX_INTERFACE_BYTES: usize = 16 << 20;
 const MAX_PACKET_BYTES: usize = 64 << 20;
@@ -26,6 +26,7 @@ pub struct ListedInterface {
     pub previous: u16,
 }
 
+/// The pcapng options of one packet.
 #[derive(Default)]
 pub struct PacketOptions {
     pub interface: u16,

@@ -12,26 +12,28 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-struct Current {
+/// The file that is being written.
+struct OpenFile {
     file: File,
-    /// Always the end of a whole record.
+    /// The length so far, which is always the end of a whole record.
     len: u64,
     packets: u64,
     interfaces: usize,
 }
 
+/// The writer thread's state.
 pub struct Files {
     spec: FileSpec,
     format: Format,
     snap: u32,
-    current: Option<Current>,
+    current: Option<OpenFile>,
     /// Set when the first of the rotating files is opened.
     rotation: Option<Rotation>,
-    /// When the current one has had its time.
+    /// When the current file is due to be rotated.
     expires: Option<Instant>,
     pub interfaces: Vec<Arc<Interface>>,
     pub losses: Losses,
-    /// Records that are in a file.
+    /// How many records have reached a file.
     pub written: u64,
 }
 
@@ -58,14 +60,11 @@ impl Files {
     pub fn tick(&mut self) -> io::Result<()> {
         let expired = self.time_left() == Some(Duration::ZERO);
         if self.current.is_none() || expired {
-            // Files that ended early leave the beat as it is.
-            let beat = self
-                .expires
-                .filter(|beat| beat.elapsed() < self.spec.rotate_time.unwrap_or_default());
-            self.expires = self
-                .spec
-                .rotate_time
-                .and_then(|period| beat.unwrap_or_else(Instant::now).checked_add(period));
+            // The period runs from the last deadline, so that rotations do not drift.
+            self.expires = self.spec.rotate_time.and_then(|period| {
+                let last_deadline = self.expires.filter(|deadline| deadline.elapsed() < period);
+                last_deadline.unwrap_or_else(Instant::now).checked_add(period)
+            });
             self.open_next()?;
         }
         Ok(())
@@ -88,7 +87,7 @@ impl Files {
     fn open_next(&mut self) -> io::Result<()> {
         self.close()?;
         let file = self.create_next()?;
-        self.current = Some(Current { file, len: 0, packets: 0, interfaces: 0 });
+        self.current = Some(OpenFile { file, len: 0, packets: 0, interfaces: 0 });
         if self.interfaces.is_empty() {
             self.interfaces.push(Arc::default());
         }
@@ -114,22 +113,28 @@ impl Files {
     pub fn write(&mut self, mut records: &[u8], mut count: u64) -> io::Result<()> {
         self.tick()?;
         self.describe_interfaces()?;
-        while let Some(current) = self.current.as_mut().filter(|_| count > 0) {
+        while count > 0
+            && let Some(current) = &mut self.current
+        {
             let format = self.format;
             let room = self
                 .spec
                 .rotate_size
                 .map(|most| most.get().saturating_sub(current.len + Format::STATISTICS_LEN as u64));
-            let places = self.spec.rotate_count.map(|most| most.get() - current.packets);
-            let (len, packets) = match (room.unwrap_or(u64::MAX), places.unwrap_or(u64::MAX)) {
-                (room, places) if room >= records.len() as u64 && places >= count => {
+            let max_packets = self.spec.rotate_count.map(|most| most.get() - current.packets);
+            let (len, packets) = match (room.unwrap_or(u64::MAX), max_packets.unwrap_or(u64::MAX)) {
+                (room, max_packets) if room >= records.len() as u64 && max_packets >= count => {
                     (records.len(), count)
                 }
-                (room, places) => match whole_records(format, records, room as usize, places) {
-                    // A record longer than a whole file still has to go somewhere.
-                    (_, 0) if current.packets == 0 => whole_records(format, records, usize::MAX, 1),
-                    fitting => fitting,
-                },
+                (room, max_packets) => {
+                    match whole_records(format, records, room as usize, max_packets) {
+                        // A record longer than a whole file still has to go somewhere.
+                        (_, 0) if current.packets == 0 => {
+                            whole_records(format, records, usize::MAX, 1)
+                        }
+                        fitting => fitting,
+                    }
+                }
             };
             let whole = |written| whole_records(format, records, written, u64::MAX);
             if let Err((error, kept)) = current.append(&records[..len], |written| whole(written).0)
@@ -162,9 +167,9 @@ impl Files {
     }
 }
 
-impl Current {
-    /// If not all can be written, keeps as much as `whole` says of what was, so that the file can
-    /// still be read, and returns that with the error.
+impl OpenFile {
+    /// Appends `bytes`. If only some are written, the file is cut back to the `whole` records among
+    /// those, so that it can still be read. The error comes with the length that was kept.
     fn append(
         &mut self,
         bytes: &[u8],
@@ -181,8 +186,11 @@ impl Current {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => error,
             };
-            // From where we are, since standard output may be appended to an older file.
-            if let Some(end) = self.file.stream_position().ok().filter(|_| written > 0) {
+            // The cut is relative to our position, since standard output may be appended to an
+            // older file.
+            if written > 0
+                && let Ok(end) = self.file.stream_position()
+            {
                 let _ = self.file.set_len(end.saturating_sub((written - whole(written)) as u64));
             }
             return Err((error, whole(written)));
@@ -192,12 +200,12 @@ impl Current {
     }
 }
 
-/// The length and number of the first `records` that fit `room` bytes and `places` packets.
-fn whole_records(format: Format, records: &[u8], room: usize, places: u64) -> (usize, u64) {
+/// The length and number of the first `records` that fit `room` bytes and `max_packets` packets.
+fn whole_records(format: Format, records: &[u8], room: usize, max_packets: u64) -> (usize, u64) {
     let mut len = 0;
     let mut count = 0;
     while let Some(next) =
-        format.record_len(&records[len..]).filter(|next| len + next <= room && count < places)
+        format.record_len(&records[len..]).filter(|next| len + next <= room && count < max_packets)
     {
         len += next;
         count += 1;

@@ -1,4 +1,4 @@
-//! The interfaces that a file being written describes, and which of them each frame is of.
+//! The interfaces that a file being written describes, and which of them each frame belongs to.
 
 use super::annotations::{self, Annotations};
 use netslice_wire::capture::{Format, Interface, LinkType};
@@ -10,14 +10,14 @@ pub struct Origin {
     /// A number from [`annotations`].
     pub interface: u16,
     pub link_type: LinkType,
-    /// That of the packet, if it has options of its own.
+    /// The packet's own FCS length, if it has options.
     pub fcs_len: Option<u8>,
 }
 
 /// Shared by the slices and the writing thread. A record's interface is its index here.
 #[derive(Default)]
 pub struct Interfaces {
-    /// Each with its number in [`annotations`].
+    /// Each interface with its number in [`annotations`].
     listed: Vec<(u16, Arc<Interface>)>,
 }
 
@@ -27,7 +27,7 @@ impl Interfaces {
         Interfaces { listed: vec![(annotations::NONE, Interface::default().into())] }
     }
 
-    /// Those from index `first` on.
+    /// The interfaces from index `first` on.
     pub fn since(&self, first: usize) -> impl Iterator<Item = Arc<Interface>> {
         self.listed.iter().skip(first).map(|(_, interface)| Arc::clone(interface))
     }
@@ -40,7 +40,8 @@ impl Interfaces {
         known: &Annotations,
     ) -> Result<u32, String> {
         if format == Format::Pcap {
-            return self.check_only_one(origin, known).map(|()| 0);
+            self.check_only_one(origin, known)?;
+            return Ok(0);
         }
         if let Some(index) = self.find(origin.interface, origin.link_type) {
             return Ok(index);

@@ -9,8 +9,8 @@ mod rotation;
 mod scan;
 mod write;
 
-pub use read::Reading;
-pub use write::{CaptureQueue, Writing};
+pub use read::PcapReader;
+pub use write::{CaptureQueue, PcapWriter};
 
 use crate::files::FileUse;
 use netslice_wire::capture::Format;
@@ -38,7 +38,7 @@ impl Losses {
 pub struct FileSpec {
     pub path: PathBuf,
     pub write: bool,
-    /// Zero is without end.
+    /// How many times to read the file. Zero repeats it without end.
     pub loops: Option<u64>,
     pub format: Option<Format>,
     pub snap: Option<usize>,
@@ -76,7 +76,7 @@ impl FileSpec {
 /// What the summary shows of a file that is being read.
 #[derive(Debug, Default)]
 pub struct FileStatus {
-    /// In millionths, where the length is known.
+    /// The share that has been read, in millionths, if the length is known.
     pub progress: OnceLock<AtomicU32>,
     pub warning: OnceLock<String>,
 }

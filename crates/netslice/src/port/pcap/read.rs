@@ -7,11 +7,11 @@ use crate::base::account::{PortCounts, reason};
 use crate::base::error::OrExplain;
 use crate::frame::{CountedPool, Offloads};
 use crate::port::{
-    Arrival, Driver, Host, Opened, PortSpec, Queue, RxSource, RxState, SliceResources,
+    Arrival, Backend, Capabilities, Driver, Host, Opened, PortSpec, Queue, QueueStats, RxSource,
+    RxState, SliceResources,
 };
-use crate::port::{Backend, Capabilities, QueueStats};
 use crate::sys::run_signals::RunSignals;
-use crate::{Error, Frame, Result, Time};
+use crate::{Error, ErrorKind, Frame, Result, Time};
 use netslice_wire::Offload;
 use netslice_wire::capture::{LinkType, MAX_RECORD};
 use std::os::unix::fs::FileTypeExt;
@@ -21,15 +21,16 @@ use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 
 const CHUNKS: usize = 4;
 
-pub struct Reading {
+/// The driver of a `pcap:` port that reads.
+pub struct PcapReader {
     spec: PortSpec,
-    /// A file on disk has been looked at already, so that a bad one fails the start.
+    /// The first chunk of a regular file is read at once, so that a bad file fails the start.
     opened: Option<(Scanner, Chunk)>,
-    /// None keeps packets as they were recorded. Otherwise they become Ethernet for this MTU.
+    /// `None` keeps packets as they were recorded. Otherwise they become Ethernet for this MTU.
     mtu: Option<usize>,
 }
 
-impl Reading {
+impl PcapReader {
     pub fn open(spec: &PortSpec, mtu: Option<usize>) -> Result<Self> {
         let may_block = spec
             .file
@@ -46,7 +47,7 @@ impl Reading {
             }
             opened = Some((scanner, chunk));
         }
-        Ok(Reading { spec: spec.clone(), opened, mtu })
+        Ok(PcapReader { spec: spec.clone(), opened, mtu })
     }
 
     /// Fills chunks until the file ends or the port is closed.
@@ -63,7 +64,10 @@ impl Reading {
             (!last).then_some(())
         };
         let mut scanner = match self.opened {
-            Some((scanner, first)) => pass_on(first).map(|()| scanner)?,
+            Some((scanner, first)) => {
+                pass_on(first)?;
+                scanner
+            }
             None => match Scanner::open(&self.spec, self.mtu.is_none()) {
                 Ok(scanner) => scanner,
                 Err(error) => return pass_on(Chunk { end: Some(Err(error)), ..Chunk::default() }),
@@ -76,7 +80,7 @@ impl Reading {
     }
 }
 
-impl Driver for Reading {
+impl Driver for PcapReader {
     fn longest_frame(&self) -> usize {
         MAX_RECORD + 14
     }
@@ -102,7 +106,7 @@ impl Driver for Reading {
         });
         let spec = self.spec.clone();
         let signals = Arc::clone(signals);
-        // Never joined, since it may be waiting for a pipe.
+        // The thread is never joined, since it may be waiting for a pipe.
         let thread = std::thread::Builder::new().name("reader".into());
         thread
             .spawn(move || self.feed(&full, &empty, &signals))
@@ -115,15 +119,17 @@ impl Driver for Reading {
     }
 }
 
+/// Slice 0's end of the channels to the reader thread.
 struct Input {
     spec: PortSpec,
     chunks: Receiver<Chunk>,
     used: SyncSender<Chunk>,
     current: Option<Chunk>,
     next: usize,
-    /// At the start of the current chunk.
+    /// The progress at the start of the current chunk.
     progress: f64,
     mtu: Option<usize>,
+    /// The last link type that could not be made Ethernet. It fails the run if no packet could be.
     untranslated: Option<LinkType>,
     translated: bool,
     ended: bool,
@@ -151,7 +157,8 @@ impl Input {
                 }
                 Err(TryRecvError::Empty) => return,
                 Err(TryRecvError::Disconnected) => {
-                    return self.end(Err(Error::new(&self.spec, "its thread is gone")));
+                    let error = Error::new(&self.spec, "its thread is gone");
+                    return self.end(Err(error.with_kind(ErrorKind::Panicked)));
                 }
             }
         }
@@ -159,14 +166,19 @@ impl Input {
 
     fn end(&mut self, end: Result<Option<String>>) {
         self.ended = true;
-        let failure = match (end, self.untranslated.filter(|_| !self.translated)) {
+        let untranslated = if self.translated { None } else { self.untranslated };
+        let failure = match (end, untranslated) {
             (Err(error), _) => error,
             (Ok(_), Some(link_type)) => {
                 Error::new(&self.spec, format!("its link type {link_type} cannot be made Ethernet"))
+                    .with_kind(ErrorKind::Unsupported)
                     .fix("use a capture of Ethernet, Linux cooked, raw IP or loopback")
             }
             (Ok(warning), None) => {
-                return warning.into_iter().for_each(|text| _ = self.status.warning.set(text));
+                if let Some(text) = warning {
+                    let _ = self.status.warning.set(text);
+                }
+                return;
             }
         };
         self.signals.fail(failure);
@@ -181,6 +193,7 @@ impl Input {
     }
 }
 
+/// The outcome of making a frame of a record.
 enum Made {
     Frame(Frame),
     NoBuffer,
@@ -253,8 +266,9 @@ impl Queue for ReadQueue {
             input.next += 1;
             self.counts.count_received(made.as_ref().map_or(packet.len(), |frame| frame.len()));
             let Some(mut frame) = made else {
-                input.untranslated =
-                    Some(entry.record.link_type).filter(|_| entry.usable).or(input.untranslated);
+                if entry.usable {
+                    input.untranslated = Some(entry.record.link_type);
+                }
                 pool.counters.dropped.add(reason::LINK_TYPE, 1);
                 continue;
             };

@@ -11,12 +11,13 @@ use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::os::fd::AsFd;
 
-/// Small enough to still be in a cache when the slice comes to it.
+/// A chunk is small enough to still be in a cache when the slice comes to it.
 const CHUNK: usize = 256 << 10;
-/// Three years after the epoch, in nanoseconds.
+/// A time later than this, three years after the epoch, is taken to come from a real clock.
 const REAL_CLOCK: u64 = 100_000_000_000_000_000;
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 
+/// One packet in a [`Chunk`].
 pub struct Entry {
     pub packet: Range<usize>,
     pub record: Record,
@@ -26,11 +27,13 @@ pub struct Entry {
     pub interface: u16,
     /// Where its comments and other options are in [`Chunk::options`].
     pub options: Range<usize>,
+    /// Which pass over the file this is, with `loop=`.
     pub round: u32,
     /// False if the filter cannot judge its link type.
     pub usable: bool,
 }
 
+/// A piece of the file, with the packets in it that match the filter.
 #[derive(Default)]
 pub struct Chunk {
     pub bytes: Vec<u8>,
@@ -64,7 +67,7 @@ impl Timeline {
         nanos.saturating_add(self.shift)
     }
 
-    /// Rounds are the average gap apart.
+    /// Starts a round one average inter-packet gap after the end of the last.
     fn next_round(&mut self) {
         let span = self.span.map_or(0, |(first, latest)| latest - first);
         let gap = span / std::mem::take(&mut self.packets).saturating_sub(1).max(1);
@@ -72,8 +75,9 @@ impl Timeline {
     }
 }
 
+/// The reader thread's state.
 pub struct Scanner {
-    name: PortSpec,
+    spec: PortSpec,
     /// The file and its length, if it can be read again.
     regular: Option<(File, u64)>,
     input: Box<dyn Read + Send>,
@@ -88,30 +92,32 @@ pub struct Scanner {
     offset: u64,
     round: u64,
     timeline: Timeline,
+    /// The filter, compiled for each link type and byte order that has been met.
     filters: Vec<((LinkType, bool), Result<Filter>)>,
     warning: Option<String>,
 }
 
 impl Scanner {
     /// Blocks until a FIFO has a writer.
-    pub fn open(name: &PortSpec, is_verbatim: bool) -> Result<Self> {
-        let file = if name.file.is_standard_stream() {
+    pub fn open(spec: &PortSpec, is_verbatim: bool) -> Result<Self> {
+        let file = if spec.file.is_standard_stream() {
             io::stdin().as_fd().try_clone_to_owned().map(File::from)
         } else {
-            File::open(&name.file.path)
+            File::open(&spec.file.path)
         };
-        let file = file.or_explain(name, "open it")?;
+        let file = file.or_explain(spec, "open it")?;
         let len = file.metadata().ok().filter(|about| about.is_file()).map(|about| about.len());
-        if len.is_none() && name.file.loops.is_some_and(|loops| loops != 1) {
-            return Err(Error::new(name, "a pipe can be read only once").fix("loop over a file"));
+        if len.is_none() && spec.file.loops.is_some_and(|loops| loops != 1) {
+            return Err(Error::new(spec, "a pipe can be read only once").fix("loop over a file"));
         }
+        let regular = match len {
+            Some(len) => Some((file.try_clone().or_explain(spec, "open it")?, len)),
+            None => None,
+        };
         Ok(Scanner {
-            regular: len
-                .map(|len| Ok((file.try_clone()?, len)))
-                .transpose()
-                .map_err(|error| Error::io(name, "open it", &error))?,
-            input: decompressed(file).or_explain(name, "read it")?,
-            name: name.clone(),
+            regular,
+            input: decompressed(file).or_explain(spec, "read it")?,
+            spec: spec.clone(),
             parser: Parser::default(),
             is_verbatim,
             interfaces: Vec::new(),
@@ -125,7 +131,7 @@ impl Scanner {
     }
 
     fn rounds(&self) -> u64 {
-        let FileSpec { loops, .. } = self.name.file;
+        let FileSpec { loops, .. } = self.spec.file;
         loops.map_or(1, |loops| if loops == 0 { u64::MAX } else { loops })
     }
 
@@ -135,10 +141,13 @@ impl Scanner {
         chunk.end = self.scan(chunk).map(|ended| ended.then(|| self.warning.take())).transpose();
         let rounds = self.rounds();
         let round = self.round as f64;
-        chunk.progress = self.regular.as_mut().filter(|_| rounds < u64::MAX).map(|(file, len)| {
+        chunk.progress = None;
+        if rounds < u64::MAX
+            && let Some((file, len)) = &mut self.regular
+        {
             let within = file.stream_position().unwrap_or(0) as f64 / (*len).max(1) as f64;
-            ((round + within) / rounds as f64).min(1.0)
-        });
+            chunk.progress = Some(((round + within) / rounds as f64).min(1.0));
+        }
     }
 
     /// Returns whether the last round has ended.
@@ -155,7 +164,7 @@ impl Scanner {
             }
             // A pipe may stay silent for long, so what it gave goes on at once.
             if at + needed > chunk.bytes.len()
-                || self.regular.is_none() && !chunk.entries.is_empty()
+                || (self.regular.is_none() && !chunk.entries.is_empty())
             {
                 self.carried.clear();
                 self.carried.extend(&chunk.bytes[at..len]);
@@ -169,7 +178,7 @@ impl Scanner {
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => true,
-                Err(error) => return Err(Error::io(&self.name, "read it", &error)),
+                Err(error) => return Err(Error::io(&self.spec, "read it", &error)),
             };
             if cut {
                 let end = self.offset + (len - at) as u64;
@@ -179,10 +188,13 @@ impl Scanner {
                 ));
             }
             len = at;
-            if self.filters.iter().all(|(_, filter)| filter.is_err()) {
-                self.filters.pop().map_or(Ok(()), |(_, refused)| refused.map(drop))?;
+            // A filter that suits none of the link types in the file is an error.
+            if self.filters.iter().all(|(_, filter)| filter.is_err())
+                && let Some((_, Err(error))) = self.filters.pop()
+            {
+                return Err(error);
             }
-            if !self.rewind().or_explain(&self.name, "read it again")? {
+            if !self.rewind().or_explain(&self.spec, "read it again")? {
                 return Ok(true);
             }
         }
@@ -192,7 +204,7 @@ impl Scanner {
     fn parse(&mut self, chunk: &mut Chunk, at: &mut usize, len: usize) -> Result<usize> {
         loop {
             let step = self.parser.step(&chunk.bytes[*at..len]).map_err(|damage| {
-                Error::new(&self.name, format!("at offset {}, {damage}", self.offset))
+                Error::new(&self.spec, format!("at offset {}, {damage}", self.offset))
                     .fix("name a pcap or pcapng file, plain or gzipped; `pcapfix` may mend a damaged one")
             })?;
             let used = match step {
@@ -246,31 +258,34 @@ impl Scanner {
         self.interfaces.push(number.unwrap_or(annotations::NONE));
     }
 
-    /// The filter sees a packet as it was recorded, like `tcpdump -r`.
+    /// Whether the filter matches a packet as it was recorded, like `tcpdump -r`. The answer is
+    /// `None` if the filter does not compile for its link type.
     fn matches(&mut self, packet: &[u8], record: Record) -> Result<Option<bool>> {
-        let Some(text) = &self.name.filter else { return Ok(Some(true)) };
+        let Some(text) = &self.spec.filter else { return Ok(Some(true)) };
         let key = (record.link_type, self.parser.is_big_endian());
         let index = match self.filters.iter().position(|(known, _)| *known == key) {
             Some(index) => index,
             None => {
-                let filter = Filter::compile(text, key.0, key.1);
-                // What is wrong for Ethernet too is a mistake, not an odd link type.
-                filter.as_ref().map(drop).or_else(|_| Filter::new(text).map(drop))?;
+                let filter = Filter::compile(text, record.link_type, self.parser.is_big_endian());
+                // An expression that fails for Ethernet too is a mistake, not an odd link type.
+                if filter.is_err() {
+                    Filter::new(text)?;
+                }
                 self.filters.push((key, filter));
                 self.filters.len() - 1
             }
         };
-        Ok(self.filters[index]
-            .1
-            .as_ref()
-            .ok()
-            .map(|filter| filter.matches(packet, packet.len() + record.missing as usize)))
+        let (_, Ok(filter)) = &self.filters[index] else { return Ok(None) };
+        Ok(Some(filter.matches(packet, packet.len() + record.missing as usize)))
     }
 
     /// Starts the next round, if there is one and it can hold any packet.
     fn rewind(&mut self) -> io::Result<bool> {
         let more = self.round + 1 < self.rounds() && self.timeline.packets > 0;
-        let Some((file, _)) = self.regular.as_mut().filter(|_| more) else { return Ok(false) };
+        if !more {
+            return Ok(false);
+        }
+        let Some((file, _)) = &mut self.regular else { return Ok(false) };
         file.rewind()?;
         self.input = decompressed(file.try_clone()?)?;
         self.parser = Parser::default();

@@ -10,9 +10,9 @@ use crate::files::{Series, folder_of};
 use crate::frame::{CountedPool, Offloads};
 use crate::port::classifier::Filter;
 use crate::port::{
-    Arrival, Driver, Host, Losses, Opened, PortSpec, Queue, RxSource, RxState, SliceResources,
+    Arrival, Backend, Capabilities, Driver, Host, Losses, Opened, PortSpec, Queue, QueueStats,
+    Queues, RxSource, RxState, SliceResources,
 };
-use crate::port::{Backend, Capabilities, QueueStats, Queues};
 use crate::sys::memory::prefetch_to_write;
 use crate::sys::run_signals::RunSignals;
 use crate::{Error, Frame, Result};
@@ -28,6 +28,7 @@ use std::time::{Duration, SystemTime};
 const BUFFER: usize = 512 << 10;
 const BUFFERS: usize = 8;
 
+/// Finished records on their way from a slice to the writer thread, and back.
 struct Buffer {
     records: Vec<u8>,
     count: u64,
@@ -39,7 +40,8 @@ struct Buffer {
 
 type SharedInterfaces = Arc<Mutex<Interfaces>>;
 
-pub struct Writing {
+/// The driver of a `pcap:` port that writes.
+pub struct PcapWriter {
     spec: PortSpec,
     format: Format,
     filter: Option<Filter>,
@@ -47,7 +49,7 @@ pub struct Writing {
     live: bool,
 }
 
-impl Writing {
+impl PcapWriter {
     /// Checks that the file could be written. It is not touched until the run has started.
     pub fn check(spec: &PortSpec, live: bool) -> Result<Self> {
         let file = &spec.file;
@@ -84,27 +86,30 @@ impl Writing {
         let by_name =
             if extension == "pcap" || extension == "cap" { Format::Pcap } else { Format::Pcapng };
         let filter = spec.filter.as_deref().map(Filter::new).transpose()?;
-        Ok(Writing { spec: spec.clone(), format: file.format.unwrap_or(by_name), filter, live })
+        Ok(PcapWriter { spec: spec.clone(), format: file.format.unwrap_or(by_name), filter, live })
     }
 
     fn snap(&self) -> usize {
         self.spec.file.snap.unwrap_or(MAX_RECORD)
     }
 
+    /// The writer thread. It writes each buffer, and returns it to its slice.
     fn run(
         &self,
         buffers: &Receiver<Buffer>,
-        homes: &[SyncSender<Buffer>],
+        return_channels: &[SyncSender<Buffer>],
         interfaces: &SharedInterfaces,
         signals: &RunSignals,
     ) {
         let mut files = Files::new(self.spec.file.clone(), self.format, self.snap() as u32);
-        let mut losses = vec![Losses::default(); homes.len()];
+        let mut losses = vec![Losses::default(); return_channels.len()];
         let mut started = false;
         let mut result = Ok(());
         loop {
-            let wait =
-                files.time_left().filter(|_| result.is_ok()).unwrap_or(Duration::from_secs(3600));
+            let wait = match files.time_left() {
+                Some(left) if result.is_ok() => left,
+                _ => Duration::from_secs(3600),
+            };
             let buffer = match buffers.recv_timeout(wait) {
                 Ok(buffer) => Some(buffer),
                 Err(RecvTimeoutError::Timeout) => None,
@@ -118,27 +123,29 @@ impl Writing {
                 let interfaces = interfaces.lock().unwrap_or_else(PoisonError::into_inner);
                 files.interfaces.extend(interfaces.since(files.interfaces.len()));
             }
-            result = result.and_then(|()| match &buffer {
-                Some(buffer) if buffer.count > 0 => files.write(&buffer.records, buffer.count),
-                _ if started && (self.live || before > 0) && signals.failure.get().is_none() => {
-                    files.tick()
+            if result.is_ok() {
+                if let Some(buffer) = &buffer
+                    && buffer.count > 0
+                {
+                    result = files.write(&buffer.records, buffer.count);
+                } else if started && (self.live || before > 0) && signals.failure.get().is_none() {
+                    result = files.tick();
                 }
-                _ => Ok(()),
-            });
+            }
             self.report(&result, signals);
             if let Some(mut buffer) = buffer {
                 buffer.unwritten = buffer.count - (files.written - before);
-                let _ = homes[buffer.slice].send(buffer);
+                let _ = return_channels[buffer.slice].send(buffer);
             }
         }
         if result.is_ok() {
             // A run that failed before its first packet leaves an old file as it was.
             let empty =
                 started && files.written == 0 && !self.live && signals.failure.get().is_none();
-            self.report(
-                &if empty { files.tick() } else { Ok(()) }.and_then(|()| files.close()),
-                signals,
-            );
+            if empty {
+                result = files.tick();
+            }
+            self.report(&result.and_then(|()| files.close()), signals);
         }
     }
 
@@ -152,28 +159,31 @@ impl Writing {
 }
 
 /// Waits for the writer when the last queue lets go of it.
-struct Thread(Option<JoinHandle<()>>);
+struct WriterThread(Option<JoinHandle<()>>);
 
-impl Drop for Thread {
+impl Drop for WriterThread {
     fn drop(&mut self) {
-        let _ = self.0.take().map(JoinHandle::join);
+        if let Some(thread) = self.0.take() {
+            let _ = thread.join();
+        }
     }
 }
 
-impl Driver for Writing {
+impl Driver for PcapWriter {
     fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
-        let this = Arc::<Writing>::from(self);
+        let this = Arc::<PcapWriter>::from(self);
         let interfaces = if this.live { Interfaces::ethernet() } else { Interfaces::default() };
         let interfaces = SharedInterfaces::new(interfaces.into());
         let (writer, buffers) = sync_channel(BUFFERS * resources.len());
-        let (homes, returns): (Vec<_>, Vec<_>) =
+        let (return_channels, returns): (Vec<_>, Vec<_>) =
             resources.iter().map(|_| sync_channel(BUFFERS)).unzip();
         let port = Arc::clone(&this);
         let described = Arc::clone(&interfaces);
         let signals = Arc::clone(&resources[0].signals);
         let thread = std::thread::Builder::new().name("writer".into());
-        let thread = thread.spawn(move || port.run(&buffers, &homes, &described, &signals));
-        let thread = Arc::new(Thread(Some(thread.or_explain(&this.spec, "start a thread")?)));
+        let thread =
+            thread.spawn(move || port.run(&buffers, &return_channels, &described, &signals));
+        let thread = Arc::new(WriterThread(Some(thread.or_explain(&this.spec, "start a thread")?)));
         let queue = |(slice, returned)| {
             let buffer = |_| Buffer {
                 records: Vec::with_capacity(BUFFER),
@@ -205,32 +215,34 @@ impl Driver for Writing {
     }
 }
 
-/// The sender comes before the thread, which ends when all senders are gone.
+/// One slice's queue to the writer thread. `writer` is dropped before `_thread`, because the thread
+/// ends only when all senders are gone.
 pub struct CaptureQueue {
-    /// The last one is being filled.
+    /// The buffers that the writer does not have. The last one is being filled.
     spare: Vec<Buffer>,
     writer: SyncSender<Buffer>,
     returned: Receiver<Buffer>,
-    port: Arc<Writing>,
+    port: Arc<PcapWriter>,
     interfaces: SharedInterfaces,
     /// The answers that `interfaces` has given, so that it is locked once for each.
     indices: HashMap<Origin, u32>,
     last_interface: Option<(Origin, u32)>,
     signals: Arc<RunSignals>,
-    /// Whether a frame did not fit the format. Later ones are not written, so that the file has no gap.
+    /// Whether a frame did not fit the format. Later ones are not written, so that the file has no
+    /// gap.
     has_failed: bool,
-    /// As last told to the writer.
+    /// The slice's losses as they were last reported to the writer.
     losses: Option<Losses>,
     counts: PortCounts,
-    _thread: Arc<Thread>,
+    _thread: Arc<WriterThread>,
 }
 
 impl CaptureQueue {
     /// Hands the buffer that is being filled to the writing thread, with the slice's losses so far.
     pub fn flush(&mut self, losses: Losses, pool: &mut CountedPool) {
         self.collect(pool);
-        let news = self.losses.replace(losses) != Some(losses);
-        if news || self.spare.last().is_some_and(|last| last.count > 0) {
+        let losses_changed = self.losses.replace(losses) != Some(losses);
+        if losses_changed || self.spare.last().is_some_and(|last| last.count > 0) {
             self.hand_over();
         }
     }
@@ -283,7 +295,7 @@ impl CaptureQueue {
         pool.counters.dropped.add(reason::WRITE_FAILED, buffer.unwritten);
         buffer.records.clear();
         buffer.count = 0;
-        // Next in line, while it is still in a cache.
+        // The buffer is used next, while it is still in a cache.
         let filling = self.spare.last().is_some_and(|last| last.count > 0);
         self.spare.insert(self.spare.len() - usize::from(filling), buffer);
     }
@@ -294,7 +306,7 @@ impl CaptureQueue {
         }
     }
 
-    /// Returns false if there is no buffer for it now.
+    /// Appends the record of `frame`, or counts it as dropped. Returns false if no buffer is free.
     #[inline]
     fn write(
         &mut self,
@@ -380,7 +392,9 @@ impl Queue for CaptureQueue {
         let mut annotations = LazyGuard::default();
         let taken =
             frames.iter().take_while(|frame| self.write(frame, &mut annotations, pool)).count();
-        frames.drain(..taken).for_each(|frame| pool.buffers.free(frame));
+        for frame in frames.drain(..taken) {
+            pool.buffers.free(frame);
+        }
         0
     }
 
@@ -397,11 +411,11 @@ impl Queue for CaptureQueue {
     }
 
     fn close(mut self: Box<Self>, _: &'static str, pool: &mut CountedPool) -> PortCounts {
-        // Twice, since at first there may be no buffer to carry the last counts.
+        // This runs twice, since at first there may be no buffer to carry the last counts.
         for _ in 0..2 {
             self.hand_over();
-            while let Some(buffer) =
-                (self.spare.len() < BUFFERS).then(|| self.returned.recv().ok()).flatten()
+            while self.spare.len() < BUFFERS
+                && let Ok(buffer) = self.returned.recv()
             {
                 self.take_back(buffer, pool);
             }

@@ -1,7 +1,7 @@
 //! Which users may be at the other end of a port's socket.
 //!
-//! The kernel checks the mode of a socket's file. An abstract socket has no file, and any local user
-//! can connect to it or take its name, so both ends check the peer's credentials.
+//! The kernel checks the mode of a socket's file. An abstract socket has no file, and any local
+//! user can connect to it or take its name, so both ends check the peer's credentials.
 
 use crate::sys::local::{self, Socket};
 use std::path::Path;
@@ -9,19 +9,20 @@ use std::path::Path;
 const GROUP_WRITES: u32 = 0o020;
 const OTHERS_WRITE: u32 = 0o002;
 
+/// The rule for who may be at the other end of one socket.
 pub struct Access<'a> {
     pub path: &'a Path,
     /// The user who opened the port.
     pub owner: u32,
-    /// If there are any, no others are admitted but the owner and root.
+    /// If any users are listed, only they, the owner and root are admitted.
     pub users: &'a [u32],
-    /// What a file would have.
+    /// The mode and group that the socket's file would have. They apply to an abstract socket.
     pub mode: u32,
     pub group: Option<u32>,
 }
 
 impl<'a> Access<'a> {
-    /// For an end that has no mode to go by.
+    /// The rule for an end without `share-mode`, which acts as if its mode were 600.
     pub fn private(path: &'a Path, owner: u32, users: &'a [u32]) -> Self {
         Access { path, owner, users, mode: 0o600, group: None }
     }

@@ -1,8 +1,8 @@
 //! Ports in memory that is shared with other processes: `pipe:`, `memif:`, `channel:` and `share=`.
 //!
-//! A thread for each port finds the peer and sets up *links*, which it hands to the slices. From
-//! then on the slices do everything themselves. A link either lends frames (`pipe/link.rs`) or
-//! copies them (`memif/link.rs`).
+//! Each port has a service thread, which finds the peer, sets up *links* (pairs of RX and TX rings)
+//! and hands them to the slices. The data path then runs in the slices alone. A link either lends
+//! frames without a copy (`pipe/link/`) or copies them (`memif/link.rs`).
 
 mod access;
 mod channel;
@@ -20,10 +20,9 @@ pub(super) use pipe::Pipe;
 pub(super) use service::Service;
 
 use crate::base::account::PortCounts;
-use crate::frame::Frame;
-use crate::frame::{CountedPool, Offloads};
+use crate::frame::{CountedPool, Frame, Offloads};
 use crate::sys::local::Socket;
-use crate::{Error, Time};
+use crate::{Error, ErrorKind, Time};
 use rustix::event::epoll;
 use serde::{Deserialize, Serialize};
 use std::os::fd::{AsFd, OwnedFd};
@@ -39,7 +38,7 @@ pub struct Peers {
     pub links: u64,
     /// Buffers that were sent and have not come back yet.
     pub lent: u64,
-    /// Buffers of a peer that we have not given back yet.
+    /// Buffers of a peer that we have not returned yet.
     pub borrowed: u64,
     /// Links that were cut because the peer broke the protocol.
     pub broken: u64,
@@ -54,20 +53,20 @@ impl Peers {
     }
 }
 
-/// The peer has written something that cannot be true.
+/// The peer has written an index, descriptor or message that the protocol does not allow.
 #[derive(Debug, PartialEq, Eq)]
 struct ProtocolError;
 
-/// How a link has its descriptors watched. They are all in one epoll set for each queue.
+/// A link's handle on its queue's epoll set. Events carry the link's serial number.
 #[derive(Clone)]
-struct Watcher {
+struct EpollHandle {
     epoll: Arc<OwnedFd>,
-    link: u64,
+    serial: u64,
 }
 
-impl Watcher {
+impl EpollHandle {
     fn add(&self, descriptor: impl AsFd, events: epoll::EventFlags) -> std::io::Result<()> {
-        Ok(epoll::add(&self.epoll, descriptor, epoll::EventData::new_u64(self.link), events)?)
+        Ok(epoll::add(&self.epoll, descriptor, epoll::EventData::new_u64(self.serial), events)?)
     }
 
     fn remove(&self, descriptor: impl AsFd) {
@@ -76,9 +75,9 @@ impl Watcher {
 }
 
 /// A pair of rings to one peer, used by one slice. Nothing that the peer does makes it block.
-trait Link: Send {
-    /// Called once, before all else.
-    fn watch_with(&mut self, watcher: Watcher);
+trait PeerLink: Send {
+    /// Adds the link's descriptors to the epoll set. This is called once, before any other method.
+    fn register(&mut self, epoll: EpollHandle);
 
     /// Appends up to `limit` frames, and counts them.
     fn receive(&mut self, limit: usize, out: &mut Vec<Frame>, pool: &mut CountedPool);
@@ -86,51 +85,56 @@ trait Link: Send {
     /// Takes as many frames from the front as it can, and counts them.
     fn send(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool);
 
+    /// The offload state that the link can transmit as it is.
     fn offloads(&self) -> Offloads;
 
-    /// Called in each turn. It makes no system call while the link is up.
-    fn poll(&mut self, _now: Time, _stock: &mut CountedPool) {}
+    /// Does the work of each turn. It makes no system call while the link is up.
+    fn poll(&mut self, _now: Time, _pool: &mut CountedPool) {}
 
     /// Does at once what [`poll`](Self::poll) would leave to later turns.
-    fn flush(&mut self, _stock: &mut CountedPool) {}
+    fn flush(&mut self, _pool: &mut CountedPool) {}
 
-    /// One of its descriptors is readable.
-    fn attend(&mut self, pool: &mut CountedPool);
+    /// Handles an epoll event on one of the link's descriptors.
+    fn handle_events(&mut self, pool: &mut CountedPool);
 
-    /// The slice is about to sleep, and wants to be woken for frames if it is `listening`. Returns
-    /// when to look again without that.
-    fn arm_wakeup(&mut self, listening: bool) -> Option<Duration>;
+    /// Asks the peer to wake the slice for new frames, if the slice `wants_frames`. Returns when to
+    /// poll again even without a wake-up.
+    fn arm_wakeup(&mut self, wants_frames: bool) -> Option<Duration>;
 
     fn disarm_wakeup(&mut self);
 
-    /// Whether the peer may be waiting for something that no descriptor will announce to us.
+    /// Whether the link has to be polled on a timer, because the peer may be waiting for buffers.
     fn starved(&self) -> bool;
 
     /// Whether frames can be sent.
     fn is_up(&self) -> bool;
 
-    /// Whether it is down, with nothing left to receive and no buffer still out.
+    /// Whether the link is down, with nothing left to receive and no buffer still lent or borrowed.
     fn is_finished(&self) -> bool;
 
     fn counts(&self) -> (PortCounts, Peers);
 
-    /// Hangs up for good.
-    fn shut(&mut self);
+    /// Disconnects for good.
+    fn close(&mut self);
 }
 
-/// Calls a listener. That nobody is there is no reason to give up, but anything else is.
-fn connect<Role>(agent: &service::Agent<Role>, path: &Path) -> Result<Socket, service::Failure> {
+/// Connects to a listener and checks its credentials. Only an absent or busy one is worth a retry.
+fn connect<LinkData>(
+    connector: &service::Connector<LinkData>,
+    path: &Path,
+) -> Result<Socket, service::HandshakeError> {
     let socket = Socket::connect(path).map_err(|error| match crate::sys::errno(&error) {
-        libc::ENOENT | libc::ECONNREFUSED | libc::EAGAIN => service::Failure::Gone,
-        libc::EACCES => service::Failure::Refused(
-            Error::io(&agent.spec, "connect", &error)
+        libc::ENOENT | libc::ECONNREFUSED | libc::EAGAIN => service::HandshakeError::Gone,
+        libc::EACCES => service::HandshakeError::Refused(
+            Error::io(&connector.spec, "connect", &error)
                 .fix("ask its owner for write access to the socket"),
         ),
-        _ => service::Failure::Refused(Error::io(&agent.spec, "connect", &error)),
+        _ => service::HandshakeError::Refused(Error::io(&connector.spec, "connect", &error)),
     })?;
-    match access::Access::private(path, agent.user, &agent.spec.peer.users).admit(&socket) {
+    match access::Access::private(path, connector.user, &connector.spec.peer.users).admit(&socket) {
         Ok(_) => Ok(socket),
-        Err(refusal) => agent.refuse(
+        Err(refusal) => connector.refuse(
+            ErrorKind::PermissionDenied,
             format!("the socket is another user's, and {refusal}"),
             "if you trust that user, add user=NAME",
         ),

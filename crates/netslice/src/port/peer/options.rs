@@ -4,14 +4,18 @@ use crate::sys::users;
 use crate::units;
 use std::path::PathBuf;
 
+/// The parsed options. `docs/pipes.md` describes each.
 #[derive(Clone, Debug, Default)]
 pub struct PeerSpec {
     pub is_client: bool,
     pub id: u32,
     pub secret: String,
     pub queues: Option<usize>,
+    /// Whether a memif server maps memory that the client could shrink.
     pub trusted: bool,
-    pub in_turn: bool,
+    /// Whether a channel's frames are spread round-robin, and not by flow.
+    pub round_robin: bool,
+    /// Whether a channel sends to the holder's stages, and not out of the shared port.
     pub inner: bool,
     /// Who may be at the other end, besides our own user and root.
     pub users: Vec<u32>,
@@ -22,12 +26,13 @@ pub struct PeerSpec {
 }
 
 impl PeerSpec {
-    /// Those that every kind of port takes.
+    /// The options that every kind of port takes.
     pub const SHARING: [&str; 4] = ["share", "share-mode", "share-group", "share-user"];
     pub const MAX_QUEUES: usize = 255;
     pub const MAX_RING: usize = 1 << 14;
 
-    /// `switch` is the value as on or off. The error says what to use instead.
+    /// Sets one option. `switch` is the value read as on or off. The error says what to use
+    /// instead.
     pub fn set(
         &mut self,
         key: &str,
@@ -39,8 +44,8 @@ impl PeerSpec {
         match (key, word.as_str()) {
             ("role", "server" | "client") => self.is_client = word == "client",
             ("role", _) => return Err("server or client"),
-            ("spread", "flow") => self.in_turn = false,
-            ("spread", "unordered" | "round-robin") => self.in_turn = true,
+            ("spread", "flow") => self.round_robin = false,
+            ("spread", "unordered" | "round-robin") => self.round_robin = true,
             ("spread", _) => return Err("flow or round-robin"),
             ("id", _) => self.id = number.and_then(|id| id.try_into().ok()).ok_or("a number")?,
             ("secret", _) if value.len() < 24 => self.secret = value.into(),

@@ -1,92 +1,109 @@
 //! The links of one port in one slice.
 
-use super::service::Inbox;
-use super::{Link, Peers, Watcher};
+use super::service::PendingLinks;
+use super::{EpollHandle, PeerLink, Peers};
 use crate::Time;
 use crate::base::account::{PortCounts, reason};
-use crate::frame::Frame;
-use crate::frame::{CountedPool, Offloads};
-use crate::port::{Arrival, Queue, RxSource, RxState};
-use crate::port::{Capabilities, QueueStats, SharedMemoryQueue};
+use crate::frame::{CountedPool, Frame, Offloads};
+use crate::port::{Arrival, Capabilities, Queue, QueueStats, RxSource, RxState, SharedMemoryQueue};
 use rustix::event::{Timespec, epoll};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A slice that is too busy to sleep asks after a link that has been silent for this long.
-const SILENCE: Duration = Duration::from_millis(10);
+/// A busy slice never waits in epoll, so it checks for a hang-up when a link is idle this long.
+const IDLE_CHECK_PERIOD: Duration = Duration::from_millis(10);
 
-pub struct Attached<Role> {
-    pub link: Box<dyn Link>,
-    pub role: Role,
+/// A link that the slice is using. Only the hub of channels keeps `data` with it.
+pub struct Attached<LinkData> {
+    pub link: Box<dyn PeerLink>,
+    pub data: LinkData,
     serial: u64,
-    /// Its counts when it was last asked after.
-    seen: PortCounts,
+    /// The link's counts at the last idle check.
+    last_counts: PortCounts,
 }
 
+/// The queue of a port in shared memory. It receives on all links, and sends on the first live one.
 #[repr(align(128))]
-pub struct PeerQueue<Role = ()> {
-    pub links: Vec<Attached<Role>>,
-    /// Goes up when a link comes or goes.
+pub struct PeerQueue<LinkData = ()> {
+    pub links: Vec<Attached<LinkData>>,
+    /// A counter that goes up whenever a link is added or removed.
     pub changes: u64,
-    inbox: Arc<Inbox<Role>>,
+    pending: Arc<PendingLinks<LinkData>>,
     epoll: Arc<OwnedFd>,
+    /// The index of the link that was received from last.
     next: usize,
     next_check: Time,
-    /// What the links that are gone have counted.
-    past: (PortCounts, Peers),
-    traits: Traits,
-    unwanted: Vec<Frame>,
+    /// The sum of the counts of the links that have been removed.
+    removed: Totals,
+    config: QueueConfig,
+    /// Scratch space for the frames that arrive at a TX-only port.
+    discarded: Vec<Frame>,
+}
+
+/// The counts of several links together.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    counts: PortCounts,
+    peers: Peers,
+}
+
+impl Totals {
+    fn add(&mut self, link: &dyn PeerLink) {
+        let (counts, peers) = link.counts();
+        self.counts += counts;
+        self.peers.add(peers);
+    }
 }
 
 /// What differs between the kinds of port.
 #[derive(Clone, Copy)]
-pub struct Traits {
+pub struct QueueConfig {
     pub offloads: Offloads,
     pub receives: bool,
-    /// Whether the peer waits for us, so that frames need not be dropped.
-    pub waits: bool,
+    /// Whether the peer can be back-pressured, so that frames need not be dropped.
+    pub lossless: bool,
     pub ring: usize,
 }
 
-impl<Role> PeerQueue<Role> {
-    pub fn new(inbox: Arc<Inbox<Role>>, traits: Traits) -> std::io::Result<Self> {
+impl<LinkData> PeerQueue<LinkData> {
+    pub fn new(pending: Arc<PendingLinks<LinkData>>, config: QueueConfig) -> std::io::Result<Self> {
         Ok(PeerQueue {
             links: Vec::new(),
             changes: 0,
-            inbox,
+            pending,
             epoll: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
             next: 0,
             next_check: Time::default(),
-            past: Default::default(),
-            traits,
-            unwanted: Vec::with_capacity(64),
+            removed: Default::default(),
+            config,
+            discarded: Vec::with_capacity(64),
         })
     }
 
     #[inline]
     pub fn take_new_links(&mut self) {
-        if self.inbox.is_filled() {
+        if self.pending.is_filled() {
             self.attach();
         }
     }
 
     #[cold]
     fn attach(&mut self) {
-        for (mut link, role) in self.inbox.take() {
+        for (mut link, data) in self.pending.take() {
             self.changes += 1;
-            link.watch_with(Watcher { epoll: Arc::clone(&self.epoll), link: self.changes });
+            link.register(EpollHandle { epoll: Arc::clone(&self.epoll), serial: self.changes });
             self.links.push(Attached {
                 link,
-                role,
+                data,
                 serial: self.changes,
-                seen: PortCounts::default(),
+                last_counts: PortCounts::default(),
             });
         }
     }
 
-    fn attend(&mut self, pool: &mut CountedPool) {
+    fn handle_events(&mut self, pool: &mut CountedPool) {
         let mut events = [MaybeUninit::uninit(); 32];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
         else {
@@ -94,30 +111,31 @@ impl<Role> PeerQueue<Role> {
         };
         for event in events {
             let serial = event.data.u64();
-            self.links
-                .iter_mut()
-                .filter(|one| one.serial == serial)
-                .for_each(|one| one.link.attend(pool));
+            for attached in &mut self.links {
+                if attached.serial == serial {
+                    attached.link.handle_events(pool);
+                }
+            }
         }
     }
 
-    /// Receives from each link in turn, and calls `each` with its role and its frames.
+    /// Receives from the links round-robin, and calls `each` with a link's data and its frames.
     #[inline]
     pub fn receive_with(
         &mut self,
         limit: usize,
         out: &mut Vec<Frame>,
         pool: &mut CountedPool,
-        mut each: impl FnMut(&Role, &mut [Frame]),
+        mut each: impl FnMut(&LinkData, &mut [Frame]),
     ) {
         self.take_new_links();
         let end = out.len() + limit;
         for _ in 0..self.links.len() {
             self.next = if self.next + 1 < self.links.len() { self.next + 1 } else { 0 };
             let first = out.len();
-            let Attached { link, role, .. } = &mut self.links[self.next];
+            let Attached { link, data, .. } = &mut self.links[self.next];
             link.receive(end - first, out, pool);
-            each(role, &mut out[first..]);
+            each(data, &mut out[first..]);
             if out.len() == end {
                 break;
             }
@@ -130,51 +148,53 @@ impl<Role> PeerQueue<Role> {
         &mut self,
         now: Time,
         pool: &mut CountedPool,
-        mut leaving: impl FnMut(&mut Role, &mut CountedPool),
+        mut leaving: impl FnMut(&mut LinkData, &mut CountedPool),
     ) {
         self.take_new_links();
-        if !self.traits.receives {
-            let mut unwanted = std::mem::take(&mut self.unwanted);
-            self.receive_with(unwanted.capacity(), &mut unwanted, pool, |_, _| {});
-            if !unwanted.is_empty() {
-                pool.discard_all(unwanted.drain(..), reason::SEND_ONLY);
+        if !self.config.receives {
+            let mut discarded = std::mem::take(&mut self.discarded);
+            self.receive_with(discarded.capacity(), &mut discarded, pool, |_, _| {});
+            if !discarded.is_empty() {
+                pool.discard_all(discarded.drain(..), reason::SEND_ONLY);
             }
-            self.unwanted = unwanted;
+            self.discarded = discarded;
         }
         if now >= self.next_check {
-            self.next_check = now + SILENCE;
-            let is_silent = |one: &mut Attached<Role>| {
-                let counts = one.link.counts().0;
-                std::mem::replace(&mut one.seen, counts) == counts
-            };
-            if self.links.iter_mut().map(is_silent).filter(|&silent| silent).count() > 0 {
-                self.attend(pool);
+            self.next_check = now + IDLE_CHECK_PERIOD;
+            let mut any_is_idle = false;
+            for attached in &mut self.links {
+                let (counts, _) = attached.link.counts();
+                any_is_idle |= attached.last_counts == counts;
+                attached.last_counts = counts;
+            }
+            if any_is_idle {
+                self.handle_events(pool);
             }
         }
-        let ended = self.links.extract_if(.., |one| {
-            one.link.poll(now, pool);
-            one.link.is_finished().then(|| leaving(&mut one.role, pool)).is_some()
+        let finished = self.links.extract_if(.., |attached| {
+            attached.link.poll(now, pool);
+            let is_finished = attached.link.is_finished();
+            if is_finished {
+                leaving(&mut attached.data, pool);
+            }
+            is_finished
         });
-        for (counts, peers) in ended.map(|one| one.link.counts()) {
-            self.past.0 += counts;
-            self.past.1.add(peers);
+        for attached in finished {
+            self.removed.add(&*attached.link);
             self.changes += 1;
         }
     }
 
-    fn totals(&self) -> (PortCounts, Peers) {
-        self.links.iter().map(|one| one.link.counts()).fold(
-            self.past,
-            |mut sum, (counts, peers)| {
-                sum.0 += counts;
-                sum.1.add(peers);
-                sum
-            },
-        )
+    fn totals(&self) -> Totals {
+        let mut totals = self.removed;
+        for attached in &self.links {
+            totals.add(&*attached.link);
+        }
+        totals
     }
 }
 
-impl<Role: Send> Queue for PeerQueue<Role> {
+impl<LinkData: Send> Queue for PeerQueue<LinkData> {
     fn receive(
         &mut self,
         limit: usize,
@@ -182,77 +202,80 @@ impl<Role: Send> Queue for PeerQueue<Role> {
         out: &mut Vec<Frame>,
         pool: &mut CountedPool,
     ) {
-        if self.traits.receives {
+        if self.config.receives {
             self.receive_with(limit, out, pool, |_, frames| {
-                frames.iter_mut().for_each(|frame| frame.set_origin(arrival.port, arrival.time));
+                for frame in frames {
+                    frame.set_origin(arrival.port, arrival.time);
+                }
             });
         }
     }
 
     fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
         self.take_new_links();
-        if let Some(first) = self.links.iter_mut().find(|one| one.link.is_up()) {
+        if let Some(first) = self.links.iter_mut().find(|attached| attached.link.is_up()) {
             first.link.send(frames, pool);
         }
         0
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities::new(self.traits.offloads)
+        Capabilities::new(self.config.offloads)
     }
 
     fn arm_wakeup(&mut self, wants_frames: bool) -> Option<Duration> {
         self.take_new_links();
-        // A port that only sends still has to drop what arrives, so that the peer gets its buffers back.
-        let wants_frames = wants_frames || !self.traits.receives;
-        self.links.iter_mut().filter_map(|one| one.link.arm_wakeup(wants_frames)).min()
+        // A port that only sends still has to drop what arrives, so that the peer gets its buffers
+        // back.
+        let wants_frames = wants_frames || !self.config.receives;
+        self.links.iter_mut().filter_map(|attached| attached.link.arm_wakeup(wants_frames)).min()
     }
 
     fn rx_state(&self) -> RxState<'_> {
         let capacity =
-            if self.traits.receives { self.traits.ring * self.links.len().max(1) } else { 0 };
+            if self.config.receives { self.config.ring * self.links.len().max(1) } else { 0 };
         RxState {
             source: RxSource::Peer {
                 readable: self.epoll.as_fd(),
                 capacity,
-                lossless: self.traits.waits,
+                lossless: self.config.lossless,
             },
-            starved: self.links.iter().any(|one| one.link.starved()),
+            starved: self.links.iter().any(|attached| attached.link.starved()),
         }
     }
 
     fn stats(&mut self) -> QueueStats {
-        let (counts, peers) = self.totals();
+        let Totals { counts, peers } = self.totals();
         QueueStats { counts, idle_buffers: peers.lent as isize - peers.borrowed as isize }
     }
 }
 
-impl<Role: Send> SharedMemoryQueue for PeerQueue<Role> {
+impl<LinkData: Send> SharedMemoryQueue for PeerQueue<LinkData> {
     fn poll(&mut self, now: Time, pool: &mut CountedPool) {
         self.poll_links(now, pool, |_, _| {});
     }
 
     fn flush(&mut self, pool: &mut CountedPool) {
-        for one in &mut self.links {
-            one.link.flush(pool);
+        for attached in &mut self.links {
+            attached.link.flush(pool);
         }
     }
 
     fn disarm_wakeup(&mut self, pool: &mut CountedPool) {
-        for one in &mut self.links {
-            one.link.disarm_wakeup();
+        for attached in &mut self.links {
+            attached.link.disarm_wakeup();
         }
-        self.attend(pool);
+        self.handle_events(pool);
     }
 
     fn peers(&self) -> Peers {
-        self.totals().1
+        self.totals().peers
     }
 
     fn hang_up(&mut self, _: &mut CountedPool) {
-        self.inbox.close();
-        for one in &mut self.links {
-            one.link.shut();
+        self.pending.close();
+        for attached in &mut self.links {
+            attached.link.close();
         }
     }
 }

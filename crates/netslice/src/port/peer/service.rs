@@ -1,13 +1,13 @@
-//! The thread that finds a port's peer, and its way to the slices.
+//! The service thread of a port, which connects to the peer and hands new links to the slices.
 
-use super::Link;
-use super::queue::{PeerQueue, Traits};
+use super::PeerLink;
+use super::queue::{PeerQueue, QueueConfig};
 use crate::base::error::OrExplain;
 use crate::port::{LinkState, Opened, PortSpec, Queues, SharedMemoryQueue, SliceResources};
 use crate::sys::local::{self, Received, Socket};
 use crate::sys::run_signals::RunSignals;
 use crate::sys::waker::Waker;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use rustix::event::PollFlags;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -17,20 +17,23 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// How long a peer may take over one message of a handshake.
-const ANSWER_WAIT: Duration = Duration::from_secs(2);
-/// Between tries to reach a peer that is not there: at first, and at most.
-const RETRY: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(250));
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The bounds of the exponential backoff between tries to reach an absent peer.
+const MIN_BACKOFF: Duration = Duration::from_millis(2);
+const MAX_BACKOFF: Duration = Duration::from_millis(250);
 
-type NewLinks<Role> = Vec<(Box<dyn Link>, Role)>;
+type NewLinks<LinkData> = Vec<(Box<dyn PeerLink>, LinkData)>;
 
-/// Links on their way to one slice. `None` once the slice has closed the port.
-pub struct Inbox<Role> {
+/// New links on their way from the service thread to one slice.
+pub struct PendingLinks<LinkData> {
+    /// Lets the slice check for new links without taking the lock.
     filled: AtomicBool,
-    links: Mutex<Option<NewLinks<Role>>>,
+    /// This is `None` once the slice has closed the port.
+    links: Mutex<Option<NewLinks<LinkData>>>,
 }
 
-impl<Role> Inbox<Role> {
-    fn links(&self) -> MutexGuard<'_, Option<NewLinks<Role>>> {
+impl<LinkData> PendingLinks<LinkData> {
+    fn links(&self) -> MutexGuard<'_, Option<NewLinks<LinkData>>> {
         self.links.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -39,18 +42,21 @@ impl<Role> Inbox<Role> {
         self.filled.load(Relaxed)
     }
 
-    pub fn take(&self) -> NewLinks<Role> {
+    pub fn take(&self) -> NewLinks<LinkData> {
         let mut links = self.links();
         self.filled.store(false, Relaxed);
         links.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     pub fn close(&self) {
-        self.links().take().into_iter().flatten().for_each(|(mut link, _)| link.shut());
+        let mut pending = self.links();
+        for (mut link, _) in pending.take().unwrap_or_default() {
+            link.close();
+        }
     }
 }
 
-/// Stops when dropped.
+/// The handle of a service thread. Dropping it stops the thread.
 pub struct Service {
     quit: Arc<Waker>,
     thread: Option<JoinHandle<()>>,
@@ -59,60 +65,70 @@ pub struct Service {
 impl Drop for Service {
     fn drop(&mut self) {
         self.quit.wake();
-        let _ = self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
-/// Why a handshake came to nothing.
-pub enum Failure {
+/// Why a handshake failed.
+pub enum HandshakeError {
     /// The peer went away, or was never there.
     Gone,
     /// Trying again would not help.
     Refused(Error),
 }
 
-impl From<std::io::Error> for Failure {
+impl From<std::io::Error> for HandshakeError {
     fn from(_: std::io::Error) -> Self {
-        Failure::Gone
+        HandshakeError::Gone
     }
 }
 
-/// What the thread has to work with.
-pub struct Agent<Role> {
+/// The state of a service thread.
+pub struct Connector<LinkData> {
     pub spec: PortSpec,
     pub signals: Arc<RunSignals>,
-    /// Who opened the port. A program may have given up root since.
+    /// The user who opened the port. The program may have given up root since.
     pub user: u32,
-    inboxes: Vec<Arc<Inbox<Role>>>,
+    pending_by_slice: Vec<Arc<PendingLinks<LinkData>>>,
     state: Arc<LinkState>,
     quit: Arc<Waker>,
-    /// Opening the port waits for the outcome of the first try.
+    /// The way to [`open`], which waits for the outcome of the first try.
     opener: Option<Sender<Result<()>>>,
-    retry: Duration,
-    complaint: Option<(Error, Instant)>,
+    backoff: Duration,
+    /// The last warning and its time, so that warnings are neither repeated nor too frequent.
+    last_warning: Option<(Error, Instant)>,
 }
 
-impl<Role> Agent<Role> {
+impl<LinkData> Connector<LinkData> {
     pub fn slices(&self) -> usize {
-        self.inboxes.len()
+        self.pending_by_slice.len()
     }
 
-    pub fn refuse<T>(&self, cause: impl std::fmt::Display, fix: &str) -> Result<T, Failure> {
-        Err(Failure::Refused(Error::new(&self.spec, cause).fix(fix)))
+    pub fn refuse<T>(
+        &self,
+        kind: ErrorKind,
+        cause: impl std::fmt::Display,
+        fix: &str,
+    ) -> Result<T, HandshakeError> {
+        Err(HandshakeError::Refused(Error::new(&self.spec, cause).with_kind(kind).fix(fix)))
     }
 
-    /// Gives link *n* to slice *n*, counting round.
-    pub fn attach(&mut self, links: impl IntoIterator<Item = (Box<dyn Link>, Role)>) {
-        for ((mut link, role), inbox) in links.into_iter().zip(self.inboxes.iter().cycle()) {
-            match &mut *inbox.links() {
+    /// Gives link *n* to slice *n* mod *slices*, and turns the port's carrier on.
+    pub fn attach(&mut self, links: impl IntoIterator<Item = (Box<dyn PeerLink>, LinkData)>) {
+        for ((mut link, data), pending) in
+            links.into_iter().zip(self.pending_by_slice.iter().cycle())
+        {
+            match &mut *pending.links() {
                 Some(links) => {
-                    links.push((link, role));
-                    inbox.filled.store(true, Relaxed);
+                    links.push((link, data));
+                    pending.filled.store(true, Relaxed);
                 }
-                None => link.shut(),
+                None => link.close(),
             }
         }
-        self.retry = RETRY.0;
+        self.backoff = MIN_BACKOFF;
         self.set_running(true);
     }
 
@@ -121,24 +137,25 @@ impl<Role> Agent<Role> {
         self.signals.wake_all();
     }
 
-    /// Lets the opening of the port go on. A refusal makes it fail, or is a warning if it comes later.
-    pub fn report(&mut self, outcome: Result<(), Failure>) {
+    /// Reports the outcome of a handshake. A refusal fails [`open`] if that is still waiting, and
+    /// is logged as a warning otherwise.
+    pub fn report(&mut self, outcome: Result<(), HandshakeError>) {
         let outcome = match outcome {
-            Err(Failure::Refused(error)) => Err(error),
+            Err(HandshakeError::Refused(error)) => Err(error),
             _ => Ok(()),
         };
-        let unheard = match self.opener.take() {
+        let undelivered = match self.opener.take() {
             Some(opener) => opener.send(outcome).err().map(|unsent| unsent.0),
             None => Some(outcome),
         };
-        if let Some(Err(error)) = unheard
-            && self
-                .complaint
-                .as_ref()
-                .is_none_or(|(last, at)| *last != error && at.elapsed().as_secs() > 0)
-        {
+        let Some(Err(error)) = undelivered else { return };
+        let is_news = match &self.last_warning {
+            Some((last, at)) => *last != error && at.elapsed() >= Duration::from_secs(1),
+            None => true,
+        };
+        if is_news {
             log::warn!("{error}");
-            self.complaint = Some((error, Instant::now()));
+            self.last_warning = Some((error, Instant::now()));
         }
     }
 
@@ -155,95 +172,114 @@ impl<Role> Agent<Role> {
     }
 
     /// Waits before the next try, and returns false if the port has closed.
-    pub fn pause(&mut self) -> bool {
-        self.retry = (2 * self.retry).min(RETRY.1);
-        self.wait(&[], Some(self.retry / 2)).is_some()
+    pub fn back_off(&mut self) -> bool {
+        self.backoff = (2 * self.backoff).min(MAX_BACKOFF);
+        self.wait(&[], Some(self.backoff / 2)).is_some()
     }
 
-    /// The next message of a handshake.
-    pub fn expect(&self, socket: &Socket, most: usize) -> Result<(Vec<u8>, Vec<OwnedFd>), Failure> {
+    /// Waits for the next message of a handshake, which may have up to `most` bytes.
+    pub fn receive_message(
+        &self,
+        socket: &Socket,
+        most: usize,
+    ) -> Result<(Vec<u8>, Vec<OwnedFd>), HandshakeError> {
         let mut message = vec![0; most];
-        self.wait(&[(socket.as_fd(), PollFlags::IN)], Some(ANSWER_WAIT)).ok_or(Failure::Gone)?;
+        self.wait(&[(socket.as_fd(), PollFlags::IN)], Some(HANDSHAKE_TIMEOUT))
+            .ok_or(HandshakeError::Gone)?;
         let Received::Message(len, descriptors) = socket.receive(&mut message) else {
-            return Err(Failure::Gone);
+            return Err(HandshakeError::Gone);
         };
         message.truncate(len);
         Ok((message, descriptors))
     }
 }
 
-/// Starts `serve` on a thread, and makes the port's queues once it has reported.
-pub fn open<Role: Send + 'static, Wrapped: SharedMemoryQueue + 'static>(
-    (opened, spec): (Opened, &PortSpec),
-    traits: Traits,
+/// Starts `serve` on a service thread, and returns the port's queues once that has reported.
+pub fn open<LinkData: Send + 'static, Wrapped: SharedMemoryQueue + 'static>(
+    opened: Opened,
+    spec: &PortSpec,
+    config: QueueConfig,
     resources: &[SliceResources],
-    wrap: impl Fn(PeerQueue<Role>) -> Wrapped,
-    serve: impl FnOnce(&mut Agent<Role>) + Send + 'static,
+    wrap: impl Fn(PeerQueue<LinkData>) -> Wrapped,
+    serve: impl FnOnce(&mut Connector<LinkData>) + Send + 'static,
 ) -> Result<Opened> {
-    let inbox =
-        |_| Arc::new(Inbox { filled: AtomicBool::new(false), links: Mutex::new(Some(Vec::new())) });
-    let inboxes: Vec<_> = resources.iter().map(inbox).collect();
+    let pending = |_| {
+        Arc::new(PendingLinks {
+            filled: AtomicBool::new(false),
+            links: Mutex::new(Some(Vec::new())),
+        })
+    };
+    let pending_by_slice: Vec<_> = resources.iter().map(pending).collect();
     let state = Arc::new(LinkState::unlimited());
-    let queues = inboxes.iter().map(|inbox| PeerQueue::new(Arc::clone(inbox), traits).map(&wrap));
+    let queues = pending_by_slice
+        .iter()
+        .map(|pending| PeerQueue::new(Arc::clone(pending), config).map(&wrap));
     let queues =
         queues.collect::<Result<Vec<_>, _>>().or_explain(spec, "create an epoll descriptor")?;
     let quit = Arc::new(Waker::new().or_explain(spec, "create an eventfd")?);
     let (opener, first_try) = mpsc::channel();
     state.set_running(false);
-    let mut agent = Agent {
+    let mut connector = Connector {
         spec: spec.clone(),
         user: rustix::process::geteuid().as_raw(),
         signals: Arc::clone(&resources[0].signals),
-        inboxes,
+        pending_by_slice,
         state: Arc::clone(&state),
         quit: Arc::clone(&quit),
         opener: Some(opener),
-        retry: RETRY.0,
-        complaint: None,
+        backoff: MIN_BACKOFF,
+        last_warning: None,
     };
     let thread = std::thread::Builder::new()
         .name(opened.backend.to_string())
-        .spawn(move || serve(&mut agent));
+        .spawn(move || serve(&mut connector));
     let service = Some(Service { quit, thread: Some(thread.or_explain(spec, "start a thread")?) });
-    first_try.recv_timeout(2 * ANSWER_WAIT).unwrap_or(Ok(()))?;
-    let notes = (!state.running()).then(|| "waiting for its peer".to_owned()).into_iter().collect();
+    first_try.recv_timeout(2 * HANDSHAKE_TIMEOUT).unwrap_or(Ok(()))?;
+    let mut notes = Vec::new();
+    if !state.running() {
+        notes.push("waiting for its peer".to_owned());
+    }
     let queues = queues.into_iter().map(|queue| Queues::SharedMemory(Box::new(queue)));
     Ok(Opened { service, state: Some(state), notes, ..opened.with_queues(queues) })
 }
 
 /// The sockets of one connection. When one is hung up, or this is dropped, they all are.
 #[derive(Default)]
-pub struct Connection(pub Vec<Arc<Socket>>);
+pub struct Connection {
+    pub sockets: Vec<Arc<Socket>>,
+}
 
 impl Connection {
     pub fn descriptors(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
-        self.0.iter().map(|socket| (socket.as_fd(), PollFlags::RDHUP))
+        self.sockets.iter().map(|socket| (socket.as_fd(), PollFlags::RDHUP))
     }
 
     pub fn is_up(&self) -> bool {
-        !self.0.is_empty() && !self.0.iter().any(|socket| socket.is_hung_up())
+        !self.sockets.is_empty() && !self.sockets.iter().any(|socket| socket.is_hung_up())
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.0.iter().for_each(|socket| socket.hang_up());
+        for socket in &self.sockets {
+            socket.hang_up();
+        }
     }
 }
 
-impl<Role> Agent<Role> {
-    /// Connects with `try_once`, waits until that ends, and so on until the port closes.
-    pub fn keep_calling(
+impl<LinkData> Connector<LinkData> {
+    /// Connects with `try_once`, and again after each disconnection, until the port closes.
+    pub fn run_client(
         &mut self,
-        mut try_once: impl FnMut(&mut Self) -> Result<Connection, Failure>,
+        mut try_once: impl FnMut(&mut Self) -> Result<Connection, HandshakeError>,
     ) {
-        while self.call(&mut try_once) {}
+        while self.connect_once(&mut try_once) {}
     }
 
-    /// One round of [`keep_calling`](Self::keep_calling). Returns false if the port has closed.
-    pub fn call(
+    /// One round of [`run_client`](Self::run_client). Returns false if the port has closed.
+    pub fn connect_once(
         &mut self,
-        try_once: impl FnOnce(&mut Self) -> Result<Connection, Failure>,
+        try_once: impl FnOnce(&mut Self) -> Result<Connection, HandshakeError>,
     ) -> bool {
         match try_once(self) {
             Ok(connection) => {
@@ -253,14 +289,15 @@ impl<Role> Agent<Role> {
             }
             Err(failure) => self.report(Err(failure)),
         }
-        self.pause()
+        self.back_off()
     }
 
-    /// Serves one caller at a time until the port closes. `greet` is told if there is one already.
-    pub fn keep_answering(
+    /// Serves one client at a time until the port closes. The last argument of `handshake` says
+    /// whether a client is connected already.
+    pub fn run_server(
         &mut self,
         listener: &local::Listener,
-        mut greet: impl FnMut(&mut Self, Socket, bool) -> Result<Connection, Failure>,
+        mut handshake: impl FnMut(&mut Self, Socket, bool) -> Result<Connection, HandshakeError>,
     ) {
         self.report(Ok(()));
         let mut connection = Connection::default();
@@ -270,14 +307,14 @@ impl<Role> Agent<Role> {
             if self.wait(&all, None).is_none() {
                 return;
             }
-            if !connection.0.is_empty() && !connection.is_up() {
+            if !connection.sockets.is_empty() && !connection.is_up() {
                 connection = Connection::default();
                 self.set_running(false);
             }
-            match listener.accept().map(|caller| greet(self, caller, !connection.0.is_empty())) {
-                Some(Ok(new)) => connection = new,
-                Some(Err(failure)) => self.report(Err(failure)),
-                None => {}
+            let Some(client) = listener.accept() else { continue };
+            match handshake(self, client, !connection.sockets.is_empty()) {
+                Ok(new) => connection = new,
+                Err(failure) => self.report(Err(failure)),
             }
         }
     }

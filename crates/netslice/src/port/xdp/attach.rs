@@ -1,15 +1,15 @@
 //! Attaching the XDP program, and explaining why the kernel will not.
 
-use super::{Xdp, patiently};
+use super::{Xdp, retry_while};
 use crate::base::error::{OrExplain, describe};
 use crate::port::spec::Kind;
 use crate::sys::bpf::{self, Hook};
 use crate::sys::{errno, kernel_version, netlink::Netlink};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 impl Xdp {
-    /// Attaches in the driver if possible. Only `xdp:` without a mode settles for generic XDP; a
-    /// bare name does better with AF_PACKET.
+    /// Attaches the program in native mode if possible. Only `xdp:` without a mode falls back to
+    /// generic XDP, since a bare name does better with AF_PACKET.
     pub(super) fn attach_program(&mut self) -> Result<()> {
         let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
         self.await_free_hook(&mut netlink)?;
@@ -31,22 +31,23 @@ impl Xdp {
         self.attach_in_mode(&mut netlink)?.map_or(Ok(()), Err)
     }
 
-    /// Leaves another's program alone, but gives a netslice that was just killed time to go.
+    /// Fails if the device has an XDP program. A netslice that was just killed is given time to go.
     fn await_free_hook(&self, netlink: &mut Netlink) -> Result<()> {
-        let look =
+        let check_hook =
             || match netlink.link(self.device.link.index).ok().and_then(|link| link.xdp_program) {
                 Some(id) => Err((id, bpf::program_name(id))),
                 None => Ok(()),
             };
-        let may_go = |(_, name): &(u32, Option<String>)| {
+        let may_be_ending = |(_, name): &(u32, Option<String>)| {
             self.spec.kind == Kind::Xdp && name.as_ref().is_none_or(|name| name == bpf::NAME)
         };
-        patiently(look, may_go).map_err(|(id, name)| {
+        retry_while(check_hook, may_be_ending).map_err(|(id, name)| {
             let name = name.map_or(String::new(), |name| format!("`{name}` "));
             Error::new(
                 &self.spec,
                 format!("the device already has the XDP program {name}(id {id})"),
             )
+            .with_kind(ErrorKind::Busy)
             .fix(format!("stop its owner, or use packet:{}", self.device.link.name))
         })
     }
@@ -64,6 +65,7 @@ impl Xdp {
                     spec,
                     "XDP needs CAP_BPF and CAP_NET_ADMIN, outside any user namespace",
                 )
+                .with_kind(ErrorKind::PermissionDenied)
                 .fix(format!("run as root, or use packet:{}", link.name)),
                 _ if self.intake.has_filters() => failure.fix("try a shorter filter"),
                 _ => {
@@ -72,10 +74,13 @@ impl Xdp {
             }
         })?;
         let Err((error, loaded)) = self.classifier.attach(loaded) else { return Ok(None) };
-        let words = netlink.explain_xdp_refusal(link.index, &loaded.program, hook.attach_flags());
-        let cause =
-            format!("the kernel refuses the program: {}", words.unwrap_or(describe(&error)));
-        let refusal = Error::new(spec, cause);
+        let kernel_message =
+            netlink.explain_xdp_refusal(link.index, &loaded.program, hook.attach_flags());
+        let cause = format!(
+            "the kernel refuses the program: {}",
+            kernel_message.unwrap_or(describe(&error))
+        );
+        let refusal = Error::new(spec, cause).with_kind(ErrorKind::Unsupported);
         Ok(Some(match advice(&self.device.driver, &link.name, errno(&error)) {
             Some(advice) => refusal.fix(advice),
             None => refusal,
@@ -83,7 +88,7 @@ impl Xdp {
     }
 }
 
-/// What drivers are known to want before they take a program.
+/// The fix for a driver's refusal of the program, where we know one.
 fn advice(driver: &str, device: &str, errno: i32) -> Option<String> {
     let mtu = format!("lower the MTU with `ip link set {device} mtu 3000`");
     match (driver, errno) {

@@ -1,7 +1,7 @@
 //! `xdp:`, an AF_XDP socket for each queue of a device.
 //!
-//! Queue *q* belongs to slice *q* mod *slices*. XDP can give a frame to only one taker, so link
-//! chatter goes on to the host, and a small packet socket on slice 0 picks up our copy.
+//! Queue *q* belongs to slice *q* mod *slices*. XDP cannot duplicate a frame, so link-local control
+//! traffic goes on to the host, and a small AF_PACKET socket on slice 0 picks up our copy.
 
 mod attach;
 #[cfg(test)]
@@ -16,13 +16,15 @@ use super::classifier::{Classifier, Listener, Take};
 use super::intake::Scope;
 use super::packet::{Packet, PacketQueue, needs_net_raw};
 use super::spec::XdpMode;
-use super::{Device, Driver, Host, Intake, MissedCounter, Opened, PortSpec, Queue, SliceResources};
-use crate::base::error::{OrExplain, describe};
+use super::{
+    Backend, Device, Driver, Host, Intake, MissedCounter, Opened, PortSpec, Queue, Queues,
+    SliceResources,
+};
+use crate::base::error::OrExplain;
 use crate::frame::{PoolSize, SMALL_BUFFER, SMALL_FRAME};
-use crate::port::{Backend, Queues};
 use crate::sys::xsk::{Flavour, Socket};
 use crate::sys::{bpf::Hook, errno, ethtool, memory};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use queue::{Setup, XdpQueue};
 use std::io;
 use std::sync::Arc;
@@ -31,15 +33,18 @@ use std::time::{Duration, Instant};
 /// Receive buffers for one port of one slice, shared out among its queues.
 const RECEIVE_BUDGET: usize = 2048;
 const MIN_RECEIVE_RING: usize = 512;
+/// Extra fill-ring buffers in zero-copy mode, through which the host's frames pass.
 const HOST_RESERVE: usize = 1024;
 const TRANSMIT_RING: usize = 1024;
-const CHATTER_RING: usize = 256;
+/// The RX ring of the AF_PACKET socket for frames that the host gets too.
+const COMPANION_RING: usize = 256;
 const BUSY_POLL_BUDGET: u32 = 64;
 /// The kernel frees a closed socket's queue and locked memory some time later.
-const RELEASE_WAIT: Duration = Duration::from_secs(3);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 /// An Ethernet header with two tags.
 const LINK_HEADER: usize = 22;
 
+/// The driver of `xdp:`.
 pub struct Xdp {
     spec: PortSpec,
     device: Device,
@@ -51,7 +56,7 @@ pub struct Xdp {
     zero_copy: bool,
     receive_queues: usize,
     transmit_queues: usize,
-    /// The size of the driver's own receive rings, or zero.
+    /// The size of the NIC's own RX rings, or zero if that is unknown.
     nic_ring: usize,
     /// The queues that have had a socket of ours.
     bound: Vec<usize>,
@@ -87,11 +92,14 @@ impl Xdp {
             this.give_up_zero_copy(&no_zero_copy(spec, device));
         }
         let longest = device.link.mtu as usize + LINK_HEADER;
-        match quirks::against_zero_copy(&device.driver, longest).filter(|_| this.zero_copy) {
-            Some(risk) if spec.mode.is_none() => {
-                this.give_up_zero_copy(&Error::new(spec, risk).fix("mode=zero-copy insists"))
+        if this.zero_copy
+            && let Some(risk) = quirks::against_zero_copy(&device.driver, longest)
+        {
+            if spec.mode.is_none() {
+                this.give_up_zero_copy(&Error::new(spec, risk).fix("mode=zero-copy insists"));
+            } else {
+                this.notes.push(risk);
             }
-            risk => this.notes.extend(risk),
         }
         // Sending needs no program, except that zero-copy drivers set up their rings for one.
         if intake.receives() || this.zero_copy {
@@ -119,7 +127,7 @@ impl Xdp {
     }
 
     /// The queues that a slice opens, and the size of their receive rings.
-    fn share(&self, slice: usize, slices: usize) -> (Vec<usize>, usize) {
+    fn queues_of(&self, slice: usize, slices: usize) -> (Vec<usize>, usize) {
         let end = if self.intake.receives() {
             self.receive_queues
         } else {
@@ -130,9 +138,11 @@ impl Xdp {
         (queues, self.spec.ring.unwrap_or(even))
     }
 
-    /// The buffers to keep with the kernel for a receive ring. A zero-copy driver needs ours for the
-    /// host's frames too, so it gets some even if we only send, and more than the ring can absorb
-    /// while we are stopped. One that cannot fill its own ring would ask to be woken without end.
+    /// How many buffers to keep on the fill ring, for an RX ring of size `ring`.
+    ///
+    /// A zero-copy driver needs our buffers for the host's frames too. It therefore gets some even
+    /// if we only send, and more than the RX ring can absorb while we are stopped. A driver that
+    /// cannot fill the NIC's ring would ask to be woken without end.
     fn fill_target(&self, ring: usize) -> usize {
         match self.zero_copy {
             true => (ring + ring.min(HOST_RESERVE)).max(self.nic_ring + MIN_RECEIVE_RING),
@@ -141,7 +151,7 @@ impl Xdp {
         }
     }
 
-    /// Opens a socket on `queue` in the best mode that is left. Only the first may change the mode.
+    /// Opens a socket on `queue` in the best mode that is left. Only queue 0 may change the mode.
     fn socket(
         &mut self,
         resources: &mut SliceResources,
@@ -176,15 +186,16 @@ impl Xdp {
                 let opened = XdpQueue::open(Arc::clone(&socket), rings, setup, pool, bind)?;
                 Ok((socket, opened as Box<dyn Queue>))
             };
-            let may_clear = |error: &io::Error| match errno(error) {
+            let is_transient = |error: &io::Error| match errno(error) {
                 libc::ENOBUFS => limit.is_none_or(|limit| limit >= umem_len as u64),
                 other => other == libc::EBUSY,
             };
-            let error = match patiently(|| resources.umems.bind(flavour, &mut open), may_clear) {
+            let error = match retry_while(|| resources.umems.bind(flavour, &mut open), is_transient)
+            {
                 Ok(bound) => return Ok(bound),
                 Err(error) => error,
             };
-            let failure = self.explain(&error, queue, (umem_len, limit));
+            let failure = self.explain(&error, queue, umem_len, limit);
             let about_mode = !matches!(errno(&error), libc::EPERM | libc::ENOBUFS | libc::EBUSY);
             if !about_mode || queue > 0 {
                 return Err(failure);
@@ -199,17 +210,15 @@ impl Xdp {
         }
     }
 
-    fn explain(
-        &self,
-        error: &io::Error,
-        queue: usize,
-        (len, limit): (usize, Option<u64>),
-    ) -> Error {
+    /// The error for a socket that failed to open. `len` is the size of the UMEM, and `limit` is
+    /// memlock.
+    fn explain(&self, error: &io::Error, queue: usize, len: usize, limit: Option<u64>) -> Error {
         let spec = &self.spec;
         let name = &self.device.link.name;
         match errno(error) {
             libc::EPERM => needs_net_raw(spec),
             libc::EAFNOSUPPORT => Error::new(spec, "the kernel was built without AF_XDP")
+                .with_kind(ErrorKind::Unsupported)
                 .fix(format!("use packet:{name}")),
             libc::ENOBUFS => {
                 let needed = len >> 10;
@@ -217,16 +226,20 @@ impl Xdp {
                 let cause = format!(
                     "a slice locks {needed} KiB, and the memlock limit is {allowed} KiB in all"
                 );
-                Error::new(spec, cause).fix("raise it with `ulimit -l`, or grant CAP_IPC_LOCK")
+                Error::new(spec, cause)
+                    .with_kind(ErrorKind::OutOfResources)
+                    .fix("raise it with `ulimit -l`, or grant CAP_IPC_LOCK")
             }
             libc::EBUSY => Error::new(spec, format!("queue {queue} has another AF_XDP socket"))
+                .with_kind(ErrorKind::Busy)
                 .fix(format!("stop the program that holds it, or use packet:{name}")),
             libc::EOPNOTSUPP if self.zero_copy => no_zero_copy(spec, &self.device),
             libc::EINVAL if self.multi_buffer && !self.zero_copy => {
                 Error::new(spec, format!("an MTU of {} needs Linux 6.6", self.device.link.mtu))
+                    .with_kind(ErrorKind::Unsupported)
                     .fix(format!("use packet:{name}"))
             }
-            _ => Error::new(spec, format!("cannot bind to queue {queue}: {}", describe(error))),
+            _ => Error::io(spec, format!("bind to queue {queue}"), error),
         }
     }
 
@@ -238,7 +251,7 @@ impl Xdp {
     ) -> Result<()> {
         let _near = resources.cpus.visit();
         let slice = resources.index;
-        let (queues, ring) = self.share(slice, slices);
+        let (queues, ring) = self.queues_of(slice, slices);
         if queues.is_empty() || slice >= self.transmit_queues {
             into.push(Box::new(self.packet().sender()?));
             let note =
@@ -269,17 +282,17 @@ impl Xdp {
     fn companion(&mut self) -> Result<PacketQueue> {
         let packet = self.packet();
         if !self.classifier.shares() {
-            return packet
-                .sender()
-                .and_then(|queue| packet.hold_promiscuous(&queue).map(|()| queue));
+            let queue = packet.sender()?;
+            packet.hold_promiscuous(&queue)?;
+            return Ok(queue);
         }
         let mut queue = packet.receiver()?;
         self.missed_counters.push(queue.listen(&self.spec, &self.classifier, Listener::Shared)?);
         Ok(queue)
     }
 
-    /// Closes the sockets. A NIC writes to their buffers until the kernel has let go of its queues,
-    /// and only then can those be bound again.
+    /// Closes the sockets, and waits until their queues can be bound again. Until then the NIC may
+    /// still write to the UMEM.
     fn await_release(self, region: &memory::Region) {
         drop(self.classifier);
         for queue in self.bound {
@@ -290,13 +303,13 @@ impl Xdp {
                 let flavour = Flavour { zero_copy: false, multi_buffer: self.multi_buffer };
                 socket.bind(self.device.link.index, queue as u32, flavour, None)
             };
-            let _ = patiently(bind, |error| errno(error) == libc::EBUSY);
+            let _ = retry_while(bind, |error| errno(error) == libc::EBUSY);
         }
     }
 
     fn packet(&self) -> Packet {
         let mut spec = self.spec.clone();
-        spec.ring = Some(CHATTER_RING);
+        spec.ring = Some(COMPANION_RING);
         let device = self.device.clone();
         Packet {
             spec,
@@ -310,17 +323,18 @@ impl Xdp {
 
 impl Driver for Xdp {
     fn buffers(&self, slice: usize, slices: usize) -> PoolSize {
-        let (queues, ring) = self.share(slice, slices);
+        let (queues, ring) = self.queues_of(slice, slices);
         let receiving = queues.len() * self.fill_target(ring);
         PoolSize { small: receiving + TRANSMIT_RING, large: 0 }
     }
 
     fn open(mut self: Box<Self>, resources: &mut [SliceResources], host: &Host) -> Result<Opened> {
-        // What `host:` hands to the stack arrives here again. Native XDP is behind it by then, and
-        // only its mark has to come off; generic XDP would take it once more.
+        // What `host:` hands to the stack arrives on this device again. It enters after the native
+        // XDP hook, so only its mark has to be cleared. Generic XDP would take it a second time.
         let mut unmarker = None;
         if self.intake.scope == Scope::Everything && self.generic {
             return Err(Error::new(&self.spec, "generic XDP cannot work beside host:")
+                .with_kind(ErrorKind::Unsupported)
                 .fix(format!("use packet:{}", self.device.link.name)));
         } else if self.intake.scope == Scope::Everything {
             let classifier =
@@ -335,7 +349,9 @@ impl Driver for Xdp {
         {
             // The pools live on if there is a fallback.
             for (resources, queues) in resources.iter_mut().zip(queues) {
-                queues.into_iter().for_each(|queue| _ = queue.close("", &mut resources.pool));
+                for queue in queues {
+                    queue.close("", &mut resources.pool);
+                }
             }
             self.await_release(resources[0].pool.buffers.region());
             return Err(error);
@@ -348,7 +364,7 @@ impl Driver for Xdp {
         Ok(Opened {
             backend: Backend::Xdp,
             mode: mode.name(),
-            queue_count: (0..slices).map(|slice| self.share(slice, slices).0.len()).sum(),
+            queue_count: (0..slices).map(|slice| self.queues_of(slice, slices).0.len()).sum(),
             notes: self.notes,
             queues: queues.into_iter().map(Queues::Plain).collect(),
             time_source: if self.classifier.stamps() { "kernel" } else { "batch" },
@@ -361,17 +377,18 @@ impl Driver for Xdp {
 
 fn no_zero_copy(spec: &PortSpec, device: &Device) -> Error {
     Error::new(spec, format!("the driver {} has no zero-copy mode", device.driver))
+        .with_kind(ErrorKind::Unsupported)
 }
 
-/// Repeats `attempt` for a while, as long as it fails in a way that `may_clear`.
-fn patiently<T, E>(
+/// Repeats `attempt` for up to [`RELEASE_TIMEOUT`], as long as its error is transient.
+fn retry_while<T, E>(
     mut attempt: impl FnMut() -> Result<T, E>,
-    may_clear: impl Fn(&E) -> bool,
+    is_transient: impl Fn(&E) -> bool,
 ) -> Result<T, E> {
     let started = Instant::now();
     loop {
         match attempt() {
-            Err(error) if may_clear(&error) && started.elapsed() < RELEASE_WAIT => {
+            Err(error) if is_transient(&error) && started.elapsed() < RELEASE_TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(5));
             }
             result => return result,

@@ -1,10 +1,10 @@
-//! The queue against a model of a driver that does nothing until it is kicked. No lab device has
-//! zero-copy, so this is where that mode's rules are checked. The indices start just short of 2³².
+//! Tests the queue against a model of a driver that does nothing until it is kicked. No lab device
+//! has zero-copy, so this is where that mode's rules are checked. The indices start just short of
+//! 2³².
 
 use super::queue::{Kernel, Setup, XdpQueue};
 use crate::Time;
-use crate::frame::CountedPool;
-use crate::frame::{Frame, Pool, PoolSize, SMALL_BUFFER};
+use crate::frame::{CountedPool, Frame, Pool, PoolSize, SMALL_BUFFER};
 use crate::port::{Arrival, Queue};
 use crate::sys::ring::{Consumer, Producer, in_memory};
 use crate::sys::waker::Waker;
@@ -31,14 +31,18 @@ struct Driver {
 
 type SharedDriver = Arc<Mutex<Driver>>;
 
-struct Model(SharedDriver, Waker);
+struct Model {
+    driver: SharedDriver,
+    readable: Waker,
+}
 
 impl Kernel for Model {
     fn kick_transmit(&mut self) -> io::Result<()> {
-        let driver = &mut *self.0.lock().unwrap();
+        let driver = &mut *self.driver.lock().unwrap();
         let mut result = Ok(());
         let budget = driver.transmit.available().min(driver.completion.room()) as usize;
-        for _ in 0..if driver.stalled { 0 } else { budget.min(KICK_BUDGET) } {
+        let budget = if driver.stalled { 0 } else { budget.min(KICK_BUDGET) };
+        for _ in 0..budget {
             let descriptor = driver.transmit.pop().unwrap();
             driver.completion.push(descriptor.address);
             if Some(descriptor.len) == driver.refuses_len {
@@ -53,7 +57,7 @@ impl Kernel for Model {
     }
 
     fn kick_receive(&mut self) {
-        let driver = &mut *self.0.lock().unwrap();
+        let driver = &mut *self.driver.lock().unwrap();
         for _ in 0..driver.fill.available().min(driver.receive.room()) {
             let Some((len, options)) = driver.arriving.pop_front() else { break };
             let address = driver.fill.pop().unwrap();
@@ -69,7 +73,7 @@ impl Kernel for Model {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.1.as_fd()
+        self.readable.as_fd()
     }
 }
 
@@ -121,7 +125,7 @@ impl Rig {
             recognises_offloads: false,
             stamped: false,
         };
-        let model = Model(Arc::clone(&driver), Waker::new().unwrap());
+        let model = Model { driver: Arc::clone(&driver), readable: Waker::new().unwrap() };
         let rings = Rings { fill, receive, transmit, completion };
         let bind = || bind(&mut driver.lock().unwrap());
         Ok((XdpQueue::open(model, rings, setup, pool, bind)?, driver))
@@ -142,7 +146,7 @@ impl Rig {
         lens.into_iter().map(|len| self.pool.create(len).unwrap()).collect()
     }
 
-    /// Sends as the slice does: offer what is left, and push on while anything is unsent.
+    /// Sends as a slice does, by calling `transmit` until nothing is left or in flight.
     fn send(&mut self, mut frames: Vec<Frame>) {
         for _ in 0..100 {
             if self.queue.transmit(&mut frames, &mut self.pool) == 0 && frames.is_empty() {
@@ -204,12 +208,12 @@ fn receiving_resumes_after_every_buffer_was_held() {
 }
 
 #[test]
-fn the_fill_ring_is_stocked_when_only_sending() {
+fn the_fill_ring_is_populated_when_only_sending() {
     assert_eq!(Rig::new(true, false).driver().fill.available(), RING as u32);
 }
 
 #[test]
-fn a_bind_finds_the_fill_ring_stocked_and_costs_no_buffer_if_it_fails() {
+fn a_bind_finds_the_fill_ring_populated_and_costs_no_buffer_if_it_fails() {
     let mut pool = pool();
     let mut found = 0;
     let refuse = |driver: &mut Driver| {

@@ -1,15 +1,13 @@
 //! The data path of one AF_XDP socket.
 //!
-//! While the kernel has a buffer, its handle waits in a table. A descriptor only ever picks a
-//! handle from there, so no descriptor can make two owners of one buffer.
+//! While the kernel has a buffer of the UMEM, its handle waits in a table. A descriptor only ever
+//! picks a handle from there, so no descriptor can make two owners of one buffer.
 
 use crate::Time;
 use crate::base::account::{PortCounts, reason};
-use crate::frame::{CountedPool, Offloads};
-use crate::frame::{Frame, PoolId, SMALL_BUFFER, SMALL_FRAME};
+use crate::frame::{CountedPool, Frame, Offloads, PoolId, SMALL_BUFFER, SMALL_FRAME};
 use crate::port::classifier::STAMP_CHECK;
-use crate::port::{Arrival, LARGE_BURST, Queue, RxSource, RxState};
-use crate::port::{Capabilities, QueueStats};
+use crate::port::{Arrival, Capabilities, LARGE_BURST, Queue, QueueStats, RxSource, RxState};
 use crate::sys::errno;
 use crate::sys::xsk::{CONTINUES, Descriptor, Flavour, Rings, Socket};
 use netslice_wire::Offload;
@@ -48,6 +46,7 @@ impl Kernel for Arc<Socket> {
     }
 }
 
+/// What is fixed when a socket is opened.
 #[derive(Clone, Copy)]
 pub struct Setup {
     /// Buffers to keep with the kernel for receiving.
@@ -68,7 +67,7 @@ pub struct XdpQueue<K> {
     rings: Rings,
     setup: Setup,
     pool: PoolId,
-    /// By buffer index.
+    /// The handles of the buffers that the kernel has, by buffer index.
     lent: Vec<Option<Frame>>,
     /// Buffers in the fill and receive rings.
     receiving: usize,
@@ -82,8 +81,9 @@ pub struct XdpQueue<K> {
 }
 
 impl<K: Kernel> XdpQueue<K> {
-    /// Stocks the fill ring, and only then calls `bind`. A zero-copy driver takes its buffers during
-    /// that call, and virtio-net may wait half a second before it looks at an empty ring again.
+    /// Populates the fill ring, and only then calls `bind`. A zero-copy driver takes its buffers
+    /// during that call, and virtio-net may wait half a second before it looks at an empty ring
+    /// again.
     pub fn open(
         kernel: K,
         rings: Rings,
@@ -112,16 +112,18 @@ impl<K: Kernel> XdpQueue<K> {
         Ok(queue)
     }
 
-    /// Files a frame of our UMEM, and returns the address of its data. Any other comes back.
+    /// Stores the handle of a frame of our UMEM, and returns the address of its data. Any other
+    /// frame is returned as the error.
     #[inline]
     fn lend(&mut self, frame: Frame) -> Result<u64, Frame> {
         let Some((index, offset)) = frame.chunk_in(self.pool) else { return Err(frame) };
-        // Only a peer that is out of order can hand back a buffer which the kernel has.
+        // The slot is taken only if a faulty peer has returned a buffer that the kernel has.
         let Some(place @ None) = self.lent.get_mut(index) else { return Err(frame) };
         *place = Some(frame);
         Ok((index * SMALL_BUFFER + offset) as u64)
     }
 
+    /// Takes back the handle of the buffer at `address`.
     #[inline]
     fn redeem(&mut self, address: u64) -> Option<Frame> {
         self.lent.get_mut(address as usize / SMALL_BUFFER)?.take()
@@ -182,11 +184,13 @@ impl<K: Kernel> XdpQueue<K> {
             let Some(mut piece) = self.pop() else { continue };
             if let Some(whole) = &mut whole {
                 whole[at..at + piece.len()].copy_from_slice(&piece);
-                whole
-                    .before::<16>()
-                    .zip(piece.before().filter(|_| at == 0))
-                    .into_iter()
-                    .for_each(|(to, from)| std::mem::swap(to, from));
+                // The timestamp is in front of the first piece.
+                if at == 0
+                    && let Some(to) = whole.before::<16>()
+                    && let Some(from) = piece.before()
+                {
+                    std::mem::swap(to, from);
+                }
             }
             at += piece.len();
             pool.buffers.free(piece);
@@ -230,16 +234,21 @@ impl<K: Kernel> XdpQueue<K> {
     #[cold]
     fn enqueue_copy(&mut self, frame: Frame, pool: &mut CountedPool) {
         let pieces = frame.len().div_ceil(SMALL_FRAME);
-        if pieces > if self.setup.flavour.multi_buffer { MAX_CHAIN } else { 1 } {
+        let max_pieces = if self.setup.flavour.multi_buffer { MAX_CHAIN } else { 1 };
+        if pieces > max_pieces {
             return pool.discard(frame, reason::TOO_LONG);
         }
         let mut copies = [const { None }; MAX_CHAIN];
         for (copy, bytes) in copies.iter_mut().zip(frame.chunks(SMALL_FRAME)) {
             *copy = pool.buffers.alloc(bytes.len());
-            copy.iter_mut().for_each(|copy| copy.copy_from_slice(bytes));
+            if let Some(copy) = copy {
+                copy.copy_from_slice(bytes);
+            }
         }
         if copies[..pieces].iter().any(Option::is_none) {
-            copies.into_iter().flatten().for_each(|copy| pool.buffers.free(copy));
+            for copy in copies.into_iter().flatten() {
+                pool.buffers.free(copy);
+            }
             return pool.discard(frame, reason::NO_BUFFER);
         }
         for (index, copy) in copies.into_iter().flatten().enumerate() {
@@ -256,7 +265,8 @@ impl<K: Kernel> XdpQueue<K> {
     }
 }
 
-/// The time that the program wrote, unless the driver has no room for metadata.
+/// The time that the XDP program wrote, unless the driver has no room for metadata. Reading clears
+/// it.
 #[inline]
 pub fn take_stamp(frame: &mut Frame) -> Option<Time> {
     let metadata = std::mem::take(frame.before::<16>()?);
@@ -273,13 +283,18 @@ impl<K: Kernel> XdpQueue<K> {
         let mut room = room.min(self.rings.transmit.room() as usize);
         let fits = |frame: &&Frame| {
             let entries = frame.len().div_ceil(SMALL_FRAME).max(1);
-            room.checked_sub(entries).inspect(|left| room = *left).is_some()
+            let Some(left) = room.checked_sub(entries) else { return false };
+            room = left;
+            true
         };
         let count = frames.iter().take_while(fits).count();
         for mut frame in frames.drain(..count) {
             let len = frame.len();
-            if len < SHORTEST_FOR_HARDWARE && self.setup.flavour.zero_copy {
-                let _ = frame.append(SHORTEST_FOR_HARDWARE - len).map(|padding| padding.fill(0));
+            if len < SHORTEST_FOR_HARDWARE
+                && self.setup.flavour.zero_copy
+                && let Ok(padding) = frame.append(SHORTEST_FOR_HARDWARE - len)
+            {
+                padding.fill(0);
             }
             match self.enqueue(frame, 0) {
                 Ok(()) => self.counts.count_sent(len),
@@ -314,7 +329,7 @@ impl<K: Kernel> XdpQueue<K> {
             }
             let completed = self.reap(pool);
             let left = self.rings.transmit.waiting();
-            if left == 0 || left == waiting && completed == 0 && !refused {
+            if left == 0 || (left == waiting && completed == 0 && !refused) {
                 return left as usize;
             }
         }
@@ -397,7 +412,9 @@ impl<K: Kernel> Queue for XdpQueue<K> {
             .add(reason, self.counts.sent.saturating_sub(counts.sent + self.refused));
         let XdpQueue { kernel, rings, lent, .. } = *self;
         drop((kernel, rings));
-        lent.into_iter().flatten().for_each(|frame| pool.buffers.free(frame));
+        for frame in lent.into_iter().flatten() {
+            pool.buffers.free(frame);
+        }
         counts
     }
 }

@@ -17,7 +17,7 @@ impl<S> Umems<S> {
     }
 
     /// Calls `open` with the socket to share with, or with none if it has to register the pool.
-    /// It must start afresh each time, because a failed bind spoils a socket and its UMEM.
+    /// `open` must make a new socket each time, because a failed bind spoils a socket and its UMEM.
     pub fn bind<T>(
         &mut self,
         flavour: Flavour,

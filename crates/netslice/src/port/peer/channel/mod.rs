@@ -1,24 +1,25 @@
 //! Channels: programs without privilege that get their share of a port which another process holds.
 //!
-//! This is the program's end, `channel:`. The holder's is in `hub.rs`. A program of the holder's own
-//! user borrows frames, as through a pipe. Any other gets copies in rings that hold nothing else.
+//! This is the program's end, `channel:`. The holder's is in `hub.rs`. A program of the holder's
+//! own user borrows frames, as through a pipe. Any other gets copies in rings that hold nothing
+//! else.
 
 mod hub;
+mod hub_queue;
 
-pub use hub::{Hub, PASSED_ON};
+pub use hub::Hub;
+pub use hub_queue::PASSED_ON;
 
-use super::memif::{Copier, Ring};
-use super::pipe::{self, LARGE_WINDOW, Lender, Shared};
-use super::queue::Traits;
-use super::service::{self, Agent, Connection, Failure};
-use super::{Link, connect};
-use crate::frame::Offloads;
-use crate::frame::PoolSize;
-use crate::port::Backend;
-use crate::port::{Driver, Host, Opened, PortSpec, SliceResources};
+use super::memif::{CopyLink, Ring, RingWithInterrupt};
+use super::pipe::{self, LARGE_WINDOW, LinkMemory, ZeroCopyLink};
+use super::queue::QueueConfig;
+use super::service::{self, Connection, Connector, HandshakeError};
+use super::{PeerLink, connect};
+use crate::frame::{Offloads, PoolSize};
+use crate::port::{Backend, Driver, Host, Opened, PortSpec, SliceResources};
 use crate::sys::local::Socket;
 use crate::sys::memory::Region;
-use crate::{Filter, Result};
+use crate::{ErrorKind, Filter, Result};
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -35,11 +36,14 @@ struct Request {
     slices: usize,
     /// Classic BPF, or `None` for a program that only sends.
     filter: Option<Vec<(u16, u8, u8, u32)>>,
-    in_turn: bool,
+    /// Whether frames are spread round-robin, and not by flow.
+    #[serde(rename = "in_turn")]
+    round_robin: bool,
     inner: bool,
 }
 
-/// Unless it is a refusal, each link follows with its socket and its memory.
+/// The holder's answer. Unless it is a refusal, a message with a socket and a memfd follows for
+/// each link.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Reply {
@@ -49,7 +53,7 @@ struct Reply {
 }
 
 /// A link over two memif rings in `region`, which is the holder's.
-fn copier(region: Region, is_holder: bool, socket: Arc<Socket>) -> Option<Box<dyn Link>> {
+fn copy_link(region: Region, is_holder: bool, socket: Arc<Socket>) -> Option<Box<dyn PeerLink>> {
     let regions: Arc<[Region]> = [region].into();
     let [down, up] = [0, Ring::bytes(RING)].map(|offset| {
         if is_holder {
@@ -60,14 +64,16 @@ fn copier(region: Region, is_holder: bool, socket: Arc<Socket>) -> Option<Box<dy
     });
     let (sending, receiving) = if is_holder { (down?, up?) } else { (up?, down?) };
     receiving.release(&regions).ok()?;
-    let sending = Some(Arc::new(Mutex::new((sending, None))));
-    Some(Box::new(Copier::new(regions, vec![(receiving, None)], sending, socket)))
+    let sending = Some(Arc::new(Mutex::new(RingWithInterrupt { ring: sending, event: None })));
+    let receiving = vec![RingWithInterrupt { ring: receiving, event: None }];
+    Some(Box::new(CopyLink::new(regions, receiving, sending, socket)))
 }
 
+/// The driver of `channel:`.
 pub struct Channel {
     pub spec: PortSpec,
     pub receives: bool,
-    pub holds: bool,
+    pub holds_frames: bool,
 }
 
 impl Driver for Channel {
@@ -88,65 +94,80 @@ impl Driver for Channel {
             version: VERSION,
             slices: resources.len(),
             filter,
-            in_turn: options.in_turn,
+            round_robin: options.round_robin,
             inner: options.inner,
         };
-        let traits = Traits { offloads: Offloads::None, receives, waits: true, ring: RING };
+        let config = QueueConfig { offloads: Offloads::None, receives, lossless: true, ring: RING };
         let opened =
             Opened::new(Backend::Channel, if options.inner { "inner" } else { "wire" }, "batch");
-        let serve =
-            move |agent: &mut Agent<()>| agent.keep_calling(|agent| self.call(agent, &request));
-        service::open((opened, &spec), traits, resources, |queue| queue, serve)
+        let serve = move |connector: &mut Connector<()>| {
+            connector.run_client(|connector| self.handshake(connector, &request))
+        };
+        service::open(opened, &spec, config, resources, |queue| queue, serve)
     }
 }
 
 impl Channel {
-    fn call(&self, agent: &mut Agent<()>, request: &Request) -> Result<Connection, Failure> {
-        let socket = connect(agent, Path::new(&self.spec.name))?;
+    fn handshake(
+        &self,
+        connector: &mut Connector<()>,
+        request: &Request,
+    ) -> Result<Connection, HandshakeError> {
+        let socket = connect(connector, Path::new(&self.spec.name))?;
         // A holder that refuses us may not read this.
         let _ = socket.send(&serde_json::to_vec(request).unwrap_or_default(), &[]);
-        let reply: Reply = match serde_json::from_slice(&agent.expect(&socket, 4096)?.0) {
+        let (message, _) = connector.receive_message(&socket, 4096)?;
+        let reply: Reply = match serde_json::from_slice(&message) {
             Ok(Reply { refusal: Some(refusal), .. }) => {
-                return agent.refuse(
+                return connector.refuse(
+                    ErrorKind::PermissionDenied,
                     format!("the holder says: {}", refusal.escape_debug()),
                     "ask whoever runs it",
                 );
             }
             Ok(reply @ Reply { links: 1.., .. }) => reply,
             _ => {
-                return agent
-                    .refuse("that socket offers no channels", "name the one given to share=");
+                return connector.refuse(
+                    ErrorKind::InvalidInput,
+                    "that socket offers no channels",
+                    "name the one given to share=",
+                );
             }
         };
-        // Lending shows a peer our whole pool.
+        // Lending would expose our whole pool to the other user.
         if reply.lends && socket.peer_user()? != rustix::process::geteuid().as_raw() {
-            return agent
-                .refuse("the holder takes us for its own user", "run both in one user namespace");
+            return connector.refuse(
+                ErrorKind::PermissionDenied,
+                "the holder takes us for its own user",
+                "run both in one user namespace",
+            );
         }
         let mut connection = Connection::default();
         let mut links = Vec::new();
         for _ in 0..reply.links.min(crate::sys::cpuset::CpuSet::LIMIT) {
-            let [socket, memory] =
-                agent.expect(&socket, 1)?.1.try_into().map_err(|_| Failure::Gone)?;
+            let (_, descriptors) = connector.receive_message(&socket, 1)?;
+            let [socket, memory] = descriptors.try_into().map_err(|_| HandshakeError::Gone)?;
             let socket = Arc::new(Socket::from(socket));
-            connection.0.push(Arc::clone(&socket));
-            let link: Box<dyn Link> = if reply.lends {
-                Box::new(Lender::new(
-                    Shared::adopt(memory, RING)?,
+            connection.sockets.push(Arc::clone(&socket));
+            let link: Box<dyn PeerLink> = if reply.lends {
+                let shared = LinkMemory::adopt(memory, RING)?;
+                Box::new(ZeroCopyLink::new(
+                    shared,
                     true,
                     socket,
-                    self.holds,
-                    &agent.signals,
+                    self.holds_frames,
+                    &connector.signals,
                 ))
             } else {
-                copier(Region::adopt(memory, 2 * Ring::bytes(RING), false)?, false, socket)
-                    .ok_or(Failure::Gone)?
+                let region = Region::adopt(memory, 2 * Ring::bytes(RING), false)?;
+                copy_link(region, false, socket).ok_or(HandshakeError::Gone)?
             };
             links.push((link, ()));
         }
-        // The holder hangs up once its slices have the links, so "ready" means that the filter holds.
-        let _ = agent.expect(&socket, 1);
-        agent.attach(links);
+        // The holder hangs up once its slices have the links. Waiting for that means that the
+        // filter is in force when the port reports carrier.
+        let _ = connector.receive_message(&socket, 1);
+        connector.attach(links);
         Ok(connection)
     }
 }

@@ -1,10 +1,9 @@
 //! A link that copies frames in and out of memif rings, so that the peer sees nothing else of ours.
 
-use super::super::{Link, Peers, ProtocolError, Watcher};
 use super::ring::Ring;
 use crate::base::account::PortCounts;
-use crate::frame::Frame;
-use crate::frame::{CountedPool, Offloads};
+use crate::frame::{CountedPool, Frame, Offloads};
+use crate::port::peer::{EpollHandle, PeerLink, Peers, ProtocolError};
 use crate::sys::local::{self, Received, Socket};
 use crate::sys::memory::Region;
 use rustix::event::PollFlags;
@@ -14,47 +13,52 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 /// DPDK reads the interrupt mask without a fence, so it can miss that we have just cleared it.
-const SECOND_LOOK: Duration = Duration::from_millis(1);
+const RECHECK_DELAY: Duration = Duration::from_millis(1);
 
-/// A ring with its eventfd. Without one, a message on the socket is the interrupt.
-pub type Wired = (Ring, Option<OwnedFd>);
+/// A ring with its interrupt line.
+pub struct RingWithInterrupt {
+    pub ring: Ring,
+    /// Without an eventfd, a message on the socket is the interrupt.
+    pub event: Option<OwnedFd>,
+}
 
-pub struct Copier {
+/// A link over memif rings. Channels between different users use it too.
+pub struct CopyLink {
     regions: Arc<[Region]>,
-    receiving: Vec<Wired>,
-    /// Slices share one where the peer has fewer rings than we have slices.
-    sending: Option<Arc<Mutex<Wired>>>,
+    receiving: Vec<RingWithInterrupt>,
+    /// Slices share a TX ring where the peer has fewer rings than we have slices.
+    sending: Option<Arc<Mutex<RingWithInterrupt>>>,
     socket: Arc<Socket>,
     /// Whether the socket is this link's alone to read.
     reads_socket: bool,
-    watcher: Option<Watcher>,
+    epoll: Option<EpollHandle>,
     next: usize,
     up: bool,
-    wants_buffers: bool,
-    /// How many frames had been received at the last arm_wakeup.
-    dozed_at: u64,
+    lacks_buffers: bool,
+    /// How many frames had been received when the wake-up was last armed.
+    received_when_armed: u64,
     counts: PortCounts,
     broken: bool,
 }
 
-impl Copier {
+impl CopyLink {
     pub fn new(
         regions: Arc<[Region]>,
-        receiving: Vec<Wired>,
-        sending: Option<Arc<Mutex<Wired>>>,
+        receiving: Vec<RingWithInterrupt>,
+        sending: Option<Arc<Mutex<RingWithInterrupt>>>,
         socket: Arc<Socket>,
     ) -> Self {
-        Copier {
-            reads_socket: receiving.iter().any(|(_, event)| event.is_none()),
+        CopyLink {
+            reads_socket: receiving.iter().any(|rx| rx.event.is_none()),
             regions,
             receiving,
             sending,
             socket,
-            watcher: None,
+            epoll: None,
             next: 0,
             up: true,
-            wants_buffers: false,
-            dozed_at: 0,
+            lacks_buffers: false,
+            received_when_armed: 0,
             counts: PortCounts::default(),
             broken: false,
         }
@@ -63,45 +67,41 @@ impl Copier {
     fn hang_up(&mut self) {
         self.up = false;
         self.socket.hang_up();
-        if let Some(watcher) = self.watcher.take() {
-            watcher.remove(&self.socket);
-            self.receiving
-                .iter()
-                .filter_map(|(_, event)| event.as_ref())
-                .for_each(|event| watcher.remove(event));
+        if let Some(epoll) = self.epoll.take() {
+            epoll.remove(&self.socket);
+            for event in self.receiving.iter().filter_map(|rx| rx.event.as_ref()) {
+                epoll.remove(event);
+            }
         }
     }
 
     #[inline]
-    fn unless_nonsense<T>(&mut self, outcome: Result<T, ProtocolError>) -> Option<T> {
+    fn close_on_error<T>(&mut self, outcome: Result<T, ProtocolError>) -> Option<T> {
         if outcome.is_err() {
             self.broken = true;
-            self.shut();
+            self.close();
         }
         outcome.ok()
     }
 
-    /// Returns whether packets are waiting.
+    /// Unmasks or masks the interrupts of all RX rings. Returns whether packets are waiting.
     fn set_interrupts(&mut self, wanted: bool) -> bool {
-        let mut each =
-            self.receiving.iter().map(|(ring, _)| ring.set_interrupt(&self.regions, wanted));
+        let mut each = self.receiving.iter().map(|rx| rx.ring.set_interrupt(&self.regions, wanted));
         let outcome = each.try_fold(false, |any, waiting| Ok(any | waiting?));
-        self.unless_nonsense(outcome).unwrap_or(true)
+        self.close_on_error(outcome).unwrap_or(true)
     }
 }
 
-impl Link for Copier {
-    fn watch_with(&mut self, watcher: Watcher) {
-        // Edge-triggered, so an eventfd never has to be read, which its other holder could make block.
-        let mut events = self.receiving.iter().filter_map(|(_, event)| event.as_ref());
-        let watched = watcher
-            .add(&self.socket, if self.reads_socket { EventFlags::IN } else { EventFlags::RDHUP })
-            .and_then(|()| {
-                events.try_for_each(|event| watcher.add(event, EventFlags::IN | EventFlags::ET))
-            });
-        self.watcher = Some(watcher);
-        if watched.is_err() {
-            self.shut();
+impl PeerLink for CopyLink {
+    fn register(&mut self, epoll: EpollHandle) {
+        // The eventfds are edge-triggered, so we never read them. The peer could make a read block.
+        let mut events = self.receiving.iter().filter_map(|rx| rx.event.as_ref());
+        let socket_events = if self.reads_socket { EventFlags::IN } else { EventFlags::RDHUP };
+        let is_registered = epoll.add(&self.socket, socket_events).is_ok()
+            && events.all(|event| epoll.add(event, EventFlags::IN | EventFlags::ET).is_ok());
+        self.epoll = Some(epoll);
+        if !is_registered {
+            self.close();
         }
         self.set_interrupts(false);
     }
@@ -109,22 +109,23 @@ impl Link for Copier {
     fn receive(&mut self, limit: usize, out: &mut Vec<Frame>, pool: &mut CountedPool) {
         let end = out.len() + limit;
         let before = self.counts.received;
-        self.wants_buffers = false;
+        self.lacks_buffers = false;
         for _ in 0..self.receiving.len() {
             self.next = if self.next + 1 < self.receiving.len() { self.next + 1 } else { 0 };
-            let outcome = self.receiving[self.next].0.receive(
+            let outcome = self.receiving[self.next].ring.receive(
                 &self.regions,
                 end - out.len(),
                 out,
-                (pool, &mut self.counts),
+                pool,
+                &mut self.counts,
             );
-            let Some(fed) = self.unless_nonsense(outcome) else { return };
-            self.wants_buffers |= !fed;
+            let Some(had_buffers) = self.close_on_error(outcome) else { return };
+            self.lacks_buffers |= !had_buffers;
             if out.len() == end {
                 return;
             }
         }
-        if !self.up && !self.wants_buffers && self.counts.received == before {
+        if !self.up && !self.lacks_buffers && self.counts.received == before {
             self.receiving.clear();
         }
     }
@@ -132,8 +133,8 @@ impl Link for Copier {
     fn send(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) {
         let Some(sending) = &self.sending else { return };
         let mut sending = sending.lock().unwrap_or_else(PoisonError::into_inner);
-        let outcome = sending.0.send(&self.regions, frames, (pool, &mut self.counts));
-        match (&outcome, &sending.1) {
+        let outcome = sending.ring.send(&self.regions, frames, pool, &mut self.counts);
+        match (&outcome, &sending.event) {
             (Ok(true), None) => _ = self.socket.send(&[0], &[]),
             (Ok(true), Some(event)) if local::is_ready(event, PollFlags::OUT) => {
                 let _ = rustix::io::write(event, &1u64.to_ne_bytes());
@@ -141,20 +142,18 @@ impl Link for Copier {
             _ => {}
         }
         drop(sending);
-        self.unless_nonsense(outcome);
+        self.close_on_error(outcome);
     }
 
     fn offloads(&self) -> Offloads {
         Offloads::None
     }
 
-    fn attend(&mut self, _: &mut CountedPool) {
+    fn handle_events(&mut self, _: &mut CountedPool) {
         let closed = if self.reads_socket {
-            let messages = (0..64).map(|_| self.socket.receive(&mut [0]));
-            matches!(
-                { messages }.find(|got| !matches!(got, Received::Message(..))),
-                Some(Received::Closed | Received::Damaged)
-            )
+            let mut messages = (0..64).map(|_| self.socket.receive(&mut [0]));
+            let after_interrupts = messages.find(|got| !matches!(got, Received::Message(..)));
+            matches!(after_interrupts, Some(Received::Closed | Received::Damaged))
         } else {
             self.socket.is_hung_up()
         };
@@ -163,16 +162,16 @@ impl Link for Copier {
         }
     }
 
-    fn arm_wakeup(&mut self, listening: bool) -> Option<Duration> {
-        if !listening || self.wants_buffers || self.receiving.is_empty() {
+    fn arm_wakeup(&mut self, wants_frames: bool) -> Option<Duration> {
+        if !wants_frames || self.lacks_buffers || self.receiving.is_empty() {
             return None;
         }
         if self.set_interrupts(true) || !self.up {
             return Some(Duration::ZERO);
         }
-        let was_busy =
-            std::mem::replace(&mut self.dozed_at, self.counts.received) != self.counts.received;
-        (was_busy && !self.reads_socket).then_some(SECOND_LOOK)
+        let was_busy = std::mem::replace(&mut self.received_when_armed, self.counts.received)
+            != self.counts.received;
+        (was_busy && !self.reads_socket).then_some(RECHECK_DELAY)
     }
 
     fn disarm_wakeup(&mut self) {
@@ -180,7 +179,7 @@ impl Link for Copier {
     }
 
     fn starved(&self) -> bool {
-        self.wants_buffers
+        self.lacks_buffers
     }
 
     fn is_up(&self) -> bool {
@@ -198,7 +197,7 @@ impl Link for Copier {
         )
     }
 
-    fn shut(&mut self) {
+    fn close(&mut self) {
         self.hang_up();
         self.receiving.clear();
     }

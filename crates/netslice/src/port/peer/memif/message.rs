@@ -3,10 +3,11 @@
 pub const VERSION: u16 = 0x0200;
 pub const LEN: usize = 128;
 
+/// A control message, as `memif_msg_t` in DPDK's `memif.h`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Message {
     Ack,
-    /// The limits are the highest index, and the logarithm of the size.
+    /// The server's limits: the highest indices, and log2 of the largest ring size.
     Hello {
         versions: [u16; 2],
         max_region: u16,
@@ -19,12 +20,12 @@ pub enum Message {
         mode: u8,
         secret: String,
     },
-    /// Comes with the memory.
+    /// This comes with the region's memfd.
     AddRegion {
         index: u16,
         size: u64,
     },
-    /// Comes with an eventfd.
+    /// This comes with the ring's eventfd. `size` is log2 of the number of slots.
     AddRing {
         to_server: bool,
         index: u16,
@@ -37,6 +38,7 @@ pub enum Message {
     Disconnect(String),
 }
 
+/// `text` in a field of `len` bytes that ends with a NUL.
 fn padded(text: &str, len: usize) -> Vec<u8> {
     text.bytes().take(len - 1).chain(std::iter::repeat(0)).take(len).collect()
 }

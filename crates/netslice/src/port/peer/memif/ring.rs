@@ -4,17 +4,16 @@
 //! `tail` those that were read. Towards the client, `head` counts empty buffers and `tail` packets.
 //! Every field is copied before it is checked.
 
-use super::super::ProtocolError;
 use crate::base::account::{PortCounts, reason};
-use crate::frame::CountedPool;
-use crate::frame::{Frame, SMALL_FRAME};
+use crate::frame::{CountedPool, Frame, SMALL_FRAME};
 use crate::port::LARGE_BURST;
+use crate::port::peer::ProtocolError;
 use crate::sys::memory::Region;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU16, AtomicU64, fence};
 
 const COOKIE: u32 = 0x3e3_1f20;
-/// In units of 16 bits.
+/// The offsets of the header's fields, in units of 16 bits.
 const FLAGS: usize = 2;
 const HEAD: usize = 3;
 const TAIL: usize = 32;
@@ -24,7 +23,8 @@ const MASK_INTERRUPT: u16 = 1;
 const CONTINUES: u16 = 1;
 
 const BUFFER: usize = 2048;
-/// A cache line more, or the headers of a batch would compete for two sets of the L1 cache.
+/// Buffers are a cache line further apart than they are long. Otherwise the headers of a batch
+/// would compete for two sets of the L1 cache.
 const STRIDE: usize = BUFFER + 64;
 
 #[derive(Clone, Copy)]
@@ -41,11 +41,12 @@ pub struct Ring {
     pub region: usize,
     pub offset: usize,
     pub size: usize,
-    /// For the client: where the ring's buffers start, in region 0.
+    /// Where the ring's buffers start in region 0, if we are the client.
     buffers: Option<usize>,
     next: u16,
 }
 
+/// A ring's memory, after its bounds have been checked.
 struct View<'memory> {
     header: &'memory [AtomicU16],
     descriptors: &'memory [[AtomicU64; 2]],
@@ -71,7 +72,7 @@ impl Ring {
         HEADER + size * (DESCRIPTOR + STRIDE)
     }
 
-    /// A ring as the client has described it, if it is there.
+    /// The ring that a client has described, if it lies inside its region and has the cookie.
     pub fn of_client(
         regions: &[Region],
         region: usize,
@@ -96,7 +97,9 @@ impl Ring {
         let view = ring.view(regions)?;
         view.header[0].store(COOKIE as u16, Relaxed);
         view.header[1].store((COOKIE >> 16) as u16, Relaxed);
-        (0..size as u16).for_each(|position| view.write(position, ring.buffer(&view, position)));
+        for position in 0..size as u16 {
+            view.write(position, ring.buffer(&view, position));
+        }
         Ok(ring)
     }
 
@@ -108,7 +111,7 @@ impl Ring {
         Ok(View { header, descriptors: descriptors.as_chunks().0 })
     }
 
-    /// A descriptor as it stands. Of our own, only the length is the peer's to say.
+    /// Reads a descriptor. For a buffer of our own, the peer's region and offset are ignored.
     #[inline]
     fn read(&self, view: &View<'_>, position: u16) -> Descriptor {
         let [first, second] = view.at(position);
@@ -147,19 +150,22 @@ impl Ring {
     /// How far the peer's index, plus `lead`, is ahead of us.
     #[inline]
     fn ahead(&self, view: &View<'_>, lead: usize) -> Result<usize, ProtocolError> {
-        let ahead =
-            self.indices(view).1.load(Acquire).wrapping_add(lead as u16).wrapping_sub(self.next);
-        Some(ahead.into()).filter(|&ahead| ahead <= self.size).ok_or(ProtocolError)
+        let (_, theirs) = self.indices(view);
+        let ahead = theirs.load(Acquire).wrapping_add(lead as u16).wrapping_sub(self.next);
+        let ahead = usize::from(ahead);
+        if ahead <= self.size { Ok(ahead) } else { Err(ProtocolError) }
     }
 
-    /// For a ring that we receive on: shows the peer what it may fill.
+    /// Tells the peer which slots of an RX ring it may fill.
     pub fn release(&self, regions: &[Region]) -> Result<(), ProtocolError> {
         let lead = if self.buffers.is_some() { self.size as u16 } else { 0 };
-        self.view(regions)
-            .map(|view| self.indices(&view).0.store(self.next.wrapping_add(lead), Release))
+        let view = self.view(regions)?;
+        let (ours, _) = self.indices(&view);
+        ours.store(self.next.wrapping_add(lead), Release);
+        Ok(())
     }
 
-    /// Asks for an interrupt or for none, and returns whether packets are waiting.
+    /// Unmasks or masks the interrupt, and returns whether packets are waiting.
     pub fn set_interrupt(&self, regions: &[Region], wanted: bool) -> Result<bool, ProtocolError> {
         let view = self.view(regions)?;
         view.header[FLAGS].store(if wanted { 0 } else { MASK_INTERRUPT }, Relaxed);
@@ -174,7 +180,8 @@ impl Ring {
         regions: &[Region],
         limit: usize,
         out: &mut Vec<Frame>,
-        (pool, counts): (&mut CountedPool, &mut PortCounts),
+        pool: &mut CountedPool,
+        counts: &mut PortCounts,
     ) -> Result<bool, ProtocolError> {
         let view = self.view(regions)?;
         let waiting = self.ahead(&view, 0)?;
@@ -182,9 +189,11 @@ impl Ring {
         let mut large = 0;
         for position in (0..waiting.min(limit) as u16).map(|n| first.wrapping_add(n)) {
             let Descriptor { region, offset, .. } = self.read(&view, position);
-            regions.get(region).inspect(|region| region.prefetch(offset, false));
+            if let Some(region) = regions.get(region) {
+                region.prefetch(offset, false);
+            }
         }
-        let mut fed = true;
+        let mut had_buffers = true;
         for _ in 0..limit {
             let left = waiting - usize::from(self.next.wrapping_sub(first));
             if left == 0 || large == LARGE_BURST {
@@ -193,7 +202,7 @@ impl Ring {
             let whole = self.read(&view, self.next);
             if whole.continues || whole.len > SMALL_FRAME {
                 large += 1;
-                fed = self.gather(regions, left, out, (pool, counts))?;
+                had_buffers = self.gather(regions, left, out, pool, counts)?;
             } else if let Some(mut frame) = pool.buffers.alloc(whole.len) {
                 if !regions
                     .get(whole.region)
@@ -206,29 +215,35 @@ impl Ring {
                 out.push(frame);
                 self.next = self.next.wrapping_add(1);
             } else {
-                fed = false;
+                had_buffers = false;
             }
-            if !fed {
+            if !had_buffers {
                 break;
             }
         }
         if self.next != first {
-            let used = (0..self.next.wrapping_sub(first)).filter(|_| self.buffers.is_some());
-            used.map(|n| first.wrapping_add(n))
-                .for_each(|position| view.write(position, self.buffer(&view, position)));
+            if self.buffers.is_some() {
+                // The client offers the buffers again, with their full capacity.
+                for n in 0..self.next.wrapping_sub(first) {
+                    let position = first.wrapping_add(n);
+                    view.write(position, self.buffer(&view, position));
+                }
+            }
             self.release(regions)?;
         }
-        Ok(fed)
+        Ok(had_buffers)
     }
 
-    /// Takes a long packet, whose descriptors must be among the next `left`.
+    /// Receives a long or chained packet, whose descriptors must be among the next `left`. Returns
+    /// false if there is no buffer for it.
     #[cold]
     fn gather(
         &mut self,
         regions: &[Region],
         left: usize,
         out: &mut Vec<Frame>,
-        (pool, counts): (&mut CountedPool, &mut PortCounts),
+        pool: &mut CountedPool,
+        counts: &mut PortCounts,
     ) -> Result<bool, ProtocolError> {
         let view = self.view(regions)?;
         let ring = *self;
@@ -241,8 +256,10 @@ impl Ring {
             let Some(mut frame) = pool.buffers.alloc(len) else { return Ok(false) };
             // The peer may have changed the lengths since, and must not get stale bytes for that.
             let copied = chain.take(pieces).try_fold(0, |at, piece| {
-                let fits = self.buffers.is_none() || piece.len <= BUFFER;
-                let to = frame.get_mut(at..at + piece.len).filter(|_| fits)?;
+                if self.buffers.is_some() && piece.len > BUFFER {
+                    return None;
+                }
+                let to = frame.get_mut(at..at + piece.len)?;
                 regions.get(piece.region)?.read(piece.offset, to).then_some(at + piece.len)
             });
             if copied != Some(len) {
@@ -266,14 +283,17 @@ impl Ring {
         &mut self,
         regions: &[Region],
         frames: &mut Vec<Frame>,
-        (pool, counts): (&mut CountedPool, &mut PortCounts),
+        pool: &mut CountedPool,
+        counts: &mut PortCounts,
     ) -> Result<bool, ProtocolError> {
         let view = self.view(regions)?;
         let mut room = self.ahead(&view, if self.buffers.is_some() { self.size } else { 0 })?;
         let first = self.next;
         for position in (0..room.min(frames.len()) as u16).map(|n| first.wrapping_add(n)) {
             let Descriptor { region, offset, .. } = self.buffer(&view, position);
-            regions.get(region).inspect(|region| region.prefetch(offset, true));
+            if let Some(region) = regions.get(region) {
+                region.prefetch(offset, true);
+            }
         }
         let mut taken = 0;
         let mut too_long = false;
@@ -307,16 +327,19 @@ impl Ring {
             taken += 1;
         }
         if taken > 0 {
-            self.indices(&view).0.store(self.next, Release);
+            let (ours, _) = self.indices(&view);
+            ours.store(self.next, Release);
         }
         counts.sent += taken as u64;
         counts.sent_bytes += if taken == frames.len() {
             pool.buffers.free_all(frames)
         } else {
-            frames
-                .drain(..taken)
-                .map(|frame| (frame.len() as u64, pool.buffers.free(frame)).0)
-                .sum()
+            let mut bytes = 0;
+            for frame in frames.drain(..taken) {
+                bytes += frame.len() as u64;
+                pool.buffers.free(frame);
+            }
+            bytes
         };
         if too_long {
             pool.discard(frames.remove(0), reason::TOO_LONG);

@@ -1,4 +1,4 @@
-//! What the two ends of a pipe share and say, in version [`VERSION`]. `docs/pipes.md` describes it.
+//! The layout of a pipe's shared memory and socket messages. `docs/pipes.md` describes it.
 
 use super::ring;
 use crate::frame::{Geometry, PoolSize};
@@ -10,14 +10,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub const VERSION: u32 = 1;
 const MAGIC: u64 = (u32::from_be_bytes(*b"nspi") as u64) << 32 | VERSION as u64;
-/// The header, and each side's flag, have two cache lines to themselves.
-const APART: usize = 16;
+/// Words for the header and for each side's flag: two cache lines, against false sharing.
+const PADDED_WORDS: usize = 16;
 
 /// Pools that one link can have open in each direction.
 pub const POOLS: usize = 63;
 
-/// The memory of one link: a header, and for each side its flag, its frames and its returns.
-pub struct Shared {
+/// The memory of one link: a header, and for each side a sleep flag, a ring of frames and a ring of
+/// returned buffers.
+pub struct LinkMemory {
     region: Region,
     /// The most frames that a side may have lent.
     pub window: usize,
@@ -30,18 +31,18 @@ pub struct Side<'shared> {
     pub returns: &'shared [AtomicU64],
 }
 
-impl Shared {
+impl LinkMemory {
     /// A frame can take two entries, and each pool one more.
     fn side_words(window: usize) -> usize {
-        APART + ring::words(4 * window) + ring::words(window)
+        PADDED_WORDS + ring::words(4 * window) + ring::words(window)
     }
 
     fn bytes(window: usize) -> usize {
-        8 * (APART + 2 * Self::side_words(window))
+        8 * (PADDED_WORDS + 2 * Self::side_words(window))
     }
 
     pub fn create(window: usize) -> io::Result<Self> {
-        let shared = Shared { region: Region::small(Self::bytes(window))?, window };
+        let shared = LinkMemory { region: Region::small(Self::bytes(window))?, window };
         shared.words()[0].store(MAGIC, Relaxed);
         Ok(shared)
     }
@@ -50,10 +51,12 @@ impl Shared {
         if !window.is_power_of_two() || !(64..=super::PeerSpec::MAX_RING).contains(&window) {
             return Err(io::Error::other("no ring is of that size"));
         }
-        let shared = Shared { region: Region::adopt(file, Self::bytes(window), false)?, window };
-        (shared.words()[0].load(Relaxed) == MAGIC)
-            .then_some(shared)
-            .ok_or(io::Error::other("it has another layout"))
+        let shared =
+            LinkMemory { region: Region::adopt(file, Self::bytes(window), false)?, window };
+        if shared.words()[0].load(Relaxed) != MAGIC {
+            return Err(io::Error::other("it has another layout"));
+        }
+        Ok(shared)
     }
 
     pub fn region(&self) -> &Region {
@@ -65,16 +68,18 @@ impl Shared {
         self.region.words(0, Self::bytes(self.window) / 8).unwrap_or_default()
     }
 
+    /// The part that one side writes. The listener is `false`, and the side that connected is
+    /// `true`.
     #[inline]
     pub fn side(&self, side: bool) -> Side<'_> {
         let len = Self::side_words(self.window);
-        let words = &self.words()[APART + usize::from(side) * len..][..len];
-        let (frames, returns) = words[APART..].split_at(ring::words(4 * self.window));
+        let words = &self.words()[PADDED_WORDS + usize::from(side) * len..][..len];
+        let (frames, returns) = words[PADDED_WORDS..].split_at(ring::words(4 * self.window));
         Side { asleep: &words[0], frames, returns }
     }
 }
 
-/// One word of a ring. Among the returns there are only frames, without start and length.
+/// One word of a ring. The return ring has only `Frame` entries, without start and length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Entry {
     Frame {
@@ -83,7 +88,7 @@ pub enum Entry {
         start: usize,
         len: usize,
     },
-    /// The state of the next frame.
+    /// The offload state of the next frame.
     Offload(Offload),
     /// The next announcement on the socket is of this pool.
     Open(usize),
@@ -121,12 +126,8 @@ impl Entry {
     pub fn decode(word: u64) -> Option<Self> {
         let bits = |from: u32, count: u32| (word >> from) as usize & ((1 << count) - 1);
         if let pool @ ..POOLS = bits(58, 6) {
-            return Self::frame_of(pool, word).map(|[index, start, len]| Entry::Frame {
-                pool,
-                index,
-                start,
-                len,
-            });
+            let [index, start, len] = Self::frame_of(pool, word)?;
+            return Some(Entry::Frame { pool, index, start, len });
         }
         match (bits(48, 10), bits(0, 48)) {
             (0, _) => {
@@ -140,8 +141,8 @@ impl Entry {
     }
 }
 
-/// On a link's socket, a message of one byte only wakes the reader. One of this length announces
-/// a pool, and comes with its memory and its leases.
+/// The length of a message on a link's socket that announces a pool, and comes with its memfd and
+/// its leases. A message of one byte is only a wake-up.
 pub const ANNOUNCEMENT: usize = 12;
 
 pub fn announcement(Geometry { size, large_buffer }: Geometry) -> Vec<u8> {

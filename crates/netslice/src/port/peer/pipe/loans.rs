@@ -1,4 +1,4 @@
-//! Who has which buffer, when a process on the way may die.
+//! Tracks lent buffers, so that they come back even if a process in a chain of pipes dies.
 //!
 //! A sent frame's handle waits with the sender until the peer gives its index back. If the link
 //! breaks, those buffers cannot simply be used again: the peer may have passed them on to a process
@@ -9,11 +9,11 @@
 //! copy is closed. A survivor that still has frames first writes their indices on the lease, with a
 //! new lease for just those. A buffer comes back when no open lease covers it.
 
-use super::super::{ProtocolError, Watcher};
 use super::format::{self, Entry};
 use super::ring::Writer;
 use crate::Time;
 use crate::frame::{BorrowedPool, Frame, Pool, PoolMemory};
+use crate::port::peer::{EpollHandle, ProtocolError};
 use crate::sys::local::{self, MAX_DESCRIPTORS, Received, Socket};
 use rustix::event::PollFlags;
 use rustix::event::epoll::EventFlags;
@@ -21,23 +21,25 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-/// How long a survivor lets its frames run their course before it says which it holds, and how
-/// often it says so again.
-pub const GRACE: Duration = Duration::from_millis(100);
+/// How long a survivor lets its frames drain before it reports which it holds, and how often it
+/// reports again.
+pub const REPORT_PERIOD: Duration = Duration::from_millis(100);
 const MAX_LEASES: usize = 256;
 
 struct Lease {
-    /// `None` if it could not be kept, as when there is no descriptor to spare. It then never ends.
+    /// This is `None` if the socket was lost, as when descriptors run out. The lease then never
+    /// ends.
     socket: Option<Socket>,
-    /// `None` for all buffers.
+    /// The indices of the buffers that the lease covers, or `None` for all.
     covers: Option<Vec<u32>>,
 }
 
-/// A pool that the peer has been given.
+/// A pool whose frames we lend to the peer.
 pub struct Export {
     pub memory: PoolMemory,
-    /// By buffer index.
+    /// The handles of the lent frames, by buffer index.
     lent: Vec<Option<Frame>>,
+    /// How many frames are lent.
     pub count: usize,
     leases: Vec<Lease>,
     /// Whether the peer has been told that no more will come.
@@ -46,7 +48,7 @@ pub struct Export {
 
 impl Export {
     /// Sends the pool to the peer. Fails if it may not be lent on, or the socket is full.
-    pub fn announce(memory: PoolMemory, socket: &Socket, watcher: &Watcher) -> Option<Self> {
+    pub fn announce(memory: PoolMemory, socket: &Socket, epoll: &EpollHandle) -> Option<Self> {
         let ours = {
             let upstream = memory.leases();
             let upstream =
@@ -56,7 +58,7 @@ impl Export {
                 .into_iter()
                 .chain(upstream.iter().map(AsFd::as_fd))
                 .collect();
-            watcher.add(&ours, EventFlags::IN).ok()?;
+            epoll.add(&ours, EventFlags::IN).ok()?;
             socket.send(&format::announcement(memory.geometry()), &all).ok()?;
             ours
         };
@@ -88,7 +90,9 @@ impl Export {
             let (_, index, start) = frame.address();
             let len = frame.len();
             own.push(ring, Entry::Frame { pool: number, index, start, len }.encode());
-            on_loan.get(index).inspect(|flag| flag.store(true, Relaxed));
+            if let Some(flag) = on_loan.get(index) {
+                flag.store(true, Relaxed);
+            }
             // A buffer has one handle, so the place is empty.
             std::mem::forget(lent[index].replace(frame));
             bytes += len as u64;
@@ -97,8 +101,8 @@ impl Export {
         bytes
     }
 
-    /// Frees the buffers that the first of `words` give back, as far as they are of this pool and
-    /// were lent. Returns how many, and how many of them are large.
+    /// Frees the buffers that `words` return, up to the first that is of another pool or was not
+    /// lent. Returns how many it freed, and how many of those are large.
     #[inline(never)]
     pub fn redeem_run(
         &mut self,
@@ -111,7 +115,9 @@ impl Export {
         let indices = words.iter().map_while(|word| Entry::frame_of(number, word.load(Relaxed)));
         let frames = indices.map_while(|[index, ..]| {
             let frame = lent.get_mut(index)?.take()?;
-            on_loan.get(index).inspect(|flag| flag.store(false, Relaxed));
+            if let Some(flag) = on_loan.get(index) {
+                flag.store(false, Relaxed);
+            }
             Some(frame)
         });
         let (count, large) = pool.free_each(frames);
@@ -119,8 +125,8 @@ impl Export {
         (count, large)
     }
 
-    /// Takes note of what the survivors have said, and of the leases that were closed.
-    pub fn read_leases(&mut self, watcher: &Watcher) {
+    /// Reads the survivors' reports, and removes the leases that were closed.
+    pub fn read_leases(&mut self, epoll: &EpollHandle) {
         let mut message = Vec::new();
         let mut next = 0;
         for _ in 0..2 * MAX_LEASES {
@@ -137,18 +143,11 @@ impl Export {
                 Received::Closed => drop(self.leases.remove(next)),
                 Received::Damaged => lease.socket = None,
                 Received::Message(len, mut sockets) => {
-                    let covers = Some(
-                        message[..len]
-                            .as_chunks()
-                            .0
-                            .iter()
-                            .copied()
-                            .map(u32::from_le_bytes)
-                            .collect(),
-                    );
+                    let (indices, _) = message[..len].as_chunks();
+                    let covers = Some(indices.iter().copied().map(u32::from_le_bytes).collect());
                     let socket = sockets
                         .pop()
-                        .filter(|new| watcher.add(new, EventFlags::IN).is_ok())
+                        .filter(|new| epoll.add(new, EventFlags::IN).is_ok())
                         .map(Socket::from);
                     if self.leases.len() < MAX_LEASES {
                         self.leases.push(Lease { socket, covers })
@@ -160,18 +159,22 @@ impl Export {
         }
     }
 
-    /// For a link that is down: frees the buffers that nobody holds.
+    /// Frees the buffers that no lease covers. The link must be down.
     pub fn recover(&mut self, pool: &mut Pool) {
         let mut held = vec![false; self.lent.len()];
         for lease in &self.leases {
             let Some(covers) = &lease.covers else { return };
-            covers.iter().for_each(|&index| {
-                held.get_mut(index as usize).into_iter().for_each(|held| *held = true)
-            });
+            for &index in covers {
+                if let Some(held) = held.get_mut(index as usize) {
+                    *held = true;
+                }
+            }
         }
         for index in (0..held.len()).filter(|&index| !held[index]) {
             let Some(frame) = self.lent[index].take() else { continue };
-            self.memory.on_loan().get(index).inspect(|flag| flag.store(false, Relaxed));
+            if let Some(flag) = self.memory.on_loan().get(index) {
+                flag.store(false, Relaxed);
+            }
             self.count -= 1;
             pool.free(frame);
         }
@@ -184,18 +187,18 @@ impl Drop for Export {
     }
 }
 
-/// A pool of the peer's.
+/// A pool whose frames we borrow from the peer.
 pub struct Import {
     pub pool: BorrowedPool,
-    /// Once no more of its frames will come.
+    /// This is set once no more frames of the pool will come.
     ending: Option<Ending>,
 }
 
 struct Ending {
-    /// When to say what is held.
+    /// When the next report of held buffers is due.
     due: Time,
-    /// The leases for what was said last, and how many frames that was.
-    said: Option<(Vec<OwnedFd>, usize)>,
+    /// The leases for the last report, and how many frames it listed.
+    reported: Option<(Vec<OwnedFd>, usize)>,
 }
 
 impl Import {
@@ -203,14 +206,18 @@ impl Import {
         announcement: &[u8; format::ANNOUNCEMENT],
         mut descriptors: Vec<OwnedFd>,
     ) -> Result<Self, ProtocolError> {
-        let leases = descriptors.split_off(descriptors.len().min(1));
-        let file = descriptors.pop().filter(|_| !leases.is_empty()).ok_or(ProtocolError)?;
+        // The pool's memfd is followed by at least one lease.
+        if descriptors.len() < 2 {
+            return Err(ProtocolError);
+        }
+        let file = descriptors.remove(0);
+        let leases = descriptors;
         let pool = BorrowedPool::adopt(file, format::read_announcement(announcement), leases);
         Ok(Import { pool: pool.map_err(|_| ProtocolError)?, ending: None })
     }
 
-    /// Makes frames of the first of `words`, as far as they are valid descriptors in this pool.
-    /// Returns their length, and how many are large.
+    /// Makes frames of `words`, up to the first that is no valid descriptor in this pool. Returns
+    /// their total length, and how many are large.
     #[inline(never)]
     pub fn claim_run(
         &mut self,
@@ -229,21 +236,22 @@ impl Import {
     }
 
     pub fn close(&mut self, due: Time) {
-        self.ending.get_or_insert(Ending { due, said: None });
+        self.ending.get_or_insert(Ending { due, reported: None });
     }
 
-    /// For one that is closed: tells the lenders what is still held, if that is due. Returns whether
-    /// the pool was retired just now, which the links that lend it on have to notice.
-    pub fn say_what_is_held(&mut self, now: Time) -> bool {
-        let (out, Some(Ending { due, said })) = (self.pool.out(), &mut self.ending) else {
+    /// Tells the lenders of a closed pool which buffers are still held, if a report is due. Returns
+    /// whether the pool was retired just now, which the links that lend it on have to notice.
+    pub fn report_held(&mut self, now: Time) -> bool {
+        let out = self.pool.out();
+        let Some(Ending { due, reported }) = &mut self.ending else {
             return false;
         };
         if out > 0 && now < *due {
             return false;
         }
-        *due = now + GRACE;
-        let retires = said.is_none();
-        let (leases, count) = said.get_or_insert_with(|| (self.pool.retire(), usize::MAX));
+        *due = now + REPORT_PERIOD;
+        let retires = reported.is_none();
+        let (leases, count) = reported.get_or_insert_with(|| (self.pool.retire(), usize::MAX));
         if out > 0 && out < *count {
             let held: Vec<_> =
                 self.pool.holdings().flat_map(|index| (index as u32).to_le_bytes()).collect();
@@ -261,12 +269,12 @@ impl Import {
 
 impl Drop for Import {
     fn drop(&mut self) {
-        if let Some(Ending { said: Some((leases, _)), .. }) =
-            self.ending.take().filter(|_| self.pool.out() > 0)
-        {
-            self.pool.keep_with_frames(leases);
-        } else if self.pool.out() == 0 {
+        let ending = self.ending.take();
+        if self.pool.out() == 0 {
+            drop(ending);
             self.pool.retire();
+        } else if let Some(Ending { reported: Some((leases, _)), .. }) = ending {
+            self.pool.keep_with_frames(leases);
         }
     }
 }

@@ -1,26 +1,24 @@
 //! `pipe:`, which joins two processes of one user without a copy.
 //!
-//! Whichever end gets the pipe's lock file listens, and the other calls. When the listener dies its
-//! lock is free, so the two can start, die and come back in any order.
+//! Whichever end gets the pipe's lock file listens, and the other connects. When the listener dies
+//! its lock is free, so the two can start, die and come back in any order.
 
 mod format;
 mod link;
 mod loans;
 mod ring;
 
-pub(super) use format::{Shared, VERSION};
-pub(super) use link::{LARGE_WINDOW, Lender};
+pub(super) use format::{LinkMemory, VERSION};
+pub(super) use link::{LARGE_WINDOW, ZeroCopyLink};
 
-use super::queue::Traits;
-use super::service::{self, Agent, Connection, Failure};
-use super::{Link, PeerSpec};
+use super::queue::QueueConfig;
+use super::service::{self, Connection, Connector, HandshakeError};
+use super::{PeerLink, PeerSpec};
 use crate::files::run_folder;
-use crate::frame::Offloads;
-use crate::frame::PoolSize;
-use crate::port::Backend;
-use crate::port::{Driver, Host, Opened, PortSpec, SliceResources};
+use crate::frame::{Offloads, PoolSize};
+use crate::port::{Backend, Driver, Host, Opened, PortSpec, SliceResources};
 use crate::sys::local::{Listener, Socket};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -28,12 +26,15 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+/// The default of `ring=`: how many frames a slice may have lent.
 const WINDOW: usize = 1024;
 
+/// The driver of `pipe:`.
 pub struct Pipe {
     pub spec: PortSpec,
     pub receives: bool,
-    pub holds: bool,
+    /// Whether stages may keep frames for long.
+    pub holds_frames: bool,
 }
 
 /// The first message each way. Later versions keep `version`, so that a mismatch can be named.
@@ -43,7 +44,7 @@ struct Hello {
     version: u32,
     links: usize,
     window: usize,
-    /// From the listener: it has a peer already.
+    /// The listener sets this if it has a peer already.
     taken: bool,
 }
 
@@ -58,26 +59,31 @@ impl Driver for Pipe {
         } else {
             run_folder()?.join(format!("{}.pipe", self.spec.name))
         };
-        let traits = Traits {
+        let config = QueueConfig {
             offloads: Offloads::SuperFrames,
             receives: self.receives,
-            waits: true,
+            lossless: true,
             ring: self.window(),
         };
         let opened = Opened::new(Backend::Pipe, "zero-copy", "batch");
         let spec = self.spec.clone();
         service::open(
-            (opened, &spec),
-            traits,
+            opened,
+            &spec,
+            config,
             resources,
             |queue| queue,
-            move |agent| self.serve(&path, agent),
+            move |connector| self.serve(&path, connector),
         )
     }
 }
 
-/// Removes its file when dropped.
-struct Lock(PathBuf, #[expect(dead_code, reason = "closing it frees the lock")] File);
+/// The lock that makes one end the listener. Dropping it removes its file.
+struct Lock {
+    path: PathBuf,
+    /// Closing the file frees the lock.
+    _file: File,
+}
 
 impl Lock {
     fn take(socket: &Path) -> std::io::Result<Option<Self>> {
@@ -93,13 +99,13 @@ impl Lock {
             rustix::fs::flock(&file, rustix::fs::FlockOperation::NonBlockingLockExclusive).is_ok();
         // Its last holder may have removed the file since we opened it.
         let current = path.metadata().map(|file| file.ino()).ok() == Some(file.metadata()?.ino());
-        Ok((locked && current).then(|| Lock(path, file)))
+        Ok((locked && current).then(|| Lock { path, _file: file }))
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.0);
+        let _ = std::fs::remove_file(&self.path);
     }
 }
 
@@ -108,125 +114,139 @@ impl Pipe {
         self.spec.ring.unwrap_or(WINDOW)
     }
 
-    fn serve(&self, path: &Path, agent: &mut Agent<()>) {
+    fn serve(&self, path: &Path, connector: &mut Connector<()>) {
         loop {
             let bind = |lock| Listener::bind(path, 0o600, None).map(|listener| (listener, lock));
-            let goes_on = match Lock::take(path).and_then(|lock| lock.map(bind).transpose()) {
+            let is_open = match Lock::take(path).and_then(|lock| lock.map(bind).transpose()) {
                 Ok(Some(held)) => {
-                    return agent.keep_answering(&held.0, |agent, caller, taken| {
-                        self.answer(agent, caller, taken)
+                    // The pair stays whole, so that the socket is closed before the lock is freed.
+                    let (listener, _) = &held;
+                    return connector.run_server(listener, |connector, client, taken| {
+                        self.handshake_as_listener(connector, client, taken)
                     });
                 }
-                Ok(None) => agent.call(|agent| self.call(agent, path)),
+                Ok(None) => {
+                    connector.connect_once(|connector| self.handshake_as_client(connector, path))
+                }
                 Err(error) => {
                     let error =
                         Error::io(&self.spec, format!("listen at {}", path.display()), &error);
-                    agent.call(|_| Err(Failure::Refused(error)))
+                    connector.connect_once(|_| Err(HandshakeError::Refused(error)))
                 }
             };
-            if !goes_on {
+            if !is_open {
                 return;
             }
         }
     }
 
-    fn say(socket: &Socket, hello: Hello) -> std::io::Result<()> {
+    fn send_hello(socket: &Socket, hello: Hello) -> std::io::Result<()> {
         socket.send(&serde_json::to_vec(&Hello { version: VERSION, ..hello })?, &[])
     }
 
-    fn hear(agent: &Agent<()>, socket: &Socket) -> Result<Hello, Failure> {
-        let hello: Hello =
-            serde_json::from_slice(&agent.expect(socket, 4096)?.0).unwrap_or_default();
+    fn receive_hello(connector: &Connector<()>, socket: &Socket) -> Result<Hello, HandshakeError> {
+        let (message, _) = connector.receive_message(socket, 4096)?;
+        let hello: Hello = serde_json::from_slice(&message).unwrap_or_default();
         if hello.version != VERSION {
             let cause = format!(
                 "its other end has version {} of the layout, and we have {VERSION}",
                 hello.version
             );
-            return agent.refuse(cause, "run the same release at both ends");
+            return connector.refuse(
+                ErrorKind::Unsupported,
+                cause,
+                "run the same release at both ends",
+            );
         }
         Ok(hello)
     }
 
-    fn check_user(agent: &Agent<()>, socket: &Socket) -> Result<(), Failure> {
+    fn check_user(connector: &Connector<()>, socket: &Socket) -> Result<(), HandshakeError> {
         match socket.peer_user()? {
-            user if user == agent.user => Ok(()),
-            user => agent.refuse(
+            user if user == connector.user => Ok(()),
+            user => connector.refuse(
+                ErrorKind::PermissionDenied,
                 format!("its other end belongs to user {user}"),
                 "between users, use memif: or a channel",
             ),
         }
     }
 
-    fn answer(
+    /// The listener's side of the handshake.
+    fn handshake_as_listener(
         &self,
-        agent: &mut Agent<()>,
-        caller: Socket,
+        connector: &mut Connector<()>,
+        client: Socket,
         taken: bool,
-    ) -> Result<Connection, Failure> {
-        Self::check_user(agent, &caller)?;
-        let theirs =
-            Self::hear(agent, &caller).inspect_err(|_| _ = Self::say(&caller, Hello::default()))?;
-        let links = theirs.links.min(PeerSpec::MAX_QUEUES).max(agent.slices());
+    ) -> Result<Connection, HandshakeError> {
+        Self::check_user(connector, &client)?;
+        let theirs = Self::receive_hello(connector, &client)
+            .inspect_err(|_| _ = Self::send_hello(&client, Hello::default()))?;
+        let links = theirs.links.min(PeerSpec::MAX_QUEUES).max(connector.slices());
         let window =
             theirs.window.clamp(64, PeerSpec::MAX_RING).next_power_of_two().min(self.window());
-        Self::say(&caller, Hello { links, window, taken, ..Hello::default() })?;
+        Self::send_hello(&client, Hello { links, window, taken, ..Hello::default() })?;
         if taken {
-            return Err(Failure::Gone);
+            return Err(HandshakeError::Gone);
         }
         let mut connection = Connection::default();
-        let mut made = Vec::new();
+        let mut new_links = Vec::new();
         for _ in 0..links {
-            let shared = Shared::create(window)?;
+            let shared = LinkMemory::create(window)?;
             let (ours, theirs) = Socket::pair()?;
-            caller.send(&[0], &[theirs.as_fd(), shared.region().file()])?;
-            made.push(self.link(agent, shared, false, ours, &mut connection));
+            client.send(&[0], &[theirs.as_fd(), shared.region().file()])?;
+            new_links.push(self.link(connector, shared, false, ours, &mut connection));
         }
         // Nothing is sent until the caller has all its links, and so is sure to read them.
-        agent.expect(&caller, 1)?;
-        agent.attach(made);
+        connector.receive_message(&client, 1)?;
+        connector.attach(new_links);
         Ok(connection)
     }
 
-    fn call(&self, agent: &mut Agent<()>, path: &Path) -> Result<Connection, Failure> {
+    /// The connecting side of the handshake.
+    fn handshake_as_client(
+        &self,
+        connector: &mut Connector<()>,
+        path: &Path,
+    ) -> Result<Connection, HandshakeError> {
         let socket = Socket::connect(path)?;
-        Self::check_user(agent, &socket)?;
-        Self::say(
+        Self::check_user(connector, &socket)?;
+        Self::send_hello(
             &socket,
-            Hello { links: agent.slices(), window: self.window(), ..Hello::default() },
+            Hello { links: connector.slices(), window: self.window(), ..Hello::default() },
         )?;
-        let Hello { links, window, taken, .. } = Self::hear(agent, &socket)?;
+        let Hello { links, window, taken, .. } = Self::receive_hello(connector, &socket)?;
         if taken {
-            return agent
-                .refuse("it has two ends already", "use another name, or stop one of them");
+            return connector.refuse(
+                ErrorKind::Busy,
+                "it has two ends already",
+                "use another name, or stop one of them",
+            );
         }
         let mut connection = Connection::default();
-        let mut made = Vec::new();
+        let mut new_links = Vec::new();
         for _ in 0..links {
-            let [ours, memory] =
-                agent.expect(&socket, 1)?.1.try_into().map_err(|_| Failure::Gone)?;
-            made.push(self.link(
-                agent,
-                Shared::adopt(memory, window)?,
-                true,
-                ours.into(),
-                &mut connection,
-            ));
+            let (_, descriptors) = connector.receive_message(&socket, 1)?;
+            let [ours, memory] = descriptors.try_into().map_err(|_| HandshakeError::Gone)?;
+            let shared = LinkMemory::adopt(memory, window)?;
+            new_links.push(self.link(connector, shared, true, ours.into(), &mut connection));
         }
         socket.send(&[0], &[])?;
-        agent.attach(made);
+        connector.attach(new_links);
         Ok(connection)
     }
 
     fn link(
         &self,
-        agent: &Agent<()>,
-        shared: Shared,
+        connector: &Connector<()>,
+        shared: LinkMemory,
         side: bool,
         socket: Socket,
         connection: &mut Connection,
-    ) -> (Box<dyn Link>, ()) {
+    ) -> (Box<dyn PeerLink>, ()) {
         let socket = Arc::new(socket);
-        connection.0.push(Arc::clone(&socket));
-        (Box::new(Lender::new(shared, side, socket, self.holds, &agent.signals)), ())
+        connection.sockets.push(Arc::clone(&socket));
+        let link = ZeroCopyLink::new(shared, side, socket, self.holds_frames, &connector.signals);
+        (Box::new(link), ())
     }
 }

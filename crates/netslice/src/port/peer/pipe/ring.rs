@@ -1,9 +1,9 @@
-//! A ring of words from one process to another, which trusts nothing that the other has written.
+//! A single-producer, single-consumer ring of words between two processes that distrust each other.
 //!
 //! Each end keeps its own position in private memory, and only publishes it. The other's position
 //! is checked each time that it is read.
 
-use super::super::ProtocolError;
+use crate::port::peer::ProtocolError;
 use crate::sys::memory::{prefetch, prefetch_to_write};
 use crate::sys::wakeup::Word;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -31,6 +31,7 @@ fn lines<W>(ring: &[W], position: u64, count: usize) -> impl Iterator<Item = *co
     starts.map(|position| std::ptr::from_ref(entry(ring, position)).cast())
 }
 
+/// The producer's private state. `tail` is the last position that it has seen of the consumer.
 #[derive(Clone, Copy, Default)]
 pub struct Writer {
     head: u64,
@@ -39,7 +40,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// How many entries fit. The reader's position is only fetched if `wanted` seem not to.
+    /// How many entries fit. The reader's position is fetched only if the cached one leaves room
+    /// for fewer than `wanted`.
     #[inline]
     pub fn room(&mut self, ring: &[impl Word], wanted: usize) -> Result<usize, ProtocolError> {
         let size = ring.len() - ENTRIES;
@@ -53,27 +55,27 @@ impl Writer {
         Ok(size - self.head.wrapping_sub(self.tail) as usize)
     }
 
-    /// There must be [`room`](Self::room).
+    /// Adds an entry without publishing it. There must be [`room`](Self::room).
     #[inline]
     pub fn push(&mut self, ring: &[impl Word], value: u64) {
         entry(ring, self.head).store(value, Relaxed);
         self.head = self.head.wrapping_add(1);
     }
 
-    /// Starts to take the lines of the next `count` entries from the reader's core. A core waits for
-    /// lines that it writes one by one, but for prefetched ones all at once.
+    /// Prefetches the next `count` entries for writing. Cache lines then leave the reader's core in
+    /// parallel, and not one at each store.
     #[inline]
-    pub fn prepare(&self, ring: &[impl Word], count: usize) {
+    pub fn prefetch(&self, ring: &[impl Word], count: usize) {
         lines(ring, self.head, count).for_each(prefetch_to_write);
     }
 
-    /// How many entries the reader has not been shown.
+    /// How many entries have been pushed but not published.
     #[inline]
     pub fn unpublished(&self) -> usize {
         self.head.wrapping_sub(self.published) as usize
     }
 
-    /// Shows the reader what was pushed, and returns whether there was anything.
+    /// Makes the pushed entries visible to the reader, and returns whether there were any.
     #[inline]
     pub fn publish(&mut self, ring: &[impl Word]) -> bool {
         let fresh = std::mem::replace(&mut self.published, self.head) != self.head;
@@ -84,6 +86,7 @@ impl Writer {
     }
 }
 
+/// The consumer's private state. `head` is the last position that it has seen of the producer.
 #[derive(Clone, Copy, Default)]
 pub struct Reader {
     tail: u64,
@@ -92,7 +95,8 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// How many entries there are. The writer's position is only fetched if fewer than `wanted` seem to be.
+    /// How many entries can be read. The writer's position is fetched only if the cached one gives
+    /// fewer than `wanted`.
     #[inline]
     pub fn available(&mut self, ring: &[impl Word], wanted: usize) -> Result<usize, ProtocolError> {
         if (self.head.wrapping_sub(self.tail) as usize) < wanted {
@@ -106,15 +110,15 @@ impl Reader {
         Ok(self.head.wrapping_sub(self.tail) as usize)
     }
 
-    /// Starts to load up to `count` of the entries that are known to be there.
+    /// Prefetches up to `count` of the entries that are known to be there.
     #[inline]
-    pub fn prepare(&self, ring: &[impl Word], count: usize) {
+    pub fn prefetch(&self, ring: &[impl Word], count: usize) {
         lines(ring, self.tail, count.min(self.head.wrapping_sub(self.tail) as usize))
             .for_each(prefetch);
     }
 
-    /// Up to `count` entries, which must be [`available`](Self::available), as far as the ring's end.
-    /// Each is to be loaded once, since the writer can change it.
+    /// Up to `count` entries, which must be [`available`](Self::available), as far as the ring's
+    /// end. Each is to be loaded once, since the writer can change it.
     #[inline]
     pub fn peek<'ring, W: Word>(&self, ring: &'ring [W], count: usize) -> &'ring [W] {
         let entries = &ring[ENTRIES..];
@@ -127,7 +131,7 @@ impl Reader {
         self.tail = self.tail.wrapping_add(count as u64);
     }
 
-    /// Lets the writer use the places of what was read.
+    /// Lets the writer reuse the slots that have been read.
     #[inline]
     pub fn release(&mut self, ring: &[impl Word]) {
         if std::mem::replace(&mut self.released, self.tail) != self.tail {
@@ -201,7 +205,7 @@ mod tests {
     }
 
     #[test]
-    fn a_position_that_goes_back_or_too_far_is_nonsense() {
+    fn a_position_that_goes_back_or_too_far_is_a_protocol_error() {
         for (position, fine) in [(9, false), (10, true), (14, true), (15, false)] {
             let (words, _, mut reader) = ring::<std::sync::atomic::AtomicU64>(4, 10);
             words[HEAD].store(position, Relaxed);

@@ -1,41 +1,19 @@
-//! The one spelling of a port: `KIND:NAME[,key=value…]`.
+//! Parsing the name of a port and its options.
 
-use super::Cable;
-use super::pcap::FileSpec;
-use super::peer::PeerSpec;
-use super::source::{Body, Feed};
-use crate::files::FileUse;
+use super::{Kind, PortSpec, XdpMode};
+use crate::port::peer::PeerSpec;
 use crate::{Error, Frame, Result, units};
 use netslice_wire::capture::{Format, MAX_RECORD};
-use std::net::IpAddr;
 use std::num::NonZero;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::str::FromStr;
 use std::time::Duration;
-use std::{fmt, str::FromStr};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
-    /// A bare device name.
-    Best,
-    Xdp,
-    Packet,
-    Tap,
-    Host,
-    Pcap,
-    Null,
-    Pipe,
-    Memif,
-    Channel,
-    /// The holder's end of the channels of another port.
-    Share,
-    Source,
-    Simulated,
-}
+/// The longest name of a network device: `IFNAMSIZ`, less the NUL.
+const MAX_DEVICE_NAME: usize = 15;
 
 impl Kind {
-    fn named(prefix: &str) -> Option<Self> {
+    pub(super) fn named(prefix: &str) -> Option<Self> {
         Some(match prefix.trim().to_lowercase().as_str() {
             "xdp" => Kind::Xdp,
             "packet" => Kind::Packet,
@@ -51,204 +29,8 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum XdpMode {
-    ZeroCopy,
-    Copy,
-    Generic,
-}
-
-impl XdpMode {
-    const ALL: [XdpMode; 3] = [XdpMode::ZeroCopy, XdpMode::Copy, XdpMode::Generic];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            XdpMode::ZeroCopy => "zero-copy",
-            XdpMode::Copy => "copy",
-            XdpMode::Generic => "generic",
-        }
-    }
-}
-
-/// The name of a port, such as `eth0`, `xdp:eth0,mode=copy` or `null:`. See `docs/ports.md`.
-#[derive(Clone)]
-pub struct PortSpec {
-    text: String,
-    pub(super) kind: Kind,
-    pub(super) name: String,
-    pub(super) mode: Option<XdpMode>,
-    pub(super) ring: Option<usize>,
-    pub(super) busy_poll: bool,
-    pub(super) promiscuous: bool,
-    pub(super) filter: Option<String>,
-    pub(super) claim: Option<String>,
-    pub(super) addresses: Vec<IpAddr>,
-    pub(super) mac: Option<netslice_wire::Mac>,
-    pub(super) file: FileSpec,
-    pub(super) peer: PeerSpec,
-    pub(super) source: Option<Body>,
-    pub(super) cable: Option<Arc<Cable>>,
-    pub(super) namespace: Option<crate::kernel::Namespace>,
-    pub(super) size: usize,
-    pub(super) flows: usize,
-    pub(super) frames: Option<Arc<[Vec<u8>]>>,
-}
-
 impl PortSpec {
-    /// A `null:` port that receives `frames`, in order and over and over. With none it is silent.
-    pub fn null(frames: impl IntoIterator<Item = Vec<u8>>) -> Self {
-        PortSpec {
-            frames: Some(frames.into_iter().collect()),
-            ..Self::new("null:", Kind::Null, "")
-        }
-    }
-
-    /// A port that receives what `run` sends to its [`Feed`]. `run` gets a thread of its own, and may
-    /// block. Like a file it loses nothing, and the run ends when it returns.
-    ///
-    /// ```
-    /// let ten = netslice::PortSpec::source("ten", |feed| (0..10).try_for_each(|_| feed.send(&[0; 60])));
-    /// let graph = netslice::Graph::new().port("ten", ten).port("out", "null:".parse()?);
-    /// let finished = graph.link("ten -> out").start(&Default::default())?.wait()?;
-    /// assert_eq!(finished.summary.account.sent, 10);
-    /// # Ok::<(), netslice::Error>(())
-    /// ```
-    pub fn source(name: &str, run: impl FnOnce(&mut Feed) -> Result<()> + Send + 'static) -> Self {
-        let source: Body = Arc::new(Mutex::new(Some(Box::new(run))));
-        PortSpec { source: Some(source), ..Self::new(name, Kind::Source, name) }
-    }
-
-    /// A port of a harness that has no real counterpart.
-    pub(crate) fn simulated(name: &str, cable: Arc<Cable>) -> Self {
-        let mac = cable.settings.mac;
-        PortSpec { cable: Some(cable), mac, ..Self::new(name, Kind::Simulated, name) }
-    }
-
-    /// The port of a harness that stands in for this one. It keeps its name, `filter=` and `addr=`.
-    pub(crate) fn replaced_by(&self, cable: Arc<Cable>) -> Self {
-        PortSpec {
-            filter: self.filter.clone(),
-            addresses: self.addresses.clone(),
-            ..Self::simulated(&self.text, cable)
-        }
-    }
-
-    /// The address of its `mac=`.
-    pub(crate) fn mac(&self) -> Option<netslice_wire::Mac> {
-        self.mac
-    }
-
-    /// The port for the channels that this one offers with `share=`.
-    pub(crate) fn hub(&self) -> Option<Self> {
-        let path = self.peer.share.as_ref()?.display().to_string();
-        let peer = PeerSpec { share: None, ..self.peer.clone() };
-        Some(PortSpec { peer, ..Self::new(&format!("share:{path}"), Kind::Share, &path) })
-    }
-
-    fn new(text: &str, kind: Kind, name: &str) -> Self {
-        PortSpec {
-            text: without_secret(text),
-            kind,
-            name: name.into(),
-            mode: None,
-            ring: None,
-            busy_poll: false,
-            promiscuous: true,
-            filter: None,
-            claim: None,
-            addresses: Vec::new(),
-            mac: None,
-            file: FileSpec::default(),
-            peer: PeerSpec::default(),
-            source: None,
-            cable: None,
-            namespace: None,
-            size: 64,
-            flows: 1,
-            frames: None,
-        }
-    }
-
-    /// A `pcap:` port that reads `path`, whatever characters it has. `-` is a standard stream.
-    pub fn pcap(path: impl Into<PathBuf>) -> Self {
-        let file = FileSpec { path: path.into(), ..FileSpec::default() };
-        PortSpec {
-            file: file.clone(),
-            ..Self::new(&format!("pcap:{}", file.path.display()), Kind::Pcap, "")
-        }
-    }
-
-    /// Sets an option as `,key=value` would, but leaves the port's name as it is.
-    pub fn with(mut self, key: &str, value: impl fmt::Display) -> Result<Self> {
-        self.set(key, &value.to_string()).map(|()| self)
-    }
-
-    /// Has a `tap:` made in `namespace`. It then has one queue, and its MTU and state are not followed.
-    pub fn inside(self, namespace: &crate::kernel::Namespace) -> Result<Self> {
-        match self.kind {
-            Kind::Tap => Ok(PortSpec { namespace: Some(namespace.clone()), ..self }),
-            _ => Err(Error::new(&self, "only a tap: can be in another namespace")),
-        }
-    }
-
-    /// Whether `text` starts with a kind of port, such as `xdp:`. A device's name, or one that another
-    /// library gives a meaning to, does not.
-    pub fn has_kind(text: &str) -> bool {
-        text.split_once(':').is_some_and(|(kind, _)| Kind::named(kind).is_some())
-    }
-
-    /// The existing network device that this port uses, if any.
-    pub fn device(&self) -> Option<&str> {
-        matches!(self.kind, Kind::Best | Kind::Xdp | Kind::Packet | Kind::Host)
-            .then_some(&self.name)
-    }
-
-    /// Whether it is a `packet:`.
-    pub fn is_packet_socket(&self) -> bool {
-        self.kind == Kind::Packet
-    }
-
-    /// The name of its TAP, if it is a `tap:`.
-    pub fn tap(&self) -> Option<&str> {
-        (self.kind == Kind::Tap).then_some(&self.name)
-    }
-
-    /// The expression of its `filter=`.
-    pub fn filter(&self) -> Option<&str> {
-        self.filter.as_deref()
-    }
-
-    /// Whether this port writes a capture to standard output.
-    pub(crate) fn writes_standard_output(&self) -> bool {
-        let standard = FileUse::standard_output("standard output");
-        self.file.write && self.file.file_use(&self.text).check_beside(&standard).is_err()
-    }
-
-    /// The file that it reads or writes, if it is a `pcap:`.
-    pub fn file_use(&self) -> Option<FileUse> {
-        (self.kind == Kind::Pcap).then(|| self.file.file_use(&self.text))
-    }
-
-    pub(crate) fn is_in_kernel(&self) -> bool {
-        self.device().is_some() || self.kind == Kind::Tap
-    }
-
-    /// Whether its frames come and go at a pace that is not ours.
-    pub(crate) fn is_live(&self) -> bool {
-        !matches!(self.kind, Kind::Pcap | Kind::Null)
-    }
-
-    /// Refuses two ports that would get in each other's way. `same_device` is known by index.
-    pub(crate) fn check_beside(&self, earlier: &PortSpec, same_device: bool) -> Result<()> {
-        if same_device && (self.kind == Kind::Host) == (earlier.kind == Kind::Host) {
-            Err(Error::new(self, "the device is named twice").fix("name each one once"))
-        } else if let (Some(ours), Some(theirs)) = (self.file_use(), earlier.file_use()) {
-            ours.check_beside(&theirs)
-        } else {
-            Ok(())
-        }
-    }
-
+    /// The options that this kind of port takes, besides those for sharing.
     fn keys(&self) -> &'static [&'static str] {
         match self.kind {
             Kind::Best | Kind::Packet => &["ring", "promisc", "filter", "claim", "addr"],
@@ -277,7 +59,7 @@ impl PortSpec {
         }
     }
 
-    fn set(&mut self, key: &str, value: &str) -> Result<()> {
+    pub(super) fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let key = plain_key(key);
         let value = value.trim();
         let text = self.text.clone();
@@ -311,7 +93,7 @@ impl PortSpec {
                 let ring = number(64..=1 << 18).ok().filter(|ring| ring.is_power_of_two());
                 self.ring = Some(ring.ok_or_else(|| refuse("a power of two from 64 to 262144"))?);
             }
-            Some("filter") => self.filter = Some(value.into()).filter(|_| !value.is_empty()),
+            Some("filter") => self.filter = (!value.is_empty()).then(|| value.into()),
             Some("claim") if value.is_empty() => {
                 return Err(refuse("a filter, such as udp port 53"));
             }
@@ -368,15 +150,16 @@ fn plain_key(key: &str) -> String {
     key.trim().to_lowercase().replace('_', "-")
 }
 
-/// The name of a port appears in logs and metrics.
-fn without_secret(text: &str) -> String {
-    let hide =
-        |part| if plain_key(key_and_value(part).0) == "secret" { "secret=…" } else { part };
-    text.split(',')
-        .enumerate()
-        .map(|(n, part)| if n == 0 { part } else { hide(part) })
-        .collect::<Vec<_>>()
-        .join(",")
+/// Masks the value of `secret=`, since the name of a port appears in logs and metrics.
+pub(super) fn without_secret(text: &str) -> String {
+    let mut parts: Vec<_> = text.split(',').collect();
+    for option in parts.iter_mut().skip(1) {
+        let (key, _) = key_and_value(option);
+        if plain_key(key) == "secret" {
+            *option = "secret=…";
+        }
+    }
+    parts.join(",")
 }
 
 /// An option without a value is a switch that is on.
@@ -389,16 +172,7 @@ impl FromStr for PortSpec {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
-        let (kind, rest) = match text.split_once(':').filter(|(kind, _)| !kind.contains(',')) {
-            None => (Kind::Best, text),
-            Some((kind, rest)) => (
-                Kind::named(kind).ok_or_else(|| {
-                    Error::new(text, format!("unknown kind of port `{kind}`"))
-                        .fix("use DEVICE, xdp:, packet:, tap:, host:, pipe:, memif:, channel:, pcap: or null:")
-                })?,
-                rest,
-            ),
-        };
+        let (kind, rest) = split_kind(text)?;
         let mut spec = PortSpec::new(text, kind, "");
         let parts: Vec<_> = rest.split(',').collect();
         let is_option =
@@ -410,19 +184,7 @@ impl FromStr for PortSpec {
             _ => 1,
         };
         let name = parts[..name_parts].join(",");
-        let invalid = match kind {
-            Kind::Null => false,
-            Kind::Pcap => name.is_empty(),
-            Kind::Pipe | Kind::Memif | Kind::Channel => {
-                name.trim().is_empty() || name.contains('\0')
-            }
-            _ => {
-                name.trim().is_empty()
-                    || name.trim().contains(['/', '\0', ' ', ':'])
-                    || kind == Kind::Tap && name.trim().len() > 15
-            }
-        };
-        if invalid {
+        if !is_valid_name(kind, &name) {
             return Err(Error::new(format!("`{text}`"), "the name is missing or invalid")
                 .fix("write it like eth0, xdp:eth0, pipe:NAME or pcap:FILE"));
         }
@@ -430,10 +192,12 @@ impl FromStr for PortSpec {
             Kind::Pcap => spec.file.path = name.into(),
             _ => spec.name = name.trim().into(),
         }
-        let options = parts[name_parts..].iter().filter(|option| !option.trim().is_empty());
-        options
-            .map(|option| key_and_value(option))
-            .try_for_each(|(key, value)| spec.set(key, value))?;
+        for option in &parts[name_parts..] {
+            if !option.trim().is_empty() {
+                let (key, value) = key_and_value(option);
+                spec.set(key, value)?;
+            }
+        }
         if !spec.file.write && spec.file.has_options_for_writing() {
             return Err(Error::new(text, "it has options for writing").fix("add `,write`"));
         }
@@ -449,15 +213,27 @@ impl FromStr for PortSpec {
     }
 }
 
-impl fmt::Display for PortSpec {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(&self.text)
-    }
+/// The kind of a port, and the text after its prefix. A colon inside an option is no prefix.
+fn split_kind(text: &str) -> Result<(Kind, &str)> {
+    let (prefix, rest) = match text.split_once(':') {
+        Some((prefix, rest)) if !prefix.contains(',') => (prefix, rest),
+        _ => return Ok((Kind::Best, text)),
+    };
+    let Some(kind) = Kind::named(prefix) else {
+        let fix = "use DEVICE, xdp:, packet:, tap:, host:, pipe:, memif:, channel:, pcap: or null:";
+        return Err(Error::new(text, format!("unknown kind of port `{prefix}`")).fix(fix));
+    };
+    Ok((kind, rest))
 }
 
-impl fmt::Debug for PortSpec {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.text, out)
+fn is_valid_name(kind: Kind, name: &str) -> bool {
+    let trimmed = name.trim();
+    match kind {
+        Kind::Null => true,
+        Kind::Pcap => !name.is_empty(),
+        Kind::Pipe | Kind::Memif | Kind::Channel => !trimmed.is_empty() && !name.contains('\0'),
+        Kind::Tap if trimmed.len() > MAX_DEVICE_NAME => false,
+        _ => !trimmed.is_empty() && !trimmed.contains(['/', '\0', ' ', ':']),
     }
 }
 
