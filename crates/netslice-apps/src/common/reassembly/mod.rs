@@ -8,4 +8,4 @@ mod fragment;
 mod queue;
 
 pub use fragment::{FRAGMENT_HEADER, Fragment, HeldFragment, join};
-pub use queue::{MAX_FRAGMENTS, MAX_LARGE, Piece, Reassembly};
+pub use queue::{MAX_FRAGMENTS, MAX_LARGE, Reassembly};

@@ -18,33 +18,7 @@ pub const MAX_LARGE: usize = 8;
 const MAX_SMALL_LEN: usize = 1792;
 const REASSEMBLY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A fragment with the key of its datagram.
-pub struct Piece {
-    /// The source, the ID and the protocol.
-    pub datagram: (IpAddr, u32, u8),
-    fragment: Fragment,
-}
-
-impl Piece {
-    /// Parses an untagged frame, whose data is taken to reach to its end. In IPv6 the Fragment
-    /// header must come first. Returns `None` for a frame that is not a fragment.
-    #[inline]
-    pub fn of(frame: &[u8]) -> Option<Self> {
-        let mut fragment = if Ethernet::view(frame)?.ether_type() == ether_type::IPV4 {
-            Fragment::of_ipv4(frame, Ethernet::LEN)?
-        } else if Ipv6::view(&frame[Ethernet::LEN..])?.next_header() == protocol::IPV6_FRAGMENT {
-            Fragment::of_ipv6(frame, Ethernet::LEN, Ethernet::LEN + Ipv6::LEN)?
-        } else {
-            return None;
-        };
-        if fragment.data.start > frame.len() {
-            return None;
-        }
-        fragment.data.end = frame.len();
-        Some(Piece { datagram: datagram_key(&fragment), fragment })
-    }
-}
-
+/// The fields that the fragments of one datagram share: the source, the ID and the protocol.
 fn datagram_key(fragment: &Fragment) -> (IpAddr, u32, u8) {
     (fragment.source, fragment.id, fragment.protocol)
 }
@@ -62,14 +36,37 @@ impl Reassembly {
         Reassembly(VecDeque::with_capacity(MAX_FRAGMENTS))
     }
 
+    /// Parses an untagged frame, whose data is taken to reach to its end. In IPv6 the Fragment
+    /// header must come first. Returns `None` for a frame that is not a fragment.
+    #[inline]
+    pub fn parse(frame: &[u8]) -> Option<Fragment> {
+        let mut fragment = if Ethernet::view(frame)?.ether_type() == ether_type::IPV4 {
+            Fragment::of_ipv4(frame, Ethernet::LEN)?
+        } else if Ipv6::view(&frame[Ethernet::LEN..])?.next_header() == protocol::IPV6_FRAGMENT {
+            Fragment::of_ipv6(frame, Ethernet::LEN, Ethernet::LEN + Ipv6::LEN)?
+        } else {
+            return None;
+        };
+        if fragment.data.start > frame.len() {
+            return None;
+        }
+        fragment.data.end = frame.len();
+        Some(fragment)
+    }
+
     /// Queues a fragment. If that completes its datagram, returns the datagram and the IP length of
     /// its longest fragment.
-    pub fn add(&mut self, piece: Piece, frame: Frame, cx: &mut Context) -> Option<(Frame, usize)> {
+    pub fn add(
+        &mut self,
+        header: Fragment,
+        frame: Frame,
+        cx: &mut Context,
+    ) -> Option<(Frame, usize)> {
         while !self.has_room_for(&frame) {
             self.drop_oldest(cx);
         }
-        let key = piece.datagram;
-        let fragment = HeldFragment { header: piece.fragment, frame };
+        let key = datagram_key(&header);
+        let fragment = HeldFragment { header, frame };
         self.0.push_back(Queued { fragment, arrived: cx.now() });
         cx.wake_at(cx.now() + REASSEMBLY_TIMEOUT);
 

@@ -2,7 +2,7 @@
 
 use super::{EspReplica, too_big};
 use crate::common::esp::{self, Inbound, Opened};
-use crate::common::reassembly::Piece;
+use crate::common::reassembly::Reassembly;
 use crate::gateway::accelerate::format;
 use crate::gateway::handshake::{self, Rejection};
 use crate::gateway::messages::{Event, Notification};
@@ -303,18 +303,19 @@ impl EspReplica {
                 }
                 continue;
             }
-            match Piece::of(&frame) {
+            match Reassembly::parse(&frame) {
                 None => self.receive_slow(frame, !handed, 0, &mut current, view, cx),
-                Some(piece) if ![protocol::UDP, esp::PROTOCOL].contains(&piece.datagram.2) => {
+                Some(fragment) if ![protocol::UDP, esp::PROTOCOL].contains(&fragment.protocol) => {
                     cx.discard(frame, "clear")
                 }
-                Some(piece) => {
+                Some(fragment) => {
                     // One replica has to see all fragments of a datagram.
                     let owner =
-                        (piece.datagram.1.wrapping_mul(0x9e37_79b1) >> 16) as usize % cx.replicas();
+                        (fragment.id.wrapping_mul(0x9e37_79b1) >> 16) as usize % cx.replicas();
                     if owner != cx.replica() {
                         cx.hand_to(owner, frame);
-                    } else if let Some((whole, longest)) = self.reassembly.add(piece, frame, cx) {
+                    } else if let Some((whole, longest)) = self.reassembly.add(fragment, frame, cx)
+                    {
                         self.receive_slow(whole, false, longest, &mut current, view, cx);
                     }
                 }
