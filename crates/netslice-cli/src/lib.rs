@@ -14,7 +14,7 @@ macro_rules! show {
 /// The same for standard error, where it never blocks. Events go to the `log` facade instead.
 macro_rules! status {
     ($($text:tt)*) => {
-        netslice::cli::say(format_args!($($text)*))
+        netslice::cli::print_line(format_args!($($text)*))
     };
 }
 

@@ -1,4 +1,5 @@
-//! What the tools ask the kernel, and what `bench` measures from inside. Not a stable interface.
+//! Device queries for `doctor`, and an internal measurement for the benchmarks. This is not a
+//! stable interface.
 
 use crate::Result;
 use crate::base::error::OrExplain;
@@ -16,9 +17,9 @@ use std::time::{Duration, Instant};
 pub use crate::sys::unacknowledged;
 pub use netlink::Statistics;
 
-const ANSWER_WAIT: Duration = Duration::from_millis(500);
+const REPLY_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// A device at one moment.
+/// A snapshot of a device's settings and counters.
 #[derive(Clone, Debug, Default)]
 pub struct Nic {
     pub name: String,
@@ -31,15 +32,15 @@ pub struct Nic {
     pub node: Option<usize>,
     pub statistics: Statistics,
     pub driver_statistics: BTreeMap<String, u64>,
-    /// The size of the receive ring, and the most that it could have.
+    /// The current and the maximum size of the RX ring.
     pub ring: Option<(u32, u32)>,
-    /// Microseconds, and whether they adapt.
+    /// The RX interrupt coalescing time in microseconds, and whether it is adaptive.
     pub coalescing: Option<(u32, bool)>,
     /// `NETDEV_XDP_ACT_` bits.
     pub xdp_features: Option<u64>,
     pub xdp_program: Option<u32>,
-    /// For each netslice port on the device, by process and number: what its rings have missed, or
-    /// `None` if it does not answer.
+    /// The frames that each netslice port on the device has missed, by process ID and port number.
+    /// The count is `None` if the port does not answer.
     pub rings: BTreeMap<(u32, u32), Option<u64>>,
 }
 
@@ -63,17 +64,17 @@ impl Nic {
             coalescing: ethtool::coalescing(&link.name),
             xdp_features: netlink::xdp_features(link.index),
             xdp_program: link.xdp_program,
-            rings: rings(link.index),
+            rings: missed_by_port(link.index),
         })
     }
 }
 
-/// The interrupts of the device in the sysfs folder `device` that serve a queue, each with that queue.
+/// The IRQ and queue number of each queue interrupt of the device in the sysfs folder `device`.
 pub fn queue_interrupts(proc: &Path, device: &Path) -> Vec<(usize, usize)> {
     crate::slice::queue_interrupts(proc, device)
 }
 
-fn rings(device: u32) -> BTreeMap<(u32, u32), Option<u64>> {
+fn missed_by_port(device: u32) -> BTreeMap<(u32, u32), Option<u64>> {
     let table = std::fs::read("/proc/thread-self/net/unix").unwrap_or_default();
     let prefix = format!("{GAUGE_PREFIX}{device}/");
     let table = String::from_utf8_lossy(&table);
@@ -81,20 +82,21 @@ fn rings(device: u32) -> BTreeMap<(u32, u32), Option<u64>> {
         table.lines().filter_map(|row| row.rsplit_once(" @")).map(|(_, name)| name).collect();
     let entry = |name: &str| {
         let (process, number) = name.strip_prefix(&prefix)?.split_once('/')?;
-        Some(((process.parse().ok()?, number.parse().ok()?), ask(name)))
+        Some(((process.parse().ok()?, number.parse().ok()?), read_missed(name)))
     };
     names.into_iter().filter_map(entry).collect()
 }
 
-fn ask(name: &str) -> Option<u64> {
+/// Reads a port's count of missed frames from its abstract socket.
+fn read_missed(name: &str) -> Option<u64> {
     let port = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
     let mut answer = String::new();
-    port.set_read_timeout(Some(ANSWER_WAIT)).ok()?;
+    port.set_read_timeout(Some(REPLY_TIMEOUT)).ok()?;
     port.take(32).read_to_string(&mut answer).ok()?;
     answer.trim().parse().ok()
 }
 
-/// For `bench`: the time that both ends of an edge between two threads spend on one frame.
+/// Measures the nanoseconds that both ends of an edge between two threads spend on one frame.
 ///
 /// Frames go round two edges in batches, so each thread writes and reads each frame once, with the
 /// calls that a turn of the engine makes.
@@ -104,14 +106,14 @@ pub fn edge_nanoseconds(cpus: [usize; 2], batch: usize, window: Duration) -> Res
     const RING: usize = 1024;
     let mut pool = Pool::new(PoolSize { small: RING, large: 0 }, 0, None)
         .or_explain("bench", "allocate a pool")?;
-    let bell = || {
+    let doorbell = || {
         Waker::new()
             .map(|waker| Doorbell::new(waker.into()))
             .or_explain("bench", "create an eventfd")
     };
-    let (mut there, arriving) = ring(RING, &bell()?);
-    let (back, returning) = ring(RING, &bell()?);
-    pool.take_many(RING, &mut there.backlog);
+    let (mut outbound, arriving) = ring(RING, &doorbell()?);
+    let (inbound, returning) = ring(RING, &doorbell()?);
+    pool.take_many(RING, &mut outbound.backlog);
     let circulate = |cpu, mut consumer: RingConsumer<Frame>, mut producer: RingProducer<Frame>| {
         CpuSet::from_iter([cpu]).pin()?;
         let started = Instant::now();
@@ -124,13 +126,14 @@ pub fn edge_nanoseconds(cpus: [usize; 2], batch: usize, window: Duration) -> Res
         Ok(started.elapsed().as_secs_f64() * 1e9 / consumer.dequeued as f64)
     };
     std::thread::scope(|scope| {
-        let ends = [(cpus[0], returning, there), (cpus[1], arriving, back)];
+        let ends = [(cpus[0], returning, outbound), (cpus[1], arriving, inbound)];
         let threads = ends.map(|(cpu, consumer, producer)| {
             scope.spawn(move || circulate(cpu, consumer, producer))
         });
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or(Ok(f64::NAN)))
-            .try_fold(0.0, |most: f64, time: Result<f64>| Ok(most.max(time?)))
+        let mut slowest: f64 = 0.0;
+        for thread in threads {
+            slowest = slowest.max(thread.join().unwrap_or(Ok(f64::NAN))?);
+        }
+        Ok(slowest)
     })
 }

@@ -55,7 +55,7 @@ impl Selection {
         let mut session = instance.ask(request, None)?;
         session.reply()?;
         cli::catch_signals()?;
-        let end = session.ender()?;
+        let end = session.stop_handle()?;
         let duration = self.duration;
         let started = Instant::now();
         std::thread::spawn(move || {

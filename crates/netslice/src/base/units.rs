@@ -3,7 +3,7 @@
 use crate::{Error, Result};
 use std::{str::FromStr, time::Duration};
 
-/// Packets or bits in a second.
+/// A rate in packets or bits per second.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rate {
     /// Such as `1Mpps`.
@@ -16,12 +16,12 @@ impl FromStr for Rate {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Rate> {
-        let refuse = |cause| refusal(text, cause, "1Mpps or 500Mbit");
-        let (number, unit) = split(text).ok_or_else(|| refuse("not a rate"))?;
+        let refuse = |cause| invalid(text, cause, "1Mpps or 500Mbit");
+        let (number, unit) = split_number(text).ok_or_else(|| refuse("not a rate"))?;
         if unit.ends_with("Bps") || unit.ends_with("B/s") {
             return Err(refuse("a capital B could mean bits or bytes"));
         }
-        let (scale, unit) = prefix(&unit.to_lowercase());
+        let (scale, unit) = split_si_prefix(&unit.to_lowercase());
         match (number * scale, unit.as_str()) {
             (0.0, _) => Err(refuse("a rate must be above zero")),
             (rate, "pps" | "p/s" | "fps") => Ok(Rate::Packets(rate)),
@@ -34,8 +34,8 @@ impl FromStr for Rate {
 
 /// Reads `5s`, `50 ms` or `1.5min`. A bare number other than zero is refused.
 pub fn duration(text: &str) -> Result<Duration> {
-    let refuse = |cause| refusal(text, cause, "5s or 50ms");
-    let (number, unit) = split(text).ok_or_else(|| refuse("not a length of time"))?;
+    let refuse = |cause| invalid(text, cause, "5s or 50ms");
+    let (number, unit) = split_number(text).ok_or_else(|| refuse("not a length of time"))?;
     let seconds = match unit.to_lowercase().as_str() {
         "ns" | "nsec" => 1e-9,
         "us" | "µs" | "μs" | "usec" => 1e-6,
@@ -64,11 +64,11 @@ pub fn count(text: &str) -> Result<u64> {
     if let Ok(exact) = text.trim().parse() {
         return Ok(exact);
     }
-    let refuse = || refusal(text, "not a whole number", "1000, 10k or 1.5M");
-    let (number, unit) = split(text).ok_or_else(refuse)?;
-    let (scale, rest) = prefix(&unit.to_lowercase());
+    let refuse = || invalid(text, "not a whole number", "1000, 10k or 1.5M");
+    let (number, unit) = split_number(text).ok_or_else(refuse)?;
+    let (scale, rest) = split_si_prefix(&unit.to_lowercase());
     let count = number * scale;
-    let whole = (number * scale).round();
+    let whole = count.round();
     let exact = rest.is_empty() && (count - whole).abs() < 1e-6 && whole < u64::MAX as f64;
     exact.then_some(whole as u64).ok_or_else(refuse)
 }
@@ -78,29 +78,32 @@ pub fn bytes(text: &str) -> Result<u64> {
     let plain = text.trim().to_lowercase();
     let plain = plain.strip_suffix('b').unwrap_or(&plain);
     let binary = |(power, unit): (i32, &str)| {
-        let (number, rest) = split(plain.strip_suffix(unit)?)?;
+        let (number, rest) = split_number(plain.strip_suffix(unit)?)?;
         rest.is_empty().then(|| (number * 1024f64.powi(power)) as u64)
     };
     let bytes = (1..).zip(["ki", "mi", "gi", "ti"]).find_map(binary).or_else(|| count(plain).ok());
-    bytes.ok_or_else(|| refusal(text, "not a number of bytes", "100MB or 1GiB"))
+    bytes.ok_or_else(|| invalid(text, "not a number of bytes", "100MB or 1GiB"))
 }
 
 /// Reads a share such as `0.1%`. A bare number other than zero is refused.
 pub fn fraction(text: &str) -> Result<f64> {
-    match split(text) {
+    match split_number(text) {
         Some((0.0, "")) => Ok(0.0),
         Some((percent @ ..=100.0, "%")) => Ok(percent / 100.0),
-        Some((_, "")) => Err(refusal(text, "that could be a fraction or a percentage", "0.1%")),
-        _ => Err(refusal(text, "not a percentage", "0.1%")),
+        Some((_, "")) => Err(invalid(text, "that could be a fraction or a percentage", "0.1%")),
+        _ => Err(invalid(text, "not a percentage", "0.1%")),
     }
 }
 
 /// Three significant digits and an SI prefix: `si(1.234e6, "pps")` is `1.23 Mpps`.
 pub fn si(value: f64, unit: &str) -> String {
-    let prefixes = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, "")];
-    let fractions = [(1e-3, "m"), (1e-6, "µ"), (1e-9, "n")];
-    let fractions = fractions.into_iter().filter(|_| unit == "s");
-    let mut scales = prefixes.into_iter().chain(fractions);
+    const MULTIPLES: [(f64, &str); 5] =
+        [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, "")];
+    const SUBMULTIPLES: [(f64, &str); 3] = [(1e-3, "m"), (1e-6, "µ"), (1e-9, "n")];
+    // Only times are shown in fractions of their unit.
+    let submultiples: &[(f64, &str)] = if unit == "s" { &SUBMULTIPLES } else { &[] };
+    let mut scales = MULTIPLES.iter().chain(submultiples).copied();
+    // A value that would round to 1000 takes the next prefix.
     let (scale, prefix) = scales.find(|(scale, _)| value >= scale * 0.9995).unwrap_or((1.0, ""));
     let decimals = match value / scale {
         0.0 | 99.95.. => 0,
@@ -110,12 +113,12 @@ pub fn si(value: f64, unit: &str) -> String {
     format!("{:.decimals$} {prefix}{unit}", value / scale)
 }
 
-fn refusal(text: &str, cause: &str, examples: &str) -> Error {
+fn invalid(text: &str, cause: &str, examples: &str) -> Error {
     Error::new(format!("`{text}`"), cause).fix(format!("write it like {examples}"))
 }
 
-/// The longest number at the start of `text`, and the rest.
-fn split(text: &str) -> Option<(f64, &str)> {
+/// Splits `text` into its leading number and the rest.
+fn split_number(text: &str) -> Option<(f64, &str)> {
     let text = text.trim();
     if !text.starts_with(|first: char| first.is_ascii_digit() || first == '.') {
         return None;
@@ -125,7 +128,8 @@ fn split(text: &str) -> Option<(f64, &str)> {
     number.is_finite().then(|| (number, text[end..].trim_start()))
 }
 
-fn prefix(unit: &str) -> (f64, String) {
+/// Splits a lower-case unit into the factor of its SI prefix and the rest.
+fn split_si_prefix(unit: &str) -> (f64, String) {
     let scales = [('k', 1e3), ('m', 1e6), ('g', 1e9), ('t', 1e12)];
     let strip = |(letter, scale)| Some((scale, unit.strip_prefix(letter)?.trim_start()));
     let (scale, rest) = scales.into_iter().find_map(strip).unwrap_or((1.0, unit));

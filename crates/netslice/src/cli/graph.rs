@@ -43,17 +43,18 @@ impl GraphFile {
         super::start_log(self.flags.quiet);
         let graph = registry.load(&self.path)?;
         let options = &self.flags.options;
-        let text = match (self.check, self.dot) {
-            (true, _) => {
-                graph.check(options)?.iter().map(|line| format!("{line}\n")).collect::<String>()
-                    + "the graph is valid\n"
-            }
-            (_, true) => graph.dot(options)?,
-            _ => return self.flags.run_graph(graph).map(Some),
+        let text = if self.check {
+            let placement: String =
+                graph.check(options)?.iter().map(|line| format!("{line}\n")).collect();
+            placement + "the graph is valid\n"
+        } else if self.dot {
+            graph.dot(options)?
+        } else {
+            return self.flags.run_graph(graph).map(Some);
         };
         std::io::stdout()
             .write_all(crate::printable(text).as_bytes())
-            .map(|()| None)
-            .or_explain("standard output", "write")
+            .or_explain("standard output", "write")?;
+        Ok(None)
     }
 }

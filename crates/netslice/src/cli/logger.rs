@@ -10,14 +10,15 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
-/// Whether the live rate is on the terminal, where the next line has to replace it.
+/// Whether the terminal shows the live rate, which the next line has to overwrite.
 static SHOWS_RATE: AtomicBool = AtomicBool::new(false);
 const ERASE_LINE: &str = "\r\x1b[K";
 
-/// The journal adds the time itself, and someone at a terminal knows it.
+/// Whether lines get a timestamp. The journal adds its own, and a terminal needs none.
 static NEEDS_TIME: LazyLock<bool> = LazyLock::new(|| !io::stderr().is_terminal() && !is_journal());
 
-/// See `$JOURNAL_STREAM` in systemd.exec(5). Children inherit it even if they are redirected.
+/// Whether standard error is the systemd journal. See `$JOURNAL_STREAM` in systemd.exec(5). A child
+/// inherits the variable even if it is redirected, so the inode is compared.
 fn is_journal() -> bool {
     let Ok(stream) = rustix::fs::fstat(io::stderr()) else { return false };
     let identity = format!("{}:{}", stream.st_dev, stream.st_ino);
@@ -41,7 +42,7 @@ impl Log for Logger {
             Level::Warn => "warning: ",
             _ => "",
         };
-        STDERR.offer(as_lines(with_time(format_args!("{label}{}", record.args()))));
+        STDERR.send_or_drop(as_lines(with_time(format_args!("{label}{}", record.args()))));
     }
 
     fn flush(&self) {
@@ -58,20 +59,21 @@ pub fn start_log(quiet: bool) {
     }
 }
 
-/// The default hook writes to standard error itself, and would hang its thread if that is blocked.
+/// Prints panics through the queue of standard error. The default hook writes directly, and would
+/// hang its thread if the stream is blocked.
 #[doc(hidden)]
 pub fn log_panics() {
     std::panic::set_hook(Box::new(|panic| {
         let backtrace = Backtrace::capture();
         match backtrace.status() {
-            BacktraceStatus::Captured => say(format_args!("{panic}\n{backtrace}")),
-            _ => say(panic),
+            BacktraceStatus::Captured => print_line(format_args!("{panic}\n{backtrace}")),
+            _ => print_line(panic),
         }
         flush();
     }));
 }
 
-/// Puts the time before each line, where the reader would not know it otherwise.
+/// Puts a timestamp before each line, unless the reader is a terminal or the journal.
 pub(super) fn with_time(text: impl Display) -> String {
     let text = text.to_string();
     if !*NEEDS_TIME {
@@ -86,13 +88,14 @@ fn as_lines(text: impl Display) -> String {
     format!("{erase}{}\n", printable(text))
 }
 
-/// Prints a line that is no event, such as `ready` or a part of the summary. It never blocks.
+/// Prints a line that is not a log event, such as `ready` or a part of the summary, to standard
+/// error. This never blocks.
 #[doc(hidden)]
-pub fn say(line: impl Display) {
+pub fn print_line(line: impl Display) {
     STDERR.send(as_lines(line));
 }
 
-/// Waits for standard error to take what was printed, unless it is blocked.
+/// Waits until standard error has been written, unless it is blocked.
 #[doc(hidden)]
 pub fn flush() {
     let _ = STDERR.flush(|| true);

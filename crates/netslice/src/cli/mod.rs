@@ -12,7 +12,7 @@ mod systemd;
 
 pub use clap;
 pub use graph::{GraphFile, graph_main};
-pub use logger::{flush, log_panics, say, start_log};
+pub use logger::{flush, log_panics, print_line, start_log};
 pub use signals::{ReloadGuard, catch_signals, interrupted, on_reload};
 
 use crate::base::error::OrExplain;
@@ -21,7 +21,7 @@ use crate::{Error, Finished, Graph, Options, PortSpec, Result, Running, Stage};
 use clap::Parser;
 use output::STDOUT;
 use serde::Serialize;
-use status::Live;
+use status::LiveRate;
 use std::fmt::Display;
 use std::io::IsTerminal;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
@@ -48,20 +48,21 @@ pub fn main<S: Stage>(make_stage: impl FnMut(usize) -> S + Send + 'static) -> Ex
     )
 }
 
-/// An error from then on is an event like those in the log, and not the answer to a command.
+/// Whether a run has become ready. A later error is an event like those in the log, so it gets a
+/// timestamp.
 static WAS_READY: AtomicBool = AtomicBool::new(false);
 
 /// Prints the error, if there is one, and gives the exit code for it.
 pub fn exit_code(result: Result<()>) -> ExitCode {
     if let Err(error) = &result {
         let text = format!("error: {error}");
-        say(if WAS_READY.load(Relaxed) { logger::with_time(text) } else { text });
+        print_line(if WAS_READY.load(Relaxed) { logger::with_time(text) } else { text });
     }
     flush();
     if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// For [`Flags::report`], when a tool has no results of its own.
+/// The results for [`Flags::report`] of a tool that has none of its own.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Nothing {}
 
@@ -89,11 +90,11 @@ pub struct Flags {
     pub json: bool,
 
     /// Print each slice's counters this often, as JSON lines on standard output
-    #[arg(long, value_name = "TIME", value_parser = interval, num_args = 0..=1, default_missing_value = "1s")]
+    #[arg(long, value_name = "TIME", value_parser = parse_interval, num_args = 0..=1, default_missing_value = "1s")]
     pub interval: Option<Duration>,
 
     /// What `netslice ctl` and `top` call this run [default: the tool's name]
-    #[arg(long, value_parser = name)]
+    #[arg(long, value_parser = parse_name)]
     pub name: Option<String>,
 
     /// Serve Prometheus metrics at http://ADDRESS/metrics; a port alone is on 127.0.0.1
@@ -101,14 +102,14 @@ pub struct Flags {
     pub metrics: Option<String>,
 }
 
-fn is_plain(letter: char) -> bool {
+fn is_name_char(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || "_-".contains(letter)
 }
 
 const MAX_NAME: usize = 32;
 
-fn name(text: &str) -> Result<String> {
-    if (1..=MAX_NAME).contains(&text.len()) && text.chars().all(is_plain) {
+fn parse_name(text: &str) -> Result<String> {
+    if (1..=MAX_NAME).contains(&text.len()) && text.chars().all(is_name_char) {
         Ok(text.into())
     } else {
         Err(Error::new(format!("`{text}`"), "that is no name")
@@ -122,7 +123,10 @@ fn default_name() -> String {
         std::path::Path::new(&word).file_name().unwrap_or_default().display().to_string()
     });
     let name = words.find(|word| word != "netslice").unwrap_or_default();
-    name.chars().map(|letter| if is_plain(letter) { letter } else { '_' }).take(MAX_NAME).collect()
+    name.chars()
+        .map(|letter| if is_name_char(letter) { letter } else { '_' })
+        .take(MAX_NAME)
+        .collect()
 }
 
 fn listen_for_metrics(address: &str) -> Result<TcpListener> {
@@ -135,17 +139,18 @@ fn listen_for_metrics(address: &str) -> Result<TcpListener> {
         Error::new(&thing, "that is no address").fix("write it like 9100 or 0.0.0.0:9100")
     })?;
     let listener = TcpListener::bind(found.as_slice()).or_explain(&thing, "listen there")?;
-    listener.set_nonblocking(true).map(|()| listener).or_explain(&thing, "listen there")
+    listener.set_nonblocking(true).or_explain(&thing, "listen there")?;
+    Ok(listener)
 }
 
-fn interval(text: &str) -> Result<Duration> {
+fn parse_interval(text: &str) -> Result<Duration> {
     match crate::units::seconds(text)? {
         interval if interval >= Duration::from_millis(1) => Ok(interval),
         _ => Err(Error::new(format!("`{text}`"), "too short").fix("use 1ms or more")),
     }
 }
 
-/// Where a run can be reached.
+/// The state of a run's metrics and control sockets.
 struct Listening {
     metrics: Option<SocketAddr>,
     /// Why there is no control socket.
@@ -181,15 +186,14 @@ impl Flags {
         let name = self.name.clone().unwrap_or_else(default_name);
         let mut server = Server::start(&running.engine, &name, metrics)?;
         server.name_lock = name_lock;
-        let listening = Listening { metrics: address, control_error: server.trouble.take() };
+        let listening = Listening { metrics: address, control_error: server.control_error.take() };
         running.server = Some(Box::new(server));
         Ok((running, listening))
     }
 
     fn launch<S: 'static>(&self, graph: Graph) -> Result<Finished<S>> {
-        if (self.json || self.interval.is_some())
-            && graph.specs().iter().any(PortSpec::writes_standard_output)
-        {
+        let prints_json = self.json || self.interval.is_some();
+        if prints_json && graph.specs().iter().any(PortSpec::writes_standard_output) {
             return Err(Error::new(
                 "--json and --interval",
                 "the capture goes to standard output too",
@@ -203,7 +207,7 @@ impl Flags {
     }
 
     fn run_to_end<S: 'static>(&self, graph: Graph) -> Result<Finished<S>> {
-        // Before the ports are opened, so that an early signal is not fatal.
+        // Signals are caught before the ports are opened, so that an early one is not fatal.
         catch_signals()?;
         let (running, listening) = self.serve(graph)?;
         let _stops_on_signal = signals::subscribe(running.stopper());
@@ -212,34 +216,35 @@ impl Flags {
             log::warn!("no ctl or top: {error}");
         }
         if let Some(address) = listening.metrics {
-            say(logger::with_time(format_args!("metrics at http://{address}/metrics")));
+            print_line(logger::with_time(format_args!("metrics at http://{address}/metrics")));
         }
-        say("ready");
+        print_line("ready");
         WAS_READY.store(true, Relaxed);
-        systemd::say_ready();
+        systemd::notify_ready();
         self.watch(&running);
         running.wait()
     }
 
-    /// Logs the path that each port got, and the plan. [`run`](Self::run) does that itself.
+    /// Logs each port's back end and mode, and the plan. [`run`](Self::run) does that itself.
+    #[doc(hidden)]
     pub fn describe<S: 'static>(&self, running: &Running<S>) {
         if !self.quiet {
             start_log(false);
-            status::describe(running);
+            status::log_setup(running);
             flush();
         }
     }
 
     /// Shows the live rate and the samples until the run ends.
     fn watch<S: 'static>(&self, running: &Running<S>) {
-        let mut live = (!self.quiet && std::io::stderr().is_terminal()).then(Live::default);
+        let mut live = (!self.quiet && std::io::stderr().is_terminal()).then(LiveRate::default);
         if live.is_none() && self.interval.is_none() {
             return;
         }
-        let period = self.interval.unwrap_or(Live::PERIOD);
+        let period = self.interval.unwrap_or(LiveRate::PERIOD);
         let mut last = Instant::now();
         while !running.has_ended(period.saturating_sub(last.elapsed())) {
-            // Keep the beat, but do not make up for samples that were missed.
+            // Samples keep to the period without drift, but missed ones are not made up for.
             last = if last.elapsed() / 2 < period { last + period } else { Instant::now() };
             let Some(summary) = running.sample() else { continue };
             if self.interval.is_some() {
@@ -247,7 +252,7 @@ impl Flags {
                     logger::erase_rate();
                     flush();
                 }
-                status::samples(&summary);
+                status::print_samples(&summary);
             }
             if let Some(live) = &mut live {
                 live.show(summary);
@@ -272,13 +277,15 @@ impl Flags {
             results: &'a Results,
         }
         for port in &finished.summary.ports {
-            port.warning
-                .iter()
-                .for_each(|text| say(format_args!("warning: {}: {text}", port.info.port)));
+            if let Some(text) = &port.warning {
+                print_line(format_args!("warning: {}: {text}", port.info.port));
+            }
         }
         if !(self.json && self.quiet) {
-            status::summarise(&finished.summary);
-            results.to_string().lines().for_each(say);
+            status::print_summary(&finished.summary);
+            for line in results.to_string().lines() {
+                print_line(line);
+            }
         }
         flush();
         if self.json {

@@ -1,16 +1,17 @@
-//! Standard output and standard error, each written by a thread of its own. A pipe that nobody
-//! reads or a terminal on hold then blocks that thread and no other.
+//! Standard output and standard error, each written by its own thread. A pipe that nobody reads, or
+//! a paused terminal, then blocks only that thread.
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
 use std::time::{Duration, Instant};
 
-/// Bytes that may wait. Text that comes while there are more is lost, and counted.
+/// The queue's limit in bytes, beyond which [`Output::send_or_drop`] drops text and counts it.
 const MAX_QUEUED: usize = 1 << 20;
 /// A stream that takes nothing for this long counts as blocked.
 const STALL_TIMEOUT: Duration = Duration::from_secs(1);
-/// Written at once. A long text shows its progress in steps of this size.
+/// The size of one write. A long text is written in chunks, so that a slow reader does not count as
+/// blocked.
 const CHUNK: usize = 4096;
 
 pub static STDOUT: Output = Output::new("stdout", |bytes| {
@@ -20,6 +21,7 @@ pub static STDOUT: Output = Output::new("stdout", |bytes| {
 });
 pub static STDERR: Output = Output::new("stderr", |bytes| io::stderr().write_all(bytes));
 
+/// A stream, with the queue in front of it.
 pub struct Output {
     name: &'static str,
     write: fn(&[u8]) -> io::Result<()>,
@@ -30,13 +32,13 @@ pub struct Output {
 
 struct Queue {
     texts: VecDeque<String>,
-    /// Of those, and of the one that is being written.
+    /// The bytes in `texts`, and in the text that is being written.
     bytes: usize,
     lost: u64,
     /// When the write in progress began.
     writing_since: Option<Instant>,
     error: Option<io::Error>,
-    /// Where none could be started, `flush` does the writing.
+    /// Whether the writer thread runs. If it could not be started, `flush` does the writing.
     has_thread: bool,
 }
 
@@ -63,7 +65,8 @@ impl Output {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Queues `text` whatever is waiting, for what is printed once, such as a summary.
+    /// Queues `text` regardless of the limit. This is for text that is printed once, such as a
+    /// summary.
     pub fn send(&'static self, text: String) {
         self.thread.call_once(|| {
             let thread = std::thread::Builder::new().name(self.name.into());
@@ -75,8 +78,8 @@ impl Output {
         self.changed.notify_all();
     }
 
-    /// Queues `text` unless too much is waiting.
-    pub fn offer(&'static self, text: String) {
+    /// Queues `text`, or drops it if the queue is full.
+    pub fn send_or_drop(&'static self, text: String) {
         let mut queue = self.queue();
         if queue.bytes > MAX_QUEUED {
             queue.lost += 1;
@@ -127,7 +130,7 @@ impl Output {
         }
     }
 
-    /// The lock is released during each write.
+    /// Writes the oldest text, and releases the lock during each write.
     fn write_next<'a>(&'a self, mut queue: MutexGuard<'a, Queue>) -> MutexGuard<'a, Queue> {
         let text = queue.texts.pop_front().unwrap_or_default();
         for chunk in text.as_bytes().chunks(CHUNK) {

@@ -1,5 +1,5 @@
-//! SIGINT and SIGTERM stop every run that a tool has, and any that it starts later. SIGHUP reloads
-//! where there is something to reload, and otherwise does the same.
+//! Signal handling. SIGINT and SIGTERM stop all runs of a tool, including any that it starts later.
+//! SIGHUP reloads if there is something to reload, and otherwise stops the runs too.
 
 use crate::base::error::OrExplain;
 use crate::{Result, Stopper};
@@ -8,9 +8,9 @@ use signal_hook::iterator::Signals;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-/// A second signal this long after the first ends a process that will not stop. One that comes
-/// sooner may be the same signal, sent to both the process and its group.
-const IMPATIENCE: Duration = Duration::from_secs(1);
+/// A second signal at least this long after the first kills the process. An earlier one may be the
+/// same signal, sent to both the process and its group.
+const FORCE_EXIT_DELAY: Duration = Duration::from_secs(1);
 
 static FIRST_SIGNAL: OnceLock<Instant> = OnceLock::new();
 
@@ -26,13 +26,14 @@ fn reloads() -> MutexGuard<'static, Vec<Weak<Reload>>> {
     RELOADS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Keeps the function that was given to [`on_reload`] in force.
+/// Keeps the function that was given to [`on_reload`] registered.
 #[must_use]
 pub struct ReloadGuard(#[expect(dead_code, reason = "dropping it is the signal")] Arc<Reload>);
 
-/// Has SIGHUP call `reload`, and not stop the run, once signals are [caught](catch_signals).
+/// Makes SIGHUP call `reload` instead of stopping the run, once signals are
+/// [caught](catch_signals).
 ///
-/// It is called on the thread that also takes SIGTERM, so it should only wake another.
+/// `reload` runs on the thread that also handles SIGTERM, so it should only wake another thread.
 pub fn on_reload(reload: impl Fn() + Send + Sync + 'static) -> ReloadGuard {
     let reload: Arc<Reload> = Arc::new(reload);
     let mut all = reloads();
@@ -67,18 +68,22 @@ pub fn catch_signals() -> Result<()> {
     CAUGHT.get_or_init(|| start().or_explain("netslice", "catch signals")).clone()
 }
 
-/// Returns whether there was anything to reload.
+/// Calls the reload functions, and returns whether there were any.
 fn reload_all() -> bool {
     let all: Vec<_> = reloads().iter().filter_map(Weak::upgrade).collect();
-    all.iter().for_each(|reload| reload());
+    for reload in &all {
+        reload();
+    }
     !all.is_empty()
 }
 
 fn stop_all(signal: i32) {
-    if FIRST_SIGNAL.get_or_init(Instant::now).elapsed() > IMPATIENCE {
+    if FIRST_SIGNAL.get_or_init(Instant::now).elapsed() > FORCE_EXIT_DELAY {
         let _ = signal_hook::low_level::emulate_default_handler(signal);
     }
-    runs().iter().filter_map(Weak::upgrade).for_each(|run| run.stop());
+    for run in runs().iter().filter_map(Weak::upgrade) {
+        run.stop();
+    }
 }
 
 /// Stops the run on a signal, for as long as the result is kept.

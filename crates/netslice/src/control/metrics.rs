@@ -1,8 +1,8 @@
-//! `--metrics`: the summary in Prometheus's text format, over as much HTTP as that takes.
+//! `--metrics`: a minimal HTTP server for the summary, in Prometheus's text exposition format.
 
 use crate::base::text::printable_name;
 use crate::engine::Engine;
-use crate::{Health, PortSummary, ReplicaSummary, Status, Summary, ThreadSummary};
+use crate::{Health, PortSummary, ReplicaSummary, StageSummary, Status, Summary, ThreadSummary};
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write as _};
 use std::io::{Read, Write};
@@ -10,17 +10,22 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 const MAX_REQUEST: usize = 8192;
-const PATIENCE: Duration = Duration::from_secs(5);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Answers one HTTP request.
 pub fn serve(engine: &Engine, mut stream: &TcpStream) {
     let mut request = [0; MAX_REQUEST];
     let mut len = 0;
     let started = Instant::now();
-    let has_all =
+    let is_complete =
         |head: &[u8]| head.ends_with(b"\n\n") || head.windows(4).any(|four| four == b"\r\n\r\n");
-    while !has_all(&request[..len]) {
-        let left = stream.set_read_timeout(Some(PATIENCE.saturating_sub(started.elapsed())));
-        let Ok(more @ 1..) = left.and_then(|()| stream.read(&mut request[len..])) else { return };
+    while !is_complete(&request[..len]) {
+        let remaining = CLIENT_TIMEOUT.saturating_sub(started.elapsed());
+        // A timeout of zero is an error, which ends a client that has used up its time.
+        if stream.set_read_timeout(Some(remaining)).is_err() {
+            return;
+        }
+        let Ok(more @ 1..) = stream.read(&mut request[len..]) else { return };
         len += more;
     }
     let mut words = request[..len].split(|byte| b" ?".contains(byte));
@@ -38,16 +43,19 @@ pub fn serve(engine: &Engine, mut stream: &TcpStream) {
          Content-Length: {}\r\nConnection: close\r\n\r\n",
         body.len()
     );
-    let _ = stream.set_write_timeout(Some(PATIENCE));
-    let _ = stream.write_all((head + if method == b"HEAD" { "" } else { &body }).as_bytes());
+    let _ = stream.set_write_timeout(Some(CLIENT_TIMEOUT));
+    let response = if method == b"HEAD" { head } else { head + &body };
+    let _ = stream.write_all(response.as_bytes());
 }
 
 type Labels<'a> = Vec<(&'a str, String)>;
 
-struct Page(String);
+/// The response body so far.
+struct Exposition(String);
 
-impl Page {
-    /// A name that ends in `_total` is a counter, and any other a gauge.
+impl Exposition {
+    /// Appends a metric family. A name that ends in `_total` is a counter, and any other is a
+    /// gauge.
     fn family<'a, Value: Display>(
         &mut self,
         name: &str,
@@ -68,8 +76,17 @@ impl Page {
     }
 }
 
-fn render(Summary { cpu_seconds, account, ports, stages, threads, .. }: &Summary) -> String {
-    let mut page = Page(String::new());
+fn render(summary: &Summary) -> String {
+    let mut page = Exposition(String::new());
+    render_totals(&mut page, summary);
+    render_ports(&mut page, &summary.ports);
+    render_threads(&mut page, &summary.threads);
+    render_stages(&mut page, &summary.stages);
+    page.0
+}
+
+fn render_totals(page: &mut Exposition, summary: &Summary) {
+    let Summary { cpu_seconds, account, .. } = summary;
     page.family(
         "cpu_seconds_total",
         "CPU time of the process since it was ready.",
@@ -86,8 +103,10 @@ fn render(Summary { cpu_seconds, account, ports, stages, threads, .. }: &Summary
     let reasons =
         account.dropped.iter().map(|(reason, count)| (vec![("reason", reason.clone())], count));
     page.family("dropped_packets_total", "Frames dropped, by reason.", reasons);
+}
 
-    let mut of_ports = |name, help, value: fn(&PortSummary) -> Option<u64>| {
+fn render_ports(page: &mut Exposition, ports: &[PortSummary]) {
+    let mut port_metric = |name, help, value: fn(&PortSummary) -> Option<u64>| {
         let labels = |index: usize| {
             vec![("index", index.to_string()), ("port", ports[index].info.port.clone())]
         };
@@ -100,40 +119,48 @@ fn render(Summary { cpu_seconds, account, ports, stages, threads, .. }: &Summary
                 .filter_map(|(index, port)| Some((labels(index), value(port)?))),
         );
     };
-    of_ports("port_received_packets_total", "Frames taken from the port.", |port| {
+    port_metric("port_received_packets_total", "Frames taken from the port.", |port| {
         Some(port.counts.received)
     });
-    of_ports("port_sent_packets_total", "Frames that the port accepted.", |port| {
+    port_metric("port_sent_packets_total", "Frames that the port accepted.", |port| {
         Some(port.counts.sent)
     });
-    of_ports("port_received_bytes_total", "Bytes taken, without FCS.", |port| {
+    port_metric("port_received_bytes_total", "Bytes taken, without FCS.", |port| {
         Some(port.counts.received_bytes)
     });
-    of_ports("port_sent_bytes_total", "Bytes sent, without FCS.", |port| {
+    port_metric("port_sent_bytes_total", "Bytes sent, without FCS.", |port| {
         Some(port.counts.sent_bytes)
     });
-    of_ports("port_missed_packets_total", "Frames lost before netslice saw them.", |port| {
+    port_metric("port_missed_packets_total", "Frames lost before netslice saw them.", |port| {
         Some(port.counts.missed)
     });
-    of_ports("port_carrier", "1 while the link is up.", |port| Some(port.carrier.into()));
-    of_ports("port_lent_buffers", "Buffers that are with a peer.", |port| Some(port.peers?.lent));
+    port_metric("port_carrier", "1 while the link is up.", |port| Some(port.carrier.into()));
+    port_metric("port_lent_buffers", "Buffers that are with a peer.", |port| {
+        Some(port.peers?.lent)
+    });
+}
 
-    let mut of_threads = |name, help, value: fn(&ThreadSummary) -> u64| {
+fn render_threads(page: &mut Exposition, threads: &[ThreadSummary]) {
+    let mut thread_metric = |name, help, value: fn(&ThreadSummary) -> u64| {
         page.family(
             name,
             help,
-            threads.iter().map(|one| (vec![("thread", one.thread.clone())], value(one))),
+            threads.iter().map(|thread| (vec![("thread", thread.thread.clone())], value(thread))),
         );
     };
-    of_threads(
+    thread_metric(
         "thread_received_packets_total",
         "Frames that a slice took from its queues.",
-        |one| one.account.received,
+        |thread| thread.account.received,
     );
-    of_threads("thread_sent_packets_total", "Frames that a slice's queues accepted.", |one| {
-        one.account.sent
-    });
+    thread_metric(
+        "thread_sent_packets_total",
+        "Frames that a slice's queues accepted.",
+        |thread| thread.account.sent,
+    );
+}
 
+fn render_stages(page: &mut Exposition, stages: &[StageSummary]) {
     let replicas = || {
         stages.iter().flat_map(|stage| {
             let labels =
@@ -141,23 +168,25 @@ fn render(Summary { cpu_seconds, account, ports, stages, threads, .. }: &Summary
             stage.replicas.iter().enumerate().map(move |(index, replica)| (labels(index), replica))
         })
     };
-    let mut of_replicas = |name, help, value: fn(&ReplicaSummary) -> f64| {
+    let mut replica_metric = |name, help, value: fn(&ReplicaSummary) -> f64| {
         page.family(name, help, replicas().map(|(labels, replica)| (labels, value(replica))));
     };
-    of_replicas("stage_received_packets_total", "Frames that a replica was given.", |one| {
-        one.received as f64
+    replica_metric("stage_received_packets_total", "Frames that a replica was given.", |replica| {
+        replica.received as f64
     });
-    of_replicas("stage_sent_packets_total", "Frames that a replica sent on.", |one| {
-        one.sent as f64
+    replica_metric("stage_sent_packets_total", "Frames that a replica sent on.", |replica| {
+        replica.sent as f64
     });
-    of_replicas("stage_busy_seconds_total", "Time that a replica ran for, from samples.", |one| {
-        one.busy_seconds
+    replica_metric(
+        "stage_busy_seconds_total",
+        "Time that a replica ran for, from samples.",
+        |replica| replica.busy_seconds,
+    );
+    replica_metric("stage_queued_packets", "Frames in the fullest ring to a replica.", |replica| {
+        replica.queued as f64
     });
-    of_replicas("stage_queued_packets", "Frames in the fullest ring to a replica.", |one| {
-        one.queued as f64
-    });
-    of_replicas("stage_active", "1 for a replica that gets frames.", |one| {
-        u8::from(one.active).into()
+    replica_metric("stage_active", "1 for a replica that gets frames.", |replica| {
+        u8::from(replica.active).into()
     });
     for (name, help, key) in [
         ("stage_dropped_packets_total", "Frames that a replica dropped, by reason.", "reason"),
@@ -171,16 +200,15 @@ fn render(Summary { cpu_seconds, account, ports, stages, threads, .. }: &Summary
         });
         page.family(name, help, each);
     }
-    page.0
 }
 
 fn render_status(status: &Status) -> String {
-    let mut page = Page(String::new());
+    let mut page = Exposition(String::new());
     let states = [Health::Healthy, Health::Degraded, Health::Failed]
         .map(|state| (vec![("state", state.to_string())], u8::from(state == status.health())));
     page.family("health", "1 for the state that `ctl health` gives.", states);
 
-    // The format wants all samples of a metric together.
+    // The format requires all samples of a metric to be together.
     let mut families = BTreeMap::<_, Vec<_>>::new();
     for gauge in &status.gauges {
         families.entry(&gauge.name).or_default().push(gauge);

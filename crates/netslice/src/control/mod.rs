@@ -19,6 +19,7 @@ use crate::graph::Mapping;
 use crate::{Remapped, Status, Summary};
 use serde::{Deserialize, Serialize};
 
+/// The extension of a control socket's file name.
 const SUFFIX: &str = "ctl";
 
 /// What a client asks for.
@@ -41,7 +42,7 @@ pub enum Request {
         filter: Option<String>,
         count: u16,
     },
-    /// Without an edge, of the drops.
+    /// Captures an edge, or without one the dropped packets.
     Capture {
         edge: Option<String>,
         filter: Option<String>,
@@ -50,20 +51,20 @@ pub enum Request {
     Stop,
 }
 
-/// What it gets.
+/// What the server answers.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum Reply {
     Stats(Box<Summary>),
-    /// Stage, usage and help.
+    /// The stage, usage and help of each command.
     Commands(Vec<[String; 3]>),
     Health(Status),
     Answers(Vec<Answer>),
     Mapped(Remapped),
-    /// A trace or capture is in place. It lasts until the client shuts its side.
+    /// A trace or capture has started. It lasts until the client shuts down its side of the socket.
     Watching,
-    /// On the socket it keeps the name by which a tool of an earlier release sends it.
+    /// One packet's trace. Earlier releases call this `story` on the socket, so that name stays.
     #[serde(rename = "story")]
     Trace(PacketTrace),
     /// This many bytes of pcapng follow.

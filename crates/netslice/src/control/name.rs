@@ -3,24 +3,26 @@
 use super::Instance;
 use crate::base::error::OrExplain;
 use crate::files::run_folder;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use rustix::fs::{FlockOperation, flock};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-/// The name is ours until this is dropped, or the process ends.
+/// A lock on a run's name, held until this is dropped or the process ends.
 pub struct NameLock {
     path: PathBuf,
     _locked: File,
 }
 
 impl NameLock {
-    /// There is nothing to lock if there is no folder for control sockets.
+    /// Locks `name`. Returns `None` if there is no run folder, since there are then no control
+    /// sockets either.
     pub fn take(name: &str) -> Result<Option<Self>> {
         let Ok(folder) = run_folder() else { return Ok(None) };
         let in_use = |holder: String| {
             Error::new(format!("--name {name}"), format!("{holder} has that name"))
+                .with_kind(ErrorKind::Busy)
                 .fix("stop it, or choose another")
         };
         if let Some(other) = Instance::all()?.iter().find(|other| other.name == name) {
@@ -33,7 +35,7 @@ impl NameLock {
             if flock(&file, FlockOperation::NonBlockingLockExclusive).is_err() {
                 return Err(in_use("another run".into()));
             }
-            // Its last holder may have removed the file since we opened it.
+            // The previous holder may have removed the file since it was opened.
             if file.metadata().or_explain(path.display(), "look at it")?.nlink() > 0 {
                 return Ok(Some(NameLock { path, _locked: file }));
             }

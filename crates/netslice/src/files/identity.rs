@@ -17,10 +17,11 @@ type Inode = (u64, u64);
 /// A file that a run reads or writes, for [`check_distinct`].
 #[derive(Clone, Debug)]
 pub struct FileUse {
-    /// What an error calls it.
+    /// The name that errors use for the file.
     label: String,
     is_written: bool,
     path: Option<PathBuf>,
+    /// The numbered files of an output that is rotated.
     series: Option<Series>,
 }
 
@@ -36,12 +37,13 @@ impl FileUse {
         FileUse { is_written: true, ..Self::read(label, path) }
     }
 
-    /// Whatever standard output is connected to.
+    /// The file or pipe that standard output is connected to.
     pub fn standard_output(label: impl Display) -> Self {
         Self::written(label, STANDARD_OUTPUT)
     }
 
     /// An output that is renamed to `PATH.1`, `PATH.2` and so on.
+    #[doc(hidden)]
     pub fn rotated_log(label: impl Display, path: &Path) -> Self {
         FileUse { series: Some(Series::of_log(path)), ..Self::written(label, path) }
     }
@@ -51,7 +53,7 @@ impl FileUse {
         FileUse { label: label.to_string(), is_written: true, path: None, series }
     }
 
-    /// Refuses the two if they share a file that at least one of them writes.
+    /// Fails if the two uses share a file that at least one of them writes.
     pub(crate) fn check_beside(&self, other: &FileUse) -> Result<()> {
         if (self.is_written || other.is_written) && (self.covers(other) || other.covers(self)) {
             let cause = format!("it is the same file as {}", other.label);
@@ -60,6 +62,7 @@ impl FileUse {
         Ok(())
     }
 
+    /// Whether `other`'s file, or the first of its series, is among this use's files.
     fn covers(&self, other: &FileUse) -> bool {
         let mut theirs: Vec<_> = other.path.iter().cloned().collect();
         theirs.extend(other.series.iter().map(|series| series.path(1)));
@@ -73,7 +76,9 @@ impl FileUse {
 /// Refuses a run in which an output is also an input or another output.
 pub fn check_distinct(files: &[FileUse]) -> Result<()> {
     for (index, file) in files.iter().enumerate() {
-        files[..index].iter().try_for_each(|earlier| file.check_beside(earlier))?;
+        for earlier in &files[..index] {
+            file.check_beside(earlier)?;
+        }
     }
     Ok(())
 }
@@ -82,7 +87,8 @@ fn inode(path: &Path) -> Option<Inode> {
     path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
-/// Where opening `path` would create a file: a symbolic link may point to one that does not exist.
+/// The path at which opening `path` would create a file. The two differ for a dangling symbolic
+/// link.
 fn link_target(path: &Path) -> PathBuf {
     let mut path = path.to_owned();
     for _ in 0..MAX_LINKS {
@@ -97,8 +103,10 @@ fn is_same_folder(one: &Path, other: &Path) -> bool {
 }
 
 fn is_same_file(one: &Path, other: &Path) -> bool {
+    if one == other && one == Path::new(STANDARD_OUTPUT) {
+        return true;
+    }
     match one.metadata() {
-        _ if one == other && one == Path::new(STANDARD_OUTPUT) => true,
         // A terminal or /dev/null stores nothing, and a socket has a stream for each direction.
         Ok(metadata) if !metadata.is_file() && !metadata.file_type().is_fifo() => false,
         Ok(_) => inode(one) == inode(other),

@@ -1,5 +1,5 @@
-//! The files that a run reads and writes: telling whether two names are one file, and creating
-//! captures and logs that other users cannot read.
+//! The files that a run reads and writes: reading text files, and checking that no output
+//! overwrites an input or another output.
 
 mod identity;
 mod run_folder;
@@ -20,12 +20,13 @@ use std::path::Path;
 
 /// A capture holds other people's traffic, so only its owner may read it.
 const CAPTURE_MODE: u32 = 0o600;
-/// As in `/var/log`, so that a log shipper in the folder's group can read it.
+/// Logs are group-readable, as in `/var/log`, so that a log shipper can read them.
 const LOG_MODE: u32 = 0o640;
 const WORLD_ACCESS: u32 = 0o007;
 
 /// Opens `path` for a new capture, which is not world-readable even if it replaces a file that was.
 /// Fails, and changes nothing, while another process is writing a capture there.
+#[doc(hidden)]
 pub fn create_capture(path: &Path) -> io::Result<File> {
     let mut options = File::options();
     let file = options.write(true).create(true).truncate(false).mode(CAPTURE_MODE).open(path)?;
@@ -34,7 +35,7 @@ pub fn create_capture(path: &Path) -> io::Result<File> {
         return Ok(file);
     }
     lock(&file)?;
-    // This fails for a file that is not ours, whose owner has then chosen who may read it.
+    // This fails for another user's file, whose owner has then chosen who may read it.
     let mode = metadata.permissions().mode() & !WORLD_ACCESS;
     let _ = file.set_permissions(Permissions::from_mode(mode));
     file.set_len(0)?;
@@ -48,7 +49,8 @@ pub(crate) fn create_new_capture(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Marks a capture as being written until it is closed. A file system without locks passes.
+/// Takes an advisory lock on a capture until it is closed. A file system without locks is not an
+/// error.
 pub(crate) fn lock(file: &File) -> io::Result<()> {
     match flock(file, FlockOperation::NonBlockingLockExclusive) {
         Err(Errno::WOULDBLOCK) => Err(io::Error::other("another program is writing this file")),
@@ -57,6 +59,7 @@ pub(crate) fn lock(file: &File) -> io::Result<()> {
 }
 
 /// Opens a log to append to. A new one is not world-readable, and an old one keeps its mode.
+#[doc(hidden)]
 pub fn open_log(path: &Path) -> io::Result<File> {
     File::options().append(true).create(true).mode(LOG_MODE).open(path)
 }

@@ -1,21 +1,22 @@
 //! The folder where a user's processes find each other: control sockets and pipes.
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 const VARIABLE: &str = "NETSLICE_RUN_DIR";
 
-/// Makes it if need be. Whoever could write there could stand in for a peer, so nobody else may.
+/// Returns the run folder, and creates it if necessary. Only this user may have write access, since
+/// anyone who has it could impersonate a peer.
 pub fn run_folder() -> Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
-    let is_ours = |path: &Path| {
+    let create_and_check = |path: &Path| {
         let _ = DirBuilder::new().mode(0o700).create(path);
-        let private = |about: std::fs::Metadata| {
-            about.is_dir() && about.uid() == user && about.mode() & 0o022 == 0
+        let is_private = |metadata: std::fs::Metadata| {
+            metadata.is_dir() && metadata.uid() == user && metadata.mode() & 0o022 == 0
         };
-        path.symlink_metadata().is_ok_and(private)
+        path.symlink_metadata().is_ok_and(is_private)
     };
     let candidates: Vec<PathBuf> = match std::env::var_os(VARIABLE).filter(|path| !path.is_empty())
     {
@@ -26,8 +27,9 @@ pub fn run_folder() -> Result<PathBuf> {
             format!("/tmp/netslice-{user}").into(),
         ],
     };
-    candidates.iter().find(|path| is_ours(path)).cloned().ok_or_else(|| {
+    candidates.iter().find(|path| create_and_check(path)).cloned().ok_or_else(|| {
         Error::new(candidates[0].display(), "it is not a folder that only this user can write to")
+            .with_kind(ErrorKind::PermissionDenied)
             .fix(format!("set {VARIABLE} to one that is"))
     })
 }

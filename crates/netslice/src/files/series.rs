@@ -8,9 +8,11 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// A longer number in the name of a capture may be a date or a time that someone else has put there.
-const LAST_PLAIN_CAPTURE: u64 = 99_999;
-/// The extended attribute that marks such a file as ours. It holds the number, so renaming voids it.
+/// The highest number that identifies a capture by its name alone. A longer number may be a date or
+/// a time in someone else's file name.
+const MAX_UNMARKED_CAPTURE: u64 = 99_999;
+/// The extended attribute that marks a file with a longer number as ours. It holds the number, so
+/// renaming the file voids it.
 const NUMBER_ATTRIBUTE: &str = "user.netslice.number";
 
 /// Files in one folder whose names differ only in a number.
@@ -21,12 +23,12 @@ pub(crate) struct Series {
     /// Numbers are padded with zeros to this many digits.
     width: usize,
     suffix: OsString,
-    /// Up to this number, the name alone shows that a file is of the series.
-    last_plain: u64,
+    /// Up to this number, the name alone shows that a file belongs to the series.
+    max_unmarked: u64,
 }
 
 impl Series {
-    /// For `NAME.EXT`: `NAME_00001.EXT`, `NAME_00002.EXT` and so on.
+    /// The series of the capture `NAME.EXT`: `NAME_00001.EXT`, `NAME_00002.EXT` and so on.
     pub fn of_capture(path: &Path) -> Self {
         let mut prefix = path.file_stem().unwrap_or_default().to_owned();
         prefix.push("_");
@@ -40,11 +42,11 @@ impl Series {
             prefix,
             width: 5,
             suffix,
-            last_plain: LAST_PLAIN_CAPTURE,
+            max_unmarked: MAX_UNMARKED_CAPTURE,
         }
     }
 
-    /// For `NAME`: `NAME.1`, `NAME.2` and so on.
+    /// The series of the log `NAME`: `NAME.1`, `NAME.2` and so on.
     pub fn of_log(path: &Path) -> Self {
         let mut prefix = path.file_name().unwrap_or_default().to_owned();
         prefix.push(".");
@@ -53,7 +55,7 @@ impl Series {
             prefix,
             width: 1,
             suffix: OsString::new(),
-            last_plain: u64::MAX,
+            max_unmarked: u64::MAX,
         }
     }
 
@@ -70,7 +72,7 @@ impl Series {
 
     /// Whether a file of this name would be taken for one of the series, whoever made it.
     pub fn claims_name(&self, name: &OsStr) -> bool {
-        self.number_in(name).is_some_and(|number| number <= self.last_plain)
+        self.number_in(name).is_some_and(|number| number <= self.max_unmarked)
     }
 
     /// The number in `name`, if that is spelt exactly as one of this series.
@@ -83,7 +85,7 @@ impl Series {
 
     /// Marks a new file as one of the series, if its name does not show that.
     pub fn mark(&self, file: &File, number: u64) {
-        if number > self.last_plain {
+        if number > self.max_unmarked {
             // On a file system without attributes, a later run just leaves the file alone.
             let value = number.to_string();
             let _ = fsetxattr(file, NUMBER_ATTRIBUTE, value.as_bytes(), XattrFlags::empty());
@@ -96,8 +98,9 @@ impl Series {
             .is_ok_and(|len| value[..len] == *number.to_string().as_bytes())
     }
 
-    /// The numbers of the ordinary files that are of the series, from the lowest. A long number counts
-    /// only if its file is [marked](Self::mark), or if none is missing between the plain ones and it.
+    /// The numbers of the regular files in the series, in ascending order. A long number counts
+    /// only if its file is [marked](Self::mark), or if it continues the shorter numbers without a
+    /// gap.
     pub fn existing(&self) -> io::Result<Vec<u64>> {
         let mut numbers = Vec::new();
         for entry in self.folder.read_dir()? {
@@ -109,10 +112,10 @@ impl Series {
         numbers.sort_unstable();
         let mut last_unmarked = 0;
         numbers.retain(|&number| {
-            if number > self.last_plain && self.is_marked(number) {
+            if number > self.max_unmarked && self.is_marked(number) {
                 return true;
             }
-            let belongs = number <= self.last_plain || number - 1 == last_unmarked;
+            let belongs = number <= self.max_unmarked || number - 1 == last_unmarked;
             if belongs {
                 last_unmarked = number;
             }

@@ -1,19 +1,20 @@
-//! The kernel's devices, addresses, routes and neighbours, for stages that are configured with the
-//! tools that Linux has. It is for a control thread: every call here makes system calls.
+//! The kernel's devices, addresses, routes and neighbours, for stages that are configured with `ip`
+//! or by a routing daemon. Every call here makes system calls, so use them on a control thread.
 
 mod edit;
 mod namespace;
 mod parse;
 pub mod policy;
 
+#[doc(hidden)]
 pub use edit::*;
 pub use namespace::Namespace;
 
-use crate::Result;
 use crate::base::error::OrExplain;
 use crate::sys::local;
-use crate::sys::netlink::{Netlink, Subscription};
+use crate::sys::netlink::{Backlog, Link, Netlink, Subscription};
 use crate::sys::tap::Tap;
+use crate::{Error, ErrorKind, Result};
 use netslice_wire::{Mac, Prefix};
 use rustix::event::PollFlags;
 use std::io::{PipeReader, PipeWriter};
@@ -26,32 +27,35 @@ use std::time::Duration;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Device {
-    /// Its index, as in [`PortInfo::device`](crate::port::PortInfo::device).
+    /// The interface index, as in [`PortInfo::device`](crate::port::PortInfo::device).
     pub index: u32,
-    /// Its Ethernet address.
+    /// The Ethernet address.
     pub mac: Mac,
-    /// Its MTU.
+    /// The MTU.
     pub mtu: usize,
-    /// Whether it is up, and whether it has carrier too.
-    pub state: (bool, bool),
-    /// Its addresses, each with its subnet, the primary ones first.
+    /// Whether the device is administratively up.
+    pub is_up: bool,
+    /// Whether the device is up and has carrier.
+    pub is_running: bool,
+    /// Each IP address with its subnet, the primary ones first.
     pub addresses: Vec<(IpAddr, Prefix)>,
 }
 
-/// One of the ways of a route.
+/// A next hop of a route. A multipath (ECMP) route has several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NextHop {
     /// The index of the device.
     pub device: u32,
-    /// `None` where the destination is on the link.
+    /// The gateway, or `None` if the destination is on-link.
     pub gateway: Option<IpAddr>,
-    /// Its share of the flows.
+    /// The next hop's share of the flows, relative to the route's other next hops.
     pub weight: u16,
 }
 
 impl NextHop {
-    /// Out of the device with this index, to `gateway` or else straight to the destination.
+    /// A next hop out of the device with this index, to `gateway` or else straight to the
+    /// destination.
     pub fn new(device: u32, gateway: Option<IpAddr>) -> Self {
         NextHop { device, gateway, weight: 1 }
     }
@@ -61,17 +65,17 @@ impl NextHop {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RouteKind {
-    /// Sends by these ways, which are those that are alive.
+    /// Forwards to these next hops. Dead ones are left out.
     Unicast(Vec<NextHop>),
     /// Delivers to the host, or is a broadcast address.
     Local,
-    /// Drops in silence.
+    /// Drops silently.
     Blackhole,
-    /// Drops, and says that the destination is unreachable.
+    /// Drops, with an ICMP destination unreachable.
     Unreachable,
-    /// Drops, and says that this is forbidden.
+    /// Drops, with an ICMP administratively prohibited.
     Prohibit,
-    /// Needs something more, such as an encapsulation.
+    /// Needs more than plain forwarding, such as an encapsulation.
     Other,
 }
 
@@ -79,80 +83,87 @@ pub enum RouteKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Route {
-    /// Its destinations.
+    /// The destination prefix.
     pub prefix: Prefix,
     /// Among routes for one prefix, the lowest wins.
     pub metric: u32,
-    /// Who has added it, as in `ip route show proto`.
+    /// The routing protocol that added the route, as in `ip route show proto`.
     pub protocol: u8,
-    /// An MTU of its own.
+    /// The route's own MTU, if it has one.
     pub mtu: Option<usize>,
-    /// What it does.
+    /// What the route does.
     pub kind: RouteKind,
 }
 
-/// What is known of a neighbour.
+/// The state of an entry in the neighbour (ARP or NDP) table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reachability {
-    /// It is at this address.
+    /// The neighbour has this address.
     Known(Mac),
-    /// It was at this address, and has to be [confirmed](Prober::probe) when it is used.
+    /// The neighbour had this address, which has to be [confirmed](Prober::probe) when it is used.
     Stale(Mac),
-    /// Nothing.
+    /// The neighbour is unresolved, has failed or was deleted.
     Unknown,
 }
 
-/// Something that the kernel has, or that has changed.
+/// An entry of a dump, or a change to the kernel's tables.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Change {
-    /// A route that comes after those with its prefix and metric.
+    /// A new route, after the others with its prefix and metric.
     Appended(Route),
-    /// One that comes before them.
+    /// A new route, before the others with its prefix and metric.
     Prepended(Route),
-    /// One that takes the place of the first of them.
+    /// A route that replaces the first with its prefix and metric.
     Replaced(Route),
-    /// One that is gone. For an IPv6 route with several ways, it may be only some of them.
+    /// A deleted route. For an IPv6 multipath route, only the listed next hops are deleted.
     Deleted(Route),
-    /// A route of the main table that goes by more than the destination, in the words of `ip route`.
-    /// When one is deleted, [`Lost`](Self::Lost) comes.
+    /// A source-specific or TOS route of the main table, in the notation of `ip route`. Its
+    /// deletion is reported as [`Lost`](Self::Lost).
     Selective(String),
     /// A neighbour on the device with this index.
     Neighbour(u32, IpAddr, Reachability),
-    /// Devices or addresses have changed, so read them again. Routes may have gone with them,
-    /// of which the kernel says nothing.
+    /// Devices or addresses have changed, so read them again. The kernel may have removed routes
+    /// with them, without a notification.
     Devices,
-    /// Changes were lost, as when they came too fast, so read everything again.
+    /// Notifications were lost, for example in an overrun, so read everything again.
     Lost,
 }
 
-/// Follows the network namespace that it was opened in.
+/// Reads the devices, routes and neighbours of the network namespace that it was opened in, and
+/// reports their changes, like `ip monitor`.
 #[derive(Debug)]
-pub struct Mirror {
+pub struct NetlinkMonitor {
     queries: Netlink,
     changes: Subscription,
     closed: PipeReader,
 }
 
-/// Dropping it ends [`Mirror::wait`].
+/// Ends [`NetlinkMonitor::wait`] when it is dropped.
 #[derive(Debug)]
-pub struct MirrorGuard(#[expect(dead_code, reason = "closing it is the signal")] PipeWriter);
+pub struct NetlinkMonitorGuard(
+    #[expect(dead_code, reason = "closing it is the signal")] PipeWriter,
+);
 
-impl Mirror {
-    /// Changes are kept from now on.
-    pub fn open() -> Result<(Self, MirrorGuard)> {
+impl NetlinkMonitor {
+    /// Subscribes to changes, which are queued from now on.
+    pub fn open() -> Result<(Self, NetlinkMonitorGuard)> {
         let mode = std::fs::read_to_string("/proc/sys/net/ipv4/nexthop_compat_mode");
         if mode.is_ok_and(|mode| mode.trim() == "0") {
             let cause = "the kernel is set not to tell where routes with next-hop objects lead";
-            return Err(crate::Error::new("netlink", cause)
+            return Err(Error::new("netlink", cause)
+                .with_kind(ErrorKind::Unsupported)
                 .fix("run `sysctl net.ipv4.nexthop_compat_mode=1`"));
         }
         let open = || {
             let (closed, guard) = std::io::pipe()?;
-            let mirror =
-                Mirror { changes: Subscription::to_routing()?, queries: Netlink::open()?, closed };
-            Ok::<_, std::io::Error>((mirror, MirrorGuard(guard)))
+            let monitor = NetlinkMonitor {
+                changes: Subscription::to_routing()?,
+                queries: Netlink::open()?,
+                closed,
+            };
+            Ok::<_, std::io::Error>((monitor, NetlinkMonitorGuard(guard)))
         };
         open().or_explain("netlink", "follow the kernel's routes")
     }
@@ -161,7 +172,7 @@ impl Mirror {
     pub fn devices(&mut self) -> Result<Vec<Device>> {
         let links = self.queries.links().or_explain("netlink", "list the devices")?;
         let addresses = self.queries.addresses().or_explain("netlink", "list the addresses")?;
-        let device = |link: crate::sys::netlink::Link| {
+        let device = |link: Link| {
             let own = addresses.iter().filter(|address| address.device == link.index);
             let addresses =
                 own.filter_map(|own| Some((own.ip, Prefix::new(own.ip, own.prefix)?))).collect();
@@ -169,83 +180,90 @@ impl Mirror {
                 index: link.index,
                 mac: link.mac,
                 mtu: link.mtu as usize,
-                state: (link.up, link.running),
+                is_up: link.up,
+                is_running: link.running,
                 addresses,
             }
         };
         Ok(links.into_iter().map(device).collect())
     }
 
-    /// Calls `each` for every route and neighbour. Changes from before this are forgotten; those
-    /// that come later may be ones that it has shown already.
+    /// Calls `each` for every route and neighbour. Queued changes are discarded first. A later
+    /// change may repeat what the dump has already shown.
     pub fn read_all(&mut self, mut each: impl FnMut(Change)) -> Result<()> {
-        while self.changes.read(|_, _, _| {}) != Some(true) {}
+        while self.changes.read(|_, _, _| {}) != Backlog::Empty {}
         let each = |kind, payload: &[u8]| {
-            parse::change(kind, libc::NLM_F_APPEND as u16, payload).into_iter().for_each(&mut each)
+            if let Some(change) = parse::dumped(kind, payload) {
+                each(change);
+            }
         };
         self.queries.dump_routing(each).or_explain("netlink", "list the routes")
     }
 
-    /// Waits for changes, for at most `timeout`, and calls `each` for a good many. Returns false once
-    /// the guard is gone.
+    /// Waits up to `timeout` for changes, and calls `each` for a bounded number of them. Returns
+    /// false once the guard has been dropped.
     pub fn wait(&mut self, timeout: Option<Duration>, mut each: impl FnMut(Change)) -> bool {
-        if local::wait(
-            &[(self.closed.as_fd(), PollFlags::IN), (self.changes.as_fd(), PollFlags::IN)],
-            timeout,
-        ) == Some(0)
-        {
+        let descriptors = [self.closed.as_fd(), self.changes.as_fd()].map(|fd| (fd, PollFlags::IN));
+        let is_closed = local::wait(&descriptors, timeout) == Some(0);
+        if is_closed {
             return false;
         }
-        if self
-            .changes
-            .read(|kind, flags, payload| {
-                parse::change(kind, flags, payload).into_iter().for_each(&mut each)
-            })
-            .is_none()
-        {
+        let backlog = self.changes.read(|kind, flags, payload| {
+            if let Some(change) = parse::change(kind, flags, payload) {
+                each(change);
+            }
+        });
+        if backlog == Backlog::Overrun {
             each(Change::Lost);
         }
         true
     }
 }
 
-/// Has the kernel look for neighbours, as it does for its own traffic.
+/// Makes the kernel resolve neighbours with ARP or NDP, as it does for its own traffic.
 #[derive(Debug)]
 pub struct Prober(Netlink);
 
 impl Prober {
-    /// For the calling thread's network namespace.
+    /// Opens a socket in the calling thread's network namespace.
     pub fn open() -> Result<Self> {
         Netlink::open().map(Prober).or_explain("netlink", "open a socket")
     }
 
-    /// The outcome comes as a [`Change::Neighbour`]. It needs `CAP_NET_ADMIN`.
+    /// Starts to resolve `address`, which needs `CAP_NET_ADMIN`. The result comes as a
+    /// [`Change::Neighbour`].
     pub fn probe(&mut self, device: u32, address: IpAddr) -> Result<()> {
         self.0.use_neighbour(device, address).or_explain(address, "have the kernel look for it")
     }
 }
 
-/// A device that exists for as long as this does, and goes away also after `kill -9`. So do the
-/// routes through it, which tells a routing daemon that this process is gone.
+/// A TAP device that exists for as long as this value does, even if the process gets `kill -9`. Its
+/// routes disappear with it, which tells a routing daemon that the process is gone.
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct Beacon(#[expect(dead_code, reason = "closing it removes the device")] Tap);
 
 impl Beacon {
-    /// Creates it and brings it up.
+    /// Creates the device, and brings it up.
     pub fn raise(name: &str) -> Result<Self> {
         let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
-        if !(1..libc::IFNAMSIZ).contains(&name.len()) || netlink.link_named(name).is_ok() {
-            return Err(crate::Error::new(name, "no new device can have that name")
+        let is_valid = (1..libc::IFNAMSIZ).contains(&name.len());
+        if !is_valid || netlink.link_named(name).is_ok() {
+            let kind = if is_valid { ErrorKind::Busy } else { ErrorKind::InvalidInput };
+            return Err(Error::new(name, "no new device can have that name")
+                .with_kind(kind)
                 .fix("use up to 15 letters that no device has"));
         }
         let (tap, name) = Tap::open(name, false).or_explain(name, "create that device")?;
         let raised =
             netlink.link_named(&name).and_then(|link| netlink.bring_up(link.index, None, None));
-        raised.map(|()| Beacon(tap)).or_explain(name, "bring that device up")
+        raised.or_explain(name, "bring that device up")?;
+        Ok(Beacon(tap))
     }
 }
 
-/// The first of `ports` that the host may choose for a connection of its own, if any.
+/// The first of `ports` that the host may use as an ephemeral port, if any.
+#[doc(hidden)]
 pub fn first_ephemeral_port(mut ports: RangeInclusive<u16>) -> Option<u16> {
     let read = |name| {
         std::fs::read_to_string(format!("/proc/sys/net/ipv4/ip_local_{name}")).unwrap_or_default()
@@ -255,7 +273,8 @@ pub fn first_ephemeral_port(mut ports: RangeInclusive<u16>) -> Option<u16> {
             text.split(['-', '\t', ' ']).filter_map(|end| end.trim().parse::<u16>().ok());
         ends.next().map(|first| first..=ends.next().unwrap_or(first))
     };
-    let chosen = range(&read("port_range"))?;
+    let ephemeral = range(&read("port_range"))?;
     let reserved: Vec<_> = read("reserved_ports").split(',').filter_map(range).collect();
-    ports.find(|port| chosen.contains(port) && !reserved.iter().any(|range| range.contains(port)))
+    ports
+        .find(|port| ephemeral.contains(port) && !reserved.iter().any(|range| range.contains(port)))
 }

@@ -12,48 +12,64 @@ const RTAX_MTU: u16 = 2;
 const RTNH_F_DEAD: u8 = 1;
 const RTM_DELNEXTHOP: u16 = 105;
 
-pub fn change(kind: u16, flags: u16, payload: &[u8]) -> Option<Change> {
-    let has = |flag: i32| flags & flag as u16 != 0;
-    Some(match kind {
-        libc::RTM_NEWROUTE if selective(payload).is_some() => {
-            Change::Selective(selective(payload)?)
-        }
-        libc::RTM_DELROUTE if selective(payload).is_some() => Change::Lost,
-        libc::RTM_NEWROUTE => match route(payload)? {
-            route if has(libc::NLM_F_REPLACE) => Change::Replaced(route),
-            route if has(libc::NLM_F_APPEND) || route.prefix.network().is_ipv6() => {
-                Change::Appended(route)
-            }
-            route => Change::Prepended(route),
-        },
-        libc::RTM_DELROUTE => Change::Deleted(route(payload)?),
-        libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => neighbour(payload, kind == libc::RTM_DELNEIGH)?,
-        libc::RTM_NEWLINK | libc::RTM_NEWADDR => Change::Devices,
-        // IPv4 routes go with these in silence, and so they do with a device that went down and up.
-        libc::RTM_DELLINK | libc::RTM_DELADDR | RTM_DELNEXTHOP => Change::Lost,
-        _ => return None,
-    })
-    .map(|change| {
-        if kind == libc::RTM_NEWLINK && went_up_or_down(payload) { Change::Lost } else { change }
-    })
+/// Parses an entry of a dump, which lists the routes of one prefix in their order.
+pub fn dumped(kind: u16, payload: &[u8]) -> Option<Change> {
+    change(kind, libc::NLM_F_APPEND as u16, payload)
 }
 
+/// Parses a notification. Returns `None` for one that does not affect forwarding.
+pub fn change(kind: u16, flags: u16, payload: &[u8]) -> Option<Change> {
+    match kind {
+        libc::RTM_NEWROUTE => new_route(flags, payload),
+        libc::RTM_DELROUTE => match selective(payload) {
+            Some(_) => Some(Change::Lost),
+            None => route(payload).map(Change::Deleted),
+        },
+        libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => neighbour(payload, kind == libc::RTM_DELNEIGH),
+        // The kernel removes IPv4 routes without a notification when their device goes down, and
+        // when their device, address or next-hop object is deleted.
+        libc::RTM_NEWLINK if went_up_or_down(payload) => Some(Change::Lost),
+        libc::RTM_DELLINK | libc::RTM_DELADDR | RTM_DELNEXTHOP => Some(Change::Lost),
+        libc::RTM_NEWLINK | libc::RTM_NEWADDR => Some(Change::Devices),
+        _ => None,
+    }
+}
+
+fn new_route(flags: u16, payload: &[u8]) -> Option<Change> {
+    if let Some(description) = selective(payload) {
+        return Some(Change::Selective(description));
+    }
+    let route = route(payload)?;
+    let has = |flag: i32| flags & flag as u16 != 0;
+    if has(libc::NLM_F_REPLACE) {
+        Some(Change::Replaced(route))
+    } else if has(libc::NLM_F_APPEND) || route.prefix.network().is_ipv6() {
+        Some(Change::Appended(route))
+    } else {
+        Some(Change::Prepended(route))
+    }
+}
+
+/// Whether `ifi_change` of a link message includes `IFF_UP`.
 fn went_up_or_down(link: &[u8]) -> bool {
     link.get(12..16)
         .and_then(|changed| parse_u32(changed).ok())
         .is_some_and(|changed| changed & libc::IFF_UP as u32 != 0)
 }
 
+/// Whether an address family is IPv6, or `None` if it is not IP at all.
 fn is_ipv6(family: u8) -> Option<bool> {
-    [libc::AF_INET, libc::AF_INET6]
-        .contains(&family.into())
-        .then_some(i32::from(family) == libc::AF_INET6)
+    match i32::from(family) {
+        libc::AF_INET => Some(false),
+        libc::AF_INET6 => Some(true),
+        _ => None,
+    }
 }
 
 /// Describes a route of the main table that is only for some sources, or for one TOS.
 fn selective(payload: &[u8]) -> Option<String> {
     let (&[family, len, source_len, tos, table, ..], rest) = payload.split_first_chunk::<12>()?;
-    if table != libc::RT_TABLE_MAIN || (source_len, tos) == (0, 0) {
+    if table != libc::RT_TABLE_MAIN || (source_len == 0 && tos == 0) {
         return None;
     }
     is_ipv6(family)?;
@@ -73,7 +89,7 @@ fn route(payload: &[u8]) -> Option<Route> {
         payload.split_first_chunk::<12>()?;
     let number = |name| parse_u32(attribute(rest, name)?).ok();
     let flags = u32::from_ne_bytes(flags);
-    let anywhere: IpAddr =
+    let unspecified: IpAddr =
         if is_ipv6(family)? { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     if ![libc::RT_TABLE_MAIN, libc::RT_TABLE_LOCAL].contains(&table)
         || source_len != 0
@@ -82,18 +98,12 @@ fn route(payload: &[u8]) -> Option<Route> {
     {
         return None;
     }
-    let network =
-        attribute(rest, libc::RTA_DST).map_or(Some(anywhere), |address| parse_ip(address).ok())?;
+    let network = attribute(rest, libc::RTA_DST)
+        .map_or(Some(unspecified), |address| parse_ip(address).ok())?;
     let mtu = attribute(rest, libc::RTA_METRICS)
         .and_then(|metrics| parse_u32(attribute(metrics, RTAX_MTU)?).ok());
     let kind = match kind {
-        libc::RTN_UNICAST => match attribute(rest, libc::RTA_MULTIPATH) {
-            Some(all) => next_hops(all),
-            None => number(libc::RTA_OIF)
-                .and_then(|device| next_hop(device, 1, rest))
-                .map(|hop| vec![hop]),
-        }
-        .map_or(RouteKind::Other, RouteKind::Unicast),
+        libc::RTN_UNICAST => next_hops(rest).map_or(RouteKind::Other, RouteKind::Unicast),
         libc::RTN_LOCAL | libc::RTN_BROADCAST | libc::RTN_ANYCAST => RouteKind::Local,
         libc::RTN_BLACKHOLE => RouteKind::Blackhole,
         libc::RTN_UNREACHABLE => RouteKind::Unreachable,
@@ -110,9 +120,9 @@ fn route(payload: &[u8]) -> Option<Route> {
     })
 }
 
-/// `None` if it encapsulates.
+/// Parses one next hop. Returns `None` if it has an encapsulation.
 fn next_hop(device: u32, weight: u16, attributes: &[u8]) -> Option<NextHop> {
-    // A gateway of the other family has its family in front.
+    // `RTA_VIA` holds a gateway of the other family, after two bytes that name the family.
     let gateway = attribute(attributes, libc::RTA_GATEWAY)
         .or_else(|| attribute(attributes, RTA_VIA)?.get(2..));
     attribute(attributes, RTA_ENCAP).is_none().then(|| NextHop {
@@ -122,12 +132,24 @@ fn next_hop(device: u32, weight: u16, attributes: &[u8]) -> Option<NextHop> {
     })
 }
 
-fn next_hops(mut all: &[u8]) -> Option<Vec<NextHop>> {
+/// The live next hops in a unicast route's attributes, or `None` if plain forwarding cannot use them.
+fn next_hops(attributes: &[u8]) -> Option<Vec<NextHop>> {
+    if let Some(all) = attribute(attributes, libc::RTA_MULTIPATH) {
+        return multipath(all);
+    }
+    let device = parse_u32(attribute(attributes, libc::RTA_OIF)?).ok()?;
+    Some(vec![next_hop(device, 1, attributes)?])
+}
+
+/// Parses the list of `struct rtnexthop` in `RTA_MULTIPATH`.
+fn multipath(mut all: &[u8]) -> Option<Vec<NextHop>> {
     let mut hops = Vec::new();
     while let Some(&[low, high, flags, weight, device @ ..]) = all.first_chunk::<8>() {
         let len = usize::from(u16::from_ne_bytes([low, high]));
         let hop = next_hop(u32::from_ne_bytes(device), u16::from(weight) + 1, all.get(8..len)?)?;
-        hops.extend((flags & RTNH_F_DEAD == 0).then_some(hop));
+        if flags & RTNH_F_DEAD == 0 {
+            hops.push(hop);
+        }
         all = all.get(len.next_multiple_of(4)..).unwrap_or_default();
     }
     Some(hops)
@@ -137,16 +159,14 @@ fn neighbour(payload: &[u8], deleted: bool) -> Option<Change> {
     let (&[family, _, _, _, a, b, c, d, low, high, ..], rest) =
         payload.split_first_chunk::<12>()?;
     is_ipv6(family)?;
-    let mac = attribute(rest, libc::NDA_LLADDR)
-        .and_then(|mac| mac.try_into().ok())
-        .map(Mac)
-        .filter(|_| !deleted);
-    let reachability = match (mac, u16::from_ne_bytes([low, high])) {
-        (None, _) | (_, libc::NUD_NONE | libc::NUD_INCOMPLETE | libc::NUD_FAILED) => {
-            Reachability::Unknown
-        }
-        (Some(mac), libc::NUD_STALE) => Reachability::Stale(mac),
-        (Some(mac), _) => Reachability::Known(mac),
+    let mac = attribute(rest, libc::NDA_LLADDR).and_then(|mac| mac.try_into().ok()).map(Mac);
+    let state = u16::from_ne_bytes([low, high]);
+    let is_unresolved = matches!(state, libc::NUD_NONE | libc::NUD_INCOMPLETE | libc::NUD_FAILED);
+    let reachability = match mac {
+        None => Reachability::Unknown,
+        Some(_) if deleted || is_unresolved => Reachability::Unknown,
+        Some(mac) if state == libc::NUD_STALE => Reachability::Stale(mac),
+        Some(mac) => Reachability::Known(mac),
     };
     Some(Change::Neighbour(
         u32::from_ne_bytes([a, b, c, d]),

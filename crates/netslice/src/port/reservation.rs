@@ -5,7 +5,7 @@
 
 use super::intake::{Claim, Destination, Intake, Scope};
 use super::{Device, PortSpec};
-use crate::sys::announce::{Announcement, CAP_NET_RAW, announce};
+use crate::sys::abstract_name::{AbstractName, CAP_NET_RAW, bind_unique};
 use crate::{Error, ErrorKind, Result};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::net::UnixListener;
@@ -120,9 +120,9 @@ impl Reservation {
         if wanted.is_empty() {
             return Ok(Reservation::default());
         }
-        let bind = |traffic: &Traffic| announce(&format!("{folder}{}", traffic.name())).ok();
+        let bind = |traffic: &Traffic| bind_unique(&format!("{folder}{}", traffic.name())).ok();
         let sockets: Vec<_> = wanted.iter().filter_map(bind).collect();
-        for other in Announcement::list(folder) {
+        for other in AbstractName::list(folder) {
             let Some(taken) = other.subject(folder).and_then(Traffic::from_name) else { continue };
             if !sockets.iter().any(|own| other.is_of(own))
                 && wanted.iter().any(|traffic| traffic.overlaps(&taken))

@@ -3,7 +3,7 @@
 use super::CpuSet;
 use std::path::Path;
 
-/// A core or a cache is named by the lowest CPU that has it.
+/// A logical CPU. Its core and its cache are each identified by the lowest CPU that shares them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cpu {
     pub id: usize,
@@ -13,8 +13,8 @@ pub struct Cpu {
     pub node: Option<usize>,
 }
 
-/// Describes `cpus`. Where sysfs is silent, as in some containers, each CPU is taken to be a core
-/// of its own under one cache.
+/// Reads the topology of `cpus`. Where sysfs lacks it, as in some containers, each CPU counts as
+/// its own core, and all share one cache.
 pub fn read(sysfs: &Path, cpus: &CpuSet) -> Vec<Cpu> {
     let describe = |id| {
         let folder = sysfs.join(format!("devices/system/cpu/cpu{id}"));
@@ -38,7 +38,7 @@ fn text(file: &Path) -> Option<String> {
     std::fs::read_to_string(file).ok()
 }
 
-/// The numbers of the entries of `folder` that are named `prefix` and a number.
+/// The numbers of the entries in `folder` whose names are `prefix` and a number.
 pub fn entries(folder: &Path, prefix: &'static str) -> impl Iterator<Item = usize> + use<> {
     let names = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
     names.filter_map(move |name| name.to_str()?.strip_prefix(prefix)?.parse().ok())

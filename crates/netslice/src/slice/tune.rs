@@ -1,4 +1,5 @@
-//! `--tune`: moving the kernel's half of each queue to where the plan wants it, and back.
+//! `--tune`: setting a device's queue count, IRQ affinity and XPS to match the plan, and restoring
+//! them.
 
 use super::topology::entries;
 use super::{CpuSet, Placement, Plan};
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
+/// A setting to restore, with its old value.
 #[derive(Debug)]
 enum Undo {
     File(PathBuf, String),
@@ -18,7 +20,7 @@ enum Undo {
     VlanStripping(String),
 }
 
-/// The changes made so far. Dropping it takes them back.
+/// The changes made so far, which are reverted when this is dropped.
 #[derive(Debug, Default)]
 pub struct Tuning {
     undo: Vec<Undo>,
@@ -50,14 +52,13 @@ impl Tuning {
         if new != old {
             let total = |channels: Channels| channels.combined + channels.receive;
             let change = format!("the queues of {name} from {} to {}", total(old), total(new));
-            self.record(
-                change,
-                ethtool::set_channels(name, new).map(|()| Undo::Channels(name.clone(), old)),
-            );
+            let result = ethtool::set_channels(name, new);
+            self.record(change, result.and(Ok(Undo::Channels(name.clone(), old))));
         }
     }
 
-    /// XDP never sees a tag that the NIC took out, so this is done with or without `--tune`.
+    /// Turns VLAN stripping off. XDP never sees a stripped tag, so this is done even without
+    /// `--tune`.
     pub fn keep_vlan_tags(&mut self, device: &Device) {
         let name = &device.link.name;
         let changed = ethtool::set_vlan_stripping(name, false);
@@ -68,9 +69,12 @@ impl Tuning {
         }
     }
 
+    /// Moves each queue's kernel work to the k-peer of its slice.
     pub fn steer(&mut self, device: &Device, plan: &Plan) {
+        if plan.placement == Placement::Unpinned {
+            return;
+        }
         match device.sysfs() {
-            _ if plan.placement == Placement::Unpinned => {}
             Some(folder) => self.steer_in(Path::new("/proc"), &folder, &device.link.name, plan),
             None => {
                 self.notes.push(format!("cannot tune {}: /sys does not show it", device.link.name))
@@ -85,7 +89,7 @@ impl Tuning {
             let file = proc.join(format!("irq/{interrupt}/smp_affinity_list"));
             self.write(file, &slice(queue).k_peer.to_string());
         }
-        // Without interrupts of its own, a device's half can only be moved as threads.
+        // A device without interrupts of its own can only be steered through threaded NAPI.
         if interrupts.is_empty() {
             let before = napi_threads(proc, name);
             self.write(device.join("threaded"), "1");
@@ -99,15 +103,13 @@ impl Tuning {
                 });
             }
         }
-        // AF_PACKET cannot name its transmit queue, but the kernel picks one by the sending CPU.
+        // AF_PACKET cannot choose its TX queue, but XPS picks one by the sending CPU.
         let transmit: BTreeSet<_> = entries(&device.join("queues"), "tx-").collect();
-        for slice in
-            plan.slices.iter().filter(|slice| transmit.len() > 1 && transmit.contains(&slice.index))
-        {
-            self.write(
-                device.join(format!("queues/tx-{}/xps_cpus", slice.index)),
-                &slice.u_peer.mask(),
-            );
+        if transmit.len() > 1 {
+            for slice in plan.slices.iter().filter(|slice| transmit.contains(&slice.index)) {
+                let file = device.join(format!("queues/tx-{}/xps_cpus", slice.index));
+                self.write(file, &slice.u_peer.mask());
+            }
         }
     }
 
@@ -117,18 +119,21 @@ impl Tuning {
             return;
         }
         let change = format!("{} from {} to {new}", file.display(), old.as_deref().unwrap_or("?"));
-        self.record(
-            change,
-            old.and_then(|old| fs::write(&file, new).map(|()| Undo::File(file, old))),
-        );
+        let result = old.and_then(|old| {
+            fs::write(&file, new)?;
+            Ok(Undo::File(file, old))
+        });
+        self.record(change, result);
     }
 
     fn record(&mut self, change: String, result: io::Result<Undo>) {
-        self.notes.push(match &result {
-            Ok(_) => format!("tuned {change}"),
-            Err(error) => format!("cannot tune {change}: {}", describe(error)),
-        });
-        self.undo.extend(result);
+        match result {
+            Ok(undo) => {
+                self.notes.push(format!("tuned {change}"));
+                self.undo.push(undo);
+            }
+            Err(error) => self.notes.push(format!("cannot tune {change}: {}", describe(&error))),
+        }
     }
 }
 
@@ -138,18 +143,21 @@ impl Drop for Tuning {
             match undo {
                 Undo::File(file, old) => _ = fs::write(file, old),
                 Undo::VlanStripping(device) => _ = ethtool::set_vlan_stripping(&device, true),
-                // Refused until the kernel has let go of our closed AF_XDP sockets.
-                Undo::Channels(device, old) => {
-                    for _ in 0..200 {
-                        match ethtool::set_channels(&device, old).map_err(|error| error.kind()) {
-                            Err(io::ErrorKind::InvalidInput | io::ErrorKind::ResourceBusy) => {
-                                std::thread::sleep(Duration::from_millis(10));
-                            }
-                            _ => break,
-                        }
-                    }
-                }
+                Undo::Channels(device, old) => restore_channels(&device, old),
             }
+        }
+    }
+}
+
+/// Retries for up to two seconds, since the kernel refuses the change until it has released the
+/// AF_XDP sockets that were just closed.
+fn restore_channels(device: &str, old: Channels) {
+    for _ in 0..200 {
+        match ethtool::set_channels(device, old).map_err(|error| error.kind()) {
+            Err(io::ErrorKind::InvalidInput | io::ErrorKind::ResourceBusy) => {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            _ => break,
         }
     }
 }
@@ -166,9 +174,9 @@ fn napi_threads(proc: &Path, device: &str) -> BTreeSet<usize> {
         .collect()
 }
 
-/// The device's interrupts that serve a queue, each with that queue.
+/// The IRQ and queue number of each of the device's queue interrupts.
 pub fn queue_interrupts(proc: &Path, device: &Path) -> Vec<(usize, usize)> {
-    // A virtio device hangs one level below its PCI function.
+    // In sysfs, a virtio device is one level below its PCI function.
     let folders = ["device/msi_irqs", "device/../msi_irqs"].map(|folder| device.join(folder));
     let own: BTreeSet<_> = folders.iter().flat_map(|folder| entries(folder, "")).collect();
     let table = fs::read_to_string(proc.join("interrupts")).unwrap_or_default();
@@ -187,7 +195,10 @@ fn queue_of(interrupt: &str) -> Option<usize> {
     let role = stem.trim_end_matches(['-', '.', '_']);
     let for_queue =
         ["rx", "tx", "comp", "input", "output", "fp", "q"].iter().any(|end| role.ends_with(end));
-    name[stem.len()..].parse().ok().filter(|_| for_queue)
+    if !for_queue {
+        return None;
+    }
+    name[stem.len()..].parse().ok()
 }
 
 #[cfg(test)]
@@ -218,10 +229,15 @@ mod tests {
             .zip(names)
             .map(|(number, name)| format!(" {number}:  0  7  PCI-MSI 5-edge  {name}\n"));
         put(proc.join("interrupts"), &rows.collect::<String>());
-        (40..46).for_each(|interrupt| put(affinity(interrupt), "0-63\n"));
-        (40..45)
-            .for_each(|interrupt| put(device.join(format!("device/msi_irqs/{interrupt}")), "msix"));
-        (0..2).for_each(|queue| put(xps(queue), "0\n"));
+        for interrupt in 40..46 {
+            put(affinity(interrupt), "0-63\n");
+        }
+        for interrupt in 40..45 {
+            put(device.join(format!("device/msi_irqs/{interrupt}")), "msix");
+        }
+        for queue in 0..2 {
+            put(xps(queue), "0\n");
+        }
         let slice = |index: usize| {
             let [k_peer, u_peer] = [index, index + 32].map(|cpu| CpuSet::from_iter([cpu]));
             SlicePlan { index, k_peer, u_peer, node: None }

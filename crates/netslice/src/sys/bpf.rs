@@ -1,4 +1,5 @@
-//! The `bpf(2)` commands that we need. Nothing is pinned, so all of it dies with the process.
+//! The `bpf(2)` commands that netslice uses. Nothing is pinned, so every object ends with the
+//! process.
 
 use super::check;
 use std::io;
@@ -15,6 +16,15 @@ const PROGRAM_LOAD: u32 = 5;
 const PROGRAM_BY_ID: u32 = 13;
 const OBJECT_INFO: u32 = 15;
 const LINK_CREATE: u32 = 28;
+
+const MAP_TYPE_ARRAY: u32 = 2;
+const MAP_TYPE_LPM_TRIE: u32 = 11;
+const MAP_TYPE_XSKMAP: u32 = 17;
+
+const PROGRAM_TYPE_SOCKET_FILTER: u32 = 1;
+const PROGRAM_TYPE_SCHED_CLS: u32 = 3;
+const PROGRAM_TYPE_XDP: u32 = 6;
+const F_XDP_HAS_FRAGS: u32 = 1 << 5;
 
 /// `struct bpf_insn`, on a little-endian machine.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +46,7 @@ pub enum Hook {
 }
 
 impl Hook {
+    /// The hook's `enum bpf_attach_type`.
     fn attach_type(self) -> u32 {
         match self {
             Hook::Xdp { .. } => 37,
@@ -54,7 +65,7 @@ impl Hook {
     }
 }
 
-/// `union bpf_attr`, filled in field by field. The kernel wants the rest zero.
+/// `union bpf_attr`, filled in field by field. The kernel requires the rest to be zero.
 struct Attributes {
     bytes: [u8; 128],
     len: usize,
@@ -106,17 +117,24 @@ impl Attributes {
 }
 
 fn create_map<Key, Value>(kind: u32, entries: u32, flags: u32) -> io::Result<OwnedFd> {
-    let sizes = Attributes::new().word(kind).word(size_of::<Key>() as u32);
-    let shape = sizes.word(size_of::<Value>() as u32).word(entries).word(flags);
+    let mut attributes = Attributes::new()
+        .word(kind)
+        .word(size_of::<Key>() as u32)
+        .word(size_of::<Value>() as u32)
+        .word(entries)
+        .word(flags)
+        .word(0) // inner_map_fd
+        .word(0) // numa_node
+        .name();
     // SAFETY: no pointer is passed.
-    unsafe { shape.word(0).word(0).name().create(MAP_CREATE) }
+    unsafe { attributes.create(MAP_CREATE) }
 }
 
 /// The key of a [`PrefixMap`].
 #[derive(Debug)]
 #[repr(C)]
 pub struct PrefixKey {
-    /// How many bits of the other two fields count.
+    /// The prefix length, counted over `table` and `address` together.
     pub bits: u32,
     pub table: u32,
     pub address: [u8; 16],
@@ -126,14 +144,14 @@ impl PrefixKey {
     pub const TABLE_BITS: u32 = 32;
 }
 
-/// An LPM trie, which gives a word for the longest matching prefix.
+/// An LPM trie, which maps the longest matching prefix to a 32-bit value.
 #[derive(Debug)]
 pub struct PrefixMap(pub OwnedFd);
 
 impl PrefixMap {
     pub fn new(entries: u32) -> io::Result<Self> {
         const NO_PREALLOC: u32 = 1;
-        create_map::<PrefixKey, u32>(11, entries, NO_PREALLOC).map(PrefixMap)
+        create_map::<PrefixKey, u32>(MAP_TYPE_LPM_TRIE, entries, NO_PREALLOC).map(PrefixMap)
     }
 
     pub fn insert(&self, key: &PrefixKey, value: u32) -> io::Result<()> {
@@ -157,7 +175,7 @@ pub struct SocketMap(pub OwnedFd);
 
 impl SocketMap {
     pub fn new(queues: u32) -> io::Result<Self> {
-        create_map::<u32, u32>(17, queues, 0).map(SocketMap)
+        create_map::<u32, u32>(MAP_TYPE_XSKMAP, queues, 0).map(SocketMap)
     }
 
     pub fn insert(&self, queue: u32, socket: impl AsFd) -> io::Result<()> {
@@ -177,7 +195,7 @@ impl Counter {
     pub const LINE: usize = 64;
 
     pub fn new() -> io::Result<Self> {
-        create_map::<u32, [u8; Counter::LINES * Counter::LINE]>(2, 1, 0).map(Counter)
+        create_map::<u32, [u8; Counter::LINES * Counter::LINE]>(MAP_TYPE_ARRAY, 1, 0).map(Counter)
     }
 
     pub fn read(&self) -> io::Result<u64> {
@@ -192,27 +210,45 @@ impl Counter {
 
 /// Loads a program for a device.
 pub fn load(hook: Hook, program: &[Instruction]) -> io::Result<OwnedFd> {
-    let (kind, flags, expected) = match hook {
-        Hook::Xdp { multi_buffer, .. } => (6, u32::from(multi_buffer) << 5, hook.attach_type()),
-        Hook::TcxIngress | Hook::TcxEgress => (3, 0, 0),
-    };
-    load_as(kind, flags, expected, program)
+    match hook {
+        Hook::Xdp { multi_buffer, .. } => {
+            let flags = if multi_buffer { F_XDP_HAS_FRAGS } else { 0 };
+            load_as(PROGRAM_TYPE_XDP, flags, hook.attach_type(), program)
+        }
+        Hook::TcxIngress | Hook::TcxEgress => load_as(PROGRAM_TYPE_SCHED_CLS, 0, 0, program),
+    }
 }
 
 /// Loads a program for a socket.
 pub fn load_socket_filter(program: &[Instruction]) -> io::Result<OwnedFd> {
-    load_as(1, 0, 0, program)
+    load_as(PROGRAM_TYPE_SOCKET_FILTER, 0, 0, program)
 }
 
-/// If the verifier refuses the program, the error holds the end of its log.
-fn load_as(kind: u32, flags: u32, expected: u32, program: &[Instruction]) -> io::Result<OwnedFd> {
+/// Loads a program of the type `kind`. If the verifier rejects it, the error holds the end of the
+/// verifier's log.
+fn load_as(
+    kind: u32,
+    flags: u32,
+    expected_attach_type: u32,
+    program: &[Instruction],
+) -> io::Result<OwnedFd> {
     let attempt = |log: &mut [u8]| {
         let address = if log.is_empty() { std::ptr::null_mut() } else { log.as_mut_ptr() };
-        let code = Attributes::new().word(kind).word(program.len() as u32);
-        let code = code.pointer(program.as_ptr()).pointer(c"Dual MIT/GPL".as_ptr());
-        let logged = code.word(u32::from(!log.is_empty())).word(log.len() as u32).pointer(address);
-        // SAFETY: the program, the licence and the log are as long as we say.
-        unsafe { logged.word(0).word(flags).name().word(0).word(expected).create(PROGRAM_LOAD) }
+        let mut attributes = Attributes::new()
+            .word(kind)
+            .word(program.len() as u32)
+            .pointer(program.as_ptr())
+            .pointer(c"Dual MIT/GPL".as_ptr())
+            .word(u32::from(!log.is_empty())) // log_level
+            .word(log.len() as u32)
+            .pointer(address)
+            .word(0) // kern_version
+            .word(flags)
+            .name()
+            .word(0) // prog_ifindex
+            .word(expected_attach_type);
+        // SAFETY: the program, the licence and the log have the lengths that are passed.
+        unsafe { attributes.create(PROGRAM_LOAD) }
     };
     attempt(&mut []).map_err(|error| {
         let mut log = vec![0; 1 << 20];
@@ -220,21 +256,21 @@ fn load_as(kind: u32, flags: u32, expected: u32, program: &[Instruction]) -> io:
         let log = String::from_utf8_lossy(&log);
         let mut lines = log.trim_end_matches('\0').lines();
         match lines.rfind(|line| !line.is_empty() && !line.starts_with("processed")) {
-            Some(complaint) => io::Error::other(format!("the verifier says: {complaint}")),
+            Some(reason) => io::Error::other(format!("the verifier says: {reason}")),
             None => error,
         }
     })
 }
 
-/// Keeps a program attached to a device for as long as it is open.
+/// A BPF link, which keeps a program attached to a device for as long as it is open.
 #[derive(Debug)]
-pub struct Link(#[expect(dead_code, reason = "closing it detaches the program")] OwnedFd);
+pub struct BpfLink(#[expect(dead_code, reason = "closing it detaches the program")] OwnedFd);
 
-impl Link {
+impl BpfLink {
     pub fn attach(program: impl AsFd, device: u32, hook: Hook) -> io::Result<Self> {
         let link = Attributes::new().fd(&program).word(device).word(hook.attach_type());
         // SAFETY: no pointer is passed.
-        unsafe { link.word(hook.attach_flags()).create(LINK_CREATE) }.map(Link)
+        unsafe { link.word(hook.attach_flags()).create(LINK_CREATE) }.map(BpfLink)
     }
 }
 

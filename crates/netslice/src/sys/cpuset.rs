@@ -21,14 +21,16 @@ impl CpuSet {
         Ok((0..Self::LIMIT).filter(|&cpu| mask.is_set(cpu)).collect())
     }
 
-    /// Keeps the calling thread on these CPUs.
+    /// Sets the calling thread's CPU affinity to this set.
     pub fn pin(&self) -> Result<()> {
         self.pin_thread(None).or_explain(format!("CPU {self}"), "run there")
     }
 
     pub(crate) fn pin_thread(&self, thread: Option<rustix::thread::Pid>) -> std::io::Result<()> {
         let mut mask = rustix::thread::CpuSet::new();
-        self.iter().filter(|&cpu| cpu < Self::LIMIT).for_each(|cpu| mask.set(cpu));
+        for cpu in self.iter().filter(|&cpu| cpu < Self::LIMIT) {
+            mask.set(cpu);
+        }
         Ok(sched_setaffinity(thread, &mask)?)
     }
 
@@ -67,7 +69,7 @@ impl CpuSet {
         self.0.len()
     }
 
-    /// Whether there are none.
+    /// Whether the set has no CPUs.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -75,7 +77,9 @@ impl CpuSet {
     /// The set as sysfs writes a mask: hexadecimal words, the highest first.
     pub fn mask(&self) -> String {
         let mut words = vec![0u32; self.0.last().map_or(1, |last| last / 32 + 1)];
-        self.iter().for_each(|cpu| words[cpu / 32] |= 1 << (cpu % 32));
+        for cpu in self.iter() {
+            words[cpu / 32] |= 1 << (cpu % 32);
+        }
         words.iter().rev().map(|word| format!("{word:x}")).collect::<Vec<_>>().join(",")
     }
 }
@@ -97,11 +101,11 @@ impl FromStr for CpuSet {
             (first <= last && last < Self::LIMIT).then_some(first..=last)
         };
         let ranges: Option<Vec<_>> = text.split(',').map(range).collect();
-        let refusal = || {
+        let invalid = || {
             Error::new(format!("`{}`", text.trim()), "not a list of CPUs")
                 .fix(format!("write it like 2-5,8, with numbers below {}", Self::LIMIT))
         };
-        Ok(ranges.ok_or_else(refusal)?.into_iter().flatten().collect())
+        Ok(ranges.ok_or_else(invalid)?.into_iter().flatten().collect())
     }
 }
 

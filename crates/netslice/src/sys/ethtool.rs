@@ -1,5 +1,5 @@
-//! A device's queues, settings and counters, through the ethtool ioctl. Unlike sysfs, it always speaks of the
-//! calling thread's network namespace.
+//! A device's queues, settings and counters, through the ethtool ioctl. Unlike sysfs, the ioctl
+//! always refers to the calling thread's network namespace.
 
 use super::check;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
@@ -37,7 +37,8 @@ pub struct Channels {
 pub fn channels(device: &str) -> io::Result<Channels> {
     let mut channels = Channels { command: GET_CHANNELS, ..Channels::default() };
     // SAFETY: this is the command's structure.
-    unsafe { call(device, &mut channels) }.map(|()| channels)
+    unsafe { call(device, &mut channels) }?;
+    Ok(channels)
 }
 
 pub fn set_channels(device: &str, channels: Channels) -> io::Result<()> {
@@ -45,7 +46,7 @@ pub fn set_channels(device: &str, channels: Channels) -> io::Result<()> {
     unsafe { call(device, &mut Channels { command: SET_CHANNELS, ..channels }) }
 }
 
-/// Turns the NIC's removal of VLAN tags on or off, and returns whether it was on.
+/// Turns VLAN stripping (`rxvlan`) on or off, and returns whether it was on.
 pub fn set_vlan_stripping(device: &str, on: bool) -> io::Result<bool> {
     let mut flags = [GET_FLAGS, 0];
     // SAFETY: this is `struct ethtool_value`.
@@ -65,10 +66,10 @@ fn driver_info(device: &str) -> Option<(String, usize)> {
     info[0] = GET_DRIVER_INFO;
     // SAFETY: this has the size of the command's structure.
     unsafe { call(device, &mut info) }.ok()?;
-    Some((text(info[1..9].as_bytes()), info[45] as usize))
+    Some((c_string(info[1..9].as_bytes()), info[45] as usize))
 }
 
-fn text(field: &[u8]) -> String {
+fn c_string(field: &[u8]) -> String {
     String::from_utf8_lossy(field.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }
 
@@ -76,32 +77,37 @@ pub fn driver(device: &str) -> Option<String> {
     Some(driver_info(device)?.0)
 }
 
-/// The receive ring's size, and the most that it could have.
+/// The current and the maximum size of the RX ring.
 pub fn receive_ring(device: &str) -> Option<(u32, u32)> {
     let mut ring = [GET_RING, 0, 0, 0, 0, 0, 0, 0, 0];
     // SAFETY: this is `struct ethtool_ringparam`.
-    unsafe { call(device, &mut ring) }.ok().map(|()| (ring[5], ring[1]))
+    unsafe { call(device, &mut ring) }.ok()?;
+    Some((ring[5], ring[1]))
 }
 
-/// How many microseconds a receive interrupt may be held back, and whether that adapts to the load.
+/// The RX interrupt coalescing time in microseconds (`rx-usecs`), and whether it is adaptive.
 pub fn coalescing(device: &str) -> Option<(u32, bool)> {
     let mut settings = [0u32; 23];
     settings[0] = GET_COALESCING;
     // SAFETY: this is `struct ethtool_coalesce`.
-    unsafe { call(device, &mut settings) }.ok().map(|()| (settings[1], settings[10] != 0))
+    unsafe { call(device, &mut settings) }.ok()?;
+    Some((settings[1], settings[10] != 0))
 }
 
-/// What `ethtool -S` shows.
+/// The driver's counters, as `ethtool -S` shows them.
 pub fn statistics(device: &str) -> Option<Vec<(String, u64)>> {
-    // The kernel writes as many as the driver has at that moment, which may have grown.
+    // The kernel ignores the buffers' size, and the driver may have more counters by now.
     let room = driver_info(device)?.1 + (1 << 16);
     let mut names = vec![0u32; 3 + 8 * room];
     let mut values = vec![0u64; 1 + room];
     names[..2].copy_from_slice(&[GET_STRINGS, STATISTICS_SET]);
     values.as_mut_bytes()[..4].copy_from_slice(&GET_STATISTICS.to_ne_bytes());
     // SAFETY: these are `ethtool_gstrings` and `ethtool_stats`, with room for any real driver.
-    unsafe { call(device, &mut names[..]).and_then(|()| call(device, &mut values[..])) }.ok()?;
-    let labels = names[3..].as_bytes().chunks(32).take(names[2] as usize).map(text);
+    unsafe {
+        call(device, &mut names[..]).ok()?;
+        call(device, &mut values[..]).ok()?;
+    }
+    let labels = names[3..].as_bytes().chunks(32).take(names[2] as usize).map(c_string);
     Some(labels.zip(values[1..].iter().copied()).collect())
 }
 

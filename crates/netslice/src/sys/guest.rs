@@ -1,9 +1,10 @@
-//! Manners for running inside a program that is written in another language.
+//! Signal and panic handling for running inside a program that is written in another language.
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// Runs `work` with signals blocked, so that the threads which it starts never take the program's.
+/// Runs `work` with signals blocked, so that the threads which it starts never receive the
+/// program's signals.
 pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     struct Restore(libc::sigset_t);
     impl Drop for Restore {
@@ -16,7 +17,7 @@ pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     let _restore = unsafe {
         let [mut blocked, mut before] = std::mem::zeroed();
         libc::sigfillset(&mut blocked);
-        // A fault that is blocked ends the process without its handler.
+        // A blocked fault signal would end the process without running the program's handler.
         for fault in
             [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS]
         {
@@ -28,14 +29,17 @@ pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Turns a panic into an error.
+/// Runs `work`, and turns a panic into an error, since a panic must not unwind into C.
 #[inline]
 pub fn contain<T>(work: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work))
-        .map_err(|_| Error::new("netslice", "it panicked").fix("report this as a bug"))
+    catch_unwind(AssertUnwindSafe(work)).map_err(|_| {
+        Error::new("netslice", "it panicked")
+            .with_kind(ErrorKind::Panicked)
+            .fix("report this as a bug")
+    })
 }
 
-/// Sleeps, and returns false if a signal cuts that short.
+/// Sleeps for `time`, and returns false if a signal interrupts the sleep.
 pub fn pause(time: std::time::Duration) -> bool {
     let slept = time.try_into().map(|time| rustix::thread::nanosleep(&time));
     matches!(slept, Ok(rustix::thread::NanosleepRelativeResult::Ok))

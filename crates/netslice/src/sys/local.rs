@@ -1,5 +1,5 @@
-//! Unix sockets that carry whole messages, and descriptors with them. No call here blocks, except
-//! those that take a time.
+//! Unix `SOCK_SEQPACKET` sockets with descriptor passing (`SCM_RIGHTS`), and `poll`. Only the calls
+//! that take a timeout block.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags};
@@ -16,10 +16,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub const MAX_DESCRIPTORS: usize = 16;
-const SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS), ScmCredentials(1));
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS), ScmCredentials(1));
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// More groups than this are taken for none.
+/// A peer with more supplementary groups than this is treated as having none.
 const MAX_GROUPS: usize = 1024;
 
 /// Whether `path` is written `@NAME`, and so names no file.
@@ -27,7 +27,7 @@ pub fn is_abstract(path: &Path) -> bool {
     path.as_os_str().as_bytes().starts_with(b"@")
 }
 
-/// `@NAME` is in the abstract namespace.
+/// The socket address for `path`. `@NAME` is in the abstract namespace.
 fn address(path: &Path) -> io::Result<SocketAddrUnix> {
     Ok(match path.as_os_str().as_bytes().strip_prefix(b"@") {
         Some(name) => SocketAddrUnix::new_abstract_name(name)?,
@@ -39,14 +39,16 @@ fn open() -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
 }
 
+/// One end of a connection.
 #[derive(Debug)]
 pub struct Socket(OwnedFd);
 
+/// The result of [`Socket::receive`].
 pub enum Received {
-    /// With its length.
+    /// A message's length, and the descriptors that came with it.
     Message(usize, Vec<OwnedFd>),
     Nothing,
-    /// A message that did not fit, or whose descriptors did not.
+    /// The message or its descriptors were truncated.
     Damaged,
     Closed,
 }
@@ -68,7 +70,7 @@ impl Socket {
         peer_user(self)
     }
 
-    /// The peer's group, and its supplementary ones.
+    /// The peer's supplementary groups, and then its primary group.
     pub fn peer_groups(&self) -> io::Result<Vec<u32>> {
         let [_process, _user, group]: [u32; 3] =
             super::socket::option(self, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
@@ -85,13 +87,14 @@ impl Socket {
                 &mut len,
             )
         });
-        groups.truncate(if outcome.is_ok() { len as usize / size_of::<u32>() } else { 0 });
+        let count = if outcome.is_ok() { len as usize / size_of::<u32>() } else { 0 };
+        groups.truncate(count);
         groups.push(group);
         Ok(groups)
     }
 
     pub fn send(&self, message: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); SPACE];
+        let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
             return Err(Errno::TOOMANYREFS.into());
@@ -101,10 +104,11 @@ impl Socket {
     }
 
     pub fn receive(&self, message: &mut [u8]) -> Received {
-        let mut space = [MaybeUninit::uninit(); SPACE];
+        let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        // A peer that left messages unread causes one error, ahead of those that it had sent.
+        // A peer that closes with messages unread causes one `ECONNRESET`, ahead of the messages
+        // that it had sent.
         let outcome = match net::recvmsg(self, &mut [IoSliceMut::new(message)], &mut control, flags)
         {
             Err(Errno::CONNRESET) => {
@@ -133,7 +137,7 @@ impl Socket {
         is_ready(self, PollFlags::RDHUP)
     }
 
-    /// Closes it for everyone who has a copy.
+    /// Shuts the connection down, even if other processes have copies of the descriptor.
     pub fn hang_up(&self) {
         let _ = net::shutdown(self, net::Shutdown::Both);
     }
@@ -157,8 +161,8 @@ impl AsFd for Socket {
     }
 }
 
-/// Closing a descriptor that a peer has sent can block for as long as the peer likes. Since
-/// Linux 6.16 a socket, and those that it accepts, can refuse them.
+/// Makes a socket, and those that it accepts, refuse passed descriptors (Linux 6.16 and later).
+/// Closing a descriptor that a peer has sent can block for as long as the peer likes.
 pub fn refuse_descriptors(socket: impl AsFd) {
     const SO_PASSRIGHTS: i32 = 83;
     let _ = super::socket::set_option(socket, libc::SOL_SOCKET, SO_PASSRIGHTS, &0i32);
@@ -177,7 +181,8 @@ pub fn peer_user(socket: impl AsFd) -> io::Result<u32> {
     Ok(user)
 }
 
-/// The index of the first descriptor that is ready, unless `timeout` passes.
+/// Waits for a descriptor to be ready, and returns the index of the first. Returns `None` on a
+/// timeout.
 pub fn wait(
     descriptors: &[(BorrowedFd<'_>, PollFlags)],
     timeout: Option<Duration>,
@@ -189,15 +194,16 @@ pub fn wait(
     list.iter().position(|entry| !entry.revents().is_empty())
 }
 
-/// Sets the mode and the group of a socket's file that we have just made. Whoever can write to its
-/// folder may have put a link in its place, so the file is opened first and then looked at.
+/// Sets the mode and group of a socket file that has just been bound. Another user with write
+/// access to the folder may have replaced it with a link, so the file is opened first and then
+/// checked.
 fn grant_access(path: &Path, mode: u32, group: Option<u32>) -> io::Result<()> {
     let file = fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
-    let about = fs::fstat(&file)?;
-    let is_ours = FileType::from_raw_mode(about.st_mode) == FileType::Socket
-        && about.st_uid == rustix::process::geteuid().as_raw()
-        && about.st_nlink == 1
-        && about.st_mode & 0o777 == 0;
+    let status = fs::fstat(&file)?;
+    let is_ours = FileType::from_raw_mode(status.st_mode) == FileType::Socket
+        && status.st_uid == rustix::process::geteuid().as_raw()
+        && status.st_nlink == 1
+        && status.st_mode & 0o777 == 0;
     if !is_ours {
         return Err(io::Error::other("another file has taken the socket's place"));
     }
@@ -207,16 +213,17 @@ fn grant_access(path: &Path, mode: u32, group: Option<u32>) -> io::Result<()> {
     Ok(fs::chmod(opened, Mode::from_raw_mode(mode))?)
 }
 
-/// Removes its file when dropped.
+/// A listening socket, which removes its file when it is dropped.
 #[derive(Debug)]
 pub struct Listener {
     socket: OwnedFd,
+    /// The path and inode of the socket file. An abstract socket has none.
     file: Option<(PathBuf, u64)>,
 }
 
 impl Listener {
-    /// Takes the place of a socket that nobody listens on, and of no other file. Nobody can connect
-    /// until the file has its `mode` and `group`.
+    /// Binds to `path`, replacing a stale socket but no other file. No client can connect until the
+    /// file has its `mode` and `group`.
     pub fn bind(path: &Path, mode: u32, group: Option<u32>) -> io::Result<Self> {
         let socket = open()?;
         let address = address(path)?;
@@ -267,7 +274,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_link_in_the_place_of_a_socket_does_not_pass_its_mode_on() {
+    fn access_is_not_granted_through_a_symbolic_or_hard_link() {
         let folder = tempfile::tempdir().unwrap();
         let target = folder.path().join("target");
         let _listener = Listener::bind(&target, 0o600, None).unwrap();

@@ -1,4 +1,4 @@
-//! Mapped memory.
+//! Memory mappings, shared regions on huge pages, memory locking and prefetching.
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
 use rustix::fs::{fstat, fstatfs, ftruncate};
@@ -22,20 +22,20 @@ pub struct Mapping {
     len: usize,
 }
 
-// SAFETY: a mapping only hands out raw pointers; whoever follows them answers for the access.
+// SAFETY: a mapping only hands out raw pointers, and their user is responsible for each access.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Zeroed private memory.
+    /// Maps zeroed private memory.
     pub fn anonymous(len: usize) -> io::Result<Self> {
         // SAFETY: the kernel picks an unused address.
         let start = unsafe { mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
         Self::own(start.cast(), len)
     }
 
-    /// Memory that a socket shares with the kernel.
+    /// Maps a ring that a socket shares with the kernel.
     pub fn of(socket: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
         let flags = MapFlags::SHARED | MapFlags::POPULATE;
         // SAFETY: the kernel picks an unused address.
@@ -68,6 +68,7 @@ impl Drop for Mapping {
 #[derive(Debug)]
 pub struct Region {
     file: OwnedFd,
+    /// The mapped address range. The region starts `offset` bytes into it, where it is aligned.
     reservation: Mapping,
     offset: usize,
     len: usize,
@@ -83,7 +84,8 @@ impl Region {
         if let Ok(region) = map(reserved).and_then(Self::populated) {
             return Ok(Region { huge_pages: true, ..region });
         }
-        // A collapse copies the small pages that it finds, and needs only one for each huge page.
+        // `MADV_COLLAPSE` copies the small pages that it finds, and needs only one in each huge
+        // page.
         let region = map(MemfdFlags::empty())?;
         for start in (0..len).step_by(HUGE_PAGE) {
             region.advise(start..start + 1, libc::MADV_POPULATE_WRITE)?;
@@ -92,15 +94,17 @@ impl Region {
         Region { huge_pages, ..region }.populated()
     }
 
-    /// On small pages, for what is too little to fill a huge one.
+    /// Allocates a region on small pages, for data that would not fill a huge page.
     pub fn small(len: usize) -> io::Result<Self> {
         let len = len.next_multiple_of(rustix::param::page_size());
         Self::map(sealed_file("netslice-rings", len, MemfdFlags::empty())?, len, None)?.populated()
     }
 
-    /// Maps the first `len` bytes of another process's memory. Touching a page that the file no
-    /// longer has would raise SIGBUS, so it must be sealed against shrinking. Huge pages can be
-    /// taken away despite the seal, so they need `trusted`, and then any file will do.
+    /// Maps the first `len` bytes of another process's memory.
+    ///
+    /// Touching a page that the file no longer has raises SIGBUS, so the file must be a memfd that
+    /// is sealed against shrinking. Huge pages can be removed despite the seal, so they need
+    /// `trusted`, which accepts any file.
     pub fn adopt(file: OwnedFd, len: usize, trusted: bool) -> io::Result<Self> {
         let sealed = fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         let system = fstatfs(&file)?;
@@ -115,8 +119,8 @@ impl Region {
         Self::place(file, len, (system.f_bsize as usize).max(HUGE_PAGE))
     }
 
-    /// Huge pages need an aligned address. If the kernel picks none, this reserves more than is
-    /// needed and maps inside.
+    /// Maps `file` at an aligned address, as huge pages require. If the kernel's own choice is not
+    /// aligned, this reserves a larger range and maps inside it.
     fn place(file: OwnedFd, len: usize, alignment: usize) -> io::Result<Self> {
         let whole = len.next_multiple_of(alignment);
         // SAFETY: the kernel picks an unused address.
@@ -137,7 +141,7 @@ impl Region {
         let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: this replaces only a part of our own reservation, which nothing refers to.
         if let Err(error) = unsafe { mmap(start, len, READ_WRITE, flags, &region.file, 0) } {
-            // It may have left a hole, which another thread's mapping may be in by now.
+            // The failed call may have left a hole, which another thread may have mapped by now.
             std::mem::forget(region.reservation);
             return Err(error.into());
         }
@@ -153,9 +157,11 @@ impl Region {
         Ok(region)
     }
 
-    /// Unlike touching each page, this reports a shortage instead of raising SIGBUS.
+    /// Faults in every page. Unlike touching the pages, this reports a shortage instead of raising
+    /// SIGBUS.
     fn populated(self) -> io::Result<Self> {
-        self.advise(0..self.len, libc::MADV_POPULATE_WRITE).map(|()| self)
+        self.advise(0..self.len, libc::MADV_POPULATE_WRITE)?;
+        Ok(self)
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -174,7 +180,8 @@ impl Region {
             .then(|| unsafe { self.reservation.start.as_ptr().add(self.offset + offset) })
     }
 
-    /// Words that another process may change at any time, if they are aligned and inside.
+    /// `count` atomic words at `offset`, which another process may change at any time. Returns
+    /// `None` unless they are aligned and inside the region.
     #[inline]
     pub fn words<Word: SharedWord>(&self, offset: usize, count: usize) -> Option<&[Word]> {
         let start = self.bytes_at(offset, count.checked_mul(size_of::<Word>())?)?.cast::<Word>();
@@ -191,7 +198,7 @@ impl Region {
         true
     }
 
-    /// The opposite of [`read`](Self::read).
+    /// Copies into the region, under the same conditions as [`read`](Self::read).
     #[inline]
     pub fn write(&self, offset: usize, from: &[u8]) -> bool {
         let Some(to) = self.bytes_at(offset, from.len()) else { return false };
@@ -219,7 +226,8 @@ impl Region {
         super::check(result).map(drop)
     }
 
-    /// Where this is refused, pages still come from the node of the CPU that faults them in.
+    /// Sets the region's preferred NUMA node. If that is refused, pages still come from the node of
+    /// the CPU that faults them in.
     fn prefer_node(&self, node: usize) {
         let mut nodes = [0u64; 16];
         if let Some(word) = nodes.get_mut(node / 64) {
@@ -239,7 +247,7 @@ pub trait SharedWord: Sync {}
 impl SharedWord for AtomicU16 {}
 impl SharedWord for AtomicU64 {}
 
-/// For the shortest frames, two overlapping moves take the place of a call.
+/// Copies `len` bytes. For the shortest frames, two overlapping moves replace the call to `memcpy`.
 ///
 /// # Safety
 /// As for `copy_nonoverlapping`.
@@ -256,7 +264,8 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Like `copy_from_slice`, as far as both go, and faster for the shortest frames.
+/// Copies as many bytes as both slices have. It is faster than `copy_from_slice` for the shortest
+/// frames.
 #[inline]
 pub fn copy_bytes(from: &[u8], to: &mut [u8]) {
     // SAFETY: both are that long, and a mutable slice overlaps no other.
@@ -270,7 +279,7 @@ fn sealed_file(name: &str, len: usize, kind: MemfdFlags) -> io::Result<OwnedFd> 
     Ok(file)
 }
 
-/// Locks and faults in all memory of the process, now and from now on.
+/// Locks and faults in all current and future memory of the process.
 pub fn lock_all() -> io::Result<()> {
     // Keep freed heap, or the next allocation would fault it in again.
     #[cfg(target_env = "gnu")]
@@ -282,14 +291,16 @@ pub fn lock_all() -> io::Result<()> {
     Ok(mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE)?)
 }
 
-/// Raises the soft limit on locked memory to the hard one, and returns it if there is one.
+/// Raises the soft `RLIMIT_MEMLOCK` to the hard limit. Returns that limit, or `None` if it is
+/// unlimited.
 pub fn raise_lock_limit() -> Option<u64> {
     let maximum = getrlimit(Resource::Memlock).maximum;
     let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
     maximum
 }
 
-/// Asks for huge pages for the part of `memory` that they fit into, before it is touched.
+/// Requests transparent huge pages for the aligned part of `memory`. Call this before the memory is
+/// touched.
 pub fn prefer_huge_pages<T>(memory: &mut [std::mem::MaybeUninit<T>]) {
     let start = memory.as_mut_ptr().cast::<u8>();
     let len = size_of_val(memory);
@@ -315,7 +326,7 @@ pub fn prefetch(address: *const u8) {
     }
 }
 
-/// Like [`prefetch`], and takes the line away from other cores.
+/// Like [`prefetch`], but requests exclusive ownership of the cache line.
 #[inline]
 pub fn prefetch_to_write(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
@@ -336,7 +347,7 @@ mod tests {
 
     /// Without reserved huge pages each region begins with a mapping that fails.
     #[test]
-    fn making_a_region_unmaps_nothing_of_another_threads() {
+    fn creating_a_region_never_unmaps_another_threads_memory() {
         let make = || {
             for _ in 0..60 {
                 let region = Region::new(1, None).unwrap();
@@ -350,6 +361,10 @@ mod tests {
                 }
             }
         };
-        std::thread::scope(|scope| (0..6).for_each(|_| _ = scope.spawn(make)));
+        std::thread::scope(|scope| {
+            for _ in 0..6 {
+                scope.spawn(make);
+            }
+        });
     }
 }

@@ -1,7 +1,7 @@
-//! System calls, each behind a safe function. Policy lives elsewhere.
+//! System calls, each behind a safe function. The layers above decide when to make them.
 #![allow(unsafe_code)]
 
-pub mod announce;
+pub mod abstract_name;
 pub mod bpf;
 pub mod cache;
 pub mod cpuset;
@@ -43,7 +43,7 @@ pub fn unacknowledged(socket: std::os::fd::BorrowedFd<'_>) -> usize {
     bytes.try_into().unwrap_or(0)
 }
 
-/// The running kernel's major and minor version, for faults that no probe can find safely.
+/// The running kernel's major and minor version, for kernel bugs that cannot be probed safely.
 pub fn kernel_version() -> (u32, u32) {
     let name = rustix::system::uname();
     let release = name.release().to_string_lossy();
@@ -51,7 +51,7 @@ pub fn kernel_version() -> (u32, u32) {
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
-/// A `struct ifreq` for the device `name`, which is cut to what fits.
+/// A `struct ifreq` for the device `name`, which is truncated to fit.
 fn interface_request(name: &str) -> libc::ifreq {
     // SAFETY: all zeros is a valid request.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };

@@ -72,7 +72,7 @@ impl<T: FromBytes + Copy> Ring<T> {
 pub struct Producer<T> {
     ring: Ring<T>,
     next: u32,
-    /// `next` may go this far without another look at the consumer's index.
+    /// `next` may advance this far without reloading the consumer's index.
     limit: u32,
 }
 
@@ -101,7 +101,8 @@ impl<T: FromBytes + Copy> Producer<T> {
         room
     }
 
-    /// Writes an entry, unseen until [`publish`](Self::publish). Panics without [`room`](Self::room).
+    /// Writes an entry, which the consumer sees after [`publish`](Self::publish). Panics if there
+    /// is no [`room`](Self::room).
     #[inline]
     pub fn push(&mut self, entry: T) {
         assert!(self.next != self.limit);
@@ -115,7 +116,8 @@ impl<T: FromBytes + Copy> Producer<T> {
         self.ring.word(self.ring.producer).store(self.next, Release);
     }
 
-    /// Whether the kernel has stopped looking at this ring until a system call.
+    /// Whether the kernel has stopped polling this ring, and needs a system call to resume
+    /// (`XDP_RING_NEED_WAKEUP`).
     #[inline]
     pub fn needs_wakeup(&self) -> bool {
         self.ring.word(self.ring.flags).load(Relaxed) & NEED_WAKEUP != 0

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use zerocopy::FromBytes;
 
-/// A non-blocking raw socket that receives nothing until it is bound.
+/// Opens a non-blocking raw socket, which receives nothing until it is bound.
 pub fn open(family: i32) -> io::Result<OwnedFd> {
     let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
     // SAFETY: no pointer is passed, and the new descriptor has no other owner.
@@ -28,7 +28,8 @@ pub fn option<T: FromBytes>(socket: impl AsFd, level: i32, name: i32) -> io::Res
     Ok(value)
 }
 
-/// For an option whose request and answer share `bytes`, neither of which holds a pointer.
+/// Calls `getsockopt` with `bytes` as both the request and the reply. The option's structure must
+/// not contain pointers.
 pub fn exchange_option(
     socket: impl AsFd,
     level: i32,
@@ -49,7 +50,7 @@ pub fn bind<Address>(socket: impl AsFd, address: &Address) -> io::Result<()> {
     check(unsafe { libc::bind(fd, (&raw const *address).cast(), len) }).map(drop)
 }
 
-/// Replaces the socket's classic filter, atomically.
+/// Replaces the socket's classic BPF filter, atomically.
 pub fn set_filter(socket: impl AsFd, program: &[super::packet::Instruction]) -> io::Result<()> {
     let len = program.len().try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
     let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };

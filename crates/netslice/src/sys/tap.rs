@@ -9,10 +9,11 @@ use zerocopy::IntoBytes;
 
 const TCP_OFFLOADS: u32 =
     libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
-/// Since Linux 6.2.
+/// `TUN_F_USO4` and `TUN_F_USO6`, which exist since Linux 6.2.
 const UDP_OFFLOADS: u32 = 0x20 | 0x40;
 
-/// A device that this created goes away with its last queue.
+/// One queue of a TAP device. A device that [`open`](Self::open) created is removed with its last
+/// queue.
 #[derive(Debug)]
 pub struct Tap(OwnedFd);
 
@@ -40,7 +41,7 @@ impl Tap {
         Ok((tap, String::from_utf8_lossy(&name.collect::<Vec<_>>()).into_owned()))
     }
 
-    /// Reads a frame into `head`, and what does not fit there into `rest`.
+    /// Reads a frame into `head`, and any overflow into `rest`. Returns its header and its length.
     pub fn read(&self, head: &mut [u8], rest: &mut [u8]) -> io::Result<(VirtioHeader, usize)> {
         let mut header = VirtioHeader::default();
         let len =

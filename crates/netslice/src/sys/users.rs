@@ -11,6 +11,7 @@ type Lookup<Entry> = unsafe extern "C" fn(
     *mut *mut Entry,
 ) -> i32;
 
+/// The ID for `name`, which may also be the number itself.
 fn find<Entry>(name: &str, lookup: Lookup<Entry>, id: fn(&Entry) -> u32) -> Option<u32> {
     if let Ok(number) = name.parse() {
         return Some(number);

@@ -4,7 +4,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-/// Readable from [`wake`](Self::wake) until [`reset`](Self::reset).
+/// An eventfd, which is readable from [`wake`](Self::wake) until [`reset`](Self::reset).
 #[derive(Debug)]
 pub struct Waker(OwnedFd);
 

@@ -43,7 +43,8 @@ word!(AtomicU64, std::sync::atomic::fence);
 #[cfg(test)]
 word!(loom::sync::atomic::AtomicU64, loom::sync::atomic::fence);
 
-/// The reader's first step. It may sleep if its rings are still empty after this.
+/// Raises the flag, as the reader's first step. The reader may sleep if its rings are still empty
+/// after this.
 #[inline]
 pub fn arm<W: Word>(asleep: &W) {
     asleep.swap(1, Ordering::Relaxed);
@@ -61,7 +62,7 @@ fn take(asleep: &impl Word) -> bool {
     asleep.load(Ordering::Relaxed) != 0 && asleep.swap(0, Ordering::Relaxed) != 0
 }
 
-/// The writer's second step. Returns whether the reader has to be woken.
+/// Checks the flag, as the writer's second step. Returns whether the reader has to be woken.
 #[inline]
 pub fn needs_wakeup<W: Word>(asleep: &W) -> bool {
     W::fence();
@@ -109,9 +110,9 @@ mod tests {
     use loom::sync::{Arc, atomic::AtomicU64};
 
     /// Whether in some interleaving the reader sleeps through a write and nobody wakes it.
-    fn can_oversleep(turns_after_writing: usize) -> bool {
-        let overslept = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(false));
-        let seen = overslept.clone();
+    fn can_lose_wakeup(turns_after_writing: usize) -> bool {
+        let lost = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(false));
+        let seen = lost.clone();
         loom::model(move || {
             let shared = Arc::new([AtomicU64::new(0), AtomicU64::new(0)]);
             let theirs = shared.clone();
@@ -121,15 +122,17 @@ mod tests {
             });
             let mut notifier = Notifier::default();
             shared[1].store(1, Ordering::Release);
-            let mut rang = notifier.published(&shared[0]);
-            (0..turns_after_writing).for_each(|_| rang |= notifier.turn_ended(&shared[0]));
-            seen.fetch_or(reader.join().unwrap() && !rang, Ordering::Relaxed);
+            let mut woken = notifier.published(&shared[0]);
+            for _ in 0..turns_after_writing {
+                woken |= notifier.turn_ended(&shared[0]);
+            }
+            seen.fetch_or(reader.join().unwrap() && !woken, Ordering::Relaxed);
         });
-        overslept.load(Ordering::Relaxed)
+        lost.load(Ordering::Relaxed)
     }
 
     #[test]
     fn a_reader_is_woken_by_the_writers_first_idle_turn() {
-        assert_eq!([1, 2].map(can_oversleep), [true, false]);
+        assert_eq!([1, 2].map(can_lose_wakeup), [true, false]);
     }
 }

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{null, null_mut};
 use zerocopy::FromBytes;
 
-/// In [`Descriptor::options`]: the frame goes on in the next descriptor.
+/// `XDP_PKT_CONTD` in [`Descriptor::options`]: the frame continues in the next descriptor.
 pub const CONTINUES: u32 = 1;
 
 const USE_SG: u16 = 1 << 4;
@@ -33,9 +33,10 @@ pub struct Rings {
     pub completion: Consumer<u64>,
 }
 
-/// What a UMEM takes from its first socket, and imposes on all that share it.
+/// The bind flags that a UMEM takes from its first socket, and imposes on all sockets that share
+/// it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Flavour {
+pub struct BindFlags {
     pub zero_copy: bool,
     pub multi_buffer: bool,
 }
@@ -70,13 +71,13 @@ impl Socket {
         socket::set_option(self, SOL_XDP, libc::XDP_RX_RING, &receive)?;
         socket::set_option(self, SOL_XDP, libc::XDP_TX_RING, &transmit)?;
         socket::set_option(self, SOL_XDP, libc::XDP_UMEM_COMPLETION_RING, &transmit)?;
-        let [rx, tx, fill, done]: [Offsets; 4] =
+        let [rx, tx, fill, completion]: [Offsets; 4] =
             socket::option(self, SOL_XDP, libc::XDP_MMAP_OFFSETS)?;
         Ok(Rings {
             receive: Consumer::new(self.map(0, rx, receive)?),
             transmit: Producer::new(self.map(0x8000_0000, tx, transmit)?),
             fill: Producer::new(self.map(0x1_0000_0000, fill, pool)?),
-            completion: Consumer::new(self.map(0x1_8000_0000, done, transmit)?),
+            completion: Consumer::new(self.map(0x1_8000_0000, completion, transmit)?),
         })
     }
 
@@ -90,11 +91,12 @@ impl Socket {
         &self,
         device: u32,
         queue: u32,
-        flavour: Flavour,
+        bind_flags: BindFlags,
         owner: Option<&Socket>,
     ) -> io::Result<()> {
-        let mode = if flavour.zero_copy { libc::XDP_ZEROCOPY } else { libc::XDP_COPY };
-        let own = mode | libc::XDP_USE_NEED_WAKEUP | if flavour.multi_buffer { USE_SG } else { 0 };
+        let mode = if bind_flags.zero_copy { libc::XDP_ZEROCOPY } else { libc::XDP_COPY };
+        let scatter_gather = if bind_flags.multi_buffer { USE_SG } else { 0 };
+        let own = mode | libc::XDP_USE_NEED_WAKEUP | scatter_gather;
         let address = libc::sockaddr_xdp {
             sxdp_family: libc::AF_XDP as u16,
             sxdp_flags: if owner.is_some() { libc::XDP_SHARED_UMEM } else { own },
@@ -105,19 +107,22 @@ impl Socket {
         socket::bind(self, &address)
     }
 
-    /// Makes our system calls run the driver's poll loop.
+    /// Turns on preferred busy polling, so that this socket's system calls run the driver's NAPI
+    /// poll.
     pub fn prefer_busy_poll(&self, budget: u32) -> io::Result<()> {
         socket::set_option(self, libc::SOL_SOCKET, SO_PREFER_BUSY_POLL, &1i32)?;
         socket::set_option(self, libc::SOL_SOCKET, libc::SO_BUSY_POLL, &20i32)?;
         socket::set_option(self, libc::SOL_SOCKET, SO_BUSY_POLL_BUDGET, &budget)
     }
 
+    /// Makes the kernel process the TX ring.
     pub fn kick_transmit(&self) -> io::Result<()> {
         let fd = self.0.as_raw_fd();
         // SAFETY: no memory is passed.
         check(unsafe { libc::sendto(fd, null(), 0, libc::MSG_DONTWAIT, null(), 0) }).map(drop)
     }
 
+    /// Makes the kernel process the fill ring.
     pub fn kick_receive(&self) {
         // SAFETY: no memory is passed.
         unsafe { libc::recv(self.0.as_raw_fd(), null_mut(), 0, libc::MSG_DONTWAIT) };
@@ -125,7 +130,8 @@ impl Socket {
 
     /// Packets that the kernel had for this socket and could not deliver.
     pub fn missed(&self) -> u64 {
-        // `struct xdp_statistics`. Its count of an empty fill ring is of events, not packets.
+        // This is `struct xdp_statistics`. Its counter for an empty fill ring counts events, not
+        // packets.
         let statistics = socket::option::<[u64; 6]>(self, SOL_XDP, libc::XDP_STATISTICS);
         statistics.map_or(0, |[dropped, invalid, _, ring_full, _, _]| dropped + invalid + ring_full)
     }

@@ -324,7 +324,7 @@ impl ControlLoop {
             log::info!("reloaded {}", self.path.display());
         } else {
             // The sender of SIGHUP waits for this line, so it is printed even with --quiet.
-            netslice::cli::say(format_args!("reloaded {}", self.path.display()));
+            netslice::cli::print_line(format_args!("reloaded {}", self.path.display()));
         }
     }
 

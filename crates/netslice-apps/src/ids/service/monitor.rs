@@ -47,7 +47,7 @@ fn confirm_reload(rules: &Rules) {
     if log::log_enabled!(log_level(rules)) {
         log::log!(log_level(rules), "{line}");
     } else {
-        netslice::cli::say(line);
+        netslice::cli::print_line(line);
     }
 }
 

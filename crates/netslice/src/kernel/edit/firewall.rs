@@ -1,4 +1,4 @@
-//! Tables of nftables that drop packets by their destination, whatever routes and rules say.
+//! nftables tables that drop packets by destination, whatever the routes and policy rules say.
 
 use crate::sys::errno;
 use crate::sys::netlink::{Expression, Nftables, Transaction};
@@ -8,44 +8,46 @@ use std::io;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-/// After source NAT, so that no other chain changes a packet that has passed.
-const PRIORITY: i32 = 400;
-/// Before destination NAT, after which the output hook still shows the device of the first route.
+/// The chain runs after source NAT, so that no other chain changes a packet that it has passed.
+const POSTROUTING_PRIORITY: i32 = 400;
+/// The chain runs before destination NAT, after which the output hook would still show the device
+/// of the original route.
 const OUTPUT_PRIORITY: i32 = -350;
 const NFT_META_OIFKIND: i32 = 27;
 /// Loopback has this index in every namespace.
 const LOOPBACK: u32 = 1;
 
-/// How the names of a gateway's tables begin. They keep the kernel from going around the gateway, and
-/// are not the [host's policy](crate::kernel::policy).
+/// The prefix of the names of a gateway's tables. Those tables keep the kernel from bypassing the
+/// gateway, and do not count as the [host's policy](crate::kernel::policy).
 pub const GATEWAY_TABLES: &str = "netslice-gateway-";
 
 /// The packets that a [`DropRule`] looks at. Frames that are only bridged are never among them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Traffic {
-    /// All that the kernel sends or forwards, except by loopback and by the devices of this
-    /// [group](super::Editor::set_group). Neighbour discovery passes, as ARP does.
+    /// Everything that the kernel sends or forwards, except through loopback and through the
+    /// devices of this [group](super::Editor::set_group). Neighbour discovery passes, as ARP does.
     LeavingExceptByGroup(u32),
-    /// What the kernel forwards from the device of this name.
+    /// The packets that the kernel forwards from the device with this name.
     ForwardedFrom(String),
 }
 
 /// Drops some of the kernel's traffic, and counts it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DropRule {
-    /// What it looks at.
+    /// The packets that the rule examines.
     pub traffic: Traffic,
-    /// The destinations that it drops. They do not overlap, and may be of both families.
+    /// The destinations to drop. The ranges must not overlap, and may be of both families.
     pub destinations: Vec<RangeInclusive<IpAddr>>,
 }
 
 /// How long a table lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lifetime {
-    /// As long as its [`Firewall`]. Nothing else can change it, not even `nft flush ruleset`.
+    /// The table lasts as long as its [`Firewall`]. Nothing else can change it, not even
+    /// `nft flush ruleset`.
     Owned,
-    /// Until it is removed, which any administrator can do.
+    /// The table lasts until it is removed, which any administrator can do.
     Persistent,
 }
 
@@ -64,14 +66,14 @@ fn explain(action: &str, error: &io::Error) -> Error {
     }
 }
 
-/// A device's name as the kernel compares it.
+/// A device's name padded to `IFNAMSIZ`, as the kernel compares it.
 fn padded(name: &str) -> Vec<u8> {
     let mut bytes = name.as_bytes().to_vec();
     bytes.resize(libc::IFNAMSIZ, 0);
     bytes
 }
 
-fn pass_neighbour_discovery(transaction: &mut Transaction<'_>, chain: &str) {
+fn accept_neighbour_discovery(transaction: &mut Transaction<'_>, chain: &str) {
     for kind in [neighbour::SOLICITATION, neighbour::ADVERTISEMENT] {
         let rule = [
             Expression::Meta(libc::NFT_META_L4PROTO),
@@ -86,7 +88,7 @@ fn pass_neighbour_discovery(transaction: &mut Transaction<'_>, chain: &str) {
 
 /// With `br_netfilter`, frames that are only bridged pass the postrouting hook too. Unlike routed
 /// packets they have no input device there, and unlike the host's own they have an Ethernet header.
-fn pass_bridged(transaction: &mut Transaction<'_>, chain: &str) {
+fn accept_bridged(transaction: &mut Transaction<'_>, chain: &str) {
     let rule = [
         Expression::Meta(NFT_META_OIFKIND),
         Expression::Equals(&padded("bridge")),
@@ -100,14 +102,19 @@ fn pass_bridged(transaction: &mut Transaction<'_>, chain: &str) {
 }
 
 impl DropRule {
-    /// The postrouting hook has the device that a packet leaves by, also after a mark has rerouted it.
-    fn add_chains(&self, transaction: &mut Transaction<'_>, index: usize, delay: i32) {
+    /// Adds the rule's sets and chains. They use the postrouting hook, which sees a packet's final
+    /// output device even after a mark has rerouted it.
+    fn add_chains(&self, transaction: &mut Transaction<'_>, index: usize, priority_offset: i32) {
         for ipv6 in [false, true] {
             let ranges = self.destinations.iter().filter(|range| range.start().is_ipv6() == ipv6);
             transaction.add_set(&set_name(index, ipv6), ipv6, &ranges.collect::<Vec<_>>());
         }
         let chain = format!("postrouting{index}");
-        transaction.add_chain(&chain, libc::NF_INET_POST_ROUTING, PRIORITY + delay);
+        transaction.add_chain(
+            &chain,
+            libc::NF_INET_POST_ROUTING,
+            POSTROUTING_PRIORITY + priority_offset,
+        );
         match &self.traffic {
             Traffic::LeavingExceptByGroup(group) => {
                 let group = group.to_ne_bytes();
@@ -116,16 +123,21 @@ impl DropRule {
                 let loopback = LOOPBACK.to_ne_bytes();
                 let not_loopback =
                     [Expression::Meta(libc::NFT_META_OIF), Expression::Differs(&loopback)];
-                pass_neighbour_discovery(transaction, &chain);
-                pass_bridged(transaction, &chain);
+                accept_neighbour_discovery(transaction, &chain);
+                accept_bridged(transaction, &chain);
                 add_drops(transaction, &chain, index, &[not_loopback, other_group].concat());
 
-                // A packet of the host's that carries a frame, as VXLAN does, could pass for bridged.
+                // A local packet that encapsulates a frame, as VXLAN does, could be mistaken for a
+                // bridged one.
                 let chain = format!("output{index}");
-                transaction.add_chain(&chain, libc::NF_INET_LOCAL_OUT, OUTPUT_PRIORITY + delay);
+                transaction.add_chain(
+                    &chain,
+                    libc::NF_INET_LOCAL_OUT,
+                    OUTPUT_PRIORITY + priority_offset,
+                );
                 let kind = padded("bridge");
                 let bridge = [Expression::Meta(NFT_META_OIFKIND), Expression::Equals(&kind)];
-                pass_neighbour_discovery(transaction, &chain);
+                accept_neighbour_discovery(transaction, &chain);
                 add_drops(transaction, &chain, index, &[bridge, other_group].concat());
             }
             // The forward hook would show bridged frames as coming from their bridge.
@@ -142,7 +154,8 @@ fn set_name(index: usize, ipv6: bool) -> String {
     format!("destinations{index}_ipv{}", if ipv6 { 6 } else { 4 })
 }
 
-/// Adds a rule for each family, with the sets of the drop rule `index`. `devices` is how they begin.
+/// Adds a rule for each family that matches `devices`, and then drops the destinations of the drop
+/// rule `index`.
 fn add_drops(
     transaction: &mut Transaction<'_>,
     chain: &str,
@@ -169,7 +182,8 @@ fn add_drops(
     }
 }
 
-fn replacing<'a>(table: &'a str, lifetime: Lifetime, rules: &[DropRule]) -> Transaction<'a> {
+/// The transaction that replaces `table` with one that has `rules`.
+fn replacement<'a>(table: &'a str, lifetime: Lifetime, rules: &[DropRule]) -> Transaction<'a> {
     let is_owned = lifetime == Lifetime::Owned;
     let mut transaction = Transaction::deleting(table);
     transaction.add_table(is_owned);
@@ -181,20 +195,20 @@ fn replacing<'a>(table: &'a str, lifetime: Lifetime, rules: &[DropRule]) -> Tran
 }
 
 impl Firewall {
-    /// For the calling thread's network namespace.
+    /// Opens a socket in the calling thread's network namespace.
     pub fn open() -> Result<Self> {
         Nftables::open().map(Firewall).map_err(|error| explain("open a socket", &error))
     }
 
-    /// Adds a table in place of the one of that name, in one step.
+    /// Adds a table, or atomically replaces the one with that name.
     pub fn put(&mut self, table: &str, lifetime: Lifetime, rules: &[DropRule]) -> Result<()> {
-        let outcome = self.0.commit(replacing(table, lifetime, rules));
+        let outcome = self.0.commit(replacement(table, lifetime, rules));
         outcome.map_err(|error| explain(&format!("add the table {table}"), &error))
     }
 
     /// Fails if [`put`](Self::put) would, and changes nothing.
     pub fn check(&mut self, table: &str, lifetime: Lifetime, rules: &[DropRule]) -> Result<()> {
-        let outcome = self.0.try_out(replacing(table, lifetime, rules));
+        let outcome = self.0.check(replacement(table, lifetime, rules));
         outcome.map_err(|error| explain(&format!("add the table {table}"), &error))
     }
 

@@ -1,23 +1,24 @@
-//! Which hooks could keep a device's packets from the host.
+//! Probing for the BPF hooks on which a classifier can keep packets from the host.
 
-use crate::sys::bpf::{self, Hook, Instruction, Link};
+use crate::sys::bpf::{self, BpfLink, Hook, Instruction};
 use crate::sys::errno;
 
-/// The kernel looks for the device only once it has found the hook.
+/// An index that no device has. The kernel checks the hook first, so `ENODEV` shows that the hook
+/// exists.
 const NO_DEVICE: u32 = i32::MAX as u32;
 
 /// Where this process may attach a classifier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hooks {
-    /// Nowhere, since it lacks `CAP_BPF` or `CAP_NET_ADMIN`.
+    /// The process lacks `CAP_BPF` or `CAP_NET_ADMIN`.
     None,
-    /// Only to an `xdp:` port, as before Linux 6.6.
+    /// Only an `xdp:` port can have a classifier, as before Linux 6.6.
     Xdp,
-    /// To a `packet:` port too.
+    /// A `packet:` port can have one too, through TCX.
     XdpAndTcx,
 }
 
-/// Asks the kernel, and attaches nothing.
+/// Probes the kernel, without attaching anything.
 pub fn available_hooks() -> Hooks {
     const LOAD_ZERO: u8 = 0xb7;
     const EXIT: u8 = 0x95;
@@ -25,7 +26,7 @@ pub fn available_hooks() -> Hooks {
     let Ok(program) = bpf::load(Hook::TcxIngress, &[LOAD_ZERO, EXIT].map(instruction)) else {
         return Hooks::None;
     };
-    match Link::attach(program, NO_DEVICE, Hook::TcxIngress) {
+    match BpfLink::attach(program, NO_DEVICE, Hook::TcxIngress) {
         Err(error) if errno(&error) != libc::ENODEV => Hooks::Xdp,
         _ => Hooks::XdpAndTcx,
     }

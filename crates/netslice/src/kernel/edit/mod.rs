@@ -2,11 +2,11 @@
 
 mod firewall;
 mod hooks;
-mod keeper;
+mod table_monitor;
 
 pub use firewall::{DropRule, Firewall, GATEWAY_TABLES, Lifetime, Traffic};
 pub use hooks::{Hooks, available_hooks};
-pub use keeper::{TableKeeper, TableKeeperGuard, kept_tables};
+pub use table_monitor::{TableMonitor, TableMonitorGuard, monitored_tables};
 
 use super::{Change, NextHop, Route, parse};
 use crate::Result;
@@ -24,7 +24,8 @@ pub struct Editor {
 }
 
 impl Editor {
-    /// `protocol` marks the routes that it adds, and it removes no others.
+    /// Opens a socket. The editor marks its routes with the routing protocol number `protocol`, and
+    /// removes no others.
     pub fn open(protocol: u8) -> Result<Self> {
         let netlink = Netlink::open().or_explain("netlink", "open a socket")?;
         Ok(Editor { netlink, protocol })
@@ -34,13 +35,14 @@ impl Editor {
     pub fn routes(&mut self, select: impl Fn(&Route) -> bool) -> Result<Vec<Route>> {
         let mut found = Vec::new();
         let each = |kind, payload: &[u8]| {
-            if let Some(Change::Appended(route)) =
-                parse::change(kind, libc::NLM_F_APPEND as u16, payload)
+            if let Some(Change::Appended(route)) = parse::dumped(kind, payload)
+                && select(&route)
             {
-                found.extend(select(&route).then_some(route));
+                found.push(route);
             }
         };
-        self.netlink.dump_routing(each).or_explain("netlink", "list the routes").map(|()| found)
+        self.netlink.dump_routing(each).or_explain("netlink", "list the routes")?;
+        Ok(found)
     }
 
     /// The index of a device.
@@ -48,35 +50,45 @@ impl Editor {
         self.netlink.link_named(name).map(|link| link.index).or_explain(name, "find that device")
     }
 
-    /// The name by which nftables knows a device, which may have been given by another of its names.
+    /// A device's primary name, which nftables uses. `name` may be an alternative name.
     pub fn device_name(&mut self, name: &str) -> Result<String> {
         self.netlink.link_named(name).map(|link| link.name).or_explain(name, "find that device")
     }
 
-    /// The destinations of each policy rule that comes before the main table and names another.
+    /// The destinations of each policy rule that precedes the main table's rule and looks up
+    /// another table.
     pub fn diverted_destinations(&mut self) -> Result<Vec<Prefix>> {
         self.netlink.diverted_destinations().or_explain("netlink", "list the policy rules")
     }
 
-    /// The index of the device that the host's own packets to `address` leave by, if they leave.
+    /// The index of the output device for the host's own packets to `address`, if they have a
+    /// unicast route.
     pub fn device_towards(&mut self, address: IpAddr) -> Option<u32> {
         self.netlink.device_towards(address)
     }
 
-    /// Adds a route in place of the one with that prefix and metric. Without a way it is a blackhole.
-    pub fn put_route(&mut self, prefix: Prefix, metric: u32, way: Option<NextHop>) -> Result<()> {
-        let way = way.map(|way| (way.device, way.gateway));
+    /// Adds a route, or replaces the one with that prefix and metric. Without a next hop, the route
+    /// is a blackhole.
+    pub fn put_route(
+        &mut self,
+        prefix: Prefix,
+        metric: u32,
+        next_hop: Option<NextHop>,
+    ) -> Result<()> {
+        let device = next_hop.map(|hop| hop.device);
+        let gateway = next_hop.and_then(|hop| hop.gateway);
         let entry = RouteEntry { prefix, metric, protocol: self.protocol };
-        self.netlink.put_route(entry, way).or_explain(prefix, "add a route for it")
+        self.netlink.put_route(entry, device, gateway).or_explain(prefix, "add a route for it")
     }
 
-    /// Adds a route out of a device, and replaces none. For IPv4 it comes before those with its metric.
+    /// Adds a route out of a device, and replaces none. An IPv4 route goes before others with the
+    /// same metric.
     pub fn prepend_route(&mut self, prefix: Prefix, metric: u32, device: u32) -> Result<()> {
         let entry = RouteEntry { prefix, metric, protocol: self.protocol };
         self.netlink.prepend_route(entry, device).or_explain(prefix, "add a route for it")
     }
 
-    /// Removes one of its own routes, if it is there.
+    /// Removes one of the editor's own routes, if it exists.
     pub fn remove_route(&mut self, prefix: Prefix, metric: u32) -> Result<()> {
         match self.netlink.remove_route(RouteEntry { prefix, metric, protocol: self.protocol }) {
             Err(error) if errno(&error) == libc::ESRCH => Ok(()),
@@ -84,20 +96,19 @@ impl Editor {
         }
     }
 
-    /// Gives a device an address that can be used at once.
+    /// Assigns an address without duplicate address detection, so that it is usable at once.
     pub fn put_address(&mut self, device: u32, address: IpAddr, subnet: Prefix) -> Result<()> {
         self.netlink.put_address(device, address, subnet.bits()).or_explain(address, "assign it")
     }
 
-    /// Has the stack take whatever arrives for `prefix` as its own, while what it sends there still
-    /// goes by the main table. This is for a [`Namespace`](super::Namespace), once for each family.
-    pub fn answer_for(&mut self, prefix: Prefix) -> Result<()> {
+    /// Delivers every arriving packet for `prefix` locally (AnyIP), while packets that the stack
+    /// sends there still use the main table. Call this in a [`Namespace`](super::Namespace), once
+    /// for each family.
+    pub fn add_any_ip(&mut self, prefix: Prefix) -> Result<()> {
         let loopback = self.device("lo")?;
         let entry = RouteEntry { prefix, metric: 1, protocol: self.protocol };
-        let outcome = self.netlink.bring_up(loopback, None, None);
-        outcome
-            .and_then(|()| self.netlink.answer_for(entry, loopback))
-            .or_explain(prefix, "make it local")
+        self.netlink.bring_up(loopback, None, None).or_explain(prefix, "make it local")?;
+        self.netlink.add_any_ip(entry, loopback).or_explain(prefix, "make it local")
     }
 
     /// The host's addresses that have a lifetime, as those from DHCP and SLAAC do.
@@ -117,7 +128,7 @@ impl Editor {
             .or_explain(format!("device {device}"), "set its group")
     }
 
-    /// Has a device send without looking for neighbours, always to and from `mac`.
+    /// Turns ARP off on a device, so that its frames have `mac` as both source and destination.
     pub fn make_point_to_point(&mut self, device: u32, mac: Mac, mtu: usize) -> Result<()> {
         let outcome = self.netlink.make_point_to_point(device, mac, mtu as u32);
         outcome.or_explain(format!("device {device}"), "set it up")
@@ -127,7 +138,8 @@ impl Editor {
 /// Whether the kernel forwards the IPv4 or IPv6 that arrives on a device.
 pub fn forwards(device: &str, ipv6: bool) -> bool {
     let is_set = |path: String| {
-        std::fs::read_to_string(format!("/proc/sys/net/{path}")).is_ok_and(|it| it.trim() != "0")
+        std::fs::read_to_string(format!("/proc/sys/net/{path}"))
+            .is_ok_and(|value| value.trim() != "0")
     };
     if ipv6 {
         is_set("ipv6/conf/all/forwarding".into())

@@ -1,10 +1,12 @@
-//! Firewall tables, in one form for nftables and legacy iptables, and whether they touch transit.
+//! Firewall tables, in one form for nftables and legacy iptables, and whether they could affect
+//! forwarded traffic.
 
 use super::Transit;
 use crate::sys::netlink::Link;
 use std::collections::{BTreeMap, HashMap};
 
-/// The kernel allows 16 nested jumps in nftables, and legacy iptables no loop.
+/// The deepest nesting of jumps that is followed. The kernel allows 16 in nftables, and no loops in
+/// legacy iptables.
 const MAX_DEPTH: usize = 64;
 
 /// The packets that a table sees.
@@ -15,13 +17,13 @@ pub enum Family {
     Ip,
     /// IPv6.
     Ip6,
-    /// Both.
+    /// Both IPv4 and IPv6.
     Inet,
     /// All frames of some devices.
     Netdev,
 }
 
-/// Where a base chain is called.
+/// The netfilter hook of a base chain.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Hook {
@@ -29,11 +31,11 @@ pub enum Hook {
     Ingress(Vec<String>),
     /// Before routing.
     Prerouting,
-    /// For the host itself.
+    /// For packets to the host.
     Input,
-    /// For what is routed on.
+    /// For packets that are forwarded.
     Forward,
-    /// From the host itself.
+    /// For packets from the host.
     Output,
     /// After routing.
     Postrouting,
@@ -46,7 +48,7 @@ impl Hook {
         !matches!(self, Hook::Input | Hook::Output)
     }
 
-    /// From one of `NF_INET_*` that has no devices.
+    /// The hook for one of `NF_INET_*`, other than ingress.
     pub(super) fn from_number(number: u32) -> Option<Hook> {
         let all = [Hook::Prerouting, Hook::Input, Hook::Forward, Hook::Output, Hook::Postrouting];
         all.get(number as usize).cloned()
@@ -57,13 +59,13 @@ impl Hook {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Table {
-    /// Whether it is one of legacy iptables.
+    /// Whether the table belongs to legacy iptables.
     pub is_legacy: bool,
-    /// Its family.
+    /// The table's family.
     pub family: Family,
-    /// Its name.
+    /// The table's name.
     pub name: String,
-    /// By their names.
+    /// The chains, by name.
     pub chains: BTreeMap<String, Chain>,
 }
 
@@ -71,13 +73,13 @@ pub struct Table {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Chain {
-    /// `None` if only jumps lead here.
+    /// The hook of a base chain, or `None` for a chain that is only jumped to.
     pub hook: Option<Hook>,
     /// Among the base chains of one hook, the lowest comes first. Legacy iptables gives none.
     pub priority: i32,
-    /// Whether its policy is to drop what no rule has accepted.
+    /// Whether the chain's policy is to drop.
     pub drops: bool,
-    /// In their order.
+    /// The rules, in order.
     pub rules: Vec<Rule>,
 }
 
@@ -85,27 +87,27 @@ pub struct Chain {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rule {
-    /// Its handle in nftables, or its line number in legacy iptables.
+    /// The rule's handle in nftables, or its line number in legacy iptables.
     pub number: u64,
-    /// A step is taken only if all matches before it have held.
+    /// The matches and actions, in order. A step is reached only if all earlier matches hold.
     pub steps: Vec<Step>,
 }
 
 /// One of a forwarded packet's two devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
-    /// The one that it has arrived on.
+    /// The input device.
     Input,
-    /// The one that it leaves by.
+    /// The output device.
     Output,
 }
 
 /// How a rule names a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DevicePattern {
-    /// By the start of its name. A whole name ends with a zero byte.
+    /// By a prefix of the name. A full name ends with a zero byte.
     Name(Vec<u8>),
-    /// By its index.
+    /// By the interface index.
     Index(u32),
 }
 
@@ -127,20 +129,20 @@ impl DevicePattern {
 pub enum Step {
     /// Matches one of a packet's devices.
     Device {
-        /// Which of the two.
+        /// Which device is tested.
         side: Side,
-        /// It has to be one of these.
+        /// The device has to match one of these patterns.
         among: Vec<DevicePattern>,
-        /// Whether it has to be none of them instead.
+        /// Whether the device has to match none of them instead.
         negated: bool,
     },
     /// Matches packets to one of the host's own addresses.
     ToHost,
     /// Any other test of a packet, or a load for one.
     Match(Expression),
-    /// Counts, logs or marks, and leaves the packet and its way as they are.
+    /// Counts, logs or marks, and changes neither the packet nor its route.
     Record(Expression),
-    /// Rejects, changes, copies or diverts the packet, or is not known.
+    /// Rejects, changes, copies or diverts the packet. An unknown expression also counts as this.
     Act(Expression),
     /// Ends the rule.
     Verdict(Verdict),
@@ -150,9 +152,9 @@ pub enum Step {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Expression {
-    /// Such as `payload` or `MASQUERADE`.
+    /// The name, such as `payload` or `MASQUERADE`.
     pub name: String,
-    /// Its netlink attributes, or in legacy iptables its C structure.
+    /// The netlink attributes, or in legacy iptables the C structure.
     pub data: Vec<u8>,
 }
 
@@ -160,19 +162,20 @@ pub struct Expression {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// It has passed this base chain.
+    /// The packet has passed this base chain.
     Accept,
-    /// It is dropped.
+    /// The packet is dropped.
     Drop,
-    /// It goes on after the last jump.
+    /// Evaluation continues after the last jump.
     Return,
-    /// It goes through that chain, and comes back.
+    /// Evaluation continues in the named chain, and then returns.
     Jump(String),
-    /// It goes on in that chain.
+    /// Evaluation continues in the named chain, and does not return.
     Goto(String),
 }
 
 impl Table {
+    /// Describes the first rule that could drop or change a packet between any two ports.
     pub(super) fn first_that_applies(
         &self,
         devices: &[&Link],
@@ -186,10 +189,11 @@ impl Table {
             let Some(hook) = &chain.hook else { continue };
             for &input in &ports {
                 for &output in &ports {
-                    let mut walk = Walk { table: self, hook, input, output, known: HashMap::new() };
-                    if let Err(rule) = walk.base_chain(name, chain) {
+                    let mut traversal =
+                        Traversal { table: self, hook, input, output, visited: HashMap::new() };
+                    if let Err(rule) = traversal.base_chain(name, chain) {
                         let [from, to] =
-                            [input, output].map(|it| it.map_or("a port", |it| &it.name));
+                            [input, output].map(|port| port.map_or("a port", |link| &link.name));
                         return Some(format!("{rule}, from {from} to {to},"));
                     }
                 }
@@ -198,7 +202,7 @@ impl Table {
         None
     }
 
-    /// In the words of the tool that lists it.
+    /// Names a chain in the notation of the tool that lists it.
     fn describe(&self, chain: &str) -> String {
         let family = format!("{:?}", self.family).to_lowercase();
         if self.is_legacy {
@@ -209,7 +213,7 @@ impl Table {
     }
 }
 
-/// What becomes of the packets that enter a chain in which nothing can stop them.
+/// The fate of the packets that enter a chain in which no rule can drop or change them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Outcome {
     AllAccepted,
@@ -219,16 +223,16 @@ enum Outcome {
 /// Follows all packets from one port to another through a table. `None` is a port without a device.
 ///
 /// An error names the rule that could stop or change one of them.
-struct Walk<'a> {
+struct Traversal<'a> {
     table: &'a Table,
     hook: &'a Hook,
     input: Option<&'a Link>,
     output: Option<&'a Link>,
-    /// Many rules may jump to one chain, which is followed once.
-    known: HashMap<&'a str, Outcome>,
+    /// The outcome of each chain so far, so that a chain with many callers is evaluated once.
+    visited: HashMap<&'a str, Outcome>,
 }
 
-impl<'a> Walk<'a> {
+impl<'a> Traversal<'a> {
     fn base_chain(&mut self, name: &'a str, chain: &Chain) -> Result<(), String> {
         let is_among = |device: Option<&Link>, names: &[String]| {
             let Some(device) = device else { return false };
@@ -250,14 +254,14 @@ impl<'a> Walk<'a> {
     }
 
     fn chain(&mut self, name: &'a str, depth: usize) -> Result<Outcome, String> {
-        if let Some(&outcome) = self.known.get(name) {
+        if let Some(&outcome) = self.visited.get(name) {
             return Ok(outcome);
         }
         let outcome = match self.table.chains.get(name) {
             Some(chain) if depth < MAX_DEPTH => self.rules(name, &chain.rules, depth)?,
             _ => return Err(self.table.describe(name)),
         };
-        self.known.insert(name, outcome);
+        self.visited.insert(name, outcome);
         Ok(outcome)
     }
 
@@ -265,21 +269,24 @@ impl<'a> Walk<'a> {
         let mut outcome = Outcome::AllAccepted;
         for rule in rules {
             let Some((step, matches_all)) = self.first_effect(rule) else { continue };
-            let (some_return, ends_chain) = match step {
-                Step::Verdict(Verdict::Accept) => (false, true),
-                Step::Verdict(Verdict::Return) => (true, true),
+            let ends_chain = match step {
+                Step::Verdict(Verdict::Accept) => true,
+                Step::Verdict(Verdict::Return) => {
+                    outcome = Outcome::SomeReturn;
+                    true
+                }
                 Step::Verdict(Verdict::Jump(to)) => {
-                    (false, self.chain(to, depth + 1)? == Outcome::AllAccepted)
+                    self.chain(to, depth + 1)? == Outcome::AllAccepted
                 }
                 Step::Verdict(Verdict::Goto(to)) => {
-                    (self.chain(to, depth + 1)? == Outcome::SomeReturn, true)
+                    if self.chain(to, depth + 1)? == Outcome::SomeReturn {
+                        outcome = Outcome::SomeReturn;
+                    }
+                    true
                 }
-                Step::Act(action) => return Err(self.name(rule, &action.name, chain)),
-                _ => return Err(self.name(rule, "drop", chain)),
+                Step::Act(action) => return Err(self.describe_rule(rule, &action.name, chain)),
+                _ => return Err(self.describe_rule(rule, "drop", chain)),
             };
-            if some_return {
-                outcome = Outcome::SomeReturn;
-            }
             if matches_all && ends_chain {
                 return Ok(outcome);
             }
@@ -287,13 +294,13 @@ impl<'a> Walk<'a> {
         Ok(Outcome::SomeReturn)
     }
 
-    fn name(&self, rule: &Rule, action: &str, chain: &str) -> String {
+    fn describe_rule(&self, rule: &Rule, action: &str, chain: &str) -> String {
         let kind = if self.table.is_legacy { "line" } else { "handle" };
         let chain = self.table.describe(chain);
         format!("the `{action}` rule at {kind} {} of {chain}", rule.number)
     }
 
-    /// The action or verdict that some packets reach, and whether all do.
+    /// The rule's action or verdict, if any packets reach it, and whether all packets do.
     fn first_effect(&self, rule: &'a Rule) -> Option<(&'a Step, bool)> {
         let mut matches_all = true;
         for step in &rule.steps {
@@ -316,7 +323,7 @@ impl<'a> Walk<'a> {
         None
     }
 
-    /// `None` where the hook does not see that device for certain.
+    /// The device on one side of the packet, or `None` if the hook does not reliably know it.
     fn device(&self, side: Side) -> Option<Option<&Link>> {
         match (side, self.hook) {
             (Side::Input, Hook::Egress(_)) => None,

@@ -27,33 +27,34 @@ const ACTION: usize = 161;
 /// The packets that a policy is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IpsecDirection {
-    /// Those for the host.
+    /// Packets for the host.
     In,
-    /// Those that leave, whether forwarded or the host's own.
+    /// Packets that leave, whether forwarded or the host's own.
     Out,
-    /// Those that have arrived to be forwarded.
+    /// Packets that have arrived to be forwarded.
     Fwd,
 }
 
-/// A policy of `ip xfrm policy`.
+/// An entry of the security policy database (SPD), as `ip xfrm policy` shows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct IpsecPolicy {
-    /// The sources.
+    /// The source prefix.
     pub source: Prefix,
-    /// The destinations.
+    /// The destination prefix.
     pub destination: Prefix,
-    /// Which way the packets go.
+    /// The packets that the policy is checked against.
     pub direction: IpsecDirection,
-    /// The index of the only device that it is for.
+    /// The index of the device that the policy is limited to, if any.
     pub device: Option<u32>,
-    /// The lowest wins.
+    /// Among matching policies, the one with the lowest number wins.
     pub priority: u32,
-    /// Whether it drops the packets.
+    /// Whether the policy drops the packets.
     pub blocks: bool,
-    /// Whether it asks for ESP or AH. A policy that neither blocks nor protects is a bypass.
+    /// Whether the policy requires ESP or AH. A policy that neither blocks nor protects is a
+    /// bypass.
     pub protects: bool,
-    /// Whether it is only for packets that are routed through an XFRM interface.
+    /// Whether the policy is only for packets that are routed through an XFRM interface.
     pub is_for_interface: bool,
 }
 
@@ -63,28 +64,32 @@ pub fn read() -> io::Result<Vec<IpsecPolicy>> {
         netlink => netlink?,
     };
     let mut policies = Vec::new();
-    for reply in netlink.ask(GET_POLICY, NLM_F_DUMP, &[])? {
+    for reply in netlink.request_raw(GET_POLICY, NLM_F_DUMP, &[])? {
         let direction = match reply.get(DIRECTION) {
             Some(0) => IpsecDirection::In,
             Some(1) => IpsecDirection::Out,
             Some(2) => IpsecDirection::Fwd,
-            // It belongs to one socket.
+            // Other directions mark per-socket policies.
             _ => continue,
         };
         policies.push(read_policy(&reply, direction).ok_or_else(malformed)?);
     }
-    let defaults = match netlink.ask(GET_DEFAULT, NLM_F_ACK, &[0; 4]) {
-        // There are none before Linux 5.16.
+    let defaults = match netlink.request_raw(GET_DEFAULT, NLM_F_ACK, &[0; 4]) {
+        // Default policies exist only since Linux 5.16.
         Err(error) if errno(&error) == libc::EINVAL => Vec::new(),
         replies => replies?.concat(),
     };
     let directions = [IpsecDirection::In, IpsecDirection::Fwd, IpsecDirection::Out];
-    for (direction, _) in directions.into_iter().zip(defaults).filter(|&(_, it)| it == BLOCK) {
-        policies.extend([false, true].into_iter().filter_map(|ipv6| block_all(direction, ipv6)));
+    for (direction, action) in directions.into_iter().zip(defaults) {
+        if action == BLOCK {
+            policies
+                .extend([false, true].into_iter().filter_map(|ipv6| block_all(direction, ipv6)));
+        }
     }
     Ok(policies)
 }
 
+/// The equivalent of a default policy that blocks.
 fn block_all(direction: IpsecDirection, ipv6: bool) -> Option<IpsecPolicy> {
     let anywhere = prefix(None, ipv6, 0)?;
     Some(IpsecPolicy {
@@ -115,7 +120,8 @@ fn read_policy(reply: &[u8], direction: IpsecDirection) -> Option<IpsecPolicy> {
     })
 }
 
-/// `is_foreign` tells whether forwarded packets may come from a prefix.
+/// Describes the first policy that could block or protect some of `transit`. `is_foreign` tells
+/// whether forwarded packets may come from a prefix.
 pub fn first_that_applies(
     policies: &[IpsecPolicy],
     transit: &Transit,

@@ -6,7 +6,7 @@ use super::firewall::{
     Chain, DevicePattern, Expression, Family, Hook, Rule, Side, Step, Table, Verdict,
 };
 use super::{malformed, text, word_at};
-use crate::sys::xtables::{self, Block};
+use crate::sys::xtables::{self, RawTable};
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
@@ -16,7 +16,7 @@ const EXTENSION_HEADER: usize = 32;
 const INVERTS_INPUT: u8 = 1;
 const INVERTS_OUTPUT: u8 = 2;
 
-/// Where an entry has its fields.
+/// The offsets of the fields in `struct ipt_entry` or `struct ip6t_entry`.
 struct Layout {
     /// The names of both devices and then their masks, 16 bytes each. Addresses come before them.
     devices: usize,
@@ -33,15 +33,16 @@ const IPV6: Layout = Layout { devices: 64, flags: 131, goto_flag: 4, offsets: 14
 pub fn read() -> io::Result<Vec<Table>> {
     let mut tables = Vec::new();
     for (family, layout) in [(Family::Ip, &IPV4), (Family::Ip6, &IPV6)] {
-        for block in xtables::read(family == Family::Ip6)? {
-            let chains = read_chains(&block, layout).ok_or_else(malformed)?;
-            tables.push(Table { is_legacy: true, family, name: block.name, chains });
+        for raw in xtables::read(family == Family::Ip6)? {
+            let chains = read_chains(&raw, layout).ok_or_else(malformed)?;
+            tables.push(Table { is_legacy: true, family, name: raw.name, chains });
         }
     }
     Ok(tables)
 }
 
-/// For a match or a target of iptables, which iptables-nft uses too.
+/// Classifies an xtables match or target by its effect on a packet. iptables-nft uses these
+/// extensions too.
 pub fn step(extension: Expression, is_target: bool) -> Step {
     match (is_target, extension.name.as_str()) {
         (false, "comment") => Step::Record(extension),
@@ -56,23 +57,24 @@ pub fn step(extension: Expression, is_target: bool) -> Step {
 
 /// Whether a `struct xt_addrtype_info_v1` says `--dst-type LOCAL` and no more.
 fn is_to_host(info: &[u8]) -> bool {
-    let fields = (half_at(info, 0), half_at(info, 2), word_at(info, 4));
+    let fields = (u16_at(info, 0), u16_at(info, 2), word_at(info, 4));
     info.len() == 8 && fields == (Some(0), Some(1 << libc::RTN_LOCAL), Some(0))
 }
 
-fn half_at(bytes: &[u8], offset: usize) -> Option<usize> {
+fn u16_at(bytes: &[u8], offset: usize) -> Option<usize> {
     Some(u16::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?).into())
 }
 
 /// The match or target at the start of `bytes`, and what follows it.
 fn split_extension(bytes: &[u8]) -> Option<(Expression, &[u8])> {
-    let (own, rest) = bytes.split_at_checked(half_at(bytes, 0)?)?;
+    let (own, rest) = bytes.split_at_checked(u16_at(bytes, 0)?)?;
     let (header, data) = own.split_at_checked(EXTENSION_HEADER)?;
     Some((Expression { name: text(&header[2..31]), data: data.into() }, rest))
 }
 
+/// One rule of a table, split into its parts.
 struct Entry<'a> {
-    place: Range<usize>,
+    range: Range<usize>,
     header: &'a [u8],
     matches: &'a [u8],
     target: Expression,
@@ -82,35 +84,36 @@ fn split_entries<'a>(bytes: &'a [u8], layout: &Layout) -> Option<Vec<Entry<'a>>>
     let mut entries = Vec::new();
     let mut start = 0;
     while start < bytes.len() {
-        let place = start..start + half_at(bytes, start + layout.offsets + 2)?;
-        let entry = bytes.get(place.clone())?;
-        let (tests, target) = entry.split_at_checked(half_at(entry, layout.offsets)?)?;
+        let range = start..start + u16_at(bytes, start + layout.offsets + 2)?;
+        let entry = bytes.get(range.clone())?;
+        let (tests, target) = entry.split_at_checked(u16_at(entry, layout.offsets)?)?;
         let (header, matches) = tests.split_at_checked(layout.matches)?;
-        start = place.end;
-        entries.push(Entry { place, header, matches, target: split_extension(target)?.0 });
+        start = range.end;
+        entries.push(Entry { range, header, matches, target: split_extension(target)?.0 });
     }
     Some(entries)
 }
 
-fn read_chains(block: &Block, layout: &Layout) -> Option<BTreeMap<String, Chain>> {
-    let entries = split_entries(&block.entries, layout)?;
+fn read_chains(raw: &RawTable, layout: &Layout) -> Option<BTreeMap<String, Chain>> {
+    let entries = split_entries(&raw.entries, layout)?;
     let mut starts = BTreeMap::new();
-    // An entry with this target stands before each user's chain, and has its name.
+    // An entry with the target `ERROR` precedes each user-defined chain, and holds its name.
     for entry in entries.iter().filter(|entry| entry.target.name == "ERROR") {
-        starts.insert(entry.place.end, (text(&entry.target.data), None));
+        starts.insert(entry.range.end, (text(&entry.target.data), None));
     }
-    for hook in &block.hooks {
-        let place = Hook::from_number(hook.number)?;
-        starts.insert(hook.first_entry, (format!("{place:?}").to_uppercase(), Some(place)));
+    for hook in &raw.hooks {
+        let hook_point = Hook::from_number(hook.number)?;
+        starts
+            .insert(hook.first_entry, (format!("{hook_point:?}").to_uppercase(), Some(hook_point)));
     }
     let name_at = |offset: usize| Some(starts.get(&offset)?.0.clone());
     let mut chains = BTreeMap::<String, Chain>::new();
     for entry in entries.iter().filter(|entry| entry.target.name != "ERROR") {
-        let (_, (name, hook)) = starts.range(..=entry.place.start).next_back()?;
+        let (_, (name, hook)) = starts.range(..=entry.range.start).next_back()?;
         let chain = chains.entry(name.clone()).or_default();
         chain.hook.clone_from(hook);
         let steps = read_steps(entry, layout, name_at)?;
-        if block.hooks.iter().any(|hook| hook.policy_entry == entry.place.start) {
+        if raw.hooks.iter().any(|hook| hook.policy_entry == entry.range.start) {
             chain.drops = steps.contains(&Step::Verdict(Verdict::Drop));
         } else {
             chain.rules.push(Rule { number: chain.rules.len() as u64 + 1, steps });
@@ -158,7 +161,7 @@ fn read_steps(
         steps.push(step(target.clone(), true));
         return Some(steps);
     }
-    // The standard target: a verdict as its negative less one, or the offset to go on at.
+    // The standard target holds either `-verdict - 1`, or the offset of the entry to continue at.
     let verdict = match word_at(&target.data, 0)? as i32 {
         -1 => Verdict::Drop,
         -2 => Verdict::Accept,
@@ -167,7 +170,7 @@ fn read_steps(
             steps.push(Step::Act(Expression { name: "QUEUE".into(), data: Vec::new() }));
             return Some(steps);
         }
-        offset if offset as usize == entry.place.end => return Some(steps),
+        offset if offset as usize == entry.range.end => return Some(steps),
         offset if flags & layout.goto_flag != 0 => Verdict::Goto(chain_at(offset as usize)?),
         offset => Verdict::Jump(chain_at(offset as usize)?),
     };

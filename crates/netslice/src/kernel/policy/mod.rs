@@ -1,7 +1,7 @@
 //! The host's policy for the packets that it forwards: its firewalls, policy routing, IPsec and VRFs.
 //!
-//! Frames that a port takes never meet any of it. So a stage that forwards has to know whether the
-//! kernel would have stopped them, or sent them another way.
+//! Frames that a port takes bypass all of that. So a stage that forwards has to know whether the
+//! kernel would have dropped them, changed them or routed them differently.
 //!
 //! ```no_run
 //! use netslice::kernel::policy::{Policy, Transit};
@@ -29,7 +29,7 @@ pub use rules::{RoutingRule, RuleAction};
 
 use crate::base::error::OrExplain;
 use crate::sys::errno;
-use crate::sys::netlink::{Link, Netlink};
+use crate::sys::netlink::{Link, Netlink, malformed};
 use crate::{Error, Result};
 use netslice_wire::Prefix;
 use std::io;
@@ -39,13 +39,14 @@ use std::net::IpAddr;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Transit {
-    /// The indices of the devices that it arrives on and leaves by, in every combination.
+    /// The indices of the devices that the traffic arrives on and leaves by, in every combination.
     pub devices: Vec<u32>,
-    /// Those of them whose frames the host gets too.
+    /// The devices whose frames also reach the host's stack.
     pub seen_by_host: Vec<u32>,
-    /// Whether it also arrives on, and leaves by, ports that the kernel does not know.
+    /// Whether the traffic also uses ports that have no kernel device.
     pub has_other_ports: bool,
-    /// Whether some of it leaves with one of the host's addresses as its source, as through a NAT.
+    /// Whether some packets leave with one of the host's addresses as their source, as through a
+    /// NAT.
     pub uses_host_addresses: bool,
 }
 
@@ -67,14 +68,14 @@ pub struct Policy {
     pub iptables: Vec<Table>,
     /// The rules of `ip rule`, in their order within each family.
     pub routing_rules: Vec<RoutingRule>,
-    /// The policies of `ip xfrm policy`, with the default ones that block.
+    /// The policies of `ip xfrm policy`, including default policies that block.
     pub ipsec: Vec<IpsecPolicy>,
     links: Vec<Link>,
     addresses: Vec<IpAddr>,
 }
 
 impl Policy {
-    /// That of the calling thread's network namespace. It needs `CAP_NET_ADMIN`.
+    /// Reads the policy of the calling thread's network namespace, which needs `CAP_NET_ADMIN`.
     pub fn read() -> Result<Self> {
         let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
         let addresses = netlink.addresses().or_explain("netlink", "list the addresses")?;
@@ -88,30 +89,40 @@ impl Policy {
         })
     }
 
-    /// Names a rule that could stop some of `transit`, change it, or send it another way than the
-    /// main routing table does. Where the policy leaves that open, the rule counts.
+    /// Describes a rule that could drop or change some of `transit`, or route it differently from
+    /// the main table. A rule counts unless it certainly does not apply.
     pub fn first_that_applies(&self, transit: &Transit) -> Option<String> {
-        let is_ours = |link: &&Link| transit.devices.contains(&link.index);
-        let devices: Vec<&Link> = self.links.iter().filter(is_ours).collect();
+        let carries_transit = |link: &&Link| transit.devices.contains(&link.index);
+        let devices: Vec<&Link> = self.links.iter().filter(carries_transit).collect();
         if devices.is_empty() {
             return None;
         }
-        let is_foreign = |source: Prefix| transit.uses_host_addresses || !self.is_own(source);
-        let is_the_hosts = |table: &&Table| !table.name.starts_with(super::GATEWAY_TABLES);
-        let mut tables = self.nftables.iter().filter(is_the_hosts).chain(&self.iptables);
-        (devices.iter().find_map(|device| self.membership_of(device)))
-            .or_else(|| devices.iter().find_map(|device| forwarding_on(device, transit)))
-            .or_else(|| tables.find_map(|table| table.first_that_applies(&devices, transit)))
-            .or_else(|| ipsec::first_that_applies(&self.ipsec, transit, is_foreign))
+        let is_foreign =
+            |source: Prefix| transit.uses_host_addresses || !self.is_host_address(source);
+        if let Some(master) = devices.iter().find_map(|device| self.membership_of(device)) {
+            return Some(master);
+        }
+        if let Some(forwarding) = devices.iter().find_map(|device| forwarding_on(device, transit)) {
+            return Some(forwarding);
+        }
+        let is_host_table = |table: &&Table| !table.name.starts_with(super::GATEWAY_TABLES);
+        for table in self.nftables.iter().filter(is_host_table).chain(&self.iptables) {
+            if let Some(rule) = table.first_that_applies(&devices, transit) {
+                return Some(rule);
+            }
+        }
+        ipsec::first_that_applies(&self.ipsec, transit, is_foreign)
             .or_else(|| rules::first_that_applies(&self.routing_rules, &devices, is_foreign))
     }
 
-    /// Whether `prefix` is just one of the host's addresses, which no routed packet comes from.
-    fn is_own(&self, prefix: Prefix) -> bool {
+    /// Whether `prefix` is exactly one of the host's addresses, which no routed packet has as its
+    /// source.
+    fn is_host_address(&self, prefix: Prefix) -> bool {
         self.addresses.iter().any(|&address| prefix == address.into())
     }
 
-    /// The kernel gives a member's frames to its VRF, bridge or bond, whose rules and routes count.
+    /// Describes the VRF, bridge or bond that a device belongs to. The kernel hands a member's
+    /// frames to that master, whose rules and routes then apply.
     fn membership_of(&self, device: &Link) -> Option<String> {
         let master = self.links.iter().find(|link| Some(link.index) == device.master)?;
         let kind = match master.kind.as_deref() {
@@ -122,7 +133,8 @@ impl Policy {
     }
 }
 
-/// The kernel would forward a second copy, and an untranslated one through a NAT.
+/// Describes the kernel's forwarding on a device whose frames the host also gets. The kernel would
+/// forward a second copy of each packet, which a NAT would not have translated.
 fn forwarding_on(device: &Link, transit: &Transit) -> Option<String> {
     let forwards = || [false, true].into_iter().any(|ipv6| super::forwards(&device.name, ipv6));
     (transit.seen_by_host.contains(&device.index) && forwards()).then(|| {
@@ -151,7 +163,7 @@ fn prefix(address: Option<&[u8]>, ipv6: bool, len: u8) -> Option<Prefix> {
     }
 }
 
-/// A name that ends with a zero byte, or with the field.
+/// A NUL-terminated name, which may also fill its whole field.
 fn text(bytes: &[u8]) -> String {
     let name = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
     String::from_utf8_lossy(name).into_owned()
@@ -160,11 +172,6 @@ fn text(bytes: &[u8]) -> String {
 /// The number at `offset` of a C structure.
 fn word_at(bytes: &[u8], offset: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
-}
-
-/// A message that we cannot read may hide a rule, so it is an error.
-fn malformed() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "the kernel's answer is not understood")
 }
 
 #[cfg(test)]

@@ -11,12 +11,13 @@ use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-/// Legacy iptables tells nobody of a change, so it is read this often.
+/// Legacy iptables sends no notifications, so it is polled at this interval.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const XFRM_GROUP_EXPIRE: u32 = 2;
 const XFRM_GROUP_POLICY: u32 = 4;
 
-/// Follows the network namespace that it was opened in, from a thread of that namespace.
+/// Watches the policy of the network namespace that it was opened in. Use it from a thread in that
+/// namespace.
 #[derive(Debug)]
 pub struct PolicyMonitor {
     changes: Vec<Changes>,
@@ -25,12 +26,13 @@ pub struct PolicyMonitor {
     closed: PipeReader,
 }
 
-/// Dropping it ends [`PolicyMonitor::wait`].
+/// Ends [`PolicyMonitor::wait`] when it is dropped.
 #[derive(Debug)]
 pub struct PolicyMonitorGuard(#[expect(dead_code, reason = "closing it is the signal")] PipeWriter);
 
 impl PolicyMonitor {
-    /// Open it before you [read](super::Policy::read) the policy, so that no change is missed.
+    /// Starts to watch. Call this before you [read](super::Policy::read) the policy, so that no
+    /// change is missed.
     pub fn open() -> Result<(Self, PolicyMonitorGuard)> {
         let routing = [
             libc::RTNLGRP_LINK,
@@ -74,15 +76,18 @@ impl PolicyMonitor {
             if local::wait(&descriptors, Some(timeout)) == Some(0) {
                 return false;
             }
-            // Other subsystems' messages have other types, and all count.
-            let is_told = |changes: &&Changes| changes.take_any(nftables::changes_rules);
-            let has_news = self.changes.iter().filter(is_told).count() > 0;
-            if !has_news && self.next_poll > Instant::now() {
+            // Every socket is drained. The messages of other subsystems have other types than the
+            // harmless ones of nftables, so they all count.
+            let mut was_notified = false;
+            for changes in &self.changes {
+                was_notified |= changes.take_any(nftables::changes_rules);
+            }
+            if !was_notified && self.next_poll > Instant::now() {
                 continue;
             }
             self.next_poll = Instant::now() + POLL_INTERVAL;
             let before = std::mem::replace(&mut self.iptables, iptables::read().ok());
-            if has_news || before != self.iptables || self.iptables.is_none() {
+            if was_notified || before != self.iptables || self.iptables.is_none() {
                 return true;
             }
         }

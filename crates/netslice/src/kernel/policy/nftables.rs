@@ -5,37 +5,17 @@ use super::firewall::{
 };
 use super::{malformed, text, word_at};
 use crate::sys::errno;
+use crate::sys::netlink::nftables::attributes::*;
+use crate::sys::netlink::nftables::{Object, dump, message_type};
 use crate::sys::netlink::{Changes, Netlink, attribute, attributes};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use std::collections::BTreeMap;
 use std::io;
 
-/// The first attribute of a table, a chain and a rule.
-const TABLE_NAME: u16 = 1;
-const TABLE_FLAGS: u16 = 2;
-const TABLE_F_DORMANT: u32 = 1;
-const CHAIN_NAME: u16 = 3;
-const CHAIN_HOOK: u16 = 4;
-const CHAIN_POLICY: u16 = 5;
-const HOOK_NUMBER: u16 = 1;
-const HOOK_PRIORITY: u16 = 2;
-const HOOK_DEVICE: u16 = 3;
-const HOOK_DEVICES: u16 = 4;
-const DEVICE_PREFIX: u16 = 2;
-const INET_INGRESS: u32 = 5;
-const RULE_CHAIN: u16 = 2;
-const RULE_HANDLE: u16 = 3;
-const RULE_EXPRESSIONS: u16 = 4;
-const EXPRESSION_NAME: u16 = 1;
-const EXPRESSION_DATA: u16 = 2;
-const DATA_VALUE: u16 = 1;
-const DATA_VERDICT: u16 = 2;
-const SET_NAME: u16 = 2;
-const SET_ELEMENTS: u16 = 3;
-const ELEMENT_KEY: u16 = 1;
-const ELEMENT_FLAGS: u16 = 3;
-/// How often the rules are read while they keep changing.
-const ATTEMPTS: usize = 10;
+const NF_INET_INGRESS: u32 = 5;
+const NFT_OBJECT_SYNPROXY: u32 = 10;
+/// How many times the ruleset is read before giving up, if it keeps changing.
+const MAX_ATTEMPTS: usize = 10;
 
 /// Tables by their family's number and their name.
 type Tables = BTreeMap<(u8, String), Table>;
@@ -46,8 +26,8 @@ pub fn read() -> io::Result<Vec<Table>> {
         netlink => netlink?,
     };
     let changes = Changes::of_groups(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])?;
-    // The dumps fit together only if no table, chain or rule has changed meanwhile.
-    for _ in 0..ATTEMPTS {
+    // The dumps are consistent only if no table, chain or rule has changed meanwhile.
+    for _ in 0..MAX_ATTEMPTS {
         let tables = match read_tables(&mut netlink) {
             // The kernel has no nftables.
             Err(error) if matches!(errno(&error), libc::EINVAL | libc::EOPNOTSUPP) => Tables::new(),
@@ -60,34 +40,11 @@ pub fn read() -> io::Result<Vec<Table>> {
     Err(io::Error::other("they change faster than they can be read"))
 }
 
-/// Whether a message of this type could change what we read. The elements of named sets, which some
-/// hosts change all the time, do not.
+/// Whether a notification of this type could change the result of [`read`]. Changes to the elements
+/// of named sets, which some hosts make all the time, do not.
 pub fn changes_rules(kind: u16) -> bool {
     let harmless = [libc::NFT_MSG_NEWSETELEM, libc::NFT_MSG_DELSETELEM, libc::NFT_MSG_NEWGEN];
     !harmless.map(message_type).contains(&kind)
-}
-
-fn message_type(kind: i32) -> u16 {
-    (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16
-}
-
-/// Returns each answer's family and attributes. `names` are the attributes that narrow it.
-fn dump(
-    netlink: &mut Netlink,
-    kind: i32,
-    family: u8,
-    names: &[(u16, &str)],
-) -> io::Result<Vec<(u8, Vec<u8>)>> {
-    let mut request = vec![family, 0, 0, 0];
-    for (kind, name) in names {
-        request.extend((name.len() as u16 + 5).to_ne_bytes());
-        request.extend(kind.to_ne_bytes());
-        request.extend(name.bytes().chain([0]));
-        request.resize(request.len().next_multiple_of(4), 0);
-    }
-    let split = |reply: Vec<u8>| Some((*reply.first()?, reply.get(4..)?.to_vec()));
-    let replies = netlink.dump_once(message_type(kind), &request)?;
-    replies.into_iter().map(split).collect::<Option<_>>().ok_or_else(malformed)
 }
 
 fn number(all: &[u8], kind: u16) -> Option<u32> {
@@ -100,7 +57,8 @@ fn name(all: &[u8], kind: u16) -> String {
 
 fn read_tables(netlink: &mut Netlink) -> io::Result<Tables> {
     let mut tables = Tables::new();
-    for (code, table) in dump(netlink, libc::NFT_MSG_GETTABLE, 0, &[])? {
+    for Object { family: code, attributes: table } in dump(netlink, libc::NFT_MSG_GETTABLE, 0, &[])?
+    {
         // A bridge's rules have seen a frame before it reaches a port on the bridge.
         let family = match i32::from(code) {
             libc::NFPROTO_IPV4 => Family::Ip,
@@ -115,7 +73,8 @@ fn read_tables(netlink: &mut Netlink) -> io::Result<Tables> {
             tables.insert((code, table.name.clone()), table);
         }
     }
-    for (code, chain) in dump(netlink, libc::NFT_MSG_GETCHAIN, 0, &[])? {
+    for Object { family: code, attributes: chain } in dump(netlink, libc::NFT_MSG_GETCHAIN, 0, &[])?
+    {
         if let Some(table) = tables.get_mut(&(code, name(&chain, TABLE_NAME))) {
             let read = read_chain(&chain, table.family).ok_or_else(malformed)?;
             table.chains.insert(name(&chain, CHAIN_NAME), read);
@@ -124,7 +83,9 @@ fn read_tables(netlink: &mut Netlink) -> io::Result<Tables> {
     let sees_transit = |chain: &Chain| chain.hook.as_ref().is_some_and(Hook::sees_transit);
     tables.retain(|_, table| table.chains.values().any(sees_transit));
     for ((code, table_name), table) in &mut tables {
-        for (_, rule) in dump(netlink, libc::NFT_MSG_GETRULE, *code, &[(TABLE_NAME, table_name)])? {
+        for Object { attributes: rule, .. } in
+            dump(netlink, libc::NFT_MSG_GETRULE, *code, &[(TABLE_NAME, table_name)])?
+        {
             let keys_of = |set: &str| constant_keys(netlink, *code, table_name, set);
             if let Some(chain) = table.chains.get_mut(&name(&rule, RULE_CHAIN)) {
                 chain.rules.push(read_rule(&rule, keys_of).ok_or_else(malformed)?);
@@ -146,7 +107,9 @@ fn constant_keys(
     }
     let names = [(TABLE_NAME, table), (SET_NAME, set)];
     let mut keys = Vec::new();
-    for (_, list) in dump(netlink, libc::NFT_MSG_GETSETELEM, family, &names).ok()? {
+    for Object { attributes: list, .. } in
+        dump(netlink, libc::NFT_MSG_GETSETELEM, family, &names).ok()?
+    {
         for (_, element) in attributes(attribute(&list, SET_ELEMENTS).unwrap_or_default()) {
             if number(element, ELEMENT_FLAGS).unwrap_or(0) != 0 {
                 return None;
@@ -164,13 +127,13 @@ fn read_chain(chain: &[u8], family: Family) -> Option<Chain> {
         .map(|(kind, name)| if kind == DEVICE_PREFIX { text(name) + "*" } else { text(name) })
         .chain(attribute(hook, HOOK_DEVICE).map(text))
         .collect();
-    let place = match (family, number(hook, HOOK_NUMBER)?) {
-        (Family::Netdev, 0) | (Family::Inet, INET_INGRESS) => Hook::Ingress(devices),
+    let hook_point = match (family, number(hook, HOOK_NUMBER)?) {
+        (Family::Netdev, 0) | (Family::Inet, NF_INET_INGRESS) => Hook::Ingress(devices),
         (Family::Netdev, _) => Hook::Egress(devices),
         (_, number) => Hook::from_number(number)?,
     };
     Some(Chain {
-        hook: Some(place),
+        hook: Some(hook_point),
         priority: number(hook, HOOK_PRIORITY)? as i32,
         drops: number(chain, CHAIN_POLICY) == Some(libc::NF_DROP as u32),
         rules: Vec::new(),
@@ -198,7 +161,8 @@ fn read_rule(rule: &[u8], mut keys_of: impl FnMut(&str) -> Option<Vec<Vec<u8>>>)
     Some(Rule { number: handle, steps })
 }
 
-/// A load and its test, if they are about a device or are `fib daddr type local`.
+/// Recognises a load followed by its test, if the pair matches a device or is
+/// `fib daddr type local`.
 fn known_match(
     load: &Expression,
     test: &Expression,
@@ -206,7 +170,8 @@ fn known_match(
 ) -> Option<Step> {
     const FIB_RESULT_TYPE: u32 = 3;
     const FIB_BY_DESTINATION: u32 = 2;
-    // Both loads have their register first, and then what they load.
+    // In both `meta` and `fib`, attribute 1 is the destination register and attribute 2 is what is
+    // loaded.
     let register = number(&load.data, 1)?;
     let loaded = number(&load.data, 2)?;
     if load.name == "fib" {
@@ -235,7 +200,7 @@ fn known_match(
     Some(Step::Device { side, among, negated })
 }
 
-/// The values that `register` has to have, and whether it has to have none of them instead.
+/// The values that `test` compares `register` with, and whether the comparison is negated.
 fn tested_values(
     test: &Expression,
     register: u32,
@@ -265,6 +230,8 @@ fn tested_values(
     }
 }
 
+/// Classifies an expression by its effect on a packet. An unknown one counts as an action, to fail
+/// closed.
 fn step(expression: Expression) -> Step {
     const PAYLOAD_SOURCE: u16 = 5;
     const EXTHDR_DESTINATION: u16 = 1;
@@ -293,7 +260,7 @@ fn step(expression: Expression) -> Step {
         | "ct" | "fib" | "rt" | "socket" | "osf" | "hash" | "numgen" | "limit" | "quota"
         | "connlimit" | "xfrm" | "tunnel" | "inner" | "dynset" => Step::Match(expression),
         // Of the named objects, only a SYN proxy decides a packet's fate.
-        "objref" if number(data, 1) != Some(10) => Step::Match(expression),
+        "objref" if number(data, 1) != Some(NFT_OBJECT_SYNPROXY) => Step::Match(expression),
         "nat" => Step::Act(named(if number(data, 1) == Some(0) { "snat" } else { "dnat" })),
         "masq" => Step::Act(named("masquerade")),
         _ => Step::Act(expression),

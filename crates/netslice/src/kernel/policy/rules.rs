@@ -6,6 +6,7 @@ use netlink_packet_core::NLM_F_DUMP;
 use netslice_wire::Prefix;
 use std::{fmt, io};
 
+/// The length of `struct fib_rule_hdr`.
 const HEADER: usize = 12;
 const INVERTED: u32 = 2;
 const DESTINATION: u16 = 1;
@@ -20,8 +21,14 @@ const TABLE: u16 = 15;
 const OUTPUT_DEVICE: u16 = 17;
 const VRF: u16 = 19;
 const USERS: u16 = 20;
-/// Besides those above and the TOS: flow, mark mask, tunnel, protocol, ports, DSCP and flow label.
+/// The remaining `FRA_*` selectors: flow, mark mask, tunnel ID, IP protocol, ports, DSCP and flow
+/// label.
 const OTHER_SELECTORS: [u16; 8] = [11, 16, 12, 22, 23, 24, 25, 26];
+const FR_ACT_TO_TBL: u8 = 1;
+const FR_ACT_GOTO: u8 = 2;
+const FR_ACT_NOP: u8 = 3;
+const FR_ACT_UNREACHABLE: u8 = 7;
+const FR_ACT_PROHIBIT: u8 = 8;
 const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
 const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
 
@@ -31,15 +38,15 @@ const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
 pub enum RuleAction {
     /// Looks for a route in this table.
     Lookup(u32),
-    /// Goes on with the rule of this priority.
+    /// Continues at the rule with this priority.
     Goto(u32),
-    /// Nothing.
+    /// Does nothing.
     Nop,
-    /// Drops in silence.
+    /// Drops silently.
     Blackhole,
-    /// Drops, and says that the destination is unreachable.
+    /// Drops, with an ICMP destination unreachable.
     Unreachable,
-    /// Drops, and says that this is forbidden.
+    /// Drops, with an ICMP administratively prohibited.
     Prohibit,
 }
 
@@ -47,32 +54,33 @@ pub enum RuleAction {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RoutingRule {
-    /// The lowest comes first.
+    /// Rules are evaluated from the lowest priority number up.
     pub priority: u32,
-    /// Whether it is for the packets that its selectors do not match.
+    /// Whether the rule applies to the packets that its selectors do not match (`not`).
     pub is_inverted: bool,
-    /// The sources. They also tell the rule's family.
+    /// The source prefix, which also gives the rule's address family.
     pub source: Prefix,
-    /// The destinations.
+    /// The destination prefix.
     pub destination: Prefix,
-    /// The device that packets have arrived on, which is `lo` for the host's own.
+    /// The input device (`iif`), which is `lo` for the host's own packets.
     pub input: Option<String>,
-    /// The device that a socket of the host is bound to.
+    /// The device that the sending socket is bound to (`oif`).
     pub output: Option<String>,
-    /// Whether it is only for devices in a VRF. A lookup is then in that VRF's table.
+    /// Whether the rule is only for devices in a VRF (`l3mdev`). A lookup then uses that VRF's
+    /// table.
     pub is_for_vrfs: bool,
     /// The firewall mark.
     pub mark: Option<u32>,
-    /// The lowest user that it is for. Forwarded packets are root's.
+    /// The lowest user ID of the rule's `uidrange`. Forwarded packets count as root's.
     pub first_user: u32,
-    /// Whether it also selects by something else, such as ports, or passes over some routes.
+    /// Whether the rule has other selectors, such as ports, or suppresses some routes.
     pub has_other_conditions: bool,
-    /// What it does.
+    /// What the rule does.
     pub action: RuleAction,
 }
 
 pub fn read(netlink: &mut Netlink) -> io::Result<Vec<RoutingRule>> {
-    let replies = match netlink.ask(libc::RTM_GETRULE, NLM_F_DUMP, &[0; HEADER]) {
+    let replies = match netlink.request_raw(libc::RTM_GETRULE, NLM_F_DUMP, &[0; HEADER]) {
         // The kernel has only the main table.
         Err(error) if crate::sys::errno(&error) == libc::EOPNOTSUPP => Vec::new(),
         replies => replies?,
@@ -108,11 +116,11 @@ fn read_rule(reply: &[u8]) -> Option<RoutingRule> {
             || suppresses(SUPPRESS_GROUP)
             || suppresses(SUPPRESS_PREFIX_LEN),
         action: match action {
-            1 => RuleAction::Lookup(number(TABLE).unwrap_or(table.into())),
-            2 => RuleAction::Goto(number(GOTO)?),
-            3 => RuleAction::Nop,
-            7 => RuleAction::Unreachable,
-            8 => RuleAction::Prohibit,
+            FR_ACT_TO_TBL => RuleAction::Lookup(number(TABLE).unwrap_or(table.into())),
+            FR_ACT_GOTO => RuleAction::Goto(number(GOTO)?),
+            FR_ACT_NOP => RuleAction::Nop,
+            FR_ACT_UNREACHABLE => RuleAction::Unreachable,
+            FR_ACT_PROHIBIT => RuleAction::Prohibit,
             _ => RuleAction::Blackhole,
         },
     })
@@ -123,8 +131,12 @@ impl RoutingRule {
         !self.is_inverted
             && !self.has_other_conditions
             && !self.is_for_vrfs
-            && (self.source.bits(), self.destination.bits(), self.first_user) == (0, 0, 0)
-            && (&self.input, &self.output, self.mark) == (&None, &None, None)
+            && self.source.bits() == 0
+            && self.destination.bits() == 0
+            && self.first_user == 0
+            && self.input.is_none()
+            && self.output.is_none()
+            && self.mark.is_none()
     }
 
     fn may_match(&self, devices: &[&Link], is_foreign: impl Fn(Prefix) -> bool) -> bool {
@@ -138,7 +150,8 @@ impl RoutingRule {
     }
 }
 
-/// `is_foreign` tells whether forwarded packets may come from a prefix.
+/// Describes the first rule that could divert forwarded packets from the main table. `is_foreign`
+/// tells whether such packets may come from a prefix.
 pub fn first_that_applies(
     rules: &[RoutingRule],
     devices: &[&Link],
@@ -164,7 +177,7 @@ pub fn first_that_applies(
     None
 }
 
-/// As for `ip rule add`.
+/// Writes the rule in the notation of `ip rule add`.
 impl fmt::Display for RoutingRule {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let family = if self.source.network().is_ipv6() { "ip -6" } else { "ip" };

@@ -1,7 +1,7 @@
 //! tcpdump's filter expressions.
 
 use super::program::{Op, Program, Verdict, code};
-use crate::sys::libpcap::{self, Refusal};
+use crate::sys::libpcap::{self, CompileError};
 use crate::sys::packet::Instruction;
 use crate::{Error, ErrorKind, Result};
 use netslice_wire::capture::{Format, LinkType, MAX_RECORD};
@@ -77,10 +77,10 @@ impl Filter {
         let instructions =
             libpcap::compile(text, bytes.try_into().unwrap_or_default()).map_err(|refusal| {
                 match refusal {
-                    Refusal::Says(complaint) => {
+                    CompileError::Failed(complaint) => {
                         Error::new(thing, complaint).fix("see `man pcap-filter`")
                     }
-                    Refusal::NotInstalled => {
+                    CompileError::NotInstalled => {
                         Error::new(thing, "libpcap compiles filters, and is not installed")
                             .with_kind(ErrorKind::Unsupported)
                             .fix("install it, on Debian as libpcap0.8")

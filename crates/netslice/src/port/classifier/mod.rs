@@ -22,7 +22,7 @@ pub use host::Host;
 pub use lookups::Recheck;
 
 use super::{Intake, PortSpec};
-use crate::sys::bpf::{self, Counter, Hook, Link, SocketMap};
+use crate::sys::bpf::{self, BpfLink, Counter, Hook, SocketMap};
 use crate::sys::packet::{Instruction, Socket};
 use crate::sys::{errno, netlink};
 use crate::{Error, ErrorKind};
@@ -69,7 +69,7 @@ pub struct Loaded {
 pub struct Classifier {
     device: u32,
     lookups: Arc<Lookups>,
-    attached: Option<(Link, Loaded)>,
+    attached: Option<(BpfLink, Loaded)>,
 }
 
 impl Classifier {
@@ -125,7 +125,7 @@ impl Classifier {
 
     /// On failure the program comes back, so that the kernel can be asked for its reason.
     pub fn attach(&mut self, loaded: Loaded) -> Result<(), (io::Error, Loaded)> {
-        match Link::attach(&loaded.program, self.device, loaded.hook) {
+        match BpfLink::attach(&loaded.program, self.device, loaded.hook) {
             Ok(link) => self.attached = Some((link, loaded)),
             Err(error) => return Err((error, loaded)),
         }

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::base::error::OrExplain;
 use crate::frame::{PoolSize, SMALL_BUFFER, SMALL_FRAME};
-use crate::sys::xsk::{Flavour, Socket};
+use crate::sys::xsk::{BindFlags, Socket};
 use crate::sys::{bpf::Hook, errno, ethtool, memory};
 use crate::{Error, ErrorKind, Result};
 use queue::{Setup, XdpQueue};
@@ -159,12 +159,13 @@ impl Xdp {
         ring: usize,
     ) -> Result<(Arc<Socket>, Box<dyn Queue>)> {
         loop {
-            let flavour = Flavour { zero_copy: self.zero_copy, multi_buffer: self.multi_buffer };
+            let bind_flags =
+                BindFlags { zero_copy: self.zero_copy, multi_buffer: self.multi_buffer };
             let setup = Setup {
                 receive_ring: self.fill_target(ring),
                 transmit_ring: TRANSMIT_RING,
                 receives: self.intake.receives(),
-                flavour,
+                bind_flags,
                 busy_poll: self.spec.busy_poll,
                 recognises_offloads: self.device.is_virtual(),
                 stamped: self.classifier.stamps(),
@@ -182,7 +183,7 @@ impl Xdp {
                     ring as u32,
                     TRANSMIT_RING as u32,
                 )?;
-                let bind = || socket.bind(self.device.link.index, queue as u32, flavour, owner);
+                let bind = || socket.bind(self.device.link.index, queue as u32, bind_flags, owner);
                 let opened = XdpQueue::open(Arc::clone(&socket), rings, setup, pool, bind)?;
                 Ok((socket, opened as Box<dyn Queue>))
             };
@@ -190,11 +191,11 @@ impl Xdp {
                 libc::ENOBUFS => limit.is_none_or(|limit| limit >= umem_len as u64),
                 other => other == libc::EBUSY,
             };
-            let error = match retry_while(|| resources.umems.bind(flavour, &mut open), is_transient)
-            {
-                Ok(bound) => return Ok(bound),
-                Err(error) => error,
-            };
+            let error =
+                match retry_while(|| resources.umems.bind(bind_flags, &mut open), is_transient) {
+                    Ok(bound) => return Ok(bound),
+                    Err(error) => error,
+                };
             let failure = self.explain(&error, queue, umem_len, limit);
             let about_mode = !matches!(errno(&error), libc::EPERM | libc::ENOBUFS | libc::EBUSY);
             if !about_mode || queue > 0 {
@@ -300,8 +301,8 @@ impl Xdp {
                 let socket = Socket::open()?;
                 socket.register(region, rustix::param::page_size(), SMALL_BUFFER)?;
                 let _rings = socket.rings(1, 1, 1)?;
-                let flavour = Flavour { zero_copy: false, multi_buffer: self.multi_buffer };
-                socket.bind(self.device.link.index, queue as u32, flavour, None)
+                let bind_flags = BindFlags { zero_copy: false, multi_buffer: self.multi_buffer };
+                socket.bind(self.device.link.index, queue as u32, bind_flags, None)
             };
             let _ = retry_while(bind, |error| errno(error) == libc::EBUSY);
         }

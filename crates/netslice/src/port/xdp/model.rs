@@ -8,7 +8,7 @@ use crate::frame::{CountedPool, Frame, Pool, PoolSize, SMALL_BUFFER};
 use crate::port::{Arrival, Queue};
 use crate::sys::ring::{Consumer, Producer, in_memory};
 use crate::sys::waker::Waker;
-use crate::sys::xsk::{CONTINUES, Descriptor, Flavour, Rings};
+use crate::sys::xsk::{BindFlags, CONTINUES, Descriptor, Rings};
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -120,7 +120,7 @@ impl Rig {
             receive_ring: RING,
             transmit_ring: RING,
             receives,
-            flavour: Flavour { zero_copy, multi_buffer: true },
+            bind_flags: BindFlags { zero_copy, multi_buffer: true },
             busy_poll: false,
             recognises_offloads: false,
             stamped: false,

@@ -9,7 +9,7 @@ use crate::frame::{CountedPool, Frame, Offloads, PoolId, SMALL_BUFFER, SMALL_FRA
 use crate::port::classifier::STAMP_CHECK;
 use crate::port::{Arrival, Capabilities, LARGE_BURST, Queue, QueueStats, RxSource, RxState};
 use crate::sys::errno;
-use crate::sys::xsk::{CONTINUES, Descriptor, Flavour, Rings, Socket};
+use crate::sys::xsk::{BindFlags, CONTINUES, Descriptor, Rings, Socket};
 use netslice_wire::Offload;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -53,7 +53,7 @@ pub struct Setup {
     pub receive_ring: usize,
     pub transmit_ring: usize,
     pub receives: bool,
-    pub flavour: Flavour,
+    pub bind_flags: BindFlags,
     pub busy_poll: bool,
     /// Whether frames may come with their sender's offloads undone, which XDP does not tell.
     pub recognises_offloads: bool,
@@ -234,7 +234,7 @@ impl<K: Kernel> XdpQueue<K> {
     #[cold]
     fn enqueue_copy(&mut self, frame: Frame, pool: &mut CountedPool) {
         let pieces = frame.len().div_ceil(SMALL_FRAME);
-        let max_pieces = if self.setup.flavour.multi_buffer { MAX_CHAIN } else { 1 };
+        let max_pieces = if self.setup.bind_flags.multi_buffer { MAX_CHAIN } else { 1 };
         if pieces > max_pieces {
             return pool.discard(frame, reason::TOO_LONG);
         }
@@ -291,7 +291,7 @@ impl<K: Kernel> XdpQueue<K> {
         for mut frame in frames.drain(..count) {
             let len = frame.len();
             if len < SHORTEST_FOR_HARDWARE
-                && self.setup.flavour.zero_copy
+                && self.setup.bind_flags.zero_copy
                 && let Ok(padding) = frame.append(SHORTEST_FOR_HARDWARE - len)
             {
                 padding.fill(0);
@@ -309,7 +309,7 @@ impl<K: Kernel> XdpQueue<K> {
         if self.sending == 0 {
             return 0;
         }
-        if self.setup.flavour.zero_copy {
+        if self.setup.bind_flags.zero_copy {
             let transmit = &self.rings.transmit;
             if self.setup.busy_poll || transmit.needs_wakeup() {
                 let _ = self.kernel.kick_transmit();
@@ -392,7 +392,7 @@ impl<K: Kernel> Queue for XdpQueue<K> {
             RxSource::TxOnly
         };
         // In copy mode `poll` also sends, and would hide the frames that the device drops.
-        let has_unsent = !self.setup.flavour.zero_copy && self.rings.transmit.waiting() > 0;
+        let has_unsent = !self.setup.bind_flags.zero_copy && self.rings.transmit.waiting() > 0;
         let lacks_buffers = self.wants_large_buffer || self.receiving < self.setup.receive_ring / 2;
         RxState { source, starved: has_unsent || lacks_buffers }
     }

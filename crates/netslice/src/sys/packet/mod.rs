@@ -43,22 +43,24 @@ pub struct Instruction {
     pub k: u32,
 }
 
+/// An AF_PACKET socket.
 #[derive(Debug)]
 pub struct Socket {
     fd: OwnedFd,
+    /// The running total of [`missed`](Self::missed).
     missed: AtomicU64,
 }
 
 impl Socket {
-    /// A socket whose messages start with a [`VirtioHeader`].
+    /// Opens a socket whose messages start with a [`VirtioHeader`].
     pub fn open() -> io::Result<Self> {
         let this = Socket { fd: socket::open(libc::AF_PACKET)?, missed: AtomicU64::new(0) };
-        // The kernel refuses this once there is a ring.
+        // The kernel refuses this option once the socket has a ring.
         socket::set_option(&this, SOL_PACKET, PACKET_VNET_HDR, &1i32)?;
         Ok(this)
     }
 
-    /// Sizes both socket buffers, past the system's limit if we may.
+    /// Sizes both socket buffers. With `CAP_NET_ADMIN` they may exceed the system's limit.
     pub fn set_buffers(&self, bytes: i32) {
         let names =
             [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)];
@@ -68,12 +70,13 @@ impl Socket {
         }
     }
 
-    /// Sets the mark of the frames that it sends.
+    /// Sets the firewall mark of the frames that the socket sends.
     pub fn set_mark(&self, mark: u32) -> io::Result<()> {
         socket::set_option(self, SOL_SOCKET, libc::SO_MARK, &mark)
     }
 
-    /// Binds to a device, to send and, if `receiving`, to see its frames of every protocol.
+    /// Binds to a device for sending. If `receiving`, the socket also gets the device's frames of
+    /// every protocol.
     pub fn bind(&self, device: u32, receiving: bool) -> io::Result<()> {
         let address = libc::sockaddr_ll {
             sll_family: libc::AF_PACKET as u16,
@@ -92,11 +95,13 @@ impl Socket {
         socket::set_option(self, SOL_PACKET, PACKET_IGNORE_OUTGOING, &1i32)
     }
 
-    /// Joins `group`, or founds one, whose members share frames by flow hash. Returns the group.
+    /// Joins the fanout group `group`, or creates one, and returns the group. Its members share the
+    /// frames by flow hash.
     pub fn join_fanout(&self, group: Option<u32>, ignore_outgoing: bool) -> io::Result<u32> {
         let join = |word: u32| socket::set_option(self, SOL_PACKET, libc::PACKET_FANOUT, &word);
         if let Some(group) = group {
-            return join(group).map(|()| group);
+            join(group)?;
+            return Ok(group);
         }
         let mut flags = if ignore_outgoing { FANOUT_IGNORE_OUTGOING } else { 0 };
         if join((flags | FANOUT_UNIQUE_ID) << 16).is_err() {
@@ -128,7 +133,7 @@ impl Socket {
         socket::set_option(self, SOL_SOCKET, libc::SO_ATTACH_BPF, &program.as_raw_fd())
     }
 
-    /// Frames that were meant for this socket and lost.
+    /// The frames that the kernel dropped instead of delivering them to this socket.
     pub fn missed(&self) -> u64 {
         // Reading the kernel's count resets it.
         let statistics = socket::option::<[u32; 2]>(self, SOL_PACKET, libc::PACKET_STATISTICS);
@@ -149,7 +154,8 @@ impl Socket {
         Ok(len.saturating_sub(size_of::<VirtioHeader>()))
     }
 
-    /// Sends up to [`BURST`] frames, and returns how many left. An error is the first frame's.
+    /// Sends up to [`BURST`] frames, and returns how many were sent. An error refers to the first
+    /// frame.
     pub fn send<'frame>(
         &self,
         frames: impl Iterator<Item = (VirtioHeader, &'frame [u8])>,

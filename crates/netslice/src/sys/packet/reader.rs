@@ -1,4 +1,4 @@
-//! Three ways to read a packet socket, behind one interface.
+//! Receiving from an AF_PACKET socket: through a TPACKET_V2 ring, a TPACKET_V3 ring, or `recvmsg`.
 
 use super::super::memory::{Mapping, prefetch};
 use super::super::{check, errno, socket};
@@ -11,40 +11,51 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-/// The bytes that a ring has for each slot asked for.
+/// The bytes of ring memory for each slot.
 const SLOT: usize = 2048;
+/// The block size of a TPACKET_V2 ring.
 const SLOT_BLOCK: usize = 64 << 10;
-/// Holds the longest frame that a capture file may.
+/// The block size of a TPACKET_V3 ring. A block holds the longest frame that a capture file may
+/// have.
 const BLOCK: usize = 512 << 10;
 /// How long the kernel keeps a block that is not full.
 const BLOCK_TIMEOUT: Duration = Duration::from_millis(50);
 const PACKET_COPY_THRESH: i32 = 7;
+/// The offsets of fields in `struct tpacket_block_desc`.
+const BLOCK_STATUS: usize = 8;
+const BLOCK_PACKETS: usize = 12;
+const BLOCK_FIRST_PACKET: usize = 16;
+/// The offset of `tp_status` in `struct tpacket3_hdr`.
+const ENTRY_STATUS: usize = 20;
 
-/// One received frame, still with its reader.
+/// One received frame, borrowed from its reader.
 pub struct Slot<'reader> {
-    /// As much of the frame as fitted, or as the filter asked for.
+    /// The captured bytes, which the slot's size or the filter's snap length may have truncated.
     pub bytes: &'reader [u8],
     pub len: usize,
-    /// Whether the whole frame waits for [`Socket::receive`].
+    /// Whether the whole frame is queued on the socket, for [`Socket::receive`].
     pub queued: bool,
     pub outgoing: bool,
     pub virtio: VirtioHeader,
-    /// The outer VLAN tag, which the kernel took out of the frame.
+    /// The outer VLAN tag, which the kernel has stripped from the frame.
     pub tag: Option<[u8; 4]>,
     pub unix_nanos: Option<u64>,
 }
 
 #[derive(Debug)]
 pub enum Reader {
-    /// TPACKET_V2: each frame is there at once. One too long for its slot also waits in the socket.
+    /// TPACKET_V2: each frame is visible at once. A frame that is too long for its slot is also
+    /// queued on the socket.
     Slots { mapping: Mapping, len: usize, next: usize },
-    /// TPACKET_V3: frames packed into blocks, which come when full or old. Cheaper, but late.
+    /// TPACKET_V3: frames are packed into blocks, which become visible when full or on a timeout.
+    /// This costs less CPU, but adds latency.
     Blocks { mapping: Mapping, len: usize, block: usize, next: usize, left: u32 },
     /// No ring: a system call for each frame.
     Calls { bytes: Vec<u8>, waiting: Option<Received> },
 }
 
-/// What a system call says of a frame: how many bytes it gave, and the fields of its [`Slot`].
+/// The metadata that `recvmsg` gave for a frame: the captured length, and the fields of its
+/// [`Slot`].
 #[derive(Clone, Copy, Debug)]
 pub struct Received {
     captured: usize,
@@ -94,7 +105,7 @@ impl Reader {
         }
     }
 
-    /// How long after it arrived a frame is sure to be there.
+    /// The longest time from a frame's arrival until it is visible.
     pub fn delay(&self) -> Duration {
         if matches!(self, Reader::Blocks { .. }) { 3 * BLOCK_TIMEOUT } else { Duration::ZERO }
     }
@@ -116,17 +127,19 @@ impl Reader {
                 let ([len, captured, offsets, seconds, nanos, vlan], _) =
                     <[u32; 6]>::read_from_prefix(slot).ok()?;
                 let fields = [status, len, captured, offsets, seconds, nanos, vlan, vlan >> 16];
-                in_ring(slot, 4, 32, fields)
+                parse_entry(slot, 4, 32, fields)
             }
             Reader::Blocks { left: 0, .. } => None,
             Reader::Blocks { mapping, block, next, .. } => {
                 // SAFETY: the kernel leaves this block alone until its last frame is released.
                 let rest = unsafe { bytes(mapping, *block + *next, BLOCK.checked_sub(*next)?) };
-                // The entry of a short frame has three lines.
-                [1024, 1088, 1152].iter().for_each(|&at| prefetch(rest.as_ptr().wrapping_add(at)));
+                // Prefetch ahead in the block. The entry of a short frame spans three cache lines.
+                for ahead in [1024, 1088, 1152] {
+                    prefetch(rest.as_ptr().wrapping_add(ahead));
+                }
                 let ([_, seconds, nanos, captured, len, status, offsets, _, control, protocol], _) =
                     <[u32; 10]>::read_from_prefix(rest).ok()?;
-                in_ring(
+                parse_entry(
                     rest,
                     0,
                     48,
@@ -144,25 +157,29 @@ impl Reader {
         }
     }
 
-    /// Enters the next block if need be, and says whether the kernel left the next entry unwritten.
-    /// It does that with a frame which a virtio-net header cannot describe, and counts a drop.
+    /// Enters the next block if necessary, and returns whether the kernel left the next entry
+    /// unwritten. The kernel does that, and counts a drop, for a frame that a virtio-net header
+    /// cannot describe.
     #[inline]
     fn is_at_hole(&mut self) -> bool {
         let Reader::Blocks { mapping, len, block, next, left } = self else { return false };
         while *left == 0 {
-            if word(mapping, *block + 8).load(Ordering::Acquire) & libc::TP_STATUS_USER == 0 {
+            if word(mapping, *block + BLOCK_STATUS).load(Ordering::Acquire) & libc::TP_STATUS_USER
+                == 0
+            {
                 return false;
             }
-            *left = word(mapping, *block + 12).load(Ordering::Relaxed);
-            *next = word(mapping, *block + 16).load(Ordering::Relaxed) as usize;
+            *left = word(mapping, *block + BLOCK_PACKETS).load(Ordering::Relaxed);
+            *next = word(mapping, *block + BLOCK_FIRST_PACKET).load(Ordering::Relaxed) as usize;
             if *left == 0 {
                 release_block(mapping, block, *len);
             }
         }
-        word(mapping, *block + *next + 20).load(Ordering::Relaxed) & libc::TP_STATUS_USER == 0
+        word(mapping, *block + *next + ENTRY_STATUS).load(Ordering::Relaxed) & libc::TP_STATUS_USER
+            == 0
     }
 
-    /// Lets go of the frame that [`peek`](Self::peek) showed.
+    /// Returns the frame that [`peek`](Self::peek) showed to the kernel.
     #[inline]
     pub fn release(&mut self) {
         match self {
@@ -198,14 +215,15 @@ unsafe fn bytes(mapping: &Mapping, at: usize, len: usize) -> &[u8] {
 }
 
 fn release_block(mapping: &Mapping, block: &mut usize, len: usize) {
-    word(mapping, *block + 8).store(libc::TP_STATUS_KERNEL, Ordering::Release);
+    word(mapping, *block + BLOCK_STATUS).store(libc::TP_STATUS_KERNEL, Ordering::Release);
     *block = (*block + BLOCK) % len;
 }
 
-/// `entry` starts `skipped` bytes into a ring entry, whose `sockaddr_ll` is at `address`. Pairs of
-/// 16-bit fields come as one word, as on a little-endian machine.
+/// Builds the [`Slot`] of a ring entry. `entry` starts `skipped` bytes into the entry, whose
+/// `sockaddr_ll` is at the offset `address`. Pairs of 16-bit fields come as one word, as on a
+/// little-endian machine.
 #[inline]
-fn in_ring(entry: &[u8], skipped: usize, address: usize, fields: [u32; 8]) -> Option<Slot<'_>> {
+fn parse_entry(entry: &[u8], skipped: usize, address: usize, fields: [u32; 8]) -> Option<Slot<'_>> {
     let [status, len, captured, offsets, seconds, nanos, control, protocol] = fields;
     let (before, frame) =
         entry.split_at_checked(usize::from(offsets as u16).checked_sub(skipped)?)?;
@@ -246,12 +264,12 @@ fn receive(socket: &Socket, frame: &mut [u8]) -> Option<Received> {
     if len.as_ref().is_err_and(|error| errno(error) == libc::EINVAL) {
         socket.count_missed(1);
     }
-    let about = control.1;
+    let auxiliary = control.1;
     Some(Received {
         captured: (len.ok()? as usize).saturating_sub(size_of::<VirtioHeader>()),
-        len: about.tp_len as usize,
+        len: auxiliary.tp_len as usize,
         outgoing: from.sll_pkttype == libc::PACKET_OUTGOING,
         virtio,
-        tag: tag(about.tp_status, about.tp_vlan_tpid, about.tp_vlan_tci),
+        tag: tag(auxiliary.tp_status, auxiliary.tp_vlan_tpid, auxiliary.tp_vlan_tci),
     })
 }

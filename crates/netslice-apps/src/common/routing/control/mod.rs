@@ -12,7 +12,7 @@ pub use sync::SharedRoutes;
 use super::{Fib, Interface, Routes, RoutingSettings};
 use netslice::cli::{ReloadGuard, on_reload};
 use netslice::kernel::policy::{PolicyMonitor, PolicyMonitorGuard, Transit};
-use netslice::kernel::{Editor, Mirror, MirrorGuard, Prober};
+use netslice::kernel::{Editor, NetlinkMonitor, NetlinkMonitorGuard, Prober};
 use netslice::port::Intake;
 use netslice::slice::CpuSet;
 use netslice::{Context, Error, PortSpec, Result};
@@ -37,7 +37,7 @@ pub(super) struct ControlPlane {
     pub fib: Fib,
     /// `None` if no port is a device.
     pub probes: Option<ProbeSender>,
-    monitor: Option<MirrorGuard>,
+    monitor: Option<NetlinkMonitorGuard>,
     reload: Option<ReloadGuard>,
 }
 
@@ -166,7 +166,7 @@ impl Routing {
     }
 
     /// Creates a device of this name once the table is complete, and keeps it for as long as
-    /// traffic is forwarded. See [`Beacon`](netslice::kernel::Beacon).
+    /// traffic is forwarded.
     pub fn beacon(self, beacon: Option<String>) -> Self {
         Routing { beacon, ..self }
     }
@@ -242,11 +242,11 @@ impl Routing {
     fn load_file(
         &self,
         interfaces: Vec<Interface>,
-    ) -> Result<(Routes, Option<(Mirror, MirrorGuard)>)> {
+    ) -> Result<(Routes, Option<(NetlinkMonitor, NetlinkMonitorGuard)>)> {
         let has_devices = interfaces.iter().any(|interface| interface.device.is_some());
         let mut routes = Routes::new(interfaces)?;
         routes.ignored_protocol = self.ignored_protocol;
-        let mut monitor = has_devices.then(Mirror::open).transpose()?;
+        let mut monitor = has_devices.then(NetlinkMonitor::open).transpose()?;
         if let Some((monitor, _)) = &mut monitor {
             routes.apply_devices(&monitor.devices()?);
         }
@@ -305,7 +305,7 @@ impl Routing {
     fn follow_kernel(
         &self,
         shared: &Arc<SharedRoutes>,
-        mut monitor: Mirror,
+        mut monitor: NetlinkMonitor,
     ) -> Result<ProbeSender> {
         let devices = shared.change(|routes| dump_kernel(routes, &mut monitor))?;
         let table = Arc::clone(shared);

@@ -2,7 +2,7 @@
 
 use super::policy::ForwardingState;
 use crate::common::routing::table::{Origin, Routes};
-use netslice::kernel::{Change, Device, Mirror};
+use netslice::kernel::{Change, Device, NetlinkMonitor};
 use netslice::{Error, Result, files};
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -63,7 +63,7 @@ impl SharedRoutes {
     }
 
     /// Applies netlink notifications until the monitor's guard is dropped.
-    pub fn follow_kernel(&self, mut monitor: Mirror, mut devices: Vec<Device>) {
+    pub fn follow_kernel(&self, mut monitor: NetlinkMonitor, mut devices: Vec<Device>) {
         let mut changes = Vec::new();
         let mut redump_at = None::<Instant>;
         let time_until = |at: Instant| at.saturating_duration_since(Instant::now());
@@ -119,7 +119,7 @@ impl SharedRoutes {
             let has_lost_neighbours = routes.load_again(&name, &text?)?;
             // The file's neighbours may have hidden the kernel's, which are needed now.
             if has_lost_neighbours && follows_kernel {
-                let (mut monitor, _guard) = Mirror::open()?;
+                let (mut monitor, _guard) = NetlinkMonitor::open()?;
                 dump_kernel(routes, &mut monitor)?;
             }
             Ok(routes.len())
@@ -141,14 +141,14 @@ pub fn read_route_file(path: &Path) -> Result<String> {
 }
 
 fn has_state_changed(before: &[Device], after: &[Device]) -> bool {
-    before
-        .iter()
-        .any(|old| after.iter().any(|new| new.index == old.index && new.state != old.state))
+    let differs =
+        |old: &Device, new: &Device| old.is_up != new.is_up || old.is_running != new.is_running;
+    before.iter().any(|old| after.iter().any(|new| new.index == old.index && differs(old, new)))
 }
 
 /// Reads all of the kernel's routes and neighbours, and returns its devices. The old routes stay in
 /// force until the new ones are all there.
-pub fn dump_kernel(routes: &mut Routes, monitor: &mut Mirror) -> Result<Vec<Device>> {
+pub fn dump_kernel(routes: &mut Routes, monitor: &mut NetlinkMonitor) -> Result<Vec<Device>> {
     let mut devices = Vec::new();
     routes.commit()?;
     routes.reload(&[Origin::Local, Origin::Kernel], |routes| {

@@ -12,8 +12,8 @@ use crate::gateway::service::{crc32_hex, spawn};
 use crate::gateway::settings::Site;
 use crate::gateway::shared::lock;
 use netslice::kernel::{
-    DropRule, Editor, Firewall, GATEWAY_TABLES, Lifetime, TableKeeper, TableKeeperGuard, Traffic,
-    kept_tables,
+    DropRule, Editor, Firewall, GATEWAY_TABLES, Lifetime, TableMonitor, TableMonitorGuard, Traffic,
+    monitored_tables,
 };
 use netslice::{Error, Result};
 use std::os::unix::ffi::OsStrExt;
@@ -69,7 +69,7 @@ fn gateway_tables() -> Vec<String> {
 
 /// Whether the gateway of `site` is running, or any gateway if there is no `site`.
 pub fn is_running(site: Option<&Site>) -> bool {
-    kept_tables().iter().any(|table| site.is_none_or(|site| belongs_to(table, site)))
+    monitored_tables().iter().any(|table| site.is_none_or(|site| belongs_to(table, site)))
 }
 
 /// Fails if the kernel would refuse `rules`. It installs nothing.
@@ -83,7 +83,7 @@ pub fn check(site: &Site, rules: &[DropRule]) -> Result<()> {
 /// Removes the tables that stopped gateways have left: those of `site`, or all. Returns how many.
 pub fn remove(site: Option<&Site>) -> Result<usize> {
     let mut names = gateway_tables();
-    let kept = kept_tables();
+    let kept = monitored_tables();
     names.retain(|table| !kept.iter().any(|running| table.starts_with(running)));
     names.retain(|table| site.is_none_or(|site| belongs_to(table, site)));
     for name in &names {
@@ -122,8 +122,8 @@ impl InstalledTable {
 
 /// Repairs the table after each change. This has its own thread, because the protections' thread
 /// can spend seconds on a large routing table.
-fn repair_on_change(mut keeper: TableKeeper, state: &Mutex<InstalledTable>) {
-    while keeper.wait() {
+fn repair_on_change(mut monitor: TableMonitor, state: &Mutex<InstalledTable>) {
+    while monitor.wait() {
         let mut state = lock(state);
         state.is_damaged = true;
         // `Tables::repair` tries again, and its caller reports the error.
@@ -134,18 +134,18 @@ fn repair_on_change(mut keeper: TableKeeper, state: &Mutex<InstalledTable>) {
 /// The persistent table, its locked copy, and the thread that repairs them.
 pub struct Tables {
     state: Arc<Mutex<InstalledTable>>,
-    keeper_guard: TableKeeperGuard,
+    monitor_guard: TableMonitorGuard,
     thread: JoinHandle<()>,
 }
 
 impl Tables {
     /// Starts watching. No table is installed until [`set`](Self::set).
     pub fn open(site: &Site) -> Result<Self> {
-        if kept_tables().iter().any(|table| table.starts_with(&name_prefix(site))) {
+        if monitored_tables().iter().any(|table| table.starts_with(&name_prefix(site))) {
             return Err(Error::new(&site.wan, "another gateway has this WAN and listen_port"));
         }
         let firewall = Firewall::open()?;
-        let (keeper, keeper_guard) = TableKeeper::open(&firewall, &name(site))?;
+        let (monitor, monitor_guard) = TableMonitor::open(&firewall, &name(site))?;
         let state = Arc::new(Mutex::new(InstalledTable {
             firewall,
             name: name(site),
@@ -155,8 +155,8 @@ impl Tables {
             counted: 0,
         }));
         let shared = Arc::clone(&state);
-        let thread = spawn("firewall", move || repair_on_change(keeper, &shared))?;
-        Ok(Tables { state, keeper_guard, thread })
+        let thread = spawn("firewall", move || repair_on_change(monitor, &shared))?;
+        Ok(Tables { state, monitor_guard, thread })
     }
 
     /// Installs `rules`, unless they are installed already.
@@ -199,7 +199,7 @@ impl Tables {
 
     /// Ends the thread. The persistent table stays, and is put back if it was changed a moment ago.
     pub fn close(self) -> Result<()> {
-        drop(self.keeper_guard);
+        drop(self.monitor_guard);
         let _ = self.thread.join();
         lock(&self.state).repair()
     }

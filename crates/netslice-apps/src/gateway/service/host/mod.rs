@@ -17,7 +17,7 @@ pub use protections::{PortFacts, Protections};
 pub use routes::sources_towards;
 
 use crate::gateway::settings::Site;
-use netslice::kernel::{Device, Editor, Mirror, forwards};
+use netslice::kernel::{Device, Editor, NetlinkMonitor, forwards};
 use netslice::port::{Claim, Networks};
 use netslice::{Error, Result};
 use plan::{Devices, ProtectionPlan};
@@ -30,7 +30,7 @@ pub const ROUTE_PROTOCOL: u8 = 110;
 const MAX_NAMED: usize = 8;
 
 fn all_devices() -> Result<Vec<Device>> {
-    Mirror::open()?.0.devices()
+    NetlinkMonitor::open()?.0.devices()
 }
 
 impl Devices {
@@ -53,7 +53,7 @@ impl Devices {
 
     /// The TAP, unless it is down. The kernel accepts no route into a device that is down.
     fn tap_if_up(&self) -> Option<&Device> {
-        self.tap.as_ref().filter(|Device { state: (is_up, _), .. }| *is_up)
+        self.tap.as_ref().filter(|device| device.is_up)
     }
 }
 

@@ -12,7 +12,7 @@ use crate::gateway::Gateway;
 use crate::gateway::service::spawn;
 use crate::gateway::settings::Site;
 use crate::gateway::shared::lock;
-use netslice::kernel::{Change, Editor, Mirror, MirrorGuard};
+use netslice::kernel::{Change, Editor, NetlinkMonitor, NetlinkMonitorGuard};
 use netslice::wire::{Mac, Prefix};
 use netslice::{Result, Status};
 use std::sync::{Arc, Mutex};
@@ -190,7 +190,7 @@ impl Enforcer {
 /// The handle of the thread that keeps the protections in force until [`stop`](Self::stop).
 pub struct Protections {
     enforcer: Arc<Mutex<Enforcer>>,
-    monitor_guard: MirrorGuard,
+    monitor_guard: NetlinkMonitorGuard,
     thread: JoinHandle<()>,
 }
 
@@ -202,7 +202,7 @@ impl Protections {
         ports: PortFacts,
         gateway: Gateway,
     ) -> Result<Self> {
-        let (monitor, monitor_guard) = Mirror::open()?;
+        let (monitor, monitor_guard) = NetlinkMonitor::open()?;
         let mut editor = Editor::open(ROUTE_PROTOCOL)?;
         let devices = Devices::read(&site, &mut editor)?;
         let mut enforcer = Enforcer {
@@ -255,7 +255,7 @@ impl Protections {
 }
 
 /// The thread: runs a pass after each relevant netlink event, and at every poll interval.
-fn watch(mut monitor: Mirror, enforcer: &Mutex<Enforcer>, gateway: &Gateway) {
+fn watch(mut monitor: NetlinkMonitor, enforcer: &Mutex<Enforcer>, gateway: &Gateway) {
     let mut has_changed = false;
     loop {
         let started = Instant::now();

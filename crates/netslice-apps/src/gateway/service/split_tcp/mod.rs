@@ -88,5 +88,5 @@ fn intercept_family(editor: &mut Editor, tap: u32, [own, router]: [IpAddr; 2]) -
         .map(|(address, bits)| Prefix::new(address, bits).unwrap_or(address.into()));
     editor.put_address(tap, own, subnet)?;
     editor.put_route(all, 1, Some(NextHop::new(tap, Some(router))))?;
-    editor.answer_for(all)
+    editor.add_any_ip(all)
 }

@@ -1,5 +1,5 @@
-//! Telling other processes what this one is doing, by the name of an abstract socket. Such names belong
-//! to the network namespace, and go away with the process.
+//! Names in the abstract Unix socket namespace, by which a process advertises what it holds. Such a
+//! name belongs to the network namespace, and disappears with its process.
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use std::hash::{BuildHasher, RandomState};
@@ -10,9 +10,9 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 pub const CAP_NET_ADMIN: u32 = 12;
 pub const CAP_NET_RAW: u32 = 13;
 
-/// Binds `name` with a random number after it, which keeps anybody from taking the name first. Its
-/// owner has to accept and drop the connections of those who ask who holds it.
-pub fn announce(name: &str) -> io::Result<UnixListener> {
+/// Binds `name` with a random suffix, so that no other process can take the name first. The caller
+/// has to accept and drop the connections that [`AbstractName::privileged_holder`] makes.
+pub fn bind_unique(name: &str) -> io::Result<UnixListener> {
     let random = RandomState::new().hash_one(std::process::id());
     let socket =
         UnixListener::bind_addr(&SocketAddr::from_abstract_name(format!("{name}/{random:x}"))?)?;
@@ -20,37 +20,38 @@ pub fn announce(name: &str) -> io::Result<UnixListener> {
     Ok(socket)
 }
 
-/// The whole name of a socket.
-pub struct Announcement(String);
+/// The full name of an abstract socket.
+pub struct AbstractName(String);
 
-impl Announcement {
-    /// All whose names start with `folder`.
-    pub fn list(folder: &str) -> Vec<Self> {
+impl AbstractName {
+    /// The names in this network namespace that start with `prefix`.
+    pub fn list(prefix: &str) -> Vec<Self> {
         let sockets = std::fs::read("/proc/thread-self/net/unix").unwrap_or_default();
         let sockets = String::from_utf8_lossy(&sockets);
         let names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
         names
-            .filter(|name| name.starts_with(folder))
-            .map(|name| Announcement(name.into()))
+            .filter(|name| name.starts_with(prefix))
+            .map(|name| AbstractName(name.into()))
             .collect()
     }
 
-    /// What was announced, without `folder`.
-    pub fn subject(&self, folder: &str) -> Option<&str> {
-        Some(self.0.strip_prefix(folder)?.rsplit_once('/')?.0)
+    /// The name without `prefix` and without its random suffix.
+    pub fn subject(&self, prefix: &str) -> Option<&str> {
+        Some(self.0.strip_prefix(prefix)?.rsplit_once('/')?.0)
     }
 
+    /// Whether `socket` is bound to this name.
     pub fn is_of(&self, socket: &UnixListener) -> bool {
         socket.local_addr().is_ok_and(|own| own.as_abstract_name() == Some(self.0.as_bytes()))
     }
 
-    /// The ID of its process. Anybody can bind a name, so that has to be root's, our own user's, or
-    /// one with `capability`.
+    /// The ID of the process that has bound the name. Any process can bind one, so this is `None`
+    /// unless the process is root's, is our own user's, or has `capability`.
     pub fn privileged_holder(&self, capability: u32) -> Option<i32> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
         net::connect(&socket, &SocketAddrUnix::new_abstract_name(self.0.as_bytes()).ok()?).ok()?;
-        // Unlike rustix's, this call can give the ID zero, which one of another PID namespace has.
+        // A peer in another PID namespace has the process ID zero, which rustix cannot express.
         let credentials = super::socket::option(&socket, libc::SOL_SOCKET, libc::SO_PEERCRED);
         let [process, user, _group]: [u32; 3] = credentials.ok()?;
         let is_trusted = user == 0 || user == rustix::process::geteuid().as_raw();
@@ -60,7 +61,7 @@ impl Announcement {
 
 fn has_capability(process: u32, capability: u32) -> Option<bool> {
     let read = |path: &str| std::fs::read_to_string(path).ok();
-    // Capabilities in a user namespace of one's own give no power over this one's network.
+    // Capabilities in another user namespace give no power over this one's network.
     if read(&format!("/proc/{process}/uid_map"))? != read("/proc/self/uid_map")? {
         return Some(false);
     }

@@ -1,10 +1,7 @@
-//! Requests that add routes and addresses, and that ask what has become of them.
+//! The rtnetlink requests that change routes, rules, addresses and links, and that query them.
 
-mod nftables;
-
-pub use nftables::{Expression, Nftables, TableChanges, Transaction};
-
-use super::{ADDRESS_HEADER, LINK_HEADER, Netlink, attribute};
+use super::link::{ADDRESS_HEADER, LINK_HEADER};
+use super::{Netlink, attribute};
 use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, parse_ip, parse_u32};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
@@ -24,7 +21,7 @@ const FRA_PRIORITY: u16 = 6;
 const FR_ACT_TO_TBL: u8 = 1;
 const MAIN_RULE_PRIORITY: u32 = 32766;
 
-/// What names a route of the main table.
+/// The key of a route in the main table.
 #[derive(Clone, Copy)]
 pub struct RouteEntry {
     pub prefix: Prefix,
@@ -52,6 +49,7 @@ impl RouteEntry {
     }
 }
 
+/// The destination of a policy rule that precedes the main table's rule and looks up another table.
 fn diverted_destination(rule: &[u8]) -> Option<Prefix> {
     let (&[family, len, _, _, table, _, _, action, ..], rest) =
         rule.split_first_chunk::<HEADER>()?;
@@ -60,53 +58,52 @@ fn diverted_destination(rule: &[u8]) -> Option<Prefix> {
     if action != FR_ACT_TO_TBL || is_standard || priority >= MAIN_RULE_PRIORITY {
         return None;
     }
-    let anywhere: IpAddr = match i32::from(family) {
+    let unspecified: IpAddr = match i32::from(family) {
         libc::AF_INET => Ipv4Addr::UNSPECIFIED.into(),
         libc::AF_INET6 => Ipv6Addr::UNSPECIFIED.into(),
         _ => return None,
     };
-    Prefix::new(attribute(rest, FRA_DST).map_or(Ok(anywhere), parse_ip).ok()?, len)
+    Prefix::new(attribute(rest, FRA_DST).map_or(Ok(unspecified), parse_ip).ok()?, len)
 }
 
 impl Netlink {
-    fn order(&mut self, message: Message, flags: u16) -> io::Result<()> {
-        self.request(message, NLM_F_ACK | flags).map(drop).map_err(|no| no.error)
-    }
-
-    /// Adds a route out of a device, and replaces none. For IPv4 it comes before those with its metric.
+    /// Adds a route out of a device, and replaces none. An IPv4 route goes before others with the
+    /// same metric.
     pub fn prepend_route(&mut self, entry: RouteEntry, device: u32) -> io::Result<()> {
         let mut route = entry.message();
         route.header.kind = RouteType::Unicast;
         route.header.scope = RouteScope::Link;
         route.attributes.push(RouteAttribute::Oif(device));
-        self.order(Message::NewRoute(route), NLM_F_CREATE)
+        self.execute(Message::NewRoute(route), NLM_F_CREATE)
     }
 
-    /// `way` is a device and a gateway.
+    /// Adds or replaces a route out of `device`. Without a device, the route is a blackhole.
     pub fn put_route(
         &mut self,
         entry: RouteEntry,
-        way: Option<(u32, Option<IpAddr>)>,
+        device: Option<u32>,
+        gateway: Option<IpAddr>,
     ) -> io::Result<()> {
         let mut route = entry.message();
-        route.header.kind = if way.is_some() { RouteType::Unicast } else { RouteType::BlackHole };
-        route.attributes.extend(way.map(|(device, _)| RouteAttribute::Oif(device)));
-        match way {
-            Some((_, Some(gateway))) => {
-                route.attributes.push(RouteAttribute::Gateway(gateway.into()))
+        route.header.kind = RouteType::BlackHole;
+        if let Some(device) = device {
+            route.header.kind = RouteType::Unicast;
+            route.attributes.push(RouteAttribute::Oif(device));
+            match gateway {
+                Some(gateway) => route.attributes.push(RouteAttribute::Gateway(gateway.into())),
+                None => route.header.scope = RouteScope::Link,
             }
-            Some((_, None)) => route.header.scope = RouteScope::Link,
-            None => {}
         }
-        self.order(Message::NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE)
+        self.execute(Message::NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
     pub fn remove_route(&mut self, entry: RouteEntry) -> io::Result<()> {
         let mut route = entry.message();
         route.header.scope = RouteScope::NoWhere;
-        self.order(Message::DelRoute(route), 0)
+        self.execute(Message::DelRoute(route), 0)
     }
 
+    /// The output device of a FIB lookup, as in `ip route get`, if the result is a unicast route.
     pub fn device_towards(&mut self, address: IpAddr) -> Option<u32> {
         let mut query = RouteMessage::default();
         query.header.address_family = family(address);
@@ -126,7 +123,9 @@ impl Netlink {
         Ok(rules.iter().filter_map(|rule| diverted_destination(rule)).collect())
     }
 
-    pub fn answer_for(&mut self, entry: RouteEntry, loopback: u32) -> io::Result<()> {
+    /// Makes a whole prefix local (AnyIP) for arriving packets. The local table's rule is moved
+    /// behind a new one that sends the host's own packets to the main table.
+    pub fn add_any_ip(&mut self, entry: RouteEntry, loopback: u32) -> io::Result<()> {
         let rule = |table, attributes| {
             let mut rule = RuleMessage::default();
             rule.header.family = family(entry.prefix.network());
@@ -135,20 +134,21 @@ impl Netlink {
             rule.header.action = RuleAction::ToTable;
             rule
         };
-        // What the stack sends counts as coming from `lo`.
+        // In policy rules, locally generated packets have `lo` as their input device.
         let own = vec![RuleAttribute::Priority(1), RuleAttribute::Iifname("lo".into())];
-        self.order(Message::NewRule(rule(RouteHeader::RT_TABLE_MAIN, own)), NLM_F_CREATE)?;
+        self.execute(Message::NewRule(rule(RouteHeader::RT_TABLE_MAIN, own)), NLM_F_CREATE)?;
         let local = |priority| rule(libc::RT_TABLE_LOCAL, vec![RuleAttribute::Priority(priority)]);
-        self.order(Message::NewRule(local(2)), NLM_F_CREATE)?;
-        self.order(Message::DelRule(local(0)), 0)?;
+        self.execute(Message::NewRule(local(2)), NLM_F_CREATE)?;
+        self.execute(Message::DelRule(local(0)), 0)?;
         let mut route = entry.message();
         route.header.table = libc::RT_TABLE_LOCAL;
         route.header.kind = RouteType::Local;
         route.header.scope = RouteScope::Host;
         route.attributes.push(RouteAttribute::Oif(loopback));
-        self.order(Message::NewRoute(route), NLM_F_CREATE)
+        self.execute(Message::NewRoute(route), NLM_F_CREATE)
     }
 
+    /// Adds or replaces an address, without duplicate address detection.
     pub fn put_address(&mut self, device: u32, ip: IpAddr, prefix: u8) -> io::Result<()> {
         let mut address = AddressMessage::default();
         address.header.family = family(ip);
@@ -156,9 +156,10 @@ impl Netlink {
         address.header.index = device;
         address.header.prefix_len = prefix;
         address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
-        self.order(Message::NewAddress(address), NLM_F_CREATE | NLM_F_REPLACE)
+        self.execute(Message::NewAddress(address), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
+    /// The addresses that have a finite lifetime.
     pub fn leased_addresses(&mut self) -> io::Result<Vec<IpAddr>> {
         let leased = |message: &Vec<u8>| {
             let (&[_, _, flags, ..], rest) = message.split_first_chunk::<ADDRESS_HEADER>()?;
@@ -185,15 +186,16 @@ impl Netlink {
         let mut link = LinkMessage::default();
         link.header.index = device;
         link.attributes = vec![LinkAttribute::Group(group)];
-        self.order(Message::SetLink(link), 0)
+        self.execute(Message::SetLink(link), 0)
     }
 
+    /// Turns ARP off on a device, and sets its MAC address and MTU.
     pub fn make_point_to_point(&mut self, device: u32, mac: Mac, mtu: u32) -> io::Result<()> {
         let mut link = LinkMessage::default();
         link.header.index = device;
         link.header.flags = LinkFlags::Noarp;
         link.header.change_mask = LinkFlags::Noarp;
         link.attributes = vec![LinkAttribute::Mtu(mtu), LinkAttribute::Address(mac.0.into())];
-        self.order(Message::SetLink(link), 0)
+        self.execute(Message::SetLink(link), 0)
     }
 }
