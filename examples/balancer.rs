@@ -21,7 +21,9 @@ const IDLE: Duration = Duration::from_secs(300);
 struct Balancer {
     service: IpAddr,
     /// Shared by all replicas.
-    servers: (Table<Vec<Mac>>, TableReader<Vec<Mac>>),
+    /// All replicas share the list of servers, and each has a reader of its own for it.
+    servers: Table<Vec<Mac>>,
+    reader: TableReader<Vec<Mac>>,
     turn: usize,
     connections: FlowTable<FlowKey, Mac>,
 }
@@ -29,7 +31,13 @@ struct Balancer {
 impl Balancer {
     fn new(service: IpAddr, servers: &Table<Vec<Mac>>) -> Self {
         let connections = FlowTable::new(MAX_CONNECTIONS, IDLE);
-        Balancer { service, servers: (servers.clone(), servers.reader()), turn: 0, connections }
+        Balancer {
+            service,
+            servers: servers.clone(),
+            reader: servers.reader(),
+            turn: 0,
+            connections,
+        }
     }
 
     fn steer(&mut self, frame: &mut Frame, now: Time) -> Result<(), &'static str> {
@@ -40,7 +48,7 @@ impl Balancer {
         let server = match self.connections.get(frame.bucket(), &flow, now) {
             Some(server) => *server,
             None => {
-                let servers = self.servers.1.current();
+                let servers = self.reader.current();
                 self.turn = (self.turn + 1).checked_rem(servers.len()).ok_or("no_server")?;
                 let next = || servers[self.turn];
                 *self
@@ -70,7 +78,9 @@ impl Stage for Balancer {
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         for mut frame in batch.drain() {
-            match if cx.input() == CLIENTS { self.steer(&mut frame, cx.now()) } else { Ok(()) } {
+            let verdict =
+                if cx.input() == CLIENTS { self.steer(&mut frame, cx.now()) } else { Ok(()) };
+            match verdict {
                 Ok(()) => cx.send(cx.opposite(), frame),
                 Err(reason) => cx.discard(frame, reason),
             }
@@ -86,11 +96,13 @@ impl Stage for Balancer {
         match *words {
             ["server", verb @ ("add" | "drain"), mac] => {
                 let mac: Mac = mac.parse().map_err(|error| Error::new(mac, error))?;
-                let others =
-                    self.servers.1.current().iter().copied().filter(|&server| server != mac);
-                let servers: Vec<_> = others.chain((verb == "add").then_some(mac)).collect();
+                let mut servers = self.reader.current().clone();
+                servers.retain(|&server| server != mac);
+                if verb == "add" {
+                    servers.push(mac);
+                }
                 let answer = format!("{} servers", servers.len());
-                self.servers.0.publish(servers);
+                self.servers.publish(servers);
                 Ok(answer)
             }
             ["connections"] => {
@@ -121,40 +133,41 @@ fn main() -> std::process::ExitCode {
 mod tests {
     use super::*;
     use netslice::graph::Mapping;
+    use netslice::wire::Builder;
+    use netslice::{Harness, Options};
 
-    /// The example's own file, with 500 connections in memory in place of its devices.
+    /// A request of the client with this number to the service in `balancer.toml`.
+    fn request(client: u16) -> Vec<u8> {
+        let [high, low] = client.to_be_bytes();
+        Builder::udp(([198, 18, high, low], 1024).into(), ([198, 19, 0, 1], 9).into()).build()
+    }
+
     #[test]
     fn connections_keep_their_servers_when_servers_and_replicas_change() -> Result<()> {
-        let text = include_str!("balancer.toml")
-            .replace("eth0", "null:,flows=500")
-            .replace("eth1", "null:,flows=0");
-        let mut options = netslice::Options::default();
-        options.duration = Some(Duration::from_secs(60));
-        let running = registry().parse("balancer.toml".as_ref(), &text)?.start(&options)?;
-        let connections = || {
-            let awaited = running.sample().unwrap().account.sent + 20_000;
-            while running.sample().unwrap().account.sent < awaited {}
-            let mut all: Vec<_> = running
-                .command(&["connections"])
-                .unwrap()
-                .concat()
-                .lines()
-                .map(String::from)
-                .collect();
-            all.sort();
-            all
-        };
-        let before = connections();
-        assert_eq!(
-            [":11", ":12"]
-                .map(|server| before.iter().filter(|line| line.ends_with(server)).count()),
-            [250, 250]
-        );
-        running.remap("balancer", Mapping::new().replicas(3))?;
-        assert_eq!(running.command(&["server", "drain", "02:00:00:00:00:11"])?, ["1 servers"]);
-        assert_eq!(connections(), before);
-        assert!(running.command(&["connections"])?.iter().all(|own| own.lines().count() > 100));
-        assert!(running.command(&["server", "add", "nonsense"]).is_err());
+        let graph = registry().parse("balancer.toml".as_ref(), include_str!("balancer.toml"))?;
+        let mut harness = Harness::for_graph(graph, &Options::default(), &[])?;
+        let clients = harness.port("clients");
+        let servers = harness.port("servers");
+        let requests: Vec<_> = (0..500).map(request).collect();
+
+        harness.push_batch(clients, &requests);
+        let mut before = harness.take(servers);
+        let sent_to = |mac_ending| before.iter().filter(|frame| frame[5] == mac_ending).count();
+        assert_eq!([0x11, 0x12].map(sent_to), [250, 250]);
+
+        harness.remap("balancer", Mapping::new().replicas(3))?;
+        assert_eq!(harness.command(&["server", "drain", "02:00:00:00:00:11"])?, "1 servers");
+        harness.push_batch(clients, &requests);
+        let mut after = harness.take(servers);
+        before.sort();
+        after.sort();
+        assert_eq!(after, before);
+        let replicas = harness.replicas::<Balancer>("balancer");
+        assert!(replicas.iter().all(|replica| replica.connections.len() > 100));
+
+        harness.push(clients, &request(500));
+        assert_eq!(harness.take(servers)[0][5], 0x12);
+        assert!(harness.command(&["server", "add", "nonsense"]).is_err());
         Ok(())
     }
 }

@@ -40,9 +40,10 @@ impl Firewall {
             Ok(packet) => packet.flow(),
             Err(fault) => return fault == Malformed::NotIp,
         };
-        matches!(flow.protocol(), protocol::ICMP | protocol::ICMPV6)
-            || flow.protocol() == protocol::TCP && self.allowed.contains(&flow.destination().port())
-            || self.expected.iter().any(|flows| flows.contains(&flow))
+        let is_icmp = matches!(flow.protocol(), protocol::ICMP | protocol::ICMPV6);
+        let is_allowed =
+            flow.protocol() == protocol::TCP && self.allowed.contains(&flow.destination().port());
+        is_icmp || is_allowed || self.expected.iter().any(|flows| flows.contains(&flow))
     }
 }
 
@@ -53,20 +54,24 @@ impl Stage for Firewall {
     }
 
     fn start(&mut self, cx: &mut Context) {
-        self.expected.iter_mut().for_each(|flows| flows.reserve(MAX_FLOWS));
+        for flows in &mut self.expected {
+            flows.reserve(MAX_FLOWS);
+        }
         cx.wake_at(cx.now() + GENERATION);
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         if cx.input() == WIRE {
-            batch
-                .extract(|frame| !self.admits(frame))
-                .for_each(|frame| cx.discard(frame, "denied"));
+            for frame in batch.extract(|frame| !self.admits(frame)) {
+                cx.discard(frame, "denied");
+            }
         } else {
             let room = MAX_FLOWS - self.expected[0].len();
-            let sent =
+            let replies =
                 batch.iter().filter_map(|frame| Some(frame.packet().ok()?.flow().reversed()));
-            sent.take(room).for_each(|reply| _ = self.expected[0].insert(reply));
+            for reply in replies.take(room) {
+                self.expected[0].insert(reply);
+            }
         }
         cx.send_all(cx.opposite(), batch);
     }

@@ -324,7 +324,8 @@ mod tests {
 
     #[test]
     fn frames_return_from_other_threads_and_pools() {
-        let (mut pool, mut other) = (pool(), pool());
+        let mut other = pool();
+        let mut pool = pool();
         let frames: Vec<_> = (0..150).map(|_| pool.alloc(60).unwrap()).collect();
         other.free(pool.alloc(9000).unwrap());
         std::thread::spawn(|| drop(frames)).join().unwrap();
