@@ -340,3 +340,28 @@ fn damaged_frames_are_all_accounted_for() {
     );
     assert_eq!(router.dropped("unhandled") + relay.dropped("unhandled") + router.account().held, 0);
 }
+
+#[test]
+fn a_production_graph_routes_with_the_macs_and_mtus_of_its_ports() -> netslice::Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let routes = "address 198.18.0.1/24 dev eth0\nneighbour 198.18.0.2 lladdr 02:00:00:00:00:0a\n\
+                  address 198.19.0.1/24 dev eth1\nneighbour 198.19.0.2 lladdr 02:00:00:00:00:0b\n";
+    std::fs::write(folder.path().join("routes"), routes).unwrap();
+    let text = "links = ['lan <-> router <-> wan']\nports = { lan = 'eth0', wan = 'xdp:eth1' }\n\
+                stages.router = { type = 'router', routes = 'routes', replicas = 2 }";
+    let graph = netslice_apps::registry().parse(&folder.path().join("graph.toml"), text)?;
+    let narrow = [("wan", netslice::TestPort::new().mtu(1400))];
+    let mut harness = Harness::for_graph(graph, &netslice::Options::default(), &narrow)?;
+    let mac = |last| netslice::wire::Mac([2, 0, 0, 0, 0, last]);
+    let udp = Builder::udp(([198, 18, 0, 2], 1).into(), ([198, 19, 0, 2], 2).into());
+
+    harness.push(0, &udp.clone().macs(mac(0x0a), mac(1)).build());
+    assert_eq!(harness.take(1)[0][..12], [mac(0x0b).0, mac(2).0].concat());
+    harness.push(0, &udp.clone().macs(mac(0x0a), mac(9)).build());
+    assert_eq!(harness.dropped("other_station"), 1);
+    harness.push(0, &udp.macs(mac(0x0a), mac(1)).min_len(1500).build());
+    assert!(harness.take(1).iter().all(|frame| frame.len() <= 1414));
+    assert_eq!(harness.dropped("too_long"), 0);
+    assert_eq!(harness.dropped("too_big"), 1);
+    Ok(())
+}

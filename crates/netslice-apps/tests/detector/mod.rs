@@ -3,7 +3,7 @@
 
 use netslice::wire::header::Tcp;
 use netslice::wire::{Builder, Fragments};
-use netslice::{Harness, Stage};
+use netslice::{Harness, Stage, TestPort};
 use netslice_apps::ids::{Alerts, Decode, Detect, Ids, Log, Mode, Reassemble, Rules, Settings};
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -34,6 +34,11 @@ pub fn rules(text: &str) -> Rules {
     rules
 }
 
+/// The ports stand for edges between the stages, which have no MTU.
+fn harness<S: Stage>(stage: S, ports: usize) -> Harness<S> {
+    Harness::with_ports(stage, vec![TestPort::new().mtu(1 << 20); ports])
+}
+
 fn pass_on(from: &mut Harness<impl Stage>, output: usize, to: &mut Harness<impl Stage>) {
     for (mark, frame) in from.take_marked(output) {
         to.push_with(0, &frame, |frame| frame.set_mark(mark));
@@ -47,10 +52,10 @@ impl Detector {
         change(&mut settings);
         let (ids, alerts) = Ids::new(rules, settings).unwrap();
         Detector {
-            decode: Harness::new(Decode::new(&ids), 2),
-            reassemble: Harness::new(Reassemble::new(&ids), 1),
-            detect: Harness::new(Detect::new(&ids), 3),
-            log: Harness::new(Log::new(&ids), 1),
+            decode: harness(Decode::new(&ids), 2),
+            reassemble: harness(Reassemble::new(&ids), 1),
+            detect: harness(Detect::new(&ids), 3),
+            log: harness(Log::new(&ids), 1),
             ids,
             alerts,
         }

@@ -6,7 +6,7 @@ use super::coordinator::{Answer, Coordinator, Request};
 use super::summary::Clocks;
 use super::threads::Threads;
 use crate::frame::probe::{ProbeJob, ProbeReader};
-use crate::graph::{CompiledGraph, GraphPlacement, Maker};
+use crate::graph::{CompiledGraph, GraphPlacement, StageFactory};
 use crate::slice::PortSet;
 use crate::{Account, Error, ErrorKind, Options, Result};
 use std::sync::mpsc::{self, Sender};
@@ -22,7 +22,7 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct EngineState {
     pub placement: GraphPlacement,
     /// For each node, what makes a new replica.
-    pub makers: Vec<Maker>,
+    pub factories: Vec<StageFactory>,
     pub threads: Threads,
     /// The counts of replicas that were started for a remap which was then cancelled.
     pub retired: Account,

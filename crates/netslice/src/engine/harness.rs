@@ -2,11 +2,12 @@
 
 use super::summary::Sample;
 use super::threads::{Simulation, Threads};
+use super::worker::Worker;
 use super::{Answer, Engine, Remapped, Summary};
 use crate::base::time::Clock;
 use crate::graph::{Graph, Mapping, Services};
 use crate::port::{Cable, TestFrame, TestPort};
-use crate::stage::Apart;
+use crate::stage::CacheAligned;
 use crate::{Account, Error, ErrorKind, Frame, Options, PortSpec, Result, Stage, Status, Time};
 use netslice_wire::{Mac, Offload};
 use std::any::Any;
@@ -83,7 +84,7 @@ impl<S: Stage> Harness<S> {
     /// The stage, to look at its state.
     pub fn stage(&mut self) -> &mut S {
         let stage: &mut dyn Any = &mut *self.simulation().workers[0].dispatcher.replicas[0].stage;
-        &mut stage.downcast_mut::<Apart<S>>().expect("the stage is of its own type").0
+        &mut stage.downcast_mut::<CacheAligned<S>>().expect("the stage is of its own type").0
     }
 
     /// Whether the stage has called [`Context::done`](crate::Context::done).
@@ -179,7 +180,7 @@ impl Harness {
             all.filter(|replica| replica.name.eq_ignore_ascii_case(stage)).collect();
         replicas.sort_by_key(|replica| replica.io.replica);
         let stages = replicas.into_iter().map(|replica| &mut *replica.stage as &mut dyn Any);
-        stages.filter_map(|stage| Some(&mut stage.downcast_mut::<Apart<T>>()?.0)).collect()
+        stages.filter_map(|stage| Some(&mut stage.downcast_mut::<CacheAligned<T>>()?.0)).collect()
     }
 }
 
@@ -304,9 +305,10 @@ impl<S> Harness<S> {
 
     /// The health and the gauges, as `netslice ctl health` and the metrics show them.
     pub fn status(&mut self) -> Status {
-        let status = self.engine.status();
-        self.propagate_panic();
-        status
+        // The workers are asked directly, so that this also works once the run has ended.
+        let threads = self.simulation().workers.iter_mut().map(Worker::status).collect();
+        self.settle();
+        self.engine.combine_status(Ok(threads))
     }
 
     /// The counters so far, by port, stage and thread.

@@ -4,7 +4,7 @@ use super::Engine;
 use super::coordinator::Request;
 use super::handle::ANSWER_TIMEOUT;
 use super::worker::Worker;
-use crate::Status;
+use crate::{Result, Status};
 use std::collections::BTreeSet;
 
 impl Worker {
@@ -32,8 +32,15 @@ impl Worker {
 
 impl Engine {
     pub fn status(&self) -> Status {
+        let answers =
+            self.ask(&mut self.state(), ANSWER_TIMEOUT, |_, reply| Request::Status(reply));
+        self.combine_status(answers)
+    }
+
+    /// The status of the run, from those of its threads.
+    pub(super) fn combine_status(&self, threads: Result<Vec<Status>>) -> Status {
         let mut status = Status::default();
-        match self.ask(&mut self.state(), ANSWER_TIMEOUT, |_, reply| Request::Status(reply)) {
+        match threads {
             Ok(threads) => threads.into_iter().for_each(|thread| status.merge(thread)),
             Err(error) => status.failed(error),
         }

@@ -48,7 +48,8 @@ impl Engine {
         options: &Options,
         clock: Clock,
     ) -> Result<(Engine, Unstarted)> {
-        let Built { graph, specs, makers, mut first_replicas, mappings } = graph.build(options)?;
+        let Built { graph, specs, factories, mut first_replicas, mappings } =
+            graph.build(options)?;
         let needs = graph.port_needs();
         if !clock.is_virtual() {
             // A mapping that is refused should not have disturbed any device.
@@ -67,7 +68,7 @@ impl Engine {
         })?;
         let state = EngineState {
             placement: GraphPlacement::new(&graph, &mappings, &port_set.plan)?,
-            makers,
+            factories,
             threads: Threads::new(&port_set.clock),
             retired: Account::default(),
         };
@@ -103,10 +104,10 @@ impl Engine {
             all_io.into_iter().enumerate().map(|(thread, io)| self.new_worker(thread, io));
         let (mut workers, registrations): (Vec<_>, Vec<_>) = workers.collect::<Result<_>>()?;
 
-        let EngineState { placement, makers, .. } = &mut *state;
+        let EngineState { placement, factories, .. } = &mut *state;
         for (node, first) in first_replicas.into_iter().enumerate() {
             let count = placement.nodes[node].replicas;
-            let stages = [first].into_iter().chain((1..count).map(&mut makers[node]));
+            let stages = [first].into_iter().chain((1..count).map(&mut factories[node]));
             for (index, stage) in stages.enumerate() {
                 let replica = Replica::new(&self.graph, &self.port_set, node, stage, index, count);
                 workers[placement.nodes[node].threads[index]].dispatcher.replicas.push(replica);

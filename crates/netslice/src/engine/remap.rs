@@ -135,7 +135,7 @@ impl Engine {
         let existing = state.placement.nodes[node].threads.len();
         let mut by_thread: Vec<_> = placement.threads.iter().map(|_| None).collect();
         for index in existing..after.replicas {
-            let stage = (state.makers[node])(index);
+            let stage = (state.factories[node])(index);
             let replica =
                 Replica::new(&self.graph, &self.port_set, node, stage, index, after.replicas);
             by_thread[after.threads[index]] = Some(Box::new(replica));

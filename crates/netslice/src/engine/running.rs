@@ -6,7 +6,7 @@ use super::{Answer, Engine, Remapped, Summary};
 use crate::graph::{Graph, Mapping, Service, Services};
 use crate::port::PortInfo;
 use crate::slice::Plan;
-use crate::stage::Apart;
+use crate::stage::CacheAligned;
 use crate::{Error, ErrorKind, Options, PortSpec, Result, Stage, Status};
 use std::any::Any;
 use std::marker::PhantomData;
@@ -75,7 +75,7 @@ impl Finished {
     pub fn replicas<'a, T: Stage>(&'a self, stage: &'a str) -> impl Iterator<Item = &'a T> {
         let named =
             self.others.iter().filter(move |(node, _)| self.summary.stages[*node].name == stage);
-        named.filter_map(|(_, stage)| Some(&stage.downcast_ref::<Apart<T>>()?.0))
+        named.filter_map(|(_, stage)| Some(&stage.downcast_ref::<CacheAligned<T>>()?.0))
     }
 
     /// The graph's services of type `T`, with their names.
@@ -181,7 +181,7 @@ impl<S: 'static> Running<S> {
         let mut stages = Vec::new();
         let mut others = Vec::new();
         for replica in replicas {
-            match (replica.stage as Box<dyn Any + Send>).downcast::<Apart<S>>() {
+            match (replica.stage as Box<dyn Any + Send>).downcast::<CacheAligned<S>>() {
                 Ok(stage) => stages.push(stage.0),
                 Err(stage) => others.push((replica.node, stage)),
             }

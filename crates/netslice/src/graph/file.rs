@@ -2,10 +2,10 @@
 
 use super::section::{Entry, Secrecy, Section, Value, normalise};
 use super::settings::{LINKS_FIRST, Settings};
-use super::{Graph, Maker, Node, Service, Services};
+use super::{Graph, Node, Service, Services, StageFactory};
 use crate::files::{decode_text, read_text};
 use crate::port::Feed;
-use crate::stage::Apart;
+use crate::stage::CacheAligned;
 use crate::{Error, PortSpec, Result, Stage};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,7 +16,7 @@ const MAX_FILE_MEBIBYTES: u64 = 4;
 
 /// What a `[stages.NAME]` section turns into.
 enum Element {
-    Stage(Maker),
+    Stage(StageFactory),
     Source(Box<PortSpec>),
 }
 
@@ -70,7 +70,7 @@ impl Registry {
     ) -> Self {
         let factory = move |settings: &mut Settings| {
             let mut make = read(settings)?;
-            Ok(Element::Stage(Box::new(move |replica| Box::new(Apart(make(replica))))))
+            Ok(Element::Stage(Box::new(move |replica| Box::new(CacheAligned(make(replica))))))
         };
         self.stages.insert(normalise(kind), Box::new(factory));
         self

@@ -24,14 +24,14 @@ pub use settings::Settings;
 
 use crate::files::{FileUse, check_distinct};
 use crate::slice::Plan;
-use crate::stage::Apart;
+use crate::stage::CacheAligned;
 use crate::{Error, Options, PortSpec, Result, Stage};
 use links::Edge;
 use std::ops::Range;
 use std::sync::Arc;
 
 /// Makes the instance of a stage that is the given replica.
-pub(crate) type Maker = Box<dyn FnMut(usize) -> Box<dyn Stage> + Send>;
+pub(crate) type StageFactory = Box<dyn FnMut(usize) -> Box<dyn Stage> + Send>;
 
 /// Where a part of the graph stands in its file, if it came from one.
 type Span = Option<Range<usize>>;
@@ -39,7 +39,7 @@ type Span = Option<Range<usize>>;
 struct Node {
     name: String,
     kind: String,
-    make: Maker,
+    make: StageFactory,
     mapping: Mapping,
     span: Span,
 }
@@ -88,7 +88,7 @@ pub struct Graph {
 pub(crate) struct Built {
     pub graph: Arc<CompiledGraph>,
     pub specs: Vec<PortSpec>,
-    pub makers: Vec<Maker>,
+    pub factories: Vec<StageFactory>,
     pub first_replicas: Vec<Box<dyn Stage>>,
     pub mappings: Vec<Mapping>,
 }
@@ -123,7 +123,7 @@ impl Graph {
         name: &str,
         mut make: impl FnMut(usize) -> S + Send + 'static,
     ) -> Self {
-        let make: Maker = Box::new(move |replica| Box::new(Apart(make(replica))));
+        let make: StageFactory = Box::new(move |replica| Box::new(CacheAligned(make(replica))));
         let name = name.into();
         let kind = kind_of::<S>();
         self.nodes.push(Node { name, kind, make, mapping: Mapping::new(), span: None });
@@ -239,9 +239,9 @@ impl Graph {
             checked.map_err(|error| self.locate(&node.span, error))?;
         }
         let specs = self.specs();
-        let (makers, mappings) =
+        let (factories, mappings) =
             self.nodes.into_iter().map(|node| (node.make, node.mapping)).unzip();
-        Ok(Built { graph: Arc::new(graph), specs, makers, first_replicas, mappings })
+        Ok(Built { graph: Arc::new(graph), specs, factories, first_replicas, mappings })
     }
 }
 

@@ -5,9 +5,9 @@ use crate::{Batch, PortSpec, Result};
 
 /// A stage on cache lines of its own. The alignment is two lines, because CPUs fetch them in pairs.
 #[repr(align(128))]
-pub struct Apart<S>(pub S);
+pub struct CacheAligned<S>(pub S);
 
-impl<S: Stage> Stage for Apart<S> {
+impl<S: Stage> Stage for CacheAligned<S> {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         self.0.process(batch, cx);
     }

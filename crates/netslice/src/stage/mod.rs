@@ -7,7 +7,7 @@ mod flows;
 mod needs;
 mod status;
 
-pub(crate) use aligned::Apart;
+pub(crate) use aligned::CacheAligned;
 pub use context::Context;
 pub(crate) use context::StageIo;
 pub use flows::{Buckets, FlowTable};

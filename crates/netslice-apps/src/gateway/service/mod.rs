@@ -142,6 +142,10 @@ impl SiteService {
 }
 
 impl Service for SiteService {
+    fn configures_host(&self) -> bool {
+        true
+    }
+
     fn complete(&mut self, stages: &[String]) -> Result<Vec<(String, PortSpec)>> {
         let mut needed = vec!["selectors", "esp"];
         let mut ports =
