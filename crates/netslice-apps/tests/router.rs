@@ -6,7 +6,7 @@ use common::*;
 use netslice::wire::{Builder, Prefix};
 use netslice::{Batch, Context, Harness, Needs, Stage};
 use netslice_apps::relay::Relay;
-use netslice_apps::router::{Forwarder, NextHop, Router, Routing, Target};
+use netslice_apps::router::{Forwarder, Router, Routing, Target, Way};
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
@@ -41,7 +41,7 @@ fn lookups_agree_with_a_naive_search_under_random_inserts_and_deletes() {
                 let len = least + random.below(if ipv6 { 129 } else { 33 } - least);
                 let prefix = Prefix::new(address(&mut random), len as u8).unwrap();
                 let metric = random.below(2) as u32;
-                let target = Target::Via(vec![NextHop::new(step, None)]);
+                let target = Target::Via(vec![Way::new(step, None)]);
                 naive.retain(|old| (old.0, old.1) != (prefix, metric));
                 naive.push((prefix, metric, target.clone()));
                 routes.add(prefix, metric, target).unwrap();
@@ -162,7 +162,7 @@ fn updates_from_another_thread_never_leave_a_gap() {
     std::thread::scope(|scope| {
         let updates = scope.spawn(|| {
             for weight in 1..=5000 {
-                let mut hop = NextHop::new(1, Some([198, 19, 0, 2].into()));
+                let mut hop = Way::new(1, Some([198, 19, 0, 2].into()));
                 hop.weight = weight;
                 routing.update(|routes| routes.add(host, 0, Target::Via(vec![hop]))).unwrap();
                 routing.update(|routes| Ok(weight % 2 == 0 && routes.remove(host, 0))).unwrap();
@@ -189,7 +189,7 @@ impl Stage for Policy {
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         let forwarder = self.1.as_mut().unwrap();
-        let hop = NextHop::new(0, Some([198, 18, 0, 2].into()));
+        let hop = Way::new(0, Some([198, 18, 0, 2].into()));
         for frame in batch.drain() {
             forwarder.send_via(frame, hop, cx);
         }

@@ -16,7 +16,7 @@ struct Meddler(Arc<Mutex<Vec<[u8; 12]>>>);
 
 impl Stage for Meddler {
     fn needs(&self) -> Needs {
-        Needs::new().hands_off()
+        Needs::new().handoff()
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {

@@ -71,7 +71,8 @@ unsafe extern "C" fn netslice_ports_open(
         let description = c_string(open.info().map(describe).collect());
         Ok(Ports { open: open.into(), routing: (flags & ROUTING != 0).then(routing), description })
     };
-    call_void(|| Handle::make(out, open)) + slices
+    let status = call_void(|| Handle::make(out, open));
+    if status < 0 { status } else { slices }
 }
 
 #[unsafe(no_mangle)]

@@ -201,7 +201,7 @@ impl Stage for Nat {
         let needs = Forwarder::needs()
             .holds(Forwarder::MAX_WAITING + Fragments::MAX_WAITING)
             .holds_large(Forwarder::MAX_LARGE + Fragments::MAX_LARGE)
-            .hands_off()
+            .handoff()
             .intake(inside)
             .intake_on(OUTSIDE, outside)
             .outputs(2..=usize::MAX);

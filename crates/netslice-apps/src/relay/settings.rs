@@ -36,8 +36,4 @@ pub struct Settings {
 
     #[command(flatten)]
     pub table: TableSettings,
-
-    /// Every type that routes takes this key. It changes nothing, since a relay forwards no transit
-    #[arg(long, hide = true)]
-    ignore_host_policy: bool,
 }

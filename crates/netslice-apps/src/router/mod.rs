@@ -6,7 +6,7 @@
 mod settings;
 
 pub use crate::common::routing::{Fib, Forwarder, PrefixReader, PrefixTable, Routes, Routing};
-pub use crate::common::routing::{Interface, NextHop, RoutingSettings, Target};
+pub use crate::common::routing::{Interface, RoutingSettings, Target, Way};
 
 use crate::common::tool::Tool;
 use netslice::{Batch, Context, Needs, PortSpec, Result, Stage, Status};

@@ -20,7 +20,7 @@ pub struct Settings {
     #[command(flatten)]
     pub(super) directions: BothDirections,
 
-    /// Chooses the frames that things happen to
+    /// The random seed, which decides the frames that are lost, reordered or damaged
     #[arg(long, value_name = "N", default_value = "1")]
     pub seed: u64,
 

@@ -11,7 +11,7 @@ use netslice::wire::{Builder, Mac, Packet, Prefix};
 use netslice::{Batch, Context, Error, Graph, Needs, Offloads, Options, PortSpec, Result, Stage};
 use netslice_apps::nat::{self, Nat};
 use netslice_apps::relay::Relay;
-use netslice_apps::router::{Interface, NextHop, Router, Routes, Routing, Target};
+use netslice_apps::router::{Interface, Router, Routes, Routing, Target, Way};
 use netslice_apps::switch::Switch;
 use serde_json::{Value, json};
 use std::net::{IpAddr, SocketAddr};
@@ -123,7 +123,7 @@ pub fn routing_table(routes: &[Route]) -> Result<Routes> {
         table.add_neighbour(gateway_port(gateway), gateway_address(gateway), gateway_mac(gateway));
     }
     for &Route { prefix, gateway } in routes {
-        let next_hop = NextHop::new(gateway_port(gateway), Some(gateway_address(gateway)));
+        let next_hop = Way::new(gateway_port(gateway), Some(gateway_address(gateway)));
         table.add(prefix, 0, Target::Via(vec![next_hop]))?;
     }
     table.commit()?;

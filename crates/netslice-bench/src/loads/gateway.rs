@@ -8,7 +8,7 @@ use crate::programs::key_pair;
 use netslice::{Batch, Context, Error, Graph, Options, PortSpec, Result, Stage, Time};
 use netslice_apps::esp::Cipher;
 use netslice_apps::gateway::*;
-use netslice_apps::router::{Interface, NextHop, Routes, Routing, Target};
+use netslice_apps::router::{Interface, Routes, Routing, Target, Way};
 use serde_json::{Value, json};
 use std::cell::Cell;
 use std::net::IpAddr;
@@ -56,7 +56,7 @@ fn gateway(
     let reachable = [net(side)?, IpAddr::from(ENDPOINTS[peer]).into()];
     for (port, prefix) in reachable.into_iter().enumerate() {
         routes.add_neighbour(port, NEXT_HOP.into(), PORT_MAC);
-        routes.add(prefix, 0, Target::Via(vec![NextHop::new(port, Some(NEXT_HOP.into()))]))?;
+        routes.add(prefix, 0, Target::Via(vec![Way::new(port, Some(NEXT_HOP.into()))]))?;
     }
     let (gateway, mut control) = Gateway::new(DEFAULT_PORT, &Routing::with_routes(routes));
 

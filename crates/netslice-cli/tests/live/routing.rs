@@ -112,10 +112,11 @@ fn outputs(mix: &[Vec<u8>], ports: Option<&str>) -> io::Result<[Vec<Vec<u8>>; 3]
         ("ipv4/conf/all/send_redirects", "0"),
         ("ipv4/conf/left/send_redirects", "0"),
     ];
-    kernel
-        .iter()
-        .filter(|_| ports.is_none())
-        .try_for_each(|(name, value)| line.middle.sysctl(name, value))?;
+    if ports.is_none() {
+        for (name, value) in kernel {
+            line.middle.sysctl(name, value)?;
+        }
+    }
     let mut probes = [Probe::on(&line.a)?, Probe::on(&line.b)?];
     let mut seen = [Vec::new(), Vec::new()];
     for frame in mix {

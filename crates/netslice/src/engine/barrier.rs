@@ -80,7 +80,7 @@ impl Worker {
             barrier.cancel(round);
         }
         let has_work = self.dispatcher.has_work() || (with_tx && self.io.is_transmitting());
-        let balance = if has_work { None } else { Some(self.dispatcher.routes.ring_balance()) };
+        let balance = if has_work { None } else { Some(self.dispatcher.steering.ring_balance()) };
         let now = self.io.cx.now;
         match barrier.report(round, self.thread, balance) {
             Round::Open => {}

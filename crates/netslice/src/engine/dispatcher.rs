@@ -7,7 +7,7 @@
 use super::budget::PacketBudget;
 use super::ordered::Entry;
 use super::replica::{Replica, panic_error};
-use super::routes::{NextHop, Route, Routes};
+use super::steering::{Steering, SteeringTable, Via};
 use crate::base::account::reason;
 use crate::graph::{CompiledGraph, End, Target};
 use crate::slice::{Overflow, PortSet, RING_BACKLOG};
@@ -72,7 +72,7 @@ pub struct Dispatcher {
     active: Vec<Option<usize>>,
     /// For each replica, where its first output leads, if frames can be passed there as they are.
     fused_next: Vec<Option<LocalInput>>,
-    pub routes: Routes,
+    pub steering: SteeringTable,
     pending: Pending,
     /// The back-pressure policy of each destination.
     overflow: Vec<Overflow>,
@@ -83,7 +83,7 @@ pub struct Dispatcher {
     batch_size: usize,
     /// How many more frames the stages are given. It has no bound until the run is stopping, and
     /// then breaks any cycle that would keep it from ending.
-    pub frame_limit: u64,
+    pub shutdown_budget: u64,
 }
 
 impl Dispatcher {
@@ -94,7 +94,7 @@ impl Dispatcher {
             replicas: Vec::new(),
             active: vec![None; graph.nodes.len()],
             fused_next: Vec::new(),
-            routes: Routes::default(),
+            steering: SteeringTable::default(),
             pending: Pending {
                 graph: Arc::clone(graph),
                 batches: destinations.iter().map(|_| new_batch()).collect(),
@@ -107,13 +107,13 @@ impl Dispatcher {
             batch: new_batch(),
             scratch: new_batch(),
             batch_size,
-            frame_limit: u64::MAX,
+            shutdown_budget: u64::MAX,
         }
     }
 
     /// Call this after `replicas` has changed. The old rings must be empty.
-    pub fn set_routes(&mut self, routes: Routes) {
-        self.routes = routes;
+    pub fn set_steering(&mut self, steering: SteeringTable) {
+        self.steering = steering;
         self.active.fill(None);
         for (index, replica) in self.replicas.iter().enumerate() {
             if replica.io.is_active() {
@@ -128,7 +128,7 @@ impl Dispatcher {
         let graph = &self.pending.graph;
         let edge = &graph.edges[*graph.nodes[node].edges.first()?];
         let is_local =
-            matches!(self.routes.routes.get(edge.destination)?, Route::Direct(NextHop::Local));
+            matches!(self.steering.rules.get(edge.destination)?, Steering::Direct(Via::Local));
         if !is_local || edge.adapts_to.is_some() || graph.nodes[node].needs.handoff {
             return None;
         }
@@ -152,8 +152,8 @@ impl Dispatcher {
             let Some(destination) = self.pending.ready.pop_front() else { return step > 0 };
             swap(&mut self.batch, &mut self.pending.batches[destination]);
             let is_local = matches!(
-                self.routes.routes[destination],
-                Route::Direct(NextHop::Local) | Route::Handoff(_)
+                self.steering.rules[destination],
+                Steering::Direct(Via::Local) | Steering::Handoff(_)
             );
             if !is_local {
                 self.steer(destination, cx);
@@ -172,7 +172,7 @@ impl Dispatcher {
         match self.pending.graph.destinations[destination].target {
             Target::Port(port) => cx.send_all(port, &mut self.batch),
             Target::Stage { node, input, handoff } => match self.active[node] {
-                Some(replica) if self.frame_limit > 0 => {
+                Some(replica) if self.shutdown_budget > 0 => {
                     self.run_chain(LocalInput { replica, input }, handoff, cx)
                 }
                 _ => cx.discard_all(&mut self.batch, reason::STOPPING),
@@ -187,13 +187,13 @@ impl Dispatcher {
         let may_skip_pending = self.pending.ready.is_empty() && cx.pool.probe.is_none();
         let mut hops_left = if may_skip_pending { MAX_STEPS } else { 0 };
         loop {
-            self.frame_limit = self.frame_limit.saturating_sub(self.batch.len() as u64);
+            self.shutdown_budget = self.shutdown_budget.saturating_sub(self.batch.len() as u64);
             let replica = &mut self.replicas[at.replica];
             replica.process(at.input, is_handoff, &mut self.batch, cx);
 
             let Some(next) = self.fused_next[at.replica] else { break };
             let [output] = &mut replica.io.outputs[..] else { break };
-            if output.frames.is_empty() || hops_left == 0 || self.frame_limit == 0 {
+            if output.frames.is_empty() || hops_left == 0 || self.shutdown_budget == 0 {
                 break;
             }
             replica.sent += output.frames.len() as u64;
@@ -221,12 +221,10 @@ impl Dispatcher {
                 continue;
             }
             let destination = self.pending.graph.nodes[*node].handoffs.start + io.input;
-            let Route::Handoff(hops) = &self.routes.routes[destination] else { continue };
+            let Steering::Handoff(hops) = &self.steering.rules[destination] else { continue };
             match hops[receiver] {
-                NextHop::Ring(ring) => {
-                    self.routes.tx_rings[ring].ring.backlog.append(&mut frames.0)
-                }
-                NextHop::Local => self.pending.batch_for(destination).append(frames),
+                Via::Ring(ring) => self.steering.tx_rings[ring].ring.backlog.append(&mut frames.0),
+                Via::Local => self.pending.batch_for(destination).append(frames),
             }
         }
     }
@@ -264,9 +262,9 @@ impl Dispatcher {
     /// Whether any frame is on its way through this thread.
     pub fn has_work(&self) -> bool {
         !self.pending.ready.is_empty()
-            || self.routes.has_input()
-            || self.routes.has_backlog()
-            || self.routes.distributors.iter().any(|distributor| distributor.has_outstanding())
+            || self.steering.has_input()
+            || self.steering.has_backlog()
+            || self.steering.distributors.iter().any(|distributor| distributor.has_outstanding())
     }
 }
 
@@ -274,21 +272,21 @@ impl Dispatcher {
 impl Dispatcher {
     /// Takes the frames that belong on other threads out of the current batch, and sends them there.
     fn steer(&mut self, destination: usize, cx: &mut Context) {
-        let Routes { routes, tx_rings, distributors, .. } = &mut self.routes;
-        let hop = match &mut routes[destination] {
-            Route::Direct(hop) => *hop,
-            Route::Handoff(_) => return,
-            Route::ByFlow { .. } => return self.steer_by_flow(destination, cx),
-            Route::RoundRobin { replicas, last } => {
+        let SteeringTable { rules, tx_rings, distributors, .. } = &mut self.steering;
+        let hop = match &mut rules[destination] {
+            Steering::Direct(hop) => *hop,
+            Steering::Handoff(_) => return,
+            Steering::ByFlow { .. } => return self.steer_by_flow(destination, cx),
+            Steering::RoundRobin { replicas, last } => {
                 let keeps_up = |&replica: &usize| match replicas[replica] {
-                    NextHop::Local => true,
-                    NextHop::Ring(ring) => tx_rings[ring].ring.backlog.is_empty(),
+                    Via::Local => true,
+                    Via::Ring(ring) => tx_rings[ring].ring.backlog.is_empty(),
                 };
                 let mut in_turn = (1..=replicas.len()).map(|step| (*last + step) % replicas.len());
                 *last = in_turn.find(keeps_up).unwrap_or(0);
                 replicas[*last]
             }
-            Route::Ordered(distributor) => {
+            Steering::Ordered(distributor) => {
                 let distributor = &mut distributors[*distributor];
                 if self.overflow[destination] == Overflow::TailDrop
                     && distributor.backlog() > RING_BACKLOG
@@ -300,7 +298,7 @@ impl Dispatcher {
                 return;
             }
         };
-        if let NextHop::Ring(ring) = hop {
+        if let Via::Ring(ring) = hop {
             let ring = &mut tx_rings[ring].ring;
             ring.backlog.append(&mut self.batch.0);
             ring.enqueue();
@@ -308,8 +306,8 @@ impl Dispatcher {
     }
 
     fn steer_by_flow(&mut self, destination: usize, cx: &mut Context) {
-        let Routes { routes, tx_rings, .. } = &mut self.routes;
-        let Route::ByFlow { key, custom_key, owners, replicas } = &routes[destination] else {
+        let SteeringTable { rules, tx_rings, .. } = &mut self.steering;
+        let Steering::ByFlow { key, custom_key, owners, replicas } = &rules[destination] else {
             return;
         };
         let local = &mut self.scratch;
@@ -322,8 +320,8 @@ impl Dispatcher {
                 };
                 let owner = owners[Bucket::of(hash).index()];
                 match replicas[usize::from(owner)] {
-                    NextHop::Local => local.push(frame),
-                    NextHop::Ring(ring) => tx_rings[ring].ring.backlog.push(frame),
+                    Via::Local => local.push(frame),
+                    Via::Ring(ring) => tx_rings[ring].ring.backlog.push(frame),
                 }
             }
         }));
@@ -335,7 +333,7 @@ impl Dispatcher {
         }
         swap(&mut self.batch, local);
         for &hop in replicas {
-            if let NextHop::Ring(ring) = hop {
+            if let Via::Ring(ring) = hop {
                 tx_rings[ring].ring.enqueue();
             }
         }
@@ -353,10 +351,10 @@ impl Dispatcher {
 
     fn receive_from_rings(&mut self, cx: &mut Context) -> bool {
         let mut moved = false;
-        for index in 0..self.routes.rx_rings.len() {
-            let destination = self.routes.rx_rings[index].destination;
+        for index in 0..self.steering.rx_rings.len() {
+            let destination = self.steering.rx_rings[index].destination;
             for _ in 0..RING_BATCHES {
-                if !self.routes.rx_rings[index].ring.dequeue(self.batch_size, &mut self.batch.0) {
+                if !self.steering.rx_rings[index].ring.dequeue(self.batch_size, &mut self.batch.0) {
                     break;
                 }
                 Frame::prefetch_from_other_core(&self.batch);
@@ -371,8 +369,8 @@ impl Dispatcher {
     /// The replica's half of [`ordered`](super::ordered): its outputs go back to the distributor.
     fn process_ordered_batches(&mut self, cx: &mut Context) -> bool {
         let mut moved = false;
-        for index in 0..self.routes.ordered_inputs.len() {
-            let endpoint = &mut self.routes.ordered_inputs[index];
+        for index in 0..self.steering.ordered_inputs.len() {
+            let endpoint = &mut self.steering.ordered_inputs[index];
             let target = self.pending.graph.destinations[endpoint.destination].target;
             let Target::Stage { node, input, .. } = target else { continue };
             let Some(replica_index) = self.active[node] else { continue };
@@ -381,8 +379,8 @@ impl Dispatcher {
             }
             let replica = &mut self.replicas[replica_index];
             Frame::prefetch_from_other_core(&self.batch);
-            self.frame_limit = self.frame_limit.saturating_sub(self.batch.len() as u64);
-            if self.frame_limit == 0 {
+            self.shutdown_budget = self.shutdown_budget.saturating_sub(self.batch.len() as u64);
+            if self.shutdown_budget == 0 {
                 cx.discard_all(&mut self.batch, reason::STOPPING);
             } else {
                 replica.process(input, false, &mut self.batch, cx);
@@ -405,10 +403,10 @@ impl Dispatcher {
     /// The distributor's half: the results go on as if the stage had run on this thread.
     fn receive_ordered_results(&mut self, cx: &mut Context) -> bool {
         let mut moved = false;
-        for index in 0..self.routes.distributors.len() {
-            moved |= self.routes.distributors[index].has_input();
+        for index in 0..self.steering.distributors.len() {
+            moved |= self.steering.distributors[index].has_input();
             for _ in 0..MAX_STEPS {
-                let distributor = &mut self.routes.distributors[index];
+                let distributor = &mut self.steering.distributors[index];
                 let Some(output) = distributor.receive(&mut self.scratch) else { break };
                 let edge = self.pending.graph.nodes[distributor.node].edges[output];
                 Frame::prefetch_from_other_core(&self.scratch);
@@ -421,7 +419,7 @@ impl Dispatcher {
 
     /// Moves the backlogs into the rings, and applies the back-pressure policy to what is left.
     fn flush_rings(&mut self, cx: &mut Context) -> bool {
-        let Routes { tx_rings, distributors, ordered_inputs, .. } = &mut self.routes;
+        let SteeringTable { tx_rings, distributors, ordered_inputs, .. } = &mut self.steering;
         let max_backlog = RING_BACKLOG.max(self.batch_size);
         let mut moved = false;
         for tx in tx_rings {

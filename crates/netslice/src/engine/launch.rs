@@ -6,7 +6,7 @@ use super::dispatcher::Dispatcher;
 use super::handle::EngineState;
 use super::replica::Replica;
 use super::ring::Doorbell;
-use super::routes::Routes;
+use super::steering::SteeringTable;
 use super::threads::{ThreadSetup, Threads};
 use super::worker::{Phase, Worker};
 use super::{Engine, Running};
@@ -114,9 +114,10 @@ impl Engine {
             }
         }
         let doorbells = self.coordinator.doorbells();
-        let routes = Routes::for_all_threads(&self.graph, placement, &doorbells, self.ring_buffers);
-        for (worker, routes) in workers.iter_mut().zip(routes) {
-            worker.dispatcher.set_routes(routes);
+        let tables =
+            SteeringTable::for_all_threads(&self.graph, placement, &doorbells, self.ring_buffers);
+        for (worker, steering) in workers.iter_mut().zip(tables) {
+            worker.dispatcher.set_steering(steering);
         }
 
         let (start_errors, refusals) = mpsc::channel();

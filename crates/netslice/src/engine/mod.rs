@@ -7,7 +7,7 @@ mod dispatcher;
 mod ordered;
 mod replica;
 mod ring;
-mod routes;
+mod steering;
 mod worker;
 
 // What the threads do together.

@@ -5,16 +5,16 @@
 //!    are still read, into a backlog. Round 0 of the barrier ends when the graph is empty.
 //! 3. Each thread gives up its replicas of the stage. The last one to do so moves the flow buckets
 //!    that change owner. Round 1 of the barrier ends when that is done.
-//! 4. Each thread takes its new replicas and routes, and goes on, with the backlog first.
+//! 4. Each thread takes its new replicas and steering table, and goes on, with the backlog first.
 //!
-//! No frame is in flight while anything moves, so none is lost or overtaken.
+//! No frame is in flight while anything moves, so none that was received is lost or overtaken.
 
 use super::Engine;
 use super::barrier::{Drain, QuiescenceBarrier};
 use super::coordinator::Request;
 use super::handle::EngineState;
 use super::replica::{Replica, panic_error};
-use super::routes::Routes;
+use super::steering::SteeringTable;
 use super::worker::{Phase, Step, Worker};
 use crate::graph::{GraphPlacement, Mapping, NodePlacement};
 use crate::slice::Congestion;
@@ -88,13 +88,13 @@ impl Engine {
                 awaited_threads: doorbells.len(),
             }),
         });
-        let mut routes =
-            Routes::for_all_threads(&self.graph, &placement, &doorbells, self.ring_buffers);
+        let mut tables =
+            SteeringTable::for_all_threads(&self.graph, &placement, &doorbells, self.ring_buffers);
         // The threads have a timeout of their own, and either all remap or all give up.
         let pauses = self.ask(&mut state, Duration::MAX, |thread, reply| {
             Request::Remap(Box::new(Remapping {
                 migration: Arc::clone(&migration),
-                routes: std::mem::take(&mut routes[thread]),
+                steering: std::mem::take(&mut tables[thread]),
                 reply,
                 round: DRAIN_ROUND,
                 started: Time::default(),
@@ -109,7 +109,7 @@ impl Engine {
                 stage,
                 "the frames in the graph did not drain, so nothing was changed",
             )
-            .fix("look for a stage that is stuck, or for frames that go in circles")
+            .fix("look for a stage or an output that is stuck, or for frames that go in circles")
             .with_kind(ErrorKind::TimedOut));
         };
         state.placement = placement;
@@ -153,8 +153,8 @@ impl Engine {
 /// One thread's part in a remap.
 pub struct Remapping {
     migration: Arc<Migration>,
-    /// The thread's routes for the new placement.
-    routes: Routes,
+    /// The thread's steering table for the new placement.
+    steering: SteeringTable,
     /// Gets the time for which the thread took no new frames, or `None` if nothing was changed.
     reply: Sender<Option<Duration>>,
     round: usize,
@@ -191,7 +191,7 @@ impl Worker {
                 if let Err(error) = migration.give_up(&mut self.dispatcher.replicas) {
                     self.io.port_set.signals.fail(error);
                 }
-                self.dispatcher.set_routes(Routes::default());
+                self.dispatcher.set_steering(SteeringTable::default());
                 remapping.round = MIGRATE_ROUND;
                 Step::Busy
             }
@@ -204,9 +204,9 @@ impl Worker {
         step
     }
 
-    fn finish_remap(&mut self, Remapping { migration, routes, reply, started, .. }: Remapping) {
+    fn finish_remap(&mut self, Remapping { migration, steering, reply, started, .. }: Remapping) {
         migration.take_over(self.thread, &mut self.dispatcher.replicas);
-        self.dispatcher.set_routes(routes);
+        self.dispatcher.set_steering(steering);
         // A new replica may have sent frames from `start`.
         for replica in 0..self.dispatcher.replicas.len() {
             self.dispatcher.collect_outputs(replica, &mut self.io.cx);

@@ -90,7 +90,7 @@ impl Worker {
     }
 
     pub fn begin_shutdown(&mut self, barrier: Arc<QuiescenceBarrier>) {
-        self.dispatcher.frame_limit = LAST_FRAMES;
+        self.dispatcher.shutdown_budget = LAST_FRAMES;
         self.io.last_moved = self.io.cx.now;
         self.phase = Phase::ShuttingDown(Shutdown { barrier, state: ShutdownState::AwaitRx });
     }

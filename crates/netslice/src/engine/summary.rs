@@ -149,7 +149,7 @@ impl Sample {
             counts.account += &account;
             let mut ring = Occupancy::default();
             if replica.io.is_active() {
-                ring = worker.dispatcher.routes.occupancy(&worker.graph, replica.node);
+                ring = worker.dispatcher.steering.occupancy(&worker.graph, replica.node);
             }
             let summary = ReplicaSummary {
                 thread: String::new(),

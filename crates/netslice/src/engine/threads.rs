@@ -150,7 +150,7 @@ impl Simulation {
     pub fn settle(&mut self) -> bool {
         // Frames that go round a cycle for ever are dropped, as at the end of a real run.
         for worker in &mut self.workers {
-            worker.dispatcher.frame_limit = LAST_FRAMES;
+            worker.dispatcher.shutdown_budget = LAST_FRAMES;
         }
         // A worker learns of a change in congestion only at the end of a step, so one quiet round
         // proves nothing.
@@ -199,6 +199,8 @@ impl Simulation {
             earliest = next + Self::TURN;
         }
         self.clock.advance_to(end.min(Time::LATEST));
+        // The workers read the clock only when they are stepped.
+        self.settle();
     }
 
     pub fn has_ended(&self) -> bool {

@@ -152,7 +152,7 @@ impl Worker {
     #[inline]
     pub fn forward_pending(&mut self) -> bool {
         let mut moved = self.dispatcher.run_pending(&mut self.io.cx);
-        let has_rings = self.dispatcher.routes.has_rings();
+        let has_rings = self.dispatcher.steering.has_rings();
         if has_rings {
             moved |= self.dispatcher.poll_rings(&mut self.io.cx);
         }
@@ -160,7 +160,7 @@ impl Worker {
         moved |= self.io.transmit();
         if has_rings || self.io.congestion.any() {
             self.publish_congestion(Congestion {
-                rings: self.dispatcher.routes.has_backlog(),
+                rings: self.dispatcher.steering.has_backlog(),
                 ports: has_rings && self.io.has_lossless_backlog(),
             });
         }
@@ -203,12 +203,12 @@ impl Worker {
 
     /// Sleeps until there is work, or `until`.
     pub fn sleep(&mut self, until: Time) {
-        let has_rings = self.dispatcher.routes.has_rings();
+        let has_rings = self.dispatcher.steering.has_rings();
         if has_rings {
             self.doorbell.arm();
         }
         // The rings are checked after the doorbell is armed, so that no frame is slept through.
-        if !self.dispatcher.routes.has_input() && !self.should_stop() {
+        if !self.dispatcher.steering.has_input() && !self.should_stop() {
             self.io.sleep(until);
         }
         if has_rings {

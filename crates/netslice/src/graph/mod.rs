@@ -250,7 +250,9 @@ pub(crate) fn find_stage<'a>(
     names: impl Iterator<Item = &'a str> + Clone,
     name: &str,
 ) -> Result<usize> {
-    names.clone().position(|known| known.eq_ignore_ascii_case(name)).ok_or_else(|| {
+    // A stage that runs alone is named after its type, with `_` where its subcommand has `-`.
+    let position = |name: &str| names.clone().position(|known| known.eq_ignore_ascii_case(name));
+    position(name).or_else(|| position(&name.replace('-', "_"))).ok_or_else(|| {
         Error::new(format!("`{name}`"), "there is no such stage")
             .fix(format!("choose from {}", names.collect::<Vec<_>>().join(", ")))
     })

@@ -5,7 +5,7 @@
 //!
 //! 1. **A stage always takes its input.** Graphs that work both ways have cycles, so a stage that
 //!    waited for a full ring could wait for itself.
-//! 2. **Back-pressure goes straight to the sources.** While there is a backlog, the ports that can
+//! 2. **Back-pressure goes straight to where frames come from.** While there is a backlog, the ports that can
 //!    wait are not read, and generators get no room. See [`SliceIo::is_rx_suspended`].
 //! 3. **A wire cannot wait, so a backlog that a wire can reach is tail-dropped.** Any other is
 //!    lossless, and rule 2 keeps it short. See [`Overflow`].

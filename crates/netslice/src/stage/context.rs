@@ -207,7 +207,8 @@ impl Context {
         self.view(output)?.mac
     }
 
-    /// Sends a frame. If the port cannot take it, it is dropped and counted.
+    /// Queues a frame on an output. Before a full port it waits in a backlog, which is tail-dropped
+    /// only if a wire feeds it.
     #[inline]
     pub fn send(&mut self, output: usize, frame: Frame) {
         match self.io.outputs.get_mut(output) {
@@ -232,7 +233,7 @@ impl Context {
         self.io.room(output, &self.ports)
     }
 
-    /// Gives a frame to the instance of this stage that is `replica`. See [`Needs::hands_off`](crate::Needs::hands_off).
+    /// Gives a frame to the instance of this stage that is `replica`. See [`Needs::handoff`](crate::Needs::handoff).
     #[inline]
     pub fn hand_to(&mut self, replica: usize, frame: Frame) {
         match self.io.handoffs.get_mut(replica) {

@@ -106,7 +106,7 @@ impl Needs {
 
     /// Asks for rings between the replicas, for [`Context::hand_to`](crate::Context::hand_to). Their
     /// number then stays as it was at the start.
-    pub fn hands_off(self) -> Self {
+    pub fn handoff(self) -> Self {
         Needs { handoff: true, ..self }
     }
 

@@ -123,7 +123,7 @@ struct Sharded(Vec<u32>);
 
 impl Stage for Sharded {
     fn needs(&self) -> Needs {
-        Needs::new().hands_off()
+        Needs::new().handoff()
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {

@@ -84,3 +84,10 @@ fn a_remap_that_the_stage_cannot_take_is_refused() -> Test {
     }
     Ok(())
 }
+
+#[test]
+fn a_stage_is_found_with_a_hyphen_for_its_underscore() -> Test {
+    let mut harness = start_lossless(line("ttl_floor", |_| Wire), 1)?;
+    assert_has(harness.remap("ttl-floor", Mapping::new())?.placement, "ttl_floor: fused");
+    Ok(())
+}

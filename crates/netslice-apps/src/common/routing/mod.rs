@@ -15,4 +15,4 @@ pub use control::Routing;
 pub use datapath::Forwarder;
 pub(crate) use datapath::count_hop;
 pub use settings::{Routed, RoutingSettings, TableSettings};
-pub use table::{Fib, Interface, NextHop, PrefixReader, PrefixTable, Routes, Target};
+pub use table::{Fib, Interface, PrefixReader, PrefixTable, Routes, Target, Way};

@@ -158,7 +158,7 @@ impl AccelerateReplica {
 impl Stage for Accelerate {
     fn needs(&self) -> Needs {
         let needs = Needs::new().holds(MAX_QUEUED + 1024).holds_large(MAX_QUEUED_LARGE + 16);
-        needs.hands_off().inputs(2..=2).outputs(2..=2)
+        needs.handoff().inputs(2..=2).outputs(2..=2)
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {

@@ -162,7 +162,7 @@ impl Stage for Protect {
         let needs = Forwarder::needs()
             .holds(512 + reassembly::MAX_FRAGMENTS)
             .holds_large(8 + reassembly::MAX_LARGE);
-        let needs = needs.offloads(Offloads::None).hands_off().inputs(2..=2).outputs(2..=2);
+        let needs = needs.offloads(Offloads::None).handoff().inputs(2..=2).outputs(2..=2);
         needs.intake_on(WAN, intake).shared_command("tunnels", "show the state of each tunnel")
     }
 

@@ -4,7 +4,7 @@ use super::admit::{IpFields, MacFilter, admit, count_hop, plain_ipv4_destination
 use super::neighbour_queue::{MAX_FRAMES, MAX_LARGE};
 use super::slow_path::{NO_PORT, SlowPath};
 use crate::common::routing::control::{ForwardingState, SharedRoutes};
-use crate::common::routing::{Fib, Interface, NextHop, Routing};
+use crate::common::routing::{Fib, Interface, Routing, Way};
 use netslice::wire::Mac;
 use netslice::wire::header::{Ethernet, Ipv4};
 use netslice::{Batch, Context, Frame, Needs, Offloads, Result, cache};
@@ -117,7 +117,7 @@ impl Forwarder {
     }
 
     /// Like [`send`](Self::send), to a next hop that the caller has chosen.
-    pub fn send_via(&mut self, frame: Frame, hop: NextHop, cx: &mut Context) {
+    pub fn send_via(&mut self, frame: Frame, hop: Way, cx: &mut Context) {
         let snapshot = self.fib.snapshot.current();
         self.slow.catch_up(snapshot, cx);
         match IpFields::of(&frame) {

@@ -5,7 +5,7 @@ use super::admit::{IpFields, count_hop};
 use super::neighbour_queue::{Egress, MAX_FRAMES, MIN_POLL_INTERVAL, NeighbourQueue};
 use crate::common::routing::control::ProbeSender;
 use crate::common::routing::table::{
-    Fib, Interface, NeighbourKey, NextHop, Snapshot, Target, is_link_local,
+    Fib, Interface, NeighbourKey, Snapshot, Target, Way, is_link_local,
 };
 use hashbrown::DefaultHashBuilder;
 use netslice::wire::Offload;
@@ -76,7 +76,7 @@ fn usable_hops(
     number: u32,
     ip: IpFields,
     forwarded: bool,
-) -> Result<&[NextHop], Rejection> {
+) -> Result<&[Way], Rejection> {
     let hops = match snapshot.target(number) {
         Some(Target::Via(hops)) if !hops.is_empty() => hops,
         Some(Target::Via(_)) | None => {
@@ -173,7 +173,7 @@ impl SlowPath {
 
     /// Weighted ECMP by hash-threshold, so that losing a next hop moves few other flows (RFC 2992).
     #[inline]
-    fn choose_by_flow(&self, hops: &[NextHop], frame: &Frame, ip: IpFields) -> NextHop {
+    fn choose_by_flow(&self, hops: &[Way], frame: &Frame, ip: IpFields) -> Way {
         let flow = frame.packet().ok().map(|packet| packet.flow());
         let hash = self.hasher.hash_one((ip.source, ip.destination, flow)) >> 32;
         let total_weight: u64 = hops.iter().map(|hop| u64::from(hop.weight)).sum();
@@ -193,7 +193,7 @@ impl SlowPath {
         &mut self,
         frame: Frame,
         ip: IpFields,
-        hop: NextHop,
+        hop: Way,
         forwarded: bool,
         snapshot: &Snapshot,
         cx: &mut Context,
@@ -304,7 +304,7 @@ impl SlowPath {
     ) {
         let Some(complaint) = Complaint::about(frame, problem) else { return };
         let sender = complaint.destination();
-        let ingress = NextHop::new(cx.input(), None);
+        let ingress = Way::new(cx.input(), None);
         // A link-local sender is on the link that its packet came from, whatever the routes say.
         let hop = if is_link_local(sender) {
             Some(&ingress)

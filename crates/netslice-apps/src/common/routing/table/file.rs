@@ -2,7 +2,7 @@
 
 use super::rib::Origin;
 use super::routes::Routes;
-use super::target::{Interface, NeighbourKey, NextHop, Target};
+use super::target::{Interface, NeighbourKey, Target, Way};
 use crate::common::port_name::find_port;
 use netslice::wire::{Mac, Prefix};
 use netslice::{Error, Result};
@@ -299,13 +299,13 @@ impl Parser {
         Ok(options)
     }
 
-    fn next_hops(&self, options: &RouteOptions) -> Result<Vec<NextHop>> {
+    fn next_hops(&self, options: &RouteOptions) -> Result<Vec<Way>> {
         let mut hops = Vec::with_capacity(options.hops.len());
         for &ParsedHop { port, gateway, weight } in &options.hops {
             let Some(port) = port.or_else(|| self.port_towards(gateway?)) else {
                 return Err(lacks("port", "198.19.0.0/16 via 198.18.0.2 dev 0"));
             };
-            hops.push(NextHop { port, gateway, weight, mtu: options.mtu });
+            hops.push(Way { port, gateway, weight, mtu: options.mtu });
         }
         Ok(hops)
     }

@@ -2,7 +2,7 @@
 
 use super::rib::{Origin, Rank};
 use super::routes::{Position, Routes};
-use super::target::{Neighbour, NextHop, Target};
+use super::target::{Neighbour, Target, Way};
 use netslice::Result;
 use netslice::kernel::{self, Change, Device, Reachability, Route, RouteKind};
 use std::net::IpAddr;
@@ -17,7 +17,7 @@ impl Routes {
         let mut ours = Vec::new();
         for hop in hops {
             if let Some(port) = self.port_of(hop.device) {
-                ours.push(NextHop { port, gateway: hop.gateway, weight: hop.weight, mtu });
+                ours.push(Way { port, gateway: hop.gateway, weight: hop.weight, mtu });
             }
         }
         if ours.is_empty() && !hops.is_empty() {

@@ -2,7 +2,7 @@
 
 use super::fib::{Fib, LOOKAHEAD};
 use super::rib::{Origin, Rank, Rib, RouteKey};
-use super::target::{Interface, Neighbour, NextHop, Snapshot, Target};
+use super::target::{Interface, Neighbour, Snapshot, Target, Way};
 use super::trie::{Full, MAX_VALUE, TrieWriter, aligned};
 use hashbrown::HashMap;
 use netslice::wire::{Mac, Prefix};
@@ -132,7 +132,7 @@ impl Routes {
         }
         self.add(address.into(), 0, Target::Host)?;
         if subnet != address.into() {
-            self.add(subnet, 0, Target::Via(vec![NextHop::new(port, None)]))?;
+            self.add(subnet, 0, Target::Via(vec![Way::new(port, None)]))?;
         }
         Ok(())
     }

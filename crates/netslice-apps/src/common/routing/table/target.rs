@@ -5,10 +5,10 @@ use netslice::wire::{Mac, Prefix};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-/// Where a route sends a packet.
+/// One next hop of a route: a port, and the gateway on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub struct NextHop {
+pub struct Way {
     /// The stage's output.
     pub port: usize,
     /// `None` where the destination is on the link.
@@ -19,10 +19,10 @@ pub struct NextHop {
     pub mtu: Option<usize>,
 }
 
-impl NextHop {
+impl Way {
     /// A next hop out of `port`, to `gateway` or else straight to the destination.
     pub fn new(port: usize, gateway: Option<IpAddr>) -> Self {
-        NextHop { port, gateway, weight: 1, mtu: None }
+        Way { port, gateway, weight: 1, mtu: None }
     }
 }
 
@@ -31,7 +31,7 @@ impl NextHop {
 #[non_exhaustive]
 pub enum Target {
     /// Sends it to one of these next hops, chosen by a flow hash. With none, there is no route.
-    Via(Vec<NextHop>),
+    Via(Vec<Way>),
     /// Drops it in silence.
     Blackhole,
     /// Drops it, and says that the destination is unreachable.
@@ -128,7 +128,7 @@ impl Snapshot {
 
     /// Empty unless the target forwards.
     #[inline]
-    pub fn next_hops(&self, number: u32) -> &[NextHop] {
+    pub fn next_hops(&self, number: u32) -> &[Way] {
         match self.target(number) {
             Some(Target::Via(hops)) => hops,
             _ => &[],
@@ -152,7 +152,7 @@ impl Snapshot {
     ///
     /// The port's address in the next hop's subnet is best, then any of the port's, then any of
     /// another port's, and last one of another device's.
-    pub fn source_address(&self, hop: &NextHop, peer: IpAddr) -> Option<IpAddr> {
+    pub fn source_address(&self, hop: &Way, peer: IpAddr) -> Option<IpAddr> {
         let next = hop.gateway.unwrap_or(peer);
         let of_port = &self.interfaces.get(hop.port)?.addresses;
         let in_subnet = of_port.iter().filter(|(_, subnet)| subnet.contains(next));

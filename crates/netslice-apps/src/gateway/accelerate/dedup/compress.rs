@@ -41,8 +41,8 @@ struct Anchor {
 /// The sender's log and index for one tunnel.
 pub struct Compressor {
     log: ByteLog,
-    /// Limits the work that the runs in the receiver's reports can cause.
-    runs: SweepBudget,
+    /// Limits how much of the log a peer's acknowledgements can make us walk over.
+    ack_budget: SweepBudget,
     index: Box<[u64]>,
     /// The end of the last run that the receiver has acknowledged.
     reported: u64,
@@ -69,7 +69,7 @@ impl Compressor {
     pub fn new(size: u64) -> Self {
         Compressor {
             log: ByteLog::new(size),
-            runs: SweepBudget::new(size),
+            ack_budget: SweepBudget::new(size),
             index: cache::table((size / BLOCK).max(1) as usize, || 0),
             reported: 0,
             expected: None,
@@ -85,7 +85,8 @@ impl Compressor {
         self.reported = self.log.top();
     }
 
-    /// Applies the acknowledged runs of a report.
+    /// Marks the ranges of the log that a report acknowledges. `runs` is a 64-bit start position, and
+    /// then a 32-bit gap and a 32-bit length for each range, both in blocks.
     pub fn confirm(&mut self, runs: &[u8], now: Time) {
         let Some((first, runs)) = runs.split_first_chunk() else { return };
         let mut end = u64::from_be_bytes(*first).min(self.log.top());
@@ -94,12 +95,18 @@ impl Compressor {
             let start = end + (run >> 32) * BLOCK;
             end = start + u64::from(run as u32) * BLOCK;
             let in_log = end.min(self.log.top()).saturating_sub(start.max(self.log.oldest()));
-            if !self.runs.spend(in_log, now) {
+            if !self.ack_budget.spend(in_log, now) {
                 return;
             }
             self.log.confirm(start..end);
             self.reported = self.reported.max(end.min(self.log.top()));
         }
+    }
+
+    /// Whether the receiver has acknowledged the byte that ends at `position`.
+    #[inline]
+    fn is_acknowledged(&self, position: u64) -> bool {
+        !self.log.before(position, 1).is_empty()
     }
 
     /// The oldest position to refer to. It leaves a margin, since the receiver's log may have moved
@@ -178,7 +185,7 @@ impl Compressor {
                 // An entry that the receiver has, or may acknowledge soon, is more useful than a
                 // new one.
                 if self.is_young(position)
-                    && (position > self.reported || !self.log.before(position, 1).is_empty())
+                    && (position > self.reported || self.is_acknowledged(position))
                 {
                     continue;
                 }

@@ -63,7 +63,7 @@ impl Site {
     }
 
     /// The family that a full tunnel blocks, unless `bypass_nets` lets all of it pass.
-    pub(super) fn held_back(&self) -> Option<Prefix> {
+    pub(super) fn blocked_family(&self) -> Option<Prefix> {
         self.other_family().filter(|family| !self.bypass_nets.contains(family))
     }
 
@@ -143,7 +143,7 @@ fn blocked(site: &Site, inside_subnets: &[Prefix], wan_subnets: &[Prefix]) -> Ad
     blocked.exclude(site.local_nets());
     blocked.exclude(inside_subnets.iter().copied());
     blocked.exclude(wan_subnets.iter().copied());
-    blocked.include(site.held_back());
+    blocked.include(site.blocked_family());
     blocked.include(site.remote_nets());
     blocked.exclude(site.exempt_nets());
     blocked

@@ -1,4 +1,7 @@
 //! The gateway's routes in the main table. There are three kinds, which their metrics tell apart.
+//!
+//! A *detour* is another program's route that leads around a tunnel, and an *override* is our more
+//! specific route that beats it. See `detours.rs`.
 
 use super::ROUTE_PROTOCOL;
 use super::address_set::{AddressSet, is_within};
@@ -39,13 +42,13 @@ fn usual_hop(routes: &[Route], net: Prefix) -> Option<NextHop> {
 pub struct SiteRoutes {
     /// The remote networks, which get a TAP route and a blackhole.
     remote: BTreeSet<Prefix>,
-    /// The other family under a full tunnel, which gets only blackholes.
-    held_back: Vec<Prefix>,
-    /// The other family, if `bypass_nets` lets it pass. Its old blackholes must be removed.
-    released: Vec<Prefix>,
+    /// The IP version that a full tunnel does not carry. It gets only blackholes.
+    blocked_family: Vec<Prefix>,
+    /// That IP version, if `bypass_nets` lets it pass. Its old blackholes must be removed.
+    bypassed_family: Vec<Prefix>,
     /// The exempt networks that lie within `covered`.
     bypass: Vec<Prefix>,
-    /// The union of `remote` and `held_back`.
+    /// The union of `remote` and `blocked_family`.
     covered: AddressSet,
 }
 
@@ -62,13 +65,13 @@ impl SiteRoutes {
     pub fn of(site: &Site) -> Self {
         let remote: BTreeSet<_> = site.remote_nets().flat_map(as_routes).collect();
         let other_family = site.other_family().map(as_routes).unwrap_or_default();
-        let (held_back, released) = match site.held_back() {
+        let (blocked_family, bypassed_family) = match site.blocked_family() {
             Some(_) => (other_family, Vec::new()),
             None => (Vec::new(), other_family),
         };
-        let covered = AddressSet::of(remote.iter().chain(&held_back).copied());
+        let covered = AddressSet::of(remote.iter().chain(&blocked_family).copied());
         let bypass = site.exempt_nets().filter(|&net| covered.covering(net).is_some()).collect();
-        SiteRoutes { remote, held_back, released, bypass, covered }
+        SiteRoutes { remote, blocked_family, bypassed_family, bypass, covered }
     }
 
     /// Whether a change to a route for `prefix` could matter.
@@ -103,7 +106,7 @@ impl SiteRoutes {
             };
             restored.unreachable = restored.unreachable.or(outcome.err());
         }
-        for &net in self.held_back.iter().filter(|&&net| is_missing(net, BLACKHOLE_METRIC)) {
+        for &net in self.blocked_family.iter().filter(|&&net| is_missing(net, BLACKHOLE_METRIC)) {
             // A kernel without IPv6 refuses it, and has nothing to hold back.
             if editor.put_route(net, BLACKHOLE_METRIC, None).is_ok() {
                 restored.added += 1;
@@ -137,7 +140,9 @@ impl SiteRoutes {
                 hops(route).iter().any(|hop| Some(hop.device) == tap)
                     && self.covered.covering(route.prefix).is_none()
             }
-            _ => self.released.contains(&route.prefix) && !self.remote.contains(&route.prefix),
+            _ => {
+                self.bypassed_family.contains(&route.prefix) && !self.remote.contains(&route.prefix)
+            }
         };
         let routes =
             editor.routes(|route| route.protocol == ROUTE_PROTOCOL && is_outdated(route))?;
@@ -150,7 +155,7 @@ pub fn remove(editor: &mut Editor, site: Option<&Site>) -> Result<usize> {
     let wanted = site.map(SiteRoutes::of);
     let belongs_to = |route: &Route, wanted: &SiteRoutes| match route.metric {
         BYPASS_METRIC => wanted.covered.covering(route.prefix).is_some(),
-        _ => wanted.remote.contains(&route.prefix) || wanted.held_back.contains(&route.prefix),
+        _ => wanted.remote.contains(&route.prefix) || wanted.blocked_family.contains(&route.prefix),
     };
     let routes = editor.routes(|route| {
         route.protocol == ROUTE_PROTOCOL

@@ -67,6 +67,7 @@ impl Stack {
                 log::warn!("TCP over IPv6 cannot cross a tunnel with split_tcp: {error}");
             }
             let set = |(name, value)| std::fs::write(format!("/proc/sys/net/ipv4/{name}"), value);
+            // The first shows whether /proc/sys is writable. An older kernel lacks some of the others.
             if let [Err(error), ..] = SYSCTLS.map(set) {
                 log::warn!(
                     "split TCP has the kernel's default buffers, since /proc/sys is closed: {error}"

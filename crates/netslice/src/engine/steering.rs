@@ -13,31 +13,31 @@ const MAX_RING: usize = 1024;
 
 /// The way to one replica or port.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum NextHop {
+pub enum Via {
     /// It is on this thread.
     Local,
-    /// An index into [`Routes::tx_rings`].
+    /// An index into [`SteeringTable::tx_rings`].
     Ring(usize),
 }
 
 /// What one thread does with the frames for one destination.
-pub enum Route {
+pub enum Steering {
     /// All frames go the same way.
-    Direct(NextHop),
+    Direct(Via),
     /// Each frame goes to the owner of its flow's bucket, like RSS in software.
     ByFlow {
         key: fn(&mut Frame) -> u32,
         /// Takes the place of `key`, if it is set.
         custom_key: Option<FlowKeyFn>,
         owners: Arc<BucketOwners>,
-        replicas: Vec<NextHop>,
+        replicas: Vec<Via>,
     },
     /// Each batch goes to the next replica that is not behind.
-    RoundRobin { replicas: Vec<NextHop>, last: usize },
-    /// An index into [`Routes::distributors`].
+    RoundRobin { replicas: Vec<Via>, last: usize },
+    /// An index into [`SteeringTable::distributors`].
     Ordered(usize),
     /// The stage itself names the replica, with `Context::hand_to`.
-    Handoff(Vec<NextHop>),
+    Handoff(Vec<Via>),
 }
 
 /// One end of a ring, with the destination of the frames in it.
@@ -46,11 +46,11 @@ pub struct Endpoint<Ring> {
     pub ring: Ring,
 }
 
-/// The routes and rings of one thread.
+/// The steering rules and rings of one thread.
 #[derive(Default)]
-pub struct Routes {
+pub struct SteeringTable {
     /// By destination.
-    pub routes: Vec<Route>,
+    pub rules: Vec<Steering>,
     pub tx_rings: Vec<Endpoint<RingProducer<Frame>>>,
     pub rx_rings: Vec<Endpoint<RingConsumer<Frame>>>,
     pub distributors: Vec<Distributor>,
@@ -58,8 +58,8 @@ pub struct Routes {
     pub ordered_inputs: Vec<Endpoint<RingPair>>,
 }
 
-impl Routes {
-    /// The routes of every thread. `ring_buffers` is how many frames a pool has to spare for rings.
+impl SteeringTable {
+    /// The table of every thread. `ring_buffers` is how many frames a pool has to spare for rings.
     pub fn for_all_threads(
         graph: &CompiledGraph,
         placement: &GraphPlacement,
@@ -68,17 +68,17 @@ impl Routes {
     ) -> Vec<Self> {
         let threads = doorbells.len();
         let ring_size = (ring_buffers / threads).clamp(MIN_RING, MAX_RING).next_power_of_two();
-        let mut all: Vec<_> = (0..threads).map(|_| Routes::default()).collect();
+        let mut all: Vec<_> = (0..threads).map(|_| SteeringTable::default()).collect();
         for destination in 0..graph.destinations.len() {
             let senders = sending_threads(graph, placement, destination, threads);
             for from in 0..threads {
-                let mut route = Route::Direct(NextHop::Local);
+                let mut rule = Steering::Direct(Via::Local);
                 if senders.contains(&from) {
                     let mut builder =
                         RingBuilder { all: &mut all, doorbells, ring_size, destination, from };
-                    route = builder.route(graph, placement);
+                    rule = builder.rule(graph, placement);
                 }
-                all[from].routes.push(route);
+                all[from].rules.push(rule);
             }
         }
         all
@@ -153,9 +153,9 @@ fn sending_threads(
     senders
 }
 
-/// Makes the route from one thread to one destination, with its rings.
+/// Makes the rule from one thread to one destination, with its rings.
 struct RingBuilder<'a> {
-    all: &'a mut [Routes],
+    all: &'a mut [SteeringTable],
     doorbells: &'a [Arc<Doorbell>],
     ring_size: usize,
     destination: usize,
@@ -163,22 +163,22 @@ struct RingBuilder<'a> {
 }
 
 impl RingBuilder<'_> {
-    fn route(&mut self, graph: &CompiledGraph, placement: &GraphPlacement) -> Route {
+    fn rule(&mut self, graph: &CompiledGraph, placement: &GraphPlacement) -> Steering {
         // Where there is a choice of slice or replica, a thread always makes the same, so that its
         // frames stay in order.
         let Target::Stage { node, handoff, .. } = graph.destinations[self.destination].target
         else {
-            return Route::Direct(self.hop_to(self.from % placement.slices));
+            return Steering::Direct(self.hop_to(self.from % placement.slices));
         };
         let placement = &placement.nodes[node];
         let threads = placement.active_threads();
         if handoff {
-            return Route::Handoff(self.hops_to(threads));
+            return Steering::Handoff(self.hops_to(threads));
         }
         match placement.spread {
             Some(Spread::Flow) if threads.len() > 1 => {
                 let needs = &graph.nodes[node].needs;
-                Route::ByFlow {
+                Steering::ByFlow {
                     key: match needs.replication {
                         Replication::ByFlow(key) => key,
                         _ => Frame::flow_hash,
@@ -189,12 +189,12 @@ impl RingBuilder<'_> {
                 }
             }
             Some(Spread::Unordered) if threads.len() > 1 => {
-                Route::RoundRobin { replicas: self.hops_to(threads), last: 0 }
+                Steering::RoundRobin { replicas: self.hops_to(threads), last: 0 }
             }
             Some(Spread::Ordered) if threads.len() > 1 => {
-                Route::Ordered(self.add_distributor(node, threads))
+                Steering::Ordered(self.add_distributor(node, threads))
             }
-            _ => Route::Direct(self.hop_to(threads[self.from % threads.len()])),
+            _ => Steering::Direct(self.hop_to(threads[self.from % threads.len()])),
         }
     }
 
@@ -213,19 +213,19 @@ impl RingBuilder<'_> {
         distributors.len() - 1
     }
 
-    fn hops_to(&mut self, threads: &[usize]) -> Vec<NextHop> {
+    fn hops_to(&mut self, threads: &[usize]) -> Vec<Via> {
         threads.iter().map(|&to| self.hop_to(to)).collect()
     }
 
-    fn hop_to(&mut self, to: usize) -> NextHop {
+    fn hop_to(&mut self, to: usize) -> Via {
         if to == self.from {
-            return NextHop::Local;
+            return Via::Local;
         }
         let destination = self.destination;
         let (producer, consumer) = ring(self.ring_size, &self.doorbells[to]);
         self.all[to].rx_rings.push(Endpoint { destination, ring: consumer });
         let tx_rings = &mut self.all[self.from].tx_rings;
         tx_rings.push(Endpoint { destination, ring: producer });
-        NextHop::Ring(tx_rings.len() - 1)
+        Via::Ring(tx_rings.len() - 1)
     }
 }
