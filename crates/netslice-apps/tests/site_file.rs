@@ -82,3 +82,20 @@ fn a_graph_file_may_write_a_number_in_any_toml_form() {
         assert_eq!(registry.parse("graph.toml".as_ref(), &text).err(), None, "{number}");
     }
 }
+
+#[test]
+fn a_harness_refuses_the_service_that_would_install_a_sites_routes() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut file = tempfile::NamedTempFile::new_in(&folder).unwrap();
+    file.write_all(site().as_bytes()).unwrap();
+    let text = format!(
+        "links = ['lan <-> selectors <-> esp <-> wan']\n\
+         services.site = {{ type = 'gateway', site = '{}' }}\n\
+         stages = {{ selectors.type = 'selectors', esp.type = 'esp' }}",
+        file.path().display()
+    );
+    let graph = netslice_apps::registry().parse(&folder.path().join("graph.toml"), &text).unwrap();
+    let refusal = netslice::Harness::for_graph(graph, &Default::default(), &[]).err().unwrap();
+    assert_eq!(refusal.kind(), netslice::ErrorKind::Unsupported);
+    assert!(!folder.path().join("state").exists());
+}

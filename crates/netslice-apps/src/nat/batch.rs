@@ -92,25 +92,7 @@ impl Nat {
                 *found = if goes_outside { sessions.guess(hash).map(prefetched) } else { None };
             }
         }
-        let mut done = 0;
-        for (frame, found) in batch.iter_mut().zip(looked_up) {
-            let Some(slot) = *found else { continue };
-            let slot = Some(slot as usize);
-            let csum_start = csum_start(frame);
-            let outcome = FiveTuple::of_plain(frame).map(|mut tuple| {
-                let ip = &mut frame[Ethernet::LEN..];
-                if INBOUND {
-                    translator.inbound(&mut tuple, slot, true, ip, csum_start)
-                } else {
-                    translator.outbound(&mut tuple, slot, ip, csum_start)
-                }
-            });
-            match outcome {
-                Some(Ok(())) => done += 1,
-                _ => *found = None,
-            }
-        }
-        done
+        rewrite_known::<INBOUND>(translator, batch, looked_up)
     }
 
     /// The slow path. Appends a frame to `translated` or `inward`, unless it is held or dropped.
@@ -214,6 +196,36 @@ impl Nat {
             cx.wake_at(self.next_tracker_sweep);
         }
     }
+}
+
+/// The last pass of the fast path. It is a function of its own so that its loop has all the registers.
+#[inline(never)]
+fn rewrite_known<const INBOUND: bool>(
+    translator: &mut Translator,
+    frames: &mut [Frame],
+    slots: &mut [Option<u32>],
+) -> usize {
+    let mut done = 0;
+    for (frame, found) in frames.iter_mut().zip(slots) {
+        let Some(slot) = *found else { continue };
+        let Some(mut tuple) = FiveTuple::of_plain(frame) else {
+            *found = None;
+            continue;
+        };
+        let slot = Some(slot as usize);
+        let csum_start = csum_start(frame);
+        let ip = &mut frame[Ethernet::LEN..];
+        let outcome = if INBOUND {
+            translator.inbound(&mut tuple, slot, true, ip, csum_start)
+        } else {
+            translator.outbound(&mut tuple, slot, ip, csum_start)
+        };
+        match outcome {
+            Ok(()) => done += 1,
+            Err(_) => *found = None,
+        }
+    }
+    done
 }
 
 /// The router makes its ICMP errors about packets that are already translated, so this translates

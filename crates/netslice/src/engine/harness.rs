@@ -45,7 +45,8 @@ const START: Time = Time::from_nanos(1_000_000_000_000_000_000);
 ///
 /// # Panics
 ///
-/// A call panics if a stage does, or if it names a port that does not exist.
+/// A call panics if a stage does, if it names a port that does not exist, or if it pushes frames
+/// after the run has [ended](Self::has_ended).
 pub struct Harness<S = ()> {
     engine: Engine,
     /// By port.
@@ -149,8 +150,10 @@ impl Harness {
         let services = graph.start_services(options)?;
         let options = Options { tune: false, lock_memory: false, ..options.clone() };
         let (engine, unstarted) = Engine::open(graph, &options, clock)?;
-        engine.start(unstarted)?;
-        Ok(Harness::assemble(engine, cables, services))
+        let started = engine.start(unstarted);
+        let harness = Harness::assemble(engine, cables, services);
+        started?;
+        Ok(harness)
     }
 
     /// The index of the port that the graph calls `name`. Ports count from 0, in the graph's order.
@@ -199,21 +202,18 @@ impl<S> Harness<S> {
     /// Lets several frames arrive on `port` at once. They are received in batches of
     /// [`Options::batch`].
     pub fn push_batch(&mut self, port: usize, frames: &[impl AsRef<[u8]>]) {
-        for frame in frames {
-            self.cables[port].inject(self.plain_frame(frame.as_ref()));
-        }
-        self.settle();
+        let now = self.now();
+        self.inject(port, frames.iter().map(|frame| plain_frame(frame.as_ref(), now)));
     }
 
     /// Lets a super-frame, or a frame with an unfinished checksum, arrive on `port`.
     pub fn push_offloaded(&mut self, port: usize, frame: &[u8], offload: Offload) {
-        self.cables[port].inject(TestFrame { offload, ..self.plain_frame(frame) });
-        self.settle();
+        self.inject(port, [TestFrame { offload, ..plain_frame(frame, self.now()) }]);
     }
 
     /// Lets one frame arrive on `port`, after `prepare` has set its timestamp, mark or offload state.
     pub fn push_with(&mut self, port: usize, frame: &[u8], prepare: impl Fn(&mut Frame)) {
-        let mut prepared = self.plain_frame(frame);
+        let mut prepared = plain_frame(frame, self.now());
         let pool = &mut self.simulation().workers[0].io.cx.pool.buffers;
         // Without a buffer for this, there is none to receive the frame into either.
         if let Some(mut draft) = pool.alloc(frame.len()) {
@@ -228,12 +228,7 @@ impl<S> Harness<S> {
             };
             pool.free(draft);
         }
-        self.cables[port].inject(prepared);
-        self.settle();
-    }
-
-    fn plain_frame(&self, bytes: &[u8]) -> TestFrame {
-        TestFrame { bytes: bytes.to_vec(), offload: Offload::NONE, mark: 0, time: self.now() }
+        self.inject(port, [prepared]);
     }
 
     /// The frames sent on `port` since they were last taken.
@@ -355,12 +350,32 @@ impl<S> Harness<S> {
     }
 
     /// The engine turns a panic into a failure of the run, which a test must not be able to overlook.
-    fn propagate_panic(&self) {
+    fn propagate_panic(&mut self) {
+        // The run keeps only its first failure, so each replica is asked too.
+        for worker in &self.simulation().workers {
+            if let Some(panic) = worker.dispatcher.replicas.iter().find_map(|it| it.panic.as_ref())
+            {
+                panic!("{panic}");
+            }
+        }
         if let Some(failure) = self.failure()
             && failure.kind() == ErrorKind::Panicked
         {
             panic!("{failure}");
         }
+    }
+
+    /// A test that pushes frames into a run which has ended would check nothing.
+    fn inject(&mut self, port: usize, frames: impl IntoIterator<Item = TestFrame>) {
+        assert!(
+            !self.simulation().has_ended(),
+            "the run has ended; its failure: {:?}",
+            self.failure()
+        );
+        for frame in frames {
+            self.cables[port].inject(frame);
+        }
+        self.settle();
     }
 
     fn simulation(&mut self) -> &mut Simulation {
@@ -376,6 +391,10 @@ impl<S> Harness<S> {
             Threads::Os(_) => unreachable!("a harness has a virtual clock"),
         }
     }
+}
+
+fn plain_frame(bytes: &[u8], time: Time) -> TestFrame {
+    TestFrame { bytes: bytes.to_vec(), offload: Offload::NONE, mark: 0, time }
 }
 
 fn joined_text(answers: Vec<Answer>) -> String {

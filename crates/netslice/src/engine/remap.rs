@@ -100,9 +100,14 @@ impl Engine {
                 started: Time::default(),
             }))
         });
-        // These are left only if the remap did not happen. Their `start` may have counted frames.
-        for unused in migration.in_transit().replicas.drain(..) {
-            state.retired += &unused.counters.account();
+        // If a thread has died, the others may still be taking their replicas.
+        let has_dead_thread =
+            pauses.as_ref().is_err_and(|error| error.kind() != ErrorKind::Stopped);
+        if !has_dead_thread {
+            // Replicas are left only if the remap did not happen. Their `start` may have counted frames.
+            for unused in migration.in_transit().replicas.drain(..) {
+                state.retired += &unused.counters.account();
+            }
         }
         let Some(paused) = pauses?.into_iter().max().flatten() else {
             return Err(Error::new(

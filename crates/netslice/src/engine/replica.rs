@@ -25,8 +25,8 @@ pub struct Replica {
     pub sent: u64,
     process_time: SampledTime,
     timer_time: SampledTime,
-    /// A stage that has panicked is not called again.
-    has_panicked: bool,
+    /// Set once the stage has panicked. It is not called again.
+    pub panic: Option<Box<Error>>,
     /// Whether the run has been told that the stage called `Context::done`.
     pub done_reported: bool,
 }
@@ -64,7 +64,7 @@ impl Replica {
             sent: 0,
             process_time: SampledTime::default(),
             timer_time: SampledTime::default(),
-            has_panicked: false,
+            panic: None,
             done_reported: false,
         }
     }
@@ -123,7 +123,7 @@ impl Replica {
         cx: &mut Context,
         work: impl FnOnce(&mut dyn Stage, &mut Context) -> T,
     ) -> Option<T> {
-        if self.has_panicked {
+        if self.panic.is_some() {
             return None;
         }
         self.swap_with_context(cx, Some(self.node));
@@ -150,8 +150,9 @@ impl Replica {
 
     #[cold]
     fn on_panic(&mut self, panic: &dyn Any, cx: &mut Context) {
-        cx.failure.get_or_insert(panic_error(&self.name, panic));
-        self.has_panicked = true;
+        let error = panic_error(&self.name, panic);
+        cx.failure.get_or_insert(error.clone());
+        self.panic = Some(Box::new(error));
         self.cancel_timer();
     }
 

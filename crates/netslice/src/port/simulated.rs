@@ -215,4 +215,13 @@ impl Queue for SimulatedQueue {
     fn stats(&mut self) -> QueueStats {
         self.counts.into()
     }
+
+    fn close(mut self: Box<Self>, _: &'static str, _: &mut CountedPool) -> PortCounts {
+        let unread = std::mem::take(&mut self.cable.state().rx[self.slice]);
+        // The sender of a lossless port still has its frames, like the rest of a file.
+        if !self.cable.settings.lossless {
+            self.counts.missed += unread.len() as u64;
+        }
+        self.counts
+    }
 }

@@ -129,3 +129,30 @@ fn a_service_that_would_change_the_host_is_not_started() {
 fn a_panic_in_a_stage_fails_the_test() {
     Harness::new(Meter::new(1), 1).push(0, &numbered(5, 0));
 }
+
+/// Fails on its first frame, and then panics as it finishes.
+struct FailsTwice;
+
+impl Stage for FailsTwice {
+    fn process(&mut self, _: &mut Batch, cx: &mut Context) {
+        cx.fail(netslice::Error::new("the table", "it is full"));
+    }
+
+    fn finish(&mut self, _: &mut Context) {
+        panic!("in finish");
+    }
+}
+
+#[test]
+#[should_panic(expected = "in finish")]
+fn a_panic_is_not_hidden_by_an_earlier_failure() {
+    Harness::new(FailsTwice, 1).push(0, &udp(60));
+}
+
+#[test]
+#[should_panic(expected = "the run has ended")]
+fn pushing_into_a_run_that_has_ended_fails_the_test() {
+    let mut harness = Harness::new(Wire, 2);
+    harness.finish();
+    harness.push(0, &udp(60));
+}

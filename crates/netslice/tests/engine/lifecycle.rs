@@ -84,6 +84,7 @@ fn the_count_is_exact_over_all_slices() -> Test {
     harness.push_batch(IN, &traffic(0..5000, 64));
     assert!(harness.has_ended());
     assert_eq!(harness.take(OUT).len(), 1003);
+    assert_eq!(harness.account().missed, 5000 - 1003);
     Ok(())
 }
 
