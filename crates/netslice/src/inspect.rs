@@ -3,7 +3,7 @@
 
 use crate::Result;
 use crate::base::error::OrExplain;
-use crate::port::{Device, GAUGE_PREFIX};
+use crate::port::{Device, GAUGE_PREFIX, resets_link_for_xdp, support};
 use crate::slice::CpuSet;
 use crate::sys::netlink::{self, Netlink};
 use crate::sys::{ethtool, waker::Waker};
@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 pub use crate::sys::unacknowledged;
 pub use netlink::Statistics;
+pub use support::XdpSupport;
 
 const REPLY_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -36,8 +37,8 @@ pub struct Nic {
     pub ring: Option<(u32, u32)>,
     /// The RX interrupt coalescing time in microseconds, and whether it is adaptive.
     pub coalescing: Option<(u32, bool)>,
-    /// `NETDEV_XDP_ACT_` bits.
-    pub xdp_features: Option<u64>,
+    pub xdp: XdpSupport,
+    pub xdp_resets_link: bool,
     pub xdp_program: Option<u32>,
     /// The frames that each netslice port on the device has missed, by process ID and port number.
     /// The count is `None` if the port does not answer.
@@ -48,7 +49,7 @@ impl Nic {
     pub fn read(name: &str) -> Result<Self> {
         let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
         let device = Device::find(&name, name, &mut netlink)?;
-        let Device { link, driver } = &device;
+        let Device { link, driver, .. } = &device;
         Ok(Nic {
             name: link.name.clone(),
             driver: driver.clone(),
@@ -58,11 +59,12 @@ impl Nic {
             queues: device.queues().0,
             sysfs: device.sysfs(),
             node: device.numa_node(),
-            statistics: link.statistics,
+            statistics: device.statistics(link),
             driver_statistics: ethtool::statistics(&link.name).into_iter().flatten().collect(),
             ring: ethtool::receive_ring(&link.name),
             coalescing: ethtool::coalescing(&link.name),
-            xdp_features: netlink::xdp_features(link.index),
+            xdp: support::Facts::of(&device).support(),
+            xdp_resets_link: resets_link_for_xdp(driver),
             xdp_program: link.xdp_program,
             rings: missed_by_port(link.index),
         })

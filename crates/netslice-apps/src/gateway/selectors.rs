@@ -301,7 +301,8 @@ impl Selectors {
 
 impl Stage for Selectors {
     fn needs(&self) -> Needs {
-        let intake = netslice::port::Intake::transit().without_link_control().as_router();
+        let intake =
+            netslice::port::Intake::transit().untagged().without_link_control().as_router();
         Forwarder::with_commands(
             Forwarder::needs().holds_large(24).intake(intake).inputs(2..=2).outputs(2..=2),
         )

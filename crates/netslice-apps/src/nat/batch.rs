@@ -205,8 +205,14 @@ fn rewrite_known<const INBOUND: bool>(
     frames: &mut [Frame],
     slots: &mut [Option<u32>],
 ) -> usize {
+    const LOOKAHEAD: usize = 12;
     let mut done = 0;
-    for (frame, found) in frames.iter_mut().zip(slots) {
+    for (index, frame) in frames.iter_mut().enumerate() {
+        // A CPU drops the prefetches that it has no room for, so the earlier pass's are repeated.
+        if let Some(&Some(later)) = slots.get(index + LOOKAHEAD) {
+            translator.sessions.prefetch_slot(later as usize);
+        }
+        let Some(found) = slots.get_mut(index) else { break };
         let Some(slot) = *found else { continue };
         let Some(mut tuple) = FiveTuple::of_plain(frame) else {
             *found = None;

@@ -192,7 +192,7 @@ impl Stage for Nat {
         // Inside, the claims are for hairpinning.
         let inside = self.with_claims(self.routing.intake());
         // Outside, transit is never left to the host, whose forwarding would let strangers in.
-        let mut outside = self.with_claims(Intake::transit().as_router());
+        let mut outside = self.with_claims(Intake::transit().untagged().as_router());
         if !self.shares_address {
             for &address in &self.translator.addresses {
                 outside = outside.answer_for(address.into());

@@ -6,16 +6,13 @@ mod snapshot;
 #[cfg(test)]
 mod tests;
 
-use netslice::inspect::Nic;
+use netslice::inspect::{Nic, XdpSupport};
 use netslice::units::{self, Rate};
 use netslice::{Error, Result};
 use serde::Serialize;
 use snapshot::Snapshot;
 use std::time::{Duration, Instant};
 
-/// `NETDEV_XDP_ACT_REDIRECT` and `NETDEV_XDP_ACT_XSK_ZEROCOPY`.
-const XDP_REDIRECT: u64 = 1 << 1;
-const XDP_ZERO_COPY: u64 = 1 << 3;
 const KINDS_OF_LOSS: [&str; 8] = [
     "nic",
     "dma_ring",
@@ -97,28 +94,38 @@ impl Watch {
 
 /// The fastest path that the device supports, as a name for JSON and as a phrase.
 fn path(nic: &Nic) -> (&'static str, String) {
-    let (path, words) = fastest_path(nic);
-    let taken =
-        nic.xdp_program.map_or(String::new(), |id| format!(" (XDP program {id} is attached now)"));
-    (path, format!("{words}{taken}"))
+    let (path, mut words) = fastest_path(nic);
+    if resets_link(nic) {
+        words += "; attaching XDP resets the link";
+    }
+    if let Some(id) = nic.xdp_program {
+        words += &format!(" (XDP program {id} is attached now)");
+    }
+    (path, words)
 }
 
-fn fastest_path(nic: &Nic) -> (&'static str, &'static str) {
-    if !nic.is_ethernet {
-        return ("none", "none, since it is not an Ethernet link");
-    }
-    // veth reports no XDP features until a program is attached.
-    if nic.driver == "veth" {
-        return ("xdp-copy", "xdp: in copy mode for small packets, and packet: for TCP");
-    }
-    match nic.xdp_features {
-        Some(features) if features & XDP_ZERO_COPY != 0 => ("xdp-zero-copy", "xdp: with zero-copy"),
-        Some(features) if features & XDP_REDIRECT != 0 => {
-            ("xdp-copy", "xdp: in copy mode; the driver has no zero-copy")
+fn fastest_path(nic: &Nic) -> (&'static str, String) {
+    match &nic.xdp {
+        _ if !nic.is_ethernet => ("none", "none, since it is not an Ethernet link".into()),
+        XdpSupport::Unusable(why) | XdpSupport::Generic(why) => {
+            ("packet", format!("packet:, since {why}"))
         }
-        Some(_) => ("packet", "packet:, since the driver has no native XDP"),
-        None => ("unknown", "packet:, and perhaps xdp:; before Linux 6.3 only trying tells"),
+        _ if nic.is_virtual => {
+            ("xdp-copy", "xdp: in copy mode for small packets, and packet: for TCP".into())
+        }
+        XdpSupport::Copy(why) | XdpSupport::DoubtfulZeroCopy(why) => {
+            ("xdp-copy", format!("xdp: in copy mode, without zero-copy: {why}"))
+        }
+        XdpSupport::ZeroCopy => ("xdp-zero-copy", "xdp: with zero-copy".into()),
+        XdpSupport::Unknown => {
+            ("unknown", "packet:, and perhaps xdp:; before Linux 6.3 only trying tells".into())
+        }
     }
+}
+
+/// Whether taking the fastest path costs the link its carrier for a moment.
+fn resets_link(nic: &Nic) -> bool {
+    nic.xdp_resets_link && fastest_path(nic).0.starts_with("xdp")
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -158,6 +165,7 @@ pub fn run(args: &Args) -> Result<()> {
             "driver": nic.driver,
             "queues": nic.queues,
             "path": path,
+            "resets_link": resets_link(nic),
             "seconds": seconds,
             "received": received,
             "lost": lost,

@@ -132,9 +132,18 @@ fn each_risk_is_flagged_with_its_command() {
 
 #[test]
 fn the_path_follows_the_drivers_features() {
-    let path = |xdp_features| path(&Nic { is_ethernet: true, xdp_features, ..Nic::default() }).0;
-    assert_eq!(
-        [Some(0b1011), Some(0b11), Some(0), None].map(path),
-        ["xdp-zero-copy", "xdp-copy", "packet", "unknown"]
-    );
+    let why = || String::from("of a reason");
+    let all = [
+        (XdpSupport::ZeroCopy, "xdp-zero-copy", true),
+        (XdpSupport::DoubtfulZeroCopy(why()), "xdp-copy", true),
+        (XdpSupport::Copy(why()), "xdp-copy", true),
+        (XdpSupport::Generic(why()), "packet", false),
+        (XdpSupport::Unusable(why()), "packet", false),
+        (XdpSupport::Unknown, "unknown", false),
+    ];
+    for (xdp, expected, is_reset) in all {
+        let nic = Nic { is_ethernet: true, xdp, xdp_resets_link: true, ..Nic::default() };
+        let (path, words) = path(&nic);
+        assert_eq!((path, words.contains("resets the link")), (expected, is_reset));
+    }
 }

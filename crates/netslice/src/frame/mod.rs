@@ -9,6 +9,7 @@ mod borrowed;
 mod bucket;
 mod capture_info;
 mod counted;
+mod free_lists;
 mod offloads;
 mod pool;
 pub(crate) mod probe;
@@ -20,8 +21,9 @@ pub use bucket::Bucket;
 pub(crate) use bucket::{FlowKeyFn, FlowKeySlot};
 pub(crate) use capture_info::ANNOTATIONS;
 pub(crate) use counted::CountedPool;
+pub(crate) use free_lists::Partition;
 pub use offloads::Offloads;
-pub(crate) use pool::{Geometry, Pool, PoolId, PoolSize};
+pub(crate) use pool::{Geometry, Pool, PoolId, PoolSize, SmallBuffers};
 
 use crate::Time;
 use capture_info::CaptureInfo;
@@ -30,13 +32,13 @@ use netslice_wire::{Malformed, Offload, Packet};
 use std::ops::{Deref, DerefMut};
 use std::{fmt, ptr::NonNull};
 
-/// The size of an ordinary buffer, which is one chunk of the AF_XDP UMEM.
+/// The size of an ordinary buffer, and the unit in which all buffers are measured.
 pub(crate) const SMALL_BUFFER: usize = 2048;
 /// Room for the longest IP packet, its link header and encapsulation.
 const LARGE_BUFFER: usize = 33 * SMALL_BUFFER;
 /// What the kernel leaves in front of an AF_XDP frame, and we in front of any other.
 const HEADROOM: usize = 256;
-/// The longest frame that an ordinary buffer is handed out for.
+/// The longest frame that gets a small buffer in every pool.
 pub(crate) const SMALL_FRAME: usize = SMALL_BUFFER - HEADROOM;
 
 /// Cache colouring: frames up to this long start at one of several offsets. At one offset in buffers 2 KiB
@@ -435,7 +437,21 @@ impl Frame {
 
     #[inline]
     pub(crate) fn is_large(&self) -> bool {
-        self.slot().chunks != 1
+        self.slot().chunks > SmallBuffers::Wide as u8
+    }
+
+    /// Whether the buffer has exactly [`SMALL_BUFFER`] bytes.
+    #[inline]
+    pub(crate) fn has_ordinary_buffer(&self) -> bool {
+        self.slot().chunks == 1
+    }
+
+    /// Whether the frame reaches into the second half of a [wide](SmallBuffers::Wide) buffer. The
+    /// pool's [`Geometry`] does not show that half as part of the buffer.
+    #[inline]
+    pub(crate) fn exceeds_geometry(&self) -> bool {
+        let Slot { start, len, .. } = *self.slot();
+        !self.is_large() && (start + len) as usize > SMALL_BUFFER
     }
 
     #[inline]
@@ -451,13 +467,13 @@ impl Frame {
         (PoolId::of(slot.shared), slot.index as usize, slot.start as usize)
     }
 
-    /// The index of the buffer and the offset of the data in it, if it is in the UMEM of `pool`.
-    /// That includes a frame which went out through one pipe and came back through another.
+    /// The index of the buffer, if it is in the UMEM of `pool`. That includes a frame which went out
+    /// through one pipe and came back through another.
     #[inline]
-    pub(crate) fn chunk_in(&self, pool: PoolId) -> Option<(usize, usize)> {
-        let (own, index, start) = self.address();
+    pub(crate) fn index_in(&self, pool: PoolId) -> Option<usize> {
+        let (own, index, _) = self.address();
         let is_in_pool = own == pool || self.pool().original == Some(pool);
-        (is_in_pool && !self.is_large()).then_some((index, start))
+        (is_in_pool && !self.is_large()).then_some(index)
     }
 
     /// Gives up a frame that was counted, and whose buffer another process may still be using.

@@ -1,13 +1,15 @@
 //! A slice's buffers. Only the owning thread takes from a pool, so that needs no lock.
 
+use super::free_lists::{FreeLists, Partition};
 use super::shared::{self, PoolShared};
-use super::{Disposition, Frame, HEADROOM, LARGE_BUFFER, PoolMemory, SMALL_BUFFER, SMALL_FRAME};
+use super::{Disposition, Frame, HEADROOM, LARGE_BUFFER, PoolMemory, SMALL_BUFFER};
 use crate::sys::memory::Region;
+use std::io;
 use std::mem::ManuallyDrop;
+use std::ops::{Add, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::{io, ops::Add};
 
 /// How many buffers of each class.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,7 +45,30 @@ impl Add for PoolSize {
     }
 }
 
+/// The size of a pool's small buffers, which is the chunk size of its AF_XDP UMEM.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SmallBuffers {
+    /// 2 KiB.
+    #[default]
+    Ordinary = 1,
+    /// 4 KiB. Each takes the place of two ordinary buffers, and has the index of the first.
+    Wide = 2,
+}
+
+impl SmallBuffers {
+    pub const fn bytes(self) -> usize {
+        self as usize * SMALL_BUFFER
+    }
+
+    /// The longest frame that such a buffer is handed out for.
+    pub const fn longest_frame(self) -> usize {
+        self.bytes() - HEADROOM
+    }
+}
+
 /// Where a pool's buffers are: the small ones first, which are the UMEM, and then the large.
+///
+/// A pipe's peer is told this. It counts in ordinary buffers, so a wide one counts twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
     pub size: PoolSize,
@@ -89,14 +114,14 @@ impl PoolId {
     }
 }
 
-/// Two free lists of buffers: small ones, and large ones for jumbo frames and super-frames.
+/// Small buffers, and large ones for jumbo frames and super-frames.
 pub struct Pool {
     shared: Arc<PoolShared>,
     size: PoolSize,
+    small_buffers: SmallBuffers,
+    longest_small: usize,
     longest: usize,
-    /// Stacks, so that the buffer most likely to be in the cache is used next.
-    small: Vec<Frame>,
-    large: Vec<Frame>,
+    free: FreeLists,
     abandoned: u64,
     forfeited: usize,
     /// While a probe records drops, abandoned frames wait here so that it can see them.
@@ -105,18 +130,38 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(size: PoolSize, longest: usize, node: Option<usize>) -> io::Result<Self> {
+        Self::with(SmallBuffers::Ordinary, size, longest, node)
+    }
+
+    pub fn with(
+        small_buffers: SmallBuffers,
+        size: PoolSize,
+        longest: usize,
+        node: Option<usize>,
+    ) -> io::Result<Self> {
+        let stride = small_buffers as usize;
+        let small_end = size.small.saturating_mul(stride);
         let large_buffer = (longest + HEADROOM).next_multiple_of(SMALL_BUFFER).max(LARGE_BUFFER);
-        let geometry = Geometry { size, large_buffer };
+        let geometry = Geometry { size: PoolSize { small: small_end, ..size }, large_buffer };
         let bytes = geometry.bytes().ok_or(io::ErrorKind::OutOfMemory)?;
         let shared = PoolShared::new(Region::new(bytes, node)?, geometry, None, Vec::new())?;
         PoolMemory::register(&shared);
         // SAFETY: each index is used once, and dropping the pool sees to the rest.
         let frame = |index: usize| unsafe { shared.layout().frame(index, 0, 0) };
+        let small_frame = |number: usize| {
+            let mut small = frame(number * stride);
+            // No frame is made for the index in between, so this one can have its bytes too.
+            small.slot_mut().chunks = stride as u8;
+            small
+        };
+        let small = (0..size.small).rev().map(small_frame).collect();
+        let large = (small_end..geometry.size.frames()).rev().map(frame).collect();
         Ok(Pool {
-            small: (0..size.small).rev().map(frame).collect(),
-            large: (size.small..size.frames()).rev().map(frame).collect(),
+            free: FreeLists::new(small, large, small_end),
             shared,
             size,
+            small_buffers,
+            longest_small: small_buffers.longest_frame(),
             longest: large_buffer - HEADROOM,
             abandoned: 0,
             forfeited: 0,
@@ -133,6 +178,21 @@ impl Pool {
         self.size
     }
 
+    #[inline]
+    pub fn small_buffers(&self) -> SmallBuffers {
+        self.small_buffers
+    }
+
+    /// The indices of all small buffers. A buffer starts at its index times [`SMALL_BUFFER`].
+    pub fn small_indices(&self) -> Range<usize> {
+        0..self.shared.geometry.size.small
+    }
+
+    /// Sets aside at least `count` small buffers, unless too many are in use.
+    pub fn partition(&mut self, count: usize) -> Option<Partition> {
+        self.free.split_off(count, self.small_buffers as usize)
+    }
+
     /// The longest frame that it has a buffer for.
     #[inline]
     pub fn longest(&self) -> usize {
@@ -146,10 +206,15 @@ impl Pool {
     /// A frame of `len` bytes that hold whatever the buffer held before.
     #[inline(always)]
     pub fn alloc(&mut self, len: usize) -> Option<Frame> {
-        let mut frame = match len {
-            ..=SMALL_FRAME => self.take_small()?,
-            _ => self.take_large(len)?,
-        };
+        let is_small = len <= self.longest_small;
+        let mut frame = if is_small { self.take_small()? } else { self.take_large(len)? };
+        frame.renew(len);
+        Some(frame)
+    }
+
+    /// Like [`alloc`](Self::alloc), but in a large buffer whatever the length.
+    pub fn alloc_large(&mut self, len: usize) -> Option<Frame> {
+        let mut frame = self.take_large(len)?;
         frame.renew(len);
         Some(frame)
     }
@@ -157,27 +222,36 @@ impl Pool {
     /// Appends up to `count` small buffers in no particular state, in one move. The caller must renew them.
     #[inline]
     pub fn take_many(&mut self, count: usize, out: &mut Vec<Frame>) {
-        if self.small.len() < count {
+        if self.free.small.len() < count {
             self.reclaim();
         }
-        out.extend(self.small.drain(self.small.len().saturating_sub(count)..));
+        out.extend(self.free.small.drain(self.free.small.len().saturating_sub(count)..));
     }
 
     /// A small buffer in no particular state, for the kernel to fill.
     #[inline]
     pub fn take_small(&mut self) -> Option<Frame> {
-        if self.small.is_empty() {
+        if self.free.small.is_empty() {
             self.reclaim();
         }
-        self.small.pop()
+        self.free.small.pop()
+    }
+
+    /// Like [`take_small`](Self::take_small), from a partition.
+    #[inline]
+    pub fn take_from(&mut self, partition: &Partition) -> Option<Frame> {
+        if self.free.of(partition).is_empty() {
+            self.reclaim();
+        }
+        self.free.of(partition).pop()
     }
 
     #[inline(never)]
     fn take_large(&mut self, len: usize) -> Option<Frame> {
-        if self.large.is_empty() {
+        if self.free.large.is_empty() {
             self.reclaim();
         }
-        self.large.pop_if(|_| len <= self.longest)
+        self.free.large.pop_if(|_| len <= self.longest)
     }
 
     /// Takes back a frame that has been accounted for, of this pool or another.
@@ -186,10 +260,8 @@ impl Pool {
         if PoolId::of(frame.slot().shared) != self.id() {
             // SAFETY: the handle is never used or dropped again.
             unsafe { shared::free_remotely(ManuallyDrop::new(frame).0) };
-        } else if frame.is_large() {
-            self.large.push(frame);
         } else {
-            self.small.push(frame);
+            self.free.push(frame);
         }
     }
 
@@ -197,15 +269,16 @@ impl Pool {
     #[inline]
     pub fn free_all(&mut self, frames: &mut Vec<Frame>) -> u64 {
         let id = self.id().0;
+        let common_end = self.free.common_end;
         let mut bytes = 0;
         let mut others = 0;
         for slot in frames.iter().map(Frame::slot) {
             bytes += u64::from(slot.len);
-            // This stays zero while every frame is small and ours, and needs no branch.
-            others |= (PoolId::of(slot.shared).0 ^ id) | usize::from(slot.chunks ^ 1);
+            // This stays zero while every frame is a common one of ours, and needs no branch.
+            others |= (PoolId::of(slot.shared).0 ^ id) | usize::from(slot.index >= common_end);
         }
         if others == 0 {
-            self.small.append(frames);
+            self.free.small.append(frames);
         } else if frames[0].address().0 == self.id() || !shared::free_all_remotely(frames) {
             frames.drain(..).for_each(|frame| self.free(frame));
         }
@@ -216,13 +289,14 @@ impl Pool {
     #[inline(always)]
     pub fn free_each(&mut self, frames: impl Iterator<Item = Frame>) -> (usize, usize) {
         // The list is moved out of `self`, so that its length can stay in a register.
-        let mut small = std::mem::take(&mut self.small);
+        let mut small = std::mem::take(&mut self.free.small);
         let id = self.id();
+        let common_end = self.free.common_end;
         let before = small.len();
         let mut others = 0;
         let mut large = 0;
         for frame in frames {
-            if frame.address().0 == id && !frame.is_large() {
+            if frame.address().0 == id && frame.slot().index < common_end {
                 small.push(frame);
             } else {
                 others += 1;
@@ -230,8 +304,8 @@ impl Pool {
                 self.free(frame);
             }
         }
-        self.small = small;
-        (self.small.len() - before + others, large)
+        self.free.small = small;
+        (self.free.small.len() - before + others, large)
     }
 
     /// Takes back the frames that were freed on other threads, or went out of scope.
@@ -245,7 +319,7 @@ impl Pool {
 
     #[inline(never)]
     fn take_remote_frees(&mut self) {
-        let Pool { shared, small, large, abandoned, forfeited, abandoned_frames, .. } = self;
+        let Pool { shared, free, abandoned, forfeited, abandoned_frames, .. } = self;
         // These buffers are the next to be used, and another core has their cache lines.
         shared.take_remote_frees(Frame::prefetch_from_other_core, |frame, disposition| {
             match (disposition, &mut *abandoned_frames) {
@@ -256,11 +330,7 @@ impl Pool {
                 (Disposition::Abandoned, Some(aside)) => aside.push(frame),
                 _ => {
                     *abandoned += u64::from(disposition == Disposition::Abandoned);
-                    if frame.is_large() {
-                        large.push(frame);
-                    } else {
-                        small.push(frame);
-                    }
+                    free.push(frame);
                 }
             }
         });
@@ -269,16 +339,16 @@ impl Pool {
     /// Whether fewer buffers are left than one turn of the loop may need.
     #[inline]
     pub fn is_low(&self) -> bool {
-        self.small.len() < 512 || self.large.len() < 8
+        self.free.small.len() < 512 || self.free.large.len() < 8
     }
 
     pub fn has_buffers(&self) -> bool {
-        !self.small.is_empty() && !self.large.is_empty()
+        !self.free.small.is_empty() && !self.free.large.is_empty()
     }
 
     /// Buffers that are not in the pool.
     pub fn outstanding(&self) -> usize {
-        self.size.frames() - self.small.len() - self.large.len() - self.forfeited
+        self.size.frames() - self.free.len() - self.forfeited
     }
 
     /// How many frames went out of scope without being sent, consumed or discarded.
@@ -291,7 +361,6 @@ impl Drop for Pool {
     fn drop(&mut self) {
         self.abandoned_frames = None;
         self.shared.keep_for_frames(self.outstanding());
-        self.small.drain(..).chain(self.large.drain(..)).for_each(std::mem::forget);
     }
 }
 
@@ -319,6 +388,50 @@ mod tests {
         frames.iter_mut().zip(0..).for_each(|(frame, tag)| frame.buffer().fill(tag));
         for (frame, tag) in frames.iter_mut().zip(0..) {
             assert!(frame.buffer().iter().all(|&byte| byte == tag));
+        }
+    }
+
+    #[test]
+    fn wide_buffers_hold_longer_frames_and_do_not_overlap() {
+        let size = PoolSize { small: 100, large: 1 };
+        let mut pool = Pool::with(SmallBuffers::Wide, size, 0, None).unwrap();
+        let mut frames: Vec<_> = std::iter::from_fn(|| pool.alloc(3840)).collect();
+        assert_eq!(frames.len(), 100);
+        assert!(frames.iter().all(|frame| !frame.is_large() && frame.exceeds_geometry()));
+        frames.push(pool.alloc(3841).unwrap());
+        frames.iter_mut().zip(0..).for_each(|(frame, tag)| frame.buffer().fill(tag));
+        for (frame, tag) in frames.iter_mut().zip(0..) {
+            assert!(frame.buffer().iter().all(|&byte| byte == tag));
+        }
+        pool.free_all(&mut frames);
+        assert_eq!(pool.outstanding(), 0);
+        assert!(!pool.alloc(1792).unwrap().exceeds_geometry());
+    }
+
+    #[test]
+    fn a_partitions_buffers_return_to_it_by_every_way() {
+        for small_buffers in [SmallBuffers::Ordinary, SmallBuffers::Wide] {
+            let size = PoolSize { small: 200, large: 2 };
+            let mut pool = Pool::with(small_buffers, size, 0, None).unwrap();
+            let other = pool.partition(32).unwrap();
+            let partition = pool.partition(64).unwrap();
+            assert_eq!(partition.indices.end, other.indices.start);
+            let ways: [fn(&mut Pool, Vec<Frame>); 4] = [
+                |pool, frames| frames.into_iter().for_each(|frame| pool.free(frame)),
+                |pool, mut frames| _ = pool.free_all(&mut frames),
+                |pool, frames| _ = pool.free_each(frames.into_iter()),
+                |_, frames| drop(frames),
+            ];
+            for free in ways {
+                let frames: Vec<_> = std::iter::from_fn(|| pool.take_from(&partition)).collect();
+                assert_eq!(frames.len(), 64);
+                assert!(frames.iter().all(|frame| partition.indices.contains(&frame.address().1)));
+                free(&mut pool, frames);
+            }
+            let common: Vec<_> = std::iter::from_fn(|| pool.take_small()).collect();
+            assert!(common.iter().all(|frame| frame.address().1 < partition.indices.start));
+            assert_eq!(pool.outstanding(), common.len());
+            assert_eq!(pool.partition(1), None, "those buffers are in use");
         }
     }
 

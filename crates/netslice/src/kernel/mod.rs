@@ -15,6 +15,7 @@ use crate::sys::local;
 use crate::sys::netlink::{Backlog, Link, Netlink, Subscription};
 use crate::sys::tap::Tap;
 use crate::{Error, ErrorKind, Result};
+use hashbrown::HashSet;
 use netslice_wire::{Mac, Prefix};
 use rustix::event::PollFlags;
 use std::io::{PipeReader, PipeWriter};
@@ -138,6 +139,8 @@ pub struct NetlinkMonitor {
     queries: Netlink,
     changes: Subscription,
     closed: PipeReader,
+    /// The devices that any route has led to since the last dump, or `None` before the first.
+    routed: Option<HashSet<u32>>,
 }
 
 /// Ends [`NetlinkMonitor::wait`] when it is dropped.
@@ -162,6 +165,7 @@ impl NetlinkMonitor {
                 changes: Subscription::to_routing()?,
                 queries: Netlink::open()?,
                 closed,
+                routed: None,
             };
             Ok::<_, std::io::Error>((monitor, NetlinkMonitorGuard(guard)))
         };
@@ -192,12 +196,23 @@ impl NetlinkMonitor {
     /// change may repeat what the dump has already shown.
     pub fn read_all(&mut self, mut each: impl FnMut(Change)) -> Result<()> {
         while self.changes.read(|_, _, _| {}) != Backlog::Empty {}
+        self.routed = None;
+        let mut routed = HashSet::new();
         let each = |kind, payload: &[u8]| {
+            parse::devices_of_route(kind, payload, |device| _ = routed.insert(device));
             if let Some(change) = parse::dumped(kind, payload) {
                 each(change);
             }
         };
-        self.queries.dump_routing(each).or_explain("netlink", "list the routes")
+        self.queries.dump_routing(each).or_explain("netlink", "list the routes")?;
+        self.routed = Some(routed);
+        Ok(())
+    }
+
+    /// Whether a change to the device with this index can affect a route. That of a container's
+    /// veth in a bridge cannot.
+    pub fn has_routes(&self, device: u32) -> bool {
+        self.routed.as_ref().is_none_or(|routed| routed.contains(&device))
     }
 
     /// Waits up to `timeout` for changes, and calls `each` for a bounded number of them. Returns
@@ -209,8 +224,16 @@ impl NetlinkMonitor {
             return false;
         }
         let backlog = self.changes.read(|kind, flags, payload| {
-            if let Some(change) = parse::change(kind, flags, payload) {
-                each(change);
+            let mut is_unrouted = false;
+            if let Some(routed) = &mut self.routed {
+                parse::devices_of_route(kind, payload, |device| _ = routed.insert(device));
+                is_unrouted =
+                    parse::device_of(kind, payload).is_some_and(|it| !routed.contains(&it));
+            }
+            match parse::change(kind, flags, payload) {
+                Some(Change::Lost) if is_unrouted => each(Change::Devices),
+                Some(change) => each(change),
+                None => {}
             }
         });
         if backlog == Backlog::Overrun {

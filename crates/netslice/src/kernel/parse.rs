@@ -35,6 +35,36 @@ pub fn change(kind: u16, flags: u16, payload: &[u8]) -> Option<Change> {
     }
 }
 
+/// The index of the device that a message about a link or an address is for.
+pub fn device_of(kind: u16, payload: &[u8]) -> Option<u32> {
+    match kind {
+        libc::RTM_NEWLINK | libc::RTM_DELLINK | libc::RTM_DELADDR => {
+            parse_u32(payload.get(4..8)?).ok()
+        }
+        _ => None,
+    }
+}
+
+/// Calls `each` with the device of every next hop of a new route, even a dead one. The link-local
+/// and multicast routes that IPv6 gives every device do not count.
+pub fn devices_of_route(kind: u16, payload: &[u8], mut each: impl FnMut(u32)) {
+    let (libc::RTM_NEWROUTE, Some(attributes)) = (kind, payload.get(12..)) else { return };
+    if let Some(&[0xfe, 0x80, ..] | &[0xff, ..]) = attribute(attributes, libc::RTA_DST)
+        && payload[0] == libc::AF_INET6 as u8
+    {
+        return;
+    }
+    if let Some(device) = attribute(attributes, libc::RTA_OIF).and_then(|it| parse_u32(it).ok()) {
+        each(device);
+    }
+    let mut hops = attribute(attributes, libc::RTA_MULTIPATH).unwrap_or_default();
+    while let Some(&[low, high, _, _, device @ ..]) = hops.first_chunk::<8>() {
+        each(u32::from_ne_bytes(device));
+        let len = usize::from(u16::from_ne_bytes([low, high]));
+        hops = hops.get(len.max(8).next_multiple_of(4)..).unwrap_or_default();
+    }
+}
+
 fn new_route(flags: u16, payload: &[u8]) -> Option<Change> {
     if let Some(description) = selective(payload) {
         return Some(Change::Selective(description));

@@ -1,7 +1,8 @@
 //! From the name of a port to its open queues, by the best path that is allowed.
 
 use super::classifier::{Classifier, Filter};
-use super::intake::Scope;
+use super::features::{ReceiveOffload, TurnedOff};
+use super::intake::{Scope, Vlans};
 use super::pcap::{FileStatus, PcapReader, PcapWriter};
 use super::peer::{Channel, Hub, Memif, Pipe, Service};
 use super::reservation::Reservation;
@@ -12,7 +13,7 @@ use super::spec::Kind;
 use super::{Device, Driver, Host, Intake, LinkState, MissedCounter, Opened, PortInfo, PortSpec};
 use super::{Queues, Requirements, SliceResources, SoftwareFilter};
 use super::{null::Null, packet::Packet, tap::TapDevice, xdp::Xdp};
-use crate::frame::PoolSize;
+use crate::frame::{PoolSize, SmallBuffers};
 use crate::sys::netlink::Netlink;
 use crate::{Error, Result};
 use netslice_wire::Mac;
@@ -36,6 +37,12 @@ impl RunPorts<'_> {
     fn has_both_sides(&self, port: usize) -> bool {
         let Some(device) = self.device_index(port) else { return false };
         (0..self.specs.len()).any(|other| other != port && self.device_index(other) == Some(device))
+    }
+
+    /// The VLANs of `trunk` whose devices are ports too.
+    fn vlan_ports_on(&self, trunk: &Device) -> impl Iterator<Item = u16> {
+        let links = self.devices.iter().flatten().map(|device| &device.link);
+        links.filter(|link| link.parent == Some(trunk.link.index)).filter_map(|link| link.vlan)
     }
 
     /// The MTU to which recorded super-frames are cut.
@@ -72,7 +79,7 @@ impl RunPorts<'_> {
             intake.scope = Scope::Transit;
             intake.outgoing = false;
         }
-        if spec.claim.is_some() && !matches!(intake.scope, Scope::Transit | Scope::Everything) {
+        if spec.claim.is_some() && !intake.takes_frames() {
             return refuse("this tool takes nothing from the host", "leave out claim=");
         }
         intake.only_claims &= spec.filter.is_none();
@@ -87,7 +94,12 @@ impl RunPorts<'_> {
             device.suits(spec, &intake)?;
             intake.outgoing &= !device.is_loopback();
             let compile = |text: &str| Filter::new(text)?.without_loops();
-            intake.filter = spec.filter.as_deref().map(compile).transpose()?;
+            if spec.map.is_none() {
+                intake.filter = spec.filter.as_deref().map(compile).transpose()?;
+            }
+            if let Vlans::Listed(ids) = &mut intake.host_vlans {
+                ids.extend(self.vlan_ports_on(device));
+            }
             intake.claim_filter = spec.claim.as_deref().map(compile).transpose()?;
         }
         Ok(intake)
@@ -139,6 +151,7 @@ pub struct Candidate {
     driver: Box<dyn Driver>,
     /// For a bare device name that got AF_XDP: the driver to use if its sockets fail.
     fallback: Option<Box<dyn Driver>>,
+    turned_off: Vec<TurnedOff>,
     reservation: Reservation,
     notes: Vec<String>,
 }
@@ -162,6 +175,16 @@ impl Candidate {
             Some(device) if spec.kind != Kind::Host => Reservation::make(&spec, device, &intake)?,
             _ => Reservation::default(),
         };
+        let mut turned_off = Vec::new();
+        if let Some(device) = &device
+            && spec.kind != Kind::Host
+            && intake.takes_frames()
+            && !intake.only_claims
+        {
+            // Where LRO stays on, its frames are cut to the MTU instead.
+            let without_lro = |nic| TurnedOff::on(nic, ReceiveOffload::LRO).ok().flatten();
+            turned_off.extend(device.nics().into_iter().filter_map(without_lro));
+        }
         let driver: Box<dyn Driver> = match (spec.kind, &device) {
             (Kind::Tap | Kind::Host, wire) => {
                 let tap = TapDevice::create(&spec, &intake, wire.as_ref())?;
@@ -190,11 +213,15 @@ impl Candidate {
             },
         };
         spec.addresses.clone_from(&intake.addresses);
-        Ok(Candidate { spec, device, intake, driver, fallback, reservation, notes })
+        Ok(Candidate { spec, device, intake, driver, fallback, turned_off, reservation, notes })
     }
 
     pub fn buffers(&self, slice: usize, slices: usize) -> PoolSize {
         self.driver.buffers(slice, slices)
+    }
+
+    pub fn small_buffers(&self) -> SmallBuffers {
+        self.driver.small_buffers()
     }
 
     pub fn longest_frame(&self) -> usize {
@@ -204,12 +231,13 @@ impl Candidate {
     /// What has to be done in user space to the frames that the port receives, if anything.
     fn software_filter(&self) -> Result<Option<SoftwareFilter>> {
         let Candidate { spec, device, intake, .. } = self;
-        let filter = match spec.kind {
-            Kind::Null | Kind::Tap | Kind::Pipe | Kind::Memif | Kind::Simulated => {
-                spec.filter.as_deref().map(Filter::new).transpose()?
-            }
-            _ => None,
-        };
+        let has_no_classifier = spec.map.is_some()
+            || matches!(
+                spec.kind,
+                Kind::Null | Kind::Tap | Kind::Pipe | Kind::Memif | Kind::Simulated
+            );
+        let expression = if has_no_classifier { spec.filter.as_deref() } else { None };
+        let filter = expression.map(Filter::new).transpose()?;
         if filter.is_none() && spec.addresses.is_empty() {
             return Ok(None);
         }
@@ -245,6 +273,8 @@ impl Candidate {
             (opened, _) => opened?,
         };
         self.notes.append(&mut opened.notes);
+        self.turned_off.append(&mut opened.turned_off);
+        self.notes.extend(self.turned_off.iter().map(TurnedOff::note));
         let state = opened.state.take().unwrap_or_else(|| Arc::new(LinkState::unlimited()));
         let mut router_flag = None;
         if let Some(Device { link, .. }) = &self.device {
@@ -271,6 +301,7 @@ impl Candidate {
             info.addresses = host.addresses_of(link.index);
             info.claims = describe_claims(spec, &self.intake);
             info.exclusive = opened.tap.is_some()
+                || spec.map.is_some()
                 || opened.classifiers.iter().any(|classifier| classifier.passed().is_some());
             if !matches!(spec.kind, Kind::Tap | Kind::Host) {
                 info.device = Some(link.index);
@@ -279,6 +310,11 @@ impl Candidate {
         let is_wire = match &spec.cable {
             Some(cable) => !cable.settings.lossless,
             None => self.device.is_some() || matches!(spec.kind, Kind::Memif | Kind::Tap),
+        };
+        // Some drivers clear their counters when a program is attached, so they are read only now.
+        let missed_at_open = match &self.device {
+            Some(device) => Netlink::open().map_or(0, |mut netlink| device.missed(&mut netlink)),
+            None => 0,
         };
         let port = Port {
             info,
@@ -293,7 +329,9 @@ impl Candidate {
             tap: opened.tap,
             missed_elsewhere: opened.missed_elsewhere,
             missed_counters: opened.missed_counters,
+            missed_at_open,
             classifiers: opened.classifiers,
+            _turned_off: self.turned_off,
             _router_flag: router_flag,
             reservation: self.reservation,
         };
@@ -395,7 +433,11 @@ pub struct Port {
     pub(super) tap: Option<Device>,
     missed_elsewhere: Option<MissedCounter>,
     pub(super) missed_counters: Vec<MissedCounter>,
+    /// What the device had missed before.
+    missed_at_open: u64,
     pub(super) classifiers: Vec<Classifier>,
+    /// This is dropped after the classifiers, since a driver may refuse LRO beside an XDP program.
+    _turned_off: Vec<TurnedOff>,
     _router_flag: Option<RouterFlag>,
     /// This is dropped after the classifiers, so that the next run finds their hooks free.
     pub(super) reservation: Reservation,
@@ -409,16 +451,16 @@ impl Port {
 
     /// Frames that the NIC, or the TAP on their way to us, has dropped since the port was opened.
     pub fn missed_by_device(&self, netlink: &mut Netlink) -> u64 {
-        let device = match self.tap.as_ref().or(self.device.as_ref()) {
-            Some(device) if self.receives => device,
-            _ => return self.missed_elsewhere.as_ref().map_or(0, |missed| missed()),
-        };
-        let at_open = device.link.statistics;
-        let now = netlink.link(device.link.index).unwrap_or_default().statistics;
-        match self.tap {
+        match (&self.tap, &self.device) {
             // What the host transmits on a TAP is what we receive.
-            Some(_) => now.transmit_dropped.saturating_sub(at_open.transmit_dropped),
-            None => now.missed.saturating_sub(at_open.missed),
+            (Some(Device { link, .. }), _) if self.receives => {
+                let now = netlink.link(link.index).unwrap_or_default().statistics;
+                now.transmit_dropped.saturating_sub(link.statistics.transmit_dropped)
+            }
+            (_, Some(device)) if self.receives => {
+                device.missed(netlink).saturating_sub(self.missed_at_open)
+            }
+            _ => self.missed_elsewhere.as_ref().map_or(0, |missed| missed()),
         }
     }
 }

@@ -1,8 +1,8 @@
 //! The network device behind a port.
 
-use super::{Intake, PortSpec, intake::Scope};
+use super::{Intake, PortSpec, drivers, intake::Scope};
 use crate::base::error::OrExplain;
-use crate::sys::netlink::{Link, Netlink};
+use crate::sys::netlink::{Link, Netlink, Statistics};
 use crate::sys::{errno, ethtool};
 use crate::{Error, ErrorKind, Result};
 use netlink_packet_route::link::LinkLayerType;
@@ -15,6 +15,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 pub struct Device {
     pub link: Link,
     pub driver: String,
+    /// The devices that a bond or a VLAN device is on.
+    lower: Vec<Device>,
 }
 
 impl Device {
@@ -29,8 +31,59 @@ impl Device {
             }
             found => found.or_explain(spec, "look the device up")?,
         };
+        Ok(Device::of(link, netlink))
+    }
+
+    /// The kernel allows no loop among stacked devices, so the recursion ends.
+    fn of(link: Link, netlink: &mut Netlink) -> Self {
+        let mut lower = Vec::new();
+        match link.kind.as_deref() {
+            Some("bond" | "team") => {
+                lower = netlink.links().unwrap_or_default();
+                lower.retain(|member| member.master == Some(link.index));
+            }
+            Some("vlan" | "macvlan" | "macvtap" | "ipvlan") => {
+                lower.extend(link.parent.and_then(|parent| netlink.link(parent).ok()));
+            }
+            _ => {}
+        }
         let driver = ethtool::driver(&link.name).or_else(|| link.kind.clone());
-        Ok(Device { driver: driver.unwrap_or_else(|| "unknown".into()), link })
+        Device {
+            driver: driver.unwrap_or_else(|| "unknown".into()),
+            lower: lower.into_iter().map(|link| Device::of(link, netlink)).collect(),
+            link,
+        }
+    }
+
+    /// The NICs whose queues and interrupts serve this device: itself, or those that it is stacked
+    /// on. A purely virtual device has none.
+    pub fn nics(&self) -> Vec<&Device> {
+        match self.is_virtual() {
+            true => self.lower.iter().flat_map(Device::nics).collect(),
+            false => vec![self],
+        }
+    }
+
+    /// Whether frames arrive on other devices first, and are handed on to this one unchanged. On
+    /// Hyper-V and Azure that is a virtual function, which may be added at any time.
+    pub fn is_aggregate(&self) -> bool {
+        matches!(self.link.kind.as_deref(), Some("bond" | "team")) || self.driver == "hv_netvsc"
+    }
+
+    /// The counters of `link`, a newer reading of this device, with the same meaning for all drivers.
+    pub fn statistics(&self, link: &Link) -> Statistics {
+        drivers::with_ring_drops_as_missed(&self.driver, link.statistics, |wanted| {
+            let counters = ethtool::statistics(&link.name).into_iter().flatten();
+            counters.filter(|(name, _)| name.trim() == wanted).map(|(_, count)| count).sum()
+        })
+    }
+
+    /// How many frames have found a DMA ring full. A VLAN device has no ring of its own.
+    pub fn missed(&self, netlink: &mut Netlink) -> u64 {
+        if self.is_aggregate() && self.is_virtual() {
+            return self.lower.iter().map(|member| member.missed(netlink)).sum();
+        }
+        netlink.link(self.link.index).map_or(0, |link| self.statistics(&link).missed)
     }
 
     /// Checks that a port with this intake can use the device.
@@ -64,16 +117,19 @@ impl Device {
         let (receive, transmit) = match ethtool::channels(&self.link.name) {
             Ok(now) => (now.combined + now.receive, now.combined + now.transmit),
             Err(_) if self.is_virtual() => (1, 1),
-            Err(_) => {
-                let listed = self.sysfs().and_then(|path| path.join("queues").read_dir().ok());
-                let receives =
-                    |name: std::ffi::OsString| name.as_encoded_bytes().starts_with(b"rx");
-                let count =
-                    listed.map(|all| all.flatten().filter(|q| receives(q.file_name())).count());
-                (count.map_or(self.link.allocated_queues, |count| count as u32), 1)
-            }
+            Err(_) => (self.listed_queues("rx-").unwrap_or(self.link.allocated_queues), 1),
         };
+        // Beside an XDP program, virtio-net reports TX queues that only the program can use.
+        let transmit = transmit.min(self.listed_queues("tx-").unwrap_or(u32::MAX));
         (receive.max(1) as usize, transmit.max(1) as usize)
+    }
+
+    /// How many queues sysfs shows whose names start with `prefix`.
+    fn listed_queues(&self, prefix: &str) -> Option<u32> {
+        let queues = self.sysfs()?.join("queues").read_dir().ok()?.flatten();
+        let names = queues.map(|queue| queue.file_name());
+        Some(names.filter(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes())).count()
+            as u32)
     }
 
     /// The device's folder, unless the mounted sysfs is that of another network namespace.
@@ -88,7 +144,7 @@ impl Device {
     }
 
     pub fn numa_node(&self) -> Option<usize> {
-        let folder = self.sysfs()?;
+        let folder = self.nics().first()?.sysfs()?;
         // A virtio device is one level below its PCI function.
         let mut files = ["device/numa_node", "device/../numa_node"].into_iter();
         files.find_map(|file| std::fs::read_to_string(folder.join(file)).ok())?.trim().parse().ok()

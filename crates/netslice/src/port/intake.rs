@@ -22,6 +22,19 @@ pub(super) enum Scope {
 /// The offset of a 16-bit word from the start of the UDP header, and the values that it may have.
 pub(super) type UdpWord = (u16, RangeInclusive<u16>);
 
+/// Some of the VLANs of a trunk.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Vlans {
+    Listed(Vec<u16>),
+    All,
+}
+
+impl Default for Vlans {
+    fn default() -> Self {
+        Vlans::Listed(Vec::new())
+    }
+}
+
 /// Which of a port's traffic to receive.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
@@ -32,6 +45,8 @@ pub struct Intake {
     pub(super) udp_patterns: Vec<Vec<UdpWord>>,
     /// Transit traffic to these networks stays with the host.
     pub(super) left_to_host: Vec<Networks>,
+    /// Frames that are tagged for these VLANs stay with the host.
+    pub(super) host_vlans: Vlans,
     pub(super) is_router: bool,
     pub(super) without_link_control: bool,
     /// Whether the frames that the host sends are received too.
@@ -101,6 +116,11 @@ impl Intake {
         self
     }
 
+    /// Leaves VLAN-tagged frames to the host and its VLAN devices, for a stage that would drop them.
+    pub fn untagged(self) -> Self {
+        Intake { host_vlans: Vlans::All, ..self }
+    }
+
     /// Says that the stage routes IPv6. Neighbour advertisements on the port then have the Router
     /// flag, those of the host too, without which hosts delete their default route (RFC 4861
     /// §7.2.5).
@@ -143,6 +163,9 @@ impl Intake {
         self.left_to_host.extend(other.left_to_host);
         self.udp_patterns.extend(other.udp_patterns);
         self.is_router |= other.is_router;
+        if other.scope != Scope::Nothing && other.host_vlans != Vlans::All {
+            self.host_vlans = other.host_vlans;
+        }
         if other.scope != Scope::Nothing && !other.only_claims && self.only_claims {
             self.only_claims = false;
             self.without_link_control = other.without_link_control;
@@ -187,6 +210,11 @@ impl Intake {
             }
         }
         all
+    }
+
+    /// Whether frames are taken away from the host, and not just copied.
+    pub(super) fn takes_frames(&self) -> bool {
+        matches!(self.scope, Scope::Transit | Scope::Everything)
     }
 
     pub(super) fn has_filters(&self) -> bool {

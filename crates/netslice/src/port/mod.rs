@@ -6,6 +6,8 @@
 mod choose;
 mod classifier;
 mod device;
+mod drivers;
+mod features;
 mod intake;
 mod monitor;
 mod networks;
@@ -20,6 +22,7 @@ mod simulated;
 mod software_filter;
 mod source;
 mod spec;
+mod tagged;
 mod tap;
 mod virtio;
 mod xdp;
@@ -28,6 +31,7 @@ pub(crate) use choose::{Candidate, Port, RunPorts};
 pub use classifier::Filter;
 pub(crate) use classifier::Host;
 pub(crate) use device::{Device, LinkState};
+pub(crate) use drivers::{needs_spare_queues, resets_link_for_xdp};
 pub use intake::{Claim, Intake};
 pub(crate) use monitor::{GAUGE_PREFIX, Monitor};
 pub use networks::Networks;
@@ -41,9 +45,10 @@ pub(crate) use simulated::{Cable, TestFrame};
 pub(crate) use software_filter::SoftwareFilter;
 pub use source::Feed;
 pub use spec::PortSpec;
+pub(crate) use xdp::support;
 
 use crate::Result;
-use crate::frame::{CountedPool, Frame, Offloads, PoolSize};
+use crate::frame::{CountedPool, Frame, Offloads, PoolSize, SmallBuffers};
 use crate::sys::cpuset::CpuSet;
 use crate::sys::run_signals::RunSignals;
 use netslice_wire::Mac;
@@ -118,8 +123,8 @@ pub struct PortInfo {
     pub mode: String,
     /// How many queues are open, over all slices.
     pub queues: usize,
-    /// Where received frames get their time: `kernel` stamps each one, `batch` is one reading of
-    /// the clock for a batch, and `file` is the recorded time.
+    /// Where received frames get their time: `nic` or `kernel` stamps each one, `batch` is one
+    /// reading of the clock for a batch, and `file` is the recorded time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub time_source: Option<String>,
     /// Why a faster path was passed over, and what else is worth knowing.
@@ -180,6 +185,11 @@ trait Driver {
         PoolSize::default()
     }
 
+    /// The least size of the pools' small buffers.
+    fn small_buffers(&self) -> SmallBuffers {
+        SmallBuffers::Ordinary
+    }
+
     fn longest_frame(&self) -> usize {
         Frame::MAX_LEN
     }
@@ -203,6 +213,7 @@ struct Opened {
     /// The first one counts the frames that are passed to the host.
     classifiers: Vec<classifier::Classifier>,
     missed_counters: Vec<MissedCounter>,
+    turned_off: Vec<features::TurnedOff>,
     tap: Option<Device>,
     /// Counts what a TAP in another namespace has dropped.
     missed_elsewhere: Option<MissedCounter>,

@@ -4,8 +4,9 @@
 //! keeps its place in the ring and is read whole from the socket, so order holds and the ring
 //! stays small. Virtio-net headers carry the offload state both ways.
 
-use super::classifier::{Classifier, FROM_US, Listener, Recheck, Take};
+use super::classifier::{Classifier, FROM_US, REJECT_ALL, Recheck, Take};
 use super::intake::Scope;
+use super::tagged::TaggedOrder;
 use super::{
     Arrival, Backend, Capabilities, Device, Driver, Host, Intake, LARGE_BURST, MissedCounter,
     Opened, PortSpec, Queue, QueueStats, RxSource, RxState, SliceResources, virtio,
@@ -14,9 +15,10 @@ use crate::base::account::{PortCounts, reason};
 use crate::base::error::OrExplain;
 use crate::frame::{CountedPool, Offloads};
 use crate::sys::bpf::Hook;
-use crate::sys::packet::{Reader, Slot, Socket};
+use crate::sys::packet::{Outgoing, Reader, Slot, Socket};
 use crate::sys::{errno, kernel_version};
 use crate::{Error, ErrorKind, Frame, Result, Time};
+use netslice_wire::Offload;
 use netslice_wire::capture::{Direction, MAX_RECORD};
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -75,7 +77,7 @@ impl Packet {
     pub fn receiver(&self) -> Result<PacketQueue> {
         let spec = &self.spec;
         let socket = self.socket()?;
-        socket.set_filter(&Listener::REJECT_ALL).or_explain(spec, "attach a socket filter")?;
+        socket.set_filter(&REJECT_ALL).or_explain(spec, "attach a socket filter")?;
         if !self.intake.outgoing {
             socket.ignore_outgoing().or_explain(spec, "ignore outgoing frames")?;
         }
@@ -119,7 +121,18 @@ impl Packet {
         let socket = Arc::new(socket);
         let counts = PortCounts::default();
         let snap = self.intake.snap();
-        Ok(PacketQueue { socket, reader, recheck: None, snap, counts, starved: false })
+        let forwards = self.intake.takes_frames();
+        let tagged = TaggedOrder::without_program(&self.device);
+        Ok(PacketQueue {
+            socket,
+            reader,
+            recheck: None,
+            snap,
+            forwards,
+            tagged,
+            counts,
+            starved: false,
+        })
     }
 }
 
@@ -158,16 +171,21 @@ impl Driver for Packet {
             }
             queues.push(queue);
         }
+        // A tool that only watches a device attaches nothing to it.
+        if intake.scope != Scope::Copies {
+            let tagged = TaggedOrder::best(spec, device);
+            queues.iter_mut().for_each(|queue| queue.tagged = tagged.clone());
+        }
         let time_source = if self.mode() == "socket" { "batch" } else { "kernel" };
         let mut opened = Opened::new(Backend::Packet, self.mode(), time_source);
         // The filters open only now that the fan-out group is complete. Otherwise a frame could be
         // seen twice, or by a slice that does not own its flow.
         if intake.receives() {
             for queue in &mut queues {
-                opened.missed_counters.push(queue.listen(spec, &classifier, Listener::All)?);
+                opened.missed_counters.push(queue.listen(spec, &classifier)?);
             }
         }
-        if matches!(intake.scope, Scope::Transit | Scope::Everything) {
+        if intake.takes_frames() {
             match classifier.attach_tcx(spec, Hook::TcxIngress, Take::Drop) {
                 Err(error) if intake.scope == Scope::Everything => return Err(error),
                 Err(error) => opened.notes.push(format!(
@@ -189,19 +207,17 @@ pub struct PacketQueue {
     reader: Option<Reader>,
     recheck: Option<Recheck>,
     snap: usize,
+    /// Whether a frame may be sent on, and is not just a copy to look at.
+    forwards: bool,
+    tagged: TaggedOrder,
     counts: PortCounts,
     starved: bool,
 }
 
 impl PacketQueue {
     /// Starts to receive what `classifier` picks.
-    pub fn listen(
-        &mut self,
-        spec: &PortSpec,
-        classifier: &Classifier,
-        listener: Listener,
-    ) -> Result<MissedCounter> {
-        self.recheck = classifier.filter(Arc::clone(&self.socket), listener).map_err(|error| {
+    pub fn listen(&mut self, spec: &PortSpec, classifier: &Classifier) -> Result<MissedCounter> {
+        self.recheck = classifier.filter(Arc::clone(&self.socket)).map_err(|error| {
             Error::io(spec, "attach the socket filter", &error)
                 .fix("if a filter is given, try a shorter one")
         })?;
@@ -237,6 +253,14 @@ fn fill(frame: &mut Frame, slot: &Slot<'_>, socket: &Socket) -> bool {
     let direction = if slot.outgoing { Direction::Out } else { Direction::In };
     frame.set_captured(slot.len - len, Some(direction));
     true
+}
+
+/// Marks TCP that a NIC has joined without saying so (LRO), as hv_netvsc does, to be cut to the MTU.
+#[inline]
+fn recognise_lro(frame: &mut Frame, mtu: usize) {
+    if frame.offload().is_none() {
+        frame.set_offload(Offload::to_fit(frame, mtu));
+    }
 }
 
 impl Queue for PacketQueue {
@@ -286,6 +310,9 @@ impl Queue for PacketQueue {
                         arrival.port,
                         slot.unix_nanos.map_or(arrival.time, Time::from_nanos),
                     );
+                    if self.forwards && len > arrival.mtu {
+                        recognise_lro(&mut frame, arrival.mtu);
+                    }
                     self.counts.count_received(len);
                     out.push(frame);
                 }
@@ -296,7 +323,16 @@ impl Queue for PacketQueue {
 
     fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
         virtio::send(frames, pool, &mut self.counts, |frames| {
-            self.socket.send(frames.iter().map(|frame| (virtio::header(frame), &frame[..])))
+            let disguise = |frame: &Frame| self.tagged.disguise(frame);
+            let can_leave = |frame: &&Frame| frame.offload().is_none() || disguise(frame).is_none();
+            if !can_leave(&&frames[0]) {
+                return Err(std::io::Error::from_raw_os_error(virtio::OFFLOAD_REFUSED));
+            }
+            self.socket.send(frames.iter().take_while(can_leave).map(|frame| Outgoing {
+                virtio: virtio::header(frame),
+                bytes: frame,
+                disguise_on: disguise(frame),
+            }))
         });
         0
     }

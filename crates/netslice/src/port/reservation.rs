@@ -3,7 +3,7 @@
 //! AF_PACKET gives a frame to every socket that wants it, so two bridges would both forward it.
 //! Each run therefore announces what it takes, in the names of abstract Unix sockets.
 
-use super::intake::{Claim, Destination, Intake, Scope};
+use super::intake::{Claim, Destination, Intake};
 use super::{Device, PortSpec};
 use crate::sys::abstract_name::{AbstractName, CAP_NET_RAW, bind_unique};
 use crate::{Error, ErrorKind, Result};
@@ -31,7 +31,7 @@ impl Traffic {
         let whole =
             |kind: &str, narrowed| Traffic { kind: kind.into(), ports: ALL_PORTS, narrowed };
         let mut all = Vec::new();
-        if !matches!(intake.scope, Scope::Transit | Scope::Everything) {
+        if !intake.takes_frames() {
             return all;
         }
         if !intake.only_claims {

@@ -4,8 +4,7 @@
 //! delete the default routes that the host has learnt, and would outlast a `kill -9`.
 
 use super::PortSpec;
-use super::classifier::{Classifier, Take};
-use crate::sys::bpf::Hook;
+use super::classifier::{Change, Classifier};
 use crate::sys::netlink::{Expression, Link, Nftables, Transaction};
 use crate::{Error, Result};
 use netslice_wire::{neighbour, protocol};
@@ -22,9 +21,8 @@ pub enum RouterFlag {
 
 impl RouterFlag {
     pub fn set_on(spec: &PortSpec, link: &Link) -> Result<Self> {
-        let mut program = Classifier::of_advertisements(link);
-        match program.attach_tcx(spec, Hook::TcxEgress, Take::SetRouterFlag) {
-            Ok(()) => Ok(RouterFlag::Tcx(program)),
+        match Classifier::for_egress(spec, link, Change::SetRouterFlag) {
+            Ok(program) => Ok(RouterFlag::Tcx(program)),
             Err(_) => Self::add_table(link.index),
         }
     }

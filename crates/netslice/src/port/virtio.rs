@@ -13,6 +13,10 @@ const GSO_TCPV6: u8 = 4;
 const GSO_UDP_L4: u8 = 5;
 const GSO_ECN: u8 = 0x80;
 
+/// The error for a frame whose offloads have to be done in software. Before Linux 6.2 the kernel gives
+/// it for UDP GSO, which the header cannot describe.
+pub const OFFLOAD_REFUSED: i32 = libc::EINVAL;
+
 /// The offload state of a frame that was received with `header`.
 #[inline]
 pub fn offload(header: VirtioHeader) -> Offload {
@@ -68,11 +72,10 @@ pub fn send(
                 }
             }
             Err(libc::EMSGSIZE) => pool.discard(frames.remove(0), reason::TOO_LONG),
-            // Before Linux 6.2 the header cannot describe UDP GSO, so we segment in software.
-            Err(libc::EINVAL) if frames[0].offload().segment_size().is_some() => {
+            Err(OFFLOAD_REFUSED) if !frames[0].offload().is_none() => {
                 let whole = frames.remove(0);
                 let before = frames.len();
-                pool.adapt(whole, Offloads::Checksums, frames);
+                pool.adapt(whole, Offloads::None, frames);
                 let segments = frames.len() - before;
                 frames.rotate_right(segments);
             }

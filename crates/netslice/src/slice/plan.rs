@@ -41,6 +41,8 @@ pub struct Plan {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Request {
     pub queues: Vec<Option<usize>>,
+    /// How many CPUs' worth of time the process may use.
+    pub cpu_quota: Option<usize>,
     pub slices: Option<usize>,
     pub placement: Option<Placement>,
     /// The NUMA node of the first NIC.
@@ -55,13 +57,21 @@ impl Plan {
     pub(super) fn make(cpus: &[Cpu], request: &Request) -> Result<Plan> {
         let cores = cores(cpus, request.node);
         let queues = request.queues.iter().flatten().max().copied();
-        let wanted = request.slices.unwrap_or(queues.unwrap_or(1).min(cpus.len()));
+        let without_quota = request.slices.unwrap_or(queues.unwrap_or(1).min(cpus.len()));
+        // A cgroup that runs out of time is stopped as a whole, and all of its rings overflow.
+        let quota = request.cpu_quota.filter(|&quota| quota < without_quota.min(cpus.len()));
+        let wanted = request.slices.or(quota).unwrap_or(without_quota);
         let placement =
             request.placement.unwrap_or_else(|| best_placement(&cores, request, wanted));
         let pairs = pairs(&cores, placement);
         let count = request.slices.unwrap_or(wanted.min(pairs.len()).max(1));
         let all: CpuSet = cpus.iter().map(|cpu| cpu.id).collect();
         let mut notes = Vec::new();
+        if let Some(quota) = quota {
+            notes.push(format!(
+                "the cgroup's CPU quota keeps only {quota} of {without_quota} slices busy"
+            ));
+        }
         if count > pairs.len() {
             if matches!(placement, Placement::Sibling | Placement::SameCache) {
                 let cause =
@@ -256,6 +266,20 @@ mod tests {
         assert_eq!(plan.notes, ["3 slices share 2 CPUs"]);
         let error = Plan::make(&cpus, &Request { placement: Some(Sibling), ..nic(1) }).unwrap_err();
         assert!(error.to_string().contains("CPUs 0-1 make 0 such pairs"), "{error}");
+    }
+
+    #[test]
+    fn a_cpu_quota_limits_the_default_number_of_slices() {
+        let cpus = machine(1, 16, 1, 16);
+        let plan = |cpu_quota, slices| {
+            let plan = Plan::make(&cpus, &Request { cpu_quota: Some(cpu_quota), slices, ..nic(8) })
+                .unwrap();
+            (plan.slices.len(), plan.notes.concat())
+        };
+        let note = "the cgroup's CPU quota keeps only 2 of 8 slices busy";
+        assert_eq!(plan(2, None), (2, note.into()));
+        assert_eq!(plan(2, Some(8)), (8, note.into()));
+        assert_eq!(plan(16, None), (8, String::new()));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use super::backpressure::TX_BACKLOG;
 use super::port_set::PortRequest;
 use crate::Result;
 use crate::base::error::OrExplain;
-use crate::frame::{CountedPool, Offloads, Pool, PoolSize, SMALL_FRAME};
+use crate::frame::{CountedPool, Offloads, Pool, PoolSize, SMALL_FRAME, SmallBuffers};
 use crate::port::{Candidate, Device, LARGE_BURST};
 
 /// For the super-frames being processed, and the segments cut from them. With two batches on top, a
@@ -17,6 +17,7 @@ pub const MIN_RING: usize = 256;
 pub struct PoolSizing {
     /// What every thread needs, before the ports' rings and backlogs.
     base: PoolSize,
+    small_buffers: SmallBuffers,
     longest_frame: usize,
     slices: usize,
 }
@@ -48,7 +49,13 @@ impl PoolSizing {
             small: 2 * request.options.batch + between_threads,
             large: segmented_at_once * segments,
         };
-        PoolSizing { base: WORKING_SET + request.needs.held + in_progress, longest_frame, slices }
+        let small_buffers = ports.iter().map(Candidate::small_buffers).max().unwrap_or_default();
+        let mut base = WORKING_SET + request.needs.held + in_progress;
+        if small_buffers == SmallBuffers::Wide {
+            // A frame that a stage counts as large may be in a wide buffer.
+            base.small = base.small.saturating_add(base.large);
+        }
+        PoolSizing { base, small_buffers, longest_frame, slices }
     }
 
     /// The pool of a slice, on the slice's NUMA node.
@@ -59,7 +66,7 @@ impl PoolSizing {
         }
         let _on_its_node = slice.u_peer.visit();
         let action = format!("allocate a pool of {} buffers", size.frames());
-        let pool = Pool::new(size, self.longest_frame, slice.node);
+        let pool = Pool::with(self.small_buffers, size, self.longest_frame, slice.node);
         Ok(CountedPool::new(pool.or_explain(format!("slice {}", slice.index), &action)?))
     }
 

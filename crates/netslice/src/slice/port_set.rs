@@ -8,12 +8,13 @@ use super::{CpuSet, Overflow, Plan, SliceIo, topology};
 use crate::base::error::OrExplain;
 use crate::base::time::Clock;
 use crate::frame::CountedPool;
-use crate::port::{Backend, Candidate, Device, Host, Intake, Monitor, Port, PortSpec, Queues};
+use crate::port::{Candidate, Device, Host, Intake, Monitor, Port, PortSpec, Queues};
 use crate::port::{Requirements, RunPorts, SliceResources};
 use crate::sys::memory;
 use crate::sys::netlink::{Changes, Netlink};
 use crate::sys::run_signals::RunSignals;
 use crate::{Error, Needs, Options, Replication, Result};
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -76,8 +77,9 @@ impl PortSet {
 
         let mut queue_counts = Tuning::default();
         if options.tune {
-            for device in devices.iter().flatten() {
+            for device in queue_owners(&devices) {
                 queue_counts.set_queues(device, slices);
+                queue_counts.make_rss_symmetric(device);
             }
         }
         let run =
@@ -103,7 +105,11 @@ impl PortSet {
         let slice_pools: Vec<_> = resources.into_iter().map(|slice| slice.pool).collect();
         let ports: Arc<[Port]> = ports.into();
 
-        let steering = steer(&ports, &devices, &plan, options);
+        // This needs the queues to be open.
+        let mut steering = Tuning::default();
+        if options.tune {
+            queue_owners(&devices).for_each(|device| steering.steer(device, &plan));
+        }
         plan.notes.extend(queue_counts.notes.iter().chain(&steering.notes).cloned());
         if options.lock_memory {
             lock_memory()?;
@@ -186,7 +192,13 @@ impl PortSet {
 impl Plan {
     /// The plan that [`Ports::open`](super::Ports::open) would follow. It opens nothing and needs no privilege.
     pub fn for_ports(specs: &[PortSpec], options: &Options, needs: &Needs) -> Result<Plan> {
-        Ok(Survey::take(specs, options, needs, &Clock::System)?.plan)
+        let Survey { devices, mut plan, .. } = Survey::take(specs, options, needs, &Clock::System)?;
+        for nic in queue_owners(&devices).filter(|device| !device.is_virtual()) {
+            if rx_queues(nic, options) > 1 && plan.slices.len() > 1 {
+                plan.notes.push(tune::describe_rss(nic, options.tune));
+            }
+        }
+        Ok(plan)
     }
 }
 
@@ -257,14 +269,21 @@ fn wanted_slices(options: &Options, needs: &Needs) -> Result<Option<usize>> {
     }
 }
 
+/// How many RX queues a device will have.
+fn rx_queues(device: &Device, options: &Options) -> usize {
+    let after_tuning = if options.tune { tune::max_queues(device) } else { None };
+    after_tuning.unwrap_or(device.queues().0)
+}
+
 fn plan_request(devices: &[Option<Device>], slices: Option<usize>, options: &Options) -> Request {
-    let rx_queues = |device: &Device| {
-        let after_tuning = if options.tune { tune::max_queues(device) } else { None };
-        after_tuning.unwrap_or(device.queues().0)
+    let queues_of = |device: &Device| {
+        tune::queue_owners(device).into_iter().map(|owner| rx_queues(owner, options)).max()
     };
-    let has_hardware = devices.iter().flatten().any(|device| !device.is_virtual());
+    let has_hardware = devices.iter().flatten().any(|device| !device.nics().is_empty());
     Request {
-        queues: devices.iter().map(|device| device.as_ref().map(rx_queues)).collect(),
+        queues: devices.iter().map(|device| device.as_ref().and_then(queues_of)).collect(),
+        // This is the number of our CPUs, or the cgroup's quota if that is less.
+        cpu_quota: std::thread::available_parallelism().ok().map(usize::from),
         slices,
         placement: options.placement,
         node: devices.iter().flatten().find_map(Device::numa_node),
@@ -272,23 +291,10 @@ fn plan_request(devices: &[Option<Device>], slices: Option<usize>, options: &Opt
     }
 }
 
-/// Changes the settings of the devices that need their queues to be open.
-fn steer(ports: &[Port], devices: &[Option<Device>], plan: &Plan, options: &Options) -> Tuning {
-    let mut steering = Tuning::default();
-    if options.tune {
-        for device in devices.iter().flatten() {
-            steering.steer(device, plan);
-        }
-    }
-    // A VLAN tag that the NIC strips is lost to AF_XDP.
-    for port in ports.iter().filter(|port| port.receives && port.info.backend == Backend::Xdp) {
-        if let Some(device) = &port.device
-            && !device.is_virtual()
-        {
-            steering.keep_vlan_tags(device);
-        }
-    }
-    steering
+/// The devices whose queues serve the ports, each once.
+fn queue_owners(devices: &[Option<Device>]) -> impl Iterator<Item = &Device> {
+    let owners = devices.iter().flatten().flat_map(tune::queue_owners);
+    owners.map(|owner| (owner.link.index, owner)).collect::<BTreeMap<_, _>>().into_values()
 }
 
 fn monitor(ports: &Arc<[Port]>, changes: Changes, signals: &Arc<RunSignals>) -> Result<Monitor> {

@@ -1,11 +1,11 @@
-//! `--tune`: setting a device's queue count, IRQ affinity and XPS to match the plan, and restoring
+//! `--tune`: setting a device's queue count, RSS hash, IRQ affinity and XPS to match the plan, and restoring
 //! them.
 
 use super::topology::entries;
 use super::{CpuSet, Placement, Plan};
 use crate::base::error::describe;
-use crate::port::Device;
-use crate::sys::ethtool::{self, Channels};
+use crate::port::{Device, needs_spare_queues};
+use crate::sys::ethtool::{self, Channels, RssHash};
 use rustix::thread::Pid;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ use std::{fs, io};
 enum Undo {
     File(PathBuf, String),
     Channels(String, Channels),
-    VlanStripping(String),
+    RssHash(String, RssHash),
 }
 
 /// The changes made so far, which are reverted when this is dropped.
@@ -28,10 +28,46 @@ pub struct Tuning {
     pub notes: Vec<String>,
 }
 
-/// The most queues that a device could have.
+/// `RXH_XFRM_SYM_XOR` and `RXH_XFRM_SYM_OR_XOR`. A NIC offers at most one.
+const SYMMETRIC_INPUTS: [u8; 2] = [1, 2];
+/// A Toeplitz key that repeats after 16 bits hashes both directions of a flow alike (Woo and Park,
+/// 2012).
+const SYMMETRIC_KEY: [u8; 2] = [0x6d, 0x5a];
+
+/// The devices whose queues serve a port on `device`: the NICs under it, or else itself.
+pub fn queue_owners(device: &Device) -> Vec<&Device> {
+    let nics = device.nics();
+    if nics.is_empty() { vec![device] } else { nics }
+}
+
+/// The most queues that a device can have while XDP works on it.
 pub fn max_queues(device: &Device) -> Option<usize> {
     let channels = ethtool::channels(&device.link.name).ok()?;
-    Some(channels.max_combined.max(channels.max_receive) as usize).filter(|&most| most > 0)
+    let most = usable_queues(&device.driver, channels.max_combined.max(channels.max_receive));
+    (most > 0).then_some(most as usize)
+}
+
+fn usable_queues(driver: &str, most: u32) -> u32 {
+    if needs_spare_queues(driver) && most > 1 { most / 2 } else { most }
+}
+
+fn is_symmetric(hash: &RssHash) -> bool {
+    let key_repeats =
+        hash.key.len() > 2 && hash.key.iter().eq(hash.key[..2].iter().cycle().take(hash.key.len()));
+    hash.symmetric_input != 0 || (hash.is_toeplitz && key_repeats)
+}
+
+/// What `plan` says about whether a NIC sends both directions of a flow to the same queue.
+pub fn describe_rss(nic: &Device, tunes: bool) -> String {
+    let name = &nic.link.name;
+    match ethtool::rss_hash(name) {
+        Ok(hash) if is_symmetric(&hash) => format!("the RSS hash of {name} is symmetric"),
+        Ok(hash) if hash.is_toeplitz && !hash.key.is_empty() => match tunes {
+            true => format!("--tune makes the RSS hash of {name} symmetric"),
+            false => format!("the RSS hash of {name} is not symmetric; --tune would make it so"),
+        },
+        _ => format!("{name} has no symmetric RSS hash"),
+    }
 }
 
 impl Tuning {
@@ -42,12 +78,13 @@ impl Tuning {
         // A veth needs as many receive queues as its peer has for sending, so it only grows.
         let least = if device.is_virtual() { old.combined + old.receive } else { 1 };
         let count = (slices as u32).max(least);
+        let within = |most| count.min(usable_queues(&device.driver, most));
         let mut new = old;
         if old.combined > 0 {
-            new.combined = count.min(old.max_combined);
+            new.combined = within(old.max_combined);
         } else {
-            new.receive = count.min(old.max_receive);
-            new.transmit = count.min(old.max_transmit);
+            new.receive = within(old.max_receive);
+            new.transmit = within(old.max_transmit);
         }
         if new != old {
             let total = |channels: Channels| channels.combined + channels.receive;
@@ -57,16 +94,23 @@ impl Tuning {
         }
     }
 
-    /// Turns VLAN stripping off. XDP never sees a stripped tag, so this is done even without
-    /// `--tune`.
-    pub fn keep_vlan_tags(&mut self, device: &Device) {
+    /// Makes the NIC send both directions of a flow to queues of the same number, and so to one slice.
+    pub fn make_rss_symmetric(&mut self, device: &Device) {
         let name = &device.link.name;
-        let changed = ethtool::set_vlan_stripping(name, false);
-        if !matches!(changed, Ok(false)) {
-            let change =
-                format!("rxvlan of {name} from on to off, without which XDP loses VLAN tags");
-            self.record(change, changed.map(|_| Undo::VlanStripping(name.clone())));
+        let Ok(old) = ethtool::rss_hash(name) else { return };
+        if is_symmetric(&old) || !old.is_toeplitz || old.key.is_empty() || device.queues().0 < 2 {
+            return;
         }
+        // The NIC's own way keeps all the bits of the key, so it spreads flows better.
+        if SYMMETRIC_INPUTS.iter().any(|&input| ethtool::set_rss_hash(name, &[], input).is_ok()) {
+            let change = format!("the RSS input of {name} from xfrm none to symmetric");
+            return self.record(change, Ok(Undo::RssHash(name.clone(), old)));
+        }
+        let key: Vec<_> = SYMMETRIC_KEY.into_iter().cycle().take(old.key.len()).collect();
+        let digits: Vec<_> = old.key.iter().map(|byte| format!("{byte:02x}")).collect();
+        let change = format!("the RSS key of {name} from {} to a symmetric one", digits.join(":"));
+        let result = ethtool::set_rss_hash(name, &key, 0);
+        self.record(change, result.and(Ok(Undo::RssHash(name.clone(), old))));
     }
 
     /// Moves each queue's kernel work to the k-peer of its slice.
@@ -140,10 +184,18 @@ impl Tuning {
 impl Drop for Tuning {
     fn drop(&mut self) {
         for undo in self.undo.drain(..).rev() {
-            match undo {
-                Undo::File(file, old) => _ = fs::write(file, old),
-                Undo::VlanStripping(device) => _ = ethtool::set_vlan_stripping(&device, true),
-                Undo::Channels(device, old) => restore_channels(&device, old),
+            let (setting, outcome) = match undo {
+                Undo::File(file, old) => (file.display().to_string(), fs::write(file, old)),
+                Undo::RssHash(device, old) => {
+                    let outcome = ethtool::set_rss_hash(&device, &old.key, old.symmetric_input);
+                    (format!("the RSS hash of {device}"), outcome)
+                }
+                Undo::Channels(device, old) => {
+                    (format!("the queues of {device}"), restore_channels(&device, old))
+                }
+            };
+            if let Err(error) = outcome {
+                log::warn!("cannot put back {setting}: {}", describe(&error));
             }
         }
     }
@@ -151,15 +203,16 @@ impl Drop for Tuning {
 
 /// Retries for up to two seconds, since the kernel refuses the change until it has released the
 /// AF_XDP sockets that were just closed.
-fn restore_channels(device: &str, old: Channels) {
+fn restore_channels(device: &str, old: Channels) -> io::Result<()> {
     for _ in 0..200 {
         match ethtool::set_channels(device, old).map_err(|error| error.kind()) {
             Err(io::ErrorKind::InvalidInput | io::ErrorKind::ResourceBusy) => {
                 std::thread::sleep(Duration::from_millis(10));
             }
-            _ => break,
+            outcome => return Ok(outcome?),
         }
     }
+    ethtool::set_channels(device, old)
 }
 
 fn pin(thread: usize, cpus: &CpuSet) -> io::Result<()> {
@@ -205,6 +258,24 @@ fn queue_of(interrupt: &str) -> Option<usize> {
 mod tests {
     use super::super::SlicePlan;
     use super::*;
+
+    #[test]
+    fn cloud_drivers_keep_half_of_their_queues_for_xdp() {
+        assert_eq!(
+            [("ena", 8), ("gve", 1), ("ice", 8)].map(|(driver, most)| usable_queues(driver, most)),
+            [4, 1, 8]
+        );
+    }
+
+    #[test]
+    fn a_hash_is_symmetric_by_its_input_or_by_a_toeplitz_key_that_repeats() {
+        let plain = RssHash { key: (0..40).collect(), is_toeplitz: true, symmetric_input: 0 };
+        let repeating = RssHash { key: SYMMETRIC_KEY.repeat(20), ..plain.clone() };
+        assert!(!is_symmetric(&plain) && is_symmetric(&RssHash { symmetric_input: 1, ..plain }));
+        assert!(
+            is_symmetric(&repeating) && !is_symmetric(&RssHash { is_toeplitz: false, ..repeating })
+        );
+    }
 
     #[test]
     fn queue_interrupts_are_steered_and_put_back() {

@@ -1,9 +1,12 @@
-//! The `bpf(2)` commands that netslice uses. Nothing is pinned, so every object ends with the
-//! process.
+//! The `bpf(2)` commands that netslice uses. We pin nothing, so every object of ours ends
+//! with the process.
 
 use super::check;
+use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 /// The name of our programs and maps, as `bpftool` and `ip link` show it.
 pub const NAME: &str = "netslice";
@@ -13,6 +16,7 @@ const MAP_LOOKUP: u32 = 1;
 const MAP_UPDATE: u32 = 2;
 const MAP_DELETE: u32 = 3;
 const PROGRAM_LOAD: u32 = 5;
+const OBJECT_GET: u32 = 7;
 const PROGRAM_BY_ID: u32 = 13;
 const OBJECT_INFO: u32 = 15;
 const LINK_CREATE: u32 = 28;
@@ -25,6 +29,8 @@ const PROGRAM_TYPE_SOCKET_FILTER: u32 = 1;
 const PROGRAM_TYPE_SCHED_CLS: u32 = 3;
 const PROGRAM_TYPE_XDP: u32 = 6;
 const F_XDP_HAS_FRAGS: u32 = 1 << 5;
+const F_XDP_DEV_BOUND_ONLY: u32 = 1 << 6;
+const F_BEFORE: u32 = 1 << 3;
 
 /// `struct bpf_insn`, on a little-endian machine.
 #[derive(Clone, Copy, Debug)]
@@ -55,12 +61,13 @@ impl Hook {
         }
     }
 
-    /// `XDP_FLAGS_SKB_MODE` or `XDP_FLAGS_DRV_MODE`.
+    /// For XDP, `XDP_FLAGS_SKB_MODE` or `XDP_FLAGS_DRV_MODE`. At a TCX hook we go first, because
+    /// another program, such as Cilium's, may end the chain.
     pub fn attach_flags(self) -> u32 {
         match self {
             Hook::Xdp { generic: true, .. } => 1 << 1,
             Hook::Xdp { generic: false, .. } => 1 << 2,
-            Hook::TcxIngress | Hook::TcxEgress => 0,
+            Hook::TcxIngress | Hook::TcxEgress => F_BEFORE,
         }
     }
 }
@@ -178,6 +185,24 @@ impl SocketMap {
         create_map::<u32, u32>(MAP_TYPE_XSKMAP, queues, 0).map(SocketMap)
     }
 
+    /// Opens a map that another program has pinned, and returns how many queues it has room for.
+    /// If the object is no XSKMAP, the error is `InvalidData`.
+    pub fn open_pinned(path: &Path) -> io::Result<(Self, u32)> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        // SAFETY: the path ends with a NUL.
+        let object = unsafe { Attributes::new().pointer(path.as_ptr()).create(OBJECT_GET) }?;
+        // The start of `struct bpf_map_info`. A program or a link may have the same type number.
+        let mut info = [0u32; 5];
+        let mut query = Attributes::new().fd(&object).word(20).pointer(&raw mut info);
+        // SAFETY: the kernel writes at most 20 bytes, and follows no pointer, since all array
+        // lengths in them are zero.
+        unsafe { query.call(OBJECT_INFO) }?;
+        match info {
+            [MAP_TYPE_XSKMAP, _, 4, 4, entries] => Ok((SocketMap(object), entries)),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+
     pub fn insert(&self, queue: u32, socket: impl AsFd) -> io::Result<()> {
         let socket = socket.as_fd().as_raw_fd();
         let mut entry = Attributes::new().fd(&self.0).pointer(&queue).pointer(&socket);
@@ -208,20 +233,23 @@ impl Counter {
     }
 }
 
-/// Loads a program for a device.
-pub fn load(hook: Hook, program: &[Instruction]) -> io::Result<OwnedFd> {
+/// Loads a program for a device. An XDP program that calls a driver's kfuncs has to be `bound_to`
+/// the device with that index.
+pub fn load(hook: Hook, bound_to: Option<u32>, program: &[Instruction]) -> io::Result<OwnedFd> {
     match hook {
         Hook::Xdp { multi_buffer, .. } => {
-            let flags = if multi_buffer { F_XDP_HAS_FRAGS } else { 0 };
-            load_as(PROGRAM_TYPE_XDP, flags, hook.attach_type(), program)
+            let frags = if multi_buffer { F_XDP_HAS_FRAGS } else { 0 };
+            let bound = if bound_to.is_some() { F_XDP_DEV_BOUND_ONLY } else { 0 };
+            let device = bound_to.unwrap_or(0);
+            load_as(PROGRAM_TYPE_XDP, frags | bound, device, hook.attach_type(), program)
         }
-        Hook::TcxIngress | Hook::TcxEgress => load_as(PROGRAM_TYPE_SCHED_CLS, 0, 0, program),
+        Hook::TcxIngress | Hook::TcxEgress => load_as(PROGRAM_TYPE_SCHED_CLS, 0, 0, 0, program),
     }
 }
 
 /// Loads a program for a socket.
 pub fn load_socket_filter(program: &[Instruction]) -> io::Result<OwnedFd> {
-    load_as(PROGRAM_TYPE_SOCKET_FILTER, 0, 0, program)
+    load_as(PROGRAM_TYPE_SOCKET_FILTER, 0, 0, 0, program)
 }
 
 /// Loads a program of the type `kind`. If the verifier rejects it, the error holds the end of the
@@ -229,6 +257,7 @@ pub fn load_socket_filter(program: &[Instruction]) -> io::Result<OwnedFd> {
 fn load_as(
     kind: u32,
     flags: u32,
+    device: u32,
     expected_attach_type: u32,
     program: &[Instruction],
 ) -> io::Result<OwnedFd> {
@@ -245,7 +274,7 @@ fn load_as(
             .word(0) // kern_version
             .word(flags)
             .name()
-            .word(0) // prog_ifindex
+            .word(device)
             .word(expected_attach_type);
         // SAFETY: the program, the licence and the log have the lengths that are passed.
         unsafe { attributes.create(PROGRAM_LOAD) }

@@ -3,6 +3,7 @@
 
 pub mod abstract_name;
 pub mod bpf;
+pub mod btf;
 pub mod cache;
 pub mod cpuset;
 pub mod ethtool;
@@ -45,10 +46,17 @@ pub fn unacknowledged(socket: std::os::fd::BorrowedFd<'_>) -> usize {
 
 /// The running kernel's major and minor version, for kernel bugs that cannot be probed safely.
 pub fn kernel_version() -> (u32, u32) {
+    let (major, minor, _) = kernel_release();
+    (major, minor)
+}
+
+/// The same with the number of the stable release.
+pub fn kernel_release() -> (u32, u32, u32) {
     let name = rustix::system::uname();
     let release = name.release().to_string_lossy();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse().unwrap_or(0));
-    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+    let mut next = || numbers.next().unwrap_or(0);
+    (next(), next(), next())
 }
 
 /// A `struct ifreq` for the device `name`, which is truncated to fit.

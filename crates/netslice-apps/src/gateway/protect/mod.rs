@@ -157,8 +157,8 @@ impl Stage for Protect {
         ];
         // The clear-text claims come first. Otherwise the host would get the later fragments of a
         // UDP datagram that they cover.
-        let intake =
-            clear_text.chain(tunnels).fold(Intake::transit().without_link_control(), Intake::claim);
+        let transit = Intake::transit().untagged().without_link_control();
+        let intake = clear_text.chain(tunnels).fold(transit, Intake::claim);
         let needs = Forwarder::needs()
             .holds(512 + reassembly::MAX_FRAGMENTS)
             .holds_large(8 + reassembly::MAX_LARGE);

@@ -23,7 +23,7 @@ pub fn available_hooks() -> Hooks {
     const LOAD_ZERO: u8 = 0xb7;
     const EXIT: u8 = 0x95;
     let instruction = |code| Instruction { code, registers: 0, offset: 0, immediate: 0 };
-    let Ok(program) = bpf::load(Hook::TcxIngress, &[LOAD_ZERO, EXIT].map(instruction)) else {
+    let Ok(program) = bpf::load(Hook::TcxIngress, None, &[LOAD_ZERO, EXIT].map(instruction)) else {
         return Hooks::None;
     };
     match BpfLink::attach(program, NO_DEVICE, Hook::TcxIngress) {

@@ -1,9 +1,9 @@
 //! The classifier as a classic socket filter, which needs no privilege and has no maps.
 
+use super::TO_HOST;
 use super::program::code::{ABS, ALU, AND, IMM, IND, JEQ, JMP, LD, RET, WORD};
-use super::program::{Assembler, Label, NEXT, Op, Program};
+use super::program::{Assembler, Label, NEXT, Op, Program, Verdict};
 use super::tables::{Tables, value};
-use super::{Listener, TO_HOST};
 use crate::port::{Intake, intake::Scope};
 use crate::sys::packet::Instruction;
 use netslice_wire::Prefix;
@@ -13,6 +13,7 @@ pub const REJECT: Instruction = statement(RET, 0);
 // Each of these is `SKF_AD_OFF` plus the number of an ancillary field.
 const PACKET_TYPE: u32 = 0xffff_f004;
 const MARK: u32 = 0xffff_f014;
+const VLAN_TAG: u32 = 0xffff_f02c;
 const HAS_VLAN_TAG: u32 = 0xffff_f030;
 
 const fn statement(code: u16, k: u32) -> Instruction {
@@ -30,10 +31,19 @@ fn decide(field: u32, equals: bool, value: u32, result: Instruction) -> [Instruc
     [statement(LD | ABS, field), test, result]
 }
 
-/// Replaces each lookup by comparisons with the entries of its table.
+/// Replaces each lookup by comparisons with the entries of its table, and reads stripped tags from
+/// the ancillary fields.
 pub fn list_entries(program: &Program, tables: &Tables) -> Program {
     let mut out = Assembler::default();
     out.copy(program, |out, op| {
+        if op == Op::StrippedTag {
+            let [done] = out.labels();
+            out.op(LD | ABS, HAS_VLAN_TAG);
+            out.branch(JEQ, 0, done, NEXT);
+            out.op(LD | ABS, VLAN_TAG);
+            out.place(done);
+            return true;
+        }
         let Op::Lookup { table, ipv6, offset } = op else { return false };
         let [done] = out.labels();
         // A frame that ends inside the address goes to the host, even if the table is empty.
@@ -70,9 +80,9 @@ fn unless_within(out: &mut Assembler, prefix: Prefix, offset: u32, label: Label)
     }
 }
 
-/// A filter that accepts the frames that `listener` wants. The program must have been through
+/// A filter that accepts the frames that are not only the host's. The program must have been through
 /// [`list_entries`].
-pub fn lower(program: &Program, intake: &Intake, listener: Listener) -> Vec<Instruction> {
+pub fn lower(program: &Program, intake: &Intake) -> Vec<Instruction> {
     let ops = &program.0;
     // A conditional jump reaches 255 instructions. One that has to go further becomes three,
     // which may push others out of reach in turn.
@@ -115,9 +125,10 @@ pub fn lower(program: &Program, intake: &Intake, listener: Listener) -> Vec<Inst
         let skip = |to: usize, own: usize| (starts[to] - starts[at] - own) as u32;
         match op {
             Op::Do { code, k } => filter.push(statement(code, k)),
-            Op::Lookup { .. } => filter.push(REJECT),
+            Op::Lookup { .. } | Op::StrippedTag => filter.push(REJECT),
             Op::Goto(to) => filter.push(statement(JMP, skip(to, 1))),
-            Op::End(verdict) => filter.push(if listener.wants(verdict) { accept } else { REJECT }),
+            Op::End(Verdict::Host) => filter.push(REJECT),
+            Op::End(Verdict::Ours | Verdict::Both) => filter.push(accept),
             Op::If { code, k, yes, no } if far[at] => filter.extend([
                 Instruction { code, k, if_true: 0, if_false: 1 },
                 statement(JMP, skip(yes, 2)),

@@ -40,8 +40,8 @@ impl Filter {
             Op::Goto(to) => (code::JMP, 0, 0, to.wrapping_sub(at + 1) as u32),
             Op::If { code, k, yes, no } => (code, (yes - at - 1) as u8, (no - at - 1) as u8, k),
             Op::Do { code, k } => (code, 0, 0, k),
-            // No compiled expression has a lookup.
-            Op::Lookup { .. } => (code::RET, 0, 0, 0),
+            // No compiled expression has these.
+            Op::Lookup { .. } | Op::StrippedTag => (code::RET, 0, 0, 0),
         };
         self.program.0.iter().enumerate().map(instruction).collect()
     }

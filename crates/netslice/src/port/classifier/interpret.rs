@@ -52,6 +52,8 @@ impl Program {
                     };
                     a = lookup(table, address);
                 }
+                // A tag has been put back before a frame gets here.
+                Op::StrippedTag => a = 0,
                 Op::Goto(to) => {
                     loops_left = loops_left.checked_sub(u32::from(to < at))?;
                     at = to;

@@ -8,7 +8,7 @@
 use super::extended::{self, Target};
 use super::program::{Program, Verdict};
 use super::tables::{TableId, Tables};
-use super::{Host, Listener, classic};
+use super::{Host, classic};
 use crate::base::error::OrExplain;
 use crate::port::intake::{Intake, Scope};
 use crate::port::networks::Subscriber;
@@ -40,7 +40,6 @@ struct Published {
 pub struct Recheck {
     program: Program,
     published: TableReader<Published>,
-    listener: Listener,
     checks_tagged: bool,
 }
 
@@ -54,7 +53,7 @@ impl Recheck {
         }
         let len = frame.len() as u32 + frame.record().missing;
         let lookup = |id, address| published.tables.lookup(id, address);
-        self.listener.wants(self.program.run_with(frame, len, lookup))
+        self.program.run_with(frame, len, lookup) != Verdict::Host
     }
 }
 
@@ -74,7 +73,7 @@ struct State {
     tables: Tables,
     map: Option<Arc<PrefixMap>>,
     /// The sockets whose filters list the entries.
-    classic: Vec<(Arc<Socket>, Listener)>,
+    classic: Vec<Arc<Socket>>,
     /// Whether the tables have outgrown a classic filter. This stays set, since unchecked frames
     /// may still be in a ring.
     checks_all: bool,
@@ -117,12 +116,12 @@ impl Lookups {
     }
 
     /// Filters `socket` from now on. Its reader must apply the recheck, if there is one.
-    pub fn filter(&self, socket: Arc<Socket>, listener: Listener) -> io::Result<Option<Recheck>> {
+    pub fn filter(&self, socket: Arc<Socket>) -> io::Result<Option<Recheck>> {
         let wants_map = self.program.has_lookups() && self.intake.scope != Scope::Copies;
-        let is_exact = wants_map && self.filter_by_map(&socket, listener).is_ok();
+        let is_exact = wants_map && self.filter_by_map(&socket).is_ok();
         if !is_exact {
             let mut state = self.state();
-            state.classic.push((socket, listener));
+            state.classic.push(socket);
             self.write_classic_filters(&mut state)?;
         }
         let checks_tagged = self.intake.has_filters();
@@ -130,14 +129,13 @@ impl Lookups {
         Ok((checks_tagged || may_overflow).then(|| Recheck {
             program: self.program.clone(),
             published: self.published.reader(),
-            listener,
             checks_tagged,
         }))
     }
 
-    fn filter_by_map(&self, socket: &Socket, listener: Listener) -> io::Result<()> {
+    fn filter_by_map(&self, socket: &Socket) -> io::Result<()> {
         let map = self.map()?;
-        let target = Target::Socket { intake: &self.intake, listener };
+        let target = Target::Socket { intake: &self.intake };
         let program = bpf::load_socket_filter(&extended::lower(&self.program, &map, &target))?;
         socket.set_program(&program)?;
         self.publish(&self.state());
@@ -158,9 +156,8 @@ impl Lookups {
             return Ok(());
         }
         let set_all = |state: &State, program: &Program| {
-            state.classic.iter().try_for_each(|(socket, listener)| {
-                socket.set_filter(&classic::lower(program, &self.intake, *listener))
-            })
+            let filter = classic::lower(program, &self.intake);
+            state.classic.iter().try_for_each(|socket| socket.set_filter(&filter))
         };
         if !state.checks_all && state.tables.entries.len() <= MAX_LISTED {
             let listed = set_all(state, &classic::list_entries(&self.program, &state.tables));

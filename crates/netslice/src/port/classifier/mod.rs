@@ -7,6 +7,7 @@
 
 mod classic;
 mod ebpf;
+mod egress;
 mod extended;
 mod filter;
 mod host;
@@ -16,7 +17,7 @@ mod program;
 mod rules;
 mod tables;
 
-pub use extended::{STAMP_CHECK, Take};
+pub use extended::{Change, Extras, STAMP_CHECK, STAMP_LEN, Take};
 pub use filter::Filter;
 pub use host::Host;
 pub use lookups::Recheck;
@@ -28,9 +29,8 @@ use crate::sys::{errno, netlink};
 use crate::{Error, ErrorKind};
 use extended::{Access, Target};
 use lookups::Lookups;
-use program::Verdict;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 /// Marks a frame that we send on a device whose host side we also hold.
@@ -38,22 +38,8 @@ pub const FROM_US: u32 = 0x6e73_6c01;
 /// Marks a frame that we hand to the host. Both marks are cleared before the stack sees them.
 const TO_HOST: u32 = 0x6e73_6c02;
 
-/// Which of our frames a packet socket receives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Listener {
-    All,
-    /// Only the frames that XDP passed on because the host needs them too.
-    Shared,
-}
-
-impl Listener {
-    /// A filter that lets nothing through.
-    pub const REJECT_ALL: [Instruction; 1] = [classic::REJECT];
-
-    fn wants(self, verdict: Verdict) -> bool {
-        verdict == Verdict::Both || (verdict == Verdict::Ours && self == Listener::All)
-    }
-}
+/// A socket filter that lets nothing through.
+pub const REJECT_ALL: [Instruction; 1] = [classic::REJECT];
 
 /// A program that the kernel has accepted, but that is not attached yet.
 #[derive(Debug)]
@@ -64,35 +50,40 @@ pub struct Loaded {
     passed: Counter,
 }
 
-/// The classifier of one device. Dropping it detaches its program.
+/// The classifier of one device. Dropping it detaches its programs.
 #[derive(Debug)]
 pub struct Classifier {
     device: u32,
     lookups: Arc<Lookups>,
-    attached: Option<(BpfLink, Loaded)>,
+    /// The first is the one that frames meet first.
+    attached: Vec<(BpfLink, Loaded)>,
 }
 
 impl Classifier {
     pub fn new(intake: &Intake, link: &netlink::Link, host: &Host) -> Self {
         let lookups = Lookups::new(intake, rules::write(intake), link, host);
-        Classifier { device: link.index, lookups, attached: None }
+        Classifier { device: link.index, lookups, attached: Vec::new() }
     }
 
-    /// A classifier that picks the host's neighbour advertisements, for [`Take::SetRouterFlag`].
-    pub fn of_advertisements(link: &netlink::Link) -> Self {
-        let lookups =
-            Lookups::new(&Intake::nothing(), rules::advertisements(), link, &Host::default());
-        Classifier { device: link.index, lookups, attached: None }
-    }
-
-    /// Whether some frames are for the host and for us.
-    pub fn shares(&self) -> bool {
-        self.lookups.program.can_give(Verdict::Both)
+    /// Attaches a TCX program that changes some of the frames which leave by `link`.
+    pub fn for_egress(
+        spec: &PortSpec,
+        link: &netlink::Link,
+        change: Change,
+    ) -> crate::Result<Self> {
+        let program = match change {
+            Change::SetRouterFlag => egress::advertisements(),
+            Change::SetFlowHash => egress::tagged_flows(),
+        };
+        let lookups = Lookups::new(&Intake::nothing(), program, link, &Host::default());
+        let mut classifier = Classifier { device: link.index, lookups, attached: Vec::new() };
+        classifier.attach_tcx(spec, Hook::TcxEgress, Take::Change(change))?;
+        Ok(classifier)
     }
 
     /// Filters `socket` from now on. Its reader must apply the recheck, if there is one.
-    pub fn filter(&self, socket: Arc<Socket>, listener: Listener) -> io::Result<Option<Recheck>> {
-        self.lookups.filter(socket, listener)
+    pub fn filter(&self, socket: Arc<Socket>) -> io::Result<Option<Recheck>> {
+        self.lookups.filter(socket)
     }
 
     pub fn attach_tcx(&mut self, spec: &PortSpec, hook: Hook, take: Take) -> crate::Result<()> {
@@ -111,11 +102,13 @@ impl Classifier {
         })
     }
 
-    /// Loads the XDP program. Frames of a queue go to the host until it is [steered](Self::steer).
-    pub fn load_xdp(&self, hook: Hook, queues: u32, stamps: bool) -> io::Result<Loaded> {
+    /// Loads the XDP program, with as many of the `wanted` extras as the kernel allows. The frames of
+    /// a queue go on into the stack until it has a [socket](Self::sockets).
+    pub fn load_xdp(&self, hook: Hook, queues: u32, wanted: Extras) -> io::Result<Loaded> {
         let load =
-            |stamps| self.load(hook, Take::Socket { sockets: SocketMap::new(queues)?, stamps });
-        load(stamps).or_else(|error| if stamps { load(false) } else { Err(error) })
+            |extras| self.load(hook, Take::Socket { sockets: SocketMap::new(queues)?, extras });
+        let with_extras = wanted.best_first().find_map(|extras| load(extras).ok());
+        with_extras.map_or_else(|| load(Extras::default()), Ok)
     }
 
     fn load(&self, hook: Hook, take: Take) -> io::Result<Loaded> {
@@ -126,25 +119,23 @@ impl Classifier {
     /// On failure the program comes back, so that the kernel can be asked for its reason.
     pub fn attach(&mut self, loaded: Loaded) -> Result<(), (io::Error, Loaded)> {
         match BpfLink::attach(&loaded.program, self.device, loaded.hook) {
-            Ok(link) => self.attached = Some((link, loaded)),
+            Ok(link) => self.attached.push((link, loaded)),
             Err(error) => return Err((error, loaded)),
         }
         Ok(())
     }
 
-    /// Sends our frames from `queue` to an AF_XDP socket.
-    pub fn steer(&self, queue: u32, socket: impl AsFd) -> io::Result<()> {
-        match &self.attached {
-            Some((_, Loaded { take: Take::Socket { sockets, .. }, .. })) => {
-                sockets.insert(queue, socket)
-            }
-            _ => Ok(()),
+    /// The map from which the XDP program takes each queue's socket, if it is attached.
+    pub fn sockets(&self) -> Option<&SocketMap> {
+        match self.attached.first()? {
+            (_, Loaded { take: Take::Socket { sockets, .. }, .. }) => Some(sockets),
+            _ => None,
         }
     }
 
-    /// Whether the XDP program writes the time in front of each frame.
-    pub fn stamps(&self) -> bool {
-        matches!(&self.attached, Some((_, Loaded { take: Take::Socket { stamps: true, .. }, .. })))
+    /// What the attached XDP program does besides classifying.
+    pub fn extras(&self) -> Extras {
+        self.attached.first().map_or(Extras::default(), |(_, loaded)| loaded.take.extras())
     }
 
     fn compile(&self, hook: Hook, take: &Take, passed: &Counter) -> io::Result<OwnedFd> {
@@ -152,7 +143,8 @@ impl Classifier {
         let has_filters = self.lookups.intake.has_filters();
         let load = |access| {
             let target = Target::Device { hook, take, passed, access, leaves_tagged: has_filters };
-            bpf::load(hook, &extended::lower(&self.lookups.program, &map, &target))
+            let bound_to = take.extras().calls_driver().then_some(self.device);
+            bpf::load(hook, bound_to, &extended::lower(&self.lookups.program, &map, &target))
         };
         match hook {
             // Only the helper reaches past a frame's first buffer, where a filter may look.
@@ -170,7 +162,7 @@ impl Classifier {
 
     /// How many frames the program has left to the host, if it is attached.
     pub fn passed(&self) -> Option<u64> {
-        let (_, loaded) = self.attached.as_ref()?;
+        let (_, loaded) = self.attached.first()?;
         loaded.passed.read().ok()
     }
 }

@@ -89,6 +89,9 @@ pub enum Op {
         ipv6: bool,
         offset: u32,
     },
+    /// Loads the accumulator with the TCI of the VLAN tag that the kernel has taken out of the
+    /// frame, or with zero.
+    StrippedTag,
 }
 
 impl Op {
@@ -111,10 +114,6 @@ impl Program {
 
     pub fn has_lookups(&self) -> bool {
         self.0.iter().any(|op| matches!(op, Op::Lookup { .. }))
-    }
-
-    pub fn can_give(&self, verdict: Verdict) -> bool {
-        self.0.contains(&Op::End(verdict))
     }
 }
 
@@ -162,6 +161,10 @@ impl Assembler {
 
     pub fn lookup(&mut self, table: TableId, ipv6: bool, offset: u32) {
         self.ops.push(Op::Lookup { table, ipv6, offset });
+    }
+
+    pub fn stripped_tag(&mut self) {
+        self.ops.push(Op::StrippedTag);
     }
 
     /// Copies `program`, except for the operations that `rewrite` writes itself and returns true
@@ -221,7 +224,7 @@ impl Assembler {
             if reached[at] {
                 let op = op.retarget(|label| self.places.get(label).copied().unwrap_or(at + 1));
                 match op {
-                    Op::Do { .. } | Op::Lookup { .. } => reached[at + 1] = true,
+                    Op::Do { .. } | Op::Lookup { .. } | Op::StrippedTag => reached[at + 1] = true,
                     Op::If { yes, no, .. } => {
                         reached[yes] = true;
                         reached[no] = true;

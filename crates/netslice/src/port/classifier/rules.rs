@@ -2,6 +2,7 @@
 //!
 //! | Frame | Goes to |
 //! |---|---|
+//! | Tagged for a VLAN that is left to the host | the host, unless `claim=` matches |
 //! | ARP or a neighbour solicitation for an address of `addr=`, or a match for `claim=` | us |
 //! | No match for `filter=` | the host |
 //! | Claimed, and addressed to the host or to all on the link | us |
@@ -17,7 +18,7 @@
 use super::program::code::*;
 use super::program::{Assembler, Label, NEXT, Program, Verdict};
 use super::tables::{TableId, value};
-use crate::port::intake::{Claim, Destination, Intake, Scope};
+use crate::port::intake::{Claim, Destination, Intake, Scope, Vlans};
 use netslice_wire::{ether_type, neighbour, protocol};
 
 /// The scratch word that holds the protocol while the index register moves on.
@@ -65,6 +66,9 @@ pub fn write(intake: &Intake) -> Program {
     let link_control = if intake.without_link_control { to_host } else { both };
     let transit = if intake.only_claims { to_host } else { ours };
     let mut rules = Rules { out, intake, to_host, ours, both, link_control, transit };
+    if intake.scope == Scope::Transit {
+        rules.vlans_left_to_host();
+    }
     if intake.scope == Scope::Transit || !intake.addresses.is_empty() {
         rules.neighbour_requests();
     }
@@ -94,24 +98,21 @@ pub fn write(intake: &Intake) -> Program {
     rules.out.finish()
 }
 
-/// Picks neighbour advertisements, and leaves their first two bytes of flags in the accumulator.
-pub fn advertisements() -> Program {
-    let mut out = Assembler::default();
-    let [other] = out.labels();
-    let fields = [
-        (HALF, 12, ether_type::IPV6),
-        (BYTE, 14 + 6, protocol::ICMPV6.into()),
-        (BYTE, 14 + 40, neighbour::ADVERTISEMENT.into()),
-    ];
-    for (size, offset, value) in fields {
-        out.op(LD | size | ABS, offset);
-        out.branch(JEQ, value.into(), NEXT, other);
+/// Leaves the EtherType behind up to two VLAN tags in the accumulator, and the offset of what follows
+/// it in the index register.
+pub(super) fn skip_tags(out: &mut Assembler) {
+    let [untagged] = out.labels();
+    for tags in 0..=2 {
+        out.op(LDX | IMM, 14 + 4 * tags);
+        out.op(LD | HALF | ABS, 12 + 4 * tags);
+        if tags < 2 {
+            let [tagged] = out.labels();
+            out.branch(JEQ, ether_type::VLAN.into(), tagged, NEXT);
+            out.branch(JEQ, ether_type::SERVICE_VLAN.into(), NEXT, untagged);
+            out.place(tagged);
+        }
     }
-    out.op(LD | HALF | ABS, 14 + 40 + 4);
-    out.end(Verdict::Ours);
-    out.place(other);
-    out.end(Verdict::Host);
-    out.finish()
+    out.place(untagged);
 }
 
 impl Rules<'_> {
@@ -131,10 +132,35 @@ impl Rules<'_> {
         self.out.lookup(table, family == Family::V6, offset);
     }
 
+    /// XDP and TCX run before the kernel hands a tagged frame to its VLAN device, which would get
+    /// nothing of what we take here. A tag with VLAN 0 only carries a priority (802.1Q table 9-2).
+    fn vlans_left_to_host(&mut self) {
+        const VLAN_ID: u32 = 0x0fff;
+        if self.intake.host_vlans == Vlans::default() {
+            return;
+        }
+        let [in_frame, tagged, other] = self.out.labels();
+        self.out.stripped_tag();
+        self.unless(0u32, tagged);
+        self.out.op(LD | HALF | ABS, 12);
+        self.when(ether_type::VLAN, in_frame);
+        self.unless(ether_type::SERVICE_VLAN, other);
+        self.out.place(in_frame);
+        self.out.op(LD | HALF | ABS, 14);
+
+        self.out.place(tagged);
+        self.out.op(ALU | AND, VLAN_ID);
+        match &self.intake.host_vlans {
+            Vlans::All => self.unless(0u32, self.to_host),
+            Vlans::Listed(ids) => ids.iter().for_each(|&id| self.when(id, self.to_host)),
+        }
+        self.out.place(other);
+    }
+
     /// Takes ARP and neighbour solicitations about the addresses that we answer for.
     fn neighbour_requests(&mut self) {
         let [arp, other] = self.out.labels();
-        self.skip_tags();
+        skip_tags(&mut self.out);
         self.when(ether_type::ARP, arp);
         self.unless(ether_type::IPV6, other);
         self.load(BYTE, 6);
@@ -149,25 +175,9 @@ impl Rules<'_> {
         self.out.place(other);
     }
 
-    /// Leaves the EtherType behind up to two VLAN tags in the accumulator.
-    fn skip_tags(&mut self) {
-        let [untagged] = self.out.labels();
-        for tags in 0..=2 {
-            self.out.op(LDX | IMM, 14 + 4 * tags);
-            self.out.op(LD | HALF | ABS, 12 + 4 * tags);
-            if tags < 2 {
-                let [tagged] = self.out.labels();
-                self.when(ether_type::VLAN, tagged);
-                self.unless(ether_type::SERVICE_VLAN, untagged);
-                self.out.place(tagged);
-            }
-        }
-        self.out.place(untagged);
-    }
-
     fn ethernet(&mut self) {
         let [ipv4, ipv6, arp] = self.out.labels();
-        self.skip_tags();
+        skip_tags(&mut self.out);
         self.when(ether_type::IPV4, ipv4);
         self.when(ether_type::IPV6, ipv6);
         self.when(ether_type::ARP, arp);
@@ -264,7 +274,7 @@ impl Rules<'_> {
         self.out.op(LD | MEM, OWNER);
         self.when(value::HOST, unmatched);
         self.when(value::LEFT, unmatched);
-        self.skip_tags();
+        skip_tags(&mut self.out);
         self.skip_ip_header(family, unmatched);
         self.out.op(LD | MEM, PROTOCOL);
         self.unless(protocol::UDP, unmatched);
@@ -300,7 +310,7 @@ impl Rules<'_> {
         let (source, destination) = family.addresses();
         let [unclaimed] = self.out.labels();
         // An earlier group has moved the index register on.
-        self.skip_tags();
+        skip_tags(&mut self.out);
         if *to == Destination::Host {
             self.out.op(LD | MEM, OWNER);
             self.unless(value::HOST, unclaimed);

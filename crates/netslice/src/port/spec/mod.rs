@@ -61,6 +61,8 @@ pub struct PortSpec {
     pub(super) mode: Option<XdpMode>,
     pub(super) ring: Option<usize>,
     pub(super) busy_poll: bool,
+    /// The pinned XSKMAP of an XDP program that is not ours.
+    pub(super) map: Option<PathBuf>,
     pub(super) promiscuous: bool,
     pub(super) filter: Option<String>,
     pub(super) claim: Option<String>,
@@ -135,6 +137,7 @@ impl PortSpec {
             mode: None,
             ring: None,
             busy_poll: false,
+            map: None,
             promiscuous: true,
             filter: None,
             claim: None,

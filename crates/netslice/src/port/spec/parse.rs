@@ -34,7 +34,9 @@ impl PortSpec {
     fn keys(&self) -> &'static [&'static str] {
         match self.kind {
             Kind::Best | Kind::Packet => &["ring", "promisc", "filter", "claim", "addr"],
-            Kind::Xdp => &["mode", "busy-poll", "ring", "promisc", "filter", "claim", "addr"],
+            Kind::Xdp => {
+                &["mode", "busy-poll", "map", "ring", "promisc", "filter", "claim", "addr"]
+            }
             Kind::Tap => &["ring", "filter", "addr"],
             Kind::Host => &["ring", "filter"],
             Kind::Pcap => &[
@@ -129,6 +131,10 @@ impl PortSpec {
                 self.file.rotate_time = Some(time.ok_or_else(|| refuse("10ms or more, like 1h"))?);
             }
             Some("keep") => self.file.keep = NonZero::new(number(1..=usize::MAX)? as u64),
+            Some("map") if !value.contains('/') || value.contains('\0') => {
+                return Err(refuse("the path of a pinned XSKMAP, such as /sys/fs/bpf/xsks_map"));
+            }
+            Some("map") => self.map = Some(value.into()),
             Some("busy-poll") => self.busy_poll = switch()?,
             Some("promisc") => self.promiscuous = switch()?,
             Some("size") => self.size = number(64..=Frame::MAX_LEN.min(65_535))?,
@@ -204,6 +210,10 @@ impl FromStr for PortSpec {
         if spec.peer.share.is_none() && spec.peer.restricts_sharing() {
             return Err(Error::new(&spec, "it has options for sharing").fix("add `,share=PATH`"));
         }
+        if spec.map.is_some() && spec.claim.is_some() {
+            return Err(Error::new(&spec, "the program that owns the map decides what is taken")
+                .fix("leave out claim="));
+        }
         if spec.peer.inner && spec.filter.is_some() {
             return Err(
                 Error::new(&spec, "the inner side receives nothing").fix("leave out filter=")
@@ -272,6 +282,8 @@ mod tests {
             ("", "name is missing"),
             ("packet:eth0,mode=copy", "unknown option `mode`; this kind of port takes ring"),
             ("xdp:eth0,mode=fast", "use zero-copy, copy or generic"),
+            ("xdp:eth0,map", "use the path of a pinned XSKMAP"),
+            ("xdp:eth0,map=/sys/fs/bpf/m,claim=udp", "leave out claim="),
             ("pcap:a,snap=96", "add `,write`"),
             ("eth0,addr=198.18.0.1/24", "use an IP address"),
             ("eth0,ring=1000", "power of two"),

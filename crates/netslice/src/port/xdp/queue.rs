@@ -3,15 +3,17 @@
 //! While the kernel has a buffer of the UMEM, its handle waits in a table. A descriptor only ever
 //! picks a handle from there, so no descriptor can make two owners of one buffer.
 
-use crate::Time;
+use super::stamps::NicClock;
 use crate::base::account::{PortCounts, reason};
-use crate::frame::{CountedPool, Frame, Offloads, PoolId, SMALL_BUFFER, SMALL_FRAME};
-use crate::port::classifier::STAMP_CHECK;
+use crate::frame::{CountedPool, Frame, Offloads, Partition, PoolId, SMALL_BUFFER};
+use crate::port::classifier::STAMP_LEN;
 use crate::port::{Arrival, Capabilities, LARGE_BURST, Queue, QueueStats, RxSource, RxState};
 use crate::sys::errno;
-use crate::sys::xsk::{BindFlags, CONTINUES, Descriptor, Rings, Socket};
-use netslice_wire::Offload;
+use crate::sys::xsk::{self, BindFlags, CONTINUES, Descriptor, Rings, Socket};
+use crate::sys::xsk::{HAS_METADATA, TX_METADATA_LEN};
+use netslice_wire::{Malformed, Offload};
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -47,18 +49,26 @@ impl Kernel for Arc<Socket> {
 }
 
 /// What is fixed when a socket is opened.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Setup {
+    /// The buffers that are the UMEM, if that is not the whole pool. Such a queue only receives.
+    pub partition: Option<Partition>,
     /// Buffers to keep with the kernel for receiving.
     pub receive_ring: usize,
     pub transmit_ring: usize,
     pub receives: bool,
     pub bind_flags: BindFlags,
-    pub busy_poll: bool,
     /// Whether frames may come with their sender's offloads undone, which XDP does not tell.
     pub recognises_offloads: bool,
     /// Whether the program writes the time in front of each frame.
     pub stamped: bool,
+}
+
+impl Setup {
+    /// The indices of the buffers that are the UMEM.
+    pub fn indices(&self, pool: &CountedPool) -> Range<usize> {
+        self.partition.as_ref().map_or(pool.buffers.small_indices(), |it| it.indices.clone())
+    }
 }
 
 #[repr(align(128))]
@@ -67,7 +77,13 @@ pub struct XdpQueue<K> {
     rings: Rings,
     setup: Setup,
     pool: PoolId,
-    /// The handles of the buffers that the kernel has, by buffer index.
+    /// The index of the UMEM's first buffer.
+    first_index: usize,
+    /// The bits of an address that are the offset in its chunk.
+    offset_mask: u64,
+    /// The bytes that a frame to be sent must have in front of it.
+    min_headroom: usize,
+    /// The handles of the buffers that the kernel has, by index from the first.
     lent: Vec<Option<Frame>>,
     /// Buffers in the fill and receive rings.
     receiving: usize,
@@ -78,6 +94,8 @@ pub struct XdpQueue<K> {
     /// Frames that left the ring and were then dropped by the device.
     refused: u64,
     wants_large_buffer: bool,
+    busy_polls: bool,
+    clock: NicClock,
 }
 
 impl<K: Kernel> XdpQueue<K> {
@@ -91,17 +109,23 @@ impl<K: Kernel> XdpQueue<K> {
         pool: &mut CountedPool,
         bind: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<Box<Self>> {
+        let indices = setup.indices(pool);
         let mut queue = Box::new(XdpQueue {
             kernel,
             rings,
-            setup,
             pool: pool.buffers.id(),
-            lent: (0..pool.buffers.size().small).map(|_| None).collect(),
+            first_index: indices.start,
+            offset_mask: pool.buffers.small_buffers().bytes() as u64 - 1,
+            min_headroom: if setup.bind_flags.tx_metadata { TX_METADATA_LEN } else { 0 },
+            lent: indices.map(|_| None).collect(),
+            setup,
             receiving: 0,
             sending: 0,
             counts: PortCounts::default(),
             refused: 0,
             wants_large_buffer: false,
+            busy_polls: false,
+            clock: NicClock::default(),
         });
         queue.refill(pool);
         if let Err(error) = bind() {
@@ -112,41 +136,63 @@ impl<K: Kernel> XdpQueue<K> {
         Ok(queue)
     }
 
-    /// Stores the handle of a frame of our UMEM, and returns the address of its data. Any other
+    /// From now on, makes the system calls that run the driver's NAPI poll in every turn.
+    pub fn poll_busily(&mut self) {
+        self.busy_polls = true;
+    }
+
+    /// Stores the handle of a frame of our UMEM, and returns the address of its chunk. Any other
     /// frame is returned as the error.
     #[inline]
     fn lend(&mut self, frame: Frame) -> Result<u64, Frame> {
-        let Some((index, offset)) = frame.chunk_in(self.pool) else { return Err(frame) };
+        let Some(index) = frame.index_in(self.pool) else { return Err(frame) };
+        let index = index.wrapping_sub(self.first_index);
         // The slot is taken only if a faulty peer has returned a buffer that the kernel has.
         let Some(place @ None) = self.lent.get_mut(index) else { return Err(frame) };
         *place = Some(frame);
-        Ok((index * SMALL_BUFFER + offset) as u64)
+        Ok((index * SMALL_BUFFER) as u64)
     }
 
     /// Takes back the handle of the buffer at `address`.
     #[inline]
     fn redeem(&mut self, address: u64) -> Option<Frame> {
-        self.lent.get_mut(address as usize / SMALL_BUFFER)?.take()
+        self.lent.get_mut((address & !self.offset_mask) as usize / SMALL_BUFFER)?.take()
     }
 
     fn refill(&mut self, pool: &mut CountedPool) {
         let lacking = self.setup.receive_ring - self.receiving;
         if lacking > 0 {
             for _ in 0..lacking.min(self.rings.fill.room() as usize) {
-                let Some(Ok(address)) = pool.buffers.take_small().map(|frame| self.lend(frame))
-                else {
-                    break;
+                let buffer = match &self.setup.partition {
+                    None => pool.buffers.take_small(),
+                    Some(partition) => pool.buffers.take_from(partition),
                 };
-                self.rings.fill.push(address & !(SMALL_BUFFER as u64 - 1));
+                let Some(buffer) = buffer else { break };
+                let Ok(chunk) = self.lend(buffer) else { break };
+                self.rings.fill.push(chunk);
                 self.receiving += 1;
             }
             self.rings.fill.publish();
         }
     }
 
+    /// Keeps a queue receiving while stages hold the buffers of its partition. The new `frames` move
+    /// to common buffers, and theirs go straight back to the kernel.
+    #[cold]
+    fn vacate_partition(&mut self, frames: &mut [Frame], pool: &mut CountedPool) {
+        for frame in frames.iter_mut().filter(|frame| !frame.is_large()) {
+            let Some(mut copy) = pool.buffers.alloc(frame.len()) else { break };
+            copy.become_copy_of(frame);
+            pool.counters.copied += 1;
+            pool.buffers.free(std::mem::replace(frame, copy));
+        }
+        self.refill(pool);
+        self.wake_driver();
+    }
+
     #[inline]
     fn wake_driver(&mut self) {
-        if self.setup.busy_poll || self.rings.fill.needs_wakeup() {
+        if self.busy_polls || self.rings.fill.needs_wakeup() {
             self.kernel.kick_receive();
         }
     }
@@ -157,7 +203,7 @@ impl<K: Kernel> XdpQueue<K> {
         let Descriptor { address, len, .. } = self.rings.receive.pop()?;
         let mut frame = self.redeem(address)?;
         self.receiving -= 1;
-        frame.reset(address as usize % SMALL_BUFFER, len as usize);
+        frame.reset((address & self.offset_mask) as usize, len as usize);
         Some(frame)
     }
 
@@ -186,7 +232,7 @@ impl<K: Kernel> XdpQueue<K> {
                 whole[at..at + piece.len()].copy_from_slice(&piece);
                 // The timestamp is in front of the first piece.
                 if at == 0
-                    && let Some(to) = whole.before::<16>()
+                    && let Some(to) = whole.before::<STAMP_LEN>()
                     && let Some(from) = piece.before()
                 {
                     std::mem::swap(to, from);
@@ -224,22 +270,30 @@ impl<K: Kernel> XdpQueue<K> {
     #[inline]
     fn enqueue(&mut self, frame: Frame, options: u32) -> Result<(), Frame> {
         let len = frame.len() as u32;
-        let address = self.lend(frame)?;
+        let (_, _, headroom) = frame.address();
+        if headroom < self.min_headroom {
+            return Err(frame);
+        }
+        let address = self.lend(frame)? + headroom as u64;
         self.rings.transmit.push(Descriptor { address, len, options });
         self.sending += 1;
         Ok(())
     }
 
-    /// Sends a large frame, or one of another pool, from copies.
+    /// Sends a frame that cannot be sent in place, such as a large one, from copies.
     #[cold]
-    fn enqueue_copy(&mut self, frame: Frame, pool: &mut CountedPool) {
-        let pieces = frame.len().div_ceil(SMALL_FRAME);
+    fn enqueue_copy(&mut self, mut frame: Frame, pool: &mut CountedPool) {
+        if let Err(fault) = frame.offload().finish(&mut frame) {
+            return pool.discard(frame, fault.reason());
+        }
+        let piece_len = pool.buffers.small_buffers().longest_frame();
+        let pieces = frame.len().div_ceil(piece_len);
         let max_pieces = if self.setup.bind_flags.multi_buffer { MAX_CHAIN } else { 1 };
         if pieces > max_pieces {
             return pool.discard(frame, reason::TOO_LONG);
         }
         let mut copies = [const { None }; MAX_CHAIN];
-        for (copy, bytes) in copies.iter_mut().zip(frame.chunks(SMALL_FRAME)) {
+        for (copy, bytes) in copies.iter_mut().zip(frame.chunks(piece_len)) {
             *copy = pool.buffers.alloc(bytes.len());
             if let Some(copy) = copy {
                 copy.copy_from_slice(bytes);
@@ -265,14 +319,23 @@ impl<K: Kernel> XdpQueue<K> {
     }
 }
 
-/// The time that the XDP program wrote, unless the driver has no room for metadata. Reading clears
-/// it.
-#[inline]
-pub fn take_stamp(frame: &mut Frame) -> Option<Time> {
-    let metadata = std::mem::take(frame.before::<16>()?);
-    let [time, check] =
-        [metadata.first_chunk()?, metadata.last_chunk()?].map(|word| u64::from_ne_bytes(*word));
-    (time ^ check == STAMP_CHECK).then(|| Time::from_monotonic(time))
+/// Sees to a frame's unfinished checksum, and returns the options for its descriptor.
+///
+/// The device is asked to finish that of plain TCP or UDP. A NIC may look for the header by itself,
+/// and would then take the outer one of a tunnel.
+fn request_checksum(frame: &mut Frame) -> Result<u32, Malformed> {
+    let offload = frame.offload();
+    if let Some((start, offset)) = offload.checksum()
+        && frame.packet().is_ok_and(|packet| packet.transport_offset() == start)
+        && start + offset + 2 <= frame.len()
+        && let Some(metadata) = frame.before()
+    {
+        *metadata = xsk::checksum_request(start as u16, offset as u16);
+        return Ok(HAS_METADATA);
+    }
+    let remaining = offload.finish(frame)?;
+    frame.set_offload(remaining);
+    Ok(0)
 }
 
 impl<K: Kernel> XdpQueue<K> {
@@ -281,8 +344,9 @@ impl<K: Kernel> XdpQueue<K> {
         self.reap(pool);
         let room = self.setup.transmit_ring - self.sending;
         let mut room = room.min(self.rings.transmit.room() as usize);
+        let piece_len = pool.buffers.small_buffers().longest_frame();
         let fits = |frame: &&Frame| {
-            let entries = frame.len().div_ceil(SMALL_FRAME).max(1);
+            let entries = if frame.len() > piece_len { frame.len().div_ceil(piece_len) } else { 1 };
             let Some(left) = room.checked_sub(entries) else { return false };
             room = left;
             true
@@ -296,7 +360,17 @@ impl<K: Kernel> XdpQueue<K> {
             {
                 padding.fill(0);
             }
-            match self.enqueue(frame, 0) {
+            let mut options = 0;
+            if !frame.offload().is_none() {
+                match request_checksum(&mut frame) {
+                    Ok(requested) => options = requested,
+                    Err(fault) => {
+                        pool.discard(frame, fault.reason());
+                        continue;
+                    }
+                }
+            }
+            match self.enqueue(frame, options) {
                 Ok(()) => self.counts.count_sent(len),
                 Err(frame) => self.enqueue_copy(frame, pool),
             }
@@ -310,8 +384,10 @@ impl<K: Kernel> XdpQueue<K> {
             return 0;
         }
         if self.setup.bind_flags.zero_copy {
-            let transmit = &self.rings.transmit;
-            if self.setup.busy_poll || transmit.needs_wakeup() {
+            // Without need-wakeup, a driver does not say when it has stopped polling.
+            let may_be_idle =
+                !self.setup.bind_flags.need_wakeup || self.rings.transmit.needs_wakeup();
+            if self.busy_polls || may_be_idle {
                 let _ = self.kernel.kick_transmit();
             }
             self.reap(pool);
@@ -362,7 +438,8 @@ impl<K: Kernel> Queue for XdpQueue<K> {
         self.wake_driver();
         for frame in &mut out[first..] {
             self.counts.count_received(frame.len());
-            let stamp = if self.setup.stamped { take_stamp(frame) } else { Some(arrival.time) };
+            let stamp =
+                if self.setup.stamped { self.clock.take_stamp(frame) } else { Some(arrival.time) };
             if stamp.is_none() {
                 pool.counters.custom.add("stamped_by_batch", 1);
             }
@@ -370,6 +447,9 @@ impl<K: Kernel> Queue for XdpQueue<K> {
             if self.setup.recognises_offloads {
                 frame.set_offload(Offload::recognise(frame, arrival.mtu));
             }
+        }
+        if self.receiving < self.setup.receive_ring && self.setup.partition.is_some() {
+            self.vacate_partition(&mut out[first..], pool);
         }
     }
 
@@ -382,7 +462,9 @@ impl<K: Kernel> Queue for XdpQueue<K> {
 
     fn capabilities(&self) -> Capabilities {
         let rx_is_plain = !self.setup.recognises_offloads;
-        Capabilities { rx_is_plain, ..Capabilities::new(Offloads::None) }
+        let tx_offloads =
+            if self.setup.bind_flags.tx_metadata { Offloads::Checksums } else { Offloads::None };
+        Capabilities { rx_is_plain, ..Capabilities::new(tx_offloads) }
     }
 
     fn rx_state(&self) -> RxState<'_> {

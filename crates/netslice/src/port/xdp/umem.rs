@@ -39,7 +39,7 @@ mod tests {
 
     #[test]
     fn sockets_share_a_umem_only_with_a_live_one_with_the_same_bind_flags() {
-        let bind_flags = |zero_copy| BindFlags { zero_copy, multi_buffer: false };
+        let bind_flags = |zero_copy| BindFlags { zero_copy, ..BindFlags::default() };
         let mut umems = Umems::new();
         let mut bind = |name: &'static str, zero_copy, works| {
             let failure = io::Error::from_raw_os_error(libc::EOPNOTSUPP);

@@ -1,14 +1,12 @@
 //! Network interfaces and their addresses, over rtnetlink.
 
-use super::message::encode_attribute;
 use super::{Netlink, attribute};
-use netlink_packet_core::{NLM_F_ACK, parse_ip, parse_string, parse_u32, parse_u64};
+use netlink_packet_core::{NLM_F_ACK, parse_ip, parse_string, parse_u16, parse_u32, parse_u64};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::AddressMessage;
 use netlink_packet_route::link::{
     LinkAttribute, LinkFlags, LinkHeader, LinkLayerType, LinkMessage, LinkXdp,
 };
-use netlink_sys::protocols::NETLINK_GENERIC;
 use netslice_wire::Mac;
 use std::io;
 use std::net::IpAddr;
@@ -18,6 +16,8 @@ use std::os::fd::{AsFd, AsRawFd};
 pub const LINK_HEADER: usize = 16;
 /// The length of `struct ifaddrmsg`.
 pub const ADDRESS_HEADER: usize = 8;
+const IFLA_XDP_ATTACHED: u16 = 2;
+const XDP_ATTACHED_SKB: u8 = 2;
 const IFLA_XDP_PROG_ID: u16 = 4;
 const XDP_FLAGS_UPDATE_IF_NOEXIST: u32 = 1;
 
@@ -53,10 +53,17 @@ pub struct Link {
     pub kind: Option<String>,
     /// The index of the bond, bridge or VRF that the interface belongs to.
     pub master: Option<u32>,
+    /// The index of the interface that this one is on, such as a VLAN's trunk, if that is in the
+    /// same namespace.
+    pub parent: Option<u32>,
+    /// The VLAN identifier of a VLAN device.
+    pub vlan: Option<u16>,
     /// How many RX queues the driver has allocated. Fewer may be in use.
     pub allocated_queues: u32,
     /// The ID of the attached XDP program.
     pub xdp_program: Option<u32>,
+    /// Whether that program runs in the stack, and not in the driver.
+    pub xdp_is_generic: bool,
     pub statistics: Statistics,
 }
 
@@ -142,41 +149,6 @@ impl Netlink {
     }
 }
 
-/// A device's `NETDEV_XDP_ACT_` bits, which the kernel reports since Linux 6.3.
-pub fn xdp_features(device: u32) -> Option<u64> {
-    const GENL_ID_CTRL: u16 = 0x10;
-    const CTRL_CMD_GETFAMILY: u8 = 3;
-    const CTRL_ATTR_FAMILY_ID: u16 = 1;
-    const CTRL_ATTR_FAMILY_NAME: u16 = 2;
-    const NETDEV_CMD_DEV_GET: u8 = 1;
-    const NETDEV_A_DEV_IFINDEX: u16 = 1;
-    const NETDEV_A_DEV_XDP_FEATURES: u16 = 3;
-
-    let mut netlink = Netlink::open_protocol(NETLINK_GENERIC).ok()?;
-    let name = encode_attribute(CTRL_ATTR_FAMILY_NAME, b"netdev\0");
-    let reply = generic_command(&mut netlink, GENL_ID_CTRL, CTRL_CMD_GETFAMILY, &name)?;
-    let family = u16::from_ne_bytes(attribute(&reply, CTRL_ATTR_FAMILY_ID)?.try_into().ok()?);
-
-    let index = encode_attribute(NETDEV_A_DEV_IFINDEX, &device.to_ne_bytes());
-    let reply = generic_command(&mut netlink, family, NETDEV_CMD_DEV_GET, &index)?;
-    parse_u64(attribute(&reply, NETDEV_A_DEV_XDP_FEATURES)?).ok()
-}
-
-/// Sends a generic netlink command, and returns the attributes of its one reply.
-fn generic_command(
-    netlink: &mut Netlink,
-    family: u16,
-    command: u8,
-    attributes: &[u8],
-) -> Option<Vec<u8>> {
-    const VERSION: u8 = 1;
-    // This is `struct genlmsghdr`.
-    let header = [command, VERSION, 0, 0];
-    let replies =
-        netlink.request_raw(family, NLM_F_ACK, &[&header[..], attributes].concat()).ok()?;
-    Some(replies.first()?.get(header.len()..)?.to_vec())
-}
-
 fn read_link(payload: &[u8]) -> Option<Link> {
     let header = LinkHeader::parse(payload).ok()?;
     let get = |kind| attribute(&payload[LINK_HEADER..], kind);
@@ -186,6 +158,14 @@ fn read_link(payload: &[u8]) -> Option<Link> {
         let bytes = get(libc::IFLA_STATS64).and_then(|all| all.get(8 * field..8 * field + 8));
         bytes.and_then(|count| parse_u64(count).ok()).unwrap_or(0)
     };
+    let kind =
+        nested(libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND).and_then(|it| parse_string(it).ok());
+    let vlan_id = || {
+        const IFLA_VLAN_ID: u16 = 1;
+        let settings = nested(libc::IFLA_LINKINFO, libc::IFLA_INFO_DATA)?;
+        parse_u16(attribute(settings, IFLA_VLAN_ID)?).ok()
+    };
+    let parent_is_elsewhere = get(libc::IFLA_LINK_NETNSID).is_some();
     Some(Link {
         index: header.index,
         name: parse_string(get(libc::IFLA_IFNAME)?).ok()?,
@@ -194,11 +174,13 @@ fn read_link(payload: &[u8]) -> Option<Link> {
         running: header.flags.contains(LinkFlags::Running),
         mtu: number(get(libc::IFLA_MTU))?,
         mac: Mac(get(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).unwrap_or_default()),
-        kind: nested(libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND)
-            .and_then(|kind| parse_string(kind).ok()),
+        vlan: if kind.as_deref() == Some("vlan") { vlan_id() } else { None },
+        kind,
+        parent: if parent_is_elsewhere { None } else { number(get(libc::IFLA_LINK)) },
         master: number(get(libc::IFLA_MASTER)),
         allocated_queues: number(get(libc::IFLA_NUM_RX_QUEUES)).unwrap_or(1),
         xdp_program: number(nested(libc::IFLA_XDP, IFLA_XDP_PROG_ID)),
+        xdp_is_generic: nested(libc::IFLA_XDP, IFLA_XDP_ATTACHED) == Some(&[XDP_ATTACHED_SKB]),
         // The numbers are the positions of the fields in `struct rtnl_link_stats64`.
         statistics: Statistics {
             received: count(0),

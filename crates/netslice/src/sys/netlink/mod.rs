@@ -7,13 +7,15 @@ mod edit;
 mod link;
 mod local;
 mod message;
+mod netdev;
 pub mod nftables;
 mod routing;
 
 pub use edit::RouteEntry;
-pub use link::{Address, Link, Statistics, xdp_features};
+pub use link::{Address, Link, Statistics};
 pub use local::{Changes, LocalRoute};
 pub use message::{attribute, attributes};
+pub use netdev::{XdpFeatures, xdp_features};
 pub use nftables::{Expression, Nftables, TableChanges, Transaction};
 pub use routing::{Backlog, Subscription};
 

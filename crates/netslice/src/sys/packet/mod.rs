@@ -16,6 +16,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 /// The most messages that one [`Socket::send`] takes.
 pub const BURST: usize = 64;
 
+/// `ETH_P_802_EX1`, the EtherType that IEEE 802 keeps for local experiments.
+const EXPERIMENTAL_PROTOCOL: u16 = 0x88b5;
 const PACKET_VNET_HDR: i32 = 15;
 const PACKET_IGNORE_OUTGOING: i32 = 23;
 const FANOUT_UNIQUE_ID: u32 = 0x2000;
@@ -41,6 +43,27 @@ pub struct Instruction {
     pub if_true: u8,
     pub if_false: u8,
     pub k: u32,
+}
+
+/// A frame to send.
+pub struct Outgoing<'frame> {
+    pub virtio: VirtioHeader,
+    pub bytes: &'frame [u8],
+    /// The index of the socket's device, if the kernel is to take the frame for one of a protocol
+    /// that it does not know. The bytes stay as they are.
+    pub disguise_on: Option<u32>,
+}
+
+fn link_address(device: u32, protocol: u16) -> libc::sockaddr_ll {
+    libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: protocol.to_be(),
+        sll_ifindex: device as i32,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    }
 }
 
 /// An AF_PACKET socket.
@@ -78,16 +101,8 @@ impl Socket {
     /// Binds to a device for sending. If `receiving`, the socket also gets the device's frames of
     /// every protocol.
     pub fn bind(&self, device: u32, receiving: bool) -> io::Result<()> {
-        let address = libc::sockaddr_ll {
-            sll_family: libc::AF_PACKET as u16,
-            sll_protocol: if receiving { (libc::ETH_P_ALL as u16).to_be() } else { 0 },
-            sll_ifindex: device as i32,
-            sll_hatype: 0,
-            sll_pkttype: 0,
-            sll_halen: 0,
-            sll_addr: [0; 8],
-        };
-        socket::bind(self, &address)
+        let protocol = if receiving { libc::ETH_P_ALL as u16 } else { 0 };
+        socket::bind(self, &link_address(device, protocol))
     }
 
     /// Spares the kernel a clone of each frame that the device sends.
@@ -158,7 +173,7 @@ impl Socket {
     /// frame.
     pub fn send<'frame>(
         &self,
-        frames: impl Iterator<Item = (VirtioHeader, &'frame [u8])>,
+        frames: impl Iterator<Item = Outgoing<'frame>>,
     ) -> io::Result<usize> {
         let part = |bytes: &[u8]| libc::iovec {
             iov_base: bytes.as_ptr().cast_mut().cast(),
@@ -167,14 +182,21 @@ impl Socket {
         let mut headers = [MaybeUninit::<VirtioHeader>::uninit(); BURST];
         let mut vectors = [MaybeUninit::<[libc::iovec; 2]>::uninit(); BURST];
         let mut messages = [MaybeUninit::<libc::mmsghdr>::uninit(); BURST];
-        let places = headers.iter_mut().zip(&mut vectors).zip(&mut messages);
+        let mut names = [MaybeUninit::<libc::sockaddr_ll>::uninit(); BURST];
+        let places = headers.iter_mut().zip(&mut vectors).zip(&mut messages).zip(&mut names);
         let mut count = 0;
-        for (((header, vector), message), (virtio, frame)) in places.zip(frames) {
-            let vector = vector.write([part(header.write(virtio).as_bytes()), part(frame)]);
+        for ((((header, vector), message), name), frame) in places.zip(frames) {
+            let vector =
+                vector.write([part(header.write(frame.virtio).as_bytes()), part(frame.bytes)]);
             // SAFETY: all zeros is a message without name, data or control.
             let message = message.write(unsafe { std::mem::zeroed() });
             message.msg_hdr.msg_iov = vector.as_mut_ptr();
             message.msg_hdr.msg_iovlen = 2;
+            if let Some(device) = frame.disguise_on {
+                let name = name.write(link_address(device, EXPERIMENTAL_PROTOCOL));
+                message.msg_hdr.msg_name = std::ptr::from_mut(name).cast();
+                message.msg_hdr.msg_namelen = size_of::<libc::sockaddr_ll>() as u32;
+            }
             count += 1;
         }
         let fd = self.fd.as_raw_fd();

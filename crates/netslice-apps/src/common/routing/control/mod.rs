@@ -121,9 +121,10 @@ impl Routing {
         Routing { uses_host_addresses: true, ..self }
     }
 
-    /// The intake of a router: transit traffic, except while the host's policy could apply to it.
+    /// The intake of a router: untagged transit traffic, except while the host's policy could apply
+    /// to it.
     pub fn intake(&self) -> Intake {
-        Intake::transit().as_router().except_to(&self.forwarding.left_to_host)
+        Intake::transit().untagged().as_router().except_to(&self.forwarding.left_to_host)
     }
 
     /// Names the ports that traffic is forwarded between, for a stage that is not linked directly

@@ -4,7 +4,7 @@ use super::policy::ForwardingState;
 use crate::common::routing::table::{Origin, Routes};
 use netslice::kernel::{Change, Device, NetlinkMonitor};
 use netslice::{Error, Result, files};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -70,17 +70,20 @@ impl SharedRoutes {
         while monitor.wait(redump_at.map(time_until), |change| changes.push(change)) {
             let is_redump_due = redump_at.take_if(|at| time_until(*at).is_zero()).is_some();
             let mut in_step = true;
+            let mut has_carrier_changed = false;
             let outcome = self.change(|routes| {
                 if changes.extract_if(.., |change| *change == Change::Devices).count() > 0 {
                     let before = std::mem::replace(&mut devices, monitor.devices()?);
                     routes.apply_devices(&devices);
-                    // A change of carrier kills or revives next hops without a notification.
-                    in_step = !has_state_changed(&before, &devices);
+                    // A change of carrier kills or revives next hops without a notification. The
+                    // kernel has done that by the time it reports the change, so one dump is enough.
+                    has_carrier_changed =
+                        changed_devices(&before, &devices).any(|device| monitor.has_routes(device));
                 }
                 for change in changes.drain(..) {
                     in_step &= routes.apply_change(change)?;
                 }
-                if is_redump_due || !in_step {
+                if is_redump_due || has_carrier_changed || !in_step {
                     devices = dump_kernel(routes, &mut monitor)?;
                     let mut report = self.report();
                     report.reloads += 1;
@@ -140,10 +143,13 @@ pub fn read_route_file(path: &Path) -> Result<String> {
     files::read_text(path, MAX_FILE_MEBIBYTES)
 }
 
-fn has_state_changed(before: &[Device], after: &[Device]) -> bool {
-    let differs =
-        |old: &Device, new: &Device| old.is_up != new.is_up || old.is_running != new.is_running;
-    before.iter().any(|old| after.iter().any(|new| new.index == old.index && differs(old, new)))
+/// The indices of the devices that have gone up or down, or whose carrier has.
+fn changed_devices(before: &[Device], after: &[Device]) -> impl Iterator<Item = u32> {
+    let state = |device: &Device| (device.index, (device.is_up, device.is_running));
+    let before: BTreeMap<_, _> = before.iter().map(state).collect();
+    let has_changed =
+        move |(index, now): &(u32, _)| before.get(index).is_some_and(|old| old != now);
+    after.iter().map(state).filter(has_changed).map(|(index, _)| index)
 }
 
 /// Reads all of the kernel's routes and neighbours, and returns its devices. The old routes stay in

@@ -7,6 +7,14 @@ use netslice::Result;
 use netslice::kernel::{self, Change, Device, Reachability, Route, RouteKind};
 use std::net::IpAddr;
 
+/// Whether this is one of the link-local and multicast routes that IPv6 gives every device. Nothing
+/// is forwarded by them (RFC 4291 §2.5.6), and they come and go with each container.
+fn stays_on_link(route: &Route) -> bool {
+    let IpAddr::V6(network) = route.prefix.network() else { return false };
+    let is_link_local = network.is_unicast_link_local() && route.prefix.bits() >= 10;
+    route.kind != RouteKind::Local && (is_link_local || network.is_multicast())
+}
+
 impl Routes {
     fn port_of(&self, device: u32) -> Option<usize> {
         self.interfaces().iter().position(|interface| interface.device == Some(device))
@@ -49,7 +57,7 @@ impl Routes {
             | Change::Prepended(route)
             | Change::Replaced(route)
             | Change::Deleted(route)
-                if Some(route.protocol) == self.ignored_protocol => {}
+                if Some(route.protocol) == self.ignored_protocol || stays_on_link(&route) => {}
             Change::Replaced(route) | Change::Deleted(route)
                 if self.is_merged(route.prefix, self.translate(&route).0) =>
             {

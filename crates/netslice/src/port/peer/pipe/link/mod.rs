@@ -8,7 +8,7 @@ use super::loans::{Export, Import, REPORT_PERIOD};
 use super::ring::{Reader, Writer};
 use crate::Time;
 use crate::base::account::PortCounts;
-use crate::frame::{CountedPool, Frame, Offloads, PoolId};
+use crate::frame::{CountedPool, Frame, Offloads, PoolId, SMALL_FRAME};
 use crate::port::peer::{EpollHandle, PeerLink, Peers, ProtocolError};
 use crate::sys::local::{Received, Socket};
 use crate::sys::run_signals::RunSignals;
@@ -220,7 +220,11 @@ impl ZeroCopyLink {
 
 /// A copy in the slice's own pool, with the frame's metadata.
 fn copy_of(frame: &Frame, pool: &mut CountedPool) -> Option<Frame> {
-    let mut copy = pool.buffers.alloc(frame.len())?;
+    // A peer knows only ordinary and large buffers, so a wide one would not do for a long frame.
+    let mut copy = match frame.len() {
+        len @ ..=SMALL_FRAME => pool.buffers.alloc(len)?,
+        len => pool.buffers.alloc_large(len)?,
+    };
     copy.copy_from_slice(frame);
     copy.inherit(frame);
     Some(copy)

@@ -41,9 +41,8 @@ impl ZeroCopyLink {
     #[cold]
     fn lendable(&mut self, frame: Frame, pool: &mut CountedPool) -> Option<(usize, Frame)> {
         let own = pool.buffers.id();
-        let (_, _, start) = frame.address();
         if let Some(number) = self.export(&frame, own)
-            && start <= Entry::MAX_START
+            && fits_an_entry(&frame)
         {
             return Some((number, frame));
         }
@@ -78,7 +77,7 @@ impl ZeroCopyLink {
         let room = self.tx.room(self.shared.side(self.side).frames, 2 * wanted + POOLS)?;
         let mut count = wanted.min(room.saturating_sub(POOLS) / 2);
         let is_plain = |frame: &Frame, id| {
-            frame.address().0 == id && frame.offload().is_none() && !frame.is_large()
+            frame.address().0 == id && frame.offload().is_none() && frame.has_ordinary_buffer()
         };
         match self.recent.filter(|&(id, _)| frames[..count].iter().all(|it| is_plain(it, id))) {
             Some((_, number)) => self.lend(number, frames.drain(..count)),
@@ -114,14 +113,15 @@ impl ZeroCopyLink {
     ) -> usize {
         let mut large = self.lent.large;
         let fits = |frame: &&Frame| {
-            large += usize::from(frame.is_large());
-            large <= LARGE_WINDOW || !frame.is_large()
+            let is_large = frame.is_large() || frame.exceeds_geometry();
+            large += usize::from(is_large);
+            large <= LARGE_WINDOW || !is_large
         };
         let count = frames.iter().take(most).take_while(fits).count();
         for frame in frames.drain(..count) {
-            let (id, _, start) = frame.address();
+            let (id, ..) = frame.address();
             let lendable = match self.recent {
-                Some((recent, number)) if recent == id && start <= Entry::MAX_START => {
+                Some((recent, number)) if recent == id && fits_an_entry(&frame) => {
                     Some((number, frame))
                 }
                 _ => self.lendable(frame, pool),
@@ -211,4 +211,11 @@ impl ZeroCopyLink {
         reader.release(ring);
         Ok(())
     }
+}
+
+/// Whether an entry of the ring can say where the frame is, in a way that the peer accepts.
+#[inline]
+fn fits_an_entry(frame: &Frame) -> bool {
+    let (_, _, start) = frame.address();
+    start <= Entry::MAX_START && !frame.exceeds_geometry()
 }

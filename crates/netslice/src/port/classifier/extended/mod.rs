@@ -1,15 +1,16 @@
 //! The classifier as an XDP, TCX or socket program: a translation into eBPF (RFC 9669).
 
+mod extras;
+
+pub use extras::{Extras, STAMP_CHECK, STAMP_LEN};
+
 use super::ebpf::*;
 use super::program::{Op, Program, Verdict, code};
 use super::tables::{TableId, value};
-use super::{FROM_US, Listener, TO_HOST};
+use super::{FROM_US, TO_HOST};
 use crate::port::Intake;
 use crate::sys::bpf::{Counter, Hook, Instruction, PrefixKey, PrefixMap, SocketMap};
 use std::os::fd::{AsRawFd, OwnedFd};
-
-/// A timestamp is followed by its XOR with this value, which tells it from stale bytes.
-pub const STAMP_CHECK: u64 = 0x6e73_7473;
 
 /// The verifier follows packet offsets up to 64 KiB.
 const MAX_OFFSET: i32 = 0xfff0;
@@ -28,16 +29,33 @@ pub enum Access {
 /// What to do with a frame that is ours.
 #[derive(Debug)]
 pub enum Take {
-    /// XDP: send it to its queue's socket, with the time in front of it if `stamps`.
-    Socket { sockets: SocketMap, stamps: bool },
+    /// XDP: send it to its queue's socket.
+    Socket { sockets: SocketMap, extras: Extras },
     /// TCX: drop it, since a packet socket has it already.
     Drop,
     /// Mark it as for the host, and let it arrive on this device.
     ArriveOn(u32),
     /// Send it out of this device instead.
     LeaveBy(u32),
-    /// It is an untagged neighbour advertisement: set its Router flag, and let it go on.
+    /// Change it, and let it go on.
+    Change(Change),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Change {
+    /// It is an untagged neighbour advertisement: set its Router flag.
     SetRouterFlag,
+    /// It has a VLAN tag in it: give it the flow hash in the accumulator, unless it has one.
+    SetFlowHash,
+}
+
+impl Take {
+    pub fn extras(&self) -> Extras {
+        match self {
+            Take::Socket { extras, .. } => *extras,
+            _ => Extras::default(),
+        }
+    }
 }
 
 /// Where the program runs.
@@ -51,7 +69,7 @@ pub enum Target<'a> {
         leaves_tagged: bool,
     },
     /// As the filter of a packet socket, where to take a frame is to accept it.
-    Socket { intake: &'a Intake, listener: Listener },
+    Socket { intake: &'a Intake },
 }
 
 impl Target<'_> {
@@ -69,7 +87,7 @@ impl Target<'_> {
     fn takes(&self, verdict: Verdict) -> bool {
         match self {
             Target::Device { .. } => verdict == Verdict::Ours,
-            Target::Socket { listener, .. } => listener.wants(verdict),
+            Target::Socket { .. } => verdict != Verdict::Host,
         }
     }
 }
@@ -151,6 +169,14 @@ impl Translator<'_> {
         self.jump(JUMP, 0, 0, 0, to);
     }
 
+    /// Writes `body`, which is skipped if the test `code` of the two operands holds.
+    fn skip_if(&mut self, code: u8, left: u8, right: u8, immediate: i32, body: impl Fn(&mut Self)) {
+        let at = self.out.len();
+        self.emit(code, left, right, 0, immediate);
+        body(self);
+        self.out[at].offset = (self.out.len() - at - 1) as i16;
+    }
+
     fn map(&mut self, register: u8, what: u8, map: &OwnedFd) {
         self.emit(LOAD_WIDE, register, what, 0, map.as_raw_fd());
         self.emit(0, 0, 0, 0, 0);
@@ -159,9 +185,15 @@ impl Translator<'_> {
     /// Decides about the frames that the program need not see.
     fn prologue(&mut self) {
         match *self.target {
-            Target::Device { hook: Hook::Xdp { .. }, .. } => self.find_data(),
-            Target::Device { take: Take::SetRouterFlag, .. } => {
+            Target::Device { hook: Hook::Xdp { .. }, take, .. } => {
+                self.insert_tag(take.extras());
+                self.find_data();
+            }
+            Target::Device { take: Take::Change(Change::SetRouterFlag), .. } => {
                 self.test_field(HAS_VLAN_TAG, JNE, 0, JumpTarget::Pass);
+            }
+            Target::Device { take: Take::Change(Change::SetFlowHash), .. } => {
+                self.test_field(FLOW_HASH, JNE, 0, JumpTarget::Pass);
             }
             Target::Device { hook, leaves_tagged, .. } => {
                 let mark = if hook == Hook::TcxEgress { FROM_US } else { TO_HOST };
@@ -170,7 +202,7 @@ impl Translator<'_> {
                     self.test_field(HAS_VLAN_TAG, JNE, 0, JumpTarget::Pass);
                 }
             }
-            Target::Socket { intake, .. } => {
+            Target::Socket { intake } => {
                 // Only a capture wants outgoing frames, and it uses a classic filter.
                 self.test_field(PACKET_TYPE, JEQ, libc::PACKET_OUTGOING.into(), JumpTarget::Pass);
                 self.test_field(MARK, JEQ, TO_HOST, JumpTarget::Pass);
@@ -229,6 +261,11 @@ impl Translator<'_> {
             }
             Op::Goto(to) => self.goto(JumpTarget::Op(to)),
             Op::Lookup { table, ipv6, offset } => self.lookup(table, ipv6, offset),
+            Op::StrippedTag if self.target.is_xdp() => self.set(A, 0),
+            Op::StrippedTag => {
+                self.emit(LOAD, A, CONTEXT, HAS_VLAN_TAG, 0);
+                self.skip_if(JUMP | JEQ, A, 0, 0, |this| this.emit(LOAD, A, CONTEXT, VLAN_TCI, 0));
+            }
             Op::End(verdict) if self.target.takes(verdict) => self.goto(JumpTarget::Take),
             Op::End(_) => self.goto(JumpTarget::Pass),
         }
@@ -330,21 +367,13 @@ impl Translator<'_> {
     fn take(&mut self) {
         let take = match *self.target {
             Target::Device { take, .. } => take,
-            Target::Socket { intake, .. } => return self.set(R0, intake.snap() as i32),
+            Target::Socket { intake } => return self.set(R0, intake.snap() as i32),
         };
         let (device, flags) = match *take {
             Take::Drop => return self.set(R0, TCX_DROP),
-            Take::Socket { ref sockets, stamps } => {
-                if stamps {
-                    self.stamp();
-                }
-                self.map(R1, MAP, &sockets.0);
-                self.emit(LOAD, 2, CONTEXT, RX_QUEUE, 0);
-                // What to do if the queue has no socket.
-                self.set(3, XDP_PASS);
-                return self.emit(CALL, 0, 0, 0, REDIRECT_MAP);
-            }
-            Take::SetRouterFlag => return self.set_router_flag(),
+            Take::Socket { ref sockets, extras } => return self.redirect(sockets, extras),
+            Take::Change(Change::SetRouterFlag) => return self.set_router_flag(),
+            Take::Change(Change::SetFlowHash) => return self.set_flow_hash(),
             Take::LeaveBy(device) => (device, 0),
             Take::ArriveOn(device) => {
                 self.set(R0, TO_HOST as i32);
@@ -355,6 +384,26 @@ impl Translator<'_> {
         self.set(R1, device as i32);
         self.set(2, flags);
         self.emit(CALL, 0, 0, 0, REDIRECT);
+    }
+
+    /// A frame of a queue that has no socket goes on into the stack, where a packet socket has it.
+    fn redirect(&mut self, sockets: &SocketMap, extras: Extras) {
+        self.stamp(extras);
+        self.map(R1, MAP, &sockets.0);
+        self.emit(LOAD, 2, CONTEXT, RX_QUEUE, 0);
+        self.set(3, XDP_PASS);
+        self.emit(CALL, 0, 0, 0, REDIRECT_MAP);
+        self.skip_if(JUMP32 | JEQ, R0, 0, XDP_REDIRECT, |this| {
+            this.remove_tag(extras);
+            this.set(R0, XDP_PASS);
+        });
+    }
+
+    fn set_flow_hash(&mut self) {
+        self.copy(R1, CONTEXT);
+        self.copy(2, A);
+        self.emit(CALL, 0, 0, 0, SET_HASH);
+        self.set(R0, TCX_NEXT);
     }
 
     /// The program has left the advertisement's first two bytes of flags in the accumulator.
@@ -385,23 +434,6 @@ impl Translator<'_> {
         self.set(R0, TCX_NEXT);
     }
 
-    /// Writes the monotonic time and its check word as metadata, if the driver has room for that.
-    fn stamp(&mut self) {
-        self.emit(CALL, 0, 0, 0, MONOTONIC_TIME);
-        self.copy(A, R0);
-        self.copy(R1, CONTEXT);
-        self.emit(ALU64 | MOV, 2, 0, 0, -16);
-        self.emit(CALL, 0, 0, 0, ADJUST_METADATA);
-        self.emit(LOAD, R1, CONTEXT, METADATA, 0);
-        self.emit(LOAD, DATA, CONTEXT, 0, 0);
-        self.copy(R0, R1);
-        self.emit(ALU64 | ADD, R0, 0, 0, 16);
-        self.emit(JUMP | JGT | FROM_REGISTER, R0, DATA, 3, 0);
-        self.emit(STORE_WIDE, R1, A, 0, 0);
-        self.emit(ALU64 | code::XOR as u8, A, 0, 0, STAMP_CHECK as i32);
-        self.emit(STORE_WIDE, R1, A, 8, 0);
-    }
-
     /// Clears the mark of a frame that has been through us, and lets it go on.
     fn unmark(&mut self) {
         self.set(R0, 0);
@@ -411,7 +443,8 @@ impl Translator<'_> {
 
     /// Leaves the frame to the host. On a device it is counted, in a cache line for each CPU.
     fn pass(&mut self) {
-        let Target::Device { passed, .. } = *self.target else { return self.set(R0, 0) };
+        let Target::Device { passed, take, .. } = *self.target else { return self.set(R0, 0) };
+        self.remove_tag(take.extras());
         self.emit(CALL, 0, 0, 0, GET_CPU);
         self.emit(ALU64 | code::AND as u8, R0, 0, 0, Counter::LINES as i32 - 1);
         self.emit(ALU64 | code::LSH as u8, R0, 0, 0, Counter::LINE.ilog2() as i32);
