@@ -191,7 +191,8 @@ impl Stage for Nat {
     fn needs(&self) -> Needs {
         // Inside, the claims are for hairpinning.
         let inside = self.with_claims(self.routing.intake());
-        // Outside, transit is never left to the host, whose forwarding would let strangers in.
+        // Outside, the host's forwarding would let strangers in. So it gets no transit traffic but
+        // that of its VLAN devices, which are other interfaces.
         let mut outside = self.with_claims(Intake::transit().untagged().as_router());
         if !self.shares_address {
             for &address in &self.translator.addresses {

@@ -331,7 +331,7 @@ impl Candidate {
             missed_counters: opened.missed_counters,
             missed_at_open,
             classifiers: opened.classifiers,
-            _turned_off: self.turned_off,
+            turned_off: self.turned_off,
             _router_flag: router_flag,
             reservation: self.reservation,
         };
@@ -436,8 +436,8 @@ pub struct Port {
     /// What the device had missed before.
     missed_at_open: u64,
     pub(super) classifiers: Vec<Classifier>,
-    /// This is dropped after the classifiers, since a driver may refuse LRO beside an XDP program.
-    _turned_off: Vec<TurnedOff>,
+    /// The run takes these over, since two ports may be on one NIC.
+    pub turned_off: Vec<TurnedOff>,
     _router_flag: Option<RouterFlag>,
     /// This is dropped after the classifiers, so that the next run finds their hooks free.
     pub(super) reservation: Reservation,

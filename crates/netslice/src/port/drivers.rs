@@ -96,6 +96,27 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_manuals_table_says_the_same() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/drivers.md");
+        let manual = std::fs::read_to_string(path).unwrap();
+        let rows = manual.lines().map(|row| row.split('|').map(str::trim).collect::<Vec<_>>());
+        let mut known = 0;
+        for row in rows.filter(|row| row.len() == 8 && row[1].starts_with('`')) {
+            let driver = row[1].split('`').nth(1).unwrap();
+            assert_eq!(resets_link_for_xdp(driver), row[5] == "yes", "{driver}");
+            let mode = match best_mode_in_old_kernels(driver) {
+                Some(BestMode::Generic) => "packet",
+                Some(BestMode::Copy) => "copy",
+                Some(BestMode::ZeroCopy) => "zero-copy",
+                None => continue,
+            };
+            assert_eq!(mode, row[2], "{driver}");
+            known += 1;
+        }
+        assert_eq!(known, 12);
+    }
+
+    #[test]
     fn ring_drops_count_as_missed_and_as_nothing_else() {
         let raw = Statistics { missed: 1, overrun: 21, dropped: 300, ..Statistics::default() };
         let sorted = |driver| {

@@ -32,6 +32,7 @@ pub use classifier::Filter;
 pub(crate) use classifier::Host;
 pub(crate) use device::{Device, LinkState};
 pub(crate) use drivers::{needs_spare_queues, resets_link_for_xdp};
+pub(crate) use features::TurnedOff;
 pub use intake::{Claim, Intake};
 pub(crate) use monitor::{GAUGE_PREFIX, Monitor};
 pub use networks::Networks;
@@ -213,7 +214,7 @@ struct Opened {
     /// The first one counts the frames that are passed to the host.
     classifiers: Vec<classifier::Classifier>,
     missed_counters: Vec<MissedCounter>,
-    turned_off: Vec<features::TurnedOff>,
+    turned_off: Vec<TurnedOff>,
     tap: Option<Device>,
     /// Counts what a TAP in another namespace has dropped.
     missed_elsewhere: Option<MissedCounter>,

@@ -20,6 +20,7 @@ use crate::sys::{errno, kernel_version};
 use crate::{Error, ErrorKind, Frame, Result, Time};
 use netslice_wire::Offload;
 use netslice_wire::capture::{Direction, MAX_RECORD};
+use netslice_wire::header::Ethernet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -310,7 +311,7 @@ impl Queue for PacketQueue {
                         arrival.port,
                         slot.unix_nanos.map_or(arrival.time, Time::from_nanos),
                     );
-                    if self.forwards && len > arrival.mtu {
+                    if self.forwards && len > Ethernet::LEN + arrival.mtu {
                         recognise_lro(&mut frame, arrival.mtu);
                     }
                     self.counts.count_received(len);

@@ -9,7 +9,7 @@ use crate::base::error::OrExplain;
 use crate::base::time::Clock;
 use crate::frame::CountedPool;
 use crate::port::{Candidate, Device, Host, Intake, Monitor, Port, PortSpec, Queues};
-use crate::port::{Requirements, RunPorts, SliceResources};
+use crate::port::{Requirements, RunPorts, SliceResources, TurnedOff};
 use crate::sys::memory;
 use crate::sys::netlink::{Changes, Netlink};
 use crate::sys::run_signals::RunSignals;
@@ -41,6 +41,8 @@ pub struct PortSet {
     _steering: Tuning,
     /// The named ports, and then the hubs of those that are shared.
     pub ports: Arc<[Port]>,
+    /// A driver may refuse to turn LRO on beside an XDP program.
+    _offloads: Vec<TurnedOff>,
     _queue_counts: Tuning,
     /// How many of the ports were named.
     pub named: usize,
@@ -101,8 +103,9 @@ impl PortSet {
             ));
         }
         let opened = candidates.into_iter().map(|candidate| candidate.open(&mut resources, &host));
-        let (ports, queues): (Vec<Port>, Vec<Vec<Queues>>) = opened.collect::<Result<_>>()?;
+        let (mut ports, queues): (Vec<Port>, Vec<Vec<Queues>>) = opened.collect::<Result<_>>()?;
         let slice_pools: Vec<_> = resources.into_iter().map(|slice| slice.pool).collect();
+        let offloads = ports.iter_mut().flat_map(|port| port.turned_off.drain(..)).collect();
         let ports: Arc<[Port]> = ports.into();
 
         // This needs the queues to be open.
@@ -118,6 +121,7 @@ impl PortSet {
             _monitor: changes.map(|changes| monitor(&ports, changes, &signals)).transpose()?,
             _steering: steering,
             ports,
+            _offloads: offloads,
             _queue_counts: queue_counts,
             named,
             signals,

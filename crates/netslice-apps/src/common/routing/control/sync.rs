@@ -84,7 +84,10 @@ impl SharedRoutes {
                     in_step &= routes.apply_change(change)?;
                 }
                 if is_redump_due || has_carrier_changed || !in_step {
-                    devices = dump_kernel(routes, &mut monitor)?;
+                    let before =
+                        std::mem::replace(&mut devices, dump_kernel(routes, &mut monitor)?);
+                    // The dump may have only a part of a change that came while it ran.
+                    in_step &= !changed_devices(&before, &devices).any(|it| monitor.has_routes(it));
                     let mut report = self.report();
                     report.reloads += 1;
                     report.kernel_error = None;
