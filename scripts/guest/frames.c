@@ -93,6 +93,8 @@ static int open_socket(const char *namespace, const char *device, int receives) 
     } else {
         /* This fills before the device's queue does, so that sending waits and loses nothing. */
         set_option(fd, SOL_SOCKET, SO_SNDBUF, 64 << 10);
+        /* Linux would hash tagged frames to TX queues by their length. It parses none of this protocol. */
+        address.sll_protocol = htons(ETH_P_802_EX1);
     }
     if (bind(fd, (struct sockaddr *)&address, sizeof address))
         err(2, "%s", device);
