@@ -4,7 +4,8 @@
  *
  * The frames are UDP of 64 flows, in every size up to the MTU, and each fifth flow has a VLAN tag.
  * Only a few are under way at a time, so all must arrive, and each flow in order. With `flood`
- * none is waited for. Frames may then be lost, but still not damaged.
+ * none is waited for. Frames may then be lost, or overtake those that QEMU holds for a full NIC, but
+ * must still not be damaged.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -24,10 +25,11 @@
 #include <unistd.h>
 
 enum { MACS = 12, TAG = 4, IP = 20, UDP = 8, SHORTEST_PACKET = 46, LONGEST_FRAME = 10000 };
-enum { FLOWS = 64, WINDOW = 96, LOSS_TIMEOUT_MS = 20000, FLOOD_TIMEOUT_MS = 500 };
+enum { FLOWS = 64, WINDOW_BYTES = 96 * 1500, LOSS_TIMEOUT_MS = 20000, FLOOD_TIMEOUT_MS = 500 };
 
 static const uint8_t macs[MACS] = {2, 0, 0, 0, 2, 2, 2, 0, 0, 0, 2, 1};
 static unsigned mtu;
+static int floods;
 /* Tells this run's frames from the stragglers of an earlier one. */
 static uint32_t this_run;
 
@@ -133,7 +135,7 @@ static int check(const uint8_t *frame, size_t len) {
         errx(1, "a frame of %zu bytes is damaged; number %u has %zu", len, number, expected_len);
     if (trailer[0] != this_run)
         return 0;
-    if (number < next_of_flow[number % FLOWS])
+    if (!floods && number < next_of_flow[number % FLOWS])
         errx(1, "frame %u came after frame %u of its flow", number, next_of_flow[number % FLOWS] - 1);
     next_of_flow[number % FLOWS] = number + 1;
     return 1;
@@ -147,7 +149,7 @@ int main(int argc, char **argv) {
     int in = open_socket(far_namespace, far_device ? far_device : argv[3], 1);
     int out = open_socket(argv[1], argv[3], 0);
     uint32_t count = atoi(argv[4]);
-    int floods = argc > 6;
+    floods = argc > 6;
     mtu = atoi(argv[5]);
     this_run = getpid();
 
@@ -161,7 +163,7 @@ int main(int argc, char **argv) {
     uint32_t sent = 0;
     uint32_t arrived = 0;
     while (arrived < count) {
-        if (sent < count && (floods || sent - arrived < WINDOW)) {
+        if (sent < count && (floods || sent - arrived < WINDOW_BYTES / mtu)) {
             if (send(out, frame, make(frame, this_run, sent), 0) > 0)
                 sent++;
             else if (errno != ENOBUFS)

@@ -45,6 +45,27 @@ impl RunPorts<'_> {
         links.filter(|link| link.parent == Some(trunk.link.index)).filter_map(|link| link.vlan)
     }
 
+    /// The NICs whose ring drops count as missed by `port`. A NIC that is under several ports counts
+    /// for the one that is the NIC itself, or else for the first.
+    fn nics_of(&self, port: usize) -> Vec<Device> {
+        let nics = |port: usize| match &self.devices[port] {
+            Some(device)
+                if self.requirements[port].intake.receives()
+                    && self.specs[port].kind != Kind::Host =>
+            {
+                device.nics()
+            }
+            _ => Vec::new(),
+        };
+        let counts_here = |nic: &&Device| {
+            let index = nic.link.index;
+            let users = (0..self.specs.len())
+                .filter(|&user| nics(user).iter().any(|it| it.link.index == index));
+            users.min_by_key(|&user| self.device_index(user) != Some(index as usize)) == Some(port)
+        };
+        nics(port).into_iter().filter(counts_here).cloned().collect()
+    }
+
     /// The MTU to which recorded super-frames are cut.
     fn smallest_mtu(&self) -> usize {
         let mtus = self.devices.iter().flatten().map(|device| device.link.mtu as usize);
@@ -151,6 +172,7 @@ pub struct Candidate {
     driver: Box<dyn Driver>,
     /// For a bare device name that got AF_XDP: the driver to use if its sockets fail.
     fallback: Option<Box<dyn Driver>>,
+    nics: Vec<Device>,
     turned_off: Vec<TurnedOff>,
     reservation: Reservation,
     notes: Vec<String>,
@@ -213,7 +235,18 @@ impl Candidate {
             },
         };
         spec.addresses.clone_from(&intake.addresses);
-        Ok(Candidate { spec, device, intake, driver, fallback, turned_off, reservation, notes })
+        let nics = run.nics_of(port);
+        Ok(Candidate {
+            spec,
+            device,
+            intake,
+            driver,
+            fallback,
+            nics,
+            turned_off,
+            reservation,
+            notes,
+        })
     }
 
     pub fn buffers(&self, slice: usize, slices: usize) -> PoolSize {
@@ -312,9 +345,9 @@ impl Candidate {
             None => self.device.is_some() || matches!(spec.kind, Kind::Memif | Kind::Tap),
         };
         // Some drivers clear their counters when a program is attached, so they are read only now.
-        let missed_at_open = match &self.device {
-            Some(device) => Netlink::open().map_or(0, |mut netlink| device.missed(&mut netlink)),
-            None => 0,
+        let with_missed = |nic: Device| {
+            let missed = Netlink::open().map_or(0, |mut netlink| nic.missed(&mut netlink));
+            (nic, missed)
         };
         let port = Port {
             info,
@@ -329,7 +362,7 @@ impl Candidate {
             tap: opened.tap,
             missed_elsewhere: opened.missed_elsewhere,
             missed_counters: opened.missed_counters,
-            missed_at_open,
+            nics: self.nics.into_iter().map(with_missed).collect(),
             classifiers: opened.classifiers,
             turned_off: self.turned_off,
             _router_flag: router_flag,
@@ -433,8 +466,8 @@ pub struct Port {
     pub(super) tap: Option<Device>,
     missed_elsewhere: Option<MissedCounter>,
     pub(super) missed_counters: Vec<MissedCounter>,
-    /// What the device had missed before.
-    missed_at_open: u64,
+    /// The NICs whose ring drops count here, each with the number that it had at the start.
+    nics: Vec<(Device, u64)>,
     pub(super) classifiers: Vec<Classifier>,
     /// The run takes these over, since two ports may be on one NIC.
     pub turned_off: Vec<TurnedOff>,
@@ -451,16 +484,16 @@ impl Port {
 
     /// Frames that the NIC, or the TAP on their way to us, has dropped since the port was opened.
     pub fn missed_by_device(&self, netlink: &mut Netlink) -> u64 {
-        match (&self.tap, &self.device) {
-            // What the host transmits on a TAP is what we receive.
-            (Some(Device { link, .. }), _) if self.receives => {
-                let now = netlink.link(link.index).unwrap_or_default().statistics;
-                now.transmit_dropped.saturating_sub(link.statistics.transmit_dropped)
-            }
-            (_, Some(device)) if self.receives => {
-                device.missed(netlink).saturating_sub(self.missed_at_open)
-            }
-            _ => self.missed_elsewhere.as_ref().map_or(0, |missed| missed()),
+        if let Some(missed) = &self.missed_elsewhere {
+            return missed();
         }
+        // What the host transmits on a TAP is what we receive.
+        if let Some(Device { link, .. }) = &self.tap
+            && self.receives
+        {
+            let now = netlink.link(link.index).unwrap_or_default().statistics;
+            return now.transmit_dropped.saturating_sub(link.statistics.transmit_dropped);
+        }
+        self.nics.iter().map(|(nic, at_start)| nic.missed(netlink).saturating_sub(*at_start)).sum()
     }
 }

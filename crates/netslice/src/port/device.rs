@@ -78,11 +78,8 @@ impl Device {
         })
     }
 
-    /// How many frames have found a DMA ring full. A VLAN device has no ring of its own.
+    /// How many frames have found the device's DMA ring full.
     pub fn missed(&self, netlink: &mut Netlink) -> u64 {
-        if self.is_aggregate() && self.is_virtual() {
-            return self.lower.iter().map(|member| member.missed(netlink)).sum();
-        }
         netlink.link(self.link.index).map_or(0, |link| self.statistics(&link).missed)
     }
 
