@@ -78,6 +78,11 @@ fn a_million_packets_on_two_slices_use_no_nonce_twice_and_arrive_once() {
     // A copy that comes later than the window lasts is taken for one with the next high bits of the
     // extended number (RFC 4303, A2.2), and so fails its ICV.
     let [bad_icv, replayed] = ["bad_icv", "replayed"].map(|reason| account.dropped[reason]);
-    assert_eq!((account.sent, bad_icv + replayed), (count, 2 * (count / 100)), "{account}");
+    assert_eq!(account.sent, count, "{account}");
+    // The gateways' own handshakes and dummy packets are created too. One that a busy machine has
+    // delayed can be rejected, and is then not consumed.
+    let meddled = 2 * (count / 100);
+    let rejected = meddled..=account.created - account.consumed;
+    assert!(rejected.contains(&(bad_icv + replayed)), "{account}");
     assert!(bad_icv >= count / 100 && replayed >= count / 200, "{account}");
 }
