@@ -8,11 +8,13 @@ use netslice_apps::gateway::{Fec, LAN, WAN};
 use pair::long::{LongPair, STEP, features};
 use std::cell::RefCell;
 
+const CACHE: u64 = 1 << 20;
+
 fn joined(fec: Option<Fec>) -> LongPair {
     LongPair::joined(
         features(|it| {
             it.fec = fec;
-            it.dedup = Some(1 << 20);
+            it.dedup = Some(CACHE);
         }),
         "",
     )
@@ -29,10 +31,18 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<(u8, u8, &[u8])>)| {
             .push_with(LAN, &pair::datagram(0).min_len(300).build(), |it| it.set_mark(mark));
         let sent = end.accelerate.take(WAN);
         let own = sent.first().map_or(&[][..], |frame| &frame[15..19]);
+        // It must also have the size of the cache.
+        let as_report = |bytes: &[u8]| {
+            let mut report = [own, bytes].concat();
+            if let Some(cache) = report.get_mut(40..48) {
+                cache.copy_from_slice(&CACHE.to_be_bytes());
+            }
+            report
+        };
         for &(kind, pause, bytes) in input.1.iter().take(64) {
-            let header = [0x88, 0xb5, 0x10 | kind & 3, 0, 0, 0, kind >> 7];
-            let frame =
-                [&[0; 12][..], &header, if kind & 3 == 3 { own } else { &[] }, bytes].concat();
+            let header = [0x88, 0xb5, 0x20 | kind & 7, 0, 0, 0, kind >> 7, kind >> 6 & 1];
+            let body = if kind & 7 == 3 { as_report(bytes) } else { bytes.into() };
+            let frame = [&[0; 12][..], &header, &body].concat();
             end.accelerate.push_with(WAN, &frame, |frame| frame.set_mark(mark));
             end.accelerate.advance(STEP * u32::from(pause).pow(2));
         }

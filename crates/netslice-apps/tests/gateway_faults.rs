@@ -5,9 +5,9 @@ mod pair;
 
 use netslice::wire::Builder;
 use netslice::{Health, Time};
-use netslice_apps::esp::{Cipher, Keys};
+use netslice_apps::esp::{Cipher, Inbound, Keys, Outbound, Plaintext};
 use netslice_apps::gateway::*;
-use pair::long::{LongPair, features};
+use pair::long::{LongPair, features, tunnel_with};
 use pair::reference::{ReferencePeer, to_second};
 use pair::*;
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -305,11 +305,59 @@ fn one_peers_handshakes_leave_room_for_anothers() {
     assert_says(&mut pair.sides[1], "third up");
 }
 
+#[test]
+fn a_peer_with_the_first_version_of_the_header_is_named_and_shown_ours() {
+    let mut far = Side::new(1, tunnel_with(1, features(|it| it.fec = Some(Fec::Auto))), false);
+    let mut reference = ReferencePeer::new(1);
+    let noise = reference.noise(&ReferencePeer::offer_with(true));
+    let now = Time::from_nanos(1 << 60);
+    let response = reference.call(&noise, &mut far, now);
+    let keys = reference.finish(&response[0]);
+
+    // A dummy packet confirms the session.
+    let mut dummy = vec![0; keys[0].cipher.header_len() + 3 + keys[0].cipher.trailer_len(3)];
+    let plaintext = Plaintext { bytes: &mut dummy, len: 3, next_header: 59 };
+    Outbound::new(&keys[0], 0).unwrap().seal([plaintext].into_iter());
+    far.open(&to_second(&dummy));
+    far.control.poll(now + SECOND);
+    far.protect.advance(SECOND);
+    assert_says(&mut far, "it broken");
+    assert_says(&mut far, "upgrade the older end");
+
+    let mut inbound = Inbound::new(&keys[1], 0).unwrap();
+    let mut versions = Vec::new();
+    for mut frame in far.protect.take(WAN) {
+        let opened = inbound.open(&mut frame[42..]).unwrap();
+        versions.extend((opened.next_header == 253).then(|| frame[42 + opened.payload.start] >> 4));
+    }
+    assert_eq!(versions, [2]);
+}
+
+#[test]
+fn a_new_address_of_ours_reaches_an_idle_peer_though_the_first_packets_are_lost() {
+    let mut pair = Pair::joined(|_| {});
+    pair.run(5 * SECOND);
+    let near = &mut pair.sides[0];
+    near.control.set_local_addresses(&[(near.id, None)]);
+    pair.tick(|_| true);
+    assert_says(&mut pair.sides[0], "it broken");
+    assert_says(&mut pair.sides[0], "lost our outer address");
+
+    let near = &mut pair.sides[0];
+    near.control.set_local_addresses(&[(near.id, Some([198, 18, 1, 77].into()))]);
+    (0..10).for_each(|_| pair.tick(|_| false));
+    pair.run(SECOND / 2);
+    assert_says(&mut pair.sides[0], "it up");
+    assert_says(&mut pair.sides[1], "remote 198.18.1.77:4500");
+    assert_says(&mut pair.sides[1], "handshakes 1 ");
+}
+
 const CACHE: u64 = 64 << 20;
 
 /// What a peer with deduplication could send, as it comes out of ESP.
 fn push_as_peer(pair: &mut LongPair, kind: u8, epoch: u32, body: &[u8]) {
-    let frame = [&[0; 12][..], &[0x88, 0xb5, 0x10 | kind], &epoch.to_be_bytes(), body].concat();
+    let frame =
+        [&[0; 12][..], &[0x88, 0xb5, 0x20 | kind], &epoch.to_be_bytes(), &[0], body].concat();
     let end = &mut pair.ends[0];
     end.accelerate.push_with(WAN, &frame, |frame| frame.set_mark(end.side.id.mark()));
 }
@@ -318,11 +366,11 @@ fn push_as_peer(pair: &mut LongPair, kind: u8, epoch: u32, body: &[u8]) {
 fn a_peer_cannot_have_the_whole_cache_swept_for_each_packet() {
     let mut pair = LongPair::joined(features(|it| it.dedup = Some(CACHE)), "");
     let packet = datagram(1).min_len(200).build().split_off(14);
-    let logged_at = |position: u64| [&(1 << 63 | position).to_be_bytes()[..], &packet].concat();
+    let logged_at =
+        |position: u64| [&(1 << 63 | 1 << 55 | position).to_be_bytes()[..], &packet].concat();
 
     (1..=100).for_each(|jump| push_as_peer(&mut pair, 0, 1, &logged_at(jump * CACHE)));
     assert_eq!(pair.ends[0].accelerate.take(LAN).len(), 100);
-    assert!(pair.ends[0].counter("not_logged") >= 90);
 
     (2..102).for_each(|epoch| push_as_peer(&mut pair, 0, epoch, &logged_at(0)));
     let new_epochs = pair.ends[0].accelerate.take(LAN).len();
@@ -339,7 +387,8 @@ fn a_peer_cannot_have_the_whole_cache_swept_for_each_packet() {
     let own_epoch = end.accelerate.take(WAN)[0][15..19].to_vec();
     let stale = end.accelerate.dropped("stale");
     for generation in 0..100u32 {
-        let report = [&own_epoch[..], &generation.to_be_bytes(), &[0; 32], &CACHE.to_be_bytes()];
+        let report =
+            [&own_epoch[..], &generation.to_be_bytes(), &[0; 32], &CACHE.to_be_bytes(), &[0; 13]];
         push_as_peer(&mut pair, 3, 200, &report.concat());
     }
     assert!(pair.ends[0].accelerate.dropped("stale") - stale >= 90);

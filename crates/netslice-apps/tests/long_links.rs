@@ -18,6 +18,12 @@ fn fec(code: &str) -> Features {
     features(|it| it.fec = Some(code.parse().unwrap()))
 }
 
+fn with_hold(code: &str, hold: Duration) -> Features {
+    let mut features = fec(code);
+    features.hold = Some(hold);
+    features
+}
+
 /// A datagram that ends in `number`. Its length varies unless `len` is given.
 fn numbered(number: u32, len: Option<usize>) -> Vec<u8> {
     let filling = vec![number as u8; len.unwrap_or(number as usize * 7 % 90)];
@@ -45,7 +51,7 @@ fn stream(pair: &mut LongPair, numbers: Range<u32>, len: Option<usize>) -> Vec<u
 
 /// The data packets that came over the link, with their times.
 fn originals(pair: &LongPair) -> HashMap<u32, netslice::Time> {
-    let data = pair.ends[1].opened.iter().filter(|(_, frame)| frame[14] == 0x11);
+    let data = pair.ends[1].opened.iter().filter(|(_, frame)| frame[14] == 0x21);
     data.map(|(time, frame)| (number(frame), *time)).collect()
 }
 
@@ -72,7 +78,7 @@ fn every_code_has_its_overhead_evenly_spread_and_repairs() {
         stream(&mut pair, 0..4000, None);
         let kinds: Vec<_> = pair.ends[1].opened.iter().map(|(_, frame)| frame[14]).collect();
         for period in kinds[100..3000].windows(packets + layers) {
-            assert_eq!(period.iter().filter(|&&kind| kind == 0x12).count(), layers);
+            assert_eq!(period.iter().filter(|&&kind| kind == 0x22).count(), layers);
         }
         pair.set("loss=0.3%");
         assert!(stream(&mut pair, 4000..12_000, None).len() >= 7998, "{packets},{layers}");
@@ -129,7 +135,7 @@ fn where_repair_fails_every_original_still_comes_once_and_within_the_hold() {
         "loss=9% reorder=9% reorder_by=150ms duplicate=5%",
     ];
     for (link, code) in links.into_iter().flat_map(|link| [(link, "8,3"), (link, "auto")]) {
-        let mut pair = LongPair::joined(fec(code), &format!("delay=10ms {link}"));
+        let mut pair = LongPair::joined(with_hold(code, HOLD), &format!("delay=10ms {link}"));
         let numbers = stream(&mut pair, 0..15_000, None);
         let delivered: HashMap<_, _> =
             pair.ends[1].delivered.iter().map(|(time, frame)| (number(frame), *time)).collect();
@@ -147,8 +153,8 @@ fn where_repair_fails_every_original_still_comes_once_and_within_the_hold() {
 }
 
 #[test]
-fn auto_follows_the_loss_up_and_down() {
-    let mut pair = LongPair::joined(fec("auto"), "delay=20ms");
+fn auto_follows_the_loss_with_its_code_where_a_round_trip_is_too_long_to_hold() {
+    let mut pair = LongPair::joined(with_hold("auto", HOLD), "delay=60ms");
     for (loss, packets, code) in
         [("0", 4000, "idle"), ("1%", 20_000, "12,3"), ("8%", 30_000, "4,3"), ("0", 180_000, "idle")]
     {
@@ -156,14 +162,97 @@ fn auto_follows_the_loss_up_and_down() {
         let delivered = stream(&mut pair, 0..packets, None).len();
         let status = pair.ends[0].side.status();
         assert!(
-            status.contains(&format!("fec {code}")) && !status.contains("backed-off"),
+            status.contains(&format!("fec {code}"))
+                && !status.contains("backed-off")
+                && !status.contains("resend"),
             "{status}"
         );
         assert!(delivered as f64 > 0.995 * f64::from(packets), "{loss} {delivered}");
     }
     let before = pair.ends[0].counter("overhead_bytes");
     stream(&mut pair, 0..1000, Some(1388));
-    assert_eq!(pair.ends[0].counter("overhead_bytes") - before, 16 * 1000);
+    assert_eq!(pair.ends[0].counter("overhead_bytes") - before, 18 * 1000);
+}
+
+#[test]
+fn auto_resends_what_is_lost_and_little_more() {
+    const LEN: usize = 1300;
+    const COUNT: u32 = 80_000;
+    // The last column is the most that may be sent beyond the headers, in percent.
+    for (link, most) in
+        [("loss=0", 0.1), ("loss=1%", 1.4), ("loss=1% burst=20", 1.8), ("loss=5%", 11.5)]
+    {
+        let mut pair = LongPair::joined(fec("auto"), &format!("delay=50ms {link}"));
+        let mut overhead_before = 0;
+        for number in 0..2 * COUNT {
+            if number == COUNT {
+                overhead_before = pair.ends[0].counter("overhead_bytes");
+            }
+            pair.send(0, &numbered(number, Some(LEN)));
+            pair.step();
+        }
+        let overhead = pair.ends[0].counter("overhead_bytes") - overhead_before;
+        let percent = 100.0 * (overhead as f64 / f64::from(COUNT) - 18.0) / (LEN + 130) as f64;
+        pair.run(SECOND);
+        let delivered = pair.ends[1].delivered.iter().map(|(_, frame)| number(frame));
+        assert!(delivered.eq(0..2 * COUNT), "{link}");
+        assert!(percent <= most, "{link}: {percent}");
+        assert!(!pair.ends[0].side.status().contains("backed-off"), "{link}");
+    }
+}
+
+#[test]
+fn auto_resends_the_last_packets_before_a_pause_although_the_reports_are_lost_too() {
+    let mut pair = LongPair::joined(fec("auto"), "delay=5ms loss=1%");
+    stream(&mut pair, 0..8000, Some(1300));
+    pair.ends[1].delivered.clear();
+    pair.set("loss=100%");
+    (0..50).for_each(|number| pair.send(0, &numbered(number, Some(1300))));
+    pair.run(SECOND / 50);
+    pair.set("loss=0");
+    pair.run(SECOND / 10);
+    assert!(pair.ends[1].delivered.iter().map(|(_, frame)| number(frame)).eq(0..50));
+}
+
+#[test]
+fn auto_repairs_thin_traffic_without_waiting_for_a_round_trip() {
+    let mut pair = LongPair::joined(fec("auto"), "delay=50ms loss=2%");
+    let mut sent_at = Vec::new();
+    for number in 0..2000 {
+        sent_at.push(pair.link.now());
+        pair.send(0, &numbered(number, Some(200)));
+        pair.run(SECOND / 50);
+    }
+    pair.run(SECOND);
+    let delivered = pair.ends[1].delivered.iter();
+    let mut delays: Vec<_> =
+        delivered.map(|(time, frame)| time.since(sent_at[number(frame) as usize])).collect();
+    delays.sort();
+    assert_eq!(delays.len(), 2000);
+    assert!(delays[1980] < Duration::from_millis(65), "{:?}", delays[1980]);
+}
+
+#[test]
+fn auto_lets_congestion_reach_the_sender() {
+    for loss in ["0", "1%"] {
+        let mut pair =
+            LongPair::joined(fec("auto"), &format!("delay=20ms rate=30Mbit loss={loss}"));
+        stream(&mut pair, 0..16_000, Some(1300));
+        let overflow = pair.link.dropped("queue_full");
+        // Three times what the link takes is offered, and the excess is dropped before the link.
+        let delivered = stream(&mut pair, 0..80_000, Some(1300));
+        let full = 10.0 * 30e6 / (8.0 * 1430.0);
+        assert!(
+            (0.88..1.03).contains(&(delivered.len() as f64 / full)),
+            "{loss} {}",
+            delivered.len()
+        );
+        assert!(
+            delivered.is_sorted() && pair.link.dropped("queue_full") - overflow < 1000,
+            "{loss}"
+        );
+        assert!(pair.ends[0].accelerate.dropped("over_rate") > 50_000);
+    }
 }
 
 /// A link of 30 Mbit/s without loss, on which `auto` has stopped repairing.

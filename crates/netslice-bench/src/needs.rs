@@ -10,6 +10,8 @@ pub enum Need {
     Corpus,
     /// A program that has to be installed.
     Program(&'static Program),
+    /// An installed program in Go, whose version is that of its module.
+    GoProgram(&'static str),
     /// A program in C, which has to compile.
     Source(&'static Source),
     /// The ring crate. It is always there, and is named only so that the report gives its version.
@@ -23,6 +25,7 @@ impl Need {
     pub fn versions(self, rig: &Rig) -> Vec<(&'static str, String)> {
         match self {
             Need::Program(program) => program.versions(rig),
+            Need::GoProgram(name) => vec![(name, peers::go_module_version(name))],
             Need::Source(source) => source.versions(rig),
             Need::Ring => vec![("ring", peers::ring_version())],
             Need::Corpus | Need::Impossible(_) => Vec::new(),
@@ -40,7 +43,9 @@ impl Requirement for Need {
             Need::Corpus if bgp_table::path().is_none() => {
                 Some("needs the corpus, in NETSLICE_CORPUS".into())
             }
-            Need::Program(Program { name, .. }) if !netslice_lab::installed(name) => {
+            Need::Program(&Program { name, .. }) | Need::GoProgram(name)
+                if !netslice_lab::installed(name) =>
+            {
                 Some(format!("{name} is not installed"))
             }
             Need::Source(source) if source.build(rig).is_err() => Some(source.if_missing.into()),

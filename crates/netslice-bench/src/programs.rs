@@ -34,7 +34,7 @@ pub fn command(namespace: Option<&Namespace>, program: impl AsRef<Path>) -> Comm
     }
 }
 
-fn cpu_list(cpus: &[usize]) -> String {
+pub fn cpu_list(cpus: &[usize]) -> String {
     cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
 }
 
@@ -145,10 +145,11 @@ pub fn key_pair() -> netslice::Result<[PrivateKey; 2]> {
     Ok([PrivateKey::generate()?, PrivateKey::generate()?])
 }
 
-/// Starts a gateway at each site, and waits until the tunnel carries traffic. `features` are further
-/// lines for the `[[tunnel]]` table, and `flags` are for each side's command line.
+/// Starts a gateway at each site, and waits until the tunnel carries traffic. `wan` is the WAN's port,
+/// `features` are further lines for the `[[tunnel]]` table, and `flags` are for each command line.
 pub fn start_gateways(
     sites: &Sites,
+    wan: &str,
     features: &str,
     flags: [String; 2],
 ) -> io::Result<Vec<Process>> {
@@ -164,7 +165,7 @@ pub fn start_gateways(
         let tunnel = sites.tunnel(side, 0);
         let peer_key = keys[1 - side].public();
         let settings = format!(
-            "lan = 'lan'\nwan = 'wan'\n[[tunnel]]\n{tunnel}{features}\n\
+            "lan = 'lan'\nwan = '{wan}'\n[[tunnel]]\n{tunnel}{features}\n\
              private_key_file = '{side}.key'\npeer_public_key = '{peer_key}'\n"
         );
         let path = folder.path().join(format!("{side}.toml"));

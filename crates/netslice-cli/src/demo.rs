@@ -44,10 +44,10 @@ pub fn run(args: &Args) -> Result<()> {
     let results = match (args.subject, line) {
         (Subject::Bridge, Ok(line)) => on_veth(line),
         (Subject::Bridge, Err(error)) => in_memory(&error),
-        (Subject::Gateway, Ok(line)) => {
-            Sites::cabled(1).and_then(|sites| crate::gateway::demo::run(&sites, has_xdp(&line)))
+        (Subject::Gateway, Ok(_)) => {
+            Sites::cabled(1).and_then(|sites| crate::gateway::demo::run(&sites))
         }
-        (Subject::Wan, Ok(line)) => crate::gateway::wan_demo::run(has_xdp(&line)),
+        (Subject::Wan, Ok(_)) => crate::gateway::wan_demo::run(),
         (_, Err(error)) => {
             return Err(Error::io("demo", "make network namespaces", &error).fix("run it as root"));
         }

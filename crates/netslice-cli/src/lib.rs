@@ -51,7 +51,7 @@ pub use netslice_apps::registry;
 #[derive(Parser)]
 #[command(name = "netslice", version, max_term_width = 100)]
 #[command(
-    after_help = "A PORT is a device name, xdp:DEVICE, packet:DEVICE, tap:NAME, host:DEVICE, pipe:NAME,\nmemif:PATH, channel:PATH, pcap:FILE or null:, followed by options such as ,filter=udp"
+    after_help = "A PORT is a device name, xdp:DEVICE, packet:DEVICE, tap:NAME, host:DEVICE, udp:DEVICE,\npipe:NAME, memif:PATH, channel:PATH, pcap:FILE or null:, followed by options such as ,filter=udp"
 )]
 enum Subcommand {
     /// Run traffic through a bridge in private namespaces, and show what happened

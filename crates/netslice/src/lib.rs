@@ -85,4 +85,4 @@ pub use stage::{Buckets, Context, FlowTable, Needs, Replication, Stage};
 pub use stage::{Gauge, Health, Status};
 pub use sys::cache;
 #[doc(hidden)]
-pub use sys::guest;
+pub use sys::{guest, ipsec_mb};

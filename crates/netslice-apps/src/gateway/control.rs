@@ -10,6 +10,7 @@ use crate::common::esp::Keys;
 use netslice::{Error, Result, Time};
 use std::collections::HashMap;
 use std::hash::BuildHasher;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
@@ -158,9 +159,26 @@ impl Control {
     /// Sets a tunnel's outer addresses. A tunnel without them waits for its peer to call.
     pub fn set_path(&mut self, tunnel: TunnelId, path: Option<Path>) {
         let Some(peer) = self.peer(tunnel.0).filter(|peer| peer.configured != path) else { return };
-        peer.configured = path;
-        peer.path = path.or(peer.path);
+        peer.configure_path(path);
         self.publish();
+    }
+
+    /// The path that each tunnel sends by, if it has one.
+    pub fn paths(&self) -> impl Iterator<Item = (TunnelId, Path)> {
+        self.peers.iter().filter_map(|peer| Some((TunnelId(peer.mark), peer.path?)))
+    }
+
+    /// Gives tunnels a new outer address of ours, which their peers are then shown. `None` says
+    /// that the host has lost a tunnel's address, and has no other for it yet.
+    pub fn set_local_addresses(&mut self, addresses: &[(TunnelId, Option<IpAddr>)]) {
+        for &(tunnel, address) in addresses {
+            if let Some(peer) = self.peer(tunnel.0) {
+                peer.set_local_address(address);
+            }
+        }
+        if addresses.iter().any(|(_, address)| address.is_some()) {
+            self.publish();
+        }
     }
 
     /// Each tunnel's state at `now`, and what is wrong with it.

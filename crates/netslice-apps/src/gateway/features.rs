@@ -1,16 +1,17 @@
 //! A tunnel's settings for long or lossy links. `docs/long-links.md` explains each.
 
+use super::accelerate::MAX_HOLD;
 use netslice::{Error, Result};
 use std::str::FromStr;
 use std::time::Duration;
 
 const MIB: u64 = 1 << 20;
 
-/// How much forward error correction (FEC) a tunnel sends.
+/// How a tunnel repairs loss.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fec {
-    /// The code follows the loss that the peer reports.
+    /// Lost packets are resent, and the code follows the path and the traffic.
     Auto,
     /// Each layer sends one repair packet for every `packets` data packets.
     Fixed {
@@ -50,26 +51,20 @@ impl FromStr for Fec {
 }
 
 /// The optional features of a tunnel. All are off by default.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Features {
     /// Loss repair. The peer must have it too, but may use another code.
     pub fec: Option<Fec>,
-    /// The longest that a packet waits for the repair of an earlier one.
-    pub hold: Duration,
+    /// The longest that a packet waits for the repair of an earlier one. Without it, that follows
+    /// the round trip.
+    pub hold: Option<Duration>,
     /// The size in bytes of each direction's deduplication cache. Both ends must have the same.
     pub dedup: Option<u64>,
     /// The limit on what the tunnel sends, in bits per second on the wire.
     pub rate: Option<u64>,
     /// Whether TCP connections are terminated at the gateway. Both ends must agree.
     pub split_tcp: bool,
-}
-
-impl Default for Features {
-    fn default() -> Self {
-        let hold = Duration::from_millis(100);
-        Features { fec: None, hold, dedup: None, rate: None, split_tcp: false }
-    }
 }
 
 impl Features {
@@ -94,7 +89,10 @@ impl Features {
         let refuse = |cause: &str, fix: &str| Err(Error::new(tunnel, cause).fix(fix));
         if self.fec.is_some_and(|fec| !fec.is_valid()) {
             Err(Fec::refusal(tunnel))
-        } else if !(Duration::from_millis(1)..=Duration::from_secs(2)).contains(&self.hold) {
+        } else if self
+            .hold
+            .is_some_and(|hold| !(Duration::from_millis(1)..=MAX_HOLD).contains(&hold))
+        {
             refuse("its hold is out of range", "use 1ms to 2s")
         } else if self.dedup.is_some_and(|cache| !(1_000_000..=65_536 * MIB).contains(&cache)) {
             refuse("its cache is too small or too large", "give dedup 1MB to 64GiB")

@@ -2,10 +2,36 @@
 //! split into exactly those segments again.
 
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Tcp};
-use netslice::wire::{Offload, checksum, protocol};
+use netslice::wire::{Offload, Packet, checksum, protocol};
 use netslice::{Batch, Context, Frame};
+use std::ops::Deref;
 
 const MAX_SUPER_FRAME: usize = 65_000;
+
+/// The bytes of a packet from its Ethernet header on, in a frame of their own or not.
+pub trait Segment: Deref<Target = [u8]> {
+    /// Whether the packet is as it would be on a wire.
+    fn is_finished(&self) -> bool;
+}
+
+impl Segment for Frame {
+    fn is_finished(&self) -> bool {
+        self.offload().is_none()
+    }
+}
+
+impl Segment for &[u8] {
+    fn is_finished(&self) -> bool {
+        true
+    }
+}
+
+/// Leading segments that can be merged.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub count: usize,
+    offsets: Offsets,
+}
 
 /// The offsets of the TCP header and of the payload in a frame.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,9 +49,9 @@ fn may_be_bulk_tcp(frame: &[u8]) -> bool {
 /// The offsets of a data segment that can be merged: it has no IP options, cannot be fragmented,
 /// and has only the ACK and PSH flags.
 #[inline]
-fn mergeable(frame: &Frame) -> Option<Offsets> {
-    let packet = frame.packet().ok()?;
-    if !frame.offload().is_none() || packet.payload().is_empty() {
+fn mergeable(frame: &impl Segment) -> Option<Offsets> {
+    let packet = Packet::parse(&**frame).ok()?;
+    if !frame.is_finished() || packet.payload().is_empty() {
         return None;
     }
     let transport = packet.transport_offset();
@@ -42,7 +68,7 @@ fn mergeable(frame: &Frame) -> Option<Offsets> {
 
 /// Whether `next` continues `last`, with the same values in every field that GSO copies.
 #[inline]
-fn follows(last: &Frame, next: &Frame, Offsets { transport, payload }: Offsets) -> bool {
+fn follows(last: &[u8], next: &[u8], Offsets { transport, payload }: Offsets) -> bool {
     let Some(before) = last.get(transport..payload).and_then(Tcp::view) else { return false };
     let Some(after) = next.get(transport..payload).and_then(Tcp::view) else { return false };
     // These are the bytes from the EtherType to the TCP ports, without lengths, ID and checksum.
@@ -59,15 +85,15 @@ fn follows(last: &Frame, next: &Frame, Offsets { transport, payload }: Offsets) 
         && ip.into_iter().chain(tcp).all(|range| last[range.clone()] == next[range])
 }
 
-/// How many of the leading frames can be merged, and their offsets.
-fn leading_run(frames: &[Frame]) -> Option<(usize, Offsets)> {
+/// The leading frames that can be merged, if there are at least two.
+pub fn leading_run<S: Segment>(frames: &[S]) -> Option<Run> {
     // The lengths are compared first, since that rules out most frames cheaply.
     let [first, second, ..] = frames else { return None };
     if second.len() > first.len() || !may_be_bulk_tcp(first) {
         return None;
     }
     let offsets = mergeable(first)?;
-    let continues = |pair: &&[Frame]| {
+    let continues = |pair: &&[S]| {
         pair[0].len() == first.len()
             && pair[1].len() <= first.len()
             && follows(&pair[0], &pair[1], offsets)
@@ -78,41 +104,47 @@ fn leading_run(frames: &[Frame]) -> Option<(usize, Offsets)> {
         .take((MAX_SUPER_FRAME / first.len()).saturating_sub(1))
         .take_while(continues)
         .count();
-    (more > 0).then_some((1 + more, offsets))
+    (more > 0).then_some(Run { count: 1 + more, offsets })
 }
 
-/// Copies `segments` into one super-frame with a partial checksum.
-fn merge(
-    segments: &[Frame],
-    Offsets { transport, payload }: Offsets,
-    cx: &mut Context,
-) -> Option<Frame> {
-    let first = segments.first()?;
-    let last = segments.last()?;
-    let size = first.len() - payload;
-    let len = payload + segments.iter().map(|frame| frame.len() - payload).sum::<usize>();
-    let mut whole = cx.alloc_like(first, len)?;
-    whole[..payload].copy_from_slice(&first[..payload]);
-    for (to, from) in whole[payload..].chunks_mut(size).zip(segments) {
-        to.copy_from_slice(&from[payload..]);
+impl Run {
+    /// Copies the run from `frames` into one super-frame with a partial checksum, which gets the port
+    /// and the mark of `original`.
+    pub fn merge(
+        self,
+        frames: &[impl Segment],
+        original: &Frame,
+        cx: &mut Context,
+    ) -> Option<Frame> {
+        let Offsets { transport, payload } = self.offsets;
+        let segments = frames.get(..self.count)?;
+        let first = segments.first()?;
+        let last = segments.last()?;
+        let size = first.len() - payload;
+        let len = payload + segments.iter().map(|frame| frame.len() - payload).sum::<usize>();
+        let mut whole = cx.alloc_like(original, len)?;
+        whole[..payload].copy_from_slice(&first[..payload]);
+        for (to, from) in whole[payload..].chunks_mut(size).zip(segments) {
+            to.copy_from_slice(&from[payload..]);
+        }
+        let (header, body) = whole[Ethernet::LEN..].split_at_mut(transport - Ethernet::LEN);
+        let (source, destination) = if let Some(ip) = Ipv6::view_mut(header) {
+            ip.set_payload_len(body.len() as u16);
+            header[8..].split_at(16)
+        } else {
+            let ip =
+                Ipv4::view_mut(header)?.set_total_len((len - Ethernet::LEN) as u16).set_checksum(0);
+            ip.set_checksum(!checksum::sum(ip.bytes()));
+            header[12..].split_at(4)
+        };
+        let pseudo = checksum::pseudo_header(source, destination, protocol::TCP, body.len());
+        Tcp::view_mut(body)?.set_flags(last[transport + 13]).set_checksum(pseudo);
+        whole.set_offload(
+            Offload::unfinished(transport as u16, Tcp::CHECKSUM_AT as u16)
+                .with_segment_size(size as u16),
+        );
+        Some(whole)
     }
-    let (header, body) = whole[Ethernet::LEN..].split_at_mut(transport - Ethernet::LEN);
-    let (source, destination) = if let Some(ip) = Ipv6::view_mut(header) {
-        ip.set_payload_len(body.len() as u16);
-        header[8..].split_at(16)
-    } else {
-        let ip =
-            Ipv4::view_mut(header)?.set_total_len((len - Ethernet::LEN) as u16).set_checksum(0);
-        ip.set_checksum(!checksum::sum(ip.bytes()));
-        header[12..].split_at(4)
-    };
-    let pseudo = checksum::pseudo_header(source, destination, protocol::TCP, body.len());
-    Tcp::view_mut(body)?.set_flags(last[transport + 13]).set_checksum(pseudo);
-    whole.set_offload(
-        Offload::unfinished(transport as u16, Tcp::CHECKSUM_AT as u16)
-            .with_segment_size(size as u16),
-    );
-    Some(whole)
 }
 
 /// Merges the runs in `batch`. `spare` is scratch space, which must be empty and is left empty.
@@ -121,10 +153,10 @@ pub fn coalesce(batch: &mut Batch, spare: &mut Batch, cx: &mut Context) {
         return;
     }
     let mut frames = batch.drain();
-    while !frames.as_slice().is_empty() {
-        let found = leading_run(frames.as_slice());
-        let count = found.map_or(1, |(count, _)| count);
-        match found.and_then(|(count, offsets)| merge(&frames.as_slice()[..count], offsets, cx)) {
+    while let rest @ [first, ..] = frames.as_slice() {
+        let run = leading_run(rest);
+        let count = run.map_or(1, |run| run.count);
+        match run.and_then(|run| run.merge(rest, first, cx)) {
             Some(whole) => {
                 frames.by_ref().take(count).for_each(|segment| cx.consume(segment));
                 spare.push(whole);

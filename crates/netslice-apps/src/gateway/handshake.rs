@@ -4,6 +4,7 @@
 //! derived from the two gateways' static keys. So a slice rejects a forged or replayed message with
 //! one HMAC, and only the peer can make the control plane do public-key work.
 
+use super::accelerate::format;
 use super::noise::{self, Noise};
 use super::sa::{SaSlot, Session};
 use super::{Features, Negotiated, PublicKey, Tunnel};
@@ -263,14 +264,20 @@ fn digests(nets: [&[Prefix]; 2], tunnel: &Tunnel, ends: [SocketAddr; 2]) -> [Vec
         .map(|bytes| Sha256::digest(bytes)[..DIGEST].to_vec())
 }
 
-/// Derives the SAs from a finished Noise handshake.
+/// What ends the payload of both messages: the version of the header for `fec` and `dedup`, if the
+/// tunnel has one. A gateway with version 1 of that header neither sends nor reads this byte.
+fn header_version(tunnel: &Tunnel) -> &'static [u8] {
+    if tunnel.features.has_header() { &[format::VERSION] } else { &[] }
+}
+
+/// Derives the SAs from a finished Noise handshake. `trailer` is the end of the peer's payload.
 fn derive_session(
     noise: &mut Noise,
-    keys: &Negotiated,
-    ours: Offer,
-    theirs: Offer,
-    agreed: Offer,
+    tunnel: &Tunnel,
+    [ours, theirs, agreed]: [Offer; 3],
+    trailer: &[u8],
 ) -> Option<Session> {
+    let keys = tunnel.negotiated()?;
     const SENDING: usize = 0;
     const RECEIVING: usize = 1;
     let (first, second) = noise.dangerously_get_raw_split();
@@ -307,6 +314,7 @@ fn derive_session(
         inbound: (0..theirs.sa_count).map(inbound).collect::<Option<_>>()?,
         in_udp: agreed.in_udp,
         spreads_ports: agreed.spreads_ports,
+        has_other_header: !trailer.starts_with(header_version(tunnel)),
         confirmed: noise.is_initiator().into(),
     })
 }
@@ -333,8 +341,8 @@ impl Initiation {
         let header = authenticator.header(INITIATION, stamp);
         let mut noise = noise::begin(&keys.private_key, Some(keys.peer_key), &header)?;
         let digests = digests([&tunnel.local_nets, &tunnel.remote_nets], tunnel, ends);
-        let datagram =
-            authenticator.wrap(header, &mut noise, &[offer.write(), digests.concat()].concat())?;
+        let payload = [&offer.write(), &digests.concat(), header_version(tunnel)].concat();
+        let datagram = authenticator.wrap(header, &mut noise, &payload)?;
         authenticator.awaited.store(stamp, Relaxed);
         Some((Initiation { noise, offer, stamp }, datagram))
     }
@@ -346,8 +354,8 @@ impl Initiation {
             return Err(DIFFERENCES.get(usize::from(refusal)).unwrap_or(&"the peer refuses us"));
         }
         let theirs = Offer::read(&payload)?;
-        let keys = tunnel.negotiated().ok_or(FAILED)?;
-        derive_session(&mut self.noise, keys, self.offer, theirs, theirs).ok_or(FAILED)
+        let offers = [self.offer, theirs, theirs];
+        derive_session(&mut self.noise, tunnel, offers, &payload[Offer::LEN..]).ok_or(FAILED)
     }
 }
 
@@ -398,7 +406,9 @@ pub fn respond(
         spreads_ports: offer.spreads_ports && theirs.spreads_ports && !has_nat,
         ..offer
     };
-    let datagram = authenticator.wrap(header, &mut noise, &agreed.write());
-    let session = derive_session(&mut noise, keys, offer, theirs, agreed).ok_or(FAILED)?;
-    Ok((session, datagram.ok_or(FAILED)?))
+    let response = [&agreed.write(), header_version(tunnel)].concat();
+    let datagram = authenticator.wrap(header, &mut noise, &response);
+    let trailer = payload.get(Offer::LEN + digests.len() * DIGEST..).unwrap_or_default();
+    let session = derive_session(&mut noise, tunnel, [offer, theirs, agreed], trailer);
+    Ok((session.ok_or(FAILED)?, datagram.ok_or(FAILED)?))
 }

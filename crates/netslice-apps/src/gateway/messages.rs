@@ -41,6 +41,9 @@ pub enum Outgoing {
     Datagram(Path, Vec<u8>),
     /// A dummy packet in the tunnel with this mark.
     Notification(u32, Notification),
+    /// A bare header for `fec` and `dedup` in the tunnel with this mark, from which an older peer
+    /// sees that the versions differ.
+    HeaderVersion(u32),
 }
 
 /// The payload of an ESP dummy packet, for dead peer detection, PMTUD and resynchronisation.

@@ -64,7 +64,7 @@ pub use {
 
 use crate::common::routing::Routing;
 use netslice::port::Claim;
-use netslice::{Context, PortSpec, Result, Status};
+use netslice::{Batch, Context, PortSpec, Result, Status};
 use shared::{GatewayState, OptionalStages, lock};
 use split::Split;
 use std::sync::Arc;
@@ -142,5 +142,14 @@ impl Gateway {
     fn set_optional_stages(&self, accelerates: bool) {
         let splits = self.stack_port.is_some();
         *lock(&self.shared.stages) = Some(OptionalStages { accelerates, splits });
+    }
+}
+
+/// Makes the frames of `batch` as they would be on a wire. `spare` must be empty, and is left so.
+#[inline]
+fn finish_offloads(batch: &mut Batch, spare: &mut Batch, cx: &mut Context) {
+    if batch.iter().any(|frame| !frame.offload().is_none()) {
+        batch.drain().for_each(|frame| cx.finish_offloads(frame, spare));
+        batch.append(spare);
     }
 }

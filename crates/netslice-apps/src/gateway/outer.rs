@@ -5,7 +5,7 @@ use super::accelerate::format;
 use crate::common::esp;
 use crate::common::reassembly::FRAGMENT_HEADER;
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Udp};
-use netslice::wire::{checksum, ether_type, protocol};
+use netslice::wire::{Offload, checksum, ether_type, protocol};
 use netslice::{Batch, Context, Frame};
 use std::net::IpAddr;
 
@@ -121,19 +121,38 @@ impl OuterHeaders {
         body[..Udp::LEN].copy_from_slice(&header.to_be_bytes());
     }
 
+    /// The sum of the pseudo-header, for a UDP datagram of `len` bytes.
+    #[inline]
+    fn pseudo_header(&self, len: usize) -> u16 {
+        let sum = |from: &[u8], to: &[u8]| checksum::pseudo_header(from, to, protocol::UDP, len);
+        match &self.ip {
+            IpTemplate::V4(ip, _) => sum(&ip.source().octets(), &ip.destination().octets()),
+            IpTemplate::V6(ip) => sum(&ip.source().octets(), &ip.destination().octets()),
+        }
+    }
+
     /// Computes the UDP checksum, which IPv6 requires. Call it after encryption.
     #[inline]
     pub fn finish(&self, frames: &mut [Frame]) {
-        let IpTemplate::V6(ip) = &self.ip else { return };
-        if self.ports.is_none() {
+        if self.ports.is_none() || matches!(self.ip, IpTemplate::V4(..)) {
             return;
         }
-        let ends = [ip.source().octets(), ip.destination().octets()];
         for body in frames.iter_mut().map(|frame| &mut frame[Ethernet::LEN + Ipv6::LEN..]) {
-            let pseudo = checksum::pseudo_header(&ends[0], &ends[1], protocol::UDP, body.len());
-            let checksum = checksum::nonzero(!checksum::add(pseudo, checksum::sum(body)));
-            body[Udp::CHECKSUM_AT..Udp::LEN].copy_from_slice(&checksum.to_be_bytes());
+            let sum = checksum::add(self.pseudo_header(body.len()), checksum::sum(body));
+            body[Udp::CHECKSUM_AT..Udp::LEN]
+                .copy_from_slice(&checksum::nonzero(!sum).to_be_bytes());
         }
+    }
+
+    /// Makes a UDP super-frame of a frame that has ESP packets of `segment_size` bytes. Linux
+    /// requires a checksum for GSO and GRO, also over IPv4.
+    #[inline]
+    pub fn leave_to_gso(&self, frame: &mut Frame, segment_size: usize) {
+        let transport = self.len() - Udp::LEN;
+        let sum = self.pseudo_header(frame.len() - transport);
+        frame[transport + Udp::CHECKSUM_AT..self.len()].copy_from_slice(&sum.to_be_bytes());
+        let offload = Offload::unfinished(transport as u16, Udp::CHECKSUM_AT as u16);
+        frame.set_offload(offload.with_segment_size(segment_size as u16));
     }
 }
 

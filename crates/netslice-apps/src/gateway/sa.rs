@@ -84,6 +84,8 @@ pub struct Session {
     pub in_udp: bool,
     /// Whether each SA has its own UDP source port, so that the receiver's RSS spreads them.
     pub spreads_ports: bool,
+    /// Whether the peer has another version of the header for `fec` and `dedup`.
+    pub has_other_header: bool,
     /// Whether the peer is known to have these keys.
     pub confirmed: AtomicBool,
 }

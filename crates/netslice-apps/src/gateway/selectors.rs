@@ -6,10 +6,10 @@ use super::inner::{LEAST_IPV6_MTU, clamp_mss, is_syn, quoted_destination};
 use super::policy::{AddressPair, PolicyMatch};
 use super::shared::{GatewayView, refresh};
 use super::{Gateway, LAN, WAN};
-use crate::common::routing::{Forwarder, Routing};
+use crate::common::routing::{Forwarder, IpFields, Routing};
 use netslice::wire::header::{Ethernet, Ipv4, Tcp};
 use netslice::wire::icmp::{Complaint, Problem};
-use netslice::wire::{Packet, protocol};
+use netslice::wire::{Mac, Packet, protocol};
 use netslice::{Batch, Context, Frame, Needs, Offloads, Result, Stage, Status, TableReader, Time};
 use std::time::Duration;
 
@@ -22,12 +22,16 @@ const LEAST_IPV4_MTU: usize = 68;
 /// Side 0 faces the LAN. A frame that leaves by side 1 is marked with its tunnel, and fits that
 /// tunnel's MTU. A frame from side 1 reaches the LAN only if its tunnel may carry it. Nothing
 /// passes in the clear.
+///
+/// Beside a LAN device, side 2 is a TAP for the host's own packets.
 pub struct Selectors {
     view: TableReader<GatewayView>,
     routing: Routing,
     lan: Option<LanSide>,
     /// Scratch space for the frames that the slow path lets through.
     passed: Batch,
+    /// Scratch space for the frames that go from one tunnel into another.
+    relayed: Batch,
 }
 
 /// The state of a replica that has started.
@@ -38,7 +42,7 @@ struct LanSide {
     /// Whether the LAN's port takes super-frames, so that GRO is worthwhile.
     coalesces: bool,
     /// The ICMP errors to send, indexed by side.
-    errors: [Batch; 2],
+    errors: [Batch; 3],
     next_error: Time,
     /// Scratch space for the segments of a super-frame.
     segments: Batch,
@@ -64,6 +68,15 @@ fn fast_path_addresses(frame: &[u8], counts_hop: bool) -> Option<AddressPair> {
     (!is_syn && hops > u8::from(counts_hop)).then_some(ends)
 }
 
+fn is_multicast(frame: &[u8]) -> bool {
+    IpFields::of(frame).is_some_and(|ip| ip.destination.is_multicast())
+}
+
+/// The MAC addresses of a frame for the TAP that has this one.
+fn header_to(Mac([a, b, c, d, e, f]): Mac) -> [u8; 12] {
+    [a, b, c, d, e, f, 2, 0, 0, 0, 0, 1]
+}
+
 /// The limits on the length of an inner packet.
 #[derive(Clone, Copy)]
 struct Mtus {
@@ -84,7 +97,8 @@ impl LanSide {
         let Ok(packet) = frame.packet() else { return };
         self.next_error = self.next_error.max(cx.now()) + ERROR_INTERVAL;
         // A host drops packets that come from one of its own addresses.
-        let own = if self.is_host { None } else { self.forwarder.source_for(packet.source()) };
+        let is_for_host = self.is_host || side == Selectors::HOST;
+        let own = if is_for_host { None } else { self.forwarder.source_for(packet.source()) };
         if let Some(mut error) = cx.alloc_like(frame, complaint.frame_len()) {
             complaint.write(own.unwrap_or(packet.destination()), 0, &mut error);
             self.errors[side].push(error);
@@ -131,16 +145,37 @@ impl LanSide {
         }
     }
 
+    /// Moves the frames that another tunnel should carry from `batch` to `relayed`, as a hub does.
+    /// What the routes send to the LAN or to the host goes there, whatever the selectors allow.
+    fn extract_relayed(&mut self, batch: &mut Batch, relayed: &mut Batch, view: &GatewayView) {
+        let mut last_local = None;
+        let is_relayed = |frame: &mut Frame| {
+            let Some(IpFields { source, destination, .. }) = IpFields::of(frame) else {
+                return false;
+            };
+            if last_local == Some(destination)
+                || self.forwarder.may_leave_by(destination, LAN)
+                || self.forwarder.is_host(destination)
+            {
+                last_local = Some(destination);
+                return false;
+            }
+            let tunnel_from = |from| view.policy.lookup(AddressPair::new(from, destination));
+            let onward = tunnel_from(source)
+                .or_else(|| tunnel_from(quoted_destination(&frame.packet().ok()?, frame)?));
+            onward.is_some_and(|matched| matched.mark != frame.mark())
+        };
+        batch.extract(is_relayed).for_each(|frame| relayed.push(frame));
+    }
+
     /// Sends `batch` to the LAN. `is_own` says that the gateway made these packets, so they lose no
     /// TTL.
     fn deliver(&mut self, batch: &mut Batch, is_own: bool, cx: &mut Context) {
         // If a route sends a frame back to the WAN side, the next stage must find no tunnel for it.
         batch.iter_mut().for_each(|frame| frame.set_mark(0));
         if self.is_host {
-            let mac = self.forwarder.interfaces()[LAN].mac.unwrap_or_default().0;
-            batch.iter_mut().for_each(|frame| {
-                frame[..12].copy_from_slice([mac, [2, 0, 0, 0, 0, 1]].as_flattened())
-            });
+            let header = header_to(self.forwarder.interfaces()[LAN].mac.unwrap_or_default());
+            batch.iter_mut().for_each(|frame| frame[..12].copy_from_slice(&header));
             cx.send_all(LAN, batch);
         } else if is_own {
             self.forwarder.send(batch, cx);
@@ -151,6 +186,11 @@ impl LanSide {
 }
 
 impl Selectors {
+    /// The side that leads to the host's own TAP.
+    pub(super) const HOST: usize = 2;
+    /// The Ethernet address of that TAP.
+    pub(super) const HOST_MAC: Mac = Mac([2, 0, 0, 0, 0, 4]);
+
     /// Makes one replica.
     pub fn new(gateway: &Gateway) -> Self {
         Selectors {
@@ -158,14 +198,17 @@ impl Selectors {
             routing: gateway.routing.clone(),
             lan: None,
             passed: Batch::with_capacity(8192),
+            relayed: Batch::with_capacity(8192),
         }
     }
 
-    /// Marks each frame with its tunnel, and sends it towards the WAN.
-    fn outbound(&mut self, batch: &mut Batch, is_own: bool, cx: &mut Context) {
+    /// Marks each frame with its tunnel, and sends it towards the WAN. The frames came from `side`,
+    /// or else the gateway has made them.
+    fn outbound(&mut self, batch: &mut Batch, side: Option<usize>, cx: &mut Context) {
         let view = self.view.current();
         let Some(lan) = &mut self.lan else { return };
-        let counts_hop = !is_own && !lan.is_host;
+        let counts_hop = matches!(side, Some(LAN | WAN)) && !lan.is_host;
+        let side = side.unwrap_or(LAN);
         let wan_mtu = cx.mtu(WAN);
         let select = |ends: AddressPair| {
             let matched = view.policy.lookup(ends)?;
@@ -205,7 +248,7 @@ impl Selectors {
                     continue;
                 };
                 if counts_hop && hops <= 1 {
-                    lan.queue_icmp_error(&frame, Problem::Expired, LAN, cx);
+                    lan.queue_icmp_error(&frame, Problem::Expired, side, cx);
                     cx.discard(frame, "ttl_expired");
                     continue;
                 }
@@ -213,7 +256,7 @@ impl Selectors {
                     clamp_mss(&mut frame, mtus.path);
                 }
                 frame.set_mark(matched.mark);
-                lan.fit_to_mtu(frame, mtus, LAN, &mut self.passed, cx);
+                lan.fit_to_mtu(frame, mtus, side, &mut self.passed, cx);
             }
             batch.append(&mut self.passed);
         }
@@ -271,10 +314,18 @@ impl Selectors {
             }
             batch.append(&mut self.passed);
         }
+        // Behind a TAP, the host forwards between tunnels by its own rules.
+        if view.tunnels.len() > 1 && !lan.is_host {
+            lan.extract_relayed(batch, &mut self.relayed, view);
+        }
         if lan.coalesces {
             coalesce(batch, &mut self.passed, cx);
         }
         lan.deliver(batch, false, cx);
+        if !self.relayed.is_empty() {
+            batch.append(&mut self.relayed);
+            self.outbound(batch, Some(WAN), cx);
+        }
     }
 
     /// Sends the queued ICMP errors, each to the side that the offending packet came from.
@@ -284,7 +335,7 @@ impl Selectors {
         if lan.errors.iter().all(|errors| errors.is_empty()) && lan.forwarder.errors().is_empty() {
             return;
         }
-        let [mut to_lan, mut to_wan] = std::mem::take(&mut lan.errors);
+        let [mut to_lan, mut to_wan, mut to_host] = std::mem::take(&mut lan.errors);
         to_wan.append(lan.forwarder.errors());
         if !lan.is_host {
             for error in to_wan.iter_mut() {
@@ -292,9 +343,13 @@ impl Selectors {
             }
         }
         lan.deliver(&mut to_lan, true, cx);
-        self.outbound(&mut to_wan, true, cx);
+        for mut error in to_host.drain() {
+            error[..12].copy_from_slice(&header_to(Self::HOST_MAC));
+            cx.send(Self::HOST, error);
+        }
+        self.outbound(&mut to_wan, None, cx);
         if let Some(lan) = &mut self.lan {
-            lan.errors = [to_lan, to_wan];
+            lan.errors = [to_lan, to_wan, to_host];
         }
     }
 }
@@ -303,21 +358,23 @@ impl Stage for Selectors {
     fn needs(&self) -> Needs {
         let intake =
             netslice::port::Intake::transit().untagged().without_link_control().as_router();
-        Forwarder::with_commands(
-            Forwarder::needs().holds_large(24).intake(intake).inputs(2..=2).outputs(2..=2),
-        )
+        let needs = Forwarder::needs().holds_large(24).intake(intake).bump_in_the_wire();
+        Forwarder::with_commands(needs.inputs(2..=3).outputs(2..=3))
     }
 
     fn start(&mut self, cx: &mut Context) {
         let is_host = cx.port(LAN).is_some_and(|port| port.backend == netslice::port::Backend::Tap);
         let coalesces = cx.port(LAN).is_some_and(|port| port.offloads == Offloads::SuperFrames);
         match Forwarder::start(&self.routing, cx) {
-            Ok(forwarder) => {
+            Ok(mut forwarder) => {
+                if cx.outputs() > Self::HOST {
+                    forwarder.reach_host_by(Self::HOST, header_to(Self::HOST_MAC));
+                }
                 self.lan = Some(LanSide {
                     forwarder,
                     is_host,
                     coalesces,
-                    errors: [Batch::with_capacity(1024), Batch::with_capacity(1024)],
+                    errors: [(); 3].map(|()| Batch::with_capacity(1024)),
                     next_error: Time::default(),
                     segments: Batch::with_capacity(1024),
                 });
@@ -329,12 +386,18 @@ impl Stage for Selectors {
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         let Some(lan) = &mut self.lan else { return };
-        if cx.input() == LAN {
-            lan.forwarder.admit(batch, cx);
-            self.outbound(batch, false, cx);
-        } else {
-            lan.forwarder.admit_from_anyone(batch, cx);
-            self.inbound(batch, cx);
+        match cx.input() {
+            LAN => lan.forwarder.admit(batch, cx),
+            WAN => lan.forwarder.admit_from_anyone(batch, cx),
+            _ => {
+                // IPv6 sends router solicitations and MLD reports on every device.
+                batch.extract(|frame| is_multicast(frame)).for_each(|frame| cx.consume(frame));
+                lan.forwarder.admit_from_anyone(batch, cx);
+            }
+        }
+        match cx.input() {
+            WAN => self.inbound(batch, cx),
+            side => self.outbound(batch, Some(side), cx),
         }
         self.flush_errors(cx);
     }

@@ -42,6 +42,8 @@ pub struct Observations {
     pub notification_flags: AtomicU8,
     /// A packet did not match the tunnel's `fec` and `dedup` settings.
     pub mismatch: AtomicBool,
+    /// A packet had an older version of the header for `fec` and `dedup`.
+    pub old_header: AtomicBool,
     /// A handshake came from the peer's address with a hint that no tunnel has.
     pub unknown_hint: AtomicBool,
     /// An authentic packet of a manual tunnel had a number that was used before.

@@ -33,6 +33,8 @@ pub struct TunnelStatus {
     pub received_bytes: u64,
     /// The FEC code in use, such as `8,3`, or `idle`.
     pub fec: Option<String>,
+    /// For how long a lost packet is resent, if it is.
+    pub resend_seconds: Option<f64>,
     /// The rate that congestion control has limited the tunnel to.
     pub backed_off_bits_per_second: Option<f64>,
     /// The age of the peer's last authentic packet.
@@ -75,6 +77,9 @@ impl Display for TunnelStatus {
         if let Some(code) = &self.fec {
             write!(out, " fec {code}")?;
         }
+        if let Some(seconds) = self.resend_seconds {
+            write!(out, " resend {:.0}ms", seconds * 1e3)?;
+        }
         if let Some(rate) = self.backed_off_bits_per_second {
             write!(out, " backed-off {:.1}Mbit", rate / 1e6)?;
         }
@@ -91,6 +96,10 @@ pub(super) struct TunnelRow {
     pub status: TunnelStatus,
     /// The longest inner packet that needs no fragmentation.
     pub mtu: usize,
+    /// The library that does the cipher.
+    pub cipher_library: &'static str,
+    /// `udp-gso` if packets go to the WAN's port in super-frames, and otherwise `none`.
+    pub wan_offload: &'static str,
 }
 
 /// The answer to `ctl tunnels`.
@@ -117,7 +126,10 @@ impl Tunnels {
 
 impl Display for Tunnels {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.tunnels.iter().try_for_each(|row| writeln!(out, "{} mtu {}", row.status, row.mtu))
+        for TunnelRow { status, mtu, cipher_library, wan_offload } in &self.tunnels {
+            writeln!(out, "{status} library {cipher_library} offload {wan_offload} mtu {mtu}")?;
+        }
+        Ok(())
     }
 }
 

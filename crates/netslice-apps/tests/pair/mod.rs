@@ -5,7 +5,7 @@ pub mod long;
 pub mod reference;
 
 use netslice::wire::{Builder, Packet, checksum};
-use netslice::{Harness, Time};
+use netslice::{Harness, TestPort, Time};
 use netslice_apps::gateway::*;
 use netslice_apps::router::{Interface, Routes, Routing};
 use std::sync::LazyLock;
@@ -51,11 +51,17 @@ pub struct Side {
 
 impl Side {
     pub fn new(side: usize, tunnel: Tunnel, calls: bool) -> Self {
+        Self::on(TestPort::new(), side, tunnel, calls)
+    }
+
+    /// The ESP stage has ports like `port`.
+    pub fn on(port: TestPort, side: usize, tunnel: Tunnel, calls: bool) -> Self {
         let (gateway, mut control) = Gateway::new(DEFAULT_PORT, &ROUTING[side]);
         let id = control.configure(&[tunnel]).unwrap()[0];
         control.set_path(id, calls.then(|| path(side)));
         let selectors = Harness::new(Selectors::new(&gateway), 2);
-        Side { selectors, protect: Harness::new(Protect::new(&gateway), 2), control, id, gateway }
+        let protect = Harness::with_ports(Protect::new(&gateway), [port.clone(), port]);
+        Side { selectors, protect, control, id, gateway }
     }
 
     /// What goes to the WAN for a frame from the LAN.
@@ -114,8 +120,12 @@ pub fn is_handshake(frame: &[u8]) -> bool {
 
 impl Pair {
     /// Only the first side knows where the other is.
-    pub fn of([near, far]: [Tunnel; 2]) -> Self {
-        let sides = [Side::new(0, near, true), Side::new(1, far, false)];
+    pub fn of(tunnels: [Tunnel; 2]) -> Self {
+        Self::on(TestPort::new(), tunnels)
+    }
+
+    pub fn on(port: TestPort, [near, far]: [Tunnel; 2]) -> Self {
+        let sides = [Side::on(port.clone(), 0, near, true), Side::on(port, 1, far, false)];
         Pair { sides, now: Time::from_nanos(1 << 60), lags: [0; 2], log: Default::default() }
     }
 

@@ -45,12 +45,17 @@ impl ReferencePeer {
 
     /// A valid payload: SPI 0x1100, one SA, and UDP encapsulation.
     pub fn offer() -> Vec<u8> {
+        Self::offer_with(false)
+    }
+
+    /// The same, for a tunnel that may have `fec`. It lacks the version of that header.
+    pub fn offer_with(fec: bool) -> Vec<u8> {
         let mapped = |[a, b, c, d]: [u8; 4]| [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, a, b, c, d];
         let net = |site| Sha256::digest([&mapped([198, site, 0, 0])[..], &[24, 0]].concat());
         let end = |host| [&mapped([198, 18, 1, host])[..], &4500u16.to_be_bytes()].concat();
         let nets = [net(18), net(19)].concat();
         let ends = [end(1), end(2)].concat();
-        let parts = [nets, b"aes128-gcm".into(), vec![0], vec![0; 8], vec![0], ends];
+        let parts = [nets, b"aes128-gcm".into(), vec![fec.into()], vec![0; 8], vec![0], ends];
         [vec![0, 0, 0x11, 0, 1, 1], parts.map(|it| Sha256::digest(it)[..16].to_vec()).concat()]
             .concat()
     }

@@ -21,26 +21,42 @@ const CACHE_BYTES: u64 = 1 << 30;
 const HALF: usize = 512 << 20;
 /// The second half repeats the first from this byte on, so none of its packets equals an earlier one.
 const SHIFT: usize = 12_345;
-const PAYLOAD: usize = 1400;
+pub const PAYLOAD: usize = 1400;
 /// The Ethernet, IPv4 and UDP headers.
-const HEADERS: usize = 42;
+pub const HEADERS: usize = 42;
 const IP_AND_UDP_HEADERS: usize = HEADERS - Ethernet::LEN;
 /// A datagram's number stands in place of its two UDP ports.
-const NUMBER_OFFSET: usize = Ethernet::LEN + Ipv4::LEN;
+pub const NUMBER_OFFSET: usize = Ethernet::LEN + Ipv4::LEN;
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// Random bytes from xorshift64, and then the same bytes again.
-pub fn repeating_stream() -> Vec<u8> {
+/// Random bytes from xorshift64.
+pub fn random_bytes(len: usize) -> Vec<u8> {
     let mut state = 0x9e37_79b9_7f4a_7c15_u64;
-    let mut bytes = Vec::with_capacity(2 * HALF);
-    while bytes.len() < HALF {
+    let mut bytes = Vec::with_capacity(len);
+    while bytes.len() < len {
         state ^= state << 13;
         state ^= state >> 7;
         state ^= state << 17;
         bytes.extend(state.to_le_bytes());
     }
+    bytes
+}
+
+/// Random bytes, and then the same bytes again.
+pub fn repeating_stream() -> Vec<u8> {
+    let mut bytes = random_bytes(HALF);
     bytes.extend_from_within(SHIFT..);
     bytes
+}
+
+/// The headers of a datagram with [`PAYLOAD`] bytes from one LAN to the other.
+pub fn datagram_headers() -> Vec<u8> {
+    let ends = [[198, 18, 0, 2], [198, 19, 0, 2]].map(|host| (host, 1).into());
+    let mut headers = Builder::udp(ends[0], ends[1]).payload(&[0; PAYLOAD]).build();
+    headers.truncate(HEADERS);
+    // A UDP checksum of zero means none, so one header serves for every payload.
+    headers[HEADERS - 2..].fill(0);
+    headers
 }
 
 /// Counts the bytes that ESP carries, in both directions.
@@ -141,7 +157,7 @@ impl Stage for StreamSource {
                 return cx.wake_at(cx.now() + Duration::from_micros(200));
             }
             let Some(mut frame) = cx.alloc(HEADERS + PAYLOAD) else { break };
-            frame[..HEADERS].copy_from_slice(&self.headers[..HEADERS]);
+            frame[..HEADERS].copy_from_slice(&self.headers);
             frame[NUMBER_OFFSET..][..4].copy_from_slice(&(self.next as u32).to_be_bytes());
             frame[HEADERS..].copy_from_slice(&self.stream[offset..][..PAYLOAD]);
             cx.send(0, frame);
@@ -196,13 +212,9 @@ pub fn dedup(loss: &str, options: &Options) -> Result<Value> {
     let released: Arc<[AtomicBool; 2]> = Arc::default();
     let resident_before = resident_bytes();
 
-    let ends = [[198, 18, 0, 2], [198, 19, 0, 2]].map(|host| (host, 1).into());
-    let mut headers = Builder::udp(ends[0], ends[1]).payload(&[0; PAYLOAD]).build();
-    // A UDP checksum of zero means none, so one header serves for every payload.
-    headers[HEADERS - 2..].fill(0);
     let source = StreamSource {
         stream: Arc::clone(&stream),
-        headers,
+        headers: datagram_headers(),
         next: 0,
         released: Arc::clone(&released),
     };

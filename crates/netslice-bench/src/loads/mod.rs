@@ -6,6 +6,7 @@
 
 mod accelerator;
 mod appliances;
+mod dedup_stream;
 mod gateway;
 
 pub use accelerator::repeating_stream;
@@ -29,6 +30,7 @@ enum Load {
     Gateway,
     Repair,
     Dedup,
+    DedupStream,
 }
 
 #[derive(clap::Args)]
@@ -139,6 +141,7 @@ pub fn run(Args { load, cipher, len, loss, options }: &Args) -> Result<()> {
         Load::Gateway => gateway::esp(*cipher, *len, options),
         Load::Repair => accelerator::repair(loss, *len, options),
         Load::Dedup => accelerator::dedup(loss, options),
+        Load::DedupStream => dedup_stream::run(options),
     };
     show!("{}", results?);
     Ok(())

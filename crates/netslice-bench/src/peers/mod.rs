@@ -104,3 +104,18 @@ pub fn ring_version() -> String {
     let version = word_after(lock_file, "name = \"ring\"\nversion = ").unwrap_or("unknown");
     version.trim_matches('"').into()
 }
+
+/// The version of a Go program's main module, from the build information in the file. It names the
+/// commit, which `--version` may not.
+pub fn go_module_version(program: &str) -> String {
+    const LABEL: &[u8] = b"\nmod\t";
+    let find = || {
+        let path = std::env::var_os("PATH")?;
+        let bytes = std::env::split_paths(&path)
+            .find_map(|folder| std::fs::read(folder.join(program)).ok())?;
+        let at = bytes.windows(LABEL.len()).position(|window| window == LABEL)?;
+        let version = bytes[at..].split(|&byte| byte == b'\t').nth(2)?;
+        String::from_utf8(version.into()).ok()
+    };
+    find().unwrap_or_else(|| "unknown".into())
+}

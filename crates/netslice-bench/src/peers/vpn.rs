@@ -17,15 +17,8 @@ pub const STRONGSWAN: [Need; 2] = [
     Need::Program(&Program::for_setup("swanctl")),
 ];
 
-pub const WIREGUARD: [Need; 3] = [
-    Need::Program(&Program {
-        name: "wireguard-go",
-        version_arguments: "--version",
-        versions: &[Version { of: "wireguard-go", after: "wireguard-go " }],
-    }),
-    Need::Program(&Program::for_setup("wg")),
-    IP,
-];
+pub const WIREGUARD: [Need; 3] =
+    [Need::GoProgram("wireguard-go"), Need::Program(&Program::for_setup("wg")), IP];
 
 /// A daemon that is configured through a control socket.
 struct Daemon<'a> {

@@ -28,8 +28,9 @@ pub fn rates() -> Vec<Row> {
 
 pub fn scaling() -> Vec<Row> {
     vec![
-        load_scaling("the router on two cores", "Mpps", &[Need::Corpus], "router", "mpps"),
-        load_scaling("the NAT on two cores", "Mpps", &[], "nat", "mpps"),
+        load_scaling("the router on two cores", "Mpps", &[Need::Corpus], "router", "mpps")
+            .ratio_at_least(0.95),
+        load_scaling("the NAT on two cores", "Mpps", &[], "nat", "mpps").ratio_at_least(0.95),
     ]
 }
 

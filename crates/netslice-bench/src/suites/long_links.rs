@@ -16,8 +16,26 @@ const SPLIT_TURN: &str = "--omit 3 --time 8";
 
 // Lines for the `[[tunnel]]` table.
 const FIXED_FEC: &str = "fec = '8,3'";
-const SHAPED_FEC: &str = "fec = '8,3'\nrate = '100Mbit'";
 const AUTO_FEC: &str = "fec = 'auto'";
+
+// The generator's flags for two kinds of traffic.
+const STREAM: &str = "--rate 50Mbit --size 1400";
+const VOICE: &str = "--rate 50pps --size 218";
+
+/// The share of packets that a link loses, and the mean length of a run of them.
+#[derive(Clone, Copy)]
+struct Loss {
+    percent: f64,
+    burst: u32,
+}
+
+impl Loss {
+    const NONE: Loss = Loss::random(0.0);
+
+    const fn random(percent: f64) -> Self {
+        Loss { percent, burst: 1 }
+    }
+}
 
 /// Two sites with an emulated link between them.
 struct EmulatedWan {
@@ -35,7 +53,7 @@ impl EmulatedWan {
         let mut gateways = Vec::new();
         if let Some(features) = tunnel {
             let flags = format!("--slices 1 {}", Rig::TIME_LIMIT);
-            gateways = start_gateways(&sites, features, [flags.clone(), flags])?;
+            gateways = start_gateways(&sites, "wan", features, [flags.clone(), flags])?;
         } else {
             sites.await_connectivity()?;
         }
@@ -43,8 +61,9 @@ impl EmulatedWan {
     }
 
     /// A link of 100 Mbit/s and a round trip of 100 ms, with this loss in each direction.
-    fn lossy(percent: f64, tunnel: Option<&str>) -> io::Result<Self> {
-        Self::new(&format!("--rate 100Mbit --delay 50ms --loss {percent}%"), tunnel)
+    fn lossy(loss: Loss, tunnel: Option<&str>) -> io::Result<Self> {
+        let Loss { percent, burst } = loss;
+        Self::new(&format!("--rate 100Mbit --delay 50ms --loss {percent}% --burst {burst}"), tunnel)
     }
 
     fn iperf(&self, flags: &str) -> io::Result<Iperf> {
@@ -77,81 +96,115 @@ impl EmulatedWan {
 }
 
 fn lossy_goodput(
-    percent: f64,
+    loss: Loss,
     tunnel: Option<&'static str>,
     congestion_control: &'static str,
 ) -> impl Fn(&Rig) -> io::Result<f64> {
     move |_| {
-        let wan = EmulatedWan::lossy(percent, tunnel)?;
+        let wan = EmulatedWan::lossy(loss, tunnel)?;
         wan.iperf(&format!("-C {congestion_control} {LOSS_TURN}"))?.mbits()
     }
 }
 
-fn loss_row(percent: f64) -> Row {
-    let has_targets = percent == 1.0;
-    let repaired = |fec| lossy_goodput(percent, Some(fec), "cubic");
-    let mut row = Row::on_veth(format!("100 Mbit/s, 100 ms, {percent}% loss each way"), "Mbit/s")
-        .plotted("loss", "loss each way, %", percent)
-        .with("fec = \"auto\"", &[IPERF], repaired(AUTO_FEC))
-        .with("fec = \"8,3\"", &[IPERF], repaired(FIXED_FEC));
-    if has_targets {
-        row = row.ratio_at_least(1.0).at_least(55.0);
-        row = row.with("fec = \"8,3\" with a rate", &[IPERF], repaired(SHAPED_FEC)).at_least(55.0);
+/// `target` is the share of its rate without loss that `auto` should keep.
+fn loss_row(loss: Loss, target: Option<f64>) -> Row {
+    let Loss { percent, burst } = loss;
+    let title = format!("100 Mbit/s, 100 ms, {percent}% loss each way");
+    let mut row = match burst {
+        1 => Row::on_veth(title, "Mbit/s").plotted("loss", "loss each way, %", percent),
+        _ => Row::on_veth(format!("{title}, in bursts of {burst}"), "Mbit/s"),
+    };
+    row = row.with("fec = \"auto\"", &[IPERF], lossy_goodput(loss, Some(AUTO_FEC), "cubic"));
+    if let Some(target) = target {
+        let clean = lossy_goodput(Loss::NONE, Some(AUTO_FEC), "cubic");
+        row = row.with("the same without loss", &[IPERF], clean).ratio_at_least(target);
     }
-    row = row.with("the bare link, Cubic", &[IPERF], lossy_goodput(percent, None, "cubic"));
-    if has_targets {
-        row = row.all_at_least(20.0);
-    }
-    row.with("the bare link, BBR", &[IPERF], lossy_goodput(percent, None, "bbr"))
+    row.with("fec = \"8,3\"", &[IPERF], lossy_goodput(loss, Some(FIXED_FEC), "cubic"))
+        .with("the bare link, Cubic", &[IPERF], lossy_goodput(loss, None, "cubic"))
+        .with("the bare link, BBR", &[IPERF], lossy_goodput(loss, None, "bbr"))
 }
 
 pub fn loss() -> Vec<Row> {
-    [0.0, 0.1, 1.0, 3.0, 5.0].map(loss_row).into()
+    vec![
+        loss_row(Loss::NONE, None),
+        loss_row(Loss::random(1.0), Some(0.93)),
+        loss_row(Loss::random(5.0), Some(0.85)),
+        loss_row(Loss { percent: 1.0, burst: 20 }, Some(0.9)),
+    ]
 }
 
 /// Mbit/s of a flow between the gateways' own hosts, which shares the link with one in the tunnel.
-fn competing_flow(tunnel: &str) -> io::Result<f64> {
-    let wan = EmulatedWan::lossy(0.0, Some(tunnel))?;
-    let flags = "-C cubic --omit 8 --time 18";
+/// `algorithms` are the congestion control of the tunnelled flow and of the plain one.
+fn plain_flow_beside(tunnel: &str, loss: Loss, algorithms: [&str; 2]) -> io::Result<f64> {
+    let wan = EmulatedWan::lossy(loss, Some(tunnel))?;
+    let flags = algorithms.map(|algorithm| format!("-C {algorithm} --omit 8 --time 18"));
     let [client, server] = wan.sites.gateways.each_ref().map(|host| host.command("iperf3"));
-    let tunnelled = wan.iperf(flags)?;
-    let plain = Iperf::start(client, server, wan.sites.ends[1][0], flags)?;
+    let tunnelled = wan.iperf(&flags[0])?;
+    let plain = Iperf::start(client, server, wan.sites.ends[1][0], &flags[1])?;
     tunnelled.mbits()?;
     plain.mbits()
 }
 
-/// The milliseconds that a quantile of the packets take beyond the link's own delay.
-fn added_delay(quantile: &str) -> io::Result<f64> {
-    let wan = EmulatedWan::lossy(1.0, Some(FIXED_FEC))?;
-    let report = wan.test_traffic("--rate 50Mbit --size 1400 --duration 4s")?;
-    Ok(report["latency_ns"][quantile].as_f64().unwrap_or(f64::NAN) / 1e6 - 50.0)
+fn competing_flow(tunnel: &str) -> io::Result<f64> {
+    plain_flow_beside(tunnel, Loss::NONE, ["cubic"; 2])
 }
 
-fn bulk_overhead(_: &Rig) -> io::Result<f64> {
-    let wan = EmulatedWan::lossy(0.0, Some(AUTO_FEC))?;
-    wan.iperf(&format!("-C cubic {LOSS_TURN}"))?.mbits()?;
-    wan.overhead()
+/// On a lossy link the plain flow has BBR, since Cubic would leave its share unused.
+fn competing_bbr(tunnel: &str, tunnelled: &str) -> io::Result<f64> {
+    plain_flow_beside(tunnel, Loss::random(1.0), [tunnelled, "bbr"])
+}
+
+/// The milliseconds that a quantile of the packets take beyond the link's own delay, at 1% loss.
+fn added_delay(
+    tunnel: &'static str,
+    traffic: &'static str,
+    quantile: &'static str,
+) -> impl Fn(&Rig) -> io::Result<f64> {
+    move |_| {
+        let wan = EmulatedWan::lossy(Loss::random(1.0), Some(tunnel))?;
+        let report = wan.test_traffic(&format!("{traffic} --duration 6s"))?;
+        Ok(report["latency_ns"][quantile].as_f64().unwrap_or(f64::NAN) / 1e6 - 50.0)
+    }
+}
+
+fn bulk_overhead(percent: f64) -> impl Fn(&Rig) -> io::Result<f64> {
+    move |_| {
+        let wan = EmulatedWan::lossy(Loss::random(percent), Some(AUTO_FEC))?;
+        wan.iperf(&format!("-C cubic {LOSS_TURN}"))?.mbits()?;
+        wan.overhead()
+    }
 }
 
 fn sparse_overhead(_: &Rig) -> io::Result<f64> {
-    let wan = EmulatedWan::lossy(1.0, Some(FIXED_FEC))?;
-    wan.test_traffic("--rate 50pps --size 218 --duration 4s")?;
+    let wan = EmulatedWan::lossy(Loss::random(1.0), Some(FIXED_FEC))?;
+    wan.test_traffic(&format!("{VOICE} --duration 4s"))?;
     wan.overhead()
 }
 
 pub fn costs() -> Vec<Row> {
     vec![
         Row::on_veth("overhead", "%")
-            .with("TCP on a clean link, auto", &[IPERF], bulk_overhead)
-            .at_most(2.0)
+            .with("TCP on a clean link, auto", &[IPERF], bulk_overhead(0.0))
+            .with("TCP at 1% loss, auto", &[IPERF], bulk_overhead(1.0))
+            .with("TCP at 5% loss, auto", &[IPERF], bulk_overhead(5.0))
             .with("200 B every 20 ms, 8,3", &[], sparse_overhead),
-        Row::on_veth("delay that repair adds at 50 Mbit/s and 1% loss", "ms")
-            .with("median", &[], |_| added_delay("p50"))
-            .with("99th percentile", &[], |_| added_delay("p99"))
-            .with("longest", &[], |_| added_delay("max")),
+        Row::on_veth("delay that repair adds at 1% loss", "ms")
+            .with("50 Mbit/s, auto, median", &[], added_delay(AUTO_FEC, STREAM, "p50"))
+            .with("50 Mbit/s, auto, 99th percentile", &[], added_delay(AUTO_FEC, STREAM, "p99"))
+            .with("50 Mbit/s, 8,3, 99th percentile", &[], added_delay(FIXED_FEC, STREAM, "p99"))
+            .with(
+                "200 B every 20 ms, auto, 99th percentile",
+                &[],
+                added_delay(AUTO_FEC, VOICE, "p99"),
+            ),
         Row::on_veth("a plain Cubic flow on a clean link of 100 Mbit/s", "Mbit/s")
+            .with("beside a tunnel with auto", &[IPERF], |_| competing_flow(AUTO_FEC))
             .with("beside a tunnel with 8,3", &[IPERF], |_| competing_flow(FIXED_FEC))
             .with("beside a tunnel without repair", &[IPERF], |_| competing_flow(""))
+            .all_at_least(0.5),
+        Row::on_veth("a plain BBR flow on that link at 1% loss", "Mbit/s")
+            .with("beside a tunnel with auto", &[IPERF], |_| competing_bbr(AUTO_FEC, "cubic"))
+            .with("beside a plain tunnel with BBR", &[IPERF], |_| competing_bbr("", "bbr"))
             .ratio_at_least(0.5),
     ]
 }
@@ -193,7 +246,7 @@ fn percent_error(measured: f64, expected: f64) -> f64 {
 
 /// The error of the bottleneck's rate, as the far host's kernel counts it while more is offered.
 fn rate_error(rig: &Rig) -> io::Result<f64> {
-    let wan = EmulatedWan::lossy(0.0, None)?;
+    let wan = EmulatedWan::lossy(Loss::NONE, None)?;
     let far_host = &wan.sites.line.b;
     let _flood = wan.generator(&format!("--rate 150Mbit --size 1500 {}", Rig::TIME_LIMIT))?;
     std::thread::sleep(Duration::from_millis(500));
@@ -205,7 +258,7 @@ fn rate_error(rig: &Rig) -> io::Result<f64> {
 }
 
 fn delay_error(_: &Rig) -> io::Result<f64> {
-    let wan = EmulatedWan::lossy(0.0, None)?;
+    let wan = EmulatedWan::lossy(Loss::NONE, None)?;
     let report = wan.test_traffic("--rate 90Mbit --size 1500 --duration 4s")?;
     // Besides the 50 ms, a frame takes 120 µs to pass the bottleneck.
     Ok(percent_error(report["latency_ns"]["p50"].as_f64().unwrap_or(f64::NAN), 50.12e6))

@@ -99,7 +99,6 @@ fn load_scaling(
         .with("two processes, one slice each", needs, move |rig| {
             run_load(rig, load, &[&[rig.hosts_cpu], &[rig.cpu]], field)
         })
-        .ratio_at_least(0.95)
 }
 
 /// Measures `field` of a load on the CPU under test.

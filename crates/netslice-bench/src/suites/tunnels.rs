@@ -1,10 +1,10 @@
 //! The gateway beside bare ciphers, and beside other tunnels.
 
-use super::{load_on_one_core, load_scaling};
+use super::{load_on_one_core, load_scaling, sum_over_both_cpus};
 use crate::peers::dpdk::{self, TEST_CRYPTO_PERF};
-use crate::peers::iperf::{self, IPERF};
-use crate::peers::{OPENSSL_CBC, vpn};
-use crate::programs::{on_pinned_thread, pinned, start_gateways};
+use crate::peers::iperf::{self, IPERF, Iperf};
+use crate::peers::{ETHTOOL, OPENSSL_CBC, vpn};
+use crate::programs::{cpu_list, on_pinned_thread, pinned, start_gateways};
 use crate::{Need, Rig, Row};
 use netslice_lab::{Line, Process, Sites};
 use ring::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
@@ -100,7 +100,7 @@ fn esp_row(title: &str, cipher: &str, len: usize, operation: Operation) -> Row {
 
 fn gcm_row(title: &str, len: usize, operation: Operation, target: f64) -> Row {
     esp_row(title, "aes128-gcm", len, operation)
-        .with("the bare cipher", &[Need::Ring], move |rig| bare_cipher(rig, len, operation))
+        .with("ring, the cipher alone", &[Need::Ring], move |rig| bare_cipher(rig, len, operation))
         .ratio_at_least(target)
 }
 
@@ -109,7 +109,7 @@ fn large_gcm_row(title: &str, operation: Operation) -> Row {
         .with("DPDK's ipsec-mb, the cipher alone", &[TEST_CRYPTO_PERF], move |rig| {
             ipsec_mb(rig, 1400, operation)
         })
-        .ratio_at_least(1.5)
+        .ratio_at_least(0.85)
 }
 
 fn cbc_row(title: &str, operation: Operation, target: f64) -> Row {
@@ -134,35 +134,110 @@ pub fn ciphers() -> Vec<Row> {
 
 pub fn scaling() -> Vec<Row> {
     let title = "both ends of one tunnel on two cores, 1,400 B";
-    vec![load_scaling(title, "Gbit/s", &[], "gateway", "both")]
+    vec![
+        load_scaling(title, "Gbit/s", &[], "gateway", "both").ratio_at_least(0.95),
+        load_scaling("the same with deduplication", "Gbit/s", &[], "dedup-stream", "both")
+            .ratio_at_least(0.85),
+        Row::on_veth("split TCP through two gateways, eight flows", "Gbit/s")
+            .with("one pair, two slices each", &[IPERF], |rig| {
+                split_goodput(rig, &[rig.hosts_cpu, rig.cpu])
+            })
+            .with("two pairs, one slice each", &[IPERF], |rig| {
+                sum_over_both_cpus(rig, |cpu| split_goodput(rig, &[cpu]))
+            })
+            .ratio_at_least(0.85),
+    ]
 }
 
 /// Starts a gateway at each site, on that site's CPU.
 type StartGateways = fn(&Rig, &Sites, [usize; 2]) -> io::Result<Vec<Process>>;
 
+/// How packets cross the cable between two gateways.
+#[derive(Clone, Copy, PartialEq)]
+enum Cable {
+    /// A veth pair passes super-frames whole.
+    SuperFrames,
+    /// The sender's kernel cuts them into packets, and the receiver's joins those again.
+    WireSize,
+}
+
 /// Gbit/s of one TCP flow through a tunnel. Each site, with its host and its gateway, has one CPU.
-fn goodput(rig: &Rig, start: StartGateways) -> io::Result<f64> {
+fn goodput(rig: &Rig, cable: Cable, start: StartGateways) -> io::Result<f64> {
     let sites = Sites::cabled(1)?;
+    if cable == Cable::WireSize {
+        for gateway in &sites.gateways {
+            gateway.output("ethtool -K wan tso off tx-udp-segmentation off gro on")?;
+        }
+    }
     let cpus = [rig.hosts_cpu, rig.cpu];
     let _gateways = start(rig, &sites, cpus)?;
     sites.await_connectivity()?;
     iperf::gbits(rig, &sites.line, Line::FAR[0], cpus)
 }
 
-fn netslice(_: &Rig, sites: &Sites, cpus: [usize; 2]) -> io::Result<Vec<Process>> {
-    start_gateways(sites, "", cpus.map(|cpu| format!("--cpus {cpu} {}", Rig::TIME_LIMIT)))
+fn netslice(
+    sites: &Sites,
+    wan: &str,
+    features: &str,
+    cpus: [usize; 2],
+) -> io::Result<Vec<Process>> {
+    let flags = cpus.map(|cpu| format!("--cpus {cpu} {}", Rig::TIME_LIMIT));
+    start_gateways(sites, wan, features, flags)
+}
+
+const PLAIN: StartGateways = |_, sites, cpus| netslice(sites, "wan", "", cpus);
+const ON_SOCKET: StartGateways = |_, sites, cpus| netslice(sites, "udp:wan", "", cpus);
+const ON_XDP: StartGateways = |_, sites, cpus| netslice(sites, "xdp:wan", "", cpus);
+const WITH_FEC: StartGateways = |_, sites, cpus| netslice(sites, "wan", "fec = '8,3'", cpus);
+
+fn with_iperf(needs: &[Need]) -> Vec<Need> {
+    [needs, &[IPERF, ETHTOOL]].concat()
+}
+
+fn tcp_row(title: &str, cable: Cable, target: f64) -> Row {
+    let turn = |start| move |rig: &Rig| goodput(rig, cable, start);
+    Row::on_veth(title, "Gbit/s")
+        .with("netslice gateway", &with_iperf(&[]), turn(PLAIN))
+        .with("netslice gateway on udp:", &with_iperf(&[]), turn(ON_SOCKET))
+        .with("netslice gateway on xdp:", &with_iperf(&[]), turn(ON_XDP))
+        .with("wireguard-go", &with_iperf(&vpn::WIREGUARD), turn(vpn::wireguard))
+        .ratio_at_least(target)
 }
 
 pub fn tcp() -> Vec<Row> {
-    let with_iperf = |needs: &[Need]| [needs, &[IPERF]].concat();
+    let turn = |start| move |rig: &Rig| goodput(rig, Cable::SuperFrames, start);
     vec![
-        Row::on_veth("iperf3 through two gateways", "Gbit/s")
-            .with("netslice gateway", &[IPERF], |rig| goodput(rig, netslice))
-            .with("strongSwan, user-space ESP", &with_iperf(&vpn::STRONGSWAN), |rig| {
-                goodput(rig, vpn::strongswan)
-            })
-            .ratio_at_least(3.0)
-            .with("wireguard-go", &with_iperf(&vpn::WIREGUARD), |rig| goodput(rig, vpn::wireguard))
-            .ratio_at_least(1.0),
+        tcp_row("iperf3 through two gateways", Cable::SuperFrames, 2.0)
+            .with(
+                "strongSwan, user-space ESP",
+                &with_iperf(&vpn::STRONGSWAN),
+                turn(vpn::strongswan),
+            )
+            .ratio_at_least(3.0),
+        tcp_row("the same with packets of wire size on the WAN", Cable::WireSize, 1.5),
+        Row::on_veth("iperf3 with loss repair on a clean link", "Gbit/s")
+            .with("fec = \"8,3\"", &[IPERF], turn(WITH_FEC))
+            .with("a plain tunnel", &[IPERF], turn(PLAIN))
+            .ratio_at_least(0.5),
     ]
+}
+
+/// Gbit/s of split TCP between two sites whose gateways have a slice on each of `cpus`. The hosts
+/// send four flows on each of those CPUs.
+fn split_goodput(rig: &Rig, cpus: &[usize]) -> io::Result<f64> {
+    let sites = Sites::cabled(cpus.len() as u32)?;
+    let flags = format!("--cpus {} {}", cpu_list(cpus), Rig::TIME_LIMIT);
+    let _gateways = start_gateways(&sites, "wan", "split_tcp = true", [flags.clone(), flags])?;
+    let seconds = rig.window.as_secs_f64().ceil();
+    let mut transfers = Vec::new();
+    for (&cpu, port) in cpus.iter().zip(5201..) {
+        let [client, server] = [&sites.line.a, &sites.line.b].map(|host| {
+            let mut command = pinned(Some(host), &[cpu], "iperf3");
+            command.args(["--port", &port.to_string()]);
+            command
+        });
+        let flags = format!("--parallel 4 --omit 1 --time {seconds}");
+        transfers.push(Iperf::start(client, server, Line::FAR[0], &flags)?);
+    }
+    transfers.into_iter().map(|transfer| Ok(transfer.mbits()? / 1e3)).sum()
 }

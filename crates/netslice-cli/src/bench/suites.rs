@@ -67,13 +67,13 @@ pub enum Suite {
     ApplianceTcp,
     /// ESP in memory, beside ring, DPDK's ipsec-mb and OpenSSL
     Esp,
-    /// ESP on two cores
+    /// ESP, deduplication and split TCP on two cores
     EspScaling,
     /// TCP through two gateways, beside strongSwan and wireguard-go
     EspTcp,
     /// The accuracy of the link emulator
     Wan,
-    /// TCP over a lossy link, with and without loss repair (FEC)
+    /// TCP over a lossy link, with and without loss repair
     Loss,
     /// The overhead, delay and fairness of loss repair
     RepairCosts,

@@ -1,6 +1,6 @@
 //! `netslice demo wan`
 
-use super::demo::{ROUTES_OVER_MEMORY, start_pair};
+use super::demo::start_pair;
 use crate::own::{start, summary};
 use netslice::units::si;
 use netslice_lab::{Line, Sites, transfer};
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use std::io;
 
 const LINK: &str = "--rate 100Mbit --delay 50ms --loss 1%";
-const FEATURES: &str = "fec = \"8,3\"";
+const FEATURES: &str = "fec = \"auto\"";
 const BOUND: &str = "--duration 120s";
 /// The transfer without gateways is small, because it is slow.
 const BARE_TRANSFER: usize = 1 << 20;
@@ -31,7 +31,7 @@ fn goodput(Line { a, b, .. }: &Line, len: usize) -> io::Result<f64> {
     Ok(rate)
 }
 
-pub fn run(has_bpf: bool) -> io::Result<Value> {
+pub fn run() -> io::Result<Value> {
     show!("{PICTURE}\n1. TCP over `netslice wan {LINK}`");
     let bare = Sites::without_gateways()?;
     let link = start(Some(&bare.line.middle), &format!("wan left right {LINK} {BOUND}"))?;
@@ -41,25 +41,11 @@ pub fn run(has_bpf: bool) -> io::Result<Value> {
 
     show!("\n2. The same link between two gateways with {FEATURES}");
     let sites = Sites::bridged(1)?;
-    let folder = tempfile::tempdir()?;
-    let routes = folder.path().join("routes");
-    std::fs::write(&routes, if has_bpf { "" } else { ROUTES_OVER_MEMORY })?;
-    let port = |device: &str, side: usize, role: &str| {
-        if has_bpf {
-            device.to_owned()
-        } else {
-            format!("memif:{}/{side},role={role}", folder.path().display())
-        }
-    };
-    let ports = [port("left", 0, "server"), port("right", 1, "server")].join(" ");
-    let link = start(Some(&sites.line.middle), &format!("wan {ports} {LINK} {BOUND}"))?;
+    let link = start(Some(&sites.line.middle), &format!("wan left right {LINK} {BOUND}"))?;
     let describe = |side| {
-        let wan = port("wan", side, "client");
-        let tunnel = sites.tunnel(side, 0);
-        let text = format!("lan = 'lan'\nwan = '{wan}'\n[[tunnel]]\n{tunnel}{FEATURES}\n");
-        (text, format!("--routes {} {BOUND}", routes.display()))
+        format!("lan = 'lan'\nwan = 'wan'\n[[tunnel]]\n{}{FEATURES}\n", sites.tunnel(side, 0))
     };
-    let gateways = start_pair(&sites, folder.path(), describe)?;
+    let gateways = start_pair(&sites, describe)?;
     let with = goodput(&sites.line, REPAIRED_TRANSFER)?;
     let gateways =
         gateways.into_iter().map(|it| summary(it.stop()?)).collect::<io::Result<Vec<_>>>()?;

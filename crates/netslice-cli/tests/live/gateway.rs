@@ -435,7 +435,7 @@ fn it_runs_with_no_more_than_the_capabilities_of_its_unit() -> Test {
 fn the_demo_joins_two_sites_with_and_without_privilege() -> Test {
     needs_root!("setpriv");
     let outside = Namespace::new()?;
-    for (wrapper, wan) in [("env", "packet"), ("setpriv --bounding-set=-bpf,-sys_admin", "memif")] {
+    for (wrapper, wan) in [("env", "packet"), ("setpriv --bounding-set=-bpf,-sys_admin", "udp")] {
         let mut words = wrapper.split(' ').chain([NETSLICE, "demo", "gateway", "--json"]);
         let demo =
             netslice_lab::Process::spawn(outside.command(words.next().unwrap()).args(words))?;

@@ -22,6 +22,8 @@ mod files;
 mod gateway;
 mod gateway_firewall;
 mod gateway_guards;
+mod gateway_sites;
+mod gateway_socket;
 mod gateway_subnets;
 mod graphs;
 mod host;

@@ -248,6 +248,12 @@ impl<S> Harness<S> {
         frames.into_iter().map(|frame| (frame.mark, frame.bytes)).collect()
     }
 
+    /// Like [`take`](Self::take), with each one's offload state.
+    pub fn take_offloaded(&mut self, port: usize) -> Vec<(Offload, Vec<u8>)> {
+        let frames = self.cables[port].take_transmitted();
+        frames.into_iter().map(|frame| (frame.offload, frame.bytes)).collect()
+    }
+
     /// The virtual time.
     pub fn now(&self) -> Time {
         self.engine.port_set.clock.now()

@@ -282,6 +282,7 @@ impl CompiledGraph {
         for CompiledNode { needs, .. } in &self.nodes {
             all.offloads = all.offloads.min(needs.offloads);
             all.held = all.held + needs.held;
+            all.segments_super_frames |= needs.segments_super_frames;
             all.small_packets |= needs.small_packets;
             all.timestamps |= needs.timestamps;
             all.never_waits |= needs.never_waits;

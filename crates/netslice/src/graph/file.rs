@@ -27,6 +27,8 @@ type Factories<T> = BTreeMap<String, Box<dyn Fn(&mut Settings) -> Result<T>>>;
 struct ServiceUsers {
     span: Range<usize>,
     stage_kinds: Vec<String>,
+    /// The names of the same stages.
+    stage_names: Vec<String>,
 }
 
 /// The types of stage that a graph's file may name.
@@ -132,7 +134,11 @@ impl Registry {
             let section = file.child(key.get_ref(), value)?;
             let mut settings = Settings::new(key, section, Services::default());
             let (_, service) = settings.read_all(|settings| build(&self.services, settings))?;
-            users.push(ServiceUsers { span: settings.name.span(), stage_kinds: Vec::new() });
+            users.push(ServiceUsers {
+                span: settings.name.span(),
+                stage_kinds: Vec::new(),
+                stage_names: Vec::new(),
+            });
             services.all.push((settings.name.into_inner(), service));
         }
 
@@ -142,15 +148,25 @@ impl Registry {
             let kind = settings.read_all(|settings| self.add_stage(settings, &mut graph))?;
             for service in settings.used_services {
                 users[service].stage_kinds.push(kind.clone());
+                users[service].stage_names.push(settings.name.get_ref().clone());
             }
             services = settings.services;
         }
 
-        for ((_, service), ServiceUsers { span, stage_kinds }) in services.all.iter_mut().zip(users)
-        {
+        let mut implied_links = Vec::new();
+        for ((_, service), users) in services.all.iter_mut().zip(users) {
+            let ServiceUsers { span, stage_kinds, stage_names } = users;
             let ports = service.complete(&stage_kinds);
             for (port, spec) in ports.map_err(|error| file.locate(span.clone(), error))? {
                 graph.ports.push((port, spec, Some(span.clone())));
+            }
+            if let Some((kind, side, spec)) = service.implied_port()
+                && let Some(index) = stage_kinds.iter().position(|used| used == kind)
+            {
+                let stage = &stage_names[index];
+                let port = format!("{stage}_{side}");
+                implied_links.push((format!("{stage}.{side} <-> {port}"), Some(span.clone())));
+                graph.ports.push((port, spec, Some(span)));
             }
         }
         graph.services = services;
@@ -161,6 +177,7 @@ impl Registry {
         }
         graph.links =
             links.iter().map(|link| (link.get_ref().clone(), Some(link.span()))).collect();
+        graph.links.append(&mut implied_links);
         Ok(graph)
     }
 

@@ -14,6 +14,13 @@ pub trait Service: Any + Send {
         Ok(Vec::new())
     }
 
+    /// A port that a graph's file need not name, because it always goes on the same side of the same
+    /// type of stage. The result has that type, the side and the port.
+    #[doc(hidden)]
+    fn implied_port(&self) -> Option<(&'static str, usize, PortSpec)> {
+        None
+    }
+
     /// The files that it reads and writes. A graph is refused if an output is also another file of the run.
     fn files(&self) -> Vec<FileUse> {
         Vec::new()

@@ -30,6 +30,8 @@ use std::time::Duration;
 pub struct Device {
     /// The interface index, as in [`PortInfo::device`](crate::port::PortInfo::device).
     pub index: u32,
+    /// Whether the device carries Ethernet frames, which PPP and TUN devices do not.
+    pub is_ethernet: bool,
     /// The Ethernet address.
     pub mac: Mac,
     /// The MTU.
@@ -92,6 +94,8 @@ pub struct Route {
     pub protocol: u8,
     /// The route's own MTU, if it has one.
     pub mtu: Option<usize>,
+    /// The source address of the host's own packets, as in `ip route add … src`.
+    pub source: Option<IpAddr>,
     /// What the route does.
     pub kind: RouteKind,
 }
@@ -182,6 +186,7 @@ impl NetlinkMonitor {
                 own.filter_map(|own| Some((own.ip, Prefix::new(own.ip, own.prefix)?))).collect();
             Device {
                 index: link.index,
+                is_ethernet: link.layer == netlink_packet_route::link::LinkLayerType::Ether,
                 mac: link.mac,
                 mtu: link.mtu as usize,
                 is_up: link.up,

@@ -57,12 +57,8 @@ pub fn devices_of_route(kind: u16, payload: &[u8], mut each: impl FnMut(u32)) {
     if let Some(device) = attribute(attributes, libc::RTA_OIF).and_then(|it| parse_u32(it).ok()) {
         each(device);
     }
-    let mut hops = attribute(attributes, libc::RTA_MULTIPATH).unwrap_or_default();
-    while let Some(&[low, high, _, _, device @ ..]) = hops.first_chunk::<8>() {
-        each(u32::from_ne_bytes(device));
-        let len = usize::from(u16::from_ne_bytes([low, high]));
-        hops = hops.get(len.max(8).next_multiple_of(4)..).unwrap_or_default();
-    }
+    let hops = attribute(attributes, libc::RTA_MULTIPATH).unwrap_or_default();
+    listed_hops(hops).for_each(|hop| each(hop.device));
 }
 
 fn new_route(flags: u16, payload: &[u8]) -> Option<Change> {
@@ -114,18 +110,23 @@ fn selective(payload: &[u8]) -> Option<String> {
     })
 }
 
+/// Parses a route of the main or the local table.
 fn route(payload: &[u8]) -> Option<Route> {
+    route_in(&[libc::RT_TABLE_MAIN.into(), libc::RT_TABLE_LOCAL.into()], payload)
+}
+
+/// Parses a route, if it is in one of `tables`.
+pub fn route_in(tables: &[u32], payload: &[u8]) -> Option<Route> {
     let (&[family, len, source_len, tos, table, protocol, _, kind, flags @ ..], rest) =
         payload.split_first_chunk::<12>()?;
     let number = |name| parse_u32(attribute(rest, name)?).ok();
     let flags = u32::from_ne_bytes(flags);
     let unspecified: IpAddr =
         if is_ipv6(family)? { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-    if ![libc::RT_TABLE_MAIN, libc::RT_TABLE_LOCAL].contains(&table)
-        || source_len != 0
-        || tos != 0
-        || flags & libc::RTM_F_CLONED != 0
-    {
+    // The header has room only for the number of a table below 256.
+    let table =
+        if table == libc::RT_TABLE_COMPAT { number(libc::RTA_TABLE)? } else { table.into() };
+    if !tables.contains(&table) || source_len != 0 || tos != 0 || flags & libc::RTM_F_CLONED != 0 {
         return None;
     }
     let network = attribute(rest, libc::RTA_DST)
@@ -146,6 +147,7 @@ fn route(payload: &[u8]) -> Option<Route> {
         metric: number(libc::RTA_PRIORITY).unwrap_or(0),
         protocol,
         mtu: mtu.map(|mtu| mtu as usize),
+        source: attribute(rest, libc::RTA_PREFSRC).and_then(|source| parse_ip(source).ok()),
         kind,
     })
 }
@@ -171,16 +173,37 @@ fn next_hops(attributes: &[u8]) -> Option<Vec<NextHop>> {
     Some(vec![next_hop(device, 1, attributes)?])
 }
 
-/// Parses the list of `struct rtnexthop` in `RTA_MULTIPATH`.
-fn multipath(mut all: &[u8]) -> Option<Vec<NextHop>> {
-    let mut hops = Vec::new();
-    while let Some(&[low, high, flags, weight, device @ ..]) = all.first_chunk::<8>() {
+/// A `struct rtnexthop`, with its attributes unless its length is wrong.
+struct ListedHop<'message> {
+    device: u32,
+    weight: u16,
+    is_dead: bool,
+    attributes: Option<&'message [u8]>,
+}
+
+/// The entries of `RTA_MULTIPATH`.
+fn listed_hops(mut all: &[u8]) -> impl Iterator<Item = ListedHop<'_>> {
+    std::iter::from_fn(move || {
+        let &[low, high, flags, weight, device @ ..] = all.first_chunk::<8>()?;
         let len = usize::from(u16::from_ne_bytes([low, high]));
-        let hop = next_hop(u32::from_ne_bytes(device), u16::from(weight) + 1, all.get(8..len)?)?;
-        if flags & RTNH_F_DEAD == 0 {
+        let attributes = all.get(8..len);
+        all = all.get(len.max(8).next_multiple_of(4)..).unwrap_or_default();
+        Some(ListedHop {
+            device: u32::from_ne_bytes(device),
+            weight: u16::from(weight) + 1,
+            is_dead: flags & RTNH_F_DEAD != 0,
+            attributes,
+        })
+    })
+}
+
+fn multipath(all: &[u8]) -> Option<Vec<NextHop>> {
+    let mut hops = Vec::new();
+    for ListedHop { device, weight, is_dead, attributes } in listed_hops(all) {
+        let hop = next_hop(device, weight, attributes?)?;
+        if !is_dead {
             hops.push(hop);
         }
-        all = all.get(len.next_multiple_of(4)..).unwrap_or_default();
     }
     Some(hops)
 }

@@ -12,9 +12,9 @@ use super::source::ThreadedSource;
 use super::spec::Kind;
 use super::{Device, Driver, Host, Intake, LinkState, MissedCounter, Opened, PortInfo, PortSpec};
 use super::{Queues, Requirements, SliceResources, SoftwareFilter};
-use super::{null::Null, packet::Packet, tap::TapDevice, xdp::Xdp};
+use super::{null::Null, packet::Packet, tap::TapDevice, udp::UdpPort, xdp::Xdp};
 use crate::frame::{PoolSize, SmallBuffers};
-use crate::sys::netlink::Netlink;
+use crate::sys::netlink::{Netlink, xdp_features};
 use crate::{Error, Result};
 use netslice_wire::Mac;
 use std::net::IpAddr;
@@ -51,7 +51,7 @@ impl RunPorts<'_> {
         let nics = |port: usize| match &self.devices[port] {
             Some(device)
                 if self.requirements[port].intake.receives()
-                    && self.specs[port].kind != Kind::Host =>
+                    && self.specs[port].takes_from_wire() =>
             {
                 device.nics()
             }
@@ -111,7 +111,7 @@ impl RunPorts<'_> {
                 "use an address that it lacks, or take its traffic with claim=",
             );
         }
-        if let Some(device) = &self.devices[port] {
+        if let Some(device) = self.devices[port].as_ref().filter(|_| spec.kind != Kind::Udp) {
             device.suits(spec, &intake)?;
             intake.outgoing &= !device.is_loopback();
             let compile = |text: &str| Filter::new(text)?.without_loops();
@@ -194,12 +194,12 @@ impl Candidate {
             may_block_ring: super::packet::may_block_ring(device),
         };
         let reservation = match &device {
-            Some(device) if spec.kind != Kind::Host => Reservation::make(&spec, device, &intake)?,
+            Some(device) if spec.takes_from_wire() => Reservation::make(&spec, device, &intake)?,
             _ => Reservation::default(),
         };
         let mut turned_off = Vec::new();
         if let Some(device) = &device
-            && spec.kind != Kind::Host
+            && spec.takes_from_wire()
             && intake.takes_frames()
             && !intake.only_claims
         {
@@ -216,6 +216,11 @@ impl Candidate {
                 Box::new(tap)
             }
             (_, None) => run.deviceless_driver(port, &intake)?,
+            (Kind::Udp, Some(device)) => Box::new(UdpPort {
+                spec: spec.clone(),
+                device: device.clone(),
+                receives: intake.receives(),
+            }),
             (Kind::Packet, Some(device)) => Box::new(packet(device)),
             (Kind::Xdp, Some(device)) => {
                 if required.intake.scope == Scope::Copies {
@@ -267,7 +272,7 @@ impl Candidate {
         let has_no_classifier = spec.map.is_some()
             || matches!(
                 spec.kind,
-                Kind::Null | Kind::Tap | Kind::Pipe | Kind::Memif | Kind::Simulated
+                Kind::Null | Kind::Tap | Kind::Udp | Kind::Pipe | Kind::Memif | Kind::Simulated
             );
         let expression = if has_no_classifier { spec.filter.as_deref() } else { None };
         let filter = expression.map(Filter::new).transpose()?;
@@ -312,7 +317,7 @@ impl Candidate {
         let mut router_flag = None;
         if let Some(Device { link, .. }) = &self.device {
             state.follow(link);
-            if self.intake.is_router && opened.tap.is_none() {
+            if self.intake.is_router && opened.tap.is_none() && self.spec.kind != Kind::Udp {
                 match RouterFlag::set_on(&self.spec, link) {
                     Ok(flag) => router_flag = Some(flag),
                     Err(error) => self.notes.push(error.explanation()),
@@ -329,7 +334,7 @@ impl Candidate {
         let receives = self.intake.receives() && !spec.file.write && !spec.peer.inner;
         let mut info = describe(spec, &opened, self.notes);
         info.time_source = receives.then(|| opened.time_source.into());
-        if let Some(Device { link, .. }) = &self.device {
+        if let Some(Device { link, .. }) = self.device.as_ref().filter(|_| spec.kind != Kind::Udp) {
             info.mac = Some(link.mac);
             info.addresses = host.addresses_of(link.index);
             info.claims = describe_claims(spec, &self.intake);
@@ -357,6 +362,7 @@ impl Candidate {
             is_peer: receives && matches!(spec.kind, Kind::Pipe | Kind::Channel),
             device: self.device,
             _service: opened.service,
+            _gro_socket: opened.gro_socket,
             software_filter,
             file: opened.file,
             tap: opened.tap,
@@ -428,6 +434,10 @@ fn try_xdp(packet: Packet, required: &Requirements, host: &Host) -> Result<Xdp, 
     Ok(xdp)
 }
 
+fn has_zero_copy(device: &Device) -> bool {
+    xdp_features(device.link.index).is_some_and(|features| features.zero_copy)
+}
+
 fn reason_against_xdp(
     device: &Device,
     required: &Requirements,
@@ -445,6 +455,8 @@ fn reason_against_xdp(
         )
     } else if device.is_virtual() && device.driver != "veth" {
         Some("it is no faster on this kind of virtual device")
+    } else if intake.gro_port.is_some() && !has_zero_copy(device) {
+        Some("the driver has no zero-copy, and AF_PACKET keeps UDP in super-frames")
     } else {
         None
     }
@@ -461,6 +473,7 @@ pub struct Port {
     /// Whether it receives from another process that can be back-pressured.
     pub is_peer: bool,
     _service: Option<Service>,
+    _gro_socket: Option<crate::sys::udp::Socket>,
     pub software_filter: Option<SoftwareFilter>,
     pub file: Option<Arc<FileStatus>>,
     pub(super) tap: Option<Device>,

@@ -43,6 +43,8 @@ pub struct Intake {
     pub(super) claims: Vec<Claim>,
     pub(super) only_claims: bool,
     pub(super) udp_patterns: Vec<Vec<UdpWord>>,
+    /// The UDP port whose datagrams the kernel should join.
+    pub(super) gro_port: Option<u16>,
     /// Transit traffic to these networks stays with the host.
     pub(super) left_to_host: Vec<Networks>,
     /// Frames that are tagged for these VLANs stay with the host.
@@ -84,6 +86,13 @@ impl Intake {
     pub fn transit_udp_with(mut self, words: &[(u16, RangeInclusive<u16>)]) -> Self {
         self.udp_patterns.push(words.into());
         self
+    }
+
+    /// Asks the kernel to join the datagrams for this claimed UDP port into super-frames (GRO),
+    /// where the port can receive those.
+    #[doc(hidden)]
+    pub fn with_udp_gro(self, port: u16) -> Self {
+        Intake { gro_port: Some(port), ..self }
     }
 
     /// A copy of every frame that arrives. The host loses nothing, and a file's packets come as
@@ -162,6 +171,7 @@ impl Intake {
         self.addresses.extend(new);
         self.left_to_host.extend(other.left_to_host);
         self.udp_patterns.extend(other.udp_patterns);
+        self.gro_port = self.gro_port.or(other.gro_port);
         self.is_router |= other.is_router;
         if other.scope != Scope::Nothing && other.host_vlans != Vlans::All {
             self.host_vlans = other.host_vlans;

@@ -24,6 +24,7 @@ mod source;
 mod spec;
 mod tagged;
 mod tap;
+mod udp;
 mod virtio;
 mod xdp;
 
@@ -74,6 +75,8 @@ pub enum Backend {
     Tap,
     /// The host's side of a device.
     Host,
+    /// A UDP socket.
+    Udp,
     /// A capture file.
     Pcap,
     /// Frames from memory, and a sink for what is sent.
@@ -100,6 +103,7 @@ impl fmt::Display for Backend {
             Backend::Packet => "packet",
             Backend::Tap => "tap",
             Backend::Host => "host",
+            Backend::Udp => "udp",
             Backend::Pcap => "pcap",
             Backend::Null => "null",
             Backend::Pipe => "pipe",
@@ -215,6 +219,8 @@ struct Opened {
     classifiers: Vec<classifier::Classifier>,
     missed_counters: Vec<MissedCounter>,
     turned_off: Vec<TurnedOff>,
+    /// See [`udp::ask_for_gro`].
+    gro_socket: Option<crate::sys::udp::Socket>,
     tap: Option<Device>,
     /// Counts what a TAP in another namespace has dropped.
     missed_elsewhere: Option<MissedCounter>,

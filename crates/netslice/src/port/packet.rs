@@ -196,6 +196,16 @@ impl Driver for Packet {
                 Ok(()) => {}
             }
         }
+        // Before Linux 6.2, a virtio-net header cannot describe a UDP super-frame.
+        if let Some(port) = intake.gro_port.filter(|_| kernel_version() >= (6, 2)) {
+            match super::udp::ask_for_gro(device, port) {
+                Ok(socket) => opened.gro_socket = Some(socket),
+                Err(error) => opened.notes.push(format!(
+                    "the kernel does not join the datagrams for UDP port {port}: {}",
+                    crate::base::error::describe(&error)
+                )),
+            }
+        }
         opened.classifiers.push(classifier);
         Ok(opened.with_one_queue_each(queues))
     }

@@ -38,9 +38,9 @@ impl RouterFlag {
             Expression::Equals(&index),
             Expression::Meta(libc::NFT_META_L4PROTO),
             Expression::Equals(&[protocol::ICMPV6]),
-            Expression::IcmpType,
+            Expression::ICMP_TYPE,
             Expression::Equals(&[neighbour::ADVERTISEMENT]),
-            Expression::IcmpFlags,
+            Expression::ICMP_FLAGS,
             Expression::Or([0x80, 0]),
             Expression::StoreIcmpFlags,
         ];

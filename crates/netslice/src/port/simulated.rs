@@ -26,11 +26,18 @@ pub struct TestPort {
     pub(crate) mac: Option<Mac>,
     pub(super) addresses: Vec<IpAddr>,
     pub(super) lossless: bool,
+    offloads: Offloads,
 }
 
 impl Default for TestPort {
     fn default() -> Self {
-        TestPort { mtu: 1500, mac: None, addresses: Vec::new(), lossless: false }
+        TestPort {
+            mtu: 1500,
+            mac: None,
+            addresses: Vec::new(),
+            lossless: false,
+            offloads: Offloads::None,
+        }
     }
 }
 
@@ -60,6 +67,11 @@ impl TestPort {
     /// Makes the port wait when the graph is congested, as a file or a pipe does.
     pub fn lossless(self) -> Self {
         TestPort { lossless: true, ..self }
+    }
+
+    /// Makes the port send super-frames and unfinished checksums as they are, as `packet:` does.
+    pub fn super_frames(self) -> Self {
+        TestPort { offloads: Offloads::SuperFrames, ..self }
     }
 }
 
@@ -152,7 +164,7 @@ struct SimulatedQueue {
 
 impl Queue for SimulatedQueue {
     fn capabilities(&self) -> Capabilities {
-        Capabilities::new(Offloads::None)
+        Capabilities::new(self.cable.settings.offloads)
     }
 
     fn receive(

@@ -52,9 +52,8 @@ impl TapDevice {
         // A device that exists dictates whether it has several queues.
         let open =
             |multi_queue| Tap::open(name, multi_queue).map(|(tap, name)| (tap, name, multi_queue));
-        let (first, name, multi_queue) = open(spec.namespace.is_none())
-            .or_else(|_| open(false))
-            .map_err(|error| explain(spec, &error))?;
+        let (first, name, multi_queue) =
+            open(true).or_else(|_| open(false)).map_err(|error| explain(spec, &error))?;
         let device = Device::find(spec, &name, &mut netlink)?;
         if wire.is_some() {
             // With IPv6 on, the TAP would send neighbour discovery that seems to come from the
@@ -81,17 +80,39 @@ impl TapDevice {
         })
     }
 
-    fn queue(&self, slice: usize) -> Result<TapQueue> {
-        let tap = if slice > 0 && self.multi_queue {
+    fn open_queue(&self) -> Result<Tap> {
+        let open = || {
             let opened = Tap::open(&self.device.link.name, true);
-            let (tap, _) = opened.map_err(|error| explain(&self.spec, &error))?;
-            Arc::new(tap)
+            opened.map(|(tap, _)| tap).map_err(|error| explain(&self.spec, &error))
+        };
+        match &self.spec.namespace {
+            Some(namespace) => namespace.run(open),
+            None => open(),
+        }
+    }
+
+    /// A queue for all slices to write to, if the TAP is in another namespace. The kernel sends a
+    /// flow to the queue that has last written it, unless that one is detached. So the flow stays
+    /// on one queue and in order, whichever slices write it.
+    fn open_shared_writer(&self, slices: usize) -> Result<Option<Arc<Tap>>> {
+        if self.spec.namespace.is_none() || !self.multi_queue || slices == 1 {
+            return Ok(None);
+        }
+        let writer = self.open_queue()?;
+        writer.detach().or_explain(&self.spec, "detach a queue")?;
+        Ok(Some(Arc::new(writer)))
+    }
+
+    fn queue(&self, slice: usize, writer: Option<&Arc<Tap>>) -> Result<TapQueue> {
+        let tap = if slice > 0 && self.multi_queue {
+            Arc::new(self.open_queue()?)
         } else {
             Arc::clone(&self.first)
         };
+        let writer = Arc::clone(writer.unwrap_or(&tap));
         let receives = self.intake.receives() && (slice == 0 || self.multi_queue);
         let capacity = receives.then_some(self.spec.ring.unwrap_or(DEFAULT_RING));
-        Ok(TapQueue { tap, capacity, counts: PortCounts::default(), starved: false })
+        Ok(TapQueue { tap, writer, capacity, counts: PortCounts::default(), starved: false })
     }
 
     /// Attaches the two programs that put us between the host's stack and `wire`.
@@ -121,8 +142,9 @@ fn explain(spec: &PortSpec, error: &io::Error) -> Error {
 
 impl Driver for TapDevice {
     fn open(self: Box<Self>, resources: &mut [SliceResources], host: &Host) -> Result<Opened> {
-        let queues =
-            (0..resources.len()).map(|slice| self.queue(slice)).collect::<Result<Vec<_>>>()?;
+        let writer = self.open_shared_writer(resources.len())?;
+        let queues = (0..resources.len()).map(|slice| self.queue(slice, writer.as_ref()));
+        let queues = queues.collect::<Result<Vec<_>>>()?;
         let mode = if self.multi_queue { "multi-queue" } else { "single-queue" };
         let backend = if self.wire.is_some() { Backend::Host } else { Backend::Tap };
         let mut opened = Opened::new(backend, mode, "batch");
@@ -145,6 +167,8 @@ impl Driver for TapDevice {
 #[repr(align(128))]
 struct TapQueue {
     tap: Arc<Tap>,
+    /// The queue to write to, which is usually the same.
+    writer: Arc<Tap>,
     /// The size of the RX ring, or `None` if the queue only sends.
     capacity: Option<usize>,
     counts: PortCounts,
@@ -201,7 +225,7 @@ impl Queue for TapQueue {
 
     fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
         virtio::send(frames, pool, &mut self.counts, |frames| {
-            self.tap.write(virtio::header(&frames[0]), &frames[0]).map(|()| 1)
+            self.writer.write(virtio::header(&frames[0]), &frames[0]).map(|()| 1)
         });
         0
     }

@@ -58,7 +58,7 @@ pub fn send(
     frames: &mut Vec<Frame>,
     pool: &mut CountedPool,
     counts: &mut PortCounts,
-    write: impl Fn(&[Frame]) -> io::Result<usize>,
+    mut write: impl FnMut(&[Frame]) -> io::Result<usize>,
 ) {
     while !frames.is_empty() {
         match write(frames).map_err(|error| errno(&error)) {

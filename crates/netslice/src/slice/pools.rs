@@ -41,8 +41,9 @@ impl PoolSizing {
         let segments = jumbo_mtu.map_or(0, |mtu| longest_frame / mtu + 1);
         let receives_from_device =
             |port: usize| devices[port].is_some() && request.needs.intake_of(port).receives();
-        let segments_on_rx = request.needs.offloads < Offloads::SuperFrames
-            && (0..ports.len()).any(receives_from_device);
+        let needs = request.needs;
+        let segments_all = needs.offloads < Offloads::SuperFrames || needs.segments_super_frames;
+        let segments_on_rx = segments_all && (0..ports.len()).any(receives_from_device);
         let segmented_at_once = if segments_on_rx { LARGE_BURST } else { 1 };
 
         let in_progress = PoolSize {

@@ -51,6 +51,7 @@ impl Command {
 #[must_use]
 pub struct Needs {
     pub(crate) offloads: Offloads,
+    pub(crate) segments_super_frames: bool,
     pub(crate) held: PoolSize,
     pub(crate) replication: Replication,
     /// A flow key with data of its own, in place of the one in `replication`.
@@ -79,6 +80,13 @@ impl Needs {
     /// all, and TCP is several times faster when it may stay in super-frames.
     pub fn offloads(self, offloads: Offloads) -> Self {
         Needs { offloads, ..self }
+    }
+
+    /// Says that the stage takes super-frames but may [segment](crate::Context::finish_offloads) a
+    /// whole batch of them, so that the pools need buffers for that.
+    #[doc(hidden)]
+    pub fn segments_super_frames(self) -> Self {
+        Needs { offloads: Offloads::SuperFrames, segments_super_frames: true, ..self }
     }
 
     /// Grows each pool by `frames` of up to 1,792 bytes, so that keeping them starves nothing.

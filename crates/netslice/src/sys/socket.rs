@@ -56,3 +56,12 @@ pub fn set_filter(socket: impl AsFd, program: &[super::packet::Instruction]) -> 
     let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
     set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
 }
+
+/// Sizes both socket buffers. With `CAP_NET_ADMIN` they may exceed the system's limit.
+pub fn set_buffers(socket: impl AsFd, bytes: i32) {
+    let names = [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)];
+    for (forced, capped) in names {
+        let _ = set_option(&socket, libc::SOL_SOCKET, forced, &bytes)
+            .or_else(|_| set_option(&socket, libc::SOL_SOCKET, capped, &bytes));
+    }
+}

@@ -41,6 +41,14 @@ impl Tap {
         Ok((tap, String::from_utf8_lossy(&name.collect::<Vec<_>>()).into_owned()))
     }
 
+    /// Stops the kernel from sending to this queue. It can still be written to.
+    pub fn detach(&self) -> io::Result<()> {
+        let mut request = super::interface_request("");
+        request.ifr_ifru.ifru_flags = libc::IFF_DETACH_QUEUE as _;
+        // SAFETY: the request is defined with this structure.
+        check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::TUNSETQUEUE, &mut request) }).map(drop)
+    }
+
     /// Reads a frame into `head`, and any overflow into `rest`. Returns its header and its length.
     pub fn read(&self, head: &mut [u8], rest: &mut [u8]) -> io::Result<(VirtioHeader, usize)> {
         let mut header = VirtioHeader::default();

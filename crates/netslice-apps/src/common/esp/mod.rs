@@ -2,6 +2,7 @@
 //!
 //! The gateway adds the outer IP and UDP headers.
 
+mod aead;
 mod cbc;
 mod open;
 mod replay;
@@ -14,7 +15,6 @@ pub use secret::Secret;
 pub(crate) use secret::Wiped;
 
 use netslice::{Error, Result};
-use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 use std::{fmt, str::FromStr};
 
 /// The IP protocol number of ESP.
@@ -60,15 +60,6 @@ impl Cipher {
         Cipher::Aes256CbcSha256,
     ];
 
-    fn aead(self) -> Option<&'static aead::Algorithm> {
-        match self {
-            Cipher::Aes128Gcm | Cipher::Aes128Gmac => Some(&aead::AES_128_GCM),
-            Cipher::Aes256Gcm => Some(&aead::AES_256_GCM),
-            Cipher::ChaCha20Poly1305 => Some(&aead::CHACHA20_POLY1305),
-            _ => None,
-        }
-    }
-
     /// Whether the sequence number is the nonce, so that using one twice with a key breaks the
     /// cipher.
     #[inline]
@@ -88,7 +79,7 @@ impl Cipher {
     /// The length of the ESP header and the IV, which come before the payload.
     #[inline]
     pub fn header_len(self) -> usize {
-        HEADER + if self.has_counter() { 8 } else { cbc::BLOCK }
+        HEADER + if self.has_counter() { aead::IV } else { cbc::BLOCK }
     }
 
     /// The alignment of the encrypted part, minus one. GCM needs only four bytes, but a partial
@@ -102,6 +93,12 @@ impl Cipher {
     #[inline]
     pub fn trailer_len(self, len: usize) -> usize {
         ((len + TRAILER).wrapping_neg() & self.alignment_mask()) + TRAILER + ICV
+    }
+
+    /// The length of the ESP packet that carries `len` bytes.
+    #[inline]
+    pub fn packet_len(self, len: usize) -> usize {
+        self.header_len() + len + self.trailer_len(len)
     }
 
     /// The longest payload that fits in an ESP packet of `len` bytes.
@@ -176,12 +173,13 @@ impl Keys {
 
 /// A cipher with its keys expanded.
 enum CipherState {
-    Aead(Wiped<LessSafeKey>, [u8; SALT]),
+    Aead(aead::Aead),
     Cbc(Box<cbc::Cbc>),
 }
 
 impl CipherState {
-    fn new(Keys { spi, cipher, key, auth_key, extended }: &Keys) -> Result<Self> {
+    fn new(keys: &Keys) -> Result<Self> {
+        let Keys { spi, cipher, key, auth_key, extended } = keys;
         let key = key.expose();
         let auth_key = auth_key.expose();
         let (key_len, auth_key_len) = cipher.key_lens();
@@ -200,32 +198,11 @@ impl CipherState {
         if *extended && *cipher == Cipher::Aes128Gmac {
             return Err(refuse("GMAC has no extended sequence numbers here"));
         }
-        let state = match (cipher.aead(), key.split_last_chunk()) {
-            (Some(algorithm), Some((key, salt))) => {
-                let expand = |key| UnboundKey::new(algorithm, key).ok().map(LessSafeKey::new);
-                // The blank key has the same algorithm, so that it overwrites the same bytes.
-                let both = expand(key).zip(expand(&[0; 32][..key.len()]));
-                both.map(|(key, blank)| CipherState::Aead(Wiped::new(key, blank), *salt))
-            }
-            _ => cbc::Cbc::new(key, auth_key).map(|cbc| CipherState::Cbc(cbc.into())),
+        let state = if cipher.has_counter() {
+            aead::Aead::new(keys).map(CipherState::Aead)
+        } else {
+            cbc::Cbc::new(key, auth_key).map(|cbc| CipherState::Cbc(cbc.into()))
         };
         state.ok_or_else(wrong_length)
     }
-}
-
-/// The AEAD nonce is the salt followed by the IV (RFC 4106 §4).
-#[inline(always)]
-fn nonce(salt: [u8; SALT], iv: [u8; 8]) -> Nonce {
-    let mut nonce = [0; aead::NONCE_LEN];
-    nonce[..SALT].copy_from_slice(&salt);
-    nonce[SALT..].copy_from_slice(&iv);
-    Nonce::assume_unique_for_key(nonce)
-}
-
-/// Builds the additional authenticated data (AAD) in `bytes` (RFC 4106 §5).
-#[inline(always)]
-fn additional_data(spi: u32, number: u64, extended: bool, bytes: &mut [u8; 12]) -> Aad<&[u8]> {
-    bytes[..4].copy_from_slice(&spi.to_be_bytes());
-    bytes[4..].copy_from_slice(&if extended { number } else { number << 32 }.to_be_bytes());
-    Aad::from(&bytes[..if extended { 12 } else { 8 }])
 }

@@ -1,9 +1,8 @@
 //! An inbound SA: the replay check, authentication and decryption.
 
 use super::replay::ReplayWindow;
-use super::{Cipher, CipherState, HEADER, ICV, Keys, PADDING, TRAILER, additional_data, nonce};
+use super::{Cipher, CipherState, ICV, Keys, PADDING, TRAILER};
 use netslice::Result;
-use ring::aead::Aad;
 use std::ops::Range;
 
 /// How many high halves [`Inbound::search_number`] tries above and below the current one.
@@ -99,26 +98,16 @@ impl Inbound {
             .checked_sub(header_len)
             .filter(|&len| len >= TRAILER)
             .ok_or("truncated")?;
-        let [header, iv] =
-            [0, HEADER].map(|at| signed[at..].first_chunk().copied().unwrap_or_default());
-        let spi = (u64::from_be_bytes(header) >> 32) as u32;
-        let low = u64::from_be_bytes(header) as u32;
+        let low = u64::from_be_bytes(*signed.first_chunk().ok_or("truncated")?) as u32;
         let number = if self.extended { self.window.extend(low) } else { low.into() };
         if !self.window.is_new(number) {
             return Err("replayed");
         }
         match &self.state {
-            CipherState::Aead(key, salt) => {
-                let mut data = [0; 12];
-                let (data, body) = match self.cipher {
-                    Cipher::Aes128Gmac => (Aad::from(&*signed), &mut [][..]),
-                    _ => (
-                        additional_data(spi, number, self.extended, &mut data),
-                        &mut signed[header_len..],
-                    ),
-                };
-                key.open_in_place_separate_tag(nonce(*salt, iv), data, (*icv).into(), body, 0..)
-                    .map_err(|_| "bad_icv")?;
+            CipherState::Aead(aead) => {
+                if !aead.open(signed, number, icv) {
+                    return Err("bad_icv");
+                }
             }
             CipherState::Cbc(cbc) => {
                 if len & self.cipher.alignment_mask() != 0 {

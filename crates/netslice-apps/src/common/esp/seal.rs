@@ -1,13 +1,10 @@
 //! An outbound SA: sequence numbers, padding, encryption and the ICV.
 
 use super::cbc::{BLOCK, Cbc, INTERLEAVED_PACKETS};
-use super::{
-    Cipher, CipherState, HEADER, ICV, Keys, PADDING, Secret, TRAILER, additional_data, nonce,
-};
+use super::{Cipher, CipherState, HEADER, ICV, Keys, PADDING, Secret, TRAILER, aead};
 use aes::Aes128;
 use aes::cipher::{BlockCipherEncrypt, KeyInit};
 use netslice::{Error, Result};
-use ring::aead::Aad;
 
 /// A packet to encrypt in place.
 #[derive(Debug)]
@@ -88,6 +85,8 @@ impl Outbound {
             tail[padding..][..TRAILER].copy_from_slice(&[padding as u8, next_header]);
             let header = u64::from(self.spi) << 32 | u64::from(self.sent as u32);
             bytes[..HEADER].copy_from_slice(&header.to_be_bytes());
+            // The sequence number is the AEAD ciphers' IV. CBC replaces it with its own.
+            bytes[HEADER..][..aead::IV].copy_from_slice(&self.sent.to_be_bytes());
             // Encryption is deferred, since a wide load straight after these stores would stall.
             group[count] = (bytes, self.sent);
             count = (count + 1) % INTERLEAVED_PACKETS;
@@ -100,26 +99,13 @@ impl Outbound {
 
     #[inline]
     fn encrypt(&self, packets: &mut [(&mut [u8], u64)]) {
-        let (key, salt) = match &self.state {
-            CipherState::Aead(key, salt) => (key, *salt),
+        let aead = match &self.state {
+            CipherState::Aead(aead) => aead,
             CipherState::Cbc(cbc) => return self.encrypt_cbc(cbc, packets),
         };
         for (bytes, number) in packets {
-            let iv = number.to_be_bytes();
-            let mut data = [0; 12];
-            let end = bytes.len() - ICV;
-            bytes[HEADER..][..iv.len()].copy_from_slice(&iv);
-            let (signed, icv) = bytes.split_at_mut(end);
-            let (data, body) = match self.cipher {
-                Cipher::Aes128Gmac => (Aad::from(&*signed), &mut [][..]),
-                _ => (
-                    additional_data(self.spi, *number, self.extended, &mut data),
-                    &mut signed[HEADER + iv.len()..],
-                ),
-            };
-            match key.seal_in_place_separate_tag(nonce(salt, iv), data, body) {
-                Ok(tag) => icv[..ICV].copy_from_slice(tag.as_ref()),
-                Err(_) => body.fill(0),
+            if let Some((signed, icv)) = bytes.split_last_chunk_mut() {
+                aead.seal(signed, *number, icv);
             }
         }
     }

@@ -13,6 +13,6 @@ mod table;
 
 pub use control::Routing;
 pub use datapath::Forwarder;
-pub(crate) use datapath::count_hop;
+pub(crate) use datapath::{IpFields, count_hop};
 pub use settings::{Routed, RoutingSettings, TableSettings};
 pub use table::{Fib, Interface, PrefixReader, PrefixTable, Routes, Target, Way};

@@ -1,13 +1,13 @@
-//! Congestion control: turns the peer's reports into a rate limit and an FEC code.
+//! Congestion control: turns the peer's reports into a rate limit, and into facts about the path.
 //!
-//! FEC hides loss from TCP, so the gateway must detect congestion on TCP's behalf. It then follows
+//! Repair hides loss from TCP, so the gateway must detect congestion on TCP's behalf. It then follows
 //! CUBIC (RFC 9438) with a rate in place of a window. The pacer's queue drops packets before they
 //! are encoded, and TCP sees those losses.
 //!
 //! Times that are `f64` are in seconds.
 
 use super::format::{self, ReceiverReport};
-use super::repair::Code;
+use super::repair::PathFacts;
 use netslice::Time;
 use std::time::Duration;
 
@@ -17,6 +17,8 @@ const NO_QUEUE: f64 = 0.002;
 const BLOAT: f64 = 0.050;
 /// The shortest measurement window.
 const LEAST_WINDOW: f64 = 0.050;
+/// The delivery rate is the highest of this many windows.
+const RATE_WINDOWS: usize = 5;
 /// The minimum and maximum delays are taken over the last one or two periods of this length.
 const FILTER_PERIOD: Duration = Duration::from_secs(20);
 /// The multiplicative decrease, which is β in RFC 9438.
@@ -29,21 +31,12 @@ const RENO: f64 = 0.25;
 const PACKET: f64 = 1500.0;
 /// The lowest rate that a decrease starts from, in bytes per second.
 const LEAST_RATE: f64 = 16_000.0;
+/// The loss without congestion from which a path counts as lossy.
+const LOSSY: f64 = 0.001;
 /// The number of packets over which loss is averaged.
 const HORIZON: f64 = 16_384.0;
-/// The code for each loss rate, from the strongest to the weakest.
-const LADDER: [(f64, Code); 5] = [
-    (0.05, Code::new(4, 3)),
-    (0.02, Code::new(8, 3)),
-    (0.003, Code::new(12, 3)),
-    (0.0005, Code::new(24, 2)),
-    (0.25 / HORIZON, Code::new(32, 2)),
-];
-/// Until this many packets have been reported, use at least this rung of the ladder. A single early
-/// loss would end TCP's slow start.
-const STARTUP_RUNGS: [(f64, usize); 2] = [(500.0, 1), (2000.0, 4)];
-/// A code whose repairs reach back as far as any on the ladder, for sizing the encoder.
-pub const WIDEST: Code = Code::new(24, 3);
+/// Each sequence space has its own reports. One that follows another this closely is skipped.
+const LEAST_REPORT_GAP: f64 = 0.015;
 
 /// A windowed minimum filter.
 #[derive(Default)]
@@ -73,6 +66,13 @@ struct Measurement {
     round_trip: f64,
 }
 
+/// What arrived in one second of a window.
+#[derive(Clone, Copy, Default)]
+struct Rate {
+    bytes: f64,
+    packets: f64,
+}
+
 /// A multiplicative decrease.
 struct Decrease {
     at: Time,
@@ -97,8 +97,9 @@ pub struct CongestionController {
     round_trip: f64,
     /// The queueing delay of the last window.
     previous_queue: f64,
-    /// The rate of the last window, in bytes per second.
-    previous_rate: f64,
+    /// The delivery rates of the last windows, newest first. Held packets make TCP send in bursts,
+    /// so one window says little.
+    rates: [Rate; RATE_WINDOWS],
     /// The queueing delay that our last decrease did not remove, and which other traffic must
     /// cause.
     foreign_queue: f64,
@@ -109,7 +110,7 @@ pub struct CongestionController {
 
 /// The difference between two wire timestamps.
 fn seconds(later: u32, earlier: u32) -> f64 {
-    f64::from(later.wrapping_sub(earlier) as i32) / 1e6
+    format::micros_between(earlier, later) as f64 / 1e6
 }
 
 /// A number of packets, and how many of them were lost.
@@ -143,7 +144,8 @@ impl CongestionController {
             };
             return;
         };
-        if report.bytes <= last.bytes {
+        let is_too_soon = (0.0..LEAST_REPORT_GAP).contains(&seconds(report.clock, last.clock));
+        if report.bytes <= last.bytes || is_too_soon {
             return;
         }
         self.last = Some(report);
@@ -173,21 +175,29 @@ impl CongestionController {
             !(0.0..length).contains(&seconds(report.clock, window.first.clock))
         };
         if let Some(window) = self.window.take_if(is_over) {
-            self.check_congestion(&window, &report, now);
+            self.check_congestion(&window, &report, longest, now);
         }
     }
 
-    /// Decreases the rate if the finished window shows congestion.
+    /// Decreases the rate if the finished window shows congestion. `longest_queue` is the highest
+    /// recent queueing delay.
     fn check_congestion(
         &mut self,
         &Measurement { ref first, queue, round_trip }: &Measurement,
         last: &ReceiverReport,
+        longest_queue: f64,
         now: Time,
     ) {
+        let length = seconds(last.clock, first.clock).max(LEAST_WINDOW);
+        let Losses { expected, lost } = Losses::between(first, last);
         let rate =
-            (last.bytes - first.bytes) as f64 / seconds(last.clock, first.clock).max(LEAST_WINDOW);
+            Rate { bytes: (last.bytes - first.bytes) as f64 / length, packets: expected / length };
+        // A window that contains a pause stands for several.
+        for _ in 0..((length / round_trip.max(LEAST_WINDOW)) as usize).clamp(1, RATE_WINDOWS) {
+            self.rates.rotate_right(1);
+            self.rates[0] = rate;
+        }
         let queue_before = std::mem::replace(&mut self.previous_queue, queue);
-        let rate_before = std::mem::replace(&mut self.previous_rate, rate);
         self.round_trip = round_trip;
         // For this long, the reports describe packets from before the last decrease.
         let settling = 2.5 * round_trip.max(LEAST_WINDOW);
@@ -200,17 +210,25 @@ impl CongestionController {
             return;
         }
         self.foreign_queue = self.foreign_queue.min(queue);
-        let Losses { expected, lost } = Losses::between(first, last);
         let grown = queue - self.foreign_queue;
         let usual = expected * self.loss();
-        let overflows = queue >= NO_QUEUE
+        // A lossy path loses bursts at any time, so there the queue must also be well filled.
+        let least_full = if self.loss() >= LOSSY { longest_queue / 2.0 } else { 0.0 };
+        let overflows = queue >= NO_QUEUE.max(least_full)
             && queue >= queue_before - NO_QUEUE / 2.0
             && lost > 2.0 * usual + 3.0 * usual.sqrt();
         let has_loss_with_delay = lost > 0.0 && grown > (round_trip / 8.0).max(0.005);
         if overflows || grown > BLOAT || has_loss_with_delay {
-            self.decrease = Some(Decrease { at: now, from: rate.max(rate_before).max(LEAST_RATE) });
+            // What the path loses without congestion has taken its share of the link too.
+            let carried = self.highest_rate().bytes / (1.0 - self.loss().min(0.5));
+            let from = carried.min(self.limit(now).unwrap_or(f64::MAX)).max(LEAST_RATE);
+            self.decrease = Some(Decrease { at: now, from });
             self.foreign_queue = queue;
         }
+    }
+
+    fn highest_rate(&self) -> Rate {
+        self.rates.into_iter().max_by(|a, b| a.bytes.total_cmp(&b.bytes)).unwrap_or_default()
     }
 
     /// The path's loss rate without congestion.
@@ -218,14 +236,19 @@ impl CongestionController {
         self.background.lost / self.background.expected.max(1.0)
     }
 
-    /// The code for the current loss rate.
-    pub fn code(&self) -> Code {
-        let rung = LADDER.iter().position(|(least, _)| self.loss() >= *least);
-        let startup = STARTUP_RUNGS
-            .iter()
-            .find(|(packets, _)| self.background.expected < *packets)
-            .map(|&(_, rung)| rung);
-        rung.into_iter().chain(startup).min().map_or(Code::NONE, |rung| LADDER[rung].1)
+    /// What the reports have shown. `own_queue` is how long packets wait in the pacer.
+    pub fn facts(&self, own_queue: Duration) -> PathFacts {
+        let rate = self.highest_rate();
+        PathFacts {
+            loss: self.loss(),
+            samples: self.background.expected,
+            round_trip: (self.round_trip > 0.0).then(|| Duration::from_secs_f64(self.round_trip)),
+            packets_per_second: rate.packets,
+            bytes_per_second: rate.bytes,
+            own_queue,
+            path_queue: Duration::from_secs_f64(self.previous_queue.clamp(0.0, 5.0)),
+            peer_hold: None,
+        }
     }
 
     /// The rate limit in bytes per second, or `None` before any congestion.

@@ -25,6 +25,11 @@ impl Pacer {
         self.queue.store(queue.as_nanos() as u64, Relaxed);
     }
 
+    /// How long a packet would have to wait now.
+    pub fn backlog(&self, now: Time) -> Duration {
+        Duration::from_nanos(self.free_at.load(Relaxed).saturating_sub(now.as_nanos()))
+    }
+
     /// Starts scheduling a run of packets.
     #[inline]
     pub fn schedule(&self, now: Time) -> Schedule<'_> {

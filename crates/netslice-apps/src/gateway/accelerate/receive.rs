@@ -1,45 +1,38 @@
-//! The inbound path: FEC decoding and reordering, and then decompression.
+//! The inbound path of one sequence space: loss repair and reordering, and then decompression.
 
-use super::accelerator::{Accelerator, Arrivals, min_delay};
+use super::accelerator::Accelerator;
 use super::dedup;
-use super::format::{self, Header, Sequence};
+use super::format::{self, Header};
+use super::reception::{Arrivals, SpaceReception, min_delay};
 use super::repair::{Decoder, DecoderCounters, PacketSink, Verdict};
 use crate::gateway::shared::{TunnelView, lock};
 use crate::gateway::{LAN, outer};
 use netslice::wire::ether_type;
 use netslice::wire::header::Ethernet;
 use netslice::{Batch, Context, Frame, Time};
-use std::sync::MutexGuard;
 use std::time::Duration;
 
 /// The most held packets that are released at once, so that the LAN's port can take them.
 const BURST: usize = 256;
 
-/// A decoder that stays locked for consecutive packets of its sequence space.
-struct LockedDecoder<'a> {
-    space: u8,
-    guard: MutexGuard<'a, Option<(u32, Decoder)>>,
-}
-
-/// The packets that wait behind a gap.
-#[derive(Clone, Copy, Default)]
-pub struct Holding {
-    /// When to call [`Receiver::release`].
-    pub until: Option<Time>,
-    /// One bit for each sequence space that holds packets.
-    pub spaces: u16,
-}
-
-/// The context for receiving one run of a tunnel's frames, or for running its timer.
+/// The context for receiving one run of frames, or for running a sequence space's timer.
 pub struct Receiver<'a> {
     pub mark: u32,
     pub tunnel: &'a TunnelView,
     pub accelerator: &'a Accelerator,
+    pub space: u8,
+    pub state: &'a mut SpaceReception,
     /// The packets that are in order. Their Ethernet headers are still to be written.
     pub ordered: &'a mut Batch,
     pub cx: &'a mut Context,
-    /// What the decoders still hold afterwards.
-    pub holding: Holding,
+}
+
+/// Drops a frame, and tells the control plane if it shows that the two ends do not match.
+pub fn discard(frame: Frame, reason: &'static str, tunnel: &TunnelView, cx: &mut Context) {
+    if reason == "mismatch" {
+        tunnel.observed.note_mismatch();
+    }
+    cx.discard(frame, reason);
 }
 
 /// A sink that copies the decoder's packets into new frames, until `ordered` has `most`.
@@ -59,39 +52,98 @@ fn frame_sink<'a>(
     }
 }
 
-impl<'a> Receiver<'a> {
-    fn discard(&mut self, frame: Frame, reason: &'static str) {
-        if reason == "mismatch" {
-            self.tunnel.observed.note_mismatch();
-        }
-        self.cx.discard(frame, reason);
+/// Gives a numbered packet to the decoder. Returns `None` if no encoder could have sent it.
+#[inline]
+fn decode(
+    decoder: &mut Decoder,
+    header: Header,
+    body: &[u8],
+    now: Time,
+    out: &mut impl PacketSink,
+) -> Option<Verdict> {
+    if body.len() > format::LONGEST + dedup::HEADER {
+        return None;
     }
-
-    /// Locks the decoder of a sequence space, and resets it if the generation has changed.
-    fn lock_decoder(&self, space: u8, generation: u32) -> Option<LockedDecoder<'a>> {
-        let mut locked = lock(&self.accelerator.decoders.get(usize::from(space))?.0);
-        let (known, decoder) = locked.get_or_insert_with(|| (generation, Decoder::new()));
-        if std::mem::replace(known, generation) != generation {
-            decoder.reset();
+    decoder.note_clock(header.sequence()?.clock);
+    match header {
+        Header::Data { sequence, back, resend_millis } => {
+            decoder.note_resend_millis(resend_millis);
+            Some(decoder.packet(sequence.number, back, body, now, out))
         }
-        Some(LockedDecoder { space, guard: locked })
+        Header::Repair { sequence, stride, count, lens } => {
+            let is_valid = decoder.repair(sequence.number, [stride, count], lens, body, now, out);
+            is_valid.then_some(Verdict::Held)
+        }
+        Header::Resent { sequence } => Some(decoder.resent(sequence.number, body, now, out)),
+        Header::Probe { sequence, kept, resend_millis } => {
+            decoder.note_resend_millis(resend_millis);
+            decoder.probe(sequence.number, kept, now, out);
+            Some(Verdict::Held)
+        }
+        Header::Plain { .. } | Header::Report { .. } => None,
     }
+}
 
-    /// Releases up to `most` packets from a decoder, unlocks it and publishes its counters.
-    fn unlock_decoder(&mut self, mut locked: LockedDecoder<'_>, hold: Duration, most: usize) {
-        let Some((_, decoder)) = &mut *locked.guard else { return };
+impl Receiver<'_> {
+    /// Decodes and delivers `run`. Returns when to call [`release`](Self::release).
+    pub fn receive(&mut self, run: &mut Batch) -> Option<Time> {
         let now = self.cx.now();
-        let most = most.saturating_add(self.ordered.len());
-        if let Some(again) =
-            decoder.release(now, hold, &mut frame_sink(self.ordered, most, self.cx))
-        {
-            self.holding.until = Some(self.holding.until.map_or(again, |until| until.min(again)));
-            self.holding.spaces |= 1 << locked.space;
+        let has_fec = self.state.decoder.is_some();
+        let mut arrivals = Arrivals::default();
+        for mut frame in run.drain() {
+            let header = Header::read(&frame).filter(|it| it.sequence().is_some() == has_fec);
+            let Some(header) = header else {
+                discard(frame, "mismatch", self.tunnel, self.cx);
+                continue;
+            };
+            arrivals.packets += 1;
+            arrivals.bytes += self.tunnel.wire_len(frame.len() - Ethernet::LEN) as u64;
+            arrivals.has_probe |= matches!(header, Header::Probe { .. });
+            frame.trim_front(header.len());
+            let Some((decoder, sequence)) = self.state.decoder.as_mut().zip(header.sequence())
+            else {
+                self.ordered.push(frame);
+                continue;
+            };
+            let delay = format::clock(now).wrapping_sub(sequence.clock);
+            arrivals.least_delay = Some(min_delay(arrivals.least_delay, delay));
+            let verdict = {
+                let out = &mut frame_sink(self.ordered, usize::MAX, self.cx);
+                decode(decoder, header, &frame[Ethernet::LEN..], now, out)
+            };
+            match verdict {
+                Some(Verdict::Pass) => self.ordered.push(frame),
+                Some(Verdict::Held) => self.cx.consume(frame),
+                Some(Verdict::Duplicate) => self.cx.discard(frame, "repaired_already"),
+                Some(Verdict::TooLate) => self.cx.discard(frame, "resent_late"),
+                None => self.cx.discard(frame, "malformed"),
+            }
         }
-        let DecoderCounters { expected, arrived, repaired, unrepaired, held } =
-            std::mem::take(&mut decoder.counters);
-        drop(locked);
-        let report = &mut lock(&self.accelerator.receiver_state).report;
+        let again = self.release(false);
+        lock(&self.accelerator.reception).record(self.space, &arrivals);
+        self.state.record(&arrivals, now);
+        again
+    }
+
+    /// Delivers the packets that need not wait any longer, or with `is_last` all. Returns when to
+    /// call again.
+    pub fn release(&mut self, is_last: bool) -> Option<Time> {
+        let mut again = None;
+        if let Some(decoder) = &mut self.state.decoder {
+            let now = self.cx.now();
+            let hold = if is_last { Some(Duration::ZERO) } else { self.accelerator.features.hold };
+            let most = if is_last { usize::MAX } else { self.ordered.len() + BURST };
+            again = decoder.release(now, hold, &mut frame_sink(self.ordered, most, self.cx));
+            let counters = std::mem::take(&mut decoder.counters);
+            self.publish(counters);
+        }
+        self.deliver();
+        again
+    }
+
+    fn publish(&mut self, counters: DecoderCounters) {
+        let DecoderCounters { expected, arrived, repaired, unrepaired, held } = counters;
+        let report = &mut lock(&self.accelerator.reception).report;
         report.expected += expected;
         report.arrived += arrived;
         let counts = [
@@ -107,137 +159,27 @@ impl<'a> Receiver<'a> {
         }
     }
 
-    /// Releases the packets whose hold has expired in the given sequence spaces, or with `is_last`
-    /// all their packets.
-    pub fn release(&mut self, spaces: u16, is_last: bool) {
-        let generation = lock(&self.accelerator.receiver_state).report.generation;
-        let hold = if is_last { Duration::ZERO } else { self.accelerator.features.hold };
-        let most = if is_last { usize::MAX } else { BURST };
-        for space in 0..format::SEQUENCE_SPACES as u8 {
-            if spaces >> space & 1 != 0
-                && let Some(locked) = self.lock_decoder(space, generation)
-            {
-                self.unlock_decoder(locked, hold, most);
-            }
-        }
-        self.deliver();
-    }
-
-    /// Decodes and delivers `run`, whose frames all have the same epoch or all lack our header.
-    pub fn receive(&mut self, run: &mut Batch) {
-        let now = self.cx.now();
-        let hold = self.accelerator.features.hold;
-        let has_fec = self.accelerator.features.fec.is_some();
-        let Some(epoch) = run.first().and_then(|frame| format::epoch(frame)) else {
-            return run.drain().for_each(|frame| self.discard(frame, "mismatch"));
-        };
-        let Some(generation) = lock(&self.accelerator.receiver_state).admit(epoch, now) else {
-            return self.cx.discard_all(run, "stale");
-        };
-        let mut current = None::<LockedDecoder<'_>>;
-        let mut arrivals = Arrivals::default();
-        for mut frame in run.drain() {
-            let header = match Header::read(&frame) {
-                Some(Header::Report) => {
-                    match self
-                        .accelerator
-                        .on_report(&frame[Ethernet::LEN + Header::Report.len()..], now)
-                    {
-                        Ok(()) => self.cx.consume(frame),
-                        Err(reason) => self.discard(frame, reason),
-                    }
-                    continue;
-                }
-                Some(header @ Header::Plain) if !has_fec => header,
-                Some(header @ (Header::Data { .. } | Header::Repair { .. })) if has_fec => header,
-                _ => {
-                    self.discard(frame, "mismatch");
-                    continue;
-                }
-            };
-            arrivals.packets += 1;
-            arrivals.bytes += self.tunnel.wire_len(frame.len() - Ethernet::LEN) as u64;
-            frame.trim_front(header.len());
-            let (Header::Data { sequence, .. } | Header::Repair { sequence, .. }) = header else {
-                self.ordered.push(frame);
-                continue;
-            };
-            let delay = format::clock(now).wrapping_sub(sequence.clock);
-            arrivals.least_delay = Some(min_delay(arrivals.least_delay.unwrap_or(delay), delay));
-            if current.as_ref().is_none_or(|locked| locked.space != sequence.space) {
-                if let Some(locked) = current.take() {
-                    self.unlock_decoder(locked, hold, BURST);
-                }
-                current = self.lock_decoder(sequence.space, generation);
-            }
-            match current.as_mut().and_then(|locked| locked.guard.as_mut()) {
-                Some((_, decoder)) => self.decode(decoder, header, sequence, frame),
-                None => self.discard(frame, "malformed"),
-            }
-        }
-        if let Some(locked) = current {
-            self.unlock_decoder(locked, hold, BURST);
-        }
-        lock(&self.accelerator.receiver_state).record(arrivals);
-        self.deliver();
-    }
-
-    #[inline]
-    fn decode(
-        &mut self,
-        decoder: &mut Decoder,
-        header: Header,
-        Sequence { number, .. }: Sequence,
-        frame: Frame,
-    ) {
-        let now = self.cx.now();
-        let bytes = &frame[Ethernet::LEN..];
-        if bytes.len() > format::LONGEST + dedup::HEADER {
-            return self.cx.discard(frame, "malformed");
-        }
-        let verdict = {
-            let out = &mut frame_sink(self.ordered, usize::MAX, self.cx);
-            match header {
-                Header::Data { back, .. } => Some(decoder.packet(number, back, bytes, now, out)),
-                Header::Repair { stride, count, lens, .. } => decoder
-                    .repair(number, [stride, count], lens, bytes, now, out)
-                    .then_some(Verdict::Held),
-                _ => None,
-            }
-        };
-        match verdict {
-            Some(Verdict::Pass) => self.ordered.push(frame),
-            Some(Verdict::Held) => self.cx.consume(frame),
-            Some(Verdict::Duplicate) => self.cx.discard(frame, "repaired_already"),
-            None => self.cx.discard(frame, "malformed"),
-        }
-    }
-
     /// Decompresses the packets in `ordered`, and sends them towards the LAN.
     fn deliver(&mut self) {
-        let mut receiver_state =
-            self.accelerator.features.dedup.map(|_| lock(&self.accelerator.receiver_state));
-        let mut decompressor =
-            receiver_state.as_mut().and_then(|receiver_state| receiver_state.decompressor.as_mut());
-        let mut ordered = std::mem::take(self.ordered);
-        for mut frame in ordered.drain() {
-            let expanded = match (dedup::is_logged(&frame[Ethernet::LEN..]), &mut decompressor) {
-                (true, Some(decompressor)) => decompressor.decompress(&mut frame, self.cx),
+        let era = self.state.era;
+        let decompressor = self.state.decompressor.as_mut();
+        let with_log = decompressor.zip(self.accelerator.received_log.as_ref());
+        let mut decompression = with_log.map(|(decompressor, log)| decompressor.start(log, era));
+        for mut frame in self.ordered.drain() {
+            let expanded = match (dedup::has_header(&frame[Ethernet::LEN..]), &mut decompression) {
+                (true, Some(decompression)) => decompression.decompress(&mut frame, self.cx),
                 (true, None) => Err("mismatch"),
                 (false, _) => Ok(()),
             };
             if let Err(reason) = expanded {
-                self.discard(frame, reason);
+                discard(frame, reason, self.tunnel, self.cx);
                 continue;
             }
             let is_ipv6 = frame.get(Ethernet::LEN).is_some_and(|first| first >> 4 == 6);
-            outer::write_ethernet(
-                &mut frame,
-                if is_ipv6 { ether_type::IPV6 } else { ether_type::IPV4 },
-            );
+            let kind = if is_ipv6 { ether_type::IPV6 } else { ether_type::IPV4 };
+            outer::write_ethernet(&mut frame, kind);
             frame.set_mark(self.mark);
             self.cx.send(LAN, frame);
         }
-        *self.ordered = ordered;
     }
 }

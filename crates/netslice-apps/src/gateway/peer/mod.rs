@@ -1,9 +1,10 @@
 //! The control plane's state machine for one tunnel.
 //!
 //! `rekey` decides when to run a handshake and which session to use. `liveness` does keepalives,
-//! dead peer detection and PMTU probes. `recovery` resynchronises after a restart, and `report`
-//! derives the tunnel's status.
+//! dead peer detection and PMTU probes. `recovery` resynchronises after a restart, `address`
+//! follows a change of our own address, and `report` derives the tunnel's status.
 
+mod address;
 mod liveness;
 mod recovery;
 mod rekey;
@@ -28,7 +29,12 @@ const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(3);
 /// Besides the session in use, this many confirmed and this many unconfirmed sessions are kept.
 const SPARE_SESSIONS: usize = 2;
 
+/// How often a peer with another version of the header is sent one of ours.
+const VERSION_NOTICE_INTERVAL: Duration = Duration::from_secs(1);
+
 const MISMATCH: &str = "the peer's packets are of another version, fec or dedup";
+const OTHER_VERSION: &str =
+    "the peer's netslice has another version of fec and dedup, so upgrade the older end";
 
 /// A session, with what only the control plane knows about it.
 struct SessionEntry {
@@ -93,6 +99,12 @@ pub struct Peer {
     /// What was wrong with the peer's last handshake or packets.
     trouble: Option<&'static str>,
     mismatch_at: Time,
+    next_version_notice: Time,
+    /// Whether the host has lost our outer address, and has no other yet.
+    lacks_address: bool,
+    /// How many more keepalives are to show the peer our new address.
+    announcements_left: u8,
+    next_announcement: Time,
     recovery: Recovery,
     pub status: Arc<Mutex<TunnelStatus>>,
 }
@@ -131,6 +143,10 @@ impl Peer {
             handshakes: 0,
             trouble: None,
             mismatch_at: Time::default(),
+            next_version_notice: Time::default(),
+            lacks_address: false,
+            announcements_left: 0,
+            next_announcement: Time::default(),
             recovery: Recovery::default(),
             status: Arc::default(),
         };
@@ -192,6 +208,7 @@ impl Peer {
             inbound: vec![SaSlot::new(Inbound::new(inbound, received)?, received, 0)],
             in_udp: self.tunnel.in_udp,
             spreads_ports: false,
+            has_other_header: false,
             confirmed: true.into(),
         };
         self.sending = Some(session.spi);
@@ -240,20 +257,29 @@ impl Peer {
     fn move_to(&mut self, path: Option<Path>, context: &mut PollContext<'_>) {
         if path.is_some() && path != self.path {
             self.path = path;
+            self.lacks_address = false;
             self.path_mtu = PathMtu::default();
             context.changed = true;
         }
     }
 
     /// Turns the slices' observations into the tunnel's `trouble`.
-    fn update_trouble(&mut self, now: Time) {
+    fn update_trouble(&mut self, context: &mut PollContext<'_>) {
         const UNKNOWN_KEY: &str =
             "the peer has other keys, or with encryption = \"none\" other networks";
-        if self.observed.mismatch.swap(false, Relaxed) {
-            self.trouble = Some(MISMATCH);
+        let now = context.now;
+        let has_mismatch = self.observed.mismatch.swap(false, Relaxed);
+        let has_other_version = self.observed.old_header.swap(false, Relaxed)
+            || self.in_use().is_some_and(|entry| entry.session.has_other_header);
+        if has_other_version || has_mismatch {
+            self.trouble = Some(if has_other_version { OTHER_VERSION } else { MISMATCH });
             self.mismatch_at = now;
         } else if self.last_heard > Some(self.mismatch_at + DEAD_PEER_TIMEOUT) {
-            self.trouble.take_if(|trouble| *trouble == MISMATCH);
+            self.trouble.take_if(|trouble| [MISMATCH, OTHER_VERSION].contains(trouble));
+        }
+        if has_other_version && now >= self.next_version_notice {
+            self.next_version_notice = now + VERSION_NOTICE_INTERVAL;
+            context.outgoing.push(Outgoing::HeaderVersion(self.mark));
         }
         // Anybody can forge such a handshake, so it counts only while the tunnel is down anyway.
         if self.observed.unknown_hint.swap(false, Relaxed) && self.state(now) != "up" {
@@ -265,8 +291,9 @@ impl Peer {
     pub fn tick(&mut self, context: &mut PollContext<'_>) {
         self.read_counters(context.now);
         self.update_path_mtu(context);
-        self.update_trouble(context.now);
+        self.update_trouble(context);
         self.recover(context);
+        self.announce_address(context);
         self.send_due_keepalives(context);
         self.rekey_if_due(context);
         self.update_status(context.now);

@@ -30,7 +30,9 @@ impl Peer {
     fn breakage(&self) -> Option<&'static str> {
         if self.is_out_of_numbers() {
             Some("its sequence numbers are used up, so both ends need new keys")
-        } else if self.trouble == Some(super::MISMATCH) {
+        } else if self.lacks_address {
+            Some("the host has lost our outer address")
+        } else if [Some(super::MISMATCH), Some(super::OTHER_VERSION)].contains(&self.trouble) {
             self.trouble
         } else {
             None
@@ -77,6 +79,10 @@ impl Peer {
             sent_bytes: self.sent_bytes,
             received_bytes: self.received_bytes,
             fec: self.accelerator.as_ref().and_then(|accelerator| accelerator.code_name()),
+            resend_seconds: self
+                .accelerator
+                .as_ref()
+                .and_then(|accelerator| Some(accelerator.resend_for()?.as_secs_f64())),
             backed_off_bits_per_second: self
                 .accelerator
                 .as_ref()

@@ -1,7 +1,11 @@
 //! The ESP stage, on the WAN side of a gateway. It also sends and receives for the control plane.
 
+mod gso;
+mod inbound_sa;
+mod ip_ids;
 mod receive;
 mod send;
+mod super_frame;
 mod too_big;
 
 use super::messages::Event;
@@ -11,7 +15,8 @@ use super::{Gateway, LAN, SOURCE_PORTS, WAN};
 use crate::common::esp;
 use crate::common::reassembly::{self, Reassembly};
 use crate::common::routing::Forwarder;
-use netslice::port::{Claim, Intake};
+use ip_ids::IpIds;
+use netslice::port::{Backend, Claim, Intake};
 use netslice::{Batch, Context, Error, Needs, Offloads, Result, Stage, Status, TableReader, Time};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -46,6 +51,11 @@ struct EspReplica {
     sealed: Batch,
     /// The frames of `run` that the SA has refused.
     unsealed: Batch,
+    /// Scratch space, which is empty between calls.
+    spare: Batch,
+    wan: WanKind,
+    /// Whether the LAN's port takes super-frames, so that GRO is worthwhile.
+    coalesces: bool,
     /// The source of outer IP IDs.
     ids: IpIds,
     /// Whether the WAN port has a queue for each replica.
@@ -54,18 +64,27 @@ struct EspReplica {
     poll_fast_until: Time,
 }
 
-/// A replica's IP identification counter. Replicas start at different values and share a step, so
-/// no two of them use the same ID.
-struct IpIds {
-    last: u32,
-    step: u32,
+/// What the WAN's port takes.
+#[derive(Clone, Copy, PartialEq)]
+enum WanKind {
+    /// Single packets, as AF_XDP does.
+    Frames,
+    /// Also UDP super-frames, as AF_PACKET does.
+    SuperFrames,
+    /// UDP super-frames, which the kernel routes and fragments.
+    Socket,
 }
 
-impl IpIds {
-    #[inline]
-    fn next(&mut self) -> u32 {
-        self.last = self.last.wrapping_add(self.step);
-        self.last
+impl WanKind {
+    fn of(cx: &Context) -> Self {
+        // In shared memory a packet costs too little for a copy into a super-frame to pay.
+        match cx.port(WAN).map(|port| (port.backend, port.offloads)) {
+            Some((Backend::Udp, _)) => WanKind::Socket,
+            Some((Backend::Packet | Backend::Tap | Backend::Simulated, Offloads::SuperFrames)) => {
+                WanKind::SuperFrames
+            }
+            _ => WanKind::Frames,
+        }
     }
 }
 
@@ -97,7 +116,7 @@ impl Protect {
                 &port.port,
                 "the host would get the tunnels' packets too, and forged ones in the clear",
             )
-            .fix("name the port xdp:DEVICE, or on Linux 6.6 or later give netslice CAP_BPF"));
+            .fix("name the port udp:DEVICE or xdp:DEVICE, or on Linux 6.6 give netslice CAP_BPF"));
         }
         // The lock stays held during the setup, so that the other replicas wait for it.
         if let Some(prepare) = lock(&self.gateway.shared.on_start).take() {
@@ -113,10 +132,10 @@ impl Protect {
             inner: Vec::with_capacity(8192),
             sealed: Batch::with_capacity(8192),
             unsealed: Batch::with_capacity(8192),
-            ids: IpIds {
-                last: cx.replica() as u32,
-                step: cx.replicas().next_power_of_two() as u32,
-            },
+            spare: Batch::with_capacity(8192),
+            wan: WanKind::of(cx),
+            coalesces: cx.port(LAN).is_some_and(|port| port.offloads == Offloads::SuperFrames),
+            ids: IpIds::new(cx.replica(), cx.replicas()),
             has_queues: cx.port(WAN).is_none_or(|port| port.queues >= cx.replicas()),
             poll_fast_until: Time::default(),
         })
@@ -129,6 +148,12 @@ impl Protect {
         let row = |view: &TunnelView| TunnelRow {
             status: lock(&view.status).clone(),
             mtu: view.inner_mtu(cx.mtu(WAN)),
+            cipher_library: view.tunnel.cipher().library(),
+            wan_offload: match WanKind::of(cx) {
+                WanKind::Frames => "none",
+                _ if view.sending.as_ref().is_some_and(|session| !session.in_udp) => "none",
+                _ => "udp-gso",
+            },
         };
         Tunnels { tunnels: views.into_iter().map(|(_, view)| row(view)).collect() }
     }
@@ -157,12 +182,12 @@ impl Stage for Protect {
         ];
         // The clear-text claims come first. Otherwise the host would get the later fragments of a
         // UDP datagram that they cover.
-        let transit = Intake::transit().untagged().without_link_control();
+        let transit = Intake::transit().untagged().without_link_control().with_udp_gro(port);
         let intake = clear_text.chain(tunnels).fold(transit, Intake::claim);
         let needs = Forwarder::needs()
             .holds(512 + reassembly::MAX_FRAGMENTS)
-            .holds_large(8 + reassembly::MAX_LARGE);
-        let needs = needs.offloads(Offloads::None).handoff().inputs(2..=2).outputs(2..=2);
+            .holds_large(32 + reassembly::MAX_LARGE);
+        let needs = needs.segments_super_frames().handoff().inputs(2..=2).outputs(2..=2);
         needs.intake_on(WAN, intake).shared_command("tunnels", "show the state of each tunnel")
     }
 

@@ -1,18 +1,70 @@
 //! The outbound path: ESP encapsulation, encryption and outer fragmentation.
 
-use super::EspReplica;
-use crate::common::esp::Plaintext;
+use super::gso::SuperFrameWriter;
+use super::{EspReplica, WanKind};
+use crate::common::esp::{Cipher, Outbound, Plaintext};
 use crate::gateway::accelerate::format;
 use crate::gateway::messages::{Event, Notification, Outgoing};
 use crate::gateway::outer::{OuterHeaders, fragment_ipv6, inner_protocol};
 use crate::gateway::sa::SaCounters;
-use crate::gateway::shared::{GatewayView, lock};
-use crate::gateway::{SOURCE_PORTS, WAN};
+use crate::gateway::shared::{GatewayView, TunnelView, lock};
+use crate::gateway::{Path, SOURCE_PORTS, WAN, finish_offloads};
+use netslice::wire::Segments;
 use netslice::wire::header::Ethernet;
 use netslice::{Batch, Context, Frame};
 use std::sync::atomic::Ordering::Relaxed;
 
 const LONGEST_PROBE: usize = 9000;
+
+/// What an SA may still send, and what one run has taken of that.
+struct Allowance {
+    cipher: Cipher,
+    /// The length of the outer headers.
+    outer_len: usize,
+    numbers_left: u64,
+    bytes_left: u64,
+    packets: u64,
+    bytes: u64,
+    /// Why the last frame was refused.
+    refusal: &'static str,
+}
+
+impl Allowance {
+    /// Allows `packets` that have `bytes` in all, and of which none is longer than `longest`.
+    #[inline(always)]
+    fn take(&mut self, packets: usize, bytes: usize, longest: usize) -> bool {
+        if self.bytes + bytes as u64 > self.bytes_left {
+            self.refusal = "sa_expired";
+        } else if self.packets + packets as u64 > self.numbers_left {
+            self.refusal = "no_sequence_number";
+        } else if self.outer_len + self.cipher.packet_len(longest) <= 0xffff {
+            self.packets += packets as u64;
+            self.bytes += bytes as u64;
+            return true;
+        }
+        false
+    }
+
+    /// Allows all the packets of a frame in any offload state, and finishes a single one's checksum.
+    fn take_frame(&mut self, frame: &mut Frame) -> bool {
+        let offload = frame.offload();
+        let Some(len) = frame.len().checked_sub(Ethernet::LEN) else { return false };
+        if offload.segment_size().is_none() {
+            let Ok(finished) = offload.finish(frame) else { return self.refuse("bad_offload") };
+            frame.set_offload(finished);
+            return self.take(1, len, len);
+        }
+        let Ok(segments) = Segments::new(frame, offload) else { return self.refuse("bad_offload") };
+        let count = segments.count();
+        let [longest, last] = [0, count - 1].map(|index| segments.len_of(index) - Ethernet::LEN);
+        self.take(count, (count - 1) * longest + last, longest)
+    }
+
+    fn refuse(&mut self, reason: &'static str) -> bool {
+        self.refusal = reason;
+        false
+    }
+}
 
 impl EspReplica {
     /// Encrypts each run of frames with the same mark, and routes the result.
@@ -30,7 +82,15 @@ impl EspReplica {
             frames.by_ref().take(count).for_each(|frame| self.run.push(frame));
             self.dispatch(mark, view, cx);
         }
-        self.forwarder.send(&mut self.sealed, cx);
+        self.send_sealed(cx);
+    }
+
+    #[inline]
+    fn send_sealed(&mut self, cx: &mut Context) {
+        match self.wan {
+            WanKind::Socket => cx.send_all(WAN, &mut self.sealed),
+            WanKind::Frames | WanKind::SuperFrames => self.forwarder.send(&mut self.sealed, cx),
+        }
     }
 
     /// Encrypts `run`, or hands it to another replica. A manually keyed tunnel has a single SA, so
@@ -68,87 +128,135 @@ impl EspReplica {
         let Some(outer) = OuterHeaders::new(path, session.in_udp.then_some(port)) else {
             return cx.discard_all(&mut self.run, "no_sa");
         };
+        let mtu = self.outer_mtu(tunnel, path, cx);
         let slot = &session.outbound[index];
-        let start = outer.len();
         let mut sa = lock(&slot.sa);
-        let cipher = sa.cipher();
-        let mut numbers_left =
-            sa.remaining().min(slot.limit.load(Relaxed).saturating_sub(sa.sent()));
-        let is_exhausted = numbers_left < self.run.len() as u64;
-        let mut bytes = 0;
-        let mut longest = 0;
         let sent_before = slot.bytes.load(Relaxed);
-        let bytes_left = session.hard_byte_limit().saturating_sub(sent_before);
-        let mut is_expired = false;
+        let mut allowance = Allowance {
+            cipher: sa.cipher(),
+            outer_len: outer.len(),
+            numbers_left: sa.remaining().min(slot.limit.load(Relaxed).saturating_sub(sa.sent())),
+            bytes_left: session.hard_byte_limit().saturating_sub(sent_before),
+            packets: 0,
+            bytes: 0,
+            refusal: "too_long",
+        };
+        let is_one_packet =
+            matches!(&self.run[..], [only] if only.offload().segment_size().is_none());
+        let may_be_too_long = if self.wan != WanKind::Frames && session.in_udp && !is_one_packet {
+            self.seal_into_super_frames(&mut sa, &outer, &mut allowance, mtu, cx);
+            true
+        } else {
+            self.seal_in_place(&mut sa, &outer, &mut allowance, cx) > Ethernet::LEN + mtu
+        };
+        let Allowance { packets, bytes, refusal, .. } = allowance;
+        let needing_reply = packets * u64::from(needs_reply);
+        slot.count(sa.sent(), SaCounters { packets, needing_reply, bytes });
+        drop(sa);
+
+        if !self.unsealed.is_empty() {
+            if refusal == "sa_expired" {
+                tunnel.observed.expired.store(session.spi, Relaxed);
+            }
+            cx.discard_all(&mut self.unsealed, refusal);
+        }
+        // At a high rate, the hard limit could come before the control plane's next tick.
+        if (sent_before + 1..=sent_before + bytes).contains(&session.soft_byte_limit) {
+            self.request_from_control(tunnel, Event::SoftLimit(mark), cx);
+        }
+        if may_be_too_long {
+            self.fragment_run(path, mtu, cx);
+        } else {
+            self.sealed.append(&mut self.run);
+        }
+    }
+
+    /// The longest outer packet for a path. A route's lower MTU is reported to the control plane.
+    #[inline]
+    fn outer_mtu(&mut self, tunnel: &TunnelView, path: Path, cx: &Context) -> usize {
+        let mtu = tunnel.path_mtu.min(cx.mtu(WAN));
+        match self.forwarder.route_mtu(path.remote.ip()) {
+            Some(narrower) if narrower < mtu => {
+                tunnel.observed.outbound_mtu.store(narrower, Relaxed);
+                narrower
+            }
+            _ => mtu,
+        }
+    }
+
+    /// Encrypts each packet of `run` in its own buffer. Returns the length of the longest frame.
+    #[inline]
+    fn seal_in_place(
+        &mut self,
+        sa: &mut Outbound,
+        outer: &OuterHeaders,
+        allowance: &mut Allowance,
+        cx: &mut Context,
+    ) -> usize {
+        finish_offloads(&mut self.run, &mut self.spare, cx);
+        let cipher = sa.cipher();
+        let start = outer.len();
+        let mut longest = 0;
         self.inner.clear();
         // This adds the outer headers and the room for ESP, or returns true to reject the frame.
         let prepare_or_reject = |frame: &mut Frame| {
-            let len = frame.len().saturating_sub(Ethernet::LEN);
+            let Some(len) = frame.len().checked_sub(Ethernet::LEN) else { return true };
             let (protocol, class) = inner_protocol(frame);
-            if bytes + len as u64 > bytes_left {
-                is_expired = true;
-                return true;
-            }
-            let fits = numbers_left > 0
-                && frame.len() >= Ethernet::LEN
-                && start + cipher.header_len() + len + cipher.trailer_len(len) <= 0xffff;
-            if !fits
-                || frame.prepend(start + cipher.header_len() - Ethernet::LEN).is_err()
+            if frame.prepend(start + cipher.header_len() - Ethernet::LEN).is_err()
                 || frame.append(cipher.trailer_len(len)).is_err()
+                || !allowance.take(1, len, len)
             {
                 return true;
             }
-            outer.write(frame, class, self.ids.next() as u16);
+            outer.write(frame, class, self.ids.take(1));
             // If a route sends the frame back to the LAN side, the stage there must find no tunnel
             // for it.
             frame.set_mark(0);
             self.inner.push((len as u16, protocol));
-            numbers_left -= 1;
-            bytes += len as u64;
             longest = longest.max(frame.len());
             false
         };
         self.run.extract(prepare_or_reject).for_each(|frame| self.unsealed.push(frame));
-        if is_expired {
-            tunnel.observed.expired.store(session.spi, Relaxed);
-            cx.discard_all(&mut self.unsealed, "sa_expired");
-        } else if !self.unsealed.is_empty() {
-            let reason = if is_exhausted { "no_sequence_number" } else { "too_long" };
-            cx.discard_all(&mut self.unsealed, reason);
-        }
         let packets = self.run.iter_mut().zip(&self.inner);
         sa.seal(packets.map(|(frame, &(len, next_header))| Plaintext {
             bytes: &mut frame[start..],
             len: len.into(),
             next_header,
         }));
-        let packets = self.run.len() as u64;
-        slot.count(
-            sa.sent(),
-            SaCounters { packets, needing_reply: packets * u64::from(needs_reply), bytes },
-        );
-        drop(sa);
-        // At a high rate, the hard limit could come before the control plane's next tick.
-        if (sent_before + 1..=sent_before + bytes).contains(&session.soft_byte_limit) {
-            self.request_from_control(tunnel, Event::SoftLimit(mark), cx);
-        }
-
-        let mut mtu = tunnel.path_mtu.min(cx.mtu(WAN));
-        if let Some(narrower) = self.forwarder.route_mtu(path.remote.ip()).filter(|&it| it < mtu) {
-            tunnel.observed.outbound_mtu.store(narrower, Relaxed);
-            mtu = narrower;
-        }
         outer.finish(&mut self.run);
-        if longest <= Ethernet::LEN + mtu {
-            return self.sealed.append(&mut self.run);
-        }
-        for frame in self.run.drain() {
-            if frame.len() <= Ethernet::LEN + mtu {
+        longest
+    }
+
+    /// Replaces the frames of `run` with fewer ones, which have its packets in ESP.
+    fn seal_into_super_frames(
+        &mut self,
+        sa: &mut Outbound,
+        outer: &OuterHeaders,
+        allowance: &mut Allowance,
+        mtu: usize,
+        cx: &mut Context,
+    ) {
+        let refused = self.run.extract(|frame| !allowance.take_frame(frame));
+        refused.for_each(|frame| self.unsealed.push(frame));
+        let mut writer = SuperFrameWriter { sa, outer, ids: &mut self.ids, mtu };
+        writer.write(&self.run, &mut self.spare, cx);
+        cx.consume_all(&mut self.run);
+        self.run.append(&mut self.spare);
+    }
+
+    /// Moves `run` to `sealed`, in fragments where a packet exceeds `mtu`.
+    fn fragment_run(&mut self, path: Path, mtu: usize, cx: &mut Context) {
+        for mut frame in self.run.drain() {
+            if frame.len() <= Ethernet::LEN + mtu || frame.offload().segment_size().is_some() {
+                self.sealed.push(frame);
+            } else if self.wan == WanKind::Socket {
+                // A `udp:` port has the kernel fragment to the MTU in the mark.
+                frame.set_mark(mtu as u32);
                 self.sealed.push(frame);
             } else if path.local.is_ipv4() {
                 cx.fragment(frame, mtu, &mut self.sealed);
             } else {
-                fragment_ipv6(frame, mtu, self.ids.next(), &mut self.sealed, cx);
+                fragment_ipv6(frame, mtu, self.ids.take_wide(), &mut self.sealed, cx);
             }
         }
     }
@@ -162,7 +270,7 @@ impl EspReplica {
                     return cx.count_lost_copy();
                 };
                 frame[outer.len()..].copy_from_slice(payload);
-                outer.write(&mut frame, 0, self.ids.next() as u16);
+                outer.write(&mut frame, 0, self.ids.take(1));
                 outer.finish(std::slice::from_mut(&mut frame));
                 self.sealed.push(frame);
             }
@@ -184,7 +292,16 @@ impl EspReplica {
                 // The first SA is used, because its source port is the listening port.
                 self.seal(mark, 0, flags & Notification::ACK_REQUEST != 0, view, cx);
             }
+            Outgoing::HeaderVersion(mark) => {
+                let header = format::Header::Report { space: 0 };
+                let Some(mut frame) = cx.alloc(Ethernet::LEN + header.len()) else {
+                    return cx.count_lost_copy();
+                };
+                header.write(0, 0, &mut frame);
+                self.run.push(frame);
+                self.seal(mark, 0, false, view, cx);
+            }
         }
-        self.forwarder.send(&mut self.sealed, cx);
+        self.send_sealed(cx);
     }
 }

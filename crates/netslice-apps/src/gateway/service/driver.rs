@@ -4,6 +4,7 @@
 //! sequence numbers, logs what changes, and reloads the site file on SIGHUP.
 
 use super::host::{ClearTextFilter, PortFacts, Protections};
+use super::readdress::Readdresser;
 use super::resolver::Resolver;
 use super::state_file::{Reservation, StateFile};
 use super::{SiteService, spawn};
@@ -12,6 +13,7 @@ use crate::gateway::status::TunnelReport;
 use crate::gateway::{Control, Gateway, Keying, LAN, Report, TunnelId, TunnelStatus, WAN};
 use log::Level;
 use netslice::cli::ReloadGuard;
+use netslice::slice::CpuSet;
 use netslice::{Error, Result, Status, Time};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -52,6 +54,7 @@ struct ControlLoop {
     reservations: Vec<Reservation>,
     /// `None` until the ports are open.
     protections: Option<Protections>,
+    readdresser: Readdresser,
     /// The last status that was logged for each tunnel, by name.
     logged: BTreeMap<String, TunnelStatus>,
     /// When each recent warning was logged.
@@ -60,8 +63,8 @@ struct ControlLoop {
 
 impl Driver {
     /// Checks the host, configures the tunnels and starts the thread. The host's protections follow
-    /// once the ports are open.
-    pub fn start(service: &SiteService, control: Control) -> Result<Self> {
+    /// once the ports are open. The TCP proxy gets a thread for each of `cpus`.
+    pub fn start(service: &SiteService, control: Control, cpus: CpuSet) -> Result<Self> {
         let requests = Arc::<Requests>::default();
         let on_sighup = netslice::cli::on_reload({
             let requests = Arc::clone(&requests);
@@ -76,6 +79,7 @@ impl Driver {
             state_files: BTreeMap::new(),
             reservations: Vec::new(),
             protections: None,
+            readdresser: Readdresser::default(),
             logged: BTreeMap::new(),
             warned: BTreeMap::new(),
         };
@@ -86,7 +90,7 @@ impl Driver {
         // Names are resolved before the blackhole routes exist, since those may cover the DNS
         // server.
         let resolver = Resolver::start(site.clone(), ids)?;
-        let protections = protect_once_ports_are_open(service);
+        let protections = protect_once_ports_are_open(service, cpus);
         let thread = spawn("tunnels", {
             let requests = Arc::clone(&requests);
             move || control_loop.run(&resolver, &protections, &requests)
@@ -103,7 +107,7 @@ impl Driver {
 
 /// Has the ESP stage start the TCP proxy and the host's protections, both of which need the TAPs to
 /// exist. The protections then arrive on the returned channel.
-fn protect_once_ports_are_open(service: &SiteService) -> Receiver<Protections> {
+fn protect_once_ports_are_open(service: &SiteService, cpus: CpuSet) -> Receiver<Protections> {
     let (sender, receiver) = mpsc::channel();
     let site = service.site.clone();
     let filter = service.filter.clone();
@@ -111,7 +115,7 @@ fn protect_once_ports_are_open(service: &SiteService) -> Receiver<Protections> {
     let gateway = service.gateway.clone();
     service.gateway.on_start(move |cx| {
         if let Some(stack) = stack {
-            stack.start(gateway.clone())?;
+            stack.start(gateway.clone(), cpus)?;
         }
         let ports = PortFacts { lan_mac: cx.mac(LAN).unwrap_or_default(), wan_mtu: cx.mtu(WAN) };
         let _ = sender.send(Protections::start(site, filter, ports, gateway)?);
@@ -173,6 +177,7 @@ impl ControlLoop {
                     Err(error) => self.warn(&error),
                 }
             }
+            self.follow_addresses(resolver);
             self.control.poll(now());
             let is_checkpoint = last_checkpoint.elapsed() >= CHECKPOINT_INTERVAL;
             if is_checkpoint {
@@ -190,6 +195,16 @@ impl ControlLoop {
         let stopped = protections.map_or(Ok(()), Protections::stop);
         stored.and(stopped)?;
         Ok(self.control.report(now()))
+    }
+
+    fn follow_addresses(&mut self, resolver: &Resolver) {
+        let Some(protections) = &self.protections else { return };
+        for addresses in protections.addresses.try_iter() {
+            if self.readdresser.on_change(addresses, &self.control) {
+                resolver.refresh();
+            }
+        }
+        self.readdresser.poll(&self.site, &mut self.control);
     }
 
     fn store_sequence_numbers(&mut self, is_checkpoint: bool) {
@@ -333,10 +348,14 @@ impl ControlLoop {
     }
 
     fn reload(&mut self, resolver: &Resolver) -> Result<()> {
-        let site = Site::load(&self.path)?;
+        let mut site = Site::load(&self.path)?;
         if needs_restart(&self.site, &site) {
             let cause = "lan, wan, address or listen_port has changed";
             return Err(Error::new(self.path.display(), cause).fix("restart the gateway"));
+        }
+        site.host_tap.clone_from(&self.site.host_tap);
+        if self.site.uses_socket {
+            site.use_socket()?;
         }
         site.check_host(&ClearTextFilter::default())?;
         site.check_memory(Some(&self.site))?;

@@ -4,12 +4,14 @@
 //! |---|---|
 //! | `driver` | Runs the control plane on a thread, and reloads the site file |
 //! | `resolver` | Finds the outer addresses of each tunnel |
+//! | `readdress` | Moves tunnels to the WAN's new address |
 //! | `state_file` | Stores the sequence numbers of manually keyed SAs |
 //! | `host` | Installs the routes and firewall rules that keep traffic from bypassing the tunnels |
 //! | `split_tcp` | Runs the TCP proxy in a network namespace |
 
 mod driver;
 mod host;
+mod readdress;
 mod resolver;
 mod split_tcp;
 mod state_file;
@@ -23,6 +25,7 @@ use crate::common::services::{require_stages, stage_of};
 use driver::Driver;
 use host::ClearTextFilter;
 use netslice::graph::{Registry, Service};
+use netslice::slice::CpuSet;
 use netslice::{Error, Graph, Options, PortSpec, Result};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use split_tcp::Stack;
@@ -54,6 +57,10 @@ pub struct SiteService {
     /// The site file as the user named it, which a reload reads again.
     path: PathBuf,
     site: Site,
+    /// The WAN's port, as the graph opens it.
+    wan: PortSpec,
+    /// The TAP by which the host itself uses the tunnels, if the LAN is a device.
+    host_port: Option<PortSpec>,
     gateway: Gateway,
     routing: Routing,
     stack: Option<Stack>,
@@ -70,10 +77,15 @@ impl SiteService {
     pub fn open(path: PathBuf, routing: Routing) -> Result<Self> {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)
             .map_err(|error| Error::io("the gateway", "forbid core files", &error.into()))?;
-        let site = Site::load(&path)?;
-        let ports = [site.lan.clone(), site.wan.clone()];
-        let mut routing =
-            routing.without(host::ROUTE_PROTOCOL).between(&ports).using_host_addresses();
+        let mut site = Site::load(&path)?;
+        site.choose_ports()?;
+        let wan = site.wan_port()?;
+        let mut routing = routing.without(host::ROUTE_PROTOCOL);
+        routing = routing.between(&[site.lan.clone(), wan.clone()]);
+        // The kernel itself applies the host's policy to what a socket sends and receives.
+        if !site.uses_socket {
+            routing = routing.using_host_addresses();
+        }
         if site.lan.device().is_none() {
             // The host has already applied its policy to what it routes into a TAP.
             routing = routing.ignore_host_policy(true);
@@ -85,6 +97,8 @@ impl SiteService {
         gateway.stack_port = stack.as_ref().map(Stack::port).transpose()?;
         Ok(SiteService {
             path,
+            wan,
+            host_port: site.host_port()?,
             site,
             gateway,
             routing,
@@ -119,9 +133,14 @@ impl SiteService {
         let gateway = self.gateway.clone();
         let mut graph = Graph::new()
             .port("lan", self.site.lan.clone())
-            .port("wan", self.site.wan.clone())
+            .port("wan", self.wan.clone())
             .stage("selectors", move |_| Selectors::new(&gateway));
         let mut chain = String::from("lan <-> selectors");
+        if let Some(port) = self.host_port.clone() {
+            graph = graph.link("lan <-> selectors.0");
+            graph = graph.port("host", port).link("selectors.2 <-> host");
+            chain = "selectors.1".into();
+        }
         if let Some(port) = self.gateway.stack_port.clone() {
             let gateway = self.gateway.clone();
             graph = graph.port("stack", port).stage("split", move |_| Split::new(&gateway));
@@ -149,7 +168,7 @@ impl Service for SiteService {
     fn complete(&mut self, stages: &[String]) -> Result<Vec<(String, PortSpec)>> {
         let mut needed = vec!["selectors", "esp"];
         let mut ports =
-            vec![("lan".into(), self.site.lan.clone()), ("wan".into(), self.site.wan.clone())];
+            vec![("lan".into(), self.site.lan.clone()), ("wan".into(), self.wan.clone())];
         if self.needs_accelerate() {
             needed.push("accelerate");
         }
@@ -160,6 +179,10 @@ impl Service for SiteService {
         require_stages(self.path.display(), &needed, stages)?;
         self.gateway.set_optional_stages(stages.iter().any(|kind| kind == "accelerate"));
         Ok(ports)
+    }
+
+    fn implied_port(&self) -> Option<(&'static str, usize, PortSpec)> {
+        Some(("selectors", Selectors::HOST, self.host_port.clone()?))
     }
 
     /// Users also check a file before a reload, so memory and locks that this site's own running
@@ -182,9 +205,10 @@ impl Service for SiteService {
         Ok(())
     }
 
-    fn start(&mut self, _: &Options) -> Result<()> {
+    fn start(&mut self, options: &Options) -> Result<()> {
         if let Some(control) = self.control.take() {
-            self.driver = Some(Driver::start(self, control)?);
+            let cpus = options.cpus.clone().map_or_else(CpuSet::allowed, Ok)?;
+            self.driver = Some(Driver::start(self, control, cpus)?);
         }
         Ok(())
     }
@@ -206,9 +230,13 @@ fn spawn<T: Send + 'static>(
     thread.map_err(|error| Error::io("the gateway", "start a thread", &error))
 }
 
-/// The CRC-32 of `bytes`, as eight hexadecimal digits.
-fn crc32_hex(bytes: &[u8]) -> String {
+fn crc32(bytes: &[u8]) -> u32 {
     let mut crc = flate2::Crc::new();
     crc.update(bytes);
-    format!("{:08x}", crc.sum())
+    crc.sum()
+}
+
+/// The CRC-32 of `bytes`, as eight hexadecimal digits.
+fn crc32_hex(bytes: &[u8]) -> String {
+    format!("{:08x}", crc32(bytes))
 }

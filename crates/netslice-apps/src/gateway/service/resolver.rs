@@ -21,7 +21,8 @@ pub type Resolution = Result<(TunnelId, Option<Path>)>;
 
 /// The handle of the thread, which ends when this is dropped.
 pub struct Resolver {
-    reloads: Sender<Lookups>,
+    /// Starts a round at once, perhaps with other tunnels.
+    reloads: Sender<Option<Lookups>>,
     pub results: Receiver<Resolution>,
 }
 
@@ -36,15 +37,15 @@ struct Lookups {
 impl Resolver {
     /// Resolves every tunnel once, and then starts the thread.
     pub fn start(site: Site, ids: Vec<TunnelId>) -> Result<Self> {
-        let (reloads, reload_receiver) = mpsc::channel();
+        let (reloads, reload_receiver) = mpsc::channel::<Option<Lookups>>();
         let (result_sender, results) = mpsc::channel();
         let mut lookups = Lookups::new(site, ids);
         let mut pause = lookups.publish(&result_sender);
         spawn("locator", move || {
             loop {
                 match reload_receiver.recv_timeout(pause) {
-                    Ok(reloaded) => lookups = reloaded,
-                    Err(RecvTimeoutError::Timeout) => {}
+                    Ok(Some(reloaded)) => lookups = reloaded,
+                    Ok(None) | Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
                 pause = lookups.publish(&result_sender);
@@ -55,7 +56,12 @@ impl Resolver {
 
     /// Switches to the tunnels of a reloaded file.
     pub fn reconfigure(&self, site: Site, ids: Vec<TunnelId>) {
-        let _ = self.reloads.send(Lookups::new(site, ids));
+        let _ = self.reloads.send(Some(Lookups::new(site, ids)));
+    }
+
+    /// Resolves every tunnel again now.
+    pub fn refresh(&self) {
+        let _ = self.reloads.send(None);
     }
 }
 
@@ -123,16 +129,15 @@ fn resolve_peer(
     }
 }
 
-/// Adds our address to `remote`. `sources` has it for peers that the gateway's own routes cover,
-/// where the kernel would give the wrong answer.
+/// Adds our address to `remote`.
 fn path_to(
     remote: SocketAddr,
     settings: &TunnelSettings,
     sources: &BTreeMap<IpAddr, IpAddr>,
 ) -> Result<Path> {
-    let local = match settings.local.or(sources.get(&remote.ip()).copied()) {
+    let local = match settings.local {
         Some(local) => local,
-        None => kernel_source_for(remote).map_err(|error| {
+        None => source_for(remote, sources).map_err(|error| {
             Error::io(remote.ip(), "find our address towards it", &error)
                 .fix("add a route, or `local`")
         })?,
@@ -140,10 +145,15 @@ fn path_to(
     Ok(Path { local, remote })
 }
 
-/// Connecting a UDP socket makes the kernel choose a source address, and sends nothing.
-fn kernel_source_for(remote: SocketAddr) -> io::Result<IpAddr> {
+/// Our address towards `remote`. `sources` has it for peers that the gateway's own routes cover,
+/// where the kernel would give the wrong answer.
+pub fn source_for(remote: SocketAddr, sources: &BTreeMap<IpAddr, IpAddr>) -> io::Result<IpAddr> {
+    if let Some(&source) = sources.get(&remote.ip()) {
+        return Ok(source);
+    }
     let any: IpAddr =
         if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    // Connecting a UDP socket makes the kernel choose a source address, and sends nothing.
     let socket = UdpSocket::bind((any, 0))?;
     socket.connect(remote)?;
     Ok(socket.local_addr()?.ip())

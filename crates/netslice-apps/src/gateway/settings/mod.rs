@@ -23,6 +23,10 @@ pub struct Site {
     pub(super) path: PathBuf,
     pub(super) lan: PortSpec,
     pub(super) wan: PortSpec,
+    /// Whether the WAN is a UDP socket, by the file or for lack of another way.
+    pub(super) uses_socket: bool,
+    /// With a LAN device, the name of the TAP by which the host itself uses the tunnels.
+    pub(super) host_tap: Option<String>,
     pub(super) listen_port: u16,
     /// The TAP's addresses, each with its subnet.
     pub(super) addresses: Vec<(IpAddr, Prefix)>,
@@ -67,6 +71,8 @@ impl Site {
             path: with_canonical_folder(path).unwrap_or_else(|| path.into()),
             lan: top.require("lan", str::parse)?,
             wan: top.require("wan", str::parse)?,
+            uses_socket: false,
+            host_tap: None,
             listen_port: top.get("listen_port", values::listen_port)?.unwrap_or(DEFAULT_PORT),
             addresses: top.list("address", values::address)?,
             bypass_nets: top.list("bypass_nets", values::network)?,
@@ -90,8 +96,26 @@ impl Site {
         if has_manual_keys {
             file.require_private()?;
         }
+        if site.wan.is_udp_socket() {
+            site.use_socket()?;
+        }
         Control::check(&site.control_tunnels())?;
         Ok(site)
+    }
+
+    /// Makes the WAN a UDP socket. Negotiated tunnels then use UDP whatever they would prefer.
+    pub(super) fn use_socket(&mut self) -> Result<()> {
+        self.uses_socket = true;
+        for TunnelSettings { tunnel, .. } in &mut self.tunnels {
+            if !tunnel.in_udp && tunnel.negotiated().is_none() {
+                let cause = format!("{} is used as a UDP socket, which has no bare ESP", self.wan);
+                return Err(Error::new(&tunnel.name, cause).fix(
+                    "write encapsulation = \"udp\" at both ends, or use an Ethernet WAN with CAP_BPF",
+                ));
+            }
+            tunnel.in_udp = true;
+        }
+        Ok(())
     }
 
     /// The tunnels in the form that [`Control::configure`] takes.
@@ -163,7 +187,7 @@ fn with_canonical_folder(path: &Path) -> Option<PathBuf> {
 fn read_features(section: &mut Section) -> Result<Features> {
     Ok(Features {
         fec: section.get("fec", unless_off(str::parse))?.flatten(),
-        hold: section.get("hold", units::duration)?.unwrap_or(Features::default().hold),
+        hold: section.get("hold", values::hold)?.flatten(),
         dedup: section.get("dedup", unless_off(units::bytes))?.flatten(),
         rate: section.get("rate", unless_off(values::bit_rate))?.flatten(),
         split_tcp: section.get("split_tcp", values::switch)?.unwrap_or(false),

@@ -144,6 +144,11 @@ pub fn seconds(text: &str) -> Result<Duration> {
     Ok(time)
 }
 
+/// A time, or `auto` for none.
+pub fn hold(text: &str) -> Result<Option<Duration>> {
+    if text.eq_ignore_ascii_case("auto") { Ok(None) } else { units::duration(text).map(Some) }
+}
+
 pub fn volume(text: &str) -> Result<u64> {
     let bytes = units::bytes(text)?;
     if bytes < 1_000_000 {

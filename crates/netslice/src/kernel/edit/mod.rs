@@ -1,26 +1,29 @@
 //! Changing the kernel's routes and devices, for tools that set up their own.
 
+mod chains;
 mod firewall;
 mod hooks;
 mod table_monitor;
 
-pub use firewall::{DropRule, Firewall, GATEWAY_TABLES, Lifetime, Traffic};
+pub use firewall::{DropRule, Dropped, Firewall, GATEWAY_TABLES, Lifetime, OwnDatagrams, Traffic};
 pub use hooks::{Hooks, available_hooks};
 pub use table_monitor::{TableMonitor, TableMonitorGuard, monitored_tables};
 
-use super::{Change, NextHop, Route, parse};
+use super::{NextHop, Route, parse};
 use crate::Result;
 use crate::base::error::OrExplain;
 use crate::sys::errno;
 use crate::sys::netlink::{Netlink, RouteEntry};
 use netslice_wire::{Mac, Prefix};
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 /// Edits the main table of the network namespace that it was opened in. It needs `CAP_NET_ADMIN`.
 #[derive(Debug)]
 pub struct Editor {
     netlink: Netlink,
     protocol: u8,
+    table: u32,
 }
 
 impl Editor {
@@ -28,14 +31,28 @@ impl Editor {
     /// removes no others.
     pub fn open(protocol: u8) -> Result<Self> {
         let netlink = Netlink::open().or_explain("netlink", "open a socket")?;
-        Ok(Editor { netlink, protocol })
+        Ok(Editor { netlink, protocol, table: libc::RT_TABLE_MAIN.into() })
     }
 
-    /// The routes of the main and the local table that `select` picks.
+    /// Edits and lists the routes of another table than the main one.
+    pub fn in_table(self, table: u32) -> Self {
+        Editor { table, ..self }
+    }
+
+    fn entry(&self, prefix: Prefix, metric: u32) -> RouteEntry {
+        RouteEntry { prefix, metric, protocol: self.protocol, table: self.table }
+    }
+
+    /// The routes that `select` picks. With those of the main table come those of the local one.
     pub fn routes(&mut self, select: impl Fn(&Route) -> bool) -> Result<Vec<Route>> {
         let mut found = Vec::new();
+        let mut tables = vec![self.table];
+        if self.table == u32::from(libc::RT_TABLE_MAIN) {
+            tables.push(libc::RT_TABLE_LOCAL.into());
+        }
         let each = |kind, payload: &[u8]| {
-            if let Some(Change::Appended(route)) = parse::dumped(kind, payload)
+            if kind == libc::RTM_NEWROUTE
+                && let Some(route) = parse::route_in(&tables, payload)
                 && select(&route)
             {
                 found.push(route);
@@ -77,20 +94,55 @@ impl Editor {
     ) -> Result<()> {
         let device = next_hop.map(|hop| hop.device);
         let gateway = next_hop.and_then(|hop| hop.gateway);
-        let entry = RouteEntry { prefix, metric, protocol: self.protocol };
-        self.netlink.put_route(entry, device, gateway).or_explain(prefix, "add a route for it")
+        let outcome = self.netlink.put_route(self.entry(prefix, metric), device, gateway, None);
+        outcome.or_explain(prefix, "add a route for it")
+    }
+
+    /// Like [`put_route`](Self::put_route), straight out of a device. The host's own packets get
+    /// `source` as their address.
+    pub fn put_device_route(
+        &mut self,
+        prefix: Prefix,
+        metric: u32,
+        device: u32,
+        source: Option<IpAddr>,
+    ) -> Result<()> {
+        let outcome =
+            self.netlink.put_route(self.entry(prefix, metric), Some(device), None, source);
+        outcome.or_explain(prefix, "add a route for it")
     }
 
     /// Adds a route out of a device, and replaces none. An IPv4 route goes before others with the
     /// same metric.
     pub fn prepend_route(&mut self, prefix: Prefix, metric: u32, device: u32) -> Result<()> {
-        let entry = RouteEntry { prefix, metric, protocol: self.protocol };
-        self.netlink.prepend_route(entry, device).or_explain(prefix, "add a route for it")
+        let outcome = self.netlink.prepend_route(self.entry(prefix, metric), device);
+        outcome.or_explain(prefix, "add a route for it")
+    }
+
+    /// Adds or removes the policy rules that make the host's own UDP from `ports` look in the
+    /// editor's table before the main one.
+    pub fn set_udp_rules(&mut self, ports: RangeInclusive<u16>, are_wanted: bool) -> Result<()> {
+        for ipv6 in [false, true] {
+            let outcome = self.netlink.set_udp_rule(ipv6, &ports, self.table, are_wanted);
+            match outcome.as_ref().map_err(errno) {
+                // The rule is as it should be already.
+                Err(libc::EEXIST | libc::ENOENT) => {}
+                // The kernel has no IPv6, or no policy rules to remove.
+                Err(libc::EAFNOSUPPORT | libc::EOPNOTSUPP) if ipv6 || !are_wanted => {}
+                _ => outcome.or_explain("netlink", "change a policy rule")?,
+            }
+        }
+        Ok(())
+    }
+
+    /// The tables that rules like those of [`set_udp_rules`](Self::set_udp_rules) lead to.
+    pub fn udp_rule_tables(&mut self) -> Vec<u32> {
+        self.netlink.udp_rule_tables().unwrap_or_default()
     }
 
     /// Removes one of the editor's own routes, if it exists.
     pub fn remove_route(&mut self, prefix: Prefix, metric: u32) -> Result<()> {
-        match self.netlink.remove_route(RouteEntry { prefix, metric, protocol: self.protocol }) {
+        match self.netlink.remove_route(self.entry(prefix, metric)) {
             Err(error) if errno(&error) == libc::ESRCH => Ok(()),
             outcome => outcome.or_explain(prefix, "remove its route"),
         }
@@ -106,7 +158,7 @@ impl Editor {
     /// for each family.
     pub fn add_any_ip(&mut self, prefix: Prefix) -> Result<()> {
         let loopback = self.device("lo")?;
-        let entry = RouteEntry { prefix, metric: 1, protocol: self.protocol };
+        let entry = self.entry(prefix, 1);
         self.netlink.bring_up(loopback, None, None).or_explain(prefix, "make it local")?;
         self.netlink.add_any_ip(entry, loopback).or_explain(prefix, "make it local")
     }

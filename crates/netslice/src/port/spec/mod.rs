@@ -6,6 +6,7 @@ use super::Cable;
 use super::pcap::FileSpec;
 use super::peer::PeerSpec;
 use super::source::{Feed, SourceFn};
+use super::udp::UdpSpec;
 use crate::files::FileUse;
 use crate::{Error, Result};
 use parse::without_secret;
@@ -22,6 +23,7 @@ pub(super) enum Kind {
     Packet,
     Tap,
     Host,
+    Udp,
     Pcap,
     Null,
     Pipe,
@@ -70,6 +72,7 @@ pub struct PortSpec {
     pub(super) mac: Option<netslice_wire::Mac>,
     pub(super) file: FileSpec,
     pub(super) peer: PeerSpec,
+    pub(super) udp: UdpSpec,
     pub(super) source: Option<SourceFn>,
     pub(super) cable: Option<Arc<Cable>>,
     pub(super) namespace: Option<crate::kernel::Namespace>,
@@ -145,6 +148,7 @@ impl PortSpec {
             mac: None,
             file: FileSpec::default(),
             peer: PeerSpec::default(),
+            udp: UdpSpec::default(),
             source: None,
             cable: None,
             namespace: None,
@@ -169,8 +173,8 @@ impl PortSpec {
         Ok(self)
     }
 
-    /// Creates a `tap:` in `namespace`. It then has one queue, and its MTU and state are not
-    /// followed.
+    /// Creates a `tap:` in `namespace`. Its MTU and state are then not followed, and each flow that
+    /// its host sends stays on one queue.
     #[doc(hidden)]
     pub fn inside(self, namespace: &crate::kernel::Namespace) -> Result<Self> {
         match self.kind {
@@ -188,7 +192,7 @@ impl PortSpec {
 
     /// The existing network device that this port uses, if any.
     pub fn device(&self) -> Option<&str> {
-        matches!(self.kind, Kind::Best | Kind::Xdp | Kind::Packet | Kind::Host)
+        matches!(self.kind, Kind::Best | Kind::Xdp | Kind::Packet | Kind::Host | Kind::Udp)
             .then_some(&self.name)
     }
 
@@ -196,6 +200,18 @@ impl PortSpec {
     #[doc(hidden)]
     pub fn is_packet_socket(&self) -> bool {
         self.kind == Kind::Packet
+    }
+
+    /// Whether this is a `udp:` port.
+    #[doc(hidden)]
+    pub fn is_udp_socket(&self) -> bool {
+        self.kind == Kind::Udp
+    }
+
+    /// Whether this is a device's name with no kind of port and no option.
+    #[doc(hidden)]
+    pub fn is_bare_name(&self) -> bool {
+        self.kind == Kind::Best && self.text == self.name
     }
 
     /// The name of the device, if this is a `tap:` port.
@@ -220,6 +236,11 @@ impl PortSpec {
     #[doc(hidden)]
     pub fn file_use(&self) -> Option<FileUse> {
         (self.kind == Kind::Pcap).then(|| self.file.file_use(&self.text))
+    }
+
+    /// Whether the port gets its device's frames before the host's stack does.
+    pub(super) fn takes_from_wire(&self) -> bool {
+        matches!(self.kind, Kind::Best | Kind::Xdp | Kind::Packet)
     }
 
     pub(crate) fn is_in_kernel(&self) -> bool {

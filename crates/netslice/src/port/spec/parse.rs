@@ -19,6 +19,7 @@ impl Kind {
             "packet" => Kind::Packet,
             "tap" => Kind::Tap,
             "host" => Kind::Host,
+            "udp" => Kind::Udp,
             "pcap" => Kind::Pcap,
             "null" => Kind::Null,
             "pipe" => Kind::Pipe,
@@ -39,6 +40,7 @@ impl PortSpec {
             }
             Kind::Tap => &["ring", "filter", "addr"],
             Kind::Host => &["ring", "filter"],
+            Kind::Udp => &["port", "more-ports", "mark", "filter"],
             Kind::Pcap => &[
                 "filter",
                 "loop",
@@ -106,6 +108,9 @@ impl PortSpec {
             Some("mac") => {
                 self.mac = Some(value.parse().map_err(|_| refuse("an Ethernet address"))?)
             }
+            Some("port") => self.udp.port = Some(number(1..=u16::MAX.into())? as u16),
+            Some("more-ports") => self.udp.more_ports = number(0..=255)? as u16,
+            Some("mark") => self.udp.mark = Some(number(1..=u32::MAX as usize)? as u32),
             Some("write") => self.file.write = switch()?,
             Some("loop") => self.file.loops = Some(units::count(value)?),
             Some("format") => {
@@ -230,7 +235,8 @@ fn split_kind(text: &str) -> Result<(Kind, &str)> {
         _ => return Ok((Kind::Best, text)),
     };
     let Some(kind) = Kind::named(prefix) else {
-        let fix = "use DEVICE, xdp:, packet:, tap:, host:, pipe:, memif:, channel:, pcap: or null:";
+        let fix =
+            "use DEVICE, xdp:, packet:, tap:, host:, udp:, pipe:, memif:, channel:, pcap: or null:";
         return Err(Error::new(text, format!("unknown kind of port `{prefix}`")).fix(fix));
     };
     Ok((kind, rest))

@@ -2,31 +2,38 @@
 
 use super::link::{ADDRESS_HEADER, LINK_HEADER};
 use super::{Netlink, attribute};
-use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, parse_ip, parse_u32};
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, parse_ip, parse_u32,
+};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use netlink_packet_route::route::{
     RouteAttribute, RouteHeader, RouteMessage, RouteScope, RouteType,
 };
-use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netslice_wire::{Mac, Prefix};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 
 /// `struct rtmsg` and `struct fib_rule_hdr` have this length.
 const HEADER: usize = 12;
 const FRA_DST: u16 = 1;
 const FRA_PRIORITY: u16 = 6;
+const FRA_TABLE: u16 = 15;
 const FR_ACT_TO_TBL: u8 = 1;
 const MAIN_RULE_PRIORITY: u32 = 32766;
+/// The rule comes just before the main table's, so that all of the host's own rules go first.
+const UDP_RULE_PRIORITY: u32 = MAIN_RULE_PRIORITY - 1;
 
-/// The key of a route in the main table.
+/// The key of a route.
 #[derive(Clone, Copy)]
 pub struct RouteEntry {
     pub prefix: Prefix,
     pub metric: u32,
     pub protocol: u8,
+    pub table: u32,
 }
 
 pub fn family(address: IpAddr) -> AddressFamily {
@@ -39,11 +46,11 @@ impl RouteEntry {
         let network = self.prefix.network();
         route.header.address_family = family(network);
         route.header.destination_prefix_length = self.prefix.bits();
-        route.header.table = RouteHeader::RT_TABLE_MAIN;
         route.header.protocol = self.protocol.into();
         route.attributes = vec![
             RouteAttribute::Destination(network.into()),
             RouteAttribute::Priority(self.metric),
+            RouteAttribute::Table(self.table),
         ];
         route
     }
@@ -83,8 +90,10 @@ impl Netlink {
         entry: RouteEntry,
         device: Option<u32>,
         gateway: Option<IpAddr>,
+        source: Option<IpAddr>,
     ) -> io::Result<()> {
         let mut route = entry.message();
+        route.attributes.extend(source.map(|source| RouteAttribute::PrefSource(source.into())));
         route.header.kind = RouteType::BlackHole;
         if let Some(device) = device {
             route.header.kind = RouteType::Unicast;
@@ -118,6 +127,44 @@ impl Netlink {
         parse_u32(attribute(rest, libc::RTA_OIF)?).ok()
     }
 
+    /// Adds or removes the policy rule that sends the host's UDP from `ports` to `table`.
+    pub fn set_udp_rule(
+        &mut self,
+        ipv6: bool,
+        ports: &RangeInclusive<u16>,
+        table: u32,
+        is_wanted: bool,
+    ) -> io::Result<()> {
+        let mut rule = RuleMessage::default();
+        rule.header.family = if ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet };
+        rule.header.action = RuleAction::ToTable;
+        rule.attributes = vec![
+            RuleAttribute::Priority(UDP_RULE_PRIORITY),
+            RuleAttribute::Table(table),
+            RuleAttribute::Iifname("lo".into()),
+            RuleAttribute::IpProtocol(libc::IPPROTO_UDP.try_into().unwrap_or(0u8).into()),
+            RuleAttribute::SourcePortRange(RulePortRange {
+                start: *ports.start(),
+                // The kernel refuses a range that has the last port.
+                end: (*ports.end()).min(u16::MAX - 1),
+            }),
+        ];
+        if is_wanted {
+            self.execute(Message::NewRule(rule), NLM_F_CREATE | NLM_F_EXCL)
+        } else {
+            self.execute(Message::DelRule(rule), 0)
+        }
+    }
+
+    /// The tables of the rules that [`set_udp_rule`](Self::set_udp_rule) could have added.
+    pub fn udp_rule_tables(&mut self) -> io::Result<Vec<u32>> {
+        let table = |rule: &Vec<u8>| {
+            let number = |kind| parse_u32(attribute(rule.get(HEADER..)?, kind)?).ok();
+            number(FRA_TABLE).filter(|_| number(FRA_PRIORITY) == Some(UDP_RULE_PRIORITY))
+        };
+        Ok(self.dump(&Message::GetRule(RuleMessage::default()))?.iter().filter_map(table).collect())
+    }
+
     pub fn diverted_destinations(&mut self) -> io::Result<Vec<Prefix>> {
         let rules = self.dump(&Message::GetRule(RuleMessage::default()))?;
         Ok(rules.iter().filter_map(|rule| diverted_destination(rule)).collect())
@@ -140,8 +187,7 @@ impl Netlink {
         let local = |priority| rule(libc::RT_TABLE_LOCAL, vec![RuleAttribute::Priority(priority)]);
         self.execute(Message::NewRule(local(2)), NLM_F_CREATE)?;
         self.execute(Message::DelRule(local(0)), 0)?;
-        let mut route = entry.message();
-        route.header.table = libc::RT_TABLE_LOCAL;
+        let mut route = RouteEntry { table: libc::RT_TABLE_LOCAL.into(), ..entry }.message();
         route.header.kind = RouteType::Local;
         route.header.scope = RouteScope::Host;
         route.attributes.push(RouteAttribute::Oif(loopback));

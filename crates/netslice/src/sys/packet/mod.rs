@@ -83,14 +83,9 @@ impl Socket {
         Ok(this)
     }
 
-    /// Sizes both socket buffers. With `CAP_NET_ADMIN` they may exceed the system's limit.
+    /// Sizes both socket buffers.
     pub fn set_buffers(&self, bytes: i32) {
-        let names =
-            [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)];
-        for (forced, capped) in names {
-            let _ = socket::set_option(self, SOL_SOCKET, forced, &bytes)
-                .or_else(|_| socket::set_option(self, SOL_SOCKET, capped, &bytes));
-        }
+        socket::set_buffers(self, bytes);
     }
 
     /// Sets the firewall mark of the frames that the socket sends.

@@ -4,7 +4,7 @@ use super::admit::{IpFields, MacFilter, admit, count_hop, plain_ipv4_destination
 use super::neighbour_queue::{MAX_FRAMES, MAX_LARGE};
 use super::slow_path::{NO_PORT, SlowPath};
 use crate::common::routing::control::{ForwardingState, SharedRoutes};
-use crate::common::routing::{Fib, Interface, Routing, Way};
+use crate::common::routing::{Fib, Interface, Routing, Target, Way};
 use netslice::wire::Mac;
 use netslice::wire::header::{Ethernet, Ipv4};
 use netslice::{Batch, Context, Frame, Needs, Offloads, Result, cache};
@@ -132,6 +132,17 @@ impl Forwarder {
         self.slow.no_ipv4_port = port;
         work(self);
         self.slow.no_ipv4_port = NO_PORT;
+    }
+
+    /// Sends packets that are addressed to the host to `output`, with the MAC addresses in `header`.
+    pub(crate) fn reach_host_by(&mut self, output: usize, header: [u8; 12]) {
+        self.slow.to_host = Some((output, header));
+    }
+
+    /// Whether `address` is one of the host's.
+    pub(crate) fn is_host(&mut self, address: IpAddr) -> bool {
+        let number = self.fib.lookup(address);
+        matches!(self.fib.snapshot.current().target(number), Some(Target::Host))
     }
 
     /// The router's source address for packets to `destination`.

@@ -9,5 +9,5 @@ mod forward;
 mod neighbour_queue;
 mod slow_path;
 
-pub use admit::count_hop;
+pub use admit::{IpFields, count_hop};
 pub use forward::Forwarder;

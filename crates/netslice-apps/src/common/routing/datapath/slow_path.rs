@@ -61,6 +61,8 @@ pub struct SlowPath {
     error_id: u16,
     /// A port that IPv4 must not leave by, or [`NO_PORT`].
     pub no_ipv4_port: usize,
+    /// The output for packets that are addressed to the host, and their MAC addresses.
+    pub to_host: Option<(usize, [u8; 12])>,
     /// Randomly keyed, so that two routers in a row do not split flows alike (hash polarisation).
     hasher: DefaultHashBuilder,
     // These three are scratch space, and empty between calls.
@@ -113,6 +115,7 @@ impl SlowPath {
             next_error: [Time::default(); 2],
             error_id: 0,
             no_ipv4_port: NO_PORT,
+            to_host: None,
             hasher,
             released: Vec::with_capacity(MAX_FRAMES),
             segments: Batch::with_capacity(1024),
@@ -156,13 +159,19 @@ impl SlowPath {
     #[inline(never)]
     pub fn route(
         &mut self,
-        frame: Frame,
+        mut frame: Frame,
         number: u32,
         forwarded: bool,
         snapshot: &Snapshot,
         cx: &mut Context,
     ) {
         let Some(ip) = IpFields::of(&frame) else { return cx.discard(frame, "not_ip") };
+        if let Some((output, header)) = self.to_host
+            && matches!(snapshot.target(number), Some(Target::Host))
+        {
+            frame[..12].copy_from_slice(&header);
+            return cx.send(output, frame);
+        }
         let hop = match usable_hops(snapshot, number, ip, forwarded) {
             Ok(&[only]) => only,
             Ok(hops) => self.choose_by_flow(hops, &frame, ip),

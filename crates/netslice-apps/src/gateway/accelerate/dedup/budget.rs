@@ -1,6 +1,6 @@
 //! A rate limit on the sweeps over a log's bitmap that a peer can cause.
 //!
-//! A new epoch, a jump in position or a long run in a report costs the peer a few bytes, but can
+//! A restart or a long range in a report costs the peer a few bytes, but can
 //! cost us a sweep over the whole bitmap. An honest peer causes only a few, after a restart.
 
 use netslice::Time;

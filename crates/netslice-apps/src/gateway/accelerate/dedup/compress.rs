@@ -3,11 +3,14 @@
 //! A Gear rolling hash picks anchors by content. An index maps each anchor to its place in the log,
 //! and a match is then extended byte by byte in both directions.
 
-use super::log::{BLOCK, ByteLog};
-use super::{HAS_REFERENCES, HEADER, MARK, MAX_HEADERS, POSITION_BITS, Reference, SweepBudget};
+use super::cache::SenderCache;
+use super::log::{ChunkWriter, Place};
+use super::{HAS_REFERENCES, HEADER, HEADERS_SHIFT, IS_LOGGED, MARK, MAX_HEADERS, Reference};
 use crate::common::mix::mix;
 use netslice::wire::header::Ethernet;
 use netslice::{Frame, Time, cache};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 const LEAST_PAYLOAD: usize = 64;
 /// The window of the rolling hash, and the shortest match that is used.
@@ -15,6 +18,10 @@ const WINDOW: usize = 32;
 /// A window whose hash is below this is an anchor, which is one in 128.
 const ANCHOR: u64 = 1 << 57;
 const MAX_REFERENCES: usize = 255;
+/// How many bytes of the log are read and compared at a time.
+const PIECE: usize = 512;
+/// A slice that has got no chunk tries again after this long.
+const CHUNK_RETRY: Duration = Duration::from_millis(1);
 /// An index entry has this many low bits of a position. Its other bits are a tag from the hash.
 const ENTRY_BITS: u32 = 40;
 const ENTRY_POSITION: u64 = (1 << ENTRY_BITS) - 1;
@@ -38,14 +45,12 @@ struct Anchor {
     tag: u64,
 }
 
-/// The sender's log and index for one tunnel.
+/// The sender's state for one sequence space.
 pub struct Compressor {
-    log: ByteLog,
-    /// Limits how much of the log a peer's acknowledgements can make us walk over.
-    ack_budget: SweepBudget,
-    index: Box<[u64]>,
-    /// The end of the last run that the receiver has acknowledged.
-    reported: u64,
+    space: u8,
+    /// Where the next payload goes, if the space has a chunk with room.
+    next_position: Option<u64>,
+    next_chunk_try: Time,
     /// The position of the next payload's match, if it continues the previous packet's.
     expected: Option<u64>,
     anchors: Vec<Anchor>,
@@ -66,12 +71,11 @@ fn common_suffix(a: &[u8], b: &[u8]) -> usize {
 }
 
 impl Compressor {
-    pub fn new(size: u64) -> Self {
+    pub fn new(space: u8) -> Self {
         Compressor {
-            log: ByteLog::new(size),
-            ack_budget: SweepBudget::new(size),
-            index: cache::table((size / BLOCK).max(1) as usize, || 0),
-            reported: 0,
+            space,
+            next_position: None,
+            next_chunk_try: Time::default(),
             expected: None,
             anchors: Vec::with_capacity(Frame::MAX_LEN / WINDOW + 1),
             references: Vec::with_capacity(MAX_REFERENCES),
@@ -79,46 +83,27 @@ impl Compressor {
         }
     }
 
-    /// Stops referring to anything, because the receiver has lost its cache.
-    pub fn forget(&mut self) {
-        self.log.forget();
-        self.reported = self.log.top();
-    }
-
-    /// Marks the ranges of the log that a report acknowledges. `runs` is a 64-bit start position, and
-    /// then a 32-bit gap and a 32-bit length for each range, both in blocks.
-    pub fn confirm(&mut self, runs: &[u8], now: Time) {
-        let Some((first, runs)) = runs.split_first_chunk() else { return };
-        let mut end = u64::from_be_bytes(*first).min(self.log.top());
-        for &run in runs.as_chunks().0 {
-            let run = u64::from_be_bytes(run);
-            let start = end + (run >> 32) * BLOCK;
-            end = start + u64::from(run as u32) * BLOCK;
-            let in_log = end.min(self.log.top()).saturating_sub(start.max(self.log.oldest()));
-            if !self.ack_budget.spend(in_log, now) {
-                return;
-            }
-            self.log.confirm(start..end);
-            self.reported = self.reported.max(end.min(self.log.top()));
+    /// Starts on a run of packets. With `overtaken_until`, other slices' packets may overtake these
+    /// until then.
+    pub fn start<'a>(
+        &'a mut self,
+        cache: &'a SenderCache,
+        now: Time,
+        overtaken_until: Option<Time>,
+    ) -> Compression<'a> {
+        // A slice that has been idle leaves its old chunk, which would not last long.
+        let position = self.next_position.filter(|&position| cache.is_young(position));
+        let chunk = position.and_then(|position| cache.log.lock(cache.place(position)));
+        self.next_position = position.filter(|_| chunk.is_some());
+        Compression {
+            state: self,
+            cache,
+            chunk,
+            now,
+            overtaken_until,
+            position: 0,
+            is_logged: false,
         }
-    }
-
-    /// Whether the receiver has acknowledged the byte that ends at `position`.
-    #[inline]
-    fn is_acknowledged(&self, position: u64) -> bool {
-        !self.log.before(position, 1).is_empty()
-    }
-
-    /// The oldest position to refer to. It leaves a margin, since the receiver's log may have moved
-    /// on by the time that a late packet arrives.
-    fn oldest(&self) -> u64 {
-        (self.log.top() + self.log.size() / 16).saturating_sub(self.log.size())
-    }
-
-    /// Whether `position` is in the newer half of the log. Older bytes are indexed again where they
-    /// recur, so that they outlive their first copy.
-    fn is_young(&self, position: u64) -> bool {
-        self.log.top().saturating_sub(position) < self.log.size() / 2
     }
 
     /// The end of the last reference in the payload.
@@ -126,28 +111,111 @@ impl Compressor {
         self.references.last().map_or(0, |(start, reference)| start + reference.len)
     }
 
+    fn write_body(&mut self, mut packet: &[u8]) {
+        self.body.clear();
+        self.body.push(self.references.len() as u8);
+        self.body.extend(self.references.iter().flat_map(|(_, reference)| reference.to_bytes()));
+        for (_, Reference { skip, len, .. }) in &self.references {
+            self.body.extend_from_slice(&packet[..*skip]);
+            packet = &packet[skip + len..];
+        }
+        self.body.extend_from_slice(packet);
+    }
+}
+
+/// Compresses one run of packets.
+pub struct Compression<'a> {
+    state: &'a mut Compressor,
+    cache: &'a SenderCache,
+    chunk: Option<ChunkWriter<'a>>,
+    now: Time,
+    overtaken_until: Option<Time>,
+    /// The position of the current payload, and whether it goes in the log there.
+    position: u64,
+    is_logged: bool,
+}
+
+impl Compression<'_> {
+    /// Finds the position for a payload of `len` bytes, in a new chunk if need be.
+    fn make_room(&mut self, len: usize) {
+        let chunk_len = self.cache.log.chunk_len();
+        let state = &mut *self.state;
+        // The last byte of a chunk stays free, so that the next position is still within it.
+        let fits = |position: u64| position as usize % chunk_len + len < chunk_len;
+        if !state.next_position.is_some_and(fits) && fits(0) && self.now >= state.next_chunk_try {
+            self.chunk = None;
+            (self.chunk, state.next_position) =
+                self.cache.take_chunk(state.space, self.now).unzip();
+            if self.chunk.is_none() {
+                state.next_chunk_try = self.now + CHUNK_RETRY;
+            }
+        }
+        let position = state.next_position.filter(|&position| fits(position));
+        self.is_logged = position.is_some();
+        self.position = position.unwrap_or_else(|| self.cache.top());
+    }
+
+    /// How many bytes at the start of `bytes` the log has at `place`.
+    fn matching_after(&self, mut place: Place, bytes: &[u8]) -> usize {
+        let mut logged = [0; PIECE];
+        let mut len = 0;
+        for piece in bytes.chunks(PIECE) {
+            let logged = &mut logged[..self.cache.log.present_after(place, piece.len())];
+            let is_valid = self.cache.log.read(place, logged);
+            let same = if is_valid { common_prefix(logged, piece) } else { 0 };
+            len += same;
+            place.offset += same;
+            if same < PIECE {
+                break;
+            }
+        }
+        len
+    }
+
+    /// How many bytes at the end of `bytes` the log has before `place`.
+    fn matching_before(&self, mut place: Place, bytes: &[u8]) -> usize {
+        let mut logged = [0; PIECE];
+        let mut len = 0;
+        for piece in bytes.rchunks(PIECE) {
+            let logged = &mut logged[..self.cache.log.present_before(place, piece.len())];
+            place.offset -= logged.len();
+            let is_valid = self.cache.log.read(place, logged);
+            let same = if is_valid { common_suffix(logged, piece) } else { 0 };
+            len += same;
+            if same < PIECE {
+                break;
+            }
+        }
+        len
+    }
+
     /// Adds a reference if the bytes around `at` in the payload match those around `position` in
     /// the log.
     fn try_match(&mut self, payload: &[u8], at: usize, position: u64) {
-        let matched_end = self.matched_end();
-        let Some(room) = position.checked_sub(self.oldest()) else { return };
-        if at < matched_end || self.references.len() == MAX_REFERENCES {
+        let matched_end = self.state.matched_end();
+        if at < matched_end || self.state.references.len() == MAX_REFERENCES {
             return;
         }
-        let before = self.log.before(position, (at - matched_end).min(room as usize));
-        let back = common_suffix(before, &payload[..at]);
-        let len =
-            back + common_prefix(self.log.after(position, payload.len() - at), &payload[at..]);
-        if len >= WINDOW {
-            let distance = self.log.top() - (position - back as u64);
-            self.references
-                .push((at - back, Reference { skip: at - back - matched_end, len, distance }));
+        let place = self.cache.place(position);
+        if self.cache.is_about_to_go(place) {
+            return;
         }
+        let back = self.matching_before(place, &payload[matched_end..at]);
+        let len = back + self.matching_after(place, &payload[at..]);
+        let distance = self.position as i64 - (position - back as u64) as i64;
+        if len < WINDOW || distance.abs() > Reference::MAX_DISTANCE {
+            return;
+        }
+        if let Some(time) = self.overtaken_until {
+            self.cache.protect(place, time);
+        }
+        let reference = Reference { skip: at - back - matched_end, len, distance };
+        self.state.references.push((at - back, reference));
     }
 
     fn pick_anchors(&mut self, payload: &[u8]) {
-        let index = &self.index;
-        let anchors = &mut self.anchors;
+        let index = &self.cache.index;
+        let anchors = &mut self.state.anchors;
         let mut pick = |end: usize, hash: u64| {
             let hash = mix(hash);
             let slot = ((u128::from(hash) * index.len() as u128) >> 64) as usize;
@@ -171,12 +239,13 @@ impl Compressor {
 
     /// Tries a match at each anchor, and updates the index.
     fn search(&mut self, payload: &[u8]) {
-        self.anchors.clear();
+        self.state.anchors.clear();
         self.pick_anchors(payload);
-        let top = self.log.top();
-        for at in 0..self.anchors.len() {
-            let Anchor { end, slot, tag } = self.anchors[at];
-            let entry = self.index[slot];
+        let cache = self.cache;
+        let top = cache.top();
+        for at in 0..self.state.anchors.len() {
+            let Anchor { end, slot, tag } = self.state.anchors[at];
+            let entry = cache.index[slot].load(Relaxed);
             let known = top.checked_sub(top.wrapping_sub(entry) & ENTRY_POSITION);
             if entry & !ENTRY_POSITION == tag
                 && let Some(position) = known
@@ -184,14 +253,33 @@ impl Compressor {
                 self.try_match(payload, end, position);
                 // An entry that the receiver has, or may acknowledge soon, is more useful than a
                 // new one.
-                if self.is_young(position)
-                    && (position > self.reported || self.is_acknowledged(position))
-                {
+                if cache.is_young(position) && cache.is_or_will_be_acknowledged(position) {
                     continue;
                 }
             }
-            self.index[slot] = tag | ((top + end as u64) & ENTRY_POSITION);
+            if self.is_logged {
+                let position = self.position + end as u64;
+                cache.index[slot].store(tag | (position & ENTRY_POSITION), Relaxed);
+            }
         }
+    }
+
+    fn find_references(&mut self, payload: &[u8]) {
+        self.state.references.clear();
+        if let Some(position) = self.state.expected {
+            self.try_match(payload, 0, position);
+        }
+        let is_whole = self.state.matched_end() == payload.len();
+        let is_young = self.state.expected.is_some_and(|position| self.cache.is_young(position));
+        if !is_whole || !is_young {
+            self.search(payload);
+        }
+        self.state.expected = match self.state.references.last() {
+            Some((_, last)) if self.state.matched_end() == payload.len() => {
+                self.position.checked_add_signed(last.len as i64 - last.distance)
+            }
+            _ => None,
+        };
     }
 
     /// Logs an IP packet's payload, and replaces repeats with references. Returns the bytes saved.
@@ -201,48 +289,28 @@ impl Compressor {
         if frame.len() < Ethernet::LEN + headers + LEAST_PAYLOAD || frame.prepend(HEADER).is_err() {
             return 0;
         }
-        let top = self.log.top();
         let packet = &frame[Ethernet::LEN + HEADER..];
         let payload = &packet[headers..];
-        self.references.clear();
-        if let Some(position) = self.expected {
-            self.try_match(payload, 0, position);
-        }
-        let is_whole = self.matched_end() == payload.len();
-        let is_young = self.expected.is_some_and(|position| self.is_young(position));
-        if !is_whole || !is_young {
-            self.search(payload);
-        }
-        self.expected = match self.references.last() {
-            Some((_, last)) if self.matched_end() == payload.len() => {
-                Some(top - last.distance + last.len as u64)
-            }
-            _ => None,
-        };
-        self.log.write(top, payload);
+        self.make_room(payload.len());
+        self.find_references(payload);
 
-        let mut word = MARK | (headers as u64 / 4) << POSITION_BITS | top;
+        let mut word = MARK | (headers as u64 / 4) << HEADERS_SHIFT | self.position;
+        if let Some(chunk) = self.chunk.as_mut().filter(|_| self.is_logged) {
+            chunk.write(self.position as usize % self.cache.log.chunk_len(), payload);
+            self.state.next_position = Some(self.position + payload.len() as u64);
+            word |= IS_LOGGED;
+        }
         let mut saved = 0;
-        if let Some((_, first)) = self.references.first_mut() {
+        if let Some((_, first)) = self.state.references.first_mut() {
             first.skip += headers;
-            self.write_body(packet);
+            self.state.write_body(packet);
             word |= HAS_REFERENCES;
-            saved = packet.len() - self.body.len();
-            frame.truncate(Ethernet::LEN + HEADER + self.body.len());
-            frame[Ethernet::LEN + HEADER..].copy_from_slice(&self.body);
+            let body = &self.state.body;
+            saved = packet.len() - body.len();
+            frame.truncate(Ethernet::LEN + HEADER + body.len());
+            frame[Ethernet::LEN + HEADER..].copy_from_slice(body);
         }
         frame[Ethernet::LEN..][..HEADER].copy_from_slice(&word.to_be_bytes());
         saved
-    }
-
-    fn write_body(&mut self, mut packet: &[u8]) {
-        self.body.clear();
-        self.body.push(self.references.len() as u8);
-        self.body.extend(self.references.iter().flat_map(|(_, reference)| reference.to_bytes()));
-        for (_, Reference { skip, len, .. }) in &self.references {
-            self.body.extend_from_slice(&packet[..*skip]);
-            packet = &packet[skip + len..];
-        }
-        self.body.extend_from_slice(packet);
     }
 }

@@ -1,58 +1,95 @@
 //! The receiver's side of deduplication: resolves references, and reports what the log has.
 
-use super::log::{BLOCK, ByteLog};
-use super::{HAS_REFERENCES, HEADER, POSITION_BITS, Reference, SweepBudget};
+use super::log::{ByteLog, ChunkWriter};
+use super::{HAS_REFERENCES, HEADER, HEADERS_SHIFT, IS_LOGGED, POSITION, Reference};
 use netslice::wire::header::Ethernet;
 use netslice::{Context, Frame};
-use std::ops::Range;
+use std::collections::VecDeque;
 
-/// Each block is acknowledged in this many reports, since reports can be lost too.
-const REPEATS: usize = 4;
-const MAX_RUNS: usize = 96;
+/// Each range is acknowledged in this many reports, since reports can be lost too.
+const REPEATS: u8 = 4;
+const MAX_RANGES: usize = 64;
 
-/// The receiver's log for one tunnel.
+/// Bytes of one chunk that have arrived without a gap.
+struct Arrived {
+    position: u64,
+    len: usize,
+    reports_left: u8,
+}
+
+/// The receiver's state for one sequence space.
 pub struct Decompressor {
-    log: ByteLog,
-    /// Limits the work that jumps in the sender's position can cause.
-    jumps: SweepBudget,
-    /// The positions of the latest bytes that arrived without a gap.
-    run: Range<u64>,
-    /// The log's top at each of the last few reports, oldest first.
-    reported: [u64; REPEATS],
+    /// The latest ranges, oldest first.
+    ranges: VecDeque<Arrived>,
 }
 
 impl Decompressor {
-    pub fn new(size: u64) -> Self {
-        Decompressor {
-            log: ByteLog::new(size),
-            jumps: SweepBudget::new(size),
-            run: 0..0,
-            reported: [0; REPEATS],
-        }
+    pub fn new() -> Self {
+        Decompressor { ranges: VecDeque::with_capacity(MAX_RANGES) }
     }
 
     pub fn reset(&mut self) {
-        self.log.restart();
-        self.run = 0..0;
-        self.reported = [0; REPEATS];
+        self.ranges.clear();
     }
 
     /// Whether some bytes have not been in all their reports yet.
     pub fn has_unreported(&self) -> bool {
-        self.reported[0] < self.log.top()
+        self.ranges.back().is_some_and(|range| range.reports_left > 0)
     }
 
-    /// Appends the acknowledgements: a position, and then for each run the number of absent blocks
-    /// before it and of present blocks in it.
+    /// Whether so many ranges are new that the oldest would soon be forgotten unreported.
+    pub fn has_many_new(&self) -> bool {
+        let mut newest = self.ranges.iter().rev();
+        newest.nth(MAX_RANGES / usize::from(REPEATS)).is_some_and(|it| it.reports_left == REPEATS)
+    }
+
+    /// Appends the position and the length of each range that is to be acknowledged.
     pub fn report(&mut self, out: &mut Vec<u8>) {
-        let mut end = self.reported[0].max(self.log.oldest()) / BLOCK;
-        out.extend((end * BLOCK).to_be_bytes());
-        for run in self.log.runs(end * BLOCK).take(MAX_RUNS) {
-            out.extend(((run.start - end) << 32 | (run.end - run.start)).to_be_bytes());
-            end = run.end;
+        for range in self.ranges.iter_mut().filter(|range| range.reports_left > 0) {
+            out.extend(range.position.to_be_bytes());
+            out.extend((range.len as u32).to_be_bytes());
+            range.reports_left -= 1;
         }
-        self.reported.rotate_left(1);
-        self.reported[REPEATS - 1] = self.log.top();
+    }
+
+    /// Notes a payload at `offset` in its chunk. Returns the length of the range that it ends.
+    fn record(&mut self, position: u64, offset: usize, len: usize) -> usize {
+        if let Some(last) = self.ranges.back_mut()
+            && last.position + last.len as u64 == position
+            && offset > 0
+        {
+            last.len += len;
+            last.reports_left = REPEATS;
+            return last.len;
+        }
+        if self.ranges.len() == MAX_RANGES {
+            self.ranges.pop_front();
+        }
+        self.ranges.push_back(Arrived { position, len, reports_left: REPEATS });
+        len
+    }
+
+    /// Starts on a run of packets, whose sender's epoch is the log's `era`.
+    pub fn start<'a>(&'a mut self, log: &'a ByteLog, era: u32) -> Decompression<'a> {
+        Decompression { state: self, log, era, chunk: None }
+    }
+}
+
+/// Decompresses one run of packets.
+pub struct Decompression<'a> {
+    state: &'a mut Decompressor,
+    log: &'a ByteLog,
+    era: u32,
+    /// The chunk of the last payload.
+    chunk: Option<ChunkWriter<'a>>,
+}
+
+impl Decompression<'_> {
+    /// Copies the bytes of a reference to `out`, and returns whether the log had them.
+    fn resolve(&self, reference: Reference, position: u64, out: &mut [u8]) -> bool {
+        let Some(source) = position.checked_add_signed(-reference.distance) else { return false };
+        let place = self.log.place(self.era, source);
+        self.log.present_after(place, out.len()) == out.len() && self.log.read(place, out)
     }
 
     /// Copies the literal bytes and the referenced bytes into a new frame.
@@ -68,40 +105,31 @@ impl Decompressor {
         let references = table.as_chunks().0.iter().map(Reference::from_bytes);
         let skipped: usize = references.clone().map(|reference| reference.skip).sum();
         let copied: usize = references.clone().map(|reference| reference.len).sum();
-        let source = |reference: Reference| {
-            Some(self.log.after(position.checked_sub(reference.distance)?, reference.len))
-                .filter(|bytes| bytes.len() == reference.len)
-        };
         if skipped > literal.len() || literal.len() + copied > 0xffff {
             return Err("malformed");
-        }
-        if !references.clone().all(|reference| source(reference).is_some()) {
-            return Err("not_cached");
         }
         let mut whole =
             cx.alloc_like(frame, Ethernet::LEN + literal.len() + copied).ok_or("no_buffer")?;
         let mut at = Ethernet::LEN;
-        let mut put = |bytes: &[u8]| {
-            whole[at..][..bytes.len()].copy_from_slice(bytes);
-            at += bytes.len();
-        };
         for reference in references {
-            put(literal.split_off(..reference.skip).unwrap_or_default());
-            put(source(reference).unwrap_or_default());
+            let before = literal.split_off(..reference.skip).unwrap_or_default();
+            whole[at..][..before.len()].copy_from_slice(before);
+            at += before.len();
+            if !self.resolve(reference, position, &mut whole[at..][..reference.len]) {
+                cx.consume(whole);
+                return Err("not_cached");
+            }
+            at += reference.len;
         }
-        put(literal);
+        whole[at..].copy_from_slice(literal);
         Ok(whole)
     }
 
     /// Restores the packet and logs its payload. The caller still has to write the Ethernet header.
     pub fn decompress(&mut self, frame: &mut Frame, cx: &mut Context) -> Result<(), &'static str> {
-        let word = frame[Ethernet::LEN..]
-            .first_chunk()
-            .copied()
-            .map(u64::from_be_bytes)
-            .ok_or("malformed")?;
-        let position = word & ((1 << POSITION_BITS) - 1);
-        let headers = 4 * (word >> POSITION_BITS & 63) as usize;
+        let word = u64::from_be_bytes(*frame[Ethernet::LEN..].first_chunk().ok_or("malformed")?);
+        let position = word & POSITION;
+        let headers = 4 * (word >> HEADERS_SHIFT & 63) as usize;
         if word & HAS_REFERENCES == 0 {
             frame.trim_front(HEADER);
         } else {
@@ -109,22 +137,24 @@ impl Decompressor {
             cx.consume(std::mem::replace(frame, whole));
         }
         let payload = frame.get(Ethernet::LEN + headers..).ok_or("malformed")?;
-        let end = position + payload.len() as u64;
-        let skipped = position.saturating_sub(self.log.top());
-        if skipped > 0 && !self.jumps.spend(skipped, cx.now()) {
-            // The packet is still delivered, but later packets cannot refer to it.
-            cx.count("not_logged", 1);
-            return Ok(());
+        if word & IS_LOGGED != 0 { self.log_payload(position, payload) } else { Ok(()) }
+    }
+
+    fn log_payload(&mut self, position: u64, payload: &[u8]) -> Result<(), &'static str> {
+        let place = self.log.place(self.era, position);
+        let end = place.offset + payload.len();
+        if end > self.log.chunk_len() {
+            return Err("malformed");
         }
-        self.log.write(position, payload);
-        if position < self.log.oldest() {
-            return Ok(());
+        if !self.chunk.as_ref().is_some_and(|chunk| chunk.contains(place)) {
+            self.chunk = None;
+            self.chunk = self.log.claim(place);
         }
-        let start = if position == self.run.end { self.run.start } else { position };
-        if position >= self.run.end {
-            self.run = start..end;
-        }
-        self.log.confirm(start.max(position / BLOCK * BLOCK)..end);
+        // A packet that comes after its chunk has been reused is delivered all the same.
+        let Some(chunk) = &mut self.chunk else { return Ok(()) };
+        chunk.write(place.offset, payload);
+        let range_len = self.state.record(position, place.offset, payload.len());
+        chunk.confirm_from(end - range_len..end, place.offset);
         Ok(())
     }
 }

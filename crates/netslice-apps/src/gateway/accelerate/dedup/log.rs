@@ -1,142 +1,284 @@
-//! The deduplication cache: a ring with the latest bytes of the stream of payloads.
+//! The deduplication cache: a ring of chunks with the latest payloads, which all slices share.
+//!
+//! A chunk has one writer at a time, which locks it for a run of packets. Readers take no lock.
+//! Like those of a seqlock, they check afterwards that the chunk has not been reused meanwhile.
 
+use crate::gateway::shared::lock;
 use netslice::cache;
 use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+use std::sync::{Mutex, MutexGuard};
 
 /// The bytes that one bit of the bitmap stands for.
-pub const BLOCK: u64 = 64;
-const WORD: u64 = u64::BITS as u64;
+const BLOCK: usize = 64;
+const BITS: usize = u64::BITS as usize;
+const WORD: usize = size_of::<u64>();
+/// A log has about this many chunks, of a length within these limits.
+const CHUNKS: u64 = 256;
+const CHUNK_LENS: [u64; 2] = [64 << 10, 4 << 20];
+/// A chunk's number has fewer bits than this, and its era is above them in its tag.
+const NUMBER_BITS: u32 = 40;
+/// The tag of a chunk that has nothing.
+const EMPTY: u64 = 0;
 
-/// Positions count the bytes from the start of the stream, and never wrap.
+#[repr(align(64))]
+#[derive(Default)]
+struct Chunk {
+    /// Says which era and positions the chunk has. A later chunk has a higher tag.
+    tag: AtomicU64,
+    /// The writer's lock, and the end of what has been written.
+    filled: Mutex<usize>,
+}
+
+/// A position in the log, worked out once.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// The index of the chunk in the ring.
+    pub slot: usize,
+    pub offset: usize,
+    tag: u64,
+}
+
+/// Positions count the bytes from the start of an *era*, and never wrap. A new era makes all that
+/// is in the log invalid, without a sweep.
 pub struct ByteLog {
-    bytes: Box<[u8]>,
+    words: Box<[AtomicU64]>,
     /// One bit for each block, which is set if the receiver has the whole block.
-    present: Box<[u64]>,
-    /// The position after the last byte.
-    top: u64,
+    present: Box<[AtomicU64]>,
+    chunks: Box<[Chunk]>,
+    chunk_len: usize,
 }
 
 impl ByteLog {
     pub fn new(size: u64) -> Self {
-        let words = (size / (BLOCK * WORD)).max(1);
-        let bytes = cache::table((words * WORD * BLOCK) as usize, || 0);
-        ByteLog { bytes, present: cache::table(words as usize, || 0), top: 0 }
+        let chunk_len = (size / CHUNKS).next_power_of_two().clamp(CHUNK_LENS[0], CHUNK_LENS[1]);
+        let count = (size / chunk_len).max(1);
+        let bytes = (count * chunk_len) as usize;
+        ByteLog {
+            words: cache::table(bytes / WORD, AtomicU64::default),
+            present: cache::table(bytes / BLOCK / BITS, AtomicU64::default),
+            chunks: (0..count).map(|_| Chunk::default()).collect(),
+            chunk_len: chunk_len as usize,
+        }
     }
 
     #[inline]
-    pub fn size(&self) -> u64 {
-        self.bytes.len() as u64
+    pub fn chunk_count(&self) -> usize {
+        self.chunks.len()
     }
 
     #[inline]
-    pub fn top(&self) -> u64 {
-        self.top
-    }
-
-    /// The first position whose block has not been overwritten.
-    #[inline]
-    pub fn oldest(&self) -> u64 {
-        self.top.next_multiple_of(BLOCK).saturating_sub(self.size())
-    }
-
-    /// Marks every block as absent.
-    pub fn forget(&mut self) {
-        self.present.fill(0);
-    }
-
-    pub fn restart(&mut self) {
-        self.forget();
-        self.top = 0;
+    pub fn chunk_len(&self) -> usize {
+        self.chunk_len
     }
 
     #[inline]
-    fn set_blocks(&mut self, blocks: Range<u64>, is_present: bool) {
-        let mut block = blocks.start;
-        let mut index = (blocks.start / WORD) as usize % self.present.len();
-        while block < blocks.end {
-            let count = (WORD - block % WORD).min(blocks.end - block);
-            let mask = u64::MAX >> (WORD - count) << (block % WORD);
-            self.present[index] =
-                if is_present { self.present[index] | mask } else { self.present[index] & !mask };
+    pub fn place(&self, era: u32, position: u64) -> Place {
+        let number = (position >> self.chunk_len.trailing_zeros()) % (1 << (NUMBER_BITS - 1));
+        Place {
+            slot: (number % self.chunks.len() as u64) as usize,
+            offset: position as usize & (self.chunk_len - 1),
+            tag: u64::from(era) << NUMBER_BITS | (number + 1),
+        }
+    }
+
+    #[inline]
+    fn words_of(&self, slot: usize) -> &[AtomicU64] {
+        &self.words[slot * self.chunk_len / WORD..][..self.chunk_len / WORD]
+    }
+
+    #[inline]
+    fn bitmap_of(&self, slot: usize) -> &[AtomicU64] {
+        let len = self.chunk_len / BLOCK / BITS;
+        &self.present[slot * len..][..len]
+    }
+
+    /// Whether the log has the chunk of `place`.
+    #[inline]
+    pub fn has_chunk(&self, place: Place) -> bool {
+        self.chunks[place.slot].tag.load(Acquire) == place.tag
+    }
+
+    /// Locks the chunk of `place`, if the log has it.
+    pub fn lock(&self, place: Place) -> Option<ChunkWriter<'_>> {
+        let filled = lock(&self.chunks[place.slot].filled);
+        self.has_chunk(place).then_some(ChunkWriter { log: self, place, filled })
+    }
+
+    /// Like [`lock`](Self::lock), but first reuses an older chunk that is in the way.
+    pub fn claim(&self, place: Place) -> Option<ChunkWriter<'_>> {
+        let chunk = &self.chunks[place.slot];
+        let mut filled = lock(&chunk.filled);
+        if chunk.tag.load(Relaxed) < place.tag {
+            // A reader that sees any of the following writes must also see that the tag has changed.
+            chunk.tag.store(EMPTY, Relaxed);
+            fence(Release);
+            self.bitmap_of(place.slot).iter().for_each(|bits| bits.store(0, Relaxed));
+            *filled = 0;
+            chunk.tag.store(place.tag, Release);
+        }
+        self.has_chunk(place).then_some(ChunkWriter { log: self, place, filled })
+    }
+
+    /// Marks every block as absent. No writer may confirm any meanwhile.
+    pub fn forget(&self) {
+        self.present.iter().for_each(|bits| bits.store(0, Relaxed));
+    }
+
+    #[inline]
+    fn has_block(&self, slot: usize, block: usize) -> bool {
+        self.bitmap_of(slot)[block / BITS].load(Acquire) >> (block % BITS) & 1 != 0
+    }
+
+    /// How many bytes from `place` on are present, up to `most` and within its chunk.
+    #[inline]
+    pub fn present_after(&self, place: Place, most: usize) -> usize {
+        let Place { slot, offset, .. } = place;
+        if !self.has_chunk(place) {
+            return 0;
+        }
+        let end = self.chunk_len.min(offset + most);
+        let gap = (offset / BLOCK..end.div_ceil(BLOCK)).find(|&it| !self.has_block(slot, it));
+        gap.map_or(end, |gap| gap * BLOCK).saturating_sub(offset)
+    }
+
+    /// Like [`present_after`](Self::present_after), for the bytes that end at `place`.
+    #[inline]
+    pub fn present_before(&self, place: Place, most: usize) -> usize {
+        let Place { slot, offset, .. } = place;
+        if !self.has_chunk(place) {
+            return 0;
+        }
+        let start = offset.saturating_sub(most);
+        let gap = (start / BLOCK..offset.div_ceil(BLOCK)).rfind(|&it| !self.has_block(slot, it));
+        offset.saturating_sub(gap.map_or(start, |gap| (gap + 1) * BLOCK))
+    }
+
+    /// Copies bytes that have been found present. Returns false if their chunk has been reused
+    /// since, and `out` then has nonsense.
+    #[inline]
+    pub fn read(&self, place: Place, out: &mut [u8]) -> bool {
+        let bytes_of = |word: &AtomicU64| word.load(Relaxed).to_ne_bytes();
+        let words = self.words_of(place.slot);
+        let skipped = place.offset % WORD;
+        let (head, rest) = out.split_at_mut(out.len().min(place.offset.wrapping_neg() % WORD));
+        if !head.is_empty() {
+            head.copy_from_slice(&bytes_of(&words[place.offset / WORD])[skipped..][..head.len()]);
+        }
+        let words = &words[place.offset.div_ceil(WORD)..];
+        let (whole, tail) = rest.as_chunks_mut();
+        whole.iter_mut().zip(words).for_each(|(bytes, word)| *bytes = bytes_of(word));
+        if !tail.is_empty() {
+            tail.copy_from_slice(&bytes_of(&words[whole.len()])[..tail.len()]);
+        }
+        fence(Acquire);
+        self.chunks[place.slot].tag.load(Relaxed) == place.tag
+    }
+}
+
+/// A locked chunk. A thread must drop one before it locks another.
+pub struct ChunkWriter<'log> {
+    log: &'log ByteLog,
+    place: Place,
+    filled: MutexGuard<'log, usize>,
+}
+
+impl ChunkWriter<'_> {
+    /// Whether `place` is in this chunk.
+    #[inline]
+    pub fn contains(&self, place: Place) -> bool {
+        place.tag == self.place.tag
+    }
+
+    /// Stores `bytes` at `offset`. They must end within the chunk.
+    #[inline]
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        let patch = |word: &AtomicU64, at: usize, part: &[u8]| {
+            let mut bytes = word.load(Relaxed).to_ne_bytes();
+            bytes[at..][..part.len()].copy_from_slice(part);
+            word.store(u64::from_ne_bytes(bytes), Relaxed);
+        };
+        let words = self.log.words_of(self.place.slot);
+        let (head, rest) = bytes.split_at(bytes.len().min(offset.wrapping_neg() % WORD));
+        if !head.is_empty() {
+            patch(&words[offset / WORD], offset % WORD, head);
+        }
+        let words = &words[offset.div_ceil(WORD)..];
+        let (whole, tail) = rest.as_chunks();
+        for (bytes, word) in whole.iter().zip(words) {
+            word.store(u64::from_ne_bytes(*bytes), Relaxed);
+        }
+        if !tail.is_empty() {
+            patch(&words[whole.len()], 0, tail);
+        }
+        *self.filled = (*self.filled).max(offset + bytes.len());
+    }
+
+    /// Marks the whole blocks within `range` as present, as far as they have been written.
+    #[inline]
+    pub fn confirm(&mut self, range: Range<usize>) {
+        let bitmap = self.log.bitmap_of(self.place.slot);
+        let mut block = range.start.div_ceil(BLOCK);
+        let end = range.end.min(*self.filled) / BLOCK;
+        while block < end {
+            let count = (BITS - block % BITS).min(end - block);
+            let mask = u64::MAX >> (BITS - count) << (block % BITS);
+            let bits = &bitmap[block / BITS];
+            bits.store(bits.load(Relaxed) | mask, Release);
             block += count;
-            index = if index + 1 == self.present.len() { 0 } else { index + 1 };
         }
     }
 
-    /// Marks the whole blocks within `range` as present.
+    /// Like [`confirm`](Self::confirm), for a range of which only the part from `new` on is new.
     #[inline]
-    pub fn confirm(&mut self, range: Range<u64>) {
-        let start = range.start.max(self.oldest());
-        let end = range.end.min(self.top);
-        self.set_blocks(start.div_ceil(BLOCK)..end / BLOCK, true);
+    pub fn confirm_from(&mut self, range: Range<usize>, new: usize) {
+        self.confirm(range.start.max(new / BLOCK * BLOCK)..range.end);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn byte_at(position: u64) -> u8 {
+        (position.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8
     }
 
-    /// Stores `bytes` at position `at`, unless that is older than the ring.
-    #[inline]
-    pub fn write(&mut self, at: u64, bytes: &[u8]) {
-        let end = at + bytes.len() as u64;
-        if end > self.top {
-            let first = self.top.max(end.saturating_sub(self.size()));
-            self.set_blocks(first.div_ceil(BLOCK)..end.div_ceil(BLOCK), false);
-            self.top = end;
-        }
-        if at >= self.oldest() {
-            let start = (at % self.size()) as usize;
-            let (head, tail) = bytes.split_at(bytes.len().min(self.bytes.len() - start));
-            self.bytes[start..][..head.len()].copy_from_slice(head);
-            self.bytes[..tail.len()].copy_from_slice(tail);
-        }
-    }
-
-    #[inline]
-    fn has(&self, block: usize) -> bool {
-        self.present
-            .get(block / WORD as usize)
-            .is_some_and(|word| word >> (block as u64 % WORD) & 1 != 0)
-    }
-
-    /// Up to `max_len` bytes from `at` on, as far as they are present and contiguous in memory.
-    #[inline]
-    pub fn after(&self, at: u64, max_len: usize) -> &[u8] {
-        if !(self.oldest()..self.top).contains(&at) {
-            return &[];
-        }
-        let start = (at % self.size()) as usize;
-        let block = BLOCK as usize;
-        let limit = start + max_len.min((self.top - at) as usize);
-        let gap = (start / block..limit.div_ceil(block)).find(|&it| !self.has(it));
-        &self.bytes[start..gap.map_or(limit, |gap| start.max(gap * block))]
-    }
-
-    /// Like [`after`](Self::after), for the bytes that end at `at`.
-    #[inline]
-    pub fn before(&self, at: u64, max_len: usize) -> &[u8] {
-        if !(self.oldest()..=self.top).contains(&at) {
-            return &[];
-        }
-        let end = (at % self.size()) as usize;
-        let block = BLOCK as usize;
-        let limit = end.saturating_sub(max_len.min((at - self.oldest()) as usize));
-        let gap = (limit / block..end.div_ceil(block)).rfind(|&it| !self.has(it));
-        &self.bytes[gap.map_or(limit, |gap| end.min((gap + 1) * block))..end]
-    }
-
-    /// The runs of present blocks from position `from` on, in block numbers.
-    pub fn runs(&self, from: u64) -> impl Iterator<Item = Range<u64>> {
-        let mut block = from.max(self.oldest()) / BLOCK;
-        let end = self.top / BLOCK;
-        // This advances over the blocks that are in the given state, a word at a time.
-        let mut skip = move |present: bool| {
-            while block < end {
-                let word = self.present[(block / WORD) as usize % self.present.len()];
-                let others = (if present { !word } else { word }) >> (block % WORD);
-                block += u64::from(others.trailing_zeros()).min(WORD - block % WORD);
-                if others != 0 {
-                    break;
+    #[test]
+    fn a_reader_gets_the_right_bytes_or_none_while_two_writers_reuse_the_chunks() {
+        const CHUNK: u64 = CHUNK_LENS[0];
+        const CHUNKS_WRITTEN: u64 = 400;
+        let log = ByteLog::new(2 * CHUNK);
+        let next_chunk = AtomicU64::new(0);
+        let write_and_read = || {
+            let mut right = 0;
+            while let number @ ..CHUNKS_WRITTEN = next_chunk.fetch_add(1, Relaxed) {
+                let bytes: Vec<_> = (number * CHUNK..(number + 1) * CHUNK).map(byte_at).collect();
+                if let Some(mut writer) = log.claim(log.place(0, number * CHUNK)) {
+                    let piece = 1 + number as usize * 7;
+                    for (index, bytes) in bytes.chunks(piece).enumerate() {
+                        writer.write(index * piece, bytes);
+                    }
+                    writer.confirm(0..bytes.len());
+                }
+                for step in 0..200 {
+                    let position = (number * CHUNK + step * 331).saturating_sub(step % 2 * CHUNK);
+                    let place = log.place(0, position);
+                    let mut read = vec![0; log.present_after(place, 1 + step as usize * 9)];
+                    if !read.is_empty() && log.read(place, &mut read) {
+                        assert!(read.iter().zip(position..).all(|(&it, at)| it == byte_at(at)));
+                        right += 1;
+                    }
                 }
             }
-            block.min(end)
+            right
         };
-        std::iter::from_fn(move || Some(skip(false)..skip(true)).filter(|run| !run.is_empty()))
+        let right = std::thread::scope(|scope| {
+            let other = scope.spawn(write_and_read);
+            write_and_read() + other.join().unwrap()
+        });
+        assert!(right > 10_000, "{right}");
+        assert_eq!(log.present_after(log.place(1, (CHUNKS_WRITTEN - 1) * CHUNK), 64), 0);
     }
 }

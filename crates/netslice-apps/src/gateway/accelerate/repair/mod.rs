@@ -1,20 +1,31 @@
-//! FEC by layered interleaving (Balakrishnan et al., "Maelstrom", NSDI 2008).
+//! Loss repair, by resending (ARQ) and by forward error correction (FEC).
 //!
-//! A repair is the XOR of a group of packets, and recovers any one of them. Each layer groups
-//! packets at another stride, so that the wider layers recover bursts of loss.
+//! The FEC is layered interleaving (Balakrishnan et al., "Maelstrom", NSDI 2008). A repair is the
+//! XOR of a group of packets, and recovers any one of them. Each layer groups packets at another
+//! stride, so that the wider layers recover bursts of loss.
 
 mod decoder;
 mod encoder;
+mod history;
+mod plan;
+mod store;
 
 pub use decoder::{Decoder, DecoderCounters, PacketSink, Verdict};
 pub use encoder::{Code, Encoder};
+pub use plan::{PathFacts, Planner, RepairPlan, SharedPlan};
 
-/// The most packets that one repair covers.
-pub const MAX_PACKETS: usize = 32;
+use std::time::Duration;
+
+/// How many sequence numbers each end keeps track of, in one sequence space.
+pub const WINDOW: u64 = 1 << 15;
+/// No repair covers a packet this far before its last one.
+const MAX_REACH: u64 = 2048;
+/// The `hold` of a tunnel that has none of its own, while nothing is resent.
+pub const USUAL_HOLD: Duration = Duration::from_millis(100);
+/// The longest `hold`.
+pub const MAX_HOLD: Duration = Duration::from_secs(2);
 /// The most layers that a code has.
 pub const MAX_LAYERS: usize = 4;
-/// The initial capacity of a packet buffer, which grows for a jumbo frame.
-const USUAL_LEN: usize = 1536;
 
 /// The packets that one repair covers: `count` sequence numbers, `stride` apart, ending at `last`.
 #[derive(Clone, Copy, PartialEq)]

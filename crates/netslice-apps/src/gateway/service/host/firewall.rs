@@ -7,14 +7,15 @@
 
 use super::ROUTE_PROTOCOL;
 use super::address_set::AddressSet;
-use super::plan::ProtectionPlan;
+use super::plan::{Devices, ProtectionPlan};
 use crate::gateway::service::{crc32_hex, spawn};
 use crate::gateway::settings::Site;
 use crate::gateway::shared::lock;
 use netslice::kernel::{
-    DropRule, Editor, Firewall, GATEWAY_TABLES, Lifetime, TableMonitor, TableMonitorGuard, Traffic,
-    monitored_tables,
+    DropRule, Dropped, Editor, Firewall, GATEWAY_TABLES, Lifetime, TableMonitor, TableMonitorGuard,
+    Traffic, monitored_tables,
 };
+use netslice::wire::Prefix;
 use netslice::{Error, Result};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Mutex};
@@ -48,14 +49,34 @@ fn belongs_to(table: &str, site: &Site) -> bool {
 }
 
 /// Drops what would leave for a blocked address other than through a TAP of ours, and what the
-/// kernel would forward from the WAN to the LAN.
-pub fn rules(site: &Site, plan: &ProtectionPlan, editor: &mut Editor) -> Result<Vec<DropRule>> {
-    let traffic = Traffic::LeavingExceptByGroup(ROUTE_PROTOCOL.into());
-    let mut rules = vec![DropRule { traffic, destinations: plan.blocked.ranges() }];
-    if let Some(wan) = site.wan.device() {
-        let traffic = Traffic::ForwardedFrom(editor.device_name(wan)?);
-        let destinations = AddressSet::of(site.routed_local_nets()).ranges();
-        rules.push(DropRule { traffic, destinations });
+/// kernel would forward from the WAN to the LAN. A WAN that is a socket has no classifier, so the
+/// rules then also drop the clear-text packets that one would take.
+pub fn rules(
+    site: &Site,
+    plan: &ProtectionPlan,
+    devices: &Devices,
+    editor: &mut Editor,
+) -> Result<Vec<DropRule>> {
+    let rule =
+        |traffic, addresses: &AddressSet| DropRule { traffic, addresses: addresses.ranges() };
+    let leaving = Traffic::LeavingExceptByGroup(ROUTE_PROTOCOL.into(), site.own_datagrams());
+    let mut rules = vec![rule(leaving, &plan.blocked)];
+    let Some(wan) = site.wan.device() else { return Ok(rules) };
+    let wan = editor.device_name(wan)?;
+
+    // Asking about NAT turns connection tracking on, so that is done only where it can matter.
+    let forwarded = match site.lan.tap().and(site.forwarding_device()) {
+        Some(_) => Traffic::UntranslatedFrom(wan.clone()),
+        None => Traffic::ForwardedFrom(wan.clone()),
+    };
+    rules.push(rule(forwarded, &AddressSet::of(site.routed_local_nets())));
+    if site.uses_socket {
+        let guarded = AddressSet::of(plan.guarded_addresses.iter().copied());
+        let own = devices.addresses().map(Prefix::from);
+        let own = AddressSet::of(own.filter(|&own| guarded.covering(own).is_some()));
+        rules.push(rule(Traffic::Arriving(wan.clone(), site.listen_port), &own));
+        let sources = AddressSet::of(plan.guarded_sources.iter().copied());
+        rules.push(rule(Traffic::ArrivingBySource(wan, site.listen_port), &sources));
     }
     Ok(rules)
 }
@@ -101,7 +122,7 @@ struct InstalledTable {
     is_damaged: bool,
     has_copy: bool,
     /// The table's drop counters when they were last read.
-    counted: u64,
+    counted: Dropped,
 }
 
 impl InstalledTable {
@@ -113,7 +134,7 @@ impl InstalledTable {
         if self.is_damaged {
             self.firewall.put(&self.name, Lifetime::Persistent, &self.rules)?;
             self.is_damaged = false;
-            self.counted = 0;
+            self.counted = Dropped::default();
             log::warn!("the gateway's table of nftables was changed, and has been put back");
         }
         Ok(())
@@ -152,7 +173,7 @@ impl Tables {
             rules: Vec::new(),
             is_damaged: false,
             has_copy: false,
-            counted: 0,
+            counted: Dropped::default(),
         }));
         let shared = Arc::clone(&state);
         let thread = spawn("firewall", move || repair_on_change(monitor, &shared))?;
@@ -164,7 +185,7 @@ impl Tables {
         let state = &mut *lock(&self.state);
         if rules != state.rules {
             state.firewall.put(&state.name, Lifetime::Persistent, &rules)?;
-            state.counted = 0;
+            state.counted = Dropped::default();
             if state.has_copy {
                 state.firewall.put(&state.copy_name(), Lifetime::Owned, &rules)?;
             }
@@ -191,10 +212,14 @@ impl Tables {
     }
 
     /// The packets that have been dropped since the last call.
-    pub fn newly_dropped(&self) -> Result<u64> {
+    pub fn newly_dropped(&self) -> Result<Dropped> {
         let state = &mut *lock(&self.state);
-        let count = state.firewall.dropped(&state.name)?;
-        Ok(count.saturating_sub(std::mem::replace(&mut state.counted, count)))
+        let now = state.firewall.dropped(&state.name)?;
+        let before = std::mem::replace(&mut state.counted, now);
+        Ok(Dropped {
+            leaving: now.leaving.saturating_sub(before.leaving),
+            arriving: now.arriving.saturating_sub(before.arriving),
+        })
     }
 
     /// Ends the thread. The persistent table stays, and is put back if it was changed a moment ago.

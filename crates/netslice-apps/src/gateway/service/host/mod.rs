@@ -1,19 +1,21 @@
 //! The host's side of failing closed. Routes and firewall rules keep protected traffic from
 //! bypassing the tunnels, even while the gateway is not running.
 //!
-//! `plan` works out which addresses to protect. `routes`, `detours` and `firewall` install that in
-//! the kernel, and `protections` keeps it installed.
+//! `plan` works out which addresses to protect. `routes`, `detours`, `socket_routes` and `firewall`
+//! install that in the kernel, and `protections` keeps it installed.
 
 mod address_set;
 mod detours;
 mod firewall;
 mod plan;
+mod ports;
 mod privileges;
 mod protections;
 mod routes;
+mod socket_routes;
 mod subnets;
 
-pub use protections::{PortFacts, Protections};
+pub use protections::{HostAddresses, PortFacts, Protections};
 pub use routes::sources_towards;
 
 use crate::gateway::settings::Site;
@@ -21,6 +23,7 @@ use netslice::kernel::{Device, Editor, NetlinkMonitor, forwards};
 use netslice::port::{Claim, Networks};
 use netslice::{Error, Result};
 use plan::{Devices, ProtectionPlan};
+use socket_routes::SocketRoutes;
 use subnets::KnownSubnets;
 
 /// The routing protocol number of our routes, as in `ip route show proto 110`. It is also the
@@ -44,11 +47,12 @@ impl Devices {
         let wan = take(site.wan.device());
         let lan = take(site.lan.device());
         let tap = take(site.lan.tap());
+        let host_tap = take(site.host_tap.as_deref());
         // Leases are read after the addresses, so that a new lease cannot pass for a static
         // address.
         let leased = editor.leased_addresses()?;
         let tunnels = editor.devices_in_group(ROUTE_PROTOCOL.into())?;
-        Ok(Devices { lan, tap, wan, others, tunnels, leased })
+        Ok(Devices { lan, tap, host_tap, wan, others, tunnels, leased })
     }
 
     /// The TAP, unless it is down. The kernel accepts no route into a device that is down.
@@ -115,21 +119,23 @@ impl Site {
         !self.involves_kernel() || firewall::is_running(Some(self))
     }
 
-    /// Refuses kernel forwarding on the LAN or the WAN, in the families that the gateway routes.
-    fn check_forwarding(&self) -> Result<()> {
-        for ipv6 in [false, true] {
-            if !self.routed_local_nets().any(|net| net.network().is_ipv6() == ipv6) {
-                continue;
-            }
+    /// The LAN or WAN device that the kernel forwards from, in a family that the gateway routes,
+    /// and whether that family is IPv6.
+    fn forwarding_device(&self) -> Option<(&str, bool)> {
+        [false, true].into_iter().find_map(|ipv6| {
+            self.routed_local_nets().find(|net| net.network().is_ipv6() == ipv6)?;
             let mut devices = [self.wan.device(), self.lan.device()].into_iter().flatten();
-            if let Some(device) = devices.find(|device| forwards(device, ipv6)) {
-                let setting = if ipv6 { "ipv6.conf.all" } else { &format!("ipv4.conf.{device}") };
-                let cause = "the kernel forwards what arrives there, and would do so in the clear";
-                return Err(Error::new(device, cause)
-                    .fix(format!("run `sysctl net.{setting}.forwarding=0`")));
-            }
-        }
-        Ok(())
+            Some((devices.find(|device| forwards(device, ipv6))?, ipv6))
+        })
+    }
+
+    /// Refuses kernel forwarding beside a LAN device. Behind a TAP, forwarding is the kernel's job.
+    fn check_forwarding(&self) -> Result<()> {
+        let forwarding = self.forwarding_device().filter(|_| self.lan.tap().is_none());
+        let Some((device, ipv6)) = forwarding else { return Ok(()) };
+        let setting = if ipv6 { "ipv6.conf.all" } else { &format!("ipv4.conf.{device}") };
+        let cause = "the kernel forwards what arrives there, and would do so in the clear";
+        Err(Error::new(device, cause).fix(format!("run `sysctl net.{setting}.forwarding=0`")))
     }
 
     /// Refuses a host that would pass protected traffic in the clear, or that cannot be protected.
@@ -156,7 +162,7 @@ impl Site {
                 tolerated.push(detour);
             }
         }
-        firewall::check(self, &firewall::rules(self, &plan, &mut editor)?)?;
+        firewall::check(self, &firewall::rules(self, &plan, &devices, &mut editor)?)?;
         Ok(tolerated)
     }
 
@@ -195,6 +201,7 @@ pub fn take_down(site: Option<&Site>) -> Result<Removed> {
         return Err(Error::new("the gateway", "it is running, and needs its protections").fix(fix));
     }
     let routes = routes::remove(&mut Editor::open(ROUTE_PROTOCOL)?, site)?;
+    let routes = routes + SocketRoutes::remove_left(site)?;
     let tables = firewall::remove(site)?;
     Ok(Removed { routes, tables })
 }

@@ -8,7 +8,7 @@ use netslice::wire::Prefix;
 use std::net::IpAddr;
 
 /// Multicast, broadcast and link-local addresses, without which DHCP and IPv6 would not work.
-fn link_scope() -> impl Iterator<Item = Prefix> {
+pub fn link_scope() -> impl Iterator<Item = Prefix> {
     let nets = ["169.254.0.0/16", "224.0.0.0/4", "255.255.255.255", "fe80::/10", "ff00::/8"];
     nets.into_iter().filter_map(|net| net.parse().ok())
 }
@@ -23,6 +23,11 @@ pub fn as_routes(net: Prefix) -> Vec<Prefix> {
 }
 
 impl Site {
+    /// The TAP that the host's own packets for the tunnels go into.
+    pub(super) fn tap(&self) -> Option<&str> {
+        self.lan.tap().or(self.host_tap.as_deref())
+    }
+
     pub(super) fn remote_nets(&self) -> impl Iterator<Item = Prefix> {
         self.tunnels.iter().flat_map(|settings| &settings.tunnel.remote_nets).copied()
     }
@@ -77,7 +82,10 @@ impl Site {
 #[derive(Default)]
 pub struct Devices {
     pub lan: Option<Device>,
+    /// The LAN, if that is a TAP.
     pub tap: Option<Device>,
+    /// The TAP that the host has beside a LAN device.
+    pub host_tap: Option<Device>,
     pub wan: Option<Device>,
     pub others: Vec<Device>,
     /// The indices of the devices in our device group, which remote networks may be routed into.
@@ -89,7 +97,13 @@ pub struct Devices {
 impl Devices {
     /// Every device except the WAN and the TAP.
     pub fn inside(&self) -> impl Iterator<Item = &Device> {
-        self.others.iter().chain(&self.lan)
+        self.lan.iter().chain(&self.others)
+    }
+
+    /// The host's addresses. Those of the LAN come first.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let all = self.inside().chain(&self.tap).chain(&self.wan);
+        all.flat_map(|device| &device.addresses).map(|(address, _)| *address)
     }
 }
 

@@ -6,15 +6,19 @@ use super::detours;
 use super::firewall::{self, Tables};
 use super::plan::{Devices, ProtectionPlan};
 use super::routes::{self, Restored, SiteRoutes};
+use super::socket_routes::SocketRoutes;
 use super::subnets::KnownSubnets;
 use super::{ClearTextFilter, MAX_NAMED, ROUTE_PROTOCOL};
 use crate::gateway::Gateway;
 use crate::gateway::service::spawn;
 use crate::gateway::settings::Site;
 use crate::gateway::shared::lock;
-use netslice::kernel::{Change, Editor, NetlinkMonitor, NetlinkMonitorGuard};
+use netslice::kernel::{Change, Dropped, Editor, NetlinkMonitor, NetlinkMonitorGuard};
 use netslice::wire::{Mac, Prefix};
 use netslice::{Result, Status};
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -34,6 +38,23 @@ pub struct PortFacts {
     pub wan_mtu: usize,
 }
 
+/// The host's IP addresses.
+#[derive(Clone, Default, PartialEq)]
+pub struct HostAddresses {
+    pub all: BTreeSet<IpAddr>,
+    pub wan: BTreeSet<IpAddr>,
+}
+
+impl HostAddresses {
+    fn of(devices: &Devices) -> Self {
+        let wan = devices.wan.iter().flat_map(|device| &device.addresses);
+        HostAddresses {
+            all: devices.addresses().collect(),
+            wan: wan.map(|(address, _)| *address).collect(),
+        }
+    }
+}
+
 /// What should be installed, and what was found at the last pass.
 struct Enforcer {
     site: Site,
@@ -43,12 +64,19 @@ struct Enforcer {
     /// `None` if the LAN is not a kernel device.
     tables: Option<Tables>,
     routes: SiteRoutes,
+    /// `None` unless the WAN is a socket that `routes` could get in the way of.
+    socket_routes: Option<SocketRoutes>,
+    /// Takes the host's addresses whenever they have changed.
+    address_changes: Sender<HostAddresses>,
+    addresses: HostAddresses,
     known_subnets: KnownSubnets,
     devices: Devices,
     plan: ProtectionPlan,
     restored: Restored,
-    /// How many packets the firewall has dropped.
-    dropped: u64,
+    /// Whether the kernel was forwarding when the firewall's rules were last made.
+    was_forwarding: bool,
+    dropped: Dropped,
+    /// When the firewall last dropped a packet that was leaving.
     dropped_at: Option<Instant>,
 }
 
@@ -72,14 +100,41 @@ impl Enforcer {
     /// Brings the filter, the firewall, the TAP's addresses and the routes up to date.
     fn restore(&mut self) -> Result<()> {
         self.devices = Devices::read(&self.site, &mut self.editor)?;
+        self.announce_addresses();
         self.plan = ProtectionPlan::new(&self.site, &self.devices, &self.known_subnets);
         self.filter.update(&self.plan)?;
-        let Some(tables) = &self.tables else { return Ok(()) };
-        tables.set(firewall::rules(&self.site, &self.plan, &mut self.editor)?)?;
+        if self.tables.is_none() {
+            return Ok(());
+        }
+        self.restore_firewall()?;
         // The routes matter more, so they are restored even if an address is refused.
         let addressed = self.restore_addresses();
         self.restored = self.routes.restore(&mut self.editor, &self.plan, &self.devices)?;
-        addressed
+        self.routes.restore_host_routes(&mut self.editor, &self.site, &self.devices)?;
+        self.restore_socket_routes().and(addressed)
+    }
+
+    fn announce_addresses(&mut self) {
+        let addresses = HostAddresses::of(&self.devices);
+        if addresses != self.addresses {
+            let _ = self.address_changes.send(addresses.clone());
+            self.addresses = addresses;
+        }
+    }
+
+    fn restore_firewall(&mut self) -> Result<()> {
+        let Some(tables) = &self.tables else { return Ok(()) };
+        let is_forwarding = self.site.forwarding_device().is_some();
+        tables.set(firewall::rules(&self.site, &self.plan, &self.devices, &mut self.editor)?)?;
+        self.was_forwarding = is_forwarding;
+        Ok(())
+    }
+
+    fn restore_socket_routes(&mut self) -> Result<()> {
+        match (&mut self.socket_routes, &self.devices.wan) {
+            (Some(table), Some(wan)) => table.restore(&mut self.editor, wan.index, &self.routes),
+            _ => Ok(()),
+        }
     }
 
     /// Adds the TAP's missing addresses. A device loses its IPv6 addresses when it goes down.
@@ -125,15 +180,24 @@ impl Enforcer {
     /// Adds the host's faults to `status`, and locks the firewall table while nothing else stops a
     /// leak.
     fn inspect(&mut self, status: &mut Status) -> Result<()> {
+        let is_forwarding = self.site.forwarding_device().is_some();
+        if is_forwarding != self.was_forwarding {
+            self.restore_firewall()?;
+        }
         let Some(tables) = &self.tables else { return Ok(()) };
         tables.repair()?;
-        let newly_dropped = tables.newly_dropped()?;
-        if newly_dropped > 0 {
-            self.dropped += newly_dropped;
+        let Dropped { leaving, arriving } = tables.newly_dropped()?;
+        self.dropped.leaving += leaving;
+        self.dropped.arriving += arriving;
+        if leaving > 0 {
             self.dropped_at = Some(Instant::now());
         }
+        if self.site.uses_socket {
+            let help = "Clear-text packets from the WAN that the firewall has dropped.";
+            status.gauge("gateway_clear_packets", help, &[], self.dropped.arriving as f64);
+        }
         let help = "Packets that the kernel would have sent around the tunnels, and were dropped.";
-        status.gauge("gateway_blocked_packets", help, &[], self.dropped as f64);
+        status.gauge("gateway_blocked_packets", help, &[], self.dropped.leaving as f64);
         let is_dropping = self.dropped_at.is_some_and(|at| at.elapsed() < DEGRADED_AFTER_DROP);
         if is_dropping {
             status.degraded("the kernel routes packets around the tunnels, and they are dropped");
@@ -160,6 +224,7 @@ impl Enforcer {
         }
         let is_last_barrier = is_dropping
             || forwarding.is_err()
+            || (is_forwarding && self.site.uses_socket)
             || !diverted.is_empty()
             || self.restored.detours.iter().any(|detour| !detour.is_overridden);
         self.tables.as_ref().map_or(Ok(()), |tables| tables.set_locked(is_last_barrier))
@@ -189,6 +254,8 @@ impl Enforcer {
 
 /// The handle of the thread that keeps the protections in force until [`stop`](Self::stop).
 pub struct Protections {
+    /// The host's addresses at the start, and after each change.
+    pub addresses: Receiver<HostAddresses>,
     enforcer: Arc<Mutex<Enforcer>>,
     monitor_guard: NetlinkMonitorGuard,
     thread: JoinHandle<()>,
@@ -205,9 +272,13 @@ impl Protections {
         let (monitor, monitor_guard) = NetlinkMonitor::open()?;
         let mut editor = Editor::open(ROUTE_PROTOCOL)?;
         let devices = Devices::read(&site, &mut editor)?;
+        let (address_changes, addresses) = mpsc::channel();
         let mut enforcer = Enforcer {
             tables: site.involves_kernel().then(|| Tables::open(&site)).transpose()?,
             routes: SiteRoutes::of(&site),
+            socket_routes: site.own_datagrams().map(|_| SocketRoutes::of(&site)).transpose()?,
+            address_changes,
+            addresses: HostAddresses::default(),
             site,
             ports,
             filter,
@@ -216,7 +287,8 @@ impl Protections {
             devices,
             plan: ProtectionPlan::default(),
             restored: Restored::default(),
-            dropped: 0,
+            was_forwarding: false,
+            dropped: Dropped::default(),
             dropped_at: None,
         };
         enforcer.install()?;
@@ -227,7 +299,7 @@ impl Protections {
         let enforcer = Arc::new(Mutex::new(enforcer));
         let shared = Arc::clone(&enforcer);
         let thread = spawn("protections", move || watch(monitor, &shared, &gateway))?;
-        Ok(Protections { enforcer, monitor_guard, thread })
+        Ok(Protections { addresses, enforcer, monitor_guard, thread })
     }
 
     /// Switches to a reloaded site file. After an error, the previous protections are put back.
@@ -250,7 +322,13 @@ impl Protections {
         let Some(tables) = enforcer.tables.take() else { return Ok(()) };
         tables.close()?;
         enforcer.devices.tap = None;
-        enforcer.routes.restore(&mut enforcer.editor, &enforcer.plan, &enforcer.devices).map(drop)
+        enforcer.routes.restore(&mut enforcer.editor, &enforcer.plan, &enforcer.devices)?;
+        log::warn!(
+            "the remote networks stay blocked on this host, so that nothing leaks; \
+            to open them, run `netslice gateway down {}`",
+            enforcer.site.path.display()
+        );
+        enforcer.socket_routes.take().map_or(Ok(0), SocketRoutes::remove).map(drop)
     }
 }
 

@@ -6,7 +6,8 @@
 use super::ROUTE_PROTOCOL;
 use super::address_set::{AddressSet, is_within};
 use super::detours::{self, Detour};
-use super::plan::{Devices, ProtectionPlan, as_routes};
+use super::plan::{Devices, ProtectionPlan, as_routes, link_scope};
+use crate::gateway::Selectors;
 use crate::gateway::inner::LEAST_IPV6_MTU;
 use crate::gateway::settings::{Endpoint, Site};
 use netslice::kernel::{Device, Editor, NextHop, Route, RouteKind};
@@ -29,13 +30,17 @@ pub fn hops(route: &Route) -> &[NextHop] {
 }
 
 /// Where the host would send `net` without our routes.
-fn usual_hop(routes: &[Route], net: Prefix) -> Option<NextHop> {
+pub fn usual_hop(routes: &[Route], net: Prefix) -> Option<NextHop> {
     let fitting = routes
         .iter()
         .filter(|route| route.protocol != ROUTE_PROTOCOL && is_within(net, route.prefix));
     let hop =
         hops(fitting.max_by_key(|route| (route.prefix.bits(), Reverse(route.metric)))?).first()?;
     Some(NextHop::new(hop.device, hop.gateway))
+}
+
+fn is_routable(address: IpAddr) -> bool {
+    !address.is_loopback() && !link_scope().any(|net| net.contains(address))
 }
 
 /// The prefixes that a site has routes for.
@@ -50,6 +55,8 @@ pub struct SiteRoutes {
     bypass: Vec<Prefix>,
     /// The union of `remote` and `blocked_family`.
     covered: AddressSet,
+    /// The prefixes of `covered` in order, if the WAN is a socket and so needs routes to them.
+    covered_prefixes: Vec<Prefix>,
 }
 
 /// What [`SiteRoutes::restore`] has done and found.
@@ -71,13 +78,25 @@ impl SiteRoutes {
         };
         let covered = AddressSet::of(remote.iter().chain(&blocked_family).copied());
         let bypass = site.exempt_nets().filter(|&net| covered.covering(net).is_some()).collect();
-        SiteRoutes { remote, blocked_family, bypassed_family, bypass, covered }
+        let covered_prefixes = if site.uses_socket { covered.prefixes() } else { Vec::new() };
+        SiteRoutes { remote, blocked_family, bypassed_family, bypass, covered, covered_prefixes }
+    }
+
+    /// Whether our routes cover all of `net`.
+    pub fn cover(&self, net: Prefix) -> bool {
+        self.covered.covering(net).is_some()
+    }
+
+    pub fn covered_prefixes(&self) -> &[Prefix] {
+        &self.covered_prefixes
     }
 
     /// Whether a change to a route for `prefix` could matter.
     pub fn depend_on(&self, prefix: Prefix) -> bool {
-        self.covered.covering(prefix).is_some()
-            || self.bypass.iter().any(|&net| is_within(net, prefix))
+        // A prefix sorts directly before those within it.
+        let next = self.covered_prefixes.partition_point(|&net| net < prefix);
+        let mut dependent = self.bypass.iter().chain(self.covered_prefixes.get(next));
+        self.cover(prefix) || dependent.any(|&net| is_within(net, prefix))
     }
 
     /// Adds the routes that are missing.
@@ -126,6 +145,47 @@ impl SiteRoutes {
         Ok(restored)
     }
 
+    /// Routes each remote network into the host's own TAP, if the host has an address that a tunnel
+    /// to it carries. That address is the route's source, since the kernel would pick any.
+    pub fn restore_host_routes(
+        &self,
+        editor: &mut Editor,
+        site: &Site,
+        devices: &Devices,
+    ) -> Result<()> {
+        let Some(tap) = devices.host_tap.as_ref().filter(|tap| tap.is_up) else { return Ok(()) };
+        let mut wanted = BTreeMap::new();
+        for tunnel in site.tunnels.iter().map(|settings| &settings.tunnel) {
+            let is_carried = |own: &IpAddr| {
+                is_routable(*own) && tunnel.local_nets.iter().any(|net| net.contains(*own))
+            };
+            let sources: Vec<_> = devices.addresses().filter(is_carried).collect();
+            for net in tunnel.remote_nets.iter().copied().flat_map(as_routes) {
+                let source = sources.iter().find(|own| own.is_ipv4() == net.network().is_ipv4());
+                if let Some(&source) = source.filter(|_| !self.bypass.contains(&net)) {
+                    wanted.entry(net).or_insert(source);
+                }
+            }
+        }
+        let is_into_tap = |route: &Route| hops(route).iter().any(|hop| hop.device == tap.index);
+        for route in editor.routes(|it| it.protocol == ROUTE_PROTOCOL && is_into_tap(it))? {
+            match wanted.get(&route.prefix) {
+                Some(&source) if route.source == Some(source) => _ = wanted.remove(&route.prefix),
+                Some(_) => {}
+                None => editor.remove_route(route.prefix, route.metric)?,
+            }
+        }
+        for (net, source) in wanted {
+            let outcome = editor.put_device_route(net, TAP_METRIC, tap.index, Some(source));
+            // An IPv6 address is refused until duplicate address detection ends, which causes
+            // another pass.
+            if source.is_ipv4() {
+                outcome?;
+            }
+        }
+        Ok(())
+    }
+
     /// Removes routes of an earlier version of the file that contradict this one. The blackholes of
     /// networks that are no longer remote stay.
     pub fn remove_outdated(&self, editor: &mut Editor, devices: &Devices) -> Result<()> {
@@ -167,8 +227,9 @@ pub fn remove(editor: &mut Editor, site: Option<&Site>) -> Result<usize> {
 }
 
 /// Sets the TAP's MTU, and puts it in the device group that the firewall lets packets into.
-pub fn set_up_tap(editor: &mut Editor, site: &Site, mac: Mac, wan_mtu: usize) -> Result<()> {
-    let Some(name) = site.lan.tap() else { return Ok(()) };
+pub fn set_up_tap(editor: &mut Editor, site: &Site, lan_mac: Mac, wan_mtu: usize) -> Result<()> {
+    let Some(name) = site.tap() else { return Ok(()) };
+    let mac = if site.host_tap.is_some() { Selectors::HOST_MAC } else { lan_mac };
     let mtus = site.tunnels.iter().map(|settings| {
         let outer = settings.local.or(settings.remote.as_ref().and_then(Endpoint::address));
         // While the outer family is unknown, leave room for the longer IPv6 header.
@@ -184,8 +245,11 @@ pub fn set_up_tap(editor: &mut Editor, site: &Site, mac: Mac, wan_mtu: usize) ->
 /// For each of `peers` that our routes cover, the source address that the host would use without
 /// those routes.
 pub fn sources_towards(site: &Site, peers: &[IpAddr]) -> Result<BTreeMap<IpAddr, IpAddr>> {
+    if peers.is_empty() {
+        return Ok(BTreeMap::new());
+    }
     let mut editor = Editor::open(ROUTE_PROTOCOL)?;
-    let tap = site.lan.tap().and_then(|name| editor.device(name).ok());
+    let tap = site.tap().and_then(|name| editor.device(name).ok());
     let mut hidden = peers.to_vec();
     hidden.retain(|&peer| editor.device_towards(peer).is_none_or(|device| Some(device) == tap));
     if hidden.is_empty() {

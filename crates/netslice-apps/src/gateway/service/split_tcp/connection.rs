@@ -9,12 +9,17 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// The TCP keepalive interval. A gateway that has restarted answers a probe with a reset, and one
 /// that is unreachable gets ten minutes.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 const KEEPALIVE_PROBES: u32 = 40;
+/// How long a client may take over its handshake, and a failed connection over its last bytes.
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(15);
+/// How often connections with a time limit are checked.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A socket that is bound to another host's address. Closing it sends a reset, unless it was shut
 /// down first.
@@ -42,7 +47,8 @@ pub fn transparent_socket(address: SocketAddr) -> io::Result<OwnedFd> {
 
 /// One of the proxy's two sockets for a connection, with its edge-triggered readiness.
 pub struct Leg {
-    pub socket: TcpStream,
+    /// Only the leg keeps it open. The accepting thread has a weak reference.
+    pub socket: Arc<TcpStream>,
     may_read: bool,
     may_write: bool,
     /// Whether there is nothing more to read.
@@ -59,7 +65,7 @@ impl Leg {
         let _ = sockopt::set_ip_tos(&socket, class & !3);
         let _ = sockopt::set_ipv6_tclass(&socket, (class & !3).into());
         Leg {
-            socket: socket.into(),
+            socket: Arc::new(socket.into()),
             may_read: false,
             may_write: false,
             has_ended: false,
@@ -110,10 +116,6 @@ impl Leg {
     /// Whether the connection has fully closed, with our FIN acknowledged.
     fn is_closed(&self) -> bool {
         self.has_ended && self.socket.peer_addr().is_err()
-    }
-
-    pub fn is_alive(&self) -> bool {
-        !self.is_broken && self.socket.peer_addr().is_ok()
     }
 
     /// For a leg that has failed. The bytes that it received before the reset must still reach the

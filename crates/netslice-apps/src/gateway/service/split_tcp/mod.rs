@@ -4,12 +4,14 @@
 mod connection;
 mod proxy;
 mod quota;
+mod relay;
 mod syn;
 
 use super::host::ROUTE_PROTOCOL;
 use crate::gateway::settings::Site;
 use crate::gateway::{Gateway, Split};
 use netslice::kernel::{Editor, Namespace, NextHop};
+use netslice::slice::CpuSet;
 use netslice::wire::Prefix;
 use netslice::{Error, PortSpec, Result};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -55,9 +57,11 @@ impl Stack {
     }
 
     /// Configures the namespace and starts the proxy, once the TAP is open. The proxy runs until
-    /// the process ends.
-    pub fn start(&self, gateway: Gateway) -> Result<()> {
+    /// the process ends, with one relaying thread for each of `cpus`.
+    pub fn start(&self, gateway: Gateway, cpus: CpuSet) -> Result<()> {
         self.0.run(|| {
+            // The proxy's threads would otherwise inherit the single CPU of the calling slice.
+            cpus.pin()?;
             let mut editor = Editor::open(ROUTE_PROTOCOL)?;
             let tap = editor.device(TAP)?;
             editor.make_point_to_point(tap, Split::MAC, MTU)?;
@@ -73,7 +77,8 @@ impl Stack {
                     "split TCP has the kernel's default buffers, since /proc/sys is closed: {error}"
                 );
             }
-            proxy::start(gateway).map_err(|error| Error::io("split_tcp", "start the proxy", &error))
+            proxy::start(gateway, cpus.len())
+                .map_err(|error| Error::io("split_tcp", "start the proxy", &error))
         })
     }
 }

@@ -1,11 +1,12 @@
-//! The transparent TCP proxy: one thread with an epoll loop over all split connections.
+//! The transparent TCP proxy's thread that sets connections up. `relay` then moves their bytes.
 //!
 //! The proxy first connects to the server, from the client's address and port. It passes the
 //! client's SYN to the stack only once the server has answered. So the client sees a refusal or a
 //! timeout just as it would without the proxy.
 
-use super::connection::{Leg, Progress, relay, transparent_socket};
+use super::connection::{Leg, POLL_INTERVAL, STALL_TIMEOUT, transparent_socket};
 use super::quota::Quota;
+use super::relay::{Relays, wait};
 use super::syn::{self, Endpoints};
 use crate::gateway::{Gateway, Split};
 use netslice::Status;
@@ -13,47 +14,46 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags, sockopt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 const MAX_CONNECTIONS: usize = 65_536;
 /// File descriptors that are left for the rest of the gateway.
 const SPARE_FILES: u64 = 512;
-/// How long a client may take over its handshake, and a failed connection over its last bytes.
-const STALL_TIMEOUT: Duration = Duration::from_secs(15);
-/// How often connections with a deadline are checked.
-const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long the gateway stays degraded after a connection was refused for lack of room.
 const DEGRADED_AFTER_FULL: Duration = Duration::from_secs(10);
-/// The most bytes that are relayed in one system call.
-const CHUNK: usize = 128 << 10;
+const LONGEST_DATAGRAM: usize = 1 << 16;
 
-/// An epoll token is four times a connection's ID, plus one of these socket kinds.
+/// An epoll token is four times a connection's ID, plus one of these kinds.
 const SERVER_LEG: u64 = 0;
-const CLIENT_LEG: u64 = 1;
+const CLOSED_CONNECTIONS: u64 = 1;
 const LISTENER: u64 = 2;
 const STAGE_SOCKET: u64 = 3;
 
-/// The state of the leg towards the client.
-enum Client {
+/// The leg towards the server, with the client's SYN as the stage sent it.
+struct Opening {
+    server: Leg,
+    syn: Vec<u8>,
+}
+
+enum State {
     /// The client's SYN is held until the server answers.
-    Waiting,
+    Waiting(Opening),
     /// The SYN has been passed to the stack, and the handshake is under way.
-    Accepting,
-    Established(Leg),
+    Accepting(Opening),
+    /// A relaying thread has both legs.
+    Established { thread: usize, client: Weak<TcpStream> },
 }
 
 struct Connection {
     ends: Endpoints,
     /// The mark of the connection's tunnel.
     tunnel: u32,
-    /// The client's SYN as the stage sent it, until the client's leg is established.
-    syn: Vec<u8>,
-    server: Leg,
-    client: Client,
+    state: State,
 }
 
 /// A socket that listens on a server's address. It is open only while clients are being accepted.
@@ -62,19 +62,6 @@ struct Listener {
     /// The ID in the listener's epoll token.
     id: u64,
     accepting: usize,
-}
-
-/// The time limit of a connection that is being accepted or drained.
-struct Deadline {
-    at: Instant,
-    /// The bytes that were in flight when the limit was set.
-    in_flight: usize,
-}
-
-impl Deadline {
-    fn new(in_flight: usize) -> Self {
-        Deadline { at: Instant::now() + STALL_TIMEOUT, in_flight }
-    }
 }
 
 struct Proxy {
@@ -91,14 +78,14 @@ struct Proxy {
     listeners: HashMap<SocketAddr, Listener>,
     /// The address of each listener, by its ID.
     listener_addresses: HashMap<u64, SocketAddr>,
-    /// The connections to serve in the next round.
-    busy: HashSet<u64>,
-    deadlines: HashMap<u64, Deadline>,
+    /// The time limit of each connection that is being accepted.
+    deadlines: HashMap<u64, Instant>,
+    relays: Relays,
     buffer: Vec<u8>,
 }
 
-/// Starts the proxy's thread. The caller must be in the stack's namespace.
-pub fn start(gateway: Gateway) -> io::Result<()> {
+/// Starts the proxy's threads. The caller must be in the stack's namespace.
+pub fn start(gateway: Gateway, relaying_threads: usize) -> io::Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     let stage = UdpSocket::bind(Split::PROXY)?;
@@ -117,10 +104,12 @@ pub fn start(gateway: Gateway) -> io::Result<()> {
         ids: HashMap::new(),
         listeners: HashMap::new(),
         listener_addresses: HashMap::new(),
-        busy: HashSet::new(),
         deadlines: HashMap::new(),
-        buffer: vec![0; CHUNK],
+        relays: Relays::start(relaying_threads)?,
+        buffer: vec![0; LONGEST_DATAGRAM],
     };
+    let closed = EventData::new_u64(CLOSED_CONNECTIONS);
+    epoll::add(&proxy.epoll, &proxy.relays.closed, closed, EventFlags::IN)?;
     epoll::add(&proxy.epoll, &proxy.stage, EventData::new_u64(STAGE_SOCKET), EventFlags::IN)?;
     std::thread::Builder::new().name("split".into()).spawn(move || proxy.run()).map(drop)
 }
@@ -130,42 +119,31 @@ impl Proxy {
         let mut events = Vec::with_capacity(256);
         let mut last_poll = Instant::now();
         loop {
-            let timeout = self.epoll_timeout().and_then(|timeout| timeout.try_into().ok());
-            let _ = epoll::wait(
-                &self.epoll,
-                rustix::buffer::spare_capacity(&mut events),
-                timeout.as_ref(),
-            );
+            let has_timers = !self.deadlines.is_empty() || self.full_at.is_some();
+            wait(&self.epoll, &mut events, has_timers.then_some(POLL_INTERVAL));
+            // This comes first, since a new SYN may have the addresses of one that has ended.
+            for id in self.relays.closed.take_all() {
+                self.remove(id);
+            }
             for event in events.drain(..) {
                 let id = event.data.u64() / 4;
                 match event.data.u64() % 4 {
                     STAGE_SOCKET => self.receive_syns(),
                     LISTENER => self.accept(id),
-                    leg => self.on_leg_event(id, leg, event.flags),
+                    SERVER_LEG => self.on_server_event(id, event.flags),
+                    _ => {}
                 }
             }
             if last_poll.elapsed() >= POLL_INTERVAL {
                 last_poll = Instant::now();
-                self.busy.extend(self.deadlines.keys());
-            }
-            for id in std::mem::take(&mut self.busy) {
-                self.serve(id);
+                let stalled = self.deadlines.extract_if(|_, deadline| *deadline <= last_poll);
+                let stalled: Vec<_> = stalled.map(|(id, _)| id).collect();
+                stalled.into_iter().for_each(|id| self.remove(id));
             }
             self.gateway.set_connections(self.connections.len());
             if self.full_at.take_if(|at| at.elapsed() >= DEGRADED_AFTER_FULL).is_some() {
                 self.gateway.report_status("split TCP", Status::default());
             }
-        }
-    }
-
-    /// How long epoll may wait. An idle proxy waits without limit.
-    fn epoll_timeout(&self) -> Option<Duration> {
-        if !self.busy.is_empty() {
-            Some(Duration::ZERO)
-        } else if !self.deadlines.is_empty() || self.full_at.is_some() {
-            Some(POLL_INTERVAL)
-        } else {
-            None
         }
     }
 
@@ -208,11 +186,12 @@ impl Proxy {
                 }
                 continue;
             };
-            match &connection.client {
-                Client::Waiting => connection.syn = syn,
+            match &mut connection.state {
+                State::Waiting(opening) => opening.syn = syn,
                 // The stack would refuse this SYN. The client retries after the old connection
                 // ends.
-                Client::Established(leg) if !leg.is_alive() => {}
+                State::Established { client, .. }
+                    if client.upgrade().is_none_or(|socket| socket.peer_addr().is_err()) => {}
                 // The stack handles both a retransmission and a client that has restarted.
                 _ => self.send_to_stage(&syn),
             }
@@ -235,34 +214,24 @@ impl Proxy {
         self.watch(&server.socket, self.last_id, SERVER_LEG)?;
         self.quota.take(tunnel);
         self.ids.insert(ends, self.last_id);
-        let connection =
-            Connection { ends, tunnel, syn: syn.into(), server, client: Client::Waiting };
-        self.connections.insert(self.last_id, connection);
+        let state = State::Waiting(Opening { server, syn: syn.into() });
+        self.connections.insert(self.last_id, Connection { ends, tunnel, state });
         Ok(())
     }
 
-    fn on_leg_event(&mut self, id: u64, leg: u64, events: EventFlags) {
-        let Some(connection) = self.connections.get_mut(&id) else { return };
-        match &mut connection.client {
-            Client::Established(client) if leg == CLIENT_LEG => client.set_readiness(events),
-            _ => connection.server.set_readiness(events),
-        }
-        match connection.client {
-            Client::Waiting => self.on_server_answer(id),
-            Client::Accepting => {}
-            Client::Established(_) => {
-                self.busy.insert(id);
-            }
-        }
-    }
-
     /// Starts the client's handshake if the server has accepted, and passes on its refusal if not.
-    fn on_server_answer(&mut self, id: u64) {
-        let Some(connection) = self.connections.get(&id) else { return };
-        let ends = connection.ends;
-        let syn = connection.syn.clone();
+    fn on_server_event(&mut self, id: u64, events: EventFlags) {
+        let Some(Connection { ends, state, .. }) = self.connections.get_mut(&id) else { return };
+        let ends = *ends;
+        let opening = match state {
+            State::Waiting(opening) => opening,
+            State::Accepting(opening) => return opening.server.set_readiness(events),
+            State::Established { .. } => return,
+        };
+        opening.server.set_readiness(events);
+        let syn = opening.syn.clone();
         // A server that sent data and reset at once has still accepted, so peek before any error.
-        let outcome = match connection.server.socket.peek(&mut [0]) {
+        let outcome = match opening.server.socket.peek(&mut [0]) {
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
             _ => self.start_accepting(id, ends.server),
         };
@@ -284,8 +253,13 @@ impl Proxy {
             self.listener_addresses.insert(id, server);
         }
         self.listeners.entry(server).and_modify(|listener| listener.accepting += 1);
-        self.connections.entry(id).and_modify(|connection| connection.client = Client::Accepting);
-        self.deadlines.insert(id, Deadline::new(0));
+        if let Some(mut connection) = self.connections.remove(&id) {
+            if let State::Waiting(opening) = connection.state {
+                connection.state = State::Accepting(opening);
+            }
+            self.connections.insert(id, connection);
+        }
+        self.deadlines.insert(id, Instant::now() + STALL_TIMEOUT);
         Ok(())
     }
 
@@ -310,54 +284,33 @@ impl Proxy {
                 };
             let Some(client) = client.and_then(|client| client.try_into().ok()) else { continue };
             let Some(&id) = self.ids.get(&Endpoints { client, server }) else { continue };
-            if self.watch(&socket, id, CLIENT_LEG).is_ok()
-                && let Some(connection) = self.connections.get_mut(&id)
-                && matches!(connection.client, Client::Accepting)
-            {
-                let syn = std::mem::take(&mut connection.syn);
-                let leg = Leg::new(socket, syn::came_from_wan(&syn), syn::traffic_class(&syn));
-                connection.client = Client::Established(leg);
-                self.stop_accepting(id, server);
-            }
+            self.establish(id, socket);
         }
     }
 
-    /// Relays a connection's bytes, and removes it once it has closed or stalled.
-    fn serve(&mut self, id: u64) {
-        let Some(connection) = self.connections.get_mut(&id) else { return };
-        let progress = match &mut connection.client {
-            Client::Established(client) => relay(client, &mut connection.server, &mut self.buffer),
-            _ => Progress::Idle,
-        };
-        let deadline = self.deadlines.get(&id);
-        match progress {
-            Progress::Closed => self.remove(id),
-            Progress::Busy => {
-                self.busy.insert(id);
-                self.deadlines.remove(&id);
-            }
-            // Any progress in draining restarts the time limit.
-            Progress::Draining(bytes) if deadline.is_none_or(|old| bytes < old.in_flight) => {
-                self.deadlines.insert(id, Deadline::new(bytes));
-            }
-            Progress::Draining(_) | Progress::Idle => {
-                if deadline.is_some_and(|deadline| Instant::now() >= deadline.at) {
-                    self.remove(id);
-                }
-            }
+    /// Hands a connection whose client has been accepted on `socket` to a relaying thread.
+    fn establish(&mut self, id: u64, socket: OwnedFd) {
+        let Some(mut connection) = self.connections.remove(&id) else { return };
+        if let State::Accepting(Opening { server, syn }) = connection.state {
+            let _ = epoll::delete(&self.epoll, &server.socket);
+            let leg = Leg::new(socket, syn::came_from_wan(&syn), syn::traffic_class(&syn));
+            let client = Arc::downgrade(&leg.socket);
+            let thread = self.relays.add(id, [leg, server]);
+            connection.state = State::Established { thread, client };
+            self.stop_accepting(id, connection.ends.server);
         }
+        self.connections.insert(id, connection);
     }
 
-    /// Closes both sockets, which resets any leg that is still open.
+    /// Forgets a connection. A leg that this thread still has is reset.
     fn remove(&mut self, id: u64) {
-        let Some(Connection { ends, tunnel, client, .. }) = self.connections.remove(&id) else {
-            return;
-        };
+        let Some(Connection { ends, tunnel, state }) = self.connections.remove(&id) else { return };
         self.quota.release(tunnel);
         self.ids.remove(&ends);
-        self.deadlines.remove(&id);
-        if let Client::Accepting = client {
-            self.stop_accepting(id, ends.server);
+        match state {
+            State::Waiting(_) => {}
+            State::Accepting(_) => self.stop_accepting(id, ends.server),
+            State::Established { thread, .. } => self.relays.release(thread),
         }
     }
 }

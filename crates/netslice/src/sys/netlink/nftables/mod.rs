@@ -8,7 +8,8 @@ pub use transaction::{Expression, Transaction};
 use super::{Netlink, attribute, drain_notifications};
 use crate::sys::packet::Instruction;
 use attributes::{
-    COUNTER_PACKETS, EXPRESSION_DATA, EXPRESSION_NAME, RULE_EXPRESSIONS, TABLE_NAME, encode_string,
+    COUNTER_PACKETS, EXPRESSION_DATA, EXPRESSION_NAME, RULE_CHAIN, RULE_EXPRESSIONS, TABLE_NAME,
+    encode_string,
 };
 use netlink_packet_core::parse_string;
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_NETFILTER};
@@ -111,10 +112,12 @@ impl Nftables {
         Ok(tables.iter().filter_map(name).collect())
     }
 
-    /// The packets that each rule of a table has counted.
-    pub fn counters(&mut self, table: &str) -> io::Result<Vec<u64>> {
+    /// The packets that each rule of a table has counted, with the name of its chain.
+    pub fn counters(&mut self, table: &str) -> io::Result<Vec<(Vec<u8>, u64)>> {
         let rules = dump(&mut self.0, libc::NFT_MSG_GETRULE, INET, &[(TABLE_NAME, table)])?;
-        Ok(rules.iter().filter_map(|rule| counted_packets(&rule.attributes)).collect())
+        let counted =
+            |rule: &[u8]| Some((attribute(rule, RULE_CHAIN)?.into(), counted_packets(rule)?));
+        Ok(rules.iter().filter_map(|rule| counted(&rule.attributes)).collect())
     }
 }
 

@@ -25,15 +25,23 @@ pub enum Expression<'a> {
     },
     /// Loads the EtherType, or ends the rule for a packet that has no link-layer header yet.
     EtherType,
-    /// Loads the first byte after the IP headers.
-    IcmpType,
-    /// Loads the two bytes after an ICMP header's checksum.
-    IcmpFlags,
-    /// Stores those two bytes, and updates the checksum.
+    /// Loads bytes of the header that follows the IP headers.
+    Transport {
+        offset: u32,
+        len: u32,
+    },
+    /// Loads one of `NFT_CT_*`, or ends the rule for a packet that is not tracked.
+    Conntrack(i32),
+    /// Stores the two bytes of [`ICMP_FLAGS`](Self::ICMP_FLAGS), and updates the checksum.
     StoreIcmpFlags,
     /// Sets these bits in two bytes.
     Or([u8; 2]),
+    /// Keeps only these bits of a 32-bit word in the host's byte order.
+    And(u32),
     Equals(&'a [u8]),
+    /// Compares as a big-endian number.
+    AtLeast(&'a [u8]),
+    AtMost(&'a [u8]),
     Differs(&'a [u8]),
     InSet(&'a str),
     Count,
@@ -42,6 +50,12 @@ pub enum Expression<'a> {
 }
 
 impl Expression<'_> {
+    pub const ICMP_TYPE: Self = Expression::Transport { offset: 0, len: 1 };
+    /// The two bytes after an ICMP header's checksum.
+    pub const ICMP_FLAGS: Self = Expression::Transport { offset: 4, len: 2 };
+    pub const SOURCE_PORT: Self = Expression::Transport { offset: 0, len: 2 };
+    pub const DESTINATION_PORT: Self = Expression::Transport { offset: 2, len: 2 };
+
     /// Encodes the expression. The bare numbers are its `NFTA_*` attributes, which start at 1 for
     /// each type of expression.
     fn encode(self) -> Vec<u8> {
@@ -57,6 +71,16 @@ impl Expression<'_> {
                 vec![encode_u32(1, register), base, encode_u32(3, offset), encode_u32(4, len)],
             )
         };
+        let mask_and_flip = |mask: &[u8], xor: &[u8]| {
+            let data = vec![
+                encode_u32(1, register),
+                encode_u32(2, register),
+                encode_u32(3, mask.len() as u32),
+                encode_nested(4, &[encode_attribute(DATA_VALUE, mask)]),
+                encode_nested(5, &[encode_attribute(DATA_VALUE, xor)]),
+            ];
+            ("bitwise", data)
+        };
         let (name, data) = match self {
             Expression::Meta(key) => {
                 ("meta", vec![encode_u32(1, register), encode_u32(2, key as u32)])
@@ -65,8 +89,12 @@ impl Expression<'_> {
                 load(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, len)
             }
             Expression::EtherType => load(libc::NFT_PAYLOAD_LL_HEADER, 12, 2),
-            Expression::IcmpType => load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1),
-            Expression::IcmpFlags => load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 4, 2),
+            Expression::Transport { offset, len } => {
+                load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset, len)
+            }
+            Expression::Conntrack(key) => {
+                ("ct", vec![encode_u32(1, register), encode_u32(2, key as u32)])
+            }
             Expression::StoreIcmpFlags => {
                 let base = encode_u32(2, libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32);
                 let place = [base, encode_u32(3, 4), encode_u32(4, 2)];
@@ -74,21 +102,10 @@ impl Expression<'_> {
                     [encode_u32(6, libc::NFT_PAYLOAD_CSUM_INET as u32), encode_u32(7, 2)];
                 ("payload", [&place[..], &[encode_u32(5, register)], &checksum].concat())
             }
-            Expression::Or(bits) => {
-                let mask =
-                    encode_nested(4, &[encode_attribute(DATA_VALUE, &bits.map(|byte| !byte))]);
-                let xor = encode_nested(5, &[encode_attribute(DATA_VALUE, &bits)]);
-                (
-                    "bitwise",
-                    vec![
-                        encode_u32(1, register),
-                        encode_u32(2, register),
-                        encode_u32(3, 2),
-                        mask,
-                        xor,
-                    ],
-                )
-            }
+            Expression::Or(bits) => mask_and_flip(&bits.map(|byte| !byte), &bits),
+            Expression::And(mask) => mask_and_flip(&mask.to_ne_bytes(), &[0; 4]),
+            Expression::AtLeast(value) => ("cmp", compare(libc::NFT_CMP_GTE, value)),
+            Expression::AtMost(value) => ("cmp", compare(libc::NFT_CMP_LTE, value)),
             Expression::Equals(value) => ("cmp", compare(libc::NFT_CMP_EQ, value)),
             Expression::Differs(value) => ("cmp", compare(libc::NFT_CMP_NEQ, value)),
             Expression::InSet(set) => {

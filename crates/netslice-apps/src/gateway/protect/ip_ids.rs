@@ -1,0 +1,36 @@
+//! The identification field of outer IP packets.
+
+/// One replica's share of the IDs. GSO numbers a super-frame's segments upwards from its ID, so the
+/// share is one range.
+pub struct IpIds {
+    start: u32,
+    end: u32,
+    next: u32,
+    /// How many IPv6 packets have been fragmented.
+    wide_count: u16,
+}
+
+impl IpIds {
+    pub fn new(replica: usize, replicas: usize) -> Self {
+        let share = (1 << 16) / replicas.max(1) as u32;
+        let start = replica as u32 * share;
+        IpIds { start, end: start + share, next: start, wide_count: 0 }
+    }
+
+    /// The first of `count` consecutive IDs for IPv4.
+    #[inline]
+    pub fn take(&mut self, count: usize) -> u16 {
+        if self.next + count as u32 > self.end {
+            self.next = self.start;
+        }
+        let first = self.next;
+        self.next += count as u32;
+        first as u16
+    }
+
+    /// An ID for an IPv6 fragment header.
+    pub fn take_wide(&mut self) -> u32 {
+        self.wide_count = self.wide_count.wrapping_add(1);
+        u32::from(self.take(1)) << 16 | u32::from(self.wide_count)
+    }
+}
