@@ -161,8 +161,12 @@ impl LanSide {
                 return false;
             }
             let tunnel_from = |from| view.policy.lookup(AddressPair::new(from, destination));
-            let onward = tunnel_from(source)
-                .or_else(|| tunnel_from(quoted_destination(&frame.packet().ok()?, frame)?));
+            // An ICMP error must be about a packet that went into the tunnel that it came from.
+            let onward = tunnel_from(source).or_else(|| {
+                let quoted = quoted_destination(&frame.packet().ok()?, frame)?;
+                let taken = view.policy.lookup(AddressPair::new(destination, quoted))?;
+                tunnel_from(quoted).filter(|_| taken.mark == frame.mark())
+            });
             onward.is_some_and(|matched| matched.mark != frame.mark())
         };
         batch.extract(is_relayed).for_each(|frame| relayed.push(frame));

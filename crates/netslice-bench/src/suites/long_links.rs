@@ -119,9 +119,12 @@ fn loss_row(loss: Loss, target: Option<f64>) -> Row {
         let clean = lossy_goodput(Loss::NONE, Some(AUTO_FEC), "cubic");
         row = row.with("the same without loss", &[IPERF], clean).ratio_at_least(target);
     }
-    row.with("fec = \"8,3\"", &[IPERF], lossy_goodput(loss, Some(FIXED_FEC), "cubic"))
-        .with("the bare link, Cubic", &[IPERF], lossy_goodput(loss, None, "cubic"))
-        .with("the bare link, BBR", &[IPERF], lossy_goodput(loss, None, "bbr"))
+    if burst == 1 {
+        row = row
+            .with("fec = \"8,3\"", &[IPERF], lossy_goodput(loss, Some(FIXED_FEC), "cubic"))
+            .with("the bare link, Cubic", &[IPERF], lossy_goodput(loss, None, "cubic"));
+    }
+    row.with("the bare link, BBR", &[IPERF], lossy_goodput(loss, None, "bbr"))
 }
 
 pub fn loss() -> Vec<Row> {

@@ -138,7 +138,7 @@ pub fn scaling() -> Vec<Row> {
         load_scaling(title, "Gbit/s", &[], "gateway", "both").ratio_at_least(0.95),
         load_scaling("the same with deduplication", "Gbit/s", &[], "dedup-stream", "both")
             .ratio_at_least(0.85),
-        Row::on_veth("split TCP through two gateways, eight flows", "Gbit/s")
+        Row::on_veth("split TCP through two gateways, 16 flows", "Gbit/s")
             .with("one pair, two slices each", &[IPERF], |rig| {
                 split_goodput(rig, &[rig.hosts_cpu, rig.cpu])
             })
@@ -223,20 +223,20 @@ pub fn tcp() -> Vec<Row> {
 }
 
 /// Gbit/s of split TCP between two sites whose gateways have a slice on each of `cpus`. The hosts
-/// send four flows on each of those CPUs.
+/// have those CPUs too, and an iperf3 with eight flows for each.
 fn split_goodput(rig: &Rig, cpus: &[usize]) -> io::Result<f64> {
     let sites = Sites::cabled(cpus.len() as u32)?;
     let flags = format!("--cpus {} {}", cpu_list(cpus), Rig::TIME_LIMIT);
     let _gateways = start_gateways(&sites, "wan", "split_tcp = true", [flags.clone(), flags])?;
     let seconds = rig.window.as_secs_f64().ceil();
     let mut transfers = Vec::new();
-    for (&cpu, port) in cpus.iter().zip(5201..) {
+    for port in (5201..).take(cpus.len()) {
         let [client, server] = [&sites.line.a, &sites.line.b].map(|host| {
-            let mut command = pinned(Some(host), &[cpu], "iperf3");
+            let mut command = pinned(Some(host), cpus, "iperf3");
             command.args(["--port", &port.to_string()]);
             command
         });
-        let flags = format!("--parallel 4 --omit 1 --time {seconds}");
+        let flags = format!("--parallel 8 --omit 1 --time {seconds}");
         transfers.push(Iperf::start(client, server, Line::FAR[0], &flags)?);
     }
     transfers.into_iter().map(|transfer| Ok(transfer.mbits()? / 1e3)).sum()

@@ -143,10 +143,38 @@ fn a_socket_keeps_forged_clear_text_from_the_host() -> Test {
 }
 
 #[test]
+fn a_socket_lets_nothing_from_the_wan_be_forwarded_into_a_tunnel() -> Test {
+    needs_root!("ip", "nft");
+    let lab = Lab::new(Sites::routed(1)?)?;
+    let Sites { line, gateways: [near, _], .. } = &lab.sites;
+    lab.configure(PORTS, 0, "")?;
+    let _far = lab.start(1, 1)?;
+    near.sysctl("ipv4/ip_forward", "1")?;
+    lab.configure("lan = 'tap:vpn'\nwan = 'udp:wan'", 0, "")?;
+    let _near = lab.start(0, 1)?;
+    lab.await_tunnel()?;
+    line.middle.output("ip address add 198.18.0.77 dev lo")?;
+    line.middle.output("ip route add 198.19.0.0/24 via 198.18.1.1")?;
+    let listener = line.b.run(|| UdpSocket::bind("0.0.0.0:9"))?;
+    listener.set_read_timeout(Some(netslice_lab::WAIT_TIMEOUT))?;
+
+    line.middle.run(|| UdpSocket::bind("198.18.0.77:0")?.send_to(b"forged", "198.19.0.2:9"))?;
+    send(&line.a, b"genuine", "198.19.0.2")?;
+    let mut datagram = [0; 100];
+    let len = listener.recv(&mut datagram)?;
+    assert_eq!(&datagram[..len], b"genuine");
+    Ok(())
+}
+
+#[test]
 fn a_socket_reaches_a_peer_within_a_full_tunnel_and_leaves_no_rule_behind() -> Test {
     needs_root!("ip", "nft");
     let lab = Lab::new(Sites::routed(1)?)?;
     let [near, far] = &lab.sites.gateways;
+    // As on many rented servers, the router is not in the WAN's subnet.
+    near.output("ip address add 198.18.1.1/32 dev wan")?;
+    near.output("ip address delete 198.18.1.1/24 dev wan")?;
+    near.output("ip route replace default via 198.18.1.254 dev wan onlink")?;
     // The peer calls, so no route of the main table leads to it.
     full_tunnel(&lab, "", "")?;
     let file = std::fs::read_to_string(lab.folder.path("0.toml"))?;
@@ -161,7 +189,12 @@ fn a_socket_reaches_a_peer_within_a_full_tunnel_and_leaves_no_rule_behind() -> T
         let mut gateway = lab.start(0, 1)?;
         let hosts = [(far, ip("198.19.8.1")), (near, ip("198.19.9.1"))];
         wait_until("the tunnel", || answers(hosts))?;
-        assert!(has_rule()? && !leaks(&lab, "198.18.2.2")?);
+        let mut wiretap = lab.wiretap()?;
+        send(near, b"nobody may read this", "198.18.2.2")?;
+        assert!(has_rule()? && answers(hosts));
+        let is_ours = |frame: &Vec<u8>| frame[26..30] == [198, 18, 1, 1] && frame.len() > 110;
+        let seen = wiretap.receive_until(|seen| seen.iter().any(is_ours))?;
+        assert!(!seen.iter().any(|frame| frame.ends_with(b"read this")));
         if is_killed {
             kill(&mut gateway)?;
             run_near(&lab, "gateway down")?.success()?;

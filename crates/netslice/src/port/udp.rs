@@ -20,7 +20,7 @@ use rustix::net::sockopt;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 /// Room for the super-frames of several TCP windows. The kernel takes only what is in use.
 const SOCKET_BUFFER: i32 = 16 << 20;
@@ -89,6 +89,7 @@ impl Driver for UdpPort {
         }
         let senders: Arc<[Socket]> = senders.into();
 
+        let fragmenting = Arc::default();
         let mut opened = Opened::new(Backend::Udp, "socket", "batch");
         let mut queues = Vec::new();
         for slice in 0..resources.len() {
@@ -101,7 +102,12 @@ impl Driver for UdpPort {
                 socket.refuse_input().or_explain(spec, "attach a socket filter")?;
             }
             queues.push(UdpQueue {
-                sockets: Sockets { port, own: socket, senders: Arc::clone(&senders) },
+                sockets: Sockets {
+                    port,
+                    own: socket,
+                    senders: Arc::clone(&senders),
+                    fragmenting: Arc::clone(&fragmenting),
+                },
                 messages: Messages::new(),
                 buffers: Vec::with_capacity(LARGE_BURST),
                 receives: self.receives,
@@ -132,6 +138,8 @@ struct Sockets {
     own: Arc<Socket>,
     /// One socket for each of the following port numbers, shared by all slices.
     senders: Arc<[Socket]>,
+    /// Held while a socket has a lowered MTU, for a datagram that has to be fragmented.
+    fragmenting: Arc<Mutex<()>>,
 }
 
 impl Sockets {
@@ -311,6 +319,7 @@ impl Queue for UdpQueue {
             let is_like_first =
                 |it: &Datagram<'_>| it.source_port == first.source_port && it.mtu == first.mtu;
             let datagrams = frames.iter().map_while(Datagram::of).take_while(is_like_first);
+            let _turn = (first.mtu != 0).then(|| sockets.fragmenting.lock());
             if first.mtu != 0 {
                 let _ = socket.set_ipv6_mtu(first.mtu);
             }

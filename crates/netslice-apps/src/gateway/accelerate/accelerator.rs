@@ -5,7 +5,7 @@ use super::dedup::{ByteLog, Compressor, SenderCache, SweepBudget};
 use super::format::{Acknowledgement, ReceiverReport, SEQUENCE_SPACES};
 use super::pacer::Pacer;
 use super::reception::{SpaceReception, TunnelReception};
-use super::repair::{Code, Encoder, PathFacts, Planner, RepairPlan, SharedPlan};
+use super::repair::{Code, Encoder, MAX_HOLD, PathFacts, Planner, RepairPlan, SharedPlan};
 use crate::common::esp::Secret;
 use crate::gateway::Features;
 use crate::gateway::shared::lock;
@@ -143,7 +143,7 @@ impl Accelerator {
         }
         if self.features.fec.is_some() {
             feedback.controller.on_report(report, now);
-            let peer_hold = Duration::from_micros(report.hold_micros.into());
+            let peer_hold = Duration::from_micros(report.hold_micros.into()).min(MAX_HOLD);
             self.apply(feedback, Some(peer_hold).filter(|hold| !hold.is_zero()), now);
         }
         Ok(acknowledgement)

@@ -105,6 +105,10 @@ impl Receiver<'_> {
                 self.ordered.push(frame);
                 continue;
             };
+            if !decoder.may_skip_to(sequence.number, now) {
+                self.cx.discard(frame, "stale");
+                continue;
+            }
             let delay = format::clock(now).wrapping_sub(sequence.clock);
             arrivals.least_delay = Some(min_delay(arrivals.least_delay, delay));
             let verdict = {

@@ -108,7 +108,8 @@ impl<'a> Sender<'a> {
         }
     }
 
-    /// Sends a frame with `body` at `time`, ahead of the queue. Returns its length on the wire.
+    /// Sends a frame with `body` at `time`, ahead of the queue. Returns its length on the wire,
+    /// or zero if there is no buffer.
     fn send_ahead(&mut self, header: Header, traffic_class: u8, body: &[u8], time: Time) -> usize {
         let Some(mut frame) = self.new_frame(header, traffic_class, body.len()) else { return 0 };
         frame[Ethernet::LEN + header.len()..].copy_from_slice(body);
@@ -148,7 +149,11 @@ impl<'a> Sender<'a> {
                 // The copies are apart, so that one short burst of loss does not take both.
                 time += COPY_SPACING * copy;
                 let header = Header::Resent { sequence: self.sequence(missing.number, time) };
-                schedule.spend(self.send_ahead(header, missing.traffic_class, missing.bytes, time));
+                let len = self.send_ahead(header, missing.traffic_class, missing.bytes, time);
+                if len == 0 {
+                    return None;
+                }
+                schedule.spend(len);
                 resent += 1;
             }
             Some(time)

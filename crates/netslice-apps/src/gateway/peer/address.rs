@@ -18,7 +18,9 @@ impl Peer {
     pub fn configure_path(&mut self, path: Option<Path>) {
         self.configured = path;
         if let Some(path) = path {
-            self.set_local_address(Some(path.local));
+            if self.path.is_some_and(|old| old.local != path.local) {
+                self.set_local_address(Some(path.local));
+            }
             self.path = Some(path);
         }
     }

@@ -293,11 +293,15 @@ impl EspReplica {
                 self.seal(mark, 0, flags & Notification::ACK_REQUEST != 0, view, cx);
             }
             Outgoing::HeaderVersion(mark) => {
+                let tunnel = view.tunnels.get(&mark);
+                let Some(accelerator) = tunnel.and_then(|it| it.accelerator.as_ref()) else {
+                    return;
+                };
                 let header = format::Header::Report { space: 0 };
                 let Some(mut frame) = cx.alloc(Ethernet::LEN + header.len()) else {
                     return cx.count_lost_copy();
                 };
-                header.write(0, 0, &mut frame);
+                header.write(accelerator.epoch, 0, &mut frame);
                 self.run.push(frame);
                 self.seal(mark, 0, false, view, cx);
             }

@@ -10,7 +10,7 @@ use super::state_file::{Reservation, StateFile};
 use super::{SiteService, spawn};
 use crate::gateway::settings::{Site, TunnelSettings};
 use crate::gateway::status::TunnelReport;
-use crate::gateway::{Control, Gateway, Keying, LAN, Report, TunnelId, TunnelStatus, WAN};
+use crate::gateway::{Control, Gateway, Keying, LAN, Path, Report, TunnelId, TunnelStatus, WAN};
 use log::Level;
 use netslice::cli::ReloadGuard;
 use netslice::slice::CpuSet;
@@ -173,7 +173,7 @@ impl ControlLoop {
             }
             for resolution in resolver.results.try_iter() {
                 match resolution {
-                    Ok((id, path)) => self.control.set_path(id, path),
+                    Ok((id, path)) => self.set_path(id, path),
                     Err(error) => self.warn(&error),
                 }
             }
@@ -195,6 +195,11 @@ impl ControlLoop {
         let stopped = protections.map_or(Ok(()), Protections::stop);
         stored.and(stopped)?;
         Ok(self.control.report(now()))
+    }
+
+    fn set_path(&mut self, id: TunnelId, path: Option<Path>) {
+        let path = path.map(|path| self.readdresser.correct(id, path, &self.site, &self.control));
+        self.control.set_path(id, path);
     }
 
     fn follow_addresses(&mut self, resolver: &Resolver) {

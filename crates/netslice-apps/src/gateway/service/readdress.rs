@@ -5,8 +5,8 @@
 
 use super::host::{self, HostAddresses};
 use super::resolver::source_for;
-use crate::gateway::Control;
 use crate::gateway::settings::Site;
+use crate::gateway::{Control, Path, TunnelId};
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -24,6 +24,12 @@ pub struct Readdresser {
     last_search: Option<Instant>,
 }
 
+/// Whether the site file gives the tunnel a `local`.
+fn has_fixed_address(id: TunnelId, site: &Site, control: &Control) -> bool {
+    let mut tunnels = control.tunnels().zip(&site.tunnels);
+    tunnels.any(|((it, _), settings)| it == id && settings.local.is_some())
+}
+
 impl Readdresser {
     /// Returns whether the WAN's addresses have changed.
     pub fn on_change(&mut self, addresses: HostAddresses, control: &Control) -> bool {
@@ -35,6 +41,23 @@ impl Readdresser {
         self.current = addresses;
         self.last_search = None;
         has_wan_changed
+    }
+
+    /// Corrects a path that the resolver has found. A tunnel whose address is or was the WAN's does
+    /// not move to another device's, which the kernel offers while the WAN has none.
+    pub fn correct(&self, id: TunnelId, mut found: Path, site: &Site, control: &Control) -> Path {
+        let Some((_, Path { local, .. })) = control.paths().find(|(it, _)| *it == id) else {
+            return found;
+        };
+        let is_of_wan = self.lost.contains(&local) || self.current.wan.contains(&local);
+        if is_of_wan
+            && !self.current.wan.contains(&found.local)
+            && local.is_ipv4() == found.local.is_ipv4()
+            && !has_fixed_address(id, site, control)
+        {
+            found.local = local;
+        }
+        found
     }
 
     /// Looks for another address for each tunnel that has lost its own.
@@ -53,8 +76,7 @@ impl Readdresser {
         let peers: Vec<_> = stranded.iter().map(|(_, path)| path.remote.ip()).collect();
         let sources = host::sources_towards(site, &peers).unwrap_or_default();
         for (id, path) in stranded {
-            let mut tunnels = control.tunnels().zip(&site.tunnels);
-            let is_fixed = tunnels.any(|((it, _), settings)| it == id && settings.local.is_some());
+            let is_fixed = has_fixed_address(id, site, control);
             // While the WAN has no address, the kernel offers one of another device.
             let source = source_for(path.remote, &sources).ok();
             changes.push((id, source.filter(|new| !is_fixed && self.current.wan.contains(new))));

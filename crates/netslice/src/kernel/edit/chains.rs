@@ -88,16 +88,6 @@ fn accept_translated(transaction: &mut Transaction<'_>, chain: &str) {
     }
 }
 
-/// With `br_netfilter`, frames that are only bridged pass the prerouting hook too.
-fn accept_for_other_hosts(transaction: &mut Transaction<'_>, chain: &str) {
-    let rule = [
-        Expression::Meta(libc::NFT_META_PKTTYPE),
-        Expression::Equals(&[libc::PACKET_OTHERHOST]),
-        Expression::Verdict(libc::NF_ACCEPT),
-    ];
-    transaction.add_rule(chain, &rule);
-}
-
 fn accept_dhcp_answers(transaction: &mut Transaction<'_>, chain: &str) {
     let ports = [
         Expression::SOURCE_PORT,
@@ -139,7 +129,6 @@ impl Chains<'_, '_> {
                 let chain = self.add_chain(PREROUTING, hook, PREROUTING_PRIORITY);
                 let port = [Expression::DESTINATION_PORT, Expression::Equals(&port.to_be_bytes())];
                 accept_udp(self.transaction, &chain, &port);
-                accept_for_other_hosts(self.transaction, &chain);
                 accept_neighbour_discovery(self.transaction, &chain);
                 if self.is_by_source() {
                     accept_dhcp_answers(self.transaction, &chain);

@@ -3,6 +3,7 @@
 
 use super::store::{PacketStore, Stored};
 use super::{MAX_HOLD, MAX_REACH, RepairGroup, USUAL_HOLD, WINDOW, xor_into};
+use crate::gateway::accelerate::dedup::SweepBudget;
 use crate::gateway::accelerate::format::{self, Acknowledgement, UNPROTECTED};
 use netslice::Time;
 use std::time::Duration;
@@ -11,6 +12,10 @@ use std::time::Duration;
 const MAX_PENDING: usize = 128;
 /// A repair that this many packets have overtaken still finds all the packets that it covers.
 const LATE: u64 = 128;
+/// A packet may skip this many sequence numbers at any time.
+const FREE_SKIP: i32 = 64;
+/// What a skipped number counts as in a [`SweepBudget`]. That allows ten million a second.
+const SKIP_COST: u64 = 4096;
 /// The initial capacity of a repair's buffer, which grows for a jumbo frame.
 const USUAL_LEN: usize = 1536;
 
@@ -97,6 +102,7 @@ pub struct Decoder {
     newest_clock: u32,
     /// Where the next report starts to list gaps, if the last had no room for all.
     unlisted: u64,
+    skips: SweepBudget,
     /// Whether the sender should hear of a new gap soon.
     pub has_new_gap: bool,
     pub counters: DecoderCounters,
@@ -119,6 +125,7 @@ impl Decoder {
             resend_floor: 0,
             newest_clock: 0,
             unlisted: 0,
+            skips: SweepBudget::new(WINDOW * SKIP_COST),
             has_new_gap: false,
             counters: DecoderCounters::default(),
         }
@@ -150,6 +157,16 @@ impl Decoder {
     #[inline]
     fn is_missing(&self, number: u64) -> bool {
         matches!(self.slot(number), Slot::Missing(_))
+    }
+
+    /// Whether a packet with this sequence number may be handled. Each number that it skips costs
+    /// work, so a faulty peer may skip only so many in a second.
+    #[inline]
+    pub fn may_skip_to(&mut self, low: u32, now: Time) -> bool {
+        let skipped = low.wrapping_sub(self.top as u32) as i32;
+        self.top == 0
+            || skipped <= FREE_SKIP
+            || self.skips.spend((skipped as u64).min(WINDOW) * SKIP_COST, now)
     }
 
     /// Notes the sender's clock in a packet. Call it before the packet is handled.
@@ -414,8 +431,7 @@ impl Decoder {
 
     /// Whether the packet is missing, will not be resent, and no repair can recover it.
     fn is_unrecoverable(&self, number: u64) -> bool {
-        let covers_it =
-            |it: &Pending| it.group.last >= self.floor && it.group.numbers().any(|it| it == number);
+        let covers_it = |it: &Pending| it.group.last >= self.floor && it.group.contains(number);
         number < self.floor
             && self.is_missing(number)
             && !self.may_be_resent(number)
@@ -542,6 +558,16 @@ mod tests {
         (1..=200).for_each(|it| _ = arrive(&mut decoder, LAST + it));
         assert!(arrive(&mut decoder, LAST - 41) == Verdict::Pass);
         assert_eq!(released(&mut decoder), (LAST - 40..=LAST + 200).map(bytes).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_peer_cannot_skip_a_whole_window_with_each_packet() {
+        let mut decoder = decoder(None);
+        let far_ahead = LAST + WINDOW as u32;
+        let allowed = (0..100).filter(|_| decoder.may_skip_to(far_ahead, Time::default())).count();
+        assert!((1..=5).contains(&allowed), "{allowed}");
+        assert!(decoder.may_skip_to(LAST + 1, Time::default()));
+        assert!(decoder.may_skip_to(far_ahead, Time::default() + Duration::from_millis(10)));
     }
 
     #[test]

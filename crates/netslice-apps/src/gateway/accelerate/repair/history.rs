@@ -11,6 +11,8 @@ use std::time::Duration;
 pub const FIRST: u64 = 1 << 32;
 /// A resent packet counts as lost again once one that left this many microseconds later has arrived.
 const REORDERING_MICROS: i64 = 1000;
+/// A report is read no further than this many packets that may still arrive, which bounds its cost.
+const MAX_UNDER_WAY: usize = 4096;
 
 #[derive(Clone, Copy, Default)]
 struct Sent {
@@ -141,6 +143,7 @@ impl History {
         let start = self.next - u64::from(behind);
         self.acknowledged = self.acknowledged.max(start);
         let mut is_waiting_in_vain = false;
+        let mut under_way = 0;
         // Gaps are in order, so each packet is looked at once, whatever the peer sends.
         let mut first = self.oldest.max(self.acknowledged);
         for gap in acknowledgement.missing() {
@@ -152,6 +155,10 @@ impl History {
                 let overtaken_by =
                     format::micros_between(sent.last_clock, acknowledgement.newest_clock);
                 if overtaken_by < if is_lost_again { REORDERING_MICROS } else { 0 } {
+                    under_way += 1;
+                    if under_way == MAX_UNDER_WAY {
+                        return is_waiting_in_vain;
+                    }
                     continue;
                 }
                 let bytes = self.store.get(sent.stored);

@@ -41,6 +41,11 @@ impl RepairGroup {
         (0..self.count).map(move |step| self.last - u64::from(step) * u64::from(self.stride))
     }
 
+    fn contains(self, number: u64) -> bool {
+        (self.first()..=self.last).contains(&number)
+            && (self.last - number).is_multiple_of(self.stride.into())
+    }
+
     fn first(self) -> u64 {
         self.last - u64::from(self.count - 1) * u64::from(self.stride)
     }

@@ -49,7 +49,7 @@ fn belongs_to(table: &str, site: &Site) -> bool {
 }
 
 /// Drops what would leave for a blocked address other than through a TAP of ours, and what the
-/// kernel would forward from the WAN to the LAN. A WAN that is a socket has no classifier, so the
+/// kernel would forward from the WAN to the LAN or into a tunnel. A WAN that is a socket has no classifier, so the
 /// rules then also drop the clear-text packets that one would take.
 pub fn rules(
     site: &Site,
@@ -65,11 +65,12 @@ pub fn rules(
     let wan = editor.device_name(wan)?;
 
     // Asking about NAT turns connection tracking on, so that is done only where it can matter.
-    let forwarded = match site.lan.tap().and(site.forwarding_device()) {
-        Some(_) => Traffic::UntranslatedFrom(wan.clone()),
-        None => Traffic::ForwardedFrom(wan.clone()),
+    let forwarded = match site.lan.tap().is_some() && site.wan_forwards() {
+        true => Traffic::UntranslatedFrom(wan.clone()),
+        false => Traffic::ForwardedFrom(wan.clone()),
     };
-    rules.push(rule(forwarded, &AddressSet::of(site.routed_local_nets())));
+    let protected = site.routed_local_nets().chain(plan.blocked.prefixes());
+    rules.push(rule(forwarded, &AddressSet::of(protected)));
     if site.uses_socket {
         let guarded = AddressSet::of(plan.guarded_addresses.iter().copied());
         let own = devices.addresses().map(Prefix::from);

@@ -119,23 +119,30 @@ impl Site {
         !self.involves_kernel() || firewall::is_running(Some(self))
     }
 
-    /// The LAN or WAN device that the kernel forwards from, in a family that the gateway routes,
-    /// and whether that family is IPv6.
-    fn forwarding_device(&self) -> Option<(&str, bool)> {
-        [false, true].into_iter().find_map(|ipv6| {
-            self.routed_local_nets().find(|net| net.network().is_ipv6() == ipv6)?;
-            let mut devices = [self.wan.device(), self.lan.device()].into_iter().flatten();
-            Some((devices.find(|device| forwards(device, ipv6))?, ipv6))
-        })
+    /// Whether the kernel forwards what arrives on the WAN, in either family.
+    fn wan_forwards(&self) -> bool {
+        self.wan.device().is_some_and(|wan| forwards(wan, false) || forwards(wan, true))
     }
 
-    /// Refuses kernel forwarding beside a LAN device. Behind a TAP, forwarding is the kernel's job.
+    /// Refuses kernel forwarding on a LAN device or the WAN beside it, in the families that the
+    /// gateway routes. Behind a TAP, forwarding is the kernel's job.
     fn check_forwarding(&self) -> Result<()> {
-        let forwarding = self.forwarding_device().filter(|_| self.lan.tap().is_none());
-        let Some((device, ipv6)) = forwarding else { return Ok(()) };
-        let setting = if ipv6 { "ipv6.conf.all" } else { &format!("ipv4.conf.{device}") };
-        let cause = "the kernel forwards what arrives there, and would do so in the clear";
-        Err(Error::new(device, cause).fix(format!("run `sysctl net.{setting}.forwarding=0`")))
+        if self.lan.tap().is_some() {
+            return Ok(());
+        }
+        for ipv6 in [false, true] {
+            if !self.routed_local_nets().any(|net| net.network().is_ipv6() == ipv6) {
+                continue;
+            }
+            let mut devices = [self.wan.device(), self.lan.device()].into_iter().flatten();
+            if let Some(device) = devices.find(|device| forwards(device, ipv6)) {
+                let setting = if ipv6 { "ipv6.conf.all" } else { &format!("ipv4.conf.{device}") };
+                let cause = "the kernel forwards what arrives there, and would do so in the clear";
+                return Err(Error::new(device, cause)
+                    .fix(format!("run `sysctl net.{setting}.forwarding=0`")));
+            }
+        }
+        Ok(())
     }
 
     /// Refuses a host that would pass protected traffic in the clear, or that cannot be protected.

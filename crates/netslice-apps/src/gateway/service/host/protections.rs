@@ -124,7 +124,7 @@ impl Enforcer {
 
     fn restore_firewall(&mut self) -> Result<()> {
         let Some(tables) = &self.tables else { return Ok(()) };
-        let is_forwarding = self.site.forwarding_device().is_some();
+        let is_forwarding = self.site.wan_forwards();
         tables.set(firewall::rules(&self.site, &self.plan, &self.devices, &mut self.editor)?)?;
         self.was_forwarding = is_forwarding;
         Ok(())
@@ -180,7 +180,7 @@ impl Enforcer {
     /// Adds the host's faults to `status`, and locks the firewall table while nothing else stops a
     /// leak.
     fn inspect(&mut self, status: &mut Status) -> Result<()> {
-        let is_forwarding = self.site.forwarding_device().is_some();
+        let is_forwarding = self.site.wan_forwards();
         if is_forwarding != self.was_forwarding {
             self.restore_firewall()?;
         }
@@ -295,6 +295,9 @@ impl Protections {
         // Tables from an earlier version of the file are removed only now that ours is in force.
         if enforcer.tables.is_some() {
             firewall::remove(Some(&enforcer.site))?;
+            if enforcer.socket_routes.is_none() {
+                SocketRoutes::remove_left(Some(&enforcer.site))?;
+            }
         }
         let enforcer = Arc::new(Mutex::new(enforcer));
         let shared = Arc::clone(&enforcer);

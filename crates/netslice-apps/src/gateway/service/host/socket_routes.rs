@@ -12,7 +12,8 @@ use crate::gateway::settings::Site;
 use netslice::Result;
 use netslice::kernel::{Editor, NextHop};
 use netslice::wire::Prefix;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 /// The most routes of the WAN that are copied. Those with the shortest prefixes come first.
 const MAX_COPIED: usize = 1024;
@@ -31,6 +32,10 @@ fn table_number(site: &Site) -> u32 {
     u32::from_be_bytes([ROUTE_PROTOCOL, hash, high, low])
 }
 
+fn is_link_local(address: &IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
 /// The routes of the main table that lead out of `wan` to the networks which `ours` cover.
 fn wanted_routes(
     main: &mut Editor,
@@ -46,7 +51,14 @@ fn wanted_routes(
     routes.truncate(MAX_COPIED);
     let within = routes.iter().map(|route| route.prefix).filter(|&net| ours.cover(net));
     let nets = ours.covered_prefixes().iter().copied().chain(within);
-    Ok(nets.filter_map(|net| Some((net, usual_hop(&routes, net)?))).collect())
+    let mut wanted: BTreeMap<_, _> =
+        nets.filter_map(|net| Some((net, usual_hop(&routes, net)?))).collect();
+    // With `onlink`, no route of the main table shows that a gateway is on the link.
+    let gateways: BTreeSet<_> = wanted.values().filter_map(|hop| hop.gateway).collect();
+    for gateway in gateways.into_iter().filter(|gateway| !is_link_local(gateway)) {
+        wanted.insert(gateway.into(), NextHop::new(wan, None));
+    }
+    Ok(wanted)
 }
 
 impl SocketRoutes {
