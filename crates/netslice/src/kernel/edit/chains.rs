@@ -119,6 +119,8 @@ impl Chains<'_, '_> {
             // The forward hook would show bridged frames as coming from their bridge.
             Traffic::ForwardedFrom(device) | Traffic::UntranslatedFrom(device) => {
                 let chain = self.add_postrouting_chain();
+                // The host's own neighbour discovery has its device as the input device too.
+                accept_neighbour_discovery(self.transaction, &chain);
                 if matches!(rule.traffic, Traffic::UntranslatedFrom(_)) {
                     accept_translated(self.transaction, &chain);
                 }
