@@ -5,7 +5,7 @@ mod common;
 use common::*;
 use netslice::wire::header::Tcp;
 use netslice::wire::{Builder, Fragments};
-use netslice::{Harness, Health};
+use netslice::{Harness, Health, TestPort};
 use netslice_apps::nat::{Filtering, Nat, Settings};
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -451,4 +451,79 @@ fn no_damaged_frame_shows_an_inside_address_or_escapes_the_account() {
             && nat.0.dropped("unhandled") == 0,
         "{account}"
     );
+}
+
+#[test]
+fn a_range_of_ports_is_forwarded_port_by_port_and_kept_from_sessions() {
+    let mut nat = Rig::new(|settings| {
+        let rules = ["udp:5000-5009=198.18.1.2", "UDP: 5010 - 5011 = 198.18.1.3:65534-65535"];
+        settings.forwards = rules.map(|rule| rule.parse().unwrap()).into();
+        settings.ports = Some(5000..=5012);
+    });
+    for (port, inside) in [
+        (5000, "198.18.1.2:5000"),
+        (5009, "198.18.1.2:5009"),
+        (5010, "198.18.1.3:65534"),
+        (5011, "198.18.1.3:65535"),
+    ] {
+        let outside = format!("198.19.0.100:{port}");
+        assert_eq!(nat.back(udp(STRANGER, &outside)).as_deref(), Some(inside));
+        assert_eq!(nat.back(tcp(STRANGER, &outside, Tcp::SYN)), None);
+        assert_eq!(nat.out(udp(inside, STRANGER)), Some(outside));
+    }
+    assert_eq!(nat.back(udp(STRANGER, "198.19.0.100:4999")), None);
+    assert_eq!(nat.out(udp("198.18.1.2:5010", PEER)).as_deref(), Some("198.19.0.100:5012"));
+}
+
+#[test]
+fn forwards_that_are_ambiguous_or_overlap_are_refused() {
+    let refusal = |rules: &[&str]| {
+        let mut settings = Settings::default();
+        settings.addresses = vec!["198.19.0.100".parse().unwrap()];
+        let start = || {
+            settings.forwards = rules.iter().map(|rule| rule.parse()).collect::<Result<_, _>>()?;
+            Nat::new(&settings, &routing(""))
+        };
+        {
+            start
+        }
+        ().err().map(|error| error.to_string()).unwrap_or_default()
+    };
+    for (rules, expected) in [
+        (&["tcp:80-89=198.18.1.2:8080"][..], "number of ports"),
+        (&["tcp:89-80=198.18.1.2"], "no port forward"),
+        (&["tcp:0-9=198.18.1.2"], "no port forward"),
+        (&["tcp:80-89=198.18.1.2", "tcp:89-99=198.18.1.3"], "another forward"),
+        (&["tcp:80-89=198.18.1.2", "tcp:99=198.18.1.2:85"], "another forward"),
+    ] {
+        assert!(refusal(rules).contains(expected), "{rules:?}: {}", refusal(rules));
+    }
+    assert_eq!(refusal(&["tcp:80-89=198.18.1.2", "udp:80-89=198.18.1.2"]), "");
+}
+
+#[test]
+fn syns_that_cross_the_outside_port_get_an_mss_that_fits_it() {
+    const NEAR: &str = "[2001:db8::2]:1000";
+    const FAR: &str = "[2001:db8:1::2]:80";
+    let mut settings = Settings::default();
+    settings.addresses = vec!["198.19.0.100".parse().unwrap()];
+    let ports = [TestPort::new(), TestPort::new().mtu(1492)];
+    let mut nat = Rig(Harness::with_ports(Nat::new(&settings, &routing("")).unwrap(), ports));
+    // It returns the packet's source and MSS at the other port.
+    let mut cross = |port: usize, packet: Builder, mss: u16| {
+        let mut syn = packet.payload(&[[2, 4], mss.to_be_bytes()].concat()).build();
+        let data_offset = syn.len() - 24 + 12;
+        syn[data_offset] = 6 << 4;
+        netslice::wire::Packet::parse(&mut syn[..]).unwrap().recompute_checksums();
+        let frame = nat.cross(port, 1 - port, &syn).unwrap();
+        let source = sound(&frame).flow().source().to_string();
+        (source, u16::from_be_bytes(*frame.last_chunk().unwrap()))
+    };
+    let (outside, mss) = cross(0, tcp(HOST, PEER, Tcp::SYN), 1460);
+    assert_eq!(mss, 1452);
+    assert_eq!(cross(0, tcp(HOST, PEER, Tcp::SYN), 1460).1, 1452, "a retransmission");
+    assert_eq!(cross(1, tcp(PEER, &outside, Tcp::SYN | Tcp::ACK), 1460).1, 1452);
+    assert_eq!(cross(1, tcp(PEER, &outside, Tcp::SYN | Tcp::ACK), 1200).1, 1200);
+    assert_eq!(cross(0, tcp(NEAR, FAR, Tcp::SYN), 1440).1, 1432);
+    assert_eq!(cross(1, tcp(FAR, NEAR, Tcp::SYN | Tcp::ACK), 1440).1, 1432);
 }

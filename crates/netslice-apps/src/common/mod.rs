@@ -9,6 +9,7 @@ pub mod exchange;
 pub mod hold_queue;
 pub mod listing;
 pub mod mix;
+pub mod mss;
 pub mod port_name;
 pub mod prefix;
 pub mod ranges;

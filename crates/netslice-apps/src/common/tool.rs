@@ -129,9 +129,17 @@ impl ToolEntry {
     }
 }
 
+/// The flag that every tool has besides the usual ones.
+#[derive(Args)]
+struct Check {
+    /// Only check the settings, the ports' names and the host's policy, and change nothing
+    #[arg(long)]
+    check: bool,
+}
+
 fn command<T: Tool>() -> Command {
     let command = T::Ports::augment_args(Command::new(T::NAME));
-    let command = T::Settings::augment_args(command);
+    let command = Check::augment_args(T::Settings::augment_args(command));
     // The description is set last, since clap takes one from the doc comment of each struct.
     Flags::augment_args(command).about(T::ABOUT).long_about(None)
 }
@@ -140,6 +148,9 @@ fn run<T: Tool>(matches: &ArgMatches) -> Result<()> {
     let ports = extract::<T::Ports>(matches).into_ports();
     let flags: Flags = extract(matches);
     let stage = T::from_settings(extract(matches))?;
+    if extract::<Check>(matches).check {
+        return flags.check(&ports, move |_| stage.clone());
+    }
     let finished = flags.run(&ports, move |_| stage.clone())?;
     flags.report(&finished, &T::results(&finished.stages))
 }

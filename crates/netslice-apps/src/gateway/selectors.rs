@@ -2,10 +2,11 @@
 //! traffic selectors in both directions, and fits them to the MTU.
 
 use super::gro::coalesce;
-use super::inner::{LEAST_IPV6_MTU, clamp_mss, is_syn, quoted_destination};
+use super::inner::{LEAST_IPV6_MTU, quoted_destination};
 use super::policy::{AddressPair, PolicyMatch};
 use super::shared::{GatewayView, refresh};
 use super::{Gateway, LAN, WAN};
+use crate::common::mss::{clamp_mss, is_syn};
 use crate::common::routing::{Forwarder, IpFields, Routing};
 use netslice::wire::header::{Ethernet, Ipv4, Tcp};
 use netslice::wire::icmp::{Complaint, Problem};

@@ -1,12 +1,13 @@
 //! The split stage: diverts TCP into the gateway's own TCP stack, and routes what that stack sends.
 
 use super::gro::coalesce;
-use super::inner::{LEAST_IPV6_MTU, clamp_mss, quoted};
+use super::inner::{LEAST_IPV6_MTU, quoted};
 use super::outer::OuterHeaders;
 use super::policy::AddressPair;
 use super::shared::{GatewayState, GatewayView, refresh};
 use super::status::Connections;
 use super::{Gateway, LAN, Path, WAN};
+use crate::common::mss::clamp_mss;
 use netslice::wire::header::{Ethernet, Tcp};
 use netslice::wire::icmp::{Complaint, Problem};
 use netslice::wire::{Mac, checksum, protocol};

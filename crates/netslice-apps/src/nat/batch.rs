@@ -6,9 +6,10 @@ use super::sessions::InsideKey;
 use super::translate::{Outcome, Translator};
 use super::{Nat, OUTSIDE};
 use crate::common::conntrack::{Datagram, Headers, Kind};
+use crate::common::mss::{clamp_mss, is_syn};
 use crate::common::routing::Forwarder;
 use netslice::wire::ether_type;
-use netslice::wire::header::{Ethernet, Ipv4, Ipv6};
+use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Tcp};
 use netslice::{Batch, Context, Frame};
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -24,6 +25,17 @@ fn ipv4(frame: &[u8]) -> Option<&Ipv4> {
 #[inline(always)]
 fn csum_start(frame: &Frame) -> Option<usize> {
     frame.offload().checksum().and_then(|(start, _)| start.checked_sub(Ethernet::LEN))
+}
+
+/// Fits the MSS of a SYN that crosses the outside port to that port, and to the route to the outside
+/// host. Behind PPPoE, TCP would otherwise depend on ICMP that many servers never get.
+fn clamp_syn(frame: &mut Frame, forwarder: &mut Forwarder, cx: &Context) {
+    let Some(packet) = frame.packet().ok().filter(is_syn) else { return };
+    let from_outside = cx.input() == OUTSIDE;
+    let peer = if from_outside { packet.source() } else { packet.destination() };
+    if from_outside || forwarder.may_leave_by(peer, OUTSIDE) {
+        clamp_mss(frame, cx.mtu(OUTSIDE).min(forwarder.route_mtu(peer).unwrap_or(usize::MAX)));
+    }
 }
 
 impl Nat {
@@ -74,7 +86,8 @@ impl Nat {
         looked_up.clear();
         looked_up.extend(batch.iter().map(|frame| {
             let tuple = FiveTuple::of_plain(frame)?;
-            if !is_plain(frame) {
+            // A SYN takes the slow path for its MSS.
+            if !is_plain(frame) || tuple.flags & Tcp::SYN != 0 {
                 return None;
             }
             if INBOUND {
@@ -98,6 +111,9 @@ impl Nat {
     /// The slow path. Appends a frame to `translated` or `inward`, unless it is held or dropped.
     #[inline(never)]
     fn translate_any(&mut self, mut frame: Frame, handed: bool, cx: &mut Context) {
+        if let Some(forwarder) = &mut self.forwarder {
+            clamp_syn(&mut frame, forwarder, cx);
+        }
         let Some(&ip) = ipv4(&frame) else { return self.filter_ipv6(frame, handed, cx) };
         let Nat { translator, forwarder: Some(forwarder), translated, inward, fragments, .. } =
             self

@@ -3,6 +3,7 @@
 
 mod batch;
 mod commands;
+mod forward;
 mod ipv6;
 mod lifetime;
 mod packet;
@@ -10,8 +11,9 @@ mod sessions;
 mod settings;
 mod translate;
 
+pub use forward::Forward;
 pub use ipv6::InboundRule;
-pub use settings::{Filtering, Forward, Settings};
+pub use settings::{Filtering, Settings};
 
 use crate::common::conntrack::{self, Tracker};
 use crate::common::routing::{Forwarder, Routed, Routing};
@@ -82,7 +84,10 @@ impl Nat {
         let shares_address = addresses.is_empty();
         let sessions = Arc::new(Sessions::new(settings, addresses.len().max(1), &ports)?);
         let tracker = Tracker::new(&settings.tracking())?;
-        if shares_address && let Some(port) = netslice::kernel::first_ephemeral_port(ports.clone())
+        // A single forwarded port is allowed there, since the host would seldom pick just that one.
+        let forwarded = settings.forwards.iter().map(Forward::outside_ports);
+        let mut taken = forwarded.filter(|range| range.len() > 1).chain([ports.clone()]);
+        if shares_address && let Some(port) = taken.find_map(netslice::kernel::first_ephemeral_port)
         {
             let cause = "the host may use it for its own connections";
             return Err(Error::new(format!("port {port}"), cause)
@@ -181,7 +186,7 @@ impl Nat {
             intake = intake.claim(claim(protocol, self.ports.clone()));
         }
         for forward in &self.translator.forwards {
-            intake = intake.claim(claim(forward.protocol, forward.port..=forward.port));
+            intake = intake.claim(claim(forward.protocol, forward.outside_ports()));
         }
         intake
     }

@@ -1,11 +1,11 @@
 //! The flags and graph keys of the NAT.
 
-use super::InboundRule;
+use super::{Forward, InboundRule};
 use crate::common::conntrack;
 use crate::common::ranges::{Addresses, UdpPorts};
 use crate::common::tool::{PortList, limit};
 use netslice::{Error, PortSpec, Result, units};
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 use std::{fmt, str::FromStr};
@@ -33,48 +33,6 @@ impl Protocol {
 impl fmt::Display for Protocol {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.pad(["tcp", "udp", "icmp"][*self as usize])
-    }
-}
-
-/// A port of the lowest outside address that always leads to one inside host, written like
-/// `tcp:8080=198.18.0.2:80`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Forward {
-    pub(super) protocol: Protocol,
-    pub(super) port: u16,
-    pub(super) to: SocketAddrV4,
-}
-
-impl Forward {
-    fn read(text: &str) -> Option<Self> {
-        let (from, to) = text.split_once('=')?;
-        let (protocol, port) = from.split_once(':')?;
-        let protocol = match protocol.trim().to_ascii_lowercase().as_str() {
-            "tcp" => Protocol::Tcp,
-            "udp" => Protocol::Udp,
-            _ => return None,
-        };
-        let port = port.trim().parse().ok().filter(|&port| port != 0)?;
-        let to = match to.trim().parse() {
-            Ok(address) => SocketAddrV4::new(address, port),
-            Err(_) => to.trim().parse().ok()?,
-        };
-        Some(Forward { protocol, port, to })
-    }
-
-    fn clashes_with(&self, other: &Forward) -> bool {
-        self.protocol == other.protocol && (self.port == other.port || self.to == other.to)
-    }
-}
-
-impl FromStr for Forward {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Self::read(text).ok_or_else(|| {
-            Error::new(format!("`{text}`"), "that is no port forward")
-                .fix("write it like tcp:8080=198.18.0.2:80")
-        })
     }
 }
 
@@ -134,7 +92,7 @@ pub struct Settings {
     #[arg(long, value_name = "RANGE", value_parser = port_range)]
     pub ports: Option<RangeInclusive<u16>>,
 
-    /// A port that always leads inside, like tcp:8080=198.18.0.2:80
+    /// Ports that always lead inside, like tcp:8080=198.18.0.2:80 or udp:5000-5009=198.18.0.2
     #[arg(long = "forward", value_name = "RULE")]
     pub forwards: Vec<Forward>,
 

@@ -1,9 +1,10 @@
 //! Translating one packet.
 
+use super::Forward;
 use super::lifetime::PacketInfo;
 use super::packet::{End, FiveTuple, set_address, set_id};
 use super::sessions::{InsideKey, Outside, Sessions};
-use super::settings::{Forward, Protocol};
+use super::settings::Protocol;
 use crate::common::conntrack::{Class, Headers, Kind, Tracker};
 use netslice::Time;
 use netslice::wire::checksum::sum;
@@ -135,16 +136,9 @@ impl Translator {
         protocol: Protocol,
         inside: SocketAddrV4,
     ) -> Option<Outcome<SocketAddrV4>> {
-        let forward = self
-            .forwards
-            .iter()
-            .find(|forward| (forward.protocol, forward.to) == (protocol, inside))?;
-        Some(
-            self.addresses
-                .first()
-                .map(|&address| SocketAddrV4::new(address, forward.port))
-                .ok_or("no_address"),
-        )
+        let port = self.forwards.iter().find_map(|it| it.outside_of(protocol, inside))?;
+        let address = self.addresses.first().ok_or("no_address");
+        Some(address.map(|&address| SocketAddrV4::new(address, port)))
     }
 
     /// The inside end for an outside one, and its slot unless it is a forward.
@@ -168,8 +162,7 @@ impl Translator {
             return Err("no_session");
         }
         let mut forwards = self.forwards.iter();
-        let forward = forwards.find(|it| it.protocol == protocol && it.port == outside.port());
-        forward.map(|forward| forward.to).ok_or("no_session")
+        forwards.find_map(|it| it.inside_of(protocol, outside.port())).ok_or("no_session")
     }
 
     /// Translates the source (SNAT). `guess` is what [`Sessions::guess`] gave for the source.

@@ -320,3 +320,27 @@ fn a_file_routes_ports_that_have_no_device() -> Test {
     assert_has(&refusal(site.run("router pipe:a pipe:c --routes $routes")?), "routes:1");
     Ok(())
 }
+
+#[test]
+fn a_next_hop_that_does_not_answer_is_left_out_and_taken_back() -> Test {
+    needs_root!("ip");
+    let line = Line::new()?.address_subnets()?;
+    line.middle.sysctl("ipv4/fib_multipath_use_neigh", "1")?;
+    line.middle.sysctl("ipv4/neigh/right/retrans_time_ms", "20")?;
+    line.middle.output("ip route add 198.19.8.1 nexthop via 198.19.0.2 nexthop via 198.19.0.3")?;
+    line.b.output("ip address add 198.19.8.1/32 dev eth0")?;
+    let _router = start(&line.middle, "router left right")?;
+    let server = line.b.run(|| std::net::UdpSocket::bind("198.19.8.1:9"))?;
+    server.set_read_timeout(Some(Duration::from_millis(100)))?;
+    // Each datagram comes from a port of its own, so it is a flow of its own.
+    let all_flows_arrive = || {
+        let send = || std::net::UdpSocket::bind("0.0.0.0:0")?.send_to(b"x", "198.19.8.1:9");
+        (0..100).all(|_| line.a.run(send).is_ok() && server.recv(&mut [0]).is_ok())
+    };
+    wait_until("every flow to arrive", all_flows_arrive)?;
+
+    line.b.output("ip address add 198.19.0.3/24 dev eth0")?;
+    let is_resolved =
+        || line.middle.output("ip neighbour show 198.19.0.3").is_ok_and(|it| it.contains("lladdr"));
+    Ok(wait_until("the second next hop", || all_flows_arrive() && is_resolved())?)
+}

@@ -278,3 +278,28 @@ fn it_refuses_to_share_an_address_where_that_would_harm_the_host() -> Test {
     stop(nat)?;
     Ok(())
 }
+
+#[test]
+fn check_refuses_what_a_start_would_and_disturbs_nothing() -> Test {
+    needs_root!("ip", "nft");
+    let line = line()?;
+    let _running = start(&line.middle, NATS[0])?;
+    let check = |more: &str| {
+        let arguments = format!("{} --check {more}", NATS[0]);
+        netslice_lab::Process::spawn(
+            line.middle.command(NETSLICE).args(arguments.split_whitespace()),
+        )?
+        .wait()
+    };
+    assert_has(&check("--forward udp:5000-5009=198.18.0.2")?.success()?.stdout, "valid");
+    assert_has(&refusal(check("--forward udp:40000-40009=198.18.0.2")?), "ip_local_reserved_ports");
+    assert_has(&refusal(check("--inside nowhere")?), "nowhere");
+    let (client, server) = transfer::connect(&line.a, &line.b, Line::FAR[0])?;
+    transfer::tcp(&client, &server, 1 << 16)?;
+
+    line.middle.output("nft add table ip own")?;
+    line.middle.output("nft add chain ip own rules { type filter hook forward priority 0 ; }")?;
+    line.middle.output("nft add rule ip own rules tcp dport 25 drop")?;
+    assert_has(&refusal(check("")?), "--ignore-host-policy");
+    Ok(())
+}

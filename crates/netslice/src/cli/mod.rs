@@ -23,7 +23,7 @@ use output::STDOUT;
 use serde::Serialize;
 use status::LiveRate;
 use std::fmt::Display;
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -165,6 +165,19 @@ impl Flags {
         make_stage: impl FnMut(usize) -> S + Send + 'static,
     ) -> Result<Finished<S>> {
         self.launch(Graph::single_stage(ports, make_stage))
+    }
+
+    /// Refuses what [`run`](Self::run) would refuse before it opens the ports, and otherwise prints
+    /// that all is well.
+    #[doc(hidden)]
+    pub fn check<S: Stage>(
+        &self,
+        ports: &[PortSpec],
+        make_stage: impl FnMut(usize) -> S + Send + 'static,
+    ) -> Result<()> {
+        Graph::single_stage(ports, make_stage).check(&self.options)?;
+        let verdict = if self.json { r#"{"valid":true}"# } else { "the settings are valid" };
+        writeln!(std::io::stdout(), "{verdict}").or_explain("standard output", "write")
     }
 
     /// Like [`run`](Self::run), for a graph.

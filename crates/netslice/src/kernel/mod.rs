@@ -108,7 +108,9 @@ pub enum Reachability {
     Known(Mac),
     /// The neighbour had this address, which has to be [confirmed](Prober::probe) when it is used.
     Stale(Mac),
-    /// The neighbour is unresolved, has failed or was deleted.
+    /// The neighbour has not answered, or not yet.
+    Unresolved,
+    /// The entry was deleted, or has no Ethernet address.
     Unknown,
 }
 
@@ -305,4 +307,11 @@ pub fn first_ephemeral_port(mut ports: RangeInclusive<u16>) -> Option<u16> {
     let reserved: Vec<_> = read("reserved_ports").split(',').filter_map(range).collect();
     ports
         .find(|port| ephemeral.contains(port) && !reserved.iter().any(|range| range.contains(port)))
+}
+
+/// Whether the kernel's IPv4 multipath routes leave out a next hop that is unresolved
+/// (`fib_multipath_use_neigh`).
+pub fn multipath_heeds_neighbours() -> bool {
+    let setting = std::fs::read_to_string("/proc/sys/net/ipv4/fib_multipath_use_neigh");
+    setting.is_ok_and(|value| value.trim() != "0")
 }

@@ -216,8 +216,9 @@ fn neighbour(payload: &[u8], deleted: bool) -> Option<Change> {
     let state = u16::from_ne_bytes([low, high]);
     let is_unresolved = matches!(state, libc::NUD_NONE | libc::NUD_INCOMPLETE | libc::NUD_FAILED);
     let reachability = match mac {
+        _ if deleted => Reachability::Unknown,
+        _ if is_unresolved => Reachability::Unresolved,
         None => Reachability::Unknown,
-        Some(_) if deleted || is_unresolved => Reachability::Unknown,
         Some(mac) if state == libc::NUD_STALE => Reachability::Stale(mac),
         Some(mac) => Reachability::Known(mac),
     };

@@ -138,10 +138,12 @@ impl Sessions {
             hasher: DefaultHashBuilder::default(),
         };
         for forward in &settings.forwards {
-            let outside = Outside { address: 0, port: forward.port };
-            let Some(slot) = sessions.slot_of(forward.protocol, outside) else { continue };
-            sessions.slots[slot].inside.store(RESERVED, Relaxed);
-            sessions.used[slot / ports.len()].fetch_add(1, Relaxed);
+            for port in forward.outside_ports() {
+                let outside = Outside { address: 0, port };
+                let Some(slot) = sessions.slot_of(forward.protocol, outside) else { continue };
+                sessions.slots[slot].inside.store(RESERVED, Relaxed);
+                sessions.used[slot / ports.len()].fetch_add(1, Relaxed);
+            }
         }
         Ok(sessions)
     }

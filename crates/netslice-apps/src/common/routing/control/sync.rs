@@ -2,7 +2,7 @@
 
 use super::policy::ForwardingState;
 use crate::common::routing::table::{Origin, Routes};
-use netslice::kernel::{Change, Device, NetlinkMonitor};
+use netslice::kernel::{Change, Device, NetlinkMonitor, multipath_heeds_neighbours};
 use netslice::{Error, Result, files};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -72,6 +72,8 @@ impl SharedRoutes {
             let mut in_step = true;
             let mut has_carrier_changed = false;
             let outcome = self.change(|routes| {
+                // The kernel announces no change of this setting, so it is read with each event.
+                routes.set_avoids_unresolved(multipath_heeds_neighbours());
                 if changes.extract_if(.., |change| *change == Change::Devices).count() > 0 {
                     let before = std::mem::replace(&mut devices, monitor.devices()?);
                     routes.apply_devices(&devices);
@@ -177,6 +179,7 @@ pub fn dump_kernel(routes: &mut Routes, monitor: &mut NetlinkMonitor) -> Result<
         devices = monitor.devices()?;
         routes.apply_devices(&devices);
         routes.forget_kernel_neighbours();
+        routes.set_avoids_unresolved(multipath_heeds_neighbours());
         for neighbour in neighbours {
             routes.apply_change(neighbour)?;
         }

@@ -174,26 +174,58 @@ impl SlowPath {
         }
         let hop = match usable_hops(snapshot, number, ip, forwarded) {
             Ok(&[only]) => only,
-            Ok(hops) => self.choose_by_flow(hops, &frame, ip),
+            Ok(hops) => {
+                let chosen = self.choose_by_flow(hops, &frame, ip);
+                self.avoid_unresolved(hops, chosen, ip, snapshot, cx.now())
+            }
             Err(rejection) => return self.reject(frame, rejection, forwarded, snapshot, cx),
         };
         self.output(frame, ip, hop, forwarded, snapshot, cx);
     }
 
     /// Weighted ECMP by hash-threshold, so that losing a next hop moves few other flows (RFC 2992).
+    /// Returns an index into `hops`.
     #[inline]
-    fn choose_by_flow(&self, hops: &[Way], frame: &Frame, ip: IpFields) -> Way {
+    fn choose_by_flow(&self, hops: &[Way], frame: &Frame, ip: IpFields) -> usize {
         let flow = frame.packet().ok().map(|packet| packet.flow());
         let hash = self.hasher.hash_one((ip.source, ip.destination, flow)) >> 32;
         let total_weight: u64 = hops.iter().map(|hop| u64::from(hop.weight)).sum();
         let mut point = (hash * total_weight) >> 32;
-        for hop in hops {
+        for (index, hop) in hops.iter().enumerate() {
             if point < u64::from(hop.weight) {
-                return *hop;
+                return index;
             }
             point -= u64::from(hop.weight);
         }
-        hops[0]
+        0
+    }
+
+    /// The `chosen` next hop, or else the next one that is not known to be unresolved. One that is
+    /// passed over is probed, so that it gets its flows back once it answers.
+    #[inline]
+    fn avoid_unresolved(
+        &mut self,
+        hops: &[Way],
+        chosen: usize,
+        ip: IpFields,
+        snapshot: &Snapshot,
+        now: Time,
+    ) -> Way {
+        if snapshot.unresolved.is_empty() || !ip.destination.is_ipv4() {
+            return hops[chosen];
+        }
+        for hop in hops[chosen..].iter().chain(&hops[..chosen]) {
+            let neighbour = hop.gateway.map(|gateway| (hop.port, gateway));
+            let Some(neighbour) = neighbour.filter(|it| snapshot.unresolved.contains(it)) else {
+                return *hop;
+            };
+            if self.is_confirmation_due(neighbour, now)
+                && let Some(interface) = snapshot.interfaces.get(hop.port)
+            {
+                self.probe(interface, neighbour.1);
+            }
+        }
+        hops[chosen]
     }
 
     /// Checks the MTU, and sends a frame to `hop` or holds it until the neighbour is resolved.
@@ -240,7 +272,7 @@ impl SlowPath {
         }
     }
 
-    /// Limits the probes of a stale neighbour, and counts one if it returns true.
+    /// Limits the probes of a stale or unresolved neighbour, and counts one if it returns true.
     fn is_confirmation_due(&mut self, neighbour: NeighbourKey, now: Time) -> bool {
         let slot = self.hasher.hash_one(neighbour) as usize % CONFIRM_SLOTS;
         let is_due = now.since(self.last_confirmed[slot]) > CONFIRM_INTERVAL;

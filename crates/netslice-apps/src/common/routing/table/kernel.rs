@@ -102,6 +102,11 @@ impl Routes {
     fn update_neighbour(&mut self, device: u32, address: IpAddr, reachability: Reachability) {
         let Some(port) = self.port_of(device) else { return };
         let key = (port, address);
+        let is_avoided = self.avoids_unresolved && reachability == Reachability::Unresolved;
+        if is_avoided != self.draft().unresolved.contains(&key) {
+            let unresolved = &mut self.edit().unresolved;
+            _ = if is_avoided { unresolved.insert(key) } else { unresolved.remove(&key) };
+        }
         let new = match reachability {
             Reachability::Known(mac) => Some(Neighbour { mac, stale: false, permanent: false }),
             Reachability::Stale(mac) => Some(Neighbour { mac, stale: true, permanent: false }),
@@ -119,6 +124,15 @@ impl Routes {
 
     pub(crate) fn forget_kernel_neighbours(&mut self) {
         self.edit().neighbours.retain(|_, neighbour| neighbour.permanent);
+        self.edit().unresolved.clear();
+    }
+
+    /// Says whether IPv4 multipath routes are to avoid the next hops that do not answer.
+    pub(crate) fn set_avoids_unresolved(&mut self, avoids: bool) {
+        self.avoids_unresolved = avoids;
+        if !avoids && !self.draft().unresolved.is_empty() {
+            self.edit().unresolved.clear();
+        }
     }
 
     /// Takes each port's MAC address, MTU and IP addresses from its device.

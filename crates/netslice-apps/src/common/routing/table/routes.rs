@@ -60,6 +60,8 @@ pub struct Routes {
     published: Table<Snapshot>,
     /// The kernel's routes of this protocol are left out.
     pub(crate) ignored_protocol: Option<u8>,
+    /// Whether IPv4 multipath routes avoid the next hops that do not answer.
+    pub(super) avoids_unresolved: bool,
     /// For each port, the addresses that came from us and not from the kernel.
     pub(super) added_addresses: Vec<Vec<(IpAddr, Prefix)>>,
     /// A kernel route that matches on more than the destination, which this table cannot express.
@@ -89,6 +91,7 @@ impl Routes {
             is_published: false,
             published: Table::new(Snapshot::default()),
             ignored_protocol: None,
+            avoids_unresolved: false,
             added_addresses,
             selective_route: None,
             redundant_ports: BTreeSet::new(),
@@ -322,6 +325,7 @@ impl Routes {
             adjacencies: draft.targets.iter().map(adjacency).collect(),
             targets: draft.targets.clone(),
             neighbours: draft.neighbours.clone(),
+            unresolved: draft.unresolved.clone(),
             interfaces: draft.interfaces.clone(),
             other_addresses: draft.other_addresses.clone(),
             version: draft.version,

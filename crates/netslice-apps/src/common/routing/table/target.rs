@@ -1,6 +1,6 @@
 //! What routes lead to: next hops, interfaces and neighbours.
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use netslice::wire::{Mac, Prefix};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -110,6 +110,8 @@ pub struct Snapshot {
     /// Indexed like `targets`.
     pub adjacencies: Vec<Adjacency>,
     pub neighbours: HashMap<NeighbourKey, Neighbour>,
+    /// The neighbours that IPv4 multipath routes avoid, since they have not answered.
+    pub unresolved: HashSet<NeighbourKey>,
     pub interfaces: Vec<Interface>,
     /// Addresses of the host's other devices.
     pub other_addresses: Vec<IpAddr>,
