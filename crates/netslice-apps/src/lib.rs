@@ -23,6 +23,7 @@ pub mod basic;
 pub mod bridge;
 pub mod capture;
 mod common;
+pub mod firewall;
 pub mod gateway;
 pub mod generator;
 pub mod ids;
@@ -49,6 +50,7 @@ pub static TOOLS: &[ToolEntry] = &[
     ToolEntry::of::<switch::Switch>(),
     ToolEntry::of::<router::Router>(),
     ToolEntry::of::<nat::Nat>(),
+    ToolEntry::of::<firewall::Firewall>(),
     ToolEntry::of::<relay::Relay>(),
     ToolEntry::of::<wan::Wan>(),
 ];

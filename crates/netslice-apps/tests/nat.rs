@@ -480,14 +480,12 @@ fn forwards_that_are_ambiguous_or_overlap_are_refused() {
     let refusal = |rules: &[&str]| {
         let mut settings = Settings::default();
         settings.addresses = vec!["198.19.0.100".parse().unwrap()];
-        let start = || {
-            settings.forwards = rules.iter().map(|rule| rule.parse()).collect::<Result<_, _>>()?;
+        let forwards = rules.iter().map(|rule| rule.parse()).collect::<Result<_, _>>();
+        let started = forwards.and_then(|forwards| {
+            settings.forwards = forwards;
             Nat::new(&settings, &routing(""))
-        };
-        {
-            start
-        }
-        ().err().map(|error| error.to_string()).unwrap_or_default()
+        });
+        started.err().map(|error| error.to_string()).unwrap_or_default()
     };
     for (rules, expected) in [
         (&["tcp:80-89=198.18.1.2:8080"][..], "number of ports"),

@@ -30,6 +30,8 @@ pub enum Problem {
     Expired,
     /// The packet is longer than this MTU. The error serves path MTU discovery (PMTUD).
     TooBig(u32),
+    /// A firewall rejects it, with this code of "destination unreachable".
+    Rejected(u8),
 }
 
 impl Problem {
@@ -47,6 +49,7 @@ impl Problem {
             (Problem::BeyondScope, true) => ([1, 2], 0),
             (Problem::NoNeighbour, true) => ([1, 3], 0),
             (Problem::Expired, true) => ([3, 0], 0),
+            (Problem::Rejected(code), _) => ([if ipv6 { 1 } else { 3 }, code], 0),
             (Problem::TooBig(mtu), true) => ([2, 0], mtu),
         };
         *Icmp::default().set_kind(kind).set_code(code).set_rest(rest)

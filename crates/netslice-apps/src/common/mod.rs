@@ -6,6 +6,7 @@ pub mod encapsulation;
 pub mod esp;
 pub mod eviction;
 pub mod exchange;
+pub mod firewall;
 pub mod hold_queue;
 pub mod listing;
 pub mod mix;

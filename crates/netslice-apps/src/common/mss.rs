@@ -8,11 +8,16 @@ use netslice::wire::{Packet, checksum, protocol};
 /// Returns `None` if nothing was changed.
 #[cold]
 pub fn clamp_mss(frame: &mut Frame, mtu: usize) -> Option<()> {
+    let ip_header = if frame.packet().ok()?.ipv6().is_some() { Ipv6::LEN } else { Ipv4::LEN };
+    lower_mss(frame, mtu.checked_sub(Tcp::LEN + ip_header)?.try_into().ok()?)
+}
+
+/// Like [`clamp_mss`], to the MSS itself.
+#[cold]
+pub fn lower_mss(frame: &mut Frame, new: u16) -> Option<()> {
     let packet = frame.packet().ok()?;
     let transport = packet.transport_offset();
     let end = packet.payload_offset();
-    let max_mss =
-        mtu.checked_sub(Tcp::LEN + if packet.ipv6().is_some() { Ipv6::LEN } else { Ipv4::LEN })?;
     let mut at = transport + Tcp::LEN;
     // Option 1 is a NOP, and option 2 is the MSS.
     let old = loop {
@@ -23,7 +28,9 @@ pub fn clamp_mss(frame: &mut Frame, mtu: usize) -> Option<()> {
             _ => return None,
         };
     };
-    let new = u16::try_from(max_mss).ok().filter(|&max_mss| max_mss < old)?;
+    if new >= old {
+        return None;
+    }
     frame[at + 2..at + 4].copy_from_slice(&new.to_be_bytes());
     if frame.offload().checksum().is_none() {
         // A word at an odd offset enters the checksum with its bytes swapped.

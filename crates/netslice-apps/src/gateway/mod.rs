@@ -62,7 +62,7 @@ pub use {
     tunnel::{Keying, Negotiated, Path, Tunnel},
 };
 
-use crate::common::routing::Routing;
+use crate::common::routing::{Role, Routing};
 use netslice::port::Claim;
 use netslice::{Batch, Context, PortSpec, Result, Status};
 use shared::{GatewayState, OptionalStages, lock};
@@ -103,7 +103,7 @@ impl Gateway {
         let control = Control::new(Arc::clone(&shared), events);
         let gateway = Gateway {
             shared,
-            routing: routing.clone(),
+            routing: routing.clone().in_role(Role::Tunnel { wan: WAN }),
             clear_text_claims: Vec::new(),
             stack_port: None,
         };

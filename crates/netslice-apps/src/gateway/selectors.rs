@@ -7,7 +7,7 @@ use super::policy::{AddressPair, PolicyMatch};
 use super::shared::{GatewayView, refresh};
 use super::{Gateway, LAN, WAN};
 use crate::common::mss::{clamp_mss, is_syn};
-use crate::common::routing::{Forwarder, IpFields, Routing};
+use crate::common::routing::{Crossing, Forwarder, IpFields, Routing};
 use netslice::wire::header::{Ethernet, Ipv4, Tcp};
 use netslice::wire::icmp::{Complaint, Problem};
 use netslice::wire::{Mac, Packet, protocol};
@@ -173,6 +173,13 @@ impl LanSide {
         batch.extract(is_relayed).for_each(|frame| relayed.push(frame));
     }
 
+    /// Applies the host's firewall to frames that go from the side `input` to the side `output`.
+    #[inline]
+    fn filter(&mut self, batch: &mut Batch, input: usize, output: usize, cx: &mut Context) {
+        self.forwarder.filter(batch, Crossing::between(input, output), cx);
+        self.errors[input].append(self.forwarder.answers());
+    }
+
     /// Sends `batch` to the LAN. `is_own` says that the gateway made these packets, so they lose no
     /// TTL.
     fn deliver(&mut self, batch: &mut Batch, is_own: bool, cx: &mut Context) {
@@ -323,12 +330,14 @@ impl Selectors {
         if view.tunnels.len() > 1 && !lan.is_host {
             lan.extract_relayed(batch, &mut self.relayed, view);
         }
+        lan.filter(batch, WAN, LAN, cx);
         if lan.coalesces {
             coalesce(batch, &mut self.passed, cx);
         }
         lan.deliver(batch, false, cx);
         if !self.relayed.is_empty() {
             batch.append(&mut self.relayed);
+            lan.filter(batch, WAN, WAN, cx);
             self.outbound(batch, Some(WAN), cx);
         }
     }
@@ -363,7 +372,10 @@ impl Stage for Selectors {
     fn needs(&self) -> Needs {
         let intake =
             netslice::port::Intake::transit().untagged().without_link_control().as_router();
-        let needs = Forwarder::needs().holds_large(24).intake(intake).bump_in_the_wire();
+        let needs = Forwarder::needs()
+            .holds_large(Forwarder::MAX_LARGE + 16)
+            .intake(intake)
+            .bump_in_the_wire();
         Forwarder::with_commands(needs.inputs(2..=3).outputs(2..=3))
     }
 
@@ -392,7 +404,10 @@ impl Stage for Selectors {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         let Some(lan) = &mut self.lan else { return };
         match cx.input() {
-            LAN => lan.forwarder.admit(batch, cx),
+            LAN => {
+                lan.forwarder.admit(batch, cx);
+                lan.filter(batch, LAN, WAN, cx);
+            }
             WAN => lan.forwarder.admit_from_anyone(batch, cx),
             _ => {
                 // IPv6 sends router solicitations and MLD reports on every device.
@@ -423,6 +438,10 @@ impl Stage for Selectors {
         if let Some(lan) = &mut self.lan {
             lan.forwarder.status(status);
         }
+    }
+
+    fn stopping(&mut self, _: &mut Context) -> bool {
+        self.lan.as_mut().is_none_or(|lan| lan.forwarder.stopping())
     }
 
     fn finish(&mut self, cx: &mut Context) {

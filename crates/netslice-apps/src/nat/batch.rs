@@ -14,7 +14,7 @@ use netslice::{Batch, Context, Frame};
 use std::net::{IpAddr, Ipv4Addr};
 
 #[inline]
-fn ipv4(frame: &[u8]) -> Option<&Ipv4> {
+pub fn ipv4(frame: &[u8]) -> Option<&Ipv4> {
     if Ethernet::view(frame)?.ether_type() != ether_type::IPV4 {
         return None;
     }

@@ -16,7 +16,7 @@ pub use ipv6::InboundRule;
 pub use settings::{Filtering, Settings};
 
 use crate::common::conntrack::{self, Tracker};
-use crate::common::routing::{Forwarder, Routed, Routing};
+use crate::common::routing::{Crossing, Forwarder, Role, Routed, Routing};
 use crate::common::tool::Tool;
 use netslice::port::{Claim, Intake};
 use netslice::wire::header::Ipv4;
@@ -103,7 +103,8 @@ impl Nat {
             ip_id_step: 1,
         };
         let filter = ipv6::Ipv6Filter { tracker, allowed: settings.allow_inbound.clone() };
-        let routing = routing.clone().using_host_addresses();
+        let routing =
+            routing.clone().using_host_addresses().in_role(Role::Nat { outside: OUTSIDE });
         Ok(Self::replica(translator, filter, shares_address, ports, routing))
     }
 
@@ -234,6 +235,15 @@ impl Stage for Nat {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         if let Some(forwarder) = &mut self.forwarder {
             forwarder.admit(batch, cx);
+            Self::refresh(&mut self.translator, self.shares_address, forwarder, cx);
+            let input = cx.input();
+            let translation =
+                |frame: &[u8]| self.translator.destination_of(frame, input == OUTSIDE);
+            forwarder.filter(
+                batch,
+                Crossing { translation: Some(&translation), ..Crossing::routed(input) },
+                cx,
+            );
         }
         self.translate(batch, false, cx);
     }
@@ -275,6 +285,10 @@ impl Stage for Nat {
         Self::refresh(&mut self.translator, self.shares_address, forwarder, cx);
         forwarder.status(status);
         self.report(status, cx);
+    }
+
+    fn stopping(&mut self, _: &mut Context) -> bool {
+        self.forwarder.as_mut().is_none_or(Forwarder::stopping)
     }
 
     fn finish(&mut self, cx: &mut Context) {

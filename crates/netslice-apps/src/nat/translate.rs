@@ -8,7 +8,7 @@ use super::settings::Protocol;
 use crate::common::conntrack::{Class, Headers, Kind, Tracker};
 use netslice::Time;
 use netslice::wire::checksum::sum;
-use netslice::wire::header::{Icmp, Ipv4, Tcp};
+use netslice::wire::header::{Ethernet, Icmp, Ipv4, Tcp};
 use netslice::wire::{FlowKey, protocol};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
@@ -248,6 +248,42 @@ impl Translator {
         }
         tuple.set(End::Destination, inside, ip, csum_start);
         Ok(())
+    }
+
+    /// The inside end that the destination of a frame will become, if that is one of the NAT's addresses.
+    /// For an ICMP error it is that of the packet which the error is about. Nothing is changed.
+    pub fn destination_of(
+        &self,
+        frame: &[u8],
+        from_outside: bool,
+    ) -> Outcome<Option<SocketAddrV4>> {
+        let Some(ip) = super::batch::ipv4(frame) else { return Ok(None) };
+        if self.index_of(ip.destination()).is_none() {
+            return if from_outside { Err("not_for_the_nat") } else { Ok(None) };
+        }
+        let packet = &frame[Ethernet::LEN..];
+        let quoted = || FiveTuple::read(packet.get(ip.header_len() + Icmp::LEN..)?);
+        let (tuple, end) = match FiveTuple::read(packet) {
+            Some(tuple) => (tuple, End::Destination),
+            None if ip.protocol() == protocol::ICMP => {
+                (quoted().ok_or("not_translatable")?, End::Source)
+            }
+            None => return Err("not_translatable"),
+        };
+        if !tuple.has_port_at(end) {
+            return Err("not_translatable");
+        }
+        let (inside, slot) = self.inside_of(&tuple, end, self.slot_at(&tuple, end))?;
+        // A stranger's packet must not begin a connection in the firewall either.
+        if from_outside && let Some(slot) = slot {
+            self.check_peer(
+                slot,
+                inside,
+                PacketInfo { outbound: false, ..tuple.info(end) },
+                false,
+            )?;
+        }
+        Ok(Some(inside))
     }
 
     /// The outside end of the port forward or the session that `inside` already has.

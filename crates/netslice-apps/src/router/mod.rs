@@ -78,6 +78,10 @@ impl Stage for Router {
         }
     }
 
+    fn stopping(&mut self, _: &mut Context) -> bool {
+        self.forwarder.as_mut().is_none_or(Forwarder::stopping)
+    }
+
     fn finish(&mut self, cx: &mut Context) {
         if let Some(forwarder) = &mut self.forwarder {
             forwarder.finish(cx);

@@ -14,6 +14,9 @@ use std::time::Duration;
 /// How many frames the stages are still given, in case they keep some going round a cycle.
 pub const LAST_FRAMES: u64 = 20_000_000;
 
+/// How long an idle thread pauses while its stages hand over.
+const HAND_OVER_PAUSE: Duration = Duration::from_micros(200);
+
 pub struct Shutdown {
     barrier: Arc<QuiescenceBarrier>,
     state: ShutdownState,
@@ -21,6 +24,8 @@ pub struct Shutdown {
 
 #[derive(Clone, Copy)]
 enum ShutdownState {
+    /// Forwarding as before, until every stage has answered `Stage::stopping` with true.
+    HandOver,
     /// Waiting for frames that the kernel has, and has not put on the RX rings yet.
     AwaitRx,
     /// Taking at most `left` more frames from `port`. The bound ends this under steady traffic.
@@ -92,11 +97,12 @@ impl Worker {
     pub fn begin_shutdown(&mut self, barrier: Arc<QuiescenceBarrier>) {
         self.dispatcher.shutdown_budget = LAST_FRAMES;
         self.io.last_moved = self.io.cx.now;
-        self.phase = Phase::ShuttingDown(Shutdown { barrier, state: ShutdownState::AwaitRx });
+        self.phase = Phase::ShuttingDown(Shutdown { barrier, state: ShutdownState::HandOver });
     }
 
     pub fn step_shutdown(&mut self, Shutdown { barrier, state }: Shutdown) -> Step {
         let (state, step) = match state {
+            ShutdownState::HandOver => self.hand_over(),
             ShutdownState::AwaitRx => self.await_rx(),
             ShutdownState::EmptyRx { port, left } => self.empty_rx(port, left),
             ShutdownState::AwaitTx { port, left } => match self.io.try_linger(false) {
@@ -126,6 +132,22 @@ impl Worker {
         };
         self.phase = Phase::ShuttingDown(Shutdown { barrier, state });
         step
+    }
+
+    fn hand_over(&mut self) -> (ShutdownState, Step) {
+        let mut is_ready = true;
+        for replica in 0..self.dispatcher.replicas.len() {
+            is_ready &= self.call_stage(replica, |stage, cx| stage.stopping(cx)).unwrap_or(true);
+        }
+        if is_ready || self.coordinator.worker_died() || self.io.port_set.clock.is_virtual() {
+            return (ShutdownState::AwaitRx, Step::Busy);
+        }
+        self.dispatcher.shutdown_budget = LAST_FRAMES;
+        let received: usize = (0..self.rx_backlogs.len()).map(|port| self.serve_port(port)).sum();
+        self.dispatcher.fire_timers(self.budget.as_deref(), &mut self.io.cx);
+        let moved = self.forward_pending() || received > 0;
+        self.io.last_moved = self.io.cx.now;
+        (ShutdownState::HandOver, if moved { Step::Busy } else { Step::Blocked(HAND_OVER_PAUSE) })
     }
 
     fn await_rx(&mut self) -> (ShutdownState, Step) {

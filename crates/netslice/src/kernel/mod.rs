@@ -1,8 +1,10 @@
 //! The kernel's devices, addresses, routes and neighbours, for stages that are configured with `ip`
 //! or by a routing daemon. Every call here makes system calls, so use them on a control thread.
 
+pub mod conntrack;
 mod edit;
 mod namespace;
+pub mod nftables;
 mod parse;
 pub mod policy;
 
@@ -12,7 +14,7 @@ pub use namespace::Namespace;
 
 use crate::base::error::OrExplain;
 use crate::sys::local;
-use crate::sys::netlink::{Backlog, Link, Netlink, Subscription};
+use crate::sys::netlink::{Address, Backlog, Link, Netlink, Subscription};
 use crate::sys::tap::Tap;
 use crate::{Error, ErrorKind, Result};
 use hashbrown::HashSet;
@@ -24,12 +26,31 @@ use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+/// The number of the main routing table.
+pub const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
+/// The number of the table with the host's own addresses.
+pub const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
+
 /// A network device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Device {
     /// The interface index, as in [`PortInfo::device`](crate::port::PortInfo::device).
     pub index: u32,
+    /// The name.
+    pub name: String,
+    /// The type of a virtual device, such as `veth` or `macvlan`.
+    pub kind: Option<String>,
+    /// The index of the device that this one is on, such as a macvlan's lower device.
+    pub parent: Option<u32>,
+    /// The index of the bridge, bond or VRF that the device belongs to.
+    pub master: Option<u32>,
+    /// The routing table of a VRF.
+    pub vrf_table: Option<u32>,
+    /// The number of the device's group.
+    pub group: u32,
+    /// One of `ARPHRD_*`.
+    pub link_type: u16,
     /// Whether the device carries Ethernet frames, which PPP and TUN devices do not.
     pub is_ethernet: bool,
     /// The Ethernet address.
@@ -42,6 +63,34 @@ pub struct Device {
     pub is_running: bool,
     /// Each IP address with its subnet, the primary ones first.
     pub addresses: Vec<(IpAddr, Prefix)>,
+}
+
+impl Device {
+    fn of(link: Link, all_addresses: &[Address]) -> Self {
+        let own = all_addresses.iter().filter(|address| address.device == link.index);
+        let with_subnet = |own: &Address| Some((own.ip, Prefix::new(own.ip, own.prefix)?));
+        Device {
+            index: link.index,
+            name: link.name,
+            kind: link.kind,
+            parent: link.parent,
+            master: link.master,
+            vrf_table: link.vrf_table,
+            group: link.group,
+            link_type: link.layer.into(),
+            is_ethernet: link.layer == netlink_packet_route::link::LinkLayerType::Ether,
+            mac: link.mac,
+            mtu: link.mtu as usize,
+            is_up: link.up,
+            is_running: link.running,
+            addresses: own.filter_map(with_subnet).collect(),
+        }
+    }
+
+    /// Whether this is a macvlan on the device with the index `lower`, and is up.
+    pub fn is_macvlan_on(&self, lower: u32) -> bool {
+        self.is_up && self.parent == Some(lower) && self.kind.as_deref() == Some("macvlan")
+    }
 }
 
 /// A next hop of a route. A multipath (ECMP) route has several.
@@ -78,14 +127,20 @@ pub enum RouteKind {
     Unreachable,
     /// Drops, with an ICMP administratively prohibited.
     Prohibit,
+    /// Ends the lookup in this table, as if there were no route.
+    Throw,
+    /// Applies only to some sources, or to one TOS.
+    Selective,
     /// Needs more than plain forwarding, such as an encapsulation.
     Other,
 }
 
-/// A route of the main or the local table.
+/// A route.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Route {
+    /// The number of its table. A route of the local table has that of the main table.
+    pub table: u32,
     /// The destination prefix.
     pub prefix: Prefix,
     /// Among routes for one prefix, the lowest wins.
@@ -126,9 +181,6 @@ pub enum Change {
     Replaced(Route),
     /// A deleted route. For an IPv6 multipath route, only the listed next hops are deleted.
     Deleted(Route),
-    /// A source-specific or TOS route of the main table, in the notation of `ip route`. Its
-    /// deletion is reported as [`Lost`](Self::Lost).
-    Selective(String),
     /// A neighbour on the device with this index.
     Neighbour(u32, IpAddr, Reachability),
     /// Devices or addresses have changed, so read them again. The kernel may have removed routes
@@ -147,6 +199,7 @@ pub struct NetlinkMonitor {
     closed: PipeReader,
     /// The devices that any route has led to since the last dump, or `None` before the first.
     routed: Option<HashSet<u32>>,
+    has_all_tables: bool,
 }
 
 /// Ends [`NetlinkMonitor::wait`] when it is dropped.
@@ -172,31 +225,23 @@ impl NetlinkMonitor {
                 queries: Netlink::open()?,
                 closed,
                 routed: None,
+                has_all_tables: false,
             };
             Ok::<_, std::io::Error>((monitor, NetlinkMonitorGuard(guard)))
         };
         open().or_explain("netlink", "follow the kernel's routes")
     }
 
+    /// Reports the routes of every table from now on, and not only those of the main and the local.
+    pub fn follow_all_tables(&mut self) {
+        self.has_all_tables = true;
+    }
+
     /// All devices as they are now.
     pub fn devices(&mut self) -> Result<Vec<Device>> {
         let links = self.queries.links().or_explain("netlink", "list the devices")?;
         let addresses = self.queries.addresses().or_explain("netlink", "list the addresses")?;
-        let device = |link: Link| {
-            let own = addresses.iter().filter(|address| address.device == link.index);
-            let addresses =
-                own.filter_map(|own| Some((own.ip, Prefix::new(own.ip, own.prefix)?))).collect();
-            Device {
-                index: link.index,
-                is_ethernet: link.layer == netlink_packet_route::link::LinkLayerType::Ether,
-                mac: link.mac,
-                mtu: link.mtu as usize,
-                is_up: link.up,
-                is_running: link.running,
-                addresses,
-            }
-        };
-        Ok(links.into_iter().map(device).collect())
+        Ok(links.into_iter().map(|link| Device::of(link, &addresses)).collect())
     }
 
     /// Calls `each` for every route and neighbour. Queued changes are discarded first. A later
@@ -207,7 +252,7 @@ impl NetlinkMonitor {
         let mut routed = HashSet::new();
         let each = |kind, payload: &[u8]| {
             parse::devices_of_route(kind, payload, |device| _ = routed.insert(device));
-            if let Some(change) = parse::dumped(kind, payload) {
+            if let Some(change) = parse::dumped(kind, payload, self.has_all_tables) {
                 each(change);
             }
         };
@@ -237,7 +282,7 @@ impl NetlinkMonitor {
                 is_unrouted =
                     parse::device_of(kind, payload).is_some_and(|it| !routed.contains(&it));
             }
-            match parse::change(kind, flags, payload) {
+            match parse::change(kind, flags, payload, self.has_all_tables) {
                 Some(Change::Lost) if is_unrouted => each(Change::Devices),
                 Some(change) => each(change),
                 None => {}
@@ -312,6 +357,10 @@ pub fn first_ephemeral_port(mut ports: RangeInclusive<u16>) -> Option<u16> {
 /// Whether the kernel's IPv4 multipath routes leave out a next hop that is unresolved
 /// (`fib_multipath_use_neigh`).
 pub fn multipath_heeds_neighbours() -> bool {
-    let setting = std::fs::read_to_string("/proc/sys/net/ipv4/fib_multipath_use_neigh");
-    setting.is_ok_and(|value| value.trim() != "0")
+    sysctl("ipv4/fib_multipath_use_neigh").is_some_and(|value| value != 0)
+}
+
+/// A number under `/proc/sys/net`, in the calling thread's network namespace.
+pub fn sysctl(path: &str) -> Option<u32> {
+    std::fs::read_to_string(format!("/proc/sys/net/{path}")).ok()?.trim().parse().ok()
 }

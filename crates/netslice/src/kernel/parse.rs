@@ -1,6 +1,6 @@
 //! rtnetlink's messages about routes and neighbours (`linux/rtnetlink.h`, `linux/neighbour.h`).
 
-use super::{Change, NextHop, Reachability, Route, RouteKind};
+use super::{Change, LOCAL_TABLE, MAIN_TABLE, NextHop, Reachability, Route, RouteKind};
 use crate::sys::netlink::attribute;
 use netlink_packet_core::{parse_ip, parse_u32};
 use netslice_wire::{Mac, Prefix};
@@ -13,18 +13,16 @@ const RTNH_F_DEAD: u8 = 1;
 const RTM_DELNEXTHOP: u16 = 105;
 
 /// Parses an entry of a dump, which lists the routes of one prefix in their order.
-pub fn dumped(kind: u16, payload: &[u8]) -> Option<Change> {
-    change(kind, libc::NLM_F_APPEND as u16, payload)
+pub fn dumped(kind: u16, payload: &[u8], of_all_tables: bool) -> Option<Change> {
+    change(kind, libc::NLM_F_APPEND as u16, payload, of_all_tables)
 }
 
 /// Parses a notification. Returns `None` for one that does not affect forwarding.
-pub fn change(kind: u16, flags: u16, payload: &[u8]) -> Option<Change> {
+pub fn change(kind: u16, flags: u16, payload: &[u8], of_all_tables: bool) -> Option<Change> {
+    let route = || route(payload).filter(|route| of_all_tables || route.table == MAIN_TABLE);
     match kind {
-        libc::RTM_NEWROUTE => new_route(flags, payload),
-        libc::RTM_DELROUTE => match selective(payload) {
-            Some(_) => Some(Change::Lost),
-            None => route(payload).map(Change::Deleted),
-        },
+        libc::RTM_NEWROUTE => Some(new_route(flags, route()?)),
+        libc::RTM_DELROUTE => route().map(Change::Deleted),
         libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => neighbour(payload, kind == libc::RTM_DELNEIGH),
         // The kernel removes IPv4 routes without a notification when their device goes down, and
         // when their device, address or next-hop object is deleted.
@@ -61,18 +59,14 @@ pub fn devices_of_route(kind: u16, payload: &[u8], mut each: impl FnMut(u32)) {
     listed_hops(hops).for_each(|hop| each(hop.device));
 }
 
-fn new_route(flags: u16, payload: &[u8]) -> Option<Change> {
-    if let Some(description) = selective(payload) {
-        return Some(Change::Selective(description));
-    }
-    let route = route(payload)?;
+fn new_route(flags: u16, route: Route) -> Change {
     let has = |flag: i32| flags & flag as u16 != 0;
     if has(libc::NLM_F_REPLACE) {
-        Some(Change::Replaced(route))
+        Change::Replaced(route)
     } else if has(libc::NLM_F_APPEND) || route.prefix.network().is_ipv6() {
-        Some(Change::Appended(route))
+        Change::Appended(route)
     } else {
-        Some(Change::Prepended(route))
+        Change::Prepended(route)
     }
 }
 
@@ -92,31 +86,12 @@ fn is_ipv6(family: u8) -> Option<bool> {
     }
 }
 
-/// Describes a route of the main table that is only for some sources, or for one TOS.
-fn selective(payload: &[u8]) -> Option<String> {
-    let (&[family, len, source_len, tos, table, ..], rest) = payload.split_first_chunk::<12>()?;
-    if table != libc::RT_TABLE_MAIN || (source_len == 0 && tos == 0) {
-        return None;
-    }
-    is_ipv6(family)?;
-    let network = |kind, len| match attribute(rest, kind).and_then(|bytes| parse_ip(bytes).ok()) {
-        Some(address) => format!("{address}/{len}"),
-        None => "default".into(),
-    };
-    let destination = network(libc::RTA_DST, len);
-    Some(match source_len {
-        0 => format!("{destination} tos {tos:#x}"),
-        _ => format!("{destination} from {}", network(libc::RTA_SRC, source_len)),
-    })
+/// Parses a route, if it is in `table` and matches on the destination alone.
+pub fn route_in(table: u32, payload: &[u8]) -> Option<Route> {
+    route(payload).filter(|route| route.table == table && route.kind != RouteKind::Selective)
 }
 
-/// Parses a route of the main or the local table.
 fn route(payload: &[u8]) -> Option<Route> {
-    route_in(&[libc::RT_TABLE_MAIN.into(), libc::RT_TABLE_LOCAL.into()], payload)
-}
-
-/// Parses a route, if it is in one of `tables`.
-pub fn route_in(tables: &[u32], payload: &[u8]) -> Option<Route> {
     let (&[family, len, source_len, tos, table, protocol, _, kind, flags @ ..], rest) =
         payload.split_first_chunk::<12>()?;
     let number = |name| parse_u32(attribute(rest, name)?).ok();
@@ -126,7 +101,7 @@ pub fn route_in(tables: &[u32], payload: &[u8]) -> Option<Route> {
     // The header has room only for the number of a table below 256.
     let table =
         if table == libc::RT_TABLE_COMPAT { number(libc::RTA_TABLE)? } else { table.into() };
-    if !tables.contains(&table) || source_len != 0 || tos != 0 || flags & libc::RTM_F_CLONED != 0 {
+    if flags & libc::RTM_F_CLONED != 0 {
         return None;
     }
     let network = attribute(rest, libc::RTA_DST)
@@ -134,6 +109,8 @@ pub fn route_in(tables: &[u32], payload: &[u8]) -> Option<Route> {
     let mtu = attribute(rest, libc::RTA_METRICS)
         .and_then(|metrics| parse_u32(attribute(metrics, RTAX_MTU)?).ok());
     let kind = match kind {
+        _ if source_len != 0 || tos != 0 => RouteKind::Selective,
+        libc::RTN_THROW => RouteKind::Throw,
         libc::RTN_UNICAST => next_hops(rest).map_or(RouteKind::Other, RouteKind::Unicast),
         libc::RTN_LOCAL | libc::RTN_BROADCAST | libc::RTN_ANYCAST => RouteKind::Local,
         libc::RTN_BLACKHOLE => RouteKind::Blackhole,
@@ -141,8 +118,10 @@ pub fn route_in(tables: &[u32], payload: &[u8]) -> Option<Route> {
         libc::RTN_PROHIBIT => RouteKind::Prohibit,
         _ => RouteKind::Other,
     };
-    let kind = if flags as u8 & RTNH_F_DEAD != 0 { RouteKind::Unicast(Vec::new()) } else { kind };
+    let is_dead = flags as u8 & RTNH_F_DEAD != 0 && kind != RouteKind::Selective;
+    let kind = if is_dead { RouteKind::Unicast(Vec::new()) } else { kind };
     Some(Route {
+        table: if table == LOCAL_TABLE { MAIN_TABLE } else { table },
         prefix: Prefix::new(network, len)?,
         metric: number(libc::RTA_PRIORITY).unwrap_or(0),
         protocol,

@@ -2,6 +2,7 @@
 
 use super::classifier::{Classifier, Filter};
 use super::features::{ReceiveOffload, TurnedOff};
+use super::hand_back::HandBack;
 use super::intake::{Scope, Vlans};
 use super::pcap::{FileStatus, PcapReader, PcapWriter};
 use super::peer::{Channel, Hub, Memif, Pipe, Service};
@@ -345,6 +346,16 @@ impl Candidate {
                 info.device = Some(link.index);
             }
         }
+        let mut hand_back = None;
+        if let Some(device) = self.device.as_ref().filter(|_| info.device.is_some())
+            && self.intake.hands_back
+            && info.exclusive
+            // Generic XDP would take the frames a second time.
+            && info.mode != "generic"
+        {
+            hand_back =
+                HandBack::open(spec, device, host).inspect_err(|it| log::debug!("{it}")).ok();
+        }
         let is_wire = match &spec.cable {
             Some(cable) => !cable.settings.lossless,
             None => self.device.is_some() || matches!(spec.kind, Kind::Memif | Kind::Tap),
@@ -363,6 +374,7 @@ impl Candidate {
             device: self.device,
             _service: opened.service,
             _gro_socket: opened.gro_socket,
+            hand_back: hand_back.map(Arc::new),
             software_filter,
             file: opened.file,
             tap: opened.tap,
@@ -474,6 +486,7 @@ pub struct Port {
     pub is_peer: bool,
     _service: Option<Service>,
     _gro_socket: Option<crate::sys::udp::Socket>,
+    pub hand_back: Option<Arc<HandBack>>,
     pub software_filter: Option<SoftwareFilter>,
     pub file: Option<Arc<FileStatus>>,
     pub(super) tap: Option<Device>,

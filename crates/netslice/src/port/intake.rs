@@ -50,6 +50,7 @@ pub struct Intake {
     /// Frames that are tagged for these VLANs stay with the host.
     pub(super) host_vlans: Vlans,
     pub(super) is_router: bool,
+    pub(super) hands_back: bool,
     pub(super) without_link_control: bool,
     /// Whether the frames that the host sends are received too.
     pub(super) outgoing: bool,
@@ -137,6 +138,11 @@ impl Intake {
         Intake { is_router: true, ..self }
     }
 
+    /// Asks for a way to give frames [back to the kernel](crate::Context::hand_back).
+    pub fn with_hand_back(self) -> Self {
+        Intake { hands_back: true, ..self }
+    }
+
     /// Leaves link-local control traffic to the host, without a copy for us.
     pub fn without_link_control(self) -> Self {
         Intake { without_link_control: true, ..self }
@@ -173,6 +179,7 @@ impl Intake {
         self.udp_patterns.extend(other.udp_patterns);
         self.gro_port = self.gro_port.or(other.gro_port);
         self.is_router |= other.is_router;
+        self.hands_back |= other.hands_back;
         if other.scope != Scope::Nothing && other.host_vlans != Vlans::All {
             self.host_vlans = other.host_vlans;
         }

@@ -63,6 +63,7 @@ impl SliceIo {
         let outputs = StageIo::new(0..port_set.named, port_set.batch_capacity);
         let infos = port_set.ports.iter().map(|port| port.info.clone()).collect();
         let mut cx = Context::new(pool, outputs, infos);
+        cx.hand_backs = port_set.ports.iter().map(|port| port.hand_back.clone()).collect();
         if let Some(any_port) = cx.ports.last_mut() {
             any_port.mtu = port_set.ports.iter().map(|port| port.state.mtu()).min().unwrap_or(0);
         }

@@ -44,6 +44,10 @@ impl<S: Stage> Stage for CacheAligned<S> {
         self.0.status(status, cx);
     }
 
+    fn stopping(&mut self, cx: &mut Context) -> bool {
+        self.0.stopping(cx)
+    }
+
     fn finish(&mut self, cx: &mut Context) {
         self.0.finish(cx);
     }

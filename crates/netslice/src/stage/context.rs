@@ -2,11 +2,12 @@
 
 use crate::base::account::reason;
 use crate::frame::{CountedPool, SMALL_FRAME};
-use crate::port::PortInfo;
+use crate::port::{HandBack, PortInfo};
 use crate::{Batch, Error, Frame, Result, Time};
 use netslice_wire::Mac;
 use serde::Serialize;
 use std::fmt::Display;
+use std::sync::Arc;
 
 /// The state of a port, as the stages on one thread see it.
 #[derive(Clone, Copy, Default)]
@@ -119,6 +120,8 @@ pub struct Context {
     /// One view for each port, and a last one for the outputs that lead to no single port.
     pub(crate) ports: Vec<PortView>,
     pub(crate) infos: Vec<PortInfo>,
+    /// For each port, its way back to the kernel.
+    pub(crate) hand_backs: Vec<Option<Arc<HandBack>>>,
     pub(crate) failure: Option<Error>,
     /// The JSON form of the answer to the current command.
     pub(crate) answer: Option<serde_json::Value>,
@@ -133,6 +136,7 @@ impl Context {
             now: Time::default(),
             ports: infos.iter().map(view).chain([PortView::default()]).collect(),
             infos,
+            hand_backs: Vec::new(),
             failure: None,
             answer: None,
         }
@@ -240,6 +244,26 @@ impl Context {
             Some(frames) => frames.push(frame),
             None => self.discard(frame, reason::NO_SUCH_OUTPUT),
         }
+    }
+
+    /// Whether [`hand_back`](Self::hand_back) works for the port that `output` leads to. That takes
+    /// [`Intake::with_hand_back`](crate::port::Intake::with_hand_back), a device and TCX.
+    pub fn can_hand_back(&self, output: usize) -> bool {
+        self.way_back(output).is_some()
+    }
+
+    fn way_back(&self, output: usize) -> Option<&HandBack> {
+        self.hand_backs.get(self.io.outputs.get(output)?.port)?.as_deref()
+    }
+
+    /// Gives a frame to the kernel, as if it had arrived on the port that `output` leads to and we had
+    /// never taken it. It counts as consumed, and as `handed_back`.
+    pub fn hand_back(&mut self, output: usize, frame: Frame) {
+        if self.way_back(output).is_none_or(|kernel| kernel.write(&frame).is_err()) {
+            return self.discard(frame, reason::TX_REFUSED);
+        }
+        self.count("handed_back", 1);
+        self.consume(frame);
     }
 
     /// Drops a frame, and counts it under `reason`, such as `"no_route"`.

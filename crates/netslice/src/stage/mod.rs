@@ -95,6 +95,12 @@ pub trait Stage: Any + Send {
     /// replica, between two batches.
     fn status(&mut self, _status: &mut Status, _cx: &mut Context) {}
 
+    /// Called when the run is to end, and again between batches until it returns true. Frames keep
+    /// coming meanwhile, so a stage can hand its work over to the kernel without a gap.
+    fn stopping(&mut self, _cx: &mut Context) -> bool {
+        true
+    }
+
     /// Called once after the last frame. What is sent here still leaves; what is kept is `held`.
     fn finish(&mut self, _cx: &mut Context) {}
 }

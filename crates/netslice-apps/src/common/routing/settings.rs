@@ -30,7 +30,7 @@ pub struct RoutingSettings {
     #[command(flatten)]
     table: TableSettings,
 
-    /// Forward even where the host's firewall, policy rules, IPsec policies or VRFs could apply
+    /// Forward by the main table alone, whatever the host's firewall, policy rules and IPsec policies say
     #[arg(long)]
     ignore_host_policy: bool,
 }

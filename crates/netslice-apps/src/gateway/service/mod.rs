@@ -20,7 +20,7 @@ pub use host::{Removed, take_down};
 
 use super::settings::Site;
 use super::{Accelerate, Control, Gateway, Protect, Report, Selectors, Split};
-use crate::common::routing::Routing;
+use crate::common::routing::{Role, Routing};
 use crate::common::services::{require_stages, stage_of};
 use driver::Driver;
 use host::ClearTextFilter;
@@ -80,7 +80,8 @@ impl SiteService {
         let mut site = Site::load(&path)?;
         site.choose_ports()?;
         let wan = site.wan_port()?;
-        let mut routing = routing.without(host::ROUTE_PROTOCOL);
+        let mut routing =
+            routing.without(host::ROUTE_PROTOCOL).in_role(Role::Tunnel { wan: super::WAN });
         routing = routing.between(&[site.lan.clone(), wan.clone()]);
         // The kernel itself applies the host's policy to what a socket sends and receives.
         if !site.uses_socket {

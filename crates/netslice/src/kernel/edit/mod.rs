@@ -46,13 +46,9 @@ impl Editor {
     /// The routes that `select` picks. With those of the main table come those of the local one.
     pub fn routes(&mut self, select: impl Fn(&Route) -> bool) -> Result<Vec<Route>> {
         let mut found = Vec::new();
-        let mut tables = vec![self.table];
-        if self.table == u32::from(libc::RT_TABLE_MAIN) {
-            tables.push(libc::RT_TABLE_LOCAL.into());
-        }
         let each = |kind, payload: &[u8]| {
             if kind == libc::RTM_NEWROUTE
-                && let Some(route) = parse::route_in(&tables, payload)
+                && let Some(route) = parse::route_in(self.table, payload)
                 && select(&route)
             {
                 found.push(route);

@@ -49,7 +49,7 @@ impl Hook {
     }
 
     /// The hook for one of `NF_INET_*`, other than ingress.
-    pub(super) fn from_number(number: u32) -> Option<Hook> {
+    pub(crate) fn from_number(number: u32) -> Option<Hook> {
         let all = [Hook::Prerouting, Hook::Input, Hook::Forward, Hook::Output, Hook::Postrouting];
         all.get(number as usize).cloned()
     }
@@ -159,8 +159,7 @@ pub struct Expression {
 }
 
 /// What becomes of a packet that a rule has matched.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Verdict {
     /// The packet has passed this base chain.
     Accept,
@@ -172,6 +171,16 @@ pub enum Verdict {
     Jump(String),
     /// Evaluation continues in the named chain, and does not return.
     Goto(String),
+}
+
+impl Verdict {
+    /// The chain that the verdict leads to.
+    pub fn chain(&self) -> Option<&str> {
+        match self {
+            Verdict::Jump(chain) | Verdict::Goto(chain) => Some(chain),
+            _ => None,
+        }
+    }
 }
 
 impl Table {

@@ -6,7 +6,7 @@ use crate::sys::netlink::{Netlink, attribute};
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
 use netlink_sys::protocols::NETLINK_XFRM;
 use netslice_wire::Prefix;
-use std::io;
+use std::{fmt, io};
 
 const GET_POLICY: u16 = 0x15;
 const GET_DEFAULT: u16 = 0x28;
@@ -120,27 +120,37 @@ fn read_policy(reply: &[u8], direction: IpsecDirection) -> Option<IpsecPolicy> {
     })
 }
 
-/// Describes the first policy that could block or protect some of `transit`. `is_foreign` tells
-/// whether forwarded packets may come from a prefix.
+impl IpsecPolicy {
+    /// Whether the policy could block or protect some of `transit`. `is_foreign` tells whether
+    /// forwarded packets may come from a prefix.
+    pub(super) fn applies(&self, transit: &Transit, is_foreign: impl Fn(Prefix) -> bool) -> bool {
+        let may_match = match self.direction {
+            IpsecDirection::In => false,
+            IpsecDirection::Out => is_foreign(self.source),
+            IpsecDirection::Fwd => is_foreign(self.destination),
+        };
+        may_match
+            && (self.blocks || self.protects)
+            && !self.is_for_interface
+            && self.device.is_none_or(|device| transit.devices.contains(&device))
+    }
+}
+
+/// Writes the policy in the notation of `ip xfrm policy`.
+impl fmt::Display for IpsecPolicy {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let direction = format!("{:?}", self.direction).to_lowercase();
+        let action = if self.blocks { " action block" } else { "" };
+        write!(out, "src {} dst {} dir {direction}{action}", self.source, self.destination)
+    }
+}
+
+/// Describes the first policy that [applies](IpsecPolicy::applies).
 pub fn first_that_applies(
     policies: &[IpsecPolicy],
     transit: &Transit,
     is_foreign: impl Fn(Prefix) -> bool,
 ) -> Option<String> {
-    let applies = |policy: &&IpsecPolicy| {
-        let may_match = match policy.direction {
-            IpsecDirection::In => false,
-            IpsecDirection::Out => is_foreign(policy.source),
-            IpsecDirection::Fwd => is_foreign(policy.destination),
-        };
-        may_match
-            && (policy.blocks || policy.protects)
-            && !policy.is_for_interface
-            && policy.device.is_none_or(|device| transit.devices.contains(&device))
-    };
-    let IpsecPolicy { source, destination, direction, blocks, .. } =
-        policies.iter().find(applies)?;
-    let direction = format!("{direction:?}").to_lowercase();
-    let action = if *blocks { " action block" } else { "" };
-    Some(format!("the XFRM policy `src {source} dst {destination} dir {direction}{action}`"))
+    let policy = policies.iter().find(|policy| policy.applies(transit, &is_foreign))?;
+    Some(format!("the XFRM policy `{policy}`"))
 }

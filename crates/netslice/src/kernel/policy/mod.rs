@@ -24,16 +24,15 @@ pub use firewall::{
     Chain, DevicePattern, Expression, Family, Hook, Rule, Side, Step, Table, Verdict,
 };
 pub use ipsec::{IpsecDirection, IpsecPolicy};
-pub use monitor::{PolicyMonitor, PolicyMonitorGuard};
+pub use monitor::{PolicyEvent, PolicyMonitor, PolicyMonitorGuard};
 pub use rules::{RoutingRule, RuleAction};
 
 use crate::base::error::OrExplain;
 use crate::sys::errno;
-use crate::sys::netlink::{Link, Netlink, malformed};
+use crate::sys::netlink::{Address, Link, Netlink, malformed};
 use crate::{Error, Result};
 use netslice_wire::Prefix;
 use std::io;
-use std::net::IpAddr;
 
 /// The traffic that a stage forwards.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -71,63 +70,101 @@ pub struct Policy {
     /// The policies of `ip xfrm policy`, including default policies that block.
     pub ipsec: Vec<IpsecPolicy>,
     links: Vec<Link>,
-    addresses: Vec<IpAddr>,
+    addresses: Vec<Address>,
 }
 
 impl Policy {
     /// Reads the policy of the calling thread's network namespace, which needs `CAP_NET_ADMIN`.
     pub fn read() -> Result<Self> {
+        Self::read_chains(Hook::sees_transit)
+    }
+
+    /// Like [`read`](Self::read), without the chains that a [`Mirror`](super::nftables::Mirror) has.
+    /// Of nftables, that leaves those on the ingress and egress hooks.
+    pub fn read_unmirrored() -> Result<Self> {
+        Self::read_chains(|hook| matches!(hook, Hook::Ingress(_) | Hook::Egress(_)))
+    }
+
+    fn read_chains(is_wanted: fn(&Hook) -> bool) -> Result<Self> {
         let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
         let addresses = netlink.addresses().or_explain("netlink", "list the addresses")?;
         Ok(Policy {
-            nftables: nftables::read().map_err(|error| unreadable("nftables", &error))?,
+            nftables: nftables::read(is_wanted).map_err(|error| unreadable("nftables", &error))?,
             iptables: iptables::read().map_err(|error| unreadable("legacy iptables", &error))?,
             routing_rules: rules::read(&mut netlink).or_explain("netlink", "list the rules")?,
             ipsec: ipsec::read().map_err(|error| unreadable("IPsec policies", &error))?,
             links: netlink.links().or_explain("netlink", "list the devices")?,
-            addresses: addresses.iter().map(|address| address.ip).collect(),
+            addresses,
         })
     }
 
     /// Describes a rule that could drop or change some of `transit`, or route it differently from
     /// the main table. A rule counts unless it certainly does not apply.
     pub fn first_that_applies(&self, transit: &Transit) -> Option<String> {
-        let carries_transit = |link: &&Link| transit.devices.contains(&link.index);
-        let devices: Vec<&Link> = self.links.iter().filter(carries_transit).collect();
+        self.unsuitable_device(transit)
+            .or_else(|| self.firewall_rule(transit))
+            .or_else(|| self.routing_policy(transit))
+    }
+
+    /// Describes a device of `transit` whose frames the kernel would not route, or would route too.
+    pub fn unsuitable_device(&self, transit: &Transit) -> Option<String> {
+        let outside_vrfs = |device: &Link| self.membership_of(device, false);
+        let devices = self.devices_of(transit);
+        let member = devices.iter().copied().find_map(outside_vrfs);
+        member.or_else(|| devices.iter().find_map(|device| forwarding_on(device, transit)))
+    }
+
+    /// Describes a rule of nftables or iptables that could drop or change some of `transit`.
+    pub fn firewall_rule(&self, transit: &Transit) -> Option<String> {
+        let devices = self.devices_of(transit);
+        let is_host_table = |table: &&Table| !table.name.starts_with(super::GATEWAY_TABLES);
+        let mut tables = self.nftables.iter().filter(is_host_table).chain(&self.iptables);
+        tables.find_map(|table| table.first_that_applies(&devices, transit))
+    }
+
+    /// Describes a VRF, an IPsec policy or a policy rule that could keep some of `transit` from
+    /// following the main table.
+    pub fn routing_policy(&self, transit: &Transit) -> Option<String> {
+        let devices = self.devices_of(transit);
         if devices.is_empty() {
             return None;
         }
         let is_foreign =
             |source: Prefix| transit.uses_host_addresses || !self.is_host_address(source);
-        if let Some(master) = devices.iter().find_map(|device| self.membership_of(device)) {
-            return Some(master);
-        }
-        if let Some(forwarding) = devices.iter().find_map(|device| forwarding_on(device, transit)) {
-            return Some(forwarding);
-        }
-        let is_host_table = |table: &&Table| !table.name.starts_with(super::GATEWAY_TABLES);
-        for table in self.nftables.iter().filter(is_host_table).chain(&self.iptables) {
-            if let Some(rule) = table.first_that_applies(&devices, transit) {
-                return Some(rule);
-            }
-        }
-        ipsec::first_that_applies(&self.ipsec, transit, is_foreign)
+        let vrf = devices.iter().find_map(|device| self.membership_of(device, true));
+        vrf.or_else(|| ipsec::first_that_applies(&self.ipsec, transit, is_foreign))
             .or_else(|| rules::first_that_applies(&self.routing_rules, &devices, is_foreign))
+    }
+
+    /// The IPsec policies that could protect or block some of `transit`.
+    pub fn ipsec_for(&self, transit: &Transit) -> impl Iterator<Item = &IpsecPolicy> {
+        let is_foreign = |source| !self.is_host_address(source);
+        self.ipsec.iter().filter(move |policy| policy.applies(transit, is_foreign))
+    }
+
+    /// All devices of the host.
+    pub fn devices(&self) -> Vec<super::Device> {
+        self.links.iter().map(|link| super::Device::of(link.clone(), &self.addresses)).collect()
+    }
+
+    fn devices_of(&self, transit: &Transit) -> Vec<&Link> {
+        self.links.iter().filter(|link| transit.devices.contains(&link.index)).collect()
     }
 
     /// Whether `prefix` is exactly one of the host's addresses, which no routed packet has as its
     /// source.
     fn is_host_address(&self, prefix: Prefix) -> bool {
-        self.addresses.iter().any(|&address| prefix == address.into())
+        self.addresses.iter().any(|address| prefix == address.ip.into())
     }
 
-    /// Describes the VRF, bridge or bond that a device belongs to. The kernel hands a member's
-    /// frames to that master, whose rules and routes then apply.
-    fn membership_of(&self, device: &Link) -> Option<String> {
+    /// Describes the VRF that a device belongs to, or else its bridge or bond. The kernel hands a
+    /// member's frames to that master, whose rules and routes then apply.
+    fn membership_of(&self, device: &Link, of_vrf: bool) -> Option<String> {
         let master = self.links.iter().find(|link| Some(link.index) == device.master)?;
-        let kind = match master.kind.as_deref() {
-            Some("vrf") => "VRF",
-            kind => kind.unwrap_or("device"),
+        let kind = match (master.kind.as_deref(), of_vrf) {
+            (Some("vrf"), true) => "VRF",
+            (Some("vrf"), false) | (_, true) => return None,
+            (kind, false) => kind.unwrap_or("device"),
         };
         Some(format!("the {kind} {}, which {} belongs to,", master.name, device.name))
     }
@@ -145,7 +182,7 @@ fn forwarding_on(device: &Link, transit: &Transit) -> Option<String> {
     })
 }
 
-fn unreadable(what: &str, error: &io::Error) -> Error {
+pub(super) fn unreadable(what: &str, error: &io::Error) -> Error {
     let failure = Error::io("the host's policy", format!("read its {what}"), error);
     match errno(error) {
         libc::EPERM | libc::EACCES => failure.fix("grant CAP_NET_ADMIN"),

@@ -20,7 +20,8 @@ const MAX_ATTEMPTS: usize = 10;
 /// Tables by their family's number and their name.
 type Tables = BTreeMap<(u8, String), Table>;
 
-pub fn read() -> io::Result<Vec<Table>> {
+/// Reads the tables that have a chain whose hook `is_wanted`. The other chains lose their hooks.
+pub fn read(is_wanted: fn(&Hook) -> bool) -> io::Result<Vec<Table>> {
     let mut netlink = match Netlink::open_protocol(NETLINK_NETFILTER) {
         Err(error) if errno(&error) == libc::EPROTONOSUPPORT => return Ok(Vec::new()),
         netlink => netlink?,
@@ -28,12 +29,13 @@ pub fn read() -> io::Result<Vec<Table>> {
     let changes = Changes::of_groups(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])?;
     // The dumps are consistent only if no table, chain or rule has changed meanwhile.
     for _ in 0..MAX_ATTEMPTS {
-        let tables = match read_tables(&mut netlink) {
+        let tables = match read_tables(&mut netlink, is_wanted) {
             // The kernel has no nftables.
             Err(error) if matches!(errno(&error), libc::EINVAL | libc::EOPNOTSUPP) => Tables::new(),
             tables => tables?,
         };
-        if !changes.take_any(changes_rules) {
+        // A chain that has come meanwhile makes its monitor read again.
+        if !changes.take_any(changes_rules) || tables.is_empty() {
             return Ok(tables.into_values().collect());
         }
     }
@@ -55,7 +57,7 @@ fn name(all: &[u8], kind: u16) -> String {
     text(attribute(all, kind).unwrap_or_default())
 }
 
-fn read_tables(netlink: &mut Netlink) -> io::Result<Tables> {
+fn read_tables(netlink: &mut Netlink, is_wanted: fn(&Hook) -> bool) -> io::Result<Tables> {
     let mut tables = Tables::new();
     for Object { family: code, attributes: table } in dump(netlink, libc::NFT_MSG_GETTABLE, 0, &[])?
     {
@@ -76,12 +78,12 @@ fn read_tables(netlink: &mut Netlink) -> io::Result<Tables> {
     for Object { family: code, attributes: chain } in dump(netlink, libc::NFT_MSG_GETCHAIN, 0, &[])?
     {
         if let Some(table) = tables.get_mut(&(code, name(&chain, TABLE_NAME))) {
-            let read = read_chain(&chain, table.family).ok_or_else(malformed)?;
+            let mut read = read_chain(&chain, table.family).ok_or_else(malformed)?;
+            read.hook = read.hook.filter(is_wanted);
             table.chains.insert(name(&chain, CHAIN_NAME), read);
         }
     }
-    let sees_transit = |chain: &Chain| chain.hook.as_ref().is_some_and(Hook::sees_transit);
-    tables.retain(|_, table| table.chains.values().any(sees_transit));
+    tables.retain(|_, table| table.chains.values().any(|chain| chain.hook.is_some()));
     for ((code, table_name), table) in &mut tables {
         for Object { attributes: rule, .. } in
             dump(netlink, libc::NFT_MSG_GETRULE, *code, &[(TABLE_NAME, table_name)])?

@@ -1,9 +1,11 @@
 //! Policy routing: the rules of `ip rule` (`linux/fib_rules.h`).
 
 use super::{malformed, prefix, text, word_at};
-use crate::sys::netlink::{Link, Netlink, attribute};
+use crate::kernel::{LOCAL_TABLE, MAIN_TABLE};
+use crate::sys::netlink::{Link, Netlink, attribute, attributes};
 use netlink_packet_core::NLM_F_DUMP;
 use netslice_wire::Prefix;
+use std::ops::RangeInclusive;
 use std::{fmt, io};
 
 /// The length of `struct fib_rule_hdr`.
@@ -21,16 +23,42 @@ const TABLE: u16 = 15;
 const OUTPUT_DEVICE: u16 = 17;
 const VRF: u16 = 19;
 const USERS: u16 = 20;
-/// The remaining `FRA_*` selectors: flow, mark mask, tunnel ID, IP protocol, ports, DSCP and flow
-/// label.
-const OTHER_SELECTORS: [u16; 8] = [11, 16, 12, 22, 23, 24, 25, 26];
+const MARK_MASK: u16 = 16;
+const PROTOCOL: u16 = 22;
+const SOURCE_PORTS: u16 = 23;
+const DESTINATION_PORTS: u16 = 24;
+const DSCP: u16 = 25;
+const PORT_MASKS: [u16; 2] = [28, 29];
+const DSCP_MASK: u16 = 30;
+/// The attributes that do not select packets: the realm, padding and the rule's origin.
+const NOT_SELECTORS: [u16; 3] = [11, 18, 21];
+const DECODED: [u16; 20] = [
+    DESTINATION,
+    SOURCE,
+    INPUT_DEVICE,
+    GOTO,
+    PRIORITY,
+    MARK,
+    SUPPRESS_GROUP,
+    SUPPRESS_PREFIX_LEN,
+    TABLE,
+    OUTPUT_DEVICE,
+    VRF,
+    USERS,
+    MARK_MASK,
+    PROTOCOL,
+    SOURCE_PORTS,
+    DESTINATION_PORTS,
+    DSCP,
+    PORT_MASKS[0],
+    PORT_MASKS[1],
+    DSCP_MASK,
+];
 const FR_ACT_TO_TBL: u8 = 1;
 const FR_ACT_GOTO: u8 = 2;
 const FR_ACT_NOP: u8 = 3;
 const FR_ACT_UNREACHABLE: u8 = 7;
 const FR_ACT_PROHIBIT: u8 = 8;
-const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
-const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
 
 /// What a rule does with a packet that it matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,9 +99,19 @@ pub struct RoutingRule {
     pub is_for_vrfs: bool,
     /// The firewall mark.
     pub mark: Option<u32>,
+    /// The bits of the mark that are compared.
+    pub mark_mask: u32,
+    /// The bits of the traffic class that are compared, and their value.
+    pub traffic_class: (u8, u8),
+    /// The transport protocol.
+    pub protocol: Option<u8>,
+    /// The source ports and the destination ports.
+    pub ports: [Option<RangeInclusive<u16>>; 2],
+    /// A route with a prefix of at most this length is passed over (`suppress_prefixlength`).
+    pub suppressed_len: Option<u32>,
     /// The lowest user ID of the rule's `uidrange`. Forwarded packets count as root's.
     pub first_user: u32,
-    /// Whether the rule has other selectors, such as ports, or suppresses some routes.
+    /// Whether the rule has a condition that the fields above do not tell, such as a flow label.
     pub has_other_conditions: bool,
     /// What the rule does.
     pub action: RuleAction,
@@ -100,7 +138,17 @@ fn read_rule(reply: &[u8]) -> Option<RoutingRule> {
     let ipv6 = i32::from(family) == libc::AF_INET6;
     let get = |kind| attribute(rest, kind);
     let number = |kind| word_at(get(kind)?, 0);
-    let suppresses = |kind| number(kind).is_some_and(|value| value != u32::MAX);
+    let suppressed = |kind| number(kind).filter(|&value| value != u32::MAX);
+    let byte = |kind| get(kind)?.first().copied();
+    let port = |kind, at: usize| Some(u16::from_ne_bytes(*get(kind)?.get(at..)?.first_chunk()?));
+    let ports = |kind| Some(port(kind, 0)?..=port(kind, 2)?);
+    let is_unknown = |(kind, _)| !DECODED.contains(&kind) && !NOT_SELECTORS.contains(&kind);
+    let traffic_class = match (byte(DSCP), tos) {
+        (Some(dscp), _) => (byte(DSCP_MASK).unwrap_or(0x3f) << 2, dscp << 2),
+        (None, 0) => (0, 0),
+        // IPv4 compares only the three TOS bits of RFC 791.
+        (None, tos) => (if ipv6 { 0xfc } else { 0x1c }, tos),
+    };
     Some(RoutingRule {
         priority: number(PRIORITY).unwrap_or(0),
         is_inverted: u32::from_ne_bytes(flags) & INVERTED != 0,
@@ -111,10 +159,14 @@ fn read_rule(reply: &[u8]) -> Option<RoutingRule> {
         is_for_vrfs: get(VRF).is_some(),
         mark: number(MARK),
         first_user: number(USERS).unwrap_or(0),
-        has_other_conditions: tos != 0
-            || OTHER_SELECTORS.iter().any(|&kind| get(kind).is_some())
-            || suppresses(SUPPRESS_GROUP)
-            || suppresses(SUPPRESS_PREFIX_LEN),
+        mark_mask: number(MARK_MASK).unwrap_or(0),
+        traffic_class,
+        protocol: byte(PROTOCOL).filter(|&protocol| protocol != 0),
+        ports: [SOURCE_PORTS, DESTINATION_PORTS].map(ports),
+        suppressed_len: suppressed(SUPPRESS_PREFIX_LEN),
+        has_other_conditions: attributes(rest).any(is_unknown)
+            || PORT_MASKS.iter().any(|&kind| port(kind, 0).is_some_and(|mask| mask != u16::MAX))
+            || suppressed(SUPPRESS_GROUP).is_some(),
         action: match action {
             FR_ACT_TO_TBL => RuleAction::Lookup(number(TABLE).unwrap_or(table.into())),
             FR_ACT_GOTO => RuleAction::Goto(number(GOTO)?),
@@ -127,8 +179,10 @@ fn read_rule(reply: &[u8]) -> Option<RoutingRule> {
 }
 
 impl RoutingRule {
-    fn matches_all(&self) -> bool {
-        !self.is_inverted
+    /// Whether this is `from all lookup main`.
+    pub fn is_plain_main(&self) -> bool {
+        self.action == RuleAction::Lookup(MAIN_TABLE)
+            && !self.is_inverted
             && !self.has_other_conditions
             && !self.is_for_vrfs
             && self.source.bits() == 0
@@ -136,7 +190,11 @@ impl RoutingRule {
             && self.first_user == 0
             && self.input.is_none()
             && self.output.is_none()
-            && self.mark.is_none()
+            && self.mark_mask == 0
+            && self.traffic_class == (0, 0)
+            && self.protocol.is_none()
+            && self.ports == [None, None]
+            && self.suppressed_len.is_none()
     }
 
     fn may_match(&self, devices: &[&Link], is_foreign: impl Fn(Prefix) -> bool) -> bool {
@@ -161,8 +219,7 @@ pub fn first_that_applies(
         rules.chunk_by(|a, b| a.source.network().is_ipv6() == b.source.network().is_ipv6())
     {
         // Later rules see only packets that have no route, which we do not forward either.
-        let is_main = |rule: &RoutingRule| rule.action == RuleAction::Lookup(MAIN_TABLE);
-        let Some(main) = family.iter().position(|rule| is_main(rule) && rule.matches_all()) else {
+        let Some(main) = family.iter().position(RoutingRule::is_plain_main) else {
             return Some("the lack of a policy rule `from all lookup main`".into());
         };
         let diverts = |rule: &&RoutingRule| match rule.action {

@@ -58,6 +58,9 @@ pub struct Link {
     pub parent: Option<u32>,
     /// The VLAN identifier of a VLAN device.
     pub vlan: Option<u16>,
+    /// The routing table of a VRF.
+    pub vrf_table: Option<u32>,
+    pub group: u32,
     /// How many RX queues the driver has allocated. Fewer may be in use.
     pub allocated_queues: u32,
     /// The ID of the attached XDP program.
@@ -160,10 +163,10 @@ fn read_link(payload: &[u8]) -> Option<Link> {
     };
     let kind =
         nested(libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND).and_then(|it| parse_string(it).ok());
-    let vlan_id = || {
-        const IFLA_VLAN_ID: u16 = 1;
+    // Attribute 1 is the identifier of a VLAN, and the table of a VRF.
+    let first_setting = |wanted: &str| {
         let settings = nested(libc::IFLA_LINKINFO, libc::IFLA_INFO_DATA)?;
-        parse_u16(attribute(settings, IFLA_VLAN_ID)?).ok()
+        attribute(settings, 1).filter(|_| kind.as_deref() == Some(wanted))
     };
     let parent_is_elsewhere = get(libc::IFLA_LINK_NETNSID).is_some();
     Some(Link {
@@ -174,7 +177,9 @@ fn read_link(payload: &[u8]) -> Option<Link> {
         running: header.flags.contains(LinkFlags::Running),
         mtu: number(get(libc::IFLA_MTU))?,
         mac: Mac(get(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).unwrap_or_default()),
-        vlan: if kind.as_deref() == Some("vlan") { vlan_id() } else { None },
+        vlan: first_setting("vlan").and_then(|id| parse_u16(id).ok()),
+        vrf_table: number(first_setting("vrf")),
+        group: number(get(libc::IFLA_GROUP)).unwrap_or(0),
         kind,
         parent: if parent_is_elsewhere { None } else { number(get(libc::IFLA_LINK)) },
         master: number(get(libc::IFLA_MASTER)),

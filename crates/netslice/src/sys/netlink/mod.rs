@@ -14,13 +14,13 @@ mod routing;
 pub use edit::RouteEntry;
 pub use link::{Address, Link, Statistics};
 pub use local::{Changes, LocalRoute};
-pub use message::{attribute, attributes};
+pub use message::{attribute, attributes, encode_attribute, messages};
 pub use netdev::{XdpFeatures, xdp_features};
 pub use nftables::{Expression, Nftables, TableChanges, Transaction};
 pub use routing::{Backlog, Subscription};
 
 use super::errno;
-use message::{encode_request, messages};
+use message::encode_request;
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkMessage,
     parse_string,
@@ -104,13 +104,24 @@ impl Netlink {
     /// Requests a dump, and keeps it even if a change interrupts it. The caller has to be
     /// subscribed to such changes.
     pub fn dump_once(&mut self, kind: u16, payload: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        let request = encode_request(kind, NLM_F_DUMP, payload);
         let mut replies = Vec::new();
-        match self.exchange(&request, |_, reply| replies.push(reply.to_vec())) {
+        self.dump_each(kind, payload, |reply| replies.push(reply.to_vec()))?;
+        Ok(replies)
+    }
+
+    /// Like [`dump_once`](Self::dump_once), and calls `each` with the payload of each reply.
+    pub fn dump_each(
+        &mut self,
+        kind: u16,
+        payload: &[u8],
+        mut each: impl FnMut(&[u8]),
+    ) -> io::Result<()> {
+        let request = encode_request(kind, NLM_F_DUMP, payload);
+        match self.exchange(&request, |_, reply| each(reply)) {
             Err(failure) if failure.error.kind() != io::ErrorKind::Interrupted => {
                 Err(failure.error)
             }
-            _ => Ok(replies),
+            _ => Ok(()),
         }
     }
 

@@ -5,7 +5,8 @@ use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourFlags, NeighbourMessage};
 use netlink_packet_route::route::RouteMessage;
-use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
+use netlink_sys::{Socket, SocketAddr};
 use rustix::net::sockopt;
 use std::io;
 use std::net::IpAddr;
@@ -53,7 +54,7 @@ pub enum Backlog {
     Overrun,
 }
 
-/// A subscription to changes of devices, addresses, routes and neighbours.
+/// A subscription whose notifications are read one by one.
 #[derive(Debug)]
 pub struct Subscription {
     socket: Socket,
@@ -61,12 +62,24 @@ pub struct Subscription {
 }
 
 impl Subscription {
+    /// Subscribes to changes of devices, addresses, routes and neighbours.
     pub fn to_routing() -> io::Result<Self> {
         let addresses = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         let routing = libc::RTMGRP_NEIGH | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind(&SocketAddr::new(0, (addresses | routing) as u32))?;
         socket.add_membership(RTNLGRP_NEXTHOP)?;
+        Self::of(socket)
+    }
+
+    pub fn to_nftables() -> io::Result<Self> {
+        let mut socket = Socket::new(NETLINK_NETFILTER)?;
+        socket.bind_auto()?;
+        socket.add_membership(libc::NFNLGRP_NFTABLES as u32)?;
+        Self::of(socket)
+    }
+
+    fn of(socket: Socket) -> io::Result<Self> {
         socket.set_non_blocking(true)?;
         sockopt::set_socket_recv_buffer_size_force(&socket, RECEIVE_BUFFER)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, RECEIVE_BUFFER))?;

@@ -3,20 +3,29 @@
 //! It loads the table once before the first frame, from the kernel, a route file or the program.
 //! From then on threads of its own keep the table up to date and watch the host's policy.
 
+mod connections;
+mod follower;
 mod policy;
 mod sync;
 
 pub use policy::ForwardingState;
 pub use sync::SharedRoutes;
 
+use super::datapath::Enforcer;
+use super::policy::{HostPolicy, Role};
 use super::{Fib, Interface, Routes, RoutingSettings};
+use crate::common::firewall::tracker::Tracker;
+use crate::common::firewall::{Compiler, Counters, LogSender};
+use follower::{Follower, Port, find_obstacle, list_devices};
 use netslice::cli::{ReloadGuard, on_reload};
-use netslice::kernel::policy::{PolicyMonitor, PolicyMonitorGuard, Transit};
+use netslice::kernel::conntrack::Conntrack;
+use netslice::kernel::nftables::{Mirror, Ruleset};
+use netslice::kernel::policy::{Policy, PolicyMonitor, PolicyMonitorGuard, Transit};
 use netslice::kernel::{Editor, NetlinkMonitor, NetlinkMonitorGuard, Prober};
-use netslice::port::Intake;
+use netslice::port::{Backend, Intake};
 use netslice::slice::CpuSet;
-use netslice::{Context, Error, PortSpec, Result};
-use policy::{find_conflict, refusal};
+use netslice::{Context, Error, PortSpec, Result, Table};
+use policy::Obstacle;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, SyncSender};
@@ -25,6 +34,8 @@ use sync::{dump_kernel, read_route_file};
 
 /// How many requests to resolve a neighbour may wait for the kernel.
 const MAX_PROBES: usize = 1024;
+/// How many of the firewall's log lines may wait to be written.
+const MAX_LOG_LINES: usize = 1024;
 
 /// Takes the ifindex and the address of a neighbour that the kernel is to resolve.
 pub type ProbeSender = SyncSender<(u32, IpAddr)>;
@@ -47,10 +58,16 @@ impl Drop for ControlPlane {
     }
 }
 
+/// The threads that follow the host's policy. Dropping it ends them.
+struct PolicyThreads {
+    _monitor: PolicyMonitorGuard,
+    log: LogSender,
+}
+
 /// The routing table that the replicas of a stage share. Clone it for each.
 ///
-/// By default it follows the kernel for the ports that are devices. It refuses to start, and later
-/// stops forwarding, while some of the [host's policy](netslice::kernel::policy) could apply.
+/// By default it follows the kernel for the ports that are devices: its routes, its nftables rules
+/// and its policy rules. `docs/host-policy.md` says what becomes of the rest of the host's policy.
 #[derive(Clone)]
 #[must_use]
 pub struct Routing {
@@ -58,6 +75,7 @@ pub struct Routing {
     beacon: Option<String>,
     ignored_protocol: Option<u8>,
     ignores_policy: bool,
+    role: Role,
     uses_host_addresses: bool,
     /// The ports that [`between`](Self::between) has named.
     ports: Vec<PortSpec>,
@@ -68,7 +86,9 @@ pub struct Routing {
     /// The same for all replicas, so that they choose the same next hop for a flow.
     hasher: hashbrown::DefaultHashBuilder,
     control: Arc<OnceLock<Result<ControlPlane>>>,
-    policy: Arc<OnceLock<Result<Option<PolicyMonitorGuard>>>>,
+    policy_threads: Arc<OnceLock<Result<Option<PolicyThreads>>>>,
+    policy: Table<HostPolicy>,
+    counters: Counters,
 }
 
 impl Default for Routing {
@@ -78,13 +98,16 @@ impl Default for Routing {
             beacon: None,
             ignored_protocol: None,
             ignores_policy: false,
+            role: Role::Router,
             uses_host_addresses: false,
             ports: Vec::new(),
             forwarding: Arc::new(ForwardingState::new()),
             cpus: CpuSet::allowed().ok(),
             hasher: Default::default(),
             control: Arc::default(),
-            policy: Arc::default(),
+            policy_threads: Arc::default(),
+            policy: Table::new(HostPolicy::default()),
+            counters: Counters::default(),
         }
     }
 }
@@ -104,7 +127,7 @@ impl Routing {
     pub fn with_routes(routes: Routes) -> Self {
         let routing = Self::new();
         let control = routing.control_plane(routes).and_then(|control| {
-            routing.forwarding.start(None)?;
+            routing.forwarding.start(None, false)?;
             Ok(control)
         });
         Routing { control: Arc::new(control.into()), ..routing }
@@ -115,16 +138,40 @@ impl Routing {
         Routing { ignores_policy, ..self }
     }
 
+    /// Makes a table [with routes of its own](Self::with_routes) obey `ruleset`, in which the interfaces'
+    /// names are those of devices. It tracks up to `connections`.
+    #[doc(hidden)]
+    pub fn obey(&self, ruleset: &Ruleset, connections: usize) -> Result<()> {
+        let port = |interface: &Interface| Port {
+            name: interface.name.clone(),
+            device: None,
+            can_hand_back: false,
+        };
+        let ports: Vec<_> =
+            self.update(|routes| Ok(routes.interfaces().iter().map(port).collect()))?;
+        let devices = list_devices(&ports, self.role, &[]);
+        let firewall = Compiler::new(self.counters.clone()).compile(ruleset, &[], &devices.infos);
+        let tracker = Some(Arc::new(Tracker::new(connections)?));
+        self.policy.publish(HostPolicy { firewall, devices, tracker, ..HostPolicy::default() });
+        Ok(())
+    }
+
+    /// Says what the stage does, if that is more or less than a router does.
+    pub(crate) fn in_role(self, role: Role) -> Self {
+        Routing { role, ..self }
+    }
+
     /// Says that forwarded traffic leaves with one of the host's addresses as its source, so that
     /// the rules for that address count too.
     pub fn using_host_addresses(self) -> Self {
         Routing { uses_host_addresses: true, ..self }
     }
 
-    /// The intake of a router: untagged transit traffic, except while the host's policy could apply
-    /// to it.
+    /// The intake of a router: untagged transit traffic, except while all of it is left to the kernel.
     pub fn intake(&self) -> Intake {
-        Intake::transit().untagged().as_router().except_to(&self.forwarding.left_to_host)
+        let intake =
+            Intake::transit().untagged().as_router().except_to(&self.forwarding.left_to_host);
+        if self.ignores_policy { intake } else { intake.with_hand_back() }
     }
 
     /// Names the ports that traffic is forwarded between, for a stage that is not linked directly
@@ -137,11 +184,15 @@ impl Routing {
     /// policy or a mistake in the route file.
     pub fn check(&self) -> Result<()> {
         let transit = self.transit()?;
-        if !self.ignores_policy
-            && !transit.devices.is_empty()
-            && let Some(conflict) = find_conflict(&transit)
-        {
-            return Err(refusal(&conflict));
+        if !self.ignores_policy && !transit.devices.is_empty() {
+            let read = || {
+                Mirror::open()?.update()?;
+                Ok(find_obstacle(&Policy::read_unmirrored()?, self.role, &transit))
+            };
+            read()
+                .unwrap_or_else(|error: Error| Some(error.into()))
+                .as_ref()
+                .map_or(Ok(()), Obstacle::check)?;
         }
         if self.file.is_none() {
             return Ok(());
@@ -193,16 +244,27 @@ impl Routing {
     /// Each replica calls this. The first call loads the table, for the ports of `cx`.
     pub(super) fn attach(&self, cx: &Context) -> Result<&ControlPlane> {
         // The policy comes first, so that a refusal need not wait for a large table.
-        self.policy.get_or_init(|| self.follow_policy(cx)).as_ref().map_err(Error::clone)?;
+        self.policy_threads
+            .get_or_init(|| self.follow_policy(cx))
+            .as_ref()
+            .map_err(Error::clone)?;
         self.control.get_or_init(|| self.start(cx)).as_ref().map_err(Error::clone)
+    }
+
+    /// A replica's part in the host's policy. Call it after [`attach`](Self::attach).
+    pub(super) fn enforcer(&self, cx: &Context) -> Enforcer {
+        let threads = self.policy_threads.get().and_then(|threads| threads.as_ref().ok()?.as_ref());
+        let log = threads.map(|threads| threads.log.clone());
+        let hands_back = (0..cx.outputs()).any(|output| cx.can_hand_back(output));
+        let conntrack = if hands_back { Conntrack::open().ok() } else { None };
+        Enforcer::new(self.role, self.policy.reader(), self.counters.for_replica(), log, conntrack)
     }
 
     /// Commits `routes`, and wraps them in a control plane that has no threads yet.
     fn control_plane(&self, routes: Routes) -> Result<ControlPlane> {
         let forwarding = Arc::clone(&self.forwarding);
         let fib = routes.fib();
-        let enforced = (!self.ignores_policy).then(|| Arc::clone(&forwarding));
-        let routes = Arc::new(SharedRoutes::new(routes, enforced));
+        let routes = Arc::new(SharedRoutes::new(routes));
         routes.change(|_| Ok(()))?;
         Ok(ControlPlane { routes, forwarding, fib, probes: None, monitor: None, reload: None })
     }
@@ -234,7 +296,7 @@ impl Routing {
                 }
             })?;
         }
-        self.forwarding.start(self.beacon.as_deref())?;
+        self.forwarding.start(self.beacon.as_deref(), self.role == Role::Router)?;
         Ok(control)
     }
 
@@ -247,8 +309,12 @@ impl Routing {
         let has_devices = interfaces.iter().any(|interface| interface.device.is_some());
         let mut routes = Routes::new(interfaces)?;
         routes.ignored_protocol = self.ignored_protocol;
+        routes.obeys_policy = !self.ignores_policy;
         let mut monitor = has_devices.then(NetlinkMonitor::open).transpose()?;
         if let Some((monitor, _)) = &mut monitor {
+            if routes.obeys_policy && self.role.routes_like_the_kernel() {
+                monitor.follow_all_tables();
+            }
             routes.apply_devices(&monitor.devices()?);
         }
         if let Some(path) = &self.file {
@@ -270,10 +336,18 @@ impl Routing {
         Ok(transit)
     }
 
-    /// Refuses to start if the host's policy could apply, and otherwise starts a thread to watch it.
-    fn follow_policy(&self, cx: &Context) -> Result<Option<PolicyMonitorGuard>> {
+    /// Compiles the host's policy and starts the threads that follow it, or refuses to start.
+    fn follow_policy(&self, cx: &Context) -> Result<Option<PolicyThreads>> {
         let mut transit = self.transit()?;
+        let mut ports = Vec::new();
         for output in 0..cx.outputs() {
+            let info = cx.port(output);
+            let named = self.ports.get(output).map(index_of).transpose()?.flatten();
+            ports.push(Port {
+                name: info.map_or(output.to_string(), |info| info.port.clone()),
+                device: info.and_then(|info| info.device).or(named),
+                can_hand_back: cx.can_hand_back(output),
+            });
             match cx.port(output).and_then(|port| port.device) {
                 Some(device) => transit.devices.push(device),
                 None => transit.has_other_ports |= self.ports.is_empty(),
@@ -285,21 +359,40 @@ impl Routing {
                 transit.seen_by_host.push(device);
             }
         }
-        if self.ignores_policy || transit.devices.is_empty() {
+        // Filtering is all that a firewall is for, so it needs no device to read the rules.
+        let is_live =
+            |output| cx.port(output).is_some_and(|port| port.backend != Backend::Simulated);
+        let is_firewall = self.role == Role::Wire && (0..cx.outputs()).any(is_live);
+        if self.ignores_policy || (transit.devices.is_empty() && !is_firewall) {
             return Ok(None);
         }
-        let (mut monitor, guard) =
-            PolicyMonitor::open().map_err(|error| refusal(&error.to_string()))?;
-        if let Some(conflict) = find_conflict(&transit) {
-            return Err(refusal(&conflict));
-        }
-        let forwarding = Arc::clone(&self.forwarding);
-        self.spawn("host policy", move || {
-            while monitor.wait() {
-                forwarding.set_policy(find_conflict(&transit));
-            }
+        self.forwarding.connections.set_clock(cx.now());
+        let open = || {
+            let (monitor, guard) = PolicyMonitor::open()?;
+            let compiler = Compiler::new(self.counters.clone());
+            let forwarding = Arc::clone(&self.forwarding);
+            let follower = Follower::new(
+                self.role,
+                transit,
+                ports,
+                compiler,
+                self.policy.clone(),
+                forwarding,
+            )?;
+            Ok((follower, monitor, guard))
+        };
+        let (mut follower, monitor, guard) =
+            open().map_err(|error: Error| Obstacle::from(error).refusal())?;
+        follower.update(true);
+        self.forwarding.obstacle().as_ref().map_or(Ok(()), Obstacle::check)?;
+
+        self.spawn("host policy", move || follower.run(monitor))?;
+        self.spawn("connections", self.forwarding.connections_thread())?;
+        let (log, records) = mpsc::sync_channel(MAX_LOG_LINES);
+        self.spawn("firewall log", move || {
+            records.iter().for_each(|record| log::info!("{record}"))
         })?;
-        Ok(Some(guard))
+        Ok(Some(PolicyThreads { _monitor: guard, log }))
     }
 
     /// Loads the kernel's table, and starts the threads that follow it and that probe neighbours.

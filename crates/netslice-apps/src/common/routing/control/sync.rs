@@ -1,12 +1,11 @@
 //! The work of the control threads: keeping the table in step with the kernel and the route file.
 
-use super::policy::ForwardingState;
 use crate::common::routing::table::{Origin, Routes};
 use netslice::kernel::{Change, Device, NetlinkMonitor, multipath_heeds_neighbours};
 use netslice::{Error, Result, files};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 /// The kernel reports a lost device or address before it removes the routes that depend on it. So a
@@ -34,13 +33,11 @@ pub struct Report {
 pub struct SharedRoutes {
     routes: Mutex<Routes>,
     report: Mutex<Report>,
-    /// `None` if the host's policy is ignored.
-    forwarding: Option<Arc<ForwardingState>>,
 }
 
 impl SharedRoutes {
-    pub fn new(routes: Routes, forwarding: Option<Arc<ForwardingState>>) -> Self {
-        SharedRoutes { routes: routes.into(), report: Mutex::default(), forwarding }
+    pub fn new(routes: Routes) -> Self {
+        SharedRoutes { routes: routes.into(), report: Mutex::default() }
     }
 
     pub fn report(&self) -> MutexGuard<'_, Report> {
@@ -52,9 +49,6 @@ impl SharedRoutes {
         let mut routes = self.routes.lock().unwrap_or_else(PoisonError::into_inner);
         let outcome = edit(&mut routes);
         let committed = routes.commit();
-        if let Some(forwarding) = &self.forwarding {
-            forwarding.set_selective_route(routes.selective_route.as_ref());
-        }
         let mut report = self.report();
         report.routes = routes.len();
         report.bytes = routes.table_bytes();
@@ -128,6 +122,9 @@ impl SharedRoutes {
             // The file's neighbours may have hidden the kernel's, which are needed now.
             if has_lost_neighbours && follows_kernel {
                 let (mut monitor, _guard) = NetlinkMonitor::open()?;
+                if routes.has_other_tables() {
+                    monitor.follow_all_tables();
+                }
                 dump_kernel(routes, &mut monitor)?;
             }
             Ok(routes.len())
@@ -162,20 +159,17 @@ fn changed_devices(before: &[Device], after: &[Device]) -> impl Iterator<Item = 
 pub fn dump_kernel(routes: &mut Routes, monitor: &mut NetlinkMonitor) -> Result<Vec<Device>> {
     let mut devices = Vec::new();
     routes.commit()?;
-    routes.reload(&[Origin::Local, Origin::Kernel], |routes| {
+    routes.reload(&[Origin::Local, Origin::Selective, Origin::Kernel], |routes| {
         let mut first_error = None;
         let mut neighbours = Vec::new();
-        let mut selective_route = None;
         monitor.read_all(|change| match change {
             Change::Neighbour(..) => neighbours.push(change),
-            Change::Selective(route) => selective_route = Some(route),
             route => {
                 if let Err(error) = routes.apply_change(route) {
                     first_error.get_or_insert(error);
                 }
             }
         })?;
-        routes.selective_route = selective_route;
         devices = monitor.devices()?;
         routes.apply_devices(&devices);
         routes.forget_kernel_neighbours();

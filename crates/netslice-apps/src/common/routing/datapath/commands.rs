@@ -1,6 +1,7 @@
 //! What a router tells `ctl` and the metrics.
 
 use super::Forwarder;
+use crate::common::MAX_LISTED;
 use crate::common::listing::Listing;
 use crate::common::routing::{Interface, Target};
 use netslice::{Context, Error, Needs, Result, Status};
@@ -81,9 +82,10 @@ impl Forwarder {
             .shared_command("routes", "count the routes")
             .shared_command("route ADDRESS", "show where packets to an address go")
             .shared_command("neighbours", "list the neighbours that are known")
+            .shared_command("rules [CHAIN]", "list the host's firewall rules with their counters")
     }
 
-    /// Answers `routes`, `route ADDRESS` and `neighbours`.
+    /// Answers `routes`, `route ADDRESS`, `neighbours` and `rules`.
     pub fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         match *words {
             ["routes"] => {
@@ -102,7 +104,30 @@ impl Forwarder {
                 cx.answer(&self.route_to(address))
             }
             ["neighbours"] => cx.answer(&Listing::new("neighbours", self.neighbours())),
+            ["rules"] => self.list_rules(None, cx),
+            ["rules", chain] => self.list_rules(Some(chain), cx),
             _ => Err(crate::common::no_such_command(words)),
+        }
+    }
+
+    fn list_rules(&mut self, chain: Option<&str>, cx: &mut Context) -> Result<String> {
+        let rules = &self.enforcer.policy.current().firewall.rules;
+        let wanted = || rules.iter().filter(|line| chain.is_none_or(|chain| line.chain == chain));
+        match (chain, wanted().count()) {
+            (Some(chain), 0) => Err(Error::new(
+                format!("`{chain}`"),
+                "no forwarded packet meets a rule of such a chain",
+            )
+            .fix("list all chains with `netslice ctl rules`")),
+            (None, count) if count > MAX_LISTED => {
+                let cause =
+                    format!("there are {count}, and up to {MAX_LISTED} are listed at a time");
+                Err(Error::new("the rules", cause).fix("name a chain"))
+            }
+            _ => cx.answer(&Listing::new(
+                "rules",
+                wanted().take(MAX_LISTED).map(|line| rules.counted(line)),
+            )),
         }
     }
 
@@ -135,8 +160,26 @@ impl Forwarder {
 
     /// Call it in [`Stage::status`](netslice::Stage::status).
     pub fn status(&mut self, status: &mut Status) {
-        if let Some(reason) = self.forwarding.block_reason() {
-            status.failed(format!("forwarding has stopped: {reason}"));
+        match self.forwarding.obstacle() {
+            Some(obstacle) if obstacle.kernel_forwards => status.degraded(obstacle),
+            Some(obstacle) => status.failed(obstacle),
+            None => {}
+        }
+        let policy = self.enforcer.policy.current();
+        if let Some((_, rule)) = self.enforcer.executor.stranded {
+            let rule = rule.and_then(|number| policy.firewall.rules.with_number(number));
+            let cause = rule.map_or("a policy rule".into(), |line| format!("`{}`", line.name()));
+            status.degraded(format!(
+                "packets are dropped, since {cause} needs the kernel, which cannot take them"
+            ));
+        }
+        if let Some(tracker) = &policy.tracker {
+            status.gauge(
+                "firewall_connections",
+                "Connections that the firewall tracks.",
+                &[],
+                tracker.len() as f64,
+            );
         }
         let report = self.routes.report().clone();
         if let Some(error) = &report.kernel_error {

@@ -1,19 +1,22 @@
 //! The fast path: a FIB lookup and an Ethernet rewrite for each frame of a batch.
 
 use super::admit::{IpFields, MacFilter, admit, count_hop, plain_ipv4_destination};
+use super::enforce::{Crossing, Enforcer};
 use super::neighbour_queue::{MAX_FRAMES, MAX_LARGE};
 use super::slow_path::{NO_PORT, SlowPath};
+use super::traversal::HOST_POLICY;
+use crate::common::firewall::Defragmenter;
 use crate::common::routing::control::{ForwardingState, SharedRoutes};
+use crate::common::routing::policy::Role;
+use crate::common::routing::table::Snapshot;
 use crate::common::routing::{Fib, Interface, Routing, Target, Way};
 use netslice::wire::Mac;
 use netslice::wire::header::{Ethernet, Ipv4};
-use netslice::{Batch, Context, Frame, Needs, Offloads, Result, cache};
+use netslice::{Batch, Context, Frame, Needs, Offloads, Result, TableReader, cache};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// The drop reason of transit traffic while the host's policy could apply to it.
-const HOST_POLICY: &str = "host_policy";
 /// Marks a lookup result whose frame has been rewritten. The other bits are then its output.
 const READY: u32 = 1 << 31;
 /// The Ethernet header and an IPv4 header without options.
@@ -28,22 +31,25 @@ pub struct Forwarder {
     /// For each frame of a batch: its target's number, or [`READY`] with its output.
     numbers: Vec<u32>,
     slow: SlowPath,
+    pub(super) enforcer: Enforcer,
+    /// The enforcer reads the snapshot while it looks routes up in `fib`.
+    snapshots: TableReader<Snapshot>,
     /// Only commands and the status read this.
     pub(super) routes: Arc<SharedRoutes>,
     pub(super) forwarding: Arc<ForwardingState>,
 }
 
 impl Forwarder {
-    /// The most frames that wait for a neighbour, and the most large frames among them.
-    pub(crate) const MAX_WAITING: usize = MAX_FRAMES;
-    pub(crate) const MAX_LARGE: usize = MAX_LARGE;
+    /// The most frames that wait for a neighbour or for reassembly, and the most large frames among them.
+    pub(crate) const MAX_WAITING: usize = MAX_FRAMES + Defragmenter::MAX_FRAGMENTS;
+    pub(crate) const MAX_LARGE: usize = MAX_LARGE + Defragmenter::MAX_LARGE;
 
     /// What a stage with a forwarder has to ask for.
     pub fn needs() -> Needs {
         Needs::new()
             .offloads(Offloads::SuperFrames)
-            .holds(MAX_FRAMES)
-            .holds_large(MAX_LARGE)
+            .holds(Self::MAX_WAITING)
+            .holds_large(Self::MAX_LARGE)
             .never_waits()
     }
 
@@ -54,6 +60,8 @@ impl Forwarder {
             fib: control.fib.clone(),
             numbers: Vec::with_capacity(8192),
             slow: SlowPath::new(control.fib.clone(), control.probes.clone(), routing.ecmp_hasher()),
+            enforcer: routing.enforcer(cx),
+            snapshots: control.fib.snapshot.clone(),
             routes: Arc::clone(&control.routes),
             forwarding: Arc::clone(&control.forwarding),
         })
@@ -68,8 +76,30 @@ impl Forwarder {
     /// Ethernet address. The rest lose their padding, and their FIB entries are prefetched.
     #[inline]
     pub fn admit(&mut self, batch: &mut Batch, cx: &mut Context) {
-        let mac = self.interfaces().get(cx.input()).and_then(|interface| interface.mac);
-        self.admit_to(mac, batch, cx);
+        match self.interfaces().get(cx.input()) {
+            Some(interface) if !interface.aliases.is_empty() => self.admit_with_aliases(batch, cx),
+            interface => {
+                let mac = interface.and_then(|interface| interface.mac);
+                self.admit_to(mac, batch, cx);
+            }
+        }
+    }
+
+    /// Like [`admit`](Self::admit), for a port with macvlans on it.
+    fn admit_with_aliases(&mut self, batch: &mut Batch, cx: &mut Context) {
+        let may_hand_back = self.enforcer.may_hand_back(cx.input(), cx);
+        let Some(Interface { mac, aliases, .. }) = self.interfaces().get(cx.input()) else {
+            return;
+        };
+        let is_for_another = |frame: &mut Frame| {
+            let destination = Ethernet::view(frame).map(Ethernet::destination);
+            destination
+                .is_some_and(|it| !it.is_group() && Some(it) != *mac && !aliases.contains(&it))
+        };
+        for frame in batch.extract(is_for_another) {
+            turn_away(frame, "other_station", may_hand_back, cx);
+        }
+        self.admit_to(None, batch, cx);
     }
 
     /// Like [`admit`](Self::admit), for frames to any unicast MAC address.
@@ -81,7 +111,7 @@ impl Forwarder {
     #[inline]
     fn admit_to(&mut self, mac: Option<Mac>, batch: &mut Batch, cx: &mut Context) {
         if self.forwarding.is_blocked() {
-            return cx.discard_all(batch, HOST_POLICY);
+            return self.leave_to_host(batch, cx);
         }
         let filter = MacFilter::new(mac);
         let trie = &*self.fib.tries[0];
@@ -95,19 +125,63 @@ impl Forwarder {
         if batch.iter_mut().all(passes) {
             return;
         }
+        let may_hand_back = self.enforcer.may_hand_back(cx.input(), cx);
         for mut frame in batch.extract(|frame| admit(frame, mac).is_err()) {
             let reason = admit(&mut frame, mac).err().unwrap_or_default();
-            cx.discard(frame, reason);
+            turn_away(frame, reason, may_hand_back, cx);
         }
     }
 
-    /// Forwards frames that were [admitted](Self::admit).
+    /// Ends the frames that were on their way to us when forwarding was blocked.
+    #[cold]
+    fn leave_to_host(&mut self, batch: &mut Batch, cx: &mut Context) {
+        let kernel_forwards = self.enforcer.may_hand_back(cx.input(), cx).contains(&true);
+        if self.enforcer.role != Role::Router || !kernel_forwards {
+            return cx.discard_all(batch, HOST_POLICY);
+        }
+        for frame in batch.drain() {
+            // The host has had a copy of each broadcast.
+            match Ethernet::view(&frame).is_some_and(|link| link.destination().is_group()) {
+                true => cx.discard(frame, "not_unicast"),
+                false => cx.hand_back(cx.input(), frame),
+            }
+        }
+    }
+
+    /// Forwards frames that were [admitted](Self::admit), as the host's firewall and policy rules say.
     #[inline]
     pub fn forward(&mut self, batch: &mut Batch, cx: &mut Context) {
         if self.forwarding.is_blocked() {
-            return cx.discard_all(batch, HOST_POLICY);
+            return self.leave_to_host(batch, cx);
         }
+        // The other roles have filtered before they changed the packets.
+        if self.enforcer.role == Role::Router {
+            self.filter(batch, Crossing::routed(cx.input()), cx);
+        }
+        self.slow.may_hand_back = self.enforcer.may_hand_back(cx.input(), cx);
         self.route::<true>(batch, cx);
+    }
+
+    /// Applies the host's policy to admitted frames. Those that stay in `batch` have passed. Where the
+    /// routes decide the way, those that need no more from the stage are forwarded at once.
+    #[inline]
+    pub(crate) fn filter(&mut self, batch: &mut Batch, crossing: Crossing<'_>, cx: &mut Context) {
+        let has_other_tables = !self.snapshots.current().other_tables.is_empty();
+        if self.enforcer.policy.current().is_active(has_other_tables) {
+            self.enforcer.enforce(
+                batch,
+                crossing,
+                &self.fib,
+                &mut self.snapshots,
+                &mut self.slow,
+                cx,
+            );
+        }
+    }
+
+    /// The answers to the packets that a [`filter`](Self::filter) between two given ports has rejected.
+    pub(crate) fn answers(&mut self) -> &mut Batch {
+        &mut self.enforcer.executor.answers
     }
 
     /// Sends packets that start here: the TTL stays, and no error is made about them.
@@ -246,22 +320,39 @@ impl Forwarder {
         self.slow.is_waiting()
     }
 
-    /// Call it in [`Stage::timer`](netslice::Stage::timer), for the frames that wait for a neighbour.
+    /// Call it in [`Stage::timer`](netslice::Stage::timer), for the frames that wait.
     pub fn timer(&mut self, cx: &mut Context) {
         self.slow.release(cx.now(), self.fib.snapshot.current(), cx);
+        self.enforcer.expire(cx.now(), cx);
+    }
+
+    /// Call it in [`Stage::stopping`](netslice::Stage::stopping). The kernel learns of the tracked
+    /// connections, and then gets the traffic.
+    pub fn stopping(&mut self) -> bool {
+        self.forwarding.hand_over()
     }
 
     /// Call it in [`Stage::finish`](netslice::Stage::finish). Frames that still wait are dropped.
     pub fn finish(&mut self, cx: &mut Context) {
         let after_all_timeouts = cx.now() + Duration::from_secs(3600);
         self.slow.release(after_all_timeouts, self.fib.snapshot.current(), cx);
+        self.enforcer.expire(after_all_timeouts, cx);
         cx.discard_all(&mut self.slow.errors, "stopping");
     }
 }
 
+/// Ends a frame that is not for a router. Beside a kernel that forwards, it may be for a container's
+/// macvlan or for PPPoE, so the kernel gets it.
+fn turn_away(frame: Frame, reason: &'static str, may_hand_back: [bool; 2], cx: &mut Context) {
+    if matches!(reason, "other_station" | "not_ip") && may_hand_back.contains(&true) {
+        return cx.hand_back(cx.input(), frame);
+    }
+    cx.discard(frame, reason);
+}
+
 /// Whether the TTL is above one, and an IPv6 source cannot be link-local.
 #[inline]
-fn may_be_forwarded(head: &[u8; HEAD]) -> bool {
+pub fn may_be_forwarded(head: &[u8; HEAD]) -> bool {
     let is_ipv4 = head[12] == 0x08;
     if is_ipv4 { head[22] > 1 } else { head[21] > 1 && head[22] != 0xfe }
 }

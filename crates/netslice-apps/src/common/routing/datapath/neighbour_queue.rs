@@ -21,8 +21,8 @@ const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 pub struct Egress {
     pub neighbour: NeighbourKey,
     pub mtu: usize,
-    /// False for a packet that starts here.
-    pub forwarded: bool,
+    /// The port that it came by, or `None` if it starts here.
+    pub input: Option<usize>,
 }
 
 /// A neighbour that is being resolved.

@@ -27,20 +27,36 @@ pub const NO_PORT: usize = usize::MAX;
 
 /// Why a packet is dropped, and the ICMP error for its sender.
 #[derive(Clone, Copy)]
-struct Rejection {
-    reason: &'static str,
+pub struct Refusal {
+    pub reason: &'static str,
     problem: Option<Problem>,
 }
 
-impl Rejection {
-    const NO_NEIGHBOUR: Rejection = Rejection::with_error("no_neighbour", Problem::NoNeighbour);
+impl Refusal {
+    const NO_NEIGHBOUR: Refusal = Refusal::with_error("no_neighbour", Problem::NoNeighbour);
+    pub const BLACKHOLE: Refusal = Refusal::silent("blackhole");
+    pub const PROHIBITED: Refusal = Refusal::with_error("prohibited", Problem::Prohibited);
+
+    /// The refusal by a route that has no next hop.
+    pub fn of_target(target: Option<&Target>) -> Self {
+        match target {
+            Some(Target::Via(_) | Target::Throw) | None => {
+                Refusal::with_error("no_route", Problem::NoRoute)
+            }
+            Some(Target::Unreachable) => Refusal::with_error("unreachable", Problem::Unreachable),
+            Some(Target::Prohibit) => Refusal::PROHIBITED,
+            Some(Target::Blackhole) => Refusal::BLACKHOLE,
+            Some(Target::Host) => Refusal::silent("for_host"),
+            Some(Target::Elsewhere) => Refusal::silent("other_device"),
+        }
+    }
 
     const fn silent(reason: &'static str) -> Self {
-        Rejection { reason, problem: None }
+        Refusal { reason, problem: None }
     }
 
     const fn with_error(reason: &'static str, problem: Problem) -> Self {
-        Rejection { reason, problem: Some(problem) }
+        Refusal { reason, problem: Some(problem) }
     }
 }
 
@@ -63,6 +79,8 @@ pub struct SlowPath {
     pub no_ipv4_port: usize,
     /// The output for packets that are addressed to the host, and their MAC addresses.
     pub to_host: Option<(usize, [u8; 12])>,
+    /// For IPv4 and IPv6, whether the kernel forwards what is handed back from the current input.
+    pub may_hand_back: [bool; 2],
     /// Randomly keyed, so that two routers in a row do not split flows alike (hash polarisation).
     hasher: DefaultHashBuilder,
     // These three are scratch space, and empty between calls.
@@ -78,27 +96,16 @@ fn usable_hops(
     number: u32,
     ip: IpFields,
     forwarded: bool,
-) -> Result<&[Way], Rejection> {
+) -> Result<&[Way], Refusal> {
     let hops = match snapshot.target(number) {
         Some(Target::Via(hops)) if !hops.is_empty() => hops,
-        Some(Target::Via(_)) | None => {
-            return Err(Rejection::with_error("no_route", Problem::NoRoute));
-        }
-        Some(Target::Unreachable) => {
-            return Err(Rejection::with_error("unreachable", Problem::Unreachable));
-        }
-        Some(Target::Prohibit) => {
-            return Err(Rejection::with_error("prohibited", Problem::Prohibited));
-        }
-        Some(Target::Blackhole) => return Err(Rejection::silent("blackhole")),
-        Some(Target::Host) => return Err(Rejection::silent("for_host")),
-        Some(Target::Elsewhere) => return Err(Rejection::silent("other_device")),
+        other => return Err(Refusal::of_target(other)),
     };
     if forwarded && ip.ttl <= 1 {
-        return Err(Rejection::with_error("ttl_expired", Problem::Expired));
+        return Err(Refusal::with_error("ttl_expired", Problem::Expired));
     }
     if forwarded && is_link_local(ip.source) {
-        return Err(Rejection::with_error("martian", Problem::BeyondScope));
+        return Err(Refusal::with_error("martian", Problem::BeyondScope));
     }
     Ok(hops)
 }
@@ -116,6 +123,7 @@ impl SlowPath {
             error_id: 0,
             no_ipv4_port: NO_PORT,
             to_host: None,
+            may_hand_back: [false; 2],
             hasher,
             released: Vec::with_capacity(MAX_FRAMES),
             segments: Batch::with_capacity(1024),
@@ -149,7 +157,7 @@ impl SlowPath {
                 Some(found) => {
                     self.transmit(snapshot.interfaces[port].header_to(found.mac), frame, egress, cx)
                 }
-                None => self.reject(frame, Rejection::NO_NEIGHBOUR, egress.forwarded, snapshot, cx),
+                None => self.refuse(frame, Refusal::NO_NEIGHBOUR, egress.input, snapshot, cx),
             }
         }
         self.released = released;
@@ -172,15 +180,57 @@ impl SlowPath {
             frame[..12].copy_from_slice(&header);
             return cx.send(output, frame);
         }
-        let hop = match usable_hops(snapshot, number, ip, forwarded) {
-            Ok(&[only]) => only,
+        if forwarded
+            && self.may_hand_back[usize::from(ip.source.is_ipv6())]
+            && matches!(snapshot.target(number), Some(Target::Elsewhere))
+        {
+            return cx.hand_back(cx.input(), frame);
+        }
+        match usable_hops(snapshot, number, ip, forwarded) {
             Ok(hops) => {
-                let chosen = self.choose_by_flow(hops, &frame, ip);
-                self.avoid_unresolved(hops, chosen, ip, snapshot, cx.now())
+                let hop = self.choose_among(hops, &frame, ip, snapshot, cx.now());
+                self.output(frame, ip, hop, forwarded, snapshot, cx);
             }
-            Err(rejection) => return self.reject(frame, rejection, forwarded, snapshot, cx),
-        };
-        self.output(frame, ip, hop, forwarded, snapshot, cx);
+            Err(refusal) => {
+                self.refuse(frame, refusal, forwarded.then(|| cx.input()), snapshot, cx)
+            }
+        }
+    }
+
+    /// The next hop for a forwarded datagram whose lookup gave the target `number`. `longest` is the
+    /// longest of the frames that it will leave in.
+    #[inline(never)]
+    pub fn choose(
+        &mut self,
+        frame: &Frame,
+        longest: &Frame,
+        number: u32,
+        snapshot: &Snapshot,
+        now: Time,
+    ) -> Result<Way, Refusal> {
+        let ip = IpFields::of(frame).ok_or(Refusal::silent("not_ip"))?;
+        let hop =
+            self.choose_among(usable_hops(snapshot, number, ip, true)?, frame, ip, snapshot, now);
+        if let Some((interface, ip)) = snapshot.interfaces.get(hop.port).zip(IpFields::of(longest)) {
+            mtu_for(longest, ip, hop, interface)?;
+        }
+        Ok(hop)
+    }
+
+    #[inline]
+    fn choose_among(
+        &mut self,
+        hops: &[Way],
+        frame: &Frame,
+        ip: IpFields,
+        snapshot: &Snapshot,
+        now: Time,
+    ) -> Way {
+        if let [only] = hops {
+            return *only;
+        }
+        let chosen = self.choose_by_flow(hops, frame, ip);
+        self.avoid_unresolved(hops, chosen, ip, snapshot, now)
     }
 
     /// Weighted ECMP by hash-threshold, so that losing a next hop moves few other flows (RFC 2992).
@@ -245,13 +295,13 @@ impl SlowPath {
         if hop.port == self.no_ipv4_port && ip.source.is_ipv4() {
             return cx.discard(frame, "wrong_side");
         }
-        let mtu = interface.mtu.min(hop.mtu.unwrap_or(usize::MAX));
-        if !ip.may_fragment && is_too_long(&frame, mtu) {
-            let too_big = Rejection::with_error("too_big", Problem::TooBig(mtu as u32));
-            return self.reject(frame, too_big, forwarded, snapshot, cx);
-        }
+        let input = forwarded.then(|| cx.input());
+        let mtu = match mtu_for(&frame, ip, hop, interface) {
+            Ok(mtu) => mtu,
+            Err(too_big) => return self.refuse(frame, too_big, input, snapshot, cx),
+        };
         let address = hop.gateway.unwrap_or(ip.destination);
-        let egress = Egress { neighbour: (hop.port, address), mtu, forwarded };
+        let egress = Egress { neighbour: (hop.port, address), mtu, input };
         if let Some(found) = snapshot.neighbours.get(&egress.neighbour) {
             if found.stale && self.is_confirmation_due(egress.neighbour, cx.now()) {
                 self.probe(interface, address);
@@ -260,7 +310,7 @@ impl SlowPath {
         }
         // Only the kernel resolves neighbours, and it does not know a port without a device.
         if interface.device.is_none() {
-            return self.reject(frame, Rejection::NO_NEIGHBOUR, forwarded, snapshot, cx);
+            return self.refuse(frame, Refusal::NO_NEIGHBOUR, input, snapshot, cx);
         }
         match self.waiting.hold(frame, egress, hop.gateway.is_some(), cx.now()) {
             Ok(true) => {
@@ -292,9 +342,9 @@ impl SlowPath {
     /// Writes the MAC addresses and sends the frame, in fragments if it exceeds the MTU.
     #[inline]
     fn transmit(&mut self, header: [u8; 12], mut frame: Frame, egress: Egress, cx: &mut Context) {
-        let Egress { neighbour: (port, _), mtu, forwarded } = egress;
+        let Egress { neighbour: (port, _), mtu, input } = egress;
         frame[..12].copy_from_slice(&header);
-        if forwarded {
+        if input.is_some() {
             count_hop(&mut frame);
         }
         if !is_too_long(&frame, mtu) {
@@ -307,67 +357,114 @@ impl SlowPath {
         cx.send_all(port, &mut self.fragments);
     }
 
-    /// Drops a frame. Only a forwarded one gets an ICMP error.
+    /// Drops a frame. Only one that came by an `input` gets an ICMP error.
     #[cold]
-    fn reject(
+    pub fn refuse(
         &mut self,
         mut frame: Frame,
-        rejection: Rejection,
-        forwarded: bool,
+        refusal: Refusal,
+        input: Option<usize>,
         snapshot: &Snapshot,
         cx: &mut Context,
     ) {
-        if forwarded && let Some(problem) = rejection.problem {
-            let due = &mut self.next_error[usize::from(matches!(problem, Problem::TooBig(_)))];
-            if due.since(cx.now()) >= ERROR_INTERVAL * ERROR_BURST {
-                cx.count("errors_withheld", 1);
-            } else {
-                *due = (*due).max(cx.now()) + ERROR_INTERVAL;
-                // The error must quote the packet as it would be on a wire, with its checksum.
-                if frame.offload().segment_size().is_none()
-                    && frame.offload().finish(&mut frame).is_ok()
-                {
-                    frame.set_offload(Offload::NONE);
-                }
-                self.make_error(&frame, problem, snapshot, cx);
+        if let Some(input) = input.filter(|_| refusal.problem.is_some()) {
+            // The error must quote the packet as it would be on a wire, with its checksum.
+            if frame.offload().segment_size().is_none()
+                && frame.offload().finish(&mut frame).is_ok()
+            {
+                frame.set_offload(Offload::NONE);
             }
+            self.complain(&frame, refusal, input, snapshot, cx);
         }
-        cx.discard(frame, rejection.reason);
+        cx.discard(frame, refusal.reason);
+    }
+
+    /// Limits the rate of ICMP errors, and counts one if it returns true.
+    pub fn may_send_error(&mut self, is_too_big: bool, cx: &mut Context) -> bool {
+        let due = &mut self.next_error[usize::from(is_too_big)];
+        if due.since(cx.now()) >= ERROR_INTERVAL * ERROR_BURST {
+            cx.count("errors_withheld", 1);
+            return false;
+        }
+        *due = (*due).max(cx.now()) + ERROR_INTERVAL;
+        true
+    }
+
+    /// The target for an answer to `sender`, whose packet came by `input`. It stays in that port's VRF.
+    fn route_back(&self, sender: IpAddr, input: usize, snapshot: &Snapshot) -> u32 {
+        match snapshot.interfaces.get(input).and_then(|interface| interface.vrf_table) {
+            Some(table) => snapshot.lookup_in(table, sender).map_or(0, |(number, _)| number),
+            None => self.fib.lookup(sender),
+        }
+    }
+
+    /// Our source address for an ICMP error to `sender`, whose packet came by `input`.
+    pub fn error_source(
+        &self,
+        sender: IpAddr,
+        input: usize,
+        snapshot: &Snapshot,
+    ) -> Option<IpAddr> {
+        let hops = snapshot.next_hops(self.route_back(sender, input, snapshot));
+        // A link-local sender is on the link that its packet came from, whatever the routes say.
+        let hop = hops.first().filter(|_| !is_link_local(sender));
+        let source = hop.and_then(|hop| snapshot.source_address(hop, sender));
+        // Without a route back, a stage such as the NAT may still find one after translating.
+        source.or_else(|| snapshot.source_address(&Way::new(input, None), sender))
+    }
+
+    /// Sends an answer to a packet that came by `input`.
+    pub fn send_back(
+        &mut self,
+        answer: Frame,
+        input: usize,
+        snapshot: &Snapshot,
+        cx: &mut Context,
+    ) {
+        let Some(ip) = IpFields::of(&answer) else { return cx.discard(answer, "not_ip") };
+        if is_link_local(ip.destination) {
+            return self.output(answer, ip, Way::new(input, None), false, snapshot, cx);
+        }
+        self.route(answer, self.route_back(ip.destination, input, snapshot), false, snapshot, cx);
     }
 
     /// Makes the ICMP error about `frame`, if one is allowed and there is a source address for it.
-    fn make_error(
+    pub fn complain(
         &mut self,
         frame: &Frame,
-        problem: Problem,
+        refusal: Refusal,
+        input: usize,
         snapshot: &Snapshot,
         cx: &mut Context,
     ) {
+        let Some(problem) = refusal.problem else { return };
+        if !self.may_send_error(matches!(problem, Problem::TooBig(_)), cx) {
+            return;
+        }
         let Some(complaint) = Complaint::about(frame, problem) else { return };
         let sender = complaint.destination();
-        let ingress = Way::new(cx.input(), None);
-        // A link-local sender is on the link that its packet came from, whatever the routes say.
-        let hop = if is_link_local(sender) {
-            Some(&ingress)
-        } else {
-            snapshot.next_hops(self.fib.lookup(sender)).first()
-        };
-        let source = hop.and_then(|hop| snapshot.source_address(hop, sender));
-        // Without a route back, a stage such as the NAT may still find one after translating.
-        let Some(source) = source.or_else(|| snapshot.source_address(&ingress, sender)) else {
-            return;
-        };
+        let Some(source) = self.error_source(sender, input, snapshot) else { return };
         let Some(mut error) = cx.alloc_like(frame, complaint.frame_len()) else { return };
         self.error_id = self.error_id.wrapping_add(1);
         complaint.write(source, self.error_id, &mut error);
-        if is_link_local(sender)
-            && let Some(ip) = IpFields::of(&error)
-        {
-            self.output(error, ip, ingress, false, snapshot, cx);
+        // The stage sends the gathered errors by the main table.
+        let is_in_vrf = snapshot.interfaces.get(input).is_some_and(|it| it.vrf_table.is_some());
+        if is_link_local(sender) || is_in_vrf {
+            self.send_back(error, input, snapshot, cx);
         } else {
             self.errors.push(error);
         }
     }
+}
+
+/// The MTU towards `hop`, unless the frame exceeds it and may not be fragmented.
+#[inline]
+fn mtu_for(frame: &Frame, ip: IpFields, hop: Way, interface: &Interface) -> Result<usize, Refusal> {
+    let mtu = interface.mtu.min(hop.mtu.unwrap_or(usize::MAX));
+    if !ip.may_fragment && is_too_long(frame, mtu) {
+        return Err(Refusal::with_error("too_big", Problem::TooBig(mtu as u32)));
+    }
+    Ok(mtu)
 }
 
 /// Whether the frame, or for a GSO super-frame its longest segment, exceeds the MTU.

@@ -39,6 +39,11 @@ impl Fib {
         self.tries[usize::from(address.is_ipv6())].lookup(aligned(address))
     }
 
+    /// Like [`lookup`](Self::lookup), with the length of the prefix that has matched.
+    pub(crate) fn lookup_with_len(&self, address: IpAddr) -> (u32, u32) {
+        self.tries[usize::from(address.is_ipv6())].lookup_with_len(aligned(address))
+    }
+
     /// The target whose number a lookup has just given.
     pub fn target(&mut self, number: u32) -> Option<&Target> {
         if number == 0 {

@@ -139,7 +139,7 @@ impl Routes {
             Statement::Neighbour { port, address, mac } => self.add_neighbour(port, address, mac),
             Statement::Route { prefix, metric, target } => self.add(prefix, metric, target)?,
         }
-        self.commit_if_due()
+        self.commit_if_due(super::routes::MAIN)
     }
 }
 

@@ -43,59 +43,68 @@ impl Routes {
             RouteKind::Blackhole => Target::Blackhole,
             RouteKind::Unreachable => Target::Unreachable,
             RouteKind::Prohibit => Target::Prohibit,
+            RouteKind::Throw => Target::Throw,
             _ => Target::Elsewhere,
         };
-        let origin = if target == Target::Host { Origin::Local } else { Origin::Kernel };
+        let origin = match route.kind {
+            RouteKind::Local => Origin::Local,
+            RouteKind::Selective => Origin::Selective,
+            _ => Origin::Kernel,
+        };
         (Rank { origin, metric: route.metric }, target)
     }
 
     /// Applies one netlink notification. Returns false if that leaves the table out of step, so
     /// that everything has to be dumped again.
     pub(crate) fn apply_change(&mut self, change: Change) -> Result<bool> {
-        match change {
-            Change::Appended(route)
-            | Change::Prepended(route)
-            | Change::Replaced(route)
-            | Change::Deleted(route)
-                if Some(route.protocol) == self.ignored_protocol || stays_on_link(&route) => {}
-            Change::Replaced(route) | Change::Deleted(route)
-                if self.is_merged(route.prefix, self.translate(&route).0) =>
-            {
-                return Ok(false);
-            }
-            Change::Appended(route) => self.add_kernel_route(&route, Position::Last)?,
-            Change::Prepended(route) => self.add_kernel_route(&route, Position::First)?,
-            Change::Replaced(route) => self.add_kernel_route(&route, Position::InPlaceOfFirst)?,
-            Change::Deleted(route) => return Ok(self.delete_kernel_route(&route)),
+        let (route, position) = match change {
+            Change::Appended(route) => (route, Some(Position::Last)),
+            Change::Prepended(route) => (route, Some(Position::First)),
+            Change::Replaced(route) => (route, Some(Position::InPlaceOfFirst)),
+            Change::Deleted(route) => (route, None),
             Change::Neighbour(device, address, reachability) => {
-                self.update_neighbour(device, address, reachability)
+                self.update_neighbour(device, address, reachability);
+                return Ok(true);
             }
-            Change::Selective(route) => self.selective_route = Some(route),
             _ => return Ok(false),
+        };
+        let is_ignored = Some(route.protocol) == self.ignored_protocol
+            || (route.kind == RouteKind::Selective && !self.obeys_policy);
+        if is_ignored || stays_on_link(&route) {
+            return Ok(true);
         }
-        Ok(true)
+        let Some(table) = self.position_of(route.table)? else { return Ok(true) };
+        match position {
+            Some(Position::InPlaceOfFirst) | None
+                if self.is_merged(table, route.prefix, self.translate(&route).0) =>
+            {
+                Ok(false)
+            }
+            Some(position) => self.add_kernel_route(table, &route, position).map(|()| true),
+            None => Ok(self.delete_kernel_route(table, &route)),
+        }
     }
 
-    fn add_kernel_route(&mut self, route: &Route, position: Position) -> Result<()> {
+    fn add_kernel_route(&mut self, table: usize, route: &Route, position: Position) -> Result<()> {
         let (rank, target) = self.translate(route);
         // IPv6 merges routes with gateways into one multipath route, and then reports the whole.
         if route.prefix.network().is_ipv6()
             && let Target::Via(hops) = &target
         {
-            self.remove_if(route.prefix, rank, |known| {
+            self.remove_if(table, route.prefix, rank, |known| {
                 let Target::Via(old) = known else { return false };
                 old != hops && !old.is_empty() && old.iter().all(|hop| hops.contains(hop))
             });
         }
-        self.insert(route.prefix, rank, target, position)?;
-        self.commit_if_due()
+        self.insert(table, route.prefix, rank, target, position)?;
+        self.commit_if_due(table)
     }
 
     /// Returns false if the route matches none of those with its prefix and rank. It is then one
     /// next hop of an IPv6 multipath route.
-    fn delete_kernel_route(&mut self, route: &Route) -> bool {
+    fn delete_kernel_route(&mut self, table: usize, route: &Route) -> bool {
         let (rank, target) = self.translate(route);
-        let removal = self.remove_if(route.prefix, rank, |known| *known == target);
+        let removal = self.remove_if(table, route.prefix, rank, |known| *known == target);
         removal.removed > 0 || removal.remaining == 0
     }
 
@@ -135,7 +144,7 @@ impl Routes {
         }
     }
 
-    /// Takes each port's MAC address, MTU and IP addresses from its device.
+    /// Takes each port's MAC addresses, MTU, IP addresses and VRF from its device.
     pub(crate) fn apply_devices(&mut self, devices: &[Device]) {
         let mut other_addresses = Vec::new();
         for device in devices.iter().filter(|device| self.port_of(device.index).is_none()) {
@@ -145,10 +154,15 @@ impl Routes {
         self.edit().other_addresses = other_addresses;
 
         let added = self.added_addresses.clone();
+        let obeys_policy = self.obeys_policy;
         for (interface, added) in self.edit().interfaces.iter_mut().zip(added) {
             if let Some(device) = devices.iter().find(|it| Some(it.index) == interface.device) {
                 interface.mac = Some(device.mac);
                 interface.mtu = device.mtu;
+                let macvlans = devices.iter().filter(|it| it.is_macvlan_on(device.index));
+                interface.aliases = macvlans.map(|macvlan| macvlan.mac).collect();
+                let master = devices.iter().find(|it| Some(it.index) == device.master);
+                interface.vrf_table = master.and_then(|vrf| vrf.vrf_table).filter(|_| obeys_policy);
                 interface.addresses = device.addresses.iter().copied().chain(added).collect();
             }
         }

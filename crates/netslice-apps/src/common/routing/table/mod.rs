@@ -17,4 +17,4 @@ pub use fib::Fib;
 pub use prefixes::{PrefixReader, PrefixTable};
 pub use rib::Origin;
 pub use routes::Routes;
-pub use target::{Interface, NeighbourKey, Snapshot, Target, Way, is_link_local};
+pub use target::{Adjacency, Interface, NeighbourKey, Snapshot, Target, Way, is_link_local};

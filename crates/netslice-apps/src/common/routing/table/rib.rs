@@ -12,6 +12,9 @@ pub enum Origin {
     Local,
     /// A route file, or the program.
     Static,
+    /// The kernel's routes for some sources, or for one TOS. They hide the others of their prefix, so
+    /// that the kernel gets all of its packets and chooses.
+    Selective,
     Kernel,
 }
 

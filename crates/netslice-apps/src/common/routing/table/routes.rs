@@ -3,8 +3,9 @@
 use super::fib::{Fib, LOOKAHEAD};
 use super::rib::{Origin, Rank, Rib, RouteKey};
 use super::target::{Interface, Neighbour, Snapshot, Target, Way};
-use super::trie::{Full, MAX_VALUE, TrieWriter, aligned};
+use super::trie::{Full, MAX_VALUE, Trie, TrieWriter, aligned};
 use hashbrown::HashMap;
+use netslice::kernel::MAIN_TABLE;
 use netslice::wire::{Mac, Prefix};
 use netslice::{Error, Result, Table, cache};
 use std::collections::{BTreeSet, VecDeque};
@@ -39,16 +40,39 @@ pub(super) struct Removal {
     pub remaining: usize,
 }
 
-/// A routing table. One thread changes it, and that never holds up the [`Fib`]s that read it.
-///
-/// Changes take effect at [`commit`](Self::commit).
-pub struct Routes {
+/// The most tables that are followed besides the main one. Each takes at least half a MiB.
+const MAX_OTHER_TABLES: usize = 1024;
+/// The position of the main table.
+pub(super) const MAIN: usize = 0;
+
+/// The routes of one table.
+struct TableRoutes {
     /// Each value is a target number with [`MARKS`].
     rib: Rib,
     /// The prefixes that the next commit has to install again.
     changed: Vec<Prefix>,
     /// IPv4 and IPv6.
     tries: [TrieWriter; 2],
+}
+
+impl TableRoutes {
+    fn new(tries: [TrieWriter; 2]) -> Self {
+        TableRoutes { rib: Rib::default(), changed: Vec::new(), tries }
+    }
+
+    fn readers(&self) -> [Arc<Trie>; 2] {
+        self.tries.each_ref().map(|writer| Arc::clone(&writer.trie))
+    }
+}
+
+/// A routing table. One thread changes it, and that never holds up the [`Fib`]s that read it.
+///
+/// Changes take effect at [`commit`](Self::commit).
+pub struct Routes {
+    /// The main table, and then those of the kernel's others that have had a route. They share the targets.
+    tables: Vec<TableRoutes>,
+    /// The position of each of those others, by its number.
+    positions: HashMap<u32, usize>,
     target_numbers: HashMap<Arc<Target>, u32>,
     /// How many routes lead to each target.
     reference_counts: Vec<u32>,
@@ -64,8 +88,8 @@ pub struct Routes {
     pub(super) avoids_unresolved: bool,
     /// For each port, the addresses that came from us and not from the kernel.
     pub(super) added_addresses: Vec<Vec<(IpAddr, Prefix)>>,
-    /// A kernel route that matches on more than the destination, which this table cannot express.
-    pub(crate) selective_route: Option<String>,
+    /// Whether the kernel's other tables, its VRFs and its routes for some sources count.
+    pub(crate) obeys_policy: bool,
     /// The ports that have shared a multipath route with another port.
     pub(crate) redundant_ports: BTreeSet<usize>,
 }
@@ -81,9 +105,8 @@ impl Routes {
         // Target zero is "no route".
         let targets = vec![Arc::new(Target::Via(Vec::new()))];
         let mut routes = Routes {
-            rib: Rib::default(),
-            changed: Vec::new(),
-            tries: TrieWriter::for_both_families()?,
+            tables: vec![TableRoutes::new(TrieWriter::for_both_families()?)],
+            positions: HashMap::new(),
             target_numbers: HashMap::new(),
             reference_counts: vec![1],
             free_numbers: VecDeque::new(),
@@ -93,7 +116,7 @@ impl Routes {
             ignored_protocol: None,
             avoids_unresolved: false,
             added_addresses,
-            selective_route: None,
+            obeys_policy: false,
             redundant_ports: BTreeSet::new(),
         };
         routes.publish();
@@ -102,20 +125,17 @@ impl Routes {
 
     /// A reader, for one thread.
     pub fn fib(&self) -> Fib {
-        Fib {
-            tries: self.tries.each_ref().map(|writer| Arc::clone(&writer.trie)),
-            snapshot: self.published.reader(),
-        }
+        Fib { tries: self.tables[MAIN].readers(), snapshot: self.published.reader() }
     }
 
     /// Adds a static route, in place of any with that prefix and metric. It wins over the kernel's.
     pub fn add(&mut self, prefix: Prefix, metric: u32, target: Target) -> Result<()> {
-        self.insert(prefix, static_rank(metric), target, Position::InPlaceOfFirst)
+        self.insert(MAIN, prefix, static_rank(metric), target, Position::InPlaceOfFirst)
     }
 
     /// Removes a route that was [added](Self::add), and returns whether there was one.
     pub fn remove(&mut self, prefix: Prefix, metric: u32) -> bool {
-        self.remove_if(prefix, static_rank(metric), |_| true).removed > 0
+        self.remove_if(MAIN, prefix, static_rank(metric), |_| true).removed > 0
     }
 
     /// Adds a permanent neighbour.
@@ -147,7 +167,7 @@ impl Routes {
 
     /// How many routes there are.
     pub fn len(&self) -> usize {
-        self.rib.len()
+        self.tables.iter().map(|table| table.rib.len()).sum()
     }
 
     /// Whether there are no routes.
@@ -158,8 +178,31 @@ impl Routes {
     /// The bytes of the tries that are in use.
     #[doc(hidden)]
     pub fn table_bytes(&self) -> usize {
-        let roots = (4 << 24) + (4 << 16);
-        roots + 1024 * self.tries.iter().map(TrieWriter::groups).sum::<usize>()
+        let roots = (4 << 24) + (4 << 16) + self.positions.len() * (8 << 16);
+        let tries = self.tables.iter().flat_map(|table| &table.tries);
+        roots + 1024 * tries.map(TrieWriter::groups).sum::<usize>()
+    }
+
+    pub(crate) fn has_other_tables(&self) -> bool {
+        !self.positions.is_empty()
+    }
+
+    /// The position of one of the kernel's tables, unless there are too many.
+    pub(super) fn position_of(&mut self, table: u32) -> Result<Option<usize>> {
+        if table == MAIN_TABLE {
+            return Ok(Some(MAIN));
+        }
+        if !self.positions.contains_key(&table) {
+            if self.positions.len() == MAX_OTHER_TABLES {
+                self.edit().lacks_tables = true;
+                return Ok(None);
+            }
+            let new = TableRoutes::new([TrieWriter::new(16)?, TrieWriter::new(16)?]);
+            self.edit().other_tables.insert(table, new.readers());
+            self.positions.insert(table, self.tables.len());
+            self.tables.push(new);
+        }
+        Ok(self.positions.get(&table).copied())
     }
 
     pub(super) fn draft(&self) -> &Snapshot {
@@ -205,10 +248,10 @@ impl Routes {
     }
 
     /// Removes a route, and releases its reference to its target.
-    fn remove_key(&mut self, key: RouteKey) {
-        let Some(marked) = self.rib.remove(key) else { return };
+    fn remove_key(&mut self, table: usize, key: RouteKey) {
+        let Some(marked) = self.tables[table].rib.remove(key) else { return };
         let number = marked & !MARKS;
-        self.changed.push(key.prefix);
+        self.tables[table].changed.push(key.prefix);
         self.reference_counts[number as usize] -= 1;
         if self.reference_counts[number as usize] == 0 {
             self.target_numbers.remove(&self.draft.targets[number as usize]);
@@ -222,16 +265,17 @@ impl Routes {
 
     pub(super) fn insert(
         &mut self,
+        table: usize,
         prefix: Prefix,
         rank: Rank,
         target: Target,
         position: Position,
     ) -> Result<()> {
-        if !self.rib.reserve(prefix) {
+        if !self.tables[table].rib.reserve(prefix) {
             return Err(Error::new("the routing table", "cannot get memory for another route"));
         }
         let replaces = position == Position::InPlaceOfFirst;
-        let equals: Vec<_> = self.rib.between(prefix, rank, rank).collect();
+        let equals: Vec<_> = self.tables[table].rib.between(prefix, rank, rank).collect();
         // A replacement is compared only with the route that it replaces.
         let compared = if replaces { 1 } else { equals.len() };
         let duplicate =
@@ -242,16 +286,16 @@ impl Routes {
         let number = match duplicate.copied() {
             None => self.intern(target)?,
             Some((key, number)) if number & UNSEEN == 0 => {
-                self.rib.insert(key, if replaces { number } else { number | MERGED });
+                self.tables[table].rib.insert(key, if replaces { number } else { number | MERGED });
                 return Ok(());
             }
             // A reload lists routes in their order, so this one has moved behind the other.
             Some((key, number)) if is_before_a_seen_route(key) => {
-                self.rib.remove(key);
+                self.tables[table].rib.remove(key);
                 number & !MARKS
             }
             Some((key, number)) => {
-                self.rib.insert(key, number & !MARKS);
+                self.tables[table].rib.insert(key, number & !MARKS);
                 return Ok(());
             }
         };
@@ -261,29 +305,30 @@ impl Routes {
             (_, first, _) => first.map_or(0, |(first, _)| first.order),
         };
         let key = RouteKey { prefix, rank, order };
-        self.remove_key(key);
-        self.rib.insert(key, number);
-        self.changed.push(prefix);
+        self.remove_key(table, key);
+        self.tables[table].rib.insert(key, number);
+        self.tables[table].changed.push(prefix);
         Ok(())
     }
 
     /// Whether a route of this prefix and rank stands for several of the kernel's.
-    pub(super) fn is_merged(&self, prefix: Prefix, rank: Rank) -> bool {
-        self.rib.between(prefix, rank, rank).any(|(_, number)| number & MERGED != 0)
+    pub(super) fn is_merged(&self, table: usize, prefix: Prefix, rank: Rank) -> bool {
+        self.tables[table].rib.between(prefix, rank, rank).any(|(_, number)| number & MERGED != 0)
     }
 
     /// Removes the routes of this prefix and rank whose target `select` picks.
     pub(super) fn remove_if(
         &mut self,
+        table: usize,
         prefix: Prefix,
         rank: Rank,
         select: impl Fn(&Target) -> bool,
     ) -> Removal {
-        let equals = self.rib.between(prefix, rank, rank);
+        let equals = self.tables[table].rib.between(prefix, rank, rank);
         let (selected, others): (Vec<_>, Vec<_>) =
             equals.partition(|&(_, number)| select(self.target_of(number)));
         for &(key, _) in &selected {
-            self.remove_key(key);
+            self.remove_key(table, key);
         }
         Removal { removed: selected.len(), remaining: others.len() }
     }
@@ -295,25 +340,28 @@ impl Routes {
         origins: &[Origin],
         load: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        for (origin, number) in self.rib.numbers_mut() {
+        for (origin, number) in self.tables.iter_mut().flat_map(|table| table.rib.numbers_mut()) {
             *number &= !UNSEEN;
             if origins.contains(&origin) {
                 *number |= UNSEEN;
             }
         }
         load(self)?;
-        let gone: Vec<_> = self.rib.iter().filter(|(_, number)| number & UNSEEN != 0).collect();
-        for (key, _) in gone {
-            self.remove_key(key);
+        for table in 0..self.tables.len() {
+            let gone: Vec<_> =
+                self.tables[table].rib.iter().filter(|(_, number)| number & UNSEEN != 0).collect();
+            for (key, _) in gone {
+                self.remove_key(table, key);
+            }
         }
         Ok(())
     }
 
     /// The target number of the prefix's best route, leaving out routes whose next hops are all dead.
-    fn best(&self, prefix: Prefix) -> Option<u32> {
+    fn best(&self, table: usize, prefix: Prefix) -> Option<u32> {
         let is_dead =
             |number| matches!(self.target_of(number), Target::Via(hops) if hops.is_empty());
-        let routes = self.rib.between(prefix, Rank::BEST, Rank::WORST);
+        let routes = self.tables[table].rib.between(prefix, Rank::BEST, Rank::WORST);
         routes.map(|(_, number)| number & !MARKS).find(|&number| !is_dead(number))
     }
 
@@ -328,30 +376,36 @@ impl Routes {
             unresolved: draft.unresolved.clone(),
             interfaces: draft.interfaces.clone(),
             other_addresses: draft.other_addresses.clone(),
+            other_tables: draft.other_tables.clone(),
+            lacks_tables: draft.lacks_tables,
             version: draft.version,
         });
         self.is_published = true;
     }
 
     /// Touches what a commit needs for these prefixes, so that the cache misses overlap.
-    fn prefetch<'a>(&self, prefixes: impl Iterator<Item = &'a Prefix>) {
+    fn prefetch<'a>(&self, table: usize, prefixes: impl Iterator<Item = &'a Prefix>) {
         for &prefix in prefixes {
-            let trie = &self.tries[usize::from(prefix.network().is_ipv6())].trie;
+            let trie = &self.tables[table].tries[usize::from(prefix.network().is_ipv6())].trie;
             cache::prefetch(trie.root_entry((aligned(prefix.network()) >> 96) as u32));
-            std::hint::black_box(self.rib.best(prefix).is_some());
+            std::hint::black_box(self.tables[table].rib.best(prefix).is_some());
         }
     }
 
     /// Writes a prefix's best route to its trie, or else that of the longest prefix that covers it.
-    fn install(&mut self, prefix: Prefix) -> Result<(), Full> {
+    fn install(&mut self, table: usize, prefix: Prefix) -> Result<(), Full> {
         let network = prefix.network();
         let family = usize::from(network.is_ipv6());
-        if let Some(number) = self.best(prefix) {
-            return self.tries[family].insert(aligned(network), prefix.bits(), number);
+        if let Some(number) = self.best(table, prefix) {
+            return self.tables[table].tries[family].insert(
+                aligned(network),
+                prefix.bits(),
+                number,
+            );
         }
-        let covering = |len: u8| Some((len, self.best(Prefix::new(network, len)?)?));
+        let covering = |len: u8| Some((len, self.best(table, Prefix::new(network, len)?)?));
         let parent = (0..prefix.bits()).rev().find_map(covering);
-        self.tries[family].remove(aligned(network), prefix.bits(), parent)
+        self.tables[table].tries[family].remove(aligned(network), prefix.bits(), parent)
     }
 
     /// Shows the changes to the readers. Fails if the long prefixes need more than 1 GiB.
@@ -361,11 +415,13 @@ impl Routes {
             self.publish();
         }
         let mut outcome = Ok(());
-        let changed = std::mem::take(&mut self.changed);
-        for chunk in changed.chunks(LOOKAHEAD) {
-            self.prefetch(chunk.iter());
-            for &prefix in chunk {
-                outcome = outcome.and(self.install(prefix));
+        for table in 0..self.tables.len() {
+            let changed = std::mem::take(&mut self.tables[table].changed);
+            for chunk in changed.chunks(LOOKAHEAD) {
+                self.prefetch(table, chunk.iter());
+                for &prefix in chunk {
+                    outcome = outcome.and(self.install(table, prefix));
+                }
             }
         }
         outcome.map_err(|Full| {
@@ -375,9 +431,9 @@ impl Routes {
     }
 
     /// Commits if enough changes have gathered, so that a large load needs little memory.
-    pub(super) fn commit_if_due(&mut self) -> Result<()> {
+    pub(super) fn commit_if_due(&mut self, table: usize) -> Result<()> {
         // A commit copies all targets, so it must cover at least as many changes.
-        if self.changed.len() < COMMIT_BATCH.max(self.reference_counts.len()) {
+        if self.tables[table].changed.len() < COMMIT_BATCH.max(self.reference_counts.len()) {
             return Ok(());
         }
         self.commit()

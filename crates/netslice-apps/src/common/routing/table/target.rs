@@ -1,7 +1,9 @@
 //! What routes lead to: next hops, interfaces and neighbours.
 
+use super::trie::{Trie, aligned};
 use hashbrown::{HashMap, HashSet};
 use netslice::wire::{Mac, Prefix};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -40,8 +42,11 @@ pub enum Target {
     Prohibit,
     /// Drops it, since it is addressed to the host.
     Host,
-    /// Drops it, since it would leave by a device that is not one of the ports.
+    /// Hands it back to the kernel, or else drops it, since it would leave by a device that is not
+    /// one of the ports.
     Elsewhere,
+    /// Ends the lookup in this table, as if there were no route.
+    Throw,
 }
 
 /// What the router knows of one of its ports.
@@ -58,12 +63,24 @@ pub struct Interface {
     pub addresses: Vec<(IpAddr, Prefix)>,
     /// The ifindex of the kernel's device, which resolves the port's neighbours.
     pub device: Option<u32>,
+    /// The MAC addresses of the macvlans on that device, which the port accepts too.
+    pub aliases: Vec<Mac>,
+    /// The routing table of the VRF that the device belongs to.
+    pub vrf_table: Option<u32>,
 }
 
 impl Interface {
     /// An interface without a device or an address.
     pub fn new(name: &str, mac: Option<Mac>, mtu: usize) -> Self {
-        Interface { name: name.into(), mac, mtu, addresses: Vec::new(), device: None }
+        Interface {
+            name: name.into(),
+            mac,
+            mtu,
+            addresses: Vec::new(),
+            device: None,
+            aliases: Vec::new(),
+            vrf_table: None,
+        }
     }
 
     /// The destination and source MAC of a frame to `destination`.
@@ -102,7 +119,7 @@ pub struct Adjacency {
 }
 
 /// All of the FIB but the prefixes. It is small, so each change publishes a whole new one.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Snapshot {
     pub version: u64,
     /// Indexed by the number that a lookup gives.
@@ -115,6 +132,10 @@ pub struct Snapshot {
     pub interfaces: Vec<Interface>,
     /// Addresses of the host's other devices.
     pub other_addresses: Vec<IpAddr>,
+    /// The IPv4 and the IPv6 prefixes of each table but the main one, by its number.
+    pub other_tables: BTreeMap<u32, [Arc<Trie>; 2]>,
+    /// Whether the kernel has more tables than those.
+    pub lacks_tables: bool,
 }
 
 #[inline]
@@ -135,6 +156,12 @@ impl Snapshot {
             Some(Target::Via(hops)) => hops,
             _ => &[],
         }
+    }
+
+    /// A target's number and its prefix's length, from a table other than the main one.
+    pub fn lookup_in(&self, table: u32, address: IpAddr) -> Option<(u32, u32)> {
+        let tries = self.other_tables.get(&table)?;
+        Some(tries[usize::from(address.is_ipv6())].lookup_with_len(aligned(address)))
     }
 
     pub fn adjacency(&self, target: &Target) -> Option<Adjacency> {

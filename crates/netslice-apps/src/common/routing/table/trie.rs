@@ -57,10 +57,17 @@ impl Trie {
         let start = self.root_entry((address >> 96) as u32);
         match start.load(Acquire) {
             leaf if leaf & GROUP == 0 => leaf & MAX_VALUE,
-            _ => self.descend(start, address),
+            _ => self.descend(start, address) & MAX_VALUE,
         }
     }
 
+    /// The value, and the length of the prefix that it belongs to.
+    pub fn lookup_with_len(&self, address: u128) -> (u32, u32) {
+        let leaf = self.descend(self.root_entry((address >> 96) as u32), address);
+        (leaf & MAX_VALUE, leaf >> VALUE_BITS)
+    }
+
+    /// Returns the leaf.
     #[inline(never)]
     fn descend(&self, start: &AtomicU32, address: u128) -> u32 {
         let mut place = start;
@@ -80,7 +87,7 @@ impl Trie {
                 rest = address << self.root_bits;
             }
         }
-        entry & MAX_VALUE
+        entry
     }
 }
 

@@ -11,7 +11,7 @@ use attributes::{
     COUNTER_PACKETS, EXPRESSION_DATA, EXPRESSION_NAME, RULE_CHAIN, RULE_EXPRESSIONS, TABLE_NAME,
     encode_string,
 };
-use netlink_packet_core::parse_string;
+use netlink_packet_core::{NLM_F_ACK, parse_string};
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_NETFILTER};
 use rustix::net::sockopt;
 use std::io;
@@ -64,6 +64,16 @@ pub fn dump(
         objects.push(Object { family: reply[0], attributes });
     }
     Ok(objects)
+}
+
+/// The number of the latest transaction that is in force.
+pub fn generation(netlink: &mut Netlink) -> io::Result<u32> {
+    const GENERATION_ID: u16 = 1;
+    let kind = message_type(libc::NFT_MSG_GETGEN);
+    let replies = netlink.request_raw(kind, NLM_F_ACK, &encode_payload(0, &[]))?;
+    let id =
+        replies.first().and_then(|reply| attribute(reply.get(NETFILTER_HEADER..)?, GENERATION_ID));
+    id.and_then(|id| id.try_into().ok()).map(u32::from_be_bytes).ok_or_else(super::malformed)
 }
 
 /// A socket that edits the `inet` tables of the network namespace that it was opened in. The tables

@@ -1,0 +1,541 @@
+//! A connection tracker that gives each packet the `ct state` that Linux's would.
+//!
+//! It differs from [`conntrack`](crate::common::conntrack), which the NAT and users' stages have for a
+//! policy of their own, in that it follows TCP's windows and the kernel's settings. It also remembers
+//! which connections are the kernel's, so that both of their directions go there.
+
+mod flow;
+mod table;
+mod tcp;
+
+pub use flow::has_valid_checksum;
+pub use table::Place;
+
+use super::packet::{ABSENT, Packet, Slot};
+use super::reject::{MAX_RESET_LEN, write_reset};
+use flow::{Flow, NoFlow, Part, has_valid_udp_length};
+use netslice::kernel::conntrack::Connection;
+use netslice::kernel::conntrack::status::*;
+use netslice::kernel::nftables::ct_state;
+use netslice::wire::header::Tcp;
+use netslice::wire::protocol;
+use netslice::{Result, Time};
+use std::net::SocketAddrV4;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use table::{ConnectionTable, Record};
+use tcp::{Judgement, Seen, Segment, TcpState, state};
+
+/// The bits of an entry's flags that rules can read. The others follow.
+const STATUS: u32 = 0xffff;
+const IS_KERNELS: u32 = 1 << 16;
+const BEGAN_AT_HIGHER_END: u32 = 1 << 17;
+/// The kernel's table has had this connection from us.
+const IS_EXPORTED: u32 = 1 << 18;
+/// UDP that goes on for longer than this many seconds is a stream.
+const UDP_STREAM_AGE: u32 = 2;
+
+/// The kernel's `net.netfilter.nf_conntrack_*` settings. Timeouts are in seconds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// By TCP state.
+    tcp: [u32; 10],
+    tcp_unacknowledged: u32,
+    udp: u32,
+    udp_stream: u32,
+    icmp: [u32; 2],
+    other: u32,
+    picks_up_tcp: bool,
+    is_liberal: bool,
+    verifies_checksums: bool,
+}
+
+impl Settings {
+    /// `setting` gives a value by the rest of its name. Where it has none, Linux's default applies.
+    pub fn new(setting: impl Fn(&str) -> Option<u32>) -> Self {
+        let get = |name: &str, default| setting(name).unwrap_or(default);
+        let tcp = |state: &str, default| get(&format!("tcp_timeout_{state}"), default);
+        let opening = tcp("syn_sent", 120);
+        Settings {
+            tcp: [
+                opening,
+                opening,
+                tcp("syn_recv", 60),
+                tcp("established", 432_000),
+                tcp("fin_wait", 120),
+                tcp("close_wait", 60),
+                tcp("last_ack", 30),
+                tcp("time_wait", 120),
+                tcp("close", 10),
+                opening,
+            ],
+            tcp_unacknowledged: tcp("unacknowledged", 300),
+            udp: get("udp_timeout", 30),
+            udp_stream: get("udp_timeout_stream", 120),
+            icmp: [get("icmp_timeout", 30), get("icmpv6_timeout", 30)],
+            other: get("generic_timeout", 600),
+            picks_up_tcp: get("tcp_loose", 1) != 0,
+            is_liberal: get("tcp_be_liberal", 0) != 0,
+            verifies_checksums: get("checksum", 1) != 0,
+        }
+    }
+
+    fn tcp_timeout(&self, state: u8) -> u32 {
+        self.tcp.get(usize::from(state)).copied().unwrap_or(0)
+    }
+
+    /// The timeout of a connection other than TCP, unless it is a UDP stream.
+    #[inline(always)]
+    fn datagram_timeout(&self, protocol: u8) -> u32 {
+        match protocol {
+            protocol::UDP => self.udp,
+            protocol::ICMP => self.icmp[0],
+            protocol::ICMPV6 => self.icmp[1],
+            _ => self.other,
+        }
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::new(|_| None)
+    }
+}
+
+/// What the tracker has found for a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tracking {
+    /// The packet is malformed or exempt, whatever connections there are.
+    Without,
+    /// It belongs to no connection that we know, and can begin none.
+    Stray,
+    /// It begins a connection, which is recorded once the packet is [confirmed](Tracker::confirm).
+    New,
+    /// It belongs to the entry with this number, or is invalid there.
+    Known(usize),
+    /// It belongs to a connection that has been left to the kernel.
+    Kernels(usize),
+}
+
+/// How a packet is to be tracked.
+#[derive(Clone, Copy)]
+pub struct Arrival<'settings> {
+    pub settings: &'settings Settings,
+    /// In seconds.
+    pub now: u32,
+    /// Whether the transport checksum is still to be computed, so that it cannot be wrong.
+    pub is_offloaded: bool,
+    /// The destination that a NAT will give the packet.
+    pub inside: Option<SocketAddrV4>,
+}
+
+pub fn seconds(time: Time) -> u32 {
+    (time.as_nanos() / 1_000_000_000) as u32
+}
+
+/// The second at which a connection has certainly been idle for `timeout`.
+#[inline(always)]
+fn expiry(now: u32, timeout: u32) -> u32 {
+    now.saturating_add(timeout).saturating_add(1)
+}
+
+/// The connections of all slices. A packet of a known connection takes no lock.
+pub struct Tracker {
+    table: ConnectionTable,
+    /// Set while the kernel may have connections that have not been imported yet.
+    pub is_importing: AtomicBool,
+}
+
+impl Tracker {
+    pub fn new(connections: usize) -> Result<Self> {
+        Ok(Tracker {
+            table: ConnectionTable::new(connections)?,
+            is_importing: AtomicBool::new(false),
+        })
+    }
+
+    /// How many connections there are, with those that have timed out since the last sweep.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    /// The first step of prefetching a packet's entry. The second is [`prefetch`](Self::prefetch).
+    #[inline]
+    pub fn locate(&self, frame: &[u8]) -> Option<(Place, bool)> {
+        let (flow, _) = Flow::of(&Packet::read(frame, 0)?).ok()?;
+        let place = self.table.place(&flow.key().0);
+        self.table.prefetch_bucket(place);
+        Some((place, flow.protocol == protocol::TCP))
+    }
+
+    #[inline]
+    pub fn prefetch(&self, (place, is_tcp): (Place, bool)) {
+        self.table.prefetch_entry(place, is_tcp);
+    }
+
+    /// Finds a packet's connection and moves it on, and fills in the packet's `ct` fields.
+    #[inline(always)]
+    pub fn track(&self, packet: &mut Packet<'_>, arrival: Arrival<'_>) -> Tracking {
+        let (mut flow, part) = match Flow::of(packet) {
+            Ok(found) => found,
+            Err(NoFlow::Invalid) => return Tracking::Without,
+            Err(NoFlow::Untracked) => {
+                packet[Slot::State] = ct_state::UNTRACKED.into();
+                return Tracking::Without;
+            }
+        };
+        if let Some(inside) = arrival.inside {
+            flow.translate_destination(inside);
+        }
+        let (key, is_from_higher) = flow.key();
+        let is_live =
+            |number: &usize| self.table.entry(*number).expires.load(Relaxed) > arrival.now;
+        let found = self.table.find(&key, self.table.place(&key)).filter(is_live);
+
+        let is_verified = arrival.settings.verifies_checksums && !arrival.is_offloaded;
+        let is_sound = (packet.protocol() != protocol::UDP
+            || has_valid_udp_length(packet.transport))
+            && (!is_verified || has_valid_checksum(packet));
+        match found {
+            _ if !is_sound => Tracking::Without,
+            Some(number) => self.track_known(number, is_from_higher, part, packet, arrival),
+            None => Self::track_unknown(part, packet, arrival),
+        }
+    }
+
+    #[inline(never)]
+    fn track_unknown(part: Part, packet: &mut Packet<'_>, arrival: Arrival<'_>) -> Tracking {
+        if matches!(part, Part::Answer | Part::Error) || first_state(packet, arrival).is_none() {
+            return Tracking::Stray;
+        }
+        let translated = if arrival.inside.is_some() { DESTINATION_NAT } else { 0 };
+        set_connection(packet, ct_state::NEW, translated, false, 0);
+        packet.is_first = true;
+        Tracking::New
+    }
+
+    #[inline(always)]
+    fn track_known(
+        &self,
+        number: usize,
+        is_from_higher: bool,
+        part: Part,
+        packet: &mut Packet<'_>,
+        arrival: Arrival<'_>,
+    ) -> Tracking {
+        let Arrival { settings, now, .. } = arrival;
+        let entry = self.table.entry(number);
+        let old_flags = entry.flags.load(Relaxed);
+        let is_reply = is_from_higher != (old_flags & BEGAN_AT_HIGHER_END != 0);
+        let mut flags = old_flags;
+        let timeout = match part {
+            Part::Error => None,
+            // One host's query has met the identifier and type of another's.
+            Part::Query | Part::Answer if is_reply != (part == Part::Answer) => {
+                return Tracking::Without;
+            }
+            _ if packet.protocol() == protocol::TCP => {
+                match self.track_segment(number, is_reply, &mut flags, packet, settings) {
+                    Ok(timeout) => timeout,
+                    Err(Judgement::Reopens) => {
+                        self.forget(number);
+                        return Self::track_unknown(part, packet, arrival);
+                    }
+                    Err(_) => return Tracking::Known(number),
+                }
+            }
+            _ if flags & SEEN_REPLY == 0 => Some(settings.datagram_timeout(packet.protocol())),
+            _ if packet.protocol() != protocol::UDP => {
+                Some(settings.datagram_timeout(packet.protocol()))
+            }
+            _ if now.saturating_sub(entry.near[0].load(Relaxed)) <= UDP_STREAM_AGE => {
+                Some(settings.udp)
+            }
+            _ => {
+                flags |= ASSURED;
+                Some(settings.udp_stream)
+            }
+        };
+        if is_reply && part != Part::Error {
+            flags |= SEEN_REPLY;
+        }
+        if flags != old_flags {
+            entry.flags.fetch_or(flags, Relaxed);
+        }
+        // A timeout of zero ends the connection at once.
+        let expires = timeout.map(|timeout| if timeout == 0 { 0 } else { expiry(now, timeout) });
+        if let Some(expires) = expires.filter(|&expires| expires != entry.expires.load(Relaxed)) {
+            entry.expires.store(expires, Relaxed);
+        }
+        let state = match part {
+            Part::Error => ct_state::RELATED,
+            _ if flags & SEEN_REPLY != 0 => ct_state::ESTABLISHED,
+            _ => ct_state::NEW,
+        };
+        set_connection(packet, state, flags & STATUS, is_reply, entry.mark.load(Relaxed));
+        if flags & IS_KERNELS != 0 { Tracking::Kernels(number) } else { Tracking::Known(number) }
+    }
+
+    /// Returns the connection's new timeout, if the segment renews it.
+    #[inline(always)]
+    fn track_segment(
+        &self,
+        number: usize,
+        is_reply: bool,
+        flags: &mut u32,
+        packet: &Packet<'_>,
+        settings: &Settings,
+    ) -> Result<Option<u32>, Judgement> {
+        if *flags & IS_KERNELS != 0 {
+            return Ok(Some(self.track_kernels_segment(number, flags, packet, settings)));
+        }
+        let segment = Segment::read(packet.transport).ok_or(Judgement::Invalid)?;
+        let old = self.table.tcp(number);
+        let mut new = old;
+        let seen = Seen { has_reply: *flags & SEEN_REPLY != 0, is_assured: *flags & ASSURED != 0 };
+        let judgement = new.judge(&segment, is_reply, seen, settings.is_liberal);
+        self.table.update_tcp(number, old, new);
+        match judgement {
+            Judgement::Advances => {}
+            Judgement::Tolerated => return Ok(None),
+            _ => return Err(judgement),
+        }
+        let timeout =
+            settings.tcp_timeout(if segment.is_reset() { state::CLOSED } else { new.state });
+        if seen.has_reply {
+            if new.state == state::ESTABLISHED
+                && matches!(old.state, state::SYN_RECEIVED | state::ESTABLISHED)
+            {
+                *flags |= ASSURED;
+            }
+            return Ok(Some(timeout));
+        }
+        Ok(match new.state {
+            _ if segment.is_reset() => Some(0),
+            // A repeated SYN must not keep a connection alive that nobody answers.
+            _ if segment.is_syn() && old.state == state::SYN_SENT => None,
+            state::ESTABLISHED => Some(timeout.min(settings.tcp_unacknowledged)),
+            _ => Some(timeout),
+        })
+    }
+
+    /// We may see only one direction of the kernel's connections, so they are only kept from timing out.
+    #[inline(never)]
+    fn track_kernels_segment(
+        &self,
+        number: usize,
+        flags: &mut u32,
+        packet: &Packet<'_>,
+        settings: &Settings,
+    ) -> u32 {
+        let tcp_flags = packet[Slot::TcpFlags] as u8;
+        let old = self.table.tcp(number);
+        let mut new = old;
+        // A reset may be forged, so data that follows one makes the connection last again.
+        let has_data = Tcp::view(packet.transport)
+            .is_some_and(|tcp| tcp.header_len() < packet.transport.len());
+        if tcp_flags & (Tcp::FIN | Tcp::RST) != 0 {
+            new.state = state::TIME_WAIT;
+        } else if tcp_flags & Tcp::SYN != 0 {
+            new.state = state::SYN_SENT;
+        } else if has_data || old.state != state::TIME_WAIT {
+            new.state = state::ESTABLISHED;
+            *flags |= if *flags & SEEN_REPLY != 0 { ASSURED } else { 0 };
+        }
+        self.table.update_tcp(number, old, new);
+        settings.tcp_timeout(new.state)
+    }
+
+    /// Records what the rules have done to the packet's connection. A new one is recorded only if
+    /// `is_accepted`. Returns false if the table has no room for it.
+    #[inline(always)]
+    pub fn confirm(
+        &self,
+        tracking: Tracking,
+        packet: &Packet<'_>,
+        is_accepted: bool,
+        arrival: Arrival<'_>,
+    ) -> bool {
+        match tracking {
+            Tracking::New if is_accepted => return self.begin(packet, 0, arrival),
+            Tracking::Known(number) | Tracking::Kernels(number) => {
+                let mark = &self.table.entry(number).mark;
+                if let Ok(new) = u32::try_from(packet[Slot::ConnectionMark])
+                    && new != mark.load(Relaxed)
+                {
+                    mark.store(new, Relaxed);
+                }
+            }
+            _ => {}
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn begin(&self, packet: &Packet<'_>, more_flags: u32, arrival: Arrival<'_>) -> bool {
+        let Arrival { settings, now, inside, .. } = arrival;
+        // The packet's fields may show the translated destination by now, so it is read again.
+        let Some(Ok((mut flow, _))) = Packet::read(packet.frame, 0).as_ref().map(Flow::of) else {
+            return true;
+        };
+        let Some(tcp) = first_state(packet, arrival) else { return true };
+        if let Some(inside) = inside {
+            flow.translate_destination(inside);
+        }
+        let timeout = match flow.protocol {
+            protocol::TCP if tcp.state == state::ESTABLISHED => settings.tcp_unacknowledged,
+            protocol::TCP => settings.tcp_timeout(tcp.state),
+            other => settings.datagram_timeout(other),
+        };
+        let (key, is_from_higher) = flow.key();
+        let record = Record {
+            expires: expiry(now, timeout),
+            mark: packet[Slot::ConnectionMark] as u32,
+            flags: packet[Slot::Status] as u32
+                | CONFIRMED
+                | origin_flag(is_from_higher)
+                | more_flags,
+            tcp,
+        };
+        self.table.insert(&key, &record, false, now).is_some()
+    }
+
+    /// Notes that a reset of ours answers the packet.
+    pub fn close(&self, tracking: Tracking, packet: &Packet<'_>, arrival: Arrival<'_>) {
+        let Tracking::Known(number) = tracking else { return };
+        let mut buffer = [0; MAX_RESET_LEN];
+        let Some(mut reset) = write_reset(packet, &mut buffer).and_then(|it| Packet::read(it, 0)) else { return };
+        if packet[Slot::Status] == ABSENT {
+            // The answer to an invalid packet ends the connection only if it fits the windows.
+            if arrival.inside.is_none() {
+                self.track(&mut reset, arrival);
+            }
+        } else {
+            let old = self.table.tcp(number);
+            let mut closed = old;
+            closed.state = state::CLOSED;
+            self.table.update_tcp(number, old, closed);
+            let expires = expiry(arrival.now, arrival.settings.tcp_timeout(state::CLOSED));
+            self.table.entry(number).expires.store(expires, Relaxed);
+        }
+    }
+
+    /// Ends the connection of an entry.
+    pub fn forget(&self, number: usize) {
+        self.table.entry(number).expires.store(0, Relaxed);
+    }
+
+    /// Leaves a packet's connection to the kernel from now on. If it has been ours so far, it is
+    /// returned, and the kernel has to learn of it before it gets the packet.
+    #[cold]
+    pub fn leave_to_kernel(
+        &self,
+        tracking: Tracking,
+        packet: &Packet<'_>,
+        arrival: Arrival<'_>,
+    ) -> Option<Connection> {
+        match tracking {
+            Tracking::New => _ = self.begin(packet, IS_KERNELS, arrival),
+            Tracking::Known(number) => {
+                let connection = self.connection(number, arrival.now);
+                self.table.entry(number).flags.fetch_or(IS_KERNELS, Relaxed);
+                return connection;
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// The connection of an entry, unless it has ended or is the kernel's.
+    fn connection(&self, number: usize, now: u32) -> Option<Connection> {
+        let Record { expires, mark, flags, tcp } = self.table.record(number);
+        let key = self.table.key(number);
+        let original = Flow::of_key(key, flags & BEGAN_AT_HIGHER_END != 0);
+        (flags & IS_KERNELS == 0 && expires > now && key.0[4] != 0).then_some(Connection {
+            original,
+            reply: original.reversed(),
+            status: flags & STATUS,
+            mark,
+            timeout: expires.saturating_sub(now),
+            tcp_state: tcp.state,
+            is_special: false,
+        })
+    }
+
+    /// Calls `each` for our connections. With `only_new`, those of an earlier call are left out.
+    pub fn export(&self, only_new: bool, now: u32, mut each: impl FnMut(&Connection)) {
+        for number in self.table.numbers() {
+            let was_exported =
+                self.table.entry(number).flags.fetch_or(IS_EXPORTED, Relaxed) & IS_EXPORTED != 0;
+            if let Some(connection) =
+                self.connection(number, now).filter(|_| !(only_new && was_exported))
+            {
+                each(&connection);
+            }
+        }
+    }
+
+    /// Takes over one of the kernel's connections, or notes that it stays the kernel's. An entry that
+    /// exists is kept unless `replaces`.
+    pub fn import(
+        &self,
+        connection: &Connection,
+        stays_with_kernel: bool,
+        replaces: bool,
+        now: u32,
+    ) {
+        let insert = |flow: Flow| {
+            let (key, is_from_higher) = flow.key();
+            let owner = if stays_with_kernel { IS_KERNELS } else { 0 };
+            let record = Record {
+                expires: expiry(now, connection.timeout),
+                mark: connection.mark,
+                flags: connection.status & STATUS | origin_flag(is_from_higher) | owner,
+                tcp: TcpState::unchecked(connection.tcp_state),
+            };
+            if let Some(number) = self.table.insert(&key, &record, replaces, now) {
+                self.table.entry(number).flags.fetch_or(connection.status & SEEN_REPLY, Relaxed);
+            }
+        };
+        insert(Flow::from(&connection.original));
+        if connection.reply != connection.original.reversed() {
+            insert(Flow::from(&connection.reply.reversed()));
+        }
+    }
+
+    /// Frees the entries that have timed out.
+    pub fn sweep(&self, now: u32) {
+        self.table.sweep(now);
+    }
+}
+
+/// Whether TCP in this state has completed its handshake.
+pub fn is_past_handshake(tcp_state: u8) -> bool {
+    (state::ESTABLISHED..=state::CLOSED).contains(&tcp_state)
+}
+
+fn origin_flag(is_from_higher: bool) -> u32 {
+    if is_from_higher { BEGAN_AT_HIGHER_END } else { 0 }
+}
+
+/// The state after a connection's first packet, if `packet` can be that.
+fn first_state(packet: &Packet<'_>, arrival: Arrival<'_>) -> Option<TcpState> {
+    let mut tcp = TcpState::default();
+    if packet.protocol() == protocol::TCP {
+        let segment = Segment::read(packet.transport)?;
+        tcp = TcpState::before(&segment, arrival.settings.picks_up_tcp)?;
+        tcp.judge(&segment, false, Seen { has_reply: false, is_assured: false }, true);
+    }
+    tcp.started = arrival.now;
+    Some(tcp)
+}
+
+#[inline(always)]
+fn set_connection(packet: &mut Packet<'_>, state: u32, status: u32, is_reply: bool, mark: u32) {
+    // The two states of translation are four bits above the two bits of the status.
+    let translated = (status & (SOURCE_NAT | DESTINATION_NAT)) << 4;
+    packet[Slot::State] = (state | translated).into();
+    packet[Slot::Status] = status.into();
+    packet[Slot::Direction] = is_reply.into();
+    packet[Slot::ConnectionMark] = mark.into();
+}
