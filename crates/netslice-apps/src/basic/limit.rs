@@ -1,17 +1,16 @@
 //! A token-bucket policer.
 
+use super::settings::RateLimitSettings;
 use crate::common::FCS;
 use netslice::units::Rate;
-use netslice::{Batch, Context, Needs, Replication, Stage, Time};
+use netslice::{Batch, Context, Needs, Replication, Stage, Table, TableReader, Time};
 use std::time::Duration;
 
 /// Drops what goes beyond a rate, in each direction. It goes by the frames' timestamps, so a capture
 /// is limited as it was recorded, however fast it is read.
 #[derive(Clone, Debug)]
 pub struct RateLimit {
-    rate: Rate,
-    /// The most credit, in seconds.
-    burst: f64,
+    settings: TableReader<RateLimitSettings>,
     /// One for each input.
     buckets: [TokenBucket; 2],
 }
@@ -27,12 +26,12 @@ struct TokenBucket {
 impl RateLimit {
     /// Lets `rate` through, and after a pause `burst` worth of it at once.
     pub fn new(rate: Rate, burst: Duration) -> Self {
-        let burst = burst.as_secs_f64();
-        RateLimit {
-            rate,
-            burst,
-            buckets: [TokenBucket { credit: burst, last: Time::default() }; 2],
-        }
+        Self::following(Table::new(RateLimitSettings { rate, burst }).reader())
+    }
+
+    pub(super) fn following(mut settings: TableReader<RateLimitSettings>) -> Self {
+        let credit = settings.current().burst.as_secs_f64();
+        RateLimit { settings, buckets: [TokenBucket { credit, last: Time::default() }; 2] }
     }
 }
 
@@ -42,12 +41,14 @@ impl Stage for RateLimit {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        let RateLimitSettings { rate, burst } = *self.settings.current();
+        let burst = burst.as_secs_f64();
         let TokenBucket { credit, last } = &mut self.buckets[cx.input() % 2];
         for frame in batch.drain() {
             let earned = frame.timestamp().since(*last).as_secs_f64();
             // Frames from several slices are a little out of step, but a looped file starts afresh.
             if earned > 0.0 || last.since(frame.timestamp()) > Duration::from_secs(1) {
-                *credit = (*credit + earned).min(self.burst);
+                *credit = (*credit + earned).min(burst);
                 *last = frame.timestamp();
             }
             // Credit may go below zero, or a frame that costs more than the burst would never pass.
@@ -55,7 +56,7 @@ impl Stage for RateLimit {
                 cx.discard(frame, "over_rate");
                 continue;
             }
-            *credit -= match self.rate {
+            *credit -= match rate {
                 Rate::Packets(rate) => 1.0 / rate,
                 Rate::Bits(rate) => (8 * (frame.len() + FCS)) as f64 / rate,
             };

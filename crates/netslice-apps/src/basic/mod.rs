@@ -5,23 +5,24 @@ mod settings;
 
 pub use limit::RateLimit;
 
-use netslice::graph::Registry;
-use netslice::{Batch, Context, Filter, Needs, Offloads, Stage};
-use settings::{FilterSettings, RateLimitSettings};
+use crate::common::live;
+use netslice::graph::{Registry, Settings};
+use netslice::{Batch, Context, Filter, Needs, Offloads, Stage, TableReader};
+use settings::FilterSettings;
 
 /// Adds these stages as types for graph files. They have no subcommands.
 pub(crate) fn register(registry: Registry) -> Registry {
     registry
         .stage("filter", |keys| {
-            let FilterSettings { filter } = keys.parse()?;
-            Ok(move |_| Select(filter.clone()))
+            let settings = live::follow(keys, &["match"], Settings::parse)?;
+            Ok(move |_| ReloadedSelect(settings.clone()))
         })
         .stage("count", |_| Ok(|_| Count))
         .stage("tee", |_| Ok(|_| Tee))
         .stage("flow_hash", |_| Ok(|_| FlowHash))
         .stage("rate_limit", |keys| {
-            let RateLimitSettings { rate, burst } = keys.parse()?;
-            Ok(move |_| RateLimit::new(rate, burst))
+            let settings = live::follow(keys, &["rate", "burst"], Settings::parse)?;
+            Ok(move |_| RateLimit::following(settings.clone()))
         })
 }
 
@@ -35,15 +36,37 @@ pub struct Select(pub Filter);
 
 impl Stage for Select {
     fn needs(&self) -> Needs {
-        any_offloads().inputs(1..=1).outputs(1..=2)
+        select_needs()
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        for frame in batch.extract(|frame| !self.0.accepts(frame)) {
-            if cx.outputs() > 1 { cx.send(1, frame) } else { cx.discard(frame, "filtered") }
-        }
-        cx.send_all(0, batch);
+        select(&self.0, batch, cx);
     }
+}
+
+/// A [`Select`] whose filter follows a graph's file.
+struct ReloadedSelect(TableReader<FilterSettings>);
+
+impl Stage for ReloadedSelect {
+    fn needs(&self) -> Needs {
+        select_needs()
+    }
+
+    fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        select(&self.0.current().filter, batch, cx);
+    }
+}
+
+fn select_needs() -> Needs {
+    any_offloads().inputs(1..=1).outputs(1..=2)
+}
+
+#[inline]
+fn select(filter: &Filter, batch: &mut Batch, cx: &mut Context) {
+    for frame in batch.extract(|frame| !filter.accepts(frame)) {
+        if cx.outputs() > 1 { cx.send(1, frame) } else { cx.discard(frame, "filtered") }
+    }
+    cx.send_all(0, batch);
 }
 
 /// Counts `packets` and `bytes`, and passes them on. Without an output it consumes them.

@@ -11,7 +11,7 @@ pub struct FilterSettings {
     pub filter: Filter,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, Copy, Debug, clap::Args)]
 pub struct RateLimitSettings {
     /// After a pause, this much time's worth of traffic may pass at once
     #[arg(long, default_value = "10ms", value_parser = units::duration)]

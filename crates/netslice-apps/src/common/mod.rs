@@ -9,6 +9,7 @@ pub mod exchange;
 pub mod firewall;
 pub mod hold_queue;
 pub mod listing;
+pub mod live;
 pub mod mix;
 pub mod mss;
 pub mod port_name;

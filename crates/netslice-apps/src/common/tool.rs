@@ -2,7 +2,7 @@
 
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use netslice::cli::{Flags, Nothing};
-use netslice::graph::Registry;
+use netslice::graph::{self, Registry};
 use netslice::{PortSpec, Result, Stage, units};
 use serde::Serialize;
 use std::fmt::Display;
@@ -58,6 +58,12 @@ pub trait Tool: Stage + Clone {
 
     /// Checks the settings, and makes what the replicas share.
     fn from_settings(settings: Self::Settings) -> Result<Self>;
+
+    /// Called for a stage of a graph's file, with its section. This is the place for
+    /// [`on_reload`](graph::Settings::on_reload).
+    fn join_graph(&mut self, _section: &mut graph::Settings) -> Result<()> {
+        Ok(())
+    }
 
     /// What the subcommand adds to its summary. It must serialise as a map.
     fn results(_replicas: &[Self]) -> impl Serialize + Display {
@@ -161,7 +167,16 @@ fn extract<A: FromArgMatches>(matches: &ArgMatches) -> A {
 
 fn register<T: Tool>(registry: Registry) -> Registry {
     registry.stage(T::NAME, |keys| {
-        let stage = T::from_settings(keys.parse()?)?;
+        let mut stage = T::from_settings(keys.parse()?)?;
+        stage.join_graph(keys)?;
         Ok(move |_| stage.clone())
     })
+}
+
+/// For a stage that routes. Without a file of routes it has only the kernel's, which lead to ports.
+pub(crate) fn require_routable_outputs(section: &mut graph::Settings) -> Result<()> {
+    if section.path("routes")?.is_none() {
+        section.routes_by_ports();
+    }
+    Ok(())
 }

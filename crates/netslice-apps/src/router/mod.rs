@@ -98,4 +98,8 @@ impl Tool for Router {
     fn from_settings(settings: RoutingSettings) -> Result<Self> {
         Ok(Router::new(&settings.routing()))
     }
+
+    fn join_graph(&mut self, section: &mut netslice::graph::Settings) -> Result<()> {
+        crate::common::tool::require_routable_outputs(section)
+    }
 }

@@ -6,12 +6,15 @@ pub use settings::Settings;
 
 use crate::common::FCS;
 use crate::common::delay_line::DelayLine;
+use crate::common::live;
 use crate::common::mix::mix;
 use crate::common::tool::{Tool, TwoPorts};
+use netslice::TableReader;
+use netslice::graph;
 use netslice::units::Rate;
 use netslice::wire::header::Ethernet;
 use netslice::{Batch, Context, Error, Frame, Needs, Replication, Result, Stage, Status, Time};
-use settings::Impairments;
+use settings::{BothDirections, Impairments};
 use std::time::Duration;
 
 const MAX_LIMIT: usize = 4_000_000;
@@ -166,14 +169,36 @@ impl Direction {
 pub struct Wan {
     settings: Settings,
     directions: Vec<Direction>,
+    /// The impairments in the graph's file: the newest, and those that were taken last.
+    from_file: Option<(TableReader<BothDirections>, BothDirections)>,
 }
 
 impl Wan {
     /// Fails if the limit is out of range.
     pub fn new(settings: Settings) -> Result<Self> {
         match settings.limit {
-            1..=MAX_LIMIT => Ok(Wan { settings, directions: Vec::new() }),
+            1..=MAX_LIMIT => Ok(Wan { settings, directions: Vec::new(), from_file: None }),
             _ => Err(Error::new("limit", "out of range").fix("use 1 to 4M frames")),
+        }
+    }
+
+    /// Takes the impairments of a reloaded file, in place of any that `ctl` has set.
+    #[inline]
+    fn follow_file(&mut self, now: Time) {
+        let Some((newest, taken)) = &mut self.from_file else { return };
+        if newest.current() != taken {
+            *taken = *newest.current();
+            self.settings.directions = *taken;
+            self.adapt_to_settings(now);
+        }
+    }
+
+    fn adapt_to_settings(&mut self, now: Time) {
+        for (direction, impairments) in self.directions.iter_mut().zip(&self.settings.directions.0)
+        {
+            if !direction.is_recorded {
+                direction.adapt_to(impairments, now);
+            }
         }
     }
 
@@ -189,7 +214,8 @@ impl Wan {
 /// The same link, with no frames in flight.
 impl Clone for Wan {
     fn clone(&self) -> Self {
-        Wan { settings: self.settings.clone(), directions: Vec::new() }
+        let from_file = self.from_file.clone();
+        Wan { settings: self.settings.clone(), directions: Vec::new(), from_file }
     }
 }
 
@@ -223,6 +249,7 @@ impl Stage for Wan {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        self.follow_file(cx.now());
         let input = cx.input();
         let output = cx.opposite();
         let Some(direction) = self.directions.get_mut(input) else { return };
@@ -248,17 +275,12 @@ impl Stage for Wan {
     }
 
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
+        self.follow_file(cx.now());
         match words {
             ["settings"] => cx.answer(&self.settings),
             ["set", key, value @ ..] if !value.is_empty() => {
                 self.settings.set(key, &value.join(" "))?;
-                for (direction, impairments) in
-                    self.directions.iter_mut().zip(&self.settings.directions.0)
-                {
-                    if !direction.is_recorded {
-                        direction.adapt_to(impairments, cx.now());
-                    }
-                }
+                self.adapt_to_settings(cx.now());
                 Ok(String::new())
             }
             _ => Err(crate::common::no_such_command(words)),
@@ -287,5 +309,11 @@ impl Tool for Wan {
 
     fn from_settings(settings: Settings) -> Result<Self> {
         Wan::new(settings)
+    }
+
+    fn join_graph(&mut self, section: &mut graph::Settings) -> Result<()> {
+        let newest = live::follow(section, &settings::live_keys(), graph::Settings::parse)?;
+        self.from_file = Some((newest, self.settings.directions));
+        Ok(())
     }
 }

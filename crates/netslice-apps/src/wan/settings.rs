@@ -101,6 +101,11 @@ static KEYS: [Key; 11] = [
     key!(corrupt, "corrupt", Probability, None, "The frames to flip a bit in"),
 ];
 
+/// The keys that can change while the link runs.
+pub(super) fn live_keys() -> [&'static str; KEYS.len()] {
+    KEYS.each_ref().map(|key| key.flag)
+}
+
 impl Key {
     /// The name in a graph's file and for `ctl`.
     fn name(&self) -> String {

@@ -20,7 +20,7 @@ pub fn graph_main(registry: &Registry) -> ExitCode {
 #[command(about = None, long_about = None, version = None)]
 #[non_exhaustive]
 pub struct GraphFile {
-    /// The graph
+    /// The graph; SIGHUP reads its settings again
     #[arg(value_name = "GRAPH.toml")]
     pub path: PathBuf,
 

@@ -6,6 +6,7 @@
 mod graph;
 mod logger;
 mod output;
+mod reload;
 mod signals;
 mod status;
 mod systemd;
@@ -180,7 +181,8 @@ impl Flags {
         writeln!(std::io::stdout(), "{verdict}").or_explain("standard output", "write")
     }
 
-    /// Like [`run`](Self::run), for a graph.
+    /// Like [`run`](Self::run), for a graph. If that was [loaded](crate::graph::Registry::load) from
+    /// a file, SIGHUP reads its settings again.
     pub fn run_graph(&self, graph: Graph) -> Result<Finished> {
         self.launch(graph)
     }
@@ -219,11 +221,13 @@ impl Flags {
         outcome
     }
 
-    fn run_to_end<S: 'static>(&self, graph: Graph) -> Result<Finished<S>> {
+    fn run_to_end<S: 'static>(&self, mut graph: Graph) -> Result<Finished<S>> {
+        let reloads = graph.reloader.take().map(reload::Reloads::claim);
         // Signals are caught before the ports are opened, so that an early one is not fatal.
         catch_signals()?;
         let (running, listening) = self.serve(graph)?;
         let _stops_on_signal = signals::subscribe(running.stopper());
+        let _reloads_on_signal = reloads.map(|reloads| reloads.serve(&running)).transpose()?;
         self.describe(&running);
         if let Some(error) = listening.control_error {
             log::warn!("no ctl or top: {error}");

@@ -46,6 +46,8 @@ pub struct Engine {
     pub(super) never_spins: bool,
     /// Locked while a trace or capture runs.
     pub(super) probing: Mutex<()>,
+    /// Why the last reload of the graph's file was refused.
+    pub reload_error: Arc<Mutex<Option<Error>>>,
 }
 
 impl Engine {

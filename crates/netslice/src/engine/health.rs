@@ -6,6 +6,7 @@ use super::handle::ANSWER_TIMEOUT;
 use super::worker::Worker;
 use crate::{Result, Status};
 use std::collections::BTreeSet;
+use std::sync::PoisonError;
 
 impl Worker {
     /// What the active replicas on this thread report.
@@ -48,6 +49,11 @@ impl Engine {
         let mut seen = BTreeSet::new();
         status.gauges.retain(|gauge| seen.insert((gauge.name.clone(), gauge.labels.clone())));
         self.check_links(&mut status);
+        if let Some(error) = &*self.reload_error.lock().unwrap_or_else(PoisonError::into_inner) {
+            // The rest of the message quotes the file.
+            let cause = error.to_string().lines().next().unwrap_or_default().to_owned();
+            status.degraded(format!("the settings are not those of the graph's file: {cause}"));
+        }
         status
     }
 

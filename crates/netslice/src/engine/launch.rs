@@ -87,6 +87,7 @@ impl Engine {
             ring_buffers,
             never_spins: needs.unhurried,
             probing: Mutex::new(()),
+            reload_error: Arc::default(),
             graph,
             port_set,
         };

@@ -172,6 +172,11 @@ impl CompiledGraph {
 
     /// The destinations that frames from `port` can get to, nearest first.
     fn reachable_from(&self, port: usize) -> Vec<usize> {
+        self.reachable_around(port, None)
+    }
+
+    /// Like [`reachable_from`](Self::reachable_from), without passing through the node `avoided`.
+    fn reachable_around(&self, port: usize, avoided: Option<usize>) -> Vec<usize> {
         let Some(edge) = self.ports[port].edge else { return Vec::new() };
         let mut found = vec![self.edges[edge].destination];
         let mut is_visited = vec![false; self.nodes.len()];
@@ -180,6 +185,7 @@ impl CompiledGraph {
             next += 1;
             if let Target::Stage { node, .. } = self.destinations[destination].target
                 && !is_visited[node]
+                && Some(node) != avoided
             {
                 is_visited[node] = true;
                 found.extend(
@@ -193,16 +199,35 @@ impl CompiledGraph {
 
     /// The port that `edge` leads to, through any stages that are bumps in the wire.
     pub fn port_beyond(&self, mut edge: usize) -> Option<usize> {
+        let mut joined_inputs = Vec::new();
         // The bound ends the search in a cycle.
         for _ in 0..=self.edges.len() {
-            match self.target_of(edge) {
+            let (node, input) = match self.target_of(edge) {
                 Target::Port(port) => return Some(port),
-                Target::Stage { node, input, .. } => {
-                    edge = self.nodes[node].edge_opposite(input)?
-                }
-            }
+                Target::Stage { node, input, .. } => (&self.nodes[node], input),
+            };
+            edge = if node.needs.joins_sides {
+                joined_inputs.push(input);
+                *node.edges.first()?
+            } else if let Some(first) = node.needs.first_parted_output {
+                *node.edges.get(first + joined_inputs.pop()?)?
+            } else {
+                node.edge_opposite(input)?
+            };
         }
         None
+    }
+
+    /// Refuses an output of `node` that leads to no port.
+    pub(super) fn check_leads_to_ports(&self, node: &CompiledNode) -> Result<()> {
+        let Some(&edge) = node.edges.iter().find(|&&edge| self.port_beyond(edge).is_none()) else {
+            return Ok(());
+        };
+        let [from, to] = &self.edges[edge].names;
+        let cause = format!("behind `{to}` it leads to no single port, so no route would use it");
+        Err(Error::new(format!("`{from}`"), cause).fix(
+            "put only stages with one way through between it and its port, or give it `routes`",
+        ))
     }
 
     /// The ports with an edge straight to an input.
@@ -305,12 +330,23 @@ impl CompiledGraph {
         if stays_on_its_thread { 0 } else { RING_BUFFERS }
     }
 
+    /// Whether frames from `port` get to an input only after they have left the same stage. Such an
+    /// input is for the other direction, as the inside of a NAT is for its outside port.
+    fn is_way_back(&self, port: usize, destination: usize) -> bool {
+        let Target::Stage { node, .. } = self.destinations[destination].target else {
+            return false;
+        };
+        self.nodes[node].inputs > 1
+            && !self.reachable_around(port, Some(node)).contains(&destination)
+    }
+
     /// The first stage says what is taken from a port, and those behind it add their claims.
     fn intake(&self, port: usize) -> Intake {
         let mut destinations = self.reachable_from(port);
         if self.is_single_stage {
             destinations.truncate(1);
         }
+        destinations.retain(|&destination| !self.is_way_back(port, destination));
         let intake_of = |destination: usize| match self.destinations[destination].target {
             Target::Stage { handoff: true, .. } => None,
             Target::Stage { node, input, .. } => {

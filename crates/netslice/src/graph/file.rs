@@ -2,7 +2,7 @@
 
 use super::section::{Entry, Secrecy, Section, Value, normalise};
 use super::settings::{LINKS_FIRST, Settings};
-use super::{Graph, Node, Service, Services, StageFactory};
+use super::{Graph, Node, Reloader, Service, Services, StageFactory};
 use crate::files::{decode_text, read_text};
 use crate::port::Feed;
 use crate::stage::CacheAligned;
@@ -10,6 +10,7 @@ use crate::{Error, PortSpec, Result, Stage};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
+use toml::Spanned;
 
 const VERSION: i64 = 1;
 const MAX_FILE_MEBIBYTES: u64 = 4;
@@ -29,6 +30,32 @@ struct ServiceUsers {
     stage_kinds: Vec<String>,
     /// The names of the same stages.
     stage_names: Vec<String>,
+}
+
+/// The top level of a graph's file.
+pub(super) struct Parts {
+    pub file: Section,
+    pub links: Vec<Spanned<String>>,
+    pub ports: Vec<Entry>,
+    pub services: Vec<Entry>,
+    pub stages: Vec<Entry>,
+}
+
+impl Parts {
+    pub fn parse(path: &Path, text: &str) -> Result<Self> {
+        let mut file = Section::parse(path, text, Secrecy::Public)?;
+        file.get("version", |version| check_version(&path.display().to_string(), version))?;
+        let links = file.spanned_list("links", |link| Ok(link.to_owned()))?;
+        let ports = entries_of(&mut file, "ports")?;
+        let services = entries_of(&mut file, "services")?;
+        let stages = entries_of(&mut file, "stages")?;
+        file.refuse_unknown_keys()?;
+        Ok(Parts { file, links, ports, services, stages })
+    }
+}
+
+pub(super) fn read_file(path: &Path) -> Result<String> {
+    read_text(path, MAX_FILE_MEBIBYTES)
 }
 
 /// The types of stage that a graph's file may name.
@@ -107,30 +134,30 @@ impl Registry {
 
     /// Reads the graph in the file at `path`.
     pub fn load(&self, path: &Path) -> Result<Graph> {
-        self.parse(path, &read_text(path, MAX_FILE_MEBIBYTES)?)
+        let (graph, reloader) = self.read(path, &read_file(path)?)?;
+        Ok(Graph { reloader: Some(reloader), ..graph })
     }
 
     /// Reads the graph in `text`. `path` is for errors, and for the files that stages name.
     pub fn parse(&self, path: &Path, text: &str) -> Result<Graph> {
+        self.read(path, text).map(|(graph, _)| graph)
+    }
+
+    fn read(&self, path: &Path, text: &str) -> Result<(Graph, Reloader)> {
         let name = path.display().to_string();
         let text = decode_text(text.as_bytes());
-        let mut file = Section::parse(path, &text, Secrecy::Public)?;
-        file.get("version", |version| check_version(&name, version))?;
-        let links = file.spanned_list("links", |link| Ok(link.to_owned()))?;
-        let ports = entries_of(&mut file, "ports")?;
-        let service_sections = entries_of(&mut file, "services")?;
-        let stage_sections = entries_of(&mut file, "stages")?;
-        file.refuse_unknown_keys()?;
+        let parts = Parts::parse(path, &text)?;
+        let Parts { file, links, .. } = &parts;
 
         let mut graph = Graph { file: Some((name.clone(), text.into())), ..Graph::new() };
-        for port in ports {
-            let spec = parse_port(&port).map_err(|error| file.locate(port.value.span(), error))?;
+        for port in &parts.ports {
+            let spec = parse_port(port).map_err(|error| file.locate(port.value.span(), error))?;
             graph.ports.push((port.key.get_ref().clone(), spec, Some(port.key.span())));
         }
 
         let mut services = Services::default();
         let mut users = Vec::new();
-        for Entry { key, value } in service_sections {
+        for Entry { key, value } in parts.services.iter().cloned() {
             let section = file.child(key.get_ref(), value)?;
             let mut settings = Settings::new(key, section, Services::default());
             let (_, service) = settings.read_all(|settings| build(&self.services, settings))?;
@@ -142,7 +169,8 @@ impl Registry {
             services.all.push((settings.name.into_inner(), service));
         }
 
-        for Entry { key, value } in stage_sections {
+        let mut live_stages = Vec::new();
+        for Entry { key, value } in parts.stages.iter().cloned() {
             let section = file.child(key.get_ref(), value)?;
             let mut settings = Settings::new(key, section, services);
             let kind = settings.read_all(|settings| self.add_stage(settings, &mut graph))?;
@@ -150,6 +178,7 @@ impl Registry {
                 users[service].stage_kinds.push(kind.clone());
                 users[service].stage_names.push(settings.name.get_ref().clone());
             }
+            live_stages.extend(settings.live_keys.map(|keys| (settings.name.into_inner(), keys)));
             services = settings.services;
         }
 
@@ -178,7 +207,7 @@ impl Registry {
         graph.links =
             links.iter().map(|link| (link.get_ref().clone(), Some(link.span()))).collect();
         graph.links.append(&mut implied_links);
-        Ok(graph)
+        Ok((graph, Reloader { path: path.into(), running: parts, stages: live_stages }))
     }
 
     /// Adds the stage or source that `settings` describe to `graph`, and returns its type.
@@ -190,7 +219,9 @@ impl Registry {
             Element::Source(spec) => graph.ports.push((name, *spec, span)),
             Element::Stage(make) => {
                 let mapping = settings.mapping()?;
-                graph.nodes.push(Node { name, kind: kind.clone(), make, mapping, span });
+                let routes_by_ports = settings.routes_by_ports;
+                let kind = kind.clone();
+                graph.nodes.push(Node { name, kind, make, mapping, routes_by_ports, span });
             }
         }
         Ok(kind)

@@ -6,6 +6,7 @@ mod dot;
 mod file;
 mod links;
 mod placement;
+mod reload;
 mod section;
 mod service;
 mod settings;
@@ -16,6 +17,7 @@ pub use declared::defaults;
 pub use file::Registry;
 pub(crate) use links::End;
 pub(crate) use placement::{BucketOwners, GraphPlacement, NodePlacement};
+pub(crate) use reload::Reloader;
 #[doc(hidden)]
 pub use section::{Secrecy, Section};
 pub use service::Service;
@@ -41,6 +43,8 @@ struct Node {
     kind: String,
     make: StageFactory,
     mapping: Mapping,
+    /// Whether each output has to lead to a port.
+    routes_by_ports: bool,
     span: Span,
 }
 
@@ -82,6 +86,8 @@ pub struct Graph {
     is_single_stage: bool,
     /// The name and text of its file.
     file: Option<(String, String)>,
+    /// `None` unless it was loaded from a file.
+    pub(crate) reloader: Option<Reloader>,
 }
 
 /// A graph that has been checked, with the first replica of each stage.
@@ -126,7 +132,8 @@ impl Graph {
         let make: StageFactory = Box::new(move |replica| Box::new(CacheAligned(make(replica))));
         let name = name.into();
         let kind = kind_of::<S>();
-        self.nodes.push(Node { name, kind, make, mapping: Mapping::new(), span: None });
+        let mapping = Mapping::new();
+        self.nodes.push(Node { name, kind, make, mapping, routes_by_ports: false, span: None });
         self
     }
 
@@ -237,6 +244,10 @@ impl Graph {
         for (node, compiled) in self.nodes.iter().zip(&graph.nodes) {
             let checked = placement::check_mapping(&node.mapping, compiled);
             checked.map_err(|error| self.locate(&node.span, error))?;
+            if node.routes_by_ports {
+                let checked = graph.check_leads_to_ports(compiled);
+                checked.map_err(|error| self.locate(&node.span, error))?;
+            }
         }
         let specs = self.specs();
         let (factories, mappings) =

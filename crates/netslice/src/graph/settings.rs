@@ -1,5 +1,6 @@
 //! The keys of one stage or service in a graph file.
 
+use super::reload::{Change, LiveKeys};
 use super::section::{Section, normalise};
 use super::{Mapping, Service, Services};
 use crate::{Error, Result};
@@ -20,12 +21,21 @@ pub struct Settings {
     pub(super) services: Services,
     /// The index of each service that this stage has asked for.
     pub(super) used_services: Vec<usize>,
+    pub(super) live_keys: Option<LiveKeys>,
+    pub(super) routes_by_ports: bool,
 }
 
 impl Settings {
     pub(super) fn new(name: Spanned<String>, mut section: Section, services: Services) -> Self {
         section.last_read = name.span();
-        Settings { name, section, services, used_services: Vec::new() }
+        Settings {
+            name,
+            section,
+            services,
+            used_services: Vec::new(),
+            live_keys: None,
+            routes_by_ports: false,
+        }
     }
 
     /// The value of `key`, read as it would be on a command line.
@@ -87,6 +97,50 @@ impl Settings {
         Ok(service)
     }
 
+    /// Lets SIGHUP change these `keys` of the stage while it runs.
+    ///
+    /// When one of them has changed, `prepare` reads and checks the new section, on a thread of its
+    /// own. What it returns is called only if the whole file is accepted. A [`Table`](crate::Table)
+    /// brings the new value to every replica.
+    ///
+    /// ```
+    /// # use netslice::{Batch, Context, Stage, Table, TableReader, graph::Registry};
+    /// # struct Snip(TableReader<usize>);
+    /// # impl Stage for Snip {
+    /// #     fn process(&mut self, _: &mut Batch, _: &mut Context) {}
+    /// # }
+    /// let registry = Registry::new().stage("snip", |settings| {
+    ///     let len = Table::new(settings.require::<usize>("len")?);
+    ///     let reader = len.reader();
+    ///     settings.on_reload(&["len"], move |settings| {
+    ///         let new = settings.require("len")?;
+    ///         let len = len.clone();
+    ///         Ok(move || {
+    ///             len.publish(new);
+    ///             Ok(())
+    ///         })
+    ///     });
+    ///     Ok(move |_replica| Snip(reader.clone()))
+    /// });
+    /// ```
+    pub fn on_reload<Apply: FnOnce() -> Result<()> + 'static>(
+        &mut self,
+        keys: &[&str],
+        prepare: impl Fn(&mut Settings) -> Result<Apply> + Send + 'static,
+    ) {
+        self.live_keys = Some(LiveKeys {
+            keys: keys.iter().map(|key| normalise(key)).collect(),
+            prepare: Box::new(move |settings| Ok(Box::new(prepare(settings)?) as Change)),
+        });
+    }
+
+    /// Says that the stage finds its outputs by their ports, as a router does with the kernel's
+    /// routes. A graph in which one of them leads to no port is refused.
+    #[doc(hidden)]
+    pub fn routes_by_ports(&mut self) {
+        self.routes_by_ports = true;
+    }
+
     /// Reads the keys that every stage has, which say where it runs.
     pub(super) fn mapping(&mut self) -> Result<Mapping> {
         let cpus: Vec<crate::slice::CpuSet> = self.list("cpus")?;
@@ -97,12 +151,15 @@ impl Settings {
         })
     }
 
-    /// Runs `read`, and then refuses any key that it did not ask for. An error from `read` is shown
-    /// at the value that was read last, which is its likeliest cause.
+    /// Runs `read`. Its error is shown at the value that was read last, which is the likeliest cause.
+    pub(super) fn read<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        read(self).map_err(|error| self.section.locate(self.section.last_read.clone(), error))
+    }
+
+    /// Like [`read`](Self::read), and then refuses any key that was not asked for.
     pub(super) fn read_all<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let outcome = read(self);
+        let value = self.read(read)?;
         let section = &self.section;
-        let value = outcome.map_err(|error| section.locate(section.last_read.clone(), error))?;
         let Some(key) = section.unknown_keys().next() else { return Ok(value) };
         let fix = match normalise(key.get_ref()).as_str() {
             "links" => LINKS_FIRST.into(),

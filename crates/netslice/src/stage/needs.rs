@@ -63,6 +63,8 @@ pub struct Needs {
     pub(crate) never_waits: bool,
     pub(crate) stays_in_slices: bool,
     pub(crate) is_bump: bool,
+    pub(crate) joins_sides: bool,
+    pub(crate) first_parted_output: Option<usize>,
     pub(crate) inputs: Option<RangeInclusive<usize>>,
     pub(crate) outputs: Option<RangeInclusive<usize>>,
     pub(crate) commands: Vec<Command>,
@@ -152,6 +154,20 @@ impl Needs {
     /// [`Context::port`](crate::Context::port) of other stages sees through this one.
     pub fn bump_in_the_wire(self) -> Self {
         Needs { is_bump: true, ..self }
+    }
+
+    /// Says that the frames of all inputs go on by output 0, and that each remembers its input for a
+    /// later stage that [parts](Self::parts_sides) them again.
+    #[doc(hidden)]
+    pub fn joins_sides(self) -> Self {
+        Needs { joins_sides: true, ..self }
+    }
+
+    /// Says that a frame which was [joined](Self::joins_sides) from input *n* leaves by output
+    /// `first_output` + *n*. The stages from there to here are then one bump in the wire.
+    #[doc(hidden)]
+    pub fn parts_sides(self, first_output: usize) -> Self {
+        Needs { first_parted_output: Some(first_output), ..self }
     }
 
     /// Says how many inputs the stage works with, so that a graph with another number is refused.

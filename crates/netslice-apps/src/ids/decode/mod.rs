@@ -177,6 +177,7 @@ impl Stage for Decode {
         FrameCap::needs(MAX_FRAGMENTS)
             .intake(intake)
             .replication(Replication::ByFlow(mark::host_pair_hash))
+            .joins_sides()
             .inputs(1..=2)
             .outputs(2..=2)
     }

@@ -106,6 +106,7 @@ impl Stage for Detect {
             .holds(ALERTS)
             .holds_large(16)
             .replication(Replication::ByFlow(mark::host_pair_hash))
+            .parts_sides(1)
             .inputs(1..=1)
             .outputs(outputs..=outputs)
             .shared_command("rules", "count the rules in use, and show why a reload was refused")
