@@ -63,15 +63,16 @@ impl Nat {
         let host: Option<Ipv4Addr> = host.map(read).transpose()?;
         let all = self.translator.sessions.list();
         let chosen = all.filter(|session| host.is_none_or(|host| *session.inside.ip() == host));
-        let listed = chosen.take(MAX_LISTED).map(|Session { protocol, inside, outside, state }| {
-            SessionLine {
-                protocol: protocol.to_string(),
-                inside,
-                outside: SocketAddrV4::new(self.outside_address(outside.address), outside.port),
-                state: if protocol == Protocol::Tcp { state.name() } else { "open" },
-                seconds_left: state.expires().saturating_sub(self.translator.now),
-            }
-        });
+        let listed =
+            chosen.take(MAX_LISTED).map(|Session { protocol, inside, outside, state, .. }| {
+                SessionLine {
+                    protocol: protocol.to_string(),
+                    inside,
+                    outside: SocketAddrV4::new(self.outside_address(outside.address), outside.port),
+                    state: if protocol == Protocol::Tcp { state.name() } else { "open" },
+                    seconds_left: state.expires().saturating_sub(self.translator.now),
+                }
+            });
         cx.answer(&SessionList { sessions: listed.collect(), total: self.sessions() })
     }
 
@@ -85,6 +86,24 @@ impl Nat {
                 seconds_left: one.remaining.as_secs(),
             });
         cx.answer(&Listing::new("connections", listed))
+    }
+
+    pub(super) fn list_forwards(&self, cx: &mut Context) -> Result<String> {
+        let forwards = self.rules.list_forwards();
+        cx.answer(&Listing::new("forwards", forwards.iter().map(ToString::to_string)))
+    }
+
+    /// Answers `forward` followed by `words`.
+    pub(super) fn change_forwards(&self, words: &[&str]) -> Result<String> {
+        match words {
+            ["add", rule] => self.rules.add_forward(rule.parse()?)?,
+            ["delete", name] => self.rules.delete_forward(name)?,
+            _ => {
+                return Err(Error::new("`forward`", "it takes add or delete, and one rule")
+                    .fix("write it like `forward add tcp:8080=198.18.0.2:80`"));
+            }
+        }
+        Ok(String::new())
     }
 
     pub(super) fn report(&self, status: &mut Status, cx: &Context) {

@@ -3,6 +3,7 @@
 use super::settings::Protocol;
 use crate::common::ranges::UdpPorts;
 use netslice::{Error, Result};
+use std::fmt;
 use std::net::SocketAddrV4;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -69,11 +70,35 @@ impl Forward {
         is_ours.then(|| self.port + offset)
     }
 
+    /// Whether `name` is this forward, or its outside part such as `tcp:8080`.
+    pub(super) fn is_called(&self, name: &str) -> bool {
+        if name.contains('=') {
+            return name.parse().ok() == Some(*self);
+        }
+        let outside = Self::read(&format!("{name}={}", self.to.ip())).map(|(named, _)| named);
+        outside.is_some_and(|named| {
+            named.protocol == self.protocol && named.outside_ports() == self.outside_ports()
+        })
+    }
+
     pub(super) fn clashes_with(&self, other: &Forward) -> bool {
         let shares_target =
             self.to.ip() == other.to.ip() && overlap(self.inside_ports(), other.inside_ports());
         self.protocol == other.protocol
             && (shares_target || overlap(self.outside_ports(), other.outside_ports()))
+    }
+}
+
+/// Writes the forward as it is read.
+impl fmt::Display for Forward {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show = |ports: RangeInclusive<u16>| match ports.into_inner() {
+            (first, last) if first == last => first.to_string(),
+            (first, last) => format!("{first}-{last}"),
+        };
+        let outside = show(self.outside_ports());
+        let inside = show(self.inside_ports());
+        write!(out, "{}:{outside}={}:{inside}", self.protocol, self.to.ip())
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::common::conntrack::{Class, Direction, Headers, Kind, Tracker};
 use crate::common::ranges::UdpPorts;
 use netslice::wire::{FlowKey, Prefix, protocol};
-use netslice::{Error, Result, Time};
+use netslice::{Error, Result, TableReader, Time};
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -70,15 +70,15 @@ impl FromStr for InboundRule {
 pub struct Ipv6Filter {
     pub tracker: Tracker,
     /// Traffic that these allow is not tracked, so that outside hosts cannot fill the table.
-    pub allowed: Vec<InboundRule>,
+    pub allowed: TableReader<Vec<InboundRule>>,
 }
 
 impl Ipv6Filter {
-    fn allows(&self, flow: &FlowKey) -> bool {
-        self.allowed.iter().any(|rule| rule.allows(flow))
+    fn allows(&mut self, flow: &FlowKey) -> bool {
+        self.allowed.current().iter().any(|rule| rule.allows(flow))
     }
 
-    pub fn outbound(&self, headers: &Headers, now: Time) -> Result<(), &'static str> {
+    pub fn outbound(&mut self, headers: &Headers, now: Time) -> Result<(), &'static str> {
         if self.allows(&headers.flow.reversed()) {
             return Ok(());
         }
@@ -86,7 +86,7 @@ impl Ipv6Filter {
     }
 
     /// The packet must not be a later fragment, since that has no ports.
-    pub fn inbound(&self, headers: &Headers, now: Time) -> Result<(), &'static str> {
+    pub fn inbound(&mut self, headers: &Headers, now: Time) -> Result<(), &'static str> {
         let is_allowed = match headers.kind {
             Kind::Error { quoted } => {
                 quoted.source().ip() == headers.flow.destination().ip()

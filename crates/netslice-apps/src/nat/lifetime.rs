@@ -28,7 +28,8 @@ const CROWDED: u8 = 64;
 const CONFIRMED: u8 = 128;
 const TAG_BITS: u32 = 12;
 
-/// A session's state, in one atomic word.
+/// A session's state, in one atomic word. State files keep its high half, so a change to the meaning
+/// of those bits needs a new version of the file.
 ///
 /// | Bits | TCP | UDP and ICMP |
 /// |---|---|---|

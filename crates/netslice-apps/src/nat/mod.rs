@@ -7,8 +7,11 @@ mod forward;
 mod ipv6;
 mod lifetime;
 mod packet;
+mod rules;
+mod service;
 mod sessions;
 mod settings;
+mod snapshot;
 mod translate;
 
 pub use forward::Forward;
@@ -17,13 +20,14 @@ pub use settings::{Filtering, Settings};
 
 use crate::common::conntrack::{self, Tracker};
 use crate::common::routing::{Crossing, Forwarder, Role, Routed, Routing};
-use crate::common::tool::Tool;
+use crate::common::tool::{Tool, require_routable_outputs};
 use netslice::port::{Claim, Intake};
 use netslice::wire::header::Ipv4;
 use netslice::{Batch, Context, Error, Needs, PortSpec, Result, Stage, Status, Time};
 use packet::follow_first;
+use rules::Rules;
+use service::Restart;
 use sessions::Sessions;
-use settings::Protocol;
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -37,6 +41,8 @@ const OUTSIDE: usize = 1;
 const SWEEP_PERIOD: Duration = Duration::from_secs(4);
 /// How many slots one sweep checks.
 const SWEEP_STEP: usize = 2048;
+/// The scratch lists have room for this many frames, so that they never grow.
+const MAX_BATCH: usize = 8192;
 
 /// For IPv4, the note is the header of the translated first fragment.
 type Fragments = conntrack::Fragments<Option<Ipv4>>;
@@ -50,6 +56,9 @@ pub struct Nat {
     shares_address: bool,
     /// The outside ports that sessions get.
     ports: RangeInclusive<u16>,
+    rules: Arc<Rules>,
+    /// `None` if sessions are not kept over a restart.
+    restart: Option<Arc<Restart>>,
     routing: Routing,
     forwarder: Option<Forwarder>,
     fragments: Fragments,
@@ -65,13 +74,22 @@ pub struct Nat {
 
 impl Clone for Nat {
     fn clone(&self) -> Self {
-        Self::replica(
-            self.translator.clone(),
-            self.filter.clone(),
-            self.shares_address,
-            self.ports.clone(),
-            self.routing.clone(),
-        )
+        Nat {
+            translator: self.translator.clone(),
+            filter: self.filter.clone(),
+            shares_address: self.shares_address,
+            ports: self.ports.clone(),
+            rules: Arc::clone(&self.rules),
+            restart: self.restart.clone(),
+            routing: self.routing.clone(),
+            forwarder: None,
+            fragments: Fragments::new(follow_first),
+            looked_up: Vec::with_capacity(MAX_BATCH),
+            translated: Batch::with_capacity(MAX_BATCH),
+            inward: Batch::with_capacity(MAX_BATCH),
+            next_sweep: Time::default(),
+            next_tracker_sweep: Time::default(),
+        }
     }
 }
 
@@ -80,55 +98,40 @@ impl Nat {
     pub fn new(settings: &Settings, routing: &Routing) -> Result<Self> {
         let addresses = settings.outside_addresses()?;
         let ports = settings.outside_ports()?;
-        settings.check()?;
+        settings.check_limits()?;
         let shares_address = addresses.is_empty();
         let sessions = Arc::new(Sessions::new(settings, addresses.len().max(1), &ports)?);
         let tracker = Tracker::new(&settings.tracking())?;
-        // A single forwarded port is allowed there, since the host would seldom pick just that one.
-        let forwarded = settings.forwards.iter().map(Forward::outside_ports);
-        let mut taken = forwarded.filter(|range| range.len() > 1).chain([ports.clone()]);
-        if shares_address && let Some(port) = taken.find_map(netslice::kernel::first_ephemeral_port)
-        {
-            let cause = "the host may use it for its own connections";
-            return Err(Error::new(format!("port {port}"), cause)
-                .fix("choose other ports, or add them to net.ipv4.ip_local_reserved_ports"));
+        let rules = Arc::new(Rules::new(settings, shares_address, Arc::clone(&sessions))?);
+        if shares_address {
+            rules::check_not_ephemeral(ports.clone())?;
         }
         let translator = Translator {
             sessions,
             addresses,
-            forwards: settings.forwards.clone(),
+            forwards: Arc::default(),
+            newest_forwards: rules.forwards.reader(),
             peers: (settings.filtering == Filtering::AddressDependent).then(|| tracker.clone()),
             now: 0,
             next_ip_id: 0,
             ip_id_step: 1,
         };
-        let filter = ipv6::Ipv6Filter { tracker, allowed: settings.allow_inbound.clone() };
-        let routing =
-            routing.clone().using_host_addresses().in_role(Role::Nat { outside: OUTSIDE });
-        Ok(Self::replica(translator, filter, shares_address, ports, routing))
-    }
-
-    fn replica(
-        translator: Translator,
-        filter: ipv6::Ipv6Filter,
-        shares_address: bool,
-        ports: RangeInclusive<u16>,
-        routing: Routing,
-    ) -> Self {
-        Nat {
+        Ok(Nat {
             translator,
-            filter,
+            filter: ipv6::Ipv6Filter { tracker, allowed: rules.inbound.reader() },
             shares_address,
+            restart: Restart::new(settings, shares_address.then(|| ports.clone())).map(Arc::new),
             ports,
-            routing,
+            rules,
+            routing: routing.clone().using_host_addresses().in_role(Role::Nat { outside: OUTSIDE }),
             forwarder: None,
             fragments: Fragments::new(follow_first),
-            looked_up: Vec::with_capacity(8192),
-            translated: Batch::with_capacity(8192),
-            inward: Batch::with_capacity(8192),
+            looked_up: Vec::with_capacity(MAX_BATCH),
+            translated: Batch::with_capacity(MAX_BATCH),
+            inward: Batch::with_capacity(MAX_BATCH),
             next_sweep: Time::default(),
             next_tracker_sweep: Time::default(),
-        }
+        })
     }
 
     /// How many sessions there are.
@@ -136,7 +139,7 @@ impl Nat {
         self.translator.sessions.len()
     }
 
-    fn start_forwarder(&self, cx: &Context) -> Result<Forwarder> {
+    fn try_to_start(&mut self, cx: &mut Context) -> Result<()> {
         if self.shares_address
             && let Some(port) = cx.port(OUTSIDE)
             && port.device.is_some()
@@ -146,10 +149,17 @@ impl Nat {
             return Err(Error::new(&port.port, cause)
                 .fix("name the port xdp:DEVICE, or give the NAT an address of its own"));
         }
-        Forwarder::start(&self.routing, cx)
+        let forwarder = self.forwarder.insert(Forwarder::start(&self.routing, cx)?);
+        Self::refresh(&mut self.translator, self.shares_address, forwarder, cx);
+        if let Some(restart) = &self.restart {
+            restart.start(&self.translator, &self.filter.tracker, cx)?;
+        }
+        // Sessions that were taken up must expire even if no frame comes.
+        self.conclude(cx);
+        Ok(())
     }
 
-    /// Gives the translator the time, and the outside device's address if that is shared.
+    /// Gives the translator the time, the forwards, and the outside device's address if that is shared.
     #[inline]
     fn refresh(
         translator: &mut Translator,
@@ -158,6 +168,7 @@ impl Nat {
         cx: &Context,
     ) {
         translator.now = (cx.now().as_nanos() / 1_000_000_000) as u32;
+        translator.follow_forwards();
         if !shares_address {
             return;
         }
@@ -171,25 +182,19 @@ impl Nat {
     }
 
     /// Adds the ports of a shared address that belong to the NAT and not to the host.
-    fn with_claims(&self, mut intake: Intake) -> Intake {
+    fn with_claims(&self, intake: Intake) -> Intake {
         if !self.shares_address {
             return intake;
         }
-        let claim = |protocol, ports| {
-            let claim = match protocol {
-                Protocol::Tcp => Claim::tcp(ports),
-                Protocol::Udp => Claim::udp(ports),
-                Protocol::Icmp => Claim::echo_replies(ports),
-            };
-            claim.to_address_of(OUTSIDE)
-        };
-        for protocol in Protocol::ALL {
-            intake = intake.claim(claim(protocol, self.ports.clone()));
-        }
-        for forward in &self.translator.forwards {
-            intake = intake.claim(claim(forward.protocol, forward.outside_ports()));
-        }
-        intake
+        let [forwarded_tcp, forwarded_udp] = &self.rules.claimed;
+        let claims = [
+            Claim::tcp(self.ports.clone()),
+            Claim::udp(self.ports.clone()),
+            Claim::echo_replies(self.ports.clone()),
+            Claim::tcp_set(forwarded_tcp),
+            Claim::udp_set(forwarded_udp),
+        ];
+        claims.into_iter().map(|claim| claim.to_address_of(OUTSIDE)).fold(intake, Intake::claim)
     }
 }
 
@@ -215,9 +220,12 @@ impl Stage for Nat {
         Forwarder::with_commands(needs)
             .shared_command("sessions [HOST]", "list the sessions, or those of one inside host")
             .shared_command("connections", "list the tracked connections, such as those of IPv6")
+            .shared_command("forwards", "list the port forwards")
+            .shared_command("forward ACTION RULE", "add or delete a port forward, until a restart")
     }
 
     fn check(&self, outputs: &[Option<&PortSpec>]) -> Result<()> {
+        self.restart.as_deref().map_or(Ok(()), Restart::check)?;
         self.routing.check_outputs(outputs)
     }
 
@@ -226,9 +234,8 @@ impl Stage for Nat {
         self.translator.addresses.reserve(1);
         self.translator.next_ip_id = cx.replica() as u16;
         self.translator.ip_id_step = cx.replicas().next_power_of_two() as u16;
-        match self.start_forwarder(cx) {
-            Ok(forwarder) => self.forwarder = Some(forwarder),
-            Err(error) => cx.fail(error),
+        if let Err(error) = self.try_to_start(cx) {
+            cx.fail(error);
         }
     }
 
@@ -276,6 +283,8 @@ impl Stage for Nat {
             ["sessions"] => self.list_sessions(None, cx),
             ["sessions", host] => self.list_sessions(Some(host), cx),
             ["connections"] => self.list_connections(cx),
+            ["forwards"] => self.list_forwards(cx),
+            ["forward", change @ ..] => self.change_forwards(change),
             _ => forwarder.command(words, cx),
         }
     }
@@ -295,7 +304,13 @@ impl Stage for Nat {
         let after_all_timeouts = cx.now() + Duration::from_secs(3600);
         self.fragments.expire(after_all_timeouts, cx);
         if let Some(forwarder) = &mut self.forwarder {
+            Self::refresh(&mut self.translator, self.shares_address, forwarder, cx);
             forwarder.finish(cx);
+        }
+        if let Some(restart) = &self.restart
+            && let Err(error) = restart.finish(&self.translator, &self.filter.tracker, cx)
+        {
+            cx.fail(error);
         }
     }
 }
@@ -308,6 +323,19 @@ impl Tool for Nat {
 
     fn from_settings(settings: Self::Settings) -> Result<Self> {
         Nat::new(&settings.own, &settings.routing.routing())
+    }
+
+    fn join_graph(&mut self, section: &mut netslice::graph::Settings) -> Result<()> {
+        let rules = Arc::clone(&self.rules);
+        section.on_reload(&["forward", "allow_inbound"], move |section| {
+            let settings: Settings = section.parse()?;
+            // An error is shown at the key that was read last.
+            section.list::<String>("forward")?;
+            rules.check(&settings)?;
+            let rules = Arc::clone(&rules);
+            Ok(move || rules.configure(&settings))
+        });
+        require_routable_outputs(section)
     }
 
     fn results(replicas: &[Self]) -> impl serde::Serialize + fmt::Display {

@@ -4,9 +4,11 @@ use super::{Forward, InboundRule};
 use crate::common::conntrack;
 use crate::common::ranges::{Addresses, UdpPorts};
 use crate::common::tool::{PortList, limit};
+use netslice::wire::protocol;
 use netslice::{Error, PortSpec, Result, units};
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{fmt, str::FromStr};
 
@@ -28,6 +30,15 @@ pub enum Protocol {
 
 impl Protocol {
     pub(super) const ALL: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Icmp];
+
+    /// The IP protocol number.
+    pub(super) fn number(self) -> u8 {
+        match self {
+            Protocol::Tcp => protocol::TCP,
+            Protocol::Udp => protocol::UDP,
+            Protocol::Icmp => protocol::ICMP,
+        }
+    }
 }
 
 impl fmt::Display for Protocol {
@@ -125,6 +136,14 @@ pub struct Settings {
     /// How long an established TCP session may be idle
     #[arg(long, value_name = "TIME", default_value = "7440s", value_parser = units::seconds)]
     pub tcp_timeout: Duration,
+
+    /// Where the sessions are kept from a stop to the next start [default: a file in /run/netslice]
+    #[arg(long, value_name = "FILE")]
+    pub state_file: Option<PathBuf>,
+
+    /// Keep no sessions, so that a stop ends every connection
+    #[arg(long, conflicts_with = "state_file")]
+    pub no_state_file: bool,
 }
 
 fn port_range(text: &str) -> Result<RangeInclusive<u16>> {
@@ -165,9 +184,9 @@ impl Settings {
                 }
             }
         }
-        if addresses.len() > MAX_ADDRESSES || self.forwards.len() > MAX_FORWARDS {
-            return Err(Error::new("the NAT", "it has too many addresses or forwards")
-                .fix(format!("use at most {MAX_ADDRESSES} and {MAX_FORWARDS}")));
+        if addresses.len() > MAX_ADDRESSES {
+            return Err(Error::new("the NAT", "it has too many addresses")
+                .fix(format!("use at most {MAX_ADDRESSES}")));
         }
         addresses.sort();
         Ok(addresses)
@@ -183,23 +202,34 @@ impl Settings {
         Ok(ports)
     }
 
-    /// Checks the limits and the rules.
-    pub(super) fn check(&self) -> Result<()> {
-        if self.allow_inbound.len() > MAX_INBOUND_RULES {
-            let fix = format!("use at most {MAX_INBOUND_RULES}, with prefixes and ranges of ports");
-            return Err(Error::new("the NAT", "it has too many rules for inbound IPv6").fix(fix));
-        }
+    pub(super) fn check_limits(&self) -> Result<()> {
         let allowed = 1..=MAX_SESSIONS;
         if !allowed.contains(&self.max_sessions) || !allowed.contains(&self.max_per_host) {
             return Err(Error::new("a limit on sessions", "out of range")
                 .fix(format!("use 1 to {MAX_SESSIONS}")));
         }
-        for (index, forward) in self.forwards.iter().enumerate() {
-            if self.forwards[..index].iter().any(|other| other.clashes_with(forward)) {
-                let cause = "its port or its target is in another forward too";
-                return Err(Error::new(forward.to, cause).fix("give each its own"));
-            }
-        }
         Ok(())
     }
+}
+
+pub(super) fn check_inbound_rules(rules: &[InboundRule]) -> Result<()> {
+    if rules.len() > MAX_INBOUND_RULES {
+        let fix = format!("use at most {MAX_INBOUND_RULES}, with prefixes and ranges of ports");
+        return Err(Error::new("the NAT", "it has too many rules for inbound IPv6").fix(fix));
+    }
+    Ok(())
+}
+
+pub(super) fn check_forwards(forwards: &[Forward]) -> Result<()> {
+    if forwards.len() > MAX_FORWARDS {
+        return Err(Error::new("the NAT", "it has too many forwards")
+            .fix(format!("use at most {MAX_FORWARDS}, with ranges of ports")));
+    }
+    for (index, forward) in forwards.iter().enumerate() {
+        if let Some(other) = forwards[..index].iter().find(|other| other.clashes_with(forward)) {
+            let cause = format!("its port or its target is in another forward too, {other}");
+            return Err(Error::new(forward, cause).fix("give each its own"));
+        }
+    }
+    Ok(())
 }

@@ -6,10 +6,10 @@ use super::packet::{End, FiveTuple, set_address, set_id};
 use super::sessions::{InsideKey, Outside, Sessions};
 use super::settings::Protocol;
 use crate::common::conntrack::{Class, Headers, Kind, Tracker};
-use netslice::Time;
 use netslice::wire::checksum::sum;
 use netslice::wire::header::{Ethernet, Icmp, Ipv4, Tcp};
 use netslice::wire::{FlowKey, protocol};
+use netslice::{TableReader, Time};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 
@@ -22,7 +22,9 @@ pub struct Translator {
     pub sessions: Arc<Sessions>,
     /// The outside addresses, sorted. It is empty while a shared outside device has no address.
     pub addresses: Vec<Ipv4Addr>,
-    pub forwards: Vec<Forward>,
+    /// The forwards as they were at the last [`follow_forwards`](Self::follow_forwards).
+    pub forwards: Arc<[Forward]>,
+    pub newest_forwards: TableReader<Arc<[Forward]>>,
     /// Tracks each session's peers after the first. `None` is endpoint-independent filtering.
     pub peers: Option<Tracker>,
     /// In seconds.
@@ -47,6 +49,19 @@ fn connection(inside: SocketAddrV4, packet: PacketInfo) -> Headers {
 impl Translator {
     fn time(&self) -> Time {
         Time::from_nanos(u64::from(self.now) * 1_000_000_000)
+    }
+
+    #[inline]
+    pub fn follow_forwards(&mut self) {
+        let newest = self.newest_forwards.current();
+        if !Arc::ptr_eq(newest, &self.forwards) {
+            self.forwards = Arc::clone(newest);
+        }
+    }
+
+    /// Whether a forward leads to `inside`.
+    pub fn is_forwarded(&self, protocol: Protocol, inside: SocketAddrV4) -> bool {
+        self.forwarded_from(protocol, inside).is_some()
     }
 
     /// Lets the peer of an outbound packet answer.
@@ -200,7 +215,7 @@ impl Translator {
     }
 
     #[inline(never)]
-    fn find_or_begin(&self, info: PacketInfo, inside: InsideKey) -> Outcome<SocketAddrV4> {
+    fn find_or_begin(&mut self, info: PacketInfo, inside: InsideKey) -> Outcome<SocketAddrV4> {
         if let Some(outside) = self.forwarded_from(info.protocol, inside.end()) {
             return outside;
         }
@@ -215,6 +230,12 @@ impl Translator {
             }
             None => {
                 let slot = self.sessions.begin(inside, hash, info, self.now)?;
+                // A forward that was added during this batch would be hidden by the session.
+                self.follow_forwards();
+                if let Some(outside) = self.forwarded_from(info.protocol, inside.end()) {
+                    self.sessions.end(inside);
+                    return outside;
+                }
                 self.permit_peer(slot, inside, info)?;
                 return self.outside_of(slot);
             }

@@ -7,13 +7,13 @@ use netslice_lab::{Line, Namespace, WAIT_TIMEOUT, transfer, wait_until};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 
-const NATS: [&str; 3] = [
+pub const NATS: [&str; 3] = [
     "nat --inside left --outside right",
     "nat --inside xdp:left --outside xdp:right",
     "nat --inside left --outside right --address 198.19.0.100",
 ];
 
-fn line() -> io::Result<Line> {
+pub fn line() -> io::Result<Line> {
     let line = Line::with_queues(2, 2)?;
     with_builder_macs(&line)?;
     let line = line.address_subnets()?;

@@ -7,7 +7,8 @@ mod series;
 mod text;
 
 pub use identity::{FileUse, check_distinct};
-pub(crate) use run_folder::run_folder;
+#[doc(hidden)]
+pub use run_folder::run_folder;
 pub(crate) use series::Series;
 pub use text::{decode_text, read_text};
 

@@ -32,6 +32,12 @@ impl Namespace {
             .map(Self)
     }
 
+    /// A number that tells the calling thread's namespace from the machine's others.
+    #[doc(hidden)]
+    pub fn current_id() -> Result<u64> {
+        crate::sys::namespace::identity().or_explain("the network namespace", "identify it")
+    }
+
     /// Runs `work` in the namespace. The sockets and threads that it creates stay there.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         on_own_thread(|| {

@@ -37,7 +37,11 @@ impl RunPorts<'_> {
     /// Whether both sides of the device of `port` are open: the wire's, and the host's.
     fn has_both_sides(&self, port: usize) -> bool {
         let Some(device) = self.device_index(port) else { return false };
-        (0..self.specs.len()).any(|other| other != port && self.device_index(other) == Some(device))
+        let mut on_device =
+            (0..self.specs.len()).filter(|&it| self.device_index(it) == Some(device));
+        // A UDP socket is on neither side.
+        let is_side = |port: usize| self.specs[port].kind != Kind::Udp;
+        is_side(port) && on_device.any(|other| other != port && is_side(other))
     }
 
     /// The VLANs of `trunk` whose devices are ports too.
@@ -411,7 +415,8 @@ fn describe(spec: &PortSpec, opened: &Opened, notes: Vec<String>) -> PortInfo {
 }
 
 fn describe_claims(spec: &PortSpec, intake: &Intake) -> Vec<String> {
-    let mut claims: Vec<_> = intake.claims.iter().map(ToString::to_string).collect();
+    let expanded = intake.claims.iter().flat_map(|claim| claim.expanded());
+    let mut claims: Vec<_> = expanded.map(|claim| claim.to_string()).collect();
     claims.extend(spec.claim.clone());
     claims.extend(spec.addresses.iter().map(|own| format!("neighbour requests for {own}")));
     claims

@@ -1,7 +1,7 @@
 //! Intakes and claims, which say what a port takes of its device's traffic.
 
-use super::Networks;
 use super::classifier::Filter;
+use super::{Networks, PortNumbers};
 use netslice_wire::{Prefix, capture::Direction, protocol};
 use std::net::IpAddr;
 use std::{fmt, ops::RangeInclusive};
@@ -222,6 +222,7 @@ impl Intake {
         let mut all: Vec<_> = self.left_to_host.iter().collect();
         for claim in &self.claims {
             all.extend(&claim.from);
+            all.extend(claim.port_set.as_ref().map(|set| &set.networks));
             if let Destination::Within(networks) = &claim.to {
                 all.push(networks);
             }
@@ -264,13 +265,15 @@ pub(super) enum Destination {
 pub struct Claim {
     pub(super) protocol: Option<u8>,
     pub(super) ports: Option<RangeInclusive<u16>>,
+    /// Narrows `ports`.
+    pub(super) port_set: Option<PortNumbers>,
     pub(super) to: Destination,
     pub(super) from: Option<Networks>,
 }
 
 impl Claim {
     fn new(protocol: Option<u8>, ports: Option<RangeInclusive<u16>>) -> Self {
-        Claim { protocol, ports, to: Destination::Anywhere, from: None }
+        Claim { protocol, ports, port_set: None, to: Destination::Anywhere, from: None }
     }
 
     /// A whole IP protocol.
@@ -292,6 +295,23 @@ impl Claim {
     /// TCP to these ports.
     pub fn tcp(ports: RangeInclusive<u16>) -> Self {
         Self::new(Some(protocol::TCP), Some(ports))
+    }
+
+    /// Like [`tcp`](Self::tcp), and follows changes to the set.
+    pub fn tcp_set(ports: &PortNumbers) -> Self {
+        Claim { port_set: Some(ports.clone()), ..Self::tcp(0..=u16::MAX) }
+    }
+
+    /// Like [`udp`](Self::udp), and follows changes to the set.
+    pub fn udp_set(ports: &PortNumbers) -> Self {
+        Claim { port_set: Some(ports.clone()), ..Self::udp(0..=u16::MAX) }
+    }
+
+    /// What is claimed at present, as claims without a set of ports.
+    pub(super) fn expanded(&self) -> Vec<Claim> {
+        let Some(set) = &self.port_set else { return vec![self.clone()] };
+        let fixed = |ports| Claim { ports: Some(ports), port_set: None, ..self.clone() };
+        set.ranges().into_iter().map(fixed).collect()
     }
 
     /// All IP from these networks, or from anywhere if there are none. The host keeps the DHCP
@@ -331,6 +351,10 @@ impl Claim {
 
 impl fmt::Display for Claim {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.port_set.is_some() {
+            let parts: Vec<_> = self.expanded().iter().map(Claim::to_string).collect();
+            return out.write_str(&parts.join(", "));
+        }
         let name = if self.protocol == Some(protocol::TCP) { "tcp" } else { "udp" };
         match (self.protocol, self.ports.clone().map(RangeInclusive::into_inner)) {
             (None, _) => match &self.from {

@@ -40,7 +40,8 @@ impl Traffic {
         if let Some(claim) = &intake.claim_filter {
             all.push(whole("expression", Some(digest(claim.instructions()))));
         }
-        for Claim { protocol, ports, to, from } in &intake.claims {
+        let claims: Vec<_> = intake.claims.iter().flat_map(Claim::expanded).collect();
+        for Claim { protocol, ports, to, from, .. } in &claims {
             let to = match to {
                 Destination::Within(networks) => Some(networks.prefixes()),
                 Destination::Anywhere | Destination::Host | Destination::AddressOf(_) => None,

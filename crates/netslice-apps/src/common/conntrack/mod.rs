@@ -25,11 +25,13 @@
 
 mod fragments;
 mod headers;
+mod saved;
 mod state;
 mod table;
 
 pub use fragments::{Datagram, Fragments};
 pub use headers::{Headers, Kind};
+pub(crate) use saved::SavedConnection;
 pub use state::Timeouts;
 
 use netslice::wire::FlowKey;

@@ -1,6 +1,6 @@
 //! Creating, evicting and expiring sessions. All of this is off the fast path, and takes locks.
 
-use super::{InsideKey, LINE, Sessions, lock};
+use super::{InsideKey, LINE, Session, Sessions, lock};
 use crate::common::eviction::{CANDIDATES, Candidate, Evictable, EvictionCost, ListNode};
 use crate::nat::lifetime::{PacketInfo, SessionState};
 use crate::nat::settings::Protocol;
@@ -134,10 +134,7 @@ impl Sessions {
             None => *spare_address
                 .get_or_insert_with(|| self.next_address.fetch_add(1, Relaxed) % addresses),
         };
-        // Probing needs free entries, so a bucket of the index is filled to 7/8 at most.
-        let has_room = |count| count < self.max_sessions && 8 * *bucket < 7 * self.places;
-        let counted = |count| has_room(count).then_some(count + 1);
-        self.count.fetch_update(Relaxed, Relaxed, counted).map_err(|_| Shortage::TableFull)?;
+        self.count_one_more(*bucket)?;
         let row = address * Protocol::ALL.len() + packet.protocol as usize;
         let Some(slot) = self.take_port(inside, row, now) else {
             self.count.fetch_sub(1, Relaxed);
@@ -148,13 +145,53 @@ impl Sessions {
             self.timeouts.after(SessionState::NEW, packet, now).map_or(0, |state| state.0),
             Relaxed,
         );
+        self.add_to_index(hash, slot);
+        hosts.add(host, packet.protocol as usize, slot, self).data = address as u32;
+        *bucket += 1;
+        Ok(slot)
+    }
+
+    /// Puts a session back on its outside port, and returns whether there was room for it. No frames
+    /// may be flowing yet.
+    pub fn restore(&self, session: &Session) -> bool {
+        let Some(slot) = self.slot_of(session.protocol, session.outside) else { return false };
+        let inside = InsideKey::new(session.protocol, session.inside);
+        let hash = self.hash(inside);
+        let mut bucket = lock(&self.buckets[Self::bucket(hash)]);
+        let host = IpAddr::V4(*session.inside.ip());
+        let mut hosts = self.quotas.lock(host);
+        let is_at_limit = hosts.get(host).is_some_and(|usage| usage.total() >= self.max_per_host);
+        let is_taken =
+            self.slots[slot].inside.load(Relaxed) != 0 || self.find(inside, hash).is_some();
+        if is_at_limit || is_taken || self.count_one_more(*bucket).is_err() {
+            return false;
+        }
+        self.used[slot / self.row_len].fetch_add(1, Relaxed);
+        self.slots[slot].first_peer.store(session.first_peer.to_bits(), Relaxed);
+        self.slots[slot].state.store(session.state.0, Relaxed);
+        self.slots[slot].inside.store(inside.0, Release);
+        self.add_to_index(hash, slot);
+        let usage = hosts.add(host, session.protocol as usize, slot, self);
+        usage.data = session.outside.address as u32;
+        *bucket += 1;
+        true
+    }
+
+    /// Counts a new session, for a bucket that has `in_bucket` already.
+    fn count_one_more(&self, in_bucket: usize) -> Result<(), Shortage> {
+        // Probing needs free entries, so a bucket of the index is filled to 7/8 at most.
+        let has_room = |count| count < self.max_sessions && 8 * in_bucket < 7 * self.places;
+        let counted = |count| has_room(count).then_some(count + 1);
+        self.count.fetch_update(Relaxed, Relaxed, counted).map_err(|_| Shortage::TableFull)?;
+        Ok(())
+    }
+
+    /// The caller must hold the bucket's lock.
+    fn add_to_index(&self, hash: u32, slot: usize) {
         let mut places = (0..self.places).map(|step| self.place(hash, step));
         if let Some(free) = places.find(|place| place.load(Relaxed) == 0) {
             free.store(u64::from(hash) << 32 | (slot as u64 + 1), Release);
         }
-        hosts.add(host, packet.protocol as usize, slot, self).data = address as u32;
-        *bucket += 1;
-        Ok(slot)
     }
 
     /// Claims a random free slot of a row (RFC 6056). The port keeps its parity if that is easy.
@@ -208,7 +245,7 @@ impl Sessions {
     }
 
     /// Ends the session in `slot` if its state `is_over`.
-    fn end_if(&self, slot: usize, is_over: impl Fn(SessionState) -> bool) {
+    pub(super) fn end_if(&self, slot: usize, is_over: impl Fn(SessionState) -> bool) {
         let is_over = || is_over(SessionState(self.slots[slot].state.load(Relaxed)));
         let Some(inside) = self.inside_of(slot) else { return };
         if !is_over() {
@@ -248,7 +285,6 @@ impl Sessions {
 mod tests {
     use super::*;
     use crate::nat::Settings;
-    use crate::nat::sessions::Session;
     use std::net::SocketAddrV4;
 
     /// Four threads fight over the same few hundred sessions, and end them as they go.

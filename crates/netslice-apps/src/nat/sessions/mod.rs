@@ -5,6 +5,7 @@
 //! slot through an index, which is divided into buckets. A session belongs to one bucket, whose lock
 //! is taken to begin and to end it. A reader that races with that may miss, and then takes the lock.
 
+mod forwarded;
 mod lifecycle;
 
 use super::lifetime::{PacketInfo, SessionState, SessionTimeouts};
@@ -51,11 +52,12 @@ pub struct Outside {
     pub port: u16,
 }
 
-/// A session, for a listing.
+/// A session, for a listing or a state file.
 pub struct Session {
     pub protocol: Protocol,
     pub inside: SocketAddrV4,
     pub outside: Outside,
+    pub first_peer: Ipv4Addr,
     pub state: SessionState,
 }
 
@@ -119,7 +121,7 @@ impl Sessions {
         let slots = addresses * Protocol::ALL.len() * ports.len();
         let most = settings.max_sessions.min(slots);
         let places = (2 * most / BUCKETS).max(64).next_power_of_two();
-        let sessions = Sessions {
+        Ok(Sessions {
             slots: cache::try_table(NAME, slots, Slot::default)?,
             first_port: *ports.start(),
             row_len: ports.len(),
@@ -136,16 +138,7 @@ impl Sessions {
             max_per_host: settings.max_per_host,
             timeouts: SessionTimeouts::new(settings),
             hasher: DefaultHashBuilder::default(),
-        };
-        for forward in &settings.forwards {
-            for port in forward.outside_ports() {
-                let outside = Outside { address: 0, port };
-                let Some(slot) = sessions.slot_of(forward.protocol, outside) else { continue };
-                sessions.slots[slot].inside.store(RESERVED, Relaxed);
-                sessions.used[slot / ports.len()].fetch_add(1, Relaxed);
-            }
-        }
-        Ok(sessions)
+        })
     }
 
     pub fn max(&self) -> usize {
@@ -289,6 +282,7 @@ impl Sessions {
                 inside: self.inside_of(slot)?.end(),
                 protocol: self.protocol_of(slot),
                 outside: self.outside_of(slot),
+                first_peer: self.first_peer(slot),
                 state: SessionState(self.slots[slot].state.load(Relaxed)),
             })
         })

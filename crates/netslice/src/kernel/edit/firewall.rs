@@ -73,7 +73,7 @@ pub enum Lifetime {
 #[derive(Debug)]
 pub struct Firewall(pub(super) Nftables);
 
-fn explain(action: &str, error: &io::Error) -> Error {
+pub(super) fn explain(action: &str, error: &io::Error) -> Error {
     let failure = Error::io("nftables", action, error);
     match errno(error) {
         libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::EINVAL => {

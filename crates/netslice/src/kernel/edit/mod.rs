@@ -3,10 +3,12 @@
 mod chains;
 mod firewall;
 mod hooks;
+mod quiet_ports;
 mod table_monitor;
 
 pub use firewall::{DropRule, Dropped, Firewall, GATEWAY_TABLES, Lifetime, OwnDatagrams, Traffic};
 pub use hooks::{Hooks, available_hooks};
+pub use quiet_ports::QuietPorts;
 pub use table_monitor::{TableMonitor, TableMonitorGuard, monitored_tables};
 
 use super::{NextHop, Route, parse};

@@ -329,7 +329,7 @@ impl Rules<'_> {
         match claims.iter().any(|claim| claim.protocol.is_none()) {
             true if from.is_some() => self.all_but_dhcp_and_nd(family, unclaimed),
             true => self.out.goto(self.ours),
-            false => self.claimed(claims, family, unclaimed),
+            false => self.claimed(index, claims, family, unclaimed),
         }
         self.out.place(unclaimed);
     }
@@ -358,10 +358,10 @@ impl Rules<'_> {
     }
 
     /// Takes what is claimed, and ICMP errors about what was sent from a claimed port.
-    fn claimed(&mut self, claims: &[Claim], family: Family, otherwise: Label) {
+    fn claimed(&mut self, index: usize, claims: &[Claim], family: Family, otherwise: Label) {
         let [later_fragment, error] = self.out.labels();
         self.skip_ip_header(family, later_fragment);
-        self.match_claims(claims, 2);
+        self.match_claims(index, claims, 2);
 
         self.out.op(LD | MEM, PROTOCOL);
         self.unless(
@@ -381,7 +381,7 @@ impl Rules<'_> {
         self.out.op(LD | IMM, 8);
         self.advance();
         self.skip_ip_header(family, otherwise);
-        self.match_claims(claims, 0);
+        self.match_claims(index, claims, 0);
         self.out.goto(otherwise);
 
         self.out.place(later_fragment);
@@ -426,8 +426,8 @@ impl Rules<'_> {
         self.out.op(MISC | TAX, 0);
     }
 
-    fn match_claims(&mut self, claims: &[Claim], port_offset: u32) {
-        for claim in claims {
+    fn match_claims(&mut self, first_index: usize, claims: &[Claim], port_offset: u32) {
+        for (index, claim) in (first_index..).zip(claims) {
             let [other] = self.out.labels();
             self.out.op(LD | MEM, PROTOCOL);
             self.unless(claim.protocol.unwrap_or(0), other);
@@ -441,7 +441,10 @@ impl Rules<'_> {
                 self.unless(timestamp, other);
                 self.out.place(query);
             }
-            if let Some(ports) = &claim.ports {
+            if claim.port_set.is_some() {
+                self.lookup(TableId::claimed_ports(index), Family::V4, port_offset);
+                self.when(value::NONE, other);
+            } else if let Some(ports) = &claim.ports {
                 self.load(HALF, if is_echo { 4 } else { port_offset });
                 self.out.branch(JGE, (*ports.start()).into(), NEXT, other);
                 self.out.branch(JGT, (*ports.end()).into(), other, NEXT);

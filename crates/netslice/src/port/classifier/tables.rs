@@ -20,12 +20,17 @@ impl TableId {
 
     /// The destinations of the claim with this index.
     pub fn claimed_to(claim: usize) -> Self {
-        TableId(2 + 2 * claim as u16)
+        TableId(2 + 3 * claim as u16)
     }
 
     /// The sources of the claim with this index.
     pub fn claimed_from(claim: usize) -> Self {
-        TableId(3 + 2 * claim as u16)
+        TableId(3 + 3 * claim as u16)
+    }
+
+    /// The set of ports of the claim with this index.
+    pub fn claimed_ports(claim: usize) -> Self {
+        TableId(4 + 3 * claim as u16)
     }
 }
 
@@ -86,6 +91,10 @@ impl Tables {
             if let Some(from) = &claim.from {
                 let id = TableId::claimed_from(index);
                 tables.extend(id, from.prefixes().iter().copied(), value::MEMBER);
+            }
+            if let Some(ports) = &claim.port_set {
+                let id = TableId::claimed_ports(index);
+                tables.extend(id, ports.networks.prefixes().iter().copied(), value::MEMBER);
             }
         }
         tables

@@ -255,7 +255,9 @@ impl PortSpec {
     /// Refuses two ports that conflict. `same_device` says that their devices have the same
     /// ifindex.
     pub(crate) fn check_beside(&self, earlier: &PortSpec, same_device: bool) -> Result<()> {
-        if same_device && (self.kind == Kind::Host) == (earlier.kind == Kind::Host) {
+        // A device has the wire's side, the host's side, and the host's sockets behind that.
+        let place = |spec: &PortSpec| (spec.kind == Kind::Host, spec.kind == Kind::Udp);
+        if same_device && place(self) == place(earlier) {
             Err(Error::new(self, "the device is named twice").fix("name each one once"))
         } else if let (Some(ours), Some(theirs)) = (self.file_use(), earlier.file_use()) {
             ours.check_beside(&theirs)

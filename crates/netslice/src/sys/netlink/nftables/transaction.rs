@@ -4,8 +4,9 @@ use super::attributes::*;
 use super::{INET, encode_payload, message_type};
 use crate::sys::netlink::message::{encode_attribute, encode_request};
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 /// An attribute's length has 16 bits, which limits the list in one message.
 const RANGES_PER_MESSAGE: usize = 512;
@@ -38,6 +39,8 @@ pub enum Expression<'a> {
     Or([u8; 2]),
     /// Keeps only these bits of a 32-bit word in the host's byte order.
     And(u32),
+    /// Keeps only these bits of one byte.
+    AndByte(u8),
     Equals(&'a [u8]),
     /// Compares as a big-endian number.
     AtLeast(&'a [u8]),
@@ -104,6 +107,7 @@ impl Expression<'_> {
             }
             Expression::Or(bits) => mask_and_flip(&bits.map(|byte| !byte), &bits),
             Expression::And(mask) => mask_and_flip(&mask.to_ne_bytes(), &[0; 4]),
+            Expression::AndByte(mask) => mask_and_flip(&[mask], &[0]),
             Expression::AtLeast(value) => ("cmp", compare(libc::NFT_CMP_GTE, value)),
             Expression::AtMost(value) => ("cmp", compare(libc::NFT_CMP_LTE, value)),
             Expression::Equals(value) => ("cmp", compare(libc::NFT_CMP_EQ, value)),
@@ -223,6 +227,25 @@ impl<'a> Transaction<'a> {
             let list = [encode_string(SET_NAME, name), encode_nested(SET_ELEMENTS, &elements)];
             self.push(libc::NFT_MSG_NEWSETELEM, NLM_F_CREATE, &list);
         }
+    }
+
+    /// Adds a set from which the kernel removes its one `address` after `lifetime`.
+    pub fn add_expiring_set(&mut self, name: &str, address: Ipv4Addr, lifetime: Duration) {
+        const SET_TIMEOUT: u16 = 11;
+        self.sets += 1;
+        let set = [
+            encode_string(SET_NAME, name),
+            encode_u32(SET_FLAGS, libc::NFT_SET_TIMEOUT as u32),
+            encode_u32(SET_KEY_TYPE, TYPE_IPV4_ADDRESS),
+            encode_u32(SET_KEY_LEN, 4),
+            encode_u32(SET_ID, self.sets),
+            encode_attribute(SET_TIMEOUT, &(lifetime.as_millis() as u64).to_be_bytes()),
+        ];
+        self.push(libc::NFT_MSG_NEWSET, NLM_F_CREATE, &set);
+        let key = encode_nested(ELEMENT_KEY, &[encode_attribute(DATA_VALUE, &address.octets())]);
+        let elements = encode_nested(SET_ELEMENTS, &[encode_nested(LIST_ENTRY, &[key])]);
+        let list = [encode_string(SET_NAME, name), elements];
+        self.push(libc::NFT_MSG_NEWSETELEM, NLM_F_CREATE, &list);
     }
 
     pub fn add_rule(&mut self, chain: &str, expressions: &[Expression<'_>]) {
