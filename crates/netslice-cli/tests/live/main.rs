@@ -56,4 +56,5 @@ mod split;
 mod stored_files;
 mod translation;
 mod tunnels;
+mod vrrp;
 mod wan;
