@@ -18,6 +18,7 @@ mod diagnosis;
 mod differential;
 mod drivers;
 mod drop_in;
+mod edge;
 mod esp;
 mod failover;
 mod files;
