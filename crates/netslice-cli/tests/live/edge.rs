@@ -8,13 +8,14 @@ use crate::manual::blocks;
 use crate::nat_changes::dial;
 use crate::site::Site;
 use crate::support::*;
-use crate::tunnels::{answers, write_private};
-use netslice_lab::{Namespace, Process, transfer, wait_until};
+use crate::tunnels::{Lab, PORTS, XDP_PORTS, answers, write_private};
+use netslice::wire::{Builder, header::Tcp};
+use netslice_lab::{Namespace, Process, Sites, transfer, wait_until};
+use std::fs;
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
-use std::{fs, net::TcpStream};
 
 const PAGE: &str = include_str!("../../../../docs/edge.md");
 const RULE: &str = "drop tcp any any -> any any (msg:\"caught\"; content:\"forbidden\"; sid:1;)\n";
@@ -42,7 +43,7 @@ fn write_files(site: &Site) -> io::Result<()> {
     let [own_key, branch_key] = [keygen("site")?, keygen("branch")?].map(|ended| ended.stdout);
     let block = |language, index| blocks(PAGE, language).nth(index).unwrap();
     fs::write(site.path("edge.toml"), block("toml", 0))?;
-    fs::write(site.path("site.toml"), block("toml", 1).replace("BASE64", branch_key.trim()))?;
+    fs::write(site.path("tunnel.toml"), block("toml", 1).replace("BASE64", branch_key.trim()))?;
     fs::write(site.path("edge.nft"), block("nft", 0))?;
     fs::write(site.path("dnsmasq.conf"), block("ini", 0))?;
     fs::create_dir(site.path("rules"))?;
@@ -178,5 +179,40 @@ fn an_output_of_a_router_that_leads_to_no_port_is_refused() -> Test {
             );
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_second_process_beside_an_xdp_gateway_is_told_what_it_would_not_see() -> Test {
+    needs_root!("ip");
+    let lab = Lab::new(Sites::cabled(1)?)?;
+    let (site, inside) = (&lab.folder, &lab.sites.gateways[0]);
+    fs::write(site.path("rules"), RULE)?;
+    let watch = "ids lan --rules $rules";
+    let detector = site.start_in(inside, watch)?;
+    let health = || site.run(&format!("ctl -i {} health", detector.id()));
+
+    lab.configure(XDP_PORTS, 0, "")?;
+    let gateway = site.start_in(inside, "gateway $0.toml")?;
+    let hidden = format!("process {} takes the transit traffic of lan by XDP", gateway.id());
+    assert_has(&health()?.stdout, &hidden);
+    let second = |arguments: &str| {
+        site.spawn(inside.command(NETSLICE), &format!("{arguments} --quiet --duration 0.1s"))?
+            .wait()
+    };
+    assert_has(&refusal(second(watch)?), &hidden);
+    assert_has(&refusal(second("nat --inside lan --outside wan")?), "already takes this traffic");
+    for tool in ["capture lan -w $lan.pcap", "sink lan"] {
+        assert_has(&second(tool)?.success()?.stderr, &hidden);
+    }
+    stop(gateway)?;
+
+    // What the message advises works.
+    lab.configure(&PORTS.replace("'lan'", "'packet:lan'"), 0, "")?;
+    let _gateway = site.start_in(inside, "gateway $0.toml")?;
+    health()?.success()?;
+    let segment = Builder::tcp("198.18.0.2:1".parse()?, "198.19.0.2:2".parse()?, Tcp::ACK);
+    Probe::on(&lab.sites.line.a)?.send(&segment.payload(b"forbidden").build());
+    wait_until("an alert", || detector.stdout().contains("caught"))?;
     Ok(())
 }

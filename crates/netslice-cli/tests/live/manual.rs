@@ -42,6 +42,9 @@ fn furnish(site: &Site) -> io::Result<String> {
     let peer = site.run("gateway keygen $peer.key")?.success()?.stdout.trim().to_owned();
     site.run("gateway keygen $site.key")?.success()?;
     fs::write(site.path("site.toml"), first_file("gateway")?.replace("BASE64", &peer))?;
+    let edge = fs::read_to_string(format!("{ROOT}/docs/edge.md"))?;
+    let tunnel = blocks(&edge, "toml").nth(1).unwrap();
+    fs::write(site.path("tunnel.toml"), tunnel.replace("BASE64", &peer))?;
     ["dns.toml", "graph.toml"]
         .iter()
         .try_for_each(|name| fs::write(site.path(name), first_file("graphs")?))?;

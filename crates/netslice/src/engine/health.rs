@@ -49,6 +49,9 @@ impl Engine {
         let mut seen = BTreeSet::new();
         status.gauges.retain(|gauge| seen.insert((gauge.name.clone(), gauge.labels.clone())));
         self.check_links(&mut status);
+        for error in self.port_set.ports.iter().filter_map(|port| port.hidden_by_xdp()) {
+            status.degraded(error);
+        }
         if let Some(error) = &*self.reload_error.lock().unwrap_or_else(PoisonError::into_inner) {
             // The rest of the message quotes the file.
             let cause = error.to_string().lines().next().unwrap_or_default().to_owned();

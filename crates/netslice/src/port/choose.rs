@@ -11,7 +11,9 @@ use super::router_flag::RouterFlag;
 use super::simulated::Simulated;
 use super::source::ThreadedSource;
 use super::spec::Kind;
-use super::{Device, Driver, Host, Intake, LinkState, MissedCounter, Opened, PortInfo, PortSpec};
+use super::{
+    Backend, Device, Driver, Host, Intake, LinkState, MissedCounter, Opened, PortInfo, PortSpec,
+};
 use super::{Queues, Requirements, SliceResources, SoftwareFilter};
 use super::{null::Null, packet::Packet, tap::TapDevice, udp::UdpPort, xdp::Xdp};
 use crate::frame::{PoolSize, SmallBuffers};
@@ -335,6 +337,9 @@ impl Candidate {
             }
         }
 
+        if let Some(device) = self.device.as_ref().filter(|_| opened.backend == Backend::Xdp) {
+            self.reservation.announce_xdp(device, &self.intake);
+        }
         let spec = &self.spec;
         let receives = self.intake.receives() && !spec.file.write && !spec.peer.inner;
         let mut info = describe(spec, &opened, self.notes);
@@ -388,8 +393,16 @@ impl Candidate {
             classifiers: opened.classifiers,
             turned_off: self.turned_off,
             _router_flag: router_flag,
+            watches_transit: opened.backend == Backend::Packet && self.intake.watches_transit(),
             reservation: self.reservation,
         };
+        match port.hidden_by_xdp() {
+            Some(error) if self.intake.requires_transit && spec.filter.is_none() => {
+                return Err(error);
+            }
+            Some(error) => log::warn!("{error}"),
+            None => {}
+        }
         Ok((port, opened.queues))
     }
 }
@@ -503,11 +516,19 @@ pub struct Port {
     /// The run takes these over, since two ports may be on one NIC.
     pub turned_off: Vec<TurnedOff>,
     _router_flag: Option<RouterFlag>,
+    /// Whether it is a packet socket that wants transit traffic which another run may take.
+    watches_transit: bool,
     /// This is dropped after the classifiers, so that the next run finds their hooks free.
     pub(super) reservation: Reservation,
 }
 
 impl Port {
+    /// Why the port sees none of the transit traffic that it watches, if that is so at present.
+    pub fn hidden_by_xdp(&self) -> Option<Error> {
+        let device = self.device.as_ref().filter(|_| self.watches_transit)?;
+        Reservation::hidden_by_xdp(&self.info.port, device)
+    }
+
     /// How many frames were left to the host, if a BPF program of ours counts them.
     pub fn passed(&self) -> Option<u64> {
         self.classifiers.first()?.passed()

@@ -56,6 +56,8 @@ pub struct Intake {
     pub(super) outgoing: bool,
     pub(super) without_incoming: bool,
     snap: Option<usize>,
+    /// Whether a port that cannot see transit traffic is refused.
+    pub(super) requires_transit: bool,
     /// The port's `filter=`.
     pub(super) filter: Option<Filter>,
     /// The port's `claim=`.
@@ -159,6 +161,12 @@ impl Intake {
         }
     }
 
+    /// Refuses a device whose transit traffic another run hides by XDP, unless the port has `filter=`.
+    #[doc(hidden)]
+    pub fn requiring_transit(self) -> Self {
+        Intake { requires_transit: true, ..self }
+    }
+
     /// Lets a device cut [`copies`](Self::copies) to their first `len` bytes.
     pub fn snap_len(self, len: usize) -> Self {
         Intake { snap: (self.scope == Scope::Copies).then_some(len.max(64)), ..self }
@@ -233,6 +241,11 @@ impl Intake {
     /// Whether frames are taken away from the host, and not just copied.
     pub(super) fn takes_frames(&self) -> bool {
         matches!(self.scope, Scope::Transit | Scope::Everything)
+    }
+
+    /// Whether it wants transit traffic without a reservation, and so beside another taker.
+    pub(super) fn watches_transit(&self) -> bool {
+        (self.scope == Scope::Copies && !self.without_incoming) || !self.udp_patterns.is_empty()
     }
 
     pub(super) fn has_filters(&self) -> bool {

@@ -1,12 +1,14 @@
 //! Keeps two runs from taking the same traffic of a device.
 //!
 //! AF_PACKET gives a frame to every socket that wants it, so two bridges would both forward it.
-//! Each run therefore announces what it takes, in the names of abstract Unix sockets.
+//! Each run therefore announces what it takes, in the names of abstract Unix sockets. It also
+//! announces when it takes that by XDP, which comes before every packet socket.
 
 use super::intake::{Claim, Destination, Intake};
 use super::{Device, PortSpec};
 use crate::sys::abstract_name::{AbstractName, CAP_NET_RAW, bind_unique};
 use crate::{Error, ErrorKind, Result};
+use std::fmt::Display;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
@@ -81,6 +83,10 @@ impl Traffic {
     }
 }
 
+fn xdp_folder(device: &Device) -> String {
+    format!("netslice/xdp/{}/", device.link.index)
+}
+
 fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
@@ -113,6 +119,27 @@ impl Reservation {
                 }
             }
         }
+    }
+
+    /// Announces that no packet socket sees the transit traffic of `device`, if an XDP port with
+    /// `intake` brings that about.
+    pub fn announce_xdp(&mut self, device: &Device, intake: &Intake) {
+        if intake.takes_frames() && !intake.only_claims && intake.filter.is_none() {
+            self.sockets.extend(bind_unique(&format!("{}transit", xdp_folder(device))));
+        }
+    }
+
+    /// The error for a packet socket that wants the transit traffic of `device`, if another run has
+    /// [announced](Self::announce_xdp) that it takes it first.
+    pub fn hidden_by_xdp(port: impl Display, device: &Device) -> Option<Error> {
+        let names = AbstractName::list(&xdp_folder(device));
+        let process = names.iter().find_map(|name| name.privileged_holder(CAP_NET_RAW))?;
+        let name = &device.link.name;
+        let cause = format!(
+            "process {process} takes the transit traffic of {name} by XDP, so only the host's is seen here"
+        );
+        let fix = format!("give that process packet:{name}, or run both as one graph");
+        Some(Error::new(port, cause).with_kind(ErrorKind::Busy).fix(fix))
     }
 
     /// Binds before it checks, so that at least one of two runs that start together sees the other.

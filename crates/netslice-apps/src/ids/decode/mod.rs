@@ -171,7 +171,7 @@ fn release(
 impl Stage for Decode {
     fn needs(&self) -> Needs {
         let intake = match self.shared.settings.mode {
-            Mode::Watch => Intake::copies().direction(None),
+            Mode::Watch => Intake::copies().direction(None).requiring_transit(),
             Mode::Offline | Mode::Inline => Intake::transit(),
         };
         FrameCap::needs(MAX_FRAGMENTS)
