@@ -216,3 +216,40 @@ fn a_second_process_beside_an_xdp_gateway_is_told_what_it_would_not_see() -> Tes
     wait_until("an alert", || detector.stdout().contains("caught"))?;
     Ok(())
 }
+
+#[test]
+fn tagged_frames_stay_with_the_host_unless_the_graph_has_a_way_for_them() -> Test {
+    needs_root!("ip");
+    let site = Site::new();
+    fs::write(site.path("rules"), RULE)?;
+    let detector = "services.ids = { type = 'ids', mode = 'inline', rules = 'rules' }
+        [stages]
+        decode.type = 'decode'
+        reassemble.type = 'reassemble'
+        detect.type = 'detect'
+        log.type = 'log'";
+    let inspected =
+        "'left -> decode.0', 'detect.2 -> left', 'detect.1 -> hop.0', 'hop.0 -> decode.1',
+        'decode -> reassemble -> detect -> log', 'decode.1 -> log'";
+    for (links, stages, is_taken) in [
+        ("'left <-> hop.0'", "[stages]", false),
+        (inspected, detector, false),
+        (
+            "'left -> pick -> right', 'pick.1 -> hop.0', 'hop.0 -> left'",
+            "[stages]\npick = { type = 'filter', match = 'vlan' }",
+            true,
+        ),
+    ] {
+        let line = netslice_lab::Line::new()?;
+        let ports = "ports = { left = 'left', right = 'right' }";
+        let text =
+            format!("links = [{links}, 'hop.1 <-> right']\n{ports}\n{stages}\nhop.type = 'nat'");
+        fs::write(site.path("graph.toml"), text)?;
+        let tool = site.start_in(&line.middle, "run $graph.toml")?;
+        let datagram = udp("198.18.0.2:1", "198.19.0.2:2");
+        Probe::on(&line.a)?.send_all(&[datagram.clone().vlan(5, 0).build(), datagram.build()]);
+        site.await_stats(&tool, "the untagged frame", |stats| !stats.account.dropped.is_empty())?;
+        assert_eq!(stop(tool)?.account.received, 1 + u64::from(is_taken), "{links}");
+    }
+    Ok(())
+}

@@ -357,7 +357,42 @@ impl CompiledGraph {
             Target::Port(_) => Some(Intake::transit()),
         };
         let intakes = destinations.into_iter().filter_map(intake_of);
-        intakes.reduce(Intake::with_claims_of).unwrap_or(Intake::nothing())
+        let intake = intakes.reduce(Intake::with_claims_of).unwrap_or(Intake::nothing());
+        if self.drops_tagged_frames(port) { intake.untagged() } else { intake }
+    }
+
+    /// Whether every way from `port` ends at a stage that leaves VLAN-tagged frames to the host.
+    fn drops_tagged_frames(&self, port: usize) -> bool {
+        // Each edge comes with the input by which its frames were joined, if they were.
+        let mut ways: Vec<_> = self.ports[port].edge.iter().map(|&edge| (edge, None)).collect();
+        let mut is_dropped = false;
+        let mut next = 0;
+        while let Some(&(edge, joined_input)) = ways.get(next) {
+            next += 1;
+            let Target::Stage { node, input, .. } = self.target_of(edge) else { return false };
+            let CompiledNode { needs, edges, .. } = &self.nodes[node];
+            let intake = needs.intake_of(input);
+            if intake.is_untagged() {
+                is_dropped = true;
+                continue;
+            }
+            if edges.is_empty() && intake.receives() {
+                return false;
+            }
+            let parted_output = needs.first_parted_output.zip(joined_input).map(|(a, b)| a + b);
+            let joined_input = if needs.joins_sides { Some(input) } else { joined_input };
+            let only_edge = match parted_output {
+                Some(output) => edges.get(output).copied(),
+                None if needs.joins_sides => None,
+                None => self.nodes[node].edge_opposite(input),
+            };
+            for &edge in edges.iter().filter(|&&edge| only_edge.is_none_or(|only| only == edge)) {
+                if !ways.contains(&(edge, joined_input)) {
+                    ways.push((edge, joined_input));
+                }
+            }
+        }
+        is_dropped
     }
 }
 

@@ -238,6 +238,10 @@ impl Intake {
         all
     }
 
+    pub(crate) fn is_untagged(&self) -> bool {
+        self.host_vlans == Vlans::All
+    }
+
     /// Whether frames are taken away from the host, and not just copied.
     pub(super) fn takes_frames(&self) -> bool {
         matches!(self.scope, Scope::Transit | Scope::Everything)

@@ -91,7 +91,8 @@ impl Log {
 
 impl Stage for Log {
     fn needs(&self) -> Needs {
-        Needs::new().inputs(1..=1).outputs(0..=0)
+        // It gets alerts, and no frame of a port.
+        Needs::new().intake(netslice::port::Intake::nothing()).inputs(1..=1).outputs(0..=0)
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
