@@ -18,6 +18,7 @@ macro_rules! status {
     };
 }
 
+mod acl;
 mod bgp_table;
 mod huge_pages;
 mod loads;

@@ -1,5 +1,10 @@
 //! The host's nftables rules as a bump in the wire, for graphs that do not route.
 
+mod classifier;
+
+#[doc(hidden)]
+pub use classifier::Classifier;
+
 use crate::common::routing::{Crossing, Forwarder, Role, Routing};
 use crate::common::tool::{Tool, TwoPorts};
 use netslice::port::Intake;

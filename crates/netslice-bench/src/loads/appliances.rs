@@ -5,6 +5,7 @@
 //! runs, it checks one batch in 64.
 
 use super::{PORT_MAC, Window, counter, resident_bytes};
+use crate::acl;
 use crate::bgp_table::{self, GATEWAYS, Route};
 use crate::random::Random;
 use netslice::wire::{Builder, Mac, Packet, Prefix};
@@ -158,6 +159,64 @@ pub fn router(options: &Options) -> Result<Value> {
     let lists = [frames.split_off(count / 2), frames];
     let is_expected: Predicate = Arc::new(|port, frame| is_routed(frame, port, frame[PAYLOAD]));
     measure(graph(lists, is_expected, move |_| Router::new(&routing))?, count, options)
+}
+
+/// What the router of [`firewall`] has to obey.
+#[derive(clap::Args)]
+pub struct Policy {
+    /// How many rules the firewall has
+    #[arg(long, default_value_t = 0)]
+    rules: usize,
+
+    /// How many addresses its set has
+    #[arg(long, default_value_t = 0)]
+    blocked: usize,
+
+    /// Send a million flows and their replies, in place of a thousand without any
+    #[arg(long)]
+    established: bool,
+}
+
+/// The router between two networks, with an [access list](acl). `bytes` is the memory for each connection.
+pub fn firewall(policy: &Policy, options: &Options) -> Result<Value> {
+    let routing = two_networks()?;
+    let mut connection_bytes = 0.0;
+    if policy.rules > 0 {
+        let mirror = acl::mirror(&acl::ruleset(policy.rules, policy.blocked));
+        let mirror = mirror.map_err(|error| Error::new("nftables", error))?;
+        let resident_before = resident_bytes();
+        routing.obey(mirror.ruleset(), SESSIONS as usize)?;
+        connection_bytes = (resident_bytes() - resident_before) / f64::from(SESSIONS);
+    }
+    let flows: Vec<_> = match policy.established {
+        true => (0..SESSIONS).map(acl::flow).collect(),
+        false => acl::flows().collect(),
+    };
+    let mut requests: Frames = flows.iter().map(|&[from, to]| udp(from, to, &[]).build()).collect();
+    Random(1).shuffle(&mut requests);
+    let is_expected: Predicate =
+        Arc::new(|port, frame| is_routed(frame, port, frame[DESTINATION_IP + 1] - 18));
+    let router = Router::new(&routing);
+    let mut replies = Frames::new();
+    if policy.established {
+        // The policy drops a reply that has no connection, and any drop fails the measurement.
+        let mut once = Options::default();
+        once.count = Some(SESSIONS.into());
+        once.duration = Some(Duration::from_secs(20));
+        let replica = router.clone();
+        let lists = [requests.clone(), Frames::new()];
+        graph(lists, Arc::clone(&is_expected), move |_| replica.clone())?.start(&once)?.wait()?;
+        replies.extend(flows.iter().map(|&[from, to]| udp(to, from, &[]).build()));
+        Random(2).shuffle(&mut replies);
+    }
+    let warm_up = requests.len() + replies.len();
+    let mut results = measure(
+        graph([requests, replies], is_expected, move |_| router.clone())?,
+        warm_up,
+        options,
+    )?;
+    results["bytes"] = connection_bytes.into();
+    Ok(results)
 }
 
 fn station_mac(station: u16) -> Mac {

@@ -24,6 +24,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Load {
     Router,
+    Firewall,
     Switch,
     Nat,
     Relay,
@@ -48,6 +49,9 @@ pub struct Args {
     /// The loss on the link between two gateways
     #[arg(long, default_value = "0")]
     loss: String,
+
+    #[command(flatten)]
+    policy: appliances::Policy,
 
     #[command(flatten)]
     options: Options,
@@ -131,10 +135,11 @@ fn resident_bytes() -> f64 {
     1024.0 * kibibytes.unwrap_or(f64::NAN)
 }
 
-pub fn run(Args { load, cipher, len, loss, options }: &Args) -> Result<()> {
+pub fn run(Args { load, cipher, len, loss, policy, options }: &Args) -> Result<()> {
     netslice::cli::catch_signals()?;
     let results = match load {
         Load::Router => appliances::router(options),
+        Load::Firewall => appliances::firewall(policy, options),
         Load::Switch => appliances::switch(options),
         Load::Nat => appliances::nat(options),
         Load::Relay => appliances::relay(options),

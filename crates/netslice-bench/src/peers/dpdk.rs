@@ -22,6 +22,7 @@ const fn program(name: &'static str) -> Program {
 
 pub const TESTPMD: Need = Need::Program(&program("dpdk-testpmd"));
 pub const TEST: Need = Need::Program(&program("dpdk-test"));
+pub const TEST_ACL: Need = Need::Program(&program("dpdk-test-acl"));
 pub const TEST_FIB: Need = Need::Program(&program("dpdk-test-fib"));
 pub const TEST_CRYPTO_PERF: Need = Need::Program(&Program {
     name: "dpdk-test-crypto-perf",

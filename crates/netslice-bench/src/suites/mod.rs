@@ -5,6 +5,7 @@ mod appliances;
 mod c_programs;
 mod detector;
 mod files;
+mod firewall;
 mod forwarding;
 mod graphs;
 mod growth;
@@ -45,6 +46,7 @@ pub fn rows(suite: Suite) -> Vec<Row> {
         Suite::ApplianceScaling => appliances::scaling(),
         Suite::ApplianceTables => appliances::tables(),
         Suite::ApplianceTcp => appliances::tcp(),
+        Suite::Firewall => firewall::rows(),
         Suite::Esp => tunnels::ciphers(),
         Suite::EspScaling => tunnels::scaling(),
         Suite::EspTcp => tunnels::tcp(),

@@ -65,6 +65,8 @@ pub enum Suite {
     ApplianceTables,
     /// TCP through the router and the NAT, beside the kernel
     ApplianceTcp,
+    /// The router with nftables rules, beside the kernel and DPDK's ACL library
+    Firewall,
     /// ESP in memory, beside ring, DPDK's ipsec-mb and OpenSSL
     Esp,
     /// ESP, deduplication and split TCP on two cores

@@ -139,6 +139,8 @@ fn one_process_translates_tunnels_and_inspects_beside_dhcp_and_a_firewall() -> T
     dial(&client, "198.18.0.1:22")?;
     dial(&branch, "198.18.0.1:22")?;
     assert!(is_filtered(&provider, public, 22));
+    dial(&branch, "198.18.0.2:443")?;
+    assert!(is_filtered(&client, SERVER, 25) && is_filtered(&client, BRANCH_HOST, 25));
 
     let dropped = stop(netslice)?.account.dropped;
     assert!(!dropped.contains_key("other_device"), "{dropped:?}");

@@ -22,6 +22,7 @@ mod edge;
 mod esp;
 mod failover;
 mod files;
+mod firewall;
 mod gateway;
 mod gateway_firewall;
 mod gateway_guards;

@@ -281,7 +281,7 @@ fn it_refuses_to_share_an_address_where_that_would_harm_the_host() -> Test {
 
 #[test]
 fn check_refuses_what_a_start_would_and_disturbs_nothing() -> Test {
-    needs_root!("ip", "nft");
+    needs_root!("ip", "iptables-legacy");
     let line = line()?;
     let _running = start(&line.middle, NATS[0])?;
     let check = |more: &str| {
@@ -297,9 +297,7 @@ fn check_refuses_what_a_start_would_and_disturbs_nothing() -> Test {
     let (client, server) = transfer::connect(&line.a, &line.b, Line::FAR[0])?;
     transfer::tcp(&client, &server, 1 << 16)?;
 
-    line.middle.output("nft add table ip own")?;
-    line.middle.output("nft add chain ip own rules { type filter hook forward priority 0 ; }")?;
-    line.middle.output("nft add rule ip own rules tcp dport 25 drop")?;
+    line.middle.output("iptables-legacy -A FORWARD -p tcp --dport 25 -j DROP")?;
     assert_has(&refusal(check("")?), "--ignore-host-policy");
     Ok(())
 }

@@ -94,3 +94,11 @@ fn a_connection_moves_to_the_backup_when_the_masters_netslice_is_killed() -> Tes
     needs_root!("ip", "keepalived");
     fails_over_and_back(blocks(PAGE, "text").next().unwrap())
 }
+
+#[test]
+fn the_same_with_a_virtual_mac() -> Test {
+    needs_root!("ip", "keepalived");
+    let configuration =
+        blocks(PAGE, "text").next().unwrap().replace("198.18.0.1/24 dev left", "198.18.0.1/24");
+    fails_over_and_back(&configuration.replace("interface left", "interface left\nuse_vmac"))
+}

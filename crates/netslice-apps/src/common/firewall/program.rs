@@ -32,6 +32,12 @@ pub enum Phase {
 
 impl Phase {
     pub const COUNT: usize = 5;
+    pub const PREROUTING: [Phase; 4] = [
+        Phase::BeforeReassembly,
+        Phase::BeforeTracking,
+        Phase::BeforeTranslation,
+        Phase::BeforeRouting,
+    ];
 }
 
 /// What the rules have decided, other than to accept.

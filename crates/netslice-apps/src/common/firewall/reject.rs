@@ -47,7 +47,10 @@ pub fn answer(
 }
 
 /// Writes the frame of a reset, as RFC 9293 §3.10.7.1 has it for a closed port.
-pub fn write_reset<'out>(packet: &Packet<'_>, out: &'out mut [u8; MAX_RESET_LEN]) -> Option<&'out [u8]> {
+pub fn write_reset<'out>(
+    packet: &Packet<'_>,
+    out: &'out mut [u8; MAX_RESET_LEN],
+) -> Option<&'out [u8]> {
     let segment = Tcp::view(packet.transport).filter(|_| packet.protocol() == protocol::TCP)?;
     if segment.flags() & Tcp::RST != 0 {
         return None;

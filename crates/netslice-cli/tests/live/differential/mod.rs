@@ -74,7 +74,9 @@ fn describe(port: usize, frame: &[u8]) -> (u16, String) {
 fn first_difference(kernels: &Outputs, ours: &Outputs) -> Option<u16> {
     let nothing = BTreeSet::new();
     // The kernel's limit on errors about IPv4 routes cannot be lifted in a namespace.
-    let may_be_withheld = |line: &String| ["0 ", "1 ", "13 "].iter().any(|code| line.starts_with(&format!("error 3 {code}")));
+    let may_be_withheld = |line: &String| {
+        ["0 ", "1 ", "13 "].iter().any(|code| line.starts_with(&format!("error 3 {code}")))
+    };
     (1..=PACKETS).chain([0]).find(|tag| {
         let [expected, found] = [kernels, ours].map(|outputs| outputs.get(tag).unwrap_or(&nothing));
         !expected.is_subset(found) || !found.difference(expected).all(may_be_withheld)
@@ -118,7 +120,8 @@ impl Host {
         Ok(Host {
             probes: (0..PORTS).map(probe).collect::<io::Result<_>>()?,
             inside,
-            outputs: Outputs::new(), frames: 0,
+            outputs: Outputs::new(),
+            frames: 0,
         })
     }
 
@@ -164,7 +167,9 @@ impl Host {
 
 /// The packets between the two hosts of the one with `tag`, up to that one.
 fn history(frames: &[Sent], tag: u16) -> String {
-    let hosts = |frame: &[u8]| Packet::parse(frame).ok().map(|it| BTreeSet::from([it.source(), it.destination()]));
+    let hosts = |frame: &[u8]| {
+        Packet::parse(frame).ok().map(|it| BTreeSet::from([it.source(), it.destination()]))
+    };
     let tag_in = |(_, frame): &Sent| tag_of(&frame[Ethernet::LEN..]);
     let wanted = frames.iter().find(|sent| tag_in(sent) == tag).and_then(|(_, frame)| hosts(frame));
     let earlier = frames.iter().filter(|sent| tag_in(sent) <= tag && hosts(&sent.1) == wanted);
@@ -172,7 +177,11 @@ fn history(frames: &[Sent], tag: u16) -> String {
         let packet = Packet::parse(&frame[..]).unwrap();
         let (source, len, is_valid) = (packet.source(), frame.len(), packet.checksums_are_valid());
         let transport = &frame[packet.transport_offset()..];
-        format!("  {} p{port} {source} {len} {is_valid} {:02x?}\n", tag_in(sent), &transport[..transport.len().min(32)])
+        format!(
+            "  {} p{port} {source} {len} {is_valid} {:02x?}\n",
+            tag_in(sent),
+            &transport[..transport.len().min(32)]
+        )
     };
     earlier.map(line).collect()
 }
@@ -222,7 +231,10 @@ fn compare(seed: u64, policy: &Policy, hands_back: bool) -> io::Result<netslice:
     if let Some(tag) = first_difference(&kernels.outputs, &ours.outputs) {
         let sent = history(&frames, tag);
         let [expected, found] = [&kernels, &ours].map(|host| host.outputs.get(&tag));
-        panic!("{}\nseed {seed}, rp_filter {rp_filter}, packet {tag}, after:\n{sent}kernel {expected:?}\nrouter {found:?}", context());
+        panic!(
+            "{}\nseed {seed}, rp_filter {rp_filter}, packet {tag}, after:\n{sent}kernel {expected:?}\nrouter {found:?}",
+            context()
+        );
     }
     if !hands_back {
         let counted = kernels.counters()?;
@@ -232,7 +244,10 @@ fn compare(seed: u64, policy: &Policy, hands_back: bool) -> io::Result<netslice:
             let is_equal = counted.get(name).is_none_or(|&kernels| Some(kernels) == packets);
             if !is_equal {
                 let listed = kernels.inside.output("nft -a list ruleset")?;
-                panic!("{listed}\nseed {seed}, rp_filter {rp_filter}: {line}, and the kernel has {}", counted[name]);
+                panic!(
+                    "{listed}\nseed {seed}, rp_filter {rp_filter}: {line}, and the kernel has {}",
+                    counted[name]
+                );
             }
         }
     }
@@ -279,11 +294,17 @@ fn every_packet_has_the_kernels_ct_state() -> Test {
     let routes = |ipv6| {
         let lines = |mark| {
             let via = address(mark - 1, 2, ipv6);
-            format!("rule add fwmark {mark} lookup {mark}\nroute add default via {via} table {mark}\n")
+            format!(
+                "rule add fwmark {mark} lookup {mark}\nroute add default via {via} table {mark}\n"
+            )
         };
         (1..=PORTS).map(lines).collect::<String>()
     };
-    let policy = vec![("nft -f", rules.into()), ("ip -4 -batch", routes(false)), ("ip -6 -batch", routes(true))];
+    let policy = vec![
+        ("nft -f", rules.into()),
+        ("ip -4 -batch", routes(false)),
+        ("ip -6 -batch", routes(true)),
+    ];
     compare_seeds(0..12, false, &["firewall", "bad_fragment", "incomplete"], |_| policy.clone())
 }
 

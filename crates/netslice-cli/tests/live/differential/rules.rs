@@ -8,7 +8,8 @@ const DEVICES: [&str; 4] = ["p0", "p1", "p2", "absent"];
 const STATES: [&str; 6] =
     ["new", "established", "related", "invalid", "established,related", "untracked"];
 /// The kernel's own packets pass its postrouting chains, and ours do not.
-const OWN_PACKETS: &str = "iifname != { p0, p1, p2 } accept\nicmpv6 type { nd-redirect, mld2-listener-report } accept";
+const OWN_PACKETS: &str =
+    "iifname != { p0, p1, p2 } accept\nicmpv6 type { nd-redirect, mld2-listener-report } accept";
 
 /// Makes up rules. With `uses_kernel` some of them are ones that only the kernel can evaluate.
 pub struct Rules<'a> {
@@ -145,10 +146,9 @@ impl Rules<'_> {
             ),
             6 => format!("meta length {} 120", self.random.pick(&["<", ">"])),
             7 => if ipv6 { "exthdr frag exists" } else { "ip frag-off & 0x3fff != 0" }.into(),
-            8 => format!(
-                "fib {}",
-                self.random.pick(&["daddr type unicast", "saddr type != local"])
-            ),
+            8 => {
+                format!("fib {}", self.random.pick(&["daddr type unicast", "saddr type != local"]))
+            }
             _ => format!("ct state {}", self.random.pick(&STATES)),
         }
     }
@@ -286,7 +286,7 @@ impl Rules<'_> {
         };
         let target = match (table, self.random.below(7)) {
             ("mangle", 0) if transport.starts_with("-p tcp  --tcp-flags") => {
-                "TCPMSS --clamp-mss-to-pmtu --tcp-option 2"
+                "TCPMSS --clamp-mss-to-pmtu -m tcp --tcp-option 2"
             }
             ("mangle", 1 | 2) => self.random.pick(&[
                 "CONNMARK --save-mark",

@@ -404,7 +404,10 @@ impl Tracker {
     pub fn close(&self, tracking: Tracking, packet: &Packet<'_>, arrival: Arrival<'_>) {
         let Tracking::Known(number) = tracking else { return };
         let mut buffer = [0; MAX_RESET_LEN];
-        let Some(mut reset) = write_reset(packet, &mut buffer).and_then(|it| Packet::read(it, 0)) else { return };
+        let Some(mut reset) = write_reset(packet, &mut buffer).and_then(|it| Packet::read(it, 0))
+        else {
+            return;
+        };
         if packet[Slot::Status] == ABSENT {
             // The answer to an invalid packet ends the connection only if it fits the windows.
             if arrival.inside.is_none() {

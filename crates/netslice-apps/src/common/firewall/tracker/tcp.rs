@@ -413,7 +413,6 @@ impl TcpState {
         }
         let receiver = usize::from(!is_reply);
         let follows_syn = self.last.kind == Kind::Syn as u8;
-        let follows_ack = self.last.kind == Kind::Ack as u8;
         let mut next = CLOSED;
         if self.flags[receiver] & HAS_ACKNOWLEDGED != 0 && !follows_syn {
             let expected = self.peers[receiver].max_acknowledged;
@@ -429,7 +428,8 @@ impl TcpState {
             // The receiver will challenge an inexact reset (RFC 5961 §3.2), so the connection stays.
             next = self.state;
         }
-        let answers_last = (seen.has_reply && follows_syn) || (!seen.is_assured && follows_ack);
+        let answers_last = (seen.has_reply && self.last_was(Kind::Syn, !is_reply))
+            || (!seen.is_assured && self.last_was(Kind::Ack, !is_reply));
         let answers_challenge = self.state == SYN_SENT && self.last_was(Kind::Ack, true);
         *checks_window = !(answers_last && reset.acknowledgment == self.last.end
             || answers_challenge && reset.sequence == self.last.acknowledgment);
@@ -447,7 +447,10 @@ impl TcpState {
             let is_answer = self.state == SYN_SENT
                 && segment.kind == Kind::SynAck
                 && segment.acknowledgment == self.peers[0].end;
-            if is_first || is_answer || (is_opening && is_after(segment.end, self.peers[sender].end)) {
+            if is_first
+                || is_answer
+                || (is_opening && is_after(segment.end, self.peers[sender].end))
+            {
                 self.restart(sender, segment);
                 return segment.has(Tcp::ACK) || (!is_first && sender == 0);
             }

@@ -211,7 +211,8 @@ impl SlowPath {
         let ip = IpFields::of(frame).ok_or(Refusal::silent("not_ip"))?;
         let hop =
             self.choose_among(usable_hops(snapshot, number, ip, true)?, frame, ip, snapshot, now);
-        if let Some((interface, ip)) = snapshot.interfaces.get(hop.port).zip(IpFields::of(longest)) {
+        if let Some((interface, ip)) = snapshot.interfaces.get(hop.port).zip(IpFields::of(longest))
+        {
             mtu_for(longest, ip, hop, interface)?;
         }
         Ok(hop)

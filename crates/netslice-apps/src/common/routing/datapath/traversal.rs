@@ -290,14 +290,9 @@ impl<'a> Traversal<'a> {
     ) -> Result<(), Stop> {
         packet[Slot::Input] = vrf;
         let is_first = std::mem::take(&mut packet.is_first);
-        let phases = [
-            Phase::BeforeReassembly,
-            Phase::BeforeTracking,
-            Phase::BeforeTranslation,
-            Phase::BeforeRouting,
-        ];
-        let outcome =
-            phases.into_iter().try_for_each(|phase| program.run(phase, packet, self.environment));
+        let outcome = Phase::PREROUTING
+            .into_iter()
+            .try_for_each(|phase| program.run(phase, packet, self.environment));
         packet.is_first = is_first;
         Ok(outcome?)
     }
@@ -346,7 +341,8 @@ impl<'a> Traversal<'a> {
         if fits && frame.first_chunk().is_some_and(may_be_forwarded) {
             return Ok((Exit::Adjacent(adjacency), first_port));
         }
-        let hop = slow.choose(frame, self.longest_fragment.unwrap_or(frame), number, snapshot, now)?;
+        let hop =
+            slow.choose(frame, self.longest_fragment.unwrap_or(frame), number, snapshot, now)?;
         Ok((Exit::Via(hop), hop.port))
     }
 }
