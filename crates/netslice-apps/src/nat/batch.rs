@@ -7,7 +7,7 @@ use super::translate::{Outcome, Translator};
 use super::{Nat, OUTSIDE};
 use crate::common::conntrack::{Datagram, Headers, Kind};
 use crate::common::mss::{clamp_mss, is_syn};
-use crate::common::routing::Forwarder;
+use crate::common::routing::{Crossing, Forwarder};
 use netslice::wire::ether_type;
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Tcp};
 use netslice::{Batch, Context, Frame};
@@ -39,6 +39,31 @@ fn clamp_syn(frame: &mut Frame, forwarder: &mut Forwarder, cx: &Context) {
 }
 
 impl Nat {
+    /// Takes admitted frames through the host's policy. That joins fragments, so those of one datagram
+    /// first go to one replica, unless they have been `handed` on already.
+    #[inline]
+    pub(super) fn obey_host(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
+        let input = cx.input();
+        let Some(forwarder) = &mut self.forwarder else { return };
+        if !forwarder.needs_policy(batch, input) {
+            return;
+        }
+        if cx.replicas() > 1 && !handed {
+            for frame in batch.drain() {
+                let datagram = Datagram::of(&frame, (input == OUTSIDE).into());
+                match datagram.map(|datagram| datagram.replica(cx.replicas())) {
+                    Some(owner) if owner != cx.replica() => cx.hand_to(owner, frame),
+                    _ => self.translated.push(frame),
+                }
+            }
+            batch.append(&mut self.translated);
+        }
+        Self::refresh(&mut self.translator, self.shares_address, forwarder, cx);
+        let translation = |frame: &[u8]| self.translator.destination_of(frame, input == OUTSIDE);
+        let crossing = Crossing { translation: Some(&translation), ..Crossing::routed(input) };
+        forwarder.filter(batch, crossing, cx);
+    }
+
     /// Translates admitted frames, and forwards them. `handed` says that they come from another
     /// replica, and so must not be handed on.
     pub(super) fn translate(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {

@@ -19,7 +19,7 @@ pub use ipv6::InboundRule;
 pub use settings::{Filtering, Settings};
 
 use crate::common::conntrack::{self, Tracker};
-use crate::common::routing::{Crossing, Forwarder, Role, Routed, Routing};
+use crate::common::routing::{Forwarder, Role, Routed, Routing};
 use crate::common::tool::{Tool, require_routable_outputs};
 use netslice::port::{Claim, Intake};
 use netslice::wire::header::Ipv4;
@@ -242,20 +242,13 @@ impl Stage for Nat {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         if let Some(forwarder) = &mut self.forwarder {
             forwarder.admit(batch, cx);
-            Self::refresh(&mut self.translator, self.shares_address, forwarder, cx);
-            let input = cx.input();
-            let translation =
-                |frame: &[u8]| self.translator.destination_of(frame, input == OUTSIDE);
-            forwarder.filter(
-                batch,
-                Crossing { translation: Some(&translation), ..Crossing::routed(input) },
-                cx,
-            );
         }
+        self.obey_host(batch, false, cx);
         self.translate(batch, false, cx);
     }
 
     fn handed(&mut self, batch: &mut Batch, cx: &mut Context) {
+        self.obey_host(batch, true, cx);
         self.translate(batch, true, cx);
     }
 

@@ -301,6 +301,111 @@ fn the_nat_shows_raw_chains_the_outside_address_and_the_others_the_inside_one() 
     Ok(())
 }
 
+/// A UDP socket on the right side, and one on the left that sends to it.
+fn udp_across(line: &Line, port: u16) -> io::Result<[UdpSocket; 2]> {
+    let server = line.b.run(|| UdpSocket::bind(("198.19.0.2", port)))?;
+    server.set_read_timeout(Some(WAIT_TIMEOUT))?;
+    let client = line.a.run(|| UdpSocket::bind(("198.18.0.2", 5000 + port)))?;
+    client.connect(("198.19.0.2", port))?;
+    Ok([client, server])
+}
+
+fn source_seen([client, server]: &[UdpSocket; 2]) -> io::Result<std::net::SocketAddr> {
+    client.send(b"x")?;
+    Ok(server.recv_from(&mut [0])?.1)
+}
+
+#[test]
+fn the_nat_does_the_hosts_masquerade_and_lets_nothing_leave_untranslated() -> Test {
+    needs_root!("ip", "nft");
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
+    line.middle.sysctl("ipv4/ip_forward", "1")?;
+    // The kernel gets port 2 for its route, and then sends it outside without translating its source.
+    line.middle.output("ip link add other up type veth peer name unused")?;
+    line.middle.output("ip link set unused up")?;
+    line.middle.output("ip route add 198.18.9.0/24 dev other")?;
+    let chains =
+        "chain in { type nat hook prerouting priority dstnat; udp dport 2 dnat ip to 198.19.0.2; }
+        chain out { type nat hook postrouting priority srcnat; udp dport 1 masquerade; }";
+    load(&site, &line.middle, chains, "accept")?;
+    let nat = site.start_in(&line.middle, "nat --inside left --outside right --no-state-file")?;
+    let masqueraded = udp_across(&line, 1)?;
+    let source = source_seen(&masqueraded)?;
+    assert!(source.ip().to_string() == "198.19.0.1" && source.port() >= 61000, "{source}");
+
+    let [client, server] = udp_across(&line, 2)?;
+    client.send_to(b"x", "198.18.9.9:2")?;
+    let rules = || line.middle.output("nft list ruleset").unwrap();
+    wait_until("the guard's count", || rules().contains("counter packets 1 "))?;
+    server.set_nonblocking(true)?;
+    assert!(server.recv(&mut [0]).is_err());
+
+    stop(nat)?;
+    assert_eq!(source_seen(&masqueraded)?.ip().to_string(), "198.19.0.1");
+    assert!(!rules().contains("netslice"));
+    Ok(())
+}
+
+#[test]
+fn the_nat_keeps_back_what_an_ipsec_policy_for_its_outside_address_covers() -> Test {
+    needs_root!("ip");
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
+    line.middle.output("ip xfrm policy add src 198.19.0.1 dst 198.19.0.2 dir out action block")?;
+    let nat = site.start_in(&line.middle, "nat --inside left --outside right --no-state-file")?;
+    assert!(!answers([(&line.a, Line::B[0]), (&line.b, Line::FAR[0])]));
+    assert!(stop(nat)?.account.dropped.contains_key("host_policy"));
+    Ok(())
+}
+
+#[test]
+fn a_stranger_does_not_pass_the_nat_by_a_macvlan_on_its_outside_port() -> Test {
+    needs_root!("ip", "nft");
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
+    load(&site, &line.middle, "", "accept")?;
+    line.middle.output("ip link add vmac link right address 00:00:5e:00:02:01 up type macvlan")?;
+    let nat = site.start_in(&line.middle, "nat --inside left --outside right --no-state-file")?;
+    let routes = line.b.output("ip -6 route show default")?;
+    let words: Vec<_> = routes.split_whitespace().collect();
+    line.b.output(&format!(
+        "ip neigh replace {} dev {} lladdr 00:00:5e:00:02:01",
+        words[2], words[4]
+    ))?;
+    assert!(line.b.output(&format!("ping -c 2 -i 0.2 -W 0.2 {}", Line::B[1])).is_err());
+    assert!(stop(nat)?.account.dropped.contains_key("unsolicited"));
+    Ok(())
+}
+
+#[test]
+fn forgotten_connections_end_and_the_hosts_own_are_not_revived() -> Test {
+    needs_root!("ip", "nft");
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
+    load(&site, &line.middle, "", STATEFUL)?;
+    let own = transfer::connect(&line.a, &line.middle, [198, 18, 0, 1].into())?;
+    let router = site.start_in(&line.middle, "router left right")?;
+    drop(own);
+    let (client, server) = transfer::connect(&line.a, &line.b, Line::FAR[0])?;
+    transfer::tcp(&client, &server, 1000)?;
+    assert!(
+        site.run(&format!("ctl -i {} forget 198.19.0.0/24", router.id()))?
+            .stdout
+            .contains("ended: 1")
+    );
+    assert!(transfer::tcp(&server, &client, 1000).is_err());
+    stop(router)?;
+    let mut states = Vec::new();
+    let mut kernel = line
+        .middle
+        .run(|| netslice::kernel::conntrack::Conntrack::open().map_err(io::Error::other))?;
+    kernel.list(|it| states.push(it.tcp_state))?;
+    const ESTABLISHED: u8 = 3;
+    assert!(!states.is_empty() && !states.contains(&ESTABLISHED), "{states:?}");
+    Ok(())
+}
+
 #[test]
 fn the_firewall_stage_filters_a_wire_in_a_graph() -> Test {
     needs_root!("ip", "nft");

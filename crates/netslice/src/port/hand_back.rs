@@ -20,7 +20,7 @@ pub struct HandBack {
 impl HandBack {
     pub fn open(spec: &PortSpec, wire: &Device, host: &Host) -> Result<Self> {
         let mut netlink = Netlink::open().or_explain("netlink", "open a socket")?;
-        let (tap, name) = Tap::open("netslice%d", false).or_explain(spec, "open a TAP device")?;
+        let (tap, name) = Tap::open("handback%d", false).or_explain(spec, "open a TAP device")?;
         // Nothing reads the TAP, so the host has to keep silent on it.
         let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
         let link = netlink.link_named(&name).or_explain(spec, "find its TAP device")?;

@@ -40,6 +40,8 @@ pub struct Firewall {
     pub tracks: [bool; 2],
     /// Whether a helper may be expecting connections that the rules alone would not allow.
     pub has_helpers: bool,
+    /// Whether the kernel has a rule for source NAT.
+    pub translates_sources: bool,
     /// The addresses that the kernel's NAT gives to destinations, and those that it gives to sources.
     /// Replies to such connections look like new ones to us.
     pub translated: [Vec<RangeInclusive<IpAddr>>; 2],
@@ -48,6 +50,8 @@ pub struct Firewall {
 
 /// Compiles one rule set after another, and keeps what has not changed: counters, limits and sets.
 pub struct Compiler {
+    /// The index of a device on which the stage translates IPv4 itself, as a `masquerade` rule asks.
+    pub masquerades_on: Option<u32>,
     numbers: RuleNumbers,
     kept: Kept,
     /// Connections outlive the rule that has translated them, so these only grow.
@@ -68,6 +72,7 @@ struct Kept {
 impl Compiler {
     pub fn new(counters: Counters) -> Self {
         Compiler {
+            masquerades_on: None,
             numbers: RuleNumbers::new(counters),
             kept: Kept::default(),
             translated: Default::default(),
@@ -89,6 +94,7 @@ impl Compiler {
         for is_ipv6 in [false, true] {
             let mut builder = ProgramBuilder {
                 target: Target { is_ipv6, devices },
+                masquerades_on: self.masquerades_on.filter(|_| !is_ipv6),
                 shared_devices: &shared_devices,
                 numbers: &self.numbers,
                 old: &old,
@@ -110,6 +116,7 @@ impl Compiler {
             for statement in in_transit.flat_map(|rule| &rule.statements) {
                 firewall.has_helpers |= *statement == Statement::Helper;
                 if let Statement::Translate(translation) = statement {
+                    firewall.translates_sources |= translation.of_source;
                     let known = &mut self.translated[usize::from(translation.of_source)];
                     known.extend(translation.addresses.iter().cloned());
                 }
@@ -205,6 +212,7 @@ fn order_of(table: &Table, chain: &nftables::Chain) -> (Phase, impl Ord + use<>)
 
 struct ProgramBuilder<'a> {
     target: Target<'a>,
+    masquerades_on: Option<u32>,
     shared_devices: &'a Arc<[DeviceInfo]>,
     numbers: &'a RuleNumbers,
     old: &'a Kept,
@@ -268,7 +276,12 @@ impl<'a> ProgramBuilder<'a> {
             self.program.phases[order_of(table, chain).0 as usize].push(base);
         }
         while let Some((table, chain, position)) = self.pending.pop() {
-            let rules = chain.rules.iter().filter_map(|rule| self.rule(table, rule)).collect();
+            let mut rules = Vec::new();
+            for rule in &chain.rules {
+                let own = self.masquerades_on.and_then(|device| rule.masquerade_as_accept(device));
+                rules.extend(own.and_then(|own| self.rule(table, &own)));
+                rules.extend(self.rule(table, rule));
+            }
             self.program.chains[position] = build_chain(rules);
         }
     }

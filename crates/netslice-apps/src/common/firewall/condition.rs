@@ -7,6 +7,8 @@ use netslice::kernel::nftables::{DeviceKey, Field, Operand, Ranges, Side};
 use netslice::wire::ether_type;
 use netslice::wire::header::{Ipv4, Ipv6, Tcp};
 
+const MSS_OPTION: u8 = 2;
+
 const NFPROTO_IPV4: u128 = 2;
 const NFPROTO_IPV6: u128 = 10;
 const PACKET_HOST: u128 = 0;
@@ -347,6 +349,13 @@ impl Reader {
             }
             Field::Transport(offset) => (Some(packet.transport), Some(offset)),
             Field::ExtensionHeader(kind, offset) => (packet.extension_header(kind), offset),
+            // The frame is changed only at the end, but later rules see the MSS as it will be.
+            Field::TcpOption(MSS_OPTION, Some(2)) if self.len == 2 && packet.mss.is_some() => {
+                let option =
+                    packet.tcp_option(MSS_OPTION).and_then(|it| it.get(2..)?.first_chunk());
+                let mss = u16::from_be_bytes(*option.ok_or(Unreadable::Absent)?);
+                return Ok(packet.mss.map_or(mss, |limit| limit.min(mss)).into());
+            }
             Field::TcpOption(kind, offset) => (packet.tcp_option(kind), offset),
             Field::Route(query) => return environment.routes.query(query, packet),
             Field::RouteMss => {

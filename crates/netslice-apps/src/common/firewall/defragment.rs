@@ -3,8 +3,9 @@
 //! The rules see the whole datagram, as the kernel's do. Its fragments are kept, and it is they that
 //! are then forwarded or dropped.
 
+use super::packet::{Packet, Slot};
 use crate::common::delay_line::SMALL_FRAME;
-use crate::common::reassembly::{Fragment, HeldFragment, join};
+use crate::common::reassembly::{Fragment, HeldFragment, join_with_options};
 use netslice::{Batch, Context, Frame, Time};
 use std::time::Duration;
 
@@ -14,9 +15,30 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 const BAD_FRAGMENT: &str = "bad_fragment";
 const INCOMPLETE: &str = "incomplete";
 
+/// What a datagram takes over from its first fragment, after the chains that come before reassembly.
+#[derive(Clone, Copy)]
+pub struct Notes {
+    input: u64,
+    mark: u64,
+    state: u64,
+}
+
+impl Notes {
+    pub fn of(packet: &Packet<'_>) -> Self {
+        Notes { input: packet[Slot::Input], mark: packet[Slot::Mark], state: packet[Slot::State] }
+    }
+
+    pub fn read(self, datagram: &[u8]) -> Option<Packet<'_>> {
+        let mut packet = Packet::read(datagram, self.input)?;
+        packet[Slot::Mark] = self.mark;
+        packet[Slot::State] = self.state;
+        Some(packet)
+    }
+}
+
 struct Waiting {
     fragment: HeldFragment,
-    input: usize,
+    notes: Notes,
     arrived: Time,
 }
 
@@ -38,21 +60,22 @@ impl Defragmenter {
         Defragmenter(Vec::with_capacity(Self::MAX_FRAGMENTS))
     }
 
-    /// Takes a fragment that came by `input`. If it completes its datagram, that is returned, and its
+    /// Takes a fragment. If it completes its datagram, that is returned, and its
     /// fragments are appended to `released` in the order in which they came.
     pub fn add(
         &mut self,
         header: Fragment,
+        notes: Notes,
         frame: Frame,
-        input: usize,
         released: &mut Batch,
         cx: &mut Context,
-    ) -> Option<Frame> {
+    ) -> Option<(Frame, Notes)> {
         while !self.has_room_for(&frame) {
             cx.discard(self.0.remove(0).fragment.frame, INCOMPLETE);
         }
-        let is_own =
-            |other: &Waiting| other.input == input && is_sibling(&other.fragment.header, &header);
+        let is_own = |other: &Waiting| {
+            other.notes.input == notes.input && is_sibling(&other.fragment.header, &header)
+        };
         let others = || self.0.iter().filter(|it| is_own(it)).map(|it| &it.fragment.header);
         let span = header.span();
         if others().any(|other| other.span() == span) {
@@ -71,14 +94,17 @@ impl Defragmenter {
         let len = others().chain([&header]).find(|it| it.is_last).map(|last| last.span().end);
 
         let fragment = HeldFragment { header: header.clone(), frame };
-        self.0.push(Waiting { fragment, input, arrived: cx.now() });
+        self.0.push(Waiting { fragment, notes, arrived: cx.now() });
         if is_sound && len != Some(received) {
             cx.wake_at(cx.now() + TIMEOUT);
             return None;
         }
-        let all = self.0.iter().filter(|it| is_own(it)).map(|it| &it.fragment);
-        let first = all.clone().find(|it| it.header.offset == 0).filter(|_| is_sound);
-        let whole = first.and_then(|first| join(first, all, received, &first.frame, cx));
+        let all = self.0.iter().filter(|it| is_own(it));
+        let first = all.clone().find(|it| it.fragment.header.offset == 0).filter(|_| is_sound);
+        let whole = first.and_then(|first| {
+            let fragments = all.map(|it| &it.fragment);
+            Some((join_with_options(&first.fragment, fragments, received, cx)?, first.notes))
+        });
         for Waiting { fragment, .. } in self.0.extract_if(.., |it| is_own(it)) {
             match whole {
                 Some(_) => released.push(fragment.frame),

@@ -29,7 +29,7 @@ pub mod tracker;
 pub use compile::{Compiler, Firewall};
 pub use condition::{DeviceInfo, Unreadable};
 pub use counters::{Counters, ReplicaCounters};
-pub use defragment::Defragmenter;
+pub use defragment::{Defragmenter, Notes};
 pub use log::LogSender;
 pub use packet::{NO_DEVICE, Packet, Slot};
 pub use program::{Environment, Outcome, Phase, Program, Routes};

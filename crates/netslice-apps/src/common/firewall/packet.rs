@@ -269,6 +269,20 @@ impl<'frame> Packet<'frame> {
         }
     }
 
+    /// Whether this is a fragment that has only a part of its TCP, UDP or ICMP header.
+    #[inline(always)]
+    pub fn splits_transport_header(&self) -> bool {
+        let Some(fragment) = self.fragment_header.and_then(|_| self.fragment()) else {
+            return false;
+        };
+        let header_len = match self.protocol() {
+            protocol::TCP => Tcp::view(self.transport).map_or(Tcp::LEN, Tcp::header_len),
+            protocol::UDP | protocol::ICMP | protocol::ICMPV6 => Udp::LEN,
+            _ => 0,
+        };
+        fragment.offset < header_len && self.transport.len() < header_len
+    }
+
     pub fn fragment(&self) -> Option<Fragment> {
         match self.fragment_header? {
             header if self.is_ipv6 => Fragment::of_ipv6(self.frame, Ethernet::LEN, header),

@@ -103,10 +103,45 @@ pub fn join<'held>(
     like: &Frame,
     cx: &mut Context,
 ) -> Option<Frame> {
+    let fixed_len = if first.header.source.is_ipv6() { Ipv6::LEN } else { Ipv4::LEN };
+    join_behind(first, fixed_len, fragments, len, like, cx)
+}
+
+/// Like [`join`], but the IPv4 options and the extension headers before the Fragment header stay.
+pub fn join_with_options<'held>(
+    first: &HeldFragment,
+    fragments: impl Iterator<Item = &'held HeldFragment>,
+    len: usize,
+    cx: &mut Context,
+) -> Option<Frame> {
+    let removed = if first.header.source.is_ipv6() { FRAGMENT_HEADER } else { 0 };
+    let ip_len = first.header.data.start - removed - first.header.network;
+    join_behind(first, ip_len, fragments, len, &first.frame, cx)
+}
+
+/// The offset of the Next Header field of the last one of these IPv6 headers.
+fn last_next_header(headers: &[u8]) -> usize {
+    let (mut field, mut next) = (6, Ipv6::LEN);
+    while let Some(&len) = headers.get(next + 1) {
+        field = next;
+        next += 8 + 8 * usize::from(len);
+    }
+    field
+}
+
+/// Joins the fragments behind `ip_len` bytes of the first one's IP headers.
+fn join_behind<'held>(
+    first: &HeldFragment,
+    ip_len: usize,
+    fragments: impl Iterator<Item = &'held HeldFragment>,
+    len: usize,
+    like: &Frame,
+    cx: &mut Context,
+) -> Option<Frame> {
     let HeldFragment { header: first, frame: first_frame } = first;
-    let is_ipv6 = first.source.is_ipv6();
-    let headers_len = first.network + if is_ipv6 { Ipv6::LEN } else { Ipv4::LEN };
-    let length_field = u16::try_from(if is_ipv6 { len } else { Ipv4::LEN + len }).ok()?;
+    let uncounted = if first.source.is_ipv6() { Ipv6::LEN } else { 0 };
+    let headers_len = first.network + ip_len;
+    let length_field = u16::try_from(ip_len - uncounted + len).ok()?;
     let mut whole = cx.alloc_like(like, headers_len + len)?;
     let (headers, payload) = whole.split_at_mut(headers_len);
 
@@ -121,11 +156,15 @@ pub fn join<'held>(
 
     headers.copy_from_slice(&first_frame[..headers_len]);
     let ip_header = &mut headers[first.network..];
-    if let Some(ip) = Ipv6::view_mut(ip_header) {
-        ip.set_payload_len(length_field).set_next_header(first.protocol);
-    } else if let Some(ip) = Ipv4::view_mut(ip_header) {
-        ip.set_version_and_len(0x45).set_total_len(length_field).set_fragment(0).set_checksum(0);
-        ip.set_checksum(!checksum::sum(ip.bytes()));
+    if first.source.is_ipv6() {
+        ip_header[last_next_header(ip_header)] = first.protocol;
+        Ipv6::view_mut(ip_header)?.set_payload_len(length_field);
+    } else {
+        let ip = Ipv4::view_mut(ip_header)?;
+        ip.set_version_and_len(0x40 | (ip_len / 4) as u8);
+        ip.set_total_len(length_field).set_fragment(0).set_checksum(0);
+        let sum = checksum::sum(ip_header);
+        Ipv4::view_mut(ip_header)?.set_checksum(!sum);
     }
     Some(whole)
 }

@@ -7,5 +7,5 @@
 mod fragment;
 mod queue;
 
-pub use fragment::{FRAGMENT_HEADER, Fragment, HeldFragment, join};
+pub use fragment::{FRAGMENT_HEADER, Fragment, HeldFragment, join, join_with_options};
 pub use queue::{MAX_FRAGMENTS, MAX_LARGE, Reassembly};

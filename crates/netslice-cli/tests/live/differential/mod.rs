@@ -309,6 +309,21 @@ fn every_packet_has_the_kernels_ct_state() -> Test {
 }
 
 #[test]
+fn a_datagram_keeps_its_first_fragments_mark_and_headers() -> Test {
+    needs_root!("ip", "nft");
+    let rules = "table inet netslice-filter {
+        chain early { type filter hook prerouting priority -450; udp dport 53 meta mark set 1; }
+        chain c { type filter hook forward priority 0;
+            ct state invalid drop
+            meta mark 1 counter drop
+            exthdr dst exists counter drop
+            udp dport 80 counter continue
+        }
+    }";
+    compare_seeds(20..24, false, &["firewall"], |_| vec![("nft -f", rules.into())])
+}
+
+#[test]
 fn generated_nftables_rules_give_the_kernels_verdicts() -> Test {
     needs_root!("ip", "nft");
     compare_seeds(100..116, false, &["firewall", "rejected", "reverse_path"], |rules| {

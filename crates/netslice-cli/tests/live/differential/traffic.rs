@@ -221,6 +221,11 @@ fn fragment(frame: &[u8], part: std::ops::Range<usize>) -> Vec<u8> {
         let [high, low] = (part.start as u16 | has_more).to_be_bytes();
         let header = [ip.next_header(), 0, high, low, 0, 0, headers[16], headers[17]];
         ip.set_next_header(protocol::IPV6_FRAGMENT).set_payload_len(8 + part.len() as u16);
+        if headers[17] % 4 == 0 {
+            const DESTINATION_OPTIONS: u8 = 60;
+            ip.set_next_header(DESTINATION_OPTIONS).set_payload_len(16 + part.len() as u16);
+            fragment.extend([protocol::IPV6_FRAGMENT, 0, 1, 4, 0, 0, 0, 0]);
+        }
         fragment.extend(header);
     } else {
         let ip = Ipv4::view_mut(&mut fragment[Ethernet::LEN..]).unwrap();

@@ -5,11 +5,13 @@ mod firewall;
 mod hooks;
 mod quiet_ports;
 mod table_monitor;
+mod translation_guard;
 
 pub use firewall::{DropRule, Dropped, Firewall, GATEWAY_TABLES, Lifetime, OwnDatagrams, Traffic};
 pub use hooks::{Hooks, available_hooks};
 pub use quiet_ports::QuietPorts;
 pub use table_monitor::{TableMonitor, TableMonitorGuard, monitored_tables};
+pub use translation_guard::TranslationGuard;
 
 use super::{NextHop, Route, parse};
 use crate::Result;

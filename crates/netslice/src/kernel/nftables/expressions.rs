@@ -144,8 +144,11 @@ impl Decoder {
             "log" => self.emit(log(data)?),
             "reject" => self.emit(Statement::Reject(rejection(data)?)),
             "objref" => self.emit(named_object(data)?),
-            // Neither changes what becomes of a packet.
-            "flow_offload" | "last" => Some(()),
+            // `flow add` ends its rule, as a failed test does, for a packet that it does not offload.
+            "flow_offload" => {
+                self.emit(Operand::new(Field::Constant(0), 1).test(Vec::new(), false))
+            }
+            "last" => Some(()),
             _ => None,
         }
     }
@@ -208,8 +211,8 @@ impl Decoder {
         }
         match verdict(attribute(data, DATA)?)? {
             Some(verdict) => self.emit(Statement::Verdict(verdict)),
-            // `continue` ends the rule as a failed test does.
-            None => self.emit(Operand::new(Field::Constant(0), 1).test(Vec::new(), false)),
+            // After `continue` the rule goes on.
+            None => Some(()),
         }
     }
 

@@ -102,6 +102,21 @@ pub struct Rule {
     pub statements: Vec<Statement>,
 }
 
+impl Rule {
+    /// For a rule that masquerades, one that accepts in its place what leaves by the device with this
+    /// index. It is for a program that translates those packets itself.
+    pub fn masquerade_as_accept(&self, device: u32) -> Option<Rule> {
+        let position = self.statements.iter().position(|statement| {
+            matches!(statement, Statement::Translate(it) if it.name.eq_ignore_ascii_case("masquerade"))
+        })?;
+        let output = Operand::in_host_order(Field::Device(Side::Output, DeviceKey::Index), 4);
+        let mut statements = vec![output.test(vec![device.into()..=device.into()], false)];
+        statements.extend_from_slice(&self.statements[..position]);
+        statements.push(Statement::Verdict(Verdict::Accept));
+        Some(Rule { handle: self.handle, statements, ..Rule::default() })
+    }
+}
+
 impl Chain {
     /// Whether this is a base chain that forwarded packets pass.
     pub fn sees_transit(&self) -> bool {

@@ -6,8 +6,8 @@ use crate::sys::netlink::nftables::message_type;
 use crate::sys::netlink::{attribute, messages};
 use std::collections::BTreeMap;
 
-/// The tables of the gateway and of the router's own devices are not the host's policy.
-const OWN_TABLES: &str = "netslice-";
+/// How the names of our own tables begin. They are not the host's policy.
+const OWN_TABLES: [&str; 3] = ["netslice-gateway-", "netslice-nat-", "netslice-router-"];
 
 pub fn number(all: &[u8], kind: u16) -> Option<u32> {
     Some(u32::from_be_bytes(*attribute(all, kind)?.first_chunk()?))
@@ -42,7 +42,7 @@ pub fn verdict(data: &[u8]) -> Option<Option<Verdict>> {
         libc::NFT_RETURN => Verdict::Return,
         libc::NFT_JUMP => Verdict::Jump(string(verdict, CHAIN)?),
         libc::NFT_GOTO => Verdict::Goto(string(verdict, CHAIN)?),
-        libc::NFT_CONTINUE | libc::NFT_BREAK => return Some(None),
+        libc::NFT_CONTINUE => return Some(None),
         _ => return None,
     }))
 }
@@ -78,7 +78,8 @@ impl TableBuilder {
             libc::NFPROTO_INET => Family::Inet,
             _ => return None,
         };
-        let name = string(table, TABLE_NAME).filter(|name| !name.starts_with(OWN_TABLES))?;
+        let name = string(table, TABLE_NAME)
+            .filter(|name| !OWN_TABLES.iter().any(|own| name.starts_with(own)))?;
         let handle = handle(table, TABLE_HANDLE).unwrap_or(0);
         Some(TableBuilder {
             table: Table { family, name, handle, chains: BTreeMap::new(), sets: BTreeMap::new() },

@@ -150,7 +150,9 @@ impl Set {
             let is_orphan = std::mem::replace(&mut follows_expired, is_expired) && !key.is_start;
             !is_expired && !is_orphan
         });
-        self.next_expiry = self.elements.values().filter_map(|element| element.expires).min();
+        // Each expiry makes the set be compiled again, so those of one second are taken together.
+        let earliest = self.elements.values().filter_map(|element| element.expires).min();
+        self.next_expiry = earliest.map(|earliest| earliest.max(now + Duration::from_secs(1)));
         self.version = NEXT_VERSION.fetch_add(1, Relaxed);
         true
     }

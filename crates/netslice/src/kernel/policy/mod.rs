@@ -138,7 +138,8 @@ impl Policy {
 
     /// The IPsec policies that could protect or block some of `transit`.
     pub fn ipsec_for(&self, transit: &Transit) -> impl Iterator<Item = &IpsecPolicy> {
-        let is_foreign = |source| !self.is_host_address(source);
+        let uses_host_addresses = transit.uses_host_addresses;
+        let is_foreign = move |source| uses_host_addresses || !self.is_host_address(source);
         self.ipsec.iter().filter(move |policy| policy.applies(transit, is_foreign))
     }
 

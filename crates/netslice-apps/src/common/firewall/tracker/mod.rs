@@ -18,7 +18,7 @@ use netslice::kernel::conntrack::Connection;
 use netslice::kernel::conntrack::status::*;
 use netslice::kernel::nftables::ct_state;
 use netslice::wire::header::Tcp;
-use netslice::wire::protocol;
+use netslice::wire::{FlowKey, protocol};
 use netslice::{Result, Time};
 use std::net::SocketAddrV4;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -31,6 +31,8 @@ const IS_KERNELS: u32 = 1 << 16;
 const BEGAN_AT_HIGHER_END: u32 = 1 << 17;
 /// The kernel's table has had this connection from us.
 const IS_EXPORTED: u32 = 1 << 18;
+/// A packet of this connection has come to us. Other imported ones may be the host's own.
+const IS_SEEN: u32 = 1 << 19;
 /// UDP that goes on for longer than this many seconds is a stream.
 const UDP_STREAM_AGE: u32 = 2;
 
@@ -227,7 +229,7 @@ impl Tracker {
         let entry = self.table.entry(number);
         let old_flags = entry.flags.load(Relaxed);
         let is_reply = is_from_higher != (old_flags & BEGAN_AT_HIGHER_END != 0);
-        let mut flags = old_flags;
+        let mut flags = old_flags | IS_SEEN;
         let timeout = match part {
             Part::Error => None,
             // One host's query has met the identifier and type of another's.
@@ -393,6 +395,7 @@ impl Tracker {
             mark: packet[Slot::ConnectionMark] as u32,
             flags: packet[Slot::Status] as u32
                 | CONFIRMED
+                | IS_SEEN
                 | origin_flag(is_from_higher)
                 | more_flags,
             tcp,
@@ -428,6 +431,16 @@ impl Tracker {
         self.table.entry(number).expires.store(0, Relaxed);
     }
 
+    /// Ends our connections that `is_chosen` picks by their first flow, and returns how many those are.
+    pub fn forget_all(&self, now: u32, is_chosen: impl Fn(&FlowKey) -> bool) -> usize {
+        let chosen = |&number: &usize| {
+            let Record { expires, flags, .. } = self.table.record(number);
+            let flow = Flow::of_key(self.table.key(number), false);
+            flags & IS_KERNELS == 0 && expires > now && is_chosen(&flow)
+        };
+        self.table.numbers().filter(chosen).map(|number| self.forget(number)).count()
+    }
+
     /// Leaves a packet's connection to the kernel from now on. If it has been ours so far, it is
     /// returned, and the kernel has to learn of it before it gets the packet.
     #[cold]
@@ -449,20 +462,22 @@ impl Tracker {
         None
     }
 
-    /// The connection of an entry, unless it has ended or is the kernel's.
+    /// The connection of an entry, unless it has ended or the kernel knows it better.
     fn connection(&self, number: usize, now: u32) -> Option<Connection> {
         let Record { expires, mark, flags, tcp } = self.table.record(number);
         let key = self.table.key(number);
         let original = Flow::of_key(key, flags & BEGAN_AT_HIGHER_END != 0);
-        (flags & IS_KERNELS == 0 && expires > now && key.0[4] != 0).then_some(Connection {
-            original,
-            reply: original.reversed(),
-            status: flags & STATUS,
-            mark,
-            timeout: expires.saturating_sub(now),
-            tcp_state: tcp.state,
-            is_special: false,
-        })
+        (flags & (IS_KERNELS | IS_SEEN) == IS_SEEN && expires > now && key.0[4] != 0).then_some(
+            Connection {
+                original,
+                reply: original.reversed(),
+                status: flags & STATUS,
+                mark,
+                timeout: expires.saturating_sub(now),
+                tcp_state: tcp.state,
+                is_special: false,
+            },
+        )
     }
 
     /// Calls `each` for our connections. With `only_new`, those of an earlier call are left out.

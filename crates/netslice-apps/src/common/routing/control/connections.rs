@@ -20,6 +20,12 @@ pub struct Connections {
     clock: OnceLock<(Time, Instant)>,
     /// Whether every port can hand packets back to a kernel that forwards them.
     pub kernel_takes_all: AtomicBool,
+    /// Whether the kernel has source NAT of its own, which it applies only to connections that are new to it.
+    pub kernel_translates: AtomicBool,
+}
+
+fn is_translated(connection: &Connection) -> bool {
+    connection.status & (status::SOURCE_NAT | status::DESTINATION_NAT) != 0
 }
 
 impl Connections {
@@ -43,11 +49,10 @@ impl Connections {
     }
 
     fn stays_with_kernel(&self, connection: &Connection) -> bool {
-        let is_translated = connection.status & (status::SOURCE_NAT | status::DESTINATION_NAT) != 0;
         // The kernel may see the rest of a handshake before the traffic comes to us.
         let is_opening = connection.original.protocol() == protocol::TCP
             && !is_past_handshake(connection.tcp_state);
-        is_translated
+        is_translated(connection)
             || (self.kernel_takes_all.load(Relaxed) && (is_opening || connection.is_special))
     }
 
@@ -84,6 +89,9 @@ impl Connections {
         let outcome = Conntrack::open().and_then(|mut kernel| {
             let mut outcome = Ok(());
             tracker.export(only_new, self.now(), |connection| {
+                if is_translated(connection) && self.kernel_translates.load(Relaxed) {
+                    return;
+                }
                 if let (Err(error), false) = (kernel.add(connection, !only_new), only_new) {
                     outcome = Err(error);
                 }

@@ -1,5 +1,6 @@
 //! Reading the host's policy, and compiling it for the data path whenever it changes.
 
+use super::beside_nat::{Guard, widen_selectors};
 use super::policy::{ForwardingState, Obstacle};
 use crate::common::firewall::tracker::Settings;
 use crate::common::firewall::{Compiler, DeviceInfo, Firewall};
@@ -10,6 +11,7 @@ use netslice::kernel::policy::{
 };
 use netslice::kernel::{self, Device, conntrack, sysctl};
 use netslice::{Result, Table};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -43,12 +45,18 @@ pub struct Follower {
     obstacle: Option<Obstacle>,
     /// The first rule that is left to the kernel.
     kernels_rule: Option<String>,
+    guard: Guard,
 }
 
 /// Whether the kernel would do the work of a stage in `role` for all of `transit`.
 fn kernel_forwards(role: Role, transit: &Transit, devices: &[Device]) -> bool {
     let forwards = |device: &Device| {
-        [false, true].into_iter().any(|ipv6| kernel::forwards(&device.name, ipv6))
+        let is_routable =
+            |address: &IpAddr| !matches!(address, IpAddr::V6(it) if it.is_unicast_link_local());
+        let mut addresses =
+            device.addresses.iter().map(|(address, _)| *address).filter(is_routable);
+        let forwards = |ipv6| kernel::forwards(&device.name, ipv6);
+        (forwards(false) || forwards(true)) && addresses.all(|address| forwards(address.is_ipv6()))
     };
     let mut used = devices.iter().filter(|device| transit.devices.contains(&device.index));
     role == Role::Router && !transit.has_other_ports && used.all(forwards)
@@ -158,6 +166,7 @@ impl Follower {
             surroundings: None,
             obstacle: None,
             kernels_rule: None,
+            guard: Guard::default(),
         })
     }
 
@@ -200,6 +209,8 @@ impl Follower {
             let Surroundings { devices, routing_rules, ipsec, tracking } = &surroundings;
             let firewall = self.compiler.compile(self.mirror.ruleset(), ipsec, &devices.infos);
             self.note_kernels_rule(&firewall);
+            let connections = &self.forwarding.connections;
+            connections.kernel_translates.store(firewall.translates_sources, Relaxed);
             self.published.publish(HostPolicy {
                 routing: [false, true]
                     .map(|is_ipv6| RoutingRules::new(routing_rules, is_ipv6, devices)),
@@ -228,6 +239,13 @@ impl Follower {
         if self.role.routes_like_the_kernel() {
             surroundings.ipsec = policy.ipsec_for(&self.transit).cloned().collect();
             surroundings.routing_rules = std::mem::take(&mut policy.routing_rules);
+        }
+        if let Role::Nat { outside } = self.role {
+            self.guard.update(&mut surroundings.devices, outside);
+            let index = self.ports.get(outside).and_then(|port| port.device);
+            let device = all.iter().filter(|device| Some(device.index) == index);
+            let addresses: Vec<_> = device.flat_map(|it| &it.addresses).map(|it| it.0).collect();
+            widen_selectors(&mut surroundings.ipsec, &addresses);
         }
         Ok(surroundings)
     }

@@ -3,6 +3,7 @@
 //! It loads the table once before the first frame, from the kernel, a route file or the program.
 //! From then on threads of its own keep the table up to date and watch the host's policy.
 
+mod beside_nat;
 mod connections;
 mod follower;
 mod policy;
@@ -369,7 +370,10 @@ impl Routing {
         self.forwarding.connections.set_clock(cx.now());
         let open = || {
             let (monitor, guard) = PolicyMonitor::open()?;
-            let compiler = Compiler::new(self.counters.clone());
+            let mut compiler = Compiler::new(self.counters.clone());
+            if let Role::Nat { outside } = self.role {
+                compiler.masquerades_on = cx.port(outside).and_then(|port| port.device);
+            }
             let forwarding = Arc::clone(&self.forwarding);
             let follower = Follower::new(
                 self.role,

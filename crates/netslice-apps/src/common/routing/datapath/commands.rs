@@ -2,8 +2,10 @@
 
 use super::Forwarder;
 use crate::common::MAX_LISTED;
+use crate::common::firewall::tracker::seconds;
 use crate::common::listing::Listing;
 use crate::common::routing::{Interface, Target};
+use netslice::wire::{FlowKey, Prefix};
 use netslice::{Context, Error, Needs, Result, Status};
 use serde::Serialize;
 use std::fmt;
@@ -75,6 +77,17 @@ fn port_name(interfaces: &[Interface], port: usize) -> String {
     interfaces.get(port).map_or(port.to_string(), |one| one.name.clone())
 }
 
+#[derive(serde::Serialize)]
+struct Forgotten {
+    forgotten: usize,
+}
+
+impl std::fmt::Display for Forgotten {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "connections ended: {}", self.forgotten)
+    }
+}
+
 impl Forwarder {
     /// Registers the commands that [`command`](Self::command) answers.
     pub fn with_commands(needs: Needs) -> Needs {
@@ -83,9 +96,13 @@ impl Forwarder {
             .shared_command("route ADDRESS", "show where packets to an address go")
             .shared_command("neighbours", "list the neighbours that are known")
             .shared_command("rules [CHAIN]", "list the host's firewall rules with their counters")
+            .shared_command(
+                "forget ADDRESS",
+                "end the firewall's connections of a host or a prefix",
+            )
     }
 
-    /// Answers `routes`, `route ADDRESS`, `neighbours` and `rules`.
+    /// Answers `routes`, `route ADDRESS`, `neighbours`, `rules` and `forget`.
     pub fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
         match *words {
             ["routes"] => {
@@ -106,6 +123,7 @@ impl Forwarder {
             ["neighbours"] => cx.answer(&Listing::new("neighbours", self.neighbours())),
             ["rules"] => self.list_rules(None, cx),
             ["rules", chain] => self.list_rules(Some(chain), cx),
+            ["forget", hosts] => self.forget(hosts, cx),
             _ => Err(crate::common::no_such_command(words)),
         }
     }
@@ -129,6 +147,18 @@ impl Forwarder {
                 wanted().take(MAX_LISTED).map(|line| rules.counted(line)),
             )),
         }
+    }
+
+    fn forget(&mut self, hosts: &str, cx: &mut Context) -> Result<String> {
+        let hosts: Prefix = hosts
+            .parse()
+            .map_err(|_| Error::new(format!("`{hosts}`"), "that is not an address or a prefix"))?;
+        let is_chosen = |flow: &FlowKey| {
+            hosts.contains(flow.source().ip()) || hosts.contains(flow.destination().ip())
+        };
+        let tracker = self.enforcer.policy.current().tracker.as_deref();
+        let forgotten = tracker.map_or(0, |it| it.forget_all(seconds(cx.now()), is_chosen));
+        cx.answer(&Forgotten { forgotten })
     }
 
     fn route_to(&mut self, address: IpAddr) -> RouteAnswer {

@@ -6,7 +6,7 @@ use super::slow_path::SlowPath;
 use super::traversal::{Exit, HOST_POLICY, Traversal, Verdict};
 use crate::common::firewall::tracker::{Arrival, Place, seconds};
 use crate::common::firewall::{
-    self, Defragmenter, Environment, LogSender, Outcome, Packet, Phase, ReplicaCounters,
+    self, Defragmenter, Environment, LogSender, Notes, Outcome, Packet, Phase, ReplicaCounters,
 };
 use crate::common::mss::{is_syn, lower_mss};
 use crate::common::routing::policy::{Devices, HostPolicy, Role};
@@ -179,6 +179,7 @@ impl Enforcer {
                 routes,
                 environment: &environment,
                 arrival: Arrival { is_offloaded: frame.offload().checksum().is_some(), ..arrival },
+                input: crossing.input,
                 output: crossing.output,
                 may_hand_back: may_hand_back[version],
                 longest_fragment: None,
@@ -205,11 +206,22 @@ impl Enforcer {
                     continue;
                 };
                 let fragments = &mut self.fragments;
+                let notes = Notes::of(&packet);
                 if let Some(whole) =
-                    self.defragmenter.add(header, frame, crossing.input, fragments, around.cx)
+                    self.defragmenter.add(header, notes, frame, fragments, around.cx)
                 {
-                    self.executor.settle_datagram(whole, device, fragments, traversal, &mut around);
+                    self.executor.settle_datagram(whole, fragments, traversal, &mut around);
                 }
+                continue;
+            }
+            // Some of iptables' matches drop these, and nftables' do not (RFC 1858).
+            if packet.splits_transport_header() && !policy.firewall.programs[version].is_empty() {
+                let verdict = if self.role == Role::Router && may_hand_back[version] {
+                    Verdict::HandBack
+                } else {
+                    Verdict::Drop("bad_fragment")
+                };
+                self.executor.execute(frame, verdict, None, snapshot, &mut around);
                 continue;
             }
             let verdict = self.executor.judge(&mut traversal, &mut packet, &frame, &mut around);
@@ -260,8 +272,7 @@ impl Executor {
     #[inline(never)]
     fn settle_datagram(
         &mut self,
-        whole: Frame,
-        device: u64,
+        (whole, notes): (Frame, Notes),
         fragments: &mut Batch,
         traversal: Traversal<'_>,
         around: &mut Surroundings<'_>,
@@ -269,7 +280,7 @@ impl Executor {
         let snapshot = traversal.routes.snapshot;
         let longest_fragment = fragments.iter().max_by_key(|fragment| fragment.len());
         let mut traversal = Traversal { longest_fragment, ..traversal };
-        let packet = Packet::read(&whole, device).filter(|it| it.fragment_header.is_none());
+        let packet = notes.read(&whole).filter(|it| it.fragment_header.is_none());
         let (mut verdict, mss) = match packet {
             Some(mut packet) => {
                 (self.judge(&mut traversal, &mut packet, &whole, around), packet.mss)

@@ -166,8 +166,7 @@ impl Forwarder {
     /// routes decide the way, those that need no more from the stage are forwarded at once.
     #[inline]
     pub(crate) fn filter(&mut self, batch: &mut Batch, crossing: Crossing<'_>, cx: &mut Context) {
-        let has_other_tables = !self.snapshots.current().other_tables.is_empty();
-        if self.enforcer.policy.current().is_active(has_other_tables) {
+        if self.needs_policy(batch, crossing.input) {
             self.enforcer.enforce(
                 batch,
                 crossing,
@@ -177,6 +176,26 @@ impl Forwarder {
                 cx,
             );
         }
+    }
+
+    /// Whether the frames of a batch have to go through the host's policy one by one. Most hosts have
+    /// `rp_filter` and nothing else, so a batch that plainly passes that does not.
+    #[inline]
+    pub(crate) fn needs_policy(&mut self, batch: &Batch, input: usize) -> bool {
+        let (snapshot, policy) = (self.snapshots.current(), self.enforcer.policy.current());
+        if policy.has_rules(!snapshot.other_tables.is_empty()) {
+            return true;
+        }
+        if !policy.filters_reverse_paths() {
+            return false;
+        }
+        let trie = &*self.fib.tries[0];
+        let leads_back = |frame: &Frame| {
+            let Some(source) = ipv4_source(frame) else { return true };
+            let number = trie.lookup(u128::from(u32::from_be_bytes(source)) << 96);
+            snapshot.next_hops(number).iter().any(|hop| hop.port == input)
+        };
+        policy.has_macvlans() || !batch.iter().all(leads_back)
     }
 
     /// The answers to the packets that a [`filter`](Self::filter) between two given ports has rejected.
@@ -365,6 +384,12 @@ fn ipv4_destination(frame: &[u8]) -> Option<[u8; 4]> {
         return None;
     }
     head.last_chunk().copied()
+}
+
+#[inline(always)]
+fn ipv4_source(frame: &[u8]) -> Option<[u8; 4]> {
+    ipv4_destination(frame)?;
+    frame[HEAD - 8..].first_chunk().copied()
 }
 
 #[inline(never)]

@@ -78,6 +78,8 @@ pub struct Traversal<'a> {
     pub routes: RouteQueries<'a>,
     pub environment: &'a Environment<'a>,
     pub arrival: Arrival<'a>,
+    /// The port that the packet has come by.
+    pub input: usize,
     /// The port that the packet leaves by, if the stage has chosen it.
     pub output: Option<usize>,
     /// Whether the kernel would forward what is handed back on the packet's port.
@@ -243,6 +245,9 @@ impl<'a> Traversal<'a> {
         };
         packet[Slot::Output] = Devices::of_port(output);
         program.run(Phase::AfterRouting, packet, self.environment)?;
+        if packet.is_first && !packet.is_ipv6 && self.role == (Role::Nat { outside: output }) {
+            packet[Slot::Status] |= u64::from(status::SOURCE_NAT);
+        }
         Ok(exit)
     }
 
@@ -328,8 +333,7 @@ impl<'a> Traversal<'a> {
         }
         if let Role::Nat { outside } = self.role {
             let goes_outside = snapshot.next_hops(number).iter().any(|hop| hop.port == outside);
-            let is_from_outside = packet[Slot::Input] == Devices::of_port(outside);
-            if goes_outside || is_from_outside || self.arrival.inside.is_some() {
+            if goes_outside || self.input == outside || self.arrival.inside.is_some() {
                 // The NAT routes by the main table once it has translated.
                 if number != self.routes.fib.lookup(packet.destination()) {
                     return Err(Stop::Verdict(Verdict::Stranded(None)));

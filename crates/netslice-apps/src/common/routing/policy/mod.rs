@@ -105,12 +105,15 @@ pub struct HostPolicy {
 }
 
 impl HostPolicy {
-    /// Whether packets need more than a lookup in the main table.
-    pub fn is_active(&self, has_other_tables: bool) -> bool {
+    /// Whether packets need more than lookups in the main table.
+    pub fn has_rules(&self, has_other_tables: bool) -> bool {
         self.firewall.tracks.contains(&true)
             || !self.firewall.programs.iter().all(|program| program.is_empty())
             || self.routing.iter().any(|rules| rules.matter(has_other_tables))
-            || self.devices.settings.iter().any(|device| device.reverse_path_filter != 0)
+    }
+
+    pub fn filters_reverse_paths(&self) -> bool {
+        self.devices.settings.iter().any(|device| device.reverse_path_filter != 0)
     }
 
     pub fn has_macvlans(&self) -> bool {
