@@ -234,7 +234,7 @@ fn ctl_lists_the_rules_and_the_log_has_their_lines() -> Test {
     let line = Line::new()?.address_subnets()?;
     let rules = "udp dport 9 limit rate 1/hour burst 2 packets log prefix \"nine\u{1b}[2J \"
         udp dport 9 counter drop comment \"discard\"
-        udp dport 7 queue";
+        udp dport 7 numgen inc mod 2 == 0 drop";
     load(&site, &line.middle, "", rules)?;
     let command = line.middle.command(NETSLICE);
     let router = site.spawn(command, "router left right --duration 120s")?.ready()?;
@@ -250,7 +250,7 @@ fn ctl_lists_the_rules_and_the_log_has_their_lines() -> Test {
     let expected = "inet f c handle 5 packets 0 bytes 0
 inet f c handle 2 packets 2 bytes 58
 inet f c handle 3 packets 5 bytes 145 \"discard\"
-inet f c handle 4 packets 0 bytes 0 left to the kernel: queue
+inet f c handle 4 packets 0 bytes 0 left to the kernel: numgen
 inet f c packets 1 bytes 29 \"policy drop\"";
     assert_eq!(rules().trim(), expected);
     let listed = site.run(&format!("ctl -i {} rules c --json", router.id()))?.json()?;

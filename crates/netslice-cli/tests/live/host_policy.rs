@@ -99,6 +99,9 @@ fn beside_an_obstacle_the_router_leaves_all_to_a_kernel_that_forwards() -> Test 
     let line = Line::new()?.address_subnets()?;
     line.middle.sysctl("ipv4/ip_forward", "1")?;
     apply(&line.middle, "iptables-legacy -A FORWARD -p tcp --dport 25 -j DROP")?;
+    let refused = site.spawn(line.middle.command(NETSLICE), "router left right")?.wait()?;
+    assert_has(&refusal(refused), "iptables-legacy");
+    line.middle.sysctl("ipv6/conf/all/forwarding", "1")?;
     let router = site.start_in(&line.middle, "router left right --beacon alive")?;
     let (client, server) = transfer::connect(&line.a, &line.b, Line::FAR[0])?;
     assert_has(&await_health(&site, &router, 2)?, "all traffic is left to the kernel");
@@ -114,7 +117,7 @@ fn beside_an_obstacle_the_router_leaves_all_to_a_kernel_that_forwards() -> Test 
 
 /// Commands whose effect on UDP to port 9 only the kernel can tell, each with what `ctl health` then names.
 const FOR_THE_KERNEL: [(&str, &str); 4] = [
-    ("nft add rule inet f c udp dport 9 numgen inc mod 2 == 7 drop", "inet f c handle 2"),
+    ("nft add rule inet f c udp dport 9 numgen inc mod 1 != 0 drop", "inet f c handle 2"),
     (
         "nft add set inet f s { type ipv4_addr ; } ; add rule inet f c udp dport 9 add @s { ip saddr }",
         "inet f c handle 3",
@@ -311,7 +314,7 @@ fn a_gateway_with_a_lan_device_obeys_nftables_and_stops_for_a_policy_rule() -> T
 
     // The kernel would send this in the clear, so it does not get it.
     host.sysctl("ipv4/ip_forward", "1")?;
-    apply(host, "nft insert rule inet f c udp dport != 9 numgen inc mod 2 == 7 drop")?;
+    apply(host, "nft insert rule inet f c udp dport != 9 numgen inc mod 1 != 0 drop")?;
     wait_until("the rule to be in force", || !crosses())?;
     assert_has(&await_health(&lab.folder, &gateways[0], 2)?, "needs the kernel");
     apply(host, "nft delete table inet f && ip rule add iif lan prohibit")?;

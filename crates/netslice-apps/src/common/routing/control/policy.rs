@@ -164,12 +164,12 @@ impl ForwardingState {
 
     fn apply(&self, obstacle: Option<&Obstacle>, details: &mut Details) -> Result<()> {
         let is_forwarded = obstacle.is_none_or(|obstacle| obstacle.kernel_forwards);
-        if !is_forwarded {
-            details.beacon = None;
-        }
         if obstacle.is_some() {
+            // Removing a device takes tens of milliseconds, so the traffic is stopped first.
             self.is_blocked.store(true, Relaxed);
-            self.left_to_host.replace(&everywhere())?;
+            let left = self.left_to_host.replace(&everywhere());
+            details.beacon.take_if(|_| !is_forwarded);
+            left?;
             if std::mem::take(&mut details.has_traffic) {
                 self.connections.export(false);
             }
