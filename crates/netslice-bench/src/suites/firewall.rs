@@ -88,8 +88,8 @@ fn dpdk_classify(rig: &Rig, rules: usize) -> io::Result<f64> {
     command.args([&format!("--iter={PASSES}"), "--bldcat=1", "--runcat=1", "--verbose=0"]);
     let ended = Process::spawn(&mut command)?.wait()?.success()?;
     let log = ended.stderr + &ended.stdout;
-    // The report ends with "N cycles, M cycles/pkt".
-    Ok(1e3 / dpdk::nanoseconds(&ended.stdout, " cycles, ", &log)?)
+    // The report has "N cycles (S sec), M cycles/pkt".
+    Ok(1e3 / dpdk::nanoseconds(&ended.stdout, " sec), ", &log)?)
 }
 
 /// The seconds from the start of `nft`, or from its end, until a packet passes that only the change

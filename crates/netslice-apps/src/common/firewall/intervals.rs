@@ -1,5 +1,8 @@
 //! A map from ranges of numbers to values, which is looked up in nearly constant time.
 
+/// A map of fewer intervals than this has room for more buckets, so that hardly any is crowded.
+const CACHED_INTERVALS: usize = 1 << 15;
+
 /// Divides all numbers into intervals, each with a value.
 ///
 /// The top bits of a number pick a bucket, which names the few intervals that it could be in. A
@@ -26,7 +29,8 @@ impl<Key: Copy + Ord + Default + Into<u128>> IntervalMap<Key> {
         }
         let first = intervals.first().map_or(Key::default(), |(start, _)| *start);
         let span = intervals.last().map_or(0, |&(start, _)| start.into() - first.into());
-        let bucket_bits = intervals.len().max(2).next_power_of_two().ilog2();
+        let spare_bits = if intervals.len() < CACHED_INTERVALS { 2 } else { 0 };
+        let bucket_bits = intervals.len().max(2).next_power_of_two().ilog2() + spare_bits;
         let shift = (u128::BITS - span.leading_zeros()).saturating_sub(bucket_bits);
         let mut buckets = Vec::with_capacity((span >> shift) as usize + 2);
         for (before, &(start, _)) in intervals.iter().enumerate() {
@@ -42,8 +46,15 @@ impl<Key: Copy + Ord + Default + Into<u128>> IntervalMap<Key> {
         let bucket = usize::try_from(offset >> self.shift).unwrap_or(usize::MAX);
         let reached = match self.buckets.get(bucket..) {
             Some(&[from, to, ..]) => {
-                let within = &self.intervals[from as usize..to as usize];
-                from as usize + within.partition_point(|(start, _)| *start <= key)
+                let is_reached = |(start, _): &(Key, u32)| *start <= key;
+                let more = match &self.intervals[from as usize..] {
+                    // Counting takes no branch that depends on the key.
+                    [one, two, ..] if to - from <= 2 => {
+                        usize::from(is_reached(one)) + usize::from(is_reached(two))
+                    }
+                    rest => rest[..(to - from) as usize].partition_point(is_reached),
+                };
+                from as usize + more
             }
             _ => self.intervals.len(),
         };

@@ -160,8 +160,37 @@ impl<'frame> Packet<'frame> {
     pub fn read(frame: &'frame [u8], input: u64) -> Option<Self> {
         let (link, packet) = frame.split_first_chunk::<{ Ethernet::LEN }>()?;
         let is_ipv6 = link[12] != 0x08;
-        let Network { addresses, protocol, transport, fragment_header, .. } =
-            Network::read(packet, is_ipv6)?;
+        Self::of_network(frame, Network::read(packet, is_ipv6)?, is_ipv6, input)
+    }
+
+    /// Like [`read`](Self::read), but only for whole TCP and UDP in IPv4 without options.
+    #[inline(always)]
+    pub fn read_plain(frame: &'frame [u8], input: u64) -> Option<Self> {
+        let (link, packet) = frame.split_first_chunk::<{ Ethernet::LEN }>()?;
+        let (ip, transport) = (Ipv4::view(packet)?, packet.get(Ipv4::LEN..)?);
+        let is_plain = link[12] == 0x08
+            && ip.header_len() == Ipv4::LEN
+            && ip.fragment() & !Ipv4::DONT_FRAGMENT == 0
+            && matches!(ip.protocol(), protocol::TCP | protocol::UDP)
+            && transport.len() >= Udp::LEN;
+        let network = is_plain.then_some(Network {
+            addresses: [0, ip.source().to_bits().into(), 0, ip.destination().to_bits().into()],
+            protocol: ip.protocol(),
+            transport,
+            fragment_header: None,
+            is_later_fragment: false,
+        });
+        Self::of_network(frame, network?, false, input)
+    }
+
+    #[inline(always)]
+    fn of_network(
+        frame: &'frame [u8],
+        network: Network<'frame>,
+        is_ipv6: bool,
+        input: u64,
+    ) -> Option<Self> {
+        let Network { addresses, protocol, transport, fragment_header, .. } = network;
         let least = match protocol {
             protocol::TCP => Tcp::LEN,
             protocol::UDP => Udp::LEN,
@@ -186,7 +215,7 @@ impl<'frame> Packet<'frame> {
             input,
             NO_DEVICE,
             transport.get(13).map_or(ABSENT, |&flags| flags.into()),
-            packet.len() as u64,
+            (frame.len() - Ethernet::LEN) as u64,
             ct_state::INVALID.into(),
             ABSENT,
             ABSENT,

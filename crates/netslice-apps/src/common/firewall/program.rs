@@ -200,9 +200,10 @@ impl Program {
             }
         }
         let Some((rules, index)) = indexed else { return Flow::Return };
-        for candidate in index.candidates(&packet.fields) {
+        let mut from = 0;
+        while let Some(candidate) = index.next(&packet.fields, from) {
             match self.run_rule(&rules[candidate], packet, environment, depth) {
-                Flow::NextRule => {}
+                Flow::NextRule => from = candidate + 1,
                 flow => return flow,
             }
         }

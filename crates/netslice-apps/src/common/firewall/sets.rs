@@ -15,7 +15,7 @@ enum Elements {
     Single(IntervalMap<u128>),
     /// Each element has as many of `ranges` as the key has operands.
     Concatenated {
-        index: Index,
+        index: Box<Index>,
         /// For each operand, how many low bits the index leaves out to fit it in 64.
         shifts: Vec<u32>,
         ranges: Vec<(u128, u128)>,
@@ -52,7 +52,12 @@ impl Lookup {
             });
             let shifts: Vec<u32> =
                 key.iter().map(|it| 8 * it.len.saturating_sub(8) as u32).collect();
-            Elements::Concatenated { index: index_of(&ranges, &shifts), shifts, ranges, results }
+            Elements::Concatenated {
+                index: index_of(&ranges, &shifts).into(),
+                shifts,
+                ranges,
+                results,
+            }
         };
         Lookup {
             elements,
@@ -75,7 +80,9 @@ impl Lookup {
                     let mut pairs = ranges[element * key.len()..].iter().zip(key);
                     pairs.all(|((first, last), value)| (first..=last).contains(&value))
                 };
-                index.candidates(&fields).find(matches).map_or(MISSING, |element| results[element])
+                let after = |last: &usize| index.next(&fields, last + 1);
+                let mut candidates = std::iter::successors(index.next(&fields, 0), after);
+                candidates.find(matches).map_or(MISSING, |element| results[element])
             }
         };
         let result = if result == MISSING { self.catch_all } else { result };

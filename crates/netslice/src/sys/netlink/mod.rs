@@ -29,6 +29,8 @@ use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use std::io;
 
+const LARGEST_DUMP_DATAGRAM: usize = 32 << 10;
+
 /// The length of the errno and the request's header, which precede an error's attributes.
 const ERROR_HEADER: usize = 20;
 const NLMSGERR_ATTR_MSG: u16 = 1;
@@ -166,6 +168,11 @@ impl Netlink {
         mut each: impl FnMut(u16, &[u8]),
     ) -> Result<(), RequestError> {
         self.socket.send(request, 0)?;
+        if !self.reads_until_empty {
+            // The kernel makes the datagrams of a dump as large as the largest read so far, and walks a
+            // set from its start for each. So one read that takes nothing asks for the largest.
+            self.socket.recv(&mut Vec::with_capacity(LARGEST_DUMP_DATAGRAM), libc::MSG_PEEK)?;
+        }
         let mut interrupted = false;
         let mut first_error: Option<RequestError> = None;
         'response: loop {

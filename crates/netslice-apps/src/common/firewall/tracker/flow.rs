@@ -49,9 +49,10 @@ fn is_icmp(protocol: u8, is_ipv6: bool) -> bool {
 }
 
 impl Flow {
+    /// The flow of a packet that is TCP or UDP.
     #[inline(always)]
-    pub fn of(packet: &Packet<'_>) -> Result<(Flow, Part), NoFlow> {
-        let flow = Flow {
+    pub fn by_ports(packet: &Packet<'_>) -> Flow {
+        Flow {
             source: (
                 packet[Slot::SourceHigh],
                 packet[Slot::SourceLow],
@@ -64,7 +65,12 @@ impl Flow {
             ),
             protocol: packet.protocol(),
             is_ipv6: packet.is_ipv6,
-        };
+        }
+    }
+
+    #[inline(always)]
+    pub fn of(packet: &Packet<'_>) -> Result<(Flow, Part), NoFlow> {
+        let flow = Self::by_ports(packet);
         match flow.protocol {
             protocol::TCP | protocol::UDP => Ok((flow, Part::Any)),
             _ => flow.of_other_protocol(packet.transport),

@@ -118,6 +118,13 @@ pub enum Tracking {
     Kernels(usize),
 }
 
+/// The entry of a connection that is not the kernel's, and a packet's direction in it.
+#[derive(Clone, Copy)]
+pub struct Ours {
+    number: usize,
+    is_from_higher: bool,
+}
+
 /// How a packet is to be tracked.
 #[derive(Clone, Copy)]
 pub struct Arrival<'settings> {
@@ -161,18 +168,50 @@ impl Tracker {
         self.table.len()
     }
 
-    /// The first step of prefetching a packet's entry. The second is [`prefetch`](Self::prefetch).
-    #[inline]
-    pub fn locate(&self, frame: &[u8]) -> Option<(Place, bool)> {
-        let (flow, _) = Flow::of(&Packet::read(frame, 0)?).ok()?;
-        let place = self.table.place(&flow.key().0);
+    /// Where the connection of a TCP or UDP packet would be. The memory is prefetched, so that
+    /// [`prefetch`](Self::prefetch) can follow after a while.
+    #[inline(always)]
+    pub fn locate(&self, packet: &Packet<'_>) -> (Place, bool) {
+        let place = self.table.place(&Flow::by_ports(packet).key().0);
         self.table.prefetch_bucket(place);
-        Some((place, flow.protocol == protocol::TCP))
+        (place, packet.protocol() == protocol::TCP)
     }
 
+    /// Our connection that a sound TCP or UDP packet continues, if there is one. Nothing is changed.
+    #[inline(always)]
+    pub fn find_ours(
+        &self,
+        packet: &Packet<'_>,
+        place: Place,
+        arrival: Arrival<'_>,
+    ) -> Option<Ours> {
+        let (key, is_from_higher) = Flow::by_ports(packet).key();
+        let number = self.table.find(&key, place)?;
+        let entry = self.table.entry(number);
+        // A SYN may begin another connection in the place of this one.
+        let is_syn =
+            packet.protocol() == protocol::TCP && packet[Slot::TcpFlags] as u8 & Tcp::SYN != 0;
+        let is_ours = entry.expires.load(Relaxed) > arrival.now
+            && entry.flags.load(Relaxed) & IS_KERNELS == 0;
+        (is_ours && !is_syn && is_sound(packet, arrival)).then_some(Ours { number, is_from_higher })
+    }
+
+    /// Like [`track`](Self::track), for a packet whose connection has been [found](Self::find_ours).
+    #[inline(always)]
+    pub fn track_ours(
+        &self,
+        ours: Ours,
+        packet: &mut Packet<'_>,
+        arrival: Arrival<'_>,
+    ) -> Tracking {
+        self.track_known(ours.number, ours.is_from_higher, Part::Any, packet, arrival)
+    }
+
+    /// Prefetches the entries at `places`, and leaves in it those that took a second step.
     #[inline]
-    pub fn prefetch(&self, (place, is_tcp): (Place, bool)) {
-        self.table.prefetch_entry(place, is_tcp);
+    pub fn prefetch(&self, places: &mut Vec<(Place, bool)>) {
+        places.retain(|&(place, is_tcp)| !self.table.prefetch_entry(place, is_tcp));
+        places.iter().for_each(|&(place, is_tcp)| self.table.prefetch_displaced(place, is_tcp));
     }
 
     /// Finds a packet's connection and moves it on, and fills in the packet's `ct` fields.
@@ -193,13 +232,8 @@ impl Tracker {
         let is_live =
             |number: &usize| self.table.entry(*number).expires.load(Relaxed) > arrival.now;
         let found = self.table.find(&key, self.table.place(&key)).filter(is_live);
-
-        let is_verified = arrival.settings.verifies_checksums && !arrival.is_offloaded;
-        let is_sound = (packet.protocol() != protocol::UDP
-            || has_valid_udp_length(packet.transport))
-            && (!is_verified || has_valid_checksum(packet));
         match found {
-            _ if !is_sound => Tracking::Without,
+            _ if !is_sound(packet, arrival) => Tracking::Without,
             Some(number) => self.track_known(number, is_from_higher, part, packet, arrival),
             None => Self::track_unknown(part, packet, arrival),
         }
@@ -525,6 +559,14 @@ impl Tracker {
     pub fn sweep(&self, now: u32) {
         self.table.sweep(now);
     }
+}
+
+/// Whether a packet passes the kernel's checks of its UDP length and its checksum.
+#[inline(always)]
+fn is_sound(packet: &Packet<'_>, arrival: Arrival<'_>) -> bool {
+    let is_verified = arrival.settings.verifies_checksums && !arrival.is_offloaded;
+    (packet.protocol() != protocol::UDP || has_valid_udp_length(packet.transport))
+        && (!is_verified || has_valid_checksum(packet))
 }
 
 /// Whether TCP in this state has completed its handshake.

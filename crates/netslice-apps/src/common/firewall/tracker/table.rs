@@ -113,6 +113,12 @@ impl Place {
         let group = home - home % GROUP_BUCKETS;
         (0..MAX_PROBES).map(move |probe| group + (home + probe * step) % GROUP_BUCKETS)
     }
+
+    /// The buckets that have nearly all keys which did not fit in their first.
+    #[inline(always)]
+    fn next_probes(self) -> impl Iterator<Item = usize> {
+        self.probes().skip(1).take(3)
+    }
 }
 
 pub struct ConnectionTable {
@@ -165,10 +171,28 @@ impl ConnectionTable {
         cache::prefetch(&self.buckets[place.bucket as usize]);
     }
 
-    #[inline]
-    pub fn prefetch_entry(&self, place: Place, is_tcp: bool) {
-        let bucket = place.bucket as usize;
-        if let Some(way) = self.buckets[bucket].ways_with(place.tag).next() {
+    /// Prefetches the entries of a key's first bucket that could be its own. If there is none, it
+    /// prefetches the next buckets instead, and returns false.
+    #[inline(always)]
+    pub fn prefetch_entry(&self, place: Place, is_tcp: bool) -> bool {
+        let is_found = self.prefetch_ways(place.bucket as usize, place.tag, is_tcp);
+        if !is_found {
+            place.next_probes().for_each(|bucket| cache::prefetch(&self.buckets[bucket]));
+        }
+        is_found
+    }
+
+    /// Prefetches the entry of a key that is not in its first bucket.
+    pub fn prefetch_displaced(&self, place: Place, is_tcp: bool) {
+        place.next_probes().any(|bucket| self.prefetch_ways(bucket, place.tag, is_tcp));
+    }
+
+    /// Returns whether any way of the bucket has the tag.
+    #[inline(always)]
+    fn prefetch_ways(&self, bucket: usize, tag: u8, is_tcp: bool) -> bool {
+        let mut is_found = false;
+        for way in self.buckets[bucket].ways_with(tag) {
+            is_found = true;
             cache::prefetch(&self.entries[bucket * WAYS + way]);
             if is_tcp {
                 let far = &self.far[bucket * WAYS + way];
@@ -176,6 +200,7 @@ impl ConnectionTable {
                 cache::prefetch(&far[far.len() - 1]);
             }
         }
+        is_found
     }
 
     /// The number of a key's entry, even if that has timed out.
@@ -183,7 +208,9 @@ impl ConnectionTable {
     pub fn find(&self, key: &Key, place: Place) -> Option<usize> {
         for bucket in place.probes() {
             for way in self.buckets[bucket].ways_with(place.tag) {
-                if self.key(bucket * WAYS + way) == *key {
+                // `==` would call `memcmp`.
+                let words = self.key(bucket * WAYS + way).0.into_iter().zip(key.0);
+                if words.fold(0, |differences, (one, other)| differences | (one ^ other)) == 0 {
                     return Some(bucket * WAYS + way);
                 }
             }

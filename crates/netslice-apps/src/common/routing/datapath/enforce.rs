@@ -2,9 +2,10 @@
 
 use super::admit::{IpFields, count_hop};
 use super::route_queries::RouteQueries;
+use super::settled::{LookAhead, Settled};
 use super::slow_path::SlowPath;
 use super::traversal::{Exit, HOST_POLICY, Traversal, Verdict};
-use crate::common::firewall::tracker::{Arrival, Place, seconds};
+use crate::common::firewall::tracker::{Arrival, seconds};
 use crate::common::firewall::{
     self, Defragmenter, Environment, LogSender, Notes, Outcome, Packet, Phase, ReplicaCounters,
 };
@@ -19,8 +20,6 @@ use std::net::SocketAddrV4;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// With more connections than this, their entries are unlikely to be in the CPU's cache.
-const CACHED_CONNECTIONS: usize = 4096;
 /// How long `ctl health` remembers a packet that neither we nor the kernel could forward.
 const STRANDED_MEMORY: Duration = Duration::from_secs(60);
 
@@ -53,8 +52,7 @@ pub struct Enforcer {
     counters: Arc<ReplicaCounters>,
     log: Option<LogSender>,
     defragmenter: Defragmenter,
-    /// For each frame of a batch: where its connection would be, and whether it is TCP.
-    places: Vec<(Place, bool)>,
+    ahead: LookAhead,
     /// Scratch space for the fragments of a datagram that is complete.
     fragments: Batch,
     pub executor: Executor,
@@ -70,6 +68,16 @@ pub struct Executor {
     conntrack: Option<Conntrack>,
     /// When a packet has last been [stranded](Verdict::Stranded), and by which rule.
     pub stranded: Option<(Time, Option<u32>)>,
+}
+
+/// What the verdicts on all frames of a batch depend on.
+struct BatchFacts<'a> {
+    role: Role,
+    crossing: Crossing<'a>,
+    routes: RouteQueries<'a>,
+    environment: &'a Environment<'a>,
+    arrival: Arrival<'a>,
+    may_hand_back: [bool; 2],
 }
 
 /// What executing a verdict needs besides the frame.
@@ -99,7 +107,7 @@ impl Enforcer {
             counters,
             log,
             defragmenter: Defragmenter::new(),
-            places: Vec::with_capacity(8192),
+            ahead: LookAhead::new(),
             fragments: Batch::with_capacity(Defragmenter::MAX_FRAGMENTS),
             executor,
         }
@@ -125,18 +133,13 @@ impl Enforcer {
         batch: &mut Batch,
         crossing: Crossing<'_>,
         fib: &Fib,
-        snapshots: &mut TableReader<Snapshot>,
+        [for_batch, for_frame]: &mut [TableReader<Snapshot>; 2],
         slow: &mut SlowPath,
         cx: &mut Context,
     ) {
         let may_hand_back = self.may_hand_back(crossing.input, cx);
         let policy = self.policy.current();
-        if let Some(tracker) = policy.tracker.as_deref().filter(|it| it.len() > CACHED_CONNECTIONS)
-        {
-            self.places.clear();
-            self.places.extend(batch.iter().filter_map(|frame| tracker.locate(frame)));
-            self.places.iter().for_each(|&place| tracker.prefetch(place));
-        }
+        self.ahead.fill(batch, policy, fib);
         let now = cx.now();
         let arrival = Arrival {
             settings: &policy.tracking,
@@ -144,89 +147,58 @@ impl Enforcer {
             is_offloaded: false,
             inside: None,
         };
-        let has_macvlans = policy.has_macvlans();
         let unlogged = Cell::new(0);
+        // The snapshot is taken after the lookups, so that it has every target that they found.
+        let snapshot = for_batch.current();
+        slow.catch_up(snapshot, cx);
+        let routes = RouteQueries { policy, fib, snapshot };
+        let environment = Environment {
+            now,
+            counters: &self.counters,
+            routes: &routes,
+            log: self.log.as_ref(),
+            unlogged: &unlogged,
+        };
+        let facts = BatchFacts {
+            role: self.role,
+            crossing,
+            routes,
+            environment: &environment,
+            arrival,
+            may_hand_back,
+        };
+        let has_short_way = self.role == Role::Router && routes.needs_only_main_table();
+        let device = Devices::of_port(crossing.input);
         let mut around = Surroundings { crossing, slow, cx };
 
-        for frame in batch.drain() {
-            // A route that is newer than the snapshot would have no target, so each packet looks again.
-            let snapshot = snapshots.current();
-            around.slow.catch_up(snapshot, around.cx);
-            let routes = RouteQueries { policy, fib, snapshot };
-            let environment = Environment {
-                now,
-                counters: &self.counters,
-                routes: &routes,
-                log: self.log.as_ref(),
-                unlogged: &unlogged,
-            };
-            let device = match has_macvlans {
-                true => policy.devices.receiving(crossing.input, &frame),
-                false => Devices::of_port(crossing.input),
-            };
-            let Some(mut packet) = Packet::read(&frame, device) else {
-                let verdict = if self.role == Role::Router && may_hand_back == [true; 2] {
-                    Verdict::HandBack
+        for (frame, lookups) in batch.drain().zip(&self.ahead.lookups) {
+            let arrival = facts.arrival_of(&frame);
+            if let Some(lookups) = lookups.filter(|_| has_short_way)
+                && let Some(mut packet) = Packet::read_plain(&frame, device)
+                && let Some(settled) = Settled::of(&packet, &frame, lookups, &routes, arrival)
+            {
+                let mut tracking = None;
+                let outcome =
+                    settled.run(&mut packet, policy, &environment, arrival, &mut tracking);
+                let mss = packet.mss;
+                if let Err(outcome) = outcome {
+                    let mut traversal = Traversal { tracking, ..facts.traversal(&frame, 0) };
+                    let verdict = traversal.conclude_outcome(outcome, &mut packet);
+                    self.executor.hand_over(&traversal, &mut around);
+                    self.executor.stop(frame, verdict, snapshot, &mut around);
                 } else {
-                    Verdict::Drop("bad_header")
-                };
-                self.executor.execute(frame, verdict, None, snapshot, &mut around);
-                continue;
-            };
-            let version = usize::from(packet.is_ipv6);
-            let mut traversal = Traversal {
-                role: self.role,
-                routes,
-                environment: &environment,
-                arrival: Arrival { is_offloaded: frame.offload().checksum().is_some(), ..arrival },
-                input: crossing.input,
-                output: crossing.output,
-                may_hand_back: may_hand_back[version],
-                longest_fragment: None,
-                tracking: None,
-                handed_over: None,
-            };
-            // A NAT needs a datagram's ports to tell where it will go.
-            let needs_whole = policy.firewall.tracks[version] || crossing.translation.is_some();
-            if packet.fragment_header.is_some() && needs_whole {
-                let program = &policy.firewall.programs[version];
-                let early = program.run(Phase::BeforeReassembly, &mut packet, &environment);
-                let header = packet.fragment().filter(|_| early.is_ok());
-                let Some(header) = header else {
-                    let verdict = match early {
-                        Err(Outcome::Kernel { .. })
-                            if self.role == Role::Router && may_hand_back[version] =>
-                        {
-                            Verdict::HandBack
-                        }
-                        Err(Outcome::Kernel { rule, .. }) => Verdict::Stranded(Some(rule)),
-                        _ => Verdict::Drop("firewall"),
-                    };
-                    self.executor.execute(frame, verdict, None, snapshot, &mut around);
-                    continue;
-                };
-                let fragments = &mut self.fragments;
-                let notes = Notes::of(&packet);
-                if let Some(whole) =
-                    self.defragmenter.add(header, notes, frame, fragments, around.cx)
-                {
-                    self.executor.settle_datagram(whole, fragments, traversal, &mut around);
+                    let verdict = Verdict::Pass(Exit::Adjacent(settled.adjacency));
+                    self.executor.execute(frame, verdict, mss, snapshot, &mut around);
                 }
                 continue;
             }
-            // Some of iptables' matches drop these, and nftables' do not (RFC 1858).
-            if packet.splits_transport_header() && !policy.firewall.programs[version].is_empty() {
-                let verdict = if self.role == Role::Router && may_hand_back[version] {
-                    Verdict::HandBack
-                } else {
-                    Verdict::Drop("bad_fragment")
-                };
-                self.executor.execute(frame, verdict, None, snapshot, &mut around);
-                continue;
-            }
-            let verdict = self.executor.judge(&mut traversal, &mut packet, &frame, &mut around);
-            let mss = packet.mss;
-            self.executor.execute(frame, verdict, mss, snapshot, &mut around);
+            // The long way looks routes up afresh, and those may be newer than the batch's snapshot.
+            let routes = RouteQueries { snapshot: for_frame.current(), ..routes };
+            around.slow.catch_up(routes.snapshot, around.cx);
+            let environment = &Environment { routes: &routes, ..environment };
+            let facts = BatchFacts { routes, environment, ..facts };
+            let reassembly = (&mut self.defragmenter, &mut self.fragments);
+            self.executor.take_long_way(frame, &facts, reassembly, &mut around);
         }
         batch.append(&mut self.executor.passed);
         if unlogged.get() > 0 {
@@ -244,7 +216,104 @@ impl Enforcer {
     }
 }
 
+impl<'a> BatchFacts<'a> {
+    #[inline(always)]
+    fn arrival_of(&self, frame: &Frame) -> Arrival<'a> {
+        Arrival { is_offloaded: frame.offload().checksum().is_some(), ..self.arrival }
+    }
+
+    /// `version` is zero for IPv4, and one for IPv6.
+    #[inline(always)]
+    fn traversal(&self, frame: &Frame, version: usize) -> Traversal<'a> {
+        Traversal {
+            role: self.role,
+            routes: self.routes,
+            environment: self.environment,
+            arrival: self.arrival_of(frame),
+            input: self.crossing.input,
+            output: self.crossing.output,
+            may_hand_back: self.may_hand_back[version],
+            longest_fragment: None,
+            tracking: None,
+            handed_over: None,
+        }
+    }
+}
+
 impl Executor {
+    /// Judges any frame, and carries out the verdict.
+    #[inline(never)]
+    fn take_long_way(
+        &mut self,
+        frame: Frame,
+        facts: &BatchFacts<'_>,
+        (defragmenter, fragments): (&mut Defragmenter, &mut Batch),
+        around: &mut Surroundings<'_>,
+    ) {
+        let BatchFacts { role, crossing, environment, may_hand_back, .. } = *facts;
+        let RouteQueries { policy, snapshot, .. } = facts.routes;
+        let device = policy.devices.receiving(crossing.input, &frame);
+        let Some(mut packet) = Packet::read(&frame, device) else {
+            let verdict = if role == Role::Router && may_hand_back == [true; 2] {
+                Verdict::HandBack
+            } else {
+                Verdict::Drop("bad_header")
+            };
+            self.execute(frame, verdict, None, snapshot, around);
+            return;
+        };
+        let version = usize::from(packet.is_ipv6);
+        let mut traversal = facts.traversal(&frame, version);
+        // A NAT needs a datagram's ports to tell where it will go.
+        let needs_whole = policy.firewall.tracks[version] || crossing.translation.is_some();
+        if packet.fragment_header.is_some() && needs_whole {
+            let program = &policy.firewall.programs[version];
+            let early = program.run(Phase::BeforeReassembly, &mut packet, environment);
+            let header = packet.fragment().filter(|_| early.is_ok());
+            let Some(header) = header else {
+                let verdict = match early {
+                    Err(Outcome::Kernel { .. })
+                        if role == Role::Router && may_hand_back[version] =>
+                    {
+                        Verdict::HandBack
+                    }
+                    Err(Outcome::Kernel { rule, .. }) => Verdict::Stranded(Some(rule)),
+                    _ => Verdict::Drop("firewall"),
+                };
+                self.execute(frame, verdict, None, snapshot, around);
+                return;
+            };
+            let notes = Notes::of(&packet);
+            if let Some(whole) = defragmenter.add(header, notes, frame, fragments, around.cx) {
+                self.settle_datagram(whole, fragments, traversal, around);
+            }
+            return;
+        }
+        // Some of iptables' matches drop these, and nftables' do not (RFC 1858).
+        if packet.splits_transport_header() && !policy.firewall.programs[version].is_empty() {
+            let verdict = if role == Role::Router && may_hand_back[version] {
+                Verdict::HandBack
+            } else {
+                Verdict::Drop("bad_fragment")
+            };
+            self.execute(frame, verdict, None, snapshot, around);
+            return;
+        }
+        let verdict = self.judge(&mut traversal, &mut packet, &frame, around);
+        let mss = packet.mss;
+        self.execute(frame, verdict, mss, snapshot, around);
+    }
+
+    /// Tells the kernel of a connection that it is about to get.
+    #[inline(always)]
+    fn hand_over(&mut self, traversal: &Traversal<'_>, around: &mut Surroundings<'_>) {
+        if let (Some(connection), Some(conntrack)) = (&traversal.handed_over, &mut self.conntrack)
+            && conntrack.add(connection, true).is_err()
+        {
+            around.cx.count("not_handed_over", 1);
+        }
+    }
+
     #[inline(always)]
     fn judge(
         &mut self,
@@ -260,11 +329,7 @@ impl Executor {
             }
         }
         let verdict = traversal.run(packet, frame, around.slow, around.cx.now());
-        if let (Some(connection), Some(conntrack)) = (&traversal.handed_over, &mut self.conntrack)
-            && conntrack.add(connection, true).is_err()
-        {
-            around.cx.count("not_handed_over", 1);
-        }
+        self.hand_over(traversal, around);
         verdict
     }
 

@@ -32,8 +32,8 @@ pub struct Forwarder {
     numbers: Vec<u32>,
     slow: SlowPath,
     pub(super) enforcer: Enforcer,
-    /// The enforcer reads the snapshot while it looks routes up in `fib`.
-    snapshots: TableReader<Snapshot>,
+    /// The enforcer reads one snapshot for a batch and one for a frame, while it looks routes up in `fib`.
+    snapshots: [TableReader<Snapshot>; 2],
     /// Only commands and the status read this.
     pub(super) routes: Arc<SharedRoutes>,
     pub(super) forwarding: Arc<ForwardingState>,
@@ -61,7 +61,7 @@ impl Forwarder {
             numbers: Vec::with_capacity(8192),
             slow: SlowPath::new(control.fib.clone(), control.probes.clone(), routing.ecmp_hasher()),
             enforcer: routing.enforcer(cx),
-            snapshots: control.fib.snapshot.clone(),
+            snapshots: [control.fib.snapshot.clone(), control.fib.snapshot.clone()],
             routes: Arc::clone(&control.routes),
             forwarding: Arc::clone(&control.forwarding),
         })
@@ -182,7 +182,7 @@ impl Forwarder {
     /// `rp_filter` and nothing else, so a batch that plainly passes that does not.
     #[inline]
     pub(crate) fn needs_policy(&mut self, batch: &Batch, input: usize) -> bool {
-        let (snapshot, policy) = (self.snapshots.current(), self.enforcer.policy.current());
+        let (snapshot, policy) = (self.snapshots[0].current(), self.enforcer.policy.current());
         if policy.has_rules(!snapshot.other_tables.is_empty()) {
             return true;
         }

@@ -4,7 +4,7 @@
 //! from there, and any other goes through `slow_path`.
 //!
 //! Where the host has a firewall or policy rules, `enforce` takes the place of that lookup. It has
-//! `traversal` take each packet through them, and carries out the verdict.
+//! `settled` or `traversal` take each packet through them, and carries out the verdict.
 
 mod admit;
 mod commands;
@@ -12,6 +12,7 @@ mod enforce;
 mod forward;
 mod neighbour_queue;
 mod route_queries;
+mod settled;
 mod slow_path;
 mod traversal;
 

@@ -2,7 +2,7 @@
 //! path filter, and those of nftables' `fib` and `rt`.
 
 use crate::common::firewall::{NO_DEVICE, Packet, Routes, Slot, Unreadable};
-use crate::common::routing::policy::{Devices, HostPolicy, Route, RouteRequest};
+use crate::common::routing::policy::{DeviceSettings, Devices, HostPolicy, Route, RouteRequest};
 use crate::common::routing::table::{Fib, Snapshot, Target, Way};
 use netslice::kernel::nftables::{RouteQuery, RouteResult, Side};
 use std::net::IpAddr;
@@ -33,6 +33,14 @@ impl<'a> RouteQueries<'a> {
         let mut request = RouteRequest::of(packet, &self.policy.devices);
         request.destination = destination;
         self.look_up(&request)
+    }
+
+    /// Whether every IPv4 packet is routed by the main table, as one from its port's own device.
+    pub fn needs_only_main_table(&self) -> bool {
+        let is_plain =
+            |device: &DeviceSettings| device.macvlan.is_none() && device.master.is_none();
+        !self.policy.routing[0].matter(!self.snapshot.other_tables.is_empty())
+            && self.policy.devices.settings.iter().all(is_plain)
     }
 
     fn look_up(&self, request: &RouteRequest) -> Route {
@@ -72,14 +80,18 @@ impl<'a> RouteQueries<'a> {
     }
 
     /// Whether an IPv4 packet that is to leave by `output` passes `rp_filter` (RFC 3704).
-    #[inline]
+    #[inline(always)]
     pub fn has_reverse_path(&self, packet: &Packet<'_>, output: u64) -> Result<bool, Unreadable> {
-        let devices = &self.policy.devices;
-        let input = devices.routed_from(packet[Slot::Input]);
-        let settings = devices.get(input);
-        if packet.is_ipv6 || settings.reverse_path_filter == 0 {
+        let input = self.policy.devices.routed_from(packet[Slot::Input]);
+        if packet.is_ipv6 || self.policy.devices.get(input).reverse_path_filter == 0 {
             return Ok(true);
         }
+        self.leads_back(packet, input, output)
+    }
+
+    fn leads_back(&self, packet: &Packet<'_>, input: u64, output: u64) -> Result<bool, Unreadable> {
+        let devices = &self.policy.devices;
+        let settings = devices.get(input);
         let back = if self.policy.routing[0].matter(!self.snapshot.other_tables.is_empty()) {
             let mut request = RouteRequest::of(packet, devices).reversed(output);
             if !settings.validates_by_mark {

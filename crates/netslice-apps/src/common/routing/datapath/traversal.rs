@@ -101,8 +101,7 @@ fn contains(ranges: &[RangeInclusive<IpAddr>], address: IpAddr) -> bool {
 impl<'a> Traversal<'a> {
     #[inline(always)]
     fn tracker(&self, packet: &Packet<'_>) -> Option<&'a Tracker> {
-        let policy = self.routes.policy;
-        policy.tracker.as_deref().filter(|_| policy.firewall.tracks[usize::from(packet.is_ipv6)])
+        self.routes.policy.tracker_for(packet.is_ipv6)
     }
 
     /// The destination that routing goes by.
@@ -129,6 +128,11 @@ impl<'a> Traversal<'a> {
             Ok(exit) => Verdict::Pass(exit),
             Err(stop) => self.conclude(stop, packet),
         }
+    }
+
+    /// The verdict on a packet that has taken the [short way](super::settled), and met `outcome` there.
+    pub fn conclude_outcome(&mut self, outcome: Outcome, packet: &mut Packet<'_>) -> Verdict {
+        self.conclude(outcome.into(), packet)
     }
 
     #[inline(never)]

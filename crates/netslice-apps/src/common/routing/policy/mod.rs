@@ -112,6 +112,12 @@ impl HostPolicy {
             || self.routing.iter().any(|rules| rules.matter(has_other_tables))
     }
 
+    /// The tracker, if connections of this IP version are tracked.
+    #[inline(always)]
+    pub fn tracker_for(&self, is_ipv6: bool) -> Option<&Tracker> {
+        self.tracker.as_deref().filter(|_| self.firewall.tracks[usize::from(is_ipv6)])
+    }
+
     pub fn filters_reverse_paths(&self) -> bool {
         self.devices.settings.iter().any(|device| device.reverse_path_filter != 0)
     }
