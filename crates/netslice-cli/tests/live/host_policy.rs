@@ -104,7 +104,7 @@ fn beside_an_obstacle_the_router_leaves_all_to_a_kernel_that_forwards() -> Test 
     line.middle.sysctl("ipv6/conf/all/forwarding", "1")?;
     let router = site.start_in(&line.middle, "router left right --beacon alive")?;
     let (client, server) = transfer::connect(&line.a, &line.b, Line::FAR[0])?;
-    assert_has(&await_health(&site, &router, 2)?, "all traffic is left to the kernel");
+    assert_has(&await_health(&site, &router, 3)?, "all traffic is left to the kernel");
     line.middle.output("ip link show alive")?;
     assert_eq!(site.stats(&router)?.account.sent, 0);
 
@@ -146,7 +146,7 @@ fn what_needs_the_kernel_is_handed_back_or_else_dropped_with_a_reason() -> Test 
         assert!(!arrives());
         let reason = if name.is_empty() { "other_device" } else { "host_policy" };
         site.await_stats(&router, reason, |it| it.account.dropped.contains_key(reason))?;
-        assert_has(&await_health(&site, &router, if name.is_empty() { 0 } else { 2 })?, name);
+        assert_has(&await_health(&site, &router, if name.is_empty() { 0 } else { 3 })?, name);
 
         line.middle.sysctl("ipv4/ip_forward", "1")?;
         wait_until("the kernel to forward", arrives)?;
@@ -316,7 +316,7 @@ fn a_gateway_with_a_lan_device_obeys_nftables_and_stops_for_a_policy_rule() -> T
     host.sysctl("ipv4/ip_forward", "1")?;
     apply(host, "nft insert rule inet f c udp dport != 9 numgen inc mod 1 != 0 drop")?;
     wait_until("the rule to be in force", || !crosses())?;
-    assert_has(&await_health(&lab.folder, &gateways[0], 2)?, "needs the kernel");
+    assert_has(&await_health(&lab.folder, &gateways[0], 3)?, "needs the kernel");
     apply(host, "nft delete table inet f && ip rule add iif lan prohibit")?;
     assert_has(&await_health(&lab.folder, &gateways[0], 1)?, "iif lan prohibit");
     assert!(!crosses());

@@ -152,19 +152,36 @@ struct RuleBuilder {
 
 impl RuleBuilder {
     /// Returns false if the test can never hold.
-    fn test(&mut self, (condition, mut bounds): (Condition, Vec<Bound>)) -> bool {
+    fn test(&mut self, (condition, bounds): (Condition, Vec<Bound>)) -> bool {
         match condition {
             Condition::Never => return false,
             Condition::Always => {}
             Condition::Slots(tests) => self.steps.extend(tests.into_iter().map(Step::Slot)),
             Condition::Within(reader, ranges) => self.steps.push(Step::Within(reader, ranges)),
         }
-        // The index takes several bounds on one field as alternatives, so only one test may give them.
-        bounds.retain(|new| self.bounds.iter().all(|old| old.field != new.field));
         if !self.has_effects {
-            self.bounds.extend(bounds);
+            self.narrow(&bounds);
         }
         true
+    }
+
+    /// Adds the bounds of one more test. The index takes several on one field as alternatives, so a
+    /// second test of a field can only narrow the first one's. That is how nft writes a range.
+    fn narrow(&mut self, bounds: &[Bound]) {
+        for new in bounds.chunk_by(|one, other| one.field == other.field) {
+            let field = new[0].field;
+            if self.bounds.iter().all(|old| old.field != field) {
+                self.bounds.extend(new);
+                continue;
+            }
+            let first = new.iter().map(|it| it.first).fold(u64::MAX, u64::min);
+            let last = new.iter().map(|it| it.last).fold(0, u64::max);
+            let overlaps =
+                |old: &Bound| old.field == field && old.first <= last && first <= old.last;
+            for old in self.bounds.iter_mut().filter(|old| overlaps(old)) {
+                (old.first, old.last) = (old.first.max(first), old.last.min(last));
+            }
+        }
     }
 
     fn act(&mut self, step: Step) {
@@ -424,5 +441,18 @@ impl<'a> ProgramBuilder<'a> {
             Statement::Verdict(verdict) => Step::Act(self.action(table, verdict)),
             _ => Step::End(Outcome::Kernel { rule: place.0, translates_source: false }),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_comparisons_of_one_field_make_one_range() {
+        let mut rule = RuleBuilder::default();
+        rule.narrow(&[Bound { field: 6, first: 80, last: 65_535 }]);
+        rule.narrow(&[Bound { field: 6, first: 0, last: 90 }]);
+        assert!(matches!(rule.bounds[..], [Bound { field: 6, first: 80, last: 90 }]));
     }
 }
