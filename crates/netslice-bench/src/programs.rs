@@ -105,7 +105,9 @@ pub fn run_load(rig: &Rig, load: &str, processes: &[&[usize]], field: &str) -> i
         spawned.push(Process::spawn(command.args(arguments.split(' ')))?);
     }
     // The signal starts the measurement, so that all processes are measured over the same time.
-    let mut ready = spawned.into_iter().map(Process::ready).collect::<io::Result<Vec<_>>>()?;
+    // The kernel takes some 20 s to list a set of a million addresses.
+    let await_start = |process: Process| process.ready_after(std::time::Duration::from_secs(120));
+    let mut ready = spawned.into_iter().map(await_start).collect::<io::Result<Vec<_>>>()?;
     for process in &mut ready {
         process.signal(Signal::INT)?;
     }

@@ -22,10 +22,18 @@ use std::time::{Duration, Instant};
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Polls until `condition` holds, and fails after [`WAIT_TIMEOUT`]. The error names `what` was awaited.
-pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) -> io::Result<()> {
+pub fn wait_until(what: &str, condition: impl FnMut() -> bool) -> io::Result<()> {
+    wait_within(WAIT_TIMEOUT, what, condition)
+}
+
+fn wait_within(
+    timeout: Duration,
+    what: &str,
+    mut condition: impl FnMut() -> bool,
+) -> io::Result<()> {
     let started = Instant::now();
     while !condition() {
-        if started.elapsed() > WAIT_TIMEOUT {
+        if started.elapsed() > timeout {
             return Err(io::Error::new(
                 io::ErrorKind::TimedOut,
                 format!("gave up waiting for {what}"),

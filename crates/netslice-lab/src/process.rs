@@ -84,6 +84,14 @@ impl Process {
         self.saying("\nready\n")
     }
 
+    /// Like [`ready`](Self::ready), for a program that may take this much longer to start.
+    pub fn ready_after(mut self, delay: std::time::Duration) -> io::Result<Self> {
+        crate::wait_within(delay, "a slow start", || {
+            self.has_said("\nready\n") || self.has_ended()
+        })?;
+        self.ready()
+    }
+
     /// Waits until the program prints `text`. If the program ends first, the error is its standard
     /// error.
     pub fn saying(mut self, text: &str) -> io::Result<Self> {

@@ -17,8 +17,7 @@ const LANE_MAX: u64 = (1 << LANE_BITS) - 1;
 const MAX_CUTS: usize = 8;
 /// Marks a reference as one to [`Index::nodes`], and not to [`Index::blocks`].
 const IS_NODE: u32 = 1 << 31;
-/// The rules of a list are checked this many at a time, with no branch that depends on the packet. So
-/// the CPU can fetch the memory for all fields at once.
+/// The rules of a list are checked this many at a time, with no branch that depends on the packet.
 const BLOCK_RULES: usize = 4;
 /// Marks the first rule of a block that is not the last of its list.
 const HAS_MORE: u32 = 1 << 31;
@@ -135,6 +134,7 @@ impl Search<'_> {
         }
         for reference in references.into_iter().take(node.cuts.len()) {
             best = match reference {
+                0 => best,
                 list @ ..IS_NODE => self.in_blocks(list as usize, best),
                 child => self.in_child(child - IS_NODE, best),
             };
