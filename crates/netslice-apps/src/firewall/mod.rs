@@ -64,11 +64,8 @@ fn finds_neighbours(frame: &[u8]) -> bool {
 
 impl Stage for Firewall {
     fn needs(&self) -> Needs {
-        Forwarder::needs()
-            .intake(Intake::transit().untagged())
-            .inputs(2..=2)
-            .outputs(2..=2)
-            .shared_command("rules [CHAIN]", "list the host's firewall rules with their counters")
+        let needs = Forwarder::needs().intake(Intake::transit().untagged());
+        Forwarder::with_firewall_commands(needs.inputs(2..=2).outputs(2..=2))
     }
 
     fn check(&self, outputs: &[Option<&PortSpec>]) -> Result<()> {

@@ -39,10 +39,21 @@ fn clamp_syn(frame: &mut Frame, forwarder: &mut Forwarder, cx: &Context) {
 }
 
 impl Nat {
-    /// Takes admitted frames through the host's policy. That joins fragments, so those of one datagram
-    /// first go to one replica, unless they have been `handed` on already.
+    /// Filters admitted frames, translates them and forwards them. `handed` says that they come from
+    /// another replica, and so must not be handed on.
     #[inline]
-    pub(super) fn obey_host(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
+    pub(super) fn pass(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
+        self.obey_host(batch, handed, cx);
+        self.translate(batch, handed, cx);
+        while self.forwarder.as_mut().is_some_and(|forwarder| forwarder.next_diverted(batch)) {
+            self.translate(batch, true, cx);
+        }
+    }
+
+    /// Takes admitted frames through the host's policy. That joins fragments, so those of one datagram
+    /// first go to one replica.
+    #[inline]
+    fn obey_host(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
         let input = cx.input();
         let Some(forwarder) = &mut self.forwarder else { return };
         if !forwarder.needs_policy(batch, input) {
@@ -64,9 +75,7 @@ impl Nat {
         forwarder.filter(batch, crossing, cx);
     }
 
-    /// Translates admitted frames, and forwards them. `handed` says that they come from another
-    /// replica, and so must not be handed on.
-    pub(super) fn translate(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
+    fn translate(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
         let Some(forwarder) = &mut self.forwarder else { return };
         Self::refresh(&mut self.translator, self.shares_address, forwarder, cx);
         let done = match cx.input() {

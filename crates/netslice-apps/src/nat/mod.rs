@@ -243,13 +243,11 @@ impl Stage for Nat {
         if let Some(forwarder) = &mut self.forwarder {
             forwarder.admit(batch, cx);
         }
-        self.obey_host(batch, false, cx);
-        self.translate(batch, false, cx);
+        self.pass(batch, false, cx);
     }
 
     fn handed(&mut self, batch: &mut Batch, cx: &mut Context) {
-        self.obey_host(batch, true, cx);
-        self.translate(batch, true, cx);
+        self.pass(batch, true, cx);
     }
 
     fn timer(&mut self, cx: &mut Context) {

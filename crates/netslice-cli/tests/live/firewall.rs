@@ -348,6 +348,32 @@ fn the_nat_does_the_hosts_masquerade_and_lets_nothing_leave_untranslated() -> Te
 }
 
 #[test]
+fn the_nat_translates_what_policy_rules_send_by_another_table() -> Test {
+    needs_root!("ip");
+    let site = Site::new();
+    let line = Line::new()?.address_subnets()?;
+    for command in [
+        "route add 198.18.0.0/24 dev left table 7",
+        "route add 198.19.0.0/24 dev right mtu 1200 table 7",
+        "rule add iif left lookup 7",
+        "rule add iif right lookup 7",
+        "rule add iif lo lookup 7",
+        "route add blackhole 198.19.0.2",
+    ] {
+        line.middle.output(&format!("ip {command}"))?;
+    }
+    let _nat = site.start_in(&line.middle, "nat --inside left --outside right --no-state-file")?;
+    assert_eq!(source_seen(&udp_across(&line, 1)?)?.ip().to_string(), "198.19.0.1");
+    let (client, server) = transfer::connect(&line.a, &line.b, Line::FAR[0])?;
+    transfer::tcp(&client, &server, 1 << 20)?;
+    transfer::tcp(&server, &client, 1 << 20)?;
+    // The first ping learns the route's MTU from an error, and a later one is sent in fragments.
+    wait_until("a ping", || line.a.output("ping -c 1 -W 1 -s 1400 198.19.0.2").is_ok())?;
+    assert_has(&line.a.output("ip route get 198.19.0.2")?, "mtu 1200");
+    Ok(())
+}
+
+#[test]
 fn the_nat_keeps_back_what_an_ipsec_policy_for_its_outside_address_covers() -> Test {
     needs_root!("ip");
     let site = Site::new();

@@ -91,10 +91,14 @@ impl std::fmt::Display for Forgotten {
 impl Forwarder {
     /// Registers the commands that [`command`](Self::command) answers.
     pub fn with_commands(needs: Needs) -> Needs {
-        needs
+        Self::with_firewall_commands(needs)
             .shared_command("routes", "count the routes")
             .shared_command("route ADDRESS", "show where packets to an address go")
             .shared_command("neighbours", "list the neighbours that are known")
+    }
+
+    pub(crate) fn with_firewall_commands(needs: Needs) -> Needs {
+        needs
             .shared_command("rules [CHAIN]", "list the host's firewall rules with their counters")
             .shared_command(
                 "forget ADDRESS",

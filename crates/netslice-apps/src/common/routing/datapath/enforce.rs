@@ -62,6 +62,9 @@ pub struct Enforcer {
 pub struct Executor {
     /// The accepted frames that the stage has more to do with.
     passed: Batch,
+    /// More such frames, which are [diverted](Exit::Diverted), and the target of each.
+    diverted: Batch,
+    diversions: Vec<u32>,
     /// The answers to rejected packets, for a stage that does not route them.
     pub answers: Batch,
     /// `None` unless connections can be handed back.
@@ -97,6 +100,8 @@ impl Enforcer {
     ) -> Self {
         let executor = Executor {
             passed: Batch::with_capacity(8192),
+            diverted: Batch::with_capacity(8192),
+            diversions: Vec::with_capacity(8192),
             answers: Batch::with_capacity(8192),
             conntrack,
             stranded: None,
@@ -241,6 +246,17 @@ impl<'a> BatchFacts<'a> {
 }
 
 impl Executor {
+    /// Moves the diverted frames of one target to `batch`, and returns that target.
+    pub fn take_diverted(&mut self, batch: &mut Batch) -> Option<u32> {
+        let target = *self.diversions.first()?;
+        let mut targets = self.diversions.iter();
+        self.diverted
+            .extract(|_| targets.next() == Some(&target))
+            .for_each(|frame| batch.push(frame));
+        self.diversions.retain(|&other| other != target);
+        Some(target)
+    }
+
     /// Judges any frame, and carries out the verdict.
     #[inline(never)]
     fn take_long_way(
@@ -402,6 +418,10 @@ impl Executor {
                 None => around.cx.discard(frame, "not_ip"),
             },
             Exit::Stage => self.passed.push(frame),
+            Exit::Diverted(number) => {
+                self.diverted.push(frame);
+                self.diversions.push(number);
+            }
         }
     }
 

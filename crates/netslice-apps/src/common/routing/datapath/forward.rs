@@ -32,6 +32,8 @@ pub struct Forwarder {
     numbers: Vec<u32>,
     slow: SlowPath,
     pub(super) enforcer: Enforcer,
+    /// While this is set, it stands in for the main table's target of each forwarded packet.
+    diversion: Option<u32>,
     /// The enforcer reads one snapshot for a batch and one for a frame, while it looks routes up in `fib`.
     snapshots: [TableReader<Snapshot>; 2],
     /// Only commands and the status read this.
@@ -61,6 +63,7 @@ impl Forwarder {
             numbers: Vec::with_capacity(8192),
             slow: SlowPath::new(control.fib.clone(), control.probes.clone(), routing.ecmp_hasher()),
             enforcer: routing.enforcer(cx),
+            diversion: None,
             snapshots: [control.fib.snapshot.clone(), control.fib.snapshot.clone()],
             routes: Arc::clone(&control.routes),
             forwarding: Arc::clone(&control.forwarding),
@@ -198,6 +201,15 @@ impl Forwarder {
         policy.has_macvlans() || !batch.iter().all(leads_back)
     }
 
+    /// Moves to `batch` some frames that a NAT's [`filter`](Self::filter) has passed, and that policy
+    /// routing sends one way. Until the next call, all forwarded packets go that way. Returns false
+    /// once there are no more.
+    #[inline]
+    pub(crate) fn next_diverted(&mut self, batch: &mut Batch) -> bool {
+        self.diversion = self.enforcer.executor.take_diverted(batch);
+        self.diversion.is_some()
+    }
+
     /// The answers to the packets that a [`filter`](Self::filter) between two given ports has rejected.
     pub(crate) fn answers(&mut self) -> &mut Batch {
         &mut self.enforcer.executor.answers
@@ -248,14 +260,14 @@ impl Forwarder {
     /// The MTU of the route to `destination`, if the route sets one.
     #[inline]
     pub(crate) fn route_mtu(&mut self, destination: IpAddr) -> Option<usize> {
-        let number = self.fib.lookup(destination);
+        let number = self.diversion.unwrap_or_else(|| self.fib.lookup(destination));
         self.fib.snapshot.current().next_hops(number).iter().filter_map(|hop| hop.mtu).min()
     }
 
     /// Whether the route to `destination` has a next hop on `port`.
     #[inline(always)]
     pub(crate) fn may_leave_by(&mut self, destination: IpAddr, port: usize) -> bool {
-        let number = self.fib.lookup(destination);
+        let number = self.diversion.unwrap_or_else(|| self.fib.lookup(destination));
         let snapshot = self.fib.snapshot.current();
         match snapshot.adjacencies.get(number as usize) {
             Some(adjacency) if adjacency.mtu > 0 => usize::from(adjacency.port) == port,
@@ -282,6 +294,9 @@ impl Forwarder {
             }
             (None, _) => lookup_any_frame(fib, frame),
         }));
+        if let Some(number) = self.diversion.filter(|_| FORWARDED) {
+            self.numbers.fill(number);
+        }
         // The snapshot is taken after the lookups, so that it has every target that they found.
         let snapshot = self.fib.snapshot.current();
         self.slow.catch_up(snapshot, cx);

@@ -28,6 +28,8 @@ pub enum Exit {
     Via(Way),
     /// Back to the stage, which has more to do with it.
     Stage,
+    /// The same, for a packet that has to leave by this target and not by that of the main table.
+    Diverted(u32),
 }
 
 /// What is to become of a packet.
@@ -338,11 +340,13 @@ impl<'a> Traversal<'a> {
         if let Role::Nat { outside } = self.role {
             let goes_outside = snapshot.next_hops(number).iter().any(|hop| hop.port == outside);
             if goes_outside || self.input == outside || self.arrival.inside.is_some() {
-                // The NAT routes by the main table once it has translated.
-                if number != self.routes.fib.lookup(packet.destination()) {
-                    return Err(Stop::Verdict(Verdict::Stranded(None)));
+                let output = if goes_outside { outside } else { first_port };
+                if number == self.routes.fib.lookup(self.destination(packet)) {
+                    return Ok((Exit::Stage, output));
                 }
-                return Ok((Exit::Stage, if goes_outside { outside } else { first_port }));
+                // The main table may have no route for an error, so that has to be made here.
+                slow.choose(frame, self.longest_fragment.unwrap_or(frame), number, snapshot, now)?;
+                return Ok((Exit::Diverted(number), output));
             }
         }
         let fits = frame.len() <= Ethernet::LEN + usize::from(adjacency.mtu);
