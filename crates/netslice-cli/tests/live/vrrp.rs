@@ -73,15 +73,20 @@ fn fails_over_and_back(configuration: &str) -> Test {
         transfer::tcp(&server, &client, 1 << 20)?;
         io::Result::Ok(pair.site.stats(router)?.account.sent >= before + 32)
     };
-    assert!(crosses(&victim)?);
+    // The hosts follow only once they have had the new master's gratuitous ARP, and the old one
+    // forwards until then.
+    let await_crossing =
+        |router: &Process| wait_until("the hosts to follow", || crosses(router).unwrap());
+    await_crossing(&victim)?;
 
     victim.signal(Signal::KILL)?;
     pair.await_master(1)?;
-    assert!(crosses(&survivor)? && !daemons[0].has_ended());
+    await_crossing(&survivor)?;
+    assert!(!daemons[0].has_ended());
 
     let restarted = pair.netslice(0)?;
     pair.await_master(0)?;
-    assert!(crosses(&restarted)?);
+    await_crossing(&restarted)?;
     for (router, daemon) in pair.routers.iter().zip(daemons) {
         assert_eq!(snmp(router, "Ip", "ForwDatagrams")?, 0);
         daemon.stop()?;
