@@ -167,7 +167,8 @@ impl<'frame> Packet<'frame> {
     #[inline(always)]
     pub fn read_plain(frame: &'frame [u8], input: u64) -> Option<Self> {
         let (link, packet) = frame.split_first_chunk::<{ Ethernet::LEN }>()?;
-        let (ip, transport) = (Ipv4::view(packet)?, packet.get(Ipv4::LEN..)?);
+        let ip = Ipv4::view(packet)?;
+        let transport = packet.get(Ipv4::LEN..)?;
         let is_plain = link[12] == 0x08
             && ip.header_len() == Ipv4::LEN
             && ip.fragment() & !Ipv4::DONT_FRAGMENT == 0
@@ -321,7 +322,10 @@ impl<'frame> Packet<'frame> {
 
     /// The bytes from the start of the first IPv6 extension header of this type.
     pub fn extension_header(&self, wanted: u8) -> Option<&'frame [u8]> {
-        let headers = ipv6_headers(self.network()).take(MAX_EXTENSIONS).filter(|_| self.is_ipv6);
+        if !self.is_ipv6 {
+            return None;
+        }
+        let headers = ipv6_headers(self.network()).take(MAX_EXTENSIONS);
         // What follows the Fragment header of a later fragment is data.
         let is_later_fragment = self.fragment().is_some_and(|fragment| fragment.offset > 0);
         for (kind, header) in headers {

@@ -51,7 +51,10 @@ pub fn write_reset<'out>(
     packet: &Packet<'_>,
     out: &'out mut [u8; MAX_RESET_LEN],
 ) -> Option<&'out [u8]> {
-    let segment = Tcp::view(packet.transport).filter(|_| packet.protocol() == protocol::TCP)?;
+    if packet.protocol() != protocol::TCP {
+        return None;
+    }
+    let segment = Tcp::view(packet.transport)?;
     if segment.flags() & Tcp::RST != 0 {
         return None;
     }

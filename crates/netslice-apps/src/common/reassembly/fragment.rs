@@ -121,7 +121,8 @@ pub fn join_with_options<'held>(
 
 /// The offset of the Next Header field of the last one of these IPv6 headers.
 fn last_next_header(headers: &[u8]) -> usize {
-    let (mut field, mut next) = (6, Ipv6::LEN);
+    let mut field = 6;
+    let mut next = Ipv6::LEN;
     while let Some(&len) = headers.get(next + 1) {
         field = next;
         next += 8 + 8 * usize::from(len);

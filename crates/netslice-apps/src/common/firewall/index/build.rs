@@ -123,9 +123,12 @@ impl Builder<'_> {
         let mut filed: Vec<_> = self.file(rules).into_iter().collect();
         filed.sort_by_key(|(_, rules)| Reverse(rules.len()));
         for (field, rules) in filed {
-            match field.filter(|_| rules.len() >= CUT_RULES && node.cuts.len() < MAX_CUTS) {
-                Some(field) => node.cuts.push((field, self.cut(&rules, field, depth))),
-                None => node.wide.extend(rules),
+            let is_worth_a_cut = rules.len() >= CUT_RULES && node.cuts.len() < MAX_CUTS;
+            match field {
+                Some(field) if is_worth_a_cut => {
+                    node.cuts.push((field, self.cut(&rules, field, depth)))
+                }
+                _ => node.wide.extend(rules),
             }
         }
         node.wide.sort_unstable();

@@ -4,17 +4,19 @@
 //! policy of their own, in that it follows TCP's windows and the kernel's settings. It also remembers
 //! which connections are the kernel's, so that both of their directions go there.
 
+mod exchange;
 mod flow;
+mod settings;
 mod table;
 mod tcp;
 
 pub use flow::has_valid_checksum;
+pub use settings::Settings;
 pub use table::Place;
 
 use super::packet::{ABSENT, Packet, Slot};
 use super::reject::{MAX_RESET_LEN, write_reset};
 use flow::{Flow, NoFlow, Part, has_valid_udp_length};
-use netslice::kernel::conntrack::Connection;
 use netslice::kernel::conntrack::status::*;
 use netslice::kernel::nftables::ct_state;
 use netslice::wire::header::Tcp;
@@ -35,73 +37,6 @@ const IS_EXPORTED: u32 = 1 << 18;
 const IS_SEEN: u32 = 1 << 19;
 /// UDP that goes on for longer than this many seconds is a stream.
 const UDP_STREAM_AGE: u32 = 2;
-
-/// The kernel's `net.netfilter.nf_conntrack_*` settings. Timeouts are in seconds.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Settings {
-    /// By TCP state.
-    tcp: [u32; 10],
-    tcp_unacknowledged: u32,
-    udp: u32,
-    udp_stream: u32,
-    icmp: [u32; 2],
-    other: u32,
-    picks_up_tcp: bool,
-    is_liberal: bool,
-    verifies_checksums: bool,
-}
-
-impl Settings {
-    /// `setting` gives a value by the rest of its name. Where it has none, Linux's default applies.
-    pub fn new(setting: impl Fn(&str) -> Option<u32>) -> Self {
-        let get = |name: &str, default| setting(name).unwrap_or(default);
-        let tcp = |state: &str, default| get(&format!("tcp_timeout_{state}"), default);
-        let opening = tcp("syn_sent", 120);
-        Settings {
-            tcp: [
-                opening,
-                opening,
-                tcp("syn_recv", 60),
-                tcp("established", 432_000),
-                tcp("fin_wait", 120),
-                tcp("close_wait", 60),
-                tcp("last_ack", 30),
-                tcp("time_wait", 120),
-                tcp("close", 10),
-                opening,
-            ],
-            tcp_unacknowledged: tcp("unacknowledged", 300),
-            udp: get("udp_timeout", 30),
-            udp_stream: get("udp_timeout_stream", 120),
-            icmp: [get("icmp_timeout", 30), get("icmpv6_timeout", 30)],
-            other: get("generic_timeout", 600),
-            picks_up_tcp: get("tcp_loose", 1) != 0,
-            is_liberal: get("tcp_be_liberal", 0) != 0,
-            verifies_checksums: get("checksum", 1) != 0,
-        }
-    }
-
-    fn tcp_timeout(&self, state: u8) -> u32 {
-        self.tcp.get(usize::from(state)).copied().unwrap_or(0)
-    }
-
-    /// The timeout of a connection other than TCP, unless it is a UDP stream.
-    #[inline(always)]
-    fn datagram_timeout(&self, protocol: u8) -> u32 {
-        match protocol {
-            protocol::UDP => self.udp,
-            protocol::ICMP => self.icmp[0],
-            protocol::ICMPV6 => self.icmp[1],
-            _ => self.other,
-        }
-    }
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self::new(|_| None)
-    }
-}
 
 /// What the tracker has found for a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -473,86 +408,6 @@ impl Tracker {
             flags & IS_KERNELS == 0 && expires > now && is_chosen(&flow)
         };
         self.table.numbers().filter(chosen).map(|number| self.forget(number)).count()
-    }
-
-    /// Leaves a packet's connection to the kernel from now on. If it has been ours so far, it is
-    /// returned, and the kernel has to learn of it before it gets the packet.
-    #[cold]
-    pub fn leave_to_kernel(
-        &self,
-        tracking: Tracking,
-        packet: &Packet<'_>,
-        arrival: Arrival<'_>,
-    ) -> Option<Connection> {
-        match tracking {
-            Tracking::New => _ = self.begin(packet, IS_KERNELS, arrival),
-            Tracking::Known(number) => {
-                let connection = self.connection(number, arrival.now);
-                self.table.entry(number).flags.fetch_or(IS_KERNELS, Relaxed);
-                return connection;
-            }
-            _ => {}
-        }
-        None
-    }
-
-    /// The connection of an entry, unless it has ended or the kernel knows it better.
-    fn connection(&self, number: usize, now: u32) -> Option<Connection> {
-        let Record { expires, mark, flags, tcp } = self.table.record(number);
-        let key = self.table.key(number);
-        let original = Flow::of_key(key, flags & BEGAN_AT_HIGHER_END != 0);
-        (flags & (IS_KERNELS | IS_SEEN) == IS_SEEN && expires > now && key.0[4] != 0).then_some(
-            Connection {
-                original,
-                reply: original.reversed(),
-                status: flags & STATUS,
-                mark,
-                timeout: expires.saturating_sub(now),
-                tcp_state: tcp.state,
-                is_special: false,
-            },
-        )
-    }
-
-    /// Calls `each` for our connections. With `only_new`, those of an earlier call are left out.
-    pub fn export(&self, only_new: bool, now: u32, mut each: impl FnMut(&Connection)) {
-        for number in self.table.numbers() {
-            let was_exported =
-                self.table.entry(number).flags.fetch_or(IS_EXPORTED, Relaxed) & IS_EXPORTED != 0;
-            if let Some(connection) =
-                self.connection(number, now).filter(|_| !(only_new && was_exported))
-            {
-                each(&connection);
-            }
-        }
-    }
-
-    /// Takes over one of the kernel's connections, or notes that it stays the kernel's. An entry that
-    /// exists is kept unless `replaces`.
-    pub fn import(
-        &self,
-        connection: &Connection,
-        stays_with_kernel: bool,
-        replaces: bool,
-        now: u32,
-    ) {
-        let insert = |flow: Flow| {
-            let (key, is_from_higher) = flow.key();
-            let owner = if stays_with_kernel { IS_KERNELS } else { 0 };
-            let record = Record {
-                expires: expiry(now, connection.timeout),
-                mark: connection.mark,
-                flags: connection.status & STATUS | origin_flag(is_from_higher) | owner,
-                tcp: TcpState::unchecked(connection.tcp_state),
-            };
-            if let Some(number) = self.table.insert(&key, &record, replaces, now) {
-                self.table.entry(number).flags.fetch_or(connection.status & SEEN_REPLY, Relaxed);
-            }
-        };
-        insert(Flow::from(&connection.original));
-        if connection.reply != connection.original.reversed() {
-            insert(Flow::from(&connection.reply.reversed()));
-        }
     }
 
     /// Frees the entries that have timed out.

@@ -30,7 +30,10 @@ impl Guard {
             return;
         }
         self.0 = None;
-        let Some(first_outside) = sides[1].first().filter(|_| forwards) else { return };
+        if !forwards {
+            return;
+        }
+        let Some(first_outside) = sides[1].first() else { return };
         let name = format!("guard-{first_outside}-{}", std::process::id());
         match TranslationGuard::add(&name, &sides[0], &sides[1]) {
             Ok(guard) => self.0 = Some((sides, guard)),
