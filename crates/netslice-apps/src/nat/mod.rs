@@ -106,6 +106,11 @@ impl Nat {
         if shares_address {
             rules::check_not_ephemeral(ports.clone())?;
         }
+        let routing = routing
+            .clone()
+            .using_host_addresses()
+            .translating_to(addresses.iter().map(|&address| address.into()).collect())
+            .in_role(Role::Nat { outside: OUTSIDE });
         let translator = Translator {
             sessions,
             addresses,
@@ -123,7 +128,7 @@ impl Nat {
             restart: Restart::new(settings, shares_address.then(|| ports.clone())).map(Arc::new),
             ports,
             rules,
-            routing: routing.clone().using_host_addresses().in_role(Role::Nat { outside: OUTSIDE }),
+            routing,
             forwarder: None,
             fragments: Fragments::new(follow_first),
             looked_up: Vec::with_capacity(MAX_BATCH),

@@ -376,12 +376,16 @@ fn the_nat_translates_what_policy_rules_send_by_another_table() -> Test {
 #[test]
 fn the_nat_keeps_back_what_an_ipsec_policy_for_its_outside_address_covers() -> Test {
     needs_root!("ip");
-    let site = Site::new();
-    let line = Line::new()?.address_subnets()?;
-    line.middle.output("ip xfrm policy add src 198.19.0.1 dst 198.19.0.2 dir out action block")?;
-    let nat = site.start_in(&line.middle, "nat --inside left --outside right --no-state-file")?;
-    assert!(!answers([(&line.a, Line::B[0]), (&line.b, Line::FAR[0])]));
-    assert!(stop(nat)?.account.dropped.contains_key("host_policy"));
+    for (address, flag) in [("198.19.0.1", ""), ("198.19.0.100", " --address 198.19.0.100")] {
+        let site = Site::new();
+        let line = Line::new()?.address_subnets()?;
+        let policy = format!("src {address} dst 198.19.0.2 dir out action block");
+        line.middle.output(&format!("ip xfrm policy add {policy}"))?;
+        let command = format!("nat --inside left --outside right --no-state-file{flag}");
+        let nat = site.start_in(&line.middle, &command)?;
+        assert!(!answers([(&line.a, Line::B[0]), (&line.b, Line::FAR[0])]));
+        assert!(stop(nat)?.account.dropped.contains_key("host_policy"));
+    }
     Ok(())
 }
 

@@ -32,6 +32,8 @@ struct Surroundings {
 }
 
 pub struct Follower {
+    /// A NAT's outside addresses, besides those of its device.
+    pub nat_addresses: Vec<IpAddr>,
     role: Role,
     transit: Transit,
     ports: Vec<Port>,
@@ -156,6 +158,7 @@ impl Follower {
         forwarding: Arc<ForwardingState>,
     ) -> Result<Self> {
         Ok(Follower {
+            nat_addresses: Vec::new(),
             role,
             transit,
             ports,
@@ -244,7 +247,8 @@ impl Follower {
             self.guard.update(&mut surroundings.devices, outside);
             let index = self.ports.get(outside).and_then(|port| port.device);
             let device = all.iter().filter(|device| Some(device.index) == index);
-            let addresses: Vec<_> = device.flat_map(|it| &it.addresses).map(|it| it.0).collect();
+            let mut addresses = self.nat_addresses.clone();
+            addresses.extend(device.flat_map(|it| &it.addresses).map(|it| it.0));
             widen_selectors(&mut surroundings.ipsec, &addresses);
         }
         Ok(surroundings)

@@ -78,6 +78,8 @@ pub struct Routing {
     ignores_policy: bool,
     role: Role,
     uses_host_addresses: bool,
+    /// The addresses that a NAT translates to, if they are not the host's.
+    nat_addresses: Vec<IpAddr>,
     /// The ports that [`between`](Self::between) has named.
     ports: Vec<PortSpec>,
     forwarding: Arc<ForwardingState>,
@@ -101,6 +103,7 @@ impl Default for Routing {
             ignores_policy: false,
             role: Role::Router,
             uses_host_addresses: false,
+            nat_addresses: Vec::new(),
             ports: Vec::new(),
             forwarding: Arc::new(ForwardingState::new()),
             cpus: CpuSet::allowed().ok(),
@@ -160,6 +163,11 @@ impl Routing {
     /// Says what the stage does, if that is more or less than a router does.
     pub(crate) fn in_role(self, role: Role) -> Self {
         Routing { role, ..self }
+    }
+
+    /// Names a NAT's own addresses, so that the IPsec policies for them count.
+    pub(crate) fn translating_to(self, nat_addresses: Vec<IpAddr>) -> Self {
+        Routing { nat_addresses, ..self }
     }
 
     /// Says that forwarded traffic leaves with one of the host's addresses as its source, so that
@@ -387,6 +395,7 @@ impl Routing {
         };
         let (mut follower, monitor, guard) =
             open().map_err(|error: Error| Obstacle::from(error).refusal())?;
+        follower.nat_addresses.clone_from(&self.nat_addresses);
         follower.update(true);
         self.forwarding.obstacle().as_ref().map_or(Ok(()), Obstacle::check)?;
 
