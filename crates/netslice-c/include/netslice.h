@@ -135,14 +135,31 @@ typedef struct netslice_feed netslice_feed;       /* The same. */
 
 enum {
     NETSLICE_BY_FLOW = 8, /* All frames of a flow go to one replica. */
-    NETSLICE_SINGLE = 16  /* There is only one replica. */
+    NETSLICE_SINGLE = 16, /* There is only one replica. */
+    NETSLICE_OFFLOAD = 32 /* It calls netslice_offload. */
+};
+
+/* One direction of a TCP or UDP connection, as it arrives. Addresses are in network order, of which
+ * IPv4 has the first four bytes. Ports are in host order. */
+struct netslice_flow {
+    uint32_t port; /* Its index among the graph's ports. */
+    uint8_t version, protocol;
+    uint16_t source_port, destination_port;
+    uint8_t source[16], destination[16];
+};
+
+/* What the kernel has done with an offloaded flow since its last report. */
+struct netslice_report {
+    struct netslice_flow flow;
+    uint64_t note, packets, bytes;
+    int has_ended; /* It was idle for 5 s or was taken back, and this is its last report. */
 };
 
 /* Only `size` and `process` are needed. Replicas run at the same time. Each is on one thread at a
  * time, which changes when it is remapped. */
 struct netslice_stage {
     size_t size;    /* sizeof(struct netslice_stage) */
-    unsigned flags; /* NETSLICE_BY_FLOW or NETSLICE_SINGLE, and NETSLICE_ROUTING */
+    unsigned flags; /* NETSLICE_BY_FLOW or NETSLICE_SINGLE, NETSLICE_ROUTING and NETSLICE_OFFLOAD */
     void *user;
     /* Returns a replica's state, or NULL to end the run. Without it, the state is `user`. */
     void *(*create)(void *user, netslice_context *context, unsigned replica);
@@ -156,6 +173,8 @@ struct netslice_stage {
     uint32_t (*classify)(void *user, const uint8_t *data, size_t length);
     /* Called at the end for each netslice_bucket that is not NULL. */
     void (*destroy_bucket)(void *user, void *bucket);
+    /* Called for each second in which an offloaded flow has had packets, and at its end. */
+    void (*offloaded)(void *state, netslice_context *context, const struct netslice_report *report);
 };
 
 int netslice_graph_new(netslice_graph **graph);
@@ -195,6 +214,32 @@ int netslice_stage_resize(netslice_context *context, struct netslice_frame *fram
  * It starts as NULL, and follows its flows when the stage is remapped. Ask before you edit the
  * frame. Returns NULL on misuse. */
 void **netslice_bucket(netslice_context *context, const struct netslice_frame *frame);
+
+enum { NETSLICE_FLOW_DROP, NETSLICE_FLOW_TO_HOST, NETSLICE_FLOW_FORWARD };
+enum {
+    NETSLICE_NEW_MACS = 1,
+    NETSLICE_LOWER_TTL = 2,
+    NETSLICE_NEW_SOURCE = 4,     /* The address and the port. */
+    NETSLICE_NEW_DESTINATION = 8 /* The same. */
+};
+
+struct netslice_action {
+    int verdict;   /* NETSLICE_FLOW_* */
+    uint64_t note; /* Yours, for the reports. */
+    /* The rest is for forwarding. */
+    unsigned output, changes;
+    uint8_t destination_mac[6], source_mac[6];
+    uint16_t source_port, destination_port;
+    uint8_t source[16], destination[16];
+};
+
+/* Has the kernel carry out `action` for the later packets of the frame's flow. Ask before you edit the
+ * frame. Returns 1 if it will, and 0 if nothing has changed. docs/offload.md says when that is, and which
+ * packets still come to the stage. */
+int netslice_offload(netslice_context *context, const struct netslice_frame *frame,
+                     const struct netslice_action *action);
+/* Has a flow's packets come to the stage again. Returns whether it was offloaded. */
+int netslice_take_back(netslice_context *context, const struct netslice_flow *flow);
 
 /* ---- Helpers ---- */
 

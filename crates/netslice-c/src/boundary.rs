@@ -78,7 +78,7 @@ pub fn require(holds: bool, otherwise: &'static str) -> Outcome<()> {
     if holds { Ok(()) } else { Err(Failure::Misuse(otherwise)) }
 }
 
-const NULL: Failure = Failure::Misuse("a pointer is NULL");
+pub const NULL: Failure = Failure::Misuse("a pointer is NULL");
 
 /// An output parameter, which may be NULL.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;

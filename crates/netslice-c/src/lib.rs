@@ -5,6 +5,7 @@ mod boundary;
 mod graph;
 mod helpers;
 mod loan;
+mod offload;
 mod ports;
 mod slice;
 mod socket;

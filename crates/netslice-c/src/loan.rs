@@ -8,7 +8,7 @@ pub const MAX_PORTS: usize = 60;
 pub const TO_ROUTE: u64 = 1 << 63;
 const CONSUME: u64 = 1 << 62;
 /// The reason for `NETSLICE_DROP`.
-const DISCARDED: &str = "discarded";
+pub const DISCARDED: &str = "discarded";
 
 /// `struct netslice_frame`. Only `to` is read back, since C could have changed the other fields.
 #[repr(C)]

@@ -2,16 +2,20 @@
 
 use crate::boundary::*;
 use crate::loan::{Loan, Outputs, View};
+use crate::offload::{CAction, CFlow, CReport};
 use crate::ports::{self, ROUTING};
+use netslice::flow_offload::{Flow, Report};
 use netslice::{Batch, Bucket, Buckets, Context, Error, Frame, Needs, Replication, Stage, Time};
 use netslice_apps::router::{Forwarder, Routing};
 use std::any::Any;
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
+use std::mem::{MaybeUninit, offset_of};
 use std::ptr::null_mut;
 
 const BY_FLOW: c_uint = 8;
 const SINGLE: c_uint = 16;
+const OFFLOAD: c_uint = 32;
 
 /// A `void *` that belongs to the C program.
 #[derive(Clone, Copy)]
@@ -36,6 +40,7 @@ pub struct Callbacks {
     destroy: Option<extern "C" fn(Opaque)>,
     classify: Option<extern "C" fn(Opaque, *const u8, usize) -> u32>,
     destroy_bucket: Option<extern "C" fn(Opaque, Opaque)>,
+    offloaded: Option<extern "C" fn(Opaque, *mut CallContext, &CReport)>,
 }
 
 impl Callbacks {
@@ -44,12 +49,18 @@ impl Callbacks {
     pub unsafe fn read(given: *const Self) -> Outcome<Self> {
         // SAFETY: the caller vouches for the first field, and `array` refuses NULL.
         let size = unsafe { array(given.cast::<usize>(), 1) }?[0];
-        require(size == size_of::<Self>(), "`size` is not that of this library's netslice_stage")?;
-        // SAFETY: `size` shows that the whole struct is there.
-        let own @ Callbacks { flags, .. } = unsafe { *given };
+        // A program that was built with an earlier header has a struct that ends sooner.
+        let is_known = [size_of::<Self>(), offset_of!(Self, offloaded)].contains(&size);
+        require(is_known, "`size` is not that of this library's netslice_stage")?;
+        let mut whole = MaybeUninit::<Self>::zeroed();
+        // SAFETY: `size` bytes are there, and zeros are valid for the callbacks that they leave out.
+        let own @ Callbacks { flags, .. } = unsafe {
+            whole.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(given.cast(), size);
+            whole.assume_init()
+        };
         require(own.process.is_some(), "a stage needs `process`")?;
         require(own.destroy.is_none() || own.create.is_some(), "`destroy` needs `create`")?;
-        let is_known = [0, BY_FLOW, SINGLE].contains(&(flags & !ROUTING));
+        let is_known = [0, BY_FLOW, SINGLE].contains(&(flags & !(ROUTING | OFFLOAD)));
         require(is_known, "those flags are unknown, or exclude each other")?;
         require(
             own.classify.is_none() || flags & BY_FLOW != 0,
@@ -137,8 +148,11 @@ impl CStage {
 impl Stage for CStage {
     fn needs(&self) -> Needs {
         let callbacks = self.callbacks;
-        let needs = ports::needs(self.callbacks.flags);
-        match callbacks.flags & !ROUTING {
+        let mut needs = ports::needs(callbacks.flags);
+        if callbacks.flags & OFFLOAD != 0 {
+            needs = needs.flow_offload();
+        }
+        match callbacks.flags & (BY_FLOW | SINGLE) {
             BY_FLOW => needs.by_flow_with(move |frame| callbacks.key(frame)),
             SINGLE => needs.replication(Replication::Never),
             _ => needs,
@@ -176,6 +190,12 @@ impl Stage for CStage {
         self.enter(cx, |call| process(state, call, views, count));
         self.loan.release(&mut self.outputs, cx);
         std::mem::swap(batch, &mut self.loan.frames);
+    }
+
+    fn offloaded(&mut self, report: &Report, cx: &mut Context) {
+        if let (Some(offloaded), Some(state)) = (self.callbacks.offloaded, self.state) {
+            self.enter(cx, |call| offloaded(state, call, &report.into()));
+        }
     }
 
     fn timer(&mut self, cx: &mut Context) {
@@ -297,4 +317,30 @@ extern "C" fn netslice_bucket(context: *mut CallContext, frame: *const View) -> 
         Ok(0)
     });
     found
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn netslice_offload(
+    context: *mut CallContext,
+    frame: *const View,
+    action: Option<&CAction>,
+) -> c_int {
+    with_context(context, |stage, cx| {
+        require(stage.callbacks.flags & OFFLOAD != 0, "offloading needs NETSLICE_OFFLOAD")?;
+        let action = action.ok_or(NULL)?;
+        action.check()?;
+        let Some(flow) = Flow::of(&stage.loan.frames[stage.loan.find(frame)?]) else {
+            return Ok(0);
+        };
+        Ok(cx.offload(flow.with_note(action.note), action.for_flow(&flow)).into())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn netslice_take_back(context: *mut CallContext, flow: Option<&CFlow>) -> c_int {
+    with_context(context, |_, cx| {
+        let flow = flow.ok_or(NULL)?;
+        let key = flow.key()?;
+        Ok(cx.offloaded_flows().is_some_and(|it| it.take_back(flow.port as usize, key)).into())
+    })
 }

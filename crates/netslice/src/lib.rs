@@ -1,4 +1,4 @@
-//! Packet processing in user space on pool Linux, on every queue and core.
+//! Packet processing in user space on stock Linux, on every queue and core.
 //!
 //! Write a [`Stage`], and [`main`] makes it a program with the standard flags, signals and summary:
 //!
@@ -28,6 +28,7 @@
 //! | Test a stage or a graph without privilege, in virtual time | [`Harness`] |
 //! | Join several stages, and spread them over cores | [`Graph`] |
 //! | Keep state for each flow | [`FlowTable`] |
+//! | Let the kernel forward or drop a flow | [`flow_offload`] |
 //! | Add flags or results of your own | [`cli`] |
 //! | Run stages inside another program | [`start`] |
 //! | Write your own loop | [`Ports`] and [`Slice`] |
@@ -44,6 +45,8 @@ pub mod files;
 mod options;
 
 mod frame;
+
+pub mod flow_offload;
 
 pub mod kernel;
 
@@ -65,16 +68,16 @@ pub mod cli;
 #[doc(hidden)]
 pub mod inspect;
 
-pub use base::account::{Account, PortCounts};
+pub use base::account::{Account, Offloaded, PortCounts};
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::table::{Table, TableReader};
 pub use base::text::printable;
 pub use base::time::Time;
 pub use base::units;
 pub use cli::main;
+pub use engine::{AutoSummary, PortSummary, ReplicaSummary, StageSummary, Summary, ThreadSummary};
 pub use engine::{Finished, Remapped, Running, Stopper, start};
 pub use engine::{Harness, TestPort};
-pub use engine::{PortSummary, ReplicaSummary, StageSummary, Summary, ThreadSummary};
 pub use frame::{Batch, Bucket, Frame, NoRoom, Offloads};
 pub use graph::Graph;
 pub use netslice_wire as wire;

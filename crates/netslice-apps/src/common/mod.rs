@@ -12,6 +12,7 @@ pub mod listing;
 pub mod live;
 pub mod mix;
 pub mod mss;
+pub mod offload;
 pub mod port_name;
 pub mod prefix;
 pub mod ranges;

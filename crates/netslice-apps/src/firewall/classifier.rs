@@ -47,6 +47,7 @@ impl Classifier {
             counters: &self.counters,
             routes: &NoRoutes,
             log: None,
+            audit: None,
             unlogged: &Cell::new(0),
         };
         let mut passes = |phase| {

@@ -9,6 +9,7 @@ use super::messages::{Event, Outgoing};
 use super::policy::PolicyTable;
 use super::sa::Session;
 use super::{Path, Tunnel, TunnelStatus};
+use crate::common::reassembly::FragmentOwners;
 use hashbrown::HashMap;
 use netslice::wire::header::Ethernet;
 use netslice::{Context, Result, Status, Table, TableReader};
@@ -169,6 +170,7 @@ pub struct GatewayState {
     pub outbox: Mutex<VecDeque<Outgoing>>,
     /// The number of replicas of the ESP stage, or zero until it has started.
     pub slices: AtomicUsize,
+    pub fragment_owners: FragmentOwners,
     pub on_start: Mutex<Option<OnStart>>,
     pub stages: Mutex<Option<OptionalStages>>,
     /// How many connections the TCP proxy has.
@@ -189,6 +191,7 @@ impl GatewayState {
             events,
             outbox: Mutex::default(),
             slices: 0.into(),
+            fragment_owners: FragmentOwners::default(),
             on_start: None.into(),
             stages: None.into(),
             connections: 0.into(),

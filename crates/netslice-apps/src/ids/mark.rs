@@ -42,6 +42,12 @@ pub const ENDS_FLOW: u32 = 1 << 30;
 /// There was no room to keep the segment for inspection, so it must be dropped.
 pub const NO_ROOM: u32 = 1 << 31;
 
+/// The output of the detection stage by which a frame with these marks goes on.
+#[inline]
+pub fn output_of(marks: u32) -> usize {
+    if marks & FROM_RIGHT == 0 { 1 } else { 2 }
+}
+
 /// Returns `flag` if `control` holds, and otherwise no bits.
 #[inline(always)]
 pub fn flag_if(control: bool, flag: u32) -> u32 {

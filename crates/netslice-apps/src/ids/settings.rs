@@ -1,5 +1,6 @@
 //! The detector's settings. Each field is a flag of `netslice ids` and a key of a graph's service.
 
+use crate::common::offload::OffloadMode;
 use clap::{Args, FromArgMatches};
 use netslice::{Error, Result, units};
 use std::path::{Path, PathBuf};
@@ -110,6 +111,14 @@ pub struct Settings {
     /// Inline, pass what cannot be inspected, and do not drop it
     #[arg(long)]
     pub fail_open: bool,
+
+    /// Inline, let the kernel forward the rest of a flow that a rule has passed, or that TLS encrypts
+    #[arg(long)]
+    pub bypass: bool,
+
+    /// Inline, whether the kernel may take over the flows that are blocked or bypassed
+    #[arg(long, value_enum, value_name = "WHERE", default_value = "auto", ignore_case = true)]
+    pub offload: OffloadMode,
 }
 
 fn assignment(text: &str) -> Result<(String, String)> {

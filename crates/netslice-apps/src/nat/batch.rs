@@ -42,7 +42,7 @@ impl Nat {
     /// Filters admitted frames, translates them and forwards them. `handed` says that they come from
     /// another replica, and so must not be handed on.
     #[inline]
-    pub(super) fn pass(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
+    pub(super) fn pass_admitted(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
         self.obey_host(batch, handed, cx);
         self.translate(batch, handed, cx);
         while self.forwarder.as_mut().is_some_and(|forwarder| forwarder.next_diverted(batch)) {
@@ -62,7 +62,7 @@ impl Nat {
         if cx.replicas() > 1 && !handed {
             for frame in batch.drain() {
                 let datagram = Datagram::of(&frame, (input == OUTSIDE).into());
-                match datagram.map(|datagram| datagram.replica(cx.replicas())) {
+                match datagram.map(|datagram| datagram.replica(self.fragment_owners.count())) {
                     Some(owner) if owner != cx.replica() => cx.hand_to(owner, frame),
                     _ => self.translated.push(frame),
                 }
@@ -165,7 +165,7 @@ impl Nat {
         }
         let datagram = Datagram::of(&frame, from_outside.into());
         if let Some(datagram) = datagram {
-            let owner = datagram.replica(cx.replicas());
+            let owner = datagram.replica(self.fragment_owners.count());
             if owner != cx.replica() && !handed {
                 return cx.hand_to(owner, frame);
             }
@@ -206,7 +206,7 @@ impl Nat {
         let Some(headers) = headers else { return cx.discard(frame, "unsolicited") };
         let datagram = Datagram::of(&frame, OUTSIDE);
         if let Some(datagram) = datagram {
-            let owner = datagram.replica(cx.replicas());
+            let owner = datagram.replica(self.fragment_owners.count());
             if owner != cx.replica() && !handed {
                 return cx.hand_to(owner, frame);
             }

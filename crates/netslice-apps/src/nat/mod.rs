@@ -6,6 +6,7 @@ mod commands;
 mod forward;
 mod ipv6;
 mod lifetime;
+mod offload;
 mod packet;
 mod rules;
 mod service;
@@ -19,8 +20,11 @@ pub use ipv6::InboundRule;
 pub use settings::{Filtering, Settings};
 
 use crate::common::conntrack::{self, Tracker};
+use crate::common::offload::{MIN_TIMEOUT, OffloadMode, Offloader, process};
+use crate::common::reassembly::FragmentOwners;
 use crate::common::routing::{Forwarder, Role, Routed, Routing};
 use crate::common::tool::{Tool, require_routable_outputs};
+use netslice::flow_offload::Report;
 use netslice::port::{Claim, Intake};
 use netslice::wire::header::Ipv4;
 use netslice::{Batch, Context, Error, Needs, PortSpec, Result, Stage, Status, Time};
@@ -61,7 +65,9 @@ pub struct Nat {
     restart: Option<Arc<Restart>>,
     routing: Routing,
     forwarder: Option<Forwarder>,
+    offloader: Offloader,
     fragments: Fragments,
+    fragment_owners: FragmentOwners,
     /// For each frame of a batch that takes the fast path: first its hash, and then its slot.
     looked_up: Vec<Option<u32>>,
     /// Frames that may leave by the outside port.
@@ -82,6 +88,8 @@ impl Clone for Nat {
             rules: Arc::clone(&self.rules),
             restart: self.restart.clone(),
             routing: self.routing.clone(),
+            offloader: self.offloader.clone(),
+            fragment_owners: self.fragment_owners.clone(),
             forwarder: None,
             fragments: Fragments::new(follow_first),
             looked_up: Vec::with_capacity(MAX_BATCH),
@@ -111,6 +119,10 @@ impl Nat {
             .using_host_addresses()
             .translating_to(addresses.iter().map(|&address| address.into()).collect())
             .in_role(Role::Nat { outside: OUTSIDE });
+        let offloader = match settings.udp_timeout.min(settings.tcp_timeout) < MIN_TIMEOUT {
+            true => Offloader::new(OffloadMode::Off),
+            false => routing.offloader.clone(),
+        };
         let translator = Translator {
             sessions,
             addresses,
@@ -129,6 +141,8 @@ impl Nat {
             ports,
             rules,
             routing,
+            offloader,
+            fragment_owners: FragmentOwners::default(),
             forwarder: None,
             fragments: Fragments::new(follow_first),
             looked_up: Vec::with_capacity(MAX_BATCH),
@@ -158,6 +172,10 @@ impl Nat {
         Self::refresh(&mut self.translator, self.shares_address, forwarder, cx);
         if let Some(restart) = &self.restart {
             restart.start(&self.translator, &self.filter.tracker, cx)?;
+        }
+        self.offloader.start(cx);
+        if let Some(flows) = cx.offloaded_flows() {
+            self.translator.sessions.offloaded.get_or_init(|| flows.clone());
         }
         // Sessions that were taken up must expire even if no frame comes.
         self.conclude(cx);
@@ -215,10 +233,14 @@ impl Stage for Nat {
                 outside = outside.answer_for(address.into());
             }
         }
-        let needs = Forwarder::needs()
+        let needs = self
+            .offloader
+            .mode()
+            .add_to(Forwarder::needs())
             .holds(Forwarder::MAX_WAITING + Fragments::MAX_WAITING)
             .holds_large(Forwarder::MAX_LARGE + Fragments::MAX_LARGE)
             .handoff()
+            .follows_remaps()
             .intake(inside)
             .intake_on(OUTSIDE, outside)
             .outputs(2..=usize::MAX);
@@ -237,22 +259,31 @@ impl Stage for Nat {
     fn start(&mut self, cx: &mut Context) {
         // A shared address is pushed in `refresh`, which must not allocate.
         self.translator.addresses.reserve(1);
-        self.translator.next_ip_id = cx.replica() as u16;
-        self.translator.ip_id_step = cx.replicas().next_power_of_two() as u16;
+        self.remapped(cx);
         if let Err(error) = self.try_to_start(cx) {
             cx.fail(error);
         }
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        if let Some(forwarder) = &mut self.forwarder {
-            forwarder.admit(batch, cx);
-        }
-        self.pass(batch, false, cx);
+        process(self, batch, cx);
+    }
+
+    fn remapped(&mut self, cx: &mut Context) {
+        self.fragment_owners.follow(cx);
+        let step = cx.replicas().next_power_of_two() as u16;
+        // This goes on from the IDs that the replica has used.
+        let next_round = self.translator.next_ip_id.wrapping_add(step - 1) & !(step - 1);
+        self.translator.next_ip_id = next_round.wrapping_add(cx.replica() as u16);
+        self.translator.ip_id_step = step;
+    }
+
+    fn offloaded(&mut self, report: &Report, cx: &mut Context) {
+        self.follow_report(report, cx);
     }
 
     fn handed(&mut self, batch: &mut Batch, cx: &mut Context) {
-        self.pass(batch, true, cx);
+        self.pass_admitted(batch, true, cx);
     }
 
     fn timer(&mut self, cx: &mut Context) {

@@ -85,7 +85,9 @@ impl Rules {
         let forwards = lists.reconfigured(&settings.forwards);
         self.replace_forwards(&mut lists, forwards)?;
         lists.configured.clone_from(&settings.forwards);
-        self.inbound.publish(settings.allow_inbound.clone());
+        if *self.inbound.reader().current() != settings.allow_inbound {
+            self.sessions.change_rules(|| self.inbound.publish(settings.allow_inbound.clone()));
+        }
         Ok(())
     }
 
@@ -127,7 +129,9 @@ impl Rules {
             let _ = self.claim(&lists.in_force);
             return Err(error);
         }
-        self.forwards.publish(forwards[..].into());
+        if forwards != lists.in_force {
+            self.sessions.change_rules(|| self.forwards.publish(forwards[..].into()));
+        }
         // This follows the publishing, so a session that it misses is one whose replica has yet to
         // look at the forwards again.
         for gone in lists.in_force.iter().filter(|it| !forwards.contains(it)) {

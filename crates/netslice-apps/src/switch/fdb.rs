@@ -18,6 +18,15 @@ const WINDOW: usize = 16;
 pub struct Key(u64);
 
 impl Key {
+    pub fn of(Mac([a, b, c, d, e, f]): Mac, vlan: u16) -> Self {
+        Key::new(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]), vlan)
+    }
+
+    fn mac(self) -> Mac {
+        let [_, _, mac @ ..] = self.0.to_le_bytes();
+        Mac(mac)
+    }
+
     /// The address is in the low 48 bits of `mac`, first byte lowest.
     #[inline(always)]
     pub fn new(mac: u64, vlan: u16) -> Self {
@@ -43,11 +52,24 @@ pub struct Hashed {
 }
 
 impl Hashed {
+    pub fn mac(self) -> Mac {
+        self.key.mac()
+    }
+
     /// The upper half of [`Entry::seen`].
     #[inline]
     fn tag(self, port: usize) -> u32 {
         self.hash as u32 & !0xffff | port as u32
     }
+}
+
+/// What has come of [`Fdb::learn`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Learning {
+    Done,
+    /// The station was behind another port.
+    HasMoved,
+    NoRoom,
 }
 
 /// An entry, for a listing.
@@ -118,16 +140,17 @@ impl Fdb {
         ((seen >> 32) as u32 == station.tag(port) && self.is_fresh(seen, now)).then_some(port)
     }
 
-    /// Records that a station is behind `port`. Returns false if the table has no room for it.
+    /// Records that a station is behind `port`.
     #[inline(always)]
-    pub fn learn(&self, station: Hashed, port: usize, now: u32) -> bool {
+    pub fn learn(&self, station: Hashed, port: usize, now: u32) -> Learning {
         let seen = u64::from(station.tag(port)) << 32 | u64::from(now);
         match self.entry(station) {
-            Some(entry) if entry.seen.load(Relaxed) == seen => {}
-            Some(entry) => entry.seen.store(seen, Relaxed),
-            None => return self.add(station, seen, now),
+            Some(entry) if entry.seen.load(Relaxed) == seen => Learning::Done,
+            Some(entry) if entry.seen.swap(seen, Relaxed) >> 32 == seen >> 32 => Learning::Done,
+            Some(_) => Learning::HasMoved,
+            None if self.add(station, seen, now) => Learning::Done,
+            None => Learning::NoRoom,
         }
-        true
     }
 
     #[cold]
@@ -154,9 +177,8 @@ impl Fdb {
             if key == 0 || !self.is_fresh(seen, now) {
                 return None;
             }
-            let [_, _, mac @ ..] = key.to_le_bytes();
             Some(Learned {
-                mac: Mac(mac),
+                mac: Key(key).mac(),
                 vlan: key as u16 & 0xfff,
                 port: usize::from((seen >> 32) as u16),
                 age: now.saturating_sub(seen as u32),

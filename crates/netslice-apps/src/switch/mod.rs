@@ -1,6 +1,7 @@
 //! A learning Ethernet switch with VLANs.
 
 mod fdb;
+mod offload;
 mod settings;
 mod vlans;
 
@@ -8,9 +9,11 @@ pub use settings::Settings;
 pub use vlans::PortVlans;
 
 use crate::common::listing::Listing;
+use crate::common::offload::{MIN_TIMEOUT, OffloadMode, Offloader, process};
 use crate::common::port_name::find_port;
 use crate::common::tool::Tool;
-use fdb::{Fdb, Hashed, Key};
+use fdb::{Fdb, Hashed, Key, Learning};
+use netslice::flow_offload::Report;
 use netslice::wire::ether_type;
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::{Batch, Context, Error, Frame, Needs, Offloads, Result, Stage, Status};
@@ -34,6 +37,7 @@ pub struct Switch {
     located: Vec<(Decision, [Hashed; 2])>,
     /// When an address last could not be learned, in seconds.
     last_full: Option<u32>,
+    offloader: Offloader,
 }
 
 /// A frame's VLAN, whether it has a tag, and its output. They are packed into one word, so that it
@@ -76,12 +80,13 @@ impl Decision {
 
 impl Switch {
     /// Checks the settings, and makes the table.
-    pub fn new(Settings { stations, ageing, vlans }: Settings) -> Result<Self> {
+    pub fn new(Settings { stations, ageing, vlans, offload }: Settings) -> Result<Self> {
         if !(1..=MAX_STATIONS).contains(&stations) {
             return Err(
                 Error::new("stations", "out of range").fix(format!("use 1 to {MAX_STATIONS}"))
             );
         }
+        let offload = if ageing < MIN_TIMEOUT { OffloadMode::Off } else { offload };
         let ageing = ageing.as_secs_f64().ceil().min(1e9) as u32;
         Ok(Switch {
             fdb: Arc::new(Fdb::new(stations, ageing)?),
@@ -89,6 +94,7 @@ impl Switch {
             ports: Vec::new(),
             located: Vec::new(),
             last_full: None,
+            offloader: Offloader::new(offload),
         })
     }
 
@@ -116,6 +122,62 @@ impl Switch {
             return Err("bad_source");
         }
         Ok((vlan, Key::new(from, vlan), Key::new(to, vlan)))
+    }
+
+    #[inline]
+    fn switch(&mut self, batch: &mut Batch, cx: &mut Context) {
+        let input = cx.input();
+        let now = seconds(cx);
+        let fdb = &*self.fdb;
+        let Some(port) = self.ports.get(input) else {
+            return cx.discard_all(batch, "no_such_output");
+        };
+        self.located.clear();
+        self.located.extend(batch.iter().map(|frame| match Self::classify(frame, port) {
+            Ok((vlan, from, to)) => {
+                (Decision::new(vlan, is_tagged(frame)), [fdb.locate(from), fdb.locate(to)])
+            }
+            Err(_) => (Decision::DROP, Default::default()),
+        }));
+        // The AND and the OR of all decisions are equal if the whole batch is treated alike.
+        let mut all = u32::MAX;
+        let mut any = 0;
+        for (decision, [from, to]) in &mut self.located {
+            if *decision != Decision::DROP {
+                match fdb.learn(*from, input, now) {
+                    Learning::Done => {}
+                    Learning::HasMoved => offload::take_back_station(from.mac(), cx),
+                    Learning::NoRoom => {
+                        cx.count("not_learned", 1);
+                        self.last_full = Some(now);
+                    }
+                }
+                decision.set_output(fdb.find(*to, now));
+            }
+            all &= decision.0;
+            any |= decision.0;
+        }
+        let common = Decision(all);
+        if all == any
+            && !common.is_tagged()
+            && common.output() != input
+            && let Some(output) = self.ports.get(common.output())
+            && output.untagged == Some(common.vlan())
+        {
+            return cx.send_all(common.output(), batch);
+        }
+        for (frame, &(decision, _)) in batch.drain().zip(&self.located) {
+            if decision == Decision::DROP {
+                let reason = Self::classify(&frame, port).err().unwrap_or_default();
+                cx.discard(frame, reason);
+            } else if decision.output() == input {
+                cx.discard(frame, "same_port");
+            } else if decision.output() < self.ports.len() {
+                self.send(decision.output(), decision.vlan(), frame, cx);
+            } else {
+                self.flood(decision.vlan(), frame, cx);
+            }
+        }
     }
 
     /// Sends a frame with the tag that `output` has for `vlan`.
@@ -188,7 +250,9 @@ fn port_name(cx: &Context, port: usize) -> String {
 
 impl Stage for Switch {
     fn needs(&self) -> Needs {
-        Needs::new()
+        self.offloader
+            .mode()
+            .add_to(Needs::new())
             .offloads(Offloads::SuperFrames)
             .never_waits()
             .outputs(1..=usize::MAX)
@@ -200,6 +264,7 @@ impl Stage for Switch {
         let names: Vec<_> = (0..cx.outputs()).map(|port| port_name(cx, port)).collect();
         self.ports = vec![Membership::trunk(); names.len()];
         self.located.reserve(8192);
+        self.offloader.start(cx);
         for PortVlans { port, membership } in &self.vlans {
             match find_port(names.iter().map(String::as_str), port) {
                 Ok(port) => self.ports[port] = membership.clone(),
@@ -209,54 +274,11 @@ impl Stage for Switch {
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        let input = cx.input();
-        let now = seconds(cx);
-        let fdb = &*self.fdb;
-        let Some(port) = self.ports.get(input) else {
-            return cx.discard_all(batch, "no_such_output");
-        };
-        self.located.clear();
-        self.located.extend(batch.iter().map(|frame| match Self::classify(frame, port) {
-            Ok((vlan, from, to)) => {
-                (Decision::new(vlan, is_tagged(frame)), [fdb.locate(from), fdb.locate(to)])
-            }
-            Err(_) => (Decision::DROP, Default::default()),
-        }));
-        // The AND and the OR of all decisions are equal if the whole batch is treated alike.
-        let mut all = u32::MAX;
-        let mut any = 0;
-        for (decision, [from, to]) in &mut self.located {
-            if *decision != Decision::DROP {
-                if !fdb.learn(*from, input, now) {
-                    cx.count("not_learned", 1);
-                    self.last_full = Some(now);
-                }
-                decision.set_output(fdb.find(*to, now));
-            }
-            all &= decision.0;
-            any |= decision.0;
-        }
-        let common = Decision(all);
-        if all == any
-            && !common.is_tagged()
-            && common.output() != input
-            && let Some(output) = self.ports.get(common.output())
-            && output.untagged == Some(common.vlan())
-        {
-            return cx.send_all(common.output(), batch);
-        }
-        for (frame, &(decision, _)) in batch.drain().zip(&self.located) {
-            if decision == Decision::DROP {
-                let reason = Self::classify(&frame, port).err().unwrap_or_default();
-                cx.discard(frame, reason);
-            } else if decision.output() == input {
-                cx.discard(frame, "same_port");
-            } else if decision.output() < self.ports.len() {
-                self.send(decision.output(), decision.vlan(), frame, cx);
-            } else {
-                self.flood(decision.vlan(), frame, cx);
-            }
-        }
+        process(self, batch, cx);
+    }
+
+    fn offloaded(&mut self, report: &Report, cx: &mut Context) {
+        self.follow_report(report, cx);
     }
 
     fn status(&mut self, status: &mut Status, cx: &mut Context) {
@@ -280,6 +302,9 @@ impl Stage for Switch {
             }
             ["stations", "flush"] => {
                 self.fdb.clear();
+                if let Some(flows) = cx.offloaded_flows() {
+                    flows.take_back_if(|_, _| true);
+                }
                 Ok(String::new())
             }
             _ => Err(crate::common::no_such_command(words)),

@@ -1,6 +1,7 @@
 //! The flags and graph keys of the switch.
 
 use super::PortVlans;
+use crate::common::offload::OffloadMode;
 use crate::common::tool::{PortList, limit};
 use netslice::{PortSpec, units};
 use std::time::Duration;
@@ -34,6 +35,10 @@ pub struct Settings {
     /// How many stations the table has room for
     #[arg(long, value_name = "N", default_value = "65536", value_parser = limit)]
     pub stations: usize,
+
+    /// Whether the kernel takes over the flows between known stations
+    #[arg(long, value_enum, value_name = "WHERE", default_value = "auto", ignore_case = true)]
+    pub offload: OffloadMode,
 }
 
 impl Default for Settings {

@@ -44,6 +44,7 @@ pub fn bottleneck(process: u32, before: &Summary, now: &Summary) -> Option<Strin
     let spread = stage.spread.map_or(String::new(), |spread| format!(" --spread {spread}"));
     Some(match &stage.fixed {
         Some(why) => format!("{finding}, but {why}"),
+        None if stage.auto.is_some() => format!("{finding}, and is mapped automatically"),
         None => format!(
             "{finding}; to replicate it:\n  netslice ctl -i {process} map {} --replicas {}{spread}",
             stage.name,

@@ -167,6 +167,19 @@ impl Screen<'_> {
         ]
     }
 
+    /// A line about what the kernel has done for the stages, if it has ever done anything.
+    fn offloaded(&self) -> Option<String> {
+        let [now, old] = [self.now, self.before].map(|summary| summary.account.offloaded);
+        let line = format!(
+            "offloaded: {} flows, forwarded {}, dropped {}, to the host {}",
+            now.flows,
+            self.delta(now.forwarded, Some(old.forwarded), "pps"),
+            self.delta(now.dropped, Some(old.dropped), "pps"),
+            self.delta(now.to_host, Some(old.to_host), "pps"),
+        );
+        (now.flows + now.total() > 0).then_some(line)
+    }
+
     fn draw(&self, instance: &Instance, footer: String) -> String {
         let cpu = (self.now.cpu_seconds - self.before.cpu_seconds)
             / (self.now.seconds - self.before.seconds);
@@ -178,6 +191,11 @@ impl Screen<'_> {
             100.0 * cpu
         );
         let mut parts = vec![title, self.ports(), self.threads(), self.stages()];
+        parts.extend(self.offloaded());
+        for stage in &self.now.stages {
+            let reason = stage.auto.as_ref().and_then(|auto| auto.reason.as_ref());
+            parts.extend(reason.map(|it| format!("{} was last remapped because {it}", stage.name)));
+        }
         parts.extend(super::repair::line(self.before, self.now));
         parts.push(footer);
         parts.join("\n\n")

@@ -212,7 +212,9 @@ fn a_nat_is_a_stage_of_a_graph_and_keeps_its_sessions_when_remapped() -> Test {
     let graph = site.start_in(&line.middle, "run $edge.toml --slices 2")?;
     let (client, server) = transfer::connect(&line.a, &line.b, Line::FAR[0])?;
     assert_eq!(server.peer_addr()?.ip().to_string(), "198.19.0.1");
-    for mapping in ["nat --replicas 2", "limit --replicas 1", "nat"] {
+    for mapping in
+        ["nat --replicas 2", "nat --replicas 5", "limit --replicas 1", "nat --replicas 1", "nat"]
+    {
         site.run(&format!("ctl map {mapping}"))?.success()?;
         transfer::tcp(&client, &server, 2 << 20).and(transfer::tcp(&server, &client, 2 << 20))?;
     }

@@ -136,3 +136,20 @@ fn the_stage_example_is_seen_and_remapped_with_its_buckets() -> Test {
     assert_eq!(["sent", "dropped", "counted"].map(|name| printed_count(&ended, name)), [19_200; 3]);
     Ok(())
 }
+
+#[test]
+fn a_stage_in_c_offloads_a_flow_and_takes_it_back() -> Test {
+    needs_root!("cc");
+    let site = site_with("crates/netslice-cli/tests/live/c/library.c")?;
+    let line = Line::new()?.address_hosts()?;
+    let program = spawn(&site, Some(&line.middle), "offloading")?;
+    let receiver = line.b.run(|| UdpSocket::bind((Line::B[0], 9)))?;
+    let sender = line.a.run(|| UdpSocket::bind((Line::A[0], 1000)))?;
+    receiver.set_nonblocking(true)?;
+    netslice_lab::wait_until("a datagram from the kernel's program", || {
+        sender.send_to(b"x", (Line::B[0], 9)).unwrap();
+        receiver.recv_from(&mut [0]).is_ok_and(|(_, from)| from.port() == 7)
+    })?;
+    program.wait()?.success()?;
+    Ok(())
+}

@@ -17,7 +17,7 @@ const STATEFUL: &str = "ct state invalid drop
     iifname left accept";
 
 /// Replaces the rule set with a forward chain that has `rules` and then drops.
-fn load(site: &Site, host: &Namespace, sets: &str, rules: &str) -> io::Result<()> {
+pub fn load(site: &Site, host: &Namespace, sets: &str, rules: &str) -> io::Result<()> {
     let chain =
         format!("chain c {{ type filter hook forward priority 0; policy drop;\n{rules}\n}}");
     std::fs::write(

@@ -38,6 +38,37 @@ fn tcp_and_udp_cross_every_kind_of_tunnel() -> Test {
 }
 
 #[test]
+fn tcp_goes_on_while_a_gateways_stages_are_remapped() -> Test {
+    needs_root!("ip");
+    for (more, stages) in [
+        ("rekey_bytes = '8MiB'", &["esp"][..]),
+        ("manual", &["esp"]),
+        ("fec = '8,3'\ndedup = '1MiB'", &["esp", "accelerate", "selectors"]),
+    ] {
+        let lab = Lab::new(Sites::cabled(2)?)?;
+        lab.configure(PORTS, 0, more)?;
+        let gateways = lab.join([2, 1])?;
+        std::thread::scope(|scope| -> Test {
+            let transfer = scope.spawn(|| lab.transfer(8 << 20));
+            for remap in (0..).take_while(|&remap| remap < 12 || !transfer.is_finished()) {
+                let stage = stages[remap % stages.len()];
+                let mapping = ["--replicas 3", "--replicas 1", "--replicas 4", ""][remap % 4];
+                let side = remap / 4 % 2;
+                lab.folder.run(&format!("ctl -i side{side} map {stage} {mapping}"))?.success()?;
+            }
+            Ok(transfer.join().unwrap()?)
+        })?;
+        lab.transfer(1 << 20)?;
+        for gateway in gateways {
+            let account = stop(gateway)?.account;
+            let faults = ["bad_icv", "replayed", "outside_selectors", "no_sequence_number"];
+            assert!(faults.iter().all(|it| !account.dropped.contains_key(*it)), "{account}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn the_gateways_own_connections_never_stall() -> Test {
     needs_root!("ip");
     for ports in [PORTS, XDP_PORTS] {

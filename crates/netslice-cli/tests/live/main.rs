@@ -23,6 +23,7 @@ mod esp;
 mod failover;
 mod files;
 mod firewall;
+mod flow_offload;
 mod gateway;
 mod gateway_firewall;
 mod gateway_guards;

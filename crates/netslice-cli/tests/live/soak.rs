@@ -270,7 +270,7 @@ soaks! {
     bridge: "bridge LEFT RIGHT", "xdp:", Some("bridge");
     switch: "switch LEFT RIGHT", "", Some("switch");
     router: "router LEFT RIGHT", "xdp:", Some("router");
-    nat: "nat --inside LEFT --outside RIGHT --max-sessions 2000", "", None;
+    nat: "nat --inside LEFT --outside RIGHT --max-sessions 2000", "", Some("nat");
     relay: "relay LEFT RIGHT --listen 198.18.0.1:5000 --to 198.19.0.2:5000", "", Some("relay");
     wan: "wan LEFT RIGHT --delay 2ms --loss 1%", "", None;
     ids: "ids --rules $a.rules LEFT RIGHT --alerts /dev/null --max-flows 2000", "", Some("detect");

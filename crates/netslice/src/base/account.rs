@@ -27,9 +27,43 @@ pub struct Account {
     pub missed: u64,
     /// Frames that a port had to copy in order to send them. Not a term of the sum.
     pub copied: u64,
+    /// The part of all these that the kernel has handled for a stage.
+    #[serde(default)]
+    pub offloaded: Offloaded,
     /// What stages counted with [`Context::count`](crate::Context::count).
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub counters: BTreeMap<String, u64>,
+}
+
+/// The frames of [offloaded flows](crate::flow_offload). They count as received, and as sent, dropped
+/// or consumed, just as if the stage had had them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Offloaded {
+    /// Frames that the kernel has sent out of a port.
+    pub forwarded: u64,
+    /// Frames that it has dropped.
+    pub dropped: u64,
+    /// Frames that it has left to the host.
+    pub to_host: u64,
+    /// How many flows it has at present.
+    pub flows: u64,
+}
+
+impl Offloaded {
+    /// All frames, whatever became of them.
+    pub fn total(&self) -> u64 {
+        self.forwarded + self.dropped + self.to_host
+    }
+}
+
+impl AddAssign for Offloaded {
+    fn add_assign(&mut self, other: Offloaded) {
+        self.forwarded += other.forwarded;
+        self.dropped += other.dropped;
+        self.to_host += other.to_host;
+        self.flows += other.flows;
+    }
 }
 
 impl Account {
@@ -54,6 +88,7 @@ impl AddAssign<&Account> for Account {
         self.held += other.held;
         self.missed += other.missed;
         self.copied += other.copied;
+        self.offloaded += other.offloaded;
         add_by_name(&mut self.dropped, &other.dropped);
         add_by_name(&mut self.counters, &other.counters);
     }
@@ -75,7 +110,11 @@ impl fmt::Display for Account {
         if !reasons.is_empty() {
             write!(out, " ({})", reasons.join(", "))?;
         }
-        write!(out, "; missed {missed}, copied {copied}")
+        write!(out, "; missed {missed}, copied {copied}")?;
+        match self.offloaded.total() {
+            0 => Ok(()),
+            offloaded => write!(out, ", offloaded {offloaded}"),
+        }
     }
 }
 

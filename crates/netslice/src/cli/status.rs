@@ -158,6 +158,10 @@ impl LiveRate {
             rate(received, received_bytes, seconds),
             rate(sent, sent_bytes, seconds)
         );
+        let offloaded = delta(|all| all.account.offloaded.total());
+        if offloaded > 0 {
+            line += &format!("  offloaded {}%", 100 * offloaded / received.max(offloaded));
+        }
         if let Some(share) = now.ports.iter().find_map(|port| port.progress) {
             line = format!("{:.0}%  {line}", 100.0 * share);
         }

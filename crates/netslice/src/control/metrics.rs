@@ -1,5 +1,6 @@
 //! `--metrics`: a minimal HTTP server for the summary, in Prometheus's text exposition format.
 
+use crate::Offloaded;
 use crate::base::text::printable_name;
 use crate::engine::Engine;
 use crate::{Health, PortSummary, ReplicaSummary, StageSummary, Status, Summary, ThreadSummary};
@@ -100,6 +101,14 @@ fn render_totals(page: &mut Exposition, summary: &Summary) {
     ] {
         page.family(name, help, [(vec![], value)]);
     }
+    let Offloaded { forwarded, dropped, to_host, flows } = account.offloaded;
+    let actions = [("forward", forwarded), ("drop", dropped), ("host", to_host)];
+    page.family(
+        "offloaded_packets_total",
+        "Frames that the kernel handled for a stage.",
+        actions.map(|(action, count)| (vec![("action", action.to_owned())], count)),
+    );
+    page.family("offloaded_flows", "Flows that the kernel has.", [(vec![], flows)]);
     let reasons =
         account.dropped.iter().map(|(reason, count)| (vec![("reason", reason.clone())], count));
     page.family("dropped_packets_total", "Frames dropped, by reason.", reasons);

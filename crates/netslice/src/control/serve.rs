@@ -3,7 +3,7 @@
 use super::{Reply, Request};
 use crate::engine::Engine;
 use crate::engine::trace::{TraceAssembler, describe_step};
-use crate::frame::probe::{FrameFilter, MAX_TRACED, ProbeJob, ProbeReader, Step, Subject};
+use crate::frame::probe::{MAX_TRACED, ProbeReader, Step, Subject};
 use crate::sys::local;
 use crate::{Error, ErrorKind, Filter, Result, Time};
 use netslice_wire::capture::{Format, LinkType, MAX_RECORD};
@@ -44,10 +44,8 @@ fn send(stream: &mut &UnixStream, reply: &Reply, bytes: &[u8]) -> bool {
     stream.write_all(line.as_bytes()).is_ok() && stream.write_all(bytes).is_ok()
 }
 
-fn compile(expression: Option<String>) -> Result<FrameFilter> {
-    let Some(expression) = expression else { return Ok(Box::new(|_| true)) };
-    let filter = Filter::new(&expression)?;
-    Ok(Box::new(move |frame| filter.matches(frame, frame.len())))
+fn compile(expression: Option<String>) -> Result<Filter> {
+    expression.map_or(Ok(Filter::everything()), |expression| Filter::new(&expression))
 }
 
 fn answer(engine: &Engine, request: Request, stream: &UnixStream) -> Result<Reply> {
@@ -65,8 +63,8 @@ fn answer(engine: &Engine, request: Request, stream: &UnixStream) -> Result<Repl
         }
         Request::Capture { edge, filter, count } => {
             let edge = edge.map(|edge| engine.graph.find_edge(&edge)).transpose()?;
-            let job = ProbeJob::new(edge.map_or(Subject::Drops, Subject::Edge), compile(filter)?);
-            capture(engine, job, count.unwrap_or(u64::MAX), stream)?
+            let subject = edge.map_or(Subject::Drops, Subject::Edge);
+            capture(engine, subject, compile(filter)?, count.unwrap_or(u64::MAX), stream)?
         }
         Request::Stop => {
             engine.stop();
@@ -92,13 +90,14 @@ fn list_commands(engine: &Engine) -> Vec<[String; 3]> {
 /// returns how many events it found, or `None` to end the job.
 fn run_probe(
     engine: &Engine,
-    job: ProbeJob,
+    subject: Subject,
+    filter: Filter,
     mut stream: &UnixStream,
     mut forward: impl FnMut(&mut ProbeReader, bool) -> Option<usize>,
 ) -> Result<u64> {
     let mut has_started = false;
     let mut pause = Duration::ZERO;
-    engine.probe(job, |reader| {
+    engine.probe(subject, filter, |reader| {
         if !has_started {
             has_started = true;
             send(&mut stream, &Reply::Watching, &[]);
@@ -118,17 +117,11 @@ fn port_names(engine: &Engine) -> Vec<String> {
     named.chain(unnamed.map(|port| port.info.port.clone())).collect()
 }
 
-fn trace(
-    engine: &Engine,
-    filter: FrameFilter,
-    count: u16,
-    mut stream: &UnixStream,
-) -> Result<Reply> {
+fn trace(engine: &Engine, filter: Filter, count: u16, mut stream: &UnixStream) -> Result<Reply> {
     let mut traces = TraceAssembler::default();
     let mut reported = std::collections::BTreeSet::new();
     let ports = port_names(engine);
-    let job = ProbeJob::new(Subject::Trace(count), filter);
-    let lost = run_probe(engine, job, stream, |reader, last| {
+    let lost = run_probe(engine, Subject::Trace(count), filter, stream, |reader, last| {
         let found = reader.read(|event, thread, bytes| traces.add(event, thread, bytes));
         let now = if last { Time::NEVER } else { Time::now() };
         for trace in traces.take_complete(now, &engine.graph, &ports) {
@@ -144,7 +137,8 @@ fn trace(
 
 fn capture(
     engine: &Engine,
-    job: ProbeJob,
+    subject: Subject,
+    filter: Filter,
     max_packets: u64,
     mut stream: &UnixStream,
 ) -> Result<Reply> {
@@ -153,7 +147,7 @@ fn capture(
     let mut link_types = vec![LinkType::ETHERNET];
     Format::Pcapng.start(&mut out);
     Format::Pcapng.interface(link_types[0], MAX_RECORD as u32, &mut out);
-    let lost = run_probe(engine, job, stream, |reader, last| {
+    let lost = run_probe(engine, subject, filter, stream, |reader, last| {
         let found = reader.read(|event, _, bytes| {
             if packets == max_packets {
                 return;

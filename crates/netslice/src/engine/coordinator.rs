@@ -1,18 +1,21 @@
 //! What the threads of a run share with each other, and with the threads that control it.
 
+use super::auto::LoadSample;
 use super::barrier::QuiescenceBarrier;
+use super::offload::FlowOrder;
 use super::remap::Remapping;
 use super::replica::Replica;
 use super::ring::Doorbell;
 use super::summary::Sample;
 use crate::frame::probe::Probe;
-use crate::graph::CompiledGraph;
+use crate::graph::{CompiledGraph, GraphPlacement};
 use crate::slice::{Congestion, CpuSet};
 use crate::{Error, ErrorKind, Result, Status};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::Thread;
 use std::time::Duration;
 
 /// One replica's answer to a command.
@@ -28,6 +31,7 @@ pub struct Answer {
 pub enum Request {
     Sample(Sender<Sample>),
     Status(Sender<Status>),
+    Load(Sender<LoadSample>),
     Command {
         node: usize,
         /// Otherwise only replica 0 gets it.
@@ -51,6 +55,12 @@ struct Mailbox {
     doorbell: Arc<Doorbell>,
 }
 
+fn wake(mailboxes: &[Mailbox]) {
+    for mailbox in mailboxes {
+        mailbox.doorbell.waker.wake();
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 struct NodeProgress {
     done_replicas: usize,
@@ -64,6 +74,8 @@ struct State {
     is_stopping: bool,
     running_threads: usize,
     nodes: Vec<NodeProgress>,
+    /// How many threads have yet to confirm the current round.
+    unconfirmed: usize,
 }
 
 /// How many threads have each kind of backlog: rings in the low half, and ports in the high half.
@@ -76,10 +88,16 @@ pub struct Coordinator {
     /// Goes up with each post, so that a thread need not poll its mailbox.
     posts: AtomicU64,
     congestion: CongestionCounts,
+    /// See [`FlowOrder`]. They differ by one while a round is under way.
+    rounds_begun: AtomicU64,
+    rounds_ended: AtomicU64,
     /// A thread has ended without shutting down, so no barrier can be complete.
     worker_died: AtomicBool,
     /// The run was told to stop, so it does not wait long for outputs that are stuck.
     is_hurried: AtomicBool,
+    /// The thread for automatic mappings, and whether any stage has one.
+    mapper: OnceLock<Thread>,
+    has_auto_stages: AtomicBool,
     state: Mutex<State>,
     thread_ended: Condvar,
 }
@@ -89,8 +107,12 @@ impl Coordinator {
         Coordinator {
             posts: AtomicU64::new(0),
             congestion: CongestionCounts::default(),
+            rounds_begun: AtomicU64::new(0),
+            rounds_ended: AtomicU64::new(0),
             worker_died: AtomicBool::new(false),
             is_hurried: AtomicBool::new(false),
+            mapper: OnceLock::new(),
+            has_auto_stages: AtomicBool::new(false),
             state: Mutex::new(State {
                 nodes: vec![NodeProgress::default(); nodes],
                 ..State::default()
@@ -111,16 +133,17 @@ impl Coordinator {
         Ok(state)
     }
 
-    /// Adds the next thread, and returns its mailbox.
+    /// Adds the next thread, and returns its mailbox and its place in the rounds.
     pub fn register(
         self: &Arc<Self>,
         doorbell: &Arc<Doorbell>,
-    ) -> Result<(Receiver<Request>, Registration)> {
+    ) -> Result<(Receiver<Request>, FlowOrder, Registration)> {
         let mut state = self.state_unless_stopping()?;
         let (requests, mailbox) = mpsc::channel();
         state.mailboxes.push(Mailbox { requests, doorbell: Arc::clone(doorbell) });
         state.running_threads += 1;
-        Ok((mailbox, Registration { coordinator: Arc::clone(self), has_shut_down: false }))
+        let registration = Registration { coordinator: Arc::clone(self), has_shut_down: false };
+        Ok((mailbox, FlowOrder::new(self.rounds_begun()), registration))
     }
 
     pub fn doorbells(&self) -> Vec<Arc<Doorbell>> {
@@ -138,14 +161,60 @@ impl Coordinator {
             let _ = mailbox.requests.send(request(thread));
         }
         self.posts.fetch_add(1, Release);
-        for mailbox in mailboxes {
-            mailbox.doorbell.waker.wake();
-        }
+        wake(mailboxes);
     }
 
     #[inline]
     pub fn posts(&self) -> u64 {
         self.posts.load(Acquire)
+    }
+
+    pub fn set_mapper(&self, thread: Thread) {
+        self.mapper.get_or_init(|| thread);
+    }
+
+    pub fn follow_placement(&self, placement: &GraphPlacement) {
+        self.has_auto_stages.store(placement.nodes.iter().any(|node| node.auto.is_some()), Relaxed);
+    }
+
+    /// Wakes the mapper, if it has any stage to map.
+    #[cold]
+    pub fn note_saturation(&self) {
+        if let Some(mapper) = self.mapper.get().filter(|_| self.has_auto_stages.load(Relaxed)) {
+            mapper.unpark();
+        }
+    }
+
+    #[inline]
+    pub fn rounds_begun(&self) -> u64 {
+        self.rounds_begun.load(Acquire)
+    }
+
+    pub fn rounds_ended(&self) -> u64 {
+        self.rounds_ended.load(Acquire)
+    }
+
+    /// Begins a round unless one is under way, and returns whether it did.
+    pub fn begin_round(&self) -> bool {
+        if self.rounds_begun() != self.rounds_ended() {
+            return false;
+        }
+        let mut state = self.state();
+        if state.unconfirmed == 0 {
+            state.unconfirmed = state.mailboxes.len();
+            self.rounds_begun.fetch_add(1, Release);
+            wake(&state.mailboxes);
+        }
+        true
+    }
+
+    pub fn confirm_round(&self) {
+        let mut state = self.state();
+        state.unconfirmed -= 1;
+        if state.unconfirmed == 0 {
+            self.rounds_ended.fetch_add(1, Release);
+            wake(&state.mailboxes);
+        }
     }
 
     /// Ends the run, without waiting long for outputs that are stuck.

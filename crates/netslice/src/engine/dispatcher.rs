@@ -307,7 +307,9 @@ impl Dispatcher {
 
     fn steer_by_flow(&mut self, destination: usize, cx: &mut Context) {
         let SteeringTable { rules, tx_rings, .. } = &mut self.steering;
-        let Steering::ByFlow { key, custom_key, owners, replicas } = &rules[destination] else {
+        let Steering::ByFlow { key, custom_key, owners, replicas, frames } =
+            &mut rules[destination]
+        else {
             return;
         };
         let local = &mut self.scratch;
@@ -318,8 +320,9 @@ impl Dispatcher {
                     Some(custom_key) => custom_key.0(&mut frame),
                     None => key(&mut frame),
                 };
-                let owner = owners[Bucket::of(hash).index()];
-                match replicas[usize::from(owner)] {
+                let bucket = Bucket::of(hash).index();
+                frames[bucket] = frames[bucket].wrapping_add(1);
+                match replicas[usize::from(owners[bucket])] {
                     Via::Local => local.push(frame),
                     Via::Ring(ring) => tx_rings[ring].ring.backlog.push(frame),
                 }
@@ -332,7 +335,7 @@ impl Dispatcher {
             cx.failure.get_or_insert(panic_error(&graph.nodes[node].name, &*panic));
         }
         swap(&mut self.batch, local);
-        for &hop in replicas {
+        for &hop in &*replicas {
             if let Via::Ring(ring) = hop {
                 tx_rings[ring].ring.enqueue();
             }

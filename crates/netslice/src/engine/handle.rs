@@ -5,10 +5,10 @@ use super::budget::PacketBudget;
 use super::coordinator::{Answer, Coordinator, Request};
 use super::summary::Clocks;
 use super::threads::Threads;
-use crate::frame::probe::{ProbeJob, ProbeReader};
+use crate::frame::probe::{ProbeJob, ProbeReader, Subject};
 use crate::graph::{CompiledGraph, GraphPlacement, StageFactory};
-use crate::slice::PortSet;
-use crate::{Account, Error, ErrorKind, Options, Result};
+use crate::slice::{PortSet, Spinning};
+use crate::{Account, Error, ErrorKind, Filter, Options, Result};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
@@ -26,6 +26,10 @@ pub struct EngineState {
     pub threads: Threads,
     /// The counts of replicas that were started for a remap which was then cancelled.
     pub retired: Account,
+    /// How many remaps there have been.
+    pub remaps: u64,
+    /// For each node, how many of its remaps were automatic, and the reason for the last.
+    pub auto_remaps: Vec<(u64, Option<String>)>,
 }
 
 pub struct Engine {
@@ -43,7 +47,8 @@ pub struct Engine {
     /// For each node, whether it has `Stage::flows`, so that a remap can move its state.
     pub(super) has_flow_state: Vec<bool>,
     pub(super) ring_buffers: usize,
-    pub(super) never_spins: bool,
+    /// That of the slices, and that of the workers.
+    pub(super) spinning: [Spinning; 2],
     /// Locked while a trace or capture runs.
     pub(super) probing: Mutex<()>,
     /// Why the last reload of the graph's file was refused.
@@ -141,9 +146,12 @@ impl Engine {
 
     /// Installs probes, and calls `read` over and over until it returns false or the run ends.
     /// Returns how many events were lost because `read` did not keep up.
+    ///
+    /// Meanwhile the flows that `filter` may match are not offloaded.
     pub fn probe(
         &self,
-        job: ProbeJob,
+        subject: Subject,
+        filter: Filter,
         mut read: impl FnMut(&mut ProbeReader) -> bool,
     ) -> Result<u64> {
         let Ok(_exclusive) = self.probing.try_lock() else {
@@ -151,8 +159,13 @@ impl Engine {
                 .fix("end that first")
                 .with_kind(ErrorKind::Busy));
         };
+        let frames = filter.clone();
+        let job = ProbeJob::new(subject, Box::new(move |frame| frames.accepts(frame)));
         let mut reader = ProbeReader::new(job);
         self.install_probes(&mut reader)?;
+        if let Some(flows) = &self.port_set.flows {
+            flows.watch(Some(Box::new(move |flow| filter.may_match(flow))));
+        }
         loop {
             reader.run_has_ended = self.has_ended(Duration::ZERO);
             if !read(&mut reader) || reader.run_has_ended {
@@ -163,6 +176,9 @@ impl Engine {
             if has_new_threads && self.install_probes(&mut reader).is_err() {
                 break;
             }
+        }
+        if let Some(flows) = &self.port_set.flows {
+            flows.watch(None);
         }
         let _ = self.coordinator.post(|_| Request::SetProbe(None));
         Ok(reader.lost())

@@ -269,6 +269,7 @@ impl<S> Harness<S> {
     /// Takes the link of `port` down, or brings it up again.
     pub fn set_carrier(&mut self, port: usize, has_carrier: bool) {
         self.cables[port].link.set_running(has_carrier);
+        self.engine.port_set.follow_links();
         self.settle();
     }
 

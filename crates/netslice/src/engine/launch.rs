@@ -1,5 +1,6 @@
 //! From a graph to running workers.
 
+use super::auto::{AutoMapper, BusyTime};
 use super::budget::PacketBudget;
 use super::coordinator::{Coordinator, Registration};
 use super::dispatcher::Dispatcher;
@@ -12,7 +13,7 @@ use super::worker::{Phase, Worker};
 use super::{Engine, Running};
 use crate::base::time::Clock;
 use crate::graph::{Built, Graph, GraphPlacement};
-use crate::slice::{Congestion, CpuSet, Plan, PortRequest, PortSet, SliceIo};
+use crate::slice::{Congestion, CpuSet, Plan, PortRequest, PortSet, SliceIo, Spinning};
 use crate::{Account, Batch, Error, Options, Result, Stage, Time};
 use std::collections::VecDeque;
 use std::sync::mpsc::{self, Sender};
@@ -29,8 +30,9 @@ pub fn launch<S>(mut graph: Graph, options: &Options) -> Result<Running<S>> {
     let services = graph.start_services(options)?;
     let (engine, unstarted) = Engine::open(graph, options, Clock::System)?;
     // From here on, an error drops the handle, which ends the threads that have started.
-    let running = Running::new(engine, services);
+    let mut running = Running::new(engine, services);
     running.engine.start(unstarted)?;
+    running.mapper = Some(AutoMapper::spawn(&running.engine)?);
     Ok(running)
 }
 
@@ -71,6 +73,8 @@ impl Engine {
             factories,
             threads: Threads::new(&port_set.clock),
             retired: Account::default(),
+            remaps: 0,
+            auto_remaps: vec![(0, None); graph.nodes.len()],
         };
         let engine = Engine {
             huge_pages: slices.iter().all(|slice| slice.cx.pool.buffers.region().huge_pages),
@@ -85,7 +89,7 @@ impl Engine {
                 .map(|stage| stage.flows().is_some())
                 .collect(),
             ring_buffers,
-            never_spins: needs.unhurried,
+            spinning: [Spinning::of_slice(options, &needs), Spinning::of_worker(&needs)],
             probing: Mutex::new(()),
             reload_error: Arc::default(),
             graph,
@@ -97,6 +101,7 @@ impl Engine {
     /// Starts all workers, and returns once their stages have started.
     pub(super) fn start(&self, Unstarted { slices, first_replicas }: Unstarted) -> Result<()> {
         let mut state = self.state();
+        self.coordinator.follow_placement(&state.placement);
         let mut all_io = slices;
         while all_io.len() < state.placement.threads.len() {
             all_io.push(SliceIo::without_queues(&self.port_set)?);
@@ -110,7 +115,14 @@ impl Engine {
             let count = placement.nodes[node].replicas;
             let stages = [first].into_iter().chain((1..count).map(&mut factories[node]));
             for (index, stage) in stages.enumerate() {
-                let replica = Replica::new(&self.graph, &self.port_set, node, stage, index, count);
+                let replica = Replica::new(
+                    &self.graph,
+                    &self.port_set,
+                    node,
+                    stage,
+                    index,
+                    &placement.nodes[node],
+                );
                 workers[placement.nodes[node].threads[index]].dispatcher.replicas.push(replica);
             }
         }
@@ -143,7 +155,7 @@ impl Engine {
 
     fn new_worker(&self, thread: usize, io: SliceIo) -> Result<(Worker, Registration)> {
         let doorbell = Doorbell::new(Arc::clone(&io.waker));
-        let (mailbox, registration) = self.coordinator.register(&doorbell)?;
+        let (mailbox, flow_order, registration) = self.coordinator.register(&doorbell)?;
         let ports = if thread < self.port_set.slices() { self.graph.ports.len() } else { 0 };
         let capacity = self.port_set.batch_capacity;
         let worker = Worker {
@@ -161,6 +173,8 @@ impl Engine {
             rx_backlogs: (0..ports).map(|_| VecDeque::with_capacity(capacity)).collect(),
             batch: Batch::with_capacity(capacity),
             own_congestion: Congestion::default(),
+            flow_order,
+            busy_time: BusyTime::default(),
         };
         Ok((worker, registration))
     }
@@ -179,7 +193,7 @@ impl Engine {
             start_errors,
             started: Arc::clone(&self.started),
             duration: self.options.duration,
-            never_spins: self.never_spins,
+            spinning: self.spinning[usize::from(!worker.is_slice())],
         };
         state.threads.start(worker, setup)
     }

@@ -4,6 +4,7 @@
 
 // The data path, on each thread.
 mod dispatcher;
+mod offload;
 mod ordered;
 mod replica;
 mod ring;
@@ -18,6 +19,7 @@ mod remap;
 mod shutdown;
 
 // A run as it is started, driven and seen from outside.
+mod auto;
 mod handle;
 mod harness;
 mod health;
@@ -35,4 +37,4 @@ pub(crate) use launch::launch;
 pub use remap::Remapped;
 pub(crate) use ring::{Doorbell, RingConsumer, RingProducer, ring};
 pub use running::{Finished, Running, Stopper, start};
-pub use summary::{PortSummary, ReplicaSummary, StageSummary, Summary, ThreadSummary};
+pub use summary::{AutoSummary, PortSummary, ReplicaSummary, StageSummary, Summary, ThreadSummary};

@@ -53,7 +53,7 @@ impl Engine {
             Some("it runs only in the slices")
         } else if matches!(needs.replication, Replication::Never) {
             Some("it cannot be replicated")
-        } else if needs.handoff {
+        } else if needs.handoff && !needs.follows_remaps {
             Some("it hands frames between a fixed number of replicas")
         } else if matches!(needs.replication, Replication::ByFlow(_)) && !self.has_flow_state[node]
         {
@@ -68,6 +68,17 @@ impl Engine {
         let mut state = self.state();
         let mut placement = state.placement.clone();
         placement.place(&self.graph, node, mapping)?;
+        self.apply_placement(&mut state, node, placement)
+    }
+
+    /// Changes to `placement`, which may differ from the present one in `node` alone.
+    pub(super) fn apply_placement(
+        &self,
+        state: &mut EngineState,
+        node: usize,
+        placement: GraphPlacement,
+    ) -> Result<Remapped> {
+        let stage = &self.graph.nodes[node].name;
         let before = state.placement.nodes[node].clone();
         let after = placement.nodes[node].clone();
         if before.replicas != after.replicas
@@ -76,7 +87,7 @@ impl Engine {
             return Err(Error::new(stage, why).fix("start again with the replicas that you want"));
         }
 
-        let new_replicas = self.prepare_threads(&mut state, &placement, node)?;
+        let new_replicas = self.prepare_threads(state, &placement, node)?;
         let doorbells = self.coordinator.doorbells();
         let migration = Arc::new(Migration {
             barrier: QuiescenceBarrier::new(doorbells.len()),
@@ -91,7 +102,7 @@ impl Engine {
         let mut tables =
             SteeringTable::for_all_threads(&self.graph, &placement, &doorbells, self.ring_buffers);
         // The threads have a timeout of their own, and either all remap or all give up.
-        let pauses = self.ask(&mut state, Duration::MAX, |thread, reply| {
+        let pauses = self.ask(state, Duration::MAX, |thread, reply| {
             Request::Remap(Box::new(Remapping {
                 migration: Arc::clone(&migration),
                 steering: std::mem::take(&mut tables[thread]),
@@ -118,6 +129,8 @@ impl Engine {
             .with_kind(ErrorKind::TimedOut));
         };
         state.placement = placement;
+        state.remaps += 1;
+        self.coordinator.follow_placement(&state.placement);
         Ok(Remapped {
             placement: state.placement.describe(&self.graph, node),
             moved_buckets: migration.bucket_moves().count(),
@@ -141,8 +154,7 @@ impl Engine {
         let mut by_thread: Vec<_> = placement.threads.iter().map(|_| None).collect();
         for index in existing..after.replicas {
             let stage = (state.factories[node])(index);
-            let replica =
-                Replica::new(&self.graph, &self.port_set, node, stage, index, after.replicas);
+            let replica = Replica::new(&self.graph, &self.port_set, node, stage, index, after);
             by_thread[after.threads[index]] = Some(Box::new(replica));
         }
         let started = self.ask(state, START_TIMEOUT, |thread, reply| Request::PrepareRemap {
@@ -193,6 +205,7 @@ impl Worker {
                 return Step::Busy;
             }
             Drain::Complete if is_draining => {
+                self.take_back_flows_with_state(migration.node);
                 if let Err(error) = migration.give_up(&mut self.dispatcher.replicas) {
                     self.io.port_set.signals.fail(error);
                 }
@@ -212,6 +225,16 @@ impl Worker {
     fn finish_remap(&mut self, Remapping { migration, steering, reply, started, .. }: Remapping) {
         migration.take_over(self.thread, &mut self.dispatcher.replicas);
         self.dispatcher.set_steering(steering);
+        self.flow_order.reset();
+        for replica in &mut self.dispatcher.replicas {
+            if replica.node == migration.node {
+                replica.follow_remap(
+                    &migration.after,
+                    self.io.port_set.batch_capacity,
+                    &mut self.io.cx,
+                );
+            }
+        }
         // A new replica may have sent frames from `start`.
         for replica in 0..self.dispatcher.replicas.len() {
             self.dispatcher.collect_outputs(replica, &mut self.io.cx);

@@ -2,8 +2,9 @@
 
 use crate::base::account::reason;
 use crate::base::counters::Counters;
+use crate::flow_offload::OwnFlows;
 use crate::frame::FlowKeySlot;
-use crate::graph::CompiledGraph;
+use crate::graph::{CompiledGraph, NodePlacement, Target};
 use crate::slice::PortSet;
 use crate::stage::StageIo;
 use crate::{Batch, Context, Error, ErrorKind, Stage, Time};
@@ -32,15 +33,16 @@ pub struct Replica {
 }
 
 impl Replica {
-    /// Makes `stage` replica number `index` of `count`.
+    /// Makes `stage` replica number `index` of those in `placement`.
     pub fn new(
         graph: &CompiledGraph,
         port_set: &PortSet,
         node: usize,
         stage: Box<dyn Stage>,
         index: usize,
-        count: usize,
+        placement: &NodePlacement,
     ) -> Self {
+        let count = placement.replicas;
         let compiled = &graph.nodes[node];
         let capacity = port_set.batch_capacity;
         let any_port = port_set.ports.len();
@@ -48,8 +50,19 @@ impl Replica {
         let mut io = StageIo::new(ports, capacity);
         io.input_ports =
             (0..compiled.inputs).map(|input| graph.ports_feeding(node, input)).collect();
+        for (output, &edge) in io.outputs.iter_mut().zip(&compiled.edges) {
+            output.is_direct = matches!(graph.target_of(edge), Target::Port(_));
+        }
+        if compiled.needs.flow_offload && port_set.flows.is_some() {
+            let may_offload = |&port: &usize| {
+                port_set.ports[port].info.flow_offload && graph.may_bypass_to(port, node)
+            };
+            io.offload_ports = (0..graph.ports.len()).filter(may_offload).collect();
+            io.flows = OwnFlows::new(true);
+        }
         io.replica = index;
         io.replicas = count;
+        io.is_fused = placement.is_fused;
         if compiled.needs.handoff {
             io.handoffs.resize_with(count, || Batch::with_capacity(capacity));
         }
@@ -67,6 +80,15 @@ impl Replica {
             panic: None,
             done_reported: false,
         }
+    }
+
+    /// Tells the stage of its new placement. No frame is being handed off.
+    pub fn follow_remap(&mut self, placement: &NodePlacement, capacity: usize, cx: &mut Context) {
+        self.io.is_fused = placement.is_fused;
+        if !self.io.handoffs.is_empty() {
+            self.io.handoffs.resize_with(placement.replicas, || Batch::with_capacity(capacity));
+        }
+        self.call(cx, |stage, cx| stage.remapped(cx));
     }
 
     /// Gives the stage a batch from `input`. What it sends is left in `self.io`.

@@ -1,5 +1,6 @@
 //! The handle of a run.
 
+use super::auto::AutoMapper;
 use super::coordinator::Coordinator;
 use super::summary::Sample;
 use super::{Answer, Engine, Remapped, Summary};
@@ -45,6 +46,7 @@ pub struct Running<S = ()> {
     pub(crate) engine: Arc<Engine>,
     /// The control socket's server, which has to stop before the run does.
     pub(crate) server: Option<Box<dyn Send + Sync>>,
+    pub(super) mapper: Option<AutoMapper>,
     /// Never locked. It is there so that the handle can be shared between threads.
     services: Mutex<Services>,
     stages: PhantomData<fn() -> S>,
@@ -104,6 +106,7 @@ impl<S> Running<S> {
         Running {
             engine: Arc::new(engine),
             server: None,
+            mapper: None,
             services: Mutex::new(services),
             stages: PhantomData,
         }
@@ -167,6 +170,7 @@ impl<S: 'static> Running<S> {
     pub fn wait(mut self) -> Result<Finished<S>> {
         while !self.has_ended(Duration::from_secs(3600)) {}
         self.server = None;
+        self.mapper = None;
         let mut state = self.engine.state();
         let Some(mut workers) = state.threads.join() else {
             return Err(Error::new("netslice", "one of its threads panicked")
@@ -197,6 +201,7 @@ impl<S: 'static> Running<S> {
 impl<S> Drop for Running<S> {
     fn drop(&mut self) {
         self.server = None;
+        self.mapper = None;
         self.engine.stop();
         // After a failed launch, some threads are still waiting for the start.
         self.engine.started.get_or_init(|| self.engine.clocks());

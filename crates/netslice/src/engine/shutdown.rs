@@ -95,6 +95,9 @@ impl Worker {
     }
 
     pub fn begin_shutdown(&mut self, barrier: Arc<QuiescenceBarrier>) {
+        if let Some(flows) = &self.io.port_set.flows {
+            flows.close();
+        }
         self.dispatcher.shutdown_budget = LAST_FRAMES;
         self.io.last_moved = self.io.cx.now;
         self.phase = Phase::ShuttingDown(Shutdown { barrier, state: ShutdownState::HandOver });
@@ -201,6 +204,7 @@ impl Worker {
         };
         for replica in 0..self.dispatcher.replicas.len() {
             if self.dispatcher.replicas[replica].node == node {
+                self.sweep_all_flows(replica, true);
                 self.call_stage(replica, |stage, cx| stage.finish(cx));
             }
         }

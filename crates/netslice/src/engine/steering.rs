@@ -5,7 +5,7 @@ use super::ring::{Doorbell, Occupancy, RingConsumer, RingProducer, ring};
 use crate::frame::FlowKeyFn;
 use crate::graph::{BucketOwners, CompiledGraph, End, GraphPlacement, Spread, Target};
 use crate::slice::MIN_RING;
-use crate::{Frame, Replication};
+use crate::{Bucket, Frame, Replication};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -31,6 +31,8 @@ pub enum Steering {
         custom_key: Option<FlowKeyFn>,
         owners: Arc<BucketOwners>,
         replicas: Vec<Via>,
+        /// The frames of each bucket since they were last [taken](SteeringTable::take_bucket_frames).
+        frames: Box<[u32; Bucket::COUNT]>,
     },
     /// Each batch goes to the next replica that is not behind.
     RoundRobin { replicas: Vec<Via>, last: usize },
@@ -111,15 +113,31 @@ impl SteeringTable {
             || self.distributors.iter().any(|distributor| distributor.backlog() > 0)
     }
 
+    /// How many entries this thread has put into rings.
+    pub fn enqueued(&self) -> u64 {
+        let plain = self.tx_rings.iter().map(|tx| tx.ring.enqueued);
+        plain.chain(self.ring_pairs().map(|pair| pair.tx.enqueued)).sum()
+    }
+
     /// How many more entries this thread has put into rings than it has taken out.
     pub fn ring_balance(&self) -> i64 {
-        let mut enqueued: u64 = self.tx_rings.iter().map(|tx| tx.ring.enqueued).sum();
-        let mut dequeued: u64 = self.rx_rings.iter().map(|rx| rx.ring.dequeued).sum();
-        for pair in self.ring_pairs() {
-            enqueued += pair.tx.enqueued;
-            dequeued += pair.rx.dequeued;
+        let plain = self.rx_rings.iter().map(|rx| rx.ring.dequeued);
+        let dequeued: u64 = plain.chain(self.ring_pairs().map(|pair| pair.rx.dequeued)).sum();
+        self.enqueued() as i64 - dequeued as i64
+    }
+
+    /// For each destination that is spread by flow, its node and the frames of each bucket since the last call.
+    pub fn take_bucket_frames(&mut self, graph: &CompiledGraph) -> Vec<(usize, Vec<u32>)> {
+        let mut all = Vec::new();
+        for (rule, destination) in self.rules.iter_mut().zip(&graph.destinations) {
+            if let (Steering::ByFlow { frames, .. }, Target::Stage { node, .. }) =
+                (rule, destination.target)
+            {
+                all.push((node, frames.to_vec()));
+                frames.fill(0);
+            }
         }
-        enqueued as i64 - dequeued as i64
+        all
     }
 
     /// The fullest of the rings that lead to the replica of `node` on this thread.
@@ -186,6 +204,7 @@ impl RingBuilder<'_> {
                     custom_key: needs.custom_key.clone(),
                     owners: Arc::clone(&placement.owners),
                     replicas: self.hops_to(threads),
+                    frames: Box::new([0; Bucket::COUNT]),
                 }
             }
             Some(Spread::Unordered) if threads.len() > 1 => {

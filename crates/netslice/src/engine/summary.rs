@@ -5,7 +5,7 @@ use super::handle::EngineState;
 use super::ring::Occupancy;
 use super::worker::{Phase, Worker};
 use crate::base::time::{Clock, cpu_time};
-use crate::graph::{NodePlacement, Spread};
+use crate::graph::Spread;
 use crate::port::{Peers, Port, PortInfo};
 use crate::slice::{CpuSet, IoCounts};
 use crate::{Account, PortCounts, Time};
@@ -86,8 +86,21 @@ pub struct StageSummary {
     /// Why the number of its replicas cannot change, if it cannot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fixed: Option<String>,
+    /// What automatic mapping has done, if the stage has that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub auto: Option<AutoSummary>,
     /// Its instances.
     pub replicas: Vec<ReplicaSummary>,
+}
+
+/// What automatic mapping has done with one stage.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AutoSummary {
+    /// How often it has remapped the stage.
+    pub remaps: u64,
+    /// Why it did so the last time.
+    pub reason: Option<String>,
 }
 
 /// What one instance of a stage has done.
@@ -187,16 +200,22 @@ impl Engine {
     ) -> Summary {
         let placement = &state.placement;
         let start = self.started.get_or_init(|| self.clocks());
-        let nodes = placement.nodes.iter().enumerate();
         let mut total = Summary {
             seconds: end.time.since(start.time).as_secs_f64(),
             cpu_seconds: end.cpu.saturating_sub(start.cpu).as_secs_f64(),
             account: state.retired.clone(),
             ports: self.port_set.ports.iter().map(|port| self.port_summary(port)).collect(),
-            stages: nodes.map(|(node, placement)| self.stage_summary(node, placement)).collect(),
+            stages: (0..placement.nodes.len())
+                .map(|node| self.stage_summary(node, state))
+                .collect(),
             threads: Vec::new(),
         };
         total.account.missed += total.ports.iter().map(|port| port.counts.missed).sum::<u64>();
+        if let Some(flows) = &self.port_set.flows {
+            let (account, ports) = flows.account();
+            total.account += &account;
+            total.ports.iter_mut().zip(ports).for_each(|(port, counts)| port.counts += counts);
+        }
         let mut held = 0;
         for (index, Sample { counts, replicas }) in samples.into_iter().enumerate() {
             let thread = placement.thread_name(index);
@@ -219,12 +238,15 @@ impl Engine {
         total
     }
 
-    fn stage_summary(&self, node: usize, placement: &NodePlacement) -> StageSummary {
+    fn stage_summary(&self, node: usize, state: &EngineState) -> StageSummary {
+        let placement = &state.placement.nodes[node];
+        let (remaps, reason) = state.auto_remaps[node].clone();
         StageSummary {
             name: self.graph.nodes[node].name.clone(),
             kind: self.graph.nodes[node].kind.clone(),
             spread: placement.spread,
             fixed: self.why_fixed(node).map(Into::into),
+            auto: placement.auto.is_some().then_some(AutoSummary { remaps, reason }),
             replicas: vec![ReplicaSummary::default(); placement.threads.len()],
         }
     }

@@ -7,7 +7,7 @@ use super::summary::Clocks;
 use super::worker::{Phase, Step, Worker};
 use crate::base::error::OrExplain;
 use crate::base::time::Clock;
-use crate::slice::{CpuSet, IdlePolicy};
+use crate::slice::{CpuSet, IdlePolicy, Spinning};
 use crate::{Error, Result, Time};
 use std::num::NonZero;
 use std::sync::mpsc::{Receiver, Sender};
@@ -33,7 +33,7 @@ pub struct ThreadSetup {
     /// The start of the run, which the thread waits for.
     pub started: Arc<OnceLock<Clocks>>,
     pub duration: Option<Duration>,
-    pub never_spins: bool,
+    pub spinning: Spinning,
 }
 
 impl Threads {
@@ -91,9 +91,13 @@ fn run_thread(mut worker: Worker, setup: ThreadSetup) -> Worker {
     let start = setup.started.wait().time;
     worker.deadline = setup.duration.map_or(Time::NEVER, |duration| start + duration);
 
-    let mut idle = IdlePolicy::new(setup.never_spins);
+    let mut idle = IdlePolicy::new(setup.spinning);
     loop {
-        match worker.step(true) {
+        let step = worker.step(true);
+        if worker.busy_time.note_turn(worker.io.cx.now, step == Step::Busy) {
+            worker.coordinator.note_saturation();
+        }
+        match step {
             Step::Busy => idle.on_work(worker.io.cx.now),
             Step::Idle => match idle.sleep_until(worker.io.cx.now, worker.next_timer()) {
                 Some(until) => worker.sleep(until),

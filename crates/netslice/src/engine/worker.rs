@@ -3,9 +3,11 @@
 //! [`Worker::step`] never blocks. `threads.rs` calls it in a loop, either on a thread of its own or,
 //! for the harness, in turn with the other workers.
 
+use super::auto::{BusyTime, LoadSample};
 use super::budget::PacketBudget;
 use super::coordinator::{Answer, Coordinator, Request};
 use super::dispatcher::Dispatcher;
+use super::offload::FlowOrder;
 use super::remap::Remapping;
 use super::replica::Replica;
 use super::ring::Doorbell;
@@ -61,6 +63,8 @@ pub struct Worker {
     pub batch: Batch,
     /// The backlogs of this thread alone. `io.congestion` has those of all threads.
     pub own_congestion: Congestion,
+    pub flow_order: FlowOrder,
+    pub busy_time: BusyTime,
 }
 
 impl Worker {
@@ -90,6 +94,7 @@ impl Worker {
             }
         }
 
+        let offload_round = self.begin_offload_turn();
         let mut moved = false;
         for port in 0..self.rx_backlogs.len() {
             moved |= self.serve_port(port) > 0;
@@ -98,6 +103,9 @@ impl Worker {
             self.dispatcher.fire_timers(self.budget.as_deref(), &mut self.io.cx);
         }
         moved |= self.forward_pending();
+        if let Some(round) = offload_round {
+            moved |= self.end_offload_turn(round, with_timers);
+        }
         self.report_finished_sources();
         if !moved {
             return Step::Idle;
@@ -198,7 +206,7 @@ impl Worker {
 
     /// When the worker has to take its next step, even if no frame comes.
     pub fn next_timer(&self) -> Time {
-        self.dispatcher.next_timer(&self.io.cx).min(self.deadline)
+        self.dispatcher.next_timer(&self.io.cx).min(self.deadline).min(self.next_flow_sweep())
     }
 
     /// Sleeps until there is work, or `until`.
@@ -239,6 +247,7 @@ impl Worker {
         while let Ok(request) = self.mailbox.try_recv() {
             match request {
                 Request::Sample(reply) => _ = reply.send(Sample::take(self)),
+                Request::Load(reply) => _ = reply.send(LoadSample::take(self)),
                 Request::Status(reply) => _ = reply.send(self.status()),
                 Request::Command { node, every_replica, words, reply } => {
                     let _ = reply.send(self.command(node, every_replica, &words));
@@ -281,7 +290,12 @@ impl Worker {
         for index in 0..self.dispatcher.replicas.len() {
             let replica = &self.dispatcher.replicas[index];
             let number = replica.io.replica;
-            if replica.node != node || !(every_replica || number == 0) {
+            if replica.node != node {
+                continue;
+            }
+            // The answer should include what the kernel has counted so far.
+            self.sweep_all_flows(index, false);
+            if !(every_replica || number == 0) {
                 continue;
             }
             let text = self

@@ -239,6 +239,19 @@ impl CompiledGraph {
         (0..self.ports.len()).filter(feeds).collect()
     }
 
+    /// Whether frames from `port` get to `node`, and before that only to stages that may be bypassed.
+    pub fn may_bypass_to(&self, port: usize, node: usize) -> bool {
+        let mut is_reached = false;
+        for destination in self.reachable_around(port, Some(node)) {
+            match self.destinations[destination].target {
+                Target::Stage { node: other, .. } if other == node => is_reached = true,
+                Target::Stage { node: other, .. } if self.nodes[other].needs.may_be_bypassed => {}
+                _ => return false,
+            }
+        }
+        is_reached
+    }
+
     /// The ports and stages that send to `destination`.
     pub fn senders(&self, destination: usize) -> Vec<End> {
         if let Target::Stage { node, handoff: true, .. } = self.destinations[destination].target {
@@ -310,6 +323,7 @@ impl CompiledGraph {
             all.segments_super_frames |= needs.segments_super_frames;
             all.small_packets |= needs.small_packets;
             all.timestamps |= needs.timestamps;
+            all.flow_offload |= needs.flow_offload;
             all.never_waits |= needs.never_waits;
             all.unhurried &= needs.unhurried;
         }

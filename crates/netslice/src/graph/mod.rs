@@ -16,7 +16,9 @@ pub(crate) use compiled::{CompiledGraph, Target};
 pub use declared::defaults;
 pub use file::Registry;
 pub(crate) use links::End;
-pub(crate) use placement::{BucketOwners, GraphPlacement, NodePlacement};
+#[cfg(test)]
+pub(crate) use placement::assign_buckets;
+pub(crate) use placement::{BucketOwners, GraphPlacement, MAX_REPLICAS, NodePlacement};
 pub(crate) use reload::Reloader;
 #[doc(hidden)]
 pub use section::{Secrecy, Section};
@@ -152,7 +154,7 @@ impl Graph {
     /// Says where a stage runs, unless [`Options::mapping`] says otherwise. By default it is fused
     /// into each slice.
     pub fn map(mut self, stage: &str, mapping: Mapping) -> Self {
-        self.remaps.push(Remap { stage: stage.into(), mapping });
+        self.remaps.push(Remap { stage: Some(stage.into()), mapping });
         self
     }
 
@@ -231,16 +233,20 @@ impl Graph {
 
     pub(crate) fn build(mut self, options: &Options) -> Result<Built> {
         let edges = self.edges()?;
+        let first_replicas: Vec<_> = self.nodes.iter_mut().map(|node| (node.make)(0)).collect();
+        let needs: Vec<_> = first_replicas.iter().map(|stage| stage.needs()).collect();
         for Remap { stage, mapping } in self.remaps.iter().chain(&options.mapping) {
             let names = self.nodes.iter().map(|node| node.name.as_str());
-            let node = find_stage(names, stage)?;
-            self.nodes[node].mapping = mapping.clone();
-            // An error in this mapping is not about the file.
-            self.nodes[node].span = None;
+            let named = stage.as_ref().map(|stage| find_stage(names, stage)).transpose()?;
+            for (index, node) in self.nodes.iter_mut().enumerate() {
+                if named.map_or(!needs[index].stays_in_slices, |named| named == index) {
+                    node.mapping = mapping.clone();
+                    // An error in this mapping is not about the file.
+                    node.span = None;
+                }
+            }
         }
-        let first_replicas: Vec<_> = self.nodes.iter_mut().map(|node| (node.make)(0)).collect();
-        let needs = first_replicas.iter().map(|stage| stage.needs());
-        let graph = CompiledGraph::new(&self, &edges, needs)?;
+        let graph = CompiledGraph::new(&self, &edges, needs.into_iter())?;
         for (node, compiled) in self.nodes.iter().zip(&graph.nodes) {
             let checked = placement::check_mapping(&node.mapping, compiled);
             checked.map_err(|error| self.locate(&node.span, error))?;

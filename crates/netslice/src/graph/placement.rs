@@ -9,7 +9,7 @@ use crate::{Bucket, Error, Replication, Result};
 use std::sync::Arc;
 
 /// A bucket's owner is stored in one byte.
-const MAX_REPLICAS: usize = 256;
+pub const MAX_REPLICAS: usize = 256;
 /// A replica on a slice's thread gets fewer buckets, because that thread also receives and hashes.
 const SLICE_WEIGHT: usize = 15;
 const WORKER_WEIGHT: usize = 16;
@@ -29,6 +29,10 @@ pub struct NodePlacement {
     pub owners: Arc<BucketOwners>,
     /// Whether no mapping was asked for.
     pub is_default: bool,
+    /// Whether its replicas are those of the slices, with no number asked for.
+    pub is_fused: bool,
+    /// The mapping that was asked for, if that leaves the number of replicas to the runtime.
+    pub auto: Option<Mapping>,
 }
 
 impl NodePlacement {
@@ -58,6 +62,8 @@ impl GraphPlacement {
             spread: None,
             owners: Arc::new([0; Bucket::COUNT]),
             is_default: true,
+            is_fused: true,
+            auto: None,
         };
         let peers =
             plan.slices.iter().flat_map(|slice| slice.u_peer.iter().chain(slice.k_peer.iter()));
@@ -102,7 +108,17 @@ impl GraphPlacement {
         {
             line += &format!("; spread: {spread}");
         }
+        if placement.auto.is_some() {
+            line += "; automatic";
+        }
         line
+    }
+
+    /// How many CPUs `node` could have workers on, with those that it has.
+    pub fn cpus_free_for(&self, node: usize) -> usize {
+        let others = self.nodes.iter().enumerate().filter(|&(other, _)| other != node);
+        let busy: Vec<_> = others.flat_map(|(_, other)| other.active_threads()).copied().collect();
+        self.spare_cpus(MAX_REPLICAS, &busy).len()
     }
 
     /// Gives `node` a new mapping. That may add threads, and move idle ones to other CPUs.
@@ -122,8 +138,10 @@ impl GraphPlacement {
         let replicas = threads.len();
 
         let needs_whole_flows = matches!(compiled.needs.replication, Replication::ByFlow(_));
-        let is_fused = mapping.count().is_none() && !needs_whole_flows;
-        let spread = if is_fused { mapping.spread } else { mapping.spread.or(Some(Spread::Flow)) };
+        // An automatic mapping's spread is for when it has replicated the stage.
+        let asked = mapping.spread.filter(|_| !mapping.is_auto());
+        let stays_local = mapping.count().is_none() && !needs_whole_flows;
+        let spread = if stays_local { asked } else { asked.or(Some(Spread::Flow)) };
         if spread.is_some() && replicas > MAX_REPLICAS {
             return Err(Error::new(&compiled.name, "it would have too many replicas")
                 .fix(format!("use at most {MAX_REPLICAS}")));
@@ -135,8 +153,15 @@ impl GraphPlacement {
         let before = &self.nodes[node];
         let owners = Arc::new(assign_buckets(&before.owners, &weights));
         threads.extend(before.threads.iter().skip(replicas));
-        let is_default = *mapping == Mapping::new();
-        self.nodes[node] = NodePlacement { threads, replicas, spread, owners, is_default };
+        self.nodes[node] = NodePlacement {
+            threads,
+            replicas,
+            spread,
+            owners,
+            is_default: *mapping == Mapping::new(),
+            is_fused: mapping.count().is_none(),
+            auto: mapping.is_auto().then(|| mapping.clone()),
+        };
         Ok(())
     }
 
@@ -217,6 +242,12 @@ pub fn check_mapping(mapping: &Mapping, node: &CompiledNode) -> Result<()> {
     if mapping.cpus.as_ref().is_some_and(CpuSet::is_empty) {
         return refuse("it is given no CPU", "name one");
     }
+    if mapping.is_auto() && mapping.cpus.is_some() {
+        return refuse(
+            "`auto` chooses its own CPUs",
+            "leave out `cpus`, and limit the run with --cpus",
+        );
+    }
     let count = mapping.count().unwrap_or(1);
     if !(1..=MAX_REPLICAS).contains(&count) {
         return refuse(
@@ -237,7 +268,7 @@ pub fn check_mapping(mapping: &Mapping, node: &CompiledNode) -> Result<()> {
 }
 
 /// Gives each replica a share of the buckets by its weight, and moves as few as that takes.
-fn assign_buckets(before: &BucketOwners, weights: &[usize]) -> BucketOwners {
+pub fn assign_buckets(before: &BucketOwners, weights: &[usize]) -> BucketOwners {
     let total: usize = weights.iter().sum();
     let buckets_of_first =
         |replicas: usize| Bucket::COUNT * weights[..replicas].iter().sum::<usize>() / total;

@@ -39,14 +39,44 @@ impl FromStr for Spread {
     }
 }
 
+/// How many replicas a mapping asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Replicas {
+    Count(usize),
+    Auto,
+}
+
+impl FromStr for Replicas {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text.trim().eq_ignore_ascii_case("auto") {
+            return Ok(Replicas::Auto);
+        }
+        text.trim().parse().map(Replicas::Count).map_err(|_| {
+            Error::new(format!("`{text}`"), "that is no number of replicas")
+                .fix("give one, or `auto`")
+        })
+    }
+}
+
+impl fmt::Display for Replicas {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Replicas::Count(count) => count.fmt(out),
+            Replicas::Auto => out.pad("auto"),
+        }
+    }
+}
+
 /// Where a stage runs. By default it is fused: each slice has a replica, which takes its frames.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::Args)]
 #[command(about = None, long_about = None)]
 #[must_use]
 pub struct Mapping {
-    /// How many replicas; they get threads of their own as far as there are spare CPUs
+    /// How many replicas, or `auto`; they get threads of their own as far as there are spare CPUs
     #[arg(long, value_name = "N")]
-    pub(crate) replicas: Option<usize>,
+    pub(crate) replicas: Option<Replicas>,
 
     /// Their CPUs, such as 2-5; by default one replica on each
     #[arg(long, value_name = "LIST")]
@@ -66,7 +96,16 @@ impl Mapping {
     /// This many replicas in all. They get threads of their own while there are spare CPUs, then
     /// share the slices' threads, and beyond that get threads that share CPUs.
     pub fn replicas(self, replicas: usize) -> Self {
-        Mapping { replicas: Some(replicas), ..self }
+        Mapping { replicas: Some(Replicas::Count(replicas)), ..self }
+    }
+
+    /// Fused at first, and from then on with as many replicas as the load calls for.
+    pub fn auto(self) -> Self {
+        Mapping { replicas: Some(Replicas::Auto), ..self }
+    }
+
+    pub(crate) fn is_auto(&self) -> bool {
+        self.replicas == Some(Replicas::Auto)
     }
 
     /// Replicas on these CPUs: one each, unless [`replicas`](Self::replicas) says otherwise. Stages
@@ -82,7 +121,11 @@ impl Mapping {
 
     /// How many replicas were asked for, if any number was.
     pub(crate) fn count(&self) -> Option<usize> {
-        self.replicas.or(self.cpus.as_ref().map(CpuSet::len))
+        match self.replicas {
+            Some(Replicas::Count(count)) => Some(count),
+            Some(Replicas::Auto) => None,
+            None => self.cpus.as_ref().map(CpuSet::len),
+        }
     }
 }
 
@@ -98,10 +141,11 @@ impl fmt::Display for Mapping {
     }
 }
 
-/// A stage with its mapping, written like `detect:replicas=2,cpus=2-3,spread=ordered`.
+/// A stage with its mapping, written like `detect:replicas=2,cpus=2-3,spread=ordered`. `auto` alone is
+/// for every stage that can be mapped.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Remap {
-    pub(crate) stage: String,
+    pub(crate) stage: Option<String>,
     pub(crate) mapping: Mapping,
 }
 
@@ -111,12 +155,19 @@ impl FromStr for Remap {
     fn from_str(text: &str) -> Result<Self> {
         let refuse = || {
             Error::new(format!("`{text}`"), "that is no mapping")
-                .fix("write it like STAGE:replicas=2,cpus=2-3,spread=flow or STAGE:fused")
+                .fix("write it like STAGE:replicas=2,cpus=2-3,spread=flow, STAGE:fused, STAGE:auto or auto")
         };
+        if text.trim().eq_ignore_ascii_case("auto") {
+            return Ok(Remap { stage: None, mapping: Mapping::new().auto() });
+        }
         let (stage, settings) = text.split_once(':').ok_or_else(refuse)?;
         let mut pairs: Vec<(String, String)> = Vec::new();
         for part in settings.split(',') {
             if part.trim().eq_ignore_ascii_case("fused") {
+                continue;
+            }
+            if part.trim().eq_ignore_ascii_case("auto") {
+                pairs.push(("replicas".into(), part.into()));
                 continue;
             }
             match part.split_once('=') {
@@ -128,13 +179,13 @@ impl FromStr for Remap {
         let mut mapping = Mapping::new();
         for (key, value) in pairs {
             mapping = match key.as_str() {
-                "replicas" => mapping.replicas(value.trim().parse().map_err(|_| refuse())?),
+                "replicas" => Mapping { replicas: Some(value.parse()?), ..mapping },
                 "cpus" => mapping.cpus(value.parse()?),
                 "spread" => mapping.spread(value.parse()?),
                 _ => return Err(refuse()),
             };
         }
-        Ok(Remap { stage: stage.trim().into(), mapping })
+        Ok(Remap { stage: Some(stage.trim().into()), mapping })
     }
 }
 
@@ -147,6 +198,9 @@ mod tests {
         let remap: Remap = "ids: Replicas=3, cpus=2-3,8 ,spread=Ordered".parse().unwrap();
         assert_eq!(remap.mapping.to_string(), "replicas=3,cpus=2-3,8,spread=ordered");
         assert_eq!("ids:fused".parse::<Remap>().unwrap().mapping, Mapping::new());
+        for auto in ["Auto", "ids:auto", "ids:replicas=auto"] {
+            assert_eq!(auto.parse::<Remap>().unwrap().mapping.to_string(), "replicas=auto");
+        }
         assert!(["ids", "ids:2", "ids:cores=2"].iter().all(|bad| bad.parse::<Remap>().is_err()));
     }
 }

@@ -43,9 +43,13 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = DEFAULT_BATCH)]
     pub batch: usize,
 
-    /// Where a stage runs, such as detect:replicas=2,cpus=2-3,spread=flow; see docs/graphs.md
+    /// Where a stage runs, such as detect:replicas=2,cpus=2-3,spread=flow, or `auto` for all stages; see docs/graphs.md
     #[arg(long, value_name = "STAGE:HOW")]
     pub mapping: Vec<Remap>,
+
+    /// Keep each slice polling while there is no traffic, which spends a core on latency
+    #[arg(long)]
+    pub spin: bool,
 
     /// Set queue counts, interrupts and NAPI threads to match the plan, until exit
     #[arg(long)]
@@ -66,6 +70,7 @@ impl Default for Options {
             placement: None,
             batch: DEFAULT_BATCH,
             mapping: Vec::new(),
+            spin: false,
             tune: false,
             lock_memory: false,
         }

@@ -1,6 +1,6 @@
 //! From the name of a port to its open queues, by the best path that is allowed.
 
-use super::classifier::{Classifier, Filter};
+use super::classifier::{Classifier, Filter, PortFlows};
 use super::features::{ReceiveOffload, TurnedOff};
 use super::hand_back::HandBack;
 use super::intake::{Scope, Vlans};
@@ -16,6 +16,7 @@ use super::{
 };
 use super::{Queues, Requirements, SliceResources, SoftwareFilter};
 use super::{null::Null, packet::Packet, tap::TapDevice, udp::UdpPort, xdp::Xdp};
+use crate::flow_offload::{PortSupport, Programs, Table};
 use crate::frame::{PoolSize, SmallBuffers};
 use crate::sys::netlink::{Netlink, xdp_features};
 use crate::{Error, Result};
@@ -29,6 +30,8 @@ pub struct RunPorts<'run> {
     pub devices: &'run [Option<Device>],
     pub requirements: &'run [Requirements],
     pub host: &'run Host,
+    /// The table of offloaded flows if a stage wants one, or why there is none.
+    pub flows: Option<&'run Result<Arc<Table>, String>>,
 }
 
 impl RunPorts<'_> {
@@ -133,13 +136,34 @@ impl RunPorts<'_> {
         Ok(intake)
     }
 
+    /// The port's share in the offloaded flows, or why it has none although it is a device and a stage asks.
+    fn flows_of(&self, port: usize, intake: &Intake) -> Option<Result<PortFlows, String>> {
+        let spec = &self.specs[port];
+        let device = self.devices[port].as_ref().filter(|_| spec.takes_from_wire());
+        if (device.is_none() && spec.cable.is_none()) || intake.scope == Scope::Copies {
+            return None;
+        }
+        Some(match self.flows? {
+            _ if intake.scope == Scope::Everything => Err("the host's side is a port too".into()),
+            _ if spec.hub().is_some() => Err("other programs share the port".into()),
+            Err(reason) => Err(reason.clone()),
+            Ok(table) => {
+                let is_virtual = device.is_some_and(Device::is_virtual);
+                Ok(PortFlows { table: Arc::clone(table), port, is_virtual })
+            }
+        })
+    }
+
     /// The driver of a port that has no network device.
     fn deviceless_driver(&self, port: usize, intake: &Intake) -> Result<Box<dyn Driver>> {
         let spec = self.specs[port].clone();
         let receives = intake.receives();
         let holds_frames = self.requirements[port].holds_frames;
         if let Some(cable) = &spec.cable {
-            return Ok(Box::new(Simulated(Arc::clone(cable))));
+            let flows = self.flows_of(port, intake).and_then(Result::ok);
+            let cables = self.specs.iter().map(|spec| spec.cable.as_ref().map(Arc::downgrade));
+            let cable = Arc::clone(cable);
+            return Ok(Box::new(Simulated { cable, flows, cables: cables.collect() }));
         }
         if let Some(function) = spec.source.clone() {
             return Ok(Box::new(ThreadedSource { spec, function }));
@@ -182,6 +206,7 @@ pub struct Candidate {
     nics: Vec<Device>,
     turned_off: Vec<TurnedOff>,
     reservation: Reservation,
+    flows: Option<Result<PortFlows, String>>,
     notes: Vec<String>,
 }
 
@@ -193,7 +218,9 @@ impl Candidate {
         let mut device = run.devices[port].clone();
         let mut notes = Vec::new();
         let mut fallback: Option<Box<dyn Driver>> = None;
+        let flows = run.flows_of(port, &intake);
         let packet = |device: &Device| Packet {
+            flows: flows.clone().and_then(Result::ok).filter(|_| intake.takes_frames()),
             spec: spec.clone(),
             device: device.clone(),
             intake: intake.clone(),
@@ -257,6 +284,7 @@ impl Candidate {
             nics,
             turned_off,
             reservation,
+            flows,
             notes,
         })
     }
@@ -355,6 +383,9 @@ impl Candidate {
                 info.device = Some(link.index);
             }
         }
+        if let Some(flows) = &self.flows {
+            announce_offload(flows, &opened, &state, &mut info);
+        }
         let mut hand_back = None;
         if let Some(device) = self.device.as_ref().filter(|_| info.device.is_some())
             && self.intake.hands_back
@@ -405,6 +436,30 @@ impl Candidate {
         }
         Ok((port, opened.queues))
     }
+}
+
+/// Tells the table of offloaded flows what an open port can do, and the user what it cannot.
+fn announce_offload(
+    flows: &Result<PortFlows, String>,
+    opened: &Opened,
+    link: &LinkState,
+    info: &mut PortInfo,
+) {
+    let loaded = opened.classifiers.first().and_then(Classifier::flows);
+    let reason = match (flows, loaded) {
+        (Err(reason), _) => Some(reason.as_str()),
+        (_, loaded) => loaded.and_then(Result::err),
+    };
+    info.notes.extend(reason.map(|reason| format!("flow offload is off: {reason}")));
+    let Ok(PortFlows { table, port, .. }) = flows else { return };
+    let (programs, device) = match (opened.backend, loaded) {
+        (Backend::Simulated, _) => (Some(Programs::Model), Some(*port as u32)),
+        (Backend::Xdp, Some(Ok(_))) => (Some(Programs::Xdp), info.device),
+        (Backend::Packet, Some(Ok(_))) => (Some(Programs::Tcx), info.device),
+        _ => (None, info.device),
+    };
+    info.flow_offload = programs.is_some();
+    table.set_port(*port, PortSupport::new(programs, device, (link.running(), link.mtu())));
 }
 
 /// The description of a port, without what only a network device has.

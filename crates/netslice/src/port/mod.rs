@@ -152,6 +152,9 @@ pub struct PortInfo {
     /// The offload state that it can send as it is.
     #[serde(skip)]
     pub offloads: Offloads,
+    /// Whether the kernel can take over flows that arrive on it.
+    #[serde(default)]
+    pub flow_offload: bool,
     /// The device's own addresses when it was opened.
     #[serde(skip)]
     pub addresses: Vec<IpAddr>,

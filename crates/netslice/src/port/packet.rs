@@ -4,7 +4,7 @@
 //! keeps its place in the ring and is read whole from the socket, so order holds and the ring
 //! stays small. Virtio-net headers carry the offload state both ways.
 
-use super::classifier::{Classifier, FROM_US, REJECT_ALL, Recheck, Take};
+use super::classifier::{Classifier, FROM_US, PortFlows, REJECT_ALL, Recheck, Site, Take};
 use super::intake::Scope;
 use super::tagged::TaggedOrder;
 use super::{
@@ -13,10 +13,11 @@ use super::{
 };
 use crate::base::account::{PortCounts, reason};
 use crate::base::error::OrExplain;
+use crate::flow_offload::RingProgress;
 use crate::frame::{CountedPool, Offloads};
 use crate::sys::bpf::Hook;
 use crate::sys::packet::{Outgoing, Reader, Slot, Socket};
-use crate::sys::{errno, kernel_version};
+use crate::sys::{errno, is_fully_preemptible, kernel_version};
 use crate::{Error, ErrorKind, Frame, Result, Time};
 use netslice_wire::Offload;
 use netslice_wire::capture::{Direction, MAX_RECORD};
@@ -44,6 +45,7 @@ pub struct Packet {
     /// Whether to use a ring of blocks (TPACKET_V3), which is deeper but delivers later.
     pub unhurried: bool,
     pub may_block_ring: bool,
+    pub flows: Option<PortFlows>,
 }
 
 /// Whether a frame could block the device's RX ring for good. Before Linux 7.3, a super-frame that
@@ -128,6 +130,7 @@ impl Packet {
             socket,
             reader,
             recheck: None,
+            progress: None,
             snap,
             forwards,
             tagged,
@@ -151,7 +154,12 @@ impl Driver for Packet {
             )
             .fix(format!("use xdp:{}, or filter in the stage", device.link.name)));
         }
-        let mut classifier = Classifier::new(intake, &device.link, host);
+        let mut classifier =
+            Classifier::new(intake, &device.link, host).with_flows(self.flows.clone());
+        if is_fully_preemptible() {
+            classifier
+                .give_up_flows("a real-time kernel may pause between a socket filter and TCX");
+        }
         let mut queues = Vec::new();
         let mut group = None;
         for slice in &*resources {
@@ -183,16 +191,20 @@ impl Driver for Packet {
         // seen twice, or by a slice that does not own its flow.
         if intake.receives() {
             for queue in &mut queues {
-                opened.missed_counters.push(queue.listen(spec, &classifier)?);
+                let site = queue.follow_ring(&mut classifier);
+                opened.missed_counters.push(queue.listen(spec, &mut classifier, site)?);
             }
         }
         if intake.takes_frames() {
             match classifier.attach_tcx(spec, Hook::TcxIngress, Take::Drop) {
                 Err(error) if intake.scope == Scope::Everything => return Err(error),
-                Err(error) => opened.notes.push(format!(
-                    "the host also sees the frames that we take: {}",
-                    error.explanation()
-                )),
+                Err(error) => {
+                    let cause = error.explanation();
+                    opened
+                        .notes
+                        .push(format!("the host also sees the frames that we take: {cause}"));
+                    classifier.give_up_flows(cause);
+                }
                 Ok(()) => {}
             }
         }
@@ -217,6 +229,7 @@ pub struct PacketQueue {
     socket: Arc<Socket>,
     reader: Option<Reader>,
     recheck: Option<Recheck>,
+    progress: Option<RingProgress>,
     snap: usize,
     /// Whether a frame may be sent on, and is not just a copy to look at.
     forwards: bool,
@@ -226,9 +239,23 @@ pub struct PacketQueue {
 }
 
 impl PacketQueue {
+    /// Keeps the ring's progress for offloaded flows, if `classifier` has any. Returns the site of its filter.
+    fn follow_ring(&mut self, classifier: &mut Classifier) -> Option<Site> {
+        let table = Arc::clone(&classifier.flows()?.ok()?.table);
+        let added = table.add_rings(1).map_err(|error| classifier.give_up_flows(error.to_string()));
+        let ring = added.ok()?;
+        self.progress = Some(RingProgress::new(&table, ring, self.reader.as_ref()?.capacity()));
+        Some(Site::Socket { ring })
+    }
+
     /// Starts to receive what `classifier` picks.
-    pub fn listen(&mut self, spec: &PortSpec, classifier: &Classifier) -> Result<MissedCounter> {
-        self.recheck = classifier.filter(Arc::clone(&self.socket)).map_err(|error| {
+    pub fn listen(
+        &mut self,
+        spec: &PortSpec,
+        classifier: &mut Classifier,
+        site: Option<Site>,
+    ) -> Result<MissedCounter> {
+        self.recheck = classifier.filter(Arc::clone(&self.socket), site).map_err(|error| {
             Error::io(spec, "attach the socket filter", &error)
                 .fix("if a filter is given, try a shorter one")
         })?;
@@ -285,10 +312,16 @@ impl Queue for PacketQueue {
         let Some(reader) = &mut self.reader else { return };
         let mut large = 0;
         let end = out.len() + limit;
+        // The frames that do not count as missed.
+        let mut taken = 0;
+        let mut is_empty = false;
         self.starved = false;
         // Skipped frames do not count towards `limit`, or a full ring could seem empty.
         for _ in 0..reader.capacity() {
-            let Some(slot) = reader.peek(&self.socket) else { break };
+            let Some(slot) = reader.peek(&self.socket) else {
+                is_empty = true;
+                break;
+            };
             if large >= LARGE_BURST || out.len() >= end {
                 break;
             }
@@ -300,6 +333,7 @@ impl Queue for PacketQueue {
                 }
                 self.counts.count_received(len);
                 pool.counters.dropped.add(reason::TOO_LONG, 1);
+                taken += 1;
             } else if slot.bytes.len() < wanted && !slot.queued {
                 // The socket's buffer had no room for the rest.
                 self.socket.count_missed(1);
@@ -316,6 +350,7 @@ impl Queue for PacketQueue {
                     && !recheck.wants(&frame, slot.tag.is_some())
                 {
                     pool.buffers.free(frame);
+                    taken += 1;
                 } else {
                     frame.set_origin(
                         arrival.port,
@@ -326,10 +361,18 @@ impl Queue for PacketQueue {
                     }
                     self.counts.count_received(len);
                     out.push(frame);
+                    taken += 1;
                 }
             }
             reader.release();
         }
+        if let Some(progress) = &mut self.progress {
+            progress.advance(taken, is_empty, arrival.time, || self.socket.missed());
+        }
+    }
+
+    fn progress(&mut self) -> Option<&mut RingProgress> {
+        self.progress.as_mut()
     }
 
     fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {

@@ -2,6 +2,7 @@
 
 use super::Peers;
 use super::pcap::CaptureQueue;
+use crate::flow_offload::RingProgress;
 use crate::frame::{CountedPool, Frame, Offloads};
 use crate::{PortCounts, Time};
 use std::os::fd::BorrowedFd;
@@ -30,6 +31,11 @@ pub trait Queue: Send {
     fn rx_state(&self) -> RxState<'_>;
 
     fn stats(&mut self) -> QueueStats;
+
+    /// How far its RX ring has been read, if offloaded flows have to know that.
+    fn progress(&mut self) -> Option<&mut RingProgress> {
+        None
+    }
 
     /// Asks the sender to wake the slice, which is about to sleep. A queue that the kernel fills
     /// needs no such request. New frames are to wake the slice only if it `wants_frames`.

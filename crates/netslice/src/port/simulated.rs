@@ -1,16 +1,19 @@
 //! The ports of a harness. The test is at the other end of the cable.
 
+use super::classifier::PortFlows;
 use super::{Arrival, Backend, Capabilities, Driver, Host, LARGE_BURST, LinkState, Opened};
 use super::{Queue, QueueStats, RxSource, RxState, SliceResources};
+use crate::base::error::OrExplain;
 use crate::base::time::Clock;
+use crate::flow_offload::{Modelled, RingProgress};
 use crate::frame::{CountedPool, Frame, Offloads, PoolSize};
 use crate::sys::waker::Waker;
 use crate::{PortCounts, Result, Time};
-use netslice_wire::{Mac, Offload, Packet};
+use netslice_wire::{Mac, Offload, Packet, Segments};
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 /// The buffers that a NIC would keep on its RX ring.
 const RX_RING: PoolSize = PoolSize { small: 256, large: 0 };
@@ -97,29 +100,69 @@ pub struct Cable {
     pub link: Arc<LinkState>,
     clock: Clock,
     state: Mutex<CableState>,
+    kernel: OnceLock<KernelModel>,
+}
+
+/// What stands in for the kernel's programs, if a stage offloads flows.
+struct KernelModel {
+    flows: PortFlows,
+    /// The ring of slice 0.
+    first_ring: u32,
+    /// By port.
+    cables: Vec<Option<Weak<Cable>>>,
 }
 
 impl Cable {
     pub fn new(settings: TestPort, clock: Clock) -> Arc<Self> {
         let link = Arc::new(LinkState::unlimited());
         link.set_mtu(settings.mtu);
-        Arc::new(Cable { settings, link, clock, state: Mutex::default() })
+        Arc::new(Cable { settings, link, clock, state: Mutex::default(), kernel: OnceLock::new() })
     }
 
     fn state(&self) -> MutexGuard<'_, CableState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Puts a frame on the RX queue that its flow hashes to, as RSS would.
-    pub fn inject(&self, frame: TestFrame) {
-        let queues = &mut self.state().rx;
+    /// Puts a frame on the RX queue that its flow hashes to, as RSS would, unless its flow is offloaded.
+    pub fn inject(&self, mut frame: TestFrame) {
+        let queues = self.state().rx.len();
         let mut queue = 0;
-        if queues.len() > 1
+        if queues > 1
             && let Ok(packet) = Packet::parse_offloaded(&frame.bytes[..], frame.offload)
         {
-            queue = packet.flow().symmetric_hash() as usize % queues.len();
+            queue = packet.flow().symmetric_hash() as usize % queues;
         }
-        queues[queue].push_back(frame);
+        let Some(KernelModel { flows, first_ring, cables }) = self.kernel.get() else {
+            return self.state().rx[queue].push_back(frame);
+        };
+        let ring = first_ring + queue as u32;
+        match flows.table.model(flows.port, ring, &mut frame.bytes, frame.offload) {
+            Modelled::ToStage => self.state().rx[queue].push_back(frame),
+            Modelled::Ended => {}
+            Modelled::Sent(port) => {
+                if let Some(cable) = cables[port].as_ref().and_then(Weak::upgrade) {
+                    cable.send_from_kernel(frame);
+                }
+            }
+        }
+    }
+
+    /// The kernel finishes in software what a device cannot.
+    fn send_from_kernel(&self, TestFrame { mut bytes, mut offload, .. }: TestFrame) {
+        let sent = |bytes, offload| TestFrame { bytes, offload, mark: 0, time: self.clock.now() };
+        if self.settings.offloads == Offloads::SuperFrames {
+            return self.state().tx.push(sent(bytes, offload));
+        }
+        if let Ok(segments) = Segments::new(&bytes, offload) {
+            for index in 0..segments.count() {
+                let mut segment = vec![0; segments.len_of(index)];
+                segments.write(index, &mut segment);
+                self.state().tx.push(sent(segment, Offload::NONE));
+            }
+            return;
+        }
+        offload = offload.finish(&mut bytes).unwrap_or(offload);
+        self.state().tx.push(sent(bytes, offload));
     }
 
     pub fn take_transmitted(&self) -> Vec<TestFrame> {
@@ -131,7 +174,12 @@ impl Cable {
     }
 }
 
-pub struct Simulated(pub Arc<Cable>);
+pub struct Simulated {
+    pub cable: Arc<Cable>,
+    pub flows: Option<PortFlows>,
+    /// Those of all ports, for the flows that are forwarded.
+    pub cables: Vec<Option<Weak<Cable>>>,
+}
 
 impl Driver for Simulated {
     fn buffers(&self, _: usize, _: usize) -> PoolSize {
@@ -139,13 +187,22 @@ impl Driver for Simulated {
     }
 
     fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
-        let cable = self.0;
+        let Simulated { cable, flows, cables } = *self;
+        if let Some(flows) = flows {
+            let first_ring = flows.table.add_rings(resources.len());
+            let first_ring = first_ring.or_explain("the harness", "model offloaded flows")?;
+            cable.kernel.get_or_init(|| KernelModel { flows, first_ring, cables });
+        }
         cable.state().rx.resize_with(resources.len(), VecDeque::new);
         let queue = |slice: &SliceResources| SimulatedQueue {
             cable: Arc::clone(&cable),
             slice: slice.index,
             waker: Arc::clone(&slice.signals.wakers[slice.index]),
             counts: PortCounts::default(),
+            progress: cable.kernel.get().map(|model| {
+                let ring = model.first_ring + slice.index as u32;
+                RingProgress::new(&model.flows.table, ring, usize::MAX)
+            }),
         };
         let mode = if cable.settings.lossless { "lossless" } else { "wire" };
         let mut opened = Opened::new(Backend::Simulated, mode, "batch");
@@ -160,6 +217,7 @@ struct SimulatedQueue {
     /// A wire has to name a descriptor, although a harness never sleeps on it.
     waker: Arc<Waker>,
     counts: PortCounts,
+    progress: Option<RingProgress>,
 }
 
 impl Queue for SimulatedQueue {
@@ -176,6 +234,7 @@ impl Queue for SimulatedQueue {
     ) {
         let ring = &mut self.cable.state().rx[self.slice];
         let first = out.len();
+        let waiting = ring.len();
         let mut large = 0;
         while out.len() - first < limit && large < LARGE_BURST {
             let Some(next) = ring.pop_front() else { break };
@@ -183,7 +242,8 @@ impl Queue for SimulatedQueue {
                 // The frames of this batch may free their buffers before the next call.
                 let can_wait = self.cable.settings.lossless || out.len() > first;
                 if can_wait && next.bytes.len() <= pool.buffers.longest() {
-                    return ring.push_front(next);
+                    ring.push_front(next);
+                    break;
                 }
                 self.counts.missed += 1;
                 continue;
@@ -196,6 +256,13 @@ impl Queue for SimulatedQueue {
             self.counts.count_received(frame.len());
             out.push(frame);
         }
+        if let Some(progress) = &mut self.progress {
+            progress.advance(waiting - ring.len(), ring.is_empty(), arrival.time, || 0);
+        }
+    }
+
+    fn progress(&mut self) -> Option<&mut RingProgress> {
+        self.progress.as_mut()
     }
 
     fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {

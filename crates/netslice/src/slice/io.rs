@@ -5,6 +5,7 @@ use super::port_queues::PortQueues;
 use super::{Congestion, PortSet};
 use crate::base::account::reason;
 use crate::base::error::OrExplain;
+use crate::flow_offload::OffloadedFlows;
 use crate::frame::CountedPool;
 use crate::port::{Losses, Peers, Queues};
 use crate::stage::StageIo;
@@ -64,6 +65,7 @@ impl SliceIo {
         let infos = port_set.ports.iter().map(|port| port.info.clone()).collect();
         let mut cx = Context::new(pool, outputs, infos);
         cx.hand_backs = port_set.ports.iter().map(|port| port.hand_back.clone()).collect();
+        cx.flows = port_set.flows.clone().map(OffloadedFlows);
         if let Some(any_port) = cx.ports.last_mut() {
             any_port.mtu = port_set.ports.iter().map(|port| port.state.mtu()).min().unwrap_or(0);
         }

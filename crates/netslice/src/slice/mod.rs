@@ -24,7 +24,7 @@ mod tune;
 pub use crate::options::Placement;
 pub use crate::sys::cpuset::CpuSet;
 pub(crate) use backpressure::{Congestion, Overflow, RING_BACKLOG};
-pub(crate) use idle::IdlePolicy;
+pub(crate) use idle::{IdlePolicy, Spinning};
 pub(crate) use io::{IoCounts, SliceIo};
 pub use own_loop::{Alarm, Ports, Slice};
 pub use plan::{Plan, SlicePlan};

@@ -1,7 +1,7 @@
 //! The API for a loop of the user's own, which drives a slice in the engine's place.
 
 use super::epoll::Epoll;
-use super::{IdlePolicy, Overflow, Plan, PortRequest, PortSet, SliceIo, SlicePlan};
+use super::{IdlePolicy, Overflow, Plan, PortRequest, PortSet, SliceIo, SlicePlan, Spinning};
 use crate::base::error::OrExplain;
 use crate::base::time::Clock;
 use crate::port::PortInfo;
@@ -43,7 +43,8 @@ impl Ports {
             clock: Clock::System,
         };
         let (port_set, slices) = PortSet::open(&request)?;
-        let slice = |(index, io)| Some(Slice::new(index, io, needs.offloads));
+        let spinning = Spinning::of_slice(options, needs);
+        let slice = |(index, io)| Some(Slice::new(index, io, needs.offloads, spinning));
         Ok(Ports { slices: slices.into_iter().enumerate().map(slice).collect(), port_set })
     }
 
@@ -96,7 +97,7 @@ pub struct Slice {
 }
 
 impl Slice {
-    fn new(index: usize, mut io: SliceIo, offloads: Offloads) -> Self {
+    fn new(index: usize, mut io: SliceIo, offloads: Offloads, spinning: Spinning) -> Self {
         io.cx.io.replica = index;
         io.cx.io.replicas = io.port_set.slices();
         let scratch = Batch::with_capacity(io.batch_size);
@@ -105,7 +106,7 @@ impl Slice {
             offloads,
             scratch,
             epoll: None,
-            idle: IdlePolicy::default(),
+            idle: IdlePolicy::new(spinning),
             next_port: 0,
             io,
         }

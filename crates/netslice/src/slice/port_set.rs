@@ -5,14 +5,15 @@ use super::pools::PoolSizing;
 use super::port_queues::PortQueues;
 use super::tune::{self, Tuning};
 use super::{CpuSet, Overflow, Plan, SliceIo, topology};
-use crate::base::error::OrExplain;
+use crate::base::error::{OrExplain, describe};
 use crate::base::time::Clock;
+use crate::flow_offload::Table;
 use crate::frame::CountedPool;
 use crate::port::{Candidate, Device, Host, Intake, Monitor, Port, PortSpec, Queues};
 use crate::port::{Requirements, RunPorts, SliceResources, TurnedOff};
-use crate::sys::memory;
 use crate::sys::netlink::{Changes, Netlink};
 use crate::sys::run_signals::RunSignals;
+use crate::sys::{errno, memory};
 use crate::{Error, Needs, Options, Replication, Result};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
@@ -55,6 +56,8 @@ pub struct PortSet {
     pub batch_capacity: usize,
     pub(super) pools: PoolSizing,
     never_waits: bool,
+    /// The offloaded flows, if a stage wants that and some port can have them.
+    pub flows: Option<Arc<Table>>,
 }
 
 impl PortSet {
@@ -84,8 +87,14 @@ impl PortSet {
                 queue_counts.make_rss_symmetric(device);
             }
         }
-        let run =
-            RunPorts { specs: &specs, devices: &devices, requirements: &requirements, host: &host };
+        let flows = flow_table(request, &specs);
+        let run = RunPorts {
+            specs: &specs,
+            devices: &devices,
+            requirements: &requirements,
+            host: &host,
+            flows: flows.as_ref(),
+        };
         let candidates = (0..specs.len()).map(|port| Candidate::choose(port, &run));
         let candidates = candidates.collect::<Result<Vec<_>>>()?;
 
@@ -117,8 +126,12 @@ impl PortSet {
         if options.lock_memory {
             lock_memory()?;
         }
+        let can_offload = ports.iter().any(|port| port.info.flow_offload);
+        let flows = flows.and_then(Result::ok).filter(|_| can_offload);
+        let monitor = |changes| monitor(&ports, changes, &signals, flows.clone());
         let port_set = Arc::new(PortSet {
-            _monitor: changes.map(|changes| monitor(&ports, changes, &signals)).transpose()?,
+            _monitor: changes.map(monitor).transpose()?,
+            flows,
             _steering: steering,
             ports,
             _offloads: offloads,
@@ -185,6 +198,11 @@ impl PortSet {
     pub fn overflow(&self, origins: impl IntoIterator<Item = usize>) -> Overflow {
         let of_port = |port: usize| Overflow::of_port(&self.ports[port], self.never_waits);
         Overflow::of_all(origins.into_iter().map(of_port))
+    }
+
+    /// Takes back the offloaded flows that leave by a link which has changed.
+    pub fn follow_links(&self) {
+        follow_links(&self.ports, self.flows.as_deref());
     }
 
     pub fn missed_by_device(&self, port: &Port) -> u64 {
@@ -301,12 +319,45 @@ fn queue_owners(devices: &[Option<Device>]) -> impl Iterator<Item = &Device> {
     owners.map(|owner| (owner.link.index, owner)).collect::<BTreeMap<_, _>>().into_values()
 }
 
-fn monitor(ports: &Arc<[Port]>, changes: Changes, signals: &Arc<RunSignals>) -> Result<Monitor> {
+/// The table of offloaded flows if a stage wants one, or why there can be none.
+fn flow_table(request: &PortRequest<'_>, specs: &[PortSpec]) -> Option<Result<Arc<Table>, String>> {
+    let is_model = request.clock.is_virtual();
+    // A loop of the user's own would not say how far it has got.
+    let has_stages = request.origins.is_some();
+    if !request.needs.flow_offload || !has_stages || !(is_model || has_devices(specs)) {
+        return None;
+    }
+    if request.options.count.is_some() {
+        return Some(Err("--count has to see every packet".into()));
+    }
+    Some(Table::new(specs.len(), is_model).map_err(|error| match errno(&error) {
+        libc::EPERM => "it needs CAP_BPF, outside any user namespace".into(),
+        _ => format!("the kernel refuses its maps: {}", describe(&error)),
+    }))
+}
+
+fn follow_links(ports: &[Port], flows: Option<&Table>) {
+    let Some(flows) = flows else { return };
+    for (index, port) in ports.iter().enumerate() {
+        flows.follow_link(index, (port.state.running(), port.state.mtu()));
+    }
+}
+
+fn monitor(
+    ports: &Arc<[Port]>,
+    changes: Changes,
+    signals: &Arc<RunSignals>,
+    flows: Option<Arc<Table>>,
+) -> Result<Monitor> {
     let signals = Arc::clone(signals);
+    let watched = Arc::clone(ports);
     Monitor::spawn(Arc::clone(ports), changes, move |change| match change {
         // A TAP of ours goes away with its last queue, which is no failure.
         Err(error) if signals.open_slices.load(Ordering::SeqCst) > 0 => signals.fail(error),
-        _ => signals.wake_all(),
+        _ => {
+            follow_links(&watched, flows.as_deref());
+            signals.wake_all();
+        }
     })
 }
 

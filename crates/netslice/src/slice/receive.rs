@@ -2,6 +2,7 @@
 
 use super::SliceIo;
 use super::port_queues::PortQueues;
+use crate::flow_offload::RingProgress;
 use crate::frame::{CountedPool, Frame};
 use crate::port::{Arrival, Queue, RxSource, RxState};
 use crate::{Batch, Time};
@@ -48,6 +49,16 @@ impl SliceIo {
     #[inline]
     pub(super) fn rx_is_plain(&self, port: usize) -> bool {
         self.ports[port].rx_is_plain && self.ports[port].hub.is_none()
+    }
+
+    /// Calls `visit` for each RX ring that offloaded flows may wait for.
+    #[inline]
+    pub fn visit_progress(&mut self, mut visit: impl FnMut(&mut RingProgress)) {
+        for PortQueues { queues, .. } in &mut self.ports {
+            for index in 0..queues.len() {
+                queues.get_mut(index).progress().into_iter().for_each(&mut visit);
+            }
+        }
     }
 
     /// How many frames may be waiting in the RX rings of `port`.

@@ -1,6 +1,7 @@
 //! Prevents false sharing between the replicas of a stage, which one thread allocates side by side.
 
 use super::{Buckets, Context, Needs, Stage, Status};
+use crate::flow_offload::Report;
 use crate::{Batch, PortSpec, Result};
 
 /// A stage on cache lines of its own. The alignment is two lines, because CPUs fetch them in pairs.
@@ -32,8 +33,16 @@ impl<S: Stage> Stage for CacheAligned<S> {
         self.0.handed(batch, cx);
     }
 
+    fn offloaded(&mut self, report: &Report, cx: &mut Context) {
+        self.0.offloaded(report, cx);
+    }
+
     fn flows(&mut self) -> Option<&mut dyn Buckets> {
         self.0.flows()
+    }
+
+    fn remapped(&mut self, cx: &mut Context) {
+        self.0.remapped(cx);
     }
 
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {

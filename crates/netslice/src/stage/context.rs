@@ -1,6 +1,7 @@
 //! A stage's whole view of the world.
 
 use crate::base::account::reason;
+use crate::flow_offload::{OffloadedFlows, OwnFlows};
 use crate::frame::{CountedPool, SMALL_FRAME};
 use crate::port::{HandBack, PortInfo};
 use crate::{Batch, Error, Frame, Result, Time};
@@ -29,6 +30,8 @@ pub(crate) struct Output {
     /// The port that the frames will reach, unless a later stage diverts them. Without such a
     /// port, this is the index of one more view after the ports', which stands for all of them.
     pub port: usize,
+    /// Whether no other stage is between it and that port.
+    pub is_direct: bool,
 }
 
 /// The inputs, outputs and timer of one replica of a stage. It moves with the replica in a remap.
@@ -50,12 +53,17 @@ pub(crate) struct StageIo {
     pub done: bool,
     pub replica: usize,
     pub replicas: usize,
+    pub is_fused: bool,
+    /// The ports whose flows the stage may offload.
+    pub offload_ports: Vec<usize>,
+    pub flows: OwnFlows,
 }
 
 impl StageIo {
     /// Output *n* leads to `ports[n]`. Each has the `capacity` of a whole pool, so it never grows.
     pub fn new(ports: impl IntoIterator<Item = usize>, capacity: usize) -> Self {
-        let output = |port| Output { frames: Batch::with_capacity(capacity), port };
+        let output =
+            |port| Output { frames: Batch::with_capacity(capacity), port, is_direct: false };
         let outputs: Vec<_> = ports.into_iter().map(output).collect();
         StageIo {
             input_ports: outputs.iter().map(|output| vec![output.port]).collect(),
@@ -68,6 +76,9 @@ impl StageIo {
             done: false,
             replica: 0,
             replicas: 1,
+            is_fused: true,
+            offload_ports: Vec::new(),
+            flows: OwnFlows::new(false),
         }
     }
 
@@ -122,6 +133,9 @@ pub struct Context {
     pub(crate) infos: Vec<PortInfo>,
     /// For each port, its way back to the kernel.
     pub(crate) hand_backs: Vec<Option<Arc<HandBack>>>,
+    pub(crate) flows: Option<OffloadedFlows>,
+    /// The version of those at the start of this turn.
+    pub(crate) flows_version: u64,
     pub(crate) failure: Option<Error>,
     /// The JSON form of the answer to the current command.
     pub(crate) answer: Option<serde_json::Value>,
@@ -137,6 +151,8 @@ impl Context {
             ports: infos.iter().map(view).chain([PortView::default()]).collect(),
             infos,
             hand_backs: Vec::new(),
+            flows: None,
+            flows_version: 0,
             failure: None,
             answer: None,
         }
@@ -166,6 +182,11 @@ impl Context {
         self.io.replicas
     }
 
+    /// Whether each slice has the replica of its own number, as it does unless a mapping says otherwise.
+    pub fn is_fused(&self) -> bool {
+        self.io.is_fused
+    }
+
     /// The input that the current batch arrived on.
     #[inline]
     pub fn input(&self) -> usize {
@@ -188,6 +209,11 @@ impl Context {
     /// The port that an output leads to, straight or through stages that are bumps in the wire.
     pub fn port(&self, output: usize) -> Option<&PortInfo> {
         self.infos.get(self.io.outputs.get(output)?.port)
+    }
+
+    /// The number of that port, as [`Frame::port`] counts them.
+    pub fn port_number(&self, output: usize) -> Option<usize> {
+        Some(self.io.outputs.get(output)?.port).filter(|&port| port < self.infos.len())
     }
 
     /// The first port that feeds an input directly.

@@ -5,6 +5,7 @@ mod context;
 mod fanout;
 mod flows;
 mod needs;
+mod offload;
 mod status;
 
 pub(crate) use aligned::CacheAligned;
@@ -14,6 +15,7 @@ pub use flows::{Buckets, FlowTable};
 pub use needs::{Needs, Replication};
 pub use status::{Gauge, Health, Status};
 
+use crate::flow_offload::Report;
 use crate::{Batch, Error, PortSpec, Result};
 use std::any::Any;
 
@@ -79,11 +81,17 @@ pub trait Stage: Any + Send {
         self.process(batch, cx);
     }
 
+    /// Hears what the kernel has done with a flow that this instance has [offloaded](Context::offload).
+    fn offloaded(&mut self, _report: &Report, _cx: &mut Context) {}
+
     /// The state that has to follow a flow when the replicas change, such as a [`FlowTable`].
     /// Without it, a stage that is replicated [by flow](Replication::ByFlow) keeps their number.
     fn flows(&mut self) -> Option<&mut dyn Buckets> {
         None
     }
+
+    /// Called on every replica after a remap of this stage, before its next frame.
+    fn remapped(&mut self, _cx: &mut Context) {}
 
     /// Answers a control command, between two batches. See [`Needs::command`] and
     /// [`Context::answer`].

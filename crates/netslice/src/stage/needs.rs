@@ -57,11 +57,14 @@ pub struct Needs {
     /// A flow key with data of its own, in place of the one in `replication`.
     pub(crate) custom_key: Option<FlowKeyFn>,
     pub(crate) handoff: bool,
+    pub(crate) follows_remaps: bool,
     pub(crate) small_packets: bool,
     pub(crate) timestamps: bool,
     pub(crate) unhurried: bool,
     pub(crate) never_waits: bool,
     pub(crate) stays_in_slices: bool,
+    pub(crate) flow_offload: bool,
+    pub(crate) may_be_bypassed: bool,
     pub(crate) is_bump: bool,
     pub(crate) joins_sides: bool,
     pub(crate) first_parted_output: Option<usize>,
@@ -120,6 +123,12 @@ impl Needs {
         Needs { handoff: true, ..self }
     }
 
+    /// Lets the number of replicas change in spite of [`handoff`](Self::handoff), for a stage that
+    /// learns of that in [`Stage::remapped`](crate::Stage::remapped).
+    pub fn follows_remaps(self) -> Self {
+        Needs { follows_remaps: true, ..self }
+    }
+
     /// Refuses any mapping but the default, for a stage that divides its work by
     /// [`Context::replica`](crate::Context::replica), or that [pauses](crate::Context::set_paused) ports.
     pub fn stays_in_slices(self) -> Self {
@@ -148,6 +157,16 @@ impl Needs {
     /// then dropped where they would have waited.
     pub fn never_waits(self) -> Self {
         Needs { never_waits: true, ..self }
+    }
+
+    /// Asks the ports to be ready for [`Context::offload`](crate::Context::offload).
+    pub fn flow_offload(self) -> Self {
+        Needs { flow_offload: true, ..self }
+    }
+
+    /// Says that the stage changes no packet, and need not see the flows that a stage behind it has offloaded.
+    pub fn may_be_bypassed(self) -> Self {
+        Needs { may_be_bypassed: true, ..self }
     }
 
     /// Says that sides 0 and 1 are opposite each other although there are more, so that

@@ -80,3 +80,8 @@ pub fn ignores_signal(signal: i32) -> bool {
             && action.sa_sigaction == libc::SIG_IGN
     }
 }
+
+/// Whether the kernel is built with `PREEMPT_RT`.
+pub fn is_fully_preemptible() -> bool {
+    rustix::system::uname().version().to_string_lossy().contains("PREEMPT_RT")
+}

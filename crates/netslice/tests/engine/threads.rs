@@ -89,6 +89,55 @@ fn ten_million_packets_of_25_000_flows_are_counted_exactly_and_in_order_across_1
     Ok(())
 }
 
+/// A [`Meter`] that takes far longer over a frame than its source does.
+struct SlowMeter(Meter);
+
+impl Stage for SlowMeter {
+    fn needs(&self) -> Needs {
+        self.0.needs()
+    }
+
+    fn flows(&mut self) -> Option<&mut dyn netslice::Buckets> {
+        self.0.flows()
+    }
+
+    fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        std::thread::sleep(Duration::from_micros(100) * batch.len() as u32);
+        self.0.process(batch, cx);
+    }
+}
+
+#[test]
+fn an_automatic_stage_is_replicated_under_load_and_fused_after_it() -> Test {
+    let allowed = Arc::new(AtomicU64::new(u64::MAX));
+    let graph = Graph::new()
+        .port("in", gated_source(u32::MAX, 1000, Arc::clone(&allowed)))
+        .port("out", "null:".parse()?)
+        .stage("meter", |_| SlowMeter(Meter::new(1000)))
+        .link("in -> meter -> out")
+        .map("meter", Mapping::new().auto());
+    let mut options = options(2);
+    options.duration = Some(Duration::from_secs(120));
+    let running = graph.start(&options)?;
+    let await_reason = |part: &str| loop {
+        let stage = running.sample().map(|mut summary| summary.stages.remove(0));
+        let reason = stage.as_ref().and_then(|stage| stage.auto.clone()?.reason);
+        if reason.is_some_and(|reason| reason.contains(part)) {
+            return stage.unwrap();
+        }
+        assert!(!running.has_ended(Duration::from_millis(20)), "never `{part}`");
+    };
+    assert_eq!(await_reason("saturated").spread, Some(Spread::Flow));
+    allowed.store(0, Relaxed);
+    assert_eq!(await_reason("needs only").spread, None);
+    let finished = running.stop()?;
+    let account = &finished.summary.account;
+    let counts = finished.replicas::<SlowMeter>("meter").flat_map(|it| it.0.counts());
+    assert_eq!(finished.failure, None);
+    assert!(account.balanced() && counts.map(u64::from).sum::<u64>() == account.sent, "{account}");
+    Ok(())
+}
+
 #[test]
 fn remapping_an_ordered_stage_under_load_keeps_the_whole_order() -> Test {
     let allowed = Arc::new(AtomicU64::new(0));

@@ -5,7 +5,7 @@ use super::packet::{ABSENT, Packet, Slot};
 use super::program::Environment;
 use netslice::kernel::nftables::{DeviceKey, Field, Operand, Ranges, Side};
 use netslice::wire::ether_type;
-use netslice::wire::header::{Ipv4, Ipv6, Tcp};
+use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Tcp};
 
 const MSS_OPTION: u8 = 2;
 
@@ -61,6 +61,10 @@ pub struct SlotTest {
 }
 
 impl SlotTest {
+    pub fn slot(&self) -> Slot {
+        self.slot
+    }
+
     #[inline(always)]
     pub fn holds(&self, packet: &Packet<'_>) -> bool {
         (packet[self.slot] & self.mask).wrapping_sub(self.first) <= self.span
@@ -315,6 +319,39 @@ pub fn is_within(ranges: &Ranges, value: u128) -> bool {
 }
 
 impl Reader {
+    /// The slot that it reads, if it reads one.
+    pub fn slot(&self) -> Option<Slot> {
+        match self.source {
+            Source::Slot { slot, .. } | Source::Device { slot, .. } => Some(slot),
+            Source::Constant(_) | Source::Other(_) => None,
+        }
+    }
+
+    /// Whether it reads, outside the slots, only what all packets of an offloaded flow have in common.
+    pub fn reads_only_flow(&self, packet: &Packet<'_>) -> bool {
+        // The bits of each header before its addresses that do not vary.
+        const IPV4: [u8; 12] = [0xff, 0xfc, 0, 0, 0, 0, 0xbf, 0xff, 0, 0xff, 0, 0];
+        const IPV6: [u8; 8] = [0xff, 0xc0, 0, 0, 0, 0, 0xff, 0];
+        const PORTS_LEN: usize = 4;
+        let Source::Other(field) = self.source else { return true };
+        let (before_addresses, header_len): (&[u8], _) =
+            if packet.is_ipv6 { (&IPV6, Ipv6::LEN) } else { (&IPV4, Ipv4::LEN) };
+        match field {
+            Field::Link(offset) => offset + self.len <= Ethernet::LEN,
+            Field::Transport(offset) => offset + self.len <= PORTS_LEN,
+            Field::Network(offset) => {
+                let append = |bits: u128, at| {
+                    bits << 8 | u128::from(before_addresses.get(at).copied().unwrap_or(0xff))
+                };
+                let steady_bits = (offset..offset + self.len).fold(0, append);
+                let all_bits = u128::MAX >> (128 - 8 * self.len.clamp(1, 16));
+                offset + self.len <= header_len && self.mask & all_bits & !steady_bits == 0
+            }
+            Field::ExtensionHeader(..) | Field::Route(_) | Field::RouteMss => true,
+            _ => false,
+        }
+    }
+
     #[inline(always)]
     pub fn read(
         &self,

@@ -20,9 +20,14 @@ pub struct ReplicaCounters(Box<[OnceLock<Box<[Counter]>>]>);
 impl ReplicaCounters {
     #[inline(always)]
     pub fn count(&self, rule: u32, bytes: u64) {
+        self.add(rule, 1, bytes);
+    }
+
+    #[inline(always)]
+    pub fn add(&self, rule: u32, packets: u64, bytes: u64) {
         let Some(chunk) = self.0.get(rule as usize / CHUNK) else { return };
         let chunk = chunk.get_or_init(|| (0..CHUNK).map(|_| Counter::default()).collect());
-        for (counter, more) in chunk[rule as usize % CHUNK].iter().zip([1, bytes]) {
+        for (counter, more) in chunk[rule as usize % CHUNK].iter().zip([packets, bytes]) {
             counter.store(counter.load(Relaxed) + more, Relaxed);
         }
     }

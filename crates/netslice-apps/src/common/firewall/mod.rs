@@ -8,9 +8,11 @@
 //! | `index`, `intervals` | find the few rules of a chain that a packet could match |
 //! | `program` | evaluates those |
 //! | `counters`, `limit`, `log`, `reject` | carry out the statements of these names |
+//! | `audit` | finds out whether they treat all packets of a flow alike |
 //! | `listing` | numbers the rules, and lists them for `ctl rules` |
 //! | `defragment`, `tracker` | reassemble datagrams, and follow connections |
 
+mod audit;
 mod compile;
 mod condition;
 mod counters;
@@ -26,6 +28,7 @@ mod reject;
 mod sets;
 pub mod tracker;
 
+pub use audit::{Audit, CountedRules};
 pub use compile::{Compiler, Firewall};
 pub use condition::{DeviceInfo, Unreadable};
 pub use counters::{Counters, ReplicaCounters};

@@ -42,6 +42,7 @@ pub enum Slot {
 }
 
 /// An IP packet in an Ethernet frame, with what the rules have found out about it so far.
+#[derive(Clone)]
 pub struct Packet<'frame> {
     pub frame: &'frame [u8],
     /// Indexed by [`Slot`].

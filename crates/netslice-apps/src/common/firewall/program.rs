@@ -1,5 +1,6 @@
 //! The compiled chains of one IP version, and their evaluation.
 
+use super::audit::Audit;
 use super::condition::{Reader, SlotTest, Unreadable, is_within};
 use super::counters::ReplicaCounters;
 use super::index::Index;
@@ -70,6 +71,8 @@ pub struct Environment<'a> {
     pub log: Option<&'a LogSender>,
     /// How many log lines have found their queue full.
     pub unlogged: &'a Cell<u64>,
+    /// Set while the packet is the example for a flow that may be offloaded.
+    pub audit: Option<&'a Audit>,
 }
 
 /// A verdict whose chain is a position in [`Program::chains`].
@@ -170,7 +173,11 @@ impl Program {
             if base.is_nat && !packet.is_first {
                 continue;
             }
-            match (self.run_chain(base.chain, packet, environment, 0), base.drop_policy) {
+            let flow = match environment.audit {
+                None => self.run_chain::<false>(base.chain, packet, environment, 0),
+                Some(_) => self.run_chain::<true>(base.chain, packet, environment, 0),
+            };
+            match (flow, base.drop_policy) {
                 (Flow::End(outcome), _) => return Err(outcome),
                 (Flow::Accept, _) | (_, None) => {}
                 (_, Some(number)) => {
@@ -182,7 +189,7 @@ impl Program {
         Ok(())
     }
 
-    fn run_chain(
+    fn run_chain<const AUDITS: bool>(
         &self,
         chain: usize,
         packet: &mut Packet<'_>,
@@ -194,7 +201,7 @@ impl Program {
         }
         let Chain { leading, indexed } = &self.chains[chain];
         for rule in leading {
-            match self.run_rule(rule, packet, environment, depth) {
+            match self.run_rule::<AUDITS>(rule, packet, environment, depth) {
                 Flow::NextRule => {}
                 flow => return flow,
             }
@@ -202,7 +209,7 @@ impl Program {
         let Some((rules, index)) = indexed else { return Flow::Return };
         let mut from = 0;
         while let Some(candidate) = index.next(&packet.fields, from) {
-            match self.run_rule(&rules[candidate], packet, environment, depth) {
+            match self.run_rule::<AUDITS>(&rules[candidate], packet, environment, depth) {
                 Flow::NextRule => from = candidate + 1,
                 flow => return flow,
             }
@@ -211,13 +218,16 @@ impl Program {
     }
 
     #[inline(always)]
-    fn run_rule(
+    fn run_rule<const AUDITS: bool>(
         &self,
         rule: &Rule,
         packet: &mut Packet<'_>,
         environment: &Environment<'_>,
         depth: usize,
     ) -> Flow {
+        if AUDITS && let Some(audit) = environment.audit {
+            audit.examine(rule, packet, environment);
+        }
         if !rule.tests.iter().all(|test| test.holds(packet)) {
             return Flow::NextRule;
         }
@@ -245,9 +255,11 @@ impl Program {
                 Action::Accept => Flow::Accept,
                 Action::Drop => Flow::End(Outcome::Drop),
                 Action::Return => Flow::Return,
-                Action::Goto(chain) => self.run_chain(chain, packet, environment, depth + 1),
+                Action::Goto(chain) => {
+                    self.run_chain::<AUDITS>(chain, packet, environment, depth + 1)
+                }
                 Action::Jump(chain) => {
-                    match self.run_chain(chain, packet, environment, depth + 1) {
+                    match self.run_chain::<AUDITS>(chain, packet, environment, depth + 1) {
                         Flow::Return => Flow::NextRule,
                         flow => flow,
                     }
@@ -259,7 +271,7 @@ impl Program {
 }
 
 #[inline]
-fn find(
+pub(super) fn find(
     key: &[Reader],
     set: &Lookup,
     packet: &Packet<'_>,
@@ -278,7 +290,7 @@ fn find(
 impl Step {
     /// Runs a step of the rule `number`. A test that fails ends the rule as an absent field does.
     #[inline(never)]
-    fn run(
+    pub(super) fn run(
         &self,
         number: u32,
         packet: &mut Packet<'_>,

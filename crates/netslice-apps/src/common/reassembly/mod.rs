@@ -5,7 +5,9 @@
 //! policy for authenticated traffic. The intrusion detector has a stricter one of its own.
 
 mod fragment;
+mod owners;
 mod queue;
 
 pub use fragment::{FRAGMENT_HEADER, Fragment, HeldFragment, join, join_with_options};
+pub use owners::FragmentOwners;
 pub use queue::{MAX_FRAGMENTS, MAX_LARGE, Reassembly};

@@ -15,7 +15,7 @@ mod table;
 
 pub use control::Routing;
 pub use datapath::Forwarder;
-pub(crate) use datapath::{Crossing, IpFields, count_hop};
+pub(crate) use datapath::{Crossing, IpFields, Note, count_hop};
 pub(crate) use policy::Role;
-pub use settings::{Routed, RoutingSettings, TableSettings};
+pub use settings::{Routed, RouterSettings, RoutingSettings, TableSettings};
 pub use table::{Fib, Interface, PrefixReader, PrefixTable, Routes, Target, Way};

@@ -1,6 +1,7 @@
 //! The flags and graph keys of every tool that routes.
 
 use super::Routing;
+use crate::common::offload::OffloadMode;
 use std::path::PathBuf;
 
 /// The settings of a routing table.
@@ -42,6 +43,25 @@ impl RoutingSettings {
     }
 }
 
+/// The settings of a tool that also gives flows to the kernel.
+#[derive(Clone, Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct RouterSettings {
+    #[command(flatten)]
+    routing: RoutingSettings,
+
+    /// Whether the kernel takes over the flows that have been answered
+    #[arg(long, value_enum, value_name = "WHERE", default_value = "auto", ignore_case = true)]
+    offload: OffloadMode,
+}
+
+impl RouterSettings {
+    /// The table that these settings describe.
+    pub fn routing(self) -> Routing {
+        self.routing.routing().offload(self.offload)
+    }
+}
+
 /// A tool's own settings, followed by those of its router.
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
@@ -50,5 +70,5 @@ pub struct Routed<Own: clap::Args> {
     pub own: Own,
 
     #[command(flatten)]
-    pub routing: RoutingSettings,
+    pub routing: RouterSettings,
 }

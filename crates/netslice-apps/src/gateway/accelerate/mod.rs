@@ -263,7 +263,7 @@ impl AccelerateReplica {
 impl Stage for Accelerate {
     fn needs(&self) -> Needs {
         let needs = Needs::new().holds(MAX_QUEUED + 1024).holds_large(MAX_QUEUED_LARGE + 16);
-        needs.segments_super_frames().handoff().inputs(2..=2).outputs(2..=2)
+        needs.segments_super_frames().handoff().follows_remaps().inputs(2..=2).outputs(2..=2)
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {

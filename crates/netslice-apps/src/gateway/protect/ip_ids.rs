@@ -2,6 +2,7 @@
 
 /// One replica's share of the IDs. GSO numbers a super-frame's segments upwards from its ID, so the
 /// share is one range.
+#[derive(Default)]
 pub struct IpIds {
     start: u32,
     end: u32,
@@ -11,10 +12,14 @@ pub struct IpIds {
 }
 
 impl IpIds {
-    pub fn new(replica: usize, replicas: usize) -> Self {
-        let share = (1 << 16) / replicas.max(1) as u32;
-        let start = replica as u32 * share;
-        IpIds { start, end: start + share, next: start, wide_count: 0 }
+    /// Takes the range of `replica`, and goes on from the same ID if that is in it.
+    pub fn share(&mut self, replica: usize, replicas: usize) {
+        let len = (1 << 16) / replicas as u32;
+        self.start = (replica % replicas) as u32 * len;
+        self.end = self.start + len;
+        if !(self.start..self.end).contains(&self.next) {
+            self.next = self.start;
+        }
     }
 
     /// The first of `count` consecutive IDs for IPv4.

@@ -123,7 +123,6 @@ impl Protect {
             prepare(cx)?;
         }
         let forwarder = Forwarder::start(&self.gateway.routing, cx)?;
-        self.gateway.shared.slices.store(cx.replicas(), Relaxed);
         Ok(EspReplica {
             shared: Arc::clone(&self.gateway.shared),
             forwarder,
@@ -135,8 +134,8 @@ impl Protect {
             spare: Batch::with_capacity(8192),
             wan: WanKind::of(cx),
             coalesces: cx.port(LAN).is_some_and(|port| port.offloads == Offloads::SuperFrames),
-            ids: IpIds::new(cx.replica(), cx.replicas()),
-            has_queues: cx.port(WAN).is_none_or(|port| port.queues >= cx.replicas()),
+            ids: IpIds::default(),
+            has_queues: false,
             poll_fast_until: Time::default(),
         })
     }
@@ -187,7 +186,8 @@ impl Stage for Protect {
         let needs = Forwarder::needs()
             .holds(512 + reassembly::MAX_FRAGMENTS)
             .holds_large(32 + reassembly::MAX_LARGE);
-        let needs = needs.segments_super_frames().handoff().inputs(2..=2).outputs(2..=2);
+        let needs =
+            needs.segments_super_frames().handoff().follows_remaps().inputs(2..=2).outputs(2..=2);
         needs.intake_on(WAN, intake).shared_command("tunnels", "show the state of each tunnel")
     }
 
@@ -196,7 +196,18 @@ impl Stage for Protect {
             Ok(replica) => self.replica = Some(replica),
             Err(error) => cx.fail(error),
         }
+        self.remapped(cx);
         cx.wake_at(cx.now());
+    }
+
+    /// The next handshake makes an SA for each replica. Until then they share those that there are.
+    fn remapped(&mut self, cx: &mut Context) {
+        let Some(replica) = &mut self.replica else { return };
+        replica.shared.slices.store(cx.replicas(), Relaxed);
+        replica.shared.fragment_owners.follow(cx);
+        replica.ids.share(cx.replica(), cx.replicas());
+        replica.has_queues =
+            cx.is_fused() && cx.port(WAN).is_none_or(|port| port.queues >= cx.replicas());
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {

@@ -140,8 +140,8 @@ impl EspReplica {
                 }
                 Some(fragment) => {
                     // One replica has to see all fragments of a datagram.
-                    let owner =
-                        (fragment.id.wrapping_mul(0x9e37_79b1) >> 16) as usize % cx.replicas();
+                    let owner = (fragment.id.wrapping_mul(0x9e37_79b1) >> 16) as usize
+                        % self.shared.fragment_owners.count();
                     if owner != cx.replica() {
                         cx.hand_to(owner, frame);
                     } else if let Some((whole, longest)) = self.reassembly.add(fragment, frame, cx)

@@ -178,6 +178,7 @@ impl Stage for Decode {
             .intake(intake)
             .replication(Replication::ByFlow(mark::host_pair_hash))
             .joins_sides()
+            .may_be_bypassed()
             .inputs(1..=2)
             .outputs(2..=2)
     }

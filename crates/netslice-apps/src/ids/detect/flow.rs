@@ -1,6 +1,7 @@
 //! One flow's detection state, and what evicting it would cost.
 
 use super::inspect::FlowState;
+use super::offload::Offloaded;
 use super::stream::Stream;
 use crate::ids::STALE_AGE;
 use crate::ids::ingress::{BridgePort, Ingress};
@@ -26,6 +27,7 @@ pub struct Flow {
     /// Whether the flow's table key goes to the client.
     pub is_reversed: bool,
     pub ingress: Ingress,
+    pub offloaded: Offloaded,
     /// The port from which a midstream SYN has come.
     pub reopened_from: Option<BridgePort>,
     /// Whether the reassembly stage has begun a new connection here, and has taken none of its

@@ -3,6 +3,7 @@
 use super::compile::RuleSet;
 use super::flow::Flow;
 use super::inspect::{Inspection, Scratch};
+use super::offload;
 use super::stream::Stream;
 use crate::ids::health::Limit;
 use crate::ids::ingress::BridgePort;
@@ -17,6 +18,8 @@ use netslice::{Bucket, Context, Frame, Time};
 /// The drop reason for a frame that could not be inspected, and that a `drop` rule might have
 /// matched.
 pub const UNINSPECTED: &str = Limit::Uninspected.name();
+
+pub const FLOW_BLOCKED: &str = "flow_blocked";
 
 pub type Flows = FairTable<Box<Flow>>;
 
@@ -172,7 +175,7 @@ impl Inspector<'_> {
             }
         }
         if let Some(action) = flow.state.action {
-            let reason = if flow.state.is_uninspected { UNINSPECTED } else { "flow_blocked" };
+            let reason = if flow.state.is_uninspected { UNINSPECTED } else { FLOW_BLOCKED };
             return (action == Action::Drop).then_some(reason);
         }
         let (mut inspection, streams, scratch) = self.open(flow, key, to_client);
@@ -331,7 +334,16 @@ impl Inspector<'_> {
         let Some(flow) = known else { return self.inspect_alone(key, frame, &packet) };
 
         let memory_before = flow.memory();
+        flow.offloaded.take_back_for_syn(&packet, table_key, self.cx);
         let verdict = self.judge_in_flow(flow, key, frame, &packet);
+        let bypasses = self.shared.settings.bypass && self.shared.is_inline();
+        if bypasses && verdict.is_none() && offload::begins_encryption(flow, frame, &packet) {
+            flow.state.action.get_or_insert(Action::Pass);
+        }
+        let is_ordinary = packet.tcp().is_none_or(|it| it.flags() & (Tcp::SYN | Tcp::RST) == 0);
+        if flow.state.action.is_some() && is_ordinary && marks & mark::ENDS_FLOW == 0 {
+            offload::offer(flow, frame, bucket, bypasses, self.cx);
+        }
         let memory = flow.memory();
         let has_ended = marks & mark::ENDS_FLOW != 0 && !flow.is_blocked();
         if memory != memory_before {

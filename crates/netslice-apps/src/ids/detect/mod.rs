@@ -11,12 +11,14 @@ mod inspect;
 mod inspector;
 mod lost_flows;
 mod mpm;
+mod offload;
 mod stream;
 mod window;
 
 pub use compile::RuleSet;
 pub use lost_flows::LostFlows;
 
+use crate::common::offload::OffloadMode;
 use crate::ids::health::Limit;
 use crate::ids::mark::{self, PacketClock};
 use crate::ids::rules::Counts;
@@ -26,6 +28,7 @@ use crate::ids::{ESTABLISHED_TIMEOUT, IDLE_TIMEOUT, Ids, IdsShared};
 use inspect::Scratch;
 use inspector::{Flows, Inspector, UNINSPECTED, Verdict};
 use netslice::cache::prefetch;
+use netslice::flow_offload::Report;
 use netslice::{
     Batch, Bucket, Buckets, Context, Needs, Replication, Result, Stage, Status, TableReader, Time,
 };
@@ -102,7 +105,10 @@ impl Detect {
 impl Stage for Detect {
     fn needs(&self) -> Needs {
         let outputs = if self.shared.is_inline() { 3 } else { 1 };
-        Needs::new()
+        let offload =
+            if self.shared.is_inline() { self.shared.settings.offload } else { OffloadMode::Off };
+        offload
+            .add_to(Needs::new())
             .holds(ALERTS)
             .holds_large(16)
             .replication(Replication::ByFlow(mark::host_pair_hash))
@@ -161,10 +167,14 @@ impl Stage for Detect {
             } else if let Some(reason) = verdict {
                 inspector.cx.discard(frame, reason);
             } else {
-                inspector.cx.send(if marks & mark::FROM_RIGHT == 0 { 1 } else { 2 }, frame);
+                inspector.cx.send(mark::output_of(marks), frame);
             }
         }
         self.expire(now, cx);
+    }
+
+    fn offloaded(&mut self, report: &Report, cx: &mut Context) {
+        offload::follow_report(&mut self.flows, report, self.clock.now, cx);
     }
 
     fn timer(&mut self, cx: &mut Context) {

@@ -376,7 +376,7 @@ impl Stream {
                 self.slide(inspection, scratch);
             }
             let mut len = bytes.len().min((BLOCK - filled) as usize);
-            if inspection.set.reads_apps {
+            if inspection.set.reads_apps || inspection.shared.settings.bypass {
                 len = self.read_apps(&bytes[..len], inspection, scratch);
             }
             let piece;

@@ -92,7 +92,11 @@ impl Log {
 impl Stage for Log {
     fn needs(&self) -> Needs {
         // It gets alerts, and no frame of a port.
-        Needs::new().intake(netslice::port::Intake::nothing()).inputs(1..=1).outputs(0..=0)
+        Needs::new()
+            .intake(netslice::port::Intake::nothing())
+            .may_be_bypassed()
+            .inputs(1..=1)
+            .outputs(0..=0)
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {

@@ -191,6 +191,7 @@ impl Stage for Reassemble {
     fn needs(&self) -> Needs {
         FrameCap::needs(MAX_EARLY_SEGMENTS)
             .replication(Replication::ByFlow(mark::host_pair_hash))
+            .may_be_bypassed()
             .inputs(1..=1)
             .outputs(1..=1)
     }

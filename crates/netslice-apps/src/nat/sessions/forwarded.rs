@@ -16,7 +16,7 @@ impl Sessions {
             let inside = &self.slots[slot].inside;
             // Another slice may take the slot as soon as it is free.
             while inside.load(Relaxed) != RESERVED {
-                self.end_if(slot, |_| true);
+                self.end_if(slot, None, |_| true);
                 if inside.compare_exchange(0, RESERVED, Relaxed, Relaxed).is_ok() {
                     self.used[slot / self.row_len].fetch_add(1, Relaxed);
                 }
@@ -41,7 +41,7 @@ impl Sessions {
     /// Ends the session of `inside`, if it has one.
     pub fn end(&self, inside: InsideKey) {
         if let Some(slot) = self.find_locked(inside, self.hash(inside)) {
-            self.end_if(slot, |_| self.inside_of(slot) == Some(inside));
+            self.end_if(slot, None, |_| self.inside_of(slot) == Some(inside));
         }
     }
 }

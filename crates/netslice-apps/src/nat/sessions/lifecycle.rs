@@ -68,7 +68,9 @@ impl Sessions {
             };
             let Some(Candidate { entry: slot, cost, .. }) = victim else { break };
             let protocol = self.protocol_of(slot);
-            self.end_if(slot, |state| self.timeouts.eviction_cost(protocol, state, now) <= cost);
+            self.end_if(slot, Some(now), |state| {
+                self.timeouts.eviction_cost(protocol, state, now) <= cost
+            });
             outcome = self.try_to_begin(inside, hash, packet, &mut spare_address, now);
         }
         outcome.map_err(|shortage| match shortage {
@@ -245,7 +247,12 @@ impl Sessions {
     }
 
     /// Ends the session in `slot` if its state `is_over`.
-    pub(super) fn end_if(&self, slot: usize, is_over: impl Fn(SessionState) -> bool) {
+    pub(super) fn end_if(
+        &self,
+        slot: usize,
+        now: Option<u32>,
+        is_over: impl Fn(SessionState) -> bool,
+    ) {
         let is_over = || is_over(SessionState(self.slots[slot].state.load(Relaxed)));
         let Some(inside) = self.inside_of(slot) else { return };
         if !is_over() {
@@ -266,6 +273,7 @@ impl Sessions {
         self.quotas.lock(host).remove(host, self.protocol_of(slot) as usize, slot, self);
         self.slots[slot].first_peer.store(0, Relaxed);
         self.slots[slot].state.store(SessionState::NEW.0, Relaxed);
+        self.take_flows_back(slot, inside, now);
         self.slots[slot].inside.store(0, Release);
         self.used[slot / self.row_len].fetch_sub(1, Relaxed);
         self.count.fetch_sub(1, Relaxed);
@@ -276,7 +284,7 @@ impl Sessions {
     pub fn sweep(&self, count: usize, now: u32) {
         let first = self.next_swept.fetch_add(count, Relaxed) % self.slots.len();
         for slot in (first..self.slots.len()).chain(0..first).take(count) {
-            self.end_if(slot, |state| state.expires() <= now);
+            self.end_if(slot, Some(now), |state| state.expires() <= now);
         }
     }
 }

@@ -7,19 +7,21 @@
 
 mod forwarded;
 mod lifecycle;
+mod offloaded;
 
 use super::lifetime::{PacketInfo, SessionState, SessionTimeouts};
 use super::settings::{Protocol, Settings};
 use crate::common::eviction::{HostQuotas, ListNode};
 use hashbrown::DefaultHashBuilder;
 use netslice::cache;
+use netslice::flow_offload::OffloadedFlows;
 use std::hash::BuildHasher;
 use std::hint::select_unpredictable;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 const BUCKETS: usize = 64;
 const NAME: &str = "the table of sessions";
@@ -71,7 +73,11 @@ struct Slot {
     /// The address that the session's first packet went to.
     first_peer: AtomicU32,
     node: ListNode,
+    /// Until this second the kernel may have flows of the session.
+    offloaded_until: AtomicU32,
 }
+
+const _: () = assert!(size_of::<Slot>() == 32);
 
 /// One cache line of the index. A search starts at the start of a line, and nearly always ends in it.
 #[derive(Default)]
@@ -106,6 +112,8 @@ pub struct Sessions {
     max_per_host: usize,
     timeouts: SessionTimeouts,
     hasher: DefaultHashBuilder,
+    /// Set at the start, if flows can be offloaded.
+    pub offloaded: OnceLock<OffloadedFlows>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -138,6 +146,7 @@ impl Sessions {
             max_per_host: settings.max_per_host,
             timeouts: SessionTimeouts::new(settings),
             hasher: DefaultHashBuilder::default(),
+            offloaded: OnceLock::new(),
         })
     }
 

@@ -174,7 +174,8 @@ static void stages(void)
                                    .process = to_both, .timer = last_word, .destroy = free};
     CHECK(!netslice_graph_new(&graph) && netslice_graph_wait(graph, 0) == NETSLICE_EMISUSE);
     CHECK(netslice_graph_stage(graph, "both", &stage) == NETSLICE_EMISUSE);
-    stage.size = sizeof stage;
+    /* This is the size in a program that was built before the last callback came. */
+    stage.size = offsetof(struct netslice_stage, offloaded);
     CHECK(!netslice_graph_stage(graph, "both", &stage));
     CHECK(!netslice_graph_source(graph, "in", feed_some, &count));
     CHECK(!netslice_graph_port(graph, "a", "null:") && !netslice_graph_port(graph, "b", "null:"));
@@ -192,6 +193,41 @@ static void stages(void)
     }
 }
 
+/* The kernel gives each datagram the source port 7, until a report ends the run. */
+static void translate(void *state, netslice_context *context, struct netslice_frame *frames, size_t count)
+{
+    struct netslice_action action = {.verdict = NETSLICE_FLOW_FORWARD, .note = 5, .output = 1,
+                                     .changes = NETSLICE_NEW_SOURCE, .source_port = 7,
+                                     .source = {198, 18, 0, 1}};
+    (void)state;
+    CHECK(netslice_offload(context, frames, NULL) == NETSLICE_EMISUSE);
+    for (size_t i = 0; i < count; i++) {
+        CHECK(frames[i].port == 1 || netslice_offload(context, &frames[i], &action) >= 0);
+        frames[i].to = NETSLICE_TO(frames[i].port ^ 1);
+    }
+}
+
+static void reported(void *state, netslice_context *context, const struct netslice_report *report)
+{
+    (void)state;
+    CHECK(report->note == 5 && report->flow.destination_port == 9 && report->flow.destination[3] == 2);
+    CHECK(report->bytes == 43 * report->packets);
+    CHECK(netslice_take_back(context, &report->flow) == !report->has_ended);
+    if (report->has_ended)
+        CHECK(!netslice_graph_stop(graph));
+}
+
+static void offloading(void)
+{
+    struct netslice_stage stage = {.size = sizeof stage, .flags = NETSLICE_OFFLOAD,
+                                   .process = translate, .offloaded = reported};
+    CHECK(!netslice_graph_new(&graph) && !netslice_graph_stage(graph, "translate", &stage));
+    CHECK(!netslice_graph_port(graph, "a", "left") && !netslice_graph_port(graph, "b", "right"));
+    CHECK(!netslice_graph_link(graph, "a <-> translate <-> b"));
+    CHECK(!netslice_graph_start(graph, "--duration 60s"));
+    CHECK(netslice_graph_wait(graph, 30000) == 1 && !netslice_graph_close(graph, NULL));
+}
+
 int main(int argc, char **argv)
 {
     CHECK(argc >= 2);
@@ -203,6 +239,8 @@ int main(int argc, char **argv)
         waiting(argv[2]);
     else if (!strcmp(argv[1], "routed"))
         routed((const char **)argv + 2);
+    else if (!strcmp(argv[1], "offloading"))
+        offloading();
     else
         stages();
     return 0;

@@ -1,6 +1,7 @@
 //! The same packets go through the kernel and through the router, on two hosts with the same policy.
 //! What comes out has to be the same, and so have the rules' counters.
 
+mod offload;
 mod random;
 mod rules;
 mod traffic;
@@ -10,14 +11,14 @@ use netslice::port::Intake;
 use netslice::wire::header::Ethernet;
 use netslice::wire::{Mac, Packet};
 use netslice::{Batch, Running};
-use netslice_apps::router::{Router, Routing};
+use netslice_apps::router::{OffloadMode, Router, Routing};
 use netslice_lab::{Namespace, Process, wait_until};
 use random::Random;
 use rules::Rules;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::time::Duration;
-use traffic::{Sent, address, tag_of};
+use traffic::{Sent, Shape, address, tag_of};
 
 const PORTS: usize = 3;
 const PACKETS: u16 = 1200;
@@ -71,7 +72,7 @@ fn describe(port: usize, frame: &[u8]) -> (u16, String) {
 }
 
 /// The tag of the first packet that has had another effect on the router than on the kernel.
-fn first_difference(kernels: &Outputs, ours: &Outputs) -> Option<u16> {
+fn first_difference(kernels: &Outputs, ours: &Outputs, hands_back: bool) -> Option<u16> {
     let nothing = BTreeSet::new();
     // The kernel's limit on errors about IPv4 routes cannot be lifted in a namespace.
     let may_be_withheld = |line: &String| {
@@ -79,7 +80,9 @@ fn first_difference(kernels: &Outputs, ours: &Outputs) -> Option<u16> {
     };
     (1..=PACKETS).chain([0]).find(|tag| {
         let [expected, found] = [kernels, ours].map(|outputs| outputs.get(tag).unwrap_or(&nothing));
-        !expected.is_subset(found) || !found.difference(expected).all(may_be_withheld)
+        // What is handed back meets that limit in the router's own kernel.
+        !expected.difference(found).all(|line| hands_back && may_be_withheld(line))
+            || !found.difference(expected).all(may_be_withheld)
     })
 }
 
@@ -90,6 +93,8 @@ impl Host {
         let mut batch = String::new();
         for port in 0..PORTS {
             inside.veth(&format!("p{port}"), &outside, &format!("e{port}"), 1)?;
+            // XDP can send out of a veth only if its peer has NAPI.
+            outside.output(&format!("ethtool -K e{port} gro on"))?;
             batch += &format!("link set p{port} address {}\n", port_mac(port));
             for (ipv6, suffix) in [(false, "/24"), (true, "/64 nodad")] {
                 batch += &format!("address add {}{suffix} dev p{port}\n", address(port, 1, ipv6));
@@ -165,8 +170,8 @@ impl Host {
     }
 }
 
-/// The packets between the two hosts of the one with `tag`, up to that one.
-fn history(frames: &[Sent], tag: u16) -> String {
+/// The packets between the two hosts of the one with `tag`, up to that one, and where the kernel sent them.
+fn history(frames: &[Sent], tag: u16, kernels: &Outputs) -> String {
     let hosts = |frame: &[u8]| {
         Packet::parse(frame).ok().map(|it| BTreeSet::from([it.source(), it.destination()]))
     };
@@ -177,8 +182,10 @@ fn history(frames: &[Sent], tag: u16) -> String {
         let packet = Packet::parse(&frame[..]).unwrap();
         let (source, len, is_valid) = (packet.source(), frame.len(), packet.checksums_are_valid());
         let transport = &frame[packet.transport_offset()..];
+        let output = kernels.get(&tag_in(sent)).and_then(BTreeSet::first);
+        let output = output.and_then(|line| line.split(' ').next()).unwrap_or("-");
         format!(
-            "  {} p{port} {source} {len} {is_valid} {:02x?}\n",
+            "  {} p{port} {output} {source} {len} {is_valid} {:02x?}\n",
             tag_in(sent),
             &transport[..transport.len().min(32)]
         )
@@ -206,7 +213,12 @@ fn send_all(frames: &[Sent], kernels: &mut Host, ours: &mut Host, router: &Runni
 
 /// Compares the two for one policy. With `hands_back` the router's host forwards too. Returns the
 /// router's account.
-fn compare(seed: u64, policy: &Policy, hands_back: bool) -> io::Result<netslice::Account> {
+fn compare(
+    seed: u64,
+    policy: &Policy,
+    hands_back: bool,
+    shape: Shape,
+) -> io::Result<netslice::Account> {
     let mut random = Random(seed);
     let rp_filter = random.pick(&[0, 0, 1, 2]);
     let mut kernels = Host::new(policy, true, rp_filter)?;
@@ -214,12 +226,12 @@ fn compare(seed: u64, policy: &Policy, hands_back: bool) -> io::Result<netslice:
     let backend = if seed % 4 == 3 { "xdp:{}" } else { "packet:{}" };
     let ports =
         specs(&["p0", "p1", "p2"].map(|name| port(backend, name)).each_ref().map(String::as_str));
-    let stage = Router::new(&Routing::new());
+    let stage = Router::new(&Routing::new().offload(OffloadMode::On));
     let router = ours.inside.run(|| {
         netslice::start(&ports, &options(1), move |_| stage.clone()).map_err(io::Error::other)
     })?;
 
-    let frames = traffic::generate(PACKETS, &mut random);
+    let frames = traffic::generate(PACKETS, shape, &mut random);
     send_all(&frames, &mut kernels, &mut ours, &router);
     let sent = router.sample().unwrap().account.sent as usize;
     wait_until("the last frames", || {
@@ -228,11 +240,11 @@ fn compare(seed: u64, policy: &Policy, hands_back: bool) -> io::Result<netslice:
     })?;
     kernels.collect();
     let context = || policy.iter().map(|(_, text)| text.as_str()).collect::<String>();
-    if let Some(tag) = first_difference(&kernels.outputs, &ours.outputs) {
-        let sent = history(&frames, tag);
+    if let Some(tag) = first_difference(&kernels.outputs, &ours.outputs, hands_back) {
+        let sent = history(&frames, tag, &kernels.outputs);
         let [expected, found] = [&kernels, &ours].map(|host| host.outputs.get(&tag));
         panic!(
-            "{}\nseed {seed}, rp_filter {rp_filter}, packet {tag}, after:\n{sent}kernel {expected:?}\nrouter {found:?}",
+            "{}\nseed {seed}, {shape:?}, rp_filter {rp_filter}, packet {tag}, after:\n{sent}kernel {expected:?}\nrouter {found:?}",
             context()
         );
     }
@@ -264,25 +276,30 @@ fn compare_seeds(
 ) -> Test {
     let mut seen = BTreeSet::new();
     let mut sent = 0;
+    let mut offloaded = 0;
     // More seeds look further, as in `NETSLICE_SEEDS=500 scripts/test differential`.
     let more = std::env::var("NETSLICE_SEEDS").map_or(Ok(0), |count| count.parse())?;
     for seed in seeds.start..seeds.end + more {
         let policy = policy(&mut Rules { random: &mut Random(seed), uses_kernel: hands_back });
-        let account = compare(seed, &policy, hands_back)?;
-        sent += account.sent;
-        seen.extend(account.dropped.into_keys().chain(account.counters.into_keys()));
+        for shape in [Shape::Erratic, Shape::Steady] {
+            let account = compare(seed, &policy, hands_back, shape)?;
+            sent += account.sent;
+            offloaded += account.offloaded.forwarded;
+            seen.extend(account.dropped.into_keys().chain(account.counters.into_keys()));
+        }
     }
     assert!(
         sent > 100 && reasons.iter().all(|reason| seen.contains(*reason)),
         "{sent} sent, and {seen:?}"
     );
+    assert!(offloaded > 0, "none of {sent} was offloaded");
     assert!(!seen.contains("host_policy"), "a rule has needed the kernel");
     Ok(())
 }
 
 #[test]
 fn every_packet_has_the_kernels_ct_state() -> Test {
-    needs_root!("ip", "nft");
+    needs_root!("ip", "ethtool", "nft");
     // Each state leaves by a port of its own, so that a difference shows where it begins.
     let rules = "table inet t { chain c { type filter hook prerouting priority 0;
         ct state invalid counter drop
@@ -310,7 +327,7 @@ fn every_packet_has_the_kernels_ct_state() -> Test {
 
 #[test]
 fn a_datagram_keeps_its_first_fragments_mark_and_headers() -> Test {
-    needs_root!("ip", "nft");
+    needs_root!("ip", "ethtool", "nft");
     let rules = "table inet netslice-filter {
         chain early { type filter hook prerouting priority -450; udp dport 53 meta mark set 1; }
         chain c { type filter hook forward priority 0;
@@ -325,7 +342,7 @@ fn a_datagram_keeps_its_first_fragments_mark_and_headers() -> Test {
 
 #[test]
 fn generated_nftables_rules_give_the_kernels_verdicts() -> Test {
-    needs_root!("ip", "nft");
+    needs_root!("ip", "ethtool", "nft");
     compare_seeds(100..116, false, &["firewall", "rejected", "reverse_path"], |rules| {
         vec![("nft -f", rules.nftables())]
     })
@@ -333,7 +350,7 @@ fn generated_nftables_rules_give_the_kernels_verdicts() -> Test {
 
 #[test]
 fn generated_iptables_rules_give_the_kernels_verdicts() -> Test {
-    needs_root!("ip", "nft", "iptables-nft-restore");
+    needs_root!("ip", "ethtool", "nft", "iptables-nft-restore");
     compare_seeds(200..208, false, &["firewall", "rejected"], |rules| {
         vec![
             ("iptables-nft-restore", rules.iptables(false)),
@@ -355,13 +372,13 @@ fn with_policy_routing(rules: &mut Rules<'_>) -> Policy {
 
 #[test]
 fn generated_policy_rules_give_the_kernels_routes() -> Test {
-    needs_root!("ip", "nft");
+    needs_root!("ip", "ethtool", "nft");
     compare_seeds(300..312, false, &["no_route", "reverse_path"], with_policy_routing)
 }
 
 #[test]
 fn what_is_handed_back_gets_the_kernels_verdict_too() -> Test {
-    needs_root!("ip", "nft");
+    needs_root!("ip", "ethtool", "nft");
     compare_seeds(400..408, true, &["handed_back", "firewall"], with_policy_routing)
 }
 
@@ -372,7 +389,7 @@ fn rules_of(firewall: &str) -> io::Result<String> {
 
 #[test]
 fn the_rules_of_ufw_give_the_kernels_verdicts() -> Test {
-    needs_root!("ip", "nft", "ufw", "iptables-nft-restore");
+    needs_root!("ip", "ethtool", "nft", "ufw", "iptables-nft-restore");
     let saved = rules_of("ufw")?;
     let (ipv4, ipv6) = saved.split_at(saved.find("# Generated by ip6tables").unwrap());
     let policy =
@@ -382,14 +399,14 @@ fn the_rules_of_ufw_give_the_kernels_verdicts() -> Test {
 
 #[test]
 fn the_rules_of_firewalld_give_the_kernels_verdicts() -> Test {
-    needs_root!("ip", "nft", "firewalld", "dbus-daemon");
+    needs_root!("ip", "ethtool", "nft", "firewalld", "dbus-daemon");
     let rules = rules_of("firewalld")?;
     compare_seeds(600..604, false, &["firewall", "rejected"], |_| vec![("nft -f", rules.clone())])
 }
 
 #[test]
 fn rules_like_dockers_give_the_kernels_verdicts() -> Test {
-    needs_root!("ip", "nft", "iptables-nft-restore");
+    needs_root!("ip", "ethtool", "nft", "iptables-nft-restore");
     // The containers are on p2, so that the kernel has to translate between two of the router's ports.
     let rules = crate::containers::docker_rules("p2", "198.18.2.0/24", "198.18.2.3")
         + "*filter\n-I DOCKER-USER -i p0 -o p1 -j ACCEPT\nCOMMIT\n";

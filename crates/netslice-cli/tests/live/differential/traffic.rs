@@ -22,6 +22,24 @@ pub fn address(subnet: usize, host: usize, ipv6: bool) -> IpAddr {
     }
 }
 
+/// The kind of conversations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// Short ones, with many faults.
+    Erratic,
+    /// Long ones, most of whose packets can be offloaded.
+    Steady,
+    /// The same, each from port 2000 of a host in subnet 0 to one in subnet 1.
+    Outbound,
+}
+
+impl Shape {
+    /// Whether a packet gets a fault that an erratic one has once in `odds`.
+    fn strays(self, odds: usize, random: &mut Random) -> bool {
+        random.one_in(if self == Shape::Erratic { odds } else { 2 * odds })
+    }
+}
+
 #[derive(Clone, Copy)]
 struct End {
     port: usize,
@@ -30,6 +48,7 @@ struct End {
 }
 
 struct Conversation {
+    shape: Shape,
     protocol: u8,
     ends: [End; 2],
     /// The sender and the flags of each TCP segment that is still to come, the last first.
@@ -39,7 +58,7 @@ struct Conversation {
     last: Option<(usize, Vec<u8>)>,
 }
 
-fn tcp_script(random: &mut Random) -> Vec<(usize, u8)> {
+fn tcp_script(shape: Shape, random: &mut Random) -> Vec<(usize, u8)> {
     let mut script = match random.below(8) {
         0 => vec![],
         1 => vec![(0, Tcp::SYN), (1, Tcp::SYN), (0, SYN_ACK), (1, SYN_ACK)],
@@ -53,7 +72,8 @@ fn tcp_script(random: &mut Random) -> Vec<(usize, u8)> {
         ],
         _ => vec![(0, Tcp::SYN), (1, SYN_ACK), (0, ACK)],
     };
-    script.extend((0..random.below(8)).map(|_| (random.below(2), ACK | Tcp::PSH)));
+    let most_segments = if shape == Shape::Erratic { 8 } else { 120 };
+    script.extend((0..random.below(most_segments)).map(|_| (random.below(2), ACK | Tcp::PSH)));
     let first = random.below(2);
     let second = 1 - first;
     script.extend(match random.below(4) {
@@ -66,9 +86,9 @@ fn tcp_script(random: &mut Random) -> Vec<(usize, u8)> {
 }
 
 impl Conversation {
-    fn new(random: &mut Random) -> Self {
+    fn new(shape: Shape, random: &mut Random) -> Self {
         let ipv6 = random.one_in(3);
-        let ends = [2000 + random.below(3) as u16, random.pick(&SERVICES)].map(|port_number| {
+        let mut ends = [2000 + random.below(3) as u16, random.pick(&SERVICES)].map(|port_number| {
             let subnet = random.below(4);
             // Now and then an address is forged, or has no route.
             let port = if random.one_in(12) { random.below(PORTS) } else { subnet.min(2) };
@@ -76,8 +96,15 @@ impl Conversation {
             let socket = (address(subnet, 2 + random.below(4), ipv6), port_number).into();
             End { port, socket, next_sequence: random.pick(&[0, 1000, 1 << 31, u32::MAX - 20]) }
         });
+        if shape == Shape::Outbound {
+            for (port, end) in ends.iter_mut().enumerate() {
+                end.port = port;
+                end.socket.set_ip(address(port, 2 + random.below(4), ipv6));
+            }
+            ends[0].socket.set_port(2000);
+        }
         if ends[0].socket.ip() == ends[1].socket.ip() {
-            return Self::new(random);
+            return Self::new(shape, random);
         }
         let options: &[&[u8]] = &[
             &[],
@@ -86,6 +113,7 @@ impl Conversation {
             &[2, 4, 35, 0, 1, 0, 0, 0],
         ];
         Conversation {
+            shape,
             protocol: random.pick(&[6, 6, 6, 6, 17, 17, 1, 50]),
             ends,
             script: Vec::new(),
@@ -96,13 +124,13 @@ impl Conversation {
 
     fn segment(&mut self, random: &mut Random) -> (usize, Vec<u8>) {
         if self.script.is_empty() {
-            self.script = tcp_script(random);
+            self.script = tcp_script(self.shape, random);
         }
         let (sender, mut flags) = self.script.pop().unwrap();
         let [from, to] = [self.ends[sender], self.ends[1 - sender]];
         let len = if flags & Tcp::PSH != 0 { random.pick(&[1, 30, 700]) } else { 0 };
         let mut numbers = [from.next_sequence, if flags & ACK != 0 { to.next_sequence } else { 0 }];
-        if random.one_in(5) {
+        if self.shape.strays(5, random) {
             self.script.push((sender, flags));
             let offsets = [1, -1, 500, -700, 999, 1001, 2500, -1100, 70_000, -70_000, 1 << 30];
             match random.below(4) {
@@ -193,17 +221,23 @@ pub fn tag_of(packet: &[u8]) -> u16 {
 }
 
 /// Sets the fields that are the same for every protocol. The tag is the IP ID, or the flow label.
-fn finish(frame: &mut [u8], port: usize, tag: u16, random: &mut Random) {
+fn finish(frame: &mut [u8], port: usize, tag: u16, shape: Shape, random: &mut Random) {
     frame[..12].copy_from_slice(&[port_mac(port).0, host_mac(port).0].concat());
     let is_ipv6 = frame[12] != 8;
     let at = Ethernet::LEN + if is_ipv6 { 2 } else { 4 };
     frame[at..at + 2].copy_from_slice(&tag.to_be_bytes());
-    if !is_ipv6 {
+    let is_as_built = shape != Shape::Erratic && !random.one_in(8);
+    if !is_ipv6 && !is_as_built {
         frame[20] = random.pick(&[0, 0x40]);
     }
     let mut packet = Packet::parse(&mut *frame).unwrap();
     packet.set_ttl(if random.one_in(40) { 1 } else { random.pick(&[2, 64, 64, 64]) });
-    packet.set_traffic_class(random.pick(&[0, 0, 0, 0x10, 0xb8]));
+    // The low bits are those of ECN.
+    packet.set_traffic_class(random.pick(if is_as_built {
+        &[0, 2]
+    } else {
+        &[0, 0, 0, 0x10, 0xb8]
+    }));
     packet.recompute_checksums();
     if random.one_in(40) {
         *frame.last_mut().unwrap() ^= 0x10;
@@ -252,13 +286,19 @@ fn fragments(frame: &[u8], random: &mut Random) -> Vec<Vec<u8>> {
 }
 
 /// About `count` frames. Those of one datagram have one tag.
-pub fn generate(count: u16, random: &mut Random) -> Vec<Sent> {
-    let mut conversations: Vec<_> = (0..24).map(|_| Conversation::new(random)).collect();
+pub fn generate(count: u16, shape: Shape, random: &mut Random) -> Vec<Sent> {
+    let parallel = if shape == Shape::Erratic { 24 } else { 10 };
+    let mut conversations: Vec<_> =
+        (0..parallel).map(|_| Conversation::new(shape, random)).collect();
     let mut frames = Vec::new();
     for tag in 1..=count {
-        let (port, mut frame) = conversations[random.below(24)].next(random);
-        finish(&mut frame, port, tag, random);
-        if frame.len() > 140 && random.one_in(5) {
+        let (port, mut frame) = conversations[random.below(parallel)].next(random);
+        finish(&mut frame, port, tag, shape, random);
+        if shape != Shape::Erratic && random.one_in(2) {
+            // A wire pads short frames.
+            frame.resize(frame.len().max(60), 0);
+        }
+        if frame.len() > 140 && shape.strays(5, random) {
             frames.extend(fragments(&frame, random).into_iter().map(|fragment| (port, fragment)));
         } else {
             frames.push((port, frame));

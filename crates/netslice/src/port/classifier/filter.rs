@@ -1,10 +1,13 @@
 //! tcpdump's filter expressions.
 
 use super::program::{Op, Program, Verdict, code};
+use crate::flow_offload::Flow;
 use crate::sys::libpcap::{self, CompileError};
 use crate::sys::packet::Instruction;
 use crate::{Error, ErrorKind, Result};
 use netslice_wire::capture::{Format, LinkType, MAX_RECORD};
+use netslice_wire::{Builder, protocol};
+use std::ops::Range;
 
 /// The kernel's `BPF_MAXINSNS`.
 const MAX_INSTRUCTIONS: usize = 4096;
@@ -97,6 +100,29 @@ impl Filter {
     #[inline]
     pub(crate) fn matches(&self, packet: &[u8], len: usize) -> bool {
         self.program.run(packet, len as u32) == Verdict::Ours
+    }
+
+    /// Whether the filter could match some packet of an offloaded flow.
+    pub(crate) fn may_match(&self, flow: &Flow) -> bool {
+        const IPV4_FLAGS: usize = 20;
+        let key = flow.key();
+        let builder = match key.protocol() {
+            protocol::TCP => Builder::tcp(key.source(), key.destination(), 0),
+            _ => Builder::udp(key.source(), key.destination()),
+        };
+        let mut packet = builder.macs(flow.source_mac(), flow.destination_mac()).build();
+        let may_match = |packet: &[u8], known: &[Range<usize>]| {
+            self.program.run_partly(packet, known) != Some(Verdict::Host)
+        };
+        // These are the Ethernet header, the protocol, the addresses and the ports. IPv4 adds the
+        // header length and the flags, of which DF may be either way.
+        if key.source().is_ipv6() {
+            return may_match(&packet, &[0..14, 20..21, 22..58]);
+        }
+        [0x40, 0].into_iter().any(|flags| {
+            packet[IPV4_FLAGS] = flags;
+            may_match(&packet, &[0..15, 20..22, 23..24, 26..38])
+        })
     }
 
     /// Fails if the program jumps backwards, which the kernel does not allow.

@@ -5,6 +5,7 @@ use super::program::code::*;
 use super::program::{Op, Program, Verdict};
 use super::tables::{TableId, value};
 use std::net::IpAddr;
+use std::ops::Range;
 
 /// The most backward jumps. `protochain` loops, and a crafted header can keep it from ever ending.
 const MAX_LOOPS: u32 = 256;
@@ -23,7 +24,18 @@ impl Program {
         len: u32,
         lookup: impl Fn(TableId, IpAddr) -> u32,
     ) -> Verdict {
-        self.try_run(packet, len, lookup).unwrap_or(Verdict::Host)
+        self.try_run(packet, len, lookup, |_| {}).unwrap_or(Verdict::Host)
+    }
+
+    /// Runs the program on a packet of which only the `known` bytes are. Returns `None` if the verdict
+    /// may depend on others, or on the length.
+    pub fn run_partly(&self, packet: &[u8], known: &[Range<usize>]) -> Option<Verdict> {
+        let mut is_certain = true;
+        let on_read = |read: Range<usize>| {
+            is_certain &= known.iter().any(|it| it.start <= read.start && read.end <= it.end);
+        };
+        let verdict = self.try_run(packet, 0, |_, _| value::NONE, on_read);
+        is_certain.then(|| verdict.unwrap_or(Verdict::Host))
     }
 
     #[inline]
@@ -32,6 +44,7 @@ impl Program {
         packet: &[u8],
         len: u32,
         lookup: impl Fn(TableId, IpAddr) -> u32,
+        mut on_read: impl FnMut(Range<usize>),
     ) -> Option<Verdict> {
         let mut a = 0u32;
         let mut x = 0u32;
@@ -72,11 +85,14 @@ impl Program {
                     class @ (LD | LDX) => {
                         *(if class == LD { &mut a } else { &mut x }) = match code & MODE {
                             IMM => k,
-                            ABS => load(packet, k as usize, code)?,
-                            IND => load(packet, x as usize + k as usize, code)?,
+                            ABS => load(packet, k as usize, code, &mut on_read)?,
+                            IND => load(packet, x as usize + k as usize, code, &mut on_read)?,
                             MEM => *memory.get(k as usize)?,
-                            LEN => len,
-                            _ => 4 * (load(packet, k as usize, BYTE)? & 0x0f),
+                            LEN => {
+                                on_read(0..usize::MAX);
+                                len
+                            }
+                            _ => 4 * (load(packet, k as usize, BYTE, &mut on_read)? & 0x0f),
                         };
                     }
                     class @ (ST | STX) => {
@@ -92,7 +108,13 @@ impl Program {
 }
 
 #[inline]
-fn load(packet: &[u8], at: usize, code: u16) -> Option<u32> {
+fn load(packet: &[u8], at: usize, code: u16, mut on_read: impl FnMut(Range<usize>)) -> Option<u32> {
+    let len = match code & SIZE {
+        WORD => 4,
+        HALF => 2,
+        _ => 1,
+    };
+    on_read(at..at + len);
     let bytes = packet.get(at..)?;
     Some(match code & SIZE {
         WORD => u32::from_be_bytes(*bytes.first_chunk()?),

@@ -6,6 +6,7 @@
 //! everything through to a [`Recheck`].
 
 use super::extended::{self, Target};
+use super::flows::{PortFlows, Site};
 use super::program::{Program, Verdict};
 use super::tables::{TableId, Tables};
 use super::{Host, classic};
@@ -115,10 +116,18 @@ impl Lookups {
         Ok(map)
     }
 
-    /// Filters `socket` from now on. Its reader must apply the recheck, if there is one.
-    pub fn filter(&self, socket: Arc<Socket>) -> io::Result<Option<Recheck>> {
+    /// Filters `socket` from now on. Its reader must apply the recheck, if there is one. With `flows`
+    /// the filter has their code, or this fails.
+    pub fn filter(
+        &self,
+        socket: Arc<Socket>,
+        flows: Option<(&PortFlows, Site)>,
+    ) -> io::Result<Option<Recheck>> {
         let wants_map = self.program.has_lookups() && self.intake.scope != Scope::Copies;
-        let is_exact = wants_map && self.filter_by_map(&socket).is_ok();
+        let is_exact = match flows {
+            Some(_) => self.filter_by_map(&socket, flows).map(|()| true)?,
+            None => wants_map && self.filter_by_map(&socket, None).is_ok(),
+        };
         if !is_exact {
             let mut state = self.state();
             state.classic.push(socket);
@@ -133,10 +142,11 @@ impl Lookups {
         }))
     }
 
-    fn filter_by_map(&self, socket: &Socket) -> io::Result<()> {
+    fn filter_by_map(&self, socket: &Socket, flows: Option<(&PortFlows, Site)>) -> io::Result<()> {
         let map = self.map()?;
         let target = Target::Socket { intake: &self.intake };
-        let program = bpf::load_socket_filter(&extended::lower(&self.program, &map, &target))?;
+        let program =
+            bpf::load_socket_filter(&extended::lower(&self.program, &map, &target, flows))?;
         socket.set_program(&program)?;
         self.publish(&self.state());
         Ok(())

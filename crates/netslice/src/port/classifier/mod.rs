@@ -3,13 +3,14 @@
 //! [`rules`] writes it once, as a classic BPF [`program`] with the user's [`filter`]s inside. It
 //! becomes an XDP, TCX or socket program through [`extended`], or a socket filter that needs no
 //! privilege through [`classic`]. Addresses are not in the program but in [`tables`], which
-//! [`lookups`] keeps current.
+//! [`lookups`] keeps current. The code for offloaded [`flows`] follows the classifier's in the same programs.
 
 mod classic;
 mod ebpf;
 mod egress;
 mod extended;
 mod filter;
+mod flows;
 mod host;
 mod interpret;
 mod lookups;
@@ -19,6 +20,7 @@ mod tables;
 
 pub use extended::{Change, Extras, STAMP_CHECK, STAMP_LEN, Take};
 pub use filter::Filter;
+pub use flows::{PortFlows, Site};
 pub use host::Host;
 pub use lookups::Recheck;
 
@@ -48,6 +50,8 @@ pub struct Loaded {
     hook: Hook,
     take: Take,
     passed: Counter,
+    /// Where its code for offloaded flows runs, or why it has none although that was wanted.
+    site: Option<Result<Site, String>>,
 }
 
 /// The classifier of one device. Dropping it detaches its programs.
@@ -57,12 +61,39 @@ pub struct Classifier {
     lookups: Arc<Lookups>,
     /// The first is the one that frames meet first.
     attached: Vec<(BpfLink, Loaded)>,
+    /// The flows that its programs are to handle, or why they cannot.
+    flows: Option<Result<PortFlows, String>>,
 }
 
 impl Classifier {
     pub fn new(intake: &Intake, link: &netlink::Link, host: &Host) -> Self {
         let lookups = Lookups::new(intake, rules::write(intake), link, host);
-        Classifier { device: link.index, lookups, attached: Vec::new() }
+        Classifier { device: link.index, lookups, attached: Vec::new(), flows: None }
+    }
+
+    /// Has the programs that are loaded from now on handle offloaded flows.
+    pub fn with_flows(self, flows: Option<PortFlows>) -> Self {
+        Classifier { flows: flows.map(Ok), ..self }
+    }
+
+    /// `None` if no flows were to be handled. The error says why a program cannot do that.
+    pub fn flows(&self) -> Option<Result<&PortFlows, &str>> {
+        Some(self.flows.as_ref()?.as_ref().map_err(String::as_str))
+    }
+
+    /// Notes why no flows can be offloaded. The code that is loaded already then finds none.
+    pub fn give_up_flows(&mut self, reason: impl Into<String>) {
+        if let Some(flows @ Ok(_)) = &mut self.flows {
+            *flows = Err(reason.into());
+        }
+    }
+
+    /// The ring of queue 0, if the attached XDP program handles flows.
+    pub fn first_ring(&self) -> Option<u32> {
+        match self.attached.first()? {
+            (_, Loaded { site: Some(Ok(Site::Xdp { first_ring })), .. }) => Some(*first_ring),
+            _ => None,
+        }
     }
 
     /// Attaches a TCX program that changes some of the frames which leave by `link`.
@@ -76,19 +107,31 @@ impl Classifier {
             Change::SetFlowHash => egress::tagged_flows(),
         };
         let lookups = Lookups::new(&Intake::nothing(), program, link, &Host::default());
-        let mut classifier = Classifier { device: link.index, lookups, attached: Vec::new() };
+        let mut classifier =
+            Classifier { device: link.index, lookups, attached: Vec::new(), flows: None };
         classifier.attach_tcx(spec, Hook::TcxEgress, Take::Change(change))?;
         Ok(classifier)
     }
 
-    /// Filters `socket` from now on. Its reader must apply the recheck, if there is one.
-    pub fn filter(&self, socket: Arc<Socket>) -> io::Result<Option<Recheck>> {
-        self.lookups.filter(socket)
+    /// Filters `socket` from now on, with the code for flows if it has a `site`. Its reader must apply
+    /// the recheck, if there is one.
+    pub fn filter(
+        &mut self,
+        socket: Arc<Socket>,
+        site: Option<Site>,
+    ) -> io::Result<Option<Recheck>> {
+        if let (Some(Ok(flows)), Some(site)) = (self.flows(), site) {
+            match self.lookups.filter(Arc::clone(&socket), Some((flows, site))) {
+                Ok(recheck) => return Ok(recheck),
+                Err(error) => self.give_up_flows(refusal("socket filter", &error)),
+            }
+        }
+        self.lookups.filter(socket, None)
     }
 
     pub fn attach_tcx(&mut self, spec: &PortSpec, hook: Hook, take: Take) -> crate::Result<()> {
         let attached = self
-            .load(hook, take)
+            .load(hook, take, |_| Ok(Site::Tcx))
             .and_then(|loaded| self.attach(loaded).map_err(|(error, _)| error));
         attached.map_err(|error| match errno(&error) {
             libc::EPERM | libc::EACCES => {
@@ -105,21 +148,47 @@ impl Classifier {
     /// Loads the XDP program, with as many of the `wanted` extras as the kernel allows. The frames of
     /// a queue go on into the stack until it has a [socket](Self::sockets).
     pub fn load_xdp(&self, hook: Hook, queues: u32, wanted: Extras) -> io::Result<Loaded> {
-        let load =
-            |extras| self.load(hook, Take::Socket { sockets: SocketMap::new(queues)?, extras });
+        let site = |flows: &PortFlows| {
+            Ok(Site::Xdp { first_ring: flows.table.add_rings(queues as usize)? })
+        };
+        let load = |extras| {
+            self.load(hook, Take::Socket { sockets: SocketMap::new(queues)?, extras }, site)
+        };
         let with_extras = wanted.best_first().find_map(|extras| load(extras).ok());
         with_extras.map_or_else(|| load(Extras::default()), Ok)
     }
 
-    fn load(&self, hook: Hook, take: Take) -> io::Result<Loaded> {
+    /// Loads a program with the code for flows if that is wanted and the kernel takes it, and otherwise without.
+    fn load(
+        &self,
+        hook: Hook,
+        take: Take,
+        site: impl Fn(&PortFlows) -> io::Result<Site>,
+    ) -> io::Result<Loaded> {
         let passed = Counter::new()?;
-        Ok(Loaded { program: self.compile(hook, &take, &passed)?, hook, take, passed })
+        let with_flows = self.flows().and_then(Result::ok).map(|flows| {
+            let site = site(flows)?;
+            Ok((self.compile(hook, &take, &passed, Some((flows, site)))?, site))
+        });
+        let (program, site) = match with_flows {
+            Some(Ok((program, site))) => (program, Some(Ok(site))),
+            refused => {
+                let reason = refused.and_then(Result::err).map(|it| Err(refusal("program", &it)));
+                (self.compile(hook, &take, &passed, None)?, reason)
+            }
+        };
+        Ok(Loaded { program, hook, take, passed, site })
     }
 
     /// On failure the program comes back, so that the kernel can be asked for its reason.
     pub fn attach(&mut self, loaded: Loaded) -> Result<(), (io::Error, Loaded)> {
         match BpfLink::attach(&loaded.program, self.device, loaded.hook) {
-            Ok(link) => self.attached.push((link, loaded)),
+            Ok(link) => {
+                if let Some(Err(reason)) = &loaded.site {
+                    self.give_up_flows(reason);
+                }
+                self.attached.push((link, loaded));
+            }
             Err(error) => return Err((error, loaded)),
         }
         Ok(())
@@ -138,13 +207,19 @@ impl Classifier {
         self.attached.first().map_or(Extras::default(), |(_, loaded)| loaded.take.extras())
     }
 
-    fn compile(&self, hook: Hook, take: &Take, passed: &Counter) -> io::Result<OwnedFd> {
+    fn compile(
+        &self,
+        hook: Hook,
+        take: &Take,
+        passed: &Counter,
+        flows: Option<(&PortFlows, Site)>,
+    ) -> io::Result<OwnedFd> {
         let map = self.lookups.map()?;
         let has_filters = self.lookups.intake.has_filters();
         let load = |access| {
             let target = Target::Device { hook, take, passed, access, leaves_tagged: has_filters };
             let bound_to = take.extras().calls_driver().then_some(self.device);
-            bpf::load(hook, bound_to, &extended::lower(&self.lookups.program, &map, &target))
+            bpf::load(hook, bound_to, &extended::lower(&self.lookups.program, &map, &target, flows))
         };
         match hook {
             // Only the helper reaches past a frame's first buffer, where a filter may look.
@@ -165,4 +240,8 @@ impl Classifier {
         let (_, loaded) = self.attached.first()?;
         loaded.passed.read().ok()
     }
+}
+
+fn refusal(what: &str, error: &io::Error) -> String {
+    format!("this kernel refuses the {what} for it: {}", crate::base::error::describe(error))
 }

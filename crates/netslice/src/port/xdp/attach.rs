@@ -32,6 +32,7 @@ impl Xdp {
                 Some(refusal) => self.give_up_native(refusal)?,
             }
         }
+        self.classifier.give_up_flows("generic XDP does not keep a queue's frames in order");
         // Generic XDP sees super-frames whole, which a program can take since Linux 5.18.
         self.multi_buffer |= self.facts.kernel >= (5, 18, 0);
         let extras = Extras { stamps, ..Extras::default() };

@@ -16,7 +16,7 @@ mod umem;
 
 pub use umem::Umems;
 
-use super::classifier::{Classifier, Take};
+use super::classifier::{Classifier, Site, Take};
 use super::features::TurnedOff;
 use super::intake::Scope;
 use super::packet::{Packet, PacketQueue};
@@ -65,10 +65,10 @@ pub struct Xdp {
 impl Xdp {
     /// Attaches the program, which passes everything to the host until the sockets are open.
     pub fn attach(packet: Packet, stamps: bool, host: &Host) -> Result<Self> {
-        let Packet { spec, device, intake, .. } = packet;
+        let Packet { spec, device, intake, flows, .. } = packet;
         let facts = Facts::of(&device);
         let mut this = Xdp {
-            classifier: Classifier::new(&intake, &device.link, host),
+            classifier: Classifier::new(&intake, &device.link, host).with_flows(flows),
             pinned_map: None,
             generic: spec.mode == Some(XdpMode::Generic),
             multi_buffer: facts.needs_chains(),
@@ -96,6 +96,9 @@ impl Xdp {
             }
         }
         this.zero_copy &= !this.generic;
+        if this.spec.map.is_some() {
+            this.classifier.give_up_flows("the device's XDP program is not ours");
+        }
         if this.intake.receives() {
             this.keep_vlan_tags()?;
         }
@@ -199,7 +202,11 @@ impl Xdp {
             return Ok(queue);
         }
         let mut queue = packet.receiver()?;
-        self.missed_counters.push(queue.listen(&self.spec, &self.classifier)?);
+        self.missed_counters.push(queue.listen(
+            &self.spec,
+            &mut self.classifier,
+            Some(Site::Companion),
+        )?);
         // As on `packet:`, this keeps the host from also getting those frames. Beside `host:` it
         // also clears the mark of what we hand to the stack, so there it is a must.
         match self.classifier.attach_tcx(&self.spec, Hook::TcxIngress, Take::Drop) {
@@ -234,6 +241,7 @@ impl Xdp {
             intake: self.intake.clone(),
             unhurried: false,
             may_block_ring: false,
+            flows: None,
         }
     }
 

@@ -5,6 +5,7 @@
 
 use super::stamps::NicClock;
 use crate::base::account::{PortCounts, reason};
+use crate::flow_offload::RingProgress;
 use crate::frame::{CountedPool, Frame, Offloads, Partition, PoolId, SMALL_BUFFER};
 use crate::port::classifier::STAMP_LEN;
 use crate::port::{Arrival, Capabilities, LARGE_BURST, Queue, QueueStats, RxSource, RxState};
@@ -96,6 +97,7 @@ pub struct XdpQueue<K> {
     wants_large_buffer: bool,
     busy_polls: bool,
     clock: NicClock,
+    progress: Option<RingProgress>,
 }
 
 impl<K: Kernel> XdpQueue<K> {
@@ -126,6 +128,7 @@ impl<K: Kernel> XdpQueue<K> {
             wants_large_buffer: false,
             busy_polls: false,
             clock: NicClock::default(),
+            progress: None,
         });
         queue.refill(pool);
         if let Err(error) = bind() {
@@ -139,6 +142,10 @@ impl<K: Kernel> XdpQueue<K> {
     /// From now on, makes the system calls that run the driver's NAPI poll in every turn.
     pub fn poll_busily(&mut self) {
         self.busy_polls = true;
+    }
+
+    pub fn follow_ring(&mut self, progress: RingProgress) {
+        self.progress = Some(progress);
     }
 
     /// Stores the handle of a frame of our UMEM, and returns the address of its chunk. Any other
@@ -421,7 +428,9 @@ impl<K: Kernel> Queue for XdpQueue<K> {
         pool: &mut CountedPool,
     ) {
         let first = out.len();
-        if self.rings.receive.available() > 0 {
+        let received_before = self.counts.received;
+        let available = self.rings.receive.available() as usize;
+        if available > 0 {
             let mut large = 0;
             while out.len() - first < limit && large < LARGE_BURST {
                 match self.rings.receive.peek(0) {
@@ -451,6 +460,15 @@ impl<K: Kernel> Queue for XdpQueue<K> {
         if self.receiving < self.setup.receive_ring && self.setup.partition.is_some() {
             self.vacate_partition(&mut out[first..], pool);
         }
+        if let Some(progress) = &mut self.progress {
+            let taken = (self.counts.received - received_before) as usize;
+            let is_empty = available == 0;
+            progress.advance(taken, is_empty, arrival.time, || self.kernel.missed());
+        }
+    }
+
+    fn progress(&mut self) -> Option<&mut RingProgress> {
+        self.progress.as_mut()
     }
 
     fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {

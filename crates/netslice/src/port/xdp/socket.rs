@@ -4,6 +4,7 @@ use super::queue::{Setup, XdpQueue};
 use super::sizing::{Sizing, TRANSMIT_RING};
 use super::{Xdp, retry_while};
 use crate::base::error::OrExplain;
+use crate::flow_offload::RingProgress;
 use crate::frame::{CountedPool, SMALL_BUFFER};
 use crate::port::packet::needs_net_raw;
 use crate::port::{Queue, SliceResources, drivers};
@@ -50,6 +51,12 @@ impl Xdp {
                 Ok((socket, mut opened)) => {
                     if self.start_busy_polling(&socket)? {
                         opened.poll_busily();
+                    }
+                    if let (Some(Ok(flows)), Some(first)) =
+                        (self.classifier.flows(), self.classifier.first_ring())
+                    {
+                        let ring = first + queue as u32;
+                        opened.follow_ring(RingProgress::new(&flows.table, ring, sizing.ring));
                     }
                     return Ok((socket, opened));
                 }

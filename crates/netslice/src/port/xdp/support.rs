@@ -179,6 +179,7 @@ mod tests {
     const INTEL: XdpFeatures = XdpFeatures {
         native: true,
         multi_buffer: true,
+        redirect_target: true,
         zero_copy: true,
         multi_buffer_zero_copy: true,
         rx_timestamps: false,

@@ -19,6 +19,7 @@ const A_DEV_XDP_RX_METADATA_FEATURES: u16 = 5;
 const A_DEV_XSK_FEATURES: u16 = 6;
 
 const XDP_ACT_REDIRECT: u64 = 1 << 1;
+const XDP_ACT_NDO_XMIT: u64 = 1 << 2;
 const XDP_ACT_XSK_ZEROCOPY: u64 = 1 << 3;
 const XDP_ACT_RX_SG: u64 = 1 << 5;
 const XDP_RX_METADATA_TIMESTAMP: u64 = 1;
@@ -31,6 +32,8 @@ pub struct XdpFeatures {
     pub native: bool,
     /// Whether that program can be given frames of several buffers.
     pub multi_buffer: bool,
+    /// Whether a program on another device can redirect frames out of this one.
+    pub redirect_target: bool,
     pub zero_copy: bool,
     pub multi_buffer_zero_copy: bool,
     /// Whether a kfunc gives the NIC's timestamp of a frame.
@@ -57,6 +60,7 @@ pub fn xdp_features(device: u32) -> Option<XdpFeatures> {
     Some(XdpFeatures {
         native: actions & XDP_ACT_REDIRECT != 0,
         multi_buffer: actions & XDP_ACT_RX_SG != 0,
+        redirect_target: actions & XDP_ACT_NDO_XMIT != 0,
         zero_copy: actions & XDP_ACT_XSK_ZEROCOPY != 0,
         multi_buffer_zero_copy: segments.is_some_and(|segments| segments > 1),
         rx_timestamps: rx_metadata & XDP_RX_METADATA_TIMESTAMP != 0,

@@ -27,6 +27,7 @@ impl Tracker {
             Tracking::Known(number) => {
                 let connection = self.connection(number, arrival.now);
                 self.table.entry(number).flags.fetch_or(IS_KERNELS, Relaxed);
+                self.stop_sharing(number);
                 return connection;
             }
             _ => {}

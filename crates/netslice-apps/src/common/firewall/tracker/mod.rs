@@ -6,6 +6,7 @@
 
 mod exchange;
 mod flow;
+mod offload;
 mod settings;
 mod table;
 mod tcp;
@@ -17,13 +18,16 @@ pub use table::Place;
 use super::packet::{ABSENT, Packet, Slot};
 use super::reject::{MAX_RESET_LEN, write_reset};
 use flow::{Flow, NoFlow, Part, has_valid_udp_length};
+use netslice::flow_offload::SharedWindows;
 use netslice::kernel::conntrack::status::*;
 use netslice::kernel::nftables::ct_state;
 use netslice::wire::header::Tcp;
 use netslice::wire::{FlowKey, protocol};
 use netslice::{Result, Time};
+use offload::SHARES_WINDOWS;
 use std::net::SocketAddrV4;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 use table::{ConnectionTable, Record};
 use tcp::{Judgement, Seen, Segment, TcpState, state};
 
@@ -87,6 +91,10 @@ pub struct Tracker {
     table: ConnectionTable,
     /// Set while the kernel may have connections that have not been imported yet.
     pub is_importing: AtomicBool,
+    /// Set once a connection has been offloaded.
+    windows: OnceLock<SharedWindows>,
+    /// Held while a connection begins or ends sharing its windows.
+    sharing: Mutex<()>,
 }
 
 impl Tracker {
@@ -94,6 +102,8 @@ impl Tracker {
         Ok(Tracker {
             table: ConnectionTable::new(connections)?,
             is_importing: AtomicBool::new(false),
+            windows: OnceLock::new(),
+            sharing: Mutex::new(()),
         })
     }
 
@@ -231,7 +241,7 @@ impl Tracker {
             flags |= SEEN_REPLY;
         }
         if flags != old_flags {
-            entry.flags.fetch_or(flags, Relaxed);
+            entry.flags.fetch_or(flags & !old_flags, Relaxed);
         }
         // A timeout of zero ends the connection at once.
         let expires = timeout.map(|timeout| if timeout == 0 { 0 } else { expiry(now, timeout) });
@@ -261,11 +271,18 @@ impl Tracker {
             return Ok(Some(self.track_kernels_segment(number, flags, packet, settings)));
         }
         let segment = Segment::read(packet.transport).ok_or(Judgement::Invalid)?;
+        let shares_windows = *flags & SHARES_WINDOWS != 0;
+        if shares_windows {
+            self.catch_up(number);
+        }
         let old = self.table.tcp(number);
         let mut new = old;
         let seen = Seen { has_reply: *flags & SEEN_REPLY != 0, is_assured: *flags & ASSURED != 0 };
         let judgement = new.judge(&segment, is_reply, seen, settings.is_liberal);
         self.table.update_tcp(number, old, new);
+        if shares_windows {
+            self.share(number, &old, &new);
+        }
         match judgement {
             Judgement::Advances => {}
             Judgement::Tolerated => return Ok(None),

@@ -14,7 +14,7 @@ pub struct Settings {
     other: u32,
     pub(super) picks_up_tcp: bool,
     pub(super) is_liberal: bool,
-    pub(super) verifies_checksums: bool,
+    pub verifies_checksums: bool,
 }
 
 impl Settings {

@@ -5,6 +5,7 @@
 //! Filter" (2001). The tests compare every verdict with the kernel's.
 
 use crate::common::firewall::packet::tcp_options;
+use netslice::flow_offload::Window;
 use netslice::wire::header::Tcp;
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
@@ -168,7 +169,7 @@ struct Last {
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct TcpState {
-    /// When the connection began, in seconds. Only UDP needs it.
+    /// When the connection began, in seconds. Only UDP needs it, so offloaded TCP keeps another number here.
     pub started: u32,
     pub state: u8,
     /// What the last SYN that was let pass has announced.
@@ -231,6 +232,52 @@ impl TcpState {
     /// A connection in `state` whose sequence numbers are not known.
     pub fn unchecked(state: u8) -> Self {
         TcpState { state, flags: [IS_UNCHECKED | PERMITS_SACK; 2], ..Self::default() }
+    }
+
+    pub fn is_unchecked(&self, sender: usize) -> bool {
+        self.flags[sender] & IS_UNCHECKED != 0
+    }
+
+    pub fn has_acknowledged(&self, sender: usize) -> bool {
+        self.flags[sender] & HAS_ACKNOWLEDGED != 0
+    }
+
+    pub fn scale(&self, sender: usize) -> u8 {
+        self.scales[sender]
+    }
+
+    /// The numbers that the kernel's program needs, and moves on.
+    pub fn windows(&self) -> [Window; 2] {
+        [0, 1].map(|sender| Window {
+            end: self.peers[sender].end,
+            limit: self.peers[1 - sender].max_end,
+            acknowledged: self.peers[sender].max_acknowledged,
+            largest: self.peers[sender].max_window,
+        })
+    }
+
+    /// Takes over the numbers from the kernel's program.
+    pub fn catch_up(&mut self, windows: [Window; 2]) {
+        // Those may be gigabytes ahead, so they count unless another slice has just got a little further.
+        const MAX_LEAD: u32 = 1 << 24;
+        let newer = |own: u32, shared: u32| {
+            if own.wrapping_sub(shared) < MAX_LEAD { own } else { shared }
+        };
+        for (sender, Window { end, limit, acknowledged, largest }) in
+            windows.into_iter().enumerate()
+        {
+            let own = &mut self.peers[sender];
+            own.end = newer(own.end, end);
+            own.max_acknowledged = newer(own.max_acknowledged, acknowledged);
+            own.max_window = own.max_window.max(largest);
+            let other = &mut self.peers[1 - sender];
+            other.max_end = newer(other.max_end, limit);
+        }
+    }
+
+    /// Remembers a segment that the kernel's program has passed, for the reset that may follow it.
+    pub fn note_last_ack(&mut self, sender: usize, end: u32) {
+        self.last = Last { end, kind: Kind::Ack as u8, is_reply: sender as u8, ..self.last };
     }
 
     /// A connection that is to begin with `segment`, which is a SYN or, with `picks_up`, an ACK.

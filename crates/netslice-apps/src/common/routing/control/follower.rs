@@ -214,14 +214,15 @@ impl Follower {
             self.note_kernels_rule(&firewall);
             let connections = &self.forwarding.connections;
             connections.kernel_translates.store(firewall.translates_sources, Relaxed);
-            self.published.publish(HostPolicy {
+            let policy = HostPolicy {
                 routing: [false, true]
                     .map(|is_ipv6| RoutingRules::new(routing_rules, is_ipv6, devices)),
                 devices: devices.clone(),
                 tracker: self.forwarding.connections.tracker(firewall.tracks.contains(&true))?,
                 tracking: tracking.clone(),
                 firewall,
-            });
+            };
+            self.forwarding.change_policy(|| self.published.publish(policy));
         }
         self.surroundings = Some(surroundings);
         Ok(())

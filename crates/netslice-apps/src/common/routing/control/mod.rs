@@ -17,6 +17,7 @@ use super::policy::{HostPolicy, Role};
 use super::{Fib, Interface, Routes, RoutingSettings};
 use crate::common::firewall::tracker::Tracker;
 use crate::common::firewall::{Compiler, Counters, LogSender};
+use crate::common::offload::{OffloadMode, Offloader};
 use follower::{Follower, Port, find_obstacle, list_devices};
 use netslice::cli::{ReloadGuard, on_reload};
 use netslice::kernel::conntrack::Conntrack;
@@ -76,6 +77,7 @@ pub struct Routing {
     beacon: Option<String>,
     ignored_protocol: Option<u8>,
     ignores_policy: bool,
+    pub(crate) offloader: Offloader,
     role: Role,
     uses_host_addresses: bool,
     /// The addresses that a NAT translates to, if they are not the host's.
@@ -101,6 +103,7 @@ impl Default for Routing {
             beacon: None,
             ignored_protocol: None,
             ignores_policy: false,
+            offloader: Offloader::new(OffloadMode::Auto),
             role: Role::Router,
             uses_host_addresses: false,
             nat_addresses: Vec::new(),
@@ -142,6 +145,11 @@ impl Routing {
         Routing { ignores_policy, ..self }
     }
 
+    /// Says where a [`Router`](crate::router::Router) or a NAT gives its flows to the kernel.
+    pub fn offload(self, mode: OffloadMode) -> Self {
+        Routing { offloader: Offloader::new(mode), ..self }
+    }
+
     /// Makes a table [with routes of its own](Self::with_routes) obey `ruleset`, in which the interfaces'
     /// names are those of devices. It tracks up to `connections`.
     #[doc(hidden)]
@@ -156,7 +164,8 @@ impl Routing {
         let devices = list_devices(&ports, self.role, &[]);
         let firewall = Compiler::new(self.counters.clone()).compile(ruleset, &[], &devices.infos);
         let tracker = Some(Arc::new(Tracker::new(connections)?));
-        self.policy.publish(HostPolicy { firewall, devices, tracker, ..HostPolicy::default() });
+        let policy = HostPolicy { firewall, devices, tracker, ..HostPolicy::default() };
+        self.forwarding.change_policy(|| self.policy.publish(policy));
         Ok(())
     }
 
@@ -257,7 +266,16 @@ impl Routing {
             .get_or_init(|| self.follow_policy(cx))
             .as_ref()
             .map_err(Error::clone)?;
-        self.control.get_or_init(|| self.start(cx)).as_ref().map_err(Error::clone)
+        let control = self.control.get_or_init(|| self.start(cx)).as_ref().map_err(Error::clone)?;
+        if let Some(flows) = cx.offloaded_flows()
+            && self.forwarding.offloaded.set(flows.clone()).is_ok()
+        {
+            control.routes.change(|routes| {
+                routes.offloaded = Some(flows.clone());
+                Ok(())
+            })?;
+        }
+        Ok(control)
     }
 
     /// A replica's part in the host's policy. Call it after [`attach`](Self::attach).

@@ -1,6 +1,7 @@
 //! Whether the router forwards or leaves all traffic to the kernel, and the changes between the two.
 
 use super::connections::Connections;
+use netslice::flow_offload::OffloadedFlows;
 use netslice::kernel::Beacon;
 use netslice::port::Networks;
 use netslice::wire::Prefix;
@@ -66,6 +67,8 @@ pub struct ForwardingState {
     /// forwarding is blocked and at the end, and otherwise none.
     pub left_to_host: Networks,
     pub connections: Connections,
+    /// Set at the start, if flows can be offloaded.
+    pub offloaded: OnceLock<OffloadedFlows>,
     is_blocked: AtomicBool,
     /// It has its own lock, so that `ctl health` need not wait for connections to be copied.
     obstacle: Mutex<Option<Obstacle>>,
@@ -101,6 +104,7 @@ impl ForwardingState {
         ForwardingState {
             left_to_host: Networks::new(&everywhere()).unwrap_or_default(),
             connections: Connections::default(),
+            offloaded: OnceLock::new(),
             is_blocked: AtomicBool::new(false),
             obstacle: Mutex::default(),
             details: Mutex::default(),
@@ -113,6 +117,14 @@ impl ForwardingState {
     #[inline]
     pub fn is_blocked(&self) -> bool {
         self.is_blocked.load(Relaxed)
+    }
+
+    /// Takes all offloaded flows back, and then runs `change`.
+    pub fn change_policy(&self, change: impl FnOnce()) {
+        match self.offloaded.get() {
+            Some(flows) => flows.change(|_, _| true, change),
+            None => change(),
+        }
     }
 
     pub fn obstacle(&self) -> Option<Obstacle> {
@@ -166,7 +178,7 @@ impl ForwardingState {
         let is_forwarded = obstacle.is_none_or(|obstacle| obstacle.kernel_forwards);
         if obstacle.is_some() {
             // Removing a device takes tens of milliseconds, so the traffic is stopped first.
-            self.is_blocked.store(true, Relaxed);
+            self.change_policy(|| self.is_blocked.store(true, Relaxed));
             let left = self.left_to_host.replace(&everywhere());
             details.beacon.take_if(|_| !is_forwarded);
             left?;

@@ -4,6 +4,7 @@ use super::Forwarder;
 use crate::common::MAX_LISTED;
 use crate::common::firewall::tracker::seconds;
 use crate::common::listing::Listing;
+use crate::common::offload::as_sent;
 use crate::common::routing::{Interface, Target};
 use netslice::wire::{FlowKey, Prefix};
 use netslice::{Context, Error, Needs, Result, Status};
@@ -162,6 +163,11 @@ impl Forwarder {
         };
         let tracker = self.enforcer.policy.current().tracker.as_deref();
         let forgotten = tracker.map_or(0, |it| it.forget_all(seconds(cx.now()), is_chosen));
+        if let Some(flows) = cx.offloaded_flows() {
+            flows.take_back_if(|flow, action| {
+                is_chosen(&flow.key()) || is_chosen(&as_sent(flow, action).key())
+            });
+        }
         cx.answer(&Forgotten { forgotten })
     }
 

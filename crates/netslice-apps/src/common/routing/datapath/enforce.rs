@@ -7,7 +7,8 @@ use super::slow_path::SlowPath;
 use super::traversal::{Exit, HOST_POLICY, Traversal, Verdict};
 use crate::common::firewall::tracker::{Arrival, seconds};
 use crate::common::firewall::{
-    self, Defragmenter, Environment, LogSender, Notes, Outcome, Packet, Phase, ReplicaCounters,
+    self, Audit, Defragmenter, Environment, LogSender, Notes, Outcome, Packet, Phase,
+    ReplicaCounters,
 };
 use crate::common::mss::{is_syn, lower_mss};
 use crate::common::routing::policy::{Devices, HostPolicy, Role};
@@ -49,7 +50,10 @@ impl Crossing<'_> {
 pub struct Enforcer {
     pub role: Role,
     pub policy: TableReader<HostPolicy>,
-    counters: Arc<ReplicaCounters>,
+    pub counters: Arc<ReplicaCounters>,
+    /// The rules' notes on the last packet that passed while `is_auditing`.
+    pub audit: Audit,
+    pub is_auditing: bool,
     log: Option<LogSender>,
     defragmenter: Defragmenter,
     ahead: LookAhead,
@@ -110,6 +114,8 @@ impl Enforcer {
             role,
             policy,
             counters,
+            audit: Audit::default(),
+            is_auditing: false,
             log,
             defragmenter: Defragmenter::new(),
             ahead: LookAhead::new(),
@@ -163,6 +169,7 @@ impl Enforcer {
             routes: &routes,
             log: self.log.as_ref(),
             unlogged: &unlogged,
+            audit: self.is_auditing.then_some(&self.audit),
         };
         let facts = BatchFacts {
             role: self.role,

@@ -3,6 +3,7 @@
 use super::admit::{IpFields, MacFilter, admit, count_hop, plain_ipv4_destination};
 use super::enforce::{Crossing, Enforcer};
 use super::neighbour_queue::{MAX_FRAMES, MAX_LARGE};
+use super::offload::FlowCounters;
 use super::slow_path::{NO_PORT, SlowPath};
 use super::traversal::HOST_POLICY;
 use crate::common::firewall::Defragmenter;
@@ -30,7 +31,8 @@ pub struct Forwarder {
     pub(super) fib: Fib,
     /// For each frame of a batch: its target's number, or [`READY`] with its output.
     numbers: Vec<u32>,
-    slow: SlowPath,
+    pub(super) slow: SlowPath,
+    pub(super) flow_counters: FlowCounters,
     pub(super) enforcer: Enforcer,
     /// While this is set, it stands in for the main table's target of each forwarded packet.
     diversion: Option<u32>,
@@ -62,6 +64,7 @@ impl Forwarder {
             fib: control.fib.clone(),
             numbers: Vec::with_capacity(8192),
             slow: SlowPath::new(control.fib.clone(), control.probes.clone(), routing.ecmp_hasher()),
+            flow_counters: FlowCounters::new(cx),
             enforcer: routing.enforcer(cx),
             diversion: None,
             snapshots: [control.fib.snapshot.clone(), control.fib.snapshot.clone()],

@@ -323,6 +323,16 @@ impl SlowPath {
         }
     }
 
+    /// For a neighbour whose packets the kernel's program sends.
+    pub fn confirm_if_stale(&mut self, neighbour: NeighbourKey, snapshot: &Snapshot, now: Time) {
+        if snapshot.neighbours.get(&neighbour).is_some_and(|found| found.stale)
+            && self.is_confirmation_due(neighbour, now)
+            && let Some(interface) = snapshot.interfaces.get(neighbour.0)
+        {
+            self.probe(interface, neighbour.1);
+        }
+    }
+
     /// Limits the probes of a stale or unresolved neighbour, and counts one if it returns true.
     fn is_confirmation_due(&mut self, neighbour: NeighbourKey, now: Time) -> bool {
         let slot = self.hasher.hash_one(neighbour) as usize % CONFIRM_SLOTS;

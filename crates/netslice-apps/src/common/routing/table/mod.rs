@@ -11,6 +11,7 @@ mod prefixes;
 mod rib;
 mod routes;
 mod target;
+mod touched;
 mod trie;
 
 pub use fib::Fib;

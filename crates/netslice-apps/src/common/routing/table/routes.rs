@@ -3,8 +3,10 @@
 use super::fib::{Fib, LOOKAHEAD};
 use super::rib::{Origin, Rank, Rib, RouteKey};
 use super::target::{Interface, Neighbour, Snapshot, Target, Way};
+use super::touched::Touched;
 use super::trie::{Full, MAX_VALUE, Trie, TrieWriter, aligned};
 use hashbrown::HashMap;
+use netslice::flow_offload::OffloadedFlows;
 use netslice::kernel::MAIN_TABLE;
 use netslice::wire::{Mac, Prefix};
 use netslice::{Error, Result, Table, cache};
@@ -92,6 +94,8 @@ pub struct Routes {
     pub(crate) obeys_policy: bool,
     /// The ports that have shared a multipath route with another port.
     pub(crate) redundant_ports: BTreeSet<usize>,
+    /// A commit takes back those of these flows that it touches.
+    pub(crate) offloaded: Option<OffloadedFlows>,
 }
 
 fn static_rank(metric: u32) -> Rank {
@@ -118,6 +122,7 @@ impl Routes {
             added_addresses,
             obeys_policy: false,
             redundant_ports: BTreeSet::new(),
+            offloaded: None,
         };
         routes.publish();
         Ok(routes)
@@ -410,6 +415,16 @@ impl Routes {
 
     /// Shows the changes to the readers. Fails if the long prefixes need more than 1 GiB.
     pub fn commit(&mut self) -> Result<()> {
+        let Some(flows) = self.offloaded.clone() else { return self.show_changes() };
+        let changed = self.tables.iter().flat_map(|table| table.changed.iter().copied());
+        let touched = Touched::new(self.published.reader().current(), &self.draft, changed);
+        if touched.is_empty() {
+            return self.show_changes();
+        }
+        flows.change(|flow, action| touched.includes(flow, action), || self.show_changes())
+    }
+
+    fn show_changes(&mut self) -> Result<()> {
         // The snapshot goes first, so that a reader which finds a new number also finds its target.
         if !self.is_published {
             self.publish();

@@ -5,6 +5,7 @@ mod extras;
 pub use extras::{Extras, STAMP_CHECK, STAMP_LEN};
 
 use super::ebpf::*;
+use super::flows::{PortFlows, Site};
 use super::program::{Op, Program, Verdict, code};
 use super::tables::{TableId, value};
 use super::{FROM_US, TO_HOST};
@@ -83,13 +84,6 @@ impl Target<'_> {
             Target::Socket { .. } => Access::Helper,
         }
     }
-
-    fn takes(&self, verdict: Verdict) -> bool {
-        match self {
-            Target::Device { .. } => verdict == Verdict::Ours,
-            Target::Socket { .. } => verdict != Verdict::Host,
-        }
-    }
 }
 
 /// The word of a [`PrefixKey`] that keeps the tables and the families apart.
@@ -97,11 +91,13 @@ pub fn table_word(id: TableId, ipv6: bool) -> u32 {
     u32::from(id.0) << 1 | u32::from(ipv6)
 }
 
-/// The target of a jump: an operation, or one of the three endings.
+/// The target of a jump: an operation, or one of the endings.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum JumpTarget {
     Op(usize),
     Take,
+    /// A socket gets a copy of a frame that is the host's too.
+    Copy,
     Pass,
     Unmark,
 }
@@ -109,14 +105,21 @@ enum JumpTarget {
 struct Translator<'a> {
     target: &'a Target<'a>,
     tables: &'a PrefixMap,
+    flows: Option<(&'a PortFlows, Site)>,
     out: Vec<Instruction>,
     jumps: Vec<(usize, JumpTarget)>,
 }
 
-/// Translates `program` into eBPF for `target`.
-pub fn lower(program: &Program, tables: &PrefixMap, target: &Target<'_>) -> Vec<Instruction> {
-    let mut this = Translator { target, tables, out: Vec::new(), jumps: Vec::new() };
+/// Translates `program` into eBPF for `target`, with the code for offloaded `flows` if there are any.
+pub fn lower(
+    program: &Program,
+    tables: &PrefixMap,
+    target: &Target<'_>,
+    flows: Option<(&PortFlows, Site)>,
+) -> Vec<Instruction> {
+    let mut this = Translator { target, tables, flows, out: Vec::new(), jumps: Vec::new() };
     this.copy(CONTEXT, R1);
+    this.insert(PortFlows::prologue);
     this.prologue();
     this.set(A, 0);
     this.set(X, 0);
@@ -128,12 +131,14 @@ pub fn lower(program: &Program, tables: &PrefixMap, target: &Target<'_>) -> Vec<
         this.translate(op, at + 1);
     }
     let take = this.ending(JumpTarget::Take, Translator::take);
+    let copy = this.ending(JumpTarget::Copy, Translator::accept);
     let pass = this.ending(JumpTarget::Pass, Translator::pass);
     let unmark = this.ending(JumpTarget::Unmark, Translator::unmark);
     for (from, to) in this.jumps {
         let to = match to {
             JumpTarget::Op(at) => starts[at],
             JumpTarget::Take => take,
+            JumpTarget::Copy => copy,
             JumpTarget::Pass => pass,
             JumpTarget::Unmark => unmark,
         };
@@ -150,6 +155,13 @@ fn scratch(word: u32) -> i16 {
 impl Translator<'_> {
     fn emit(&mut self, code: u8, to: u8, from: u8, offset: i16, immediate: i32) {
         self.out.push(Instruction { code, registers: from << 4 | to, offset, immediate });
+    }
+
+    /// Appends some of the code for offloaded flows.
+    fn insert(&mut self, write: impl FnOnce(&PortFlows, Site) -> Vec<Instruction>) {
+        if let Some((flows, site)) = self.flows {
+            self.out.extend(write(flows, site));
+        }
     }
 
     fn set(&mut self, register: u8, value: i32) {
@@ -266,7 +278,10 @@ impl Translator<'_> {
                 self.emit(LOAD, A, CONTEXT, HAS_VLAN_TAG, 0);
                 self.skip_if(JUMP | JEQ, A, 0, 0, |this| this.emit(LOAD, A, CONTEXT, VLAN_TCI, 0));
             }
-            Op::End(verdict) if self.target.takes(verdict) => self.goto(JumpTarget::Take),
+            Op::End(Verdict::Ours) => self.goto(JumpTarget::Take),
+            Op::End(Verdict::Both) if matches!(self.target, Target::Socket { .. }) => {
+                self.goto(JumpTarget::Copy);
+            }
             Op::End(_) => self.goto(JumpTarget::Pass),
         }
     }
@@ -367,7 +382,10 @@ impl Translator<'_> {
     fn take(&mut self) {
         let take = match *self.target {
             Target::Device { take, .. } => take,
-            Target::Socket { intake } => return self.set(R0, intake.snap() as i32),
+            Target::Socket { .. } => {
+                self.insert(PortFlows::for_socket);
+                return self.accept();
+            }
         };
         let (device, flags) = match *take {
             Take::Drop => return self.set(R0, TCX_DROP),
@@ -386,8 +404,19 @@ impl Translator<'_> {
         self.emit(CALL, 0, 0, 0, REDIRECT);
     }
 
+    /// Ends a socket filter with the frame going to the socket.
+    fn accept(&mut self) {
+        self.insert(PortFlows::count_offer);
+        if let Target::Socket { intake } = self.target {
+            self.set(R0, intake.snap() as i32);
+        }
+    }
+
     /// A frame of a queue that has no socket goes on into the stack, where a packet socket has it.
     fn redirect(&mut self, sockets: &SocketMap, extras: Extras) {
+        if let Some((flows, Site::Xdp { first_ring })) = self.flows {
+            self.out.extend(flows.for_xdp(first_ring, sockets));
+        }
         self.stamp(extras);
         self.map(R1, MAP, &sockets.0);
         self.emit(LOAD, 2, CONTEXT, RX_QUEUE, 0);

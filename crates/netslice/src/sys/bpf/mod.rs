@@ -1,29 +1,21 @@
 //! The `bpf(2)` commands that netslice uses. We pin nothing, so every object of ours ends
 //! with the process.
 
+mod maps;
+
+pub use maps::{Counter, PerCpuArray, PrefixKey, PrefixMap, SharedArray, SlotMap, SocketMap};
+
 use super::check;
-use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 /// The name of our programs and maps, as `bpftool` and `ip link` show it.
 pub const NAME: &str = "netslice";
 
-const MAP_CREATE: u32 = 0;
-const MAP_LOOKUP: u32 = 1;
-const MAP_UPDATE: u32 = 2;
-const MAP_DELETE: u32 = 3;
 const PROGRAM_LOAD: u32 = 5;
-const OBJECT_GET: u32 = 7;
 const PROGRAM_BY_ID: u32 = 13;
 const OBJECT_INFO: u32 = 15;
 const LINK_CREATE: u32 = 28;
-
-const MAP_TYPE_ARRAY: u32 = 2;
-const MAP_TYPE_LPM_TRIE: u32 = 11;
-const MAP_TYPE_XSKMAP: u32 = 17;
 
 const PROGRAM_TYPE_SOCKET_FILTER: u32 = 1;
 const PROGRAM_TYPE_SCHED_CLS: u32 = 3;
@@ -120,116 +112,6 @@ impl Attributes {
     unsafe fn create(&mut self, command: u32) -> io::Result<OwnedFd> {
         // SAFETY: passed on to the caller.
         unsafe { Ok(OwnedFd::from_raw_fd(self.call(command)?)) }
-    }
-}
-
-fn create_map<Key, Value>(kind: u32, entries: u32, flags: u32) -> io::Result<OwnedFd> {
-    let mut attributes = Attributes::new()
-        .word(kind)
-        .word(size_of::<Key>() as u32)
-        .word(size_of::<Value>() as u32)
-        .word(entries)
-        .word(flags)
-        .word(0) // inner_map_fd
-        .word(0) // numa_node
-        .name();
-    // SAFETY: no pointer is passed.
-    unsafe { attributes.create(MAP_CREATE) }
-}
-
-/// The key of a [`PrefixMap`].
-#[derive(Debug)]
-#[repr(C)]
-pub struct PrefixKey {
-    /// The prefix length, counted over `table` and `address` together.
-    pub bits: u32,
-    pub table: u32,
-    pub address: [u8; 16],
-}
-
-impl PrefixKey {
-    pub const TABLE_BITS: u32 = 32;
-}
-
-/// An LPM trie, which maps the longest matching prefix to a 32-bit value.
-#[derive(Debug)]
-pub struct PrefixMap(pub OwnedFd);
-
-impl PrefixMap {
-    pub fn new(entries: u32) -> io::Result<Self> {
-        const NO_PREALLOC: u32 = 1;
-        create_map::<PrefixKey, u32>(MAP_TYPE_LPM_TRIE, entries, NO_PREALLOC).map(PrefixMap)
-    }
-
-    pub fn insert(&self, key: &PrefixKey, value: u32) -> io::Result<()> {
-        let mut entry = Attributes::new().fd(&self.0).pointer(key).pointer(&value);
-        // SAFETY: the key and the value have the map's types.
-        unsafe { entry.call(MAP_UPDATE) }.map(drop)
-    }
-
-    pub fn remove(&self, key: &PrefixKey) -> io::Result<()> {
-        // SAFETY: the key has the map's type.
-        match unsafe { Attributes::new().fd(&self.0).pointer(key).call(MAP_DELETE) } {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            _ => Ok(()),
-        }
-    }
-}
-
-/// An XSKMAP: the AF_XDP socket of each receive queue.
-#[derive(Debug)]
-pub struct SocketMap(pub OwnedFd);
-
-impl SocketMap {
-    pub fn new(queues: u32) -> io::Result<Self> {
-        create_map::<u32, u32>(MAP_TYPE_XSKMAP, queues, 0).map(SocketMap)
-    }
-
-    /// Opens a map that another program has pinned, and returns how many queues it has room for.
-    /// If the object is no XSKMAP, the error is `InvalidData`.
-    pub fn open_pinned(path: &Path) -> io::Result<(Self, u32)> {
-        let path = CString::new(path.as_os_str().as_bytes())?;
-        // SAFETY: the path ends with a NUL.
-        let object = unsafe { Attributes::new().pointer(path.as_ptr()).create(OBJECT_GET) }?;
-        // The start of `struct bpf_map_info`. A program or a link may have the same type number.
-        let mut info = [0u32; 5];
-        let mut query = Attributes::new().fd(&object).word(20).pointer(&raw mut info);
-        // SAFETY: the kernel writes at most 20 bytes, and follows no pointer, since all array
-        // lengths in them are zero.
-        unsafe { query.call(OBJECT_INFO) }?;
-        match info {
-            [MAP_TYPE_XSKMAP, _, 4, 4, entries] => Ok((SocketMap(object), entries)),
-            _ => Err(io::ErrorKind::InvalidData.into()),
-        }
-    }
-
-    pub fn insert(&self, queue: u32, socket: impl AsFd) -> io::Result<()> {
-        let socket = socket.as_fd().as_raw_fd();
-        let mut entry = Attributes::new().fd(&self.0).pointer(&queue).pointer(&socket);
-        // SAFETY: the key and the value have the map's four bytes each.
-        unsafe { entry.call(MAP_UPDATE) }.map(drop)
-    }
-}
-
-/// One counter, spread over cache lines so that CPUs do not share one.
-#[derive(Debug)]
-pub struct Counter(pub OwnedFd);
-
-impl Counter {
-    pub const LINES: usize = 64;
-    pub const LINE: usize = 64;
-
-    pub fn new() -> io::Result<Self> {
-        create_map::<u32, [u8; Counter::LINES * Counter::LINE]>(MAP_TYPE_ARRAY, 1, 0).map(Counter)
-    }
-
-    pub fn read(&self) -> io::Result<u64> {
-        let key = 0u32;
-        let mut value = [0u64; Self::LINES * Self::LINE / 8];
-        let mut entry = Attributes::new().fd(&self.0).pointer(&key).pointer(&raw mut value);
-        // SAFETY: the key and the value have the map's sizes.
-        unsafe { entry.call(MAP_LOOKUP) }?;
-        Ok(value.iter().sum())
     }
 }
 
