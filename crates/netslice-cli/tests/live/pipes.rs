@@ -224,11 +224,11 @@ fn a_third_end_and_another_version_are_refused() -> Test {
     let lone = site.start("sink pipe:b")?;
     let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None)?;
     rustix::net::connect(&socket, &SocketAddrUnix::new(site.path("b.pipe"))?)?;
-    rustix::net::send(&socket, br#"{"version": 2}"#, SendFlags::empty())?;
+    rustix::net::send(&socket, br#"{"version": 1}"#, SendFlags::empty())?;
     let mut answer = [0; 200];
     rustix::net::recv(&socket, &mut answer, RecvFlags::empty())?;
-    assert!(answer.starts_with(br#"{"version":1,"links":0"#));
-    lone.saying("its other end has version 2 of the layout, and we have 1")?;
+    assert!(answer.starts_with(br#"{"version":2,"links":0"#));
+    lone.saying("its other end has version 1 of the layout, and we have 2")?;
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use super::{Disposition, Frame, Geometry, PoolId};
 use crate::sys::memory::Region;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 /// The memory of a pool, ours or borrowed.
@@ -59,23 +59,26 @@ impl PoolMemory {
     pub fn is_retired(&self) -> bool {
         self.0.retired.load(Relaxed)
     }
-
-    /// For a pool of our own, which of its buffers are with a peer. Empty for any other.
-    #[inline]
-    pub fn on_loan(&self) -> &[AtomicBool] {
-        &self.0.on_loan
-    }
 }
 
 /// A peer's pool. It makes at most one frame for each buffer, whatever the peer says.
 pub struct BorrowedPool {
     shared: Arc<PoolShared>,
-    /// The pool of our own that this is another view of.
-    original: Option<Arc<PoolShared>>,
+    /// The pool of our own that this is another view of. It is kept so that no other gets its identity.
+    _original: Option<Arc<PoolShared>>,
     held: Vec<bool>,
     out: usize,
     /// Frames that will never come back.
     forfeited: usize,
+}
+
+/// What [`BorrowedPool::collect`] has given back.
+#[derive(Default)]
+pub struct Collected {
+    pub buffers: usize,
+    pub large: usize,
+    /// How many of the frames were dropped without being counted.
+    pub abandoned: u64,
 }
 
 impl BorrowedPool {
@@ -94,7 +97,7 @@ impl BorrowedPool {
         let shared =
             PoolShared::new(region, geometry, original.as_ref().map(PoolId::of_shared), leases)?;
         let held = vec![false; geometry.size.frames()];
-        Ok(BorrowedPool { shared, original, held, out: 0, forfeited: 0 })
+        Ok(BorrowedPool { shared, _original: original, held, out: 0, forfeited: 0 })
     }
 
     /// Appends the frame of each descriptor, which is an index, a start and a length. It stops at one
@@ -109,15 +112,12 @@ impl BorrowedPool {
         let held = &mut self.held[..];
         let layout = self.shared.layout();
         let first = out.len();
-        let on_loan = self.original.as_ref().map(|own| &own.on_loan[..]);
         let mut bytes = 0;
         let mut large = 0;
         for [index, start, len] in descriptors {
             let Some(held @ false) = held.get_mut(index) else { break };
             let capacity = layout.geometry.buffer(index).1;
-            if start.saturating_add(len) > capacity
-                || on_loan.is_some_and(|lent| !lent[index].load(Relaxed))
-            {
+            if start.saturating_add(len) > capacity {
                 break;
             }
             *held = true;
@@ -133,39 +133,38 @@ impl BorrowedPool {
         (bytes, large)
     }
 
-    /// Calls `give_back` with the index of each buffer whose frame was freed, and whether it is
-    /// large. Returns how many of those frames were dropped without being counted.
+    /// Calls `give_back` with the index of each buffer whose frame was freed.
     #[inline(always)]
-    pub fn collect(&mut self, mut give_back: impl FnMut(usize, bool)) -> u64 {
-        let mut abandoned = 0;
+    pub fn collect(&mut self, mut give_back: impl FnMut(usize)) -> Collected {
+        let mut collected = Collected::default();
         if self.out == 0 {
-            return 0;
+            return collected;
         }
         shared::flush_remote_frees();
         if self.shared.has_remote_frees.load(Relaxed) {
             let held = &mut self.held[..];
-            let mut back = 0;
             let mut forfeited = 0;
             self.shared.take_remote_frees(
                 |_| {},
                 |frame, disposition| {
                     let index = frame.slot().index as usize;
-                    let large = frame.is_large();
+                    let is_large = frame.is_large();
                     std::mem::forget(frame);
-                    back += 1;
-                    abandoned += u64::from(disposition == Disposition::Abandoned);
+                    collected.abandoned += u64::from(disposition == Disposition::Abandoned);
                     if disposition == Disposition::Forfeited {
                         forfeited += 1;
                     } else {
                         held[index] = false;
-                        give_back(index, large);
+                        collected.buffers += 1;
+                        collected.large += usize::from(is_large);
+                        give_back(index);
                     }
                 },
             );
-            self.out -= back;
+            self.out -= collected.buffers + forfeited;
             self.forfeited += forfeited;
         }
-        abandoned
+        collected
     }
 
     /// Frames that have not been freed.

@@ -16,7 +16,7 @@ pub(crate) mod probe;
 mod shared;
 
 pub use batch::Batch;
-pub(crate) use borrowed::{BorrowedPool, PoolMemory};
+pub(crate) use borrowed::{BorrowedPool, Collected, PoolMemory};
 pub use bucket::Bucket;
 pub(crate) use bucket::{FlowKeyFn, FlowKeySlot};
 pub(crate) use capture_info::ANNOTATIONS;

@@ -22,8 +22,6 @@ pub(super) struct PoolShared {
     pub geometry: Geometry,
     /// If a peer has lent us one of our own pools back, the identity of that pool.
     pub original: Option<PoolId>,
-    /// For each buffer of a pool of our own, whether it is with a peer.
-    pub on_loan: Box<[AtomicBool]>,
     /// What a borrower of this memory has to keep open, or `None` once it may not be passed on.
     pub leases: Mutex<Option<Vec<OwnedFd>>>,
     /// Whether `leases` is `None`.
@@ -92,13 +90,11 @@ impl PoolShared {
     ) -> io::Result<Arc<Self>> {
         let frames = geometry.size.frames();
         assert!(geometry.bytes().is_some_and(|bytes| bytes <= buffers.len()));
-        let own = if leases.is_empty() { frames } else { 0 };
         Ok(Arc::new(PoolShared {
             buffers,
             slots: Mapping::anonymous(frames * size_of::<Slot>())?,
             geometry,
             original,
-            on_loan: (0..own).map(|_| AtomicBool::new(false)).collect(),
             leases: Mutex::new(Some(leases)),
             retired: AtomicBool::new(false),
             has_remote_frees: AtomicBool::new(false),

@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const MAGIC: u64 = (u32::from_be_bytes(*b"nspi") as u64) << 32 | VERSION as u64;
 /// Words for the header and for each side's flag: two cache lines, against false sharing.
 const PADDED_WORDS: usize = 16;
@@ -32,9 +32,9 @@ pub struct Side<'shared> {
 }
 
 impl LinkMemory {
-    /// A frame can take two entries, and each pool one more.
+    /// A frame can take two entries, and each pool one more. Its return can take two as well.
     fn side_words(window: usize) -> usize {
-        PADDED_WORDS + ring::words(4 * window) + ring::words(window)
+        PADDED_WORDS + ring::words(4 * window) + ring::words(2 * window)
     }
 
     fn bytes(window: usize) -> usize {
@@ -79,7 +79,7 @@ impl LinkMemory {
     }
 }
 
-/// One word of a ring. The return ring has only `Frame` entries, without start and length.
+/// One word of the ring of frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Entry {
     Frame {
@@ -141,6 +141,44 @@ impl Entry {
     }
 }
 
+/// One word of the ring of returns, without the number of its pool. Both ends keep the frames of a
+/// pool in a queue, in the order in which they were lent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Return {
+    /// This many buffers from the front of the queue are free again.
+    Run(usize),
+    /// This many leave the queue, but the borrower holds on to them.
+    Keep(usize),
+    /// The buffer of this index, which was kept, is free again.
+    Kept(usize),
+}
+
+impl Return {
+    #[inline]
+    pub fn encode(self, pool: usize) -> u64 {
+        let (kind, value) = match self {
+            Return::Run(count) => (0, count),
+            Return::Keep(count) => (1, count),
+            Return::Kept(index) => (2, index),
+        };
+        (pool << 58 | kind << 48 | value) as u64
+    }
+
+    /// Returns the number of the pool too.
+    #[inline]
+    pub fn decode(word: u64) -> Option<(usize, Self)> {
+        let bits = |from: u32, count: u32| (word >> from) as usize & ((1 << count) - 1);
+        let value = bits(0, 48);
+        let entry = match bits(48, 10) {
+            0 => Return::Run(value),
+            1 => Return::Keep(value),
+            2 => Return::Kept(value),
+            _ => return None,
+        };
+        Some((bits(58, 6), entry))
+    }
+}
+
 /// The length of a message on a link's socket that announces a pool, and comes with its memfd and
 /// its leases. A message of one byte is only a wake-up.
 pub const ANNOUNCEMENT: usize = 12;
@@ -162,7 +200,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn entries_keep_the_bits_of_version_1() {
+    fn entries_keep_the_bits_of_version_2() {
         let offload = Offload::unfinished(34, 16).with_segment_size(1448);
         for (entry, word) in [
             (Entry::Frame { pool: 2, index: 5, start: 256, len: 60 }, 0x0800_1e00_8000_0005),
@@ -177,5 +215,13 @@ mod tests {
             assert_eq!((entry.encode(), Entry::decode(word)), (word, Some(entry)));
         }
         assert_eq!(Entry::decode(0xfc01_0000_0000_003f), None);
+        for (entry, word) in [
+            (Return::Run(300), 0x0800_0000_0000_012c),
+            (Return::Keep(1), 0x0801_0000_0000_0001),
+            (Return::Kept(5), 0x0802_0000_0000_0005),
+        ] {
+            assert_eq!((entry.encode(2), Return::decode(word)), (word, Some((2, entry))));
+        }
+        assert_eq!(Return::decode(0x0803_0000_0000_0000), None);
     }
 }

@@ -1,6 +1,6 @@
 //! Tracks lent buffers, so that they come back even if a process in a chain of pipes dies.
 //!
-//! A sent frame's handle waits with the sender until the peer gives its index back. If the link
+//! A sent frame's handle waits with the sender until the peer gives its buffer back. If the link
 //! breaks, those buffers cannot simply be used again: the peer may have passed them on to a process
 //! that is still at work on them.
 //!
@@ -9,10 +9,10 @@
 //! copy is closed. A survivor that still has frames first writes their indices on the lease, with a
 //! new lease for just those. A buffer comes back when no open lease covers it.
 
-use super::format::{self, Entry};
-use super::ring::Writer;
+use super::format::{self, Entry, Return};
+use super::runs::{Borrowed, Lent};
 use crate::Time;
-use crate::frame::{BorrowedPool, Frame, Pool, PoolMemory};
+use crate::frame::{BorrowedPool, Collected, Frame, Pool, PoolMemory};
 use crate::port::peer::{EpollHandle, ProtocolError};
 use crate::sys::local::{self, MAX_DESCRIPTORS, Received, Socket};
 use rustix::event::PollFlags;
@@ -37,10 +37,7 @@ struct Lease {
 /// A pool whose frames we lend to the peer.
 pub struct Export {
     pub memory: PoolMemory,
-    /// The handles of the lent frames, by buffer index.
-    lent: Vec<Option<Frame>>,
-    /// How many frames are lent.
-    pub count: usize,
+    pub lent: Lent,
     leases: Vec<Lease>,
     /// Whether the peer has been told that no more will come.
     pub retired: bool,
@@ -48,7 +45,12 @@ pub struct Export {
 
 impl Export {
     /// Sends the pool to the peer. Fails if it may not be lent on, or the socket is full.
-    pub fn announce(memory: PoolMemory, socket: &Socket, epoll: &EpollHandle) -> Option<Self> {
+    pub fn announce(
+        memory: PoolMemory,
+        window: usize,
+        socket: &Socket,
+        epoll: &EpollHandle,
+    ) -> Option<Self> {
         let ours = {
             let upstream = memory.leases();
             let upstream =
@@ -62,67 +64,13 @@ impl Export {
             socket.send(&format::announcement(memory.geometry()), &all).ok()?;
             ours
         };
-        let lent = (0..memory.geometry().size.frames()).map(|_| None).collect();
+        let lent = Lent::new(memory.geometry().size, window);
         Some(Export {
             memory,
             lent,
-            count: 0,
             leases: vec![Lease { socket: Some(ours), covers: None }],
             retired: false,
         })
-    }
-
-    /// Puts frames of this pool, which is `number` on the link, on the ring. Returns their length.
-    #[inline(never)]
-    pub fn lend(
-        &mut self,
-        number: usize,
-        frames: impl ExactSizeIterator<Item = Frame>,
-        writer: &mut Writer,
-        ring: &[AtomicU64],
-    ) -> u64 {
-        let lent = &mut self.lent[..];
-        let on_loan = self.memory.on_loan();
-        let mut own = *writer;
-        let mut bytes = 0;
-        self.count += frames.len();
-        for frame in frames {
-            let (_, index, start) = frame.address();
-            let len = frame.len();
-            own.push(ring, Entry::Frame { pool: number, index, start, len }.encode());
-            if let Some(flag) = on_loan.get(index) {
-                flag.store(true, Relaxed);
-            }
-            // A buffer has one handle, so the place is empty.
-            std::mem::forget(lent[index].replace(frame));
-            bytes += len as u64;
-        }
-        *writer = own;
-        bytes
-    }
-
-    /// Frees the buffers that `words` return, up to the first that is of another pool or was not
-    /// lent. Returns how many it freed, and how many of those are large.
-    #[inline(never)]
-    pub fn redeem_run(
-        &mut self,
-        number: usize,
-        words: &[AtomicU64],
-        pool: &mut Pool,
-    ) -> (usize, usize) {
-        let lent = &mut self.lent[..];
-        let on_loan = self.memory.on_loan();
-        let indices = words.iter().map_while(|word| Entry::frame_of(number, word.load(Relaxed)));
-        let frames = indices.map_while(|[index, ..]| {
-            let frame = lent.get_mut(index)?.take()?;
-            if let Some(flag) = on_loan.get(index) {
-                flag.store(false, Relaxed);
-            }
-            Some(frame)
-        });
-        let (count, large) = pool.free_each(frames);
-        self.count -= count;
-        (count, large)
     }
 
     /// Reads the survivors' reports, and removes the leases that were closed.
@@ -161,7 +109,7 @@ impl Export {
 
     /// Frees the buffers that no lease covers. The link must be down.
     pub fn recover(&mut self, pool: &mut Pool) {
-        let mut held = vec![false; self.lent.len()];
+        let mut held = vec![false; self.memory.geometry().size.frames()];
         for lease in &self.leases {
             let Some(covers) = &lease.covers else { return };
             for &index in covers {
@@ -170,26 +118,14 @@ impl Export {
                 }
             }
         }
-        for index in (0..held.len()).filter(|&index| !held[index]) {
-            let Some(frame) = self.lent[index].take() else { continue };
-            if let Some(flag) = self.memory.on_loan().get(index) {
-                flag.store(false, Relaxed);
-            }
-            self.count -= 1;
-            pool.free(frame);
-        }
-    }
-}
-
-impl Drop for Export {
-    fn drop(&mut self) {
-        self.lent.drain(..).flatten().for_each(Frame::forfeit);
+        self.lent.free_all_but(|index| held[index], pool);
     }
 }
 
 /// A pool whose frames we borrow from the peer.
 pub struct Import {
     pub pool: BorrowedPool,
+    borrowed: Borrowed,
     /// This is set once no more frames of the pool will come.
     ending: Option<Ending>,
 }
@@ -205,6 +141,7 @@ impl Import {
     pub fn new(
         announcement: &[u8; format::ANNOUNCEMENT],
         mut descriptors: Vec<OwnedFd>,
+        window: usize,
     ) -> Result<Self, ProtocolError> {
         // The pool's memfd is followed by at least one lease.
         if descriptors.len() < 2 {
@@ -212,8 +149,9 @@ impl Import {
         }
         let file = descriptors.remove(0);
         let leases = descriptors;
-        let pool = BorrowedPool::adopt(file, format::read_announcement(announcement), leases);
-        Ok(Import { pool: pool.map_err(|_| ProtocolError)?, ending: None })
+        let geometry = format::read_announcement(announcement);
+        let pool = BorrowedPool::adopt(file, geometry, leases).map_err(|_| ProtocolError)?;
+        Ok(Import { pool, borrowed: Borrowed::new(geometry.size, window), ending: None })
     }
 
     /// Makes frames of `words`, up to the first that is no valid descriptor in this pool. Returns
@@ -227,7 +165,18 @@ impl Import {
     ) -> (u64, usize) {
         let descriptors =
             words.iter().map_while(|word| Entry::frame_of(number, word.load(Relaxed)));
-        self.pool.claim(descriptors, out)
+        let first = out.len();
+        let claimed = self.pool.claim(descriptors, out);
+        self.borrowed.extend(&out[first..]);
+        claimed
+    }
+
+    /// Calls `tell` with the entries that return the buffers of the frames that have been freed.
+    #[inline]
+    pub fn collect(&mut self, mut tell: impl FnMut(Return)) -> Collected {
+        let collected = self.pool.collect(|index| self.borrowed.give_back(index, &mut tell));
+        self.borrowed.end_run(tell);
+        collected
     }
 
     #[inline]

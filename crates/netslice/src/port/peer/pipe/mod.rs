@@ -7,6 +7,7 @@ mod format;
 mod link;
 mod loans;
 mod ring;
+mod runs;
 
 pub(super) use format::{LinkMemory, VERSION};
 pub(super) use link::{LARGE_WINDOW, ZeroCopyLink};

@@ -24,6 +24,14 @@ fn entry<W>(ring: &[W], position: u64) -> &W {
     &entries[position as usize & (entries.len() - 1)]
 }
 
+/// Up to `count` entries from `position` on, as far as the ring's end.
+#[inline]
+fn contiguous<W>(ring: &[W], position: u64, count: usize) -> &[W] {
+    let entries = &ring[ENTRIES..];
+    let rest = &entries[position as usize & (entries.len() - 1)..];
+    &rest[..count.min(rest.len())]
+}
+
 /// The cache lines of `count` entries from `position` on.
 #[inline]
 fn lines<W>(ring: &[W], position: u64, count: usize) -> impl Iterator<Item = *const u8> {
@@ -69,10 +77,16 @@ impl Writer {
         lines(ring, self.head, count).for_each(prefetch_to_write);
     }
 
-    /// How many entries have been pushed but not published.
+    /// The places of the next `count` entries, as far as the ring's end. There must be room for them.
     #[inline]
-    pub fn unpublished(&self) -> usize {
-        self.head.wrapping_sub(self.published) as usize
+    pub fn next_words<'ring, W>(&self, ring: &'ring [W], count: usize) -> &'ring [W] {
+        contiguous(ring, self.head, count)
+    }
+
+    /// Adds `count` entries that were written to [`next_words`](Self::next_words).
+    #[inline]
+    pub fn advance(&mut self, count: usize) {
+        self.head = self.head.wrapping_add(count as u64);
     }
 
     /// Makes the pushed entries visible to the reader, and returns whether there were any.
@@ -121,9 +135,7 @@ impl Reader {
     /// end. Each is to be loaded once, since the writer can change it.
     #[inline]
     pub fn peek<'ring, W: Word>(&self, ring: &'ring [W], count: usize) -> &'ring [W] {
-        let entries = &ring[ENTRIES..];
-        let rest = &entries[self.tail as usize & (entries.len() - 1)..];
-        &rest[..count.min(rest.len())]
+        contiguous(ring, self.tail, count)
     }
 
     #[inline]

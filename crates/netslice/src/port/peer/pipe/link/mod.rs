@@ -57,6 +57,8 @@ pub struct ZeroCopyLink {
     rx: Reader,
     /// The ring on which we return borrowed buffers.
     our_returns: Writer,
+    /// How many buffers its unpublished entries return.
+    unpublished_returns: usize,
     /// The ring on which the peer returns lent buffers.
     their_returns: Reader,
     notifier: Notifier,
@@ -106,6 +108,7 @@ impl ZeroCopyLink {
             tx: Writer::default(),
             rx: Reader::default(),
             our_returns: Writer::default(),
+            unpublished_returns: 0,
             their_returns: Reader::default(),
             notifier: Notifier::default(),
             turn: Time::default(),
@@ -210,7 +213,7 @@ impl ZeroCopyLink {
                 if self.borrowed.all > 0 {
                     self.return_buffers(pool)?;
                 }
-                self.our_returns.publish(self.shared.side(self.side).returns);
+                self.publish_returns();
             }
             self.retire_exports()?;
         }
@@ -289,7 +292,7 @@ impl PeerLink for ZeroCopyLink {
             export.read_leases(epoll);
             if self.state != State::Up {
                 export.recover(&mut pool.buffers);
-                slot.take_if(|export| export.count == 0);
+                slot.take_if(|export| export.lent.count() == 0);
             }
         }
     }
@@ -327,11 +330,11 @@ impl PeerLink for ZeroCopyLink {
     fn is_finished(&self) -> bool {
         self.state == State::Down
             && self.imports.iter().all(Option::is_none)
-            && self.exports.iter().flatten().all(|export| export.count == 0)
+            && self.exports.iter().flatten().all(|export| export.lent.count() == 0)
     }
 
     fn counts(&self) -> (PortCounts, Peers) {
-        let lent = self.exports.iter().flatten().map(|export| export.count as u64).sum();
+        let lent = self.exports.iter().flatten().map(|export| export.lent.count() as u64).sum();
         let links = self.is_up().into();
         let broken = self.broken.into();
         (self.counts, Peers { links, lent, borrowed: self.borrowed.all as u64, broken })

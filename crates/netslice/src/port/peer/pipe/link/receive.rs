@@ -33,7 +33,8 @@ impl ZeroCopyLink {
                 {
                     return Err(ProtocolError);
                 }
-                self.imports[pool] = Some(Import::new(&announcement, descriptors)?);
+                self.imports[pool] =
+                    Some(Import::new(&announcement, descriptors, self.shared.window)?);
             }
             Entry::Frame { .. } => return Err(ProtocolError),
         }
@@ -90,36 +91,36 @@ impl ZeroCopyLink {
         let ring = self.shared.side(self.side).returns;
         let up = self.state == State::Up;
         // The window leaves room for all, unless the peer has lent more than it may.
-        let fits = !up || self.our_returns.room(ring, self.borrowed.all)? >= self.borrowed.all;
-        if !fits {
+        let most = 2 * self.borrowed.all;
+        if up && self.our_returns.room(ring, most)? < most {
             return Err(ProtocolError);
         }
         self.borrowed.all = 0;
-        let mut writer = self.our_returns;
         let mut large_back = 0;
         for (number, import) in self.imports.iter_mut().enumerate() {
             let Some(import) = import else { continue };
-            let abandoned = import.pool.collect(|index, large| {
-                large_back += usize::from(large);
+            let collected = import.collect(|entry| {
                 if up {
-                    writer.push(
-                        ring,
-                        Entry::Frame { pool: number, index, start: 0, len: 0 }.encode(),
-                    );
+                    self.our_returns.push(ring, entry.encode(number));
                 }
             });
-            if abandoned > 0 {
-                pool.counters.dropped.add(reason::UNHANDLED, abandoned);
+            if collected.abandoned > 0 {
+                pool.counters.dropped.add(reason::UNHANDLED, collected.abandoned);
             }
+            self.unpublished_returns += collected.buffers;
+            large_back += collected.large;
             self.borrowed.all += import.pool.out();
         }
         self.borrowed.large -= large_back;
-        let fresh = writer.unpublished() - self.our_returns.unpublished();
-        writer.prefetch(ring, fresh);
-        if writer.unpublished() >= self.shared.window / PORTIONS / 2 || large_back > 0 {
-            writer.publish(ring);
+        if self.unpublished_returns >= self.shared.window / PORTIONS / 2 || large_back > 0 {
+            self.publish_returns();
         }
-        self.our_returns = writer;
         Ok(())
+    }
+
+    #[inline]
+    pub(super) fn publish_returns(&mut self) {
+        self.unpublished_returns = 0;
+        self.our_returns.publish(self.shared.side(self.side).returns);
     }
 }

@@ -4,7 +4,7 @@ use super::{DEADLOCK_TIMEOUT, LARGE_WINDOW, ZeroCopyLink, copy_of};
 use crate::base::account::reason;
 use crate::frame::{CountedPool, Frame, PoolId, PoolMemory};
 use crate::port::peer::ProtocolError;
-use crate::port::peer::pipe::format::{Entry, POOLS};
+use crate::port::peer::pipe::format::{Entry, POOLS, Return};
 use crate::port::peer::pipe::loans::Export;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -30,7 +30,12 @@ impl ZeroCopyLink {
         if memory.is_retired() {
             return None;
         }
-        let export = Export::announce(memory, self.socket.as_ref()?, self.epoll.as_ref()?)?;
+        let export = Export::announce(
+            memory,
+            self.shared.window,
+            self.socket.as_ref()?,
+            self.epoll.as_ref()?,
+        )?;
         self.exports.resize_with(self.exports.len().max(number + 1), || None);
         self.exports[number] = Some(export);
         self.tx.push(self.shared.side(self.side).frames, Entry::Open(number).encode());
@@ -76,12 +81,9 @@ impl ZeroCopyLink {
         let wanted = frames.len().min(self.shared.window - self.lent.all);
         let room = self.tx.room(self.shared.side(self.side).frames, 2 * wanted + POOLS)?;
         let mut count = wanted.min(room.saturating_sub(POOLS) / 2);
-        let is_plain = |frame: &Frame, id| {
-            frame.address().0 == id && frame.offload().is_none() && frame.has_ordinary_buffer()
-        };
-        match self.recent.filter(|&(id, _)| frames[..count].iter().all(|it| is_plain(it, id))) {
-            Some((_, number)) => self.lend(number, frames.drain(..count)),
-            None => count = self.lend_one_by_one(frames, count, pool),
+        let plain = self.lend_plain(frames, count);
+        if plain < count {
+            count = plain + self.lend_one_by_one(frames, count - plain, pool);
         }
         self.stuck_since = (count == 0).then(|| self.stuck_since.unwrap_or(self.turn));
         if count == 0 {
@@ -92,14 +94,51 @@ impl ZeroCopyLink {
         Ok(())
     }
 
-    /// Puts frames of the export `number` on the TX ring.
-    #[inline]
-    fn lend(&mut self, number: usize, frames: impl ExactSizeIterator<Item = Frame>) {
+    /// The fast path, for ordinary buffers of the pool that was used last, without offload state.
+    /// Takes up to `most`, and returns how many.
+    #[inline(never)]
+    fn lend_plain(&mut self, frames: &mut Vec<Frame>, most: usize) -> usize {
+        let Some((id, number)) = self.recent else { return 0 };
+        let Some(export) = &mut self.exports[number] else { return 0 };
+        let ring = self.shared.side(self.side).frames;
+        let mut count = 0;
+        let mut bytes = 0;
+        for (frame, word) in frames[..most].iter().zip(self.tx.next_words(ring, most)) {
+            let (pool, index, start) = frame.address();
+            if pool != id || !frame.offload().is_none() || !frame.has_ordinary_buffer() {
+                break;
+            }
+            let len = frame.len();
+            word.store(Entry::Frame { pool: number, index, start, len }.encode(), Relaxed);
+            count += 1;
+            bytes += len as u64;
+        }
+        self.tx.advance(count);
+        export.lent.extend(frames.drain(..count));
+        self.count_lent(count, bytes);
+        count
+    }
+
+    /// Puts a frame of the export `number` on the TX ring.
+    fn lend(&mut self, number: usize, frame: Frame) {
         let Some(export) = &mut self.exports[number] else { return };
-        self.lent.all += frames.len();
-        self.counts.sent += frames.len() as u64;
-        self.counts.sent_bytes +=
-            export.lend(number, frames, &mut self.tx, self.shared.side(self.side).frames);
+        let ring = self.shared.side(self.side).frames;
+        if !frame.offload().is_none() {
+            self.tx.push(ring, Entry::Offload(frame.offload()).encode());
+        }
+        let (_, index, start) = frame.address();
+        let len = frame.len();
+        self.tx.push(ring, Entry::Frame { pool: number, index, start, len }.encode());
+        self.lent.large += usize::from(frame.is_large());
+        export.lent.extend(std::iter::once(frame));
+        self.count_lent(1, len as u64);
+    }
+
+    #[inline]
+    fn count_lent(&mut self, frames: usize, bytes: u64) {
+        self.lent.all += frames;
+        self.counts.sent += frames as u64;
+        self.counts.sent_bytes += bytes;
     }
 
     /// The slow path, for frames of any pool, size and offload state. Takes up to `most`, and
@@ -126,13 +165,9 @@ impl ZeroCopyLink {
                 }
                 _ => self.lendable(frame, pool),
             };
-            let Some((number, frame)) = lendable else { continue };
-            if !frame.offload().is_none() {
-                let entry = Entry::Offload(frame.offload());
-                self.tx.push(self.shared.side(self.side).frames, entry.encode());
+            if let Some((number, frame)) = lendable {
+                self.lend(number, frame);
             }
-            self.lent.large += usize::from(frame.is_large());
-            self.lend(number, std::iter::once(frame));
         }
         count
     }
@@ -179,7 +214,7 @@ impl ZeroCopyLink {
                 export.retired = true;
                 self.recent = None;
             }
-            self.exports[number].take_if(|export| export.retired && export.count == 0);
+            self.exports[number].take_if(|export| export.retired && export.lent.count() == 0);
             self.publish();
         }
         Ok(())
@@ -190,21 +225,15 @@ impl ZeroCopyLink {
     pub(super) fn reap(&mut self, pool: &mut CountedPool) -> Result<(), ProtocolError> {
         let ring = self.shared.side(!self.side).returns;
         let reader = &mut self.their_returns;
-        let mut left = reader.available(ring, 1)?;
-        reader.prefetch(ring, left);
-        while left > 0 {
-            let words = reader.peek(ring, left);
-            let Some(Entry::Frame { pool: number, .. }) = Entry::decode(words[0].load(Relaxed))
-            else {
-                return Err(ProtocolError);
-            };
+        let available = reader.available(ring, 1)?;
+        reader.prefetch(ring, available);
+        for _ in 0..available {
+            let word = reader.peek(ring, 1)[0].load(Relaxed);
+            let (number, entry) = Return::decode(word).ok_or(ProtocolError)?;
             let export =
                 self.exports.get_mut(number).and_then(Option::as_mut).ok_or(ProtocolError)?;
-            let (count @ 1.., large) = export.redeem_run(number, words, &mut pool.buffers) else {
-                return Err(ProtocolError);
-            };
-            reader.advance(count);
-            left -= count;
+            let (count, large) = export.lent.redeem(entry, &mut pool.buffers)?;
+            reader.advance(1);
             self.lent.all -= count;
             self.lent.large -= large;
         }
