@@ -1,6 +1,7 @@
 //! Stage types that exist to be measured. The hidden subcommand `bench-graph` runs graphs of them.
 
 use netslice::cli::{GraphFile, Nothing};
+use netslice::flow_offload::{Action, Flow};
 use netslice::wire::FlowKey;
 use netslice::{Batch, Buckets, Context, FlowTable, Frame, Needs, Replication, Result, Stage};
 use std::collections::HashMap;
@@ -98,11 +99,37 @@ impl Stage for Locked {
     }
 }
 
+/// Drops every flow, or has the kernel do so.
+struct Block {
+    in_kernel: bool,
+}
+
+impl Stage for Block {
+    fn needs(&self) -> Needs {
+        if self.in_kernel { Needs::new().flow_offload() } else { Needs::new() }
+    }
+
+    fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        for frame in batch.drain() {
+            if self.in_kernel
+                && let Some(flow) = Flow::of(&frame)
+            {
+                cx.offload(flow, Action::Drop("blocked"));
+            }
+            cx.discard(frame, "blocked");
+        }
+    }
+}
+
 pub fn run(args: &GraphFile) -> Result<()> {
     let registry = netslice_apps::registry()
         .stage("work", |settings| {
             let steps = settings.require("steps")?;
             Ok(move |_| Work { steps })
+        })
+        .stage("block", |settings| {
+            let in_kernel = settings.require("in_kernel")?;
+            Ok(move |_| Block { in_kernel })
         })
         .stage("pinned", |_| Ok(|_| Pinned(FlowTable::new(MAX_FLOWS, Duration::MAX))))
         .stage("locked", |settings| {

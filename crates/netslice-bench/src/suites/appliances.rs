@@ -135,34 +135,56 @@ pub fn tables() -> Vec<Row> {
     ]
 }
 
-/// Compares a tool with the kernel's forwarding under `nft_rules`.
-fn tcp_row(title: &str, tool: &'static str, nft_rules: &'static [&'static str]) -> Row {
+/// What can stand in the middle of a line, as a netslice tool or in the kernel.
+#[derive(Clone, Copy)]
+pub enum Appliance {
+    Router,
+    Nat,
+}
+
+impl Appliance {
+    /// `prefix` goes before the name of each device.
+    pub fn start(self, rig: &Rig, line: &Line, prefix: &str, flags: &str) -> io::Result<Process> {
+        let tool = match self {
+            Appliance::Router => format!("router {prefix}left {prefix}right"),
+            Appliance::Nat => format!("nat --inside {prefix}left --outside {prefix}right"),
+        };
+        start(Some(&line.middle), &format!("{tool} {flags} {}", rig.on_cpu()))
+    }
+
+    pub fn set_up_kernel(self, line: &Line) -> io::Result<()> {
+        if let Appliance::Nat = self {
+            for rule in [
+                "table ip nat",
+                "chain ip nat out { type nat hook postrouting priority 100 ; }",
+                "rule ip nat out oifname right masquerade",
+            ] {
+                line.middle.output(&format!("nft add {rule}"))?;
+            }
+        }
+        line.middle.sysctl("ipv4/ip_forward", "1")
+    }
+}
+
+fn tcp_row(title: &str, appliance: Appliance) -> Row {
     let needs = [IPERF, IP, NFT];
     Row::on_veth(title, "Gbit/s")
-        .with("netslice", &needs, move |rig| {
+        .with("netslice, --offload off", &needs, move |rig| {
             let line = Line::new()?.address_subnets()?;
-            let _tool = start(Some(&line.middle), &format!("{tool} {}", rig.on_cpu()))?;
+            let _tool = appliance.start(rig, &line, "", "--offload off")?;
             iperf::gbits(rig, &line, Line::FAR[0], [rig.hosts_cpu; 2])
         })
         .with("the kernel", &needs, move |rig| {
             let line = Line::new()?.address_subnets()?;
-            for rule in nft_rules {
-                line.middle.output(&format!("nft add {rule}"))?;
-            }
-            line.middle.sysctl("ipv4/ip_forward", "1")?;
+            appliance.set_up_kernel(&line)?;
             iperf::gbits(rig, &line, Line::FAR[0], [rig.hosts_cpu; 2])
         })
         .ratio_at_least(0.7)
 }
 
 pub fn tcp() -> Vec<Row> {
-    let masquerade = &[
-        "table ip nat",
-        "chain ip nat out { type nat hook postrouting priority 100 ; }",
-        "rule ip nat out oifname right masquerade",
-    ];
     vec![
-        tcp_row("iperf3 through a router", "router left right", &[]),
-        tcp_row("iperf3 through a NAT", "nat --inside left --outside right", masquerade),
+        tcp_row("iperf3 through a router", Appliance::Router),
+        tcp_row("iperf3 through a NAT", Appliance::Nat),
     ]
 }

@@ -12,10 +12,10 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 static STEPS_PER_MICROSECOND: LazyLock<f64> = LazyLock::new(steps_per_microsecond);
-const MANY_FLOWS: &str = "null:,flows=25000";
+pub const MANY_FLOWS: &str = "null:,flows=25000";
 
 /// Starts the graph `input -> stages… -> null:`. Each stage is the inside of a TOML table.
-fn start_chain(
+pub fn start_chain(
     rig: &Rig,
     namespace: Option<&Namespace>,
     input: &str,
@@ -43,13 +43,13 @@ fn chain_rate(rig: &Rig, input: &str, stages: &[String], flags: &str) -> io::Res
 }
 
 /// A stage that computes for this long on each frame.
-fn work(microseconds: f64) -> String {
+pub fn work(microseconds: f64) -> String {
     format!("type = 'work', steps = {:.0}", microseconds * *STEPS_PER_MICROSECOND)
 }
 
 /// How the work is spread over the two CPUs. The slice is always on the first.
 #[derive(Clone, Copy)]
-enum Mapping {
+pub enum Mapping {
     /// All of the work is on the slice's thread.
     Fused,
     /// Each CPU does half of the work on every frame.
@@ -58,7 +58,7 @@ enum Mapping {
     Replicas(&'static str),
 }
 
-const TWO_CORE_MAPPINGS: [(&str, Mapping); 4] = [
+pub const TWO_CORE_MAPPINGS: [(&str, Mapping); 4] = [
     ("two replicas, flows pinned", Mapping::Replicas("flow")),
     ("two replicas, order restored", Mapping::Replicas("ordered")),
     ("two replicas, unordered", Mapping::Replicas("unordered")),
@@ -66,7 +66,7 @@ const TWO_CORE_MAPPINGS: [(&str, Mapping); 4] = [
 ];
 
 impl Mapping {
-    fn stages(self, rig: &Rig, microseconds: f64) -> Vec<String> {
+    pub fn stages(self, rig: &Rig, microseconds: f64) -> Vec<String> {
         let whole = work(microseconds);
         let half = work(microseconds / 2.0);
         match self {

@@ -2,6 +2,7 @@
 
 mod accelerator;
 mod appliances;
+mod auto_mapping;
 mod c_programs;
 mod detector;
 mod files;
@@ -12,6 +13,7 @@ mod growth;
 mod idle;
 mod long_links;
 mod memory;
+mod offload;
 mod pipes;
 mod tcp;
 mod tunnels;
@@ -40,12 +42,14 @@ pub fn rows(suite: Suite) -> Vec<Row> {
         Suite::Edge => graphs::edge(),
         Suite::Fused => graphs::fused(),
         Suite::Mapping => graphs::mappings(),
+        Suite::Auto => auto_mapping::rows(),
         Suite::Budget => graphs::budgets(),
         Suite::Pinning => graphs::pinning(),
         Suite::Appliances => appliances::rates(),
         Suite::ApplianceScaling => appliances::scaling(),
         Suite::ApplianceTables => appliances::tables(),
         Suite::ApplianceTcp => appliances::tcp(),
+        Suite::Offload => offload::rows(),
         Suite::Firewall => firewall::rows(),
         Suite::Esp => tunnels::ciphers(),
         Suite::EspScaling => tunnels::scaling(),

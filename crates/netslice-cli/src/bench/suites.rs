@@ -53,6 +53,8 @@ pub enum Suite {
     Fused,
     /// Ways to spread a stage over two cores
     Mapping,
+    /// Automatic mapping, beside fixed ones
+    Auto,
     /// The work for each frame that each mapping can do without loss
     Budget,
     /// A flow table for each replica, beside a shared one with locks
@@ -65,6 +67,8 @@ pub enum Suite {
     ApplianceTables,
     /// TCP through the router and the NAT, beside the kernel
     ApplianceTcp,
+    /// Flows that are handed to the kernel, beside its own forwarding
+    Offload,
     /// The router with nftables rules, beside the kernel and DPDK's ACL library
     Firewall,
     /// ESP in memory, beside ring, DPDK's ipsec-mb and OpenSSL
