@@ -3,7 +3,7 @@
 use super::appliances::Appliance;
 use super::forwarding::arrival_rate;
 use crate::peers::iperf::{self, IPERF};
-use crate::peers::{IP, NFT};
+use crate::peers::{ETHTOOL, IP, NFT};
 use crate::programs::{on_pinned_thread, start, start_graph, summary};
 use crate::{Rig, Row, scratch};
 use netslice_cli::bench::median;
@@ -19,12 +19,14 @@ const FLOWS: u16 = 1000;
 /// Who forwards: a tool with this prefix before its devices and these flags, or else the kernel.
 type Forwarder = Option<(&'static str, &'static str)>;
 
+const XDP_OFFLOADED: Forwarder = Some(("xdp:", "--offload on"));
+
 /// The first is what users get by default, and the second is its peer.
 const FORWARDERS: [(&str, Forwarder); 5] = [
     ("netslice, bare names", Some(("", ""))),
     ("the kernel", None),
     ("bare names, --offload off", Some(("", "--offload off"))),
-    ("xdp:, --offload on", Some(("xdp:", "--offload on"))),
+    ("xdp:, --offload on", XDP_OFFLOADED),
     ("xdp:, --offload off", Some(("xdp:", "--offload off"))),
 ];
 
@@ -103,6 +105,10 @@ fn established_flows(rig: &Rig, forwarder: Forwarder) -> io::Result<f64> {
     let line = Line::new()?.address_subnets()?;
     line.b.output(&format!("ip link set eth0 address {FAR_MAC}"))?;
     line.middle.output(&format!("ip neighbour add {} lladdr {FAR_MAC} dev right", Line::FAR[0]))?;
+    if forwarder == XDP_OFFLOADED {
+        // XDP can send out of a veth only if its peer has NAPI.
+        line.b.output("ethtool -K eth0 gro on")?;
+    }
     let _tool = forward(rig, &line, Appliance::Nat, forwarder)?;
     let echo = Echo::new(&line)?;
     for port in FIRST_SOURCE_PORT..FIRST_SOURCE_PORT + FLOWS {
@@ -165,7 +171,7 @@ fn forwarder_row(
     measure: impl Fn(&Rig, Forwarder) -> io::Result<f64> + Copy + 'static,
 ) -> Row {
     for (name, forwarder) in FORWARDERS {
-        row = row.with(name, &[IP, NFT, IPERF], move |rig| measure(rig, forwarder));
+        row = row.with(name, &[IP, NFT, IPERF, ETHTOOL], move |rig| measure(rig, forwarder));
         if forwarder.is_none() {
             row = target(row);
         }

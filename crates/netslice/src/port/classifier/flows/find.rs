@@ -18,9 +18,10 @@ pub fn in_network_order(value: u16) -> assembler::Operand {
 }
 
 impl Writer<'_> {
-    /// Copies the Ethernet header and the first 20 bytes after it, and goes on if they are IPv4.
+    /// Copies the Ethernet header and the first 28 bytes after it, and goes on if they are IPv4.
+    /// Each call of a helper costs as much as all checks, so this takes the ports along.
     pub(super) fn read_ethernet(&mut self, ipv6: Label, other: Label) {
-        self.read_frame(ETHERNET, Constant(0), Constant(Family::V4.transport_offset()), other);
+        self.read_frame(ETHERNET, Constant(0), Constant(Family::V4.transport_offset() + 8), other);
         self.out.when_at(ETHERNET.part(12, 2), Equal, in_network_order(ether_type::IPV6), ipv6);
         self.out.when(R0, NotEqual, in_network_order(ether_type::IPV4), other);
     }
@@ -28,8 +29,21 @@ impl Writer<'_> {
     /// Copies the rest of the IP header, after [`read_ethernet`](Self::read_ethernet).
     pub(super) fn read_ip(&mut self, family: Family, too_short: Label) {
         if family == Family::V6 {
-            self.read_frame(IP.part(20, 4), Constant(34), Constant(20), too_short);
+            self.read_frame(IP.part(28, 4), Constant(42), Constant(12), too_short);
         }
+    }
+
+    /// Copies the first 8 bytes of the transport header, whose offset is in `KEPT`.
+    pub(super) fn read_ports(&mut self, family: Family, too_short: Label) {
+        let [is_further_on, done] = self.out.labels();
+        if family == Family::V4 {
+            self.out.when(KEPT, NotEqual, Constant(family.transport_offset()), is_further_on);
+            self.out.copy(TRANSPORT, IP.part(20, 4), 8);
+            self.out.goto(done);
+        }
+        self.out.place(is_further_on);
+        self.read_frame(TRANSPORT, Register(KEPT), Constant(8), too_short);
+        self.out.place(done);
     }
 
     /// Goes on with `ENTRY` set if the packet belongs to an active flow, and has no more than the plain headers.
@@ -48,7 +62,7 @@ impl Writer<'_> {
         self.out.when_at(KEY_PROTOCOL, Equal, Constant(protocol::TCP.into()), has_ports);
         self.out.when(R0, NotEqual, Constant(protocol::UDP.into()), exits.unknown);
         self.out.place(has_ports);
-        self.read_frame(TRANSPORT, Register(KEPT), Constant(8), exits.unknown);
+        self.read_ports(family, exits.unknown);
 
         let field = |offset: usize, len| KEY.part(offset as i16, len);
         let (addresses, len) = family.addresses();

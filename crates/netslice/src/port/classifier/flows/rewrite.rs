@@ -29,7 +29,8 @@ impl Writer<'_> {
             }
             self.read_ip(family, fails);
             self.read_lengths(family);
-            self.read_frame(TRANSPORT, Constant(family.transport_offset()), Constant(8), fails);
+            self.out.set(KEPT, Constant(family.transport_offset()));
+            self.read_ports(family, fails);
             self.forward(family);
         }
         self.out.place(fails);
@@ -54,10 +55,15 @@ impl Writer<'_> {
         }
         self.out.place(is_bridged);
 
-        // A valid IPv4 header always has the same sum.
-        let flags = if family == Family::V4 { 0 } else { RECOMPUTE_SUM };
-        self.write_frame(14, IP, family.header_len(), flags, fails);
-        self.write_frame(0, rule(offset_of!(Rule, new_macs), 4), 12, 0, fails);
+        let new_macs = rule(offset_of!(Rule, new_macs), 2);
+        if family == Family::V4 {
+            // A valid IPv4 header always has the same sum, so both headers can go in one call.
+            self.out.copy(ETHERNET, new_macs, 12);
+            self.write_frame(0, ETHERNET, family.transport_offset(), 0, fails);
+        } else {
+            self.write_frame(14, IP, family.header_len(), RECOMPUTE_SUM, fails);
+            self.write_frame(0, new_macs, 12, 0, fails);
+        }
         self.out.load(R1, rule(offset_of!(Rule, device), 4));
         self.out.set(R2, Constant(0));
         self.out.call(REDIRECT);
