@@ -234,8 +234,8 @@ struct netslice_action {
 };
 
 /* Has the kernel carry out `action` for the later packets of the frame's flow. Ask before you edit the
- * frame. Returns 1 if it will, and 0 if nothing has changed. docs/offload.md says when that is, and which
- * packets still come to the stage. */
+ * frame. Returns 1 if it will, and 0 if the flow has this action already or stays with the stage.
+ * docs/offload.md says which packets still come to the stage. */
 int netslice_offload(netslice_context *context, const struct netslice_frame *frame,
                      const struct netslice_action *action);
 /* Has a flow's packets come to the stage again. Returns whether it was offloaded. */

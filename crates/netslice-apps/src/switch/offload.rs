@@ -11,7 +11,7 @@ use netslice::{Batch, Context};
 /// Takes back the flows from and to a station that has moved.
 #[cold]
 pub fn take_back_station(station: Mac, cx: &Context) {
-    if let Some(flows) = cx.offloaded_flows() {
+    if let Some(flows) = cx.offloaded_flows().filter(|flows| flows.may_have_station(station)) {
         flows
             .take_back_if(|flow, _| [flow.source_mac(), flow.destination_mac()].contains(&station));
     }
@@ -59,8 +59,14 @@ impl Offloading for Switch {
     }
 
     fn offer(&mut self, flow: Flow, forward: Forward, cx: &mut Context) -> bool {
-        self.leads_to(&flow, cx.input(), &forward, cx)
-            && cx.offload(flow.with_note(cx.input() as u64), Action::Forward(forward))
+        let input = cx.input();
+        let is_offloaded = self.leads_to(&flow, input, &forward, cx)
+            && cx.offload(flow.with_note(input as u64), Action::Forward(forward));
+        // Another slice may have seen the station move since, and found no flow to take back.
+        if is_offloaded && !self.leads_to(&flow, input, &forward, cx) {
+            cx.take_back(&flow);
+        }
+        is_offloaded
     }
 
     fn follows_tcp(&mut self) -> bool {

@@ -226,6 +226,9 @@ fn flows_stay_with_the_stage_when_it_is_told_or_has_to_see_them() -> Test {
         ("", Some("limit rate 1000000/second accept")),
         ("", Some("udp sport != 9 log level debug\naccept")),
         ("", Some("meta length < 1000 accept")),
+        ("", Some("meta l4proto udp @th,104,8 1 drop\naccept")),
+        ("", Some("ct mark 1 drop\naccept")),
+        ("", Some("ct mark set 1 accept")),
     ];
     for (flag, rules) in cases {
         let rig = Rig::new(&format!("router left right {flag}"), rules)?;

@@ -97,10 +97,10 @@ pub mod ring {
     /// 1 while frames are being lost for want of room.
     pub const OVERFLOWS: usize = 9;
 
-    /// Ring 0 is no ring, and has this word: the time of the first packet since we last cleared it.
-    /// All flows lapse when that is too long ago, so that a frozen process forwards nothing.
-    pub const LEASE_START: usize = 0;
-    pub const LEASE_NANOS: i64 = 4_000_000_000;
+    /// Ring 0 is no ring, and has this word: the monotonic time at which all flows lapse. We keep putting
+    /// that off, so that a frozen process forwards nothing.
+    pub const LEASE_END: usize = 0;
+    pub const LEASE_NANOS: u64 = 4_000_000_000;
 }
 
 /// The packets that came by one port and met one fate. Each CPU has a copy.

@@ -34,6 +34,7 @@
 //! `docs/offload.md` says which packets still come to the stage, and how a flow stays in order.
 
 mod action;
+mod census;
 mod flow;
 pub(crate) mod layout;
 mod model;

@@ -1,7 +1,8 @@
 //! The table of a run's offloaded flows, which all threads share.
 //!
-//! Its lock is taken to add a flow, to take flows back and to read their counts, but for no packet.
+//! Its lock is taken to add a flow, to take flows back and to read their counts.
 
+use super::census::Census;
 use super::flow::map_key;
 use super::layout::{Key, Rule, decision, entry, ring, tally, window};
 use super::sweep::Record;
@@ -42,7 +43,7 @@ pub struct PortSupport {
     pub device: Option<u32>,
     /// Whether its link is up, and its MTU.
     pub link: (bool, usize),
-    pub(super) takes_xdp: bool,
+    pub takes_xdp: bool,
 }
 
 impl PortSupport {
@@ -91,6 +92,9 @@ pub struct Table {
     /// While these differ, something that actions depend on is changing.
     changes_begun: AtomicU64,
     changes_ended: AtomicU64,
+    census: Census,
+    /// How far this process's monotonic clock is ahead of the one that programs read.
+    clock_offset: i64,
     state: Mutex<State>,
 }
 
@@ -102,6 +106,13 @@ impl std::fmt::Debug for Table {
 
 fn array<const WORDS: usize>(len: usize, is_model: bool) -> io::Result<SharedArray<WORDS>> {
     if is_model { SharedArray::private(len) } else { SharedArray::new(len) }
+}
+
+/// In nanoseconds. It is zero outside a time namespace, and in a kernel that has none.
+fn time_namespace_offset() -> i64 {
+    let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+    let mut numbers = offsets.split_whitespace().skip(1).map(|it| it.parse().unwrap_or(0));
+    numbers.next().unwrap_or(0) * 1_000_000_000 + numbers.next().unwrap_or(0)
 }
 
 impl Table {
@@ -120,6 +131,8 @@ impl Table {
             windows: array(MAX_FLOWS, is_model)?,
             changes_begun: AtomicU64::new(0),
             changes_ended: AtomicU64::new(0),
+            census: Census::new(),
+            clock_offset: time_namespace_offset(),
             state: Mutex::new(State {
                 // With twice the room, the map never has to grow to get rid of its tombstones.
                 slots: HashMap::with_capacity(2 * MAX_FLOWS),
@@ -186,11 +199,7 @@ impl Table {
         out_port: Option<usize>,
         version: u64,
     ) -> Option<u32> {
-        // A control thread may be going through all flows, which is not worth waiting for.
-        let mut state = self.state.try_lock().ok()?;
-        if state.is_closed || self.changes_begun.load(SeqCst) != version {
-            return None;
-        }
+        let mut state = self.state();
         let key = flow.map_key();
         if let Some(&slot) = state.slots.get(&key) {
             let old = &state.records[slot as usize];
@@ -198,6 +207,9 @@ impl Table {
                 return None;
             }
             self.end(&mut state, slot, End::TakenBack);
+        }
+        if state.is_closed || self.changes_begun.load(SeqCst) != version {
+            return None;
         }
         let record = Record::new(flow, action, out_port);
         if state.watched.as_ref().is_some_and(|is_watched| record.shows_as(is_watched)) {
@@ -211,6 +223,8 @@ impl Table {
             return None;
         }
         state.slots.insert(key, slot);
+        self.census.add(&state.records[slot as usize]);
+        std::sync::atomic::fence(SeqCst);
         Some(slot)
     }
 
@@ -229,7 +243,9 @@ impl Table {
     }
 
     pub(super) fn renew_lease(&self) {
-        self.rings.elements()[0][ring::LEASE_START].store(0, Relaxed);
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        let nanos = now.tv_sec * 1_000_000_000 + now.tv_nsec - self.clock_offset;
+        self.rings.elements()[0][ring::LEASE_END].store(nanos as u64 + ring::LEASE_NANOS, Relaxed);
     }
 
     /// Ends an active flow. Its key stays in the kernel's map until the next sweep.
@@ -237,6 +253,7 @@ impl Table {
         self.entry(slot)[entry::IS_ACTIVE].store(0, SeqCst);
         let record = &mut state.records[slot as usize];
         record.end = Some(end);
+        self.census.remove(record);
         state.slots.remove(&record.flow.map_key());
     }
 
@@ -250,12 +267,16 @@ impl Table {
             if is_chosen(record) {
                 self.entry(slot)[entry::IS_ACTIVE].store(0, SeqCst);
                 record.end = Some(End::TakenBack);
+                self.census.remove(record);
             }
             record.end.is_none()
         });
     }
 
     pub fn take_back(&self, port: usize, key: FlowKey) -> bool {
+        if !self.census.may_have(key.source()) {
+            return false;
+        }
         let mut state = self.state();
         let slot = state.slots.get(&map_key(port, key)).copied();
         slot.inspect(|&slot| self.end(&mut state, slot, End::TakenBack)).is_some()
@@ -322,6 +343,18 @@ impl OffloadedFlows {
     /// Takes back the flow with this 5-tuple that arrives on `port`, and returns whether there was one.
     pub fn take_back(&self, port: usize, key: FlowKey) -> bool {
         self.0.take_back(port, key)
+    }
+
+    /// Returns false, without a lock, only if no flow comes from `end` or is sent to it.
+    #[doc(hidden)]
+    pub fn may_have_end(&self, end: std::net::SocketAddr) -> bool {
+        self.0.census.may_have(end)
+    }
+
+    /// The same for the MAC addresses that flows arrive with.
+    #[doc(hidden)]
+    pub fn may_have_station(&self, station: netslice_wire::Mac) -> bool {
+        self.0.census.may_have(station)
     }
 
     /// Changes something that actions were made from, such as a [`Table`](crate::Table) of rules.

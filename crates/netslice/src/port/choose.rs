@@ -384,7 +384,8 @@ impl Candidate {
             }
         }
         if let Some(flows) = &self.flows {
-            announce_offload(flows, &opened, &state, &mut info);
+            let driver = self.device.as_ref().map_or("", |device| device.driver.as_str());
+            announce_offload(flows, &opened, (&state, driver), &mut info);
         }
         let mut hand_back = None;
         if let Some(device) = self.device.as_ref().filter(|_| info.device.is_some())
@@ -442,7 +443,7 @@ impl Candidate {
 fn announce_offload(
     flows: &Result<PortFlows, String>,
     opened: &Opened,
-    link: &LinkState,
+    (link, driver): (&LinkState, &str),
     info: &mut PortInfo,
 ) {
     let loaded = opened.classifiers.first().and_then(Classifier::flows);
@@ -459,7 +460,12 @@ fn announce_offload(
         _ => (None, info.device),
     };
     info.flow_offload = programs.is_some();
-    table.set_port(*port, PortSupport::new(programs, device, (link.running(), link.mtu())));
+    let mut support = PortSupport::new(programs, device, (link.running(), link.mtu()));
+    support.takes_xdp &= super::drivers::survives_redirect(driver);
+    if programs == Some(Programs::Xdp) && !support.takes_xdp {
+        info.notes.push("flow offload is off for what leaves here: XDP cannot send by it".into());
+    }
+    table.set_port(*port, support);
 }
 
 /// The description of a port, without what only a network device has.

@@ -91,6 +91,12 @@ pub fn with_ring_drops_as_missed(
     statistics
 }
 
+/// Whether XDP may redirect frames out of a device whose driver offers that. With virtio-net it has crashed
+/// Linux 6.12 and 7.3, in `virtnet_xdp_xmit`.
+pub fn survives_redirect(driver: &str) -> bool {
+    driver != "virtio_net"
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -16,8 +16,8 @@ impl Context {
     /// Has the kernel carry out `action` for the rest of `flow`, in the place of any earlier action.
     ///
     /// Returns whether it will. [`Stage::offloaded`](crate::Stage::offloaded) then hears of the flow
-    /// until its end. Otherwise nothing has changed: the flow has this action already, the table is full,
-    /// a trace is watching, or the ports cannot do it. Its packets keep coming, so it may be tried again.
+    /// until its end. Otherwise the flow has this action already, or its packets come to the stage and it may be
+    /// tried again: the table is full, a trace is watching, something is changing, or the ports cannot do it.
     ///
     /// A flow stays in order as it moves, provided that the stage holds none of its frames.
     pub fn offload(&mut self, flow: Flow, action: Action) -> bool {

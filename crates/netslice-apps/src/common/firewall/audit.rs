@@ -10,6 +10,7 @@ use super::program::{Environment, Rule, Step, find};
 use netslice::kernel::conntrack::status::ASSURED;
 use netslice::kernel::nftables::ct_state;
 use netslice::wire::header::Tcp;
+use netslice::wire::protocol;
 use std::cell::Cell;
 
 const ECE: u8 = 0x40;
@@ -50,7 +51,9 @@ enum Holds {
 fn values_of(slot: Slot, packet: &Packet<'_>) -> Option<impl Iterator<Item = u64> + use<>> {
     let value = packet[slot];
     let free_bits = match slot {
-        Slot::Length => return None,
+        // In UDP, the place of TCP's flags is in the payload. The other direction may change a mark.
+        Slot::TcpFlags if packet.protocol() != protocol::TCP => return None,
+        Slot::Length | Slot::ConnectionMark => return None,
         _ if value == ABSENT => 0,
         Slot::TcpFlags => u64::from(Tcp::PSH | ECE | Tcp::CWR),
         Slot::Status => u64::from(ASSURED) & !value,
@@ -122,13 +125,11 @@ impl Audit {
                 Holds::Always
             }
             Step::Limit(_) | Step::Log(_) => Holds::Sometimes,
-            Step::SetMark { value, .. } => {
-                let before = packet[Slot::ConnectionMark];
-                let varies = self.may_vary(value, packet, environment);
+            Step::SetMark { slot, value, .. } => {
+                let varies =
+                    *slot == Slot::ConnectionMark || self.may_vary(value, packet, environment);
                 let _ = step.run(rule, packet, environment);
-                // The next packet would start with the new mark.
-                let is_steady = !varies && packet[Slot::ConnectionMark] == before;
-                if is_steady { Holds::Always } else { Holds::Sometimes }
+                if varies { Holds::Sometimes } else { Holds::Always }
             }
             Step::Untrack => {
                 let _ = step.run(rule, packet, environment);
@@ -151,7 +152,7 @@ impl Audit {
     }
 
     fn note_read(&self, slot: Slot, packet: &Packet<'_>) {
-        if !matches!(slot, Slot::State | Slot::Status | Slot::Direction | Slot::ConnectionMark) {
+        if !matches!(slot, Slot::State | Slot::Status | Slot::Direction) {
             return;
         }
         // An invalid packet is no example of the valid ones.

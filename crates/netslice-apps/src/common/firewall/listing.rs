@@ -6,6 +6,10 @@ use netslice::kernel::nftables::{Ruleset, Table};
 use netslice::kernel::policy::IpsecPolicy;
 use serde::Serialize;
 use std::fmt;
+use std::time::{Duration, Instant};
+
+/// The last report of an offloaded flow comes well within this time.
+const RETIREMENT: Duration = Duration::from_secs(3);
 
 /// What identifies a rule from one rule set to the next.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -96,8 +100,8 @@ impl RuleList {
 pub struct RuleNumbers {
     counters: Counters,
     assigned: HashMap<Identity, Assignment>,
-    /// The numbers of the rules that the last change has removed. A batch may still count under them.
-    retired: Vec<u32>,
+    /// The numbers of removed rules, and since when. A batch or an offloaded flow may still count under them.
+    retired: Vec<(u32, Instant)>,
     free: Vec<u32>,
     next: u32,
 }
@@ -158,8 +162,9 @@ impl RuleNumbers {
                 }
             }
         }
-        self.free.append(&mut self.retired);
-        self.retired.extend(old.values().map(|assignment| assignment.number));
+        let rested = self.retired.extract_if(.., |(_, since)| since.elapsed() > RETIREMENT);
+        self.free.extend(rested.map(|(number, _)| number));
+        self.retired.extend(old.values().map(|assignment| (assignment.number, Instant::now())));
         RuleList { lines, counters: self.counters.clone() }
     }
 

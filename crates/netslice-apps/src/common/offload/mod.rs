@@ -12,11 +12,13 @@ use netslice::port::Backend;
 use netslice::wire::FlowKey;
 use netslice::wire::header::Tcp;
 use netslice::{Batch, Context, Frame, Needs};
-use recent::RecentFlows;
+use recent::{Attempt, RecentFlows};
 use std::time::Duration;
 
 /// State that times out sooner than this could end while the kernel still has its flow.
 pub const MIN_TIMEOUT: Duration = Duration::from_secs(10);
+
+const ECE: u8 = 0x40;
 
 /// Where flows are given to the kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -159,7 +161,10 @@ fn choose(frame: &Frame, follows_tcp: bool, recent: &RecentFlows) -> Option<Exam
         return follows_tcp.then(|| Example::Closes { port: frame.port(), key: packet.flow() });
     }
     let is_due = recent.count_packet(&packet.flow(), flags & Tcp::SYN != 0);
-    is_due.then(|| Some(Example::Candidate { flow: Flow::of(frame)?, ttl: packet.ttl() }))?
+    // An example must be a packet that the kernel would handle.
+    let is_typical = packet.tcp().is_none() || flags & !(Tcp::PSH | ECE | Tcp::CWR) == Tcp::ACK;
+    (is_due && is_typical)
+        .then(|| Some(Example::Candidate { flow: Flow::of(frame)?, ttl: packet.ttl() }))?
 }
 
 fn consider(
@@ -173,9 +178,12 @@ fn consider(
         output.and_then(|output| Forward::like(output, &flow, ttl, cx.last_sent(output)?));
     let recent = &stage.offloader().recent;
     let answered = forward.filter(|it| recent.has(&it.apply(&flow).key().reversed()));
-    let is_offloaded =
-        answered.is_some_and(|forward| cx.is_offloaded(&flow) || stage.offer(flow, forward, cx));
-    stage.offloader().recent.note_attempt(&flow.key(), is_offloaded);
+    let attempt = match answered {
+        Some(_) if cx.is_offloaded(&flow) => Attempt::Needless,
+        Some(forward) if stage.offer(flow, forward, cx) => Attempt::Succeeded,
+        _ => Attempt::Failed,
+    };
+    stage.offloader().recent.note_attempt(&flow.key(), attempt);
 }
 
 /// Takes back both directions of a connection, so that the stage sees it end.

@@ -13,10 +13,19 @@ use std::sync::{Arc, OnceLock};
 const PAIRS: usize = 1 << 17;
 /// A flow is first tried at its fourth packet, which spares the kernel's map single exchanges such as DNS.
 const FIRST_WAIT: u32 = 3;
-/// After each failure the wait doubles, up to this power of two.
+/// After each attempt the wait doubles, up to this power of two.
 const MAX_BACKOFF: u32 = 10;
-/// A flow that is offloaded may be taken back, and is then tried again after this power of two.
+/// A flow that is offloaded may be taken back, and is then tried again after at least this power of two.
 const BACKOFF_AFTER_SUCCESS: u32 = 4;
+
+/// What has come of trying to offload a flow.
+#[derive(Clone, Copy)]
+pub enum Attempt {
+    Failed,
+    Succeeded,
+    /// The flow was offloaded already.
+    Needless,
+}
 
 /// What a cell holds.
 #[derive(Clone, Copy)]
@@ -90,13 +99,17 @@ impl RecentFlows {
         false
     }
 
-    pub fn note_attempt(&self, flow: &FlowKey, is_offloaded: bool) {
+    pub fn note_attempt(&self, flow: &FlowKey, attempt: Attempt) {
         let Some(cell) = self.find(flow) else { return };
         let known = Cell::read(cell);
-        let after_failure = (known.backoff + 1).min(MAX_BACKOFF);
-        known
-            .with_backoff(if is_offloaded { BACKOFF_AFTER_SUCCESS } else { after_failure })
-            .write(cell);
+        let doubled = (known.backoff + 1).min(MAX_BACKOFF);
+        let backoff = match attempt {
+            Attempt::Failed => doubled,
+            // A flow that has to be offloaded again and again would use up the table's slots.
+            Attempt::Succeeded => doubled.max(BACKOFF_AFTER_SUCCESS),
+            Attempt::Needless => known.backoff,
+        };
+        known.with_backoff(backoff).write(cell);
     }
 
     /// Leaves a flow alone for as long as a failure ever does.

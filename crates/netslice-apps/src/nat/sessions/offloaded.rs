@@ -16,6 +16,10 @@ impl Sessions {
         let until = self.slots[slot].offloaded_until.swap(0, SeqCst);
         let Some(flows) = self.offloaded.get().filter(|_| until > now.unwrap_or(0)) else { return };
         let end = SocketAddr::V4(inside.end());
+        // A FIN has usually taken them back already, which spares going through all flows.
+        if !flows.may_have_end(end) {
+            return;
+        }
         flows.take_back_if(|flow, action| {
             flow.key().source() == end || as_sent(flow, action).key().destination() == end
         });

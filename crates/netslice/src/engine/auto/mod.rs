@@ -89,10 +89,11 @@ impl Mapper {
         let mut policy = Policy::default();
         while !self.quits.load(Relaxed) {
             std::thread::park();
-            match self.follow_load(&mut policy) {
-                Err(error) if error.kind() == ErrorKind::Stopped => return,
-                Err(error) => log::warn!("automatic mapping: {error}"),
-                Ok(()) => {}
+            while let Err(error) = self.follow_load(&mut policy) {
+                if error.kind() == ErrorKind::Stopped || !self.pause() {
+                    return;
+                }
+                log::warn!("automatic mapping: {error}");
             }
         }
     }

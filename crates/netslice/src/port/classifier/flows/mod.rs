@@ -307,21 +307,11 @@ impl Writer<'_> {
 
     /// Goes to `lapsed` if we have stopped looking after the flows.
     fn check_lease(&mut self, lapsed: Label) {
-        let [has_started, done] = self.out.labels();
         self.out.call(COARSE_TIME);
         self.out.set(KEPT, Register(R0));
         self.element(self.maps.rings, Constant(0), lapsed);
-        self.out.load(R1, word(R0, ring::LEASE_START));
-        self.out.when(R1, NotEqual, Constant(0), has_started);
-        self.out.store(word(R0, ring::LEASE_START), Register(KEPT));
-        self.out.goto(done);
-        self.out.place(has_started);
-        self.out.apply(KEPT, assembler::Operation::Subtract, Register(R1));
-        // A constant has only 32 bits, so the comparison is in units of 1,024 ns.
-        self.out.when(KEPT, assembler::Test::SignedBelow, Constant(0), done);
-        self.out.apply(KEPT, assembler::Operation::ShiftRight, Constant(10));
-        self.out.when(KEPT, Above, Constant((ring::LEASE_NANOS >> 10) as i32), lapsed);
-        self.out.place(done);
+        self.out.load(R1, word(R0, ring::LEASE_END));
+        self.out.when(KEPT, Above, Register(R1), lapsed);
     }
 
     /// Finds the packet's flow, and makes all checks. `act` writes the code for a packet that passes.
