@@ -89,21 +89,13 @@ fn ten_million_packets_of_25_000_flows_are_counted_exactly_and_in_order_across_1
     Ok(())
 }
 
-/// A [`Meter`] that takes far longer over a frame than its source does.
-struct SlowMeter(Meter);
+/// Takes far longer over a frame than its source does.
+struct Slow;
 
-impl Stage for SlowMeter {
-    fn needs(&self) -> Needs {
-        self.0.needs()
-    }
-
-    fn flows(&mut self) -> Option<&mut dyn netslice::Buckets> {
-        self.0.flows()
-    }
-
+impl Stage for Slow {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         std::thread::sleep(Duration::from_micros(100) * batch.len() as u32);
-        self.0.process(batch, cx);
+        cx.send_all(0, batch);
     }
 }
 
@@ -113,9 +105,10 @@ fn an_automatic_stage_is_replicated_under_load_and_fused_after_it() -> Test {
     let graph = Graph::new()
         .port("in", gated_source(u32::MAX, 1000, Arc::clone(&allowed)))
         .port("out", "null:".parse()?)
-        .stage("meter", |_| SlowMeter(Meter::new(1000)))
-        .link("in -> meter -> out")
-        .map("meter", Mapping::new().auto());
+        .stage("slow", |_| Slow)
+        .stage("meter", |_| Meter::new(1000))
+        .link("in -> slow -> meter -> out")
+        .map("slow", Mapping::new().auto());
     let mut options = options(2);
     options.duration = Some(Duration::from_secs(120));
     let running = graph.start(&options)?;
@@ -132,7 +125,7 @@ fn an_automatic_stage_is_replicated_under_load_and_fused_after_it() -> Test {
     assert_eq!(await_reason("needs only").spread, None);
     let finished = running.stop()?;
     let account = &finished.summary.account;
-    let counts = finished.replicas::<SlowMeter>("meter").flat_map(|it| it.0.counts());
+    let counts = finished.replicas::<Meter>("meter").flat_map(Meter::counts);
     assert_eq!(finished.failure, None);
     assert!(account.balanced() && counts.map(u64::from).sum::<u64>() == account.sent, "{account}");
     Ok(())
