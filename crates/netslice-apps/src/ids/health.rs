@@ -24,20 +24,22 @@ pub enum Limit {
     Steps,
     Log,
     Uninspected,
+    Tunnels,
 }
 
 /// The name of each limit's counter, and the message for the log.
-const LIMITS: [(&str, &str); 10] = [
+const LIMITS: [(&str, &str); 11] = [
     ("flows_full", "the flow table is full, and flows are evicted; raise --max-flows"),
     ("stream_memory_full", "the memory for streams is full; raise --stream-memory"),
     ("segments_full", "there is no room for more TCP segments that are out of order"),
     ("fragments_full", "there is no room for more fragments"),
     ("scan_table_full", "the table of port scans is full, and hosts are evicted"),
-    ("threshold_table_full", "the table of thresholds is full, and counts are evicted"),
+    ("threshold_table_full", "the table of thresholds or of host bits is full, and entries are evicted"),
     ("heads_too_long", "an HTTP head, TLS greeting or DNS query was too long to inspect"),
     ("rules_given_up", "a rule took too many steps, and was given up"),
     ("log_full", "the log is too slow, and alerts are dropped"),
     ("uninspected", "packets that could not be inspected are dropped"),
+    ("tunnels_too_deep", "a packet was in too many tunnels to be inspected"),
 ];
 
 impl Limit {
@@ -51,8 +53,8 @@ impl Limit {
 pub struct Limits {
     /// The times in nanoseconds. Zero means never.
     times: [AtomicU64; LIMITS.len()],
-    /// The ID of the rule that was last given up.
-    given_up: AtomicU64,
+    /// The IDs of the first rules that were given up, and in the last place that of the latest.
+    given_up: [AtomicU64; 16],
 }
 
 impl Limits {
@@ -73,7 +75,19 @@ impl Limits {
     }
 
     pub fn note_given_up(&self, rule_id: u64) {
-        self.given_up.store(rule_id, Relaxed);
+        let [first @ .., latest] = &self.given_up;
+        let takes_it = |place: &AtomicU64| {
+            place.compare_exchange(0, rule_id, Relaxed, Relaxed).unwrap_or_else(|it| it ^ rule_id) == 0
+        };
+        if !first.iter().any(takes_it) {
+            latest.store(rule_id, Relaxed);
+        }
+    }
+
+    /// The rules that were given up, each as its `gid` and `sid`.
+    pub fn given_up(&self) -> impl Iterator<Item = (u32, u32)> {
+        let ids = self.given_up.iter().map(|it| it.load(Relaxed)).filter(|&id| id != 0);
+        ids.map(|id| ((id >> 32) as u32, id as u32))
     }
 
     /// What each limit that has been met means, and when that last happened.
@@ -88,8 +102,8 @@ impl Limits {
         if index != Limit::Steps as usize {
             return meaning.into();
         }
-        let id = self.given_up.load(Relaxed);
-        format!("{meaning}: gid {}, sid {}", id >> 32, id as u32)
+        let rules: Vec<_> = self.given_up().map(|(gid, sid)| format!("gid {gid}, sid {sid}")).collect();
+        format!("{meaning}: {}", rules.join("; "))
     }
 }
 

@@ -1,18 +1,28 @@
 //! The bits of a frame's mark, in which each stage tells the next what it has learned.
 //!
-//! A *pseudo packet* is a frame that exists only to be inspected: a reassembled datagram, or the
-//! copy of an out-of-order segment. The real frames follow their pseudo packets, and inherit the
+//! A *pseudo packet* is a frame that exists only to be inspected: a reassembled datagram, what a tunnel
+//! carries, or the copy of an out-of-order segment. The real frames follow their pseudo packets, and inherit the
 //! verdict on them.
 
 use super::network;
+use super::origin::Origin;
 use crate::common::mix::mix;
 use netslice::wire::ether_type;
-use netslice::{Context, Frame, Time};
+use netslice::{Bucket, Context, Frame, Time};
 use std::time::Duration;
 
 /// The mask of a number: how many bytes at the start of the segment the stream already has. The
 /// number saturates.
 pub const OVERLAP_LEN: u32 = 0xffff;
+
+// A frame that is not `IN_STREAM` has these in the place of that number.
+/// The mask of a bucket's index.
+const BUCKET: u32 = Bucket::COUNT as u32 - 1;
+/// The frame goes to that bucket, and is dropped if the pseudo packets before it are.
+pub const FOLLOWS_PSEUDO: u32 = 1 << 14;
+/// Only its IP header is inspected, since it is a fragment or is damaged.
+pub const HEADER_ONLY: u32 = 1 << 15;
+
 /// The frame came from the second port.
 pub const FROM_RIGHT: u32 = 1 << 16;
 /// The frame is a pseudo packet, which is inspected and never forwarded.
@@ -54,7 +64,31 @@ pub fn flag_if(control: bool, flag: u32) -> u32 {
     if control { flag } else { 0 }
 }
 
-/// A symmetric hash of the two IP addresses, which chooses the replica. Unlike
+/// The bits that send a frame after the pseudo packets of `bucket`.
+pub fn following(bucket: Bucket) -> u32 {
+    FOLLOWS_PSEUDO | bucket.index() as u32
+}
+
+/// Whether `marks` has `flag`, which is one of those that share the place of [`OVERLAP_LEN`].
+#[inline]
+pub fn has_low(marks: u32, flag: u32) -> bool {
+    marks & (IN_STREAM | flag) == flag
+}
+
+/// The hash that chooses a frame's replica once it has been decoded.
+#[inline]
+pub fn steering_hash(frame: &mut Frame) -> u32 {
+    let marks = frame.mark();
+    if has_low(marks, FOLLOWS_PSEUDO) {
+        return marks & BUCKET;
+    }
+    // Each depth has another bucket, so a packet in a tunnel cannot disturb a flow outside it.
+    let origin = if marks & PSEUDO != 0 { Origin::split(frame).1 } else { None };
+    let depth = origin.map_or(0, |origin| origin.depth);
+    host_pair_hash(frame).wrapping_add(depth.into())
+}
+
+/// A symmetric hash of the two IP addresses. Unlike
 /// [`Frame::flow_hash`], it also works on a fragment that is too short for its transport header.
 #[inline]
 pub fn host_pair_hash(frame: &mut Frame) -> u32 {

@@ -8,10 +8,10 @@
 //!
 //! | Stage | Job |
 //! |---|---|
-//! | [`Decode`] | checks headers and checksums, reassembles IP fragments, and finds port scans |
+//! | [`Decode`] | checks headers and checksums, reassembles IP fragments, opens tunnels, and finds port scans |
 //! | [`Reassemble`] | tracks flows, and puts TCP segments in order |
-//! | [`Detect`] | runs the multi-pattern prefilter and then the rules, and gives the verdict |
-//! | [`Log`] | formats alerts as text or EVE JSON |
+//! | [`Detect`] | parses the application layer, runs the rules, formats alerts, and gives the verdict |
+//! | [`Log`] | queues their lines for the thread that writes them |
 //!
 //! The first three key their state by the pair of hosts, so each can have any number of replicas.
 //! A stage passes what it has learned to the next in the frame's mark. Alerts travel as frames too.
@@ -27,6 +27,7 @@ mod ingress;
 mod log;
 mod mark;
 mod network;
+mod origin;
 mod reassemble;
 mod rules;
 mod service;
@@ -39,7 +40,7 @@ pub use log::{Alerts, Log};
 pub use reassemble::Reassemble;
 pub use rules::{Rules, Skipped};
 pub use service::{IdsService, Report, load_rules, register};
-pub use settings::{Format, Mode, Settings};
+pub use settings::{Event, Format, Mode, Settings};
 
 use detect::{LostFlows, RuleSet};
 use health::{Health, Limit};
@@ -76,6 +77,8 @@ struct IdsShared {
     scans: decode::Scans,
     /// The counts of `threshold` and `detection_filter`.
     thresholds: HostCounts<u64>,
+    /// The bits of `xbits` and `hostbits`.
+    host_bits: HostCounts<u64>,
     /// The connections that were evicted or timed out. Only a detector that fails closed keeps
     /// them.
     lost_flows: Option<LostFlows>,
@@ -113,6 +116,10 @@ impl Ids {
         if !(1..=50_000_000).contains(&settings.max_flows) {
             return Err(Error::new("max_flows", "out of range").fix("use 1 to 50M"));
         }
+        if settings.alert_format() == Format::Text && (settings.packet || !settings.events.is_empty()) {
+            return Err(Error::new("--format text", "it has no place for packets or events")
+                .fix("use --format eve"));
+        }
         let (alert_sender, alerts) = log::alert_queue();
         let shared = IdsShared {
             rules: Table::new(compile(rules, settings.alert_format(), 0)?),
@@ -122,6 +129,7 @@ impl Ids {
             segments: FrameCap::new(reassemble::MAX_EARLY_SEGMENTS),
             scans: decode::Scans::new(settings.alert_format()),
             thresholds: HostCounts::new(),
+            host_bits: HostCounts::new(),
             lost_flows: settings.fails_closed().then(LostFlows::new),
             active_ports: ActivePorts::default(),
             health: Health::new(RuleSummary::of(rules)),

@@ -45,6 +45,20 @@ pub enum Format {
     Text,
 }
 
+/// What can be logged besides alerts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Event {
+    /// Each flow, when it ends
+    Flow,
+    /// Each DNS query and answer
+    Dns,
+    /// Each HTTP request, with its response
+    Http,
+    /// Each TLS handshake
+    Tls,
+}
+
 /// The settings of a detector. Start from the default, and set fields.
 #[derive(Clone, Debug, Args)]
 #[non_exhaustive]
@@ -53,7 +67,7 @@ pub struct Settings {
     #[arg(skip)]
     pub mode: Mode,
 
-    /// A file of Snort or Suricata rules, or a folder of *.rules; SIGHUP reads them again
+    /// A file of Snort or Suricata rules, also as .gz or .tar.gz, or a folder of *.rules; SIGHUP reads them again
     #[arg(long, value_name = "FILE", required_unless_present = "patterns")]
     pub rules: Vec<PathBuf>,
 
@@ -75,7 +89,7 @@ pub struct Settings {
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "/dev/log")]
     pub syslog: Option<PathBuf>,
 
-    /// [default: eve with --alerts, else text]
+    /// [default: eve with --alerts, --packet or --events, else text]
     #[arg(long, value_enum)]
     pub format: Option<Format>,
 
@@ -88,9 +102,17 @@ pub struct Settings {
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub keep: Option<u32>,
 
-    /// Show up to 256 bytes of the packet's payload in each alert
+    /// Show the packet's payload in each alert: 256 bytes as text, and in EVE 4 KiB in base64
     #[arg(long)]
     pub payload: bool,
+
+    /// Add the packet to each EVE alert, in base64
+    #[arg(long)]
+    pub packet: bool,
+
+    /// Also log these events, in EVE
+    #[arg(long, value_enum, value_name = "LIST", value_delimiter = ',', ignore_case = true)]
+    pub events: Vec<Event>,
 
     /// Leave out packets with a wrong checksum; inline they are dropped in any case
     #[arg(long)]
@@ -145,7 +167,8 @@ impl Settings {
     }
 
     pub(super) fn alert_format(&self) -> Format {
-        let default = if self.alerts.is_some() { Format::Eve } else { Format::Text };
+        let needs_eve = self.packet || !self.events.is_empty();
+        let default = if self.alerts.is_some() || needs_eve { Format::Eve } else { Format::Text };
         self.format.unwrap_or(default)
     }
 

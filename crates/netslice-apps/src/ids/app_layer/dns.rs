@@ -1,4 +1,4 @@
-//! Parses the names in a DNS query (RFC 1035 §4.1).
+//! Parses DNS messages (RFC 1035 §4.1).
 
 use super::{Buffer, Fields};
 
@@ -8,7 +8,7 @@ const MAX_QUESTIONS: u16 = 32;
 const MAX_LABELS: usize = 255;
 
 /// Appends the name at `at`, and returns where it ends.
-fn name(message: &[u8], mut at: usize, out: &mut Vec<u8>) -> Option<usize> {
+pub fn name(message: &[u8], mut at: usize, out: &mut Vec<u8>) -> Option<usize> {
     let start = out.len();
     let mut end = None;
     for _ in 0..MAX_LABELS {
@@ -32,44 +32,31 @@ fn name(message: &[u8], mut at: usize, out: &mut Vec<u8>) -> Option<usize> {
     None
 }
 
-/// The questions of one message.
-pub struct Questions {
-    at: usize,
-    /// How many of the announced questions are still unread.
-    left: u16,
-    read: u16,
+/// The 16-bit number at `at`.
+pub fn word(message: &[u8], at: usize) -> Option<u16> {
+    Some(u16::from_be_bytes(*message.get(at..)?.first_chunk()?))
 }
 
-impl Questions {
-    /// Starts at the first question. The questions of a response are ignored.
-    pub fn of(message: &[u8]) -> Self {
-        let left = match message.first_chunk::<HEADER>() {
-            Some(&[_, _, 0..128, _, high, low, ..]) => u16::from_be_bytes([high, low]),
-            _ => 0,
-        };
-        Questions { at: HEADER, left, read: 0 }
-    }
+pub fn is_response(message: &[u8]) -> bool {
+    word(message, 2).is_some_and(|flags| flags & 0x8000 != 0)
+}
 
-    /// Whether questions remain unread, other than after a malformed one.
-    pub fn has_unread(&self) -> bool {
-        self.left > 0
-    }
+pub fn opcode(message: &[u8]) -> u8 {
+    message.get(2).map_or(0, |flags| flags >> 3 & 15)
+}
 
-    /// Puts the next question's name in `fields`, and returns whether there was one.
-    pub fn next(&mut self, message: &[u8], fields: &mut Fields) -> bool {
-        fields.clear();
-        if self.left == 0 || self.read == MAX_QUESTIONS {
-            return false;
-        }
-        let mut end = None;
-        fields.set(Buffer::Query, |out| end = name(message, self.at, out));
-        let Some(end) = end else {
-            self.left = 0;
-            return false;
-        };
-        self.at = end + 4;
-        self.left -= 1;
-        self.read += 1;
-        true
+/// Fills `fields` from a message, and returns whether all of its questions fit. Those of a response are ignored.
+pub fn read(message: &[u8], fields: &mut Fields) -> bool {
+    fields.clear();
+    fields.add_bytes(Buffer::DnsOpcode, &[opcode(message)]);
+    let count = word(message, 4).filter(|_| !is_response(message)).unwrap_or(0);
+    let mut at = HEADER;
+    for _ in 0..count.min(MAX_QUESTIONS) {
+        let start = fields.bytes.len();
+        // No server reads on after a malformed question.
+        let Some(end) = name(message, at, &mut fields.bytes) else { return true };
+        fields.add_range(Buffer::Query, start..fields.bytes.len(), 0, super::BufferEnd::Final);
+        at = end + 4;
     }
+    count <= MAX_QUESTIONS
 }

@@ -1,162 +1,196 @@
-//! Parses the head of an HTTP/1 message (RFC 9112). The parser accepts whatever some server might,
-//! since strictness would let an attacker evade the rules.
+//! Follows one HTTP/1 message: its head, and then its body by length or in chunks.
 
-use super::{Buffer, Fields};
-use memchr::memmem;
+use super::body::Body;
+use super::http_head::{self, Encoding, Head};
+use super::parser::{Found, LONGEST, Message, Request, Role};
+use super::{App, BufferEnd};
 
-/// How the body after a head is framed.
-pub enum Body {
-    Length(u64),
-    Chunked,
-    /// The body ends with the connection, or its length depends on the request.
-    Unknown,
+#[derive(Clone, Copy, Default, PartialEq)]
+enum State {
+    #[default]
+    FirstLine,
+    Headers,
+    /// Inside a body, or inside one chunk of it.
+    Data { left: u64, is_chunk: bool },
+    /// Inside a body that ends with the connection.
+    UntilClose,
+    /// Inside the line break after a chunk.
+    ChunkEnd,
+    /// Inside the size line of a chunk. `is_over` is set after the last digit.
+    ChunkSize { size: u64, is_over: bool },
+    /// Inside the trailers, where `is_empty` describes the current line.
+    Trailers { is_empty: bool },
+    Done,
+    /// The bytes are not HTTP, or its framing is lost.
+    Lost,
 }
 
-/// Whether `line` is a request line, or with `is_response` a status line.
-pub fn is_first_line(line: &[u8], is_response: bool) -> bool {
-    let is_version =
-        |text: &[u8]| text.get(..5).is_some_and(|it| it.eq_ignore_ascii_case(b"HTTP/"));
-    let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-    match (words.next(), words.next(), words.next_back()) {
-        (Some(first), ..) if is_response => is_version(first),
-        (Some(method), Some(target), version) => {
-            version.map_or(method == b"GET" && target.starts_with(b"/"), is_version)
-        }
-        _ => false,
-    }
-}
+impl State {
+    const CHUNK_START: Self = State::ChunkSize { size: 0, is_over: false };
 
-/// Whether `start` looks like the start of an overlong head, even if its first line has not ended.
-pub fn may_begin_head(start: &[u8], is_response: bool) -> bool {
-    let line = start.split(|&byte| byte == b'\n').next().unwrap_or_default();
-    if is_response || line.len() < start.len() {
-        return is_first_line(line, is_response);
-    }
-    let Some(gap) = line.iter().position(u8::is_ascii_whitespace) else { return false };
-    let target = line[gap..].trim_ascii_start().split(u8::is_ascii_whitespace).next();
-    match target.unwrap_or_default() {
-        [] | [b'/' | b'*', ..] => true,
-        target => line.starts_with(b"CONNECT") || memmem::find(target, b"://").is_some(),
-    }
-}
-
-/// Each header's name and value. A folded value keeps its line breaks.
-fn headers(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> + Clone {
-    let lines = std::iter::from_fn(move || {
-        let is_end = |&at: &usize| !matches!(rest.get(at + 1), Some(b' ' | b'\t'));
-        let len = memchr::memchr_iter(b'\n', rest).find(is_end).map_or(rest.len(), |at| at + 1);
-        rest.split_off(..len).filter(|line| !line.is_empty())
-    });
-    lines.filter(|line| !line.trim_ascii().is_empty()).map(|line| {
-        let (name, value) = line.split_at(memchr::memchr(b':', line).unwrap_or(line.len()));
-        (name.trim_ascii(), value.get(1..).unwrap_or_default().trim_ascii())
-    })
-}
-
-fn join<'a>(pieces: impl Iterator<Item = &'a [u8]>, gap: &[u8], out: &mut Vec<u8>) {
-    for (index, piece) in pieces.enumerate() {
-        if index > 0 {
-            out.extend(gap);
-        }
-        out.extend(piece);
-    }
-}
-
-fn percent_decode(mut text: &[u8], out: &mut Vec<u8>) {
-    let digit = |text: &[u8], at: usize| char::from(*text.get(at)?).to_digit(16);
-    while let Some(&byte) = text.split_off_first() {
-        match (byte, digit(text, 0), digit(text, 1)) {
-            (b'%', Some(high), Some(low)) => {
-                out.push((high << 4 | low) as u8);
-                text = &text[2..];
+    /// The state after one more byte of the lines around chunks.
+    fn between_chunks(self, byte: u8) -> Self {
+        match (self, char::from(byte).to_digit(16)) {
+            (State::ChunkEnd, _) if byte == b'\n' => State::CHUNK_START,
+            (State::ChunkSize { size, is_over: false }, Some(digit)) => {
+                State::ChunkSize { size: size.saturating_mul(16) | u64::from(digit), is_over: false }
             }
-            _ => out.push(byte),
+            (State::ChunkSize { size: 0, .. }, _) if byte == b'\n' => {
+                State::Trailers { is_empty: true }
+            }
+            (State::ChunkSize { size, .. }, _) if byte == b'\n' => {
+                State::Data { left: size, is_chunk: true }
+            }
+            (State::ChunkSize { size: 0, .. }, _) if byte == b' ' || byte == b'\t' => self,
+            (State::ChunkSize { size, .. }, _) => State::ChunkSize { size, is_over: true },
+            (State::Trailers { is_empty: true }, _) if byte == b'\n' => State::Done,
+            (State::Trailers { is_empty }, _) => {
+                State::Trailers { is_empty: byte == b'\n' || (is_empty && byte == b'\r') }
+            }
+            _ => self,
+        }
+    }
+
+    /// The state after a head (RFC 9112 §6.3).
+    fn after(head: &Head, role: Role) -> Self {
+        let is_tunnel = role.request == Request::Connect && matches!(head.status, Some(200..300));
+        let has_none = matches!(head.status, Some(100..200 | 204 | 304))
+            || (role.is_server && role.request == Request::Head)
+            || is_tunnel;
+        match head.length {
+            _ if has_none => State::Done,
+            _ if head.is_chunked => State::CHUNK_START,
+            Some(left @ 1..) => State::Data { left, is_chunk: false },
+            None if role.is_server => State::UntilClose,
+            _ => State::Done,
         }
     }
 }
 
-/// Percent-decodes a request target, and removes `//`, `.` and `..` from its path (RFC 3986
-/// §6.2.2).
-fn normalise(target: &[u8], out: &mut Vec<u8>) {
-    let (path, query) = target.split_at(memchr::memchr(b'?', target).unwrap_or(target.len()));
-    let start = out.len();
-    percent_decode(path, out);
-    let mut read = start;
-    let mut written = start;
-    while read < out.len() {
-        let end = memchr::memchr(b'/', &out[read + 1..]).map_or(out.len(), |at| read + 1 + at);
-        let is_skipped = matches!(&out[read..end], b"/" | b"/." | b"/..");
-        if &out[read..end] == b"/.." {
-            written = start + memchr::memrchr(b'/', &out[start..written]).unwrap_or(0);
-        }
-        let kept = if is_skipped { read..read + usize::from(end == out.len()) } else { read..end };
-        out.copy_within(kept.clone(), written);
-        read = end;
-        written += kept.len();
-    }
-    out.truncate(written);
-    percent_decode(query, out);
+#[derive(Default)]
+pub struct HttpReader {
+    state: State,
+    body: Option<Body>,
+    /// Whether it is a response whose request was not seen, and may have been a `HEAD`.
+    is_doubtful: bool,
 }
 
-/// Sets the method and URI buffers. Returns the host if the target is an absolute URI.
-fn read_request_line<'a>(line: &'a [u8], fields: &mut Fields) -> Option<&'a [u8]> {
-    let (method, rest) = line.split_at(line.iter().position(u8::is_ascii_whitespace)?);
-    let rest = rest.trim_ascii();
-    let target =
-        rest[..rest.iter().rposition(u8::is_ascii_whitespace).unwrap_or(rest.len())].trim_ascii();
-    let scheme =
-        memmem::find(target, b"://").filter(|&at| target[..at].iter().all(u8::is_ascii_alphabetic));
-    let parts = scheme
-        .map(|at| &target[at + 3..])
-        .map(|rest| rest.split_at(memchr::memchr2(b'/', b'?', rest).unwrap_or(rest.len())));
-    fields.set(Buffer::Method, |out| out.extend(method));
-    fields.set(Buffer::RawUri, |out| out.extend(target));
-    fields.set(Buffer::Uri, |out| normalise(parts.map_or(target, |(_, path)| path), out));
-    parts?.0.rsplit(|&byte| byte == b'@').next()
-}
+impl HttpReader {
+    pub fn memory(&self) -> usize {
+        self.body.as_ref().map_or(0, Body::memory)
+    }
 
-/// Fills `fields` from a head, and returns the framing of its body.
-pub fn read(head: &[u8], is_response: bool, fields: &mut Fields) -> Body {
-    let (line, rest) = head.split_at(memchr::memchr(b'\n', head).map_or(head.len(), |at| at + 1));
-    let all = headers(rest);
-    let values = |name: &'static str| {
-        all.clone().filter(move |it| it.0.eq_ignore_ascii_case(name.as_bytes())).map(|it| it.1)
-    };
-    let cookie = if is_response { "set-cookie" } else { "cookie" };
-    if !is_response
-        && let Some(host) = read_request_line(line, fields).or_else(|| values("host").next())
-    {
-        let port =
-            host.iter().rposition(|byte| !byte.is_ascii_digit()).filter(|&at| host[at] == b':');
-        fields.set(Buffer::Host, |out| {
-            out.extend(host[..port.unwrap_or(host.len())].iter().map(u8::to_ascii_lowercase))
-        });
+    pub fn is_done(&self) -> bool {
+        self.state == State::Done
     }
-    for (buffer, name) in [(Buffer::UserAgent, "user-agent"), (Buffer::Cookie, cookie)] {
-        if values(name).next().is_some() {
-            fields.set(buffer, |out| join(values(name), b", ", out));
+
+    pub fn is_lost(&self) -> bool {
+        self.state == State::Lost
+    }
+
+    /// Whether the client's next request shows that this response is over.
+    pub fn ends_with_turn(&self, message: &Message) -> bool {
+        let awaits_body = matches!(self.state, State::Data { .. } | State::UntilClose);
+        self.is_doubtful && awaits_body && message.body_len == 0
+    }
+
+    pub fn read(&mut self, bytes: &[u8], role: Role, message: &mut Message) -> (usize, Found) {
+        if matches!(self.state, State::FirstLine | State::Headers) {
+            return self.read_head(bytes, role, message);
         }
-    }
-    fields.set(Buffer::RawHeader, |out| out.extend(rest));
-    fields.set(Buffer::Header, |out| {
-        for (name, value) in all.clone().filter(|it| !it.0.eq_ignore_ascii_case(cookie.as_bytes()))
-        {
-            out.extend(name.iter().chain(b": "));
-            join(value.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii), b" ", out);
-            out.extend(b"\r\n");
+        let before = message.fields.bytes.len();
+        let mut takes_more = true;
+        let mut at = 0;
+        while at < bytes.len() && self.state != State::Done && takes_more {
+            let left = match self.state {
+                State::Data { left, .. } => left,
+                State::UntilClose => u64::MAX,
+                _ => {
+                    self.state = self.state.between_chunks(bytes[at]);
+                    at += 1;
+                    continue;
+                }
+            };
+            let data = &bytes[at..][..left.min((bytes.len() - at) as u64) as usize];
+            at += data.len();
+            message.body_len += data.len() as u64;
+            takes_more = self.body.as_mut().is_none_or(|it| it.push(data, &mut message.fields));
+            if let State::Data { is_chunk, .. } = self.state {
+                self.state = match left - data.len() as u64 {
+                    0 if is_chunk => State::ChunkEnd,
+                    0 => State::Done,
+                    left => State::Data { left, is_chunk },
+                };
+            }
         }
-    });
-    let is_chunked = |value: &[u8]| value.windows(7).any(|it| it.eq_ignore_ascii_case(b"chunked"));
-    let length =
-        values("content-length").find_map(|value| str::from_utf8(value).ok()?.parse().ok());
-    // Interim responses, 204 and 304 have no body.
-    let has_none = !is_response || matches!(line.get(9..12), Some([b'1', ..] | b"204" | b"304"));
-    if values("transfer-encoding").any(is_chunked) {
-        return Body::Chunked;
+        let mut found = Found { ends: self.is_done(), ..Found::default() };
+        if let Some(body) = self.body.take_if(|_| found.ends || !takes_more) {
+            let is_cut = body.is_full(&message.fields);
+            body.finish(if is_cut { BufferEnd::Cut } else { BufferEnd::Final }, &mut message.fields);
+            found.unopened = is_cut.then_some("bodies_cut");
+            found.has_buffers = true;
+        } else if let Some(body) = self.body.as_ref().filter(|_| role.is_inline) {
+            body.show_since(before, &mut message.fields);
+            found.has_buffers = message.fields.bytes.len() > before;
+        }
+        (at, found)
     }
-    match length {
-        Some(len) => Body::Length(len),
-        None if has_none => Body::Length(0),
-        None => Body::Unknown,
+
+    /// Takes one line.
+    fn read_head(&mut self, bytes: &[u8], role: Role, message: &mut Message) -> (usize, Found) {
+        let line_len = memchr::memchr(b'\n', bytes).map_or(bytes.len(), |at| at + 1);
+        let taken = line_len.min(LONGEST - message.collected.len());
+        message.collected.extend_from_slice(&bytes[..taken]);
+        let head = &message.collected[..];
+        let mut found = Found::default();
+        if head.ends_with(b"\n\n") || head.ends_with(b"\n\r\n") {
+            found = self.parse_head(role, message);
+        } else if head.len() == LONGEST {
+            if http_head::may_begin_head(head, role.is_server) {
+                found = Found { is_too_long: true, ..self.parse_head(role, message) };
+            }
+            self.state = State::Lost;
+        } else if self.state == State::FirstLine && head.ends_with(b"\n") {
+            let is_http = http_head::is_first_line(head, role.is_server);
+            self.state = if is_http { State::Headers } else { State::Lost };
+            message.app = is_http.then_some(App::Http);
+        }
+        (taken, found)
+    }
+
+    fn parse_head(&mut self, role: Role, message: &mut Message) -> Found {
+        message.fields.clear();
+        message.body_len = 0;
+        let head = http_head::read(&message.collected, role.is_server, &mut message.fields);
+        self.state = State::after(&head, role);
+        self.is_doubtful = role.is_server && role.request == Request::Unknown;
+        let mut found = Found { ends: self.is_done(), ..Found::start_of(App::Http) };
+        if !found.ends {
+            let is_compressed = head.encoding == Encoding::Compressed;
+            self.body = Body::new(role.is_server, is_compressed, &message.fields);
+            let is_unknown = self.body.is_some() && head.encoding == Encoding::Unknown;
+            found.unopened = is_unknown.then_some("unopened_encodings");
+        }
+        found.is_interim = matches!(head.status, Some(100 | 102..200));
+        if head.status == Some(101) && head.upgrades_to_http2 {
+            message.app = Some(App::Http2);
+        }
+        found
+    }
+
+    /// Gives out what there is of a message that gets no more bytes.
+    pub fn finish(&mut self, end: BufferEnd, role: Role, message: &mut Message) -> Found {
+        let mut found = match self.state {
+            State::FirstLine if !http_head::is_first_line(&message.collected, role.is_server) => {
+                return Found::default();
+            }
+            State::FirstLine | State::Headers => self.parse_head(role, message),
+            _ => Found::default(),
+        };
+        if let Some(body) = self.body.take() {
+            body.finish(end, &mut message.fields);
+            found.has_buffers = true;
+        }
+        Found { ends: true, ..found }
     }
 }

@@ -1,219 +1,261 @@
-//! Finds the *units* in one direction of a TCP stream: HTTP heads, DNS queries and the TLS
-//! ClientHello.
+//! Follows one direction of a TCP stream: recognises each message's protocol, and has its reader take it.
 
-use super::http::{self, Body};
-use super::{App, Fields, dns, tls};
+use super::http::HttpReader;
+use super::recognise::{PREFIX, recognise};
+use super::smtp::SmtpReader;
+use super::tls::{self, TlsReader};
+use super::{App, Buffer, BufferEnd, Fields, dns};
 
-/// Only this much of a longer unit is parsed.
-const LONGEST: usize = 32 << 10;
+/// Only this much of an HTTP head, a TLS handshake message or a DNS message is parsed.
+pub const LONGEST: usize = 32 << 10;
+/// The longest identification string of SSH (RFC 4253 §4.2).
+const LONGEST_BANNER: usize = 255;
 
-#[derive(Clone, Copy, Default, PartialEq)]
-enum State {
-    /// Between two units.
-    #[default]
-    Between,
-    Collecting(App),
-    /// Inside a body, or inside one chunk of a chunked body.
-    Skipping {
-        left: u64,
-        is_chunk: bool,
-    },
-    /// Inside the size line of a chunk. `is_over` is set after the last digit.
-    ChunkSize {
-        size: u64,
-        is_over: bool,
-    },
-    /// Inside the trailers, where `is_empty` describes the current line.
-    Trailers {
-        is_empty: bool,
-    },
-    /// Out of step until the next message.
-    Lost,
-    /// After a ClientHello, since the rest is encrypted.
-    Ended,
-}
-
-impl State {
-    const CHUNK_START: Self = State::ChunkSize { size: 0, is_over: false };
-
-    fn in_body(left: u64) -> Self {
-        State::Skipping { left, is_chunk: false }
-    }
-
-    /// The state that `byte` leads to between messages, and how many bytes that consumes.
-    fn at_message_start(byte: u8, role: Role) -> (Self, usize) {
-        if role.is_dns {
-            (State::Collecting(App::Dns), 0)
-        } else if byte == tls::HANDSHAKE && !role.is_server {
-            (State::Collecting(App::Tls), 0)
-        } else if byte.is_ascii_whitespace() {
-            (State::Between, 1)
-        } else if byte.is_ascii_alphabetic() {
-            (State::Collecting(App::Http), 0)
-        } else {
-            (State::Lost, 0)
-        }
-    }
-
-    /// The state after one more byte of a chunk's size line.
-    fn in_chunk_size(size: u64, is_over: bool, byte: u8) -> Self {
-        match char::from(byte).to_digit(16) {
-            Some(digit) if !is_over => {
-                State::ChunkSize { size: size.saturating_mul(16) | u64::from(digit), is_over }
-            }
-            None if byte == b'\n' && size == 0 => State::Trailers { is_empty: true },
-            // The chunk's data is followed by CRLF.
-            None if byte == b'\n' => {
-                State::Skipping { left: size.saturating_add(2), is_chunk: true }
-            }
-            _ => State::ChunkSize { size, is_over: true },
-        }
-    }
-}
-
-/// An incremental parser for one direction of a stream.
-#[derive(Default)]
-pub struct AppParser {
-    state: State,
-    collected: Vec<u8>,
-    /// The buffers of the last unit, kept while its rules wait for more of the stream.
-    pub kept: Fields,
+/// What the request that a response answers was.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Request {
+    Unknown,
+    Head,
+    Connect,
+    Other,
 }
 
 /// What a parser needs to know about its stream.
 #[derive(Clone, Copy)]
 pub struct Role {
     pub is_server: bool,
-    pub is_dns: bool,
+    pub is_inline: bool,
+    pub server_port: u16,
+    /// The protocol of the flow so far.
+    pub app: Option<App>,
+    pub request: Request,
 }
 
-pub enum Found {
-    Nothing,
-    Unit(App),
-    /// The unit was too long, and only its start was parsed.
-    Part(App),
+/// What some bytes have completed.
+#[derive(Clone, Copy, Default)]
+pub struct Found {
+    /// The protocol of a transaction that begins. The fields then have only its buffers.
+    pub begins: Option<App>,
+    pub has_buffers: bool,
+    /// Whether this direction's part of the transaction is over.
+    pub ends: bool,
+    /// Whether it is a response that another will follow, such as `100 Continue`.
+    pub is_interim: bool,
+    /// Whether only the start of a head was parsed.
+    pub is_too_long: bool,
+    /// Whether TLS has begun to carry data.
+    pub is_encrypted: bool,
+    /// The counter of something that could not be opened.
+    pub unopened: Option<&'static str>,
+}
+
+impl Found {
+    pub(super) fn start_of(app: App) -> Self {
+        Found { begins: Some(app), has_buffers: true, ..Found::default() }
+    }
+
+    pub fn is_anything(&self) -> bool {
+        self.has_buffers || self.ends || self.is_encrypted
+    }
+}
+
+/// The message that is being read.
+#[derive(Default)]
+pub struct Message {
+    /// Its bytes, until they can be parsed.
+    pub collected: Vec<u8>,
+    pub fields: Fields,
+    /// The length of its body on the wire, so far.
+    pub body_len: u64,
+    /// Its protocol, from when that is recognised until the caller takes it.
+    pub app: Option<App>,
+}
+
+#[derive(Default)]
+enum Reader {
+    /// Between two messages. The first bytes of the next may have been collected.
+    #[default]
+    Between,
+    Http(HttpReader),
+    Tls(TlsReader),
+    Smtp(SmtpReader),
+    Dns,
+    Ssh,
+    /// Inside the part of a DNS message that is too long.
+    Skipping(usize),
+    /// Out of step until the other end has sent something.
+    Lost,
+    /// Nothing more can be read.
+    Ended,
+}
+
+/// An incremental parser for one direction of a stream.
+#[derive(Default)]
+pub struct AppParser {
+    reader: Reader,
+    pub message: Message,
 }
 
 impl AppParser {
     pub fn memory(&self) -> usize {
-        size_of::<Self>() + self.collected.capacity() + self.kept.bytes.capacity()
+        let reader = if let Reader::Http(reader) = &self.reader { reader.memory() } else { 0 };
+        size_of::<Self>() + self.message.collected.capacity() + self.message.fields.memory() + reader
     }
 
-    /// Called when the other side has sent data. A response then starts afresh, whatever length its
-    /// last head announced.
-    pub fn begin_message(&mut self, is_server: bool) {
-        let is_in_body = matches!(self.state, State::Skipping { is_chunk: false, .. });
-        if self.state == State::Lost || (is_server && is_in_body) {
-            self.state = State::Between;
+    /// Called when the other end sends data.
+    pub fn end_turn(&mut self, role: Role) -> Found {
+        match &self.reader {
+            Reader::Lost => self.await_message(),
+            Reader::Http(reader) if reader.ends_with_turn(&self.message) => {
+                let found = self.finish(BufferEnd::Final, role);
+                self.await_message();
+                return found;
+            }
+            _ => {}
+        }
+        Found::default()
+    }
+
+    /// Gives out what there is of the present message, at the stream's end or before a gap.
+    pub fn finish(&mut self, end: BufferEnd, role: Role) -> Found {
+        match std::mem::replace(&mut self.reader, Reader::Lost) {
+            Reader::Http(mut reader) => reader.finish(end, role, &mut self.message),
+            Reader::Smtp(mut reader) => reader.finish(end, &mut self.message),
+            Reader::Between if self.message.collected.is_empty() => {
+                self.await_message();
+                Found::default()
+            }
+            _ => Found::default(),
         }
     }
 
-    pub fn lose_track(&mut self) {
-        if self.state != State::Ended {
-            self.state = State::Lost;
-        }
+    fn await_message(&mut self) {
+        self.reader = Reader::Between;
+        self.message.collected.clear();
     }
 
-    /// Parses `bytes`, and returns how many it has consumed. It stops after each unit, whose
-    /// buffers are then in `fields`.
-    pub fn read(&mut self, bytes: &[u8], role: Role, fields: &mut Fields) -> (usize, Found) {
+    /// Parses `bytes` up to the first thing that it finds, and returns how many it has consumed.
+    pub fn read(&mut self, bytes: &[u8], role: Role) -> (usize, Found) {
         let mut at = 0;
-        while let Some(&byte) = bytes.get(at) {
-            let (state, taken) = match self.state {
-                State::Lost | State::Ended => break,
-                State::Collecting(app) => match self.collect(app, &bytes[at..], role, fields) {
-                    (taken, Found::Nothing) => (self.state, taken),
-                    (taken, found) => return (at + taken, found),
-                },
-                State::Between => {
-                    self.collected.clear();
-                    State::at_message_start(byte, role)
-                }
-                State::Skipping { left, is_chunk } => {
-                    let available = bytes.len() - at;
-                    match left.saturating_sub(available as u64) {
-                        0 if is_chunk => (State::CHUNK_START, left as usize),
-                        0 => (State::Between, left as usize),
-                        left => (State::Skipping { left, is_chunk }, available),
-                    }
-                }
-                State::ChunkSize { size, is_over } => {
-                    (State::in_chunk_size(size, is_over, byte), 1)
-                }
-                State::Trailers { is_empty: true } if byte == b'\n' => (State::Between, 1),
-                State::Trailers { is_empty } => {
-                    let is_empty = byte == b'\n' || (is_empty && byte == b'\r');
-                    (State::Trailers { is_empty }, 1)
-                }
-            };
-            self.state = state;
+        while at < bytes.len() {
+            let (taken, found) = self.step(&bytes[at..], role);
             at += taken;
+            if found.is_anything() {
+                return (at, found);
+            }
         }
-        (bytes.len(), Found::Nothing)
+        (at, Found::default())
     }
 
-    /// The length of the DNS message with its length prefix, or of the prefix alone until that is
-    /// complete.
-    fn dns_len(&self) -> usize {
-        self.collected.first_chunk().map_or(2, |&len| 2 + usize::from(u16::from_be_bytes(len)))
+    fn step(&mut self, bytes: &[u8], role: Role) -> (usize, Found) {
+        let message = &mut self.message;
+        let nothing = |taken| (taken, Found::default());
+        match &mut self.reader {
+            Reader::Lost | Reader::Ended => nothing(bytes.len()),
+            Reader::Between => nothing(self.begin(bytes, role)),
+            Reader::Http(reader) => {
+                let outcome = reader.read(bytes, role, message);
+                if reader.is_lost() {
+                    message.app.get_or_insert(App::Unknown);
+                    self.reader = Reader::Lost;
+                } else if reader.is_done() {
+                    self.await_message();
+                }
+                outcome
+            }
+            Reader::Tls(reader) => reader.read(bytes, message).unwrap_or_else(|| {
+                self.reader = Reader::Lost;
+                nothing(bytes.len())
+            }),
+            // This follows STARTTLS.
+            Reader::Smtp(reader) if reader.is_between_commands() && bytes[0] == tls::HANDSHAKE => {
+                self.await_message();
+                nothing(0)
+            }
+            Reader::Smtp(reader) => reader.read(bytes, message),
+            Reader::Dns => self.read_dns(bytes),
+            Reader::Ssh => self.read_banner(bytes),
+            Reader::Skipping(left) => {
+                let taken = bytes.len().min(*left);
+                *left -= taken;
+                if *left == 0 {
+                    self.await_message();
+                }
+                nothing(taken)
+            }
+        }
     }
 
-    /// Adds bytes to the current unit, and parses the unit once it is complete or too long.
-    fn collect(
-        &mut self,
-        app: App,
-        bytes: &[u8],
-        role: Role,
-        fields: &mut Fields,
-    ) -> (usize, Found) {
-        let wanted = match app {
-            App::Http => memchr::memchr(b'\n', bytes).map_or(bytes.len(), |at| at + 1),
-            App::Dns => self.dns_len() - self.collected.len(),
-            App::Tls => bytes.len(),
+    /// Chooses the reader for a message, once enough of it has come. Returns how many bytes it has taken.
+    fn begin(&mut self, bytes: &[u8], role: Role) -> usize {
+        let may_be_binary = role.server_port == dns::PORTS[0];
+        let earlier = self.message.collected.len();
+        if earlier == 0 && bytes[0].is_ascii_whitespace() && !may_be_binary {
+            return 1;
+        }
+        let mut prefix = [0; PREFIX];
+        let all = self.message.collected.iter().chain(bytes);
+        let len = prefix.iter_mut().zip(all).map(|(place, &byte)| *place = byte).count();
+        let is_line = prefix[0].is_ascii_graphic() && prefix[..len].contains(&b'\n') && !may_be_binary;
+        if len < PREFIX && !is_line {
+            self.message.collected.extend_from_slice(bytes);
+            return bytes.len();
+        }
+        let app = recognise(&prefix[..len], role);
+        self.reader = match app {
+            App::Http => Reader::Http(HttpReader::default()),
+            App::Tls => Reader::Tls(TlsReader::default()),
+            App::Smtp if !role.is_server => Reader::Smtp(SmtpReader::default()),
+            App::Dns => Reader::Dns,
+            App::Ssh => Reader::Ssh,
+            App::Http2 | App::Smb => Reader::Ended,
+            App::Smtp | App::Ftp | App::Unknown => Reader::Lost,
         };
-        let taken = wanted.min(bytes.len()).min(LONGEST - self.collected.len());
-        let needed = self.collected.len() + taken;
+        if app != App::Http {
+            self.message.app = Some(app);
+        }
+        // No message ends within so few bytes, so nothing is found in them.
+        self.message.collected.clear();
+        let mut at = 0;
+        while at < earlier && !matches!(self.reader, Reader::Between) {
+            at += self.step(&prefix[at..earlier], role).0;
+        }
+        0
+    }
 
-        self.collected.extend(&bytes[..taken]);
-        let unit = &self.collected[..];
-        let is_full = needed == LONGEST;
-        let is_complete = match app {
-            App::Dns => Some(needed == self.dns_len()),
-            App::Tls => tls::is_complete(unit),
-            App::Http if is_full && !http::may_begin_head(unit, role.is_server) => None,
-            App::Http if !unit.ends_with(b"\n") => Some(false),
-            App::Http if unit.ends_with(b"\n\n") || unit.ends_with(b"\n\r\n") => Some(true),
-            App::Http if memchr::memchr(b'\n', unit) < Some(needed - 1) => Some(false),
-            App::Http => http::is_first_line(unit, role.is_server).then_some(false),
+    /// Collects a DNS message, which follows its length (RFC 1035 §4.2.2).
+    fn read_dns(&mut self, bytes: &[u8]) -> (usize, Found) {
+        let Message { collected, fields, .. } = &mut self.message;
+        let whole_len = |collected: &[u8]| {
+            collected.first_chunk().map_or(2, |&len| 2 + usize::from(u16::from_be_bytes(len)))
         };
-        let Some(is_complete) = is_complete else {
-            // The bytes are not of this protocol after all.
-            self.state = State::Lost;
-            return (taken, Found::Nothing);
-        };
-        if !is_complete && !is_full {
-            return (taken, Found::Nothing);
+        let taken = bytes.len().min(whole_len(collected).min(LONGEST) - collected.len());
+        collected.extend_from_slice(&bytes[..taken]);
+        let left = whole_len(collected) - collected.len();
+        if left > 0 && collected.len() < LONGEST {
+            return (taken, Found::default());
+        }
+        let is_too_long = !dns::read(&collected[2..], fields);
+        // The message stays collected for the log, and the next step clears it.
+        self.reader = Reader::Skipping(left);
+        (taken, Found { is_too_long, ends: true, ..Found::start_of(App::Dns) })
+    }
+
+    /// Collects a line such as `SSH-2.0-OpenSSH_9.2`.
+    fn read_banner(&mut self, bytes: &[u8]) -> (usize, Found) {
+        let Message { collected, fields, .. } = &mut self.message;
+        let line_len = memchr::memchr(b'\n', bytes).map_or(bytes.len(), |at| at + 1);
+        let taken = line_len.min(LONGEST_BANNER - collected.len());
+        collected.extend_from_slice(&bytes[..taken]);
+        if !collected.ends_with(b"\n") && collected.len() < LONGEST_BANNER {
+            return (taken, Found::default());
         }
         fields.clear();
-        let mut is_all_read = is_complete;
-        self.state = match app {
-            App::Tls => {
-                tls::read(unit, fields);
-                State::Ended
-            }
-            App::Dns => {
-                let mut questions = dns::Questions::of(&unit[2..]);
-                questions.next(&unit[2..], fields);
-                // What follows the questions is of no use to any rule.
-                is_all_read = !questions.has_unread();
-                State::in_body((self.dns_len() - needed) as u64)
-            }
-            App::Http => match http::read(unit, role.is_server, fields) {
-                Body::Length(len) if is_complete => State::in_body(len),
-                Body::Chunked if is_complete => State::CHUNK_START,
-                _ => State::Lost,
-            },
-        };
-        (taken, if is_all_read { Found::Unit(app) } else { Found::Part(app) })
+        let parts = collected.trim_ascii_end().splitn(3, |&byte| byte == b'-').skip(1);
+        for (buffer, part) in [Buffer::SshProtocol, Buffer::SshSoftware].into_iter().zip(parts) {
+            fields.add_bytes(buffer, part);
+        }
+        self.reader = Reader::Ended;
+        (taken, Found::start_of(App::Ssh))
     }
 }

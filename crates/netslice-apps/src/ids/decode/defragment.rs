@@ -2,10 +2,9 @@
 //! the original fragments are kept so that they can be forwarded unchanged.
 
 use crate::common::reassembly::{self, Fragment, HeldFragment};
-use crate::ids::network;
+use crate::ids::{IdsShared, network};
 use crate::ids::table::Entry;
 use crate::ids::table::eviction::Worth;
-use crate::ids::table::memcap::FrameCap;
 use netslice::wire::header::{Ipv4, Ipv6};
 use netslice::wire::{FlowKey, ether_type, protocol};
 use netslice::{Context, Frame};
@@ -60,9 +59,10 @@ fn parse_ipv6(frame: &[u8], network: usize) -> Option<Fragment> {
 }
 
 /// The key of a fragment's datagram, with the ID in the place of the two ports. In IPv6 the
-/// protocol is not part of it (RFC 8200 §4.5).
-pub fn datagram_key(fragment: &Fragment) -> FlowKey {
+/// protocol is not part of it (RFC 8200 §4.5). The `depth` in tunnels changes it.
+pub fn datagram_key(fragment: &Fragment, depth: u8) -> FlowKey {
     let protocol = if fragment.source.is_ipv4() { fragment.protocol } else { 0 };
+    let protocol = protocol.wrapping_add(depth.wrapping_mul(29));
     let source = (fragment.source, (fragment.id >> 16) as u16);
     let destination = (fragment.destination, fragment.id as u16);
     FlowKey::new(protocol, source.into(), destination.into())
@@ -73,6 +73,8 @@ pub fn datagram_key(fragment: &Fragment) -> FlowKey {
 pub struct Datagram {
     /// The fragments, in order of arrival.
     pub fragments: Vec<HeldFragment>,
+    /// The frames of the tunnels that they came in.
+    carriers: Vec<Frame>,
     /// How many bytes from the start of the payload have arrived without a hole.
     covered: usize,
     weight: usize,
@@ -110,9 +112,20 @@ impl Datagram {
         Some(last.header.span().end)
     }
 
-    /// Adds a fragment, and returns whether the datagram is now complete.
-    pub fn add(&mut self, header: Fragment, frame: Frame) -> bool {
-        self.weight += FrameCap::weight(&frame);
+    /// Gives up its frames, and their room. The fragments get `marks`.
+    pub fn release(self, marks: u32, shared: &IdsShared) -> impl Iterator<Item = Frame> + use<> {
+        shared.fragments.give_back_weight(self.weight);
+        let fragments = self.fragments.into_iter().map(move |HeldFragment { mut frame, .. }| {
+            frame.set_mark(frame.mark() | marks);
+            frame
+        });
+        self.carriers.into_iter().chain(fragments)
+    }
+
+    /// Adds a fragment and its `carriers`, which together have `weight`. Returns whether the datagram is now complete.
+    pub fn add(&mut self, header: Fragment, frame: Frame, carriers: &mut Vec<Frame>, weight: usize) -> bool {
+        self.weight += weight;
+        self.carriers.append(carriers);
         self.fragments.push(HeldFragment { header, frame });
         let spans = self.fragments.iter().map(|held| held.header.span());
         while let Some(next) = spans.clone().find(|span| span.contains(&self.covered)) {

@@ -1,22 +1,24 @@
-//! The first stage: checks headers and checksums, reassembles IP fragments, and finds port scans.
+//! The first stage: checks headers and checksums, reassembles IP fragments, opens tunnels, and finds port scans.
 
 mod defragment;
 mod scans;
+mod tunnel;
 
 pub use defragment::MAX_FRAGMENTS;
 pub use scans::Scans;
 
-use crate::common::reassembly::HeldFragment;
 use crate::ids::health::Limit;
 use crate::ids::ingress::BridgePort;
 use crate::ids::mark::{self, PacketClock};
-use crate::ids::network::{self, has_bad_checksum};
+use crate::ids::network::{self, Layers, has_bad_checksum};
+use crate::ids::origin::Origin;
 use crate::ids::table::memcap::FrameCap;
 use crate::ids::table::{FairTable, Shortage};
 use crate::ids::{Ids, IdsShared, Mode};
 use defragment::{Datagram, Joined, MAX_PER_DATAGRAM};
 use netslice::port::Intake;
-use netslice::wire::Malformed;
+use netslice::wire::header::Ethernet;
+use netslice::wire::{Malformed, Packet};
 use netslice::{Batch, Bucket, Buckets, Context, Frame, Needs, Replication, Stage, Status, Time};
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,11 +26,18 @@ use std::time::Duration;
 const ONWARD: usize = 0;
 const LOG: usize = 1;
 const FRAGMENT_TIMEOUT: Duration = Duration::from_secs(15);
+/// The buffers for the copies that one batch may need.
+const COPIES: usize = 4096;
+/// How many tunnels a packet may be in.
+const MAX_DEPTH: u8 = 8;
 
 /// The kind of a frame that has passed the checks.
 enum Decoded {
-    Whole,
+    /// With whether an [`Origin`] can follow it.
+    Whole(bool),
     Fragment,
+    /// With a copy of what it carries, and the origin of that.
+    Tunnel(Frame, Origin),
 }
 
 /// The stage that decodes packets. Frames leave by output 0, and port scan alerts by output 1.
@@ -39,6 +48,10 @@ pub struct Decode {
     shared: Arc<IdsShared>,
     datagrams: FairTable<Datagram>,
     clock: PacketClock,
+    /// The frames that wait for the verdict on the packet that is being decoded, the outermost first.
+    carriers: Vec<Frame>,
+    /// How many frames have come.
+    count: u64,
 }
 
 impl Decode {
@@ -48,74 +61,193 @@ impl Decode {
             shared: Arc::clone(&ids.0),
             datagrams: FairTable::new(MAX_FRAGMENTS, FRAGMENT_TIMEOUT),
             clock: PacketClock::default(),
+            carriers: Vec::new(),
+            count: 0,
         }
     }
 
     /// Validates a frame, and shows it to the port scan detector. The error is the drop reason.
     #[inline]
-    fn check(&self, frame: &Frame, cx: &mut Context) -> Result<Decoded, &'static str> {
+    fn check(&self, frame: &Frame, origin: Origin, cx: &mut Context) -> Result<Decoded, &'static str> {
         let settings = &self.shared.settings;
         let is_inline = self.shared.is_inline();
-        match network::packet(frame) {
+        let packet = match network::packet(frame) {
             // The receiver ignores such a packet, so it could serve an insertion attack.
             Ok(packet) if (is_inline || settings.verify_checksums) && has_bad_checksum(&packet) => {
-                Err("bad_checksum")
+                return Err("bad_checksum");
             }
-            Ok(packet) if packet.is_fragment() => Ok(Decoded::Fragment),
-            Ok(packet) if !settings.no_port_scans => {
-                self.shared.scans.watch(&packet, frame, LOG, &self.shared.health.limits, cx);
-                Ok(Decoded::Whole)
+            Ok(packet) if packet.is_fragment() => return Ok(Decoded::Fragment),
+            Ok(packet) => packet,
+            Err(Malformed::NotIp) => return self.open(frame, None, origin, cx),
+            Err(_) if defragment::parse(frame).is_some() => return Ok(Decoded::Fragment),
+            Err(fault) => return Err(fault.reason()),
+        };
+        if !settings.no_port_scans {
+            self.shared.scans.watch(&packet, frame, LOG, &self.shared.health.limits, cx);
+        }
+        self.open(frame, Some(&packet), origin, cx)
+    }
+
+    /// Copies what a tunnel carries, if the frame is of one.
+    #[inline]
+    fn open(
+        &self,
+        frame: &Frame,
+        packet: Option<&Packet<&[u8]>>,
+        origin: Origin,
+        cx: &mut Context,
+    ) -> Result<Decoded, &'static str> {
+        let whole = Decoded::Whole(packet.is_some_and(|it| !network::lacks_length(it)));
+        let found = packet.map_or_else(|| tunnel::in_frame(frame), tunnel::in_packet);
+        let Some(tunnel::Inner { kind, bytes }) = found else { return Ok(whole) };
+        let header_len = if kind.is_some() { Ethernet::LEN } else { 0 };
+        // The copy gets a buffer with room for its origin.
+        let len = header_len + bytes.len();
+        let copy = (origin.depth < MAX_DEPTH).then(|| cx.alloc_like(frame, len + size_of::<Origin>()));
+        let Some(mut inner) = copy.flatten() else {
+            self.shared.count(Limit::Tunnels, cx);
+            let fails_closed = self.shared.settings.fails_closed();
+            return if fails_closed { Err(Limit::Uninspected.name()) } else { Ok(whole) };
+        };
+        inner.truncate(len);
+        inner[..header_len].fill(0);
+        if let Some(kind) = kind {
+            inner[header_len - 2..header_len].copy_from_slice(&kind.to_be_bytes());
+        }
+        inner[header_len..].copy_from_slice(bytes);
+        inner.set_mark(frame.mark() & mark::FROM_RIGHT | mark::PSEUDO);
+        let is_damaged = match network::packet(&inner) {
+            Ok(packet) => network::lacks_length(&packet) && packet.ports().is_some(),
+            Err(Malformed::NotIp) => false,
+            Err(_) => defragment::parse(&inner).is_none(),
+        };
+        if is_damaged {
+            // No receiver would take it, and the port may not be a tunnel's at all.
+            cx.count("unopened_tunnels", 1);
+            cx.consume(inner);
+            return Ok(whole);
+        }
+        Ok(Decoded::Tunnel(inner, origin.inside(packet.map(Packet::flow))))
+    }
+
+    /// Sends a frame on, after what it carries.
+    #[inline]
+    fn decode(&mut self, mut frame: Frame, mut origin: Origin, cx: &mut Context) {
+        // Fragments at any depth wait in the bucket of the frame that was received, which is this replica's.
+        let mut bucket = None;
+        loop {
+            match self.check(&frame, origin, cx) {
+                Ok(Decoded::Whole(takes_origin)) => {
+                    if takes_origin {
+                        origin.append_to(&mut frame);
+                    }
+                    return self.send(frame, cx);
+                }
+                Ok(Decoded::Tunnel(inner, inner_origin)) => {
+                    bucket.get_or_insert_with(|| Bucket::of(mark::host_pair_hash(&mut frame)));
+                    origin.append_to(&mut frame);
+                    self.carriers.push(std::mem::replace(&mut frame, inner));
+                    origin = inner_origin;
+                }
+                Ok(Decoded::Fragment) => {
+                    let own = *bucket.get_or_insert_with(|| Bucket::of(mark::host_pair_hash(&mut frame)));
+                    let Some(joined) = self.add_fragment(frame, origin, own, cx) else { return };
+                    frame = joined;
+                    origin = origin.reassembled();
+                }
+                Err(reason) => {
+                    if reason != "bad_checksum" {
+                        self.show_header(&frame, origin, cx);
+                    }
+                    self.carriers.push(frame);
+                    return self.drop_carriers(reason, cx);
+                }
             }
-            Ok(_) | Err(Malformed::NotIp) => Ok(Decoded::Whole),
-            Err(_) if defragment::parse(frame).is_some() => Ok(Decoded::Fragment),
-            Err(fault) => Err(fault.reason()),
+        }
+    }
+
+    /// Sends the innermost packet, and then the frames that have brought it.
+    #[inline]
+    fn send(&mut self, mut frame: Frame, cx: &mut Context) {
+        if self.carriers.is_empty() {
+            return cx.send(ONWARD, frame);
+        }
+        frame.set_mark(frame.mark() | mark::FIRST_PSEUDO);
+        let bucket = Bucket::of(mark::steering_hash(&mut frame));
+        cx.send(ONWARD, frame);
+        // Only a verdict makes it worth taking a tunnel's packets away from their own flow.
+        let following = mark::flag_if(self.shared.is_inline(), mark::following(bucket));
+        for is_pseudo in [true, false] {
+            let is_due = |carrier: &mut Frame| (carrier.mark() & mark::PSEUDO != 0) == is_pseudo;
+            for mut carrier in self.carriers.extract_if(.., is_due) {
+                carrier.set_mark(carrier.mark() | following);
+                cx.send(ONWARD, carrier);
+            }
         }
     }
 
     #[cold]
-    fn add_fragment(&mut self, mut frame: Frame, cx: &mut Context) {
-        let bucket = Bucket::of(mark::host_pair_hash(&mut frame));
-        let now = self.clock.now;
-        let Some(fragment) = defragment::parse(&frame) else {
-            return cx.discard(frame, "bad_fragment");
-        };
-        let key = defragment::datagram_key(&fragment);
-        self.make_room(cx);
-        let held = self.datagrams.peek(bucket, &key).map_or(0, |datagram| datagram.fragments.len());
-        if held == MAX_PER_DATAGRAM || !self.shared.fragments.take(&frame) {
-            return self.overflow(frame, cx);
-        }
-        self.datagrams.reweigh(bucket, 0, FrameCap::weight(&frame));
-        let datagram = self.datagrams.get_or_insert(bucket, key, now, Datagram::default);
-        let is_complete = datagram.add(fragment, frame);
-        if !is_complete {
-            return;
-        }
-        let Some(datagram) = self.datagrams.remove(bucket, &key) else { return };
-        let outcome = self.send_joined(&datagram, cx);
-        release(datagram, outcome, &self.shared, cx);
+    fn drop_carriers(&mut self, reason: &'static str, cx: &mut Context) {
+        self.carriers.drain(..).for_each(|frame| drop_frame(frame, reason, cx));
     }
 
-    /// Sends a complete datagram on as a pseudo packet. The error is the reason to drop its fragments.
-    fn send_joined(&self, datagram: &Datagram, cx: &mut Context) -> Result<(), &'static str> {
-        let Joined { mut frame, has_conflict } = datagram.join(cx).ok_or("bad_fragment")?;
-        cx.count("overlap_conflicts", u64::from(has_conflict));
-        let checked = if has_conflict && self.shared.is_inline() {
-            Err("overlap_conflict")
-        } else {
-            self.check(&frame, cx)
+    /// Has the rules see the IP header of a frame that may get no further. Inline, it is dropped or seen later.
+    #[cold]
+    fn show_header(&self, frame: &Frame, origin: Origin, cx: &mut Context) {
+        if !self.shared.is_inline()
+            && Layers::of_ip_header(frame).is_some()
+            && let Some(mut copy) = cx.duplicate(frame)
+        {
+            origin.append_to(&mut copy);
+            copy.set_mark(mark::PSEUDO | mark::BYPASS | mark::HEADER_ONLY);
+            cx.send(ONWARD, copy);
+        }
+    }
+
+    /// Returns the datagram if the fragment completes it. The frames that it came in are then the carriers.
+    #[cold]
+    fn add_fragment(&mut self, frame: Frame, origin: Origin, bucket: Bucket, cx: &mut Context) -> Option<Frame> {
+        let Some(fragment) = defragment::parse(&frame) else {
+            self.carriers.push(frame);
+            self.drop_carriers("bad_fragment", cx);
+            return None;
         };
-        let reason = match checked {
-            Ok(Decoded::Whole) => {
-                frame.set_mark(frame.mark() | mark::PSEUDO | mark::FIRST_PSEUDO);
-                cx.send(ONWARD, frame);
-                return Ok(());
+        self.show_header(&frame, origin, cx);
+        if !self.shared.is_inline() {
+            self.carriers.drain(..).for_each(|carrier| cx.send(ONWARD, carrier));
+        }
+        let key = defragment::datagram_key(&fragment, origin.depth);
+        self.make_room(cx);
+        let held = self.datagrams.peek(bucket, &key).map_or(0, |datagram| datagram.fragments.len());
+        let weight = self.carriers.iter().chain([&frame]).map(|it| FrameCap::weight(it)).sum();
+        if held == MAX_PER_DATAGRAM || !self.shared.fragments.take_weight(weight) {
+            for frame in self.carriers.drain(..).chain([frame]) {
+                overflow(frame, &self.shared, cx);
             }
-            Ok(Decoded::Fragment) => "bad_fragment",
-            Err(reason) => reason,
+            return None;
+        }
+        self.datagrams.reweigh(bucket, 0, weight);
+        let datagram = self.datagrams.get_or_insert(bucket, key, self.clock.now, Datagram::default);
+        if !datagram.add(fragment, frame, &mut self.carriers, weight) {
+            return None;
+        }
+        let datagram = self.datagrams.remove(bucket, &key)?;
+        let joined = datagram.join(cx);
+        let header_only = mark::flag_if(self.shared.is_inline(), mark::HEADER_ONLY);
+        self.carriers.extend(datagram.release(mark::INHERITS_VERDICT | header_only, &self.shared));
+        let Some(Joined { mut frame, has_conflict }) = joined else {
+            self.drop_carriers("bad_fragment", cx);
+            return None;
         };
-        cx.consume(frame);
-        Err(reason)
+        cx.count("overlap_conflicts", u64::from(has_conflict));
+        let is_fragment = defragment::parse(&frame).is_some();
+        if is_fragment || (has_conflict && self.shared.is_inline()) {
+            cx.consume(frame);
+            self.drop_carriers(if is_fragment { "bad_fragment" } else { "overlap_conflict" }, cx);
+            return None;
+        }
+        frame.set_mark(frame.mark() & mark::FROM_RIGHT | mark::PSEUDO);
+        Some(frame)
     }
 
     /// Evicts datagrams while this replica holds more than its share of fragments.
@@ -126,45 +258,33 @@ impl Decode {
             };
             let (bucket, key) = victim.place;
             let Some(datagram) = self.datagrams.remove(bucket, &key) else { return };
-            for HeldFragment { frame, .. } in datagram.fragments {
-                self.shared.fragments.give_back(&frame);
-                self.overflow(frame, cx);
-            }
-        }
-    }
-
-    /// Passes or drops a fragment for which there is no room.
-    fn overflow(&self, mut frame: Frame, cx: &mut Context) {
-        if self.shared.is_inline() && self.shared.settings.fail_open {
-            self.shared.count(Limit::Fragments, cx);
-            frame.set_mark(frame.mark() | mark::BYPASS);
-            cx.send(ONWARD, frame);
-        } else {
-            self.shared.health.limits.note(Limit::Fragments, cx);
-            cx.discard(frame, Limit::Fragments.name());
+            datagram.release(0, &self.shared).for_each(|frame| overflow(frame, &self.shared, cx));
         }
     }
 
     fn expire(&mut self, now: Time, cx: &mut Context) {
-        let incomplete = |_, _, datagram| release(datagram, Err("incomplete"), &self.shared, cx);
-        self.datagrams.expire(now, |_, _| false, incomplete);
+        self.datagrams.expire(now, |_, _| false, |_, _, it| drop_incomplete(it, &self.shared, cx));
     }
 }
 
-/// Sends on the original fragments of a datagram, or drops them all for the reason in `outcome`.
-fn release(
-    datagram: Datagram,
-    outcome: Result<(), &'static str>,
-    shared: &IdsShared,
-    cx: &mut Context,
-) {
-    for HeldFragment { mut frame, .. } in datagram.fragments {
-        shared.fragments.give_back(&frame);
-        frame.set_mark(frame.mark() | mark::INHERITS_VERDICT);
-        match outcome {
-            Ok(()) => cx.send(ONWARD, frame),
-            Err(reason) => cx.discard(frame, reason),
-        }
+/// Only a frame that was received counts as dropped.
+fn drop_frame(frame: Frame, reason: &'static str, cx: &mut Context) {
+    if frame.mark() & mark::PSEUDO == 0 { cx.discard(frame, reason) } else { cx.consume(frame) }
+}
+
+fn drop_incomplete(datagram: Datagram, shared: &IdsShared, cx: &mut Context) {
+    datagram.release(0, shared).for_each(|frame| drop_frame(frame, "incomplete", cx));
+}
+
+/// Passes or drops a fragment for which there is no room.
+fn overflow(mut frame: Frame, shared: &IdsShared, cx: &mut Context) {
+    if shared.is_inline() && shared.settings.fail_open {
+        shared.count(Limit::Fragments, cx);
+        frame.set_mark(frame.mark() | mark::BYPASS);
+        cx.send(ONWARD, frame);
+    } else {
+        shared.health.limits.note(Limit::Fragments, cx);
+        drop_frame(frame, Limit::Fragments.name(), cx);
     }
 }
 
@@ -174,7 +294,7 @@ impl Stage for Decode {
             Mode::Watch => Intake::copies().direction(None).requiring_transit(),
             Mode::Offline | Mode::Inline => Intake::transit(),
         };
-        FrameCap::needs(MAX_FRAGMENTS)
+        FrameCap::needs(MAX_FRAGMENTS + COPIES)
             .intake(intake)
             .replication(Replication::ByFlow(mark::host_pair_hash))
             .joins_sides()
@@ -197,13 +317,12 @@ impl Stage for Decode {
         if self.shared.is_inline() && !batch.is_empty() {
             self.shared.active_ports.note(BridgePort::of(side));
         }
+        // With several replicas, none knows a frame's place in the capture.
+        let is_numbered = self.shared.settings.mode == Mode::Offline && cx.replicas() == 1;
         for mut frame in batch.drain() {
             frame.set_mark(side);
-            match self.check(&frame, cx) {
-                Ok(Decoded::Whole) => cx.send(ONWARD, frame),
-                Ok(Decoded::Fragment) => self.add_fragment(frame, cx),
-                Err(reason) => cx.discard(frame, reason),
-            }
+            self.count += 1;
+            self.decode(frame, Origin::numbered(if is_numbered { self.count } else { 0 }), cx);
         }
         self.expire(now, cx);
     }
@@ -220,7 +339,6 @@ impl Stage for Decode {
     }
 
     fn finish(&mut self, cx: &mut Context) {
-        self.datagrams
-            .drain(|_, _, datagram| release(datagram, Err("incomplete"), &self.shared, cx));
+        self.datagrams.drain(|_, _, datagram| drop_incomplete(datagram, &self.shared, cx));
     }
 }

@@ -4,6 +4,8 @@ use crate::common::mix::mix;
 use crate::ids::Format;
 use crate::ids::health::{Limit, Limits};
 use crate::ids::log::alert::{Alert, label};
+use crate::ids::log::lines::Lines;
+use crate::ids::log::record::Record;
 use crate::ids::rules::SignatureInfo;
 use crate::ids::table::host_counts::{Count, HostCounts, Updated};
 use netslice::wire::header::{Ipv4, Ipv6, Tcp};
@@ -54,6 +56,7 @@ impl Count for Attempts {
 pub struct Scans {
     attempts: HostCounts<Attempts>,
     labels: [Vec<u8>; KINDS.len()],
+    format: Format,
 }
 
 /// The flow of the datagram that an ICMP "port unreachable" quotes.
@@ -101,7 +104,7 @@ impl Scans {
                 format,
             )
         };
-        Scans { attempts: HostCounts::new(), labels: KINDS.map(describe) }
+        Scans { attempts: HostCounts::new(), labels: KINDS.map(describe), format }
     }
 
     /// Counts the packet if it is an attempt or an answer to one, and sends any alert to `output`.
@@ -128,7 +131,10 @@ impl Scans {
         for &kind in kinds {
             let Updated { result: is_scan, has_evicted } = self.note(kind, key, is_accepted, frame);
             if is_scan {
-                Alert::new(key, frame.timestamp(), &self.labels[kind]).send(output, cx);
+                let alert = Alert::new(Record::new(key, frame.timestamp()), &self.labels[kind]);
+                let mut lines = Lines::new(output);
+                alert.send(self.format, &mut lines, cx);
+                lines.flush(cx);
             }
             if has_evicted {
                 limits.count(Limit::Scans, cx);

@@ -5,11 +5,11 @@
 //! the stream is segmented.
 
 use super::window::BLOCK;
+use crate::ids::app_layer::encoding::base64_prefix;
+use crate::ids::app_layer::{BufferEnd, InspectedBytes};
 use crate::ids::rules::{
-    Content, Field, Flags, Number, Operator, Origin, PacketTest, Regex, Step, VARIABLES,
+    Arithmetic, Base64, Content, Field, GaveUp, Number, Origin, Regex, Step, VARIABLES,
 };
-use netslice::wire::{Packet, protocol};
-use regex_automata::Input;
 
 /// A rule's budget beyond one linear pass. Backtracking to later matches multiplies the steps, so
 /// they need a limit.
@@ -21,31 +21,10 @@ const WINDOW_SEARCH: usize = 2 * BLOCK as usize / STRIDE;
 /// How many contents of a rule memoise their failures.
 const MEMOS: usize = 8;
 
-/// What follows the inspected bytes.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub enum BufferEnd {
-    /// More bytes may follow.
-    Open,
-    /// More bytes follow, but the window moves on, so these will not be seen together again.
-    Cut,
-    /// The packet or message ends here.
-    Final,
-}
+/// After this many occurrences of a content have failed, it is worth asking whether any could hold.
+const FAILURES_BEFORE_DOUBT: usize = 4;
 
-/// The bytes that a rule is evaluated on.
-#[derive(Clone, Copy)]
-pub struct InspectedBytes<'a> {
-    pub bytes: &'a [u8],
-    /// How many bytes of the message precede `bytes`.
-    pub before: i64,
-    pub end: BufferEnd,
-}
-
-impl<'a> InspectedBytes<'a> {
-    pub fn whole(bytes: &'a [u8]) -> Self {
-        InspectedBytes { bytes, before: 0, end: BufferEnd::Final }
-    }
-
+impl InspectedBytes<'_> {
     fn len(&self) -> i64 {
         self.bytes.len() as i64
     }
@@ -88,15 +67,41 @@ fn is_followed(rest: &[Step]) -> bool {
     rest.iter().take_while(|step| step.is_relative() || !step.moves_cursor()).any(Step::is_relative)
 }
 
-fn find(content: &Content, bytes: &[u8]) -> Option<usize> {
+#[inline]
+pub fn find(content: &Content, bytes: &[u8]) -> Option<usize> {
     let needle = content.finder.needle();
+    if bytes.len() <= needle.len() {
+        let is_equal = if content.nocase { bytes.eq_ignore_ascii_case(needle) } else { bytes == needle };
+        return is_equal.then_some(0);
+    }
     if !content.nocase {
         return content.finder.find(bytes);
     }
+    // The search is for a byte that the needle has only once, if there is one, since that is rare in text.
+    let is_single = |at: &usize| memchr::memchr_iter(needle[*at], needle).nth(1).is_none();
+    let offset = (0..needle.len().min(8)).find(is_single).unwrap_or(0);
+    let byte = needle[offset];
     let mut starts =
-        memchr::memchr2_iter(needle[0].to_ascii_lowercase(), needle[0].to_ascii_uppercase(), bytes);
+        memchr::memchr2_iter(byte.to_ascii_lowercase(), byte.to_ascii_uppercase(), &bytes[offset..]);
     starts.find(|&at| {
         bytes.get(at..at + needle.len()).is_some_and(|there| there.eq_ignore_ascii_case(needle))
+    })
+}
+
+/// Whether `bytes` lack one of the contents that `steps` need.
+fn lacks_a_content(steps: &[Step], bytes: &[u8]) -> bool {
+    steps.iter().any(|step| matches!(step, Step::Content(it) if !it.negated && find(it, bytes).is_none()))
+}
+
+fn calculate(left: u64, arithmetic: Arithmetic, right: u64) -> Option<u64> {
+    let shift = u32::try_from(right).unwrap_or(u32::MAX);
+    Some(match arithmetic {
+        Arithmetic::Add => left.wrapping_add(right),
+        Arithmetic::Subtract => left.wrapping_sub(right),
+        Arithmetic::Multiply => left.wrapping_mul(right),
+        Arithmetic::Divide => left.checked_div(right)?,
+        Arithmetic::ShiftLeft => left.checked_shl(shift).unwrap_or(0),
+        Arithmetic::ShiftRight => left.checked_shr(shift).unwrap_or(0),
     })
 }
 
@@ -234,6 +239,7 @@ impl Evaluation {
             failure = known;
             from = known.to;
         }
+        let mut attempts = 0;
         while !self.is_exhausted() {
             let found = next(from);
             self.charge_search(found.unwrap_or(to).saturating_sub(from));
@@ -241,7 +247,9 @@ impl Evaluation {
             if self.holds(rest, text, at + len) {
                 return true;
             }
-            if !is_followed(rest) {
+            attempts += 1;
+            let is_doubtful = attempts == FAILURES_BEFORE_DOUBT && content.len.is_none();
+            if !is_followed(rest) || (is_doubtful && lacks_a_content(rest, text.bytes)) {
                 break;
             }
             from = at + 1;
@@ -263,35 +271,54 @@ impl Evaluation {
         // With a byte before the search, `^` knows that this is not the start.
         let mut from = usize::from(!regex.relative && regex.is_anchored && text.before > 0);
         let bytes = &text.bytes[base..];
-        let next = |from: usize| {
-            if from > bytes.len() {
-                return None;
-            }
-            regex.regex.search(&Input::new(bytes).range(from..))
-        };
         if regex.negated {
             let is_all_there = text.end != BufferEnd::Open && from == 0;
-            if !is_all_there || self.is_exhausted() {
-                return false;
-            }
-            let found = next(from);
-            self.charge_search(found.map_or(bytes.len(), |it| it.end()));
-            return found.is_none() && self.holds(rest, text, cursor);
+            return is_all_there
+                && !self.is_exhausted()
+                && self.search(regex, bytes, from).is_none()
+                && !self.is_exhausted()
+                && self.holds(rest, text, cursor);
         }
         let may_change = text.end != BufferEnd::Final && (regex.looks_ahead || is_followed(rest));
         while !self.is_exhausted() {
-            let found = next(from);
-            self.charge_search(found.map_or(bytes.len(), |it| it.end()).saturating_sub(from));
-            let Some(found) = found else { break };
-            if may_change && found.end() == bytes.len() {
+            let Some(found) = self.search(regex, bytes, from) else { break };
+            if may_change && found.end == bytes.len() {
                 return false;
             }
-            match self.holds(rest, text, base + found.end()) {
-                false if is_followed(rest) => from = found.start() + 1,
+            match self.holds(rest, text, base + found.end) {
+                false if is_followed(rest) => from = found.start + 1,
                 holds => return holds,
             }
         }
         false
+    }
+
+    fn search(&mut self, regex: &Regex, bytes: &[u8], from: usize) -> Option<std::ops::Range<usize>> {
+        let found = regex.find(bytes, from).unwrap_or_else(|GaveUp| {
+            self.budget = 0;
+            None
+        });
+        self.charge_search(found.as_ref().map_or(bytes.len(), |it| it.end).saturating_sub(from));
+        found
+    }
+
+    /// Whether the steps on `base64_data` hold.
+    #[cold]
+    fn base64_holds(&mut self, decode: &Base64, text: InspectedBytes<'_>, cursor: usize) -> bool {
+        let start = self.place(Number::Is(decode.offset as i64), decode.relative, text, cursor);
+        let rest = usize::try_from(start).ok().and_then(|start| text.bytes.get(start..));
+        let rest = rest.unwrap_or_default();
+        let mut decoded = Vec::new();
+        base64_prefix(rest.iter().copied().take(decode.len), &mut decoded);
+        self.charge_search(decoded.len() * 8);
+        let is_whole = text.end == BufferEnd::Final || (decoded.len() + 3) * 4 / 3 < rest.len();
+        let end = if is_whole { BufferEnd::Final } else { BufferEnd::Open };
+        // What is known of failures is about the other bytes.
+        let failures = std::mem::take(&mut self.failures);
+        let holds = !decoded.is_empty()
+            && self.holds(&decode.steps, InspectedBytes { bytes: &decoded, before: 0, end }, 0);
+        self.failures = failures;
+        holds
     }
 
     /// Applies a step that needs no backtracking. Returns the new cursor, or `None` if the step
@@ -301,15 +328,7 @@ impl Evaluation {
             Step::Test { ref field, operator, negated, value } => {
                 let ours = self.read(field, text, cursor)?.0;
                 let value = self.value(value) as u64;
-                let holds = match operator {
-                    Operator::Less => ours < value,
-                    Operator::AtMost => ours <= value,
-                    Operator::Equal => ours == value,
-                    Operator::AtLeast => ours >= value,
-                    Operator::Greater => ours > value,
-                    Operator::And => ours & value != 0,
-                    Operator::Xor => ours ^ value != 0,
-                };
+                let holds = operator.holds(ours, value);
                 (holds != negated).then_some(cursor)
             }
             Step::Jump { field, from, after } => {
@@ -321,12 +340,15 @@ impl Evaluation {
                     Origin::Start => -text.before,
                     Origin::End => (text.end == BufferEnd::Final).then_some(text.len())?,
                 };
-                usize::try_from(origin + value.min(1 << 40) as i64 + after)
-                    .ok()
-                    .filter(|&to| to <= text.bytes.len())
+                // A jump to before the start of the message ends at its start.
+                let to = (origin + value.min(1 << 40) as i64 + after).max(-text.before);
+                usize::try_from(to).ok().filter(|&to| to <= text.bytes.len())
             }
-            Step::Extract { ref field, variable } => {
-                let (value, end) = self.read(field, text, cursor)?;
+            Step::Extract { ref field, variable, then } => {
+                let (mut value, end) = self.read(field, text, cursor)?;
+                if let Some((arithmetic, operand)) = then {
+                    value = calculate(value, arithmetic, self.value(operand) as u64)?;
+                }
                 if std::mem::replace(&mut self.variables[variable], value) != value {
                     self.failures = [None; MEMOS];
                 }
@@ -339,7 +361,14 @@ impl Evaluation {
                 (is_there != negated && (is_there || text.end == BufferEnd::Final))
                     .then_some(cursor)
             }
-            Step::Size(bounds) => bounds.hold(text.bytes.len()).then_some(cursor),
+            Step::Size(bounds) => {
+                (text.end != BufferEnd::Open && bounds.hold(text.bytes.len())).then_some(cursor)
+            }
+            Step::Value(bounds) => {
+                let value = text.bytes.iter().fold(0, |value, &byte| value << 8 | usize::from(byte));
+                bounds.hold(value).then_some(cursor)
+            }
+            Step::Base64(ref decode) => self.base64_holds(decode, text, cursor).then_some(cursor),
             Step::Content(_) | Step::Regex(_) => None,
         }
     }
@@ -353,31 +382,6 @@ impl Evaluation {
             Some((step, rest)) => {
                 self.apply(step, text, cursor).is_some_and(|cursor| self.holds(rest, text, cursor))
             }
-        }
-    }
-}
-
-/// Tests a condition on a single packet's headers or size.
-pub fn packet_holds(test: PacketTest, packet: &Packet<&[u8]>, frame: &[u8]) -> bool {
-    let is_icmp = [protocol::ICMP, protocol::ICMPV6].contains(&packet.protocol());
-    let icmp = |at: usize| {
-        if !is_icmp {
-            return None;
-        }
-        frame.get(packet.transport_offset() + at).map(|&byte| usize::from(byte))
-    };
-    match test {
-        PacketTest::Size(bounds) => bounds.hold(packet.payload().len()),
-        PacketTest::Ttl(bounds) => bounds.hold(packet.ttl().into()),
-        PacketTest::IcmpType(bounds) => icmp(0).is_some_and(|kind| bounds.hold(kind)),
-        PacketTest::IcmpCode(bounds) => icmp(1).is_some_and(|code| bounds.hold(code)),
-        PacketTest::Flags { how, flags, ignored } => {
-            packet.tcp().map(|tcp| tcp.flags() & !ignored).is_some_and(|set| match how {
-                Flags::Exactly => set == flags & !ignored,
-                Flags::All => set & flags == flags & !ignored,
-                Flags::Any => set & flags != 0,
-                Flags::None => set & flags != flags & !ignored || (flags == 0 && set != 0),
-            })
         }
     }
 }

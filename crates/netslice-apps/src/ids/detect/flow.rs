@@ -1,11 +1,13 @@
 //! One flow's detection state, and what evicting it would cost.
 
-use super::inspect::FlowState;
 use super::offload::Offloaded;
+use super::packet_tests::icmp_header;
+use super::state::FlowState;
 use super::stream::Stream;
 use crate::ids::STALE_AGE;
 use crate::ids::ingress::{BridgePort, Ingress};
 use crate::ids::mark;
+use crate::ids::network::Layers;
 use crate::ids::rules::Action;
 use crate::ids::table::Entry;
 use crate::ids::table::eviction::Worth;
@@ -33,6 +35,10 @@ pub struct Flow {
     /// Whether the reassembly stage has begun a new connection here, and has taken none of its
     /// bytes yet. Bytes that it has taken are not inspected when they are retransmitted.
     pub is_restarted: bool,
+    /// Whether its connection has closed. A passive detector keeps it for the last packets.
+    pub is_closed: bool,
+    /// The type and the code of its first packet, if it is ICMP.
+    pub icmp: Option<[u8; 2]>,
     is_tcp: bool,
     has_data: bool,
     /// Whether each direction has sent a packet, indexed like `streams`.
@@ -64,11 +70,28 @@ impl Flow {
         self.has_ended[direction] |= marks & mark::ENDS_DIRECTION != 0;
     }
 
+    /// Counts a packet, which adds `new` bytes to its stream.
+    #[inline]
+    pub fn count(&mut self, marks: u32, packet: &Layers<'_>, new: usize) {
+        let direction = usize::from(marks & mark::TO_CLIENT != 0);
+        self.state.sizes[direction] += new as u64;
+        let traffic = &mut self.state.traffic;
+        if traffic.packets == [0; 2] {
+            traffic.start = self.last;
+            self.icmp = icmp_header(packet).and_then(|it| it.first_chunk().copied());
+        }
+        // The copy of an early segment was counted when it came.
+        if marks & (mark::TRACKED | mark::STREAM_ONLY) == mark::TRACKED {
+            traffic.packets[direction] += 1;
+            traffic.bytes[direction] += packet.frame.len() as u64;
+        }
+    }
+
     /// Whether this is a TCP connection that is past its handshake or has data, and may still send
     /// more.
     pub fn is_open(&self) -> bool {
         let may_go_on = (0..2).any(|it| self.has_sent[it] && !self.has_ended[it]);
-        self.is_tcp && (self.state.is_established || self.has_data) && may_go_on
+        self.is_tcp && (self.state.phase.is_established || self.has_data) && may_go_on
     }
 
     /// Whether both ends have sent, as far as the ports can prove that.
@@ -93,15 +116,14 @@ impl Flow {
     /// The bytes that the flow has taken from the stream memcap.
     #[inline]
     pub fn memory(&self) -> usize {
-        let bits = size_of::<u64>() * self.state.bits.capacity();
-        bits + self.streams[0].charged + self.streams[1].charged
+        self.state.memory() + self.streams[0].charged + self.streams[1].charged
     }
 }
 
 impl Entry for Box<Flow> {
     fn worth(&self, idle: Duration) -> Worth {
-        let has_state = self.must_not_resume() || self.is_open() || !self.state.bits.is_empty();
-        if idle > STALE_AGE {
+        let has_state = self.must_not_resume() || self.is_open() || self.state.has_variables();
+        if idle > STALE_AGE || (self.is_closed && !self.is_blocked()) {
             Worth::Stale
         } else if !has_state {
             Worth::Replaceable

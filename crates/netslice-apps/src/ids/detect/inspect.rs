@@ -1,48 +1,33 @@
 //! The inspection of one packet: the rules for single packets, and the effects of any rule's match.
 
-use super::compile::{CompiledRule, Prefilter, RuleSet};
-use super::evaluate::{Evaluation, InspectedBytes, packet_holds};
+use super::compile::{CompiledRule, Frequency, RuleSet};
+use super::evaluate::Evaluation;
+use super::packet_tests::{self, packet_holds};
+use super::prefilter::{Haystack, Hits};
+use super::state::{FlowState, Phase};
+use super::transaction::Progress;
 use crate::ids::IdsShared;
-use crate::ids::app_layer::{App, Buffer, Fields, dns};
+use crate::ids::app_layer::{App, Buffer, Fields, InspectedBytes};
 use crate::ids::health::Limit;
 use crate::ids::log::alert::Alert;
-use crate::ids::rules::{Action, BitChange, Counting, Rule, Threshold};
-use netslice::wire::{FlowKey, Packet, protocol};
+use crate::ids::log::lines::Lines;
+use crate::ids::log::record::Record;
+use crate::ids::network::Layers;
+use crate::ids::rules::{Action, Counting, Rule, Threshold};
+use netslice::wire::{FlowKey, protocol};
 use netslice::{Context, Time};
-use std::ops::Range;
-
-pub const LOG: usize = 0;
-/// A flow's list of flowbits grows by this many entries.
-const BITS_AT_ONCE: usize = 4;
-
-/// The state that both directions of a flow share.
-#[derive(Default)]
-pub struct FlowState {
-    /// The flowbits that are set, as hashes of their names.
-    pub bits: Vec<u64>,
-    pub app: Option<App>,
-    pub is_established: bool,
-    /// The action for the rest of the flow. Once it is set, the flow is no longer inspected.
-    pub action: Option<Action>,
-    /// Whether the flow is blocked because a part of it could not be inspected, and not for a
-    /// match.
-    pub is_uninspected: bool,
-}
-
-impl FlowState {
-    pub fn block_uninspected(&mut self) {
-        self.action = Some(Action::Drop);
-        self.is_uninspected = true;
-    }
-}
 
 /// Buffers that are reused for each packet, to avoid allocation.
 #[derive(Default)]
 pub struct Scratch {
-    pub hits: Vec<(u32, Range<u64>)>,
+    pub hits: Hits,
     pub rules: Vec<u32>,
+    /// The rules on streams that the packet has matched by itself.
+    pub matched_segment: Vec<u32>,
     pub text: Vec<u8>,
-    pub fields: Fields,
+    pub transformed: [Vec<u8>; 2],
+    /// The buffers of a datagram, and its rules.
+    pub datagram: (Fields, Progress),
 }
 
 /// The context in which one packet's rules are evaluated.
@@ -50,7 +35,10 @@ pub struct Inspection<'a> {
     pub shared: &'a IdsShared,
     pub set: &'a RuleSet,
     pub cx: &'a mut Context,
+    pub lines: &'a mut Lines,
     pub state: &'a mut FlowState,
+    /// The packet, unless the flow is ending without one.
+    pub packet: Option<&'a Layers<'a>>,
     /// The flow key in the direction of the inspected bytes.
     pub key: FlowKey,
     pub to_client: bool,
@@ -61,58 +49,42 @@ pub struct Inspection<'a> {
     pub has_given_up: bool,
 }
 
-/// The data in which a rule matched, for its alert.
+/// How a rule has matched.
 #[derive(Clone, Copy)]
-pub struct MatchData<'a> {
+pub struct Match<'a> {
     pub payload: &'a [u8],
-    pub fields: Option<&'a Fields>,
+    /// Whether `pass` or `drop` holds for the rest of the flow.
+    pub is_lasting: bool,
+    pub may_alert: bool,
 }
 
-impl Prefilter {
-    /// Appends the rules that may match `text`.
-    #[inline]
-    pub fn candidates(&self, text: &[u8], out: &mut Vec<u32>) {
-        out.extend(&self.always);
-        let Some(mpm) = &self.mpm else { return };
-        mpm.scan(text, |id, _| {
-            if out.last() != Some(&id) {
-                out.push(id);
-            }
-        });
-    }
+/// What the rules for single packets know of a packet's place in its flow.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub phase: Phase,
+    pub is_first: bool,
 }
 
-impl RuleSet {
-    /// Appends the rules that may match `fields`, and leaves `out` sorted and without duplicates.
-    pub fn field_candidates(&self, fields: &Fields, out: &mut Vec<u32>) {
-        for (buffer, prefilter) in &self.fields {
-            if let Some(text) = fields.get(*buffer) {
-                prefilter.candidates(text, out);
-            }
-        }
-        out.sort_unstable();
-        out.dedup();
-    }
-}
-
-impl Inspection<'_> {
+impl<'a> Inspection<'a> {
     /// Tests the conditions that are constant for one direction of a flow.
     #[inline]
     pub fn header_matches(&self, rule: &Rule) -> bool {
         rule.to_client.is_none_or(|it| it == self.to_client) && rule.header.holds(&self.key)
     }
 
-    /// Tests the conditions that change during a flow: `established`, the protocol and the
-    /// flowbits.
+    /// The same for the rule at `index`, which also must not be for another protocol than the flow's.
     #[inline]
-    pub fn flow_state_matches(&self, rule: &Rule) -> bool {
-        let FlowState { bits, app, is_established, .. } = &*self.state;
-        rule.established.is_none_or(|it| it == *is_established)
-            && rule.header.app.is_none_or(|it| Some(it) == *app)
-            && rule
-                .bit_tests
-                .iter()
-                .all(|(wanted, any)| any.iter().any(|bit| bits.contains(bit) == *wanted))
+    pub fn may_apply(&self, index: u32) -> bool {
+        let rule = &self.set.rules[index as usize].rule;
+        let known = self.state.phase.app.filter(|&app| app != App::Unknown);
+        rule.header.app.zip(known).is_none_or(|(own, known)| own == known) && self.header_matches(rule)
+    }
+
+    /// Whether anything needs the application-layer parsers.
+    #[inline]
+    pub fn reads_apps(&self) -> bool {
+        let settings = &self.shared.settings;
+        self.set.reads_apps || settings.bypass || !settings.events.is_empty()
     }
 
     /// Counts a limit that has cut the inspection short. If a `drop` rule may have been missed and
@@ -139,30 +111,24 @@ impl Inspection<'_> {
     #[cold]
     pub fn give_up_on_rest(&mut self, app: App) {
         let mut rules =
-            self.set.app_drops.iter().map(|&index| &self.set.rules[index as usize].rule);
+            self.set.app_drops.iter().map(|&index| &*self.set.rules[index as usize].rule);
         let reads_app =
-            |rule: &Rule| rule.chains.iter().any(|(buffer, _)| buffer.app() == Some(app));
+            |rule: &Rule| rule.chains.iter().any(|chain| chain.buffer.app() == Some(app));
         let may_hide_drop = rules.any(|rule| reads_app(rule) && self.header_matches(rule));
         self.give_up(Limit::Heads, may_hide_drop);
     }
 
-    /// Tests the rule's conditions on the payload and the buffers. If `payload` is `None`, the
-    /// conditions on it are skipped.
-    pub fn data_holds(
-        &mut self,
-        CompiledRule { rule, decides_drop, .. }: &CompiledRule,
-        payload: Option<InspectedBytes<'_>>,
-        fields: Option<&Fields>,
-    ) -> bool {
+    /// Tests the rule's conditions on the payload and on the packet's headers.
+    pub fn data_holds(&mut self, compiled: &CompiledRule, payload: InspectedBytes<'_>) -> bool {
         let mut evaluation = Evaluation::new();
-        let holds = rule.chains.iter().all(|(buffer, steps)| match buffer {
-            Buffer::Payload => payload.is_none_or(|text| evaluation.chain_holds(steps, text)),
-            _ => fields
-                .and_then(|it| it.get(*buffer))
-                .is_some_and(|bytes| evaluation.chain_holds(steps, InspectedBytes::whole(bytes))),
+        let mut chains = compiled.rule.chains.iter().filter(|chain| !chain.buffer.is_field());
+        let holds = chains.all(|chain| {
+            let header = || packet_tests::header(chain.buffer, self.packet?).map(InspectedBytes::whole);
+            let text = if chain.buffer == Buffer::Payload { Some(payload) } else { header() };
+            text.is_some_and(|text| !text.bytes.is_empty() && evaluation.chain_holds(&chain.steps, text))
         });
         if !holds && evaluation.is_exhausted() {
-            self.give_up_on_rule(rule, *decides_drop);
+            self.give_up_on_rule(&compiled.rule, compiled.decides_drop);
         }
         holds
     }
@@ -196,38 +162,23 @@ impl Inspection<'_> {
         }
     }
 
-    fn change_bit(&mut self, change: BitChange, bit: u64, decides_drop: bool) {
-        let bits = &mut self.state.bits;
-        match (bits.iter().position(|&it| it == bit), change) {
-            (Some(at), BitChange::Unset | BitChange::Toggle) => _ = bits.swap_remove(at),
-            (None, BitChange::Set | BitChange::Toggle) => {
-                if bits.len() == bits.capacity() {
-                    if !self.shared.memory.take(BITS_AT_ONCE * size_of::<u64>()) {
-                        return self.give_up(Limit::StreamMemory, decides_drop);
-                    }
-                    bits.reserve_exact(BITS_AT_ONCE);
-                }
-                bits.push(bit);
-            }
-            _ => {}
-        }
+    /// The start of an event about the flow `key`, at this packet.
+    pub fn record(&self, key: FlowKey) -> Record<'a> {
+        let icmp = self.packet.and_then(packet_tests::icmp_header).and_then(|it| it.first_chunk().copied());
+        Record { packet: self.packet, app: self.state.phase.app, icmp, ..Record::new(key, self.time) }
     }
 
-    /// Applies a match: changes flowbits, sets the verdict and sends the alert. `is_lasting` says
-    /// whether `pass` or `drop` holds for the rest of the flow.
-    #[inline]
-    pub fn apply_match(
-        &mut self,
-        CompiledRule { rule, label, decides_drop, .. }: &CompiledRule,
-        match_data: MatchData<'_>,
-        is_lasting: bool,
-        may_alert: bool,
-    ) {
+    /// Applies a match: changes flowbits, sets the verdict and sends the alert.
+    pub fn apply_match(&mut self, compiled: &CompiledRule, found: Match<'_>) {
+        let rule = &compiled.rule;
         if self.verdict == Action::Pass {
             return;
         }
-        for &(change, bit) in &rule.bit_changes {
-            self.change_bit(change, bit, *decides_drop);
+        let is_repeat = !found.may_alert && compiled.frequency != Frequency::EachPacket;
+        for &change in rule.changes.iter().filter(|_| !is_repeat) {
+            if !self.apply_change(change) {
+                self.give_up(Limit::StreamMemory, compiled.decides_drop);
+            }
         }
         if rule.filter.is_some_and(|filter| !self.passes_threshold(rule, filter)) {
             return;
@@ -235,83 +186,69 @@ impl Inspection<'_> {
         let is_blocked = rule.action == Action::Drop && self.shared.is_inline();
         if is_blocked || (rule.action == Action::Pass && self.verdict != Action::Drop) {
             self.verdict = rule.action;
-            if is_lasting {
+            if found.is_lasting {
                 self.state.action.get_or_insert(rule.action);
             }
         }
-        if may_alert
+        if found.may_alert
             && rule.action != Action::Pass
             && !rule.is_silent
             && rule.threshold.is_none_or(|it| self.passes_threshold(rule, it))
         {
-            let mut alert = Alert::new(self.key, self.time, label);
-            alert.is_blocked = is_blocked;
-            alert.to_client = Some(self.to_client);
-            alert.app = self.state.app;
-            alert.fields = match_data.fields;
-            alert.payload = self.shared.settings.payload.then_some(match_data.payload);
-            alert.send(LOG, self.cx);
+            self.alert(compiled, found.payload, is_blocked);
         }
     }
 
-    /// Runs the rules for single packets that `is_due` selects. `is_first` says whether this is the
-    /// first packet of its direction.
+    fn alert(&mut self, compiled: &CompiledRule, payload: &[u8], is_blocked: bool) {
+        let settings = &self.shared.settings;
+        let mut alert = Alert::new(self.record(self.key), &compiled.label);
+        self.state.has_alerted = true;
+        alert.is_blocked = is_blocked;
+        alert.to_client = Some(self.to_client);
+        alert.traffic = Some(&self.state.traffic).filter(|it| it.packets != [0; 2]);
+        alert.summary = self.state.transactions.current(self.to_client);
+        alert.has_fields = compiled.has_fields;
+        alert.payload = settings.payload.then_some(payload);
+        alert.packet = self.packet.filter(|_| settings.packet).map(|packet| packet.frame);
+        alert.send(settings.alert_format(), self.lines, self.cx);
+    }
+
+    /// Runs the rules for single packets that `is_due` selects.
     #[inline]
-    pub fn packet(
-        &mut self,
-        packet: &Packet<&[u8]>,
-        frame: &[u8],
-        is_first: bool,
-        is_due: impl Fn(&Rule) -> bool,
-        scratch: &mut Scratch,
-    ) {
+    pub fn packet(&mut self, mut turn: Turn, is_due: impl Fn(&CompiledRule) -> bool, scratch: &mut Scratch) {
+        let Some(packet) = self.packet else { return };
         let set = self.set;
-        let payload = packet.payload();
-        let is_tcp = packet.protocol() == protocol::TCP;
-        let Scratch { rules, fields, .. } = scratch;
-        let is_dns = |(from, to)| {
-            !is_tcp
-                && payload.len() >= dns::HEADER
-                && (dns::PORTS.contains(&from) || dns::PORTS.contains(&to))
-        };
-        let mut questions = (set.reads_apps && packet.ports().is_some_and(is_dns))
-            .then(|| dns::Questions::of(payload));
-        if questions.is_some() {
-            self.state.app.get_or_insert(App::Dns);
+        let is_tcp = packet.key.protocol() == protocol::TCP;
+        let payload = if self.state.is_encrypted { &[] } else { packet.payload };
+        scratch.rules.clear();
+        if packet.key.protocol() == protocol::UDP && self.reads_apps() {
+            self.read_datagram(payload, scratch);
+            turn.phase.app = self.state.phase.app;
         }
-        rules.clear();
-        let prefilter = if is_tcp { &set.segments } else { &set.datagrams };
-        prefilter.candidates(payload, rules);
-        // Each DNS question adds candidates, and gets a turn of its own.
-        loop {
-            let has_question = questions.as_mut().is_some_and(|it| it.next(payload, fields));
-            if has_question {
-                set.field_candidates(fields, rules);
-            } else if rules.is_empty() {
-                break;
-            }
-            rules.sort_unstable();
-            rules.dedup();
-            let match_data = MatchData { payload, fields: has_question.then_some(fields) };
-            for compiled @ CompiledRule { rule, is_header_only, .. } in
-                rules.drain(..).map(|index| &set.rules[index as usize])
+        let Scratch { rules, hits, matched_segment, .. } = scratch;
+        let direction = usize::from(self.to_client);
+        let prefilter = if is_tcp { &set.segments[direction] } else { &set.datagrams };
+        hits.list.clear();
+        prefilter.scan(Haystack::at(0, payload), |rule| self.may_apply(rule), hits);
+        rules.extend(hits.rules());
+        rules.sort_unstable();
+        let announced = std::mem::replace(&mut self.state.announced[direction], turn.phase.app);
+        for &index in rules.iter() {
+            let compiled @ CompiledRule { rule, .. } = &set.rules[index as usize];
+            if is_due(compiled)
+                && self.header_matches(rule)
+                && self.flow_state_matches(rule, turn.phase)
+                && rule.packet_tests.iter().all(|&test| packet_holds(test, packet))
+                && self.data_holds(compiled, InspectedBytes::whole(payload))
             {
-                if is_due(rule)
-                    && self.header_matches(rule)
-                    && self.flow_state_matches(rule)
-                    && rule.packet_tests.iter().all(|&test| packet_holds(test, packet, frame))
-                    && self.data_holds(
-                        compiled,
-                        Some(InspectedBytes::whole(payload)),
-                        match_data.fields,
-                    )
-                {
-                    self.apply_match(compiled, match_data, false, is_first || !is_header_only);
-                }
+                let may_alert = match compiled.frequency {
+                    Frequency::EachPacket => true,
+                    Frequency::OncePerDirection => turn.is_first,
+                    Frequency::OncePerProtocol => announced != turn.phase.app,
+                };
+                self.apply_match(compiled, Match { payload, is_lasting: compiled.tries_segments && is_tcp, may_alert });
+                matched_segment.extend(compiled.tries_segments.then_some(index));
             }
-        }
-        if questions.is_some_and(|it| it.has_unread()) {
-            self.give_up_on_rest(App::Dns);
         }
     }
 }

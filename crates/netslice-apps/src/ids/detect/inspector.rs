@@ -1,16 +1,20 @@
 //! Takes a packet to its flow, inspects it there, and handles flows that end, restart or are evicted.
 
-use super::compile::RuleSet;
+use super::compile::{CompiledRule, RuleSet};
 use super::flow::Flow;
-use super::inspect::{Inspection, Scratch};
+use super::inspect::{Inspection, Scratch, Turn};
 use super::offload;
 use super::stream::Stream;
+use crate::ids::app_layer::{App, mail_or_file_command};
 use crate::ids::health::Limit;
 use crate::ids::ingress::BridgePort;
-use crate::ids::rules::Action;
+use crate::ids::log::lines::Lines;
+use crate::ids::log::record::Record;
+use crate::ids::network::Layers;
+use crate::ids::rules::{Action, Scope};
 use crate::ids::table::eviction::Worth;
 use crate::ids::table::{FairTable, Shortage};
-use crate::ids::{IDLE_TIMEOUT, IdsShared, mark, network};
+use crate::ids::{Event, IDLE_TIMEOUT, IdsShared, mark, network};
 use netslice::wire::header::Tcp;
 use netslice::wire::{FlowKey, Packet, protocol};
 use netslice::{Bucket, Context, Frame, Time};
@@ -28,6 +32,7 @@ pub struct Inspector<'a> {
     pub shared: &'a IdsShared,
     pub set: &'a RuleSet,
     pub scratch: &'a mut Scratch,
+    pub lines: &'a mut Lines,
     pub cx: &'a mut Context,
 }
 
@@ -43,6 +48,11 @@ fn new_bytes(marks: u32, payload: &[u8]) -> &[u8] {
     payload.get((marks & mark::OVERLAP_LEN) as usize..).unwrap_or_default()
 }
 
+fn verdict_of(inspection: &Inspection<'_>) -> Verdict {
+    let reason = if inspection.has_given_up { UNINSPECTED } else { "rule" };
+    (inspection.verdict == Action::Drop).then_some(reason)
+}
+
 impl Inspector<'_> {
     /// Begins to inspect one direction of `flow`, whose `key` goes to the server. Also returns the
     /// flow's streams and the scratch buffers.
@@ -52,6 +62,7 @@ impl Inspector<'_> {
         flow: &'a mut Flow,
         key: FlowKey,
         to_client: bool,
+        packet: Option<&'a Layers<'a>>,
     ) -> (Inspection<'a>, &'a mut [Stream; 2], &'a mut Scratch) {
         if flow.generation != self.set.generation {
             flow.generation = self.set.generation;
@@ -66,7 +77,9 @@ impl Inspector<'_> {
             shared,
             set,
             cx: self.cx,
+            lines: self.lines,
             state: &mut flow.state,
+            packet,
             key,
             to_client,
             time: flow.last,
@@ -76,30 +89,60 @@ impl Inspector<'_> {
         (inspection, &mut flow.streams, self.scratch)
     }
 
-    /// Decides the rules that were waiting for more data, and frees the flow's memory. A blocked
+    /// Decides the rules that were waiting for more data, and frees the flow's streams. A blocked
     /// flow stays blocked.
-    fn close(&mut self, flow: &mut Flow, key: FlowKey) {
+    fn close(&mut self, flow: &mut Flow, key: FlowKey, packet: Option<&Layers<'_>>) {
         for to_client in [false, true] {
-            if flow.state.action.is_none() {
-                let (mut inspection, streams, scratch) = self.open(flow, key, to_client);
-                streams[usize::from(to_client)].end_message(&mut inspection, scratch);
+            let (mut inspection, streams, scratch) = self.open(flow, key, to_client, packet);
+            if inspection.state.action.is_none() {
+                streams[usize::from(to_client)].end(&mut inspection, scratch);
+            }
+            if to_client {
+                inspection.end_transactions();
             }
         }
-        self.shared.memory.give_back(flow.memory());
-        flow.state.bits = Vec::new();
+        self.shared.memory.give_back(flow.streams.iter().map(|stream| stream.charged).sum());
         flow.streams = Default::default();
     }
 
-    /// Closes a flow that was evicted or timed out, and records it if it must not be picked up
-    /// again.
-    pub fn retire(&mut self, table_key: FlowKey, mut flow: Box<Flow>) {
+    /// Closes a flow, logs it with the `reason` for its end, and frees its variables.
+    fn finish(&mut self, flow: &mut Flow, key: FlowKey, reason: &str) {
+        self.close(flow, key, None);
+        self.shared.memory.give_back(flow.state.memory());
+        flow.state.forget_variables();
+        let traffic = std::mem::take(&mut flow.state.traffic);
+        if traffic.packets == [0; 2] || !self.shared.settings.events.contains(&Event::Flow) {
+            return;
+        }
+        let record = Record { app: flow.state.phase.app, icmp: flow.icmp, ..Record::new(key, flow.last) };
+        let state = match (flow.is_closed, flow.state.phase.is_established) {
+            (true, _) => "closed",
+            (_, true) => "established",
+            _ => "new",
+        };
+        self.lines.send(self.cx, |out| {
+            record.write("flow", out, |json| {
+                json.object("flow", |json| {
+                    traffic.write(json);
+                    json.time("end", flow.last);
+                    json.number("age", flow.last.since(traffic.start).as_secs());
+                    json.text("state", state);
+                    json.text("reason", reason);
+                    json.flag("alerted", flow.state.has_alerted);
+                })
+            })
+        });
+    }
+
+    /// Finishes a flow that leaves the table, and records it if it must not be picked up again.
+    pub fn retire(&mut self, table_key: FlowKey, mut flow: Box<Flow>, reason: &str) {
         if let Some(lost_flows) = &self.shared.lost_flows
             && flow.must_not_resume()
         {
             lost_flows.insert(&table_key, flow.is_answered());
         }
         let key = flow.to_server(table_key);
-        self.close(&mut flow, key);
+        self.finish(&mut flow, key, reason);
     }
 
     /// Evicts one flow, and returns whether there was one.
@@ -108,7 +151,7 @@ impl Inspector<'_> {
         let Some(victim) = flows.victim(shortage, now) else { return false };
         let (bucket, table_key) = victim.place;
         let Some(flow) = flows.remove(bucket, &table_key) else { return false };
-        self.retire(table_key, flow);
+        self.retire(table_key, flow, "forced");
         if victim.worth > Worth::Stale {
             let limit =
                 if shortage == Shortage::Entries { Limit::Flows } else { Limit::StreamMemory };
@@ -155,35 +198,52 @@ impl Inspector<'_> {
         packet: &Packet<&[u8]>,
     ) -> Verdict {
         let marks = frame.mark();
-        let payload = packet.payload();
+        let layers = Layers::of(packet, frame);
+        let payload = layers.payload;
         let to_client = frame.mark() & mark::TO_CLIENT != 0;
         let has = |flag| marks & flag != 0;
-        let overlap = marks & mark::OVERLAP_LEN;
+        let overlap = if has(mark::IN_STREAM) { marks & mark::OVERLAP_LEN } else { 0 };
         let new = new_bytes(marks, payload);
+        let earlier = flow.state.phase;
         flow.last = flow.last.max(frame.timestamp());
         flow.note(marks, packet.tcp().map(Tcp::flags), new.len());
-        let is_now_established = has(mark::ESTABLISHED) && !flow.state.is_established;
-        flow.state.is_established |= is_now_established;
+        flow.count(marks, &layers, new.len());
+        let is_now_established = has(mark::ESTABLISHED) && !earlier.is_established;
+        flow.state.phase.is_established |= is_now_established;
+        if !to_client && flow.state.sizes[0] == new.len() as u64 && earlier.app.is_none() {
+            // The server's greeting has come first, and its rules have to know the protocol now.
+            flow.state.phase.app = mail_or_file_command(new).filter(|&app| app == App::Smtp || key.destination().port() != 110);
+        }
         // New data ends the other direction's message, and an established flow may complete its rules.
         if flow.state.action.is_none() && (!new.is_empty() || is_now_established) {
-            let (mut inspection, streams, scratch) = self.open(flow, key, !to_client);
+            let (mut inspection, streams, scratch) = self.open(flow, key, !to_client, Some(&layers));
             let other = &mut streams[usize::from(!to_client)];
             if new.is_empty() {
                 other.try_again(&mut inspection, scratch)
             } else {
-                other.end_message(&mut inspection, scratch)
+                other.end_turn(&mut inspection, scratch)
             }
         }
         if let Some(action) = flow.state.action {
             let reason = if flow.state.is_uninspected { UNINSPECTED } else { FLOW_BLOCKED };
             return (action == Action::Drop).then_some(reason);
         }
-        let (mut inspection, streams, scratch) = self.open(flow, key, to_client);
+        let (mut inspection, streams, scratch) = self.open(flow, key, to_client, Some(&layers));
         let stream = &mut streams[usize::from(to_client)];
-        let is_first = has(mark::BEGINS_DIRECTION) || !has(mark::TRACKED);
-        let app = inspection.state.app;
+        let is_inline = inspection.shared.is_inline();
+        let is_tcp = packet.protocol() == protocol::TCP;
+        // As in Suricata, a passive detector's rules see the connection as it was before the segment.
+        let phase = if is_tcp && !is_inline { earlier } else { inspection.state.phase };
+        let turn = Turn { phase, is_first: has(mark::BEGINS_DIRECTION) || !has(mark::TRACKED) };
+        // A segment that has no place in the stream is inspected as a stream of its own.
+        let is_due = |it: &CompiledRule| !(it.tries_segments && is_tcp && has(mark::OUT_OF_STREAM));
+        scratch.matched_segment.clear();
         if !has(mark::STREAM_ONLY) {
-            inspection.packet(packet, frame, is_first, |_| true, scratch);
+            inspection.packet(turn, is_due, scratch);
+            stream.note_segment_matches(&scratch.matched_segment, &inspection);
+        }
+        if !is_tcp || inspection.state.is_encrypted {
+            return verdict_of(&inspection);
         }
         if has(mark::GAP) {
             stream.skip_gap(&mut inspection, scratch);
@@ -199,36 +259,52 @@ impl Inspector<'_> {
                 return Some("overlap_conflict");
             }
         }
-        if (conflicts || has(mark::OUT_OF_STREAM)) && packet.protocol() == protocol::TCP {
-            let mut separate = Stream::default();
-            separate.append(payload, &mut inspection, scratch);
-            separate.end_message(&mut inspection, scratch);
+        if conflicts || has(mark::OUT_OF_STREAM) {
+            let is_reset = packet.tcp().is_some_and(|tcp| tcp.flags() & Tcp::RST != 0);
+            Stream::inspect_apart(payload, is_reset, &mut inspection, scratch);
         }
         stream.append(new, &mut inspection, scratch);
         if has(mark::ENDS_DIRECTION) {
-            stream.end_message(&mut inspection, scratch);
+            stream.end(&mut inspection, scratch);
         }
         stream.charge_memory(&mut inspection);
         // The protocol was only now recognised, so the packet rules that name it get their turn.
-        if inspection.state.app != app
-            && packet.protocol() == protocol::TCP
-            && !has(mark::STREAM_ONLY)
-        {
-            inspection.packet(packet, frame, is_first, |rule| rule.header.app.is_some(), scratch);
+        if inspection.state.phase.app != phase.app && !has(mark::STREAM_ONLY) {
+            let turn = Turn { phase: inspection.state.phase, is_first: false };
+            let is_due = |it: &CompiledRule| {
+                let tests_data = it.rule.scope == Scope::Packets && !it.rule.chains.is_empty();
+                it.rule.header.app.is_some() && !it.sees_streams() && (is_inline || tests_data)
+            };
+            let announced = inspection.state.announced;
+            inspection.packet(turn, is_due, scratch);
+            inspection.state.announced = announced;
         }
         // The bytes are in the stream now, so a retransmission would pass. Block the whole flow.
         if inspection.verdict == Action::Drop && !new.is_empty() {
             inspection.state.action = Some(Action::Drop);
         }
-        let reason = if inspection.has_given_up { UNINSPECTED } else { "rule" };
-        (inspection.verdict == Action::Drop).then_some(reason)
+        verdict_of(&inspection)
+    }
+
+    /// Inspects nothing but the IP header of a frame.
+    #[cold]
+    pub fn judge_header(&mut self, frame: &Frame) -> Verdict {
+        let layers = Layers::of_ip_header(frame)?;
+        let mut flow = Flow::default();
+        flow.last = frame.timestamp();
+        let (mut inspection, _, scratch) = self.open(&mut flow, layers.key, false, Some(&layers));
+        let turn = Turn { phase: inspection.state.phase, is_first: true };
+        inspection.packet(turn, |it| !it.rule.has_flow_keyword, scratch);
+        let verdict = verdict_of(&inspection);
+        self.finish(&mut flow, layers.key, "");
+        verdict
     }
 
     /// Inspects a packet without the state of any flow.
     fn inspect_alone(&mut self, key: FlowKey, frame: &Frame, packet: &Packet<&[u8]>) -> Verdict {
         let mut flow = Flow::default();
         let verdict = self.inspect(&mut flow, key, frame, packet);
-        self.close(&mut flow, key);
+        self.finish(&mut flow, key, "");
         verdict
     }
 
@@ -288,7 +364,7 @@ impl Inspector<'_> {
     ) -> Verdict {
         let table_key = key.min(key.reversed());
         if self.is_replaced(flow, frame, packet) {
-            self.close(flow, flow.to_server(table_key));
+            self.finish(flow, flow.to_server(table_key), "tcp_reuse");
             flow.restart();
         }
         // The sender of a blocked flow must not be able to choose the port that unblocks it.
@@ -304,7 +380,11 @@ impl Inspector<'_> {
         flow.is_reversed = table_key != key;
         let verdict = self.inspect(flow, key, frame, packet);
         if frame.mark() & mark::ENDS_FLOW != 0 {
-            self.close(flow, key);
+            flow.is_closed = true;
+            self.close(flow, key, Some(&Layers::of(packet, frame)));
+            if self.shared.is_inline() {
+                self.finish(flow, key, "timeout");
+            }
         }
         verdict
     }
@@ -345,7 +425,7 @@ impl Inspector<'_> {
             offload::offer(flow, frame, bucket, bypasses, self.cx);
         }
         let memory = flow.memory();
-        let has_ended = marks & mark::ENDS_FLOW != 0 && !flow.is_blocked();
+        let has_ended = marks & mark::ENDS_FLOW != 0 && !flow.is_blocked() && self.shared.is_inline();
         if memory != memory_before {
             flows.reweigh(bucket, memory_before, memory);
         }

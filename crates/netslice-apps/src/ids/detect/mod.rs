@@ -1,8 +1,8 @@
 //! The third stage: runs the rules on each flow, and inline gives the verdict.
 //!
 //! A packet goes through [`inspector`], which finds its flow. From there [`inspect`] runs the rules
-//! for single packets, and [`stream`] those for TCP streams. Both ask the prefilter in [`mpm`] for
-//! candidates, and [`evaluate`] tries each candidate in full.
+//! for single packets, and [`stream`] those for TCP streams. [`transaction`] runs those on the buffers
+//! of HTTP, DNS and TLS. All ask a [`prefilter`] for candidates, and [`evaluate`] tries each candidate in full.
 
 mod compile;
 mod evaluate;
@@ -12,7 +12,11 @@ mod inspector;
 mod lost_flows;
 mod mpm;
 mod offload;
+mod packet_tests;
+mod prefilter;
+mod state;
 mod stream;
+mod transaction;
 mod window;
 
 pub use compile::RuleSet;
@@ -20,6 +24,7 @@ pub use lost_flows::LostFlows;
 
 use crate::common::offload::OffloadMode;
 use crate::ids::health::Limit;
+use crate::ids::log::lines::Lines;
 use crate::ids::mark::{self, PacketClock};
 use crate::ids::rules::Counts;
 use crate::ids::table::FairTable;
@@ -37,6 +42,9 @@ use std::sync::Arc;
 
 /// The buffers that are reserved for alerts, which are frames. One batch may raise many.
 const ALERTS: usize = 8192;
+/// The large ones among them, each of which takes many long lines.
+const LARGE_ALERTS: usize = 128;
+const LOG: usize = 0;
 
 /// The answer to `ctl rules`.
 #[derive(serde::Serialize)]
@@ -67,6 +75,7 @@ pub struct Detect {
     /// For each bucket, the verdict on its latest run of pseudo packets.
     verdicts: Box<[Verdict]>,
     scratch: Scratch,
+    lines: Lines,
     clock: PacketClock,
 }
 
@@ -80,13 +89,14 @@ impl Detect {
             flows: FairTable::new(ids.0.settings.max_flows as usize * 9 / 8 + 64, IDLE_TIMEOUT),
             verdicts: vec![None; Bucket::COUNT].into(),
             scratch: Scratch::default(),
+            lines: Lines::new(LOG),
             clock: PacketClock::default(),
         }
     }
 
     fn inspector<'a>(&'a mut self, cx: &'a mut Context) -> (Inspector<'a>, &'a mut Flows) {
-        let set = self.rules.current();
-        (Inspector { shared: &self.shared, set, scratch: &mut self.scratch, cx }, &mut self.flows)
+        let Detect { shared, rules, scratch, lines, flows, .. } = self;
+        (Inspector { shared, set: rules.current(), scratch, lines, cx }, flows)
     }
 
     fn expire(&mut self, now: Time, cx: &mut Context) {
@@ -97,7 +107,7 @@ impl Detect {
             |flow, idle| {
                 fails_closed && flow.is_open() && !flow.is_blocked() && idle < ESTABLISHED_TIMEOUT
             },
-            |_, table_key, flow| inspector.retire(table_key, flow),
+            |_, table_key, flow| inspector.retire(table_key, flow, "timeout"),
         );
     }
 }
@@ -110,8 +120,8 @@ impl Stage for Detect {
         offload
             .add_to(Needs::new())
             .holds(ALERTS)
-            .holds_large(16)
-            .replication(Replication::ByFlow(mark::host_pair_hash))
+            .holds_large(LARGE_ALERTS)
+            .replication(Replication::ByFlow(mark::steering_hash))
             .parts_sides(1)
             .inputs(1..=1)
             .outputs(outputs..=outputs)
@@ -135,6 +145,7 @@ impl Stage for Detect {
             shared: &self.shared,
             set: self.rules.current(),
             scratch: &mut self.scratch,
+            lines: &mut self.lines,
             cx,
         };
         let mut frames = batch.drain().peekable();
@@ -143,18 +154,21 @@ impl Stage for Detect {
             if let Some(next) = frames.peek() {
                 next.iter().step_by(64).take(24).for_each(prefetch);
             }
-            let bucket = Bucket::of(mark::host_pair_hash(&mut frame));
+            let bucket = Bucket::of(mark::steering_hash(&mut frame));
             let marks = frame.mark();
             let is_pseudo = marks & mark::PSEUDO != 0;
             let pseudo_verdict = &mut self.verdicts[bucket.index()];
-            let verdict = if marks & mark::INHERITS_VERDICT == 0 {
+            let own_verdict = if mark::has_low(marks, mark::HEADER_ONLY) {
+                inspector.judge_header(&frame)
+            } else if marks & mark::INHERITS_VERDICT == 0 {
                 let overflow = (marks & mark::NO_ROOM != 0).then_some(Limit::Segments.name());
                 inspector.judge(&mut self.flows, &frame, bucket, now).or(overflow)
-            } else if marks & mark::BYPASS == mark::BYPASS {
-                None
             } else {
-                *pseudo_verdict
+                None
             };
+            let inherits = marks & mark::BYPASS == mark::INHERITS_VERDICT
+                || mark::has_low(marks, mark::FOLLOWS_PSEUDO);
+            let verdict = own_verdict.or(pseudo_verdict.filter(|_| inherits));
             // The first drop in a run of pseudo packets is the verdict on the whole run.
             if is_pseudo && (marks & mark::FIRST_PSEUDO != 0 || pseudo_verdict.is_none()) {
                 *pseudo_verdict = verdict;
@@ -171,6 +185,7 @@ impl Stage for Detect {
             }
         }
         self.expire(now, cx);
+        self.lines.flush(cx);
     }
 
     fn offloaded(&mut self, report: &Report, cx: &mut Context) {
@@ -185,6 +200,7 @@ impl Stage for Detect {
         self.expire(now, cx);
         let (mut inspector, flows) = self.inspector(cx);
         inspector.make_room_in_memory(flows, now);
+        self.lines.flush(cx);
     }
 
     fn command(&mut self, words: &[&str], cx: &mut Context) -> Result<String> {
@@ -204,6 +220,7 @@ impl Stage for Detect {
 
     fn finish(&mut self, cx: &mut Context) {
         let (mut inspector, flows) = self.inspector(cx);
-        flows.drain(|_, table_key, flow| inspector.retire(table_key, flow));
+        flows.drain(|_, table_key, flow| inspector.retire(table_key, flow, "shutdown"));
+        self.lines.flush(cx);
     }
 }

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 /// The longest pattern. The caller passes only a part of a longer one.
 pub const LONGEST: usize = 32;
-const GRAM: usize = 4;
+pub const GRAM: usize = 4;
 /// How many positions are filtered together. Their flags fill 64 words.
 const PIECE: usize = 512;
 /// The offset of the last gram of a key.
@@ -112,6 +112,15 @@ fn key(text: &[u8], len: usize) -> u64 {
     bits as u64 ^ ((bits >> 64) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
+/// If all that a pattern could cover around `at` is one byte, returns the first position where that may end.
+#[inline]
+fn end_of_run(text: &[u8], at: usize) -> usize {
+    let Some(rest) = at.checked_sub(LONGEST + 1).and_then(|from| text.get(from..)) else { return 0 };
+    let same = [rest[0]; 8];
+    let len = 8 * rest.as_chunks().0.iter().take_while(|&&chunk| chunk == same).count();
+    (text.len() - rest.len() + len).saturating_sub(LONGEST + 1)
+}
+
 impl Mpm {
     /// Returns `None` if there are no patterns.
     pub fn new(patterns: &[Pattern<'_>]) -> Result<Option<Self>> {
@@ -136,10 +145,13 @@ impl Mpm {
                 short.push(entry);
                 continue;
             };
-            // Many patterns start alike, so each takes a key that is still free, if it has one.
-            let offset = (0..=bytes.len() - len)
-                .find(|&at| !mpm.first.contains_key(&key(&bytes[at..], len)))
-                .unwrap_or(0);
+            // Many patterns start alike, and padding is everywhere. So each takes a key that is varied and still free.
+            let drawback = |&at: &usize| {
+                let key_bytes = &bytes[at..at + len];
+                let repeats = key_bytes.windows(2).filter(|pair| pair[0] == pair[1]).count();
+                (repeats * 2 >= len, mpm.first.contains_key(&key(key_bytes, len)), repeats)
+            };
+            let offset = (0..=bytes.len() - len).min_by_key(drawback).unwrap_or(0);
             for &(flag, at) in grams {
                 let gram: [u8; GRAM] = std::array::from_fn(|i| bytes[offset + at + i] | FOLD as u8);
                 mpm.flags[slot(&gram)] |= 1 << flag;
@@ -156,7 +168,8 @@ impl Mpm {
         Ok((!patterns.is_empty()).then_some(mpm))
     }
 
-    /// Calls `found` with the ID and the range of every occurrence, in no particular order.
+    /// Calls `found` with the ID and the range of every occurrence, in no particular order. In a long run of one
+    /// byte, it leaves out those in the middle.
     pub fn scan(&self, text: &[u8], mut found: impl FnMut(u32, Range<usize>)) {
         if let Some((automaton, entries)) = &self.short {
             for candidate in automaton.find_overlapping_iter(text) {
@@ -168,7 +181,12 @@ impl Mpm {
         }
         let mut folded = [0; PIECE + OVERLAP + GRAM];
         let mut flags = [0; PIECE + OVERLAP];
+        // The positions before this need no look, since they are in the middle of a run.
+        let mut resume = 0;
         for start in (0..text.len().saturating_sub(GRAM - 1)).step_by(PIECE) {
+            if start + PIECE <= resume {
+                continue;
+            }
             let rest = &text[start..];
             // Stale bytes after the end of the text can only cause a needless comparison.
             folded.iter_mut().zip(rest).for_each(|(folded, byte)| *folded = byte | FOLD as u8);
@@ -177,6 +195,13 @@ impl Mpm {
             let mut words = [0; PIECE / 8];
             let any = combine(&flags, &mut words[..len / 8]);
             for word in bits(any) {
+                let at = start + 8 * word;
+                if at >= resume && words[word] & EACH_BYTE == EACH_BYTE {
+                    resume = end_of_run(text, at);
+                }
+                if at + 8 <= resume {
+                    continue;
+                }
                 for bit in bits(words[word]) {
                     self.confirm(text, start + 8 * word + bit / 8, CLASSES[bit % 4].0, &mut found);
                 }
@@ -221,6 +246,19 @@ mod tests {
 
     fn letters(len: Range<usize>) -> impl Strategy<Value = Vec<u8>> {
         prop::collection::vec(prop::sample::select(&b"aaaaaaAb\0 "[..]), len)
+    }
+
+    #[test]
+    fn a_run_hides_no_pattern_and_is_not_reported_at_every_byte() {
+        let patterns = [&[0; 4][..], &[0; 32], b"x\0\0\0\0\0", b"\0\0\0\0\0\0y"];
+        let patterns: Vec<_> =
+            patterns.iter().zip(0..).map(|(bytes, id)| Pattern { bytes, nocase: false, id }).collect();
+        let mpm = Mpm::new(&patterns).unwrap().unwrap();
+        for len in 32..1200 {
+            let mut counts = [0; 4];
+            mpm.scan(&[&b"x"[..], &vec![0; len], b"y"].concat(), |id, _| counts[id as usize] += 1);
+            assert!(counts.iter().all(|count| (1..100).contains(count)), "{len}: {counts:?}");
+        }
     }
 
     proptest! {

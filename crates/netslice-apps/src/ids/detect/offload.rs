@@ -42,7 +42,7 @@ impl Offloaded {
 /// Whether the client has finished a TLS handshake with this packet, which has passed inspection.
 pub fn begins_encryption(flow: &Flow, frame: &Frame, packet: &Packet<&[u8]>) -> bool {
     const RELEVANT: u32 = mark::IN_STREAM | mark::ESTABLISHED | mark::TO_CLIENT | mark::OVERLAP_LEN;
-    flow.state.app == Some(App::Tls)
+    flow.state.phase.app == Some(App::Tls)
         && frame.mark() & RELEVANT == mark::IN_STREAM | mark::ESTABLISHED
         && packet.payload().starts_with(&TLS_APPLICATION_DATA)
 }

@@ -5,14 +5,15 @@
 //! has slid out.
 
 use super::compile::{CompiledRule, RuleSet};
-use super::evaluate::{BufferEnd, InspectedBytes};
-use super::inspect::{Inspection, MatchData, Scratch};
+use super::inspect::{Inspection, Match, Scratch};
 use super::mpm::LONGEST;
+use super::prefilter::Haystack;
+use super::transaction::Progress;
 use super::window::{BLOCK, Window};
-use crate::ids::app_layer::{App, AppParser, Found, Role, dns};
+use crate::ids::app_layer::{App, AppParser, Buffer, BufferEnd, Found, InspectedBytes, Role};
 use crate::ids::health::Limit;
+use crate::ids::rules::Scope;
 use netslice::cache::prefetch;
-use std::ops::Range;
 
 const MAX_CANDIDATES: usize = 4096;
 /// The `floor` of a rule that has already matched in this block of this message.
@@ -23,7 +24,7 @@ const ALREADY_MATCHED: u64 = u64::MAX;
 struct Candidate {
     /// The rule's index in the current rule set.
     rule: u32,
-    /// Whether the fast pattern alone has satisfied the rule's conditions on the data.
+    /// Whether the rule's conditions on the data are known to hold, as by its fast pattern alone.
     is_matched_by_mpm: bool,
     /// The rule's `gid` and `sid`, which outlast a reload.
     id: u64,
@@ -41,9 +42,18 @@ pub struct Stream {
     message_start: u64,
     /// The candidates, sorted by rule index.
     candidates: Vec<Candidate>,
-    parser: Option<Box<AppParser>>,
+    /// The rules that may not alert again before the next block, or the next request or response.
+    alerted: Vec<u32>,
+    parser: Option<Box<(AppParser, Progress)>>,
     /// The bytes that the stream has taken from the memcap.
     pub charged: usize,
+    /// Whether it is only the payload of a reset.
+    is_reset: bool,
+}
+
+/// Whether each message is a request or a response, in which a rule may alert anew.
+fn has_short_messages(inspection: &Inspection<'_>) -> bool {
+    matches!(inspection.state.phase.app, Some(App::Http | App::Dns))
 }
 
 impl Stream {
@@ -51,9 +61,9 @@ impl Stream {
     /// state.
     #[inline]
     pub fn charge_memory(&mut self, inspection: &mut Inspection<'_>) {
-        let parser = self.parser.as_ref().map_or(0, |parser| parser.memory());
+        let parser = self.parser.as_ref().map_or(0, |it| it.0.memory() + it.1.memory());
         let used =
-            self.window.memory() + self.candidates.capacity() * size_of::<Candidate>() + parser;
+            self.window.memory() + self.candidates.capacity() * size_of::<Candidate>() + size_of_val(&self.alerted[..]) + parser;
         if used <= self.charged {
             return;
         }
@@ -84,6 +94,10 @@ impl Stream {
             true
         });
         self.candidates.sort_unstable_by_key(|it| it.rule);
+        self.alerted.clear();
+        if let Some((parser, progress)) = self.parser.as_deref_mut() {
+            progress.renumber(&mut parser.message.fields);
+        }
     }
 
     /// Finds or adds the candidate for `rule`. Returns `None` if the rule's header does not match,
@@ -94,7 +108,7 @@ impl Stream {
         let CompiledRule { rule: source, decides_drop, .. } = &inspection.set.rules[rule as usize];
         let place = all.partition_point(|it| it.rule < rule);
         if all.get(place).is_none_or(|it| it.rule != rule) {
-            if !inspection.header_matches(source) {
+            if !inspection.may_apply(rule) || (self.is_reset && source.scope == Scope::Streams) {
                 return None;
             }
             if all.len() == MAX_CANDIDATES {
@@ -125,39 +139,21 @@ impl Stream {
     ) {
         let set = inspection.set;
         let at = self.window.end;
-        hits.clear();
-        if let Some(mpm) = &set.streams.mpm {
-            let mut note = |rule: u32, from: u64, place: Range<usize>| {
-                set.rules[rule as usize].prefetch();
-                hits.push((rule, from + place.start as u64..from + place.end as u64));
-            };
-            let from = at.saturating_sub(LONGEST as u64 - 1).max(self.window.start);
-            self.window.prefetch(from, piece.len());
-            mpm.scan(piece, |rule, place| note(rule, at, place));
-
-            // A second scan finds the patterns that span the old bytes and the new.
-            let old = (at - from) as usize;
-            let seam = &piece[..piece.len().min(LONGEST - 1)];
-            text.clear();
-            self.window.copy_since(from, text);
-            text.extend_from_slice(seam);
-            mpm.scan(text, |rule, place| {
-                if place.start < old && place.end > old {
-                    note(rule, from, place);
-                }
-            });
-        }
-        for (rule, place) in hits.drain(..) {
-            set.rules[rule as usize].label.iter().step_by(64).for_each(prefetch);
-            if let Some(candidate) = self.candidate(rule, inspection) {
-                candidate.pattern_end = candidate.pattern_end.max(place.end);
-                candidate.is_matched_by_mpm |=
-                    set.rules[rule as usize].is_pattern_only && place.start >= candidate.floor;
-            }
-        }
-        for &rule in &set.streams.always {
-            if let Some(candidate) = self.candidate(rule, inspection) {
-                candidate.pattern_end = at + piece.len() as u64;
+        // The last old bytes come along, for the patterns that begin in them.
+        let from = at.saturating_sub(LONGEST as u64 - 1).max(self.window.start);
+        text.clear();
+        self.window.copy_since(from, text);
+        let old = text.len();
+        text.extend_from_slice(piece);
+        let haystack = Haystack { bytes: text, old, position: from as i64 - self.message_start as i64 };
+        hits.list.clear();
+        let prefilter = &set.streams[usize::from(inspection.to_client)];
+        prefilter.scan(haystack, |rule| inspection.may_apply(rule), hits);
+        for (rule, place) in &hits.list {
+            if let Some(candidate) = self.candidate(*rule, inspection) {
+                candidate.pattern_end = candidate.pattern_end.max(from + place.end as u64);
+                let is_new = from + place.start as u64 >= candidate.floor;
+                candidate.is_matched_by_mpm |= is_new && set.rules[*rule as usize].is_pattern_only;
             }
         }
     }
@@ -174,7 +170,6 @@ impl Stream {
         let set = inspection.set;
         let last = self.window.end + piece.len() as u64;
         let base = self.window.base(last);
-        let fields = self.parser.as_ref().map(|parser| &parser.kept);
         let mut is_assembled = false;
         let mut needs_another_pass = true;
         // A match that changes a flowbit may be what an earlier candidate was waiting for.
@@ -194,28 +189,19 @@ impl Stream {
                     }
                     let bytes = text.get((from - base) as usize..).unwrap_or_default();
                     let before = from.saturating_sub(self.message_start) as i64;
-                    from < last
-                        && inspection.data_holds(
-                            compiled,
-                            Some(InspectedBytes { bytes, before, end }),
-                            fields,
-                        )
+                    from < last && inspection.data_holds(compiled, InspectedBytes { bytes, before, end })
                 };
                 let first = base.max(candidate.floor);
                 let from = if *is_unanchored { first } else { first.max(self.message_start) };
-                if inspection.flow_state_matches(rule)
+                if inspection.flow_state_matches(rule, inspection.state.phase)
                     && (candidate.is_matched_by_mpm || holds_from(from, inspection))
                 {
                     candidate.floor = ALREADY_MATCHED;
                     candidate.is_matched_by_mpm = false;
-                    let fields = if *has_fields { fields } else { None };
-                    inspection.apply_match(
-                        compiled,
-                        MatchData { payload: piece, fields },
-                        true,
-                        true,
-                    );
-                    needs_another_pass |= !rule.bit_changes.is_empty();
+                    let may_alert = *has_fields || !self.alerted.contains(&candidate.rule);
+                    self.alerted.extend((may_alert && !has_fields).then_some(candidate.rule));
+                    inspection.apply_match(compiled, Match { payload: piece, is_lasting: true, may_alert });
+                    needs_another_pass |= !rule.changes.is_empty();
                 }
             }
         }
@@ -245,6 +231,21 @@ impl Stream {
             self.evaluate(&[], BufferEnd::Cut, inspection, scratch);
         }
         self.rearm(base, inspection.set);
+        self.alerted.clear();
+    }
+
+    /// Takes the rules that a segment has matched by itself. As in Suricata, a passive detector lets the
+    /// stream alert again only in its first message, and in those of HTTP and DNS.
+    #[inline]
+    pub fn note_segment_matches(&mut self, rules: &[u32], inspection: &Inspection<'_>) {
+        let alerts_again = self.message_start == 0 || has_short_messages(inspection);
+        if inspection.shared.is_inline() || !alerts_again {
+            for rule in rules {
+                if !self.alerted.contains(rule) {
+                    self.alerted.push(*rule);
+                }
+            }
+        }
     }
 
     /// Evaluates the candidates again after the flow's state has changed.
@@ -252,8 +253,23 @@ impl Stream {
         self.evaluate(&[], BufferEnd::Open, inspection, scratch);
     }
 
+    /// Called when the other end sends data.
+    #[inline]
+    pub fn end_turn(&mut self, inspection: &mut Inspection<'_>, scratch: &mut Scratch) {
+        if self.message_start < self.window.end {
+            self.tell_parser(AppParser::end_turn, inspection, scratch);
+            self.end_message(inspection, scratch);
+        }
+    }
+
+    /// Called when no more bytes will come.
+    pub fn end(&mut self, inspection: &mut Inspection<'_>, scratch: &mut Scratch) {
+        self.tell_parser(|parser, role| parser.finish(BufferEnd::Final, role), inspection, scratch);
+        self.end_message(inspection, scratch);
+    }
+
     /// Ends the current message, and decides the rules that depend on where it ends.
-    pub fn end_message(&mut self, inspection: &mut Inspection<'_>, scratch: &mut Scratch) {
+    fn end_message(&mut self, inspection: &mut Inspection<'_>, scratch: &mut Scratch) {
         if self.message_start < self.window.end {
             self.evaluate(&[], BufferEnd::Final, inspection, scratch);
             self.rearm(self.window.base(self.window.end), inspection.set);
@@ -261,14 +277,14 @@ impl Stream {
                 .retain(|it| it.floor > 0 || inspection.set.rules[it.rule as usize].is_unanchored);
             // A flowbit that is set later says nothing about this message.
             for it in self.candidates.iter_mut().filter(|it| {
-                !inspection.flow_state_matches(&inspection.set.rules[it.rule as usize].rule)
+                !inspection.flow_state_matches(&inspection.set.rules[it.rule as usize].rule, inspection.state.phase)
             }) {
                 it.floor = self.window.end;
                 it.is_matched_by_mpm = false;
             }
             self.message_start = self.window.end;
-            if let Some(parser) = &mut self.parser {
-                parser.begin_message(inspection.to_client);
+            if has_short_messages(inspection) {
+                self.alerted.clear();
             }
         }
     }
@@ -277,89 +293,100 @@ impl Stream {
     #[cold]
     pub fn skip_gap(&mut self, inspection: &mut Inspection<'_>, scratch: &mut Scratch) {
         let is_within_message = self.message_start < self.window.end;
+        self.tell_parser(|parser, role| parser.finish(BufferEnd::Cut, role), inspection, scratch);
         self.evaluate(&[], BufferEnd::Cut, inspection, scratch);
         self.candidates.clear();
+        self.alerted.clear();
         if is_within_message {
             // Jump far enough that no rule takes the next byte for the start of a message.
             self.window.end += 2 * BLOCK;
-            if let Some(parser) = &mut self.parser {
-                parser.lose_track();
-            }
+        } else {
+            self.tell_parser(AppParser::end_turn, inspection, scratch);
         }
         self.window.start = self.window.end;
         inspection.cx.count("stream_gaps", 1);
     }
 
-    /// Makes candidates of the rules that match the buffers of a parsed HTTP head, DNS query or
-    /// ClientHello. They may still wait for conditions on the flow or the payload.
-    fn add_buffer_candidates(
+    /// Makes candidates of the rules whose buffers match what the parser has found in `piece`. They may
+    /// still wait for conditions on the flow or the payload.
+    fn take_found(
         &mut self,
-        app: App,
-        end: u64,
+        found: Found,
+        piece: &[u8],
         inspection: &mut Inspection<'_>,
-        Scratch { rules, fields, .. }: &mut Scratch,
+        scratch: &mut Scratch,
     ) {
         let set = inspection.set;
-        inspection.state.app.get_or_insert(app);
-        self.candidates.retain(|it| !set.rules[it.rule as usize].has_fields);
-        rules.clear();
-        set.field_candidates(fields, rules);
-        rules.retain(|&index| {
-            let compiled = &set.rules[index as usize];
-            inspection.header_matches(&compiled.rule)
-                && inspection.data_holds(compiled, None, Some(fields))
-        });
-        if rules.is_empty() {
-            return;
+        let has_fields = |it: &Candidate| set.rules[it.rule as usize].has_fields;
+        if found.begins.is_some() && self.candidates.iter().any(has_fields) {
+            // The candidates of the previous transaction get their last try.
+            self.evaluate(piece, BufferEnd::Open, inspection, scratch);
+            self.candidates.retain(|it| !has_fields(it));
         }
-        let Some(parser) = &mut self.parser else { return };
-        fields.copy_to(&mut parser.kept);
-        for &rule in rules.iter() {
+        let Some(mut reading) = self.parser.take() else { return };
+        let (message, progress) = (&mut reading.0.message, &mut reading.1);
+        let raw = message.collected.get(2..).unwrap_or_default();
+        inspection.take_found(found, (&mut message.fields, progress), raw, scratch);
+        let end = self.window.end + piece.len() as u64;
+        for &rule in &scratch.rules {
+            let compiled = &set.rules[rule as usize];
+            // By the end of a body, most of its message has left the window.
+            let kept = [Buffer::Start, Buffer::RequestBody, Buffer::FileData].into_iter();
+            let mut kept = kept.filter(|_| compiled.has_late_fields).flat_map(|it| message.fields.all(it));
+            let is_matched = compiled.rule.payload_steps().is_none()
+                || kept.any(|text| inspection.data_holds(compiled, InspectedBytes { end: BufferEnd::Open, ..text }));
             if let Some(candidate) = self.candidate(rule, inspection) {
-                candidate.pattern_end = end;
+                *candidate = Candidate { pattern_end: end, floor: 0, is_matched_by_mpm: is_matched, ..*candidate };
             }
+        }
+        inspection.conclude(found, message.body_len);
+        self.parser = Some(reading);
+    }
+
+    /// Tells the parser of something other than new bytes.
+    fn tell_parser(
+        &mut self,
+        tell: impl FnOnce(&mut AppParser, Role) -> Found,
+        inspection: &mut Inspection<'_>,
+        scratch: &mut Scratch,
+    ) {
+        let Some((parser, _)) = self.parser.as_deref_mut() else { return };
+        let found = tell(parser, inspection.role());
+        if found.is_anything() {
+            self.take_found(found, &[], inspection, scratch);
+            self.evaluate(&[], BufferEnd::Open, inspection, scratch);
         }
     }
 
     /// Feeds `piece` to the application-layer parser. Returns how many bytes that took, which is
-    /// fewer if a head ends within `piece`.
+    /// fewer if it finds something within `piece`.
     fn read_apps(
         &mut self,
         piece: &[u8],
         inspection: &mut Inspection<'_>,
         scratch: &mut Scratch,
     ) -> usize {
-        let server = if inspection.to_client {
-            inspection.key.source()
-        } else {
-            inspection.key.destination()
-        };
-        let role = Role { is_server: inspection.to_client, is_dns: server.port() == dns::PORTS[0] };
-        let (taken, found) =
-            self.parser.get_or_insert_default().read(piece, role, &mut scratch.fields);
-        match found {
-            Found::Nothing => {}
-            Found::Unit(app) | Found::Part(app) => {
-                if matches!(found, Found::Part(_)) {
-                    inspection.give_up_on_rest(app);
-                }
-                // The candidates of the previous head get their last try.
-                if self
-                    .candidates
-                    .iter()
-                    .any(|it| inspection.set.rules[it.rule as usize].has_fields)
-                {
-                    self.evaluate(&piece[..taken], BufferEnd::Open, inspection, scratch);
-                }
-                self.add_buffer_candidates(
-                    app,
-                    self.window.end + taken as u64,
-                    inspection,
-                    scratch,
-                );
-            }
+        let (parser, _) = &mut **self.parser.get_or_insert_default();
+        parser.message.fields.wanted = inspection.set.wanted;
+        let (taken, found) = parser.read(piece, inspection.role());
+        let app = parser.message.app.take();
+        if found.is_anything() {
+            self.take_found(found, &piece[..taken], inspection, scratch);
         }
+        // A head that asks for HTTP/2 is itself still HTTP/1.
+        if app == Some(App::Http2) {
+            self.evaluate(&piece[..taken], BufferEnd::Open, inspection, scratch);
+        }
+        app.into_iter().for_each(|app| inspection.recognise(app));
         taken
+    }
+
+    /// Inspects a segment that has no place in its stream. No application ever gets the data of a reset.
+    #[cold]
+    pub fn inspect_apart(payload: &[u8], is_reset: bool, inspection: &mut Inspection<'_>, scratch: &mut Scratch) {
+        let mut stream = Stream { is_reset, ..Stream::default() };
+        stream.append(payload, inspection, scratch);
+        stream.end(inspection, scratch);
     }
 
     /// Appends in-order bytes to the stream, and inspects them block by block.
@@ -370,13 +397,13 @@ impl Stream {
         inspection: &mut Inspection<'_>,
         scratch: &mut Scratch,
     ) {
-        while !bytes.is_empty() {
+        while !bytes.is_empty() && !inspection.state.is_encrypted {
             let filled = self.window.end % BLOCK;
-            if filled == 0 && !self.candidates.is_empty() {
+            if filled == 0 && self.window.end > 0 {
                 self.slide(inspection, scratch);
             }
             let mut len = bytes.len().min((BLOCK - filled) as usize);
-            if inspection.set.reads_apps || inspection.shared.settings.bypass {
+            if inspection.reads_apps() && !self.is_reset {
                 len = self.read_apps(&bytes[..len], inspection, scratch);
             }
             let piece;

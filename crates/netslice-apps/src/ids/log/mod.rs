@@ -1,10 +1,14 @@
-//! The last stage: formats alerts as lines, and queues those for the thread that writes them.
+//! The log: the formats of its lines, and the last stage, which queues them for the thread that writes.
 
 pub mod alert;
+pub mod dns;
+pub mod json;
+pub mod lines;
+pub mod record;
+pub mod summary;
 
 use crate::ids::health::Limit;
-use crate::ids::{Format, Ids, IdsShared, Mode};
-use alert::AlertFormatter;
+use crate::ids::{Ids, IdsShared, Mode};
 use netslice::{Batch, Context, Needs, Stage};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
@@ -13,8 +17,8 @@ use std::time::Duration;
 
 /// Lines are queued in chunks of about this many bytes.
 const CHUNK: usize = 128 << 10;
-/// The extra capacity of a chunk, for the line that crosses its size.
-const SPARE: usize = 32 << 10;
+/// The extra capacity of a chunk, for the frame that crosses its size.
+const SPARE: usize = netslice::Frame::MAX_LEN;
 const MAX_CHUNKS: usize = 128;
 const FLUSH_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -50,12 +54,10 @@ impl Alerts {
     }
 }
 
-/// The stage that formats alerts. While the queue is full, alerts are dropped as `log_full`, unless
+/// The stage that queues the log's lines. While the queue is full, alerts are dropped as `log_full`, unless
 /// the detector is [offline](Mode::Offline) and can wait.
 pub struct Log {
     shared: Arc<IdsShared>,
-    format: Format,
-    formatter: AlertFormatter,
     lines: Vec<u8>,
 }
 
@@ -64,8 +66,6 @@ impl Log {
     pub fn new(ids: &Ids) -> Self {
         Log {
             shared: Arc::clone(&ids.0),
-            format: ids.0.settings.alert_format(),
-            formatter: AlertFormatter::default(),
             lines: Vec::with_capacity(CHUNK + SPARE),
         }
     }
@@ -102,10 +102,11 @@ impl Stage for Log {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         for frame in batch.drain() {
             if self.lines.len() < CHUNK || self.flush(false) {
-                self.formatter.write(&frame, frame.timestamp(), self.format, &mut self.lines);
+                self.lines.extend_from_slice(&frame);
                 cx.consume(frame);
             } else {
-                self.shared.alert_sender.lost.fetch_add(1, Relaxed);
+                let lines = memchr::memchr_iter(b'\n', &frame).count();
+                self.shared.alert_sender.lost.fetch_add(lines as u64, Relaxed);
                 self.shared.health.limits.note(Limit::Log, cx);
                 cx.discard(frame, Limit::Log.name());
             }

@@ -4,6 +4,7 @@
 //! filled, the copies follow as pseudo packets, and the segment that filled the gap inherits their
 //! verdict.
 
+use crate::ids::app_layer::is_from_server;
 use crate::ids::health::Limit;
 use crate::ids::ingress::{ActivePorts, BridgePort, Ingress};
 use crate::ids::mark;
@@ -24,7 +25,6 @@ pub const MAX_EARLY_SEGMENTS: usize = 8192;
 const MAX_EARLY_PER_STREAM: usize = 2048;
 /// A sequence number that is further than this from the expected one is not part of the stream.
 const WINDOW: i32 = 1 << 26;
-const LOWEST_CLIENT_PORT: u16 = 1024;
 
 /// The fields of a TCP segment that tracking needs.
 #[derive(Clone, Copy)]
@@ -207,6 +207,10 @@ pub struct Connection {
     is_established: bool,
     is_tcp: bool,
     has_data: bool,
+    /// Whether a SYN has shown which end is the client.
+    has_handshake: bool,
+    /// A passive detector keeps a closed connection, so that its last packets do not begin another.
+    pub is_closed: bool,
     /// The half and the sequence number of a SYN that came midstream. It begins a new connection
     /// only if the other end accepts it.
     proposed: Option<(usize, u32)>,
@@ -214,7 +218,7 @@ pub struct Connection {
 
 impl Entry for Box<Connection> {
     fn worth(&self, idle: Duration) -> Worth {
-        if idle > STALE_AGE {
+        if idle > STALE_AGE || self.is_closed {
             Worth::Stale
         } else if self.is_confirmed() && self.is_tcp {
             Worth::Confirmed
@@ -231,17 +235,42 @@ impl Entry for Box<Connection> {
 }
 
 impl Connection {
-    /// Starts to track a flow at a packet of half `from`. Without a SYN, the port numbers decide
-    /// which end is the client.
+    /// Starts to track a flow at a packet of half `from`. Its sender is the client, unless a SYN or the
+    /// payload shows otherwise.
     pub fn new(from: usize, packet: &Packet<&[u8]>, segment: Option<Segment>) -> Self {
-        let (source, destination) = packet.ports().unwrap_or_default();
+        let shown = |ports| is_from_server(packet.payload(), ports, segment.is_some());
         let is_client = match segment {
             Some(segment) if segment.has(Tcp::SYN) => !segment.has(Tcp::ACK),
-            Some(_) => source >= destination,
-            None => source >= destination.min(LOWEST_CLIENT_PORT),
+            _ => packet.ports().and_then(shown) != Some(true),
         };
         let client = from ^ usize::from(!is_client);
-        Connection { client, is_tcp: segment.is_some(), ..Connection::default() }
+        let has_handshake = segment.is_some_and(|it| it.has(Tcp::SYN));
+        Connection { client, is_tcp: segment.is_some(), has_handshake, ..Connection::default() }
+    }
+
+    /// Lets the first payload of a connection that was picked up midstream show which end is the client.
+    #[inline]
+    pub fn check_direction(&mut self, from: usize, packet: &Packet<&[u8]>) {
+        if self.is_tcp
+            && !self.has_handshake
+            && !self.has_data
+            && let Some(is_from_server) =
+                packet.ports().and_then(|ports| is_from_server(packet.payload(), ports, true))
+        {
+            self.client = from ^ usize::from(is_from_server);
+        }
+    }
+
+    /// Whether a segment begins a connection in the place of this one, which has closed.
+    #[inline]
+    pub fn is_reopened_by(&self, from: usize, segment: Segment) -> bool {
+        let half = &self.halves[from];
+        let is_repeated = || {
+            let ahead = i64::from(half.ahead(segment.sequence));
+            -ahead <= half.seen.into() && ahead + i64::from(segment.len) <= 0
+        };
+        let has_news = segment.has(Tcp::SYN) || (segment.len > 0 && !is_repeated());
+        self.is_closed && has_news && !segment.has(Tcp::RST)
     }
 
     /// Treats a connection that was picked up midstream as established, without waiting for the

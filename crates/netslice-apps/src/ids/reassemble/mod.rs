@@ -17,10 +17,14 @@ use crate::ids::{ESTABLISHED_TIMEOUT, IDLE_TIMEOUT, Ids, IdsShared};
 use connection::{Connection, Segment};
 use early::EarlyHolder;
 use netslice::wire::header::Tcp;
+use netslice::wire::protocol;
 use netslice::{Batch, Bucket, Buckets, Context, Frame, Needs, Replication, Stage, Status, Time};
 use std::any::Any;
 use std::net::IpAddr;
 use std::sync::Arc;
+
+/// The protocols besides TCP whose packets form flows, as in Suricata. The last two are ESP and SCTP.
+const HAVE_FLOWS: [u8; 5] = [protocol::UDP, protocol::ICMP, protocol::ICMPV6, 50, 132];
 
 /// The state that moves with a bucket when the stage is remapped.
 struct Tables {
@@ -91,7 +95,7 @@ impl Reassemble {
     /// Updates the frame's flow, marks the frame, and sends it on.
     #[inline]
     fn track(&mut self, mut frame: Frame, cx: &mut Context) {
-        let bucket = Bucket::of(mark::host_pair_hash(&mut frame));
+        let bucket = Bucket::of(mark::steering_hash(&mut frame));
         let now = self.clock.now;
         let mut marks = frame.mark();
         if marks & mark::INHERITS_VERDICT != 0 {
@@ -117,9 +121,13 @@ impl Reassemble {
             may_wait = !is_same_network(heaviest, sender);
         }
 
-        // A bare ACK begins no flow, or the last ACK of every connection would begin another.
-        let may_begin =
-            segment.is_none_or(|it| !it.has(Tcp::RST) && (it.len > 0 || it.has(Tcp::SYN)));
+        let is_passive = !self.shared.is_inline();
+        // Inline, a bare ACK begins no flow, or the last ACK of every connection would begin another.
+        let may_begin = match segment {
+            Some(segment) if segment.has(Tcp::RST) => false,
+            Some(segment) => is_passive || segment.len > 0 || segment.has(Tcp::SYN),
+            None => HAVE_FLOWS.contains(&flow.protocol()),
+        };
         if may_begin
             && self.tables.connections.lacks_room_for(bucket, &key)
             && let Some(victim) = self.tables.connections.victim(Shortage::Entries, now)
@@ -127,14 +135,17 @@ impl Reassemble {
             self.evict(&victim, Limit::Flows, cx);
         }
         let is_midstream =
-            segment.is_some_and(|it| it.len > 0 && it.flags & (Tcp::SYN | Tcp::ACK) == Tcp::ACK);
-        let begin = || {
-            marks |= mark::BEGINS_FLOW;
-            let mut connection = Box::new(Connection::new(from, &packet, segment));
-            if is_midstream && self.shared.is_inline() {
+            segment.is_some_and(|it| may_begin && it.flags & (Tcp::SYN | Tcp::ACK) == Tcp::ACK);
+        let new_connection = || {
+            let mut connection = Connection::new(from, &packet, segment);
+            if is_midstream {
                 connection.establish();
             }
             connection
+        };
+        let begin = || {
+            marks |= mark::BEGINS_FLOW;
+            Box::new(new_connection())
         };
         let known = if may_begin {
             Some(self.tables.connections.get_or_insert(bucket, key, now, begin))
@@ -143,11 +154,15 @@ impl Reassemble {
         };
         let Some(connection) = known else {
             let is_answer = !Connection::new(0, &packet, segment).is_client(0);
-            marks |= mark::flag_if(is_midstream, mark::ESTABLISHED);
             frame.set_mark(marks | mark::OUT_OF_STREAM | mark::flag_if(is_answer, mark::TO_CLIENT));
             return cx.send(0, frame);
         };
 
+        if segment.is_some_and(|segment| connection.is_reopened_by(from, segment)) {
+            **connection = new_connection();
+            marks |= mark::BEGINS_FLOW;
+        }
+        connection.check_direction(from, &packet);
         let segment =
             connection.check_port(from, BridgePort::of(marks), segment, &self.shared.active_ports);
         let held_before = connection.early_weight();
@@ -166,7 +181,8 @@ impl Reassemble {
             let holder = EarlyHolder { sender, is_confirmed: connection.is_confirmed(), weight };
             early::update(&mut self.tables.holders, bucket, key, holder, now);
         }
-        if is_over {
+        connection.is_closed |= is_over;
+        if is_over && !is_passive {
             self.tables.connections.remove(bucket, &key);
         }
     }
@@ -190,7 +206,7 @@ impl Reassemble {
 impl Stage for Reassemble {
     fn needs(&self) -> Needs {
         FrameCap::needs(MAX_EARLY_SEGMENTS)
-            .replication(Replication::ByFlow(mark::host_pair_hash))
+            .replication(Replication::ByFlow(mark::steering_hash))
             .may_be_bypassed()
             .inputs(1..=1)
             .outputs(1..=1)

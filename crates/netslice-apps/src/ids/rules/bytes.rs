@@ -1,7 +1,7 @@
-//! Parses `byte_test`, `byte_jump`, `byte_extract` and `isdataat`.
+//! Parses `byte_test`, `byte_jump`, `byte_extract`, `byte_math`, `isdataat` and `base64_decode`.
 
 use super::text::{Parsed, integer, negation};
-use super::{Field, Number, Operator, Origin, Step, VARIABLES};
+use super::{Arithmetic, Base64, Field, Number, Operator, Origin, Step, VARIABLES};
 
 /// The variables that a rule's `byte_extract` keywords have declared so far.
 #[derive(Default)]
@@ -69,17 +69,7 @@ impl ByteVariables {
             field.mask = integer::<u32>(value)?.into();
             Ok(field.mask != 0)
         })?;
-        let (negated, operator) = negation(operator);
-        let operator = match operator {
-            "<" => Operator::Less,
-            "<=" => Operator::AtMost,
-            "=" | "" => Operator::Equal,
-            ">=" => Operator::AtLeast,
-            ">" => Operator::Greater,
-            "&" => Operator::And,
-            "^" => Operator::Xor,
-            other => return Err(format!("`{other}` is no operator")),
-        };
+        let (negated, operator) = self::operator(operator)?;
         let value = self.variable(value).map_or_else(|| integer(value).map(Number::Is), Ok)?;
         Ok(Step::Test { field, operator, negated, value })
     }
@@ -109,11 +99,38 @@ impl ByteVariables {
         if self.0.len() == VARIABLES || self.variable(name).is_some() {
             return Err("the name is taken, or there are more than 8".into());
         }
-        let step = Step::Extract {
-            field: self.field([len, offset], options, scaling)?,
-            variable: self.0.len(),
-        };
+        let field = self.field([len, offset], options, scaling)?;
         self.0.push((*name).into());
+        Ok(Step::Extract { field, variable: self.0.len() - 1, then: None })
+    }
+
+    pub fn math(&mut self, parts: &[&str]) -> Parsed<Step> {
+        let value = |key: &str| {
+            let found = parts.iter().find_map(|part| part.strip_prefix(key)?.strip_prefix(' '));
+            found.map(str::trim).ok_or_else(|| format!("it needs `{key}`"))
+        };
+        let arithmetic = match value("oper")? {
+            "+" => Arithmetic::Add,
+            "-" => Arithmetic::Subtract,
+            "*" => Arithmetic::Multiply,
+            "/" => Arithmetic::Divide,
+            "<<" => Arithmetic::ShiftLeft,
+            ">>" => Arithmetic::ShiftRight,
+            other => return Err(format!("`{other}` is no operator")),
+        };
+        let operand = self.number(value("rvalue")?)?;
+        let mut plain = vec![value("bytes")?, value("offset")?, value("result")?];
+        for part in parts {
+            match part.split_whitespace().collect::<Vec<_>>()[..] {
+                ["bytes" | "offset" | "result" | "oper" | "rvalue", _] => {}
+                ["endian" | "string", option] | [option @ "relative"] => plain.push(option),
+                _ => return Err(format!("its option `{part}` is not supported")),
+            }
+        }
+        let mut step = self.extract(&plain)?;
+        if let Step::Extract { then, .. } = &mut step {
+            *then = Some((arithmetic, operand));
+        }
         Ok(step)
     }
 
@@ -138,4 +155,37 @@ fn scaling(field: &mut Field, word: &str, value: &str) -> Parsed<bool> {
         _ => return Ok(false),
     }
     Ok(true)
+}
+
+/// Parses a comparison, and returns whether it is negated too.
+pub fn operator(text: &str) -> Parsed<(bool, Operator)> {
+    let (negated, sign) = negation(text);
+    let operator = match sign {
+        "<" => Operator::Less,
+        "<=" => Operator::AtMost,
+        "=" | "==" | "" => Operator::Equal,
+        ">=" => Operator::AtLeast,
+        ">" => Operator::Greater,
+        "&" => Operator::And,
+        "^" => Operator::Xor,
+        other => return Err(format!("`{other}` is no operator")),
+    };
+    Ok((negated, operator))
+}
+
+pub fn base64_decode(parts: &[&str]) -> Parsed<Step> {
+    let mut decode = Base64 { len: 0, offset: 0, relative: false, steps: Vec::new() };
+    for part in parts {
+        match part.split_whitespace().collect::<Vec<_>>()[..] {
+            [] => {}
+            ["bytes", len] => decode.len = integer(len)?,
+            ["offset", offset] => decode.offset = integer::<u32>(offset)? as usize,
+            ["relative"] => decode.relative = true,
+            _ => return Err(format!("its option `{part}` is not supported")),
+        }
+    }
+    if decode.len == 0 {
+        decode.len = u16::MAX.into();
+    }
+    Ok(Step::Base64(decode))
 }

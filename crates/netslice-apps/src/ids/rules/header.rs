@@ -5,13 +5,13 @@ use super::text::{Parsed, integer, negation, split_outside};
 use super::{Scope, SkipReason};
 use crate::ids::app_layer::App;
 use netslice::wire::{FlowKey, Prefix, protocol};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 const MAX_NESTING: usize = 16;
 
-const DEFAULTS: [(&str, &str); 25] = [
+const DEFAULTS: [(&str, &str); 29] = [
     ("HOME_NET", "[10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,fc00::/7]"),
     ("EXTERNAL_NET", "!$HOME_NET"),
     ("AIM_SERVERS", "$EXTERNAL_NET"),
@@ -27,6 +27,8 @@ const DEFAULTS: [(&str, &str); 25] = [
     ("DNP3_SERVER", "$HOME_NET"),
     ("MODBUS_CLIENT", "$HOME_NET"),
     ("MODBUS_SERVER", "$HOME_NET"),
+    ("ENIP_CLIENT", "$HOME_NET"),
+    ("ENIP_SERVER", "$HOME_NET"),
     ("HTTP_PORTS", "80"),
     ("FILE_DATA_PORTS", "[$HTTP_PORTS,110,143]"),
     ("SHELLCODE_PORTS", "!80"),
@@ -37,6 +39,8 @@ const DEFAULTS: [(&str, &str); 25] = [
     ("SIP_PORTS", "[5060,5061]"),
     ("SSH_PORTS", "22"),
     ("TEREDO_PORTS", "3544"),
+    ("GENEVE_PORTS", "6081"),
+    ("VXLAN_PORTS", "4789"),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -165,6 +169,22 @@ impl Variables {
         Ok(complement(&union(unwanted)))
     }
 
+    /// Whether a field that has been resolved has a `!`, also through its variables.
+    fn has_negation(&self, text: &str) -> bool {
+        let is_in_name = |letter: char| letter.is_alphanumeric() || letter == '_';
+        let name = |rest: &str| rest.split(|it| !is_in_name(it)).next().map(str::to_uppercase);
+        let mut texts = vec![text];
+        let mut seen = HashSet::new();
+        while let Some(text) = texts.pop() {
+            if text.contains('!') {
+                return true;
+            }
+            let names = text.split('$').skip(1).filter_map(name).filter(|it| seen.insert(it.clone()));
+            texts.extend(names.filter_map(|name| self.values.get(&name)).map(String::as_str));
+        }
+        false
+    }
+
     /// Resolves one field of a header. Returns `None` if the field matches everything.
     fn set_of(&mut self, text: &str, kind: Kind) -> Result<Option<Ranges>, SkipReason> {
         let (keyword, last) =
@@ -183,6 +203,8 @@ pub struct Header {
     /// The IP protocol, or `None` for any. ICMP includes ICMPv6.
     pub protocol: Option<u8>,
     pub app: Option<App>,
+    /// Suricata tests such a rule on each packet, even if it has no other condition.
+    pub negates_addresses: bool,
     both_ways: bool,
     /// The source's addresses and ports, and then the destination's. `None` matches everything.
     sets: [Option<Ranges>; 4],
@@ -202,12 +224,13 @@ impl Header {
             "tcp-stream" => (tcp, None, Scope::Streams),
             "udp" => (Some(protocol::UDP), None, Scope::Either),
             "icmp" => (Some(protocol::ICMP), None, Scope::Either),
-            "http" | "http1" => (tcp, Some(App::Http), Scope::Either),
-            "tls" | "ssl" => (tcp, Some(App::Tls), Scope::Either),
             "dns" => (None, Some(App::Dns), Scope::Either),
-            other => {
-                return Err(SkipReason::new(format!("protocol {other}"), "it is not supported"));
-            }
+            other => match App::named(other).filter(|&app| app != App::Unknown) {
+                Some(app) => (tcp, Some(app), Scope::Either),
+                None => {
+                    return Err(SkipReason::new(format!("protocol {other}"), "it is not supported"));
+                }
+            },
         };
         let sets = [
             variables.set_of(from, Kind::Addresses)?,
@@ -215,7 +238,8 @@ impl Header {
             variables.set_of(to, Kind::Addresses)?,
             variables.set_of(to_ports, Kind::Ports)?,
         ];
-        Ok((Header { protocol, app, both_ways: arrow == "<>", sets }, scope))
+        let negates_addresses = variables.has_negation(from) || variables.has_negation(to);
+        Ok((Header { protocol, app, negates_addresses, both_ways: arrow == "<>", sets }, scope))
     }
 
     /// Whether a packet with the flow key `key` matches. The caller tests the application protocol.

@@ -1,14 +1,15 @@
 //! Loads the text of rule files, and records each rule that cannot be used.
 
 use super::header::Variables;
-use super::options::{RuleBuilder, bit, content, shortened};
+use super::options::{RuleBuilder, content, shortened};
 use super::reload::SkippedInfo;
-use super::{Action, BitChange, Header, Rule, Scope, SkipReason, text};
+use super::{Action, Change, FlowTest, Header, Rule, Scope, SkipReason, state, text};
 use crate::ids::escape;
 use netslice::{Error, Result};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
+use std::sync::Arc;
 
 /// The `gid` of the signatures from a plain list.
 const PATTERN_GID: u32 = 2;
@@ -19,6 +20,8 @@ const PATTERN_GID: u32 = 2;
 pub struct Skipped {
     /// The rule's file and line, such as `local.rules:12`.
     pub place: String,
+    /// Its `sid`, if that could be read.
+    pub sid: Option<u32>,
     /// The first keyword, or other part, that could not be used.
     pub keyword: String,
     /// Why that part could not be used.
@@ -29,7 +32,8 @@ pub struct Skipped {
 
 impl fmt::Display for Skipped {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}: {}: {}\n    {}", self.place, self.keyword, self.cause, self.text)
+        let sid = self.sid.map(|sid| format!(" (sid {sid})")).unwrap_or_default();
+        write!(out, "{}: {}: {}{sid}\n    {}", self.place, self.keyword, self.cause, self.text)
     }
 }
 
@@ -41,12 +45,14 @@ pub struct Rules {
     /// The variables to which a file has given a value.
     declared: HashSet<String>,
     /// The rules by ID, each with its file and line.
-    rules: BTreeMap<u64, (Rule, String)>,
+    rules: BTreeMap<u64, (Arc<Rule>, String)>,
     skipped: Vec<Skipped>,
     /// What is known of each rule in `skipped`.
     skipped_info: Vec<SkippedInfo>,
-    /// The flowbits that skipped rules would have changed.
+    /// The flowbits and the like that skipped rules would have set.
     unreliable_bits: HashSet<u64>,
+    /// The rules that depend on those. They are the last in `skipped`, and a later file may bring them back.
+    suspended: Vec<(Arc<Rule>, String)>,
 }
 
 impl Default for Rules {
@@ -59,6 +65,7 @@ impl Default for Rules {
             skipped: Vec::new(),
             skipped_info: Vec::new(),
             unreliable_bits: HashSet::new(),
+            suspended: Vec::new(),
         }
     }
 }
@@ -116,6 +123,11 @@ fn variable(line: &str) -> Option<(&str, &str)> {
     Some((name, value.split('#').next().unwrap_or(value).trim()))
 }
 
+/// The names of the flowbits and the like that `rule` may set.
+fn settable(rule: &Rule) -> impl Iterator<Item = u64> {
+    rule.changes.iter().filter(|it| it.may_set()).map(Change::name)
+}
+
 /// Makes a rule of one line of a plain list.
 fn pattern_rule(line: &str, sid: u32) -> Result<Rule, SkipReason> {
     let bytes = text::pattern(line, false).map_err(|cause| SkipReason::new("pattern", cause))?;
@@ -170,6 +182,7 @@ impl Rules {
     pub fn add_rules(&mut self, name: &str, file: &str) {
         let lines = lines(file, true);
         self.declare(&lines);
+        self.resume();
         for (number, line) in lines {
             match variable(&line) {
                 Some((name, value)) => self.set_variable(name, value),
@@ -185,11 +198,12 @@ impl Rules {
                 }
             }
         }
-        self.skip_unreliable();
+        self.suspend_unreliable();
     }
 
     /// Adds a plain list, with a signature such as `GET|20|/secret` in each line.
     pub fn add_patterns(&mut self, name: &str, file: &str) {
+        self.resume();
         let before =
             self.rules.range(u64::from(PATTERN_GID) << 32..u64::from(PATTERN_GID + 1) << 32).last();
         let first = before.map_or(0, |(_, (rule, _))| rule.info.sid);
@@ -200,6 +214,7 @@ impl Rules {
                 Err(reason) => self.skip(place, reason, &line, SkippedInfo::none()),
             }
         }
+        self.suspend_unreliable();
     }
 
     fn parse(&mut self, line: &str) -> Result<Rule, SkipReason> {
@@ -240,19 +255,17 @@ impl Rules {
 
     /// Records the flowbits that a skipped rule with these options would have changed.
     fn distrust_flowbits(&mut self, options: &[(String, &str)]) {
+        let mut rule = Rule::default();
         for (keyword, value) in options {
-            if keyword == "flowbits"
-                && let Some((verb, name)) = value.split_once(',')
-                && !verb.to_lowercase().contains("is")
-            {
-                self.unreliable_bits.insert(bit(name));
-            }
+            state::parse(keyword, value, &mut rule);
         }
+        self.unreliable_bits.extend(settable(&rule));
     }
 
     fn skip(&mut self, place: String, reason: SkipReason, text: &str, skipped_info: SkippedInfo) {
         self.skipped.push(Skipped {
             place: escape::for_terminal(&place, 4096),
+            sid: skipped_info.sids.first().copied(),
             keyword: escape::for_terminal(&reason.keyword, 40),
             cause: escape::for_terminal(&reason.cause, 200),
             text: escape::for_terminal(text, 100),
@@ -261,7 +274,8 @@ impl Rules {
     }
 
     /// Adds a rule. Of two rules with the same ID, the higher revision stays, or else the first.
-    fn keep(&mut self, mut rule: Rule, mut place: String) {
+    fn keep(&mut self, rule: Rule, mut place: String) {
+        let mut rule = Arc::new(rule);
         let Some((kept, kept_place)) = self.rules.get_mut(&rule.info.id()) else {
             self.rules.insert(rule.info.id(), (rule, place));
             return;
@@ -275,37 +289,40 @@ impl Rules {
         let skipped_info =
             if is_replaced { SkippedInfo::none() } else { SkippedInfo::of_rule(&rule) };
         self.skip(place, reason, &rule.info.message, skipped_info);
+        self.skipped.last_mut().into_iter().for_each(|it| it.sid = Some(rule.info.sid));
     }
 
-    /// Skips each rule that has `isnotset` on a flowbit which a skipped rule sets, since the test
-    /// would always hold.
-    fn skip_unreliable(&mut self) {
-        let is_unreliable = |rule: &Rule, bits: &HashSet<u64>| {
-            rule.bit_tests
-                .iter()
-                .any(|(wanted, all)| !wanted && all.iter().any(|it| bits.contains(it)))
-        };
-        loop {
-            let ids = self
-                .rules
-                .iter()
-                .filter(|(_, (rule, _))| is_unreliable(rule, &self.unreliable_bits));
-            let ids: Vec<_> = ids.map(|(&id, _)| id).collect();
-            if ids.is_empty() {
+    fn resume(&mut self) {
+        self.skipped.truncate(self.skipped.len() - self.suspended.len());
+        self.skipped_info.truncate(self.skipped.len());
+        self.rules.extend(self.suspended.drain(..).map(|entry| (entry.0.info.id(), entry)));
+    }
+
+    /// Skips each rule with a test that a skipped rule was meant to decide.
+    fn suspend_unreliable(&mut self) {
+        let mut unreliable = self.unreliable_bits.clone();
+        while !unreliable.is_empty() {
+            let can_be_set: HashSet<_> = self.all().flat_map(|rule| settable(rule)).collect();
+            let flaw = |test: &FlowTest| match test.names().any(|it| unreliable.contains(&it)) {
+                true if test.wants_absence() => Some("it wants a bit to be unset that a skipped rule sets"),
+                true if !test.names().any(|it| can_be_set.contains(&it)) => {
+                    Some("it needs a bit that only skipped rules set")
+                }
+                _ => None,
+            };
+            let flawed: Vec<_> = self
+                .all()
+                .filter_map(|rule| Some((rule.info.id(), rule.flow_tests.iter().find_map(flaw)?)))
+                .collect();
+            if flawed.is_empty() {
                 return;
             }
-            for id in ids {
+            for (id, cause) in flawed {
                 let Some((rule, place)) = self.rules.remove(&id) else { continue };
-                self.unreliable_bits.extend(
-                    rule.bit_changes.iter().filter(|it| it.0 != BitChange::Unset).map(|it| it.1),
-                );
-                let cause = "it wants a bit to be unset that a skipped rule sets";
-                self.skip(
-                    place,
-                    SkipReason::new("flowbits", cause),
-                    &rule.info.message,
-                    SkippedInfo::of_rule(&rule),
-                );
+                unreliable.extend(settable(&rule));
+                let reason = SkipReason::new("flowbits", cause);
+                self.skip(place.clone(), reason, &rule.info.message, SkippedInfo::of_rule(&rule));
+                self.suspended.push((rule, place));
             }
         }
     }
@@ -324,7 +341,7 @@ impl Rules {
         self.skipped.iter().zip(&self.skipped_info)
     }
 
-    pub(in crate::ids) fn all(&self) -> impl Iterator<Item = &Rule> {
+    pub(in crate::ids) fn all(&self) -> impl Iterator<Item = &Arc<Rule>> {
         self.rules.values().map(|(rule, _)| rule)
     }
 }

@@ -2,19 +2,27 @@
 
 mod bytes;
 mod classes;
+mod conditions;
 mod header;
 mod load;
 mod options;
 mod pcre;
 mod reload;
+mod state;
 mod text;
+mod transform;
 
+pub use conditions::{Flags, HeaderField, PacketTest};
 pub use header::Header;
 pub use load::{Rules, Skipped};
+pub use pcre::{GaveUp, Regex};
 pub use reload::{Counts, RuleSummary};
+pub use state::{BitChange, Change, FlowTest, HostBit, Hosts, Operand, Side};
+pub use transform::{Transform, transformed};
 
 use super::app_layer::Buffer;
 use memchr::memmem::Finder;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// The most `byte_extract` variables in one rule.
@@ -67,7 +75,7 @@ impl Bounds {
 /// A `content` with its modifiers.
 #[derive(Clone)]
 pub struct Content {
-    pub finder: Box<Finder<'static>>,
+    pub finder: Arc<Finder<'static>>,
     pub nocase: bool,
     pub negated: bool,
     /// Whether `start` and `len` are `distance` and `within`, and not `offset` and `depth`.
@@ -78,17 +86,6 @@ pub struct Content {
     pub at_end: bool,
     /// Set by `fast_pattern`.
     pub is_fast: bool,
-}
-
-/// A `pcre`.
-#[derive(Clone)]
-pub struct Regex {
-    pub regex: regex_automata::meta::Regex,
-    pub negated: bool,
-    pub relative: bool,
-    pub is_anchored: bool,
-    /// Whether the byte after a match may decide it.
-    pub looks_ahead: bool,
 }
 
 /// Where and how `byte_test`, `byte_jump` and `byte_extract` read a number.
@@ -116,6 +113,41 @@ pub enum Operator {
     Xor,
 }
 
+impl Operator {
+    #[inline]
+    pub fn holds(self, left: u64, right: u64) -> bool {
+        match self {
+            Operator::Less => left < right,
+            Operator::AtMost => left <= right,
+            Operator::Equal => left == right,
+            Operator::AtLeast => left >= right,
+            Operator::Greater => left > right,
+            Operator::And => left & right != 0,
+            Operator::Xor => left ^ right != 0,
+        }
+    }
+}
+
+/// The operator of a `byte_math`.
+#[derive(Clone, Copy)]
+pub enum Arithmetic {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    ShiftLeft,
+    ShiftRight,
+}
+
+/// A `base64_decode`, with the steps on its `base64_data`.
+#[derive(Clone)]
+pub struct Base64 {
+    pub len: usize,
+    pub offset: usize,
+    pub relative: bool,
+    pub steps: Vec<Step>,
+}
+
 /// The position that a `byte_jump` counts from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
@@ -131,9 +163,13 @@ pub enum Step {
     Regex(Regex),
     Test { field: Field, operator: Operator, negated: bool, value: Number },
     Jump { field: Field, from: Origin, after: i64 },
-    Extract { field: Field, variable: usize },
+    /// A `byte_extract`, or with `then` a `byte_math`.
+    Extract { field: Field, variable: usize, then: Option<(Arithmetic, Number)> },
     DataAt { at: Number, relative: bool, negated: bool },
     Size(Bounds),
+    /// The whole buffer is a number.
+    Value(Bounds),
+    Base64(Base64),
 }
 
 impl Step {
@@ -141,11 +177,12 @@ impl Step {
         match self {
             Step::Content(Content { relative, .. })
             | Step::Regex(Regex { relative, .. })
+            | Step::Base64(Base64 { relative, .. })
             | Step::DataAt { relative, .. } => *relative,
             Step::Test { field, .. } | Step::Jump { field, .. } | Step::Extract { field, .. } => {
                 field.relative
             }
-            Step::Size(_) => false,
+            Step::Size(_) | Step::Value(_) => false,
         }
     }
 
@@ -170,30 +207,12 @@ impl Step {
     }
 }
 
-/// How `flags` compares the TCP flags.
-#[derive(Clone, Copy)]
-pub enum Flags {
-    Exactly,
-    All,
-    Any,
-    None,
-}
-
-/// A condition that applies only to a single packet.
-#[derive(Clone, Copy)]
-pub enum PacketTest {
-    Size(Bounds),
-    Ttl(Bounds),
-    IcmpType(Bounds),
-    IcmpCode(Bounds),
-    Flags { how: Flags, flags: u8, ignored: u8 },
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum BitChange {
-    Set,
-    Unset,
-    Toggle,
+/// The steps on one buffer.
+#[derive(Clone)]
+pub struct Chain {
+    pub buffer: Buffer,
+    pub transforms: Vec<Transform>,
+    pub steps: Vec<Step>,
 }
 
 /// The type of a `threshold`.
@@ -239,18 +258,33 @@ pub struct Rule {
     pub to_client: Option<bool>,
     pub established: Option<bool>,
     pub packet_tests: Vec<PacketTest>,
-    /// The steps for each buffer.
-    pub chains: Vec<(Buffer, Vec<Step>)>,
-    /// The `isset` (true) and `isnotset` (false) tests. Each holds if any of its flowbits, given as
-    /// hashes of their names, is in that state.
-    pub bit_tests: Vec<(bool, Vec<u64>)>,
-    pub bit_changes: Vec<(BitChange, u64)>,
+    /// Set by any `flow` keyword, which makes a rule look at each packet of a flow.
+    pub has_flow_keyword: bool,
+    pub chains: Vec<Chain>,
+    pub flow_tests: Vec<FlowTest>,
+    pub changes: Vec<Change>,
     /// Set by `noalert`.
     pub is_silent: bool,
     pub threshold: Option<Threshold>,
     /// The `detection_filter`.
     pub filter: Option<Threshold>,
     pub info: SignatureInfo,
+}
+
+impl Rule {
+    /// The hashed names of the flowbits, integers and host bits that it tests.
+    pub fn tested(&self) -> impl Iterator<Item = u64> {
+        self.flow_tests.iter().flat_map(FlowTest::names)
+    }
+
+    pub fn changed(&self) -> impl Iterator<Item = u64> {
+        self.changes.iter().map(Change::name)
+    }
+
+    pub fn payload_steps(&self) -> Option<&[Step]> {
+        let chain = self.chains.iter().find(|chain| chain.buffer == Buffer::Payload)?;
+        Some(&chain.steps)
+    }
 }
 
 /// What an alert says about its rule.

@@ -1,22 +1,41 @@
 //! Parses the options between a rule's parentheses.
 
-use super::bytes::ByteVariables;
+use super::bytes::{ByteVariables, base64_decode};
 use super::classes::{DEFAULT_PRIORITY, class};
 use super::text::{Parsed, bounds, integer, negation, pattern, quoted, unescaped};
 use super::*;
+use crate::ids::app_layer::App;
 use netslice::wire::protocol;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 const MAX_STEPS: usize = 256;
 const MAX_TEXT: usize = 400;
 const MAX_METADATA: usize = 24;
 
+/// What a step inspects.
+#[derive(Clone, PartialEq)]
+struct Source {
+    buffer: Buffer,
+    transforms: Vec<Transform>,
+    /// A buffer that a message has several of may be named again, for another of them.
+    selection: usize,
+}
+
+impl From<Buffer> for Source {
+    fn from(buffer: Buffer) -> Self {
+        Source { buffer, transforms: Vec::new(), selection: 0 }
+    }
+}
+
 /// A rule whose options are being parsed.
 pub struct RuleBuilder {
     rule: Rule,
-    steps: Vec<(Buffer, Step)>,
+    steps: Vec<(Source, Step)>,
     /// The sticky buffer that later steps apply to.
-    sticky: Option<Buffer>,
+    sticky: Option<Source>,
+    /// Whether later steps apply to `base64_data`.
+    is_in_base64: bool,
+    /// How many sticky buffers have been named.
+    selections: usize,
     /// Whether a sticky buffer has been named, and no step has used it yet.
     is_dangling: bool,
     names: ByteVariables,
@@ -37,39 +56,20 @@ pub fn content(bytes: &[u8], negated: bool) -> Step {
     })
 }
 
-/// Hashes a flowbit's name. The hash is the same in every rule set, so that flowbits outlast a
-/// reload.
-pub fn bit(name: &str) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(name.trim())
-}
-
 pub fn shortened(text: &str) -> String {
     text.chars().take(MAX_TEXT).collect()
 }
 
-fn tcp_flags(letters: &str) -> Parsed<u8> {
-    let flag = |letter: char| match "FSRPAUEC".find(letter.to_ascii_uppercase()) {
-        Some(bit) => Ok(1 << bit),
-        None if "21".contains(letter) => Ok(if letter == '1' { 0x80 } else { 0x40 }),
-        None if "0+*! ".contains(letter) => Ok(0),
-        None => Err(format!("`{letter}` is no flag")),
+/// The step for `tls.version` and `ssl_version`.
+fn tls_versions(parts: &[&str]) -> Parsed<Step> {
+    let name = |part: &&str| match part.trim_matches('"').to_lowercase().trim_start_matches("tls") {
+        "sslv3" => Ok("SSLv3".into()),
+        "1.0" => Ok("TLSv1".into()),
+        number @ ("1.1" | "1.2" | "1.3") => Ok(format!("TLS {number}")),
+        _ => Err(format!("`{part}` is not supported")),
     };
-    letters.chars().try_fold(0, |all, letter| Ok(all | flag(letter)?))
-}
-
-fn flags(parts: &[&str]) -> Parsed<PacketTest> {
-    let ([letters] | [letters, _]) = parts else { return Err("write it like S,CE".into()) };
-    let how = match letters.chars().find(|letter| "+*!".contains(*letter)) {
-        None => Flags::Exactly,
-        Some('+') => Flags::All,
-        Some('*') => Flags::Any,
-        Some(_) => Flags::None,
-    };
-    Ok(PacketTest::Flags {
-        how,
-        flags: tcp_flags(letters)?,
-        ignored: tcp_flags(parts.get(1).unwrap_or(&""))?,
-    })
+    let names = parts.iter().map(name).collect::<Parsed<Vec<String>>>()?.join("|");
+    Ok(Step::Regex(pcre::parse(&format!("\"/^(?:{names})$/\""))?.0))
 }
 
 /// Parses a `threshold`, or a `detection_filter` if `counting` is given.
@@ -111,6 +111,8 @@ impl RuleBuilder {
             rule,
             steps: Vec::new(),
             sticky: None,
+            is_in_base64: false,
+            selections: 0,
             is_dangling: false,
             names: ByteVariables::default(),
             priority: None,
@@ -120,28 +122,52 @@ impl RuleBuilder {
     /// Adds a step. Its buffer is `buffer`, or else the sticky one, or for a relative step that of
     /// the previous step.
     pub fn push(&mut self, buffer: Option<Buffer>, step: Step) {
-        let last = match self.steps.last() {
-            Some((buffer, _)) if step.is_relative() => Some(*buffer),
-            _ => None,
-        };
-        self.steps.push((buffer.or(self.sticky).or(last).unwrap_or(Buffer::Payload), step));
         self.is_dangling = false;
+        if let Some(steps) = self.base64_steps().filter(|_| buffer.is_none()) {
+            return steps.push(step);
+        }
+        let last = self.steps.last().filter(|_| step.is_relative()).map(|it| it.0.clone());
+        let sticky = self.sticky.clone().filter(|it| buffer.is_none_or(|named| named == it.buffer));
+        let source = sticky.or(buffer.map(Source::from)).or(last);
+        self.steps.push((source.unwrap_or(Buffer::Payload.into()), step));
     }
 
-    fn last_content(&mut self) -> Parsed<(&mut Buffer, &mut Content)> {
-        let contents = self.steps.iter_mut().filter_map(|(buffer, step)| match step {
-            Step::Content(content) => Some((buffer, content)),
-            _ => None,
-        });
-        match contents.last() {
-            Some(last) if !self.is_dangling => Ok(last),
-            _ => Err("no content comes before it".into()),
+    /// The steps on `base64_data`, while that is the sticky buffer.
+    fn base64_steps(&mut self) -> Option<&mut Vec<Step>> {
+        let steps = self.steps.iter_mut().rev().take_while(|_| self.is_in_base64);
+        steps.filter_map(|it| if let Step::Base64(it) = &mut it.1 { Some(&mut it.steps) } else { None }).next()
+    }
+
+    fn last_content(&mut self) -> Parsed<&mut Content> {
+        fn last<'a>(steps: impl DoubleEndedIterator<Item = &'a mut Step>) -> Option<&'a mut Content> {
+            steps.rev().find_map(|step| if let Step::Content(it) = step { Some(it) } else { None })
         }
+        let found = match (self.is_dangling, self.is_in_base64) {
+            (true, _) => None,
+            (_, true) => self.base64_steps().and_then(|steps| last(steps.iter_mut())),
+            _ => last(self.steps.iter_mut().map(|it| &mut it.1)),
+        };
+        found.ok_or_else(|| "no content comes before it".into())
+    }
+
+    /// Moves the last content to `buffer`.
+    fn modify_content(&mut self, buffer: Buffer) -> Parsed<()> {
+        self.last_content()?;
+        if let Some(last) = self.steps.iter_mut().rfind(|it| matches!(it.1, Step::Content(_))) {
+            last.0 = buffer.into();
+        }
+        Ok(())
+    }
+
+    fn add_transform(&mut self, transform: Transform) -> Parsed<()> {
+        let source = self.sticky.as_mut().filter(|it| it.buffer.is_field());
+        source.ok_or("no sticky buffer comes before it")?.transforms.push(transform);
+        Ok(())
     }
 
     /// Sets `offset` or `depth` of the last content, or with `relative` its `distance` or `within`.
     fn place(&mut self, relative: bool, is_len: bool, number: Number) -> Parsed<()> {
-        let (_, content) = self.last_content()?;
+        let content = self.last_content()?;
         if content.relative != relative && content.start.or(content.len).is_some() {
             return Err("a content takes offset and depth, or distance and within".into());
         }
@@ -158,7 +184,8 @@ impl RuleBuilder {
     }
 
     fn flow(&mut self, word: &str) -> Parsed<()> {
-        let Rule { to_client, established, scope, .. } = &mut self.rule;
+        self.rule.has_flow_keyword = true;
+        let Rule { to_client, established, scope, packet_tests, .. } = &mut self.rule;
         let set = |field: &mut Option<bool>, value| match field.replace(value) {
             Some(old) if old != value => Err("it contradicts itself".to_owned()),
             _ => Ok(()),
@@ -169,6 +196,8 @@ impl RuleBuilder {
             "established" => set(established, true)?,
             "not_established" => set(established, false)?,
             "stateless" => {}
+            "only_frag" => packet_tests.push(PacketTest::IsReassembled(true)),
+            "no_frag" => packet_tests.push(PacketTest::IsReassembled(false)),
             "no_stream" => *scope = Scope::Packets,
             "only_stream" => *scope = Scope::Streams,
             _ => return Err(format!("`{word}` is not supported")),
@@ -176,61 +205,79 @@ impl RuleBuilder {
         Ok(())
     }
 
-    fn flowbits(&mut self, parts: &[&str]) -> Parsed<()> {
-        let verb = parts[0].to_lowercase();
-        let Rule { bit_tests, bit_changes, is_silent, .. } = &mut self.rule;
-        let is_name = |name: &str| !name.trim().is_empty() && !name.contains(['&', '|']);
-        match (verb.as_str(), &parts[1..]) {
-            ("noalert", []) => *is_silent = true,
-            ("isset" | "isnotset", [names]) if names.split('|').all(is_name) => {
-                bit_tests.push((verb == "isset", names.split('|').map(bit).collect()))
-            }
-            ("set", [name]) if is_name(name) => bit_changes.push((BitChange::Set, bit(name))),
-            ("unset", [name]) if is_name(name) => bit_changes.push((BitChange::Unset, bit(name))),
-            ("toggle", [name]) if is_name(name) => bit_changes.push((BitChange::Toggle, bit(name))),
-            _ => return Err(format!("`{}` is not supported", parts.join(","))),
-        }
-        Ok(())
-    }
-
-    /// Selects a sticky buffer. `None` stands for `pkt_data`.
-    fn select_buffer(&mut self, buffer: Option<Buffer>) -> Parsed<()> {
-        if self.is_dangling {
+    fn select_buffer(&mut self, buffer: Buffer) -> Parsed<()> {
+        if self.is_dangling && self.sticky.as_ref().is_some_and(|it| it.buffer != buffer) {
             return Err("nothing is asked of the buffer before it".into());
         }
-        self.sticky = buffer.or(Some(Buffer::Payload));
-        self.is_dangling = buffer.is_some();
+        self.selections += 1;
+        let is_repeated = matches!(
+            buffer,
+            Buffer::Query | Buffer::Certificate | Buffer::RequestHeader | Buffer::ResponseHeader
+        );
+        let selection = if is_repeated { self.selections } else { 0 };
+        self.sticky = Some(Source { selection, ..buffer.into() });
+        self.is_in_base64 = false;
+        self.is_dangling = buffer != Buffer::Payload;
         Ok(())
     }
 
     /// Adds an option that has no value.
     fn add_flag(&mut self, keyword: &str) -> Parsed<()> {
         match keyword {
-            "nocase" => self.last_content()?.1.nocase = true,
+            "nocase" => self.last_content()?.nocase = true,
             "rawbytes" => _ = self.last_content()?,
-            "endswith" => self.last_content()?.1.at_end = true,
+            "endswith" => self.last_content()?.at_end = true,
             "startswith" => {
-                let len = self.last_content()?.1.finder.needle().len() as i64;
+                let len = self.last_content()?.finder.needle().len() as i64;
                 self.place(false, false, Number::Is(0))?;
                 self.place(false, true, Number::Is(len))?;
             }
             "noalert" => self.rule.is_silent = true,
-            "pkt_data" => self.select_buffer(None)?,
+            // This only tells Suricata how to find the rule.
+            "prefilter" => {}
+            "pkt_data" => self.select_buffer(Buffer::Payload)?,
+            "base64_data" => {
+                self.is_in_base64 = true;
+                self.base64_steps().ok_or("no base64_decode comes before it")?;
+                self.is_dangling = true;
+            }
             _ => match Buffer::named(keyword).ok_or("it is not supported")? {
-                (buffer, true) => self.select_buffer(Some(buffer))?,
-                (buffer, false) => *self.last_content()?.0 = buffer,
+                (buffer, true) => self.select_buffer(buffer)?,
+                (buffer, false) => self.modify_content(buffer)?,
             },
         }
         Ok(())
     }
 
+    /// Adds a step that belongs to no sticky buffer.
+    fn push_apart(&mut self, buffer: Buffer, step: Step) {
+        self.steps.insert(0, (buffer.into(), step));
+    }
+
+    /// Adds a keyword from before sticky buffers, whose value is a part of `buffer`.
+    fn push_substring(&mut self, buffer: Buffer, value: &str) -> Parsed<()> {
+        let (negated, text) = negation(value);
+        self.push_apart(buffer, content(text.trim_matches('"').as_bytes(), negated));
+        if text.trim_matches('"').is_empty() { Err("it is empty".into()) } else { Ok(()) }
+    }
+
     /// Adds one option.
     pub fn add_option(&mut self, keyword: &str, value: &str) -> Parsed<()> {
+        if let Some(test) = conditions::parse(keyword, value) {
+            return test.map(|test| self.rule.packet_tests.push(test));
+        }
+        if let Some(outcome) = state::parse(keyword, value, &mut self.rule) {
+            return outcome;
+        }
+        if let Some(transform) = Transform::parse(keyword, value) {
+            return self.add_transform(transform?);
+        }
         let parts: Vec<_> = value.split(',').map(str::trim).collect();
-        let Rule { info, packet_tests, .. } = &mut self.rule;
+        let info = &mut self.rule.info;
         match keyword {
             // As in Suricata, the arguments of `fast_pattern` do not change what matches.
-            "fast_pattern" => self.last_content()?.1.is_fast = true,
+            "fast_pattern" => self.last_content()?.is_fast = true,
+            "base64_decode" if !self.is_in_base64 => self.push(None, base64_decode(&parts)?),
             _ if value.is_empty() => self.add_flag(keyword)?,
             "msg" => info.message = shortened(&unescaped(quoted(value)?)),
             "gid" => info.gid = integer(value)?,
@@ -249,7 +296,7 @@ impl RuleBuilder {
                 info.metadata.extend(pairs.map(|(key, value)| (key.into(), value.trim().into())));
                 info.metadata.truncate(MAX_METADATA);
             }
-            "reference" | "target" => {}
+            "reference" | "target" | "tag" => {}
             "content" | "uricontent" => {
                 let (negated, text) = negation(value);
                 let buffer = (keyword == "uricontent").then_some(Buffer::Uri);
@@ -271,22 +318,26 @@ impl RuleBuilder {
                 let step = self.names.extract(&parts)?;
                 self.push(None, step);
             }
+            "byte_math" => {
+                let step = self.names.math(&parts)?;
+                self.push(None, step);
+            }
             "isdataat" => self.push(None, self.names.data_at(&parts)?),
-            "bsize" if self.sticky.is_some_and(|it| it != Buffer::Payload) => {
+            "bsize" if self.sticky.as_ref().is_some_and(|it| it.buffer != Buffer::Payload) => {
                 self.push(None, Step::Size(bounds(value)?))
             }
             "urilen" => match parts[1..] {
-                [] | ["norm"] => self.steps.insert(0, (Buffer::Uri, Step::Size(bounds(parts[0])?))),
-                ["raw"] => self.steps.insert(0, (Buffer::RawUri, Step::Size(bounds(parts[0])?))),
+                [] | ["norm"] => self.push_apart(Buffer::Uri, Step::Size(bounds(parts[0])?)),
+                ["raw"] => self.push_apart(Buffer::RawUri, Step::Size(bounds(parts[0])?)),
                 _ => return Err("write it like >100,raw".into()),
             },
-            "dsize" => packet_tests.push(PacketTest::Size(bounds(value)?)),
-            "ttl" => packet_tests.push(PacketTest::Ttl(bounds(value)?)),
-            "itype" => packet_tests.push(PacketTest::IcmpType(bounds(value)?)),
-            "icode" => packet_tests.push(PacketTest::IcmpCode(bounds(value)?)),
-            "flags" | "tcp.flags" => packet_tests.push(flags(&parts)?),
+            "dns.opcode" => self.push_apart(Buffer::DnsOpcode, Step::Value(bounds(value)?)),
+            "tls.cert_chain_len" => self.push_apart(Buffer::ChainLength, Step::Value(bounds(value)?)),
+            "tls.version" | "ssl_version" => self.push_apart(Buffer::TlsVersion, tls_versions(&parts)?),
+            "tls.subject" => self.push_substring(Buffer::Subject, value)?,
+            "tls.issuerdn" => self.push_substring(Buffer::Issuer, value)?,
+            "tls.fingerprint" => self.push_substring(Buffer::Fingerprint, value)?,
             "flow" => parts.iter().try_for_each(|word| self.flow(word))?,
-            "flowbits" => self.flowbits(&parts)?,
             "threshold" if self.rule.threshold.is_none() => {
                 self.rule.threshold = Some(threshold(&parts, None)?)
             }
@@ -295,7 +346,7 @@ impl RuleBuilder {
             }
             _ => return Err("it is not supported".into()),
         }
-        if self.steps.len() > MAX_STEPS {
+        if self.steps.len() + self.base64_steps().map_or(0, |steps| steps.len()) > MAX_STEPS {
             Err("the rule has too many conditions".into())
         } else {
             Ok(())
@@ -306,37 +357,62 @@ impl RuleBuilder {
     pub fn finish(self) -> Result<Rule, SkipReason> {
         let RuleBuilder { mut rule, steps, .. } = self;
         let refuse = |keyword: &str, cause: &str| Err(SkipReason::new(keyword, cause));
-        for (buffer, step) in steps {
-            if let Some(app) = buffer.app()
-                && (rule.header.app.replace(app).is_some_and(|other| other != app)
-                    || rule.header.protocol == Some(protocol::ICMP))
-            {
-                return refuse(
-                    "buffers",
-                    "they are of another protocol than the rule, or of several",
-                );
+        let mut sources = Vec::<Source>::new();
+        for (mut source, step) in steps {
+            if let Err(cause) = narrow_to(source.buffer, &mut rule) {
+                return refuse("buffers", cause);
             }
-            match rule.chains.iter_mut().find(|chain| chain.0 == buffer) {
-                Some((_, chain)) => chain.push(step),
-                None => rule.chains.push((buffer, vec![step])),
+            if source.buffer == Buffer::ResponseBody {
+                source.buffer = Buffer::FileData;
             }
+            let index = sources.iter().position(|it| *it == source).unwrap_or(sources.len());
+            if index == sources.len() {
+                let transforms = source.transforms.clone();
+                rule.chains.push(Chain { buffer: source.buffer, transforms, steps: Vec::new() });
+                sources.push(source);
+            }
+            rule.chains[index].steps.push(step);
         }
-        let has_fields = rule.chains.iter().any(|chain| chain.0 != Buffer::Payload);
-        let wants_packets = !rule.packet_tests.is_empty() || rule.scope == Scope::Packets;
+        rule.chains.iter_mut().for_each(|chain| chain.steps.shrink_to_fit());
+        rule.chains.shrink_to_fit();
+        let has_fields = rule.chains.iter().any(|chain| chain.buffer.is_field());
+        let wants_packets = !rule.packet_tests.is_empty()
+            || rule.scope == Scope::Packets
+            || rule.chains.iter().any(|chain| chain.buffer.is_header());
         if rule.info.sid == 0 {
             return refuse("sid", "the rule has none");
         } else if self.is_dangling {
             return refuse("buffers", "nothing is asked of the last one");
-        } else if wants_packets && (has_fields || rule.scope == Scope::Streams) {
+        } else if wants_packets && rule.scope == Scope::Streams
+            || has_fields && !rule.packet_tests.is_empty()
+        {
             return refuse(
                 "buffers",
                 "conditions on single packets cannot be mixed with those on streams",
             );
         }
-        if wants_packets {
+        if has_fields {
+            rule.scope = Scope::Either;
+        } else if wants_packets {
             rule.scope = Scope::Packets;
         }
         rule.info.severity = self.priority.unwrap_or(rule.info.severity);
         Ok(rule)
     }
+}
+
+/// Limits `rule` to the protocol and the direction that have `buffer`.
+fn narrow_to(buffer: Buffer, rule: &mut Rule) -> Result<(), &'static str> {
+    let app = &mut rule.header.app;
+    let is_other_protocol = buffer.app().is_some_and(|own| *app.get_or_insert(own) != own);
+    if is_other_protocol || (buffer.is_field() && rule.header.protocol == Some(protocol::ICMP)) {
+        return Err("they are of another protocol than the rule, or of several");
+    }
+    if buffer == Buffer::FileData && !matches!(app, None | Some(App::Http | App::Smtp)) {
+        return Err("files are found only in HTTP and SMTP");
+    }
+    if buffer.to_client().is_some_and(|own| *rule.to_client.get_or_insert(own) != own) {
+        return Err("they are of another direction than the rule, or of both");
+    }
+    Ok(())
 }

@@ -1,17 +1,78 @@
-//! Translates `pcre` into the dialect of regex-automata, which matches in linear time. An
-//! expression that cannot be translated is refused.
+//! Translates `pcre` into the dialect of regex-automata, which matches in linear time. An expression
+//! with back-references or look-around goes to fancy-regex, which backtracks up to a limit.
 
-use super::Regex;
 use super::text::{Parsed, negation, quoted};
 use crate::ids::app_layer::Buffer;
-use regex_automata::meta;
+use fancy_regex::BytesMode;
+use regex_automata::nfa::thompson::WhichCaptures;
 use regex_automata::util::syntax;
+use regex_automata::{Input, meta};
 use std::fmt::Write;
+use std::ops::Range;
+use std::sync::Arc;
 
+/// Each position at which a search starts counts too, so this has to be more than the longest buffer.
+const MAX_BACKTRACKS: usize = 300_000;
 const MAX_NFA_BYTES: usize = 4 << 20;
 const DFA_CACHE_BYTES: usize = 256 << 10;
 /// What PCRE means by `$` and `\Z`: the end, or a newline just before it.
 const FINAL_NEWLINE: &str = r"(?:\n?\z)";
+
+enum Engine {
+    Linear(meta::Regex),
+    Backtracking(fancy_regex::Regex),
+}
+
+/// A `pcre`.
+#[derive(Clone)]
+pub struct Regex {
+    engine: Arc<Engine>,
+    pub negated: bool,
+    pub relative: bool,
+    pub is_anchored: bool,
+    /// Whether the byte after a match may decide it.
+    pub looks_ahead: bool,
+}
+
+/// A search has reached its limit of steps.
+pub struct GaveUp;
+
+impl Regex {
+    #[inline]
+    pub fn find(&self, text: &[u8], from: usize) -> Result<Option<Range<usize>>, GaveUp> {
+        match &*self.engine {
+            _ if from > text.len() => Ok(None),
+            Engine::Linear(regex) => {
+                Ok(regex.search(&Input::new(text).range(from..)).map(|it| it.range()))
+            }
+            Engine::Backtracking(regex) => match regex.find_from_pos(text, from) {
+                Ok(found) => Ok(found.map(|it| it.start()..it.end())),
+                Err(_) => Err(GaveUp),
+            },
+        }
+    }
+}
+
+/// The expression of a `pcrexform`.
+#[derive(Clone)]
+pub struct Extractor(Arc<fancy_regex::Regex>);
+
+impl PartialEq for Extractor {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
+}
+
+impl Extractor {
+    pub fn new(source: &str) -> Parsed<Self> {
+        Ok(Extractor(backtracking(&Translation::of(source, "")?.out, "")?.into()))
+    }
+
+    pub fn first_group<'a>(&self, text: &'a [u8]) -> Option<&'a [u8]> {
+        let group = self.0.captures(text).ok()??.get(1)?;
+        text.get(group.start()..group.end())
+    }
+}
 
 struct Translation<'text> {
     rest: &'text [u8],
@@ -21,9 +82,31 @@ struct Translation<'text> {
     keeps_dollar: bool,
     is_anchored: bool,
     looks_ahead: bool,
+    /// Set by possessive repetition, which the linear engine would read as something else.
+    is_possessive: bool,
 }
 
-impl Translation<'_> {
+impl<'text> Translation<'text> {
+    fn of(source: &'text str, flags: &str) -> Parsed<Self> {
+        let sets_lines = |(at, _): (usize, &str)| {
+            source[at + 2..].chars().take_while(char::is_ascii_lowercase).any(|it| it == 'm')
+        };
+        let mut translation = Translation {
+            rest: source.as_bytes(),
+            out: String::new(),
+            in_class: false,
+            keeps_dollar: flags.contains(['m', 'E']) || source.match_indices("(?").any(sets_lines),
+            is_anchored: flags.contains('A'),
+            looks_ahead: source.contains("(?=") || source.contains("(?!"),
+            is_possessive: false,
+        };
+        translation.run()?;
+        if flags.contains('A') {
+            translation.out = format!(r"\A(?:{})", translation.out);
+        }
+        Ok(translation)
+    }
+
     fn literal(&mut self, byte: u8) {
         let _ = write!(self.out, r"\x{byte:02x}");
     }
@@ -57,7 +140,19 @@ impl Translation<'_> {
             b'v' => self.out += r"[\n-\r\x85]",
             b'Z' => self.out += FINAL_NEWLINE,
             _ if b"AbBdDsSwWzafnrt".contains(&byte) => self.out.extend(['\\', byte.into()]),
-            b'1'..=b'9' => return Err("back-references can take exponential time".into()),
+            b'R' => self.out += r"(?:\r\n|[\n-\r\x85])",
+            b'N' => self.out += r"[^\n]",
+            b'Q' => {
+                let len = memchr::memmem::find(self.rest, br"\E").unwrap_or(self.rest.len());
+                let (text, rest) = self.rest.split_at(len);
+                text.iter().for_each(|&byte| self.literal(byte));
+                self.rest = rest.get(2..).unwrap_or_default();
+            }
+            b'1'..=b'7' if self.in_class => {
+                let value = self.digits(8, 2);
+                self.literal(value.wrapping_add((byte - b'0') << 6));
+            }
+            b'1'..=b'9' | b'k' | b'K' => self.out.extend(['\\', byte.into()]),
             _ if byte.is_ascii_alphanumeric() => {
                 return Err(format!("`\\{}` is not supported", char::from(byte)));
             }
@@ -131,12 +226,50 @@ impl Translation<'_> {
                     self.copy(byte, 0);
                 }
             }
-            if repeats && self.rest.starts_with(b"+") {
-                return Err("possessive repetition is not supported".into());
-            }
+            self.is_possessive |= repeats && self.rest.starts_with(b"+");
         }
         Ok(())
     }
+}
+
+fn linear(source: &str, flags: &str) -> Option<meta::Regex> {
+    let has = |flag| flags.contains(flag);
+    let dialect = syntax::Config::new()
+        .unicode(false)
+        .utf8(false)
+        .nest_limit(50)
+        .case_insensitive(has('i'))
+        .dot_matches_new_line(has('s'))
+        .multi_line(has('m'))
+        .ignore_whitespace(has('x'))
+        .swap_greed(has('G'));
+    let limits = meta::Config::new()
+        .utf8_empty(false)
+        .nfa_size_limit(Some(MAX_NFA_BYTES))
+        .hybrid_cache_capacity(DFA_CACHE_BYTES)
+        .onepass(false)
+        .dfa(false)
+        // A prefilter takes kilobytes, and the rule's contents have done its work.
+        .auto_prefilter(false)
+        .which_captures(WhichCaptures::Implicit);
+    meta::Builder::new().syntax(dialect).configure(limits).build(source).ok()
+}
+
+fn backtracking(source: &str, flags: &str) -> Parsed<fancy_regex::Regex> {
+    let has = |flag| flags.contains(flag);
+    let greed = if has('G') { "(?U)" } else { "" };
+    fancy_regex::RegexBuilder::new(&format!("{greed}{source}"))
+        .bytes_mode(BytesMode::Ascii)
+        .case_insensitive(has('i'))
+        .dot_matches_new_line(has('s'))
+        .multi_line(has('m'))
+        .ignore_whitespace(has('x'))
+        .backtrack_limit(MAX_BACKTRACKS)
+        .delegate_size_limit(MAX_NFA_BYTES)
+        .delegate_dfa_size_limit(DFA_CACHE_BYTES)
+        .build_delegate_prefilter(false)
+        .build()
+        .map_err(|error| error.to_string())
 }
 
 /// Compiles the value of a `pcre` option. Also returns the buffer that one of its flags names.
@@ -146,42 +279,18 @@ pub fn parse(value: &str) -> Parsed<(Regex, Option<Buffer>)> {
     let (source, flags) = parts
         .filter(|it| !it.0.contains(char::REPLACEMENT_CHARACTER))
         .ok_or("write it like \"/expression/flags\", in UTF-8")?;
+    // Names for the groups may follow, which only matter to Suricata's log.
+    let flags = flags.split(',').next().unwrap_or_default().trim();
     let mut buffer = None;
     for flag in flags.chars().filter(|flag| !"ismxAEGRBO".contains(*flag)) {
-        let named = Buffer::ALL.into_iter().find(|buffer| buffer.flag() == Some(flag));
-        buffer = Some(named.ok_or_else(|| format!("its flag `{flag}` is not supported"))?);
+        buffer = Some(Buffer::of_flag(flag).ok_or(format!("its flag `{flag}` is not supported"))?);
     }
-    let has = |flag| flags.contains(flag);
-    let sets_lines = |(at, _): (usize, &str)| {
-        source[at + 2..].chars().take_while(char::is_ascii_lowercase).any(|it| it == 'm')
+    let Translation { out, is_anchored, looks_ahead, is_possessive, .. } =
+        Translation::of(source, flags)?;
+    let engine = match linear(&out, flags).filter(|_| !is_possessive) {
+        Some(regex) => Engine::Linear(regex),
+        None => Engine::Backtracking(backtracking(&out, flags)?),
     };
-    let mut translation = Translation {
-        rest: source.as_bytes(),
-        out: String::new(),
-        in_class: false,
-        keeps_dollar: has('m') || has('E') || source.match_indices("(?").any(sets_lines),
-        is_anchored: has('A'),
-        looks_ahead: false,
-    };
-    translation.run()?;
-    let Translation { out, is_anchored, looks_ahead, .. } = translation;
-    let dialect =
-        syntax::Config::new().unicode(false).utf8(false).nest_limit(50).case_insensitive(has('i'));
-    let dialect = dialect
-        .dot_matches_new_line(has('s'))
-        .multi_line(has('m'))
-        .ignore_whitespace(has('x'))
-        .swap_greed(has('G'));
-    let limits = meta::Config::new()
-        .utf8_empty(false)
-        .nfa_size_limit(Some(MAX_NFA_BYTES))
-        .hybrid_cache_capacity(DFA_CACHE_BYTES);
-    let limits = limits.which_captures(regex_automata::nfa::thompson::WhichCaptures::Implicit);
-    let source = if has('A') { format!(r"\A(?:{out})") } else { out };
-    let regex =
-        meta::Builder::new().syntax(dialect).configure(limits).build(&source).map_err(|error| {
-            let cause = error.syntax_error().map_or("it is too large".into(), ToString::to_string);
-            cause.rsplit("error: ").next().unwrap_or_default().to_owned()
-        })?;
-    Ok((Regex { regex, negated, relative: has('R'), is_anchored, looks_ahead }, buffer))
+    let relative = flags.contains('R');
+    Ok((Regex { engine: engine.into(), negated, relative, is_anchored, looks_ahead }, buffer))
 }

@@ -25,7 +25,7 @@ pub struct SkippedInfo {
     /// Whether the rule has a syntax error, and is not merely unsupported.
     is_damaged: bool,
     /// Each `sid` in the line. There are several if a lost line break has joined rules.
-    sids: Vec<u32>,
+    pub sids: Vec<u32>,
     /// Identifies the skipped rule across reloads, even if it moves in the files.
     fingerprint: u64,
 }
@@ -129,9 +129,9 @@ impl Rules {
         loop {
             let known = ids.len();
             for rule in self.all() {
-                let changes_tested = rule.bit_changes.iter().any(|(_, bit)| tested.contains(bit));
+                let changes_tested = rule.changed().any(|name| tested.contains(&name));
                 if (rule.action == Action::Drop || changes_tested) && ids.insert(rule.info.id()) {
-                    tested.extend(rule.bit_tests.iter().flat_map(|(_, bits)| bits).copied());
+                    tested.extend(rule.tested());
                 }
             }
             if ids.len() == known {

@@ -109,14 +109,13 @@ pub fn integer<T: TryFrom<i64>>(text: &str) -> Parsed<T> {
         .ok_or_else(|| format!("`{text}` is no number that fits here"))
 }
 
-/// Parses `5`, `!5`, `<5`, `>=5`, the exclusive range `3<>9`, or the inclusive range `3-9`.
+/// Parses `5`, `!5`, `<5`, `>=5`, or a range like `3<>9` or `3-9`, which leaves out both ends.
 pub fn bounds(text: &str) -> Parsed<Bounds> {
     let (negated, text) = negation(text);
     let number = |text: &str| integer::<u32>(text).map(i64::from);
     let (sign, rest) = text.split_at(text.find(|letter| !"<>=".contains(letter)).unwrap_or(0));
-    let (least, most) = match (sign, rest.split_once("<>"), rest.split_once('-')) {
-        ("", Some((low, high)), _) => (number(low)? + 1, number(high)? - 1),
-        ("", _, Some((low, high))) => (number(low)?, number(high)?),
+    let (least, most) = match (sign, rest.split_once("<>").or(rest.split_once('-'))) {
+        ("", Some((low, high))) => (number(low)? + 1, number(high)? - 1),
         ("" | "=", ..) => (number(rest)?, number(rest)?),
         ("<", ..) => (0, number(rest)? - 1),
         ("<=", ..) => (0, number(rest)?),

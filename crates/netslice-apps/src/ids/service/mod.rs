@@ -34,11 +34,14 @@ pub fn register(registry: Registry) -> Registry {
 }
 
 /// The detector's part of a run's summary.
-#[derive(Clone, Copy, serde::Serialize)]
+#[derive(Clone, serde::Serialize)]
 pub struct Report {
     rules_loaded: usize,
     rules_skipped: usize,
     alerts_written: u64,
+    /// The `sid` of up to 16 rules that took too many steps.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    rules_given_up: Vec<u32>,
 }
 
 impl Report {
@@ -47,13 +50,15 @@ impl Report {
             rules_loaded: rules.loaded(),
             rules_skipped: rules.skipped().len(),
             alerts_written: 0,
+            rules_given_up: Vec::new(),
         }
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{} alerts from {} rules", self.alerts_written, self.rules_loaded)
+        write!(out, "{} alerts from {} rules", self.alerts_written, self.rules_loaded)?;
+        self.rules_given_up.iter().try_for_each(|sid| write!(out, "; gave up on sid {sid}"))
     }
 }
 
@@ -151,7 +156,7 @@ impl Service for IdsService {
         let monitor = thread::spawn({
             let ids = self.ids.clone();
             let requests = Arc::clone(&requests);
-            let report = self.report;
+            let report = self.report.clone();
             move || monitor::run(&ids, report, &requests)
         });
         self.threads = Some(Threads { requests, writer, monitor, _on_sighup });
@@ -167,7 +172,8 @@ impl Service for IdsService {
         let Some((written, report)) = written.zip(report) else {
             return Err(Error::new("ids", "one of its threads has failed"));
         };
-        self.report = Report { alerts_written: written.alerts, ..report };
+        let rules_given_up = self.ids.0.health.limits.given_up().map(|(_, sid)| sid).collect();
+        self.report = Report { alerts_written: written.alerts, rules_given_up, ..report };
         written.first_error.map_or(Ok(()), Err)
     }
 }

@@ -13,6 +13,9 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+/// Quotes in strings are escaped, so a packet cannot put this into another event.
+const EVE_ALERT: &[u8] = br#""event_type":"alert""#;
+
 /// The facility `auth`, and the severity `warning` (RFC 3164 §4.1).
 const SYSLOG_HEADER: &[u8] = b"<36>netslice: ";
 /// How long the thread waits for alerts before it looks at its [`Requests`] again.
@@ -154,7 +157,8 @@ impl AlertWriter {
                 }
                 outcome => outcome?,
             };
-            self.alerts_written += memchr::memchr_iter(b'\n', &lines[..len]).count() as u64;
+            let mark: &[u8] = if self.settings.events.is_empty() { b"\n" } else { EVE_ALERT };
+            self.alerts_written += memchr::memmem::find_iter(&lines[..len], mark).count() as u64;
             lines = &lines[len..];
         }
         Ok(())

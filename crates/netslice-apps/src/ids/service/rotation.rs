@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 const EVE_START: &str = r#"{"timestamp":""#;
-const EVE_ALERT: &str = r#""event_type":"alert""#;
+const EVE_ALERT: &str = r#""event_type":""#;
 /// How the time of an alert starts, with a 0 for each digit.
 const TIME_FORM: &[u8] = b"0000-00-00T00:00:00.";
 /// An alert's time and kind are within this many bytes.

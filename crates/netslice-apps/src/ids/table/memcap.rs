@@ -76,6 +76,14 @@ impl FrameCap {
         self.0.take(Self::weight(frame))
     }
 
+    pub fn take_weight(&self, weight: usize) -> bool {
+        self.0.take(weight)
+    }
+
+    pub fn give_back_weight(&self, weight: usize) {
+        self.0.give_back(weight);
+    }
+
     pub fn give_back(&self, frame: &[u8]) {
         self.0.give_back(Self::weight(frame));
     }

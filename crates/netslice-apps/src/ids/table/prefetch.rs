@@ -22,7 +22,7 @@ pub fn prefetch_flows<Flow>(
         let mut keys = [None; CHUNK_LEN];
         let mut found = [None; CHUNK_LEN];
         for (key, frame) in keys.iter_mut().zip(&mut *chunk) {
-            let bucket = Bucket::of(mark::host_pair_hash(frame));
+            let bucket = Bucket::of(mark::steering_hash(frame));
             let flow = network::packet(frame).map(|it| it.flow());
             *key = flow.ok().map(|flow| (bucket, flow.min(flow.reversed())));
         }
