@@ -34,7 +34,10 @@ const LIMITS: [(&str, &str); 11] = [
     ("segments_full", "there is no room for more TCP segments that are out of order"),
     ("fragments_full", "there is no room for more fragments"),
     ("scan_table_full", "the table of port scans is full, and hosts are evicted"),
-    ("threshold_table_full", "the table of thresholds or of host bits is full, and entries are evicted"),
+    (
+        "threshold_table_full",
+        "the table of thresholds or of host bits is full, and entries are evicted",
+    ),
     ("heads_too_long", "an HTTP head, TLS greeting or DNS query was too long to inspect"),
     ("rules_given_up", "a rule took too many steps, and was given up"),
     ("log_full", "the log is too slow, and alerts are dropped"),
@@ -77,7 +80,8 @@ impl Limits {
     pub fn note_given_up(&self, rule_id: u64) {
         let [first @ .., latest] = &self.given_up;
         let takes_it = |place: &AtomicU64| {
-            place.compare_exchange(0, rule_id, Relaxed, Relaxed).unwrap_or_else(|it| it ^ rule_id) == 0
+            place.compare_exchange(0, rule_id, Relaxed, Relaxed).unwrap_or_else(|it| it ^ rule_id)
+                == 0
         };
         if !first.iter().any(takes_it) {
             latest.store(rule_id, Relaxed);
@@ -102,7 +106,8 @@ impl Limits {
         if index != Limit::Steps as usize {
             return meaning.into();
         }
-        let rules: Vec<_> = self.given_up().map(|(gid, sid)| format!("gid {gid}, sid {sid}")).collect();
+        let rules: Vec<_> =
+            self.given_up().map(|(gid, sid)| format!("gid {gid}, sid {sid}")).collect();
         format!("{meaning}: {}", rules.join("; "))
     }
 }

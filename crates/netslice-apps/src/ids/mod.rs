@@ -116,7 +116,9 @@ impl Ids {
         if !(1..=50_000_000).contains(&settings.max_flows) {
             return Err(Error::new("max_flows", "out of range").fix("use 1 to 50M"));
         }
-        if settings.alert_format() == Format::Text && (settings.packet || !settings.events.is_empty()) {
+        if settings.alert_format() == Format::Text
+            && (settings.packet || !settings.events.is_empty())
+        {
             return Err(Error::new("--format text", "it has no place for packets or events")
                 .fix("use --format eve"));
         }

@@ -98,9 +98,12 @@ impl<'a> Layers<'a> {
         } else {
             let ip = Ipv6::view(bytes)?;
             match bytes.get(Ipv6::LEN..Ipv6::LEN + FRAGMENT_HEADER) {
-                Some(fragment) if ip.next_header() == netslice::wire::protocol::IPV6_FRAGMENT => {
-                    (fragment[0], ip.source().into(), ip.destination().into(), Ipv6::LEN + FRAGMENT_HEADER)
-                }
+                Some(fragment) if ip.next_header() == netslice::wire::protocol::IPV6_FRAGMENT => (
+                    fragment[0],
+                    ip.source().into(),
+                    ip.destination().into(),
+                    Ipv6::LEN + FRAGMENT_HEADER,
+                ),
                 _ => (ip.next_header(), ip.source().into(), ip.destination().into(), Ipv6::LEN),
             }
         };
@@ -115,5 +118,8 @@ const FRAGMENT_HEADER: usize = 8;
 /// Whether the IP header leaves its length to the frame's, as segmentation offload may.
 #[inline]
 pub fn lacks_length(packet: &Packet<&[u8]>) -> bool {
-    packet.ipv4().map_or_else(|| packet.ipv6().is_some_and(|ip| ip.payload_len() == 0), |ip| ip.total_len() == 0)
+    packet.ipv4().map_or_else(
+        || packet.ipv6().is_some_and(|ip| ip.payload_len() == 0),
+        |ip| ip.total_len() == 0,
+    )
 }

@@ -34,6 +34,6 @@ pub use condition::{DeviceInfo, Unreadable};
 pub use counters::{Counters, ReplicaCounters};
 pub use defragment::{Defragmenter, Notes};
 pub use log::LogSender;
-pub use packet::{NO_DEVICE, Packet, Slot};
+pub use packet::{NO_DEVICE, Packet, Slot, tcp_options};
 pub use program::{Environment, Outcome, Phase, Program, Routes};
 pub use reject::answer;

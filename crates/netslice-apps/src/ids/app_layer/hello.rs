@@ -41,7 +41,11 @@ impl<'a> Hello<'a> {
         let _session = counted(&mut rest, 1)?;
         let cipher_suites = if is_server { rest.split_off(..2)? } else { counted(&mut rest, 2)? };
         let _compression = if is_server { rest.split_off(..1)? } else { counted(&mut rest, 1)? };
-        Some(Hello { version, cipher_suites, extensions: counted(&mut rest, 2).unwrap_or_default() })
+        Some(Hello {
+            version,
+            cipher_suites,
+            extensions: counted(&mut rest, 2).unwrap_or_default(),
+        })
     }
 
     fn extensions(&self) -> impl Iterator<Item = (u16, &'a [u8])> + use<'a> {

@@ -11,15 +11,23 @@ enum State {
     FirstLine,
     Headers,
     /// Inside a body, or inside one chunk of it.
-    Data { left: u64, is_chunk: bool },
+    Data {
+        left: u64,
+        is_chunk: bool,
+    },
     /// Inside a body that ends with the connection.
     UntilClose,
     /// Inside the line break after a chunk.
     ChunkEnd,
     /// Inside the size line of a chunk. `is_over` is set after the last digit.
-    ChunkSize { size: u64, is_over: bool },
+    ChunkSize {
+        size: u64,
+        is_over: bool,
+    },
     /// Inside the trailers, where `is_empty` describes the current line.
-    Trailers { is_empty: bool },
+    Trailers {
+        is_empty: bool,
+    },
     Done,
     /// The bytes are not HTTP, or its framing is lost.
     Lost,
@@ -32,9 +40,10 @@ impl State {
     fn between_chunks(self, byte: u8) -> Self {
         match (self, char::from(byte).to_digit(16)) {
             (State::ChunkEnd, _) if byte == b'\n' => State::CHUNK_START,
-            (State::ChunkSize { size, is_over: false }, Some(digit)) => {
-                State::ChunkSize { size: size.saturating_mul(16) | u64::from(digit), is_over: false }
-            }
+            (State::ChunkSize { size, is_over: false }, Some(digit)) => State::ChunkSize {
+                size: size.saturating_mul(16) | u64::from(digit),
+                is_over: false,
+            },
             (State::ChunkSize { size: 0, .. }, _) if byte == b'\n' => {
                 State::Trailers { is_empty: true }
             }
@@ -126,7 +135,10 @@ impl HttpReader {
         let mut found = Found { ends: self.is_done(), ..Found::default() };
         if let Some(body) = self.body.take_if(|_| found.ends || !takes_more) {
             let is_cut = body.is_full(&message.fields);
-            body.finish(if is_cut { BufferEnd::Cut } else { BufferEnd::Final }, &mut message.fields);
+            body.finish(
+                if is_cut { BufferEnd::Cut } else { BufferEnd::Final },
+                &mut message.fields,
+            );
             found.unopened = is_cut.then_some("bodies_cut");
             found.has_buffers = true;
         } else if let Some(body) = self.body.as_ref().filter(|_| role.is_inline) {

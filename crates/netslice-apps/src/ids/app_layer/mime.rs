@@ -73,7 +73,12 @@ fn add_entity(entity: &[u8], depth: usize, end: BufferEnd, fields: &mut Fields) 
 }
 
 /// Adds the files of the form that is at `range` of the fields' bytes.
-pub fn add_files_of_parts(range: Range<usize>, boundary: &[u8], end: BufferEnd, fields: &mut Fields) {
+pub fn add_files_of_parts(
+    range: Range<usize>,
+    boundary: &[u8],
+    end: BufferEnd,
+    fields: &mut Fields,
+) {
     if fields.wanted.has(Buffer::FileData) {
         let body = fields.bytes[range].to_vec();
         parts(&body, boundary).for_each(|part| add_entity(part, 1, end, fields));

@@ -99,7 +99,10 @@ pub struct AppParser {
 impl AppParser {
     pub fn memory(&self) -> usize {
         let reader = if let Reader::Http(reader) = &self.reader { reader.memory() } else { 0 };
-        size_of::<Self>() + self.message.collected.capacity() + self.message.fields.memory() + reader
+        size_of::<Self>()
+            + self.message.collected.capacity()
+            + self.message.fields.memory()
+            + reader
     }
 
     /// Called when the other end sends data.
@@ -196,7 +199,8 @@ impl AppParser {
         let mut prefix = [0; PREFIX];
         let all = self.message.collected.iter().chain(bytes);
         let len = prefix.iter_mut().zip(all).map(|(place, &byte)| *place = byte).count();
-        let is_line = prefix[0].is_ascii_graphic() && prefix[..len].contains(&b'\n') && !may_be_binary;
+        let is_line =
+            prefix[0].is_ascii_graphic() && prefix[..len].contains(&b'\n') && !may_be_binary;
         if len < PREFIX && !is_line {
             self.message.collected.extend_from_slice(bytes);
             return bytes.len();

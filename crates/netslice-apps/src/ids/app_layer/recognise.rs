@@ -33,7 +33,7 @@ pub fn recognise(prefix: &[u8], role: Role) -> App {
         // The high byte of the count of questions is zero, where HTTP has text.
         [_, _, _, _, _, _, 0, _] if role.server_port == DNS_PORT => App::Dns,
         // This is a ClientHello in the format of SSL 2.
-        [0x80.., _, 1, 0 | 3, ..] if !role.is_server => App::Tls,
+        [0x80..=0xff, _, 1, 0 | 3, ..] if !role.is_server => App::Tls,
         [0, _, _, _, 0xfd..=0xff, b'S', b'M', b'B'] => App::Smb,
         [0x81, 0, ..] if role.server_port == NETBIOS_PORT => App::Smb,
         [b'S', b'S', b'H', b'-', ..] => App::Ssh,
@@ -55,7 +55,11 @@ pub fn recognise(prefix: &[u8], role: Role) -> App {
 }
 
 /// Which end has sent the first payload that is seen of a flow, if its protocol shows that.
-pub fn is_from_server(payload: &[u8], (source, destination): (u16, u16), is_tcp: bool) -> Option<bool> {
+pub fn is_from_server(
+    payload: &[u8],
+    (source, destination): (u16, u16),
+    is_tcp: bool,
+) -> Option<bool> {
     const SERVER_HELLO: u8 = 2;
     let dns_flags = if is_tcp { 4 } else { 2 };
     match payload {
@@ -73,5 +77,5 @@ pub fn is_from_server(payload: &[u8], (source, destination): (u16, u16), is_tcp:
 
 /// Whether a datagram is an initial packet of QUIC 1 or 2 (RFC 9000 §17.2, RFC 9369).
 pub fn is_quic(payload: &[u8]) -> bool {
-    matches!(payload, [0xc0.., 0, 0, 0, 1, ..] | [0xc0.., 0x6b, 0x33, 0x43, 0xcf, ..])
+    matches!(payload, [0xc0..=0xff, 0, 0, 0, 1, ..] | [0xc0..=0xff, 0x6b, 0x33, 0x43, 0xcf, ..])
 }

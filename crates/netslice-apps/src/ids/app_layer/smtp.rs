@@ -35,7 +35,8 @@ impl SmtpReader {
 
     fn read_line(&mut self, piece: &[u8], message: &mut Message) -> Found {
         // A dot at the start of a line is not part of the mail (§4.5.2).
-        let text = if self.line_len == 0 { piece.strip_prefix(b".").unwrap_or(piece) } else { piece };
+        let text =
+            if self.line_len == 0 { piece.strip_prefix(b".").unwrap_or(piece) } else { piece };
         let room = self.line.iter_mut().skip(self.line_len);
         room.zip(piece).for_each(|(place, &byte)| *place = byte);
         self.line_len = self.line_len.saturating_add(piece.len());

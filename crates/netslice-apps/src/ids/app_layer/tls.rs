@@ -64,7 +64,9 @@ impl TlsReader {
         self.record_left = match self.header {
             [CHANGE_CIPHER_SPEC..=HEARTBEAT, 3, _, high, low] => u16::from_be_bytes([high, low]),
             // The header of SSL 2 has two bytes, so three bytes of its record have been read.
-            [high @ 0x80.., low, ..] => u16::from_be_bytes([high & 0x7f, low]).checked_sub(3)?,
+            [high @ 0x80..=0xff, low, ..] => {
+                u16::from_be_bytes([high & 0x7f, low]).checked_sub(3)?
+            }
             _ => return None,
         }
         .into();

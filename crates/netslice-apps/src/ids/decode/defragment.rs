@@ -2,9 +2,9 @@
 //! the original fragments are kept so that they can be forwarded unchanged.
 
 use crate::common::reassembly::{self, Fragment, HeldFragment};
-use crate::ids::{IdsShared, network};
 use crate::ids::table::Entry;
 use crate::ids::table::eviction::Worth;
+use crate::ids::{IdsShared, network};
 use netslice::wire::header::{Ipv4, Ipv6};
 use netslice::wire::{FlowKey, ether_type, protocol};
 use netslice::{Context, Frame};
@@ -115,15 +115,22 @@ impl Datagram {
     /// Gives up its frames, and their room. The fragments get `marks`.
     pub fn release(self, marks: u32, shared: &IdsShared) -> impl Iterator<Item = Frame> + use<> {
         shared.fragments.give_back_weight(self.weight);
-        let fragments = self.fragments.into_iter().map(move |HeldFragment { mut frame, .. }| {
-            frame.set_mark(frame.mark() | marks);
-            frame
-        });
+        let fragments =
+            self.fragments.into_iter().map(move |HeldFragment { mut frame, .. }| {
+                frame.set_mark(frame.mark() | marks);
+                frame
+            });
         self.carriers.into_iter().chain(fragments)
     }
 
     /// Adds a fragment and its `carriers`, which together have `weight`. Returns whether the datagram is now complete.
-    pub fn add(&mut self, header: Fragment, frame: Frame, carriers: &mut Vec<Frame>, weight: usize) -> bool {
+    pub fn add(
+        &mut self,
+        header: Fragment,
+        frame: Frame,
+        carriers: &mut Vec<Frame>,
+        weight: usize,
+    ) -> bool {
         self.weight += weight;
         self.carriers.append(carriers);
         self.fragments.push(HeldFragment { header, frame });

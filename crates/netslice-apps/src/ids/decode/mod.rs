@@ -68,7 +68,12 @@ impl Decode {
 
     /// Validates a frame, and shows it to the port scan detector. The error is the drop reason.
     #[inline]
-    fn check(&self, frame: &Frame, origin: Origin, cx: &mut Context) -> Result<Decoded, &'static str> {
+    fn check(
+        &self,
+        frame: &Frame,
+        origin: Origin,
+        cx: &mut Context,
+    ) -> Result<Decoded, &'static str> {
         let settings = &self.shared.settings;
         let is_inline = self.shared.is_inline();
         let packet = match network::packet(frame) {
@@ -103,7 +108,8 @@ impl Decode {
         let header_len = if kind.is_some() { Ethernet::LEN } else { 0 };
         // The copy gets a buffer with room for its origin.
         let len = header_len + bytes.len();
-        let copy = (origin.depth < MAX_DEPTH).then(|| cx.alloc_like(frame, len + size_of::<Origin>()));
+        let copy =
+            (origin.depth < MAX_DEPTH).then(|| cx.alloc_like(frame, len + size_of::<Origin>()));
         let Some(mut inner) = copy.flatten() else {
             self.shared.count(Limit::Tunnels, cx);
             let fails_closed = self.shared.settings.fails_closed();
@@ -150,7 +156,8 @@ impl Decode {
                     origin = inner_origin;
                 }
                 Ok(Decoded::Fragment) => {
-                    let own = *bucket.get_or_insert_with(|| Bucket::of(mark::host_pair_hash(&mut frame)));
+                    let own =
+                        *bucket.get_or_insert_with(|| Bucket::of(mark::host_pair_hash(&mut frame)));
                     let Some(joined) = self.add_fragment(frame, origin, own, cx) else { return };
                     frame = joined;
                     origin = origin.reassembled();
@@ -206,7 +213,13 @@ impl Decode {
 
     /// Returns the datagram if the fragment completes it. The frames that it came in are then the carriers.
     #[cold]
-    fn add_fragment(&mut self, frame: Frame, origin: Origin, bucket: Bucket, cx: &mut Context) -> Option<Frame> {
+    fn add_fragment(
+        &mut self,
+        frame: Frame,
+        origin: Origin,
+        bucket: Bucket,
+        cx: &mut Context,
+    ) -> Option<Frame> {
         let Some(fragment) = defragment::parse(&frame) else {
             self.carriers.push(frame);
             self.drop_carriers("bad_fragment", cx);

@@ -80,12 +80,14 @@ fn over_udp((source, destination): (u16, u16), bytes: &[u8]) -> Option<Inner<'_>
         }
         (VXLAN_GPE, [_, _, _, next, ..]) => of_next_protocol(*next, bytes.get(8..)?),
         // The first byte has version 0, and the length of the options (RFC 8926 §3.4).
-        (GENEVE, [words @ ..64, ..]) => {
+        (GENEVE, [words @ 0..64, ..]) => {
             Some(of_type(word(bytes, 2)?, bytes.get(8 + 4 * usize::from(*words)..)?))
         }
         (MPLS_IN_UDP, _) => Some(of_type(MPLS, bytes)),
         // An origin indication may come first (RFC 4380 §5.1.1).
-        (_, [0, 0, _, _, _, _, _, _, ip @ ..] | ip) if source == TEREDO || destination == TEREDO => {
+        (_, [0, 0, _, _, _, _, _, _, ip @ ..] | ip)
+            if source == TEREDO || destination == TEREDO =>
+        {
             (ip.first()? >> 4 == 6).then(|| of_type(ether_type::IPV6, ip))
         }
         _ => None,
@@ -117,9 +119,8 @@ pub fn in_frame(frame: &[u8]) -> Option<Inner<'_>> {
             let bottom = bytes.as_chunks::<4>().0.iter().position(|label| label[2] & 1 != 0)?;
             let payload = &bytes[4 * (bottom + 1)..];
             // A control word starts with four zero bits, but so do many MAC addresses (RFC 4385 §3).
-            let is_ip_behind = |start: usize| {
-                payload.get(start..).and_then(crate::ids::network::header).is_some()
-            };
+            let is_ip_behind =
+                |start: usize| payload.get(start..).and_then(crate::ids::network::header).is_some();
             let has_control_word = payload.first()? >> 4 == 0 && is_ip_behind(4);
             Some(of_type(ETHERNET, &payload[4 * usize::from(has_control_word)..]))
         }

@@ -100,9 +100,7 @@ impl CompiledRule {
             }
             _ => false,
         };
-        let is_placed = |step: &Step| {
-            matches!(step, Step::Content(it) if !it.relative && it.start.or(it.len).is_some())
-        };
+        let is_placed = |step: &Step| matches!(step, Step::Content(it) if !it.relative && it.start.or(it.len).is_some());
         CompiledRule {
             label: label(&rule.info, format).into(),
             buffers: fields().collect(),
@@ -112,7 +110,9 @@ impl CompiledRule {
             is_unanchored: !has_fields
                 && payload.first().is_some_and(|first| !first.is_relative())
                 && payload.iter().all(Step::is_unanchored),
-            tries_segments: !has_fields && rule.scope == Scope::Either && payload.iter().any(is_placed),
+            tries_segments: !has_fields
+                && rule.scope == Scope::Either
+                && payload.iter().any(is_placed),
             frequency: frequency(rule),
             decides_drop,
             rule: Arc::clone(rule),
@@ -126,13 +126,15 @@ impl CompiledRule {
             false => chain.buffer == Buffer::Payload,
         };
         let chains = self.rule.chains.iter().filter(is_prefiltered);
-        let steps = chains.clone().flat_map(|chain| chain.steps.iter().map(move |step| (chain, step)));
+        let steps =
+            chains.clone().flat_map(|chain| chain.steps.iter().map(move |step| (chain, step)));
         let positive = steps.filter_map(|(chain, step)| match step {
             Step::Content(content) if !content.negated => Some((chain, content)),
             _ => None,
         });
         let best = positive.max_by_key(|&(chain, content)| {
-            let is_common = matches!(chain.buffer, Buffer::Method | Buffer::StatusCode | Buffer::Protocol);
+            let is_common =
+                matches!(chain.buffer, Buffer::Method | Buffer::StatusCode | Buffer::Protocol);
             let strength = strength(content);
             (content.is_fast && strength >= WEAK, !is_common, strength)
         });
@@ -151,7 +153,17 @@ impl CompiledRule {
 
 fn is_late(buffer: Buffer) -> bool {
     use Buffer::*;
-    matches!(buffer, RequestBody | FileData | Subject | Issuer | Serial | Fingerprint | Certificate | ChainLength)
+    matches!(
+        buffer,
+        RequestBody
+            | FileData
+            | Subject
+            | Issuer
+            | Serial
+            | Fingerprint
+            | Certificate
+            | ChainLength
+    )
 }
 
 fn frequency(rule: &Rule) -> Frequency {
@@ -160,7 +172,8 @@ fn frequency(rule: &Rule) -> Frequency {
         Frequency::EachPacket
     } else if !rule.flow_tests.is_empty() && rule.flow_tests.iter().all(tests_app) {
         Frequency::OncePerProtocol
-    } else if rule.flow_tests.is_empty() && !rule.has_flow_keyword && !rule.header.negates_addresses {
+    } else if rule.flow_tests.is_empty() && !rule.has_flow_keyword && !rule.header.negates_addresses
+    {
         Frequency::OncePerDirection
     } else {
         Frequency::EachPacket
@@ -189,7 +202,8 @@ fn field_groups(rules: &[CompiledRule]) -> Result<Vec<Vec<FieldGroup>>> {
 impl RuleSet {
     pub fn new(source: &Rules, format: Format, generation: u32) -> Result<Self> {
         let deciding = source.deciding_drops();
-        let compile = |rule: &Arc<Rule>| CompiledRule::new(rule, deciding.contains(&rule.info.id()), format);
+        let compile =
+            |rule: &Arc<Rule>| CompiledRule::new(rule, deciding.contains(&rule.info.id()), format);
         let mut rules: Vec<_> = source.all().map(compile).collect();
         rules.sort_by_key(|CompiledRule { rule, .. }| {
             let tests_state = rule.tested().next().is_some();
@@ -197,7 +211,9 @@ impl RuleSet {
         });
         let on_payload = |belongs: &dyn Fn(&CompiledRule) -> bool| {
             let members = rules.iter().zip(0..).filter(|(it, _)| !it.has_fields && belongs(it));
-            Prefilter::new(&members.map(|(it, index)| (index, it.fast_pattern().1)).collect::<Entries<'_>>())
+            Prefilter::new(
+                &members.map(|(it, index)| (index, it.fast_pattern().1)).collect::<Entries<'_>>(),
+            )
         };
         let streams = |to_client| on_payload(&|it| it.sees_tcp(to_client) && it.sees_streams());
         let segments = |to_client| {
@@ -206,7 +222,8 @@ impl RuleSet {
         let app_drops = rules.iter().zip(0..).filter(|(it, _)| it.decides_drop && it.has_fields);
         let inspected = rules.iter().flat_map(|it| &it.rule.chains).map(|chain| chain.buffer);
         let reads_app = |it: &CompiledRule| {
-            let tests_app = it.rule.flow_tests.iter().any(|test| matches!(test, FlowTest::App { .. }));
+            let tests_app =
+                it.rule.flow_tests.iter().any(|test| matches!(test, FlowTest::App { .. }));
             it.has_fields || it.rule.header.app.is_some() || tests_app
         };
         Ok(RuleSet {

@@ -71,7 +71,8 @@ fn is_followed(rest: &[Step]) -> bool {
 pub fn find(content: &Content, bytes: &[u8]) -> Option<usize> {
     let needle = content.finder.needle();
     if bytes.len() <= needle.len() {
-        let is_equal = if content.nocase { bytes.eq_ignore_ascii_case(needle) } else { bytes == needle };
+        let is_equal =
+            if content.nocase { bytes.eq_ignore_ascii_case(needle) } else { bytes == needle };
         return is_equal.then_some(0);
     }
     if !content.nocase {
@@ -81,8 +82,11 @@ pub fn find(content: &Content, bytes: &[u8]) -> Option<usize> {
     let is_single = |at: &usize| memchr::memchr_iter(needle[*at], needle).nth(1).is_none();
     let offset = (0..needle.len().min(8)).find(is_single).unwrap_or(0);
     let byte = needle[offset];
-    let mut starts =
-        memchr::memchr2_iter(byte.to_ascii_lowercase(), byte.to_ascii_uppercase(), &bytes[offset..]);
+    let mut starts = memchr::memchr2_iter(
+        byte.to_ascii_lowercase(),
+        byte.to_ascii_uppercase(),
+        &bytes[offset..],
+    );
     starts.find(|&at| {
         bytes.get(at..at + needle.len()).is_some_and(|there| there.eq_ignore_ascii_case(needle))
     })
@@ -90,7 +94,9 @@ pub fn find(content: &Content, bytes: &[u8]) -> Option<usize> {
 
 /// Whether `bytes` lack one of the contents that `steps` need.
 fn lacks_a_content(steps: &[Step], bytes: &[u8]) -> bool {
-    steps.iter().any(|step| matches!(step, Step::Content(it) if !it.negated && find(it, bytes).is_none()))
+    steps
+        .iter()
+        .any(|step| matches!(step, Step::Content(it) if !it.negated && find(it, bytes).is_none()))
 }
 
 fn calculate(left: u64, arithmetic: Arithmetic, right: u64) -> Option<u64> {
@@ -293,7 +299,12 @@ impl Evaluation {
         false
     }
 
-    fn search(&mut self, regex: &Regex, bytes: &[u8], from: usize) -> Option<std::ops::Range<usize>> {
+    fn search(
+        &mut self,
+        regex: &Regex,
+        bytes: &[u8],
+        from: usize,
+    ) -> Option<std::ops::Range<usize>> {
         let found = regex.find(bytes, from).unwrap_or_else(|GaveUp| {
             self.budget = 0;
             None
@@ -365,7 +376,8 @@ impl Evaluation {
                 (text.end != BufferEnd::Open && bounds.hold(text.bytes.len())).then_some(cursor)
             }
             Step::Value(bounds) => {
-                let value = text.bytes.iter().fold(0, |value, &byte| value << 8 | usize::from(byte));
+                let value =
+                    text.bytes.iter().fold(0, |value, &byte| value << 8 | usize::from(byte));
                 bounds.hold(value).then_some(cursor)
             }
             Step::Base64(ref decode) => self.base64_holds(decode, text, cursor).then_some(cursor),

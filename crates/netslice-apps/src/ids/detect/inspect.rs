@@ -77,7 +77,8 @@ impl<'a> Inspection<'a> {
     pub fn may_apply(&self, index: u32) -> bool {
         let rule = &self.set.rules[index as usize].rule;
         let known = self.state.phase.app.filter(|&app| app != App::Unknown);
-        rule.header.app.zip(known).is_none_or(|(own, known)| own == known) && self.header_matches(rule)
+        rule.header.app.zip(known).is_none_or(|(own, known)| own == known)
+            && self.header_matches(rule)
     }
 
     /// Whether anything needs the application-layer parsers.
@@ -123,9 +124,12 @@ impl<'a> Inspection<'a> {
         let mut evaluation = Evaluation::new();
         let mut chains = compiled.rule.chains.iter().filter(|chain| !chain.buffer.is_field());
         let holds = chains.all(|chain| {
-            let header = || packet_tests::header(chain.buffer, self.packet?).map(InspectedBytes::whole);
+            let header =
+                || packet_tests::header(chain.buffer, self.packet?).map(InspectedBytes::whole);
             let text = if chain.buffer == Buffer::Payload { Some(payload) } else { header() };
-            text.is_some_and(|text| !text.bytes.is_empty() && evaluation.chain_holds(&chain.steps, text))
+            text.is_some_and(|text| {
+                !text.bytes.is_empty() && evaluation.chain_holds(&chain.steps, text)
+            })
         });
         if !holds && evaluation.is_exhausted() {
             self.give_up_on_rule(&compiled.rule, compiled.decides_drop);
@@ -164,8 +168,16 @@ impl<'a> Inspection<'a> {
 
     /// The start of an event about the flow `key`, at this packet.
     pub fn record(&self, key: FlowKey) -> Record<'a> {
-        let icmp = self.packet.and_then(packet_tests::icmp_header).and_then(|it| it.first_chunk().copied());
-        Record { packet: self.packet, app: self.state.phase.app, icmp, ..Record::new(key, self.time) }
+        let icmp = self
+            .packet
+            .and_then(packet_tests::icmp_header)
+            .and_then(|it| it.first_chunk().copied());
+        Record {
+            packet: self.packet,
+            app: self.state.phase.app,
+            icmp,
+            ..Record::new(key, self.time)
+        }
     }
 
     /// Applies a match: changes flowbits, sets the verdict and sends the alert.
@@ -215,7 +227,12 @@ impl<'a> Inspection<'a> {
 
     /// Runs the rules for single packets that `is_due` selects.
     #[inline]
-    pub fn packet(&mut self, mut turn: Turn, is_due: impl Fn(&CompiledRule) -> bool, scratch: &mut Scratch) {
+    pub fn packet(
+        &mut self,
+        mut turn: Turn,
+        is_due: impl Fn(&CompiledRule) -> bool,
+        scratch: &mut Scratch,
+    ) {
         let Some(packet) = self.packet else { return };
         let set = self.set;
         let is_tcp = packet.key.protocol() == protocol::TCP;
@@ -246,7 +263,10 @@ impl<'a> Inspection<'a> {
                     Frequency::OncePerDirection => turn.is_first,
                     Frequency::OncePerProtocol => announced != turn.phase.app,
                 };
-                self.apply_match(compiled, Match { payload, is_lasting: compiled.tries_segments && is_tcp, may_alert });
+                self.apply_match(
+                    compiled,
+                    Match { payload, is_lasting: compiled.tries_segments && is_tcp, may_alert },
+                );
                 matched_segment.extend(compiled.tries_segments.then_some(index));
             }
         }

@@ -114,7 +114,8 @@ impl Inspector<'_> {
         if traffic.packets == [0; 2] || !self.shared.settings.events.contains(&Event::Flow) {
             return;
         }
-        let record = Record { app: flow.state.phase.app, icmp: flow.icmp, ..Record::new(key, flow.last) };
+        let record =
+            Record { app: flow.state.phase.app, icmp: flow.icmp, ..Record::new(key, flow.last) };
         let state = match (flow.is_closed, flow.state.phase.is_established) {
             (true, _) => "closed",
             (_, true) => "established",
@@ -212,11 +213,13 @@ impl Inspector<'_> {
         flow.state.phase.is_established |= is_now_established;
         if !to_client && flow.state.sizes[0] == new.len() as u64 && earlier.app.is_none() {
             // The server's greeting has come first, and its rules have to know the protocol now.
-            flow.state.phase.app = mail_or_file_command(new).filter(|&app| app == App::Smtp || key.destination().port() != 110);
+            flow.state.phase.app = mail_or_file_command(new)
+                .filter(|&app| app == App::Smtp || key.destination().port() != 110);
         }
         // New data ends the other direction's message, and an established flow may complete its rules.
         if flow.state.action.is_none() && (!new.is_empty() || is_now_established) {
-            let (mut inspection, streams, scratch) = self.open(flow, key, !to_client, Some(&layers));
+            let (mut inspection, streams, scratch) =
+                self.open(flow, key, !to_client, Some(&layers));
             let other = &mut streams[usize::from(!to_client)];
             if new.is_empty() {
                 other.try_again(&mut inspection, scratch)
@@ -425,7 +428,8 @@ impl Inspector<'_> {
             offload::offer(flow, frame, bucket, bypasses, self.cx);
         }
         let memory = flow.memory();
-        let has_ended = marks & mark::ENDS_FLOW != 0 && !flow.is_blocked() && self.shared.is_inline();
+        let has_ended =
+            marks & mark::ENDS_FLOW != 0 && !flow.is_blocked() && self.shared.is_inline();
         if memory != memory_before {
             flows.reweigh(bucket, memory_before, memory);
         }

@@ -115,7 +115,9 @@ fn key(text: &[u8], len: usize) -> u64 {
 /// If all that a pattern could cover around `at` is one byte, returns the first position where that may end.
 #[inline]
 fn end_of_run(text: &[u8], at: usize) -> usize {
-    let Some(rest) = at.checked_sub(LONGEST + 1).and_then(|from| text.get(from..)) else { return 0 };
+    let Some(rest) = at.checked_sub(LONGEST + 1).and_then(|from| text.get(from..)) else {
+        return 0;
+    };
     let same = [rest[0]; 8];
     let len = 8 * rest.as_chunks().0.iter().take_while(|&&chunk| chunk == same).count();
     (text.len() - rest.len() + len).saturating_sub(LONGEST + 1)
@@ -251,8 +253,11 @@ mod tests {
     #[test]
     fn a_run_hides_no_pattern_and_is_not_reported_at_every_byte() {
         let patterns = [&[0; 4][..], &[0; 32], b"x\0\0\0\0\0", b"\0\0\0\0\0\0y"];
-        let patterns: Vec<_> =
-            patterns.iter().zip(0..).map(|(bytes, id)| Pattern { bytes, nocase: false, id }).collect();
+        let patterns: Vec<_> = patterns
+            .iter()
+            .zip(0..)
+            .map(|(bytes, id)| Pattern { bytes, nocase: false, id })
+            .collect();
         let mpm = Mpm::new(&patterns).unwrap().unwrap();
         for len in 32..1200 {
             let mut counts = [0; 4];

@@ -79,7 +79,7 @@ fn option_types(ip: &[u8]) -> impl Iterator<Item = u8> {
         rest = match *rest {
             [0, ..] => &[],
             [1, ..] => &rest[1..],
-            [_, len @ 2.., ..] => rest.get(len.into()..)?,
+            [_, len @ 2..=0xff, ..] => rest.get(len.into()..)?,
             _ => return None,
         };
         Some(kind)
@@ -101,7 +101,9 @@ pub fn packet_holds(test: PacketTest, packet: &Layers<'_>) -> bool {
         PacketTest::Field(field, bounds) => value(field, packet).is_some_and(|it| bounds.hold(it)),
         PacketTest::TcpFlags { how, flags, ignored } => header(Buffer::TcpHeader, packet)
             .is_some_and(|tcp| flags_hold(how, flags & !ignored, tcp[13] & !ignored)),
-        PacketTest::IpFlags { how, flags } => ipv4().is_some_and(|ip| flags_hold(how, flags, ip[6] >> 5)),
+        PacketTest::IpFlags { how, flags } => {
+            ipv4().is_some_and(|ip| flags_hold(how, flags, ip[6] >> 5))
+        }
         PacketTest::IpOption(wanted) => {
             ipv4().is_some_and(|ip| option_types(ip).any(|kind| wanted.is_none_or(|it| it == kind)))
         }

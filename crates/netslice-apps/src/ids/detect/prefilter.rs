@@ -87,7 +87,8 @@ impl Prefilter {
         let mut prefilter = Prefilter::default();
         let is_short = |content: &Content| content.finder.needle().len() < GRAM;
         let is_free = |content: &&Content| is_short(content) && place_of(content).start < 0;
-        let are_few = rules.iter().filter_map(|it| it.1).filter(is_free).count() <= MAX_SEARCHED_APART;
+        let are_few =
+            rules.iter().filter_map(|it| it.1).filter(is_free).count() <= MAX_SEARCHED_APART;
         let mut patterns = Vec::new();
         for &(rule, content) in rules {
             match content {
@@ -127,7 +128,8 @@ impl Prefilter {
         let index = |at: i64| (at - position).clamp(0, bytes.len() as i64) as usize;
         for ShortPattern { content, place, rule } in &self.short {
             let len = content.finder.needle().len();
-            let (from, to) = (index(place.start).max((old + 1).saturating_sub(len)), index(place.end));
+            let (from, to) =
+                (index(place.start).max((old + 1).saturating_sub(len)), index(place.end));
             if to <= old {
                 break;
             }
@@ -136,7 +138,8 @@ impl Prefilter {
                 && let Some(at) = super::evaluate::find(content, area)
             {
                 // An occurrence in the old bytes may be one that the rule has matched already.
-                let later = (from + at < old).then(|| super::evaluate::find(content, &bytes[old..to]));
+                let later =
+                    (from + at < old).then(|| super::evaluate::find(content, &bytes[old..to]));
                 let at = later.flatten().map_or(from + at, |at| old + at);
                 hits.add(*rule, at..at + len);
             }

@@ -89,7 +89,9 @@ impl Inspection<'_> {
                 let holds = |own: u32| operator.holds(own.into(), state.value(value).into());
                 state.variable(name).is_some_and(|own| holds(own) != negated)
             }
-            FlowTest::HostBit(wanted, bit) => self.update_host_bit(bit, |is_set| is_set).0 == wanted,
+            FlowTest::HostBit(wanted, bit) => {
+                self.update_host_bit(bit, |is_set| is_set).0 == wanted
+            }
             FlowTest::StreamSize(side, bounds) => {
                 // Suricata counts the SYN too.
                 let [client, server] = state.sizes.map(|size| bounds.hold(size as usize + 1));
@@ -114,11 +116,12 @@ impl Inspection<'_> {
             Hosts::Destination => [Some(destination), None],
             Hosts::Pair => [Some(source.min(destination)), Some(source.max(destination))],
         };
-        let updated = self.shared.host_bits.update((bit.name, hosts), self.time, bit.lifetime, |value| {
-            let was_set = *value != 0;
-            *value = change(was_set).into();
-            was_set
-        });
+        let updated =
+            self.shared.host_bits.update((bit.name, hosts), self.time, bit.lifetime, |value| {
+                let was_set = *value != 0;
+                *value = change(was_set).into();
+                was_set
+            });
         (updated.result, updated.has_evicted)
     }
 

@@ -62,8 +62,10 @@ impl Stream {
     #[inline]
     pub fn charge_memory(&mut self, inspection: &mut Inspection<'_>) {
         let parser = self.parser.as_ref().map_or(0, |it| it.0.memory() + it.1.memory());
-        let used =
-            self.window.memory() + self.candidates.capacity() * size_of::<Candidate>() + size_of_val(&self.alerted[..]) + parser;
+        let used = self.window.memory()
+            + self.candidates.capacity() * size_of::<Candidate>()
+            + size_of_val(&self.alerted[..])
+            + parser;
         if used <= self.charged {
             return;
         }
@@ -145,7 +147,8 @@ impl Stream {
         self.window.copy_since(from, text);
         let old = text.len();
         text.extend_from_slice(piece);
-        let haystack = Haystack { bytes: text, old, position: from as i64 - self.message_start as i64 };
+        let haystack =
+            Haystack { bytes: text, old, position: from as i64 - self.message_start as i64 };
         hits.list.clear();
         let prefilter = &set.streams[usize::from(inspection.to_client)];
         prefilter.scan(haystack, |rule| inspection.may_apply(rule), hits);
@@ -189,7 +192,8 @@ impl Stream {
                     }
                     let bytes = text.get((from - base) as usize..).unwrap_or_default();
                     let before = from.saturating_sub(self.message_start) as i64;
-                    from < last && inspection.data_holds(compiled, InspectedBytes { bytes, before, end })
+                    from < last
+                        && inspection.data_holds(compiled, InspectedBytes { bytes, before, end })
                 };
                 let first = base.max(candidate.floor);
                 let from = if *is_unanchored { first } else { first.max(self.message_start) };
@@ -200,7 +204,10 @@ impl Stream {
                     candidate.is_matched_by_mpm = false;
                     let may_alert = *has_fields || !self.alerted.contains(&candidate.rule);
                     self.alerted.extend((may_alert && !has_fields).then_some(candidate.rule));
-                    inspection.apply_match(compiled, Match { payload: piece, is_lasting: true, may_alert });
+                    inspection.apply_match(
+                        compiled,
+                        Match { payload: piece, is_lasting: true, may_alert },
+                    );
                     needs_another_pass |= !rule.changes.is_empty();
                 }
             }
@@ -277,7 +284,10 @@ impl Stream {
                 .retain(|it| it.floor > 0 || inspection.set.rules[it.rule as usize].is_unanchored);
             // A flowbit that is set later says nothing about this message.
             for it in self.candidates.iter_mut().filter(|it| {
-                !inspection.flow_state_matches(&inspection.set.rules[it.rule as usize].rule, inspection.state.phase)
+                !inspection.flow_state_matches(
+                    &inspection.set.rules[it.rule as usize].rule,
+                    inspection.state.phase,
+                )
             }) {
                 it.floor = self.window.end;
                 it.is_matched_by_mpm = false;
@@ -332,11 +342,19 @@ impl Stream {
             let compiled = &set.rules[rule as usize];
             // By the end of a body, most of its message has left the window.
             let kept = [Buffer::Start, Buffer::RequestBody, Buffer::FileData].into_iter();
-            let mut kept = kept.filter(|_| compiled.has_late_fields).flat_map(|it| message.fields.all(it));
+            let mut kept =
+                kept.filter(|_| compiled.has_late_fields).flat_map(|it| message.fields.all(it));
             let is_matched = compiled.rule.payload_steps().is_none()
-                || kept.any(|text| inspection.data_holds(compiled, InspectedBytes { end: BufferEnd::Open, ..text }));
+                || kept.any(|text| {
+                    inspection.data_holds(compiled, InspectedBytes { end: BufferEnd::Open, ..text })
+                });
             if let Some(candidate) = self.candidate(rule, inspection) {
-                *candidate = Candidate { pattern_end: end, floor: 0, is_matched_by_mpm: is_matched, ..*candidate };
+                *candidate = Candidate {
+                    pattern_end: end,
+                    floor: 0,
+                    is_matched_by_mpm: is_matched,
+                    ..*candidate
+                };
             }
         }
         inspection.conclude(found, message.body_len);
@@ -383,7 +401,12 @@ impl Stream {
 
     /// Inspects a segment that has no place in its stream. No application ever gets the data of a reset.
     #[cold]
-    pub fn inspect_apart(payload: &[u8], is_reset: bool, inspection: &mut Inspection<'_>, scratch: &mut Scratch) {
+    pub fn inspect_apart(
+        payload: &[u8],
+        is_reset: bool,
+        inspection: &mut Inspection<'_>,
+        scratch: &mut Scratch,
+    ) {
         let mut stream = Stream { is_reset, ..Stream::default() };
         stream.append(payload, inspection, scratch);
         stream.end(inspection, scratch);

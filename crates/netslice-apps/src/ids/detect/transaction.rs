@@ -71,7 +71,8 @@ impl Inspection<'_> {
             is_inline: self.shared.is_inline(),
             server_port: self.to_server().destination().port(),
             app: self.state.phase.app,
-            request: request.map_or(Request::Unknown, |index| transactions.summaries[index].request()),
+            request: request
+                .map_or(Request::Unknown, |index| transactions.summaries[index].request()),
         }
     }
 
@@ -256,7 +257,8 @@ impl Inspection<'_> {
         let (mut fields, mut progress) = std::mem::take(&mut scratch.datagram);
         fields.wanted = self.set.wanted;
         let is_too_long = !dns::read(payload, &mut fields);
-        let found = Found { begins: Some(App::Dns), has_buffers: true, is_too_long, ..Found::default() };
+        let found =
+            Found { begins: Some(App::Dns), has_buffers: true, is_too_long, ..Found::default() };
         self.take_found(found, (&mut fields, &mut progress), payload, scratch);
         scratch.datagram = (fields, progress);
     }
@@ -268,7 +270,11 @@ impl Inspection<'_> {
         for (buffer, text) in fields.unscanned() {
             for group in &set.fields[buffer as usize] {
                 let bytes = transformed(&group.transforms, text.bytes, room);
-                group.prefilter.scan(Haystack::at(text.before, bytes), |it| self.may_apply(it), hits);
+                group.prefilter.scan(
+                    Haystack::at(text.before, bytes),
+                    |it| self.may_apply(it),
+                    hits,
+                );
             }
         }
         rules.extend(hits.rules().filter(|&index| self.may_apply(index)));
@@ -282,7 +288,8 @@ impl Inspection<'_> {
             if progress.matched.contains(&id) {
                 return false;
             }
-            let holds = present.has_all(compiled.buffers) && self.fields_hold(compiled, fields, room);
+            let holds =
+                present.has_all(compiled.buffers) && self.fields_hold(compiled, fields, room);
             if holds {
                 progress.matched.push(id);
             } else if compiled.has_late_fields {
@@ -292,17 +299,24 @@ impl Inspection<'_> {
         });
     }
 
-    fn fields_hold(&mut self, compiled: &CompiledRule, fields: &Fields, room: &mut [Vec<u8>; 2]) -> bool {
+    fn fields_hold(
+        &mut self,
+        compiled: &CompiledRule,
+        fields: &Fields,
+        room: &mut [Vec<u8>; 2],
+    ) -> bool {
         let mut evaluation = Evaluation::new();
         let mut is_exhausted = false;
-        let holds = compiled.rule.chains.iter().filter(|chain| chain.buffer.is_field()).all(|chain| {
-            fields.all(chain.buffer).any(|text| {
-                let bytes = transformed(&chain.transforms, text.bytes, room);
-                let holds = evaluation.chain_holds(&chain.steps, InspectedBytes { bytes, ..text });
-                is_exhausted |= evaluation.is_exhausted();
-                holds
-            })
-        });
+        let holds =
+            compiled.rule.chains.iter().filter(|chain| chain.buffer.is_field()).all(|chain| {
+                fields.all(chain.buffer).any(|text| {
+                    let bytes = transformed(&chain.transforms, text.bytes, room);
+                    let holds =
+                        evaluation.chain_holds(&chain.steps, InspectedBytes { bytes, ..text });
+                    is_exhausted |= evaluation.is_exhausted();
+                    holds
+                })
+            });
         if !holds && is_exhausted {
             self.give_up_on_rule(&compiled.rule, compiled.decides_drop);
         }

@@ -105,7 +105,8 @@ impl<'a> Alert<'a> {
                 false => write!(out, "{gap}{}", end.ip()),
             };
         }
-        let fields = self.summary.filter(|_| self.has_fields).into_iter().flat_map(Summary::main_fields);
+        let fields =
+            self.summary.filter(|_| self.has_fields).into_iter().flat_map(Summary::main_fields);
         let payload = self.payload.map(|bytes| ("payload", first(bytes, LONGEST_TEXT)));
         for (name, bytes) in fields.chain(payload) {
             let _ = write!(out, " {name}=\"");

@@ -23,7 +23,8 @@ const TYPES: [(u16, &str); 13] = [
     (252, "AXFR"),
     (255, "ANY"),
 ];
-const RESPONSE_CODES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
+const RESPONSE_CODES: [&str; 6] =
+    ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
 
 #[derive(Clone, Copy)]
 pub struct Question {
@@ -69,17 +70,29 @@ fn write_name_and_type(name: &[u8], kind: u16, json: &mut Json<'_>) {
     }
 }
 
-pub fn write_in_alert(question: Question, name: Option<&[u8]>, transaction: u64, json: &mut Json<'_>) {
+pub fn write_in_alert(
+    question: Question,
+    name: Option<&[u8]>,
+    transaction: u64,
+    json: &mut Json<'_>,
+) {
     if name.is_some() {
         json.object("dns", |json| {
             json.number("version", 2);
-            json.array("query", |json| json.object("", |json| question.write_query(name, transaction, json)));
+            json.array("query", |json| {
+                json.object("", |json| question.write_query(name, transaction, json))
+            });
         });
     }
 }
 
 /// Adds the record at `at`, and returns where the next one starts.
-fn write_answer(message: &[u8], at: usize, name: &mut Vec<u8>, json: &mut Json<'_>) -> Option<usize> {
+fn write_answer(
+    message: &[u8],
+    at: usize,
+    name: &mut Vec<u8>,
+    json: &mut Json<'_>,
+) -> Option<usize> {
     name.clear();
     let fixed = dns::name(message, at, name)?;
     let kind = word(message, fixed)?;
@@ -122,7 +135,8 @@ pub fn write_event(message: &[u8], transaction: u64, name: &mut Vec<u8>, json: &
         }
         let [questions, answers] = [4, 6].map(|at| word(message, at).unwrap_or(0).min(MAX_ANSWERS));
         let skip_question = |at, _| dns::name(message, at, name).map(|end| end + 4);
-        if let Some(first) = (0..questions).try_fold(HEADER, skip_question).filter(|_| answers > 0) {
+        if let Some(first) = (0..questions).try_fold(HEADER, skip_question).filter(|_| answers > 0)
+        {
             json.array("answers", |json| {
                 (0..answers).try_fold(first, |at, _| write_answer(message, at, name, json));
             });

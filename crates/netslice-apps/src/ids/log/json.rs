@@ -75,7 +75,8 @@ impl Json<'_> {
     }
 
     pub fn endpoints(&mut self, key: FlowKey) {
-        let ends = [("src_ip", "src_port", key.source()), ("dest_ip", "dest_port", key.destination())];
+        let ends =
+            [("src_ip", "src_port", key.source()), ("dest_ip", "dest_port", key.destination())];
         for (address, port, end) in ends {
             self.text(address, end.ip());
             if has_ports(&key) {

@@ -41,7 +41,9 @@ impl Lines {
                 frame.copy_from_slice(&self.waiting[..len]);
                 cx.send(self.output, frame);
             }
-            None => memchr::memchr_iter(b'\n', &self.waiting[..len]).for_each(|_| cx.count_lost_copy()),
+            None => {
+                memchr::memchr_iter(b'\n', &self.waiting[..len]).for_each(|_| cx.count_lost_copy())
+            }
         }
         self.waiting.drain(..len);
     }

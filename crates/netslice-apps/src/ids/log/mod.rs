@@ -64,10 +64,7 @@ pub struct Log {
 impl Log {
     /// Creates one replica.
     pub fn new(ids: &Ids) -> Self {
-        Log {
-            shared: Arc::clone(&ids.0),
-            lines: Vec::with_capacity(CHUNK + SPARE),
-        }
+        Log { shared: Arc::clone(&ids.0), lines: Vec::with_capacity(CHUNK + SPARE) }
     }
 
     /// Queues the current chunk, and returns whether the queue took it.

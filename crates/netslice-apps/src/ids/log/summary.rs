@@ -81,7 +81,10 @@ impl Summary {
         }
     }
 
-    fn named<'a>(&'a self, table: &'a [(Buffer, &'static str)]) -> impl Iterator<Item = (&'static str, &'a [u8])> {
+    fn named<'a>(
+        &'a self,
+        table: &'a [(Buffer, &'static str)],
+    ) -> impl Iterator<Item = (&'static str, &'a [u8])> {
         table.iter().filter_map(|&(buffer, name)| Some((name, self.fields.get(buffer)?)))
     }
 
@@ -92,7 +95,9 @@ impl Summary {
     /// Adds the object that is named after the protocol.
     pub fn write(&self, json: &mut Json<'_>) {
         match (self.app, self.question) {
-            (Some(app @ (App::Http | App::Tls)), _) => json.object(app.name(), |json| self.write_fields(json)),
+            (Some(app @ (App::Http | App::Tls)), _) => {
+                json.object(app.name(), |json| self.write_fields(json))
+            }
             (Some(App::Dns), Some(question)) => {
                 dns::write_in_alert(question, self.fields.get(Buffer::Query), self.id, json)
             }

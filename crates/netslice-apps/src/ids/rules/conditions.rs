@@ -34,9 +34,16 @@ pub enum HeaderField {
 #[derive(Clone, Copy)]
 pub enum PacketTest {
     Field(HeaderField, Bounds),
-    TcpFlags { how: Flags, flags: u8, ignored: u8 },
+    TcpFlags {
+        how: Flags,
+        flags: u8,
+        ignored: u8,
+    },
     /// The three flags of IPv4, as the low bits.
-    IpFlags { how: Flags, flags: u8 },
+    IpFlags {
+        how: Flags,
+        flags: u8,
+    },
     /// An IPv4 option of this type, or of any.
     IpOption(Option<u8>),
     SameIp,
@@ -132,7 +139,9 @@ pub fn parse(keyword: &str, value: &str) -> Option<Parsed<PacketTest>> {
             let test = |flags| PacketTest::IpFlags { how: comparison(value), flags };
             return Some(flag_bits(value, "MDR").map(test));
         }
-        "ipopts" if value.eq_ignore_ascii_case("any") => return Some(Ok(PacketTest::IpOption(None))),
+        "ipopts" if value.eq_ignore_ascii_case("any") => {
+            return Some(Ok(PacketTest::IpOption(None)));
+        }
         "ipopts" => {
             let kind = look_up(&IP_OPTIONS, value).ok_or(format!("`{value}` is no option"));
             return Some(kind.map(|kind| PacketTest::IpOption(Some(kind))));

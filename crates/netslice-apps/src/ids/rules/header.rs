@@ -179,7 +179,8 @@ impl Variables {
             if text.contains('!') {
                 return true;
             }
-            let names = text.split('$').skip(1).filter_map(name).filter(|it| seen.insert(it.clone()));
+            let names =
+                text.split('$').skip(1).filter_map(name).filter(|it| seen.insert(it.clone()));
             texts.extend(names.filter_map(|name| self.values.get(&name)).map(String::as_str));
         }
         false
@@ -228,7 +229,10 @@ impl Header {
             other => match App::named(other).filter(|&app| app != App::Unknown) {
                 Some(app) => (tcp, Some(app), Scope::Either),
                 None => {
-                    return Err(SkipReason::new(format!("protocol {other}"), "it is not supported"));
+                    return Err(SkipReason::new(
+                        format!("protocol {other}"),
+                        "it is not supported",
+                    ));
                 }
             },
         };

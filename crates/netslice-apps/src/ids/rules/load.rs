@@ -304,7 +304,9 @@ impl Rules {
         while !unreliable.is_empty() {
             let can_be_set: HashSet<_> = self.all().flat_map(|rule| settable(rule)).collect();
             let flaw = |test: &FlowTest| match test.names().any(|it| unreliable.contains(&it)) {
-                true if test.wants_absence() => Some("it wants a bit to be unset that a skipped rule sets"),
+                true if test.wants_absence() => {
+                    Some("it wants a bit to be unset that a skipped rule sets")
+                }
                 true if !test.names().any(|it| can_be_set.contains(&it)) => {
                     Some("it needs a bit that only skipped rules set")
                 }

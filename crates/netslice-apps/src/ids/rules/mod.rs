@@ -161,11 +161,28 @@ pub enum Origin {
 pub enum Step {
     Content(Content),
     Regex(Regex),
-    Test { field: Field, operator: Operator, negated: bool, value: Number },
-    Jump { field: Field, from: Origin, after: i64 },
+    Test {
+        field: Field,
+        operator: Operator,
+        negated: bool,
+        value: Number,
+    },
+    Jump {
+        field: Field,
+        from: Origin,
+        after: i64,
+    },
     /// A `byte_extract`, or with `then` a `byte_math`.
-    Extract { field: Field, variable: usize, then: Option<(Arithmetic, Number)> },
-    DataAt { at: Number, relative: bool, negated: bool },
+    Extract {
+        field: Field,
+        variable: usize,
+        then: Option<(Arithmetic, Number)>,
+    },
+    DataAt {
+        at: Number,
+        relative: bool,
+        negated: bool,
+    },
     Size(Bounds),
     /// The whole buffer is a number.
     Value(Bounds),

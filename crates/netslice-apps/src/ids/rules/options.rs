@@ -135,11 +135,17 @@ impl RuleBuilder {
     /// The steps on `base64_data`, while that is the sticky buffer.
     fn base64_steps(&mut self) -> Option<&mut Vec<Step>> {
         let steps = self.steps.iter_mut().rev().take_while(|_| self.is_in_base64);
-        steps.filter_map(|it| if let Step::Base64(it) = &mut it.1 { Some(&mut it.steps) } else { None }).next()
+        steps
+            .filter_map(
+                |it| if let Step::Base64(it) = &mut it.1 { Some(&mut it.steps) } else { None },
+            )
+            .next()
     }
 
     fn last_content(&mut self) -> Parsed<&mut Content> {
-        fn last<'a>(steps: impl DoubleEndedIterator<Item = &'a mut Step>) -> Option<&'a mut Content> {
+        fn last<'a>(
+            steps: impl DoubleEndedIterator<Item = &'a mut Step>,
+        ) -> Option<&'a mut Content> {
             steps.rev().find_map(|step| if let Step::Content(it) = step { Some(it) } else { None })
         }
         let found = match (self.is_dangling, self.is_in_base64) {
@@ -332,8 +338,12 @@ impl RuleBuilder {
                 _ => return Err("write it like >100,raw".into()),
             },
             "dns.opcode" => self.push_apart(Buffer::DnsOpcode, Step::Value(bounds(value)?)),
-            "tls.cert_chain_len" => self.push_apart(Buffer::ChainLength, Step::Value(bounds(value)?)),
-            "tls.version" | "ssl_version" => self.push_apart(Buffer::TlsVersion, tls_versions(&parts)?),
+            "tls.cert_chain_len" => {
+                self.push_apart(Buffer::ChainLength, Step::Value(bounds(value)?))
+            }
+            "tls.version" | "ssl_version" => {
+                self.push_apart(Buffer::TlsVersion, tls_versions(&parts)?)
+            }
             "tls.subject" => self.push_substring(Buffer::Subject, value)?,
             "tls.issuerdn" => self.push_substring(Buffer::Issuer, value)?,
             "tls.fingerprint" => self.push_substring(Buffer::Fingerprint, value)?,

@@ -267,7 +267,6 @@ fn backtracking(source: &str, flags: &str) -> Parsed<fancy_regex::Regex> {
         .backtrack_limit(MAX_BACKTRACKS)
         .delegate_size_limit(MAX_NFA_BYTES)
         .delegate_dfa_size_limit(DFA_CACHE_BYTES)
-        .build_delegate_prefilter(false)
         .build()
         .map_err(|error| error.to_string())
 }

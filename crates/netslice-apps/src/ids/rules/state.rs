@@ -49,10 +49,18 @@ pub enum Side {
 pub enum FlowTest {
     /// Holds if any of these flowbits or integers is set, or with `false` if any is not.
     IsSet(bool, Vec<u64>),
-    Integer { name: u64, operator: Operator, negated: bool, value: Operand },
+    Integer {
+        name: u64,
+        operator: Operator,
+        negated: bool,
+        value: Operand,
+    },
     HostBit(bool, HostBit),
     StreamSize(Side, Bounds),
-    App { app: App, negated: bool },
+    App {
+        app: App,
+        negated: bool,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -127,7 +135,9 @@ fn flowbits(parts: &[&str], rule: &mut Rule) -> Parsed<()> {
             let names = names.split('|').map(hash).collect();
             rule.flow_tests.push(FlowTest::IsSet(verb == "isset", names));
         }
-        (_, Some(change), [name]) if is_name(name) => rule.changes.push(Change::Bit(change, hash(name))),
+        (_, Some(change), [name]) if is_name(name) => {
+            rule.changes.push(Change::Bit(change, hash(name)))
+        }
         _ => return unsupported(parts),
     }
     Ok(())

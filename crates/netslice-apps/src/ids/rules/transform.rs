@@ -45,7 +45,9 @@ impl Transform {
             "to_sha1" => Transform::Sha1,
             "to_sha256" => Transform::Sha256,
             "xor" => return Some(quoted(value).and_then(key).map(Transform::Xor)),
-            "pcrexform" => return Some(quoted(value).and_then(Extractor::new).map(Transform::Extract)),
+            "pcrexform" => {
+                return Some(quoted(value).and_then(Extractor::new).map(Transform::Extract));
+            }
             _ => return None,
         }))
     }
@@ -84,8 +86,12 @@ impl Transform {
             Transform::Md5 => out.extend(Md5::digest(text)),
             Transform::Sha1 => out.extend(digest(&SHA1_FOR_LEGACY_USE_ONLY, text).as_ref()),
             Transform::Sha256 => out.extend(digest(&SHA256, text).as_ref()),
-            Transform::Xor(key) => out.extend(bytes.zip(key.iter().cycle()).map(|(it, key)| it ^ key)),
-            Transform::Extract(extractor) => out.extend(extractor.first_group(text).unwrap_or(text)),
+            Transform::Xor(key) => {
+                out.extend(bytes.zip(key.iter().cycle()).map(|(it, key)| it ^ key))
+            }
+            Transform::Extract(extractor) => {
+                out.extend(extractor.first_group(text).unwrap_or(text))
+            }
         }
     }
 }

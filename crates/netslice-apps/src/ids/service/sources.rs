@@ -61,7 +61,8 @@ fn archived_rules(path: &Path, archive: &[u8]) -> io::Result<Vec<(String, String
         let mut entry = entry?;
         let inner = entry.path()?.into_owned();
         // macOS adds a file of attributes, such as `._a.rules`, for each file.
-        let is_hidden = inner.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"._"));
+        let is_hidden =
+            inner.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"._"));
         if entry.header().entry_type().is_file() && is_named_rules(&inner) && !is_hidden {
             let mut bytes = Vec::new();
             entry.read_to_end(&mut bytes)?;
