@@ -8,6 +8,8 @@ use netslice_cli::bench::Requirement;
 pub enum Need {
     /// The routing table in the corpus.
     Corpus,
+    /// Emerging Threats Open and the traffic for it, beside the corpus.
+    RuleSet,
     /// A program that has to be installed.
     Program(&'static Program),
     /// An installed program in Go, whose version is that of its module.
@@ -28,7 +30,7 @@ impl Need {
             Need::GoProgram(name) => vec![(name, peers::go_module_version(name))],
             Need::Source(source) => source.versions(rig),
             Need::Ring => vec![("ring", peers::ring_version())],
-            Need::Corpus | Need::Impossible(_) => Vec::new(),
+            Need::Corpus | Need::RuleSet | Need::Impossible(_) => Vec::new(),
         }
     }
 
@@ -42,6 +44,9 @@ impl Requirement for Need {
         match self {
             Need::Corpus if bgp_table::path().is_none() => {
                 Some("needs the corpus, in NETSLICE_CORPUS".into())
+            }
+            Need::RuleSet if crate::suites::real_rules::folder().is_none() => {
+                Some("needs the rule sets, in ids/ beside NETSLICE_CORPUS".into())
             }
             Need::Program(&Program { name, .. }) | Need::GoProgram(name)
                 if !netslice_lab::installed(name) =>

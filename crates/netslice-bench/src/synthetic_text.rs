@@ -106,9 +106,9 @@ fn endpoints(flow: u32) -> [SocketAddr; 2] {
     [(host, port).into(), ([198, 19, 0, flow as u8], 80).into()]
 }
 
-/// Writes those of `flows` flows that are `wanted`. All flows are open at once, and they take turns
-/// in a new order for each segment. A flow's packets do not depend on which others are wanted.
-pub fn write_capture(path: &Path, flows: u32, wanted: impl Fn(u32) -> bool) -> io::Result<()> {
+/// Writes `flows` flows. All are open at once, and they take turns
+/// in a new order for each segment.
+pub fn write_capture(path: &Path, flows: u32) -> io::Result<()> {
     let mut random = Random(3);
     let text = phrase(&vocabulary(), TEXT_LEN, || zipf_rank(&mut random));
     let mut capture = CaptureWriter::create(path)?;
@@ -121,9 +121,6 @@ pub fn write_capture(path: &Path, flows: u32, wanted: impl Fn(u32) -> bool) -> i
         for &flow in &order {
             let offset = random.below((TEXT_LEN - payload_len) as u64) as usize;
             unix_nanos += 1000;
-            if !wanted(flow) {
-                continue;
-            }
             let ends = endpoints(flow);
             let frame = Builder::tcp(ends[sender], ends[receiver], flags)
                 .sequence(next_sequence[sender], next_sequence[receiver])

@@ -42,6 +42,12 @@ pub const TCPREPLAY: Need = Need::Program(&Program {
     versions: &[Version { of: "tcpreplay", after: "tcpreplay version: " }],
 });
 
+pub const SURICATA: Need = Need::Program(&Program {
+    name: "suricata",
+    version_arguments: "-V",
+    versions: &[Version { of: "Suricata", after: "Suricata version " }],
+});
+
 pub const ZSTD: Need = Need::Program(&Program {
     name: "zstd",
     version_arguments: "--version",

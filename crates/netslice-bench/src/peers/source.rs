@@ -43,14 +43,6 @@ pub const OPENSSL_CBC: Source = Source {
     if_missing: "needs a C compiler and the headers of OpenSSL 3",
 };
 
-pub const HYPERSCAN: Source = Source {
-    name: "hyperscan",
-    text: include_str!("hyperscan.c"),
-    link_flags: &["-lhs"],
-    versions: &[Version { of: "Hyperscan", after: "Hyperscan " }],
-    if_missing: "needs a C compiler and Hyperscan's headers",
-};
-
 pub const SOCKET_FORWARDER: Source = Source {
     name: "socket",
     text: include_str!("../../../../examples/c/socket.c"),

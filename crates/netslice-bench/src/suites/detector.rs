@@ -1,12 +1,11 @@
-//! The intrusion detector on a capture, from reading the file to writing the alerts.
+//! The intrusion detector on a synthetic capture, from reading the file to writing the alerts.
 
-use crate::peers::HYPERSCAN;
 use crate::programs::{self, pinned, summary};
 use crate::synthetic_text::{self, PACKETS_OF_A_FLOW};
-use crate::{Need, Rig, Row, scratch};
-use netslice_lab::Process;
+use crate::{Rig, Row, scratch};
+use netslice_lab::{Ended, Process};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 use std::{fs, io};
@@ -24,22 +23,42 @@ struct Job {
 
 const USUAL: Job = Job { rules: 1000, flows: FLOWS, stream_memory: "2GiB" };
 
-#[derive(Default)]
 struct Outcome {
     seconds: f64,
-    alerts: usize,
     peak_mebibytes: f64,
 }
 
-fn alerts_file(rig: &Rig, part: u32) -> PathBuf {
-    rig.folder().join(format!("eve-{part}.json"))
+/// The detector on `capture`. With two CPUs, every stage runs on both.
+pub fn ids_command(
+    cpus: &[usize],
+    rules: &Path,
+    capture: &Path,
+    log: &Path,
+) -> io::Result<Command> {
+    let mut command = pinned(None, cpus, programs::netslice()?);
+    command.args(["ids", "--json", "--quiet"]);
+    command.arg("--rules").arg(rules).arg("--alerts").arg(log);
+    command.arg(format!("pcap:{}", capture.display()));
+    if let [first, second] = cpus {
+        command.args(STAGES.map(|stage| format!("--mapping={stage}:cpus={first},{second}")));
+    }
+    Ok(command)
+}
+
+/// Waits for a process that may take long. Also returns its peak of resident memory, in MiB.
+pub fn finish(mut process: Process) -> io::Result<(Ended, f64)> {
+    let mut peak_kibibytes = 0;
+    while !process.has_ended() {
+        peak_kibibytes = process.status("VmHWM").unwrap_or(peak_kibibytes);
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    Ok((process.wait()?, peak_kibibytes as f64 / 1024.0))
 }
 
 impl Job {
-    /// The capture of one of `parts` equal shares of the flows.
-    fn capture(self, rig: &Rig, part: u32, parts: u32) -> io::Result<PathBuf> {
-        scratch::cached(rig, &format!("{}-{part}-{parts}.pcap", self.flows), |path| {
-            synthetic_text::write_capture(path, self.flows, |flow| flow % parts == part)
+    fn capture(self, rig: &Rig) -> io::Result<PathBuf> {
+        scratch::cached(rig, &format!("{}.pcap", self.flows), |path| {
+            synthetic_text::write_capture(path, self.flows)
         })
     }
 
@@ -54,123 +73,52 @@ impl Job {
         })
     }
 
-    fn command(self, rig: &Rig, cpus: &[usize], part: u32, parts: u32) -> io::Result<Command> {
-        let mut command = pinned(None, cpus, programs::netslice()?);
-        command.args(["ids", "--json", "--quiet", "--stream-memory", self.stream_memory]);
-        command.arg("--rules").arg(self.rules_file(rig)?);
-        command.arg("--alerts").arg(alerts_file(rig, part));
-        command.arg(format!("pcap:{}", self.capture(rig, part, parts)?.display()));
-        if let [first, second] = cpus {
-            command.args(STAGES.map(|stage| format!("--mapping={stage}:cpus={first},{second}")));
-        }
-        Ok(command)
+    fn run(self, rig: &Rig) -> io::Result<Outcome> {
+        let log = rig.folder().join("eve.json");
+        let mut command =
+            ids_command(&[rig.cpu], &self.rules_file(rig)?, &self.capture(rig)?, &log)?;
+        command.args(["--stream-memory", self.stream_memory]);
+        let (ended, peak_mebibytes) = finish(Process::spawn(&mut command)?)?;
+        let seconds = summary(ended)?.seconds;
+        self.check_alerts(rig, &log)?;
+        Ok(Outcome { seconds, peak_mebibytes })
     }
 
-    /// Shares the flows among a process for each set of CPUs.
-    fn run(self, rig: &Rig, cpu_sets: &[&[usize]]) -> io::Result<Outcome> {
-        let parts = cpu_sets.len() as u32;
-        // All input files are written before the first process starts.
-        let mut commands = Vec::new();
-        for (part, cpus) in (0..).zip(cpu_sets) {
-            commands.push(self.command(rig, cpus, part, parts)?);
-        }
-        let processes = commands.iter_mut().map(Process::spawn).collect::<io::Result<Vec<_>>>()?;
-        let mut outcome = Outcome::default();
-        for mut process in processes {
-            while !process.has_ended() {
-                if let Ok(kibibytes) = process.status("VmHWM") {
-                    outcome.peak_mebibytes = kibibytes as f64 / 1024.0;
-                }
-                std::thread::sleep(Duration::from_millis(50));
-            }
-            outcome.seconds = outcome.seconds.max(summary(process.wait()?)?.seconds);
-        }
-        outcome.alerts = self.check_alerts(rig, parts)?;
-        Ok(outcome)
-    }
-
-    /// Counts the alerts and deletes them. Fails unless they are those of the job's first run, in
-    /// any order.
-    fn check_alerts(self, rig: &Rig, parts: u32) -> io::Result<usize> {
+    /// Deletes the alerts. Fails unless they are those of the job's first run, in any order.
+    fn check_alerts(self, rig: &Rig, log: &Path) -> io::Result<()> {
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
-        let mut digest = 0u64;
-        let mut alerts = 0;
-        for part in 0..parts {
-            let file = alerts_file(rig, part);
-            for line in fs::read_to_string(&file)?.lines() {
-                digest = digest.wrapping_add(hasher.hash_one(line));
-                alerts += 1;
-            }
-            fs::remove_file(file)?;
-        }
+        let text = fs::read_to_string(log)?;
+        let digest = text.lines().map(|line| hasher.hash_one(line)).fold(0, u64::wrapping_add);
+        fs::remove_file(log)?;
         let name = format!("{}-{}-{}.digest", self.rules, self.flows, self.stream_memory);
         let first_run = scratch::cached(rig, &name, |path| fs::write(path, digest.to_ne_bytes()))?;
-        if alerts == 0 || fs::read(first_run)? != digest.to_ne_bytes() {
+        if text.is_empty() || fs::read(first_run)? != digest.to_ne_bytes() {
             return Err(io::Error::other("the alerts differ"));
         }
-        Ok(alerts)
+        Ok(())
     }
 
     /// Gbit/s of payload.
-    fn rate(self, rig: &Rig, cpu_sets: &[&[usize]]) -> io::Result<f64> {
+    fn rate(self) -> impl Fn(&Rig) -> io::Result<f64> {
         let bytes = f64::from(self.flows) * synthetic_text::payload_of_a_flow() as f64;
-        Ok(8.0 * bytes / self.run(rig, cpu_sets)?.seconds / 1e9)
-    }
-
-    fn on_one_core(self) -> impl Fn(&Rig) -> io::Result<f64> {
-        move |rig| self.rate(rig, &[&[rig.cpu]])
+        move |rig| Ok(8.0 * bytes / self.run(rig)?.seconds / 1e9)
     }
 
     /// Measures `total` on one core, divided by the number of packets.
     fn per_packet(self, total: fn(Outcome) -> f64) -> impl Fn(&Rig) -> io::Result<f64> {
         let packets = f64::from(self.flows) * PACKETS_OF_A_FLOW as f64;
-        move |rig| Ok(total(self.run(rig, &[&[rig.cpu]])?) / packets)
+        move |rig| Ok(total(self.run(rig)?) / packets)
     }
-
-    fn hyperscan(self) -> impl Fn(&Rig) -> io::Result<f64> {
-        move |rig| {
-            let patterns = scratch::cached(rig, &format!("{}.txt", self.rules), |path| {
-                fs::write(path, synthetic_text::patterns(self.rules).join("\n"))
-            })?;
-            let mut command = pinned(None, &[rig.cpu], HYPERSCAN.build(rig)?);
-            command.arg(patterns).arg(self.capture(rig, 0, 1)?);
-            let output = Process::spawn(&mut command)?.wait()?.success()?.stdout;
-            output.split(' ').next().unwrap_or_default().parse().map_err(io::Error::other)
-        }
-    }
-}
-
-pub fn rules() -> Vec<Row> {
-    let many = Job { rules: 10_000, ..USUAL };
-    let peer = [Need::Source(&HYPERSCAN)];
-    vec![
-        Row::in_memory("25,000 flows and 1,000 rules, one core", "Gbit/s")
-            .with("netslice ids, the whole path", &[], USUAL.on_one_core())
-            .with("Hyperscan, the scan alone", &peer, USUAL.hyperscan())
-            .ratio_at_least(0.4),
-        Row::in_memory("ten times the rules", "Gbit/s")
-            .with("netslice ids, 10,000 rules", &[], many.on_one_core())
-            .with("netslice ids, 1,000 rules", &[], USUAL.on_one_core())
-            .ratio_at_least(0.5)
-            .with("Hyperscan, 10,000 patterns", &peer, many.hyperscan()),
-        Row::in_memory("alerts", "for each packet")
-            .with("1,000 rules", &[], USUAL.per_packet(|it| it.alerts as f64))
-            .with("10,000 rules", &[], many.per_packet(|it| it.alerts as f64)),
-    ]
 }
 
 pub fn scaling() -> Vec<Row> {
     let many = Job { flows: 10 * FLOWS, ..USUAL };
-    let peak = |job: Job| move |rig: &Rig| Ok(job.run(rig, &[&[rig.cpu]])?.peak_mebibytes);
+    let peak = |job: Job| move |rig: &Rig| Ok(job.run(rig)?.peak_mebibytes);
     vec![
-        Row::in_memory("the detector on two cores", "Gbit/s")
-            .with("one process, every stage on both", &[], |rig| {
-                USUAL.rate(rig, &[&[rig.hosts_cpu, rig.cpu]])
-            })
-            .with("two processes, half of the flows each", &[], |rig| {
-                USUAL.rate(rig, &[&[rig.hosts_cpu], &[rig.cpu]])
-            })
-            .ratio_at_least(0.85),
+        Row::in_memory("ten times the rules", "Gbit/s")
+            .with("10,000 rules", &[], Job { rules: 10_000, ..USUAL }.rate())
+            .with("1,000 rules", &[], USUAL.rate())
+            .ratio_at_least(0.5),
         Row::in_memory("ten times the flows", "ns a packet")
             .with("250,000 flows", &[], many.per_packet(|it| it.seconds * 1e9))
             .with("25,000 flows", &[], USUAL.per_packet(|it| it.seconds * 1e9))

@@ -15,6 +15,7 @@ mod long_links;
 mod memory;
 mod offload;
 mod pipes;
+pub mod real_rules;
 mod tcp;
 mod tunnels;
 
@@ -60,7 +61,7 @@ pub fn rows(suite: Suite) -> Vec<Row> {
         Suite::Repair => accelerator::repair(),
         Suite::Split => long_links::split(),
         Suite::Dedup => accelerator::dedup(),
-        Suite::Ids => detector::rules(),
+        Suite::Ids => real_rules::rows(),
         Suite::IdsScaling => detector::scaling(),
         Suite::Libpcap => c_programs::libpcap(),
         Suite::C => c_programs::library(),

@@ -89,9 +89,9 @@ pub enum Suite {
     Split,
     /// Deduplication in memory, beside zstd
     Dedup,
-    /// The intrusion detector, beside Hyperscan
+    /// The intrusion detector with Emerging Threats Open, beside Suricata
     Ids,
-    /// The detector on two cores, and with ten times the flows
+    /// The detector with ten times the rules, and ten times the flows
     IdsScaling,
     /// The libpcap drop-in, beside the system's libpcap
     Libpcap,

@@ -34,6 +34,7 @@ mod graphs;
 mod host;
 mod host_policy;
 mod ids;
+mod ids_cases;
 mod inside;
 mod library;
 mod long_links;
