@@ -410,9 +410,9 @@ fn a_reload_may_remove_a_drop_rule_but_not_lose_one_to_an_error() {
 fn a_reload_skips_a_new_drop_rule_that_is_only_unsupported() {
     let feed = [
         DROP,
-        r#"drop http any any -> any any (file_data; content:"q"; sid:2;)"#,
-        r#"drop tcp any any -> any any (pcre:"/(a)\1"b/"; sid:3;)"#,
-        r#"drop smb any any -> any any (content:"q"; sid:4;)"#,
+        r#"drop http any any -> any any (filestore; content:"q"; sid:2;)"#,
+        r#"drop tcp any any -> any any (pcre:"/(a)\g1"b/"; sid:3;)"#,
+        r#"drop dcerpc any any -> any any (content:"q"; sid:4;)"#,
         r#"reject tcp any any -> any any (content:"q"; sid:5;)"#,
         r#"alert udp any any -> any any (content:"news"; sid:6;)"#,
     ];

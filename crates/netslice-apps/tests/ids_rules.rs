@@ -2,10 +2,14 @@
 
 mod detector;
 
+use base64::prelude::*;
 use detector::*;
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use netslice::wire::Builder;
 use netslice::wire::header::Tcp;
 use netslice_apps::ids::{Format, Ids, Rules, Settings};
+use std::io::Write;
 use std::time::Duration;
 
 /// Each has options, messages that match them, and messages that do not.
@@ -13,11 +17,16 @@ type Case<'a> = (&'a str, &'a [&'a str], &'a [&'a str]);
 
 #[track_caller]
 fn check(cases: &[Case], forms: impl Fn(u16, &str) -> Vec<Vec<Vec<u8>>>) {
+    check_on("ip", cases, forms);
+}
+
+#[track_caller]
+fn check_on(protocol: &str, cases: &[Case], forms: impl Fn(u16, &str) -> Vec<Vec<Vec<u8>>>) {
     let mut detector = Detector::new("alert ip any any -> any any (sid:1;)");
     for &(options, matching, others) in cases {
         detector
             .ids
-            .set_rules(&rules(&format!("alert ip any any -> any any ({options} sid:1;)")))
+            .set_rules(&rules(&format!("alert {protocol} any any -> any any ({options} sid:1;)")))
             .unwrap();
         for (text, port) in matching.iter().chain(others).zip(0..) {
             for (form, frames) in forms(port, text).into_iter().enumerate() {
@@ -80,8 +89,69 @@ fn payload_keywords_hold_in_a_datagram_and_in_a_stream() {
         ("byte_extract:1,0,n; byte_test:1,=,n,1;", &["aa"], &["ab"]),
         ("isdataat:3;", &["abcd"], &["abc"]),
         (r#"content:"a"; isdataat:!1,relative;"#, &["..a"], &["a."]),
+        (r#"pcre:"/(a.)\1/";"#, &["abab"], &["abac"]),
+        (r#"pcre:"/(?<!x)ab/";"#, &["yab"], &["xab"]),
+        (
+            r#"content:"k="; base64_decode:relative; base64_data; content:"evil";"#,
+            &["k=ZXZpbA=="],
+            &["k=Z29vZA==", "k=evil"],
+        ),
     ];
-    check(cases, |port, text| [in_segments(port, text), vec![vec![datagram(9, text)]]].concat());
+    check_on("tcp-stream", cases, |port, text| in_segments(port, text));
+    check_on("udp", cases, |_, text| vec![vec![datagram(9, text)]]);
+}
+
+#[test]
+fn a_placed_content_is_also_tried_on_each_packet() {
+    let mut detector = Detector::new(
+        r#"alert tcp any any -> any any (content:"ab"; startswith; sid:1;)
+           alert tcp-stream any any -> any any (content:"ab"; startswith; sid:2;)"#,
+    );
+    assert_eq!(detector.sids_of(Connection::new(0).all(&["...ab."], 3)), [1]);
+    assert!(detector.sids_of(Connection::new(1).all(&["...ab."], 4)).is_empty());
+}
+
+#[test]
+fn a_body_is_decoded_and_inspected_up_to_its_limit() {
+    const LIMIT: usize = 100 << 10;
+    let mut detector =
+        Detector::new(r#"alert http any any -> any any (file.data; content:"evil"; sid:1;)"#);
+    for (port, before, expected) in
+        [(0, 0, 1), (1, LIMIT - 4, 1), (2, LIMIT - 3, 0), (3, 20 << 20, 0)]
+    {
+        let mut packer = GzEncoder::new(Vec::new(), Compression::fast());
+        packer.write_all(&[&vec![0; before][..], b"evil"].concat()).unwrap();
+        let mut response =
+            b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nTransfer-Encoding: chunked\r\n\r\n"
+                .to_vec();
+        for chunk in packer.finish().unwrap().chunks(7).chain([&[][..]]) {
+            response.extend([format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
+        }
+        let messages = [&b"GET / HTTP/1.1\r\n\r\n"[..], &response];
+        let sids = detector.sids_of(Connection::new(port).all(&messages, 1400));
+        assert_eq!(sids.len(), expected, "after {before} bytes");
+    }
+    assert!(detector.count("bodies_cut") >= 2);
+}
+
+#[test]
+fn tunnels_are_opened_up_to_their_limit() {
+    let rule = r#"drop udp any any -> any 9 (content:"evil"; sid:1;)"#;
+    let nested = |depth: usize, text: &str| {
+        let vxlan =
+            |inner: Vec<u8>, _| datagram(4789, [&[8, 0, 0, 0, 0, 0, 1, 0], &inner[..]].concat());
+        (0..depth).fold(datagram(9, text), vxlan)
+    };
+    let mut passive = Detector::new(rule);
+    let mut inline = Detector::inline(rule);
+    for depth in 0..=8 {
+        assert_eq!(passive.sids_of([nested(depth, "evil")]), [1], "{depth}");
+        assert_eq!(inline.push(CLIENT, &nested(depth, "good")), [nested(depth, "good")], "{depth}");
+        assert!(inline.push(CLIENT, &nested(depth, "evil")).is_empty(), "{depth}");
+    }
+    assert!(passive.sids_of([nested(9, "evil")]).is_empty());
+    assert_eq!(passive.count("tunnels_too_deep"), 1);
+    assert!(inline.push(CLIENT, &nested(9, "evil")).is_empty());
 }
 
 #[test]
@@ -112,6 +182,10 @@ fn http_has_its_buffers_in_both_spellings() {
         (r#"http.user_agent; content:"curl/"; depth:5;"#, &[usual], &[other]),
         (r#"http.header; content:"X-Note: "; content:"curl"; distance:0;"#, &[other], &[usual]),
         (r#"http.header; content:!"User-Agent";"#, &[other], &[usual, "not HTTP\r\n\r\n"]),
+        (r#"http.header_names; content:"|0d 0a|X-Note|0d 0a 0d 0a|";"#, &[other], &[usual]),
+        (r#"http.host; dotprefix; content:".web.example"; startswith;"#, &[usual], &[other]),
+        (r#"http.request_line; content:"POST /GET HTTP/1.1";"#, &[other], &[usual]),
+        (r#"http.request_body; content:"abc"; bsize:3;"#, &[after_chunks], &[after_body]),
         (r#"content:"id=1"; http_cookie;"#, &[usual], &[other]),
         (r#"http.method; content:"PUT"; pkt_data; content:"abc";"#, &[after_chunks], &[after_body]),
     ];
@@ -189,7 +263,7 @@ fn flow_flowbits_and_pass_follow_the_conversation() {
         (&["DELE", "USER", "-"], &[]),
         (&["-", "USER", "DELE"], &[8]),
         (&["word"], &[1]),
-        (&["-", "word", "-", "word"], &[2, 2]),
+        (&["-", "word", "-", "word"], &[2]),
         (&["USER", "230", "QUIT", "230"], &[5, 6]),
         (&["-", "230"], &[6]),
         (&["friend", "word"], &[]),
@@ -282,13 +356,13 @@ fn continued_lines_escapes_and_nested_variables() {
 #[test]
 fn a_rule_is_used_whole_or_reported() {
     let unsupported = [
-        "file_data;",
-        "file_data;",
-        "file_data;",
+        "filestore;",
+        "filestore;",
+        "filestore;",
         "lua:x;",
         "lua:y;",
-        r#"pcre:"/(a)\1/";"#,
-        "flow:only_frag;",
+        r#"pcre:"/(a)\g1/";"#,
+        "flow:sideways;",
     ];
     let rule = |sid: usize| {
         format!(
@@ -300,7 +374,7 @@ fn a_rule_is_used_whole_or_reported() {
     let report = rules.to_string();
     let starts = [
         "93 loaded, 7 skipped",
-        "3  file_data, as in test.rules:1:",
+        "3  filestore, as in test.rules:1:",
         "2  lua",
         "1  flow",
         "1  pcre",
@@ -324,8 +398,8 @@ fn a_rule_is_used_whole_or_reported() {
         r#"content:"abc"; depth:2;"#,
         r#"content:"a"; depth:2; within:3;"#,
         "nocase;",
-        r#"pcre:"/a(?=b)/";"#,
-        r#"pcre:"/a/P";"#,
+        r#"pcre:"/a(?=b/";"#,
+        r#"pcre:"/a/j";"#,
         "byte_test:1,=,1,0,dce;",
         "http.uri;",
         r#"dsize:5; http.uri; content:"a";"#,
@@ -374,14 +448,18 @@ fn alerts_are_printable_whatever_the_packet_and_the_message() {
     ));
     let mut event: serde_json::Value = serde_json::from_str(&line(Format::Eve)).unwrap();
     assert!(event["flow_id"].take().is_u64());
+    let payload = BASE64_STANDARD.decode(event["payload"].take().as_str().unwrap());
+    assert_eq!(payload.unwrap(), request);
+    assert_eq!(event["flow"].take()["pkts_toserver"], 3);
     let expected = serde_json::json!({
+        "payload": null, "flow": null, "pcap_cnt": 4, "tx_id": 0, "community_id": "1:IHOCPfa6pdhOeeRdPVHvJfoUJM8=",
         "timestamp": "2001-09-09T01:46:40.000000+0000", "flow_id": null, "event_type": "alert", "proto": "TCP",
         "src_ip": "198.18.0.1", "src_port": 1024, "dest_ip": "198.19.0.1", "dest_port": 80, "direction": "to_server", "app_proto": "http",
         "alert": {
             "action": "allowed", "gid": 1, "signature_id": 1, "rev": 0, "signature": "\x1b[2J é😀", "category": "Misc Attack", "severity": 2,
             "metadata": { "k": ["v"] },
         },
-        "http": { "url": "/\"\\", "http_user_agent": "x\x1b\u{9b}\x7f\0", "http_method": "GET" },
+        "http": { "url": "/\"\\", "http_user_agent": "x\x1b\u{9b}\x7f\0", "http_method": "GET", "protocol": "HTTP/1.1" },
         "payload_printable": String::from_iter(request.map(char::from)),
     });
     assert_eq!(event, expected);

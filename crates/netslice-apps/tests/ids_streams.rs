@@ -17,7 +17,7 @@ const EVIL: &str = "an evil signature";
 const VARIED: &str = r#"
     alert tcp any any -> any any (content:"attack"; sid:1;)
     alert tcp any any -> any any (content:"ATTACK at"; nocase; flow:to_client,established; sid:2;)
-    alert tcp any any -> any any (content:"at"; depth:12; sid:3;)
+    alert tcp-stream any any -> any any (content:"at"; depth:12; sid:3;)
     alert tcp any any -> any any (content:"dawn"; content:"at"; distance:1; within:9; sid:4;)
     alert tcp any any -> any any (content:"dawn"; content:!"attack"; within:40; sid:5;)
     alert tcp any any -> any any (content:"dawn "; endswith; sid:6;)
@@ -30,7 +30,7 @@ const VARIED: &str = r#"
     alert tcp any any -> any any (content:"key"; content:!"dawn"; sid:13;)
     alert tcp any any -> any any (content:"key"; content:"attack"; sid:14;)
     alert tcp any any -> any any (content:"key"; isdataat:!30,relative; sid:15;)
-    alert tcp any any -> any any (content:"attack"; offset:2040; depth:300; sid:16;)
+    alert tcp-stream any any -> any any (content:"attack"; offset:2040; depth:300; sid:16;)
     alert tcp any any -> any any (content:"GET /dawn HTTP/1.1|0d 0a|Host: h|0d 0a 0d 0a|at"; sid:17;)"#;
 
 fn message(random: &mut Random) -> Vec<u8> {
@@ -394,6 +394,7 @@ fn damaged_packets_leave_the_account_closed() {
     }
     for mut detector in [detector, passive] {
         detector.finish();
-        assert!(detector.count("alerts") > 0 && detector.count("unhandled") == 0);
+        assert!(detector.count("alerts") > 0);
+        assert_eq!(detector.count("unhandled"), 0);
     }
 }

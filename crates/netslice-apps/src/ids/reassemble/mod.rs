@@ -158,14 +158,15 @@ impl Reassemble {
             return cx.send(0, frame);
         };
 
+        let held_before = connection.early_weight();
         if segment.is_some_and(|segment| connection.is_reopened_by(from, segment)) {
+            connection.flush(&self.shared.segments, cx);
             **connection = new_connection();
             marks |= mark::BEGINS_FLOW;
         }
         connection.check_direction(from, &packet);
         let segment =
             connection.check_port(from, BridgePort::of(marks), segment, &self.shared.active_ports);
-        let held_before = connection.early_weight();
         if let Some(segment) = segment
             && connection.is_replaced(from, segment)
         {
