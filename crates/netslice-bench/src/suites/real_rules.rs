@@ -9,7 +9,7 @@ use flate2::read::GzDecoder;
 use netslice::wire::Builder;
 use netslice::wire::header::Tcp;
 use netslice_lab::Process;
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -111,20 +111,20 @@ impl Outcome {
     }
 }
 
-/// Fails unless the alerts by `sid` are those of the first run on `capture`, whichever program made
+/// Fails unless the same rules have alerted as in the first run on `capture`, whichever program made
 /// it. `before_sid` is what comes before the number in a line of `log`.
+///
+/// The counts are compared in the tests, on one pass. Over many, Suricata can miss a repeat.
 fn check_alerts(rig: &Rig, capture: &Path, log: &Path, before_sid: &str) -> io::Result<()> {
     let text = fs::read_to_string(log)?;
     fs::remove_file(log)?;
-    let mut counts = BTreeMap::<&str, u32>::new();
-    for (_, rest) in text.lines().filter_map(|line| line.split_once(before_sid)) {
-        *counts.entry(rest.split([':', ',']).next().unwrap_or_default()).or_default() += 1;
-    }
-    let counts = format!("{counts:?}");
+    let rests = text.lines().filter_map(|line| Some(line.split_once(before_sid)?.1));
+    let sids: BTreeSet<&str> = rests.filter_map(|rest| rest.split([':', ',']).next()).collect();
+    let sids = format!("{sids:?}");
     let name = format!("{}.alerts", capture.file_name().unwrap_or_default().display());
-    let first = fs::read_to_string(scratch::cached(rig, &name, |path| fs::write(path, &counts))?)?;
-    if first != counts {
-        return Err(io::Error::other(format!("the alerts differ: {first} and {counts}")));
+    let first = fs::read_to_string(scratch::cached(rig, &name, |path| fs::write(path, &sids))?)?;
+    if first != sids {
+        return Err(io::Error::other(format!("the alerts differ: {first} and {sids}")));
     }
     Ok(())
 }
