@@ -26,7 +26,7 @@ fn alerts(rules: &Path, capture: &Path, flags: &str) -> io::Result<(Value, Strin
     let site = Site::new();
     let (rules, capture) = (rules.display(), capture.display());
     let line = format!("ids --rules {rules} pcap:{capture} --alerts $eve --no-port-scans{flags}");
-    let ended = site.start(&line)?.wait()?;
+    let ended = site.run(&line)?;
     let mut counts = BTreeMap::<String, u32>::new();
     for event in events(&site.path("eve")) {
         *counts.entry(event["alert"]["signature_id"].to_string()).or_default() += 1;
