@@ -129,3 +129,24 @@ fn a_pseudowire_whose_mac_looks_like_ip_passes() {
         assert_eq!(detector.push(CLIENT, &frame), [frame]);
     }
 }
+
+#[test]
+fn tunnelled_packets_keep_their_own_verdicts_when_two_replicas_interleave_them() {
+    /// What the marks of a run from the second replica have more than those from the first.
+    const NEXT_REPLICA: u32 = 1 << 21;
+    let vxlan = |text| datagram(4789, [&[8, 0, 0, 0, 0, 0, 1, 0], &datagram(9, text)[..]].concat());
+    let mut detector = Detector::inline(r#"drop udp any any -> any 9 (content:"evil"; sid:1;)"#);
+    let mut decoded = |text| {
+        detector.decode.push(CLIENT, &vxlan(text));
+        detector.decode.take_marked(0)
+    };
+    let evil = decoded("evil");
+    let good: Vec<_> = decoded("good").into_iter().map(|it| (it.0 + NEXT_REPLICA, it.1)).collect();
+    let orphan = &evil[1];
+    for (mark, frame) in [&evil[0], &good[0], &evil[1], &good[1], orphan] {
+        detector.reassemble.push_with(0, frame, |frame| frame.set_mark(*mark));
+    }
+    assert_eq!(detector.sids(), [1]);
+    assert_eq!(detector.detect.take(1), [vxlan("good")]);
+    assert_eq!(detector.count("uninspected"), 1);
+}

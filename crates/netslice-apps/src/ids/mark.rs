@@ -52,6 +52,18 @@ pub const ENDS_FLOW: u32 = 1 << 30;
 /// There was no room to keep the segment for inspection, so it must be dropped.
 pub const NO_ROOM: u32 = 1 << 31;
 
+// From decoding to reassembly, the frames of a run have these in the place of the flags above.
+/// The mask of a number: one more than the replica that has sent the run.
+pub const RUN_SENDER: u32 = 0x3ff << 21;
+/// The frame is the last of its run.
+pub const ENDS_RUN: u32 = 1 << 31;
+
+/// The bits for a run of a pseudo packet and its followers that `replica` sends.
+pub fn run_of(replica: usize) -> u32 {
+    let shift = RUN_SENDER.trailing_zeros();
+    (replica as u32 % (RUN_SENDER >> shift) + 1) << shift
+}
+
 /// The output of the detection stage by which a frame with these marks goes on.
 #[inline]
 pub fn output_of(marks: u32) -> usize {

@@ -54,7 +54,9 @@ impl Origin {
 
     /// The origin of what is inside a tunnel. `outer` is the tunnel's own flow, if it runs over IP.
     pub fn inside(mut self, outer: Option<FlowKey>) -> Self {
-        if let Some(key) = outer.filter(|_| self.protocol == 0) {
+        if self.protocol == 0
+            && let Some(key) = outer
+        {
             let ends = [key.source(), key.destination()];
             self.addresses = ends.map(|end| match end.ip() {
                 IpAddr::V4(address) => address.to_ipv6_mapped().octets(),

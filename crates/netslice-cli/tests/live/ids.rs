@@ -404,3 +404,34 @@ fn checking_a_graph_refuses_a_log_that_a_start_would() -> Test {
     assert!(!fs::exists(site.path("eve"))?);
     Ok(())
 }
+
+/// Each flow begins a body that inflates without end, or a certificate that never ends.
+#[test]
+fn bodies_and_certificates_stay_within_the_memory_cap() -> Test {
+    needs_root!("prlimit");
+    const FLOWS: u16 = 6000;
+    let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
+    packer.write_all(&[0; 99_000])?;
+    packer.flush()?;
+    let body =
+        [b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n", &packer.get_ref()[..]].concat();
+    let certificate = [&[22, 3, 3, 0xff, 0xff, 11, 0xff, 0xff, 0xff][..], &[1; 30_000]].concat();
+    let flow = |port: u16| {
+        let ends = [([198, 19, 0, 1], 80).into(), ([198, 18, 0, 1], 1024 + port).into()];
+        let payload = if port.is_multiple_of(8) { &certificate } else { &body };
+        Builder::tcp(ends[0], ends[1], Tcp::ACK).payload(payload).build()
+    };
+    let site = Site::new();
+    let frames: Vec<_> = (0..FLOWS).map(flow).collect();
+    fs::write(site.path("in.pcap"), ethernet_recording(Format::Pcap, &frames))?;
+    let rules = r#"alert http any any -> any any (file.data; content:"evil"; sid:1;)
+        alert tls any any -> any any (tls.cert_subject; content:"evil"; sid:2;)"#;
+    fs::write(site.path("a.rules"), rules)?;
+    // Without the cap, these flows would take 800 MB.
+    let mut limited = std::process::Command::new("prlimit");
+    limited.args(["--data=200000000", NETSLICE]);
+    let arguments = "ids --rules $a.rules pcap:$in.pcap --stream-memory 32MiB --json";
+    let account = summary(site.spawn(limited, arguments)?.wait()?)?.account;
+    assert!(account.counters["stream_memory_full"] > u64::from(FLOWS) / 2, "{account}");
+    Ok(())
+}

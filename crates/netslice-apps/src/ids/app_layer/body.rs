@@ -32,7 +32,7 @@ impl Body {
     pub fn new(is_response: bool, is_compressed: bool, fields: &Fields) -> Option<Self> {
         let is_wanted = fields.wanted.has(Buffer::FileData)
             || (!is_response && fields.wanted.has(Buffer::RequestBody));
-        let boundary = fields.get(Buffer::ContentType).filter(|_| !is_response);
+        let boundary = if is_response { None } else { fields.get(Buffer::ContentType) };
         is_wanted.then(|| Body {
             start: fields.bytes.len(),
             decoder: if is_compressed { Decoder::Undecided } else { Decoder::Identity },

@@ -21,6 +21,8 @@ pub enum Buffer {
     RequestBody,
     Protocol,
     Start,
+    /// A head as it was sent. No keyword names it.
+    RawHead,
     Header,
     RawHeader,
     HeaderNames,
@@ -96,6 +98,7 @@ const TABLE: [Row; Buffer::COUNT] = [
     (RequestBody, REQUEST, &["http.request_body"], Some(("http_client_body", 'P'))),
     (Protocol, HTTP, &["http.protocol", "http_protocol"], None),
     (Start, HTTP, &["http.start", "http_start"], None),
+    (RawHead, HTTP, &[], None),
     (Header, HTTP, &["http.header"], Some(("http_header", 'H'))),
     (RawHeader, HTTP, &["http.header.raw"], Some(("http_raw_header", 'D'))),
     (HeaderNames, HTTP, &["http.header_names", "http_header_names"], None),

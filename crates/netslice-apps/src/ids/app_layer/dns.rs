@@ -49,7 +49,7 @@ pub fn opcode(message: &[u8]) -> u8 {
 pub fn read(message: &[u8], fields: &mut Fields) -> bool {
     fields.clear();
     fields.add_bytes(Buffer::DnsOpcode, &[opcode(message)]);
-    let count = word(message, 4).filter(|_| !is_response(message)).unwrap_or(0);
+    let count = if is_response(message) { 0 } else { word(message, 4).unwrap_or(0) };
     let mut at = HEADER;
     for _ in 0..count.min(MAX_QUESTIONS) {
         let start = fields.bytes.len();

@@ -101,7 +101,7 @@ pub fn read(body: &[u8], is_server: bool, fields: &mut Fields) {
     fields.add_bytes(Buffer::TlsVersion, hello.version_name(is_server).as_bytes());
     // The list's first entry has a type, and then the name (RFC 6066 §3).
     let name = hello.list(SERVER_NAME, 2).get(1..).and_then(|mut entry| counted(&mut entry, 2));
-    if let Some(name) = name.filter(|_| !is_server) {
+    if !is_server && let Some(name) = name {
         fields.add_bytes(Buffer::ServerName, name);
     }
     let [text, hash] =

@@ -141,7 +141,9 @@ impl HttpReader {
             );
             found.unopened = is_cut.then_some("bodies_cut");
             found.has_buffers = true;
-        } else if let Some(body) = self.body.as_ref().filter(|_| role.is_inline) {
+        } else if role.is_inline
+            && let Some(body) = &self.body
+        {
             body.show_since(before, &mut message.fields);
             found.has_buffers = message.fields.bytes.len() > before;
         }

@@ -183,7 +183,7 @@ impl<'a> Headers<'a> {
         all.filter(move |it| it.0.eq_ignore_ascii_case(name.as_bytes())).map(|it| it.1)
     }
 
-    fn add_buffers(&self, is_response: bool, fields: &mut Fields) {
+    fn add_buffers(&self, first_line: &[u8], is_response: bool, fields: &mut Fields) {
         let cookie: &[u8] = if is_response { b"set-cookie" } else { b"cookie" };
         let line = |name: &[u8], value: &dyn Fn(&mut Vec<u8>), out: &mut Vec<u8>| {
             out.extend_from_slice(name);
@@ -197,6 +197,14 @@ impl<'a> Headers<'a> {
                     out.extend_from_slice(b"\r\n");
                 }
             })
+        });
+        fields.add(Buffer::Start, |out| {
+            out.extend_from_slice(first_line);
+            self.for_each(|name, value| {
+                out.extend_from_slice(b"\r\n");
+                line(name, value, out);
+            });
+            out.extend_from_slice(b"\r\n\r\n");
         });
         fields.add(Buffer::HeaderNames, |out| {
             self.for_each(|name, _| {
@@ -241,9 +249,9 @@ pub fn read(head: &[u8], is_response: bool, fields: &mut Fields) -> Head {
         let name = uri::without_port(host);
         fields.add(Buffer::Host, |out| out.extend(name.iter().map(u8::to_ascii_lowercase)));
     }
-    fields.add_bytes(Buffer::Start, head);
+    fields.add_bytes(Buffer::RawHead, head);
     fields.add_bytes(Buffer::RawHeader, rest);
-    headers.add_buffers(is_response, fields);
+    headers.add_buffers(line.trim_ascii(), is_response, fields);
     let number = |value| str::from_utf8(value).ok()?.split(',').next()?.trim().parse().ok();
     Head {
         length: headers.values("content-length").find_map(number),

@@ -53,7 +53,9 @@ fn add_entity(entity: &[u8], depth: usize, end: BufferEnd, fields: &mut Fields) 
     let content_type = value("content-type");
     let has_name =
         has_word(value("content-disposition"), "filename") || has_word(content_type, "name=");
-    if let Some(boundary) = boundary(content_type).filter(|_| depth < MAX_NESTING) {
+    if depth < MAX_NESTING
+        && let Some(boundary) = boundary(content_type)
+    {
         parts(body, boundary).for_each(|part| add_entity(part, depth + 1, end, fields));
     } else if has_word(content_type, "message/rfc822") && depth < MAX_NESTING {
         add_entity(body, depth + 1, end, fields);

@@ -46,11 +46,9 @@ pub fn recognise(prefix: &[u8], role: Role) -> App {
         _ if role.is_server && starts_with(prefix, "HTTP/") => App::Http,
         _ if role.is_server => App::Unknown,
         _ if role.app == Some(App::Smtp) => App::Smtp,
-        [first, ..] if first.is_ascii_alphabetic() => {
-            let command = mail_or_file_command(prefix);
-            command.filter(|_| role.app != Some(App::Http) && !is_pop3).unwrap_or(App::Http)
-        }
-        _ => App::Unknown,
+        _ if !prefix.first().is_some_and(u8::is_ascii_alphabetic) => App::Unknown,
+        _ if role.app == Some(App::Http) || is_pop3 => App::Http,
+        _ => mail_or_file_command(prefix).unwrap_or(App::Http),
     }
 }
 

@@ -102,7 +102,9 @@ impl TlsReader {
                 _ => hello::read(body, kind == SERVER_HELLO, fields),
             }
             found = Found { is_too_long: left > 0, ..Found::start_of(App::Tls) };
-            found.begins = found.begins.filter(|_| !self.has_begun);
+            if self.has_begun {
+                found.begins = None;
+            }
             self.has_begun = true;
         }
         collected.clear();

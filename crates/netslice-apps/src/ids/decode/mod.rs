@@ -179,15 +179,20 @@ impl Decode {
         if self.carriers.is_empty() {
             return cx.send(ONWARD, frame);
         }
-        frame.set_mark(frame.mark() | mark::FIRST_PSEUDO);
+        let is_inline = self.shared.is_inline();
+        let run = mark::flag_if(is_inline, mark::run_of(cx.replica()));
+        frame.set_mark(frame.mark() | mark::FIRST_PSEUDO | run);
         let bucket = Bucket::of(mark::steering_hash(&mut frame));
         cx.send(ONWARD, frame);
         // Only a verdict makes it worth taking a tunnel's packets away from their own flow.
-        let following = mark::flag_if(self.shared.is_inline(), mark::following(bucket));
+        let following = mark::flag_if(is_inline, mark::following(bucket));
+        let mut left = self.carriers.len();
         for is_pseudo in [true, false] {
             let is_due = |carrier: &mut Frame| (carrier.mark() & mark::PSEUDO != 0) == is_pseudo;
             for mut carrier in self.carriers.extract_if(.., is_due) {
-                carrier.set_mark(carrier.mark() | following);
+                left -= 1;
+                let end = mark::flag_if(is_inline && left == 0, mark::ENDS_RUN);
+                carrier.set_mark(carrier.mark() | following | run | end);
                 cx.send(ONWARD, carrier);
             }
         }

@@ -1,6 +1,7 @@
 //! Finds the packet that a tunnel carries.
 
 use crate::common::encapsulation::is_tag;
+use crate::ids::app_layer::dns::word;
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::wire::{Packet, ether_type, protocol};
 
@@ -32,10 +33,6 @@ pub struct Inner<'a> {
     /// The EtherType of `bytes`, unless they start with an Ethernet header.
     pub kind: Option<u16>,
     pub bytes: &'a [u8],
-}
-
-fn word(bytes: &[u8], at: usize) -> Option<u16> {
-    Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
 fn of_type(kind: u16, bytes: &[u8]) -> Inner<'_> {

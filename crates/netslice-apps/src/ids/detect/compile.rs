@@ -1,6 +1,7 @@
 //! Compiles rules into prefilter groups. Rules are grouped by the buffer that they inspect, and
 //! each is represented by its fast pattern, a content without which it cannot match.
 
+use super::header_filter::{CommonSets, HeaderFilter};
 use super::prefilter::Prefilter;
 use crate::ids::Format;
 use crate::ids::app_layer::{Buffer, BufferSet};
@@ -58,6 +59,9 @@ pub struct RuleSet {
     /// The rules in evaluation order: `pass` first, and rules that change flowbits before those
     /// that only test them.
     pub rules: Vec<CompiledRule>,
+    /// One for each of `rules`.
+    pub header_filters: Vec<HeaderFilter>,
+    pub common_sets: CommonSets,
     pub by_id: HashMap<u64, u32>,
     /// The prefilters for TCP streams, to the server and to the client.
     pub streams: [Prefilter; 2],
@@ -226,10 +230,16 @@ impl RuleSet {
                 it.rule.flow_tests.iter().any(|test| matches!(test, FlowTest::App { .. }));
             it.has_fields || it.rule.header.app.is_some() || tests_app
         };
+        let common_sets = CommonSets::of(rules.iter().map(|it| &*it.rule));
         Ok(RuleSet {
             app_drops: app_drops.map(|(_, index)| index).collect(),
             has_drops: !deciding.is_empty(),
             generation,
+            header_filters: rules
+                .iter()
+                .map(|it| HeaderFilter::of(&it.rule, &common_sets))
+                .collect(),
+            common_sets,
             by_id: rules.iter().zip(0..).map(|(it, index)| (it.rule.info.id(), index)).collect(),
             streams: [streams(false)?, streams(true)?],
             segments: [segments(false)?, segments(true)?],
@@ -237,7 +247,7 @@ impl RuleSet {
                 it.rule.header.protocol != Some(protocol::TCP) && it.rule.scope != Scope::Streams
             })?,
             fields: field_groups(&rules)?,
-            wanted: inspected.chain(logged_buffers()).chain([Buffer::Start]).collect(),
+            wanted: inspected.chain(logged_buffers()).chain([Buffer::RawHead]).collect(),
             reads_apps: rules.iter().any(reads_app),
             rules,
         })

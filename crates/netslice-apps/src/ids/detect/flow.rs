@@ -1,5 +1,6 @@
 //! One flow's detection state, and what evicting it would cost.
 
+use super::header_filter::{CommonSets, FlowHeader, SetBits};
 use super::offload::Offloaded;
 use super::packet_tests::icmp_header;
 use super::state::FlowState;
@@ -24,6 +25,8 @@ pub struct Flow {
     pub streams: [Stream; 2],
     /// The generation of the rule set that the streams' candidates refer to.
     pub generation: u32,
+    /// That rule set's common sets that have the lower of the two addresses, and those that have the higher.
+    pub address_sets: Option<[SetBits; 2]>,
     /// The time of the latest packet.
     pub last: Time,
     /// Whether the flow's table key goes to the client.
@@ -50,6 +53,18 @@ impl Flow {
     /// Turns the flow's table key into the key that goes to the server.
     pub fn to_server(&self, table_key: FlowKey) -> FlowKey {
         if self.is_reversed { table_key.reversed() } else { table_key }
+    }
+
+    /// Describes the direction that has `key`.
+    #[inline]
+    pub fn header(&mut self, key: &FlowKey, to_client: bool, common: &CommonSets) -> FlowHeader {
+        let is_descending = key.source().ip() > key.destination().ip();
+        let ordered = |[first, second]: [SetBits; 2]| {
+            if is_descending { [second, first] } else { [first, second] }
+        };
+        let sets = *self.address_sets.get_or_insert_with(|| ordered(common.containing(key)));
+        let ports = [key.source().port(), key.destination().port()];
+        FlowHeader { ports, sets: ordered(sets), protocol: key.protocol(), to_client }
     }
 
     /// Resets the state for a new connection between the same ends, which are still behind the same

@@ -2,6 +2,7 @@
 
 use super::compile::{CompiledRule, Frequency, RuleSet};
 use super::evaluate::Evaluation;
+use super::header_filter::FlowHeader;
 use super::packet_tests::{self, packet_holds};
 use super::prefilter::{Haystack, Hits};
 use super::state::{FlowState, Phase};
@@ -41,6 +42,7 @@ pub struct Inspection<'a> {
     pub packet: Option<&'a Layers<'a>>,
     /// The flow key in the direction of the inspected bytes.
     pub key: FlowKey,
+    pub header: FlowHeader,
     pub to_client: bool,
     pub time: Time,
     /// The verdict on this packet: `Pass` suppresses further alerts, and `Drop` stops the packet.
@@ -67,18 +69,18 @@ pub struct Turn {
 
 impl<'a> Inspection<'a> {
     /// Tests the conditions that are constant for one direction of a flow.
-    #[inline]
-    pub fn header_matches(&self, rule: &Rule) -> bool {
-        rule.to_client.is_none_or(|it| it == self.to_client) && rule.header.holds(&self.key)
+    #[inline(always)]
+    pub fn header_matches(&self, index: u32) -> bool {
+        let decided = self.set.header_filters[index as usize].decide(&self.header);
+        decided.unwrap_or_else(|| self.set.rules[index as usize].rule.header.holds(&self.key))
     }
 
-    /// The same for the rule at `index`, which also must not be for another protocol than the flow's.
-    #[inline]
+    /// The same for a rule that also must not be for another protocol than the flow's.
+    #[inline(always)]
     pub fn may_apply(&self, index: u32) -> bool {
-        let rule = &self.set.rules[index as usize].rule;
-        let known = self.state.phase.app.filter(|&app| app != App::Unknown);
-        rule.header.app.zip(known).is_none_or(|(own, known)| own == known)
-            && self.header_matches(rule)
+        let filter = &self.set.header_filters[index as usize];
+        self.state.phase.app.is_none_or(|app| app == App::Unknown || filter.allows(app))
+            && self.header_matches(index)
     }
 
     /// Whether anything needs the application-layer parsers.
@@ -111,11 +113,12 @@ impl<'a> Inspection<'a> {
     /// Gives up on an HTTP head, TLS ClientHello or DNS query of which only the start was parsed.
     #[cold]
     pub fn give_up_on_rest(&mut self, app: App) {
-        let mut rules =
-            self.set.app_drops.iter().map(|&index| &*self.set.rules[index as usize].rule);
-        let reads_app =
-            |rule: &Rule| rule.chains.iter().any(|chain| chain.buffer.app() == Some(app));
-        let may_hide_drop = rules.any(|rule| reads_app(rule) && self.header_matches(rule));
+        let reads_app = |index: u32| {
+            let chains = &self.set.rules[index as usize].rule.chains;
+            chains.iter().any(|chain| chain.buffer.app() == Some(app))
+        };
+        let may_hide_drop =
+            self.set.app_drops.iter().any(|&index| reads_app(index) && self.header_matches(index));
         self.give_up(Limit::Heads, may_hide_drop);
     }
 
@@ -187,7 +190,8 @@ impl<'a> Inspection<'a> {
             return;
         }
         let is_repeat = !found.may_alert && compiled.frequency != Frequency::EachPacket;
-        for &change in rule.changes.iter().filter(|_| !is_repeat) {
+        let changes = if is_repeat { &[] } else { &rule.changes[..] };
+        for &change in changes {
             if !self.apply_change(change) {
                 self.give_up(Limit::StreamMemory, compiled.decides_drop);
             }
@@ -221,7 +225,9 @@ impl<'a> Inspection<'a> {
         alert.summary = self.state.transactions.current(self.to_client);
         alert.has_fields = compiled.has_fields;
         alert.payload = settings.payload.then_some(payload);
-        alert.packet = self.packet.filter(|_| settings.packet).map(|packet| packet.frame);
+        if settings.packet {
+            alert.packet = self.packet.map(|packet| packet.frame);
+        }
         alert.send(settings.alert_format(), self.lines, self.cx);
     }
 
@@ -252,8 +258,8 @@ impl<'a> Inspection<'a> {
         let announced = std::mem::replace(&mut self.state.announced[direction], turn.phase.app);
         for &index in rules.iter() {
             let compiled @ CompiledRule { rule, .. } = &set.rules[index as usize];
-            if is_due(compiled)
-                && self.header_matches(rule)
+            if self.header_matches(index)
+                && is_due(compiled)
                 && self.flow_state_matches(rule, turn.phase)
                 && rule.packet_tests.iter().all(|&test| packet_holds(test, packet))
                 && self.data_holds(compiled, InspectedBytes::whole(payload))

@@ -66,11 +66,13 @@ impl Inspector<'_> {
     ) -> (Inspection<'a>, &'a mut [Stream; 2], &'a mut Scratch) {
         if flow.generation != self.set.generation {
             flow.generation = self.set.generation;
+            flow.address_sets = None;
             for stream in &mut flow.streams {
                 stream.renumber(self.set);
             }
         }
         let key = if to_client { key.reversed() } else { key };
+        let header = flow.header(&key, to_client, &self.set.common_sets);
         let verdict = flow.state.action.unwrap_or_default();
         let Inspector { shared, set, .. } = *self;
         let inspection = Inspection {
@@ -81,6 +83,7 @@ impl Inspector<'_> {
             state: &mut flow.state,
             packet,
             key,
+            header,
             to_client,
             time: flow.last,
             verdict,

@@ -7,12 +7,14 @@
 mod compile;
 mod evaluate;
 mod flow;
+mod header_filter;
 mod inspect;
 mod inspector;
 mod lost_flows;
 mod mpm;
 mod offload;
 mod packet_tests;
+mod placed;
 mod prefilter;
 mod state;
 mod stream;
@@ -168,7 +170,7 @@ impl Stage for Detect {
             };
             let inherits = marks & mark::BYPASS == mark::INHERITS_VERDICT
                 || mark::has_low(marks, mark::FOLLOWS_PSEUDO);
-            let verdict = own_verdict.or(pseudo_verdict.filter(|_| inherits));
+            let verdict = if inherits { own_verdict.or(*pseudo_verdict) } else { own_verdict };
             // The first drop in a run of pseudo packets is the verdict on the whole run.
             if is_pseudo && (marks & mark::FIRST_PSEUDO != 0 || pseudo_verdict.is_none()) {
                 *pseudo_verdict = verdict;

@@ -61,7 +61,10 @@ pub fn offer(flow: &mut Flow, frame: &Frame, bucket: Bucket, bypasses: bool, cx:
         _ => return,
     };
     let is_real = frame.mark() & mark::PSEUDO == 0 && cx.can_offload(frame.port());
-    let Some(direction) = flow_offload::Flow::of(frame).filter(|_| is_real) else { return };
+    if !is_real {
+        return;
+    }
+    let Some(direction) = flow_offload::Flow::of(frame) else { return };
     let half = usize::from(direction.key() > direction.key().reversed());
     let offloaded = &mut flow.offloaded;
     if offloaded.ports[half].is_some() {

@@ -4,12 +4,15 @@
 //! those is searched for by itself: only where its rule allows it, and only if the rule's header matches.
 
 use super::mpm::{GRAM, LONGEST, Mpm, Pattern};
+use super::placed::PlacedPatterns;
 use crate::ids::rules::{Content, Number};
 use netslice::Result;
 use std::ops::Range;
 
 /// With more short patterns than this that may be anywhere, one automaton for all is faster.
 const MAX_SEARCHED_APART: usize = 256;
+/// A short pattern whose place is no longer than this is one of the [`PlacedPatterns`].
+const MAX_PLACE_LEN: i64 = 16;
 
 struct ShortPattern {
     content: Content,
@@ -22,6 +25,7 @@ struct ShortPattern {
 #[derive(Default)]
 pub struct Prefilter {
     mpm: Option<Mpm>,
+    placed: PlacedPatterns,
     short: Vec<ShortPattern>,
     /// The rules without a fast pattern, which are always candidates.
     always: Vec<u32>,
@@ -95,7 +99,15 @@ impl Prefilter {
                 None => prefilter.always.push(rule),
                 Some(content) if is_short(content) && (are_few || !is_free(&content)) => {
                     let place = place_of(content);
-                    prefilter.short.push(ShortPattern { content: content.clone(), place, rule });
+                    if place.end - place.start <= MAX_PLACE_LEN {
+                        prefilter.placed.add(content, place, rule);
+                    } else {
+                        prefilter.short.push(ShortPattern {
+                            content: content.clone(),
+                            place,
+                            rule,
+                        });
+                    }
                 }
                 Some(content) => {
                     let needle = content.finder.needle();
@@ -114,27 +126,33 @@ impl Prefilter {
     #[inline]
     pub fn scan(&self, text: Haystack<'_>, may_apply: impl Fn(u32) -> bool, hits: &mut Hits) {
         let Haystack { bytes, old, position } = text;
-        self.always.iter().for_each(|&rule| hits.add(rule, bytes.len()..bytes.len()));
+        for &rule in self.always.iter().filter(|&&rule| may_apply(rule)) {
+            hits.add(rule, bytes.len()..bytes.len());
+        }
         if bytes.len() == old {
             return;
         }
+        let mut add_if_new = |rule, place: Range<usize>| {
+            if place.end > old {
+                hits.add(rule, place);
+            }
+        };
         if let Some(mpm) = &self.mpm {
-            mpm.scan(bytes, |rule, place| {
-                if place.end > old {
-                    hits.add(rule, place);
-                }
-            });
+            mpm.scan(bytes, &mut add_if_new);
         }
+        self.placed.scan(bytes, position, &mut add_if_new);
         let index = |at: i64| (at - position).clamp(0, bytes.len() as i64) as usize;
         for ShortPattern { content, place, rule } in &self.short {
-            let len = content.finder.needle().len();
-            let (from, to) =
-                (index(place.start).max((old + 1).saturating_sub(len)), index(place.end));
+            let to = index(place.end);
             if to <= old {
                 break;
             }
-            let is_cheap = to.saturating_sub(from) <= 8;
-            if let Some(area) = bytes.get(from..to).filter(|_| is_cheap || may_apply(*rule))
+            if !may_apply(*rule) {
+                continue;
+            }
+            let len = content.finder.needle().len();
+            let from = index(place.start).max((old + 1).saturating_sub(len));
+            if let Some(area) = bytes.get(from..to)
                 && let Some(at) = super::evaluate::find(content, area)
             {
                 // An occurrence in the old bytes may be one that the rule has matched already.

@@ -341,13 +341,13 @@ impl Stream {
         for &rule in &scratch.rules {
             let compiled = &set.rules[rule as usize];
             // By the end of a body, most of its message has left the window.
-            let kept = [Buffer::Start, Buffer::RequestBody, Buffer::FileData].into_iter();
-            let mut kept =
-                kept.filter(|_| compiled.has_late_fields).flat_map(|it| message.fields.all(it));
+            let kept = [Buffer::RawHead, Buffer::RequestBody, Buffer::FileData].into_iter();
+            let mut kept = kept.flat_map(|it| message.fields.all(it));
+            let holds = |text| {
+                inspection.data_holds(compiled, InspectedBytes { end: BufferEnd::Open, ..text })
+            };
             let is_matched = compiled.rule.payload_steps().is_none()
-                || kept.any(|text| {
-                    inspection.data_holds(compiled, InspectedBytes { end: BufferEnd::Open, ..text })
-                });
+                || (compiled.has_late_fields && kept.any(holds));
             if let Some(candidate) = self.candidate(rule, inspection) {
                 *candidate = Candidate {
                     pattern_end: end,

@@ -65,7 +65,8 @@ impl Progress {
 impl Inspection<'_> {
     pub fn role(&self) -> Role {
         let transactions = &self.state.transactions;
-        let request = transactions.index(transactions.unanswered).filter(|_| self.to_client);
+        let request =
+            if self.to_client { transactions.index(transactions.unanswered) } else { None };
         Role {
             is_server: self.to_client,
             is_inline: self.shared.is_inline(),
@@ -201,10 +202,15 @@ impl Inspection<'_> {
         if let Some(counter) = found.unopened {
             self.cx.count(counter, 1);
         }
-        if let Some(app) = self.state.phase.app.filter(|_| found.is_too_long) {
+        if found.is_too_long
+            && let Some(app) = self.state.phase.app
+        {
             self.give_up_on_rest(app);
         }
-        if let Some(index) = self.own_summary().filter(|_| found.has_buffers && !found.is_interim) {
+        if found.has_buffers
+            && !found.is_interim
+            && let Some(index) = self.own_summary()
+        {
             self.state.transactions.summaries[index].note(fields, self.to_client);
             if found.begins == Some(App::Dns) {
                 self.note_dns(index, raw, &mut scratch.text);
@@ -224,7 +230,9 @@ impl Inspection<'_> {
         let is_encrypted = found.is_encrypted && self.state.transactions.has_server_hello;
         let is_answered = found.ends && self.to_client && !found.is_interim;
         self.state.is_encrypted |= is_encrypted;
-        if let Some(index) = self.own_summary().filter(|_| is_encrypted || is_answered) {
+        if (is_encrypted || is_answered)
+            && let Some(index) = self.own_summary()
+        {
             self.state.transactions.summaries[index].length = is_answered.then_some(body_len);
             self.log_summary(index);
         }

@@ -135,7 +135,8 @@ pub fn write_event(message: &[u8], transaction: u64, name: &mut Vec<u8>, json: &
         }
         let [questions, answers] = [4, 6].map(|at| word(message, at).unwrap_or(0).min(MAX_ANSWERS));
         let skip_question = |at, _| dns::name(message, at, name).map(|end| end + 4);
-        if let Some(first) = (0..questions).try_fold(HEADER, skip_question).filter(|_| answers > 0)
+        if answers > 0
+            && let Some(first) = (0..questions).try_fold(HEADER, skip_question)
         {
             json.array("answers", |json| {
                 (0..answers).try_fold(first, |at, _| write_answer(message, at, name, json));

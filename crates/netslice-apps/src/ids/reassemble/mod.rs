@@ -2,6 +2,7 @@
 
 mod connection;
 mod early;
+mod runs;
 
 pub use connection::MAX_EARLY_SEGMENTS;
 
@@ -19,6 +20,7 @@ use early::EarlyHolder;
 use netslice::wire::header::Tcp;
 use netslice::wire::protocol;
 use netslice::{Batch, Bucket, Buckets, Context, Frame, Needs, Replication, Stage, Status, Time};
+use runs::Runs;
 use std::any::Any;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -46,6 +48,9 @@ pub struct Reassemble {
     shared: Arc<IdsShared>,
     tables: Tables,
     clock: PacketClock,
+    runs: Runs,
+    /// Scratch space, which is empty between calls.
+    whole_run: Vec<Frame>,
 }
 
 impl Reassemble {
@@ -55,7 +60,13 @@ impl Reassemble {
             connections: FairTable::new(ids.0.settings.max_flows as usize, IDLE_TIMEOUT),
             holders: FairTable::new(MAX_EARLY_SEGMENTS, IDLE_TIMEOUT),
         };
-        Reassemble { shared: Arc::clone(&ids.0), tables, clock: PacketClock::default() }
+        Reassemble {
+            shared: Arc::clone(&ids.0),
+            tables,
+            clock: PacketClock::default(),
+            runs: Runs::default(),
+            whole_run: Vec::new(),
+        }
     }
 
     /// Removes a connection. If that goes on, the next stage sees it begin again, and so learns
@@ -224,9 +235,16 @@ impl Stage for Reassemble {
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         let now = self.clock.follow(batch);
         prefetch_flows(batch, &self.tables.connections, |_, _| {});
+        let mut whole_run = std::mem::take(&mut self.whole_run);
         for frame in batch.drain() {
-            self.track(frame, cx);
+            if frame.mark() & mark::RUN_SENDER == 0 {
+                self.track(frame, cx);
+            } else {
+                self.runs.add(frame, &mut whole_run, cx);
+                whole_run.drain(..).for_each(|frame| self.track(frame, cx));
+            }
         }
+        self.whole_run = whole_run;
         self.expire(now, cx);
     }
 
@@ -250,6 +268,7 @@ impl Stage for Reassemble {
     }
 
     fn finish(&mut self, cx: &mut Context) {
+        self.runs.finish(cx);
         self.tables.holders.drain(|_, _, _| {});
         self.tables
             .connections

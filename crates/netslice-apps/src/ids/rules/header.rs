@@ -6,7 +6,7 @@ use super::{Scope, SkipReason};
 use crate::ids::app_layer::App;
 use netslice::wire::{FlowKey, Prefix, protocol};
 use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 const MAX_NESTING: usize = 16;
@@ -256,20 +256,62 @@ impl Header {
     }
 
     fn has_ends(&self, key: &FlowKey) -> bool {
-        if ![protocol::TCP, protocol::UDP].contains(&key.protocol())
-            && (self.sets[1].is_some() || self.sets[3].is_some())
-        {
+        let [_, from_ports, _, to_ports] = &self.sets;
+        let has_ports = [protocol::TCP, protocol::UDP].contains(&key.protocol());
+        if !has_ports && (from_ports.is_some() || to_ports.is_some()) {
             return false;
         }
-        let has = |(set, value): (&Option<Ranges>, u128)| {
-            set.as_ref().is_none_or(|set| {
-                set.get(set.partition_point(|range| range.1 < value))
-                    .is_some_and(|range| range.0 <= value)
-            })
-        };
-        let [from, to] =
-            [key.source(), key.destination()].map(|end| [bits(end.ip()), end.port().into()]);
-        let fits = |ends: [[u128; 2]; 2]| self.sets.iter().zip(ends.into_iter().flatten()).all(has);
-        fits([from, to]) || (self.both_ways && fits([to, from]))
+        self.leads(key.source(), key.destination())
+            || (self.both_ways && self.leads(key.destination(), key.source()))
     }
+
+    #[inline]
+    fn leads(&self, from: SocketAddr, to: SocketAddr) -> bool {
+        let [from_addresses, from_ports, to_addresses, to_ports] = &self.sets;
+        contains(to_ports, to.port().into())
+            && contains(from_ports, from.port().into())
+            && contains(from_addresses, bits(from.ip()))
+            && contains(to_addresses, bits(to.ip()))
+    }
+
+    /// The source's addresses and the destination's, unless the rule goes both ways.
+    pub fn addresses(&self) -> Option<[AddressSet; 2]> {
+        (!self.both_ways).then(|| [0, 2].map(|index| AddressSet(self.sets[index].clone())))
+    }
+
+    /// The lowest and the highest source port that can match, and the same for the destination.
+    pub fn port_bounds(&self) -> [[u16; 2]; 2] {
+        const ALL: [u16; 2] = [0, u16::MAX];
+        let bounds = |set: &Option<Ranges>| {
+            let ranges = set.as_deref()?;
+            let ends = [ranges.first()?.0, ranges.last()?.1];
+            Some(ends.map(|port| u16::try_from(port).unwrap_or(u16::MAX)))
+        };
+        if self.both_ways {
+            return [ALL; 2];
+        }
+        [1, 3].map(|index| bounds(&self.sets[index]).unwrap_or(ALL))
+    }
+
+    /// Whether some ports within the [bounds](Self::port_bounds) do not match.
+    pub fn has_port_gaps(&self) -> bool {
+        [1, 3].iter().any(|&index| self.sets[index].as_ref().is_some_and(|set| set.len() > 1))
+    }
+}
+
+/// The addresses of one side of a header.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct AddressSet(Option<Ranges>);
+
+impl AddressSet {
+    pub fn contains(&self, address: IpAddr) -> bool {
+        contains(&self.0, bits(address))
+    }
+}
+
+#[inline]
+fn contains(set: &Option<Ranges>, value: u128) -> bool {
+    let Some(ranges) = set else { return true };
+    let index = ranges.partition_point(|range| range.1 < value);
+    ranges.get(index).is_some_and(|range| range.0 <= value)
 }

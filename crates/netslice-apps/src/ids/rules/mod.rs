@@ -13,7 +13,7 @@ mod text;
 mod transform;
 
 pub use conditions::{Flags, HeaderField, PacketTest};
-pub use header::Header;
+pub use header::{AddressSet, Header};
 pub use load::{Rules, Skipped};
 pub use pcre::{GaveUp, Regex};
 pub use reload::{Counts, RuleSummary};

@@ -123,10 +123,12 @@ impl RuleBuilder {
     /// the previous step.
     pub fn push(&mut self, buffer: Option<Buffer>, step: Step) {
         self.is_dangling = false;
-        if let Some(steps) = self.base64_steps().filter(|_| buffer.is_none()) {
+        if buffer.is_none()
+            && let Some(steps) = self.base64_steps()
+        {
             return steps.push(step);
         }
-        let last = self.steps.last().filter(|_| step.is_relative()).map(|it| it.0.clone());
+        let last = if step.is_relative() { self.steps.last().map(|it| it.0.clone()) } else { None };
         let sticky = self.sticky.clone().filter(|it| buffer.is_none_or(|named| named == it.buffer));
         let source = sticky.or(buffer.map(Source::from)).or(last);
         self.steps.push((source.unwrap_or(Buffer::Payload.into()), step));
@@ -368,12 +370,23 @@ impl RuleBuilder {
         let RuleBuilder { mut rule, steps, .. } = self;
         let refuse = |keyword: &str, cause: &str| Err(SkipReason::new(keyword, cause));
         let mut sources = Vec::<Source>::new();
-        for (mut source, step) in steps {
+        for (mut source, mut step) in steps {
             if let Err(cause) = narrow_to(source.buffer, &mut rule) {
                 return refuse("buffers", cause);
             }
             if source.buffer == Buffer::ResponseBody {
                 source.buffer = Buffer::FileData;
+            }
+            // As in Suricata, the case of hexadecimal digits does not matter.
+            let is_hexadecimal = matches!(
+                source.buffer,
+                Buffer::Serial | Buffer::Fingerprint | Buffer::Ja3Hash | Buffer::Ja3sHash
+            );
+            if is_hexadecimal
+                && source.transforms.is_empty()
+                && let Step::Content(content) = &mut step
+            {
+                content.nocase = true;
             }
             let index = sources.iter().position(|it| *it == source).unwrap_or(sources.len());
             if index == sources.len() {

@@ -9,7 +9,7 @@ use regex_automata::util::syntax;
 use regex_automata::{Input, meta};
 use std::fmt::Write;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// Each position at which a search starts counts too, so this has to be more than the longest buffer.
 const MAX_BACKTRACKS: usize = 300_000;
@@ -23,10 +23,37 @@ enum Engine {
     Backtracking(fancy_regex::Regex),
 }
 
+/// An expression that is known to compile.
+///
+/// Compiled, one takes 30 KiB on average, and most rules never get past their contents. So the engine
+/// is built again when it is first needed.
+struct Expression {
+    source: String,
+    flags: String,
+    is_possessive: bool,
+    engine: OnceLock<Option<Box<Engine>>>,
+}
+
+impl Expression {
+    fn compile(&self) -> Parsed<Engine> {
+        if !self.is_possessive
+            && let Some(regex) = linear(&self.source, &self.flags)
+        {
+            return Ok(Engine::Linear(regex));
+        }
+        backtracking(&self.source, &self.flags).map(Engine::Backtracking)
+    }
+
+    #[inline]
+    fn engine(&self) -> Option<&Engine> {
+        self.engine.get_or_init(|| self.compile().ok().map(Box::new)).as_deref()
+    }
+}
+
 /// A `pcre`.
 #[derive(Clone)]
 pub struct Regex {
-    engine: Arc<Engine>,
+    expression: Arc<Expression>,
     pub negated: bool,
     pub relative: bool,
     pub is_anchored: bool,
@@ -40,7 +67,7 @@ pub struct GaveUp;
 impl Regex {
     #[inline]
     pub fn find(&self, text: &[u8], from: usize) -> Result<Option<Range<usize>>, GaveUp> {
-        match &*self.engine {
+        match self.expression.engine().ok_or(GaveUp)? {
             _ if from > text.len() => Ok(None),
             Engine::Linear(regex) => {
                 Ok(regex.search(&Input::new(text).range(from..)).map(|it| it.range()))
@@ -286,10 +313,10 @@ pub fn parse(value: &str) -> Parsed<(Regex, Option<Buffer>)> {
     }
     let Translation { out, is_anchored, looks_ahead, is_possessive, .. } =
         Translation::of(source, flags)?;
-    let engine = match linear(&out, flags).filter(|_| !is_possessive) {
-        Some(regex) => Engine::Linear(regex),
-        None => Engine::Backtracking(backtracking(&out, flags)?),
-    };
+    let expression =
+        Expression { source: out, flags: flags.into(), is_possessive, engine: OnceLock::new() };
+    expression.compile()?;
     let relative = flags.contains('R');
-    Ok((Regex { engine: engine.into(), negated, relative, is_anchored, looks_ahead }, buffer))
+    let expression = Arc::new(expression);
+    Ok((Regex { expression, negated, relative, is_anchored, looks_ahead }, buffer))
 }

@@ -141,7 +141,7 @@ impl Forwarder {
         }
         let key = as_tracked(flow, &forward);
         let policy = self.enforcer.policy.current();
-        let tracker = policy.tracker.as_deref().filter(|_| note.is_tracked);
+        let tracker = if note.is_tracked { policy.tracker.as_deref() } else { None };
         if end.is_some() {
             self.flow_counters.free.push(note.counters);
             tracker.inspect(|tracker| tracker.release(&key, &forward));
