@@ -86,6 +86,75 @@ fn an_attachment_is_found_up_to_the_limit_of_nesting() {
     }
 }
 
+const EVIL_FILE: &str = r#"file.data; content:"evil";"#;
+
+#[test]
+fn an_attachment_is_found_however_the_mail_is_framed() {
+    let head = "Content-Type: text/plain; name=a\r\n\r\n";
+    for mail in [
+        format!("DATA\r\n{head}. \r\nevil\r\n.\r\n"),
+        format!("DATA{}\r\n{head}evil\r\n.\r\n", " ".repeat(40)),
+        format!("BDAT {}\r\n{head}evBDAT 2 LAST\r\nil", head.len() + 2),
+        format!("BDAT {}\r\n{head}evilbdat 0 last\r\n", head.len() + 4),
+        // This looks like the start of TLS, and is none.
+        format!("\x16AAAAAAAAAA\r\nDATA\r\n{head}evil\r\n.\r\n"),
+    ] {
+        for each in [9, 1400] {
+            let mut frames = Connection::new(0).all(&["EHLO a\r\n", "250 b\r\n", &mail], each);
+            frames.truncate(frames.len() - Connection::new(0).close().len());
+            assert_eq!(matching(&[EVIL_FILE], frames), [1], "{mail:?}");
+        }
+    }
+}
+
+#[test]
+fn an_upload_is_found_whatever_its_head_claims() {
+    let gzip = |text: &str| {
+        let mut packer = GzEncoder::new(Vec::new(), Compression::best());
+        packer.write_all(text.as_bytes()).unwrap();
+        packer.finish().unwrap()
+    };
+    let form = |text: &str| {
+        format!("--b\r\nContent-Disposition: form-data; filename=a\r\n\r\n{text}\r\n--b--\r\n")
+    };
+    let cases = [
+        ("Content-Encoding: deflate", b"\x03\x00&cmd=evil".to_vec()),
+        ("Content-Encoding: gzip", [gzip("ev"), gzip("il")].concat()),
+        ("Content-Type: multipart/form-data; xboundary=a; boundary=b", form("evil").into()),
+        ("Content-Type: multipart/form-data; boundary=b", form("\r\n--bX\r\n\r\nevil").into()),
+        ("Content-Type: multipart/form-data; boundary=b", b"evil".to_vec()),
+    ];
+    let post = |header: &str, body: &[u8]| {
+        let head = format!("POST / HTTP/1.1\r\n{header}\r\nContent-Length: {}\r\n\r\n", body.len());
+        Connection::new(0).all(&[[head.as_bytes(), body].concat()], 1400)
+    };
+    for (header, body) in cases {
+        assert_eq!(matching(&[EVIL_FILE], post(header, &body)), [1], "{header}");
+    }
+    let mut detector =
+        Detector::new(&format!("alert http any any -> any any ({EVIL_FILE} sid:1;)"));
+    detector.sids_of(post("Content-Encoding: gzip, gzip", &gzip("")));
+    assert_eq!(detector.count("unopened_encodings"), 1);
+}
+
+#[test]
+fn a_request_without_a_version_is_inspected_at_once() {
+    let mut connection = Connection::new(0);
+    let frames = [connection.open(), vec![connection.say(CLIENT, "GET /evil\r\n")]].concat();
+    let mut detector =
+        Detector::inline(r#"drop http any any -> any any (http.uri; content:"/evil"; sid:1;)"#);
+    assert_eq!(detector.sids_of(frames), [1]);
+}
+
+#[test]
+fn a_dns_query_whose_length_looks_like_tls_is_read() {
+    let mut query = b"\x00\x07\x01\x00\x00\x01\0\0\0\0\0\0\x04evil\0\0\x01\0\x01".to_vec();
+    query.resize(0x1603, 0);
+    let connection = Connection::between("198.18.0.1:1024", "198.19.0.1:53");
+    let frames = connection.all(&[counted(2, &query)], 1400);
+    assert_eq!(matching(&[r#"dns.query; content:"evil";"#], frames), [1]);
+}
+
 #[test]
 fn host_bits_outlast_a_flow_and_integers_count_within_one() {
     let options = [

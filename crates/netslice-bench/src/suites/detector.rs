@@ -11,7 +11,6 @@ use std::time::Duration;
 use std::{fs, io};
 
 const FLOWS: u32 = 25_000;
-const STAGES: [&str; 4] = ["decode", "reassemble", "detect", "log"];
 
 /// The size of the detector's task.
 #[derive(Clone, Copy)]
@@ -28,7 +27,7 @@ struct Outcome {
     peak_mebibytes: f64,
 }
 
-/// The detector on `capture`. With two CPUs, every stage runs on both.
+/// The detector on `capture`. With two CPUs, the rules run on both.
 pub fn ids_command(
     cpus: &[usize],
     rules: &Path,
@@ -40,7 +39,7 @@ pub fn ids_command(
     command.arg("--rules").arg(rules).arg("--alerts").arg(log);
     command.arg(format!("pcap:{}", capture.display()));
     if let [first, second] = cpus {
-        command.args(STAGES.map(|stage| format!("--mapping={stage}:cpus={first},{second}")));
+        command.arg(format!("--mapping=detect:cpus={first},{second}"));
     }
     Ok(command)
 }

@@ -203,7 +203,7 @@ pub fn rows() -> Vec<Row> {
         download("one letter", || Ok(vec![b'A'])),
         download("an executable", || fs::read(programs::netslice()?)),
         Row::in_memory("ordinary traffic, two cores", "Gbit/s")
-            .with("one process, every stage on both", &[Need::RuleSet], |rig| {
+            .with("one process, `detect` on both", &[Need::RuleSet], |rig| {
                 Ok(netslice(rig, &ordinary(rig, REPEATS)?, &[&[rig.hosts_cpu, rig.cpu]])?.rate)
             })
             .with("two processes, half of the traffic each", &[Need::RuleSet], |rig| {

@@ -10,6 +10,9 @@ const OVERLAP: usize = 4 << 10;
 /// About what zlib allocates.
 const INFLATER_BYTES: usize = 44 << 10;
 const INFLATED_AT_ONCE: usize = 8 << 10;
+/// A gzip file can have several members (RFC 1952 §2.2). Each costs a new inflater, so later ones stay packed.
+const MAX_MEMBERS: u8 = 16;
+const GZIP_MAGIC: u8 = 0x1f;
 
 enum Decoder {
     Identity,
@@ -22,6 +25,8 @@ pub struct Body {
     /// Where it begins in the bytes of its [`Fields`].
     start: usize,
     decoder: Decoder,
+    /// How many compressed streams have ended.
+    members: u8,
     is_response: bool,
     /// The boundary, if it is a form with several parts.
     boundary: Option<Vec<u8>>,
@@ -36,6 +41,7 @@ impl Body {
         is_wanted.then(|| Body {
             start: fields.bytes.len(),
             decoder: if is_compressed { Decoder::Undecided } else { Decoder::Identity },
+            members: 0,
             is_response,
             boundary: boundary.and_then(mime::boundary).map(Vec::from),
         })
@@ -50,11 +56,13 @@ impl Body {
         let limit = self.start + LIMIT;
         let out = &mut fields.bytes;
         if let (Decoder::Undecided, Some(first)) = (&self.decoder, bytes.first()) {
-            self.decoder = Decoder::Inflating(match first {
-                0x1f => Decompress::new_gzip(15),
+            self.decoder = match (first, self.members) {
+                (&GZIP_MAGIC, ..MAX_MEMBERS) => Decoder::Inflating(Decompress::new_gzip(15)),
                 // zlib's first byte names deflate and a window (RFC 1950 §2.2).
-                _ => Decompress::new(first & 0x8f == 8),
-            });
+                (_, 0) => Decoder::Inflating(Decompress::new(first & 0x8f == 8)),
+                // Most servers ignore a request's encoding, so what follows the stream counts too.
+                _ => Decoder::Identity,
+            };
         }
         let Decoder::Inflating(inflater) = &mut self.decoder else {
             out.extend_from_slice(&bytes[..bytes.len().min(limit - out.len())]);
@@ -72,8 +80,12 @@ impl Body {
             match status {
                 Ok(Status::Ok) if new == room => {}
                 Ok(Status::Ok | Status::BufError) => return true,
-                Ok(Status::StreamEnd) => return false,
-                Err(_) if out.len() > self.start => return false,
+                Ok(Status::StreamEnd) => {
+                    let rest = &bytes[(inflater.total_in() - first) as usize..];
+                    self.decoder = Decoder::Undecided;
+                    self.members += 1;
+                    return self.push(rest, fields);
+                }
                 // Browsers show a body that only claims to be compressed.
                 Err(_) => {
                     self.decoder = Decoder::Identity;
@@ -96,7 +108,9 @@ impl Body {
     pub fn finish(self, end: BufferEnd, fields: &mut Fields) {
         let range = self.start..fields.bytes.len();
         self.add_buffers(self.start, end, fields);
-        if let Some(boundary) = &self.boundary {
+        if let Some(boundary) = &self.boundary
+            && !range.is_empty()
+        {
             mime::add_files_of_parts(range, boundary, end, fields);
         }
     }

@@ -47,6 +47,8 @@ pub struct Fields {
     pub wanted: BufferSet,
     /// How many of the spans the prefilter has seen.
     pub scanned: usize,
+    /// The buffers of those spans.
+    present: BufferSet,
 }
 
 impl Fields {
@@ -58,6 +60,7 @@ impl Fields {
         self.bytes.shrink_to(Self::KEPT_CAPACITY);
         self.spans.clear();
         self.scanned = 0;
+        self.present = BufferSet::default();
     }
 
     pub fn memory(&self) -> usize {
@@ -65,7 +68,9 @@ impl Fields {
     }
 
     pub fn present(&self) -> BufferSet {
-        self.spans.iter().map(|span| span.buffer).collect()
+        let mut present = self.present;
+        self.unscanned().for_each(|(buffer, _)| present.add(buffer));
+        present
     }
 
     fn view(&self, span: &Span) -> InspectedBytes<'_> {
@@ -88,7 +93,8 @@ impl Fields {
 
     /// Also forgets the views of a body that is still growing.
     pub fn mark_scanned(&mut self) {
-        self.spans.retain(|span| span.end != BufferEnd::Open);
+        self.spans.extract_if(self.scanned.., |span| span.end == BufferEnd::Open).for_each(drop);
+        self.present = self.present();
         self.scanned = self.spans.len();
     }
 

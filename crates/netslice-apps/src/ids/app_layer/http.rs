@@ -82,6 +82,8 @@ pub struct HttpReader {
     body: Option<Body>,
     /// Whether it is a response whose request was not seen, and may have been a `HEAD`.
     is_doubtful: bool,
+    /// Whether it is a request of HTTP/0.9, which a server answers without waiting for headers.
+    is_versionless: bool,
 }
 
 impl HttpReader {
@@ -167,7 +169,11 @@ impl HttpReader {
         } else if self.state == State::FirstLine && head.ends_with(b"\n") {
             let is_http = http_head::is_first_line(head, role.is_server);
             self.state = if is_http { State::Headers } else { State::Lost };
+            self.is_versionless = !role.is_server && http_head::is_versionless(head);
             message.app = is_http.then_some(App::Http);
+        }
+        if self.is_versionless && self.state == State::Headers && taken == bytes.len() {
+            found = self.parse_head(role, message);
         }
         (taken, found)
     }
@@ -180,9 +186,10 @@ impl HttpReader {
         self.is_doubtful = role.is_server && role.request == Request::Unknown;
         let mut found = Found { ends: self.is_done(), ..Found::start_of(App::Http) };
         if !found.ends {
-            let is_compressed = head.encoding == Encoding::Compressed;
+            let is_compressed = matches!(head.encoding, Encoding::Compressed | Encoding::Stacked);
             self.body = Body::new(role.is_server, is_compressed, &message.fields);
-            let is_unknown = self.body.is_some() && head.encoding == Encoding::Unknown;
+            let is_unknown = self.body.is_some()
+                && matches!(head.encoding, Encoding::Stacked | Encoding::Unknown);
             found.unopened = is_unknown.then_some("unopened_encodings");
         }
         found.is_interim = matches!(head.status, Some(100 | 102..200));

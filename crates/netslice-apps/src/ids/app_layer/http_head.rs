@@ -38,6 +38,8 @@ pub enum Encoding {
     Identity,
     /// gzip or deflate.
     Compressed,
+    /// Several encodings, of which only the last can be undone.
+    Stacked,
     Unknown,
 }
 
@@ -53,6 +55,10 @@ pub fn is_first_line(line: &[u8], is_response: bool) -> bool {
         }
         _ => false,
     }
+}
+
+pub fn is_versionless(request_line: &[u8]) -> bool {
+    first_word(request_line.trim_ascii()).1.iter().all(|byte| !byte.is_ascii_whitespace())
 }
 
 /// Whether `start` looks like the start of an overlong head, even if its first line has not ended.
@@ -226,12 +232,13 @@ impl<'a> Headers<'a> {
     }
 
     fn encoding(&self) -> Encoding {
-        let of = |value: &[u8]| match value {
-            _ if has_word(value, "gzip") || has_word(value, "deflate") => Encoding::Compressed,
-            _ if value.is_empty() || has_word(value, "identity") => Encoding::Identity,
-            _ => Encoding::Unknown,
-        };
-        self.values("content-encoding").last().map_or(Encoding::Identity, of)
+        let names = self.values("content-encoding").flat_map(|it| it.split(|&byte| byte == b','));
+        names.fold(Encoding::Identity, |inner, name| match inner {
+            _ if name.trim_ascii().is_empty() || has_word(name, "identity") => inner,
+            _ if !has_word(name, "gzip") && !has_word(name, "deflate") => Encoding::Unknown,
+            Encoding::Identity => Encoding::Compressed,
+            _ => Encoding::Stacked,
+        })
     }
 }
 

@@ -11,8 +11,12 @@ const MAX_NESTING: usize = 8;
 /// The boundary that a `Content-Type` names, if it is one of several parts.
 pub fn boundary(content_type: &[u8]) -> Option<&[u8]> {
     const KEY: &[u8] = b"boundary=";
-    let at = content_type.windows(KEY.len()).position(|it| it.eq_ignore_ascii_case(KEY))?;
-    let value = match &content_type[at + KEY.len()..] {
+    let mut starts = memchr::memchr3_iter(b';', b',', b' ', content_type);
+    let value = starts.find_map(|at| {
+        let (key, value) = content_type[at + 1..].split_at_checked(KEY.len())?;
+        key.eq_ignore_ascii_case(KEY).then_some(value)
+    });
+    let value = match value? {
         [b'"', rest @ ..] => rest.split(|&byte| byte == b'"').next(),
         rest => rest.split(|&byte| byte == b';').next(),
     };
@@ -24,7 +28,11 @@ pub fn boundary(content_type: &[u8]) -> Option<&[u8]> {
 fn parts<'a>(body: &'a [u8], boundary: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
     let is_delimiter = |&at: &usize| at == 0 || body[at - 1] == b'\n';
     let starts = memmem::find_iter(body, "--").filter(is_delimiter);
-    let mut starts = starts.filter(|&at| body[at + 2..].starts_with(boundary)).peekable();
+    let has_boundary = |&at: &usize| {
+        let rest = body[at + 2..].strip_prefix(boundary);
+        matches!(rest, Some([] | [b'-', b'-', ..] | [b' ' | b'\t' | b'\r' | b'\n', ..]))
+    };
+    let mut starts = starts.filter(has_boundary).peekable();
     std::iter::from_fn(move || {
         let part = &body[starts.next()?..starts.peek().copied().unwrap_or(body.len())];
         let part = &part[memchr::memchr(b'\n', part)? + 1..];
@@ -74,16 +82,19 @@ fn add_entity(entity: &[u8], depth: usize, end: BufferEnd, fields: &mut Fields) 
     }
 }
 
-/// Adds the files of the form that is at `range` of the fields' bytes.
+/// Adds the files of the form that is at `range` of the fields' bytes. A form without parts is one file.
 pub fn add_files_of_parts(
     range: Range<usize>,
     boundary: &[u8],
     end: BufferEnd,
     fields: &mut Fields,
 ) {
-    if fields.wanted.has(Buffer::FileData) {
-        let body = fields.bytes[range].to_vec();
-        parts(&body, boundary).for_each(|part| add_entity(part, 1, end, fields));
+    if !fields.wanted.has(Buffer::FileData) {
+        return;
+    }
+    let body = fields.bytes[range.clone()].to_vec();
+    if parts(&body, boundary).map(|part| add_entity(part, 1, end, fields)).count() == 0 {
+        fields.add_range(Buffer::FileData, range, 0, end);
     }
 }
 

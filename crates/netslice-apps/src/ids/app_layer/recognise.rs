@@ -29,9 +29,13 @@ pub fn mail_or_file_command(bytes: &[u8]) -> Option<App> {
 pub fn recognise(prefix: &[u8], role: Role) -> App {
     let is_pop3 = role.server_port == 110;
     match prefix {
-        [22, 3, ..] => App::Tls,
+        // A hello is told from a DNS message whose length has the same two bytes.
+        [22, 3, 0..=4, _, _, 1 | 2, ..] => App::Tls,
         // The high byte of the count of questions is zero, where HTTP has text.
-        [_, _, _, _, _, _, 0, _] if role.server_port == DNS_PORT => App::Dns,
+        [_, _, _, _, _, _, 0, _] if role.server_port == DNS_PORT && role.app != Some(App::Tls) => {
+            App::Dns
+        }
+        [22, 3, ..] => App::Tls,
         // This is a ClientHello in the format of SSL 2.
         [0x80..=0xff, _, 1, 0 | 3, ..] if !role.is_server => App::Tls,
         [0, _, _, _, 0xfd..=0xff, b'S', b'M', b'B'] => App::Smb,

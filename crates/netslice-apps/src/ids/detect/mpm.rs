@@ -115,10 +115,8 @@ fn key(text: &[u8], len: usize) -> u64 {
 /// If all that a pattern could cover around `at` is one byte, returns the first position where that may end.
 #[inline]
 fn end_of_run(text: &[u8], at: usize) -> usize {
-    let Some(rest) = at.checked_sub(LONGEST + 1).and_then(|from| text.get(from..)) else {
-        return 0;
-    };
-    let same = [rest[0]; 8];
+    let Some(rest @ [first, ..]) = text.get(at.saturating_sub(LONGEST + 1)..) else { return 0 };
+    let same = [*first; 8];
     let len = 8 * rest.as_chunks().0.iter().take_while(|&&chunk| chunk == same).count();
     (text.len() - rest.len() + len).saturating_sub(LONGEST + 1)
 }
@@ -171,7 +169,7 @@ impl Mpm {
     }
 
     /// Calls `found` with the ID and the range of every occurrence, in no particular order. In a long run of one
-    /// byte, it leaves out those in the middle.
+    /// byte, it leaves out those in the middle, and those at the start of the text.
     pub fn scan(&self, text: &[u8], mut found: impl FnMut(u32, Range<usize>)) {
         if let Some((automaton, entries)) = &self.short {
             for candidate in automaton.find_overlapping_iter(text) {
