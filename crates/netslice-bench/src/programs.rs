@@ -166,10 +166,13 @@ pub fn start_gateways(
 
         let tunnel = sites.tunnel(side, 0);
         let peer_key = keys[1 - side].public();
-        let settings = format!(
-            "lan = 'lan'\nwan = '{wan}'\n[[tunnel]]\n{tunnel}{features}\n\
-             private_key_file = '{side}.key'\npeer_public_key = '{peer_key}'\n"
-        );
+        // With IKE, the first private key serves as the pre-shared key.
+        let keying = match features.contains("[tunnel.ike]") {
+            true => "psk_file = '0.key'".into(),
+            false => format!("private_key_file = '{side}.key'\npeer_public_key = '{peer_key}'"),
+        };
+        let settings =
+            format!("lan = 'lan'\nwan = '{wan}'\n[[tunnel]]\n{tunnel}{features}\n{keying}\n");
         let path = folder.path().join(format!("{side}.toml"));
         fs::write(&path, settings)?;
         let arguments = format!("gateway {} {flags}", path.display());

@@ -1,7 +1,9 @@
 //! The control plane: it owns all tunnels, and publishes their state to the slices.
 
-use super::messages::Event;
-use super::peer::{Peer, PollContext};
+use super::ike::Connection;
+use super::ike_service::IkeService;
+use super::messages::{Event, Outgoing, PollContext};
+use super::peer::Peer;
 use super::policy::PolicyTable;
 use super::shared::{GatewayState, GatewayView, InboundSa, MAX_TUNNELS, OptionalStages, lock};
 use super::status::{Report, TunnelReport};
@@ -12,7 +14,7 @@ use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
@@ -53,6 +55,9 @@ pub struct Control {
     last_mark: u32,
     next_tick: Time,
     spis: SpiGenerator,
+    ike: IkeService,
+    /// The connections of removed tunnels, whose peers are still to be told.
+    removed: Vec<Connection>,
 }
 
 /// Makes SPIs, which only need to be hard to guess from outside.
@@ -90,6 +95,8 @@ impl Control {
             last_mark: 0,
             next_tick: Time::default(),
             spis: Default::default(),
+            ike: IkeService::default(),
+            removed: Vec::new(),
         }
     }
 
@@ -139,6 +146,7 @@ impl Control {
         // number is read.
         for peer in self.peers.extract_if(.., |peer| !tunnels.contains(&peer.tunnel)) {
             self.closed.extend(peer.close_manual_sa());
+            self.removed.extend(peer.ike);
         }
         self.peers.extend(new);
         self.peers
@@ -222,7 +230,7 @@ impl Control {
     /// must have stored. Returns the current numbers, which are final for sending if `last` was
     /// lowered below them.
     pub fn reserve(&mut self, tunnel: TunnelId, last: u64) -> Option<SequenceState> {
-        let peer = self.peer(tunnel.0).filter(|peer| peer.tunnel.negotiated().is_none())?;
+        let peer = self.peer(tunnel.0).filter(|peer| peer.tunnel.is_manual())?;
         let session = peer.sessions().next()?;
         let slot = session.outbound.first()?;
         // A slice may be in the middle of a batch that the old limit allowed.
@@ -236,8 +244,9 @@ impl Control {
 
     /// Waits for an event from the slices, for at most one [`TICK`](Self::TICK).
     pub fn wait(&mut self) {
+        let timeout = self.ike.flood_interval().unwrap_or(Self::TICK);
         self.pending_event =
-            self.pending_event.take().or_else(|| self.events.recv_timeout(Self::TICK).ok());
+            self.pending_event.take().or_else(|| self.events.recv_timeout(timeout).ok());
     }
 
     /// Handles the slices' events and the timers that are due.
@@ -249,6 +258,17 @@ impl Control {
         if slices == 0 {
             return;
         }
+        let is_stopping = self.shared.is_stopping.load(SeqCst);
+        if self.removed.is_empty() && self.peers.iter().all(|peer| peer.ike.is_none()) {
+            self.step(now, slices);
+        } else {
+            // Any step of IKE may leave keys on the stack.
+            noise::with_wiped_stack(|| self.step(now, slices));
+        }
+        self.shared.has_stopped.store(is_stopping, SeqCst);
+    }
+
+    fn step(&mut self, now: Time, slices: usize) {
         let mut taken: Vec<_> =
             self.peers.iter().flat_map(Peer::spis).map(|spi| spi & !0xff).collect();
         let mut context = PollContext {
@@ -260,7 +280,8 @@ impl Control {
             changed: false,
         };
         for event in self.pending_event.take().into_iter().chain(self.events.try_iter().take(256)) {
-            let Some(peer) = self.peers.iter_mut().find(|peer| peer.mark == event.tunnel()) else {
+            let Some(peer) = self.peers.iter_mut().find(|peer| Some(peer.mark) == event.tunnel())
+            else {
                 continue;
             };
             peer.observed.release(&event);
@@ -273,8 +294,11 @@ impl Control {
                 }
                 Event::StaleStamp(_, path, stamp) => peer.refuse_stamp(path, stamp, &mut context),
                 Event::SoftLimit(_) => peer.tick(&mut context),
+                Event::Wake => {}
             }
         }
+        self.removed.drain(..).for_each(|mut connection| connection.stop(&mut context));
+        self.ike.poll(&self.shared, &mut self.peers, &mut context);
         if now >= self.next_tick || self.next_tick.since(now) > Self::TICK {
             self.next_tick = now + Self::TICK / 2;
             for peer in &mut self.peers {
@@ -282,12 +306,21 @@ impl Control {
             }
         }
         // The SAs are published first, since the peer may use them as soon as it has our message.
-        let PollContext { changed, outgoing, .. } = context;
+        let PollContext { changed, mut outgoing, .. } = context;
         if changed {
             self.publish();
         }
         let mut outbox = lock(&self.shared.outbox);
         let room = MAX_OUTGOING.saturating_sub(outbox.len());
+        // Anybody can cause these answers, so they get only half of the queue.
+        let mut spare = room.saturating_sub(MAX_OUTGOING / 2);
+        outgoing.retain(|message| {
+            let is_for_caller =
+                matches!(message, Outgoing::Ike(ends, datagram) if ends.is_first_answer(datagram));
+            let is_kept = !is_for_caller || spare > 0;
+            spare = spare.saturating_sub(is_for_caller.into());
+            is_kept
+        });
         outbox.extend(outgoing.into_iter().take(room));
     }
 
@@ -299,18 +332,26 @@ impl Control {
             if let Some(authenticator) = &tunnel.authenticator {
                 view.hints.insert(authenticator.inbound_hint, peer.mark);
             }
-            if let Some(path) = peer.configured {
-                view.peers.insert(path.remote.ip(), peer.mark);
+            let is_ike = peer.ike.is_some();
+            view.has_ike |= is_ike;
+            view.ike_spis.extend(peer.ike.iter().flat_map(Connection::ike_spis));
+            view.takes_any_caller |= is_ike && peer.configured.is_none();
+            if let Some(address) = peer.configured.map(|path| path.remote.ip())
+                && (is_ike || !view.peers.contains_key(&address))
+            {
+                view.peers.insert(address, peer.mark);
             }
+            view.next_hops.extend(peer.tunnel.next_hop_mac().map(|mac| (mac.0, peer.mark)));
             for session in peer.sessions() {
-                for index in 0..session.inbound.len() {
+                for index in 0..session.inbound_spis() {
                     let sa = InboundSa { mark: peer.mark, session: Arc::clone(session), index };
                     view.inbound.insert(session.spi + index as u32, sa);
                 }
             }
             view.tunnels.insert(peer.mark, tunnel);
         }
-        view.policy = PolicyTable::new(self.peers.iter().map(|peer| (peer.mark, &peer.tunnel)));
+        let by_selectors = self.peers.iter().filter(|peer| !peer.tunnel.is_route_based);
+        view.policy = PolicyTable::new(by_selectors.map(|peer| (peer.mark, &peer.tunnel)));
         let splitting = self.peers.iter().filter(|peer| peer.tunnel.features.split_tcp);
         self.shared.split_tunnels.store(splitting.count(), Relaxed);
         self.shared.view.publish(view);

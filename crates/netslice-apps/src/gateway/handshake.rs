@@ -307,6 +307,9 @@ fn derive_session(
         Some(SaSlot::new(sa, 0, 0))
     };
     Some(Session {
+        cipher: keys.cipher,
+        shared_number: None,
+        selectors: None,
         spi: ours.spi,
         peer_spi: theirs.spi,
         soft_byte_limit: keys.soft_byte_limit(),

@@ -3,8 +3,13 @@
 
 use super::Path;
 use super::handshake::Message;
+use super::ike::Endpoints;
+use netslice::Time;
 
-/// What a slice tells the control plane. The first field is always the tunnel's mark.
+/// The payload of a NAT keepalive (RFC 3948 §2.3).
+pub const NAT_KEEPALIVE: u8 = 0xff;
+
+/// What a slice tells the control plane. The first field is the tunnel's mark.
 #[expect(clippy::large_enum_variant, reason = "slices do not allocate")]
 pub enum Event {
     /// A handshake message has passed the tunnel's authenticator.
@@ -15,16 +20,19 @@ pub enum Event {
     StaleStamp(u32, Path, u64),
     /// An SA has passed its soft byte limit.
     SoftLimit(u32),
+    /// There is work that belongs to no one tunnel, such as IKE messages.
+    Wake,
 }
 
 impl Event {
     /// The mark of the event's tunnel.
-    pub fn tunnel(&self) -> u32 {
+    pub fn tunnel(&self) -> Option<u32> {
         match *self {
             Event::Handshake(tunnel, ..)
             | Event::AuthenticPacket { tunnel, .. }
             | Event::StaleStamp(tunnel, ..)
-            | Event::SoftLimit(tunnel) => tunnel,
+            | Event::SoftLimit(tunnel) => Some(tunnel),
+            Event::Wake => None,
         }
     }
 
@@ -39,11 +47,27 @@ impl Event {
 pub enum Outgoing {
     /// A UDP payload outside ESP: a handshake message or a NAT keepalive.
     Datagram(Path, Vec<u8>),
+    /// The UDP payload for an IKE message.
+    Ike(Endpoints, Vec<u8>),
     /// A dummy packet in the tunnel with this mark.
     Notification(u32, Notification),
     /// A bare header for `fec` and `dedup` in the tunnel with this mark, from which an older peer
     /// sees that the versions differ.
     HeaderVersion(u32),
+}
+
+/// The inputs and outputs of one [`Control::poll`](super::Control::poll).
+pub struct PollContext<'control> {
+    pub now: Time,
+    /// The UDP port that the gateway listens on.
+    pub port: u16,
+    /// How many slices send, each of which gets its own SA.
+    pub slices: usize,
+    pub new_spi: &'control mut dyn FnMut() -> u32,
+    /// The messages to send afterwards.
+    pub outgoing: Vec<Outgoing>,
+    /// Whether the slices need a new view.
+    pub changed: bool,
 }
 
 /// The payload of an ESP dummy packet, for dead peer detection, PMTUD and resynchronisation.

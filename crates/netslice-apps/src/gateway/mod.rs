@@ -16,7 +16,7 @@
 //! | `Split` | Diverts TCP to a proxy, for tunnels with `split_tcp` |
 //! | `Accelerate` | Deduplicates, paces and adds FEC, for tunnels with `dedup`, `rate` or `fec` |
 //! | `Protect` | Encrypts and decrypts ESP |
-//! | `Control` | Runs handshakes, rekeying and keepalives, off the data path |
+//! | `Control` | Runs handshakes, IKE, rekeying and keepalives, off the data path |
 //!
 //! Between the stages, a frame's [mark](netslice::Frame::mark) names its tunnel. Neither the stages
 //! nor the control plane do I/O. `settings/` reads the site file, and `service/` does all other
@@ -27,6 +27,9 @@ mod control;
 mod features;
 mod gro;
 mod handshake;
+mod ike;
+mod ike_inbox;
+mod ike_service;
 mod inner;
 mod messages;
 mod noise;
@@ -53,6 +56,7 @@ pub use {
     accelerate::Accelerate,
     control::{Control, SequenceState, TunnelId},
     features::{Features, Fec},
+    ike::{Identity, Ike, Proposals},
     noise::{PrivateKey, PublicKey},
     protect::Protect,
     selectors::Selectors,

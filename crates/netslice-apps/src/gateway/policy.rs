@@ -34,6 +34,10 @@ impl AddressPair {
     }
 }
 
+fn mask(len: u8) -> u128 {
+    !u128::MAX.checked_shr(len.into()).unwrap_or(0)
+}
+
 /// The result of a lookup. It doubles as a one-entry flow cache.
 #[derive(Clone, Copy)]
 pub struct PolicyMatch {
@@ -45,6 +49,18 @@ pub struct PolicyMatch {
 }
 
 impl PolicyMatch {
+    /// A match for a tunnel that a route has chosen, if its selectors allow `ends`.
+    pub fn within(mark: u32, tunnel: &Tunnel, ends: AddressPair) -> Option<Self> {
+        let [local, remote] = ends.addresses();
+        let local_net = tunnel.local_nets.iter().find(|net| net.contains(local))?;
+        let remote_net = tunnel.remote_nets.iter().find(|net| net.contains(remote))?;
+        Some(PolicyMatch { mark, ends, masks: [local_net.bits(), remote_net.bits()].map(mask) })
+    }
+
+    pub fn of_pair(mark: u32, ends: AddressPair) -> Self {
+        PolicyMatch { mark, ends, masks: [u128::MAX; 2] }
+    }
+
     /// Whether a lookup of this pair would give the same tunnel.
     #[inline(always)]
     pub fn covers(&self, AddressPair { ipv6, bits }: AddressPair) -> bool {
@@ -90,6 +106,10 @@ impl PolicyTable {
         PolicyTable { nets, lengths }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.nets.is_empty()
+    }
+
     /// The tunnel with the longest remote network that matches, among those whose local networks
     /// match.
     #[inline(never)]
@@ -107,7 +127,6 @@ impl PolicyTable {
                 // The match covers both whole prefixes only if no other tunnel could win within
                 // them.
                 let is_alone = rank == 0 && !net.has_another_within;
-                let mask = |len: u8| !u128::MAX.checked_shr(len.into()).unwrap_or(0);
                 let masks =
                     if is_alone { [local_net.bits(), len].map(mask) } else { [u128::MAX; 2] };
                 return Some(PolicyMatch { mark: *mark, ends, masks });

@@ -1,8 +1,14 @@
 //! The SAs of a tunnel, as the slices and the control plane share them.
 
-use crate::common::esp::{Inbound, Outbound};
-use std::sync::Mutex;
+use super::ike::SelectorPair;
+use super::tunnel::MAX_REKEY_BYTES;
+use crate::common::esp::{Cipher, Inbound, Keys, Outbound, SharedWindow};
+use netslice::Result;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+/// Half of the sequence numbers of an SA without extended ones.
+pub const REKEY_PACKETS: u64 = 1 << 31;
 
 /// One SA and its counters. A slice locks the SA for a whole run of packets, so the SA can follow
 /// its traffic from one slice to another. The control plane normally reads only the counters.
@@ -71,7 +77,14 @@ impl SaCounters {
 
 /// The SAs that one handshake makes. Each direction has one SA for each slice of its sender, as
 /// with per-CPU SAs in IPsec, so that slices share no sequence number.
+///
+/// A child SA of IKE has only one SA each way. Each slice then has a copy of it.
 pub struct Session {
+    pub cipher: Cipher,
+    /// If the slots are copies of one SA, the last sequence number that any has taken.
+    pub shared_number: Option<AtomicU64>,
+    /// What a child SA may carry, if that is less than its tunnel may.
+    pub selectors: Option<SelectorPair>,
     /// The SPI of the first inbound SA. The other inbound SAs have the following SPIs.
     pub spi: u32,
     /// The SPI of the first outbound SA, likewise.
@@ -91,15 +104,53 @@ pub struct Session {
 }
 
 impl Session {
-    /// No SA sends more bytes than this.
+    /// A child SA of IKE, with a copy for each of `slices`.
+    pub fn shared(outbound: &Keys, inbound: &Keys, slices: usize) -> Result<Self> {
+        let window = Arc::<SharedWindow>::default();
+        let sending = |_| Ok(SaSlot::new(Outbound::new(outbound, 0)?, 0, u64::MAX));
+        let receiving = |_| Ok(SaSlot::new(Inbound::sharing(inbound, &window)?, 0, 0));
+        Ok(Session {
+            cipher: outbound.cipher,
+            shared_number: Some(0.into()),
+            selectors: None,
+            spi: inbound.spi,
+            peer_spi: outbound.spi,
+            soft_byte_limit: MAX_REKEY_BYTES,
+            outbound: (0..slices).map(sending).collect::<Result<_>>()?,
+            inbound: (0..slices).map(receiving).collect::<Result<_>>()?,
+            in_udp: false,
+            spreads_ports: false,
+            has_other_header: false,
+            confirmed: true.into(),
+        })
+    }
+
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.shared_number.is_some()
+    }
+
+    /// How many SPIs we receive with.
+    pub fn inbound_spis(&self) -> usize {
+        if self.is_shared() { 1 } else { self.inbound.len() }
+    }
+
+    /// No slot sends more bytes than this.
     #[inline]
     pub fn hard_byte_limit(&self) -> u64 {
+        // Another maker's peer may be slow to rekey, so only the limit of the cipher stops its traffic.
+        if self.is_shared() {
+            return 2 * MAX_REKEY_BYTES / self.outbound.len() as u64;
+        }
         self.soft_byte_limit.saturating_mul(2)
     }
 
     /// Whether one of these SAs has recently sent a packet with this SPI and sequence number.
     pub fn has_sent(&self, spi: u32, number: u32) -> bool {
         const RECENT_PACKETS: u32 = 1 << 24;
+        if let Some(last) = self.shared_number.as_ref().map(|it| it.load(Relaxed) as u32) {
+            return spi == self.peer_spi && last.wrapping_sub(number) < last.min(RECENT_PACKETS);
+        }
         let Some(slot) = self.outbound.get(spi.wrapping_sub(self.peer_spi) as usize) else {
             return false;
         };

@@ -222,23 +222,36 @@ impl Selectors {
         let counts_hop = matches!(side, Some(LAN | WAN)) && !lan.is_host;
         let side = side.unwrap_or(LAN);
         let wan_mtu = cx.mtu(WAN);
-        let select = |ends: AddressPair| {
-            let matched = view.policy.lookup(ends)?;
-            let tunnel = view.tunnels.get(&matched.mark)?;
+        let mtus_of = |mark: u32, ends: AddressPair| {
+            let tunnel = view.tunnels.get(&mark)?;
             let least = if ends.ipv6 { LEAST_IPV6_MTU } else { LEAST_IPV4_MTU };
-            let mtus = Mtus {
+            Some(Mtus {
                 path: tunnel.inner_mtu(wan_mtu).max(least),
                 port: tunnel.widest_mtu(wan_mtu).max(least),
+            })
+        };
+        let has_routes = lan.is_host && !view.next_hops.is_empty();
+        let routed = |frame: &[u8]| {
+            if has_routes { view.next_hops.get(frame.first_chunk::<6>()?).copied() } else { None }
+        };
+        let select = |ends: AddressPair, routed: Option<u32>| {
+            let matched = match routed {
+                Some(mark) => PolicyMatch::within(mark, &view.tunnels.get(&mark)?.tunnel, ends)?,
+                None => view.policy.lookup(ends)?,
             };
-            Some((matched, mtus))
+            Some((matched, mtus_of(matched.mark, ends)?))
         };
         // The fast path marks the frames in place. One unusual frame sends the whole batch down the
         // slow path, which keeps the order.
         let mut last: Option<(PolicyMatch, _)> = None;
+        let mut last_route = None;
         let mut fast_path = |frame: &mut Frame| {
             let ends = fast_path_addresses(frame, counts_hop)?;
-            if last.as_ref().is_none_or(|(matched, _)| !matched.covers(ends)) {
-                last = select(ends);
+            let route = routed(frame);
+            if route != last_route || last.as_ref().is_none_or(|(matched, _)| !matched.covers(ends))
+            {
+                last = select(ends, route);
+                last_route = route;
             }
             let (matched, mtus) = last.as_ref()?;
             frame.set_mark(matched.mark);
@@ -253,8 +266,10 @@ impl Selectors {
                 let to = packet.destination();
                 let hops = packet.ttl();
                 let is_syn = is_syn(&packet);
-                let selected = select(AddressPair::new(packet.source(), to))
-                    .or_else(|| select(AddressPair::new(quoted_destination(&packet, &frame)?, to)));
+                let selected = select(AddressPair::new(packet.source(), to), routed(&frame))
+                    .or_else(|| {
+                        select(AddressPair::new(quoted_destination(&packet, &frame)?, to), None)
+                    });
                 let Some((matched, mtus)) = selected else {
                     cx.discard(frame, "no_tunnel");
                     continue;
@@ -284,7 +299,15 @@ impl Selectors {
         let Some(lan) = &mut self.lan else { return };
         // A packet must come by the tunnel that its reply would take, like a strict reverse path
         // check.
-        let owns = |mark, ends| view.policy.lookup(ends).filter(|matched| matched.mark == mark);
+        let owns = |mark, ends| {
+            if let Some(matched) = view.policy.lookup(ends) {
+                return (matched.mark == mark).then_some(matched);
+            }
+            // A route-based tunnel may bring what its selectors allow, and no other tunnel's claim.
+            let tunnel = view.tunnels.get(&mark).filter(|it| it.tunnel.is_route_based)?;
+            let matched = PolicyMatch::within(mark, &tunnel.tunnel, ends)?;
+            Some(if view.policy.is_empty() { matched } else { PolicyMatch::of_pair(mark, ends) })
+        };
         // On a LAN device, the router enforces the MTU itself.
         let mtu = if lan.is_host { cx.mtu(LAN) } else { 1 << 16 };
         let mut last = None::<PolicyMatch>;
@@ -405,7 +428,12 @@ impl Stage for Selectors {
         let Some(lan) = &mut self.lan else { return };
         match cx.input() {
             LAN => {
-                lan.forwarder.admit(batch, cx);
+                // The kernel sends to the MAC address of a route-based tunnel, and not to the TAP's.
+                if lan.is_host && !self.view.current().next_hops.is_empty() {
+                    lan.forwarder.admit_from_anyone(batch, cx);
+                } else {
+                    lan.forwarder.admit(batch, cx);
+                }
                 lan.filter(batch, LAN, WAN, cx);
             }
             WAN => lan.forwarder.admit_from_anyone(batch, cx),

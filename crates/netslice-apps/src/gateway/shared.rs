@@ -5,17 +5,21 @@
 
 use super::accelerate::Accelerator;
 use super::handshake::Authenticator;
+use super::ike_inbox::IkeInbox;
 use super::messages::{Event, Outgoing};
 use super::policy::PolicyTable;
+use super::protect::{SENDERS, Tickets};
 use super::sa::Session;
 use super::{Path, Tunnel, TunnelStatus};
+use crate::common::esp::Cipher;
 use crate::common::reassembly::FragmentOwners;
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use netslice::wire::header::Ethernet;
 use netslice::{Context, Result, Status, Table, TableReader};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{
-    AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed,
+    AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize,
+    Ordering::{Relaxed, SeqCst},
 };
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -25,7 +29,7 @@ pub const MAX_TUNNELS: usize = 1024;
 /// those of every tunnel, so no peer can crowd out another.
 const EVENT_QUOTA: u8 = 2;
 const EVENT_CLASSES: usize = 2;
-const EVENTS: usize = MAX_TUNNELS * EVENT_CLASSES * EVENT_QUOTA as usize;
+const EVENTS: usize = MAX_TUNNELS * EVENT_CLASSES * EVENT_QUOTA as usize + 1;
 
 /// Locks `mutex` even if a thread has panicked while holding it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -47,6 +51,8 @@ pub struct Observations {
     pub old_header: AtomicBool,
     /// A handshake came from the peer's address with a hint that no tunnel has.
     pub unknown_hint: AtomicBool,
+    /// An IKE message came from the peer's address, and the tunnel is not of IKE.
+    pub unexpected_ike: AtomicBool,
     /// An authentic packet of a manual tunnel had a number that was used before.
     pub stale_number: AtomicBool,
     /// A packet has failed its integrity check.
@@ -79,7 +85,7 @@ impl Observations {
 /// What the slices need to know about one tunnel.
 pub struct TunnelView {
     pub tunnel: Arc<Tunnel>,
-    /// `None` for a manually keyed tunnel.
+    /// Only a tunnel with our own handshake has one.
     pub authenticator: Option<Arc<Authenticator>>,
     pub path: Option<Path>,
     /// Whether an authentic packet from another address moves the path.
@@ -87,6 +93,10 @@ pub struct TunnelView {
     pub path_mtu: usize,
     /// The session to send with, if the tunnel has one.
     pub sending: Option<Arc<Session>>,
+    /// If that is a child SA with narrowed selectors, all the children to choose from.
+    pub children: Vec<Arc<Session>>,
+    /// Of the ciphers in use, the one that adds the most to a packet.
+    pub cipher: Cipher,
     /// `None` for a tunnel without `fec`, `dedup` and `rate`.
     pub accelerator: Option<Arc<Accelerator>>,
     pub observed: Arc<Observations>,
@@ -99,7 +109,7 @@ impl TunnelView {
     pub fn wire_len(&self, len: usize) -> usize {
         let in_udp = self.sending.as_ref().is_none_or(|session| session.in_udp);
         let outer = super::outer::len(self.path.is_some_and(|path| path.local.is_ipv6()), in_udp);
-        let cipher = self.tunnel.cipher();
+        let cipher = self.cipher;
         Ethernet::LEN
             + outer
             + cipher.header_len()
@@ -111,7 +121,11 @@ impl TunnelView {
     /// The tunnel's MTU if the path were as wide as the WAN port.
     #[inline]
     pub fn widest_mtu(&self, wan_mtu: usize) -> usize {
-        self.tunnel.inner_mtu(wan_mtu, self.path.is_none_or(|path| path.local.is_ipv6()))
+        self.tunnel.inner_mtu_with(
+            self.cipher,
+            wan_mtu,
+            self.path.is_none_or(|path| path.local.is_ipv6()),
+        )
     }
 
     /// The tunnel's MTU over the path as it is known.
@@ -133,6 +147,13 @@ pub struct GatewayView {
     pub hints: HashMap<u64, u32>,
     /// The mark of one tunnel for each configured peer address.
     pub peers: HashMap<std::net::IpAddr, u32>,
+    /// The mark of each route-based tunnel, by the MAC address of its next hop.
+    pub next_hops: HashMap<[u8; 6], u32>,
+    pub has_ike: bool,
+    /// The initiator's SPI of each IKE SA that is not half-open.
+    pub ike_spis: HashSet<u64>,
+    /// Whether an IKE tunnel waits for a call from any address.
+    pub takes_any_caller: bool,
 }
 
 /// Where to find the inbound SA of an SPI.
@@ -168,6 +189,14 @@ pub struct GatewayState {
     events: SyncSender<Event>,
     /// Messages that wait for a slice to send them.
     pub outbox: Mutex<VecDeque<Outgoing>>,
+    pub ike_inbox: Mutex<IkeInbox>,
+    /// Whether the control plane will soon poll without being woken.
+    pub is_control_awake: AtomicBool,
+    /// Set when the run is to end, and when the control plane has then queued its last messages.
+    pub is_stopping: AtomicBool,
+    pub has_stopped: AtomicBool,
+    /// For each replica that sends for shared SAs, the order of the blocks that it gets.
+    pub send_tickets: [Tickets; SENDERS],
     /// The number of replicas of the ESP stage, or zero until it has started.
     pub slices: AtomicUsize,
     pub fragment_owners: FragmentOwners,
@@ -190,6 +219,11 @@ impl GatewayState {
             view,
             events,
             outbox: Mutex::default(),
+            ike_inbox: Mutex::default(),
+            is_control_awake: false.into(),
+            is_stopping: false.into(),
+            has_stopped: false.into(),
+            send_tickets: std::array::from_fn(|_| Tickets::default()),
             slices: 0.into(),
             fragment_owners: FragmentOwners::default(),
             on_start: None.into(),
@@ -199,6 +233,18 @@ impl GatewayState {
             reports: Mutex::default(),
         };
         (Arc::new(shared), receiver)
+    }
+
+    /// IKE can run only beside the standard port for ESP in UDP.
+    #[inline]
+    pub fn has_ike_port(&self) -> bool {
+        self.port == super::DEFAULT_PORT
+    }
+
+    pub fn wake_control(&self) {
+        if !self.is_control_awake.swap(true, SeqCst) {
+            let _ = self.events.try_send(Event::Wake);
+        }
     }
 
     /// Queues an event for the control plane. Returns false if its tunnel has too many waiting.

@@ -43,6 +43,21 @@ pub struct TunnelStatus {
     pub trouble: Option<&'static str>,
     /// A fault of the last ten minutes that the two ends have worked around.
     pub note: Option<&'static str>,
+    /// What the two ends have offered, if `trouble` is that they do not agree.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+    /// What only a tunnel of IKE has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ike: Option<IkeStatus>,
+}
+
+/// The part of a [`TunnelStatus`] for IKE.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct IkeStatus {
+    /// How many IKE SAs have been made.
+    pub ike_sas: u64,
+    /// The selectors of each child SA that has less than the tunnel's.
+    pub narrowed: Vec<String>,
 }
 
 impl TunnelStatus {
@@ -73,6 +88,9 @@ impl Display for TunnelStatus {
             write!(out, " {encapsulation} sas {}+{}", self.outbound_sas, self.inbound_sas)?;
         }
         write!(out, " handshakes {}", self.handshakes)?;
+        if let Some(ike) = &self.ike {
+            write!(out, " ike-sas {}", ike.ike_sas)?;
+        }
         write!(out, " sent {} received {}", self.sent_bytes, self.received_bytes)?;
         if let Some(code) = &self.fec {
             write!(out, " fec {code}")?;
@@ -128,6 +146,12 @@ impl Display for Tunnels {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         for TunnelRow { status, mtu, cipher_library, wan_offload } in &self.tunnels {
             writeln!(out, "{status} library {cipher_library} offload {wan_offload} mtu {mtu}")?;
+            if let Some(detail) = &status.detail {
+                writeln!(out, "  {detail}")?;
+            }
+            for selectors in status.ike.iter().flat_map(|ike| &ike.narrowed) {
+                writeln!(out, "  child SA {selectors}")?;
+            }
         }
         Ok(())
     }

@@ -1,16 +1,18 @@
 //! The settings of one tunnel, as the control plane takes them.
 
 use super::accelerate::format;
-use super::{Features, PrivateKey, PublicKey};
+use super::{Features, Ike, PrivateKey, PublicKey};
 use crate::common::esp::{Cipher, Inbound, Keys};
-use netslice::wire::Prefix;
+use netslice::wire::{Mac, Prefix};
 use netslice::{Error, Result};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 const MAX_NETS: usize = 256;
+/// The first byte of a MAC address that no manufacturer has.
+const LOCAL_UNICAST: u8 = 6;
 /// Keeps the 16-byte blocks under one key at 2³⁶, far below the birthday bound of AES.
-const MAX_REKEY_BYTES: u64 = 1 << 39;
+pub const MAX_REKEY_BYTES: u64 = 1 << 39;
 
 /// The outer addresses of a tunnel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +82,8 @@ impl Negotiated {
 pub enum Keying {
     /// A handshake makes the SAs.
     Negotiated(Negotiated),
+    /// IKEv2 makes the SAs.
+    Ike(Ike),
     /// The operator gives the SAs. They send only with sequence numbers that have been
     /// [reserved](super::Control::reserve).
     Manual {
@@ -110,6 +114,8 @@ pub struct Tunnel {
     pub mtu: Option<usize>,
     /// The settings for a long or lossy link.
     pub features: Features,
+    /// Whether the kernel's routes choose the tunnel for a packet, and not the selectors.
+    pub is_route_based: bool,
 }
 
 impl Tunnel {
@@ -120,7 +126,7 @@ impl Tunnel {
         remote_nets: Vec<Prefix>,
         keying: Keying,
     ) -> Self {
-        let in_udp = matches!(keying, Keying::Negotiated(_));
+        let in_udp = !matches!(keying, Keying::Manual { .. });
         let keepalive = Some(Duration::from_secs(25));
         Tunnel {
             name: name.into(),
@@ -131,22 +137,28 @@ impl Tunnel {
             keepalive,
             mtu: None,
             features: Features::default(),
+            is_route_based: false,
         }
     }
 
-    /// The cipher of the outbound SAs.
+    /// The cipher of the outbound SAs. For IKE it is the one that would leave the least room in a packet.
     pub fn cipher(&self) -> Cipher {
         match &self.keying {
             Keying::Negotiated(keys) => keys.cipher,
+            Keying::Ike(ike) => ike.bulkiest_cipher(),
             Keying::Manual { outbound, .. } => outbound.cipher,
         }
     }
 
     /// The longest inner packet that needs no fragmentation, for this WAN MTU and outer family.
     pub fn inner_mtu(&self, wan_mtu: usize, ipv6: bool) -> usize {
-        let outer = super::outer::len(ipv6, self.in_udp || self.negotiated().is_some());
+        self.inner_mtu_with(self.cipher(), wan_mtu, ipv6)
+    }
+
+    pub(super) fn inner_mtu_with(&self, cipher: Cipher, wan_mtu: usize, ipv6: bool) -> usize {
+        let outer = super::outer::len(ipv6, self.in_udp || !self.is_manual());
         let path_mtu = wan_mtu.min(self.mtu.unwrap_or(usize::MAX));
-        let capacity = self.cipher().capacity(path_mtu.saturating_sub(outer));
+        let capacity = cipher.capacity(path_mtu.saturating_sub(outer));
         let most = if self.features.fec.is_some() { format::LONGEST } else { usize::MAX };
         capacity.saturating_sub(format::overhead(&self.features)).min(most)
     }
@@ -157,6 +169,25 @@ impl Tunnel {
 
     pub(super) fn negotiated(&self) -> Option<&Negotiated> {
         if let Keying::Negotiated(keys) = &self.keying { Some(keys) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn is_manual(&self) -> bool {
+        matches!(self.keying, Keying::Manual { .. })
+    }
+
+    pub(super) fn ike(&self) -> Option<&Ike> {
+        if let Keying::Ike(ike) = &self.keying { Some(ike) } else { None }
+    }
+
+    /// The MAC address to which the kernel sends what it routes into this tunnel, if that is route-based.
+    pub(super) fn next_hop_mac(&self) -> Option<Mac> {
+        self.is_route_based.then(|| {
+            let digest = ring::digest::digest(&ring::digest::SHA256, self.name.as_bytes());
+            let mut mac = [LOCAL_UNICAST; 6];
+            mac[1..].copy_from_slice(&digest.as_ref()[..5]);
+            Mac(mac)
+        })
     }
 
     fn refuse(&self, cause: &str, fix: &str) -> Result<()> {
@@ -202,6 +233,14 @@ impl Tunnel {
                 }
                 super::handshake::Authenticator::new(keys)?;
             }
+            Keying::Ike(_) => {
+                if self.features.has_header() || self.features.split_tcp {
+                    return self.refuse(
+                        "fec, dedup and split_tcp need netslice's own handshake",
+                        "leave them out, or replace [tunnel.ike] with the two key lines",
+                    );
+                }
+            }
             Keying::Manual { outbound, inbound } => {
                 if outbound.cipher.has_counter() || inbound.cipher.has_counter() {
                     return self.refuse(
@@ -238,7 +277,9 @@ impl Tunnel {
                 }
                 _ => false,
             };
-            let has_same_selectors = share_a_network(&self.local_nets, &other.local_nets)
+            let has_same_selectors = !self.is_route_based
+                && !other.is_route_based
+                && share_a_network(&self.local_nets, &other.local_nets)
                 && share_a_network(&self.remote_nets, &other.remote_nets);
             if has_same_keys || has_same_selectors || other.name == self.name {
                 return self.refuse(

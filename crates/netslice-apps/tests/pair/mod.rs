@@ -1,6 +1,7 @@
 //! Two gateways that are joined in memory, in virtual time. The fuzz targets use it too.
 #![allow(dead_code, reason = "each user takes its own part")]
 
+pub mod ike;
 pub mod long;
 pub mod reference;
 

@@ -6,7 +6,7 @@
 use super::{PORT_MAC, Window};
 use crate::programs::key_pair;
 use netslice::{Batch, Context, Error, Graph, Options, PortSpec, Result, Stage, Time};
-use netslice_apps::esp::Cipher;
+use netslice_apps::esp::{Cipher, Secret};
 use netslice_apps::gateway::*;
 use netslice_apps::router::{Interface, Routes, Routing, Target, Way};
 use serde_json::{Value, json};
@@ -41,15 +41,22 @@ impl Stage for Stopwatch {
 /// Two gateways with a tunnel between them, each with a thread for its control plane.
 pub fn gateway_pair(cipher: Cipher, features: Features) -> Result<[Gateway; 2]> {
     let keys = key_pair()?;
-    Ok([gateway(0, &keys, cipher, features)?, gateway(1, &keys, cipher, features)?])
+    let end = |side: usize| {
+        let mut keys = Negotiated::new(keys[side].clone(), keys[1 - side].public());
+        keys.cipher = cipher;
+        gateway(side, Keying::Negotiated(keys), features)
+    };
+    Ok([end(0)?, end(1)?])
 }
 
-fn gateway(
-    side: usize,
-    keys: &[PrivateKey; 2],
-    cipher: Cipher,
-    features: Features,
-) -> Result<Gateway> {
+/// The same with IKE and its default proposals, which give AES-128-GCM.
+pub fn ike_pair() -> Result<[Gateway; 2]> {
+    let keying = Keying::Ike(Ike::new(Secret::random(32)?)?);
+    let end = |side| gateway(side, keying.clone(), Features::default());
+    Ok([end(0)?, end(1)?])
+}
+
+fn gateway(side: usize, keying: Keying, features: Features) -> Result<Gateway> {
     let peer = 1 - side;
     let net = |side: usize| NETS[side].parse().map_err(|error| Error::new("bench", error));
     let mut routes = Routes::new(vec![Interface::new("port", None, 9000); 2])?;
@@ -60,10 +67,7 @@ fn gateway(
     }
     let (gateway, mut control) = Gateway::new(DEFAULT_PORT, &Routing::with_routes(routes));
 
-    let mut keys = Negotiated::new(keys[side].clone(), keys[peer].public());
-    keys.cipher = cipher;
-    let mut tunnel =
-        Tunnel::new("it", vec![net(side)?], vec![net(peer)?], Keying::Negotiated(keys));
+    let mut tunnel = Tunnel::new("it", vec![net(side)?], vec![net(peer)?], keying);
     tunnel.features = features;
     let path =
         Path { local: ENDPOINTS[side].into(), remote: (ENDPOINTS[peer], DEFAULT_PORT).into() };
@@ -90,8 +94,7 @@ pub fn source_port(len: usize) -> Result<PortSpec> {
 }
 
 /// Measures Gbit/s of inner packets for sealing, for opening, and for both together.
-pub fn esp(cipher: Cipher, len: usize, options: &Options) -> Result<Value> {
-    let [near, far] = gateway_pair(cipher, Features::default())?;
+pub fn esp([near, far]: [Gateway; 2], len: usize, options: &Options) -> Result<Value> {
     let near_esp = near.clone();
     let far_esp = far.clone();
     let graph = Graph::new()

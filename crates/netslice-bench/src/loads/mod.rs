@@ -29,6 +29,7 @@ enum Load {
     Nat,
     Relay,
     Gateway,
+    IkeGateway,
     Repair,
     Dedup,
     DedupStream,
@@ -143,7 +144,10 @@ pub fn run(Args { load, cipher, len, loss, policy, options }: &Args) -> Result<(
         Load::Switch => appliances::switch(options),
         Load::Nat => appliances::nat(options),
         Load::Relay => appliances::relay(options),
-        Load::Gateway => gateway::esp(*cipher, *len, options),
+        Load::Gateway => {
+            gateway::esp(gateway::gateway_pair(*cipher, Default::default())?, *len, options)
+        }
+        Load::IkeGateway => gateway::esp(gateway::ike_pair()?, *len, options),
         Load::Repair => accelerator::repair(loss, *len, options),
         Load::Dedup => accelerator::dedup(loss, options),
         Load::DedupStream => dedup_stream::run(options),

@@ -11,6 +11,7 @@ mod forwarding;
 mod graphs;
 mod growth;
 mod idle;
+mod ike;
 mod long_links;
 mod memory;
 mod offload;
@@ -55,6 +56,7 @@ pub fn rows(suite: Suite) -> Vec<Row> {
         Suite::Esp => tunnels::ciphers(),
         Suite::EspScaling => tunnels::scaling(),
         Suite::EspTcp => tunnels::tcp(),
+        Suite::Ike => ike::rows(),
         Suite::Wan => long_links::emulator(),
         Suite::Loss => long_links::loss(),
         Suite::RepairCosts => long_links::costs(),

@@ -150,7 +150,7 @@ pub fn scaling() -> Vec<Row> {
 }
 
 /// Starts a gateway at each site, on that site's CPU.
-type StartGateways = fn(&Rig, &Sites, [usize; 2]) -> io::Result<Vec<Process>>;
+pub type StartGateways = fn(&Rig, &Sites, [usize; 2]) -> io::Result<Vec<Process>>;
 
 /// How packets cross the cable between two gateways.
 #[derive(Clone, Copy, PartialEq)]
@@ -175,7 +175,7 @@ fn goodput(rig: &Rig, cable: Cable, start: StartGateways) -> io::Result<f64> {
     iperf::gbits(rig, &sites.line, Line::FAR[0], cpus)
 }
 
-fn netslice(
+pub fn netslice(
     sites: &Sites,
     wan: &str,
     features: &str,
@@ -185,7 +185,7 @@ fn netslice(
     start_gateways(sites, wan, features, flags)
 }
 
-const PLAIN: StartGateways = |_, sites, cpus| netslice(sites, "wan", "", cpus);
+pub const PLAIN: StartGateways = |_, sites, cpus| netslice(sites, "wan", "", cpus);
 const ON_SOCKET: StartGateways = |_, sites, cpus| netslice(sites, "udp:wan", "", cpus);
 const ON_XDP: StartGateways = |_, sites, cpus| netslice(sites, "xdp:wan", "", cpus);
 const WITH_FEC: StartGateways = |_, sites, cpus| netslice(sites, "wan", "fec = '8,3'", cpus);

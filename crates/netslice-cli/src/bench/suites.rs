@@ -77,6 +77,8 @@ pub enum Suite {
     EspScaling,
     /// TCP through two gateways, beside strongSwan and wireguard-go
     EspTcp,
+    /// Tunnels of IKE: on two cores, beside our own handshake, and under a flood
+    Ike,
     /// The accuracy of the link emulator
     Wan,
     /// TCP over a lossy link, with and without loss repair

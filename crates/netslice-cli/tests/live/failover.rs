@@ -12,7 +12,12 @@ const NEIGHBOUR: &str = include_str!("../../../../examples/bird-neighbour.conf")
 const HOSTS: [&str; 2] = ["198.18.0.2", "198.19.0.2"];
 const FLOWS: usize = 64;
 
-fn bird(site: &Site, inside: &Namespace, name: &str, configuration: &str) -> io::Result<Process> {
+pub fn bird(
+    site: &Site,
+    inside: &Namespace,
+    name: &str,
+    configuration: &str,
+) -> io::Result<Process> {
     std::fs::write(site.path(name), configuration)?;
     site.spawn(inside.command("bird"), &format!("-f -c ${name} -s ${name}.ctl"))
 }

@@ -41,6 +41,9 @@ fn first_file(page: &str) -> io::Result<String> {
 fn furnish(site: &Site) -> io::Result<String> {
     let peer = site.run("gateway keygen $peer.key")?.success()?.stdout.trim().to_owned();
     site.run("gateway keygen $site.key")?.success()?;
+    for name in ["site.psk", "one.psk", "two.psk"] {
+        write_private(&site.path(name), crate::strongswan::PSK)?;
+    }
     fs::write(site.path("site.toml"), first_file("gateway")?.replace("BASE64", &peer))?;
     let edge = fs::read_to_string(format!("{ROOT}/docs/edge.md"))?;
     let tunnel = blocks(&edge, "toml").nth(1).unwrap();

@@ -10,7 +10,7 @@ use super::replica::{Replica, panic_error};
 use super::steering::{Steering, SteeringTable, Via};
 use crate::base::account::reason;
 use crate::graph::{CompiledGraph, End, Target};
-use crate::slice::{Overflow, PortSet, RING_BACKLOG};
+use crate::slice::{KEPT_HANDOFF_BACKLOG, Overflow, PortSet, RING_BACKLOG};
 use crate::{Batch, Bucket, Context, Frame, Time};
 use std::collections::VecDeque;
 use std::mem::swap;
@@ -422,16 +422,24 @@ impl Dispatcher {
 
     /// Moves the backlogs into the rings, and applies the back-pressure policy to what is left.
     fn flush_rings(&mut self, cx: &mut Context) -> bool {
-        let SteeringTable { tx_rings, distributors, ordered_inputs, .. } = &mut self.steering;
-        let max_backlog = RING_BACKLOG.max(self.batch_size);
+        let SteeringTable { rules, tx_rings, distributors, ordered_inputs, .. } =
+            &mut self.steering;
         let mut moved = false;
+        cx.has_handoff_backlog = false;
         for tx in tx_rings {
             moved |= tx.ring.end_turn();
-            if tx.ring.backlog.len() > max_backlog
-                && self.overflow[tx.destination] == Overflow::TailDrop
-            {
-                cx.pool.discard_all(tx.ring.backlog.drain(max_backlog..), reason::EDGE_FULL);
+            let backlog = &mut tx.ring.backlog;
+            let mut limit = RING_BACKLOG.max(self.batch_size);
+            if backlog.len() <= limit || self.overflow[tx.destination] == Overflow::Lossless {
+                continue;
             }
+            if matches!(rules[tx.destination], Steering::Handoff(_))
+                && cx.now < cx.keeps_handoffs_until
+            {
+                cx.has_handoff_backlog = true;
+                limit = backlog.len().min(KEPT_HANDOFF_BACKLOG);
+            }
+            cx.pool.discard_all(backlog.drain(limit..), reason::EDGE_FULL);
         }
         for pair in distributors.iter_mut().flat_map(|distributor| &mut distributor.rings) {
             moved |= pair.tx.end_turn();

@@ -16,10 +16,11 @@ use crate::sys::udp::{Envelope, Messages, Received, Socket};
 use crate::{Error, ErrorKind, Frame, Result};
 use netslice_wire::header::{Ethernet, Ipv4, Ipv6, Udp};
 use netslice_wire::{Offload, checksum, ether_type, protocol};
+use rustix::event::epoll;
 use rustix::net::sockopt;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 /// Room for the super-frames of several TCP windows. The kernel takes only what is in use.
@@ -39,6 +40,8 @@ pub struct UdpSpec {
     pub port: Option<u16>,
     /// How many of the following port numbers frames may be sent from too.
     pub more_ports: u16,
+    /// Another port number to receive on and to send from, for little traffic.
+    pub second_port: Option<u16>,
     /// The firewall mark of what is sent.
     pub mark: Option<u32>,
 }
@@ -67,6 +70,8 @@ impl UdpPort {
             libc::EADDRINUSE => Error::new(spec, format!("UDP port {port} is in use"))
                 .with_kind(ErrorKind::Busy)
                 .fix("stop the program that `ss -ulpn` shows there, or choose another port"),
+            libc::EACCES => Error::new(spec, format!("UDP port {port} is privileged"))
+                .fix("give netslice CAP_NET_BIND_SERVICE"),
             _ => Error::io(spec, format!("bind to UDP port {port}"), &error),
         })?;
         // The first socket shares its port only once it has it, so that it joins no other program.
@@ -89,6 +94,9 @@ impl Driver for UdpPort {
         }
         let senders: Arc<[Socket]> = senders.into();
 
+        let second = spec.udp.second_port.map(|port| self.socket(port, false).map(|it| (port, it)));
+        let second = Arc::new(second.transpose()?);
+
         let fragmenting = Arc::default();
         let mut opened = Opened::new(Backend::Udp, "socket", "batch");
         let mut queues = Vec::new();
@@ -101,11 +109,20 @@ impl Driver for UdpPort {
             } else {
                 socket.refuse_input().or_explain(spec, "attach a socket filter")?;
             }
+            let mut readiness = None;
+            if slice == 0
+                && let Some((_, second)) = &*second
+            {
+                readiness =
+                    Some(any_readable([&socket, second]).or_explain(spec, "watch its sockets")?);
+            }
             queues.push(UdpQueue {
+                readiness,
                 sockets: Sockets {
                     port,
                     own: socket,
                     senders: Arc::clone(&senders),
+                    second: Arc::clone(&second),
                     fragmenting: Arc::clone(&fragmenting),
                 },
                 messages: Messages::new(),
@@ -118,6 +135,15 @@ impl Driver for UdpPort {
         }
         Ok(opened.with_one_queue_each(queues))
     }
+}
+
+/// A descriptor that is readable while any of `sockets` is.
+fn any_readable(sockets: [&Socket; 2]) -> io::Result<OwnedFd> {
+    let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    for socket in sockets {
+        epoll::add(&set, socket, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+    }
+    Ok(set)
 }
 
 /// A socket that receives nothing. The kernel joins the datagrams for a port (GRO) only if that
@@ -138,12 +164,19 @@ struct Sockets {
     own: Arc<Socket>,
     /// One socket for each of the following port numbers, shared by all slices.
     senders: Arc<[Socket]>,
+    /// The second port number and its socket, which only the first slice reads.
+    second: Arc<Option<(u16, Socket)>>,
     /// Held while a socket has a lowered MTU, for a datagram that has to be fragmented.
     fragmenting: Arc<Mutex<()>>,
 }
 
 impl Sockets {
     fn with_port(&self, port: u16) -> Option<&Socket> {
+        if let Some((second_port, socket)) = &*self.second
+            && port == *second_port
+        {
+            return Some(socket);
+        }
         match port.checked_sub(self.port)? {
             0 => Some(&self.own),
             offset => self.senders.get(usize::from(offset) - 1),
@@ -231,6 +264,8 @@ fn add_headers(frame: &mut Frame, port: u16, envelope: Envelope) -> Option<()> {
 #[repr(align(128))]
 struct UdpQueue {
     sockets: Sockets,
+    /// If this queue reads the second port too, what to wait on for both.
+    readiness: Option<OwnedFd>,
     messages: Messages,
     /// The large buffers of one system call. It is empty between calls.
     buffers: Vec<Frame>,
@@ -246,6 +281,7 @@ impl UdpQueue {
     fn deliver(
         &mut self,
         mut frame: Frame,
+        port: u16,
         Received { envelope, len, fragment_len }: Received,
         arrival: Arrival,
         pool: &mut CountedPool,
@@ -257,7 +293,7 @@ impl UdpQueue {
             small.copy_from_slice(&frame);
             pool.buffers.free(std::mem::replace(&mut frame, small));
         }
-        let has_headers = add_headers(&mut frame, self.sockets.port, envelope).is_some();
+        let has_headers = add_headers(&mut frame, port, envelope).is_some();
         self.counts.count_received(frame.len());
         if !has_headers {
             pool.discard(frame, reason::TOO_LONG);
@@ -267,11 +303,10 @@ impl UdpQueue {
         frame.set_mark(fragment_len);
         Some(frame)
     }
-}
 
-impl Queue for UdpQueue {
-    fn receive(
+    fn receive_on(
         &mut self,
+        port: u16,
         limit: usize,
         arrival: Arrival,
         out: &mut Vec<Frame>,
@@ -286,7 +321,9 @@ impl Queue for UdpQueue {
             buffers.extend((0..wanted).map_while(|_| pool.buffers.alloc(Frame::MAX_LEN)));
             self.starved = buffers.is_empty();
             let payloads = buffers.iter_mut().map(|frame| &mut frame[LONGEST_HEADERS..]);
-            let count = self.sockets.own.receive(payloads, &mut self.messages).unwrap_or(0);
+            let socket = self.sockets.with_port(port);
+            let count =
+                socket.and_then(|it| it.receive(payloads, &mut self.messages).ok()).unwrap_or(0);
             may_have_more = count == wanted;
             // The unused buffers are freed last first, so that the next call gets them in order.
             buffers.drain(count..).rev().for_each(|unused| pool.buffers.free(unused));
@@ -295,13 +332,32 @@ impl Queue for UdpQueue {
                     pool.buffers.free(frame);
                     continue;
                 };
-                if let Some(frame) = self.deliver(frame, received, arrival, pool) {
+                if let Some(frame) = self.deliver(frame, port, received, arrival, pool) {
                     large += usize::from(frame.is_large());
                     out.push(frame);
                 }
             }
         }
         self.buffers = buffers;
+    }
+}
+
+impl Queue for UdpQueue {
+    fn receive(
+        &mut self,
+        limit: usize,
+        arrival: Arrival,
+        out: &mut Vec<Frame>,
+        pool: &mut CountedPool,
+    ) {
+        let end = out.len() + limit;
+        // The second port comes first and gets at most half, so that neither can starve the other.
+        if self.readiness.is_some()
+            && let Some((port, _)) = *self.sockets.second
+        {
+            self.receive_on(port, limit.div_ceil(2), arrival, out, pool);
+        }
+        self.receive_on(self.sockets.port, end - out.len(), arrival, out, pool);
     }
 
     fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
@@ -343,8 +399,9 @@ impl Queue for UdpQueue {
     }
 
     fn rx_state(&self) -> RxState<'_> {
+        let readable = self.readiness.as_ref().map_or(self.sockets.own.as_fd(), AsFd::as_fd);
         let source = match self.receives {
-            true => RxSource::Wire { readable: self.sockets.own.as_fd(), capacity: CAPACITY },
+            true => RxSource::Wire { readable, capacity: CAPACITY },
             false => RxSource::TxOnly,
         };
         RxState { source, starved: self.starved }

@@ -22,6 +22,9 @@ pub const TX_BACKLOG: PoolSize = PoolSize { small: 512, large: 16 };
 /// The same for a ring to another thread; the rest is dropped as `edge_full`.
 pub const RING_BACKLOG: usize = 512;
 
+/// The same for a stage that would rather stop its ports than lose what it hands to another replica.
+pub const KEPT_HANDOFF_BACKLOG: usize = 16 << 10;
+
 /// What becomes of the frames that exceed a backlog's limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overflow {
@@ -64,7 +67,8 @@ impl SliceIo {
     /// Whether `port` is not to be read for now.
     #[inline]
     pub fn is_rx_suspended(&self, port: usize) -> bool {
-        if self.cx.ports[port].paused {
+        let view = &self.cx.ports[port];
+        if view.paused || self.cx.now < view.held_until || self.cx.has_handoff_backlog {
             return true;
         }
         let queues = &self.ports[port];

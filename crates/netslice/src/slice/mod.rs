@@ -23,7 +23,7 @@ mod tune;
 
 pub use crate::options::Placement;
 pub use crate::sys::cpuset::CpuSet;
-pub(crate) use backpressure::{Congestion, Overflow, RING_BACKLOG};
+pub(crate) use backpressure::{Congestion, KEPT_HANDOFF_BACKLOG, Overflow, RING_BACKLOG};
 pub(crate) use idle::{IdlePolicy, Spinning};
 pub(crate) use io::{IoCounts, SliceIo};
 pub use own_loop::{Alarm, Ports, Slice};

@@ -21,6 +21,8 @@ pub(crate) struct PortView {
     pub is_down: bool,
     /// Whether a stage has asked that nothing be received from this port for now.
     pub paused: bool,
+    /// Nothing is received from this port before then.
+    pub held_until: Time,
 }
 
 #[repr(align(128))]
@@ -130,6 +132,9 @@ pub struct Context {
     pub(crate) now: Time,
     /// One view for each port, and a last one for the outputs that lead to no single port.
     pub(crate) ports: Vec<PortView>,
+    pub(crate) keeps_handoffs_until: Time,
+    /// Whether frames that are kept wait for a ring to another replica.
+    pub(crate) has_handoff_backlog: bool,
     pub(crate) infos: Vec<PortInfo>,
     /// For each port, its way back to the kernel.
     pub(crate) hand_backs: Vec<Option<Arc<HandBack>>>,
@@ -149,6 +154,8 @@ impl Context {
             pool,
             now: Time::default(),
             ports: infos.iter().map(view).chain([PortView::default()]).collect(),
+            keeps_handoffs_until: Time::default(),
+            has_handoff_backlog: false,
             infos,
             hand_backs: Vec::new(),
             flows: None,
@@ -408,6 +415,19 @@ impl Context {
         for &port in self.io.input_ports.get(input).into_iter().flatten() {
             self.ports[port].paused = paused;
         }
+    }
+
+    /// Stops all of this slice's ports from receiving until `time`, for a stage that waits for another replica.
+    /// The latest call holds. The stage needs a timer to go on by.
+    #[doc(hidden)]
+    pub fn hold_ports_until(&mut self, time: Time) {
+        self.ports.iter_mut().for_each(|port| port.held_until = time);
+    }
+
+    /// Until `time`, a full ring to another replica stops this slice's ports, where it would drop what is handed over.
+    #[doc(hidden)]
+    pub fn keep_handoffs_until(&mut self, time: Time) {
+        self.keeps_handoffs_until = time;
     }
 
     /// Says that this instance has nothing more to do. The run ends when all of the stage's have

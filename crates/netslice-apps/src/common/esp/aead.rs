@@ -53,7 +53,7 @@ fn ring_key(cipher: Cipher, key: &[u8]) -> Option<Wiped<LessSafeKey>> {
         Cipher::Aes128Gcm | Cipher::Aes128Gmac => &aead::AES_128_GCM,
         Cipher::Aes256Gcm => &aead::AES_256_GCM,
         Cipher::ChaCha20Poly1305 => &aead::CHACHA20_POLY1305,
-        Cipher::Aes128CbcSha256 | Cipher::Aes256CbcSha256 => return None,
+        _ => return None,
     };
     let expand = |key| UnboundKey::new(algorithm, key).ok().map(LessSafeKey::new);
     // The blank key has the same algorithm, so that it overwrites the same bytes.

@@ -1,6 +1,6 @@
-//! AES-CBC (RFC 3602) with HMAC-SHA-256-128 (RFC 4868).
+//! AES-CBC (RFC 3602) with an HMAC of SHA-2 (RFC 4868).
 
-use super::{HEADER, ICV, Wiped};
+use super::{HEADER, Wiped};
 use aes::cipher::{BlockCipherEncrypt, BlockModeDecrypt, InnerIvInit, KeyInit};
 use aes::{Aes128, Aes256, Block};
 use ring::hmac;
@@ -25,10 +25,10 @@ pub struct Cbc {
 }
 
 impl Cbc {
-    pub fn new(key: &[u8], auth_key: &[u8]) -> Option<Self> {
+    pub fn new(key: &[u8], algorithm: hmac::Algorithm, auth_key: &[u8]) -> Option<Self> {
         let aes = Aes128::new_from_slice(key).map(Aes::Bits128);
         let aes = aes.or_else(|_| Aes256::new_from_slice(key).map(Aes::Bits256));
-        let [key, blank] = [auth_key, &[]].map(|key| hmac::Key::new(hmac::HMAC_SHA256, key));
+        let [key, blank] = [auth_key, &[]].map(|key| hmac::Key::new(algorithm, key));
         Some(Cbc { aes: aes.ok()?, hmac: Wiped::new(key, blank) })
     }
 
@@ -84,8 +84,8 @@ impl Cbc {
         hmac.sign()
     }
 
-    pub fn sign(&self, packet: &[u8], high: Option<u32>, icv: &mut [u8; ICV]) {
-        icv.copy_from_slice(&self.hmac(packet, high).as_ref()[..ICV]);
+    pub fn sign(&self, packet: &[u8], high: Option<u32>, icv: &mut [u8]) {
+        icv.copy_from_slice(&self.hmac(packet, high).as_ref()[..icv.len()]);
     }
 
     /// The candidate for the high half of the sequence number with which `packet` is authentic. The
@@ -94,20 +94,20 @@ impl Cbc {
         &self,
         packet: &[u8],
         mut candidates: impl Iterator<Item = u32>,
-        icv: &[u8; ICV],
+        icv: &[u8],
     ) -> Option<u32> {
         let mut hashed = hmac::Context::with_key(&self.hmac);
         hashed.update(packet);
         candidates.find(|high| {
             let mut hmac = hashed.clone();
             hmac.update(&high.to_be_bytes());
-            hmac.sign().as_ref()[..ICV].ct_eq(icv).into()
+            hmac.sign().as_ref()[..icv.len()].ct_eq(icv).into()
         })
     }
 
     /// Checks the ICV in constant time.
-    pub fn is_signed(&self, packet: &[u8], high: Option<u32>, icv: &[u8; ICV]) -> bool {
-        self.hmac(packet, high).as_ref()[..ICV].ct_eq(icv).into()
+    pub fn is_signed(&self, packet: &[u8], high: Option<u32>, icv: &[u8]) -> bool {
+        self.hmac(packet, high).as_ref()[..icv.len()].ct_eq(icv).into()
     }
 }
 
@@ -117,8 +117,12 @@ mod tests {
 
     #[test]
     fn every_interleaved_packet_matches_case_2_of_rfc_3602() {
-        let cbc =
-            Cbc::new(&0xc286696d887c9aa0611bbb3e2025a45a_u128.to_be_bytes(), &[0; 32]).unwrap();
+        let cbc = Cbc::new(
+            &0xc286696d887c9aa0611bbb3e2025a45a_u128.to_be_bytes(),
+            hmac::HMAC_SHA256,
+            &[0; 32],
+        )
+        .unwrap();
         let iv = 0x562e17996d093d28ddb3ba695a2e6f58_u128;
         let plain = [iv, 0x000102030405060708090a0b0c0d0e0f, 0x101112131415161718191a1b1c1d1e1f];
         let sealed = [iv, 0xd296cd94c2cccf8a3a863028b5e1dc0a, 0x7586602d253cfff91b8266bea6d61ab1];
@@ -133,8 +137,12 @@ mod tests {
 
     #[test]
     fn case_auth256_1_of_rfc_4868() {
-        let mut icv = [0; ICV];
-        Cbc::new(&[0; 16], &[0x0b; 32]).unwrap().sign(b"Hi There", None, &mut icv);
+        let mut icv = [0; 16];
+        Cbc::new(&[0; 16], hmac::HMAC_SHA256, &[0x0b; 32]).unwrap().sign(
+            b"Hi There",
+            None,
+            &mut icv,
+        );
         assert_eq!(icv, 0x198a607eb44bfbc69903a0f1cf2bbdc5_u128.to_be_bytes());
     }
 }

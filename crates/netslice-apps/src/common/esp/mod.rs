@@ -8,13 +8,16 @@ mod open;
 mod replay;
 mod seal;
 mod secret;
+mod shared_window;
 
 pub use open::{Inbound, Opened};
 pub use seal::{Outbound, Plaintext};
 pub use secret::Secret;
 pub(crate) use secret::Wiped;
+pub(crate) use shared_window::SharedWindow;
 
 use netslice::{Error, Result};
+use ring::hmac;
 use std::{fmt, str::FromStr};
 
 /// The IP protocol number of ESP.
@@ -26,7 +29,7 @@ pub(crate) const DUMMY: u8 = 59;
 const HEADER: usize = 8;
 /// The length of the pad length and next header fields.
 const TRAILER: usize = 2;
-/// The length of the integrity check value, which is the same for every cipher here.
+/// The length of the integrity check value of the AEAD ciphers, and of HMAC-SHA-256.
 const ICV: usize = 16;
 const SALT: usize = 4;
 const PADDING: [u8; 16] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16];
@@ -46,12 +49,20 @@ pub enum Cipher {
     Aes128CbcSha256,
     /// RFC 3602, with the HMAC of RFC 4868.
     Aes256CbcSha256,
+    /// RFC 3602, with the HMAC of RFC 4868. Only IKE chooses it.
+    Aes128CbcSha384,
+    /// RFC 3602, with the HMAC of RFC 4868. Only IKE chooses it.
+    Aes256CbcSha384,
+    /// RFC 3602, with the HMAC of RFC 4868. Only IKE chooses it.
+    Aes128CbcSha512,
+    /// RFC 3602, with the HMAC of RFC 4868. Only IKE chooses it.
+    Aes256CbcSha512,
     /// RFC 4543, which authenticates but **does not encrypt**. Parsing a name never gives this.
     Aes128Gmac,
 }
 
 impl Cipher {
-    /// Every cipher that encrypts.
+    /// Every cipher that a site file can name.
     pub const ALL: &[Cipher] = &[
         Cipher::Aes128Gcm,
         Cipher::Aes256Gcm,
@@ -64,16 +75,41 @@ impl Cipher {
     /// cipher.
     #[inline]
     pub fn has_counter(self) -> bool {
-        !matches!(self, Cipher::Aes128CbcSha256 | Cipher::Aes256CbcSha256)
+        matches!(
+            self,
+            Cipher::Aes128Gcm | Cipher::Aes256Gcm | Cipher::ChaCha20Poly1305 | Cipher::Aes128Gmac
+        )
+    }
+
+    /// The HMAC of a CBC cipher.
+    pub(crate) fn hmac(self) -> Option<hmac::Algorithm> {
+        match self {
+            Cipher::Aes128CbcSha256 | Cipher::Aes256CbcSha256 => Some(hmac::HMAC_SHA256),
+            Cipher::Aes128CbcSha384 | Cipher::Aes256CbcSha384 => Some(hmac::HMAC_SHA384),
+            Cipher::Aes128CbcSha512 | Cipher::Aes256CbcSha512 => Some(hmac::HMAC_SHA512),
+            _ => None,
+        }
+    }
+
+    /// The length of the integrity check value. That of an HMAC is half of its hash.
+    #[inline]
+    pub(crate) fn icv_len(self) -> usize {
+        match self {
+            Cipher::Aes128CbcSha384 | Cipher::Aes256CbcSha384 => 24,
+            Cipher::Aes128CbcSha512 | Cipher::Aes256CbcSha512 => 32,
+            _ => ICV,
+        }
     }
 
     /// The lengths of [`Keys::key`] and [`Keys::auth_key`].
     pub fn key_lens(self) -> (usize, usize) {
         let len = match self {
-            Cipher::Aes128Gcm | Cipher::Aes128Gmac | Cipher::Aes128CbcSha256 => 16,
-            Cipher::Aes256Gcm | Cipher::ChaCha20Poly1305 | Cipher::Aes256CbcSha256 => 32,
+            Cipher::Aes128Gcm | Cipher::Aes128Gmac => 16,
+            Cipher::Aes128CbcSha256 | Cipher::Aes128CbcSha384 | Cipher::Aes128CbcSha512 => 16,
+            Cipher::Aes256Gcm | Cipher::ChaCha20Poly1305 => 32,
+            Cipher::Aes256CbcSha256 | Cipher::Aes256CbcSha384 | Cipher::Aes256CbcSha512 => 32,
         };
-        if self.has_counter() { (len + SALT, 0) } else { (len, 32) }
+        if self.has_counter() { (len + SALT, 0) } else { (len, 2 * self.icv_len()) }
     }
 
     /// The length of the ESP header and the IV, which come before the payload.
@@ -92,7 +128,7 @@ impl Cipher {
     /// The length of the padding, the trailer and the ICV after a payload of `len` bytes.
     #[inline]
     pub fn trailer_len(self, len: usize) -> usize {
-        ((len + TRAILER).wrapping_neg() & self.alignment_mask()) + TRAILER + ICV
+        ((len + TRAILER).wrapping_neg() & self.alignment_mask()) + TRAILER + self.icv_len()
     }
 
     /// The length of the ESP packet that carries `len` bytes.
@@ -103,7 +139,7 @@ impl Cipher {
 
     /// The longest payload that fits in an ESP packet of `len` bytes.
     pub fn capacity(self, len: usize) -> usize {
-        (len.saturating_sub(self.header_len() + ICV) & !self.alignment_mask())
+        (len.saturating_sub(self.header_len() + self.icv_len()) & !self.alignment_mask())
             .saturating_sub(TRAILER)
     }
 }
@@ -116,6 +152,10 @@ impl fmt::Display for Cipher {
             Cipher::ChaCha20Poly1305 => "chacha20-poly1305",
             Cipher::Aes128CbcSha256 => "aes128-cbc-sha256",
             Cipher::Aes256CbcSha256 => "aes256-cbc-sha256",
+            Cipher::Aes128CbcSha384 => "aes128-cbc-sha384",
+            Cipher::Aes256CbcSha384 => "aes256-cbc-sha384",
+            Cipher::Aes128CbcSha512 => "aes128-cbc-sha512",
+            Cipher::Aes256CbcSha512 => "aes256-cbc-sha512",
             Cipher::Aes128Gmac => "unencrypted",
         })
     }
@@ -198,10 +238,11 @@ impl CipherState {
         if *extended && *cipher == Cipher::Aes128Gmac {
             return Err(refuse("GMAC has no extended sequence numbers here"));
         }
-        let state = if cipher.has_counter() {
-            aead::Aead::new(keys).map(CipherState::Aead)
-        } else {
-            cbc::Cbc::new(key, auth_key).map(|cbc| CipherState::Cbc(cbc.into()))
+        let state = match cipher.hmac() {
+            None => aead::Aead::new(keys).map(CipherState::Aead),
+            Some(hmac) => {
+                cbc::Cbc::new(key, hmac, auth_key).map(|cbc| CipherState::Cbc(cbc.into()))
+            }
         };
         state.ok_or_else(wrong_length)
     }

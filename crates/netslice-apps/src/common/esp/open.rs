@@ -1,9 +1,10 @@
 //! An inbound SA: the replay check, authentication and decryption.
 
 use super::replay::ReplayWindow;
-use super::{Cipher, CipherState, ICV, Keys, PADDING, TRAILER};
+use super::{Cipher, CipherState, ICV, Keys, PADDING, SharedWindow, TRAILER};
 use netslice::Result;
 use std::ops::Range;
+use std::sync::Arc;
 
 /// How many high halves [`Inbound::search_number`] tries above and below the current one.
 const HIGH_HALVES: u32 = 4096;
@@ -26,6 +27,8 @@ pub struct Inbound {
     extended: bool,
     state: CipherState,
     window: ReplayWindow,
+    /// If copies of this SA open packets on other cores, this decides what is a replay.
+    shared_window: Option<Arc<SharedWindow>>,
     is_closed: bool,
 }
 
@@ -34,7 +37,19 @@ impl Inbound {
     pub fn new(keys: &Keys, received: u64) -> Result<Self> {
         let Keys { cipher, extended, .. } = *keys;
         let window = ReplayWindow::new(received);
-        Ok(Inbound { cipher, extended, state: CipherState::new(keys)?, window, is_closed: false })
+        Ok(Inbound {
+            cipher,
+            extended,
+            state: CipherState::new(keys)?,
+            window,
+            shared_window: None,
+            is_closed: false,
+        })
+    }
+
+    /// One of several copies of a new SA with 32-bit sequence numbers, which together accept each packet once.
+    pub(crate) fn sharing(keys: &Keys, window: &Arc<SharedWindow>) -> Result<Self> {
+        Ok(Inbound { shared_window: Some(Arc::clone(window)), ..Self::new(keys, 0)? })
     }
 
     /// The highest sequence number that has been accepted.
@@ -92,7 +107,8 @@ impl Inbound {
             return Err("unknown_spi");
         }
         let header_len = self.cipher.header_len();
-        let (signed, icv) = packet.split_last_chunk_mut::<ICV>().ok_or("truncated")?;
+        let signed_len = packet.len().checked_sub(self.cipher.icv_len()).ok_or("truncated")?;
+        let (signed, icv) = packet.split_at_mut(signed_len);
         let len = signed
             .len()
             .checked_sub(header_len)
@@ -100,12 +116,16 @@ impl Inbound {
             .ok_or("truncated")?;
         let low = u64::from_be_bytes(*signed.first_chunk().ok_or("truncated")?) as u32;
         let number = if self.extended { self.window.extend(low) } else { low.into() };
-        if !self.window.is_new(number) {
+        let is_new = match &self.shared_window {
+            None => self.window.is_new(number),
+            Some(shared) => shared.is_new(low),
+        };
+        if !is_new {
             return Err("replayed");
         }
         match &self.state {
             CipherState::Aead(aead) => {
-                if !aead.open(signed, number, icv) {
+                if !icv.first_chunk().is_some_and(|icv| aead.open(signed, number, icv)) {
                     return Err("bad_icv");
                 }
             }
@@ -118,6 +138,10 @@ impl Inbound {
                 }
                 cbc.decrypt(signed);
             }
+        }
+        // Another core may have taken the same packet meanwhile.
+        if self.shared_window.as_ref().is_some_and(|shared| !shared.record(low)) {
+            return Err("replayed");
         }
         let is_newest = self.window.record(number);
         let [ref rest @ .., padding, next_header] = signed[header_len..] else {

@@ -1,7 +1,7 @@
 //! An outbound SA: sequence numbers, padding, encryption and the ICV.
 
 use super::cbc::{BLOCK, Cbc, INTERLEAVED_PACKETS};
-use super::{Cipher, CipherState, HEADER, ICV, Keys, PADDING, Secret, TRAILER, aead};
+use super::{Cipher, CipherState, HEADER, Keys, PADDING, Secret, TRAILER, aead};
 use aes::Aes128;
 use aes::cipher::{BlockCipherEncrypt, KeyInit};
 use netslice::{Error, Result};
@@ -79,7 +79,7 @@ impl Outbound {
             }
             self.sent += 1;
             // A copy of fixed length is faster. The trailer and the ICV overwrite the excess.
-            let padding = trailer_len - TRAILER - ICV;
+            let padding = trailer_len - TRAILER - self.cipher.icv_len();
             let tail = &mut bytes[header_len + len..];
             tail[..PADDING.len()].copy_from_slice(&PADDING);
             tail[padding..][..TRAILER].copy_from_slice(&[padding as u8, next_header]);
@@ -115,7 +115,7 @@ impl Outbound {
     fn encrypt_cbc(&self, cbc: &Cbc, packets: &mut [(&mut [u8], u64)]) {
         let mut bodies: [&mut [[u8; BLOCK]]; INTERLEAVED_PACKETS] = Default::default();
         for (body, (bytes, number)) in bodies.iter_mut().zip(&mut *packets) {
-            let end = bytes.len() - ICV;
+            let end = bytes.len() - self.cipher.icv_len();
             let mut iv = u128::from(*number).to_be_bytes().into();
             self.iv_cipher.encrypt_block(&mut iv);
             *body = bytes[HEADER..end].as_chunks_mut().0;
@@ -123,9 +123,8 @@ impl Outbound {
         }
         cbc.encrypt(&mut bodies);
         for (bytes, number) in packets {
-            if let Some((packet, icv)) = bytes.split_last_chunk_mut() {
-                cbc.sign(packet, self.extended.then_some((*number >> 32) as u32), icv);
-            }
+            let (packet, icv) = bytes.split_at_mut(bytes.len() - self.cipher.icv_len());
+            cbc.sign(packet, self.extended.then_some((*number >> 32) as u32), icv);
         }
     }
 }

@@ -5,7 +5,7 @@
 
 use super::report::UNANSWERED_TIMEOUT;
 use super::{DEAD_PEER_TIMEOUT, Peer, PollContext};
-use crate::gateway::messages::{Notification, Outgoing};
+use crate::gateway::messages::{NAT_KEEPALIVE, Notification, Outgoing};
 use crate::gateway::sa::SaCounters;
 use netslice::Time;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,8 +13,6 @@ use std::time::Duration;
 
 /// A peer that waits for a reply gets a keepalive after this long without data.
 const REPLY_DELAY: Duration = Duration::from_secs(1);
-/// The payload of a NAT keepalive (RFC 3948 §2.3).
-const NAT_KEEPALIVE: u8 = 0xff;
 
 impl Peer {
     pub(super) fn notify(&self, flags: u8, mtu: usize, context: &mut PollContext<'_>) {

@@ -2,17 +2,20 @@
 //!
 //! `rekey` decides when to run a handshake and which session to use. `liveness` does keepalives,
 //! dead peer detection and PMTU probes. `recovery` resynchronises after a restart, `address`
-//! follows a change of our own address, and `report` derives the tunnel's status.
+//! follows a change of our own address, and `report` derives the tunnel's status. A tunnel of IKE has
+//! its own state machine for most of that, which `with_ike` connects.
 
 mod address;
 mod liveness;
 mod recovery;
 mod rekey;
 mod report;
+mod with_ike;
 
 use super::accelerate::Accelerator;
 use super::handshake::{Authenticator, Initiation};
-use super::messages::Outgoing;
+use super::ike::Connection;
+use super::messages::{Outgoing, PollContext};
 use super::path_mtu::PathMtu;
 use super::sa::{SaCounters, SaSlot, Session};
 use super::shared::{Observations, TunnelView, lock};
@@ -47,26 +50,13 @@ struct SessionEntry {
     received: SaCounters,
 }
 
-/// The inputs and outputs of one [`Control::poll`](super::Control::poll).
-pub struct PollContext<'control> {
-    pub now: Time,
-    /// The UDP port that the gateway listens on.
-    pub port: u16,
-    /// How many slices send, each of which gets its own SA.
-    pub slices: usize,
-    pub new_spi: &'control mut dyn FnMut() -> u32,
-    /// The messages to send afterwards.
-    pub outgoing: Vec<Outgoing>,
-    /// Whether the slices need a new view.
-    pub changed: bool,
-}
-
 /// The control plane's state for one tunnel.
 pub struct Peer {
     pub mark: u32,
     pub tunnel: Arc<Tunnel>,
-    /// `None` for a manually keyed tunnel.
+    /// Only a tunnel with our own handshake has one.
     authenticator: Option<Arc<Authenticator>>,
+    pub ike: Option<Connection>,
     accelerator: Option<Arc<Accelerator>>,
     /// The path that the site file and DNS give.
     pub configured: Option<Path>,
@@ -120,6 +110,7 @@ impl Peer {
         let peer = Peer {
             mark,
             authenticator,
+            ike: tunnel.ike().map(|settings| Connection::new(&tunnel, settings)),
             accelerator,
             tunnel: Arc::new(tunnel),
             configured: None,
@@ -155,21 +146,23 @@ impl Peer {
     }
 
     pub fn sessions(&self) -> impl Iterator<Item = &Arc<Session>> {
-        self.sessions.iter().map(|entry| &entry.session)
+        let children = self.ike.iter().flat_map(Connection::receiving);
+        self.sessions.iter().map(|entry| &entry.session).chain(children)
     }
 
     /// The inbound SPIs that this tunnel uses or has offered.
     pub fn spis(&self) -> impl Iterator<Item = u32> {
         let manual = match &self.tunnel.keying {
             Keying::Manual { inbound, .. } => Some(inbound.spi),
-            Keying::Negotiated(_) => None,
+            Keying::Negotiated(_) | Keying::Ike(_) => None,
         };
         let offered = self.initiation.as_ref().map(|initiation| initiation.offer.spi);
+        let offered = self.ike.iter().flat_map(Connection::offered_spis).chain(offered);
         self.sessions().map(|session| session.spi).chain(offered).chain(manual)
     }
 
     fn is_manual(&self) -> bool {
-        self.authenticator.is_none()
+        self.tunnel.is_manual()
     }
 
     fn in_use(&self) -> Option<&SessionEntry> {
@@ -178,7 +171,9 @@ impl Peer {
 
     /// What the slices need to know about this tunnel.
     pub fn view(&self) -> TunnelView {
-        TunnelView {
+        let mut view = TunnelView {
+            children: Vec::new(),
+            cipher: self.tunnel.cipher(),
             tunnel: Arc::clone(&self.tunnel),
             authenticator: self.authenticator.clone(),
             accelerator: self.accelerator.clone(),
@@ -190,7 +185,11 @@ impl Peer {
             sending: self.in_use().map(|entry| Arc::clone(&entry.session)),
             observed: Arc::clone(&self.observed),
             status: Arc::clone(&self.status),
+        };
+        if let Some(connection) = &self.ike {
+            with_ike::complete_view(&mut view, connection);
         }
+        view
     }
 
     /// Makes the SAs of a manually keyed tunnel, unless it has them. They cannot send until
@@ -201,6 +200,9 @@ impl Peer {
             return Ok(());
         }
         let session = Session {
+            cipher: outbound.cipher,
+            shared_number: None,
+            selectors: None,
             spi: inbound.spi,
             peer_spi: outbound.spi,
             soft_byte_limit: u64::MAX,
@@ -285,10 +287,16 @@ impl Peer {
         if self.observed.unknown_hint.swap(false, Relaxed) && self.state(now) != "up" {
             self.trouble = Some(UNKNOWN_KEY);
         }
+        if self.observed.unexpected_ike.swap(false, Relaxed) && self.state(now) != "up" {
+            self.trouble = Some("the peer speaks IKE, and this tunnel has no [tunnel.ike]");
+        }
     }
 
     /// Runs all of the tunnel's timers.
     pub fn tick(&mut self, context: &mut PollContext<'_>) {
+        if self.ike.is_some() {
+            return self.tick_with_ike(context);
+        }
         self.read_counters(context.now);
         self.update_path_mtu(context);
         self.update_trouble(context);

@@ -3,6 +3,7 @@
 use super::{Peer, PollContext, SessionEntry};
 use crate::gateway::handshake::{self, Initiation, Message, Offer, Refusal};
 use crate::gateway::messages::{Notification, Outgoing};
+use crate::gateway::sa::REKEY_PACKETS;
 use crate::gateway::{Negotiated, Path, noise};
 use netslice::Time;
 use std::net::SocketAddr;
@@ -16,8 +17,6 @@ const RETRY_SECONDS: [u64; 5] = [1, 1, 2, 3, 5];
 const GRACE_PERIOD: Duration = Duration::from_secs(60);
 /// A later response is ignored, since an attacker may have delayed it.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Half of the sequence numbers of an SA without extended ones.
-const REKEY_PACKETS: u64 = 1 << 31;
 
 impl Peer {
     fn offer(&self, context: &mut PollContext<'_>) -> Offer {
@@ -98,6 +97,9 @@ impl Peer {
         path: Option<Path>,
         context: &mut PollContext<'_>,
     ) {
+        if let Some((connection, path)) = self.ike.as_mut().zip(path) {
+            return connection.follow(spi, path, context);
+        }
         let index_of = |spi| self.sessions.iter().position(|entry| entry.session.spi == spi);
         let Some(index) = index_of(spi) else { return };
         let in_use = self.sending.and_then(index_of);

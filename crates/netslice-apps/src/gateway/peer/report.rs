@@ -13,7 +13,9 @@ pub const UNANSWERED_TIMEOUT: Duration = Duration::from_secs(10);
 impl Peer {
     /// The state that `docs/gateway.md` describes.
     pub fn state(&self, now: Time) -> &'static str {
-        if self.path.or(self.configured).is_none() {
+        if let Some(connection) = &self.ike {
+            self.state_with_ike(connection, now)
+        } else if self.path.or(self.configured).is_none() {
             "waiting"
         } else if self.in_use().is_none() || self.is_expired() {
             "connecting"
@@ -27,7 +29,7 @@ impl Peer {
     }
 
     /// Why a tunnel that has SAs carries nothing in one direction.
-    fn breakage(&self) -> Option<&'static str> {
+    pub(super) fn breakage(&self) -> Option<&'static str> {
         if self.is_out_of_numbers() {
             Some("its sequence numbers are used up, so both ends need new keys")
         } else if self.lacks_address {
@@ -48,6 +50,9 @@ impl Peer {
 
     /// The most serious thing that is wrong with the tunnel.
     pub fn trouble(&self) -> Option<&'static str> {
+        if let Some(connection) = &self.ike {
+            return self.breakage().or(connection.failure().map(|failure| failure.cause));
+        }
         let is_unanswered = self.is_manual()
             && self
                 .reply_awaited_since
@@ -66,7 +71,7 @@ impl Peer {
     pub(super) fn update_status(&self, now: Time) {
         let session = self.in_use().map(|entry| &entry.session);
         let path = self.path.or(self.configured);
-        let status = TunnelStatus {
+        let mut status = TunnelStatus {
             name: self.tunnel.name.clone(),
             state: self.state(now),
             cipher: self.tunnel.cipher().to_string(),
@@ -90,7 +95,12 @@ impl Peer {
             heard_seconds_ago: self.last_heard.map(|time| now.since(time).as_secs()),
             trouble: self.trouble(),
             note: self.recovery.note(now),
+            detail: None,
+            ike: None,
         };
+        if let Some(connection) = &self.ike {
+            super::with_ike::complete_status(&mut status, connection, now);
+        }
         *lock(&self.status) = status;
     }
 }

@@ -1,7 +1,6 @@
 //! The inbound SA that a replica is working with, and decrypting one packet with it.
 
 use crate::common::esp::{self, Inbound, Opened};
-use crate::gateway::LAN;
 use crate::gateway::accelerate::format;
 use crate::gateway::messages::Notification;
 use crate::gateway::outer::{IPV4_IN_IP, IPV6_IN_IP, write_ethernet};
@@ -9,7 +8,7 @@ use crate::gateway::sa::{SaCounters, SaSlot, Session};
 use crate::gateway::shared::{GatewayView, InboundSa, TunnelView, lock};
 use netslice::wire::header::Ethernet;
 use netslice::wire::{Offload, ether_type, protocol};
-use netslice::{Context, Frame};
+use netslice::{Batch, Context, Frame};
 use std::ops::Range;
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
@@ -73,10 +72,11 @@ impl OuterKey {
 }
 
 impl<'view> CurrentSa<'view> {
-    pub fn find(spi: u32, view: &'view GatewayView) -> Option<Self> {
+    pub fn find(spi: u32, replica: usize, view: &'view GatewayView) -> Option<Self> {
         let InboundSa { mark, session, index } = view.inbound.get(&spi)?;
         let tunnel = view.tunnels.get(mark)?;
-        let slot = session.inbound.get(*index)?;
+        let copy = if session.is_shared() { replica % session.inbound.len() } else { *index };
+        let slot = session.inbound.get(copy)?;
         Some(CurrentSa {
             spi,
             mark: *mark,
@@ -123,15 +123,28 @@ impl<'view> CurrentSa<'view> {
         self.counters.bytes += inner.len() as u64;
         let inner = inner.start - Ethernet::LEN..inner.end;
         write_ethernet(&mut frame[inner.start..], kind);
+        if self.session.selectors.as_ref().is_some_and(|it| !it.allow(&frame[inner.clone()], false))
+        {
+            return Err("outside_selectors");
+        }
         Ok(Decrypted { inner: Some(inner), is_newest: opened.is_newest })
     }
 
-    /// Sends on what is left of a frame with one ESP packet, given what decryption came to.
+    /// Whether no other replica's copy of a shared SA has accepted a higher number than this one.
+    #[cold]
+    pub fn is_ahead_of_copies(&self) -> bool {
+        let own = self.sa.as_ref().map_or(0, |sa| sa.received());
+        let copies = &self.session.inbound;
+        !self.session.is_shared() || copies.iter().all(|copy| copy.number.load(Relaxed) <= own)
+    }
+
+    /// Adds to `opened` what is left of a frame with one ESP packet, given what decryption came to.
     #[inline(always)]
     pub fn deliver(
         &self,
         mut frame: Frame,
         outcome: Result<Option<Range<usize>>, &'static str>,
+        opened: &mut Batch,
         cx: &mut Context,
     ) {
         match outcome {
@@ -140,7 +153,7 @@ impl<'view> CurrentSa<'view> {
                 frame.truncate(inner.end);
                 frame.trim_front(inner.start);
                 frame.set_mark(self.mark);
-                cx.send(LAN, frame);
+                opened.push(frame);
             }
             Ok(None) => cx.consume(frame),
             Err(reason) => cx.discard(frame, reason),
@@ -157,7 +170,8 @@ impl<'view> CurrentSa<'view> {
                 u64::from(notification.flags & Notification::ACK_REQUEST);
             observed.notification_flags.fetch_or(notification.flags, Relaxed);
             observed.outbound_mtu.fetch_max(notification.mtu.into(), Relaxed);
-        } else if dummy.ends_with(Notification::STALE_MAGIC)
+        } else if self.tunnel.tunnel.is_manual()
+            && dummy.ends_with(Notification::STALE_MAGIC)
             && notification.flags == Notification::STALE_SEQUENCE
         {
             observed.peer_received.fetch_max(notification.received, Relaxed);
@@ -186,7 +200,7 @@ fn examine_refused(
     if reason == "bad_icv" && !observed.bad_icv.load(Relaxed) {
         observed.bad_icv.store(true, Relaxed);
     }
-    let is_manual = tunnel.authenticator.is_none();
+    let is_manual = tunnel.tunnel.is_manual();
     // An old extended sequence number is assumed to be from after the next wrap, so it fails as
     // `bad_icv`.
     if !is_manual || !matches!(reason, "replayed" | "bad_icv") {

@@ -3,23 +3,29 @@
 mod gso;
 mod inbound_sa;
 mod ip_ids;
+mod order;
+mod parallel;
 mod receive;
 mod send;
 mod super_frame;
 mod too_big;
 
+pub use order::Tickets;
+pub use parallel::SENDERS;
+
 use super::messages::Event;
 use super::shared::{GatewayState, GatewayView, TunnelView, lock};
 use super::status::{TunnelRow, Tunnels};
-use super::{Gateway, LAN, SOURCE_PORTS, WAN};
+use super::{Gateway, LAN, SOURCE_PORTS, WAN, ike};
 use crate::common::esp;
 use crate::common::reassembly::{self, Reassembly};
 use crate::common::routing::Forwarder;
 use ip_ids::IpIds;
 use netslice::port::{Backend, Claim, Intake};
 use netslice::{Batch, Context, Error, Needs, Offloads, Result, Stage, Status, TableReader, Time};
+use parallel::Parallel;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 /// How often the first replica polls for the control plane's messages.
@@ -29,6 +35,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const FAST_POLL_INTERVAL: Duration = Duration::from_micros(500);
 /// The other replicas wake only this often.
 const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// How long the end of a run waits for the messages that tell IKE peers of it.
+const STOP_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// Encrypts the marked frames from side 0 and routes them out of side 1. Decrypts what arrives on
 /// side 1, and marks it with its tunnel.
@@ -51,8 +59,13 @@ struct EspReplica {
     sealed: Batch,
     /// The frames of `run` that the SA has refused.
     unsealed: Batch,
+    /// Decrypted frames that are ready for the LAN side.
+    opened: Batch,
     /// Scratch space, which is empty between calls.
     spare: Batch,
+    parallel: Parallel,
+    /// When the run was first asked to end.
+    stopping_since: Option<Time>,
     wan: WanKind,
     /// Whether the LAN's port takes super-frames, so that GRO is worthwhile.
     coalesces: bool,
@@ -98,9 +111,13 @@ impl EspReplica {
         event: Event,
         cx: &mut Context,
     ) -> bool {
+        self.poll_fast(cx);
+        self.shared.send_event(tunnel, event)
+    }
+
+    fn poll_fast(&mut self, cx: &mut Context) {
         self.poll_fast_until = cx.now() + POLL_INTERVAL;
         cx.wake_at(cx.now());
-        self.shared.send_event(tunnel, event)
     }
 }
 
@@ -131,7 +148,10 @@ impl Protect {
             inner: Vec::with_capacity(8192),
             sealed: Batch::with_capacity(8192),
             unsealed: Batch::with_capacity(8192),
+            opened: Batch::with_capacity(8192),
             spare: Batch::with_capacity(8192),
+            parallel: Parallel::new(),
+            stopping_since: None,
             wan: WanKind::of(cx),
             coalesces: cx.port(LAN).is_some_and(|port| port.offloads == Offloads::SuperFrames),
             ids: IpIds::default(),
@@ -147,7 +167,7 @@ impl Protect {
         let row = |view: &TunnelView| TunnelRow {
             status: lock(&view.status).clone(),
             mtu: view.inner_mtu(cx.mtu(WAN)),
-            cipher_library: view.tunnel.cipher().library(),
+            cipher_library: view.cipher.library(),
             wan_offload: match WanKind::of(cx) {
                 WanKind::Frames => "none",
                 _ if view.sending.as_ref().is_some_and(|session| !session.in_udp) => "none",
@@ -155,19 +175,6 @@ impl Protect {
             },
         };
         Tunnels { tunnels: views.into_iter().map(|(_, view)| row(view)).collect() }
-    }
-
-    /// `handed` says that another replica has admitted the frames and handed them over.
-    fn dispatch(&mut self, batch: &mut Batch, handed: bool, cx: &mut Context) {
-        let view = self.view.current();
-        let Some(replica) = &mut self.replica else { return };
-        if cx.input() == LAN {
-            return replica.send(batch, view, cx);
-        }
-        if !handed {
-            replica.forwarder.admit(batch, cx);
-        }
-        replica.receive(batch, handed, view, cx);
     }
 }
 
@@ -179,10 +186,11 @@ impl Stage for Protect {
             Claim::udp(port..=port.saturating_add(SOURCE_PORTS - 1)),
             Claim::protocol(esp::PROTOCOL),
         ];
+        let ike = self.gateway.shared.has_ike_port().then(|| Claim::udp(ike::PORT..=ike::PORT));
         // The clear-text claims come first. Otherwise the host would get the later fragments of a
         // UDP datagram that they cover.
         let transit = Intake::transit().untagged().without_link_control().with_udp_gro(port);
-        let intake = clear_text.chain(tunnels).fold(transit, Intake::claim);
+        let intake = clear_text.chain(tunnels).chain(ike).fold(transit, Intake::claim);
         let needs = Forwarder::needs()
             .holds(512 + reassembly::MAX_FRAGMENTS)
             .holds_large(32 + reassembly::MAX_LARGE);
@@ -208,20 +216,36 @@ impl Stage for Protect {
         replica.ids.share(cx.replica(), cx.replicas());
         replica.has_queues =
             cx.is_fused() && cx.port(WAN).is_none_or(|port| port.queues >= cx.replicas());
+        replica.forget_lost_blocks(cx);
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        self.dispatch(batch, false, cx);
+        let view = self.view.current();
+        let Some(replica) = &mut self.replica else { return };
+        if cx.input() == LAN {
+            return replica.send(batch, view, cx);
+        }
+        replica.forwarder.admit(batch, cx);
+        replica.receive_in_order(batch, view, cx);
     }
 
     fn handed(&mut self, batch: &mut Batch, cx: &mut Context) {
-        self.dispatch(batch, true, cx);
+        let view = self.view.current();
+        let Some(replica) = &mut self.replica else { return };
+        if cx.input() == WAN {
+            return replica.receive_handed(batch, view, cx);
+        }
+        replica.take_sealed(batch, cx);
+        if !batch.is_empty() {
+            replica.send(batch, view, cx);
+        }
     }
 
     fn timer(&mut self, cx: &mut Context) {
         let Some(replica) = &mut self.replica else { return };
         replica.forwarder.timer(cx);
         replica.reassembly.expire(cx.now(), cx);
+        replica.parallel_timer(cx);
         // The view is read after each message is taken, so that it has the SAs that the message
         // needs.
         while let Some(message) =
@@ -259,8 +283,22 @@ impl Stage for Protect {
         }
     }
 
+    /// An IKE peer is told that its SAs end, so that it can take another tunnel at once.
+    fn stopping(&mut self, cx: &mut Context) -> bool {
+        let Some(replica) = &mut self.replica else { return true };
+        let since = *replica.stopping_since.get_or_insert(cx.now());
+        if !self.view.current().has_ike || cx.now().since(since) >= STOP_TIMEOUT {
+            return true;
+        }
+        replica.poll_fast(cx);
+        replica.shared.is_stopping.store(true, SeqCst);
+        replica.shared.wake_control();
+        replica.shared.has_stopped.load(SeqCst) && lock(&replica.shared.outbox).is_empty()
+    }
+
     fn finish(&mut self, cx: &mut Context) {
         if let Some(replica) = &mut self.replica {
+            replica.parallel.finish(cx);
             replica.reassembly.expire(cx.now() + Duration::from_secs(3600), cx);
             replica.forwarder.finish(cx);
         }

@@ -5,8 +5,9 @@ use super::{EspReplica, WanKind, super_frame, too_big};
 use crate::common::esp;
 use crate::common::reassembly::Reassembly;
 use crate::gateway::handshake::{self, Rejection};
-use crate::gateway::messages::Event;
-use crate::gateway::shared::{GatewayView, TunnelView};
+use crate::gateway::ike::{self, Endpoints};
+use crate::gateway::messages::{Event, NAT_KEEPALIVE};
+use crate::gateway::shared::{GatewayView, TunnelView, lock};
 use crate::gateway::{Path, WAN};
 use netslice::wire::header::{Ethernet, Udp};
 use netslice::wire::{Packet, protocol};
@@ -20,6 +21,8 @@ const CONGESTED: u8 = 3;
 /// A parsed outer packet. For bare ESP the path's port is zero.
 pub struct OuterPacket {
     path: Path,
+    /// Whether it is for the port on which IKE begins.
+    is_for_ike_port: bool,
     pub payload: Range<usize>,
     ecn: u8,
     /// The length of the packet's longest fragment, or zero if it arrived whole.
@@ -49,8 +52,12 @@ impl EspReplica {
         view: &GatewayView,
     ) -> Result<Option<OuterPacket>, &'static str> {
         let packet = frame.packet().map_err(|fault| fault.reason())?;
+        let is_for_ike_port = packet.udp().is_some_and(|udp| udp.destination_port() == ike::PORT)
+            && self.shared.has_ike_port();
         let (port, start) = match (packet.protocol(), packet.ports()) {
-            (protocol::UDP, Some((from @ 1.., to))) if to == self.shared.port => {
+            (protocol::UDP, Some((from @ 1.., to)))
+                if to == self.shared.port || is_for_ike_port =>
+            {
                 (from, packet.transport_offset() + Udp::LEN)
             }
             (esp::PROTOCOL, _) => (0, packet.transport_offset()),
@@ -61,11 +68,49 @@ impl EspReplica {
         };
         let path = Path { local: packet.destination(), remote: (packet.source(), port).into() };
         let payload = start..packet.payload_offset() + packet.payload().len();
-        let is_nat_keepalive = frame.get(payload.clone()) == Some(&[0xff]);
+        let is_nat_keepalive = frame.get(payload.clone()) == Some(&[NAT_KEEPALIVE]);
         if is_nat_keepalive {
             return Ok(None);
         }
-        Ok(Some(OuterPacket { path, payload, ecn: packet.traffic_class() & 3, fragment_len }))
+        Ok(Some(OuterPacket {
+            path,
+            is_for_ike_port,
+            payload,
+            ecn: packet.traffic_class() & 3,
+            fragment_len,
+        }))
+    }
+
+    /// Queues a datagram that is not ESP for the control plane.
+    #[cold]
+    fn pass_to_control(
+        &mut self,
+        datagram: &[u8],
+        &OuterPacket { path, is_for_ike_port, .. }: &OuterPacket,
+        view: &GatewayView,
+        cx: &mut Context,
+    ) -> Result<(), &'static str> {
+        let port = if is_for_ike_port { ike::PORT } else { self.shared.port };
+        let message = match ike::message_in(datagram, port) {
+            Some(message) => message,
+            None if is_for_ike_port => return Err("bad_handshake"),
+            None => return self.pass_handshake(datagram, path, view, cx),
+        };
+        let expected = view.peers.get(&path.remote.ip()).and_then(|mark| view.tunnels.get(mark));
+        if !view.takes_any_caller
+            && let Some(other) = expected.filter(|it| it.tunnel.ike().is_none())
+        {
+            other.observed.unexpected_ike.store(true, Relaxed);
+            return Err("unexpected_ike");
+        } else if !view.has_ike {
+            return Err("unexpected_ike");
+        }
+        let from = Endpoints { local: (path.local, port).into(), remote: path.remote };
+        let is_known = view.ike_spis.contains(&ike::initiator_spi(message));
+        lock(&self.shared.ike_inbox).push(from, message, is_known)?;
+        self.shared.wake_control();
+        self.poll_fast(cx);
+        Ok(())
     }
 
     /// Authenticates a handshake message, and queues it for the control plane.
@@ -108,7 +153,7 @@ impl EspReplica {
         }
     }
 
-    /// Decrypts a batch from the WAN. `handed` says that another replica has steered it here.
+    /// Decrypts a batch from the WAN into `opened`. `handed` says that another replica has steered it here.
     pub(super) fn receive(
         &mut self,
         batch: &mut Batch,
@@ -130,7 +175,7 @@ impl EspReplica {
             {
                 let payload = outer_key.start..frame.len();
                 let outcome = current.decrypt(&mut frame, payload).map(|it| it.inner);
-                current.deliver(frame, outcome, cx);
+                current.deliver(frame, outcome, &mut self.opened, cx);
                 continue;
             }
             match Reassembly::parse(&frame) {
@@ -175,21 +220,23 @@ impl EspReplica {
         let spi = datagram.first_chunk().copied().map_or(0, u32::from_be_bytes);
         let mut segment_size = frame.offload().segment_size();
         if let Some(size) = segment_size
-            && !(is_udp && super_frame::is_of_one_sa(datagram, size))
+            && !(is_udp && !outer.is_for_ike_port && super_frame::is_of_one_sa(datagram, size))
         {
             return self.receive_each_segment(frame, may_steer, current, view, cx);
         }
-        if spi == 0 && is_udp {
-            return match self.pass_handshake(datagram, outer.path, view, cx) {
+        if (spi == 0 && is_udp) || outer.is_for_ike_port {
+            return match self.pass_to_control(datagram, &outer, view, cx) {
                 Ok(()) => cx.consume(frame),
                 Err(reason) => cx.discard(frame, reason),
             };
         }
         if current.as_ref().is_none_or(|current| current.spi != spi) {
-            *current = CurrentSa::find(spi, view);
+            *current = CurrentSa::find(spi, cx.replica(), view);
         }
-        let Some(current) = current.as_mut().filter(|current| current.session.in_udp == is_udp)
-        else {
+        // An IKE peer may send ESP in either form at any time (RFC 7296 §2.23).
+        let takes_form =
+            |it: &&mut CurrentSa<'_>| it.session.in_udp == is_udp || it.session.is_shared();
+        let Some(current) = current.as_mut().filter(takes_form) else {
             return cx.discard(frame, "unknown_spi");
         };
         // Where RSS cannot tell the SAs apart, software steering spreads them over the replicas.
@@ -204,7 +251,7 @@ impl EspReplica {
             return self.receive_super_frame(frame, &outer, size, current, cx);
         }
         let outcome = self.decrypt_and_track(&mut frame, &outer, outer.payload.clone(), current);
-        current.deliver(frame, outcome, cx);
+        current.deliver(frame, outcome, &mut self.opened, cx);
     }
 
     /// For a super-frame in which GRO has joined other datagrams to those of one SA.
@@ -240,14 +287,14 @@ impl EspReplica {
         let outer_key = OuterKey::of(frame);
         let is_first = outer_key.is_some_and(|key| key.start == payload.start);
         let Decrypted { inner, is_newest } = current.decrypt(frame, payload)?;
-        if !session.in_udp {
+        if !session.in_udp || path.remote.port() == 0 {
             path.remote.set_port(tunnel.path.map_or(self.shared.port, |known| known.remote.port()));
         }
         // Only the first SA's source port is the port on which the peer listens.
         let may_move = tunnel.path != Some(path)
             && tunnel.roams
             && (current.index == 0 || !session.spreads_ports);
-        let moved = (may_move && is_newest).then_some(path);
+        let moved = (may_move && is_newest && current.is_ahead_of_copies()).then_some(path);
         let is_news = moved.is_some() || !session.confirmed.load(Relaxed);
         if is_news && !current.is_reported {
             current.is_reported = true;

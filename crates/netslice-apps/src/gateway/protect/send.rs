@@ -1,23 +1,34 @@
 //! The outbound path: ESP encapsulation, encryption and outer fragmentation.
 
 use super::gso::SuperFrameWriter;
+use super::order::Tickets;
+use super::parallel::sender_of;
 use super::{EspReplica, WanKind};
 use crate::common::esp::{Cipher, Outbound, Plaintext};
 use crate::gateway::accelerate::format;
+use crate::gateway::inner::LEAST_IPV6_MTU;
 use crate::gateway::messages::{Event, Notification, Outgoing};
 use crate::gateway::outer::{OuterHeaders, fragment_ipv6, inner_protocol};
-use crate::gateway::sa::SaCounters;
+use crate::gateway::sa::{SaCounters, Session};
 use crate::gateway::shared::{GatewayView, TunnelView, lock};
 use crate::gateway::{Path, SOURCE_PORTS, WAN, finish_offloads};
 use netslice::wire::Segments;
 use netslice::wire::header::Ethernet;
 use netslice::{Batch, Context, Frame};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const LONGEST_PROBE: usize = 9000;
+/// The last sequence number of a shared SA. It leaves room for all that other replicas may take at the same moment.
+const LAST_SHARED_NUMBER: u64 = u32::MAX as u64 - (1 << 24);
 
 /// What an SA may still send, and what one run has taken of that.
-struct Allowance {
+struct Allowance<'a> {
+    /// If replicas share the SA, its last sequence number.
+    shared_number: Option<&'a AtomicU64>,
+    /// If they also have to keep its packets in order, where the run gets its ticket, and then that ticket.
+    tickets: Option<&'a Tickets>,
+    ticket: Option<u16>,
     cipher: Cipher,
     /// The length of the outer headers.
     outer_len: usize,
@@ -29,7 +40,19 @@ struct Allowance {
     refusal: &'static str,
 }
 
-impl Allowance {
+impl Allowance<'_> {
+    /// Takes a block of a shared SA's sequence numbers for all that has been allowed.
+    #[inline]
+    fn take_numbers(&mut self, sa: &mut Outbound) {
+        let Some(last) = self.shared_number else { return };
+        let packets = self.packets;
+        let mut take = || sa.skip_to(last.fetch_add(packets, Relaxed));
+        match self.tickets {
+            Some(tickets) => self.ticket = Some(tickets.issue(take)),
+            None => take(),
+        }
+    }
+
     /// Allows `packets` that have `bytes` in all, and of which none is longer than `longest`.
     #[inline(always)]
     fn take(&mut self, packets: usize, bytes: usize, longest: usize) -> bool {
@@ -86,7 +109,7 @@ impl EspReplica {
     }
 
     #[inline]
-    fn send_sealed(&mut self, cx: &mut Context) {
+    pub(super) fn send_sealed(&mut self, cx: &mut Context) {
         match self.wan {
             WanKind::Socket => cx.send_all(WAN, &mut self.sealed),
             WanKind::Frames | WanKind::SuperFrames => self.forwarder.send(&mut self.sealed, cx),
@@ -99,11 +122,29 @@ impl EspReplica {
     fn dispatch(&mut self, mark: u32, view: &GatewayView, cx: &mut Context) {
         let owner = mark as usize % cx.replicas();
         match view.tunnels.get(&mark) {
-            Some(tunnel) if tunnel.authenticator.is_none() && owner != cx.replica() => {
+            Some(tunnel) if tunnel.tunnel.is_manual() && owner != cx.replica() => {
                 self.run.drain().for_each(|frame| cx.hand_to(owner, frame))
             }
+            Some(tunnel) if !tunnel.children.is_empty() => self.seal_by_child(mark, tunnel, cx),
             _ => self.seal(mark, cx.replica(), true, view, cx),
         }
+    }
+
+    /// Encrypts each frame of `run` with the first child SA whose selectors allow it.
+    fn seal_by_child(&mut self, mark: u32, tunnel: &TunnelView, cx: &mut Context) {
+        let mut waiting = std::mem::take(&mut self.opened);
+        waiting.append(&mut self.run);
+        for session in &tunnel.children {
+            let is_allowed = |frame: &mut Frame| {
+                session.selectors.as_ref().is_none_or(|it| it.allow(frame, true))
+            };
+            waiting.extract(is_allowed).for_each(|frame| self.run.push(frame));
+            if !self.run.is_empty() {
+                self.seal_with(session, mark, tunnel, cx.replica(), true, cx);
+            }
+        }
+        cx.discard_all(&mut waiting, "no_sa");
+        self.opened = waiting;
     }
 
     /// Encrypts the frames in `run` with this replica's SA, and moves them to `sealed`.
@@ -119,9 +160,32 @@ impl EspReplica {
         let Some(tunnel) = view.tunnels.get(&mark) else {
             return cx.discard_all(&mut self.run, "no_tunnel");
         };
-        let Some((session, path)) = tunnel.sending.as_ref().zip(tunnel.path) else {
-            return cx.discard_all(&mut self.run, "no_sa");
-        };
+        match &tunnel.sending {
+            Some(session) => self.seal_with(session, mark, tunnel, replica, needs_reply, cx),
+            None => cx.discard_all(&mut self.run, "no_sa"),
+        }
+    }
+
+    #[inline]
+    fn seal_with(
+        &mut self,
+        session: &Session,
+        mark: u32,
+        tunnel: &TunnelView,
+        replica: usize,
+        needs_reply: bool,
+        cx: &mut Context,
+    ) {
+        let Some(path) = tunnel.path else { return cx.discard_all(&mut self.run, "no_sa") };
+        let sender = sender_of(mark, cx);
+        let shared = (session.is_shared() && cx.replicas() > 1).then(|| Arc::clone(&self.shared));
+        let tickets = shared.as_ref().map(|shared| &shared.send_tickets[sender]);
+        if tickets.is_some_and(Tickets::are_used_up) {
+            return cx.discard_all(&mut self.run, "backlog");
+        } else if tickets.is_some() {
+            // The block has to be alone in `sealed`.
+            self.send_sealed(cx);
+        }
         let index = replica % session.outbound.len();
         let port_offset = if session.spreads_ports { index as u16 % SOURCE_PORTS } else { 0 };
         let port = self.shared.port.saturating_add(port_offset);
@@ -132,10 +196,17 @@ impl EspReplica {
         let slot = &session.outbound[index];
         let mut sa = lock(&slot.sa);
         let sent_before = slot.bytes.load(Relaxed);
+        let numbers_left = match &session.shared_number {
+            Some(last) => LAST_SHARED_NUMBER.saturating_sub(last.load(Relaxed)),
+            None => sa.remaining().min(slot.limit.load(Relaxed).saturating_sub(sa.sent())),
+        };
         let mut allowance = Allowance {
+            shared_number: session.shared_number.as_ref(),
+            tickets,
+            ticket: None,
             cipher: sa.cipher(),
             outer_len: outer.len(),
-            numbers_left: sa.remaining().min(slot.limit.load(Relaxed).saturating_sub(sa.sent())),
+            numbers_left,
             bytes_left: session.hard_byte_limit().saturating_sub(sent_before),
             packets: 0,
             bytes: 0,
@@ -149,7 +220,7 @@ impl EspReplica {
         } else {
             self.seal_in_place(&mut sa, &outer, &mut allowance, cx) > Ethernet::LEN + mtu
         };
-        let Allowance { packets, bytes, refusal, .. } = allowance;
+        let Allowance { packets, bytes, refusal, ticket, .. } = allowance;
         let needing_reply = packets * u64::from(needs_reply);
         slot.count(sa.sent(), SaCounters { packets, needing_reply, bytes });
         drop(sa);
@@ -168,6 +239,9 @@ impl EspReplica {
             self.fragment_run(path, mtu, cx);
         } else {
             self.sealed.append(&mut self.run);
+        }
+        if let Some(ticket) = ticket {
+            self.send_in_order(sender, ticket, cx);
         }
     }
 
@@ -190,7 +264,7 @@ impl EspReplica {
         &mut self,
         sa: &mut Outbound,
         outer: &OuterHeaders,
-        allowance: &mut Allowance,
+        allowance: &mut Allowance<'_>,
         cx: &mut Context,
     ) -> usize {
         finish_offloads(&mut self.run, &mut self.spare, cx);
@@ -217,6 +291,7 @@ impl EspReplica {
             false
         };
         self.run.extract(prepare_or_reject).for_each(|frame| self.unsealed.push(frame));
+        allowance.take_numbers(sa);
         let packets = self.run.iter_mut().zip(&self.inner);
         sa.seal(packets.map(|(frame, &(len, next_header))| Plaintext {
             bytes: &mut frame[start..],
@@ -232,12 +307,13 @@ impl EspReplica {
         &mut self,
         sa: &mut Outbound,
         outer: &OuterHeaders,
-        allowance: &mut Allowance,
+        allowance: &mut Allowance<'_>,
         mtu: usize,
         cx: &mut Context,
     ) {
         let refused = self.run.extract(|frame| !allowance.take_frame(frame));
         refused.for_each(|frame| self.unsealed.push(frame));
+        allowance.take_numbers(sa);
         let mut writer = SuperFrameWriter { sa, outer, ids: &mut self.ids, mtu };
         writer.write(&self.run, &mut self.spare, cx);
         cx.consume_all(&mut self.run);
@@ -261,18 +337,28 @@ impl EspReplica {
         }
     }
 
+    /// Adds a UDP datagram from `port` to `sealed`.
+    fn add_datagram(&mut self, path: Path, port: u16, payload: &[u8], cx: &mut Context) {
+        let Some(outer) = OuterHeaders::new(path, Some(port)) else { return };
+        let Some(mut frame) = cx.alloc(outer.len() + payload.len()) else {
+            return cx.count_lost_copy();
+        };
+        frame[outer.len()..].copy_from_slice(payload);
+        outer.write(&mut frame, 0, self.ids.take(1));
+        outer.finish(std::slice::from_mut(&mut frame));
+        self.run.push(frame);
+        // An IKE peer without fragments of its own may need a long message.
+        self.fragment_run(path, LEAST_IPV6_MTU.min(cx.mtu(WAN)), cx);
+    }
+
     /// Sends one of the control plane's messages.
     pub(super) fn send_own(&mut self, message: &Outgoing, view: &GatewayView, cx: &mut Context) {
         match *message {
             Outgoing::Datagram(path, ref payload) => {
-                let Some(outer) = OuterHeaders::new(path, Some(self.shared.port)) else { return };
-                let Some(mut frame) = cx.alloc(outer.len() + payload.len()) else {
-                    return cx.count_lost_copy();
-                };
-                frame[outer.len()..].copy_from_slice(payload);
-                outer.write(&mut frame, 0, self.ids.take(1));
-                outer.finish(std::slice::from_mut(&mut frame));
-                self.sealed.push(frame);
+                self.add_datagram(path, self.shared.port, payload, cx)
+            }
+            Outgoing::Ike(ends, ref payload) => {
+                self.add_datagram(ends.path(), ends.local.port(), payload, cx)
             }
             Outgoing::Notification(mark, notification @ Notification { flags, .. }) => {
                 let mut len = notification.len();

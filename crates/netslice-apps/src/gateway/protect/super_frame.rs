@@ -4,8 +4,8 @@
 use super::EspReplica;
 use super::inbound_sa::CurrentSa;
 use super::receive::OuterPacket;
-use crate::gateway::{LAN, gro};
-use netslice::{Context, Frame};
+use crate::gateway::gro;
+use netslice::{Batch, Context, Frame};
 
 /// How many packets are decrypted before they are copied out.
 const GROUP: usize = 64;
@@ -45,7 +45,7 @@ fn copy_out(bytes: &[u8], original: &Frame, cx: &mut Context) -> Option<Frame> {
 impl EspReplica {
     /// Receives a frame whose payload is ESP packets of `size` bytes, all of the `current` SA.
     pub(super) fn receive_super_frame(
-        &self,
+        &mut self,
         mut frame: Frame,
         outer: &OuterPacket,
         size: usize,
@@ -75,25 +75,32 @@ impl EspReplica {
                 }
             }
             let inner = inner.map(|range| &frame[range]);
-            send_to_lan(&inner[..count], coalesces, &frame, cx);
+            copy_all(&inner[..count], coalesces, &frame, &mut self.opened, cx);
         }
         cx.consume(frame);
     }
 }
 
-fn send_to_lan(mut packets: &[&[u8]], coalesces: bool, original: &Frame, cx: &mut Context) {
+/// Adds frames with `packets` to `out`.
+fn copy_all(
+    mut packets: &[&[u8]],
+    coalesces: bool,
+    original: &Frame,
+    out: &mut Batch,
+    cx: &mut Context,
+) {
     while let Some(first) = packets.first() {
         let run = if coalesces { gro::leading_run(packets) } else { None };
         let count = run.map_or(1, |run| run.count);
         match run.and_then(|run| run.merge(packets, original, cx)) {
-            Some(whole) => cx.send(LAN, whole),
+            Some(whole) => out.push(whole),
             None if count == 1 => {
                 if let Some(frame) = copy_out(first, original, cx) {
-                    cx.send(LAN, frame);
+                    out.push(frame);
                 }
             }
             // The pool has no large buffer.
-            None => send_to_lan(&packets[..count], false, original, cx),
+            None => copy_all(&packets[..count], false, original, out, cx),
         }
         packets = &packets[count..];
     }

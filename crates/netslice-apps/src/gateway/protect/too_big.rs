@@ -51,7 +51,7 @@ pub fn apply(packet: &Packet<&[u8]>, frame: &[u8], view: &GatewayView) -> Option
         let Some(session) = &tunnel.sending else { return false };
         path.local == quoted.source()
             && path.remote.ip() == quoted.destination()
-            && session.has_sent(spi, number)
+            && tunnel.children.iter().chain([session]).any(|it| it.has_sent(spi, number))
     };
     view.tunnels.values().find(has_sent_it)?.observed.outbound_mtu.store(mtu, Relaxed);
     Some(())

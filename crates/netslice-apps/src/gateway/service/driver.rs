@@ -3,7 +3,7 @@
 //! [`Control`] does no I/O. This thread gives it the time, the peers' addresses and the stored
 //! sequence numbers, logs what changes, and reloads the site file on SIGHUP.
 
-use super::host::{ClearTextFilter, PortFacts, Protections};
+use super::host::{ClearTextFilter, InsideAddresses, PortFacts, Protections};
 use super::readdress::Readdresser;
 use super::resolver::Resolver;
 use super::state_file::{Reservation, StateFile};
@@ -55,6 +55,9 @@ struct ControlLoop {
     /// `None` until the ports are open.
     protections: Option<Protections>,
     readdresser: Readdresser,
+    inside: InsideAddresses,
+    /// Whether the WAN is a socket that has no port for IKE.
+    lacks_ike_port: bool,
     /// The last status that was logged for each tunnel, by name.
     logged: BTreeMap<String, TunnelStatus>,
     /// When each recent warning was logged.
@@ -80,6 +83,8 @@ impl Driver {
             reservations: Vec::new(),
             protections: None,
             readdresser: Readdresser::default(),
+            inside: InsideAddresses::default(),
+            lacks_ike_port: site.uses_socket && !site.has_ike(),
             logged: BTreeMap::new(),
             warned: BTreeMap::new(),
         };
@@ -141,7 +146,7 @@ fn clock() -> impl FnMut() -> Time {
 fn manual_sas(settings: &TunnelSettings) -> Vec<u64> {
     match &settings.tunnel.keying {
         Keying::Manual { outbound, inbound } => vec![outbound.fingerprint(), inbound.fingerprint()],
-        Keying::Negotiated(_) => Vec::new(),
+        Keying::Negotiated(_) | Keying::Ike(_) => Vec::new(),
     }
 }
 
@@ -187,6 +192,7 @@ impl ControlLoop {
             if has_started && last_logged.elapsed() >= Control::TICK / 2 {
                 last_logged = Instant::now();
                 self.log_changes();
+                self.update_inside_addresses();
             }
             self.control.wait();
         }
@@ -205,11 +211,20 @@ impl ControlLoop {
     fn follow_addresses(&mut self, resolver: &Resolver) {
         let Some(protections) = &self.protections else { return };
         for addresses in protections.addresses.try_iter() {
+            self.inside.on_change(&addresses);
             if self.readdresser.on_change(addresses, &self.control) {
                 resolver.refresh();
             }
         }
         self.readdresser.poll(&self.site, &mut self.control);
+    }
+
+    fn update_inside_addresses(&mut self) {
+        let mut status = Status::default();
+        if let Err(error) = self.inside.update(&self.site, &self.logged) {
+            status.degraded(error);
+        }
+        self.gateway.report_status("inside addresses", status);
     }
 
     fn store_sequence_numbers(&mut self, is_checkpoint: bool) {
@@ -235,6 +250,9 @@ impl ControlLoop {
                 let went_down = last.is_some_and(TunnelStatus::is_up) && !status.is_up();
                 let level = if trouble.is_some() || went_down { Level::Warn } else { Level::Info };
                 log::log!(level, "{}", TunnelReport { name: name.clone(), state, trouble });
+                if let Some(detail) = &status.detail {
+                    log::log!(level, "{name}: {detail}");
+                }
             }
             if let Some(note) = note
                 && last.is_none_or(|last| last.note != Some(note))
@@ -356,6 +374,10 @@ impl ControlLoop {
         let mut site = Site::load(&self.path)?;
         if needs_restart(&self.site, &site) {
             let cause = "lan, wan, address or listen_port has changed";
+            return Err(Error::new(self.path.display(), cause).fix("restart the gateway"));
+        }
+        if self.lacks_ike_port && site.has_ike() {
+            let cause = "the WAN's socket was opened without the port for IKE";
             return Err(Error::new(self.path.display(), cause).fix("restart the gateway"));
         }
         site.host_tap.clone_from(&self.site.host_tap);

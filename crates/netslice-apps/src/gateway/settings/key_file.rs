@@ -1,7 +1,8 @@
-//! Files that hold keys: a private key's file, and a site file with manual keys.
+//! Files that hold keys: a private key's file, a pre-shared key's, and a site file with manual keys.
 
 use crate::common::esp::Secret;
 use crate::gateway::{PrivateKey, PublicKey};
+use base64::prelude::*;
 use netslice::files::decode_text;
 use netslice::{Error, Result};
 use std::fs::File;
@@ -11,6 +12,8 @@ use std::path::Path;
 use zeroize::Zeroizing;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
+/// The shortest pre-shared key that the clouds allow.
+const SHORTEST_PSK: usize = 8;
 
 /// A file's content, which is wiped on drop, and the permissions that it had when it was read.
 pub(super) struct SecretFile<'path> {
@@ -52,13 +55,48 @@ impl<'path> SecretFile<'path> {
 
 /// Reads the private key in the file at `path`, which must be closed to other users.
 pub fn read(path: &Path) -> Result<PrivateKey> {
+    private_text(path)?.parse().map_err(|error| Error::new(path.display(), error))
+}
+
+fn private_text(path: &Path) -> Result<Zeroizing<String>> {
     let file = SecretFile::read(path)?;
     file.require_private()?;
     let text = file.text();
     if text.contains([char::REPLACEMENT_CHARACTER, '\0']) {
         return Err(Error::new(path.display(), "it is not text").fix("save it as UTF-8"));
     }
-    text.parse().map_err(|error| Error::new(path.display(), error))
+    Ok(text)
+}
+
+/// Reads a pre-shared key. As in strongSwan, it is text, or hexadecimal after `0x`, or base64 after `0s`.
+pub(super) fn read_psk(path: &Path) -> Result<Secret> {
+    let refuse = |cause: &str, fix: &str| Error::new(path.display(), cause).fix(fix);
+    let text = private_text(path)?;
+    let text = text.trim();
+    if text.contains(['\n', '\r']) {
+        return Err(refuse("it has more than one line", "leave only the key in it"));
+    }
+    let is_quoted = |quote: char| text.starts_with(quote) && text.ends_with(quote);
+    if is_quoted('"') || is_quoted('\'') {
+        let fix =
+            "remove them, or if they belong to the key, write it as 0x and hexadecimal digits";
+        return Err(refuse("the key is in quotes", fix));
+    }
+    let key = match text.split_at_checked(2) {
+        Some(("0x" | "0X", _)) => super::values::hex_key(text).ok(),
+        Some(("0s", digits)) => BASE64_STANDARD.decode(digits).ok().map(Secret::from),
+        _ => Some(text.as_bytes().to_vec().into()),
+    };
+    match key {
+        None => Err(refuse(
+            "what follows 0x is not hexadecimal, or what follows 0s not base64",
+            "write the whole key in hexadecimal",
+        )),
+        Some(key) if key.expose().len() < SHORTEST_PSK => {
+            Err(refuse("the key has fewer than 8 bytes", "use 32 random letters and digits"))
+        }
+        Some(key) => Ok(key),
+    }
 }
 
 /// Writes a new private key to `path`, which must not exist, and returns its public key.

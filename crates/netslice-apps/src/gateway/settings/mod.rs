@@ -2,8 +2,12 @@
 //!
 //! `docs/gateway.md` lists the keys.
 
+mod ike_table;
+mod inside;
 pub mod key_file;
 mod values;
+
+pub(super) use inside::{Inside, RouteBased};
 
 use super::{Control, DEFAULT_PORT, Features, Keying, Negotiated, PrivateKey, Tunnel};
 use crate::common::esp::{Cipher, Keys};
@@ -44,6 +48,7 @@ pub(super) struct TunnelSettings {
     pub remote: Option<Endpoint>,
     /// Where a manually keyed tunnel stores its sequence numbers.
     pub state_file: Option<PathBuf>,
+    pub route_based: Option<RouteBased>,
 }
 
 /// A peer's outer endpoint, as the file gives it.
@@ -90,6 +95,8 @@ impl Site {
         for mut section in sections {
             let settings = site.read_tunnel(&mut section)?;
             settings.tunnel.check().map_err(|error| section.at_heading(error))?;
+            site.check_ike(&settings).map_err(|error| section.at_heading(error))?;
+            site.check_inside(&settings).map_err(|error| section.at_heading(error))?;
             site.tunnels.push(settings);
         }
         let has_manual_keys = site.tunnels.iter().any(|settings| settings.state_file.is_some());
@@ -107,13 +114,16 @@ impl Site {
     pub(super) fn use_socket(&mut self) -> Result<()> {
         self.uses_socket = true;
         for TunnelSettings { tunnel, .. } in &mut self.tunnels {
-            if !tunnel.in_udp && tunnel.negotiated().is_none() {
+            if !tunnel.in_udp && tunnel.is_manual() {
                 let cause = format!("{} is used as a UDP socket, which has no bare ESP", self.wan);
                 return Err(Error::new(&tunnel.name, cause).fix(
                     "write encapsulation = \"udp\" at both ends, or use an Ethernet WAN with CAP_BPF",
                 ));
             }
             tunnel.in_udp = true;
+            if let Keying::Ike(ike) = &mut tunnel.keying {
+                ike.requires_udp = true;
+            }
         }
         Ok(())
     }
@@ -121,6 +131,30 @@ impl Site {
     /// The tunnels in the form that [`Control::configure`] takes.
     pub(super) fn control_tunnels(&self) -> Vec<Tunnel> {
         self.tunnels.iter().map(|settings| settings.tunnel.clone()).collect()
+    }
+
+    pub(super) fn inside(&self) -> impl Iterator<Item = &Inside> {
+        self.tunnels.iter().flat_map(|settings| &settings.route_based).flat_map(|it| &it.inside)
+    }
+
+    /// Refuses a new route-based tunnel that the kernel's routes could not lead to.
+    fn check_inside(&self, new: &TunnelSettings) -> Result<()> {
+        let Some(route_based) = &new.route_based else { return Ok(()) };
+        let refuse = |cause: &str, fix: &str| Err(Error::new(&new.tunnel.name, cause).fix(fix));
+        if self.lan.tap().is_none() || new.tunnel.features.split_tcp {
+            return refuse(
+                "`inside` needs a LAN that is a TAP, and no split_tcp",
+                "write lan = \"tap:NAME\", and let the kernel forward to that",
+            );
+        }
+        let is_taken = |ours: &Inside| {
+            self.inside()
+                .any(|old| old.subnet.contains(ours.peer) || ours.subnet.contains(old.peer))
+        };
+        if route_based.inside.iter().any(is_taken) {
+            return refuse("another tunnel has its inside subnet", "give each its own");
+        }
+        Ok(())
     }
 
     /// The TAP's addresses in the families that `remote_nets` have.
@@ -137,7 +171,13 @@ impl Site {
         let remote =
             section.get("remote", |text| values::endpoint(text, local, self.listen_port))?;
         let mut local_nets = section.list("local_nets", values::network)?;
-        let remote_nets = section.list("remote_nets", values::network)?;
+        let mut remote_nets = section.list("remote_nets", values::network)?;
+        let route_based = RouteBased::read(section)?;
+        if let Some(route_based) = &route_based {
+            for nets in [&mut local_nets, &mut remote_nets].into_iter().filter(|it| it.is_empty()) {
+                *nets = route_based.default_selectors();
+            }
+        }
         if local_nets.is_empty() {
             local_nets = self.default_local_nets(&remote_nets);
         }
@@ -158,6 +198,8 @@ impl Site {
             keys.spread_ports =
                 section.get("spread_ports", values::switch)?.unwrap_or(keys.spread_ports);
             Keying::Negotiated(keys)
+        } else if let Some(table) = section.section("ike")? {
+            Keying::Ike(ike_table::read(table, section)?)
         } else if let Some(manual) = section.section("manual")? {
             let (keying, path) = read_manual_keys(manual)?;
             state_file = Some(path);
@@ -167,15 +209,17 @@ impl Site {
         };
 
         // An index would make a poor default, since it changes when another tunnel is removed.
-        let name = name.unwrap_or_else(|| remote_nets[0].to_string());
+        let first_net = route_based.as_ref().map_or(remote_nets[0], |it| it.inside[0].subnet);
+        let name = name.unwrap_or_else(|| first_net.to_string());
         let mut tunnel = Tunnel::new(&name, local_nets, remote_nets, keying);
+        tunnel.is_route_based = route_based.is_some();
         tunnel.in_udp = section.get("encapsulation", values::is_udp)?.unwrap_or(tunnel.in_udp);
         tunnel.keepalive =
             section.get("keepalive", unless_off(values::seconds))?.unwrap_or(tunnel.keepalive);
         tunnel.mtu = section.get("mtu", parsed)?;
         tunnel.features = read_features(section)?;
         section.refuse_unknown_keys()?;
-        Ok(TunnelSettings { tunnel, local, remote, state_file })
+        Ok(TunnelSettings { tunnel, local, remote, state_file, route_based })
     }
 }
 

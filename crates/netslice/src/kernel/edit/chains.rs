@@ -64,14 +64,16 @@ fn accept_udp(transaction: &mut Transaction<'_>, chain: &str, conditions: &[Expr
 
 fn accept_own(transaction: &mut Transaction<'_>, chain: &str, own: &Option<OwnDatagrams>) {
     let Some(OwnDatagrams { mark, ports }) = own else { return };
-    let conditions = [
-        Expression::Meta(libc::NFT_META_MARK),
-        Expression::Equals(&mark.to_ne_bytes()),
-        Expression::SOURCE_PORT,
-        Expression::AtLeast(&ports.start().to_be_bytes()),
-        Expression::AtMost(&ports.end().to_be_bytes()),
-    ];
-    accept_udp(transaction, chain, &conditions);
+    for ports in ports {
+        let conditions = [
+            Expression::Meta(libc::NFT_META_MARK),
+            Expression::Equals(&mark.to_ne_bytes()),
+            Expression::SOURCE_PORT,
+            Expression::AtLeast(&ports.start().to_be_bytes()),
+            Expression::AtMost(&ports.end().to_be_bytes()),
+        ];
+        accept_udp(transaction, chain, &conditions);
+    }
 }
 
 fn accept_translated(transaction: &mut Transaction<'_>, chain: &str) {
@@ -126,11 +128,14 @@ impl Chains<'_, '_> {
                 }
                 self.add_drops_from(&chain, device);
             }
-            Traffic::Arriving(device, port) | Traffic::ArrivingBySource(device, port) => {
+            Traffic::Arriving(device, ports) | Traffic::ArrivingBySource(device, ports) => {
                 let hook = libc::NF_INET_PRE_ROUTING;
                 let chain = self.add_chain(PREROUTING, hook, PREROUTING_PRIORITY);
-                let port = [Expression::DESTINATION_PORT, Expression::Equals(&port.to_be_bytes())];
-                accept_udp(self.transaction, &chain, &port);
+                for port in ports {
+                    let port =
+                        [Expression::DESTINATION_PORT, Expression::Equals(&port.to_be_bytes())];
+                    accept_udp(self.transaction, &chain, &port);
+                }
                 accept_neighbour_discovery(self.transaction, &chain);
                 if self.is_by_source() {
                     accept_dhcp_answers(self.transaction, &chain);

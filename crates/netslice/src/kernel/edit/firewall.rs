@@ -24,11 +24,11 @@ pub enum Traffic {
     /// The same, except for those whose destination the kernel's NAT has rewritten. They were
     /// addressed to the host.
     UntranslatedFrom(String),
-    /// The packets that arrive on the device with this name, except for UDP to this port and for
+    /// The packets that arrive on the device with this name, except for UDP to these ports and for
     /// neighbour discovery.
-    Arriving(String, u16),
+    Arriving(String, Vec<u16>),
     /// The same by their source, and also except for DHCP answers.
-    ArrivingBySource(String, u16),
+    ArrivingBySource(String, Vec<u16>),
 }
 
 /// The datagrams of a `udp:` port, which a [`DropRule`] lets leave.
@@ -37,7 +37,7 @@ pub struct OwnDatagrams {
     /// Their firewall mark, which only a privileged program can set.
     pub mark: u32,
     /// Their source ports.
-    pub ports: RangeInclusive<u16>,
+    pub ports: Vec<RangeInclusive<u16>>,
 }
 
 /// Drops some of the kernel's traffic, and counts it.

@@ -153,6 +153,19 @@ impl Editor {
         self.netlink.put_address(device, address, subnet.bits()).or_explain(address, "assign it")
     }
 
+    /// Takes an address from a device, if it has that.
+    pub fn remove_address(&mut self, device: u32, address: IpAddr, subnet: Prefix) -> Result<()> {
+        match self.netlink.remove_address(device, address, subnet.bits()) {
+            Err(error) if errno(&error) == libc::EADDRNOTAVAIL => Ok(()),
+            outcome => outcome.or_explain(address, "remove it"),
+        }
+    }
+
+    /// Gives a neighbour a permanent MAC address, which also holds on a device without ARP.
+    pub fn put_neighbour(&mut self, device: u32, address: IpAddr, mac: Mac) -> Result<()> {
+        self.netlink.put_neighbour(device, address, mac).or_explain(address, "make it a neighbour")
+    }
+
     /// Delivers every arriving packet for `prefix` locally (AnyIP), while packets that the stack
     /// sends there still use the main table. Call this in a [`Namespace`](super::Namespace), once
     /// for each family.

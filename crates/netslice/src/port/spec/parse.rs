@@ -40,7 +40,7 @@ impl PortSpec {
             }
             Kind::Tap => &["ring", "filter", "addr"],
             Kind::Host => &["ring", "filter"],
-            Kind::Udp => &["port", "more-ports", "mark", "filter"],
+            Kind::Udp => &["port", "more-ports", "second-port", "mark", "filter"],
             Kind::Pcap => &[
                 "filter",
                 "loop",
@@ -110,6 +110,7 @@ impl PortSpec {
             }
             Some("port") => self.udp.port = Some(number(1..=u16::MAX.into())? as u16),
             Some("more-ports") => self.udp.more_ports = number(0..=255)? as u16,
+            Some("second-port") => self.udp.second_port = Some(number(1..=u16::MAX.into())? as u16),
             Some("mark") => self.udp.mark = Some(number(1..=u32::MAX as usize)? as u32),
             Some("write") => self.file.write = switch()?,
             Some("loop") => self.file.loops = Some(units::count(value)?),

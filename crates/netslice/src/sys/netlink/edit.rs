@@ -7,6 +7,9 @@ use netlink_packet_core::{
 };
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
+};
 use netlink_packet_route::route::{
     RouteAttribute, RouteHeader, RouteMessage, RouteScope, RouteType,
 };
@@ -71,6 +74,16 @@ fn diverted_destination(rule: &[u8]) -> Option<Prefix> {
         _ => return None,
     };
     Prefix::new(attribute(rest, FRA_DST).map_or(Ok(unspecified), parse_ip).ok()?, len)
+}
+
+fn address(device: u32, ip: IpAddr, prefix: u8) -> AddressMessage {
+    let mut address = AddressMessage::default();
+    address.header.family = family(ip);
+    address.header.flags = AddressHeaderFlags::Nodad;
+    address.header.index = device;
+    address.header.prefix_len = prefix;
+    address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
+    address
 }
 
 impl Netlink {
@@ -196,13 +209,28 @@ impl Netlink {
 
     /// Adds or replaces an address, without duplicate address detection.
     pub fn put_address(&mut self, device: u32, ip: IpAddr, prefix: u8) -> io::Result<()> {
-        let mut address = AddressMessage::default();
-        address.header.family = family(ip);
-        address.header.flags = AddressHeaderFlags::Nodad;
-        address.header.index = device;
-        address.header.prefix_len = prefix;
-        address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
-        self.execute(Message::NewAddress(address), NLM_F_CREATE | NLM_F_REPLACE)
+        self.execute(Message::NewAddress(address(device, ip, prefix)), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    pub fn remove_address(&mut self, device: u32, ip: IpAddr, prefix: u8) -> io::Result<()> {
+        self.execute(Message::DelAddress(address(device, ip, prefix)), 0)
+    }
+
+    /// Adds or replaces a neighbour that never expires.
+    pub fn put_neighbour(&mut self, device: u32, ip: IpAddr, mac: Mac) -> io::Result<()> {
+        let mut neighbour = NeighbourMessage::default();
+        neighbour.header.family = family(ip);
+        neighbour.header.ifindex = device;
+        neighbour.header.state = NeighbourState::Permanent;
+        let destination = match ip {
+            IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
+            IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
+        };
+        neighbour.attributes = vec![
+            NeighbourAttribute::Destination(destination),
+            NeighbourAttribute::LinkLayerAddress(mac.0.into()),
+        ];
+        self.execute(Message::NewNeighbour(neighbour), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
     /// The addresses that have a finite lifetime.

@@ -75,9 +75,10 @@ pub fn rules(
         let guarded = AddressSet::of(plan.guarded_addresses.iter().copied());
         let own = devices.addresses().map(Prefix::from);
         let own = AddressSet::of(own.filter(|&own| guarded.covering(own).is_some()));
-        rules.push(rule(Traffic::Arriving(wan.clone(), site.listen_port), &own));
+        let ports: Vec<_> = site.ike_port().into_iter().chain([site.listen_port]).collect();
+        rules.push(rule(Traffic::Arriving(wan.clone(), ports.clone()), &own));
         let sources = AddressSet::of(plan.guarded_sources.iter().copied());
-        rules.push(rule(Traffic::ArrivingBySource(wan, site.listen_port), &sources));
+        rules.push(rule(Traffic::ArrivingBySource(wan, ports), &sources));
     }
     Ok(rules)
 }

@@ -7,6 +7,7 @@
 mod address_set;
 mod detours;
 mod firewall;
+mod inside;
 mod plan;
 mod ports;
 mod privileges;
@@ -15,6 +16,7 @@ mod routes;
 mod socket_routes;
 mod subnets;
 
+pub use inside::InsideAddresses;
 pub use protections::{HostAddresses, PortFacts, Protections};
 pub use routes::sources_towards;
 

@@ -2,7 +2,7 @@
 
 use super::address_set::{AddressSet, families, halves, is_within};
 use super::subnets::{KnownSubnets, subnets_of};
-use crate::gateway::settings::{Endpoint, Site};
+use crate::gateway::settings::{Endpoint, RouteBased, Site};
 use netslice::kernel::Device;
 use netslice::wire::Prefix;
 use std::net::IpAddr;
@@ -28,8 +28,16 @@ impl Site {
         self.lan.tap().or(self.host_tap.as_deref())
     }
 
+    /// The networks that are routed into the TAP, for the selectors to choose a tunnel.
+    pub(super) fn selected_nets(&self) -> impl Iterator<Item = Prefix> {
+        let by_selectors = self.tunnels.iter().filter(|settings| settings.route_based.is_none());
+        by_selectors.flat_map(|settings| &settings.tunnel.remote_nets).copied()
+    }
+
+    /// The networks that may be reached only through a tunnel.
     pub(super) fn remote_nets(&self) -> impl Iterator<Item = Prefix> {
-        self.tunnels.iter().flat_map(|settings| &settings.tunnel.remote_nets).copied()
+        let route_based = self.tunnels.iter().flat_map(|settings| &settings.route_based);
+        self.selected_nets().chain(route_based.flat_map(RouteBased::nets))
     }
 
     fn local_nets(&self) -> impl Iterator<Item = Prefix> {
@@ -189,6 +197,7 @@ fn guarded_addresses(site: &Site, devices: &Devices, wan_subnets: &[Prefix]) -> 
     let is_routable = |own: &Prefix| !link_scope().any(|net| is_within(*own, net));
     guarded.include(inside.filter(is_local).filter(is_routable));
     guarded.include(site.addresses.iter().map(|(address, _)| Prefix::from(*address)));
+    guarded.include(site.inside().map(|inside| Prefix::from(inside.address)));
     guarded.exclude(addresses(&devices.wan).map(|(address, _)| Prefix::from(address)));
     guarded.exclude(site.bypass_nets.iter().copied().filter(|&net| halves(net).is_none()));
     guarded

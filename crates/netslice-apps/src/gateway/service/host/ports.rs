@@ -1,8 +1,8 @@
 //! Chooses the ports that a site file leaves open: the kind of WAN, and the host's own TAP.
 
 use super::{ROUTE_PROTOCOL, all_devices};
-use crate::gateway::SOURCE_PORTS;
 use crate::gateway::settings::Site;
+use crate::gateway::{SOURCE_PORTS, ike};
 use netslice::kernel::{Editor, Hooks, OwnDatagrams, available_hooks};
 use netslice::{PortSpec, Result};
 
@@ -60,11 +60,19 @@ impl Site {
             true => self.wan.clone(),
             false => format!("udp:{}", self.wan).parse()?,
         };
-        let port = port.with("port", self.listen_port)?.with("more-ports", SOURCE_PORTS - 1)?;
+        let mut port = port.with("port", self.listen_port)?.with("more-ports", SOURCE_PORTS - 1)?;
+        if let Some(ike_port) = self.ike_port() {
+            port = port.with("second-port", ike_port)?;
+        }
         match self.own_datagrams() {
             Some(own) => port.with("mark", own.mark),
             None => Ok(port),
         }
+    }
+
+    /// The port that a WAN which is a socket binds for IKE, if any tunnel needs that.
+    pub(super) fn ike_port(&self) -> Option<u16> {
+        self.has_ike().then_some(ike::PORT)
     }
 
     /// The port of the host's own TAP, if there is one.
@@ -75,6 +83,7 @@ impl Site {
     /// What the WAN's socket sends, if our own routes and firewall rules have to let that pass.
     pub(super) fn own_datagrams(&self) -> Option<OwnDatagrams> {
         let ports = self.listen_port..=self.listen_port.saturating_add(SOURCE_PORTS - 1);
+        let ports = self.ike_port().map(|port| port..=port).into_iter().chain([ports]).collect();
         let own = OwnDatagrams { mark: ROUTE_PROTOCOL.into(), ports };
         (self.uses_socket && self.involves_kernel()).then_some(own)
     }

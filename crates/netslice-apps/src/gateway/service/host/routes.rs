@@ -45,8 +45,10 @@ fn is_routable(address: IpAddr) -> bool {
 
 /// The prefixes that a site has routes for.
 pub struct SiteRoutes {
-    /// The remote networks, which get a TAP route and a blackhole.
+    /// The remote networks, which get a blackhole.
     remote: BTreeSet<Prefix>,
+    /// Those of them that get a TAP route too. The others are left to a routing daemon.
+    into_tap: BTreeSet<Prefix>,
     /// The IP version that a full tunnel does not carry. It gets only blackholes.
     blocked_family: Vec<Prefix>,
     /// That IP version, if `bypass_nets` lets it pass. Its old blackholes must be removed.
@@ -79,7 +81,16 @@ impl SiteRoutes {
         let covered = AddressSet::of(remote.iter().chain(&blocked_family).copied());
         let bypass = site.exempt_nets().filter(|&net| covered.covering(net).is_some()).collect();
         let covered_prefixes = if site.uses_socket { covered.prefixes() } else { Vec::new() };
-        SiteRoutes { remote, blocked_family, bypassed_family, bypass, covered, covered_prefixes }
+        let into_tap = site.selected_nets().flat_map(as_routes).collect();
+        SiteRoutes {
+            remote,
+            into_tap,
+            blocked_family,
+            bypassed_family,
+            bypass,
+            covered,
+            covered_prefixes,
+        }
     }
 
     /// Whether our routes cover all of `net`.
@@ -136,12 +147,12 @@ impl SiteRoutes {
             restored.added += 1;
         }
         if let Some(tap) = devices.tap_if_up() {
-            for &net in self.remote.iter().filter(|&&net| is_missing(net, TAP_METRIC)) {
+            for &net in self.into_tap.iter().filter(|&&net| is_missing(net, TAP_METRIC)) {
                 editor.put_route(net, TAP_METRIC, Some(NextHop::new(tap.index, None)))?;
                 restored.added += 1;
             }
         }
-        restored.detours = detours::override_all(editor, &routes, &self.remote, plan, devices)?;
+        restored.detours = detours::override_all(editor, &routes, &self.into_tap, plan, devices)?;
         Ok(restored)
     }
 

@@ -6,9 +6,9 @@
 
 use super::ROUTE_PROTOCOL;
 use super::routes::{SiteRoutes, hops, usual_hop};
-use crate::gateway::SOURCE_PORTS;
 use crate::gateway::service::crc32;
 use crate::gateway::settings::Site;
+use crate::gateway::{SOURCE_PORTS, ike};
 use netslice::Result;
 use netslice::kernel::{Editor, NextHop};
 use netslice::wire::Prefix;
@@ -24,6 +24,7 @@ pub struct SocketRoutes {
     /// Its bytes are [`ROUTE_PROTOCOL`], a hash of the WAN's name, and the listening port.
     number: u32,
     editor: Editor,
+    has_ike: bool,
 }
 
 fn table_number(site: &Site) -> u32 {
@@ -63,15 +64,20 @@ fn wanted_routes(
 
 impl SocketRoutes {
     pub fn of(site: &Site) -> Result<Self> {
-        Self::open(table_number(site))
+        Ok(SocketRoutes { has_ike: site.has_ike(), ..Self::open(table_number(site))? })
     }
 
     fn open(number: u32) -> Result<Self> {
-        Ok(SocketRoutes { number, editor: Editor::open(ROUTE_PROTOCOL)?.in_table(number) })
+        Ok(SocketRoutes {
+            number,
+            editor: Editor::open(ROUTE_PROTOCOL)?.in_table(number),
+            has_ike: false,
+        })
     }
 
     fn set_rules(&mut self, are_wanted: bool) -> Result<()> {
         let port = self.number as u16;
+        self.editor.set_udp_rules(ike::PORT..=ike::PORT, are_wanted && self.has_ike)?;
         self.editor.set_udp_rules(port..=port.saturating_add(SOURCE_PORTS - 1), are_wanted)
     }
 
