@@ -5,7 +5,7 @@
 
 use super::{PORT_MAC, Window};
 use crate::programs::key_pair;
-use netslice::{Batch, Context, Error, Graph, Options, PortSpec, Result, Stage, Time};
+use netslice::{Batch, Context, Error, Graph, Options, PortSpec, Result, Stage, Summary, Time};
 use netslice_apps::esp::{Cipher, Secret};
 use netslice_apps::gateway::*;
 use netslice_apps::router::{Interface, Routes, Routing, Target, Way};
@@ -112,7 +112,9 @@ pub fn esp([near, far]: [Gateway; 2], len: usize, options: &Options) -> Result<V
         .link("esp1.0 <-> selectors1.1")
         .link("selectors1.0 <-> opening.0")
         .link("opening.1 <-> lan1");
-    let window = Window::measure(graph, |account| account.sent > WARM_UP_FRAMES, options)?;
+    // One thread delivers all that an SA of IKE carries, so the others send nothing.
+    let is_warm = |run: &Summary| run.account.sent > WARM_UP_FRAMES * run.threads.len() as u64;
+    let window = Window::measure_once_warm(graph, is_warm, options)?;
     if window.last.account.total_dropped() > window.first.account.total_dropped() {
         return Err(Error::new("bench", format!("frames were lost: {}", window.last.account)));
     }

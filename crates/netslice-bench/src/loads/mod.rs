@@ -71,13 +71,21 @@ impl Window {
         is_warm: impl Fn(&Account) -> bool,
         options: &Options,
     ) -> Result<Self> {
+        let all_are_warm = |run: &Summary| run.threads.iter().all(|it| is_warm(&it.account));
+        Self::measure_once_warm(graph, all_are_warm, options)
+    }
+
+    /// Like [`measure`](Self::measure), with a condition on the whole run.
+    fn measure_once_warm(
+        graph: Graph,
+        is_warm: impl Fn(&Summary) -> bool,
+        options: &Options,
+    ) -> Result<Self> {
         let length = options.duration.unwrap_or(Duration::from_secs(2));
         let mut options = options.clone();
         options.duration = Some(length + Duration::from_secs(20));
         let running = graph.start(&options)?;
-        let mut first = wait_for(&running, POLL_INTERVAL, |summary| {
-            summary.threads.iter().all(|thread| is_warm(&thread.account))
-        })?;
+        let mut first = wait_for(&running, POLL_INTERVAL, is_warm)?;
         // The other process of a pair may take longer to get here, so the parent gives the start.
         status!("ready");
         while !netslice::cli::interrupted() {

@@ -155,7 +155,9 @@ fn on_ordinary(rig: &Rig) -> io::Result<Outcome> {
 
 /// Suricata writes only its cheapest log, of one line for each alert.
 fn suricata(rig: &Rig) -> io::Result<Outcome> {
-    const SETTINGS: [&str; 4] = [
+    const SETTINGS: [&str; 5] = [
+        // With chunks of random sizes, a rule with a negated content alerts only in some runs.
+        "stream.reassembly.randomize-chunk-size=no",
         "unix-command.enabled=no",
         "stream.midstream=true",
         "outputs.1.eve-log.enabled=no",

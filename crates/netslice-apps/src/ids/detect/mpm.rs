@@ -196,7 +196,8 @@ impl Mpm {
             let any = combine(&flags, &mut words[..len / 8]);
             for word in bits(any) {
                 let at = start + 8 * word;
-                if at >= resume && words[word] & EACH_BYTE == EACH_BYTE {
+                let has_equal_flags = words[word] == (words[word] & 0xff) * EACH_BYTE;
+                if at >= resume && has_equal_flags {
                     resume = end_of_run(text, at);
                 }
                 if at + 8 <= resume {
@@ -262,6 +263,14 @@ mod tests {
             mpm.scan(&[&b"x"[..], &vec![0; len], b"y"].concat(), |id, _| counts[id as usize] += 1);
             assert!(counts.iter().all(|count| (1..100).contains(count)), "{len}: {counts:?}");
         }
+    }
+
+    #[test]
+    fn a_run_is_skipped_even_if_only_a_long_pattern_matches_it() {
+        let pattern = Pattern { bytes: &[b'A'; 20], nocase: false, id: 0 };
+        let mut count = 0;
+        Mpm::new(&[pattern]).unwrap().unwrap().scan(&[b'A'; 1448], |_, _| count += 1);
+        assert!((1..100).contains(&count), "{count}");
     }
 
     proptest! {
