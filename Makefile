@@ -23,6 +23,7 @@ install: $(programs)
 	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(programs)
 	$(put) $(BUILD)/libnetslice_c.so "$(lib)/libnetslice.so.0"
 	ln -sf libnetslice.so.0 "$(lib)/libnetslice.so"
+	$(put) $(BUILD)/libnetslice_c.a "$(lib)/libnetslice.a"
 	$(put) $(BUILD)/libnetslice_pcap.so "$(lib)/libnetslice-pcap.so"
 	$(put) -t "$(DESTDIR)$(PREFIX)/include" crates/netslice-c/include/netslice.h
 	sed 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(version)|' packaging/netslice.pc.in \

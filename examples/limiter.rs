@@ -4,16 +4,22 @@
 //!     cargo run --release --example limiter -- eth0 eth1
 
 use netslice::wire::{FlowKey, header::Tcp};
-use netslice::{Batch, Context, Frame, Needs, Offloads, Replication, Stage};
-use std::collections::HashMap;
+use netslice::{Batch, Buckets, Context, FlowLimit, FlowTable, Frame, Time};
+use netslice::{Needs, Offloads, Replication, Stage};
 use std::time::Duration;
 
 const PER_SECOND: u32 = 100;
+const SECOND: Duration = Duration::from_secs(1);
 const MAX_PAIRS: usize = 50_000;
 
-#[derive(Default)]
+/// The attempts of one host to reach another, in the second that began at `since`.
+struct Attempts {
+    since: Time,
+    count: u32,
+}
+
 struct Limiter {
-    attempts: HashMap<FlowKey, u32>,
+    pairs: FlowTable<FlowKey, Attempts>,
 }
 
 /// The two hosts, if this frame opens a connection.
@@ -23,13 +29,20 @@ fn opens(frame: &Frame) -> Option<FlowKey> {
 }
 
 impl Limiter {
-    fn admit(&mut self, hosts: FlowKey) -> Result<(), &'static str> {
-        if self.attempts.len() == MAX_PAIRS && !self.attempts.contains_key(&hosts) {
-            return Err("table_full");
+    fn new(limit: &FlowLimit) -> Self {
+        Limiter { pairs: FlowTable::with_limit(limit, SECOND) }
+    }
+
+    fn admit(&mut self, frame: &mut Frame, now: Time) -> Result<(), &'static str> {
+        let Some(hosts) = opens(frame) else { return Ok(()) };
+        let none = || Attempts { since: now, count: 0 };
+        let attempts = self.pairs.get_or_insert(frame.bucket(), hosts, now, none);
+        let attempts = attempts.ok_or("table_full")?;
+        if now.since(attempts.since) >= SECOND {
+            *attempts = none();
         }
-        let attempts = self.attempts.entry(hosts).or_default();
-        *attempts = attempts.saturating_add(1);
-        if *attempts <= PER_SECOND { Ok(()) } else { Err("too_many_connections") }
+        attempts.count = attempts.count.saturating_add(1);
+        if attempts.count <= PER_SECOND { Ok(()) } else { Err("too_many_connections") }
     }
 }
 
@@ -40,29 +53,29 @@ impl Stage for Limiter {
             .replication(Replication::ByFlow(Frame::flow_hash))
     }
 
-    fn start(&mut self, _: &mut Context) {
-        self.attempts.reserve(MAX_PAIRS);
+    fn flows(&mut self) -> Option<&mut dyn Buckets> {
+        Some(&mut self.pairs)
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
-        for frame in batch.drain() {
-            match opens(&frame).map_or(Ok(()), |hosts| self.admit(hosts)) {
+        for mut frame in batch.drain() {
+            match self.admit(&mut frame, cx.now()) {
                 Ok(()) => cx.send(cx.opposite(), frame),
                 Err(reason) => cx.discard(frame, reason),
             }
         }
-        if !self.attempts.is_empty() {
-            cx.wake_at(cx.now() + Duration::from_secs(1));
-        }
+        self.timer(cx);
     }
 
-    fn timer(&mut self, _: &mut Context) {
-        self.attempts.clear();
+    fn timer(&mut self, cx: &mut Context) {
+        let next = self.pairs.expire(cx.now(), |_hosts, _attempts| {});
+        cx.wake_at(next);
     }
 }
 
 fn main() -> std::process::ExitCode {
-    netslice::main(|_slice| Limiter::default())
+    let limit = FlowLimit::new(MAX_PAIRS);
+    netslice::main(move |_replica| Limiter::new(&limit))
 }
 
 #[cfg(test)]
@@ -76,7 +89,7 @@ mod tests {
 
     #[test]
     fn the_limit_holds_for_a_second() {
-        let mut harness = Harness::new(Limiter::default(), 2);
+        let mut harness = Harness::new(Limiter::new(&FlowLimit::new(MAX_PAIRS)), 2);
         (0..150).for_each(|port| harness.push(0, &syn(port)));
         assert_eq!(harness.take(1).len(), 100);
         assert_eq!(harness.dropped("too_many_connections"), 50);
@@ -87,6 +100,22 @@ mod tests {
         harness.push(0, &syn(1001));
         assert_eq!(harness.take(1), [syn(1001)]);
         assert!(harness.account().balanced());
+    }
+
+    #[test]
+    fn the_limit_holds_while_the_stage_is_scaled() -> netslice::Result<()> {
+        use netslice::{Graph, Options, graph::Mapping};
+        let limit = FlowLimit::new(MAX_PAIRS);
+        let graph = Graph::new().port("a", "eth0".parse()?).port("b", "eth1".parse()?);
+        let graph = graph.stage("limiter", move |_| Limiter::new(&limit));
+        let graph = graph.link("a <-> limiter <-> b");
+        let mut harness = Harness::for_graph(graph, &Options::default(), &[])?;
+        for replicas in 1..=5 {
+            harness.remap("limiter", Mapping::new().replicas(replicas))?;
+            (0..30).for_each(|port| harness.push(0, &syn(port)));
+        }
+        assert_eq!(harness.take(1).len(), 100);
+        Ok(())
     }
 
     #[test]

@@ -5,7 +5,8 @@
 //! imports what it shares with others from `common/`, and never from a sibling.
 //!
 //! [`TOOLS`] lists those that are a subcommand and a graph type by one declaration, and [`registry`]
-//! has every type that a graph's file can name.
+//! has every type that a graph's file can name. [`Reassembler`], [`conntrack`] and [`streams`] are pieces
+//! for stages of your own.
 //!
 //! ```
 //! use netslice::{Harness, wire::Builder};
@@ -24,22 +25,27 @@ pub mod bridge;
 pub mod capture;
 mod common;
 pub mod firewall;
+pub mod flow_export;
 pub mod gateway;
 pub mod generator;
 pub mod ids;
 pub mod nat;
 pub mod relay;
 pub mod replay;
+mod reports;
 pub mod router;
 pub mod sink;
 pub mod switch;
 #[doc(hidden)]
 pub mod verdict;
+pub mod vxlan;
 pub mod wan;
 
 #[doc(hidden)]
 pub use common::esp;
-pub use common::{conntrack, rewrite, tool};
+pub use common::reassembly::Reassembler;
+pub use common::{conntrack, rewrite, streams, tool};
+pub use reports::Reports;
 
 use netslice::graph::Registry;
 use tool::ToolEntry;
@@ -52,6 +58,8 @@ pub static TOOLS: &[ToolEntry] = &[
     ToolEntry::of::<nat::Nat>(),
     ToolEntry::of::<firewall::Firewall>(),
     ToolEntry::of::<relay::Relay>(),
+    ToolEntry::of::<vxlan::Vxlan>(),
+    ToolEntry::of::<flow_export::FlowExport>(),
     ToolEntry::of::<wan::Wan>(),
 ];
 

@@ -64,8 +64,8 @@ fn no_appliance_imports_a_sibling_and_common_imports_no_appliance() {
     let mut offences = Vec::new();
     for file in &files {
         let relative = file.strip_prefix(&src).unwrap();
-        // The crate's root lists the appliances.
-        if relative == Path::new("lib.rs") {
+        // These list the appliances, and their results.
+        if ["lib.rs", "reports.rs"].iter().any(|name| relative == Path::new(name)) {
             continue;
         }
         let module = relative.with_extension("");

@@ -16,6 +16,8 @@ pub enum Need {
     GoProgram(&'static str),
     /// A program in C, which has to compile.
     Source(&'static Source),
+    /// `python3`, with the packages netslice, dpkt and scapy.
+    Python,
     /// The ring crate. It is always there, and is named only so that the report gives its version.
     Ring,
     /// This machine cannot run the contender, for the reason given.
@@ -29,6 +31,7 @@ impl Need {
             Need::Program(program) => program.versions(rig),
             Need::GoProgram(name) => vec![(name, peers::go_module_version(name))],
             Need::Source(source) => source.versions(rig),
+            Need::Python => peers::python::versions(rig),
             Need::Ring => vec![("ring", peers::ring_version())],
             Need::Corpus | Need::RuleSet | Need::Impossible(_) => Vec::new(),
         }
@@ -54,6 +57,9 @@ impl Requirement for Need {
                 Some(format!("{name} is not installed"))
             }
             Need::Source(source) if source.build(rig).is_err() => Some(source.if_missing.into()),
+            Need::Python if !peers::python::is_installed(rig) => {
+                Some("needs python3 with netslice, dpkt and scapy".into())
+            }
             Need::Impossible(reason) => Some(reason.into()),
             _ => None,
         }

@@ -136,7 +136,22 @@ typedef struct netslice_feed netslice_feed;       /* The same. */
 enum {
     NETSLICE_BY_FLOW = 8, /* All frames of a flow go to one replica. */
     NETSLICE_SINGLE = 16, /* There is only one replica. */
-    NETSLICE_OFFLOAD = 32 /* It calls netslice_offload. */
+    NETSLICE_OFFLOAD = 32, /* It calls netslice_offload. */
+    NETSLICE_ONLY_CLAIMS = 64 /* It takes nothing but its claims from a device. */
+};
+
+/* Traffic that a stage takes from the devices at its inputs, even if it is addressed to the host. */
+struct netslice_claim {
+    uint8_t protocol;               /* Such as 17 for UDP. */
+    uint16_t first_port, last_port; /* Of the destination, for TCP and UDP. Two zeros are all. */
+    const char *to;                 /* A prefix such as "198.18.0.53/32", or NULL for any address. */
+};
+
+/* A command for `netslice ctl`. */
+struct netslice_command {
+    const char *usage; /* Such as "block HOST". Its leading lower-case words select it. */
+    const char *help;
+    int once; /* Whether just one replica gets it, and not each. */
 };
 
 /* One direction of a TCP or UDP connection, as it arrives. Addresses are in network order, of which
@@ -159,7 +174,7 @@ struct netslice_report {
  * time, which changes when it is remapped. */
 struct netslice_stage {
     size_t size;    /* sizeof(struct netslice_stage) */
-    unsigned flags; /* NETSLICE_BY_FLOW or NETSLICE_SINGLE, NETSLICE_ROUTING and NETSLICE_OFFLOAD */
+    unsigned flags; /* NETSLICE_ROUTING, and those above; BY_FLOW and SINGLE exclude each other. */
     void *user;
     /* Returns a replica's state, or NULL to end the run. Without it, the state is `user`. */
     void *(*create)(void *user, netslice_context *context, unsigned replica);
@@ -175,11 +190,27 @@ struct netslice_stage {
     void (*destroy_bucket)(void *user, void *bucket);
     /* Called for each second in which an offloaded flow has had packets, and at its end. */
     void (*offloaded)(void *state, netslice_context *context, const struct netslice_report *report);
+    const struct netslice_claim *claims;
+    size_t claim_count;
+    const struct netslice_command *commands;
+    size_t command_count;
+    /* Gets all words of one of `commands`, between two batches. Returns 0, or else the command fails,
+     * with what was given to netslice_answer as the cause. */
+    int (*command)(void *state, netslice_context *context, size_t count, const char *const *words);
 };
 
 int netslice_graph_new(netslice_graph **graph);
+/* Makes a stage of yours a type for netslice_graph_load and netslice_graph_builtin. `keys` names the
+ * `count` keys that its section may have, for netslice_setting. All is copied. */
+int netslice_graph_type(netslice_graph *graph, const char *type, const struct netslice_stage *stage,
+                        const char *const *keys, size_t count);
+/* Reads a graph's TOML file, as `netslice run` does. Ports, stages and links can be added only after
+ * that. */
+int netslice_graph_load(netslice_graph *graph, const char *path);
+/* Adds a stage from the keys of its section in such a file, such as "type = 'rate_limit'\nrate = '1Mpps'". */
+int netslice_graph_builtin(netslice_graph *graph, const char *name, const char *keys);
 int netslice_graph_port(netslice_graph *graph, const char *name, const char *port);
-/* `stage` is copied. */
+/* `stage` is copied, with its claims and commands. */
 int netslice_graph_stage(netslice_graph *graph, const char *name, const struct netslice_stage *stage);
 /* `run` gets a thread, and may block. The run ends when all files and sources have, and fails unless
  * `run` returns 0. */
@@ -188,7 +219,8 @@ int netslice_graph_source(netslice_graph *graph, const char *name,
 /* Such as "left <-> count <-> right" or "a.1 -> b". */
 int netslice_graph_link(netslice_graph *graph, const char *chain);
 /* Returns once it is ready, and `netslice ctl` and `top` see it. `options` is NULL, or flags of the
- * tools, such as "--name mine --mapping count:replicas=2 --duration 5s". It can be tried once. */
+ * tools, such as "--name mine --mapping count:replicas=2 --duration 5s". With "--json",
+ * netslice_graph_close prints the summary as a line on standard output. It can be tried once. */
 int netslice_graph_start(netslice_graph *graph, const char *options);
 /* Returns 1 once the run has ended, and 0 after the timeout. */
 int netslice_graph_wait(netslice_graph *graph, int timeout);
@@ -210,6 +242,16 @@ int netslice_wake_at(netslice_context *context, uint64_t time_ns);
 int netslice_emit(netslice_context *context, const void *data, size_t length, uint64_t to);
 int netslice_stage_resize(netslice_context *context, struct netslice_frame *frame, int front,
                           int back);
+/* Drops a frame under a reason of yours, unless you set its `to` afterwards. Reasons and counters show
+ * in the summary, `top` and the metrics. A stage may have 64 names, each of up to 32 characters from
+ * a-z, 0-9 and _. */
+int netslice_drop(netslice_context *context, struct netslice_frame *frame, const char *reason);
+int netslice_stage_count(netslice_context *context, const char *name, uint64_t count);
+/* In `command`: adds text to the answer. */
+int netslice_answer(netslice_context *context, const char *text);
+/* The value of one of its type's keys, or NULL if the stage's section lacks it. It lasts as long as the
+ * replica. */
+const char *netslice_setting(netslice_context *context, const char *key);
 /* With NETSLICE_BY_FLOW: a pointer of yours for the frame's bucket, which is a 1,024th of all flows.
  * It starts as NULL, and follows its flows when the stage is remapped. Ask before you edit the
  * frame. Returns NULL on misuse. */

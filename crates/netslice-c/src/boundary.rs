@@ -4,7 +4,7 @@
 //! promises in `netslice.h` are their invariants, and the functions that take them need no
 //! `unsafe`.
 
-use netslice::cli::clap::{Args, Command, FromArgMatches};
+use netslice::cli::clap::{Args, FromArgMatches};
 use netslice::{Error, guest};
 use std::any::TypeId;
 use std::cell::RefCell;
@@ -149,16 +149,15 @@ impl Text {
         text.to_str().map_err(|_| Failure::Misuse("a string is not UTF-8"))
     }
 
+    /// Like [`get`](Self::get), for a string that may be NULL.
+    pub fn optional(&self) -> Outcome<Option<&str>> {
+        (!self.0.is_null()).then(|| self.get()).transpose()
+    }
+
     /// Parses the string as command-line flags. NULL means no flags.
     pub fn flags<Flags: Args + FromArgMatches>(&self) -> Outcome<Flags> {
-        let text = if self.0.is_null() { "" } else { self.get()? };
-        let command = Command::new("netslice").no_binary_name(true).disable_help_flag(true);
-        let matches = Flags::augment_args(command).try_get_matches_from(text.split_whitespace());
-        matches.and_then(|matches| Flags::from_arg_matches(&matches)).map_err(|error| {
-            let text = error.to_string();
-            let first = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
-            Error::new("the options", first).into()
-        })
+        let text = self.optional()?.unwrap_or_default();
+        Ok(netslice::cli::parse_flags(text.split_whitespace())?)
     }
 }
 

@@ -1,10 +1,13 @@
 //! `netslice_graph`, and the sources that feed one.
 
 use crate::boundary::*;
-use crate::stage::{CStage, Callbacks, Opaque};
+use crate::declared::{Callbacks, Declared, Opaque};
+use crate::stage::CStage;
 use netslice::cli::Flags;
+use netslice::graph::Registry;
 use netslice::port::Feed;
-use netslice::{Error, PortSpec, Running, Stopper, guest};
+use netslice::{Error, Finished, PortSpec, Running, Stopper, guest};
+use netslice_apps::Reports;
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -39,7 +42,11 @@ impl Graph {
 
 struct State {
     unstarted: Option<netslice::Graph>,
+    /// Whether nothing has been added yet, so that a file can still be loaded.
+    is_empty: bool,
+    types: Vec<StageType>,
     running: Option<Running>,
+    flags: Flags,
     /// Each source holds a clone of this until it returns. Nothing is ever sent.
     source_alive: Sender<()>,
     /// Disconnects once all sources have returned.
@@ -49,7 +56,43 @@ struct State {
 impl State {
     fn new(unstarted: Option<netslice::Graph>) -> Self {
         let (source_alive, sources_done) = mpsc::channel();
-        State { unstarted, running: None, source_alive, sources_done }
+        let flags = Flags::default();
+        State {
+            unstarted,
+            is_empty: true,
+            types: Vec::new(),
+            running: None,
+            flags,
+            source_alive,
+            sources_done,
+        }
+    }
+
+    /// The built-in types, and the program's.
+    fn registry(&self) -> Registry {
+        self.types.iter().cloned().fold(netslice_apps::registry(), StageType::register)
+    }
+}
+
+/// A stage of the program's that a graph's file may name.
+#[derive(Clone)]
+struct StageType {
+    name: String,
+    declared: Declared,
+    keys: Vec<String>,
+}
+
+impl StageType {
+    fn register(registry: Registry, StageType { name, declared, keys }: Self) -> Registry {
+        registry.stage(&name, move |section| {
+            let mut declared = declared.clone();
+            for key in &keys {
+                declared
+                    .settings
+                    .extend(section.get(key)?.map(|value| (key.clone(), c_string(value))));
+            }
+            Ok(move |_| CStage::new(declared.clone()))
+        })
     }
 }
 
@@ -63,6 +106,7 @@ fn extend(
 ) -> Outcome {
     let state = &mut *try_exclusive(&graph.get()?.state)?;
     state.unstarted = Some(add(state.unstarted.take().ok_or(STARTED)?, &state.source_alive));
+    state.is_empty = false;
     Ok(0)
 }
 
@@ -92,11 +136,55 @@ unsafe extern "C" fn netslice_graph_stage(
     call(|| {
         let name = name.get()?;
         // SAFETY: netslice.h requires `stage` to be null or to point to a `struct netslice_stage`.
-        let callbacks = unsafe { Callbacks::read(stage) }?;
-        let routing = crate::ports::routing();
-        extend(&graph, |graph, _| {
-            graph.stage(name, move |_| CStage::new(callbacks, routing.clone()))
-        })
+        let declared = unsafe { Declared::read(stage) }?;
+        extend(&graph, |graph, _| graph.stage(name, move |_| CStage::new(declared.clone())))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn netslice_graph_type(
+    graph: Handle<Graph>,
+    name: Text,
+    stage: *const Callbacks,
+    keys: *const Text,
+    count: usize,
+) -> c_int {
+    call(|| {
+        // SAFETY: netslice.h asks for a `struct netslice_stage`, and for `count` keys.
+        let (declared, keys) = unsafe { (Declared::read(stage)?, array(keys, count)?) };
+        let keys = keys.iter().map(|key| key.get().map(String::from)).collect::<Outcome<_>>()?;
+        let state = &mut *try_exclusive(&graph.get()?.state)?;
+        state.unstarted.as_ref().ok_or(STARTED)?;
+        state.types.push(StageType { name: name.get()?.into(), declared, keys });
+        Ok(0)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn netslice_graph_load(graph: Handle<Graph>, path: Text) -> c_int {
+    call(|| {
+        let path = path.get()?;
+        let state = &mut *try_exclusive(&graph.get()?.state)?;
+        state.unstarted.as_ref().ok_or(STARTED)?;
+        require(state.is_empty, "a file is loaded before anything else is added")?;
+        netslice::cli::start_log(true);
+        state.unstarted = Some(guest::without_signals(|| state.registry().load(path.as_ref()))?);
+        state.is_empty = false;
+        Ok(0)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn netslice_graph_builtin(graph: Handle<Graph>, name: Text, keys: Text) -> c_int {
+    call(|| {
+        let name = name.get()?;
+        let keys = keys.get()?;
+        let state = &mut *try_exclusive(&graph.get()?.state)?;
+        let registry = state.registry();
+        let unstarted = state.unstarted.as_mut().ok_or(STARTED)?;
+        guest::without_signals(|| registry.add(unstarted, name, keys))?;
+        state.is_empty = false;
+        Ok(0)
     })
 }
 
@@ -161,8 +249,8 @@ extern "C" fn netslice_graph_start(graph: Handle<Graph>, options: Text) -> c_int
     call(|| {
         let graph = graph.get()?;
         let flags: Flags = options.flags()?;
-        if flags.json || flags.interval.is_some() {
-            return Err(Error::new("the options", "the library prints nothing")
+        if flags.interval.is_some() {
+            return Err(Error::new("--interval", "the library prints nothing while it runs")
                 .fix("use `netslice ctl stats --json`")
                 .into());
         }
@@ -171,6 +259,7 @@ extern "C" fn netslice_graph_start(graph: Handle<Graph>, options: Text) -> c_int
         netslice::cli::start_log(true);
         let running =
             state.running.insert(guest::without_signals(|| flags.start_graph(unstarted))?);
+        state.flags = flags;
         graph.change_stopping(|stopping| stopping.stopper = Some(running.stopper()))
     })
 }
@@ -196,17 +285,32 @@ extern "C" fn netslice_graph_close(graph: Handle<Graph>, account: Out<Account>) 
     call(|| {
         require(FEED.get().is_null() && !CStage::is_calling(), "a callback cannot close a graph")?;
         // The handle is freed last, since callbacks may still call `netslice_graph_stop` on it.
-        let State { unstarted, running, source_alive, sources_done } =
+        let State { unstarted, running, flags, source_alive, sources_done, .. } =
             std::mem::replace(&mut *try_exclusive(&graph.get()?.state)?, State::new(None));
         let finished = running.map(Running::stop).transpose();
         drop(unstarted);
         drop(source_alive);
         // Wait for the sources, which may use memory that the program frees after this call.
         let _ = sources_done.recv();
-        let finished = finished.map(|all| all.map(|it| (it.summary.account, it.failure)));
+        let conclude = |finished: Finished| {
+            let unprinted = print_json(flags, &finished).err();
+            (finished.summary.account, finished.failure.or(unprinted))
+        };
+        let finished = finished.map(|finished| finished.map(conclude));
         graph.take(|_| true)?;
         let (total, failure) = finished?.unwrap_or_default();
         store_account(account, &total);
         Ok(failure.map_or(Ok(0), Err)?)
     })
+}
+
+/// Prints the summary, if the options have asked for that.
+fn print_json(mut flags: Flags, finished: &Finished) -> netslice::Result<()> {
+    if !flags.json {
+        return Ok(());
+    }
+    flags.quiet = true;
+    // SAFETY: NULL stands for all streams. What the program has printed so far must come first.
+    unsafe { libc::fflush(null_mut()) };
+    guest::without_signals(|| flags.report(finished, &Reports::of(finished)))
 }

@@ -2,9 +2,12 @@
 #![allow(unsafe_code)]
 
 mod boundary;
+mod context;
+mod declared;
 mod graph;
 mod helpers;
 mod loan;
+mod names;
 mod offload;
 mod ports;
 mod slice;

@@ -37,6 +37,8 @@ impl View {
 pub struct Loan {
     pub frames: Batch,
     views: Vec<View>,
+    /// The drop reason of each frame. It is empty until C names one.
+    reasons: Vec<&'static str>,
 }
 
 impl Loan {
@@ -44,6 +46,7 @@ impl Loan {
     #[inline]
     pub fn show(&mut self, port: impl Fn(&Frame) -> usize) -> *mut View {
         self.views.clear();
+        self.reasons.clear();
         self.views.extend(self.frames.iter_mut().map(|frame| {
             let port = port(frame);
             View::of(frame, port)
@@ -59,6 +62,16 @@ impl Loan {
         let is_ours = offset.is_multiple_of(size_of::<View>()) && index < self.frames.len();
         require(is_ours, "that frame is not in the present batch")?;
         Ok(index)
+    }
+
+    #[inline]
+    pub fn drop_as(&mut self, view: *const View, reason: &'static str) -> Outcome<()> {
+        let index = self.find(view)?;
+        self.reasons.resize(self.frames.len(), DISCARDED);
+        self.reasons[index] = reason;
+        // SAFETY: the index is within the views. C holds pointers to them, so no reference is made.
+        unsafe { (*self.views.as_mut_ptr().add(index)).to = 0 };
+        Ok(())
     }
 
     pub fn resize(&mut self, view: *const View, front: i32, back: i32) -> Outcome<()> {
@@ -101,8 +114,11 @@ impl Loan {
         if all == any && all.is_power_of_two() && all < CONSUME {
             return cx.send_all(all.trailing_zeros() as usize, &mut self.frames);
         }
-        for (frame, view) in self.frames.drain().zip(&self.views) {
-            outputs.send(frame, view.to, cx);
+        for (index, (frame, view)) in self.frames.drain().zip(&self.views).enumerate() {
+            match self.reasons.get(index) {
+                Some(reason) if view.to == 0 => cx.discard(frame, reason),
+                _ => outputs.send(frame, view.to, cx),
+            }
         }
         outputs.route(cx);
     }

@@ -1,7 +1,8 @@
 //! `netslice exec`
 
-use netslice::{Error, Result};
+use netslice::{Error, PortSpec, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
@@ -22,9 +23,28 @@ pub struct Args {
     #[arg(long)]
     summary: bool,
 
+    /// Open this port when the program names that device, such as eth0=xdp:eth0; may be repeated
+    #[arg(long = "port", value_name = "NAME=PORT", value_parser = alias)]
+    aliases: Vec<(String, String)>,
+
     /// A program that uses libpcap, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     words: Vec<OsString>,
+}
+
+fn alias(text: &str) -> Result<(String, String)> {
+    const LONGEST_NAME: usize = 15;
+    let is_name = |name: &str| {
+        (1..=LONGEST_NAME).contains(&name.len()) && !name.contains([':', ',', '/', ' '])
+    };
+    let Some((name, port)) =
+        text.split_once('=').filter(|(name, _)| is_name(name) && !text.contains('\n'))
+    else {
+        return Err(Error::new(format!("`{text}`"), "that is no device name with a port")
+            .fix("write it like eth0=xdp:eth0"));
+    };
+    port.parse::<PortSpec>()?;
+    Ok((name.into(), port.into()))
 }
 
 /// Whether only root and our own user can change what `path` leads to, links aside.
@@ -81,7 +101,7 @@ fn gains_privilege(program: &Path) -> bool {
     changes_user || changes_group || (has_capabilities && !user.is_root())
 }
 
-pub fn run(Args { summary, words }: Args) -> Result<()> {
+pub fn run(Args { summary, aliases, words }: Args) -> Result<()> {
     let Some((program, arguments)) = words.split_first() else { return Ok(()) };
     if gains_privilege(program.as_ref()) {
         status!(
@@ -98,6 +118,19 @@ pub fn run(Args { summary, words }: Args) -> Result<()> {
     let preloads: Vec<_> = earlier.into_iter().chain([library.into()]).collect();
     let mut command = Command::new(program);
     command.args(arguments).env("LD_PRELOAD", preloads.join(":".as_ref()));
+    let mut lines = BTreeMap::new();
+    for (name, port) in &aliases {
+        if lines.insert(name, format!("{name}={port}\n")).is_some() {
+            return Err(Error::new(format!("--port {name}"), "it is given twice").fix("keep one"));
+        }
+    }
+    if !lines.is_empty() {
+        command.env("NETSLICE_PORTS", lines.into_values().collect::<String>());
+    }
+    // Without this, scapy has packet sockets of its own.
+    if std::env::var_os("SCAPY_USE_LIBPCAP").is_none() {
+        command.env("SCAPY_USE_LIBPCAP", "yes");
+    }
     if summary {
         command.env("NETSLICE_SUMMARY", "1");
     }

@@ -1,54 +1,47 @@
 //! `netslice gen`
 
-use crate::next_hop::Via;
-use netslice::cli::{Flags, Nothing};
-use netslice::slice::Plan;
-use netslice::{PortSpec, Result, Stage};
-use netslice_apps::generator::{Generator, Traffic};
+use netslice::cli::{self, Flags, Nothing};
+use netslice::{Finished, PortSpec, Result};
+use netslice_apps::generator::Generator;
+use netslice_tester::{Endpoint, Frontend, MakeEndpoint};
 use std::process::ExitCode;
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// Where to send
-    port: PortSpec,
+pub use netslice_tester::Args;
 
-    #[command(flatten)]
-    traffic: Traffic,
+/// Runs a test's sending end as any other tool: with its log, its signals and its control socket.
+struct Terminal;
 
-    #[command(flatten)]
-    via: Via,
+impl Frontend for Terminal {
+    fn run(
+        &self,
+        port: &PortSpec,
+        flags: &Flags,
+        make: MakeEndpoint,
+    ) -> Result<Finished<Endpoint>> {
+        flags.run(std::slice::from_ref(port), make)
+    }
 
-    #[command(flatten)]
-    trial: crate::trial::Args,
+    fn is_interrupted(&self) -> bool {
+        cli::interrupted()
+    }
 
-    #[command(flatten)]
-    flags: Flags,
+    fn progress(&self, line: &str) {
+        status!("{line}");
+    }
 }
 
-pub fn run(Args { port, mut traffic, via, trial, mut flags }: Args) -> Result<ExitCode> {
-    let ports = [port];
-    // Here --count is of packets sent, so the generator enforces it and not the engine.
-    traffic.count = flags.options.count.take();
-    traffic.run = std::process::id() as u8;
-
-    // A flow belongs to one slice, so more slices than flows would have nothing to do.
-    let draft = Generator::new(traffic.clone())?;
-    let planned = Plan::for_ports(&ports, &flags.options, &draft.needs())?.slices.len();
-    match flags.options.slices {
-        None => flags.options.slices = Some(planned.min(draft.flows())),
-        Some(slices) if draft.flows() == 1 && traffic.flows.is_none() => {
-            traffic.flows = Some(slices as u64);
-        }
-        Some(_) => {}
+pub fn run(mut args: Args) -> Result<ExitCode> {
+    args.prepare(&Terminal)?;
+    if args.test.sink.is_none() {
+        let generator = Generator::new(args.traffic)?;
+        let finished = args.flags.run(&[args.port], move |_| generator.clone())?;
+        args.flags.report(&finished, &Nothing {})?;
+        return Ok(ExitCode::SUCCESS);
     }
-    let vlan = traffic.tags.first().map(|tag| tag.id());
-    traffic.destination_mac = via.resolve(&ports[0], vlan)?.or(traffic.destination_mac);
-
-    if let Some(sink) = &trial.sink {
-        return crate::trial::run(&ports[0], sink, traffic, flags, &trial);
-    }
-    let generator = Generator::new(traffic)?;
-    let finished = flags.run(&ports, move |_| generator.clone())?;
-    flags.report(&finished, &Nothing {})?;
-    Ok(ExitCode::SUCCESS)
+    let (finished, outcome) = args.test_device(&Terminal)?;
+    args.flags.report(&finished, &outcome)?;
+    args.plot(&outcome)?;
+    let Some(failure) = outcome.shown.failed else { return Ok(ExitCode::SUCCESS) };
+    status!("FAILED: {}", failure.reason);
+    Ok(failure.exit_code.into())
 }

@@ -30,16 +30,13 @@ mod generate;
 mod ids;
 mod listed;
 mod manuals;
-mod next_hop;
 mod own;
 mod plan;
-mod plot;
 mod replay;
 mod run;
 mod share;
 mod sink;
 mod top;
-mod trial;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 use std::process::ExitCode;
@@ -78,7 +75,7 @@ enum Subcommand {
     Exec(exec::Args),
     /// List the running tools, look inside one, or change where its stages run
     Ctl(ctl::Args),
-    /// Show a running tool's rates, drops, queues and bottleneck
+    /// Show a running tool's rates, drops, queues and bottleneck; q quits
     Top(top::Args),
     /// Find where a host loses the packets that a device receives
     Doctor(doctor::Args),

@@ -1,13 +1,13 @@
 //! `netslice replay`
 
 use crate::capture::filtered;
-use crate::next_hop::Via;
 use netslice::cli::{Flags, Nothing};
 use netslice::units::{self, Rate};
 use netslice::wire::Mac;
 use netslice::{PortSpec, Result};
 use netslice_apps::replay::{Pace, Replay};
 use netslice_apps::rewrite::{PrefixMap, Rewrite, VlanMap};
+use netslice_tester::Via;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]

@@ -2,51 +2,9 @@
 
 use netslice::Result;
 use netslice::cli::GraphFile;
-use netslice_apps::gateway::{self, SiteService};
-use netslice_apps::ids::{self, IdsService};
-use netslice_apps::sink::{Report, Sink};
-use serde::Serialize;
-use std::collections::BTreeMap;
-use std::fmt;
-
-/// What a graph's sinks and services add to the summary, by their names.
-#[derive(Serialize)]
-struct Reports<'a> {
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    sinks: BTreeMap<&'a str, Report>,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    detectors: BTreeMap<&'a str, &'a ids::Report>,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    gateways: BTreeMap<&'a str, &'a gateway::Report>,
-}
-
-impl fmt::Display for Reports<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (name, report) in &self.sinks {
-            write!(out, "{name}: {report}")?;
-        }
-        for (name, report) in &self.detectors {
-            writeln!(out, "{name}: {report}")?;
-        }
-        self.gateways.values().try_for_each(|report| report.fmt(out))
-    }
-}
+use netslice_apps::Reports;
 
 pub fn run(args: &GraphFile) -> Result<()> {
     let Some(finished) = args.run(&netslice_apps::registry())? else { return Ok(()) };
-    let sinks = finished.summary.stages.iter().filter(|stage| stage.kind == "sink");
-    let reports = Reports {
-        sinks: sinks
-            .map(|it| (&*it.name, Report::of(finished.replicas::<Sink>(&it.name))))
-            .collect(),
-        detectors: finished
-            .services::<IdsService>()
-            .map(|(name, it)| (name, it.report()))
-            .collect(),
-        gateways: finished
-            .services::<SiteService>()
-            .map(|(name, it)| (name, it.report()))
-            .collect(),
-    };
-    args.flags.report(&finished, &reports)
+    args.flags.report(&finished, &Reports::of(&finished))
 }

@@ -3,6 +3,7 @@
 use netslice::cli::Flags;
 use netslice::{PortSpec, Result};
 use netslice_apps::sink::{Report, Settings, Sink};
+use netslice_tester::plot;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,12 +22,12 @@ pub struct Args {
 }
 
 pub fn run(Args { port, settings, plot, flags }: Args) -> Result<()> {
-    crate::plot::check_beside(plot.as_deref(), &[&port])?;
+    plot::check_beside(plot.as_deref(), &[&port])?;
     let finished = flags.run(&[port], move |_| Sink::from_settings(&settings))?;
     let report = Report::of(&finished.stages);
     flags.report(&finished, &report)?;
     if let Some(path) = plot {
-        crate::plot::write(&path, &report)?;
+        plot::write_report(&path, &report)?;
     }
     Ok(())
 }

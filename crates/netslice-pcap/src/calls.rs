@@ -1,11 +1,12 @@
 //! The interposed functions of `pcap/pcap.h`: those that a dead handle cannot serve.
 
+use crate::aliases;
 use crate::handle::{Handle, MAX_SNAP, Settings};
 use crate::inject::{append_to_batch, inject};
 use crate::names::{self, Device};
 use crate::port::lock;
 use crate::system::{self, ERROR, Filter, Header, Pcap, Program, interpose, system};
-use netslice::{Error, PortSpec};
+use netslice::Error;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
@@ -26,7 +27,7 @@ unsafe fn port_name<'a>(name: *const c_char) -> Option<&'a str> {
     }
     // SAFETY: the caller upholds the contract above.
     let name = unsafe { CStr::from_ptr(name) };
-    name.to_str().ok().filter(|name| PortSpec::has_kind(name))
+    name.to_str().ok().filter(|name| aliases::is_port(name))
 }
 
 fn snap_len(wanted: c_int) -> c_int {
@@ -115,7 +116,7 @@ if let name = port_name(device) => {
 };
 
 fn pcap_lookupnet(device: *const c_char, net: *mut u32, mask: *mut u32, error: *mut c_char) -> c_int,
-if let _ = port_name(device) => {
+if let _ = port_name(device).filter(|name| aliases::is_unknown_to_kernel(name)) => {
     *net = 0;
     *mask = 0;
     0

@@ -7,9 +7,11 @@
 //! tables, which stay valid for late calls and signal handlers.
 #![allow(unsafe_code)]
 
+mod aliases;
 mod calls;
 mod handle;
 mod inject;
+mod loader;
 mod messages;
 mod names;
 mod port;

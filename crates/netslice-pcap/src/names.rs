@@ -32,12 +32,18 @@ pub fn on_command_line() -> Vec<String> {
     names
 }
 
-/// Appends those names to a device list, in memory that `pcap_freealldevs` can free.
+/// Appends those names, and the aliases that no device has, to a device list, in memory that `pcap_freealldevs` can free.
 ///
 /// # Safety
 /// `list` has a list from `pcap_findalldevs`.
 pub unsafe fn append_to(mut list: *mut *mut Device) {
-    for name in on_command_line().into_iter().filter_map(|name| CString::new(name).ok()) {
+    let has_no_device = |name: &CString| {
+        // SAFETY: the string ends with NUL.
+        unsafe { libc::if_nametoindex(name.as_ptr()) == 0 }
+    };
+    let aliases = crate::aliases::ALL.iter().filter_map(|alias| CString::new(&*alias.name).ok());
+    let ports = on_command_line().into_iter().filter_map(|name| CString::new(name).ok());
+    for name in ports.chain(aliases.filter(has_no_device)) {
         // SAFETY: the caller vouches for `list`, and all zeros is an entry without a name or a successor.
         unsafe {
             while !(*list).is_null() {

@@ -146,7 +146,10 @@ impl Reader {
 
     /// Frees the frames of the current batch.
     pub fn finish(&mut self, port: &OpenPort) {
-        port.with(|slice| slice.context().consume_all(&mut self.batch));
+        // Without frames there is no need to take the port from another process.
+        if !self.batch.is_empty() {
+            port.with(|slice| slice.context().consume_all(&mut self.batch));
+        }
         self.next = 0;
     }
 

@@ -5,12 +5,12 @@
 //! index that no device has, and what is sent on a socket that is bound to that index goes to the
 //! port.
 
+use crate::aliases;
 use crate::inject::inject;
 use crate::port::{MAX_OPEN, OpenPort, Purpose, lock};
 use crate::system::{interpose, set_errno, system};
 use libc::{IFNAMSIZ, ifreq, sockaddr, sockaddr_ll, socklen_t};
-use netslice::PortSpec;
-use std::ffi::{c_int, c_ulong};
+use std::ffi::{CString, c_int, c_ulong};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
 
@@ -55,12 +55,12 @@ unsafe fn port_in_request<'a>(
         .take_while(|&&it| it != 0)
         .map(|it| it.to_ne_bytes()[0]);
     let name = String::from_utf8_lossy(&name.collect::<Vec<_>>()).into_owned();
-    PortSpec::has_kind(&name).then_some((name, argument))
+    aliases::is_unknown_to_kernel(&name).then_some((name, argument))
 }
 
 /// Completes a name from the command line, since an `ifreq` has room for only 15 bytes of it.
 fn full_name(name: String) -> Option<String> {
-    if name.len() < IFNAMSIZ - 1 {
+    if name.len() < IFNAMSIZ - 1 || aliases::find(&name).is_some() {
         return Some(name);
     }
     let mut found = crate::names::on_command_line();
@@ -89,7 +89,7 @@ fn answer_ioctl(request: c_ulong, name: String, argument: &mut ifreq) -> c_int {
     0
 }
 
-/// The port whose made-up index is in `address`.
+/// The port whose made-up index is in `address`, or which takes the place of the device with that index.
 ///
 /// # Safety
 /// `address` is NULL, or has `len` bytes.
@@ -102,8 +102,33 @@ unsafe fn named_by(address: *const sockaddr, len: socklen_t) -> Option<String> {
     if c_int::from(address.sll_family) != libc::AF_PACKET {
         return None;
     }
-    let index = usize::try_from(address.sll_ifindex.checked_sub(FIRST_INDEX)?).ok()?;
-    lock(&NAMES).get(index).cloned()
+    if let Ok(index) = usize::try_from(address.sll_ifindex.saturating_sub(FIRST_INDEX)) {
+        return lock(&NAMES).get(index).cloned();
+    }
+    let has_index = |name: &&String| {
+        // SAFETY: the string ends with NUL.
+        let index =
+            CString::new(name.as_str()).map(|it| unsafe { libc::if_nametoindex(it.as_ptr()) });
+        index.is_ok_and(|index| index != 0 && index as c_int == address.sll_ifindex)
+    };
+    aliases::ALL.iter().filter(|it| !it.is_same_device).map(|it| &it.name).find(has_index).cloned()
+}
+
+/// The port of a socket that sends to `address`. An unbound socket is attached by its first packet.
+///
+/// # Safety
+/// As for [`named_by`].
+#[inline]
+unsafe fn destination(
+    fd: c_int,
+    address: *const sockaddr,
+    len: socklen_t,
+) -> Option<Option<&'static OpenPort>> {
+    if bound(fd).is_none() {
+        // SAFETY: the caller upholds the contract above.
+        attach(fd, &unsafe { named_by(address, len) }?);
+    }
+    Some(bound(fd).map(|(_, port)| port))
 }
 
 fn unbind(fd: c_int) {
@@ -168,7 +193,7 @@ interpose! {
     if let (_, port) = bound(fd) => transmit(port, data, len, flags);
 
     fn sendto(fd: c_int, data: *const u8, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize,
-    if let (_, port) = bound(fd) => transmit(port, data, len, flags);
+    if let port = destination(fd, to, to_len) => port.map_or(-1, |port| transmit(port, data, len, flags));
 
     fn close(fd: c_int) -> c_int, if let _ = bound(fd) => {
         unbind(fd);

@@ -10,6 +10,8 @@ pub const ERROR_ACTIVATED: c_int = -4;
 const ERRBUF_SIZE: usize = 256;
 const DLT_EN10MB: c_int = 1;
 
+const LIBPCAP: [&CStr; 2] = [c"libpcap.so.1", c"libpcap.so.0.8"];
+
 pub type Pcap = *mut c_void;
 
 /// `struct pcap_pkthdr`.
@@ -38,9 +40,10 @@ pub fn next_symbol(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
         // SAFETY: the strings end with NUL, and loading libpcap runs no code that depends on us.
         unsafe {
             // A plug-in's libpcap is not in the global scope.
-            let loaded = [c"libpcap.so.1", c"libpcap.so.0.8"]
+            let loaded = LIBPCAP
                 .into_iter()
-                .map(|it| libc::dlopen(it.as_ptr(), libc::RTLD_NOW));
+                .chain([c"libcap.so.2"])
+                .map(|it| crate::loader::system_dlopen()(it.as_ptr(), libc::RTLD_NOW));
             let scopes = [libc::RTLD_NEXT].into_iter().chain(loaded.filter(|it| !it.is_null()));
             scopes
                 .map(|scope| libc::dlsym(scope, name.as_ptr()))
@@ -56,6 +59,15 @@ pub fn next_symbol(found: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
         found.store(find(CStr::from_bytes_until_nul(name.as_bytes()).unwrap_or_default()), Relaxed);
     }
     found.load(Relaxed)
+}
+
+/// Whether the program has loaded the system's libpcap.
+pub fn has_libpcap() -> bool {
+    // SAFETY: the strings end with NUL, and nothing new is loaded.
+    let is_loaded = |name: &CStr| unsafe {
+        !crate::loader::system_dlopen()(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD).is_null()
+    };
+    LIBPCAP.into_iter().any(is_loaded)
 }
 
 /// Calls the system's function. It is unsafe, and the types must be those of its header.

@@ -178,7 +178,7 @@ impl Builder {
 }
 
 /// An Ethernet header, with a VLAN tag for each control word.
-pub(crate) fn link_header(source: Mac, destination: Mac, tags: &[u16], kind: u16) -> Vec<u8> {
+fn link_header(source: Mac, destination: Mac, tags: &[u16], kind: u16) -> Vec<u8> {
     let mut header = Vec::with_capacity(Ethernet::LEN);
     header.extend(destination.0.into_iter().chain(source.0));
     for (depth, control) in tags.iter().enumerate() {

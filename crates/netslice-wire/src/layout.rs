@@ -4,9 +4,9 @@ use crate::header::{Ethernet, Icmp, Ipv4, Ipv6, Tcp, Udp};
 use crate::{checksum, ether_type, protocol};
 use std::{fmt, ops::Range};
 
-const HOP_BY_HOP: u8 = 0;
-const ROUTING: u8 = 43;
-const DESTINATION_OPTIONS: u8 = 60;
+pub(crate) const HOP_BY_HOP: u8 = 0;
+pub(crate) const ROUTING: u8 = 43;
+pub(crate) const DESTINATION_OPTIONS: u8 = 60;
 const SEGMENT_ROUTING: u8 = 4;
 
 /// Why a frame could not be read as asked.

@@ -34,17 +34,19 @@ mod packet;
 mod prefix;
 mod readdress;
 mod segment;
+mod tcp_option;
 
 pub use build::Builder;
 pub use flow::FlowKey;
 pub use fragment::Fragments;
 pub use layout::Malformed;
 pub use mac::{InvalidMac, Mac};
-pub use offload::Offload;
+pub use offload::{Offload, WireSize};
 pub use packet::{Packet, WrongFamily};
 pub use prefix::{InvalidPrefix, Prefix};
 pub use readdress::Readdress;
 pub use segment::Segments;
+pub use tcp_option::{TcpOption, TcpOptions};
 
 /// EtherType values.
 pub mod ether_type {

@@ -1,9 +1,9 @@
 //! Address resolution: ARP (RFC 826) and neighbour discovery (NDP, RFC 4861).
 
-use crate::build::{as_ipv6, link_header};
+use crate::build::as_ipv6;
 use crate::header::{Arp, Ethernet, Icmp, Ipv6};
-use crate::{Builder, Mac, Packet, ether_type, protocol};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use crate::{Mac, Packet, ether_type, protocol};
+use std::net::{IpAddr, Ipv6Addr};
 
 /// The ICMPv6 type that asks for a neighbour.
 pub const SOLICITATION: u8 = 135;
@@ -19,42 +19,71 @@ const TARGET_MAC_OPTION: u8 = 2;
 /// The hop limit that proves that no router forwarded a message (RFC 4861 §7.1).
 const ON_LINK: u8 = 255;
 
-/// A frame from `mac` that asks who has `target`, optionally on a VLAN.
+/// The length of the longest frame of [`write_request`].
+pub const MAX_REQUEST_LEN: usize = Ethernet::LEN + Ipv6::LEN + ADVERTISEMENT_LEN;
+
+/// Like [`write_request`], as a vector and optionally on a VLAN.
+pub fn request(mac: Mac, source: Option<IpAddr>, target: IpAddr, vlan: Option<u16>) -> Vec<u8> {
+    let mut room = [0; MAX_REQUEST_LEN];
+    let (macs, rest) = write_request(mac, source, target, &mut room).split_at(2 * size_of::<Mac>());
+    let tag = vlan.map(|id| [ether_type::VLAN.to_be_bytes(), (id & 0x0fff).to_be_bytes()]);
+    [macs, tag.as_slice().as_flattened().as_flattened(), rest].concat()
+}
+
+/// Writes a frame from `mac` that asks who has `target`, and returns the part of `out` that it takes.
 ///
 /// Without a `source` of the same family it asks as a station that has no address yet
 /// (RFC 5227 §2.1.1, RFC 4862 §5.4.2), which leaves no entry in the neighbour's cache.
-pub fn request(mac: Mac, source: Option<IpAddr>, target: IpAddr, vlan: Option<u16>) -> Vec<u8> {
-    match target {
-        IpAddr::V4(target) => {
-            let source = match source {
-                Some(IpAddr::V4(source)) => source,
-                _ => Ipv4Addr::UNSPECIFIED,
+pub fn write_request(
+    mac: Mac,
+    source: Option<IpAddr>,
+    target: IpAddr,
+    out: &mut [u8; MAX_REQUEST_LEN],
+) -> &[u8] {
+    let mut link = *Ethernet::default().set_source(mac);
+    let len = match (target, source) {
+        (IpAddr::V4(target), source) => {
+            let mut arp = *arp(Arp::REQUEST).set_sender_mac(mac).set_target_ip(target);
+            if let Some(IpAddr::V4(source)) = source {
+                arp.set_sender_ip(source);
+            }
+            link.set_destination(Mac::BROADCAST).set_ether_type(ether_type::ARP);
+            concatenate(&[link.bytes(), arp.bytes()], out)
+        }
+        (IpAddr::V6(target), source) => {
+            let (source, option) = match source {
+                Some(IpAddr::V6(source)) => (source, [&[SOURCE_MAC_OPTION, 1][..], &mac.0]),
+                _ => (Ipv6Addr::UNSPECIFIED, [&[][..]; 2]),
             };
-            let mut arp = arp(Arp::REQUEST);
-            arp.set_sender_mac(mac).set_sender_ip(source).set_target_ip(target);
-            let mut frame = link_header(mac, Mac::BROADCAST, vlan.as_slice(), ether_type::ARP);
-            frame.extend(arp.bytes());
-            frame
-        }
-        IpAddr::V6(target) => {
-            let [.., a, b, c] = target.octets();
+            let target = target.octets();
+            let [.., a, b, c] = target;
             let group = Ipv6Addr::from([0xff, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0xff, a, b, c]);
-            let source = source.filter(IpAddr::is_ipv6);
-            let mut body = target.octets().to_vec();
-            if source.is_some() {
-                body.extend([SOURCE_MAC_OPTION, 1].into_iter().chain(mac.0));
-            }
-            let source = source.unwrap_or(Ipv6Addr::UNSPECIFIED.into());
-            let mut builder = Builder::icmp(source, group.into(), SOLICITATION, 0, 0)
-                .macs(mac, Mac([0x33, 0x33, 0xff, a, b, c]))
-                .ttl(ON_LINK)
-                .payload(&body);
-            if let Some(id) = vlan {
-                builder = builder.vlan(id, 0);
-            }
-            builder.build()
+            link.set_destination(Mac([0x33, 0x33, 0xff, a, b, c])).set_ether_type(ether_type::IPV6);
+            let icmp = *Icmp::default().set_kind(SOLICITATION);
+            let payload_len = Icmp::LEN + target.len() + option[0].len() + option[1].len();
+            let ip = discovery_header(source, group, payload_len);
+            concatenate(
+                &[link.bytes(), ip.bytes(), icmp.bytes(), &target, option[0], option[1]],
+                out,
+            )
         }
+    };
+    if let Ok(mut packet) = Packet::parse(&mut out[..len]) {
+        packet.recompute_checksums();
     }
+    &out[..len]
+}
+
+/// Writes `parts` one after another, and returns their length.
+fn concatenate(parts: &[&[u8]], out: &mut [u8]) -> usize {
+    out.iter_mut().zip(parts.iter().copied().flatten()).map(|(to, from)| *to = *from).count()
+}
+
+fn discovery_header(source: Ipv6Addr, destination: Ipv6Addr, payload_len: usize) -> Ipv6 {
+    let mut ip = Ipv6::default();
+    ip.set_version_class_label(6 << 28).set_payload_len(payload_len as u16);
+    ip.set_next_header(protocol::ICMPV6).set_hop_limit(ON_LINK);
+    *ip.set_source(source).set_destination(destination)
 }
 
 /// The address and station that `frame` announces, if it is an ARP reply or an advertisement.
@@ -123,6 +152,11 @@ impl<'frame> Question<'frame> {
         self.target
     }
 
+    /// The address and the station that ask.
+    pub fn asker(&self) -> (IpAddr, Mac) {
+        (self.asker_ip, self.asker_mac)
+    }
+
     /// The length of the answer.
     pub fn answer_len(&self) -> usize {
         self.link.len()
@@ -163,18 +197,11 @@ impl<'frame> Question<'frame> {
             }
             asker => (asker, SOLICITED | OVERRIDE),
         };
-        let mut ip = Ipv6::default();
         let target = as_ipv6(self.target);
-        ip.set_version_class_label(6 << 28).set_payload_len(ADVERTISEMENT_LEN as u16);
-        ip.set_next_header(protocol::ICMPV6)
-            .set_hop_limit(ON_LINK)
-            .set_source(target)
-            .set_destination(to);
+        let ip = discovery_header(target, to, ADVERTISEMENT_LEN);
         let icmp = *Icmp::default().set_kind(ADVERTISEMENT).set_rest(role | flags);
         let parts = [ip.bytes(), icmp.bytes(), &target.octets(), &[TARGET_MAC_OPTION, 1], &mac.0];
-        for (to, from) in body.iter_mut().zip(parts.into_iter().flatten()) {
-            *to = *from;
-        }
+        concatenate(&parts, body);
         if let Ok(mut packet) = Packet::parse(out) {
             packet.recompute_checksums();
         }

@@ -21,6 +21,15 @@ pub struct Offload {
     checksum_offset: u16,
 }
 
+/// What a frame amounts to on a wire, where a super-frame is several packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WireSize {
+    /// The number of packets.
+    pub packets: usize,
+    /// The bytes of all of them, each with its Ethernet header and without its FCS.
+    pub bytes: usize,
+}
+
 impl Offload {
     /// A frame that is ready for the wire.
     pub const NONE: Offload = Offload { checksum_start: 0, checksum_offset: 0, segment_size: 0 };
@@ -120,6 +129,18 @@ impl Offload {
         }
         let size = mtu.saturating_sub(layout.payload - layout.network);
         Offload::NONE.with_segment_size(size.try_into().unwrap_or(0))
+    }
+
+    /// How many packets and bytes `frame` becomes on a wire.
+    #[inline]
+    pub fn wire_size(self, frame: &[u8]) -> WireSize {
+        let segments = self.segment_size().and_then(|_| crate::Segments::new(frame, self).ok());
+        let Some(segments) = segments else { return WireSize { packets: 1, bytes: frame.len() } };
+        let packets = segments.count();
+        WireSize {
+            packets,
+            bytes: (packets - 1) * segments.len_of(0) + segments.len_of(packets - 1),
+        }
     }
 
     /// The length of the longest frame that `frame` becomes on the wire, without VLAN tags and

@@ -2,7 +2,7 @@
 
 use crate::header::{Ipv4, Ipv6, Tcp, Udp};
 use crate::layout::{Fragmentation, Layout, Malformed, put, word};
-use crate::{FlowKey, Offload, checksum, protocol};
+use crate::{FlowKey, Offload, TcpOption, TcpOptions, checksum, protocol};
 use std::net::IpAddr;
 use std::{fmt, ops::Range};
 
@@ -147,6 +147,12 @@ impl<Bytes: AsRef<[u8]>> Packet<Bytes> {
         Tcp::view(self.transport_header(protocol::TCP)?)
     }
 
+    /// The options of the TCP header. Any other packet has none.
+    pub fn tcp_options(&self) -> TcpOptions<'_> {
+        let options = self.transport_header(protocol::TCP).and_then(|tcp| tcp.get(Tcp::LEN..));
+        TcpOptions::new(options.unwrap_or_default())
+    }
+
     /// The UDP header, if there is one.
     #[inline]
     pub fn udp(&self) -> Option<&Udp> {
@@ -287,6 +293,35 @@ impl<Bytes: AsRef<[u8]> + AsMut<[u8]>> Packet<Bytes> {
             let (old, new) = self.replace(at, &port.to_be_bytes());
             self.transport_changed(old, new);
         }
+    }
+
+    /// Edits the fixed part of the TCP header, such as its flags and sequence numbers. Changes to its
+    /// length and its checksum are undone. Does nothing to any other packet.
+    pub fn edit_tcp(&mut self, edit: impl FnOnce(&mut Tcp)) {
+        let Some(&before) = self.tcp() else { return };
+        let mut header = before;
+        edit(&mut header);
+        header.set_data_offset(before.data_offset()).set_checksum(before.checksum());
+        let (old, new) = self.replace(self.layout.transport, header.bytes());
+        self.transport_changed(old, new);
+    }
+
+    /// Lowers the MSS option of a TCP header to `most`. Returns whether that has changed it.
+    pub fn clamp_mss(&mut self, most: u16) -> bool {
+        let mut options = self.tcp_options();
+        let first = options.find(|option| matches!(option, TcpOption::Mss(_)));
+        if !matches!(first, Some(TcpOption::Mss(size)) if size > most) {
+            return false;
+        }
+        let at = self.layout.payload - options.remaining_len() - size_of::<u16>();
+        let (old, new) = self.replace(at, &most.to_be_bytes());
+        // A word at an odd offset enters the checksum with its bytes swapped.
+        if (at - self.layout.transport).is_multiple_of(2) {
+            self.transport_changed(old, new);
+        } else {
+            self.transport_changed(old.swap_bytes(), new.swap_bytes());
+        }
+        true
     }
 
     /// Replaces the TTL or hop limit.

@@ -54,6 +54,11 @@ impl<'frame> Segments<'frame> {
         self.tunnel.is_some()
     }
 
+    /// The offset of the IP header of the packet that is segmented, behind any tunnel's headers.
+    pub fn network_offset(&self) -> usize {
+        self.inner.network
+    }
+
     /// The frame length of segment `index`.
     pub fn len_of(&self, index: usize) -> usize {
         self.inner.payload + self.payload_of(index).len()

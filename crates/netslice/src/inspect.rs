@@ -14,7 +14,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use crate::sys::unacknowledged;
+pub use crate::sys::{ethtool::speed, unacknowledged};
 pub use netlink::Statistics;
 pub use support::XdpSupport;
 

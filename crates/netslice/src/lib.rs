@@ -28,6 +28,7 @@
 //! | Test a stage or a graph without privilege, in virtual time | [`Harness`] |
 //! | Join several stages, and spread them over cores | [`Graph`] |
 //! | Keep state for each flow | [`FlowTable`] |
+//! | Answer packets, or end a tunnel | [`Frame::reply`], [`Context::push_udp`] and [`Neighbour`] |
 //! | Let the kernel forward or drop a flow | [`flow_offload`] |
 //! | Add flags or results of your own | [`cli`] |
 //! | Run stages inside another program | [`start`] |
@@ -78,13 +79,13 @@ pub use cli::main;
 pub use engine::{AutoSummary, PortSummary, ReplicaSummary, StageSummary, Summary, ThreadSummary};
 pub use engine::{Finished, Remapped, Running, Stopper, start};
 pub use engine::{Harness, TestPort};
-pub use frame::{Batch, Bucket, Frame, NoRoom, Offloads};
+pub use frame::{Batch, Bucket, EditError, Frame, NoRoom, Offloads};
 pub use graph::Graph;
 pub use netslice_wire as wire;
 pub use options::Options;
 pub use port::{Filter, PortSpec};
 pub use slice::{Ports, Slice};
-pub use stage::{Buckets, Context, FlowTable, Needs, Replication, Stage};
+pub use stage::{Buckets, Context, FlowLimit, FlowTable, Needs, Neighbour, Replication, Stage};
 pub use stage::{Gauge, Health, Status};
 pub use sys::cache;
 #[doc(hidden)]

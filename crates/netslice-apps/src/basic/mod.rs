@@ -6,6 +6,7 @@ mod settings;
 pub use limit::RateLimit;
 
 use crate::common::live;
+use crate::common::reassembly::Reassembler;
 use netslice::graph::{Registry, Settings};
 use netslice::{Batch, Context, Filter, Needs, Offloads, Stage, TableReader};
 use settings::FilterSettings;
@@ -18,6 +19,7 @@ pub(crate) fn register(registry: Registry) -> Registry {
             Ok(move |_| ReloadedSelect(settings.clone()))
         })
         .stage("count", |_| Ok(|_| Count))
+        .stage("defragment", |_| Ok(|_| Reassembler::default()))
         .stage("tee", |_| Ok(|_| Tee))
         .stage("flow_hash", |_| Ok(|_| FlowHash))
         .stage("rate_limit", |keys| {

@@ -32,7 +32,7 @@ impl Capture {
 
 impl Stage for Capture {
     fn needs(&self) -> Needs {
-        let mut copies = Intake::copies().direction(self.direction);
+        let mut copies = Intake::copies().direction(self.direction).of_any_link_type();
         if let Some(snap_len) = self.snap_len {
             copies = copies.snap_len(snap_len);
         }

@@ -55,6 +55,24 @@ pub fn find_ip(frame: &[u8]) -> Option<IpHeader> {
     }
 }
 
+/// Like [`find_ip`], but it also looks into an Ethernet pseudowire (RFC 4448), with or without its
+/// control word.
+pub fn find_ip_through_pseudowire(frame: &[u8]) -> Option<usize> {
+    const CONTROL_WORD_LEN: usize = 4;
+    let outer = find_ip(frame);
+    let inner = || {
+        let (MPLS | MPLS_MULTICAST, labels) = Ethernet::skip_tags(frame)? else { return None };
+        let payload = end_of_labels(frame, labels)?;
+        let has_control_word = frame.get(payload)? >> 4 == 0;
+        let starts = [has_control_word.then_some(payload + CONTROL_WORD_LEN), Some(payload)];
+        starts.into_iter().flatten().find_map(|at| Some(at + find_ip(frame.get(at..)?)?.offset))
+    };
+    match outer {
+        Some(ip) if !ip.is_doubtful => Some(ip.offset),
+        _ => inner().or(outer.map(|ip| ip.offset)),
+    }
+}
+
 /// Finds IP behind PPP's protocol field, which may be compressed to one byte (RFC 1661 §6.5).
 fn behind_ppp(frame: &[u8], offset: usize) -> Option<usize> {
     match frame.get(offset..)? {
@@ -64,10 +82,14 @@ fn behind_ppp(frame: &[u8], offset: usize) -> Option<usize> {
     }
 }
 
-fn behind_labels(frame: &[u8], offset: usize) -> Option<IpHeader> {
+fn end_of_labels(frame: &[u8], offset: usize) -> Option<usize> {
     let labels = frame.get(offset..)?.as_chunks::<MPLS_LABEL_LEN>().0;
     let bottom = labels.iter().position(|label| label[2] & 1 != 0)?;
-    let offset = offset + (bottom + 1) * MPLS_LABEL_LEN;
+    Some(offset + (bottom + 1) * MPLS_LABEL_LEN)
+}
+
+fn behind_labels(frame: &[u8], offset: usize) -> Option<IpHeader> {
+    let offset = end_of_labels(frame, offset)?;
     // MPLS does not name its payload, and a pseudowire's MAC may begin with 4 or 6 (RFC 4928 §2).
     let payload = &frame[offset..];
     let fills_payload = |len: usize| {

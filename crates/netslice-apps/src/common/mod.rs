@@ -1,5 +1,6 @@
 //! What several appliances share. An appliance imports from here, and never from a sibling.
 
+pub mod app_layer;
 pub mod conntrack;
 pub mod delay_line;
 pub mod encapsulation;
@@ -21,6 +22,7 @@ pub mod rewrite;
 pub mod routing;
 pub mod schedule;
 pub mod services;
+pub mod streams;
 pub mod test_traffic;
 pub mod tool;
 

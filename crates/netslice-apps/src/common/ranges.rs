@@ -23,9 +23,12 @@ impl From<IpAddr> for Addresses {
 
 impl Addresses {
     pub(crate) fn iter(&self) -> impl Iterator<Item = IpAddr> {
-        (self.first..=self.last).map(|bits| {
-            if self.ipv6 { IpAddr::V6(bits.into()) } else { IpAddr::V4((bits as u32).into()) }
-        })
+        (0..=self.last - self.first).map(|index| self.nth(index))
+    }
+
+    pub(crate) fn nth(&self, index: u128) -> IpAddr {
+        let bits = self.first + index;
+        if self.ipv6 { IpAddr::V6(bits.into()) } else { IpAddr::V4((bits as u32).into()) }
     }
 
     fn read(text: &str) -> Option<Self> {

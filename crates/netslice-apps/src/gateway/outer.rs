@@ -3,10 +3,9 @@
 use super::Path;
 use super::accelerate::format;
 use crate::common::esp;
-use crate::common::reassembly::FRAGMENT_HEADER;
+use netslice::Frame;
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Udp};
 use netslice::wire::{Offload, checksum, ether_type, protocol};
-use netslice::{Batch, Context, Frame};
 use std::net::IpAddr;
 
 pub const IPV4_IN_IP: u8 = 4;
@@ -154,29 +153,4 @@ impl OuterHeaders {
         let offload = Offload::unfinished(transport as u16, Udp::CHECKSUM_AT as u16);
         frame.set_offload(offload.with_segment_size(segment_size as u16));
     }
-}
-
-/// Appends the fragments of one of our own IPv6 packets to `out` (RFC 8200 §4.5).
-#[cold]
-pub fn fragment_ipv6(frame: Frame, mtu: usize, id: u32, out: &mut Batch, cx: &mut Context) {
-    const HEADERS: usize = Ethernet::LEN + Ipv6::LEN;
-    let (headers, body) = frame.split_at(HEADERS);
-    let size = (mtu.max(576) - Ipv6::LEN - FRAGMENT_HEADER) & !7;
-    for (index, piece) in body.chunks(size).enumerate() {
-        let Some(mut fragment) = cx.alloc_like(&frame, HEADERS + FRAGMENT_HEADER + piece.len())
-        else {
-            cx.count_lost_copy();
-            continue;
-        };
-        let has_more = (index + 1) * size < body.len();
-        let offset_and_flag = (index * size) as u64 | u64::from(has_more);
-        let extension = u64::from(headers[20]) << 56 | offset_and_flag << 32 | u64::from(id);
-        fragment[..HEADERS].copy_from_slice(headers);
-        fragment[18..20].copy_from_slice(&((FRAGMENT_HEADER + piece.len()) as u16).to_be_bytes());
-        fragment[20] = protocol::IPV6_FRAGMENT;
-        fragment[HEADERS..][..FRAGMENT_HEADER].copy_from_slice(&extension.to_be_bytes());
-        fragment[HEADERS + FRAGMENT_HEADER..].copy_from_slice(piece);
-        out.push(fragment);
-    }
-    cx.consume(frame);
 }

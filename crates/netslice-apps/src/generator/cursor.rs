@@ -15,25 +15,30 @@ pub struct FlowCursor {
     first_tuple: Tuple,
     /// The flow's index in each dimension.
     digits: [u32; 4],
+    /// 1 if sources and destinations change places, and otherwise 0.
+    mirror: usize,
     pub tuple: Tuple,
     pub flow: u32,
     pub round: u64,
 }
 
 impl FlowCursor {
-    pub fn new(dimensions: [Dimension; 4], flows: Range<u32>) -> Self {
+    pub fn new(dimensions: [Dimension; 4], flows: Range<u32>, is_reverse: bool) -> Self {
+        let mirror = usize::from(is_reverse);
         let mut rest = flows.start;
         let digits = dimensions.map(|dimension| {
             let digit = rest % dimension.len;
             rest /= dimension.len;
             digit
         });
-        let tuple = std::array::from_fn(|n| dimensions[n].first + u128::from(digits[n]));
+        let tuple =
+            [0, 1, 2, 3].map(|n| dimensions[n ^ mirror].first + u128::from(digits[n ^ mirror]));
         FlowCursor {
             dimensions,
             first_digits: digits,
             first_tuple: tuple,
             digits,
+            mirror,
             tuple,
             flow: flows.start,
             flows,
@@ -55,7 +60,7 @@ impl FlowCursor {
         self.flow += 1;
         for (n, Dimension { first, len }) in self.dimensions.iter().enumerate() {
             self.digits[n] = if self.digits[n] + 1 == *len { 0 } else { self.digits[n] + 1 };
-            self.tuple[n] = first + u128::from(self.digits[n]);
+            self.tuple[n ^ (self.mirror & 1)] = first + u128::from(self.digits[n]);
             if self.digits[n] != 0 {
                 break;
             }

@@ -1,16 +1,20 @@
 //! The flags and graph keys of the generator, which describe its traffic.
 
+use super::{Captured, Pace};
 use crate::common::FCS;
 use crate::common::ranges::{Addresses, UdpPorts};
 use crate::common::test_traffic::{DEFAULT_PORT, Stamp};
 use netslice::units::{self, Rate};
-use netslice::wire::Mac;
 use netslice::wire::header::{Ethernet, Ipv4, Ipv6, Udp, Vlan};
+use netslice::wire::{Builder, Mac};
 use netslice::{Error, Result};
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
 const FIRST_SOURCE_PORT: u16 = 1024;
+const DEFAULT_SOURCE: Mac = Mac([2, 0, 0, 0, 0, 1]);
+const DEFAULT_DESTINATION: Mac = Mac([2, 0, 0, 0, 0, 2]);
 const SMALLEST: usize = 64;
 const LARGEST: usize = 65_535;
 /// The simple IMIX, 7:4:1, with the sizes interleaved.
@@ -38,6 +42,15 @@ impl FromStr for Size {
             Ok(bytes) => Ok(Size::Fixed(bytes.try_into().unwrap_or(usize::MAX))),
             Err(_) => Err(Error::new(format!("`{text}`"), "not a frame size")
                 .fix("give bytes with the FCS, such as 64, or imix")),
+        }
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Size::Fixed(bytes) => bytes.fmt(out),
+            Size::Imix => out.pad("imix"),
         }
     }
 }
@@ -80,8 +93,16 @@ pub struct Traffic {
     #[arg(long, value_name = "BYTES")]
     pub size: Option<Size>,
 
-    /// Such as 1Mpps or 500Mbit [default: as fast as the port takes them]
-    #[arg(long)]
+    /// Such as 1Mpps, 500Mbit, or 50% of the line [default: as fast as the port takes them]
+    #[arg(long = "rate", value_name = "RATE")]
+    pub pace: Option<Pace>,
+
+    /// The speed of the line, for a rate in % [default: the device's]
+    #[arg(long, value_name = "RATE", value_parser = super::pace::line_rate)]
+    pub line_rate: Option<f64>,
+
+    /// A rate that takes the place of `pace`.
+    #[arg(skip)]
     pub rate: Option<Rate>,
 
     /// How many flows; without ranges they differ in their source port
@@ -128,6 +149,14 @@ pub struct Traffic {
     /// Tells this run from the one before, for a sink that sees both.
     #[arg(skip)]
     pub run: u8,
+
+    /// Packets to imitate, each of which is a flow. They take the place of the addresses and ports.
+    #[arg(skip)]
+    pub templates: Vec<Captured>,
+
+    /// Whether each flow goes the other way: from its destination to its source.
+    #[arg(skip)]
+    pub is_reverse: bool,
 }
 
 /// The values that one field of the flows takes, such as their source port.
@@ -143,6 +172,10 @@ impl Dimension {
         Dimension { first, len: last.saturating_sub(first).min(Stamp::MAX_FLOWS.into()) as u32 + 1 }
     }
 
+    pub fn as_ports(self) -> UdpPorts {
+        UdpPorts(self.first as u16..=(self.first + u128::from(self.len) - 1) as u16)
+    }
+
     fn of_ports(ports: Option<&UdpPorts>, default: u16) -> Self {
         match ports {
             Some(UdpPorts(range)) => Self::between((*range.start()).into(), (*range.end()).into()),
@@ -156,32 +189,94 @@ impl Traffic {
         self.ipv6 || [self.source, self.destination].iter().flatten().any(|range| range.ipv6)
     }
 
-    pub(super) fn headers_len(&self) -> usize {
+    /// The VLAN tags of frame `index`.
+    pub(super) fn tags_of(&self, index: usize) -> &[Tag] {
+        match self.templates.get(index) {
+            Some(template) if self.tags.is_empty() => &template.tags,
+            _ => &self.tags,
+        }
+    }
+
+    /// The length of the headers of frame `index`.
+    pub(super) fn headers_len(&self, index: usize) -> usize {
         let ip = if self.is_ipv6() { Ipv6::LEN } else { Ipv4::LEN };
-        Ethernet::LEN + Vlan::LEN * self.tags.len() + ip + Udp::LEN
+        let packet = self.templates.get(index).map_or(ip + Udp::LEN, Captured::headers_len);
+        Ethernet::LEN + Vlan::LEN * self.tags_of(index).len() + packet
+    }
+
+    /// Gives `packet` the link header of frame `index`. `device` is the address of the port.
+    pub(super) fn frame(&self, packet: Builder, index: usize, device: Option<Mac>) -> Builder {
+        let source = self.source_mac.or(device).unwrap_or(DEFAULT_SOURCE);
+        let untagged = packet.macs(source, self.destination_mac.unwrap_or(DEFAULT_DESTINATION));
+        self.tags_of(index).iter().fold(untagged, |frame, tag| frame.vlan(tag.id, tag.priority))
     }
 
     /// The sizes of successive frames, without FCS.
     pub(super) fn lengths(&self) -> Result<Vec<usize>> {
-        let least = (self.headers_len() + Stamp::LEN + FCS).max(SMALLEST);
-        match self.size.unwrap_or(Size::Fixed(least)) {
-            Size::Imix => Ok(IMIX.map(|size| size.max(least) - FCS).into()),
-            Size::Fixed(size) if (least..=LARGEST).contains(&size) => Ok(vec![size - FCS]),
-            Size::Fixed(size) => Err(Error::new(format!("--size {size}"), "out of range")
+        let count = match (self.templates.len(), self.size) {
+            (0, Some(Size::Imix)) => IMIX.len(),
+            (templates, _) => templates.max(1),
+        };
+        (0..count).map(|index| Ok(self.size_of(index)? - FCS)).collect()
+    }
+
+    fn size_of(&self, index: usize) -> Result<usize> {
+        let template = self.templates.get(index);
+        let headers = self.headers_len(index) + FCS;
+        let least = (headers + template.map_or(Stamp::LEN, Captured::least_payload)).max(SMALLEST);
+        match self.size {
+            None => Ok(template.map_or(0, |it| headers + it.payload_len).max(least)),
+            Some(Size::Imix) => Ok(IMIX[index % IMIX.len()].max(least)),
+            Some(Size::Fixed(size)) if (least..=LARGEST).contains(&size) => Ok(size),
+            Some(Size::Fixed(size)) => Err(Error::new(format!("--size {size}"), "out of range")
                 .fix(format!("with these headers and the FCS, use {least} to {LARGEST}"))),
         }
     }
 
-    /// The values of the source port, the destination port, the source address and the destination
-    /// address, followed by the number of flows.
-    pub(super) fn dimensions(&self) -> Result<([Dimension; 4], u32)> {
+    /// The mean size of the frames, with their FCS.
+    pub fn mean_size(&self) -> Result<f64> {
+        let lengths = self.lengths()?;
+        Ok(FCS as f64 + lengths.iter().sum::<usize>() as f64 / lengths.len() as f64)
+    }
+
+    /// The rate in packets or bits, or `None` for as fast as possible.
+    pub fn resolved_rate(&self) -> Result<Option<Rate>> {
+        match self.pace {
+            Some(pace) if self.rate.is_none() => {
+                pace.rate(self.mean_size()?, self.line_rate).map(Some)
+            }
+            _ => Ok(self.rate),
+        }
+    }
+
+    /// The source and the destination addresses.
+    fn addresses(&self) -> [Addresses; 2] {
         let defaults: [IpAddr; 2] = if self.is_ipv6() {
             [0, 1].map(|net| Ipv6Addr::new(0x2001, 0xdb8, net, 0, 0, 0, 0, 1).into())
         } else {
             [18, 19].map(|net| Ipv4Addr::new(198, net, 0, 1).into())
         };
-        let source = self.source.unwrap_or(defaults[0].into());
-        let destination = self.destination.unwrap_or(defaults[1].into());
+        [self.source.unwrap_or(defaults[0].into()), self.destination.unwrap_or(defaults[1].into())]
+    }
+
+    /// Where the first packet goes.
+    pub fn first_destination(&self) -> IpAddr {
+        let ends = match self.templates.first() {
+            Some(template) => [template.flow.source().ip(), template.flow.destination().ip()],
+            None => self.addresses().map(|range| range.nth(0)),
+        };
+        ends[usize::from(!self.is_reverse)]
+    }
+
+    /// The values of the source port, the destination port, the source address and the destination
+    /// address, followed by the number of flows.
+    pub(super) fn dimensions(&self) -> Result<([Dimension; 4], u32)> {
+        if !self.templates.is_empty() {
+            let port = Dimension::of_ports(None, DEFAULT_PORT);
+            let flows = Dimension { first: 0, len: self.templates.len() as u32 };
+            return Ok(([port, port, port, flows], flows.len));
+        }
+        let [source, destination] = self.addresses();
         if [source, destination].iter().any(|range| range.ipv6 != self.is_ipv6()) {
             return Err(Error::new("--src and --dst", "IPv4 and IPv6 are mixed").fix("use one"));
         }

@@ -8,8 +8,6 @@ use netslice::wire::{Builder, Mac, checksum, protocol};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 const SHORTEST: usize = 60;
-const DEFAULT_DESTINATION: Mac = Mac([2, 0, 0, 0, 0, 2]);
-const DEFAULT_SOURCE: Mac = Mac([2, 0, 0, 0, 0, 1]);
 
 /// Source port, destination port, source and destination.
 pub type Tuple = [u128; 4];
@@ -30,13 +28,8 @@ impl Template {
         let ipv6 = traffic.is_ipv6();
         let nobody: IpAddr =
             if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-        let source = traffic.source_mac.or(device).unwrap_or(DEFAULT_SOURCE);
-        let builder = Builder::udp((nobody, 0).into(), (nobody, 0).into())
-            .macs(source, traffic.destination_mac.unwrap_or(DEFAULT_DESTINATION))
-            .min_len(len);
-        let tagged =
-            traffic.tags.iter().fold(builder, |builder, tag| builder.vlan(tag.id, tag.priority));
-        let bytes = tagged.build();
+        let builder = Builder::udp((nobody, 0).into(), (nobody, 0).into());
+        let bytes = traffic.frame(builder, 0, device).min_len(len).build();
         let network = 14 + 4 * traffic.tags.len();
         let udp_len = len - network - if ipv6 { Ipv6::LEN } else { Ipv4::LEN };
         Template {

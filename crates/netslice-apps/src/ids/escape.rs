@@ -41,15 +41,3 @@ pub fn for_terminal(text: &str, most: usize) -> String {
     }
     escaped
 }
-
-/// Appends a number. This is faster than `write!`.
-pub fn decimal(mut value: u64, out: &mut Vec<u8>) {
-    let start = out.len();
-    loop {
-        out.push(b'0' + (value % 10) as u8);
-        value /= 10;
-        if value == 0 {
-            return out[start..].reverse();
-        }
-    }
-}

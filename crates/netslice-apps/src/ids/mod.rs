@@ -18,7 +18,6 @@
 //!
 //! The stages do no I/O. [`IdsService`] reads the rules and writes the log beside them.
 
-mod app_layer;
 mod decode;
 mod detect;
 mod escape;

@@ -15,7 +15,7 @@ use crate::common::test_traffic::{DEFAULT_PORT, Received, RunPlan, Stamp, ports_
 use hashbrown::HashMap;
 use netslice::graph::Registry;
 use netslice::port::{Claim, Intake};
-use netslice::wire::{FlowKey, Packet, checksum, protocol};
+use netslice::wire::{FlowKey, Packet, checksum};
 use netslice::{Batch, Context, Frame, Needs, Offloads, Stage, Time};
 use sequence::Sequence;
 use times::Times;
@@ -57,13 +57,11 @@ struct Flow {
 /// The record of a planned run.
 #[derive(Debug)]
 struct Expected {
-    run: u8,
-    flows: u64,
-    payload_lens: Vec<usize>,
+    plan: RunPlan,
     /// A bit for each packet.
     arrived: Vec<u64>,
-    /// Packets that came for the first time, since this was last counted.
-    fresh: u64,
+    /// How many have come for the first time.
+    distinct: u64,
 }
 
 impl Sink {
@@ -93,18 +91,13 @@ impl Sink {
         Sink::new(ports_or_default(settings.dst_port.clone()), settings.max_flows)
     }
 
-    /// The counter in which a sink that is [`expecting`](Self::expecting) counts distinct packets.
-    #[doc(hidden)]
-    pub const DISTINCT: &str = "distinct_test_packets";
-
     /// A sink for one planned run, which records the arrival of each of its first `packets` for a
     /// verdict. That takes a bit for each, up to 2³² of them.
     #[doc(hidden)]
     pub fn expecting(plan: &RunPlan, packets: u64) -> Self {
         let flows = u64::from(plan.flows);
         let arrived = vec![0; packets.saturating_add(flows).min(1 << 32).div_ceil(64) as usize];
-        let payload_lens = plan.payload_lens.clone();
-        let expected = Some(Expected { run: plan.run, flows, payload_lens, arrived, fresh: 0 });
+        let expected = Some(Expected { plan: plan.clone(), arrived, distinct: 0 });
         Sink { expected, ..Sink::new(plan.ports.clone(), plan.flows as usize) }
     }
 
@@ -113,6 +106,12 @@ impl Sink {
     pub fn received(&self) -> Received<'_> {
         let bitmap = self.expected.as_ref().map_or(&[][..], |expected| &expected.arrived);
         Received { test_packets: self.test_packets, bitmap }
+    }
+
+    /// How many of the expected packets have arrived at least once.
+    #[doc(hidden)]
+    pub fn distinct(&self) -> u64 {
+        self.expected.as_ref().map_or(0, |expected| expected.distinct)
     }
 
     /// Finds or adds the flow of a test packet, and records the packet in it.
@@ -142,7 +141,7 @@ impl Sink {
         let [frame, later @ ..] = frames else { return 0 };
         let Ok(packet) = frame.packet() else { return 1 };
         let Some(stamp) = Stamp::read(packet.payload()) else { return 1 };
-        if packet.protocol() != protocol::UDP {
+        if packet.ports().is_none() {
             return 1;
         }
         // The rest of a test packet is zeros anyway, so only a cut within the stamp loses anything.
@@ -155,17 +154,20 @@ impl Sink {
             self.corrupted += 1;
             return 1;
         }
-        if let Some(Expected { run, flows, payload_lens, arrived, fresh }) = &mut self.expected {
-            if stamp.run() != *run {
+        if let Some(Expected { plan, arrived, distinct }) = &mut self.expected {
+            if stamp.run() != plan.run {
                 return 1;
             }
-            if !packet.is_fragment() && !payload_lens.contains(&packet.payload().len()) {
+            if !packet.is_fragment()
+                && plan.payload_lens.binary_search(&packet.payload().len()).is_err()
+            {
                 self.corrupted += 1;
                 return 1;
             }
-            let number = u64::from(stamp.sequence) * *flows + u64::from(stamp.flow());
+            let number =
+                u64::from(stamp.sequence) * u64::from(plan.flows) + u64::from(stamp.flow());
             if let Some(word) = arrived.get_mut((number / 64) as usize) {
-                *fresh += (!*word >> (number % 64)) & 1;
+                *distinct += (!*word >> (number % 64)) & 1;
                 *word |= 1 << (number % 64);
             }
         }
@@ -243,11 +245,18 @@ fn burst(first: &Frame, mut stamp: Stamp, later: &[Frame]) -> u32 {
 impl Stage for Sink {
     fn needs(&self) -> Needs {
         let ports = self.ports.0.clone();
-        let of_host = Intake::only_claims().claim(Claim::udp(ports.clone()).to_host());
+        let plan = self.expected.as_ref().map(|expected| &expected.plan);
+        let claim = match plan.and_then(|plan| plan.only_to) {
+            Some(address) => Claim::udp(ports.clone()).to(&[address.into()]),
+            None => Claim::udp(ports.clone()).to_host(),
+        };
         // A device under test may translate ports. Sinks that were given ports keep to their own.
         let takes_any_port = self.expected.is_some() || ports == (DEFAULT_PORT..=DEFAULT_PORT);
         let transit_ports = if takes_any_port { 0..=u16::MAX } else { ports };
-        let intake = Stamp::take_in_transit(of_host, transit_ports);
+        let mut intake = Stamp::take_in_transit(Intake::only_claims().claim(claim), transit_ports);
+        if plan.is_some_and(|plan| plan.has_tcp) {
+            intake = Stamp::take_tcp_in_transit(intake);
+        }
         Needs::new()
             .offloads(Offloads::Checksums)
             .intake(intake)
@@ -267,9 +276,6 @@ impl Stage for Sink {
             rest = &rest[self.measure(rest)..];
         }
         cx.consume_all(batch);
-        if let Some(expected) = &mut self.expected {
-            cx.count(Self::DISTINCT, std::mem::take(&mut expected.fresh));
-        }
     }
 }
 

@@ -70,7 +70,7 @@ impl Direction {
     fn serialise(&mut self, impairments: &Impairments, len: usize, now: Time) -> Option<Time> {
         let seconds = match impairments.rate {
             None => return Some(now),
-            Some(_) if self.free_at.since(now) > impairments.queue => return None,
+            Some(_) if self.free_at.since(now) > impairments.queue() => return None,
             Some(Rate::Packets(rate)) => 1.0 / rate,
             Some(Rate::Bits(rate)) => (8 * (len + FCS)) as f64 / rate,
         };
@@ -82,7 +82,7 @@ impl Direction {
 
     /// Cuts short the queue, delay and burst of loss that earlier settings have left behind.
     fn adapt_to(&mut self, impairments: &Impairments, now: Time) {
-        self.free_at = self.free_at.min(now + impairments.queue);
+        self.free_at = self.free_at.min(now + impairments.queue());
         self.last_arrival =
             self.last_arrival.min(self.free_at.max(now) + impairments.delay + impairments.jitter);
         self.burst_left =

@@ -42,13 +42,31 @@ pub(super) struct Impairments {
     pub jitter: Duration,
     pub unordered: bool,
     pub rate: Option<Rate>,
-    pub queue: Duration,
+    /// `None` follows the rate. See [`Impairments::queue`].
+    pub queue: Option<Duration>,
     pub loss: f64,
     pub burst: u64,
     pub reorder: f64,
     pub reorder_by: Duration,
     pub duplicate: f64,
     pub corrupt: f64,
+}
+
+impl Impairments {
+    /// How long a frame may wait for the bottleneck. On a slow link the default has room for a few
+    /// frames, or the fragments of one datagram would crowd each other out.
+    pub fn queue(&self) -> Duration {
+        const USUAL: Duration = Duration::from_millis(50);
+        const FRAMES: f64 = 4.0;
+        const FRAME_BITS: f64 = 8.0 * 1518.0;
+        let seconds = match self.rate {
+            None => 0.0,
+            Some(Rate::Packets(rate)) => FRAMES / rate,
+            Some(Rate::Bits(rate)) => FRAMES * FRAME_BITS / rate,
+        };
+        let for_frames = || Duration::try_from_secs_f64(seconds).unwrap_or(MAX_TIME);
+        self.queue.unwrap_or_else(|| for_frames().clamp(USUAL, MAX_TIME))
+    }
 }
 
 /// A setting that each direction has, and that can change while the link runs.
@@ -86,7 +104,17 @@ static KEYS: [Key; 11] = [
     key!(jitter, "jitter", Span, None, "Vary the delay evenly by up to this much, either way"),
     key!(unordered, "unordered", OnOff, None, "Let jitter change the order of frames"),
     key!(rate, "rate", Bottleneck, None, "The bottleneck, such as 100Mbit"),
-    key!(queue, "queue", Span, Some("50ms"), "How long a frame may wait for the bottleneck"),
+    Key {
+        flag: "queue",
+        value_name: Span::NAME,
+        help: "How long a frame may wait for the bottleneck [default: 50ms, or the time of 4 full frames]",
+        default: None,
+        read: |impairments, text| {
+            impairments.queue = Some(Span::read(text)?);
+            Ok(())
+        },
+        show: |impairments| Span::show(impairments.queue()),
+    },
     key!(loss, "loss", Probability, None, "The frames to lose, such as 1%"),
     key!(burst, "burst", BurstLength, Some("1"), "Lose them this many in a row"),
     key!(

@@ -1,4 +1,4 @@
-//! The router, the switch, the NAT and the relay between two in-memory ports.
+//! The router, the switch, the NAT, the relay and the flow meter between two in-memory ports.
 //!
 //! Each port receives its shuffled list of frames over and over. A stage before each port checks
 //! every frame that leaves until the lists have been through once. From then on, while the clock
@@ -10,6 +10,7 @@ use crate::bgp_table::{self, GATEWAYS, Route};
 use crate::random::Random;
 use netslice::wire::{Builder, Mac, Packet, Prefix};
 use netslice::{Batch, Context, Error, Graph, Needs, Offloads, Options, PortSpec, Result, Stage};
+use netslice_apps::flow_export::FlowExport;
 use netslice_apps::nat::{self, Nat};
 use netslice_apps::relay::Relay;
 use netslice_apps::router::{Interface, Router, Routes, Routing, Target, Way};
@@ -94,7 +95,14 @@ fn measure(graph: Graph, warm_up: usize, options: &Options) -> Result<Value> {
     let account = &window.last.account;
     // A switch floods until it has learned, so only flooding inside the window is a fault.
     let has_flooded = window.count("flooded") > 0.0;
-    if counter(&window.last, "wrong") > 0 || has_flooded || account.total_dropped() > 0 {
+    // No flow ends so soon, so a record would be that of a packet which had no place in the table.
+    let has_overflowed =
+        counter(&window.last, "records_exported") + counter(&window.last, "unmetered_packets") > 0;
+    if counter(&window.last, "wrong") > 0
+        || has_overflowed
+        || has_flooded
+        || account.total_dropped() > 0
+    {
         let cause = format!("frames came out wrong: {account}; {:?}", account.counters);
         return Err(Error::new("bench", cause));
     }
@@ -319,4 +327,17 @@ pub fn relay(options: &Options) -> Result<Value> {
             && frame[SOURCE_IP..][..4] == [198, 18, 0, 1]
     });
     measure(graph([list, Vec::new()], is_expected, move |_| relay.clone())?, 256, options)
+}
+
+/// Each port receives half of a million flows. Records go to a third port.
+pub fn flow_export(options: &Options) -> Result<Value> {
+    let meter = FlowExport::new(netslice::cli::parse_flags(["--collector=198.18.0.9"])?)?.inline();
+    let mut frames: Frames = (0..SESSIONS).map(nat_request).collect();
+    Random(1).shuffle(&mut frames);
+    let lists = [frames.split_off(SESSIONS as usize / 2), frames];
+    let is_unchanged: Predicate =
+        Arc::new(|_, frame| frame[SOURCE_IP + 2..][..2] == frame[PAYLOAD..][..2]);
+    let graph = graph(lists, is_unchanged, move |_| meter.clone())?;
+    let graph = graph.port("records", "null:,flows=0".parse()?).link("it.2 -> records");
+    measure(graph, SESSIONS as usize, options)
 }

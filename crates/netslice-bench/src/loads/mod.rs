@@ -28,6 +28,7 @@ enum Load {
     Switch,
     Nat,
     Relay,
+    FlowExport,
     Gateway,
     IkeGateway,
     Repair,
@@ -152,6 +153,7 @@ pub fn run(Args { load, cipher, len, loss, policy, options }: &Args) -> Result<(
         Load::Switch => appliances::switch(options),
         Load::Nat => appliances::nat(options),
         Load::Relay => appliances::relay(options),
+        Load::FlowExport => appliances::flow_export(options),
         Load::Gateway => {
             gateway::esp(gateway::gateway_pair(*cipher, Default::default())?, *len, options)
         }

@@ -2,6 +2,7 @@
 
 pub mod dpdk;
 pub mod iperf;
+pub mod python;
 mod source;
 pub mod vpn;
 

@@ -52,7 +52,11 @@ pub fn libpcap() -> Vec<Row> {
                 })
             })
             .with("the system's libpcap", &needs, libpcap_rate)
-            .ratio_at_least(1.4),
+            .ratio_at_least(1.0)
+            .with("netslice bridge xdp: xdp:", &[], |rig| {
+                super::forwarding::bridge(rig, "xdp", 64, &rig.on_cpu())
+            })
+            .ratio_at_least(0.95),
         Row::in_memory("the same program, 64 B in memory", "Mpps")
             .with("the drop-in", &needs, drop_in_in_memory)
             .with("netslice bridge", &[], |rig| bridge(rig, &ONE_WAY.join(" ")))

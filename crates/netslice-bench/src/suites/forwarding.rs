@@ -44,7 +44,7 @@ pub fn libpcap_rate(rig: &Rig) -> io::Result<f64> {
     forwarding_rate(rig, 64, |middle| PCAP_FORWARDER.start(rig, Some(middle), &["left", "right"]))
 }
 
-fn bridge(rig: &Rig, backend: &str, size: usize, flags: &str) -> io::Result<f64> {
+pub fn bridge(rig: &Rig, backend: &str, size: usize, flags: &str) -> io::Result<f64> {
     let arguments = format!("bridge {backend}:left {backend}:right {flags}");
     forwarding_rate(rig, size, |middle| start(Some(middle), &arguments))
 }

@@ -5,6 +5,7 @@ mod appliances;
 mod auto_mapping;
 mod c_programs;
 mod detector;
+mod endpoints;
 mod files;
 mod firewall;
 mod forwarding;
@@ -16,6 +17,7 @@ mod long_links;
 mod memory;
 mod offload;
 mod pipes;
+mod python;
 pub mod real_rules;
 mod tcp;
 mod tunnels;
@@ -53,6 +55,8 @@ pub fn rows(suite: Suite) -> Vec<Row> {
         Suite::ApplianceTcp => appliances::tcp(),
         Suite::Offload => offload::rows(),
         Suite::Firewall => firewall::rows(),
+        Suite::Vxlan => endpoints::vxlan(),
+        Suite::FlowExport => endpoints::flow_export(),
         Suite::Esp => tunnels::ciphers(),
         Suite::EspScaling => tunnels::scaling(),
         Suite::EspTcp => tunnels::tcp(),
@@ -67,6 +71,7 @@ pub fn rows(suite: Suite) -> Vec<Row> {
         Suite::IdsScaling => detector::scaling(),
         Suite::Libpcap => c_programs::libpcap(),
         Suite::C => c_programs::library(),
+        Suite::Python => python::rows(),
         Suite::Growth => growth::rows(),
     }
 }

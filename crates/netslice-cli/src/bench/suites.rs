@@ -71,6 +71,10 @@ pub enum Suite {
     Offload,
     /// The router with nftables rules, beside the kernel and DPDK's ACL library
     Firewall,
+    /// TCP through a VXLAN tunnel, beside the kernel's
+    Vxlan,
+    /// Metering a million flows in memory, beside testpmd
+    FlowExport,
     /// ESP in memory, beside ring, DPDK's ipsec-mb and OpenSSL
     Esp,
     /// ESP, deduplication and split TCP on two cores
@@ -99,6 +103,8 @@ pub enum Suite {
     Libpcap,
     /// The examples of the C library
     C,
+    /// The Python module, beside dpkt and scapy
+    Python,
     /// Time and memory for ten times the routes, sessions, rules or packets
     Growth,
 }

@@ -51,6 +51,15 @@ impl Screen<'_> {
         }
     }
 
+    /// In `top`, a long name is cut so that its figures fit 80 columns.
+    fn name(&self, name: &str) -> String {
+        const LONGEST: usize = 20;
+        if !self.per_second || name.chars().count() <= LONGEST {
+            return name.into();
+        }
+        name.chars().take(LONGEST - 1).chain(['…']).collect()
+    }
+
     /// Formats each of the named counters that has increased.
     fn named_deltas(
         &self,
@@ -79,7 +88,7 @@ impl Screen<'_> {
                 }
             };
             rows.push(vec![
-                port.info.port.clone(),
+                self.name(&port.info.port),
                 self.delta(now.received, Some(old.received), "pps"),
                 volume(
                     now.received_bytes,
@@ -115,16 +124,8 @@ impl Screen<'_> {
     }
 
     fn stages(&self) -> String {
-        let mut rows = heading(&[
-            "STAGE",
-            "THREAD",
-            "IN",
-            "OUT",
-            "PER PACKET",
-            "BUSY",
-            "QUEUE",
-            "DROPPED AND COUNTED",
-        ]);
+        let mut rows =
+            heading(&["STAGE", "THREAD", "IN", "OUT", "PER PACKET", "BUSY", "QUEUE", "COUNTS"]);
         for (index, stage) in self.now.stages.iter().enumerate() {
             for (number, replica) in stage.replicas.iter().enumerate() {
                 if replica.active || !self.per_second {
@@ -156,7 +157,7 @@ impl Screen<'_> {
         let mut counts: Vec<_> = dropped.iter().map(|text| format!("dropped: {text}")).collect();
         counts.extend(self.named_deltas(&now.counters, Some(&old.counters)));
         vec![
-            stage.name.clone(),
+            self.name(&stage.name),
             if now.active { now.thread.clone() } else { "idle".into() },
             self.delta(now.received, Some(old.received), "pps"),
             self.delta(now.sent, Some(old.sent), "pps"),

@@ -60,7 +60,7 @@ fn the_header_declares_just_what_the_library_exports() -> Test {
 fn misuse_waiting_routing_helpers_and_stages_do_as_the_header_says() -> Test {
     needs_root!("cc", "ip");
     let site = site_with("crates/netslice-cli/tests/live/c/library.c")?;
-    for case in ["misuse", "helpers", "waiting pipe:a", "stages"] {
+    for case in ["misuse", "helpers", "waiting pipe:a", "stages", "builtin"] {
         spawn(&site, None, case)?
             .wait()
             .and_then(Ended::success)
@@ -151,5 +151,34 @@ fn a_stage_in_c_offloads_a_flow_and_takes_it_back() -> Test {
         receiver.recv_from(&mut [0]).is_ok_and(|(_, from)| from.port() == 7)
     })?;
     program.wait()?.success()?;
+    Ok(())
+}
+
+#[test]
+fn a_type_in_c_runs_from_a_file_with_its_claims_names_and_commands() -> Test {
+    needs_root!("cc", "ping");
+    let site = site_with("examples/c/graph_file.c")?;
+    let line = Line::new()?.address_hosts()?;
+    line.middle.kernel_bridge("bridge", &["left", "right"])?;
+    let resolver = site.start("sink pipe:resolver")?;
+    let arguments = format!("{ROOT}/examples/c/graph_file.toml --json~--name~mine");
+    let guard = spawn(&site, Some(&line.b), &arguments)?.ready()?;
+    let client = line.a.run(|| UdpSocket::bind((Line::A[0], 1000)))?;
+    let ask = |lens: &[usize], total| {
+        lens.iter()
+            .try_for_each(|&len| client.send_to(&vec![0; len], (Line::B[0], 53)).map(drop))?;
+        site.await_stats(&guard, "the queries", |it| it.account.received == total)
+    };
+    line.a.output("ping -c 1 -W 10 198.18.0.2")?;
+    ask(&[100, 300], 2)?;
+    assert_has(&refusal(site.run("ctl -i mine length long")?), "give a length from 1");
+    assert_eq!(site.run("ctl -i mine length 99")?.success()?.stdout.trim(), "done");
+    ask(&[100, 10], 4)?;
+    site.await_stats(&resolver, "the short queries", |it| it.account.received == 2)?;
+    let account = stop(guard)?.account;
+    assert_eq!(
+        [account.counters["queries"], account.dropped["long_query"], account.sent],
+        [4, 2, 2]
+    );
     Ok(())
 }

@@ -256,3 +256,46 @@ fn copies_of_tcpdump_share_a_device_by_flow() -> Test {
     assert!(all == frames);
     Ok(())
 }
+
+#[test]
+fn after_a_fork_the_port_is_of_the_process_that_uses_it() -> Test {
+    needs_root!("cc");
+    let site = site_with_program()?;
+    for port in ["xdp:left", "packet:left", "pipe:a"] {
+        let line = Line::new()?;
+        let refused = exec(&site, &line.middle, &format!("$program parent_first {port}"))?
+            .wait()?
+            .success()?;
+        assert_has(&refused.stderr, &format!("netslice: {port}: "));
+
+        let daemon = exec(&site, &line.middle, &format!("$program daemon {port} 500"))?;
+        let has_said = |text| {
+            wait_until(text, || daemon.stderr().contains(text))
+                .map_err(|_| format!("{port}: {}", daemon.stderr()))
+        };
+        has_said("detached")?;
+        let from = if port == "pipe:a" { port } else { "packet:eth0" };
+        site.start_in(&line.a, &format!("gen {from} --count 500"))?.wait()?.success()?;
+        has_said("read 500")?;
+        has_said("\"received\":")?;
+    }
+    Ok(())
+}
+
+#[test]
+fn an_alias_takes_a_device_s_place_for_libpcap_and_for_packet_sockets() -> Test {
+    needs_root!("tcpdump", "tcpreplay");
+    let (site, frames) = site_with_frames()?;
+    let line = Line::new()?;
+    let under = |words: &str| {
+        site.spawn(line.a.command(NETSLICE), &format!("exec --port eth0=pipe:a -- {words}"))
+    };
+    let tcpdump = under("tcpdump -Z root -i eth0 -c 240 -w $out.pcap")?.saying("listening")?;
+    let before = line.a.counters("eth0")?.sent;
+    under("tcpreplay -t -i eth0 $in.pcap")?.wait()?.success()?;
+    tcpdump.wait()?.success()?;
+    assert_eq!(packets(site.path("out.pcap")), frames);
+    assert!(line.a.counters("eth0")?.sent < before + 20);
+    assert_has(&refusal(site.run("exec --port xdp:eth0 -- true")?), "eth0=xdp:eth0");
+    Ok(())
+}

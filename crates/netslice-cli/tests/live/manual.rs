@@ -19,6 +19,11 @@ const STAND_INS: [(&str, &str); 5] = [
 /// These need a terminal, other programs or hours, and have tests of their own.
 const LEFT_OUT: [&str; 3] = ["top", "exec", "bench"];
 
+fn is_left_out(command: &str) -> bool {
+    let needs_a_router = command.contains("--sink") && command.contains("--via");
+    needs_a_router || LEFT_OUT.iter().any(|tool| command.starts_with(tool))
+}
+
 fn pages() -> io::Result<Vec<String>> {
     let docs = fs::read_dir(format!("{ROOT}/docs"))?.flatten().map(|entry| entry.path());
     let all = docs.filter(|path| path.is_file()).chain([format!("{ROOT}/README.md").into()]);
@@ -105,12 +110,12 @@ fn every_command_starts_and_ctl_is_answered() -> Test {
     needs_root!("ip");
     let mut count = 0;
     for page in pages()? {
+        let page = page.replace("\\\n", " ");
         let lines =
             blocks(&page, "sh").flat_map(str::lines).map(|line| line.trim_start_matches("sudo "));
         let commands =
             lines.filter_map(|line| line.strip_prefix("netslice ")?.split(['#', '|', '&']).next());
-        let commands: Vec<_> =
-            commands.filter(|it| !LEFT_OUT.iter().any(|tool| it.starts_with(tool))).collect();
+        let commands: Vec<_> = commands.filter(|it| !is_left_out(it)).collect();
         if commands.is_empty() {
             continue;
         }

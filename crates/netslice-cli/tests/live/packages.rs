@@ -13,7 +13,8 @@ use std::{fs, io};
 fn make(site: &Site, arguments: &str) -> io::Result<()> {
     let build = site.path("build");
     let bench = netslice_bench().display().to_string();
-    shell(&format!("mkdir {build} && ln -s {NETSLICE} {bench} {LIBRARY} {DROP_IN} {build} && DPKG_DEB_COMPRESSOR_LEVEL=0 make -C {ROOT} BUILD={build} {arguments}"))?
+    let archive = LIBRARY.replace(".so", ".a");
+    shell(&format!("mkdir {build} && ln -s {NETSLICE} {bench} {LIBRARY} {archive} {DROP_IN} {build} && DPKG_DEB_COMPRESSOR_LEVEL=0 make -C {ROOT} BUILD={build} {arguments}"))?
         .success()
         .map(drop)
 }
@@ -66,6 +67,16 @@ fn an_example_builds_against_a_prefix_that_was_staged() -> Test {
     let ended = shell(&script)?.success()?;
     assert_has(&ended.stdout, "sent 1000");
     assert!(!ended.stderr.contains("netslice"), "{ended:?}");
+
+    let page = fs::read_to_string(format!("{ROOT}/docs/c.md"))?;
+    let statically =
+        page.lines().find_map(|line| line.strip_suffix("# linked statically")).unwrap();
+    let script = format!(
+        "cd {prefix} && export PKG_CONFIG_PATH=$PWD/lib/pkgconfig && rm a.out lib/*.so* \
+         && cp share/doc/netslice/examples/c/stage.c program.c && {statically} \
+         && ./a.out null: null: 198.19.0.0/16 '--count 1000'"
+    );
+    assert_has(&shell(&script)?.success()?.stdout, "sent 1000");
     Ok(())
 }
 

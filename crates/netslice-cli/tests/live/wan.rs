@@ -88,3 +88,13 @@ fn a_verdict_fails_for_corruption_duplicates_and_reordering() -> Test {
     }
     Ok(())
 }
+
+#[test]
+fn a_ping_of_two_fragments_crosses_a_link_of_64_kbit() -> Test {
+    needs_root!("ping");
+    let line = Line::new()?.address_hosts()?;
+    let link = start(&line.middle, "wan left right --rate 64kbit")?;
+    line.a.output("ping -c 1 -W 20 -s 2000 198.18.0.2")?;
+    assert_eq!(stop(link)?.account.total_dropped(), 0);
+    Ok(())
+}

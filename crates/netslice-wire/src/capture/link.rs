@@ -99,6 +99,11 @@ impl LinkType {
     /// Ethernet.
     pub const ETHERNET: LinkType = LinkType(1);
 
+    /// IPv4 or IPv6 with no link header, as on a TUN device.
+    pub const RAW: LinkType = LinkType(RAW);
+    /// The second version of Linux's cooked header, as on the `any` device.
+    pub const LINUX_SLL2: LinkType = LinkType(LINUX_SLL2);
+
     /// How to make an Ethernet frame of `packet`, if it is Linux cooked, raw IP or loopback.
     /// Addresses that the packet lacks are `02:00:00:00:00:01` and `…:02`.
     #[inline]

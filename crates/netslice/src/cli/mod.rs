@@ -63,6 +63,20 @@ pub fn exit_code(result: Result<()>) -> ExitCode {
     if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
+/// Reads flags that a program in another language has passed. An error has no usage text.
+#[doc(hidden)]
+pub fn parse_flags<'a, Parsed: clap::Args + clap::FromArgMatches>(
+    words: impl IntoIterator<Item = &'a str>,
+) -> Result<Parsed> {
+    let command = clap::Command::new("netslice").no_binary_name(true).disable_help_flag(true);
+    let matches = Parsed::augment_args(command).try_get_matches_from(words);
+    matches.and_then(|matches| Parsed::from_arg_matches(&matches)).map_err(|error| {
+        let text = error.to_string();
+        let cause = text.lines().take_while(|line| !line.is_empty()).map(str::trim);
+        Error::new("the options", cause.collect::<Vec<_>>().join(" ").trim_start_matches("error: "))
+    })
+}
+
 /// The results for [`Flags::report`] of a tool that has none of its own.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Nothing {}

@@ -9,6 +9,7 @@ mod borrowed;
 mod bucket;
 mod capture_info;
 mod counted;
+mod edit;
 mod free_lists;
 mod offloads;
 mod pool;
@@ -21,6 +22,8 @@ pub use bucket::Bucket;
 pub(crate) use bucket::{FlowKeyFn, FlowKeySlot};
 pub(crate) use capture_info::ANNOTATIONS;
 pub(crate) use counted::CountedPool;
+pub use edit::EditError;
+pub(crate) use edit::{HOP_LIMIT, set_lengths};
 pub(crate) use free_lists::Partition;
 pub use offloads::Offloads;
 pub(crate) use pool::{Geometry, Pool, PoolId, PoolSize, SmallBuffers};
@@ -28,7 +31,7 @@ pub(crate) use pool::{Geometry, Pool, PoolId, PoolSize, SmallBuffers};
 use crate::Time;
 use capture_info::CaptureInfo;
 use netslice_wire::capture::{Direction, LinkType, Record};
-use netslice_wire::{Malformed, Offload, Packet};
+use netslice_wire::{Malformed, Offload, Packet, WireSize};
 use std::ops::{Deref, DerefMut};
 use std::{fmt, ptr::NonNull};
 
@@ -202,6 +205,14 @@ impl Frame {
         self.slot_mut().metadata.offload = offload;
     }
 
+    /// How many packets and bytes this is on a wire. A super-frame counts with the headers of all its
+    /// segments, and a packet that a capture has cut short with its whole length.
+    #[inline]
+    pub fn on_wire(&self) -> WireSize {
+        let size = self.offload().wire_size(self);
+        WireSize { bytes: size.bytes + self.record().missing as usize, ..size }
+    }
+
     /// What a capture file would say about this frame. Only with [`Intake::copies`](crate::port::Intake::copies)
     /// can bytes be missing, the link type be other than Ethernet, or a file's FCS still be there.
     #[inline]
@@ -279,6 +290,11 @@ impl Frame {
             self.slot_mut().metadata.flow_hash = hash.max(1);
         }
         self.slot().metadata.flow_hash
+    }
+
+    /// Has [`flow_hash`](Self::flow_hash) computed anew, for a frame that now holds another packet.
+    pub(crate) fn forget_flow_hash(&mut self) {
+        self.slot_mut().metadata.flow_hash = 0;
     }
 
     /// The IP packet in this frame.

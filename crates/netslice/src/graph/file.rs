@@ -143,6 +143,19 @@ impl Registry {
         self.read(path, text).map(|(graph, _)| graph)
     }
 
+    /// Adds a stage called `name` to `graph`. `keys` is what its section would hold in a file, with its `type`.
+    pub fn add(&self, graph: &mut Graph, name: &str, keys: &str) -> Result<()> {
+        let section = Section::parse(name.as_ref(), keys, Secrecy::Public)?;
+        let mut settings =
+            Settings::new(Spanned::new(0..0, name.into()), section, Services::default());
+        // The graph stays as it is unless all keys are right.
+        let mut added = Graph::new();
+        settings.read_all(|settings| self.add_stage(settings, &mut added))?;
+        graph.ports.extend(added.ports.into_iter().map(|(name, spec, _)| (name, spec, None)));
+        graph.nodes.extend(added.nodes.into_iter().map(|node| Node { span: None, ..node }));
+        Ok(())
+    }
+
     fn read(&self, path: &Path, text: &str) -> Result<(Graph, Reloader)> {
         let name = path.display().to_string();
         let text = decode_text(text.as_bytes());

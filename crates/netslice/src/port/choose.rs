@@ -1,6 +1,7 @@
 //! From the name of a port to its open queues, by the best path that is allowed.
 
 use super::classifier::{Classifier, Filter, PortFlows};
+use super::cooked::Cooked;
 use super::features::{ReceiveOffload, TurnedOff};
 use super::hand_back::HandBack;
 use super::intake::{Scope, Vlans};
@@ -21,6 +22,7 @@ use crate::frame::{PoolSize, SmallBuffers};
 use crate::sys::netlink::{Netlink, xdp_features};
 use crate::{Error, Result};
 use netslice_wire::Mac;
+use netslice_wire::capture::LinkType;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -86,6 +88,14 @@ impl RunPorts<'_> {
         }
     }
 
+    /// The link type of the first port whose pace something outside the process sets, if there is one.
+    fn live_link_type(&self) -> Option<LinkType> {
+        let port = self.specs.iter().position(PortSpec::is_live)?;
+        let spec = &self.specs[port];
+        let cooked = Cooked::link_type(spec, self.devices[port].as_ref());
+        Some(cooked.unwrap_or(LinkType::ETHERNET))
+    }
+
     /// The intake that is required of a port, combined with the port's own options.
     fn intake(&self, port: usize) -> Result<Intake> {
         let spec = &self.specs[port];
@@ -125,7 +135,7 @@ impl RunPorts<'_> {
             device.suits(spec, &intake)?;
             intake.outgoing &= !device.is_loopback();
             let compile = |text: &str| Filter::new(text)?.without_loops();
-            if spec.map.is_none() {
+            if spec.map.is_none() && Cooked::link_type(spec, Some(device)).is_none() {
                 intake.filter = spec.filter.as_deref().map(compile).transpose()?;
             }
             if let Vlans::Listed(ids) = &mut intake.host_vlans {
@@ -170,8 +180,10 @@ impl RunPorts<'_> {
         }
         Ok(match spec.kind {
             Kind::Pcap if spec.file.write => {
-                Box::new(PcapWriter::check(&spec, self.specs.iter().any(PortSpec::is_live))?)
+                Box::new(PcapWriter::check(&spec, self.live_link_type())?)
             }
+            Kind::Udp => Box::new(UdpPort { spec, device: 0, receives }),
+            Kind::Best | Kind::Packet => Box::new(Cooked::new(spec, None, intake)?),
             Kind::Pcap => {
                 let mtu = (intake.scope != Scope::Copies).then(|| self.smallest_mtu());
                 Box::new(PcapReader::open(&spec, mtu)?)
@@ -252,9 +264,12 @@ impl Candidate {
             (_, None) => run.deviceless_driver(port, &intake)?,
             (Kind::Udp, Some(device)) => Box::new(UdpPort {
                 spec: spec.clone(),
-                device: device.clone(),
+                device: device.link.index,
                 receives: intake.receives(),
             }),
+            (_, Some(device)) if Cooked::link_type(&spec, Some(device)).is_some() => {
+                Box::new(Cooked::new(spec.clone(), Some(device), &intake)?)
+            }
             (Kind::Packet, Some(device)) => Box::new(packet(device)),
             (Kind::Xdp, Some(device)) => {
                 if required.intake.scope == Scope::Copies {
@@ -399,7 +414,7 @@ impl Candidate {
         }
         let is_wire = match &spec.cable {
             Some(cable) => !cable.settings.lossless,
-            None => self.device.is_some() || matches!(spec.kind, Kind::Memif | Kind::Tap),
+            None => spec.is_in_kernel() || spec.kind == Kind::Memif,
         };
         // Some drivers clear their counters when a program is attached, so they are read only now.
         let with_missed = |nic: Device| {

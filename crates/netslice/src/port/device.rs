@@ -93,6 +93,7 @@ impl Device {
                     .with_kind(ErrorKind::Unsupported)
                     .fix("use a veth pair"))
             }
+            _ if intake.is_of_any_link_type() && spec.may_be_cooked() => Ok(()),
             _ => Err(Error::new(spec, "the device does not carry Ethernet frames")
                 .with_kind(ErrorKind::Unsupported)
                 .fix("use an Ethernet device, such as a TAP in place of a TUN")),

@@ -19,8 +19,8 @@ pub(super) enum Scope {
     Nothing,
 }
 
-/// The offset of a 16-bit word from the start of the UDP header, and the values that it may have.
-pub(super) type UdpWord = (u16, RangeInclusive<u16>);
+/// The offset of a 16-bit word from the start of the transport header, and the values that it may have.
+pub(super) type TransportWord = (u16, RangeInclusive<u16>);
 
 /// Some of the VLANs of a trunk.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,7 +42,14 @@ pub struct Intake {
     pub(super) scope: Scope,
     pub(super) claims: Vec<Claim>,
     pub(super) only_claims: bool,
-    pub(super) udp_patterns: Vec<Vec<UdpWord>>,
+    /// Each is a protocol, and what its header and payload must hold.
+    pub(super) patterns: Vec<(u8, Vec<TransportWord>)>,
+    pub(super) wants_neighbour_messages: bool,
+    /// Whether what stays with the host is copied to us too.
+    pub(super) copies_the_rest: bool,
+    pub(super) takes_any_link_type: bool,
+    /// Whether the stage sends super-frames inside UDP tunnels.
+    pub(super) sends_tunnels: bool,
     /// The UDP port whose datagrams the kernel should join.
     pub(super) gro_port: Option<u16>,
     /// Transit traffic to these networks stays with the host.
@@ -82,13 +89,37 @@ impl Intake {
         Intake { only_claims: true, without_link_control: true, ..Self::default() }
     }
 
-    /// With [`only_claims`](Self::only_claims), also takes transit UDP that matches all of `words`.
-    /// Each is the offset of a 16-bit word from the start of the UDP header, and its allowed
-    /// values.
+    /// With [`only_claims`](Self::only_claims), also takes transit packets of `protocol` that match all
+    /// of `words`. Each is the offset of a 16-bit word from the start of the transport header, and its
+    /// allowed values.
     #[doc(hidden)]
-    pub fn transit_udp_with(mut self, words: &[(u16, RangeInclusive<u16>)]) -> Self {
-        self.udp_patterns.push(words.into());
+    pub fn transit_with(mut self, protocol: u8, words: &[(u16, RangeInclusive<u16>)]) -> Self {
+        self.patterns.push((protocol, words.into()));
         self
+    }
+
+    /// Also gives a copy of ARP and of neighbour advertisements, which a [`Neighbour`](crate::Neighbour)
+    /// learns from.
+    pub fn with_neighbour_messages(self) -> Self {
+        Intake { wants_neighbour_messages: true, ..self }
+    }
+
+    /// Also gives a copy of all that stays with the host, and of all that the host sends.
+    #[doc(hidden)]
+    pub fn with_copies_of_the_rest(self) -> Self {
+        Intake { copies_the_rest: true, outgoing: true, ..self }
+    }
+
+    /// Lets [`copies`](Self::copies) come from `any`, or from a device without Ethernet, such as a TUN.
+    /// [`Frame::record`](crate::Frame::record) then gives their link type.
+    pub fn of_any_link_type(self) -> Self {
+        Intake { takes_any_link_type: true, ..self }
+    }
+
+    /// Says that the stage sends super-frames [inside UDP](crate::Context::push_udp) on this port. They
+    /// then leave whole where the kernel allows it.
+    pub fn sending_tunnels(self) -> Self {
+        Intake { sends_tunnels: true, ..self }
     }
 
     /// Asks the kernel to join the datagrams for this claimed UDP port into super-frames (GRO),
@@ -184,7 +215,9 @@ impl Intake {
             .collect();
         self.addresses.extend(new);
         self.left_to_host.extend(other.left_to_host);
-        self.udp_patterns.extend(other.udp_patterns);
+        self.patterns.extend(other.patterns);
+        self.wants_neighbour_messages |= other.wants_neighbour_messages;
+        self.sends_tunnels |= other.sends_tunnels;
         self.gro_port = self.gro_port.or(other.gro_port);
         self.is_router |= other.is_router;
         self.hands_back |= other.hands_back;
@@ -238,6 +271,10 @@ impl Intake {
         all
     }
 
+    pub(super) fn is_of_any_link_type(&self) -> bool {
+        self.scope == Scope::Copies && self.takes_any_link_type
+    }
+
     pub(crate) fn is_untagged(&self) -> bool {
         self.host_vlans == Vlans::All
     }
@@ -249,7 +286,7 @@ impl Intake {
 
     /// Whether it wants transit traffic without a reservation, and so beside another taker.
     pub(super) fn watches_transit(&self) -> bool {
-        (self.scope == Scope::Copies && !self.without_incoming) || !self.udp_patterns.is_empty()
+        (self.scope == Scope::Copies && !self.without_incoming) || !self.patterns.is_empty()
     }
 
     pub(super) fn has_filters(&self) -> bool {

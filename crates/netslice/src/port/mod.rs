@@ -5,6 +5,7 @@
 
 mod choose;
 mod classifier;
+mod cooked;
 mod device;
 mod drivers;
 mod features;
@@ -26,6 +27,7 @@ mod source;
 mod spec;
 mod tagged;
 mod tap;
+mod tunnel_tap;
 mod udp;
 mod virtio;
 mod xdp;

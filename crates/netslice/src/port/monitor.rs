@@ -46,6 +46,11 @@ pub struct Monitor {
 }
 
 impl Monitor {
+    /// Brings the ports up to date, after a time without a thread.
+    pub fn catch_up(ports: &[Port]) -> Result<()> {
+        follow(ports, &mut Netlink::open().or_explain("netlink", "open a socket")?).map(drop)
+    }
+
     /// Starts the thread. `changes` must have been subscribed before the ports were opened, so that
     /// no change is lost. `report` is called for each change to a link, and for the failure that
     /// ends the run.

@@ -6,7 +6,8 @@
 
 use super::classifier::{Classifier, FROM_US, PortFlows, REJECT_ALL, Recheck, Site, Take};
 use super::intake::Scope;
-use super::tagged::TaggedOrder;
+use super::tagged::{TaggedOrder, is_plain_veth};
+use super::tunnel_tap::TunnelTap;
 use super::{
     Arrival, Backend, Capabilities, Device, Driver, Host, Intake, LARGE_BURST, MissedCounter,
     Opened, PortSpec, Queue, QueueStats, RxSource, RxState, SliceResources, virtio,
@@ -28,7 +29,7 @@ use std::time::Duration;
 
 const DEFAULT_RING: usize = 2048;
 /// This gives 32 MiB of blocks, to ride out a slow disk.
-const DEFAULT_BLOCK_RING: usize = 16_384;
+pub const DEFAULT_BLOCK_RING: usize = 16_384;
 /// Room for the super-frames of several TCP windows. The kernel takes only what is in use.
 const SOCKET_BUFFER: i32 = 16 << 20;
 /// This fills before a qdisc of 1,000 packets does, so that a sender waits and loses nothing.
@@ -106,10 +107,7 @@ impl Packet {
     }
 
     fn socket(&self) -> Result<Socket> {
-        let socket = Socket::open().map_err(|error| match errno(&error) {
-            libc::EPERM => needs_net_raw(&self.spec),
-            _ => Error::io(&self.spec, "open an AF_PACKET socket", &error),
-        })?;
+        let socket = Socket::open().map_err(|error| open_error(&self.spec, &error))?;
         socket.set_buffers(if self.intake.receives() { SOCKET_BUFFER } else { SENDER_BUFFER });
         if self.intake.scope == Scope::Everything {
             socket.set_mark(FROM_US).or_explain(&self.spec, "mark our frames")?;
@@ -134,6 +132,7 @@ impl Packet {
             snap,
             forwards,
             tagged,
+            tunnels: None,
             counts,
             starved: false,
         })
@@ -187,6 +186,17 @@ impl Driver for Packet {
         }
         let time_source = if self.mode() == "socket" { "batch" } else { "kernel" };
         let mut opened = Opened::new(Backend::Packet, self.mode(), time_source);
+        // On any other device the two ways out could take different queues, and a full one would go unseen.
+        if intake.sends_tunnels && intake.scope == Scope::Transit && is_plain_veth(device) {
+            match TunnelTap::open(spec, device, host).map(Arc::new) {
+                Ok(tap) => {
+                    queues.iter_mut().for_each(|queue| queue.tunnels = Some(Arc::clone(&tap)))
+                }
+                Err(error) => opened
+                    .notes
+                    .push(format!("tunnels are segmented here: {}", error.explanation())),
+            }
+        }
         // The filters open only now that the fan-out group is complete. Otherwise a frame could be
         // seen twice, or by a slice that does not own its flow.
         if intake.receives() {
@@ -234,6 +244,7 @@ pub struct PacketQueue {
     /// Whether a frame may be sent on, and is not just a copy to look at.
     forwards: bool,
     tagged: TaggedOrder,
+    tunnels: Option<Arc<TunnelTap>>,
     counts: PortCounts,
     starved: bool,
 }
@@ -261,6 +272,13 @@ impl PacketQueue {
         })?;
         let socket = Arc::downgrade(&self.socket);
         Ok(Box::new(move || socket.upgrade().map_or(0, |socket| socket.missed())))
+    }
+}
+
+pub fn open_error(spec: &PortSpec, error: &std::io::Error) -> Error {
+    match errno(error) {
+        libc::EPERM => needs_net_raw(spec),
+        _ => Error::io(spec, "open an AF_PACKET socket", error),
     }
 }
 
@@ -377,8 +395,16 @@ impl Queue for PacketQueue {
 
     fn transmit(&mut self, frames: &mut Vec<Frame>, pool: &mut CountedPool) -> usize {
         virtio::send(frames, pool, &mut self.counts, |frames| {
+            let tunnelled =
+                |frame: &Frame| Some((self.tunnels.as_ref()?, TunnelTap::header(frame)?));
+            if let Some((tap, header)) = tunnelled(&frames[0]) {
+                return tap.write(&header, &frames[0]).map(|()| 1);
+            }
             let disguise = |frame: &Frame| self.tagged.disguise(frame);
-            let can_leave = |frame: &&Frame| frame.offload().is_none() || disguise(frame).is_none();
+            let can_leave = |frame: &&Frame| {
+                frame.offload().is_none()
+                    || (disguise(frame).is_none() && tunnelled(frame).is_none())
+            };
             if !can_leave(&&frames[0]) {
                 return Err(std::io::Error::from_raw_os_error(virtio::OFFLOAD_REFUSED));
             }
@@ -393,7 +419,8 @@ impl Queue for PacketQueue {
 
     fn capabilities(&self) -> Capabilities {
         let rx_delay = self.reader.as_ref().map_or(Duration::ZERO, Reader::delay);
-        Capabilities { rx_delay, ..Capabilities::new(Offloads::SuperFrames) }
+        let sends_tunnels = self.tunnels.is_some();
+        Capabilities { rx_delay, sends_tunnels, ..Capabilities::new(Offloads::SuperFrames) }
     }
 
     fn rx_state(&self) -> RxState<'_> {

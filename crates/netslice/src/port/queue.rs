@@ -115,6 +115,8 @@ impl Queues {
 pub struct Capabilities {
     /// The offload state that it can transmit as it is.
     pub tx_offloads: Offloads,
+    /// Whether it can also transmit a super-frame that is inside a UDP tunnel.
+    pub sends_tunnels: bool,
     /// Whether no received frame ever has an offload state.
     pub rx_is_plain: bool,
     /// How long after its arrival a frame is sure to be visible in the RX ring.

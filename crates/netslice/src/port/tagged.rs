@@ -52,6 +52,7 @@ impl TaggedOrder {
     }
 }
 
-fn is_plain_veth(device: &Device) -> bool {
+/// Whether a device has one queue, and hands each frame to its peer at once.
+pub fn is_plain_veth(device: &Device) -> bool {
     device.link.kind.as_deref() == Some("veth") && device.queues().1 == 1
 }

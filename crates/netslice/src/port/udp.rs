@@ -1,4 +1,4 @@
-//! `udp:`, a UDP socket for each slice on a device of any kind.
+//! `udp:`, a UDP socket for each slice on a device of any kind, or on `any` device.
 //!
 //! The kernel does the routing, the neighbours and the fragments. Stages still see Ethernet frames:
 //! a received datagram is given headers, and those of a sent one say where it goes. A UDP
@@ -49,7 +49,8 @@ pub struct UdpSpec {
 /// The driver of `udp:`.
 pub struct UdpPort {
     pub spec: PortSpec,
-    pub device: Device,
+    /// The index of the device, or zero for all of them.
+    pub device: u32,
     pub receives: bool,
 }
 
@@ -57,7 +58,7 @@ impl UdpPort {
     /// `is_joining` says that another of our sockets has this port number already.
     fn socket(&self, port: u16, is_joining: bool) -> Result<Socket> {
         let spec = &self.spec;
-        let socket = Socket::open(self.device.link.index).or_explain(spec, "open a UDP socket")?;
+        let socket = Socket::open(self.device).or_explain(spec, "open a UDP socket")?;
         socket.set_buffers(SOCKET_BUFFER);
         if let Some(mark) = spec.udp.mark {
             socket.set_mark(mark).or_explain(spec, "mark our datagrams")?;
@@ -83,9 +84,12 @@ impl UdpPort {
 impl Driver for UdpPort {
     fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
         let spec = &self.spec;
-        let Some(port) = spec.udp.port else {
+        if spec.udp.port.is_none() && self.device != 0 && self.receives {
             return Err(Error::new(spec, "it has no port number").fix("add `,port=NUMBER`"));
-        };
+        }
+        // Without a number the kernel picks one for each slice, and nothing is received.
+        let port = spec.udp.port.unwrap_or(0);
+        let receives = self.receives && port != 0;
         let mut senders = Vec::new();
         for other in (port..=port.saturating_add(spec.udp.more_ports)).skip(1) {
             let socket = self.socket(other, false)?;
@@ -102,7 +106,7 @@ impl Driver for UdpPort {
         let mut queues = Vec::new();
         for slice in 0..resources.len() {
             let socket = Arc::new(self.socket(port, slice > 0)?);
-            if self.receives {
+            if receives {
                 let socket = Arc::downgrade(&socket);
                 let missed = move || socket.upgrade().map_or(0, |socket| socket.missed());
                 opened.missed_counters.push(Box::new(missed));
@@ -127,7 +131,7 @@ impl Driver for UdpPort {
                 },
                 messages: Messages::new(),
                 buffers: Vec::with_capacity(LARGE_BURST),
-                receives: self.receives,
+                receives,
                 lacks_gso: false,
                 counts: PortCounts::default(),
                 starved: false,
@@ -176,6 +180,10 @@ impl Sockets {
             && port == *second_port
         {
             return Some(socket);
+        }
+        // A frame without a source port leaves that to the socket.
+        if port == 0 {
+            return Some(&self.own);
         }
         match port.checked_sub(self.port)? {
             0 => Some(&self.own),

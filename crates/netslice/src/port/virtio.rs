@@ -4,7 +4,7 @@ use crate::Frame;
 use crate::base::account::{PortCounts, reason};
 use crate::frame::{CountedPool, Offloads};
 use crate::sys::{errno, packet::VirtioHeader};
-use netslice_wire::{Offload, header::Tcp};
+use netslice_wire::{Offload, Packet, header::Tcp};
 use std::io;
 
 const NEEDS_CHECKSUM: u8 = 1;
@@ -31,6 +31,13 @@ pub fn offload(header: VirtioHeader) -> Offload {
 #[inline]
 pub fn header(frame: &Frame) -> VirtioHeader {
     let offload = frame.offload();
+    let segmented = offload.segment_size().and_then(|_| frame.packet().ok());
+    header_for(offload, segmented.as_ref())
+}
+
+/// Like [`header`]. `segmented` is the packet that a super-frame stands for many of.
+#[inline]
+pub fn header_for(offload: Offload, segmented: Option<&Packet<&[u8]>>) -> VirtioHeader {
     let mut header = VirtioHeader::default();
     if let Some((start, offset)) = offload.checksum() {
         header.flags = NEEDS_CHECKSUM;
@@ -38,7 +45,7 @@ pub fn header(frame: &Frame) -> VirtioHeader {
         header.checksum_offset = offset as u16;
     }
     if let Some(size) = offload.segment_size()
-        && let Ok(packet) = frame.packet()
+        && let Some(packet) = segmented
     {
         header.gso_size = size as u16;
         header.header_len = packet.payload_offset() as u16;

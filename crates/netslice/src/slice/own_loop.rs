@@ -224,6 +224,12 @@ impl Slice {
         Ok(epoll.descriptor.as_fd())
     }
 
+    /// Goes on in a child of `fork`, whose parent uses the slice no more. Its ports must all be devices.
+    #[doc(hidden)]
+    pub fn continue_in_child(&mut self) -> Result<()> {
+        self.io.port_set.restart_monitor()
+    }
+
     /// A way to wake this slice from elsewhere.
     pub fn alarm(&self) -> Alarm {
         Alarm(Arc::clone(&self.io.waker))

@@ -29,6 +29,8 @@ pub struct PortQueues {
     pub software_filter: Option<SoftwareFilter>,
 
     pub tx_offloads: Offloads,
+    /// Whether super-frames inside UDP tunnels are among those.
+    pub sends_tunnels: bool,
     /// Frames that are fit for the port, and that its TX queue has not taken yet.
     pub backlog: Vec<Frame>,
     pub overflow: Overflow,
@@ -65,6 +67,7 @@ impl PortQueues {
             rx_is_plain,
             software_filter: port.software_filter.clone(),
             tx_offloads: tx_queue.unwrap_or_default().tx_offloads,
+            sends_tunnels: tx_queue.unwrap_or_default().sends_tunnels,
             backlog: Vec::with_capacity(capacity),
             overflow,
             in_flight: 0,

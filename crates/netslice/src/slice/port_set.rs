@@ -37,7 +37,7 @@ pub struct PortRequest<'a> {
 
 /// The open ports of a run, without their queues. The fields are dropped in this order.
 pub struct PortSet {
-    _monitor: Option<Monitor>,
+    monitor: Mutex<Option<Monitor>>,
     /// A veth has NAPI threads to restore only while our XDP program is attached.
     _steering: Tuning,
     /// The named ports, and then the hubs of those that are shared.
@@ -130,7 +130,7 @@ impl PortSet {
         let flows = flows.and_then(Result::ok).filter(|_| can_offload);
         let monitor = |changes| monitor(&ports, changes, &signals, flows.clone());
         let port_set = Arc::new(PortSet {
-            _monitor: changes.map(monitor).transpose()?,
+            monitor: changes.map(monitor).transpose()?.into(),
             flows,
             _steering: steering,
             ports,
@@ -203,6 +203,17 @@ impl PortSet {
     /// Takes back the offloaded flows that leave by a link which has changed.
     pub fn follow_links(&self) {
         follow_links(&self.ports, self.flows.as_deref());
+    }
+
+    /// In a child of `fork`, starts a monitor thread in place of the parent's.
+    pub fn restart_monitor(&self) -> Result<()> {
+        let mut current = self.monitor.lock().unwrap_or_else(PoisonError::into_inner);
+        // Dropping it would wait for a thread that this process does not have.
+        let Some(_parents) = current.take().map(std::mem::ManuallyDrop::new) else { return Ok(()) };
+        let changes = Changes::subscribe().or_explain("netlink", "open a socket")?;
+        Monitor::catch_up(&self.ports)?;
+        *current = Some(monitor(&self.ports, changes, &self.signals, self.flows.clone())?);
+        Ok(())
     }
 
     pub fn missed_by_device(&self, port: &Port) -> u64 {

@@ -125,7 +125,8 @@ impl PortQueues {
         }
         // A virtio-net header cannot describe these super-frames, so they are segmented here.
         let needs_software_gso = Segments::new(&frame, offload).is_ok_and(|segments| {
-            segments.is_tunnelled()
+            let is_in_udp = || frame.packet().is_ok_and(|outer| outer.udp().is_some());
+            (segments.is_tunnelled() && !(self.sends_tunnels && is_in_udp()))
                 || offload.checksum().is_none()
                 || frame.len() > LONGEST_SUPER_FRAME
         });

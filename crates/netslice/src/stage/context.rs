@@ -1,5 +1,6 @@
 //! A stage's whole view of the world.
 
+use super::ip_ids::IpIds;
 use crate::base::account::reason;
 use crate::flow_offload::{OffloadedFlows, OwnFlows};
 use crate::frame::{CountedPool, SMALL_FRAME};
@@ -144,6 +145,7 @@ pub struct Context {
     pub(crate) failure: Option<Error>,
     /// The JSON form of the answer to the current command.
     pub(crate) answer: Option<serde_json::Value>,
+    pub(super) ip_ids: IpIds,
 }
 
 impl Context {
@@ -162,6 +164,7 @@ impl Context {
             flows_version: 0,
             failure: None,
             answer: None,
+            ip_ids: IpIds::new(),
         }
     }
 

@@ -4,14 +4,23 @@ use super::Context;
 use crate::base::account::reason;
 use crate::frame::SMALL_FRAME;
 use crate::{Batch, Frame};
-use netslice_wire::{Fragments, Readdress};
+use netslice_wire::header::Ethernet;
+use netslice_wire::{Fragments, Readdress, ether_type};
 use std::net::SocketAddr;
 
 impl Context {
-    /// Appends the fragments of an IPv4 packet to `batch`, for a link of that MTU. Its
-    /// [offloads](Self::finish_offloads) must be finished. One that forbids it is dropped.
+    /// Appends the fragments of an IP packet to `batch`, for a link of that MTU. Its
+    /// [offloads](Self::finish_offloads) must be finished.
+    ///
+    /// IPv4's DF flag is not looked at. Only the source of an IPv6 packet may fragment it (RFC 8200 §4.5).
     pub fn fragment(&mut self, whole: Frame, mtu: usize, batch: &mut Batch) {
-        let fragments = match Fragments::new(&whole, mtu) {
+        let planned = match Ethernet::skip_tags(&whole) {
+            Some((ether_type::IPV6, _)) => {
+                Fragments::of_ipv6(&whole, mtu, self.ip_ids.take_random())
+            }
+            _ => Fragments::new(&whole, mtu),
+        };
+        let fragments = match planned {
             Ok(fragments) => fragments,
             Err(fault) => return self.discard(whole, fault.reason()),
         };
@@ -25,6 +34,26 @@ impl Context {
             }
         }
         self.consume(whole);
+    }
+
+    /// Appends a packet to `batch` so that it fits `mtu`: as it is if it does, and otherwise in
+    /// [fragments](Self::fragment). It may be in any offload state.
+    #[inline]
+    pub fn fit_to_mtu(&mut self, frame: Frame, mtu: usize, batch: &mut Batch) {
+        let fits = |frame: &Frame| {
+            frame.len() <= Ethernet::LEN + mtu || frame.offload().longest_packet(frame) <= mtu
+        };
+        if fits(&frame) {
+            return batch.push(frame);
+        }
+        let first = batch.len();
+        self.finish_offloads(frame, batch);
+        for _ in first..batch.len() {
+            match batch.0.remove(first) {
+                short if fits(&short) => batch.push(short),
+                long => self.fragment(long, mtu, batch),
+            }
+        }
     }
 
     /// Appends a UDP datagram to `batch` once for each of `destinations`, as if from `source`.

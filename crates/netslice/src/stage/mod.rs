@@ -4,15 +4,19 @@ mod aligned;
 mod context;
 mod fanout;
 mod flows;
+mod ip_ids;
 mod needs;
+mod neighbour;
 mod offload;
 mod status;
+mod tunnel;
 
 pub(crate) use aligned::CacheAligned;
 pub use context::Context;
 pub(crate) use context::StageIo;
-pub use flows::{Buckets, FlowTable};
+pub use flows::{Buckets, FlowLimit, FlowTable};
 pub use needs::{Needs, Replication};
+pub use neighbour::Neighbour;
 pub use status::{Gauge, Health, Status};
 
 use crate::flow_offload::Report;

@@ -214,6 +214,18 @@ impl Needs {
         self
     }
 
+    /// Whether `words` select one of the registered commands.
+    #[doc(hidden)]
+    pub fn has_command(&self, words: &[&str]) -> bool {
+        self.commands.iter().any(|command| command.matches(words).is_some())
+    }
+
+    /// The traffic that is taken from every port.
+    #[doc(hidden)]
+    pub fn common_intake(&self) -> &Intake {
+        &self.intake
+    }
+
     /// Says which traffic to take from every port.
     pub fn intake(self, intake: Intake) -> Self {
         Needs { intake, ..self }

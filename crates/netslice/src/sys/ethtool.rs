@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use zerocopy::IntoBytes;
 
+const GET_SETTINGS: u32 = 0x01;
 const GET_DRIVER_INFO: u32 = 0x03;
 const GET_COALESCING: u32 = 0x0e;
 const GET_RING: u32 = 0x10;
@@ -169,6 +170,19 @@ fn c_string(field: &[u8]) -> String {
 
 pub fn driver(device: &str) -> Option<String> {
     Some(driver_info(device)?.0)
+}
+
+/// The speed of the link in Mbit/s, if the driver knows it.
+pub fn speed(device: &str) -> Option<u32> {
+    let mut settings = [0u32; 11];
+    settings[0] = GET_SETTINGS;
+    // SAFETY: this is `struct ethtool_cmd`.
+    unsafe { call(device, &mut settings) }.ok()?;
+    let half = |word: usize| {
+        let [first, second, ..] = settings[word].to_ne_bytes();
+        u32::from(u16::from_ne_bytes([first, second]))
+    };
+    Some(half(7) << 16 | half(3)).filter(|speed| ![0, u32::MAX].contains(speed))
 }
 
 /// The current and the maximum size of the RX ring.

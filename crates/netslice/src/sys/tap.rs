@@ -5,12 +5,26 @@ use super::packet::VirtioHeader;
 use rustix::fs::{Mode, OFlags};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use zerocopy::IntoBytes;
+use zerocopy::{Immutable, IntoBytes};
 
 const TCP_OFFLOADS: u32 =
     libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
 /// `TUN_F_USO4` and `TUN_F_USO6`, which exist since Linux 6.2.
 const UDP_OFFLOADS: u32 = 0x20 | 0x40;
+
+/// `TUN_F_UDP_TUNNEL_GSO` and `TUN_F_UDP_TUNNEL_GSO_CSUM`, which exist since Linux 6.17.
+const TUNNEL_OFFLOADS: u32 = 0x80 | 0x100;
+
+/// `struct virtio_net_hdr_v1_hash_tunnel`.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+pub struct TunnelHeader {
+    pub virtio: VirtioHeader,
+    /// The number of buffers and the hash, which only a receiver gets.
+    pub unused: [u16; 5],
+    pub outer_transport: u16,
+    pub inner_network: u16,
+}
 
 /// One queue of a TAP device. A device that [`open`](Self::open) created is removed with its last
 /// queue.
@@ -39,6 +53,22 @@ impl Tap {
         }
         let name = request.ifr_name.iter().take_while(|&&c| c != 0).map(|c| c.to_ne_bytes()[0]);
         Ok((tap, String::from_utf8_lossy(&name.collect::<Vec<_>>()).into_owned()))
+    }
+
+    /// From now on, frames are written with [`write_tunnelled`](Self::write_tunnelled).
+    pub fn use_tunnel_headers(&self) -> io::Result<()> {
+        let fd = self.0.as_raw_fd();
+        let header_len = size_of::<TunnelHeader>() as i32;
+        let offloads = libc::c_ulong::from(TCP_OFFLOADS | UDP_OFFLOADS | TUNNEL_OFFLOADS);
+        // SAFETY: each request gets the pointer or number that it is defined with.
+        unsafe {
+            check(libc::ioctl(fd, libc::TUNSETVNETHDRSZ, &header_len))?;
+            check(libc::ioctl(fd, libc::TUNSETOFFLOAD, offloads)).map(drop)
+        }
+    }
+
+    pub fn write_tunnelled(&self, header: &TunnelHeader, frame: &[u8]) -> io::Result<()> {
+        Ok(rustix::io::writev(self, &[header.as_bytes(), frame].map(IoSlice::new)).map(drop)?)
     }
 
     /// Stops the kernel from sending to this queue. It can still be written to.

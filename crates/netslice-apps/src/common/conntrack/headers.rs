@@ -51,7 +51,7 @@ pub struct Headers {
 }
 
 /// An IP header with its extensions.
-pub(super) struct Network<'a> {
+pub(crate) struct Network<'a> {
     pub source: IpAddr,
     pub destination: IpAddr,
     pub protocol: u8,
@@ -60,7 +60,7 @@ pub(super) struct Network<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Fragment {
+pub(crate) struct Fragment {
     pub id: u32,
     pub offset: usize,
     /// How many bytes of the datagram this fragment carries.
@@ -73,6 +73,15 @@ impl<'a> Network<'a> {
         match Ethernet::skip_tags(frame)? {
             (ether_type::IPV4, start) => Self::ipv4(frame.get(start..)?),
             (ether_type::IPV6, start) => Self::ipv6(frame.get(start..)?),
+            _ => None,
+        }
+    }
+
+    /// Reads a packet of either version, which may be cut short.
+    pub fn of_packet(packet: &'a [u8]) -> Option<Self> {
+        match packet.first()? >> 4 {
+            4 => Self::ipv4(packet),
+            6 => Self::ipv6(packet),
             _ => None,
         }
     }
@@ -132,7 +141,7 @@ impl<'a> Network<'a> {
         None
     }
 
-    fn is_later_fragment(&self) -> bool {
+    pub fn is_later_fragment(&self) -> bool {
         self.fragment.is_some_and(|fragment| fragment.offset > 0)
     }
 
@@ -187,6 +196,18 @@ impl<'a> Network<'a> {
         }
         quoted.read_start().map(|(flow, _)| flow)
     }
+}
+
+/// Whether a frame is ARP, neighbour discovery or MLD, which belong to no connection.
+pub(super) fn is_link_control(frame: &[u8]) -> bool {
+    let is_arp = matches!(Ethernet::skip_tags(frame), Some((ether_type::ARP, _)));
+    is_arp
+        || Network::of_frame(frame).is_some_and(|network| {
+            network.source.is_ipv6()
+                && network.is_icmp()
+                && network.fragment.is_none()
+                && matches!(network.transport.first(), Some(130..=137 | 143))
+        })
 }
 
 impl Headers {

@@ -1,5 +1,6 @@
 //! A connection tracker for IPv4 and IPv6, which all slices share.
 //!
+//! [`Tracker::admit`] is a whole stateful filter in one call. For rules of your own,
 //! [`Tracker::classify`] tells how a packet relates to the known connections, in the terms of
 //! nftables' `ct state`. The stage then decides, and has the tracker [`record`](Tracker::record) only
 //! the packets that it lets through. Later fragments have no ports, so [`Fragments`] lets them
@@ -30,6 +31,7 @@ mod state;
 mod table;
 
 pub use fragments::{Datagram, Fragments};
+pub(crate) use headers::Network;
 pub use headers::{Headers, Kind};
 pub(crate) use saved::SavedConnection;
 pub use state::Timeouts;
@@ -172,6 +174,29 @@ impl Tracker {
                 self.table.begin(&headers.flow, state, now)
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Lets an Ethernet frame through if it belongs to a connection, is an ICMP error about one, or
+    /// `may_begin` a new one. ARP, neighbour discovery and MLD always pass.
+    ///
+    /// The error is the drop reason: `denied`, `invalid`, `not_ip`, or one of [`record`](Self::record).
+    /// Fragments need a [`Reassembler`](crate::Reassembler) first.
+    pub fn admit(
+        &self,
+        frame: &[u8],
+        now: Time,
+        may_begin: impl FnOnce(FlowKey) -> bool,
+    ) -> Result<(), &'static str> {
+        if headers::is_link_control(frame) {
+            return Ok(());
+        }
+        let headers = Headers::read(frame).ok_or("not_ip")?;
+        let lookup = self.classify(&headers, now);
+        match lookup.class {
+            Class::Invalid => Err("invalid"),
+            Class::New if !may_begin(headers.flow) => Err("denied"),
+            _ => self.record(&headers, lookup, now),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Parses IP fragments, and joins them into a datagram.
 
-use netslice::wire::checksum;
-use netslice::wire::header::{Ipv4, Ipv6};
+use netslice::wire::header::{Ethernet, Ipv4, Ipv6};
+use netslice::wire::{checksum, ether_type, protocol};
 use netslice::{Context, Frame};
 use std::net::IpAddr;
 use std::ops::Range;
@@ -27,6 +27,32 @@ pub struct Fragment {
 }
 
 impl Fragment {
+    /// Parses an Ethernet frame with any VLAN tags. Returns `None` if it is no fragment.
+    #[inline]
+    pub fn of_frame(frame: &[u8]) -> Option<Self> {
+        const HOP_BY_HOP: u8 = 0;
+        const ROUTING: u8 = 43;
+        const DESTINATION_OPTIONS: u8 = 60;
+        let network = match Ethernet::skip_tags(frame)? {
+            (ether_type::IPV4, network) => return Self::of_ipv4(frame, network),
+            (ether_type::IPV6, network) => network,
+            _ => return None,
+        };
+        let mut kind = Ipv6::view(&frame[network..])?.next_header();
+        let mut at = network + Ipv6::LEN;
+        while matches!(kind, HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS) {
+            let &[next, words] = frame.get(at..)?.first_chunk()?;
+            kind = next;
+            at += 8 + 8 * usize::from(words);
+        }
+        if kind == protocol::IPV6_FRAGMENT { Self::of_ipv6(frame, network, at) } else { None }
+    }
+
+    /// Whether the headers' lengths are possible, and agree with a frame of `len` bytes.
+    pub fn fits(&self, len: usize) -> bool {
+        self.network + Ipv4::LEN <= self.data.start && self.data.end <= len
+    }
+
     /// Parses the IPv4 header at `network`. Returns `None` if the packet is not fragmented.
     #[inline]
     pub fn of_ipv4(frame: &[u8], network: usize) -> Option<Self> {

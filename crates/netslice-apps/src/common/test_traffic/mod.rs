@@ -25,7 +25,10 @@ pub struct RunPlan {
     pub(crate) run: u8,
     pub(crate) flows: u32,
     pub(crate) ports: UdpPorts,
-    /// The lengths that the UDP payloads have.
+    /// The only address of the host at which those ports are taken, if not at all of them.
+    pub(crate) only_to: Option<std::net::IpAddr>,
+    pub(crate) has_tcp: bool,
+    /// The lengths that the payloads have, in rising order.
     pub(crate) payload_lens: Vec<usize>,
 }
 
@@ -43,7 +46,8 @@ pub struct Sent {
 }
 
 impl Sent {
-    pub(crate) fn packets(&self) -> u64 {
+    /// How many packets that is.
+    pub fn packets(&self) -> u64 {
         let in_last_round = u64::from(self.next_flow - self.own_flows.start);
         self.next_sequence * self.own_flows.len() as u64 + in_last_round
     }

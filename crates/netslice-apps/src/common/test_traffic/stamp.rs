@@ -3,7 +3,8 @@
 
 use netslice::Time;
 use netslice::port::Intake;
-use netslice::wire::header::Udp;
+use netslice::wire::header::{Tcp, Udp};
+use netslice::wire::protocol;
 use std::ops::RangeInclusive;
 
 /// Names this layout. Another layout needs another number.
@@ -22,6 +23,8 @@ pub struct Stamp {
 
 impl Stamp {
     pub const LEN: usize = 14;
+    /// In TCP two zeros follow, by which a port tells it from other data.
+    pub const LEN_IN_TCP: usize = Self::LEN + 2;
     /// The offset of the sequence number.
     pub const SEQUENCE: usize = 6;
     pub const MAX_FLOWS: u32 = 1 << 24;
@@ -67,8 +70,19 @@ impl Stamp {
         // The magic number alone would match one in 65,536 encrypted datagrams. So either the
         // datagram ends with the stamp, or zeros follow.
         intake
-            .transit_udp_with(&[port.clone(), (LENGTH_AT, end..=end + 1), magic.clone()])
-            .transit_udp_with(&[port, (LENGTH_AT, end + 2..=u16::MAX), magic, (end, 0..=0)])
+            .transit_with(protocol::UDP, &[port.clone(), (LENGTH_AT, end..=end + 1), magic.clone()])
+            .transit_with(
+                protocol::UDP,
+                &[port, (LENGTH_AT, end + 2..=u16::MAX), magic, (end, 0..=0)],
+            )
+    }
+
+    /// Has `intake` take stamped TCP segments that are not for the host. They have no options.
+    pub fn take_tcp_in_transit(intake: Intake) -> Intake {
+        let no_options = (12, 0x5000..=0x5fff);
+        let magic = (Tcp::LEN as u16, MAGIC..=MAGIC);
+        let zeros = ((Tcp::LEN + Self::LEN) as u16, 0..=0);
+        intake.transit_with(protocol::TCP, &[no_options, magic, zeros])
     }
 
     /// What the written stamp adds to the UDP checksum, before folding.

@@ -7,8 +7,6 @@ pub struct IpIds {
     start: u32,
     end: u32,
     next: u32,
-    /// How many IPv6 packets have been fragmented.
-    wide_count: u16,
 }
 
 impl IpIds {
@@ -31,11 +29,5 @@ impl IpIds {
         let first = self.next;
         self.next += count as u32;
         first as u16
-    }
-
-    /// An ID for an IPv6 fragment header.
-    pub fn take_wide(&mut self) -> u32 {
-        self.wide_count = self.wide_count.wrapping_add(1);
-        u32::from(self.take(1)) << 16 | u32::from(self.wide_count)
     }
 }

@@ -8,7 +8,7 @@ use crate::common::esp::{Cipher, Outbound, Plaintext};
 use crate::gateway::accelerate::format;
 use crate::gateway::inner::LEAST_IPV6_MTU;
 use crate::gateway::messages::{Event, Notification, Outgoing};
-use crate::gateway::outer::{OuterHeaders, fragment_ipv6, inner_protocol};
+use crate::gateway::outer::{OuterHeaders, inner_protocol};
 use crate::gateway::sa::{SaCounters, Session};
 use crate::gateway::shared::{GatewayView, TunnelView, lock};
 use crate::gateway::{Path, SOURCE_PORTS, WAN, finish_offloads};
@@ -236,7 +236,7 @@ impl EspReplica {
             self.request_from_control(tunnel, Event::SoftLimit(mark), cx);
         }
         if may_be_too_long {
-            self.fragment_run(path, mtu, cx);
+            self.fragment_run(mtu, cx);
         } else {
             self.sealed.append(&mut self.run);
         }
@@ -321,7 +321,7 @@ impl EspReplica {
     }
 
     /// Moves `run` to `sealed`, in fragments where a packet exceeds `mtu`.
-    fn fragment_run(&mut self, path: Path, mtu: usize, cx: &mut Context) {
+    fn fragment_run(&mut self, mtu: usize, cx: &mut Context) {
         for mut frame in self.run.drain() {
             if frame.len() <= Ethernet::LEN + mtu || frame.offload().segment_size().is_some() {
                 self.sealed.push(frame);
@@ -329,10 +329,8 @@ impl EspReplica {
                 // A `udp:` port has the kernel fragment to the MTU in the mark.
                 frame.set_mark(mtu as u32);
                 self.sealed.push(frame);
-            } else if path.local.is_ipv4() {
-                cx.fragment(frame, mtu, &mut self.sealed);
             } else {
-                fragment_ipv6(frame, mtu, self.ids.take_wide(), &mut self.sealed, cx);
+                cx.fragment(frame, mtu, &mut self.sealed);
             }
         }
     }
@@ -348,7 +346,7 @@ impl EspReplica {
         outer.finish(std::slice::from_mut(&mut frame));
         self.run.push(frame);
         // An IKE peer without fragments of its own may need a long message.
-        self.fragment_run(path, LEAST_IPV6_MTU.min(cx.mtu(WAN)), cx);
+        self.fragment_run(LEAST_IPV6_MTU.min(cx.mtu(WAN)), cx);
     }
 
     /// Sends one of the control plane's messages.

@@ -1,7 +1,7 @@
 //! Finds the packet that a tunnel carries.
 
+use crate::common::app_layer::dns::word;
 use crate::common::encapsulation::is_tag;
-use crate::ids::app_layer::dns::word;
 use netslice::wire::header::{Ethernet, Vlan};
 use netslice::wire::{Packet, ether_type, protocol};
 

@@ -3,8 +3,8 @@
 
 use super::header_filter::{CommonSets, HeaderFilter};
 use super::prefilter::Prefilter;
+use crate::common::app_layer::{Buffer, BufferSet};
 use crate::ids::Format;
-use crate::ids::app_layer::{Buffer, BufferSet};
 use crate::ids::log::alert::label;
 use crate::ids::log::summary::logged_buffers;
 use crate::ids::rules::{Action, Chain, Content, FlowTest, Rule, Rules, Scope, Step, Transform};

@@ -5,8 +5,8 @@
 //! the stream is segmented.
 
 use super::window::BLOCK;
-use crate::ids::app_layer::encoding::base64_prefix;
-use crate::ids::app_layer::{BufferEnd, InspectedBytes};
+use crate::common::app_layer::encoding::base64_prefix;
+use crate::common::app_layer::{BufferEnd, InspectedBytes};
 use crate::ids::rules::{
     Arithmetic, Base64, Content, Field, GaveUp, Number, Origin, Regex, Step, VARIABLES,
 };

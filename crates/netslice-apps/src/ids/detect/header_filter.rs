@@ -2,7 +2,7 @@
 //!
 //! Nearly all rules use the same few address sets, such as `$HOME_NET`. A flow is looked up in those once.
 
-use crate::ids::app_layer::App;
+use crate::common::app_layer::App;
 use crate::ids::rules::{AddressSet, Rule};
 use hashbrown::HashMap;
 use netslice::wire::{FlowKey, protocol};

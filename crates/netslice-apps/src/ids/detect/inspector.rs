@@ -5,7 +5,7 @@ use super::flow::Flow;
 use super::inspect::{Inspection, Scratch, Turn};
 use super::offload;
 use super::stream::Stream;
-use crate::ids::app_layer::{App, mail_or_file_command};
+use crate::common::app_layer::{App, mail_or_file_command};
 use crate::ids::health::Limit;
 use crate::ids::ingress::BridgePort;
 use crate::ids::log::lines::Lines;

@@ -2,7 +2,7 @@
 
 use super::flow::Flow;
 use super::inspector::{FLOW_BLOCKED, Flows};
-use crate::ids::app_layer::App;
+use crate::common::app_layer::App;
 use crate::ids::mark;
 use crate::ids::rules::Action;
 use netslice::flow_offload::{self, Forward, Report};

@@ -1,7 +1,7 @@
 //! Tests the conditions on the headers and the size of a single packet.
 
+use crate::common::app_layer::Buffer;
 use crate::common::firewall::tcp_options;
-use crate::ids::app_layer::Buffer;
 use crate::ids::network::Layers;
 use crate::ids::rules::{Flags, HeaderField, PacketTest};
 use netslice::wire::header::{Ipv4, Ipv6};

@@ -2,7 +2,7 @@
 
 use super::inspect::Inspection;
 use super::transaction::Transactions;
-use crate::ids::app_layer::App;
+use crate::common::app_layer::App;
 use crate::ids::health::Limit;
 use crate::ids::log::record::Traffic;
 use crate::ids::rules::{Action, BitChange, Change, FlowTest, HostBit, Hosts, Operand, Rule, Side};

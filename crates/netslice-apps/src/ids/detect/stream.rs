@@ -10,7 +10,7 @@ use super::mpm::LONGEST;
 use super::prefilter::Haystack;
 use super::transaction::Progress;
 use super::window::{BLOCK, Window};
-use crate::ids::app_layer::{App, AppParser, Buffer, BufferEnd, Found, InspectedBytes, Role};
+use crate::common::app_layer::{App, AppParser, Buffer, BufferEnd, Found, InspectedBytes, Role};
 use crate::ids::health::Limit;
 use crate::ids::rules::Scope;
 use netslice::cache::prefetch;

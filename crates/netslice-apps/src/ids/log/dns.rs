@@ -1,7 +1,7 @@
 //! DNS in version 2 of EVE's format.
 
 use super::json::Json;
-use crate::ids::app_layer::dns::{self, HEADER, word};
+use crate::common::app_layer::dns::{self, HEADER, word};
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 /// How many of a response's answers are logged, and how many bytes of each name.

@@ -1,6 +1,7 @@
 //! Writes JSON in printable ASCII, whatever bytes a packet has, and without allocating.
 
 use super::record::{has_ports, write_time};
+use crate::common::app_layer::encoding::decimal;
 use crate::ids::escape;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -55,7 +56,7 @@ impl Json<'_> {
     }
 
     pub fn number(&mut self, key: &str, number: u64) {
-        escape::decimal(number, self.key(key));
+        decimal(number, self.key(key));
     }
 
     pub fn flag(&mut self, key: &str, is_set: bool) {

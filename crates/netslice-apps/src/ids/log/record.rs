@@ -1,7 +1,7 @@
 //! What all of EVE's events have in common.
 
 use super::json::{Json, write_base64};
-use crate::ids::app_layer::App;
+use crate::common::app_layer::App;
 use crate::ids::network::Layers;
 use netslice::Time;
 use netslice::wire::{FlowKey, protocol};

@@ -2,7 +2,7 @@
 
 use super::dns;
 use super::json::Json;
-use crate::ids::app_layer::{App, Buffer, BufferSet, Fields, Request};
+use crate::common::app_layer::{App, Buffer, BufferSet, Fields, Request};
 
 /// Only this much of each buffer is kept.
 const LONGEST: usize = 256;
@@ -73,12 +73,7 @@ impl Summary {
     }
 
     pub fn request(&self) -> Request {
-        match self.fields.get(Buffer::Method) {
-            None => Request::Unknown,
-            Some(b"HEAD") => Request::Head,
-            Some(b"CONNECT") => Request::Connect,
-            Some(_) => Request::Other,
-        }
+        Request::of(self.fields.get(Buffer::Method))
     }
 
     fn named<'a>(

@@ -4,7 +4,7 @@
 //! filled, the copies follow as pseudo packets, and the segment that filled the gap inherits their
 //! verdict.
 
-use crate::ids::app_layer::is_from_server;
+use crate::common::app_layer::is_from_server;
 use crate::ids::health::Limit;
 use crate::ids::ingress::{ActivePorts, BridgePort, Ingress};
 use crate::ids::mark;

@@ -3,7 +3,7 @@
 
 use super::text::{Parsed, integer, negation, split_outside};
 use super::{Scope, SkipReason};
-use crate::ids::app_layer::App;
+use crate::common::app_layer::App;
 use netslice::wire::{FlowKey, Prefix, protocol};
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};

@@ -20,7 +20,7 @@ pub use reload::{Counts, RuleSummary};
 pub use state::{BitChange, Change, FlowTest, HostBit, Hosts, Operand, Side};
 pub use transform::{Transform, transformed};
 
-use super::app_layer::Buffer;
+use crate::common::app_layer::Buffer;
 use memchr::memmem::Finder;
 use std::sync::Arc;
 use std::time::Duration;

@@ -4,7 +4,7 @@ use super::bytes::{ByteVariables, base64_decode};
 use super::classes::{DEFAULT_PRIORITY, class};
 use super::text::{Parsed, bounds, integer, negation, pattern, quoted, unescaped};
 use super::*;
-use crate::ids::app_layer::App;
+use crate::common::app_layer::App;
 use netslice::wire::protocol;
 
 const MAX_STEPS: usize = 256;

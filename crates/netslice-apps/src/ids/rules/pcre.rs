@@ -2,7 +2,7 @@
 //! with back-references or look-around goes to fancy-regex, which backtracks up to a limit.
 
 use super::text::{Parsed, negation, quoted};
-use crate::ids::app_layer::Buffer;
+use crate::common::app_layer::Buffer;
 use fancy_regex::BytesMode;
 use regex_automata::nfa::thompson::WhichCaptures;
 use regex_automata::util::syntax;

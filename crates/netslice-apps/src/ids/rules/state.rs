@@ -2,7 +2,7 @@
 
 use super::text::{Parsed, bounds, integer, negation};
 use super::{Bounds, Operator, Rule};
-use crate::ids::app_layer::App;
+use crate::common::app_layer::App;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 

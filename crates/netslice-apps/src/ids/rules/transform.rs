@@ -2,7 +2,7 @@
 
 use super::pcre::Extractor;
 use super::text::{Parsed, pattern, quoted};
-use crate::ids::app_layer::encoding::percent_decode;
+use crate::common::app_layer::encoding::percent_decode;
 use md5::{Digest, Md5};
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 

@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 static char error[PCAP_ERRBUF_SIZE];
@@ -147,6 +148,38 @@ static void both_ways(const char *left, const char *right)
     pcap_close(other);
 }
 
+/* Opens the port, and reads it only after a helper has come and gone, in a grandchild. */
+static void as_daemon(const char *name, int packets)
+{
+    int total = 0, status;
+    open_for_udp(name, 100);
+    if (fork() == 0)
+        exit(0);
+    CHECK(wait(&status) > 0 && status == 0);
+    CHECK(daemon(1, 1) == 0);
+    if (fork() > 0)
+        exit(0);
+    alarm(30);
+    CHECK(!strncmp(name, "pipe:", 5) || setuid(65534) == 0);
+    CHECK(pcap_get_selectable_fd(device) >= 0);
+    fputs("detached\n", stderr);
+    CHECK(pcap_loop(device, packets, count, (u_char *)&total) == 0);
+    fprintf(stderr, "read %d\n", total);
+}
+
+/* Once the parent has gone on with a port, its child is refused. */
+static void parent_first(const char *name)
+{
+    int go[2], status, total = 0;
+    char byte;
+    open_for_udp(name, 1);
+    CHECK(pipe(go) == 0 && pcap_dispatch(device, 1, count, (u_char *)&total) == 0);
+    if (fork() == 0)
+        exit(read(go[0], &byte, 1) != 1 || pcap_dispatch(device, 1, count, NULL) != PCAP_ERROR);
+    CHECK(pcap_dispatch(device, 1, count, (u_char *)&total) == 0 && write(go[1], "x", 1) == 1);
+    CHECK(wait(&status) > 0 && status == 0 && pcap_dispatch(device, 1, count, (u_char *)&total) == 0);
+}
+
 int main(int argc, char **argv)
 {
     CHECK(argc >= 3);
@@ -156,6 +189,10 @@ int main(int argc, char **argv)
         afresh(argv[2]);
     else if (!strcmp(argv[1], "epoll"))
         with_epoll(argv[2], atoi(argv[3]));
+    else if (!strcmp(argv[1], "daemon"))
+        as_daemon(argv[2], atoi(argv[3]));
+    else if (!strcmp(argv[1], "parent_first"))
+        parent_first(argv[2]);
     else if (!strcmp(argv[1], "overflow"))
         overflow(argv[2]);
     else

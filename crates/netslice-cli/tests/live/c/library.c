@@ -228,6 +228,43 @@ static void offloading(void)
     CHECK(netslice_graph_wait(graph, 30000) == 1 && !netslice_graph_close(graph, NULL));
 }
 
+static void name_things(void *user, netslice_context *context, struct netslice_frame *frames,
+                        size_t count)
+{
+    (void)user;
+    CHECK(netslice_stage_count(context, "Bad name", 1) == NETSLICE_EMISUSE);
+    CHECK(netslice_drop(context, frames + count, "fine") == NETSLICE_EMISUSE);
+    CHECK(netslice_answer(context, "unasked") == NETSLICE_EMISUSE);
+    CHECK(!netslice_setting(context, "absent"));
+    for (size_t index = 0; index < count; index++) {
+        CHECK(netslice_drop(context, frames + index, "changed_my_mind") == 0);
+        frames[index].to = NETSLICE_TO(0);
+    }
+}
+
+static void builtin(void)
+{
+    struct netslice_claim claim = {.protocol = 50, .first_port = 1, .last_port = 1};
+    struct netslice_stage stage = {
+        .size = sizeof stage, .process = name_things, .claims = &claim, .claim_count = 1};
+    netslice_graph *graph;
+    CHECK(netslice_graph_new(&graph) == 0);
+    CHECK(netslice_graph_load(graph, "/nonexistent.toml") == NETSLICE_EFAIL);
+    CHECK(netslice_graph_stage(graph, "mine", &stage) == NETSLICE_EMISUSE);
+    stage.claim_count = 0;
+    CHECK(netslice_graph_stage(graph, "mine", &stage) == 0);
+    CHECK(netslice_graph_load(graph, "late.toml") == NETSLICE_EMISUSE);
+    CHECK(netslice_graph_builtin(graph, "source", "type = 'gen'\ncuont = 9") == NETSLICE_EFAIL);
+    CHECK(strstr(netslice_error(), "cuont"));
+    CHECK(netslice_graph_builtin(graph, "source", "type = 'gen'\ncount = 1000") == 0);
+    CHECK(netslice_graph_port(graph, "out", "null:") == 0);
+    CHECK(netslice_graph_link(graph, "source -> mine -> out") == 0);
+    CHECK(netslice_graph_start(graph, "--slices 1") == 0 && netslice_graph_wait(graph, 30000) == 1);
+    struct netslice_account account;
+    CHECK(netslice_graph_close(graph, &account) == 0);
+    CHECK(account.sent == 1000 && account.dropped == 0);
+}
+
 int main(int argc, char **argv)
 {
     CHECK(argc >= 2);
@@ -241,6 +278,8 @@ int main(int argc, char **argv)
         routed((const char **)argv + 2);
     else if (!strcmp(argv[1], "offloading"))
         offloading();
+    else if (!strcmp(argv[1], "builtin"))
+        builtin();
     else
         stages();
     return 0;

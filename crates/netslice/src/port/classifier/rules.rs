@@ -72,6 +72,9 @@ pub fn write(intake: &Intake) -> Program {
     if intake.scope == Scope::Transit || !intake.addresses.is_empty() {
         rules.neighbour_requests();
     }
+    if intake.scope == Scope::Transit && intake.wants_neighbour_messages {
+        rules.neighbour_messages();
+    }
     if let Some(filter) = &intake.filter {
         let [matches] = rules.out.labels();
         rules.out.embed(&filter.program, matches, to_host);
@@ -93,7 +96,8 @@ pub fn write(intake: &Intake) -> Program {
             rules.out.embed(&claim.program, ours, unclaimed);
             rules.out.place(unclaimed);
         }
-        rules.out.end(verdict);
+        let is_copied = verdict == Verdict::Host && intake.copies_the_rest;
+        rules.out.end(if is_copied { Verdict::Both } else { verdict });
     }
     rules.out.finish()
 }
@@ -175,6 +179,21 @@ impl Rules<'_> {
         self.out.place(other);
     }
 
+    /// Copies ARP and neighbour advertisements. Those to an address that we answer for are ours alone.
+    fn neighbour_messages(&mut self) {
+        let [other] = self.out.labels();
+        skip_tags(&mut self.out);
+        self.when(ether_type::ARP, self.both);
+        self.unless(ether_type::IPV6, other);
+        self.load(BYTE, 6);
+        self.unless(protocol::ICMPV6, other);
+        self.load(BYTE, 40);
+        self.unless(neighbour::ADVERTISEMENT, other);
+        self.lookup(TableId::ANSWERED, Family::V6, 24);
+        self.out.branch(JEQ, value::NONE, self.both, self.ours);
+        self.out.place(other);
+    }
+
     fn ethernet(&mut self) {
         let [ipv4, ipv6, arp] = self.out.labels();
         skip_tags(&mut self.out);
@@ -226,7 +245,7 @@ impl Rules<'_> {
 
         self.out.place(addressed);
         self.claims(family, false);
-        self.udp_patterns(family);
+        self.patterns(family);
         self.out.op(LD | MEM, OWNER);
         self.out.branch(JEQ, value::BROADCAST, self.link_control, self.to_host);
 
@@ -234,7 +253,7 @@ impl Rules<'_> {
         self.out.op(LD | IMM, value::BROADCAST);
         self.out.op(ST, OWNER);
         self.claims(family, true);
-        self.udp_patterns(family);
+        self.patterns(family);
         self.out.goto(self.link_control);
     }
 
@@ -265,9 +284,9 @@ impl Rules<'_> {
         self.out.place(other);
     }
 
-    /// Takes the transit UDP that matches a pattern. All else falls through.
-    fn udp_patterns(&mut self, family: Family) {
-        if !self.intake.only_claims || self.intake.udp_patterns.is_empty() {
+    /// Takes the transit traffic that matches a pattern. All else falls through.
+    fn patterns(&mut self, family: Family) {
+        if !self.intake.only_claims || self.intake.patterns.is_empty() {
             return;
         }
         let [unmatched] = self.out.labels();
@@ -276,10 +295,10 @@ impl Rules<'_> {
         self.when(value::LEFT, unmatched);
         skip_tags(&mut self.out);
         self.skip_ip_header(family, unmatched);
-        self.out.op(LD | MEM, PROTOCOL);
-        self.unless(protocol::UDP, unmatched);
-        for words in &self.intake.udp_patterns {
+        for (protocol, words) in &self.intake.patterns {
             let [other] = self.out.labels();
+            self.out.op(LD | MEM, PROTOCOL);
+            self.unless(*protocol, other);
             for (offset, values) in words {
                 self.load(HALF, (*offset).into());
                 self.out.branch(JGE, (*values.start()).into(), NEXT, other);

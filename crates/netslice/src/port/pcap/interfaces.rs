@@ -23,8 +23,8 @@ pub struct Interfaces {
 
 impl Interfaces {
     /// For a capture from a device, whose file is to be readable before the first frame.
-    pub fn ethernet() -> Self {
-        Interfaces { listed: vec![(annotations::NONE, Interface::default().into())] }
+    pub fn of_device(link_type: LinkType) -> Self {
+        Interfaces { listed: vec![(annotations::NONE, Interface::new(link_type).into())] }
     }
 
     /// The interfaces from index `first` on.

@@ -16,7 +16,7 @@ use crate::port::{
 use crate::sys::memory::prefetch_to_write;
 use crate::sys::run_signals::RunSignals;
 use crate::{Error, Frame, Result};
-use netslice_wire::capture::{Format, MAX_RECORD};
+use netslice_wire::capture::{Format, LinkType, MAX_RECORD};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use std::collections::HashMap;
 use std::io::{self, IsTerminal};
@@ -45,13 +45,13 @@ pub struct PcapWriter {
     spec: PortSpec,
     format: Format,
     filter: Option<Filter>,
-    /// Whether frames come from a device, so that the file is to appear before the first of them.
-    live: bool,
+    /// The link type, if frames come from a device. The file then appears before the first of them.
+    live: Option<LinkType>,
 }
 
 impl PcapWriter {
     /// Checks that the file could be written. It is not touched until the run has started.
-    pub fn check(spec: &PortSpec, live: bool) -> Result<Self> {
+    pub fn check(spec: &PortSpec, live: Option<LinkType>) -> Result<Self> {
         let file = &spec.file;
         let refuse = |cause: &str, fix: &str| Err(Error::new(spec, cause).fix(fix));
         let extension = file.path.extension().unwrap_or_default().to_ascii_lowercase();
@@ -128,7 +128,10 @@ impl PcapWriter {
                     && buffer.count > 0
                 {
                     result = files.write(&buffer.records, buffer.count);
-                } else if started && (self.live || before > 0) && signals.failure.get().is_none() {
+                } else if started
+                    && (self.live.is_some() || before > 0)
+                    && signals.failure.get().is_none()
+                {
                     result = files.tick();
                 }
             }
@@ -140,8 +143,10 @@ impl PcapWriter {
         }
         if result.is_ok() {
             // A run that failed before its first packet leaves an old file as it was.
-            let empty =
-                started && files.written == 0 && !self.live && signals.failure.get().is_none();
+            let empty = started
+                && files.written == 0
+                && self.live.is_none()
+                && signals.failure.get().is_none();
             if empty {
                 result = files.tick();
             }
@@ -172,7 +177,7 @@ impl Drop for WriterThread {
 impl Driver for PcapWriter {
     fn open(self: Box<Self>, resources: &mut [SliceResources], _: &Host) -> Result<Opened> {
         let this = Arc::<PcapWriter>::from(self);
-        let interfaces = if this.live { Interfaces::ethernet() } else { Interfaces::default() };
+        let interfaces = this.live.map(Interfaces::of_device).unwrap_or_default();
         let interfaces = SharedInterfaces::new(interfaces.into());
         let (writer, buffers) = sync_channel(BUFFERS * resources.len());
         let (return_channels, returns): (Vec<_>, Vec<_>) =

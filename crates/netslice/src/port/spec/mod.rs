@@ -192,8 +192,29 @@ impl PortSpec {
 
     /// The existing network device that this port uses, if any.
     pub fn device(&self) -> Option<&str> {
-        matches!(self.kind, Kind::Best | Kind::Xdp | Kind::Packet | Kind::Host | Kind::Udp)
-            .then_some(&self.name)
+        let has_device =
+            matches!(self.kind, Kind::Best | Kind::Xdp | Kind::Packet | Kind::Host | Kind::Udp);
+        (has_device && !self.is_any_device()).then_some(&self.name)
+    }
+
+    /// Whether it is on all devices at once, which tcpdump also calls `any`.
+    pub(crate) fn is_any_device(&self) -> bool {
+        matches!(self.kind, Kind::Best | Kind::Packet | Kind::Udp) && self.name == "any"
+    }
+
+    /// Whether the port may get a packet socket that strips link headers.
+    pub(super) fn may_be_cooked(&self) -> bool {
+        matches!(self.kind, Kind::Best | Kind::Packet)
+    }
+
+    /// `udp:any`, which sends datagrams by the host's routes.
+    pub fn udp_sender() -> Self {
+        Self::new("udp:any", Kind::Udp, "any")
+    }
+
+    /// The addresses of its `addr=` options.
+    pub fn answers_for(&self) -> &[IpAddr] {
+        &self.addresses
     }
 
     /// Whether this is a `packet:` port.
@@ -244,7 +265,7 @@ impl PortSpec {
     }
 
     pub(crate) fn is_in_kernel(&self) -> bool {
-        self.device().is_some() || self.kind == Kind::Tap
+        self.device().is_some() || self.is_any_device() || self.kind == Kind::Tap
     }
 
     /// Whether something outside the process sets the port's pace.

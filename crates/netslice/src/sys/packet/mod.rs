@@ -7,6 +7,7 @@ pub use reader::{Reader, Slot};
 use super::{check, socket};
 use libc::{SOL_PACKET, SOL_SOCKET};
 use rustix::io::readv;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -81,6 +82,13 @@ impl Socket {
         // The kernel refuses this option once the socket has a ring.
         socket::set_option(&this, SOL_PACKET, PACKET_VNET_HDR, &1i32)?;
         Ok(this)
+    }
+
+    /// Opens a socket that receives packets without their link headers, and without a [`VirtioHeader`].
+    pub fn open_cooked() -> io::Result<Self> {
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let fd = socket_with(AddressFamily::PACKET, SocketType::DGRAM, flags, None)?;
+        Ok(Socket { fd, missed: AtomicU64::new(0) })
     }
 
     /// Sizes both socket buffers.

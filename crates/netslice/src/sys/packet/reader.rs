@@ -28,6 +28,8 @@ const BLOCK_FIRST_PACKET: usize = 16;
 /// The offset of `tp_status` in `struct tpacket3_hdr`.
 const ENTRY_STATUS: usize = 20;
 
+const ADDRESS_LEN: usize = size_of::<libc::sockaddr_ll>();
+
 /// One received frame, borrowed from its reader.
 pub struct Slot<'reader> {
     /// The captured bytes, which the slot's size or the filter's snap length may have truncated.
@@ -40,6 +42,8 @@ pub struct Slot<'reader> {
     /// The outer VLAN tag, which the kernel has stripped from the frame.
     pub tag: Option<[u8; 4]>,
     pub unix_nanos: Option<u64>,
+    /// The frame's `sockaddr_ll`, which only a ring gives.
+    pub address: &'reader [u8; ADDRESS_LEN],
 }
 
 #[derive(Debug)]
@@ -152,7 +156,17 @@ impl Reader {
                 }
                 let Received { captured, len, outgoing, virtio, tag } = (*waiting)?;
                 let bytes = &bytes[..captured.min(bytes.len())];
-                Some(Slot { bytes, len, queued: false, outgoing, virtio, tag, unix_nanos: None })
+                let address = &[0; ADDRESS_LEN];
+                Some(Slot {
+                    bytes,
+                    len,
+                    queued: false,
+                    outgoing,
+                    virtio,
+                    tag,
+                    unix_nanos: None,
+                    address,
+                })
             }
         }
     }
@@ -227,11 +241,13 @@ fn parse_entry(entry: &[u8], skipped: usize, address: usize, fields: [u32; 8]) -
     let [status, len, captured, offsets, seconds, nanos, control, protocol] = fields;
     let (before, frame) =
         entry.split_at_checked(usize::from(offsets as u16).checked_sub(skipped)?)?;
+    let address: &[u8; ADDRESS_LEN] = before.get(address - skipped..)?.first_chunk()?;
     Some(Slot {
+        address,
         bytes: frame.get(..captured as usize)?,
         len: len as usize,
         queued: status & libc::TP_STATUS_COPY != 0,
-        outgoing: *before.get(address - skipped + 10)? == libc::PACKET_OUTGOING,
+        outgoing: address[10] == libc::PACKET_OUTGOING,
         virtio: VirtioHeader::read_from_suffix(before).ok()?.1,
         tag: tag(status, protocol as u16, control as u16),
         unix_nanos: Some(u64::from(seconds) * 1_000_000_000 + u64::from(nanos)),

@@ -306,7 +306,7 @@ impl Executor {
                 self.execute(frame, verdict, None, snapshot, around);
                 return;
             };
-            let notes = Notes::of(&packet);
+            let notes = (device, Notes::of(&packet));
             if let Some(whole) = defragmenter.add(header, notes, frame, fragments, around.cx) {
                 self.settle_datagram(whole, fragments, traversal, around);
             }

@@ -215,8 +215,14 @@ impl Translator<'_> {
                 }
             }
             Target::Socket { intake } => {
-                // Only a capture wants outgoing frames, and it uses a classic filter.
-                self.test_field(PACKET_TYPE, JEQ, libc::PACKET_OUTGOING.into(), JumpTarget::Pass);
+                if !intake.outgoing {
+                    self.test_field(
+                        PACKET_TYPE,
+                        JEQ,
+                        libc::PACKET_OUTGOING.into(),
+                        JumpTarget::Pass,
+                    );
+                }
                 self.test_field(MARK, JEQ, TO_HOST, JumpTarget::Pass);
                 if intake.has_filters() {
                     self.test_field(HAS_VLAN_TAG, JNE, 0, JumpTarget::Take);

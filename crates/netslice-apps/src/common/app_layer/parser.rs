@@ -20,6 +20,17 @@ pub enum Request {
     Other,
 }
 
+impl Request {
+    pub fn of(method: Option<&[u8]>) -> Self {
+        match method {
+            None => Request::Unknown,
+            Some(b"HEAD") => Request::Head,
+            Some(b"CONNECT") => Request::Connect,
+            Some(_) => Request::Other,
+        }
+    }
+}
+
 /// What a parser needs to know about its stream.
 #[derive(Clone, Copy)]
 pub struct Role {

@@ -73,3 +73,15 @@ pub fn write_hex(bytes: &[u8], gap: &str, out: &mut Vec<u8>) {
         out.extend([byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]));
     }
 }
+
+/// Appends a number. This is faster than `write!`.
+pub fn decimal(mut value: u64, out: &mut Vec<u8>) {
+    let start = out.len();
+    loop {
+        out.push(b'0' + (value % 10) as u8);
+        value /= 10;
+        if value == 0 {
+            return out[start..].reverse();
+        }
+    }
+}

@@ -31,7 +31,7 @@ fn write_list(list: impl Iterator<Item = u16>, out: &mut Vec<u8>) {
         if index > 0 {
             out.push(b'-');
         }
-        crate::ids::escape::decimal(number.into(), out);
+        super::encoding::decimal(number.into(), out);
     }
 }
 

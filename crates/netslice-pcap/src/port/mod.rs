@@ -1,6 +1,11 @@
 //! An open port, which one thread may read while others send.
 
+mod claim;
+mod fork;
+
+use crate::aliases;
 use crate::inject::MAX_FRAMES;
+use fork::AfterFork;
 use netslice::port::Backend;
 use netslice::port::{Intake, PortInfo};
 use netslice::slice::Alarm;
@@ -8,10 +13,11 @@ use netslice::{
     Account, Batch, Error, Needs, Offloads, Options, PortSpec, Ports, Result, Slice, guest,
 };
 use std::cell::Cell;
+use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError, RwLock, TryLockError};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, TryLockError};
 use std::time::{Duration, Instant};
 
 pub const MAX_OPEN: usize = 64;
@@ -28,6 +34,7 @@ struct PortUsers {
     /// copies from the kernel, but only one port can have `xdp:` or a pipe's end.
     is_shared: bool,
     handles: usize,
+    purpose: Purpose,
     info: PortInfo,
     opened: Instant,
 }
@@ -61,22 +68,28 @@ pub struct OpenPort {
     /// Whether a second thread has wanted the lock. Until then a reader sleeps with the lock held,
     /// which spares the kernel an epoll set.
     is_contended: AtomicBool,
-    /// Set in a child of `fork`, which has none of the port's threads and must not close its
-    /// parent's links.
-    is_inherited: AtomicBool,
+    /// Whether a process has forked since the port's last use, so that `after_fork` has to be looked at.
+    has_forked: AtomicBool,
+    after_fork: Mutex<AfterFork>,
+    has_been_used: AtomicBool,
+    /// Frames that had arrived when the port was closed for a fork.
+    kept: Mutex<VecDeque<Vec<u8>>>,
+    has_kept: AtomicBool,
     pub only_sends: AtomicBool,
     /// The address of the one handle that reads the port, or zero.
     pub reader: AtomicUsize,
     max_frame_len: AtomicUsize,
 }
 
+#[derive(Clone, Copy)]
 pub enum Purpose {
     Capture { promiscuous: bool },
     Send,
 }
 
 fn open_port(name: &str, purpose: &Purpose) -> Result<(Slice, PortInfo)> {
-    let mut spec: PortSpec = name.parse()?;
+    let alias = aliases::find(name);
+    let mut spec: PortSpec = alias.map_or(name, |alias| &alias.port).parse()?;
     let needs = match *purpose {
         Purpose::Send => Needs::new().intake(Intake::nothing()),
         // A packet socket delivers what libpcap itself would.
@@ -84,6 +97,10 @@ fn open_port(name: &str, purpose: &Purpose) -> Result<(Slice, PortInfo)> {
             .intake(Intake::copies().direction(None))
             .offloads(Offloads::SuperFrames)
             .timestamps(),
+        // Under the device's own name, a program expects to see the host's traffic too.
+        _ if alias.is_some_and(|alias| alias.is_same_device) => Needs::new()
+            .intake(Intake::transit().with_copies_of_the_rest())
+            .offloads(Offloads::SuperFrames),
         _ => Needs::new(),
     };
     if spec.is_packet_socket() && !matches!(purpose, Purpose::Capture { promiscuous: true }) {
@@ -103,12 +120,6 @@ fn open_port(name: &str, purpose: &Purpose) -> Result<(Slice, PortInfo)> {
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = close_all;
 
-extern "C" fn mark_inherited() {
-    for port in PORTS.iter().filter(|port| port.max_frame_len() > 0) {
-        port.is_inherited.store(true, Relaxed);
-    }
-}
-
 extern "C" fn close_all() {
     for port in &PORTS {
         port.release(usize::MAX);
@@ -121,7 +132,11 @@ impl OpenPort {
             slice: Mutex::new(None),
             alarm: RwLock::new(None),
             is_contended: AtomicBool::new(false),
-            is_inherited: AtomicBool::new(false),
+            has_forked: AtomicBool::new(false),
+            after_fork: Mutex::new(AfterFork::Own),
+            has_been_used: AtomicBool::new(false),
+            kept: Mutex::new(VecDeque::new()),
+            has_kept: AtomicBool::new(false),
             only_sends: AtomicBool::new(false),
             reader: AtomicUsize::new(0),
             max_frame_len: AtomicUsize::new(0),
@@ -135,9 +150,7 @@ impl OpenPort {
 
     /// Opens the port `name`, or joins one that is open, and returns its index.
     pub fn open(name: &str, purpose: Purpose) -> Result<usize> {
-        static AT_FORK: Once = Once::new();
-        // SAFETY: a preloaded library is never unloaded.
-        AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(mark_inherited)) });
+        fork::watch();
         let open = || {
             let mut users = lock(&USERS);
             let captures = matches!(purpose, Purpose::Capture { .. });
@@ -148,7 +161,7 @@ impl OpenPort {
                 if let Some(known) = known
                     && may_join(known)
                     && known.name == name
-                    && PORTS[index].is_usable()
+                    && PORTS[index].is_ours(known)
                 {
                     known.handles += 1;
                     return Ok(index);
@@ -157,19 +170,17 @@ impl OpenPort {
             let index = users.iter().position(Option::is_none);
             let index =
                 index.ok_or_else(|| Error::new(name, format!("{MAX_OPEN} ports are open")))?;
-            let (mut slice, info) = open_port(name, &purpose)?;
+            let (slice, info) = open_port(name, &purpose)?;
             let port = &PORTS[index];
-            *port.alarm.write().unwrap_or_else(PoisonError::into_inner) = Some(slice.alarm());
-            port.is_contended.store(false, SeqCst);
             port.only_sends.store(!captures, Relaxed);
-            port.note_mtu(&mut slice);
-            *lock(&port.slice) = Some(slice);
+            port.install(slice);
             let is_shared = captures
                 && !matches!(info.backend, Backend::Packet | Backend::Pcap | Backend::Null);
             users[index] = Some(PortUsers {
                 name: name.into(),
                 is_shared,
                 handles: 1,
+                purpose,
                 info,
                 opened: Instant::now(),
             });
@@ -178,32 +189,43 @@ impl OpenPort {
         non_reentrant(open).unwrap_or_else(|| Err(Error::new(name, "it cannot be opened now")))
     }
 
+    /// Opens a port for a later handle to join. If that fails, the handle's own attempt will say why.
+    pub fn open_ahead(name: &str) {
+        let Ok(index) = Self::open(name, Purpose::Capture { promiscuous: false }) else { return };
+        non_reentrant(|| lock(&USERS)[index].as_mut().map(|users| users.handles -= 1));
+    }
+
     pub fn close(&self) {
         self.release(1);
     }
 
-    #[inline]
-    fn is_usable(&self) -> bool {
-        self.max_frame_len() > 0 && !self.is_inherited.load(Relaxed)
+    fn install(&self, mut slice: Slice) {
+        *self.alarm.write().unwrap_or_else(PoisonError::into_inner) = Some(slice.alarm());
+        self.is_contended.store(false, SeqCst);
+        self.has_been_used.store(false, Relaxed);
+        self.note_mtu(&mut slice);
+        *lock(&self.slice) = Some(slice);
+    }
+
+    fn index(&self) -> usize {
+        ((&raw const *self).addr() - PORTS.as_ptr().addr()) / size_of::<Self>()
     }
 
     /// Releases that many handles, and closes the port when none is left.
     fn release(&self, handles: usize) {
-        if !self.is_usable() {
+        if self.max_frame_len() == 0 {
             return;
         }
         non_reentrant(|| {
             let mut users = lock(&USERS);
-            let (_, known) =
-                PORTS.iter().zip(&mut *users).find(|(port, _)| std::ptr::eq(*port, self))?;
-            let known = known.take_if(|known| {
+            let known = users[self.index()].take_if(|known| {
                 known.handles = known.handles.saturating_sub(handles);
-                known.handles == 0
+                known.handles == 0 && self.may_close()
             })?;
-            let slice = self.lock().take()?;
-            let seconds = known.opened.elapsed().as_secs_f64();
-            let (account, outcome) = slice.close_checked();
+            let slice = self.lock().take();
             self.max_frame_len.store(0, Relaxed);
+            let seconds = known.opened.elapsed().as_secs_f64();
+            let (account, outcome) = slice?.close_checked();
             // `pcap_close` cannot return an error.
             if let Err(error) = outcome {
                 crate::messages::warn(error);
@@ -231,9 +253,10 @@ impl OpenPort {
     /// has interrupted another call.
     #[inline]
     pub fn with<T>(&self, work: impl FnOnce(&mut Slice) -> T) -> Option<T> {
-        if !self.is_usable() {
+        if self.max_frame_len() == 0 || (self.has_forked.load(Relaxed) && !self.resume()) {
             return None;
         }
+        self.has_been_used.store(true, Relaxed);
         non_reentrant(|| self.lock().as_mut().map(work))?
     }
 
@@ -263,6 +286,10 @@ impl OpenPort {
     pub fn refill(&self, batch: &mut Batch) -> Result<bool> {
         self.try_with(|slice| {
             slice.context().consume_all(batch);
+            if self.has_kept.load(Relaxed) {
+                self.deliver_kept(slice, batch);
+                return Ok(false);
+            }
             Ok(slice.receive(0, batch)? == 0 && slice.has_ended())
         })
     }
@@ -294,7 +321,7 @@ impl OpenPort {
         self.with(work).unwrap_or_else(|| {
             Err(Error::new(
                 "the port",
-                "it is closed, of the parent process, or in the middle of another call",
+                "it is closed, in use by another process, or in the middle of another call",
             ))
         })
     }

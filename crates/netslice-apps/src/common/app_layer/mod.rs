@@ -1,4 +1,4 @@
-//! Application-layer parsers, which extract the buffers that rules can name.
+//! Application-layer parsers, which extract the buffers that rules and other stages can name.
 
 mod body;
 mod buffer;

@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 const TRIES: u32 = 10;
 const RETRY: Duration = Duration::from_millis(300);
 
-// The command that flattens this must have an argument with the id `destination_mac`.
+/// The flag `--via`. The command that flattens it must have an argument with the id `destination_mac`.
 #[derive(clap::Args)]
+#[command(about = None, long_about = None)]
 pub struct Via {
     /// Address frames to this router or host, found by ARP or neighbour discovery
     #[arg(long, value_name = "IP", conflicts_with = "destination_mac")]
@@ -20,15 +21,17 @@ pub struct Via {
 impl Via {
     /// The MAC address of the next hop, if one was named.
     pub fn resolve(&self, port: &PortSpec, vlan: Option<u16>) -> Result<Option<Mac>> {
-        self.via.map(|router| ask(port, router, vlan)).transpose()
+        self.via.map(|router| ask("--via", port, router, vlan)).transpose()
     }
 }
 
 /// Sends the requests itself and does not ask the kernel, because the device need not have an address.
-fn ask(port: &PortSpec, router: IpAddr, vlan: Option<u16>) -> Result<Mac> {
-    let refuse = |cause: &str| Error::new(format!("--via {router}"), cause);
-    let device =
-        port.device().ok_or_else(|| refuse("the port is no device").fix("use --dst-mac"))?;
+pub(crate) fn ask(flag: &str, port: &PortSpec, router: IpAddr, vlan: Option<u16>) -> Result<Mac> {
+    let refuse = |cause: &str| Error::new(format!("{flag} {router}"), cause);
+    let by_mac = flag.replace("via", "dst-mac");
+    let device = port
+        .device()
+        .ok_or_else(|| refuse("the port is no device").fix(format!("use {by_mac}")))?;
     let mut options = Options::default();
     options.slices = Some(1);
     let spec = format!("packet:{device},promisc=off").parse()?;
@@ -58,5 +61,5 @@ fn ask(port: &PortSpec, router: IpAddr, vlan: Option<u16>) -> Result<Mac> {
     }
     let seconds = (TRIES * RETRY).as_secs();
     Err(refuse(&format!("no answer on {device} in {seconds} s"))
-        .fix("check the link and the address, or use --dst-mac"))
+        .fix(format!("check the link and the address, or use {by_mac}")))
 }
