@@ -1,5 +1,5 @@
 //! A stateful firewall between a device and the host's own stack. The host may start any conversation.
-//! From outside come only replies, ICMP errors about them, pings, and TCP to the ports that are allowed.
+//! From outside come only replies, ICMP errors about them, ICMP queries, and TCP to the ports that are allowed.
 //! Fragments are judged by their whole datagram.
 //!
 //!     cargo run --release --example firewall -- eth0 --allow 22 --allow 443

@@ -35,7 +35,7 @@ fn read_header(packet: &Packet<&[u8]>) -> Result<usize, &'static str> {
 impl Stage for Endpoint {
     fn needs(&self) -> Needs {
         let tunnel = Claim::udp(PORT..=PORT).to(&[LOCAL.into()]);
-        let wan = Intake::only_claims().claim(tunnel).answer_for(LOCAL);
+        let wan = Intake::only_claims().claim(tunnel).answer_for(LOCAL).and_nothing_else();
         Needs::new()
             .intake_on(WAN, wan.with_neighbour_messages().sending_tunnels())
             .offloads(Offloads::SuperFrames)

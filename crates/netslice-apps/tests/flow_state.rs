@@ -3,10 +3,13 @@
 mod common;
 
 use common::Random;
+use netslice::Time;
 use netslice::graph::Mapping;
 use netslice::wire::{Builder, header::Tcp};
 use netslice::{Batch, Buckets, Context, Graph, Harness, Needs, Options, Stage, TestPort};
 use netslice_apps::Reassembler;
+use netslice_apps::conntrack::Tracker;
+use netslice_apps::flow_export::FlowExport;
 use netslice_apps::streams::{Event, Settings, Streams};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -194,4 +197,88 @@ fn limits_are_kept_and_counted() {
 
     let error = Streams::<()>::new(&["http.hots"], &settings).err().unwrap();
     assert!(error.to_string().contains("`http.hots`: there is no such field"), "{error}");
+}
+
+#[test]
+fn ports_that_are_used_again_and_long_losses_do_not_end_the_reports() {
+    let [client, server] = ends(9);
+    let from_client = |flags, sequence| Builder::tcp(client, server, flags).sequence(sequence, 1);
+    let from_server =
+        |flags, acknowledged| Builder::tcp(server, client, flags).sequence(0, acknowledged).build();
+    let (mut harness, heard) = listen(&[], &Settings::default());
+    open(&mut harness, 9);
+    // A SYN that nobody answers changes nothing.
+    harness.push_batch(
+        0,
+        &[segment(9, 0, b"a"), from_client(Tcp::SYN, 1 << 29).build(), segment(9, 1, b"b")],
+    );
+    harness.push_batch(
+        0,
+        &[from_client(Tcp::SYN, 1 << 30).build(), from_server(Tcp::SYN | Tcp::ACK, (1 << 30) + 1)],
+    );
+    harness.push(0, &from_client(Tcp::ACK, (1 << 30) + 1).payload(b"c").build());
+    harness.push_batch(
+        0,
+        &[from_server(Tcp::ACK, 1 << 31), from_client(Tcp::ACK, 1 << 31).payload(b"d").build()],
+    );
+    let heard = heard.lock().unwrap();
+    assert_eq!(heard.data[1], b"abcd");
+    assert_eq!(heard.others, ["End", "Gap"]);
+}
+
+#[test]
+fn losses_that_overlap_make_no_gap_and_syns_are_soon_forgotten() {
+    let mut settings = Settings::default();
+    settings.max_connections = 1;
+    settings.max_memory = 50_000;
+    let (mut harness, heard) = listen(&[], &settings);
+    open(&mut harness, 8);
+    harness.advance(Duration::from_secs(21));
+    open(&mut harness, 9);
+    // Some segment always waits for an earlier one.
+    let order = (0..500).flat_map(|pair| [2 * pair + 3, 2 * pair]);
+    [1].into_iter()
+        .chain(order)
+        .for_each(|number| harness.push(0, &segment(9, 1000 * number, &[7; 1000])));
+    let heard = heard.lock().unwrap();
+    assert_eq!((heard.data[1].len(), &heard.others[..]), (1_000_000, &["End".to_owned()][..]));
+}
+
+#[test]
+fn a_datagram_has_the_mark_of_congestion_of_any_fragment() {
+    let mut fragmenter = jumbo(Fragmenter);
+    fragmenter.push(0, &common::udp(CLIENT, "198.19.0.1:53").payload(&[7; 2000]).build());
+    let mut reassembler = jumbo(Reassembler::default());
+    for (fragment, ecn) in fragmenter.take(1).into_iter().zip([2, 3]) {
+        reassembler.push(0, &common::patched(fragment, 15, &[ecn]));
+    }
+    assert_eq!(common::sound(&reassembler.take(1)[0]).traffic_class(), 3);
+}
+
+#[test]
+fn flows_go_on_expiring_after_time_has_gone_back() {
+    let settings =
+        netslice::cli::parse_flags(["--collector=198.18.0.9", "--max-flows=100"]).unwrap();
+    let mut harness = Harness::new(FlowExport::new(settings).unwrap(), 2);
+    let mut push = |port: u16, seconds: u64| {
+        let frame = Builder::udp(ends(9)[0], ends(port)[1]).build();
+        harness.push_with(0, &frame, |frame| {
+            frame.set_timestamp(Time::from_nanos(seconds * 1_000_000_000))
+        });
+    };
+    push(1, 1_000_000);
+    (2..=4).for_each(|port| push(port, 100 * u64::from(port)));
+    harness.advance(Duration::from_secs(1));
+    assert_eq!(harness.account().counters["records_exported"], 3);
+}
+
+#[test]
+fn neighbour_discovery_is_admitted_only_from_the_link() {
+    let tracker = Tracker::new(&Default::default()).unwrap();
+    let [from, to] = ["2001:db8::1", "2001:db8::2"].map(|it| it.parse().unwrap());
+    let admits = |kind, ttl| {
+        let frame = Builder::icmp(from, to, kind, 0, 0).ttl(ttl).payload(&[0; 16]).build();
+        tracker.admit(&frame, Time::default(), |_| false).is_ok()
+    };
+    assert_eq!([admits(135, 255), admits(135, 254), admits(130, 1)], [true, false, false]);
 }

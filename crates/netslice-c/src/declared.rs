@@ -161,7 +161,7 @@ impl Declared {
         }
         if flags & ONLY_CLAIMS != 0 || !claims.is_empty() {
             let mut intake = if flags & ONLY_CLAIMS != 0 {
-                Intake::only_claims()
+                Intake::only_claims().and_nothing_else()
             } else {
                 needs.common_intake().clone()
             };

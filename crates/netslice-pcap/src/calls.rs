@@ -81,7 +81,10 @@ impl Handle {
     /// Fills in `struct pcap_stat`. As on Linux, missed packets also count as received.
     fn stats(&self, stats: &mut [c_uint; 3]) -> c_int {
         self.active(|port| {
-            port.with(|slice| self.missed.store(slice.account().missed as u32, Relaxed));
+            let earlier = port.name_and_earlier_misses().map_or(0, |(_, missed)| missed);
+            port.with(|slice| {
+                self.missed.store((earlier + slice.account().missed) as u32, Relaxed)
+            });
             let missed = self.missed.load(Relaxed);
             *stats = [self.delivered.load(Relaxed).wrapping_add(missed), missed, 0];
             0

@@ -19,20 +19,24 @@ pub fn system_dlopen() -> Dlopen {
     unsafe { std::mem::transmute(FOUND.load(Relaxed)) }
 }
 
-unsafe extern "C" fn open_libpcap(path: *const c_char, flags: c_int) -> *mut c_void {
-    // SAFETY: the arguments are those of the program's own call.
-    unsafe {
-        let library = system_dlopen()(path, flags | libc::RTLD_GLOBAL);
-        if library.is_null() { library } else { system_dlopen()(std::ptr::null(), flags) }
-    }
+unsafe extern "C" fn open_global_scope(_path: *const c_char, flags: c_int) -> *mut c_void {
+    // SAFETY: NULL stands for the program itself.
+    unsafe { system_dlopen()(std::ptr::null(), flags) }
 }
 
 /// The function that is to open `path`, which is NULL or a string.
 unsafe extern "C" fn choose(path: *const c_char) -> Dlopen {
     // SAFETY: `dlopen` asks the same of its path.
-    let path = if path.is_null() { c"" } else { unsafe { CStr::from_ptr(path) } };
-    let name = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    if name.starts_with(b"libpcap.so") { open_libpcap } else { system_dlopen() }
+    let text = if path.is_null() { c"" } else { unsafe { CStr::from_ptr(path) } };
+    let name = text.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    // SAFETY: the path is that of the program's own call.
+    let load = || unsafe { system_dlopen()(path, libc::RTLD_LAZY | libc::RTLD_GLOBAL) };
+    // If it is not found from here, the caller's own run path may have it.
+    if name.starts_with(b"libpcap.so") && !load().is_null() {
+        open_global_scope
+    } else {
+        system_dlopen()
+    }
 }
 
 /// The system's `dlopen` searches the run path of the library that has called it, which it knows by the return

@@ -3,7 +3,7 @@
 use crate::handle::{Handle, Settings};
 use crate::inject;
 use crate::port::{OpenPort, is_readable, lock};
-use crate::system::{ERROR, ERROR_BREAK, Filter, Header};
+use crate::system::{ERROR, ERROR_BREAK, Filter, Header, interpose, system};
 use netslice::wire::capture::Direction;
 use netslice::{Batch, Error, Frame};
 use std::ffi::c_int;
@@ -13,6 +13,19 @@ use std::time::{Duration, Instant};
 const PCAP_D_INOUT: u32 = 0;
 const PCAP_D_IN: u32 = 1;
 const PCAP_D_OUT: u32 = 2;
+
+unsafe extern "C-unwind" {
+    fn pthread_testcancel();
+}
+
+// A reader sleeps in a system call that cancellation does not end. Programs such as iftop stop their reader in this way.
+interpose! {
+    fn pthread_cancel(thread: libc::pthread_t) -> c_int, if let () = Some(()) => {
+        let code = system!(pthread_cancel(thread => libc::pthread_t) -> c_int);
+        crate::port::wake_all();
+        code
+    };
+}
 
 #[inline]
 fn direction_of(frame: &Frame) -> u32 {
@@ -137,6 +150,8 @@ impl Reader {
                     port.descriptor().is_some_and(|fd| is_readable(fd, Some(Duration::ZERO)));
             }
             inject::flush();
+            // SAFETY: no lock is held here but the reader's, which unwinding releases.
+            unsafe { pthread_testcancel() };
             self.next = 0;
             if port.refill(&mut self.batch)? {
                 return Err(Stop::End);
@@ -146,8 +161,10 @@ impl Reader {
 
     /// Frees the frames of the current batch.
     pub fn finish(&mut self, port: &OpenPort) {
-        // Without frames there is no need to take the port from another process.
-        if !self.batch.is_empty() {
+        if port.is_contested() {
+            // Freeing them would take the port from the other process.
+            std::mem::forget(std::mem::take(&mut self.batch));
+        } else if !self.batch.is_empty() {
             port.with(|slice| slice.context().consume_all(&mut self.batch));
         }
         self.next = 0;

@@ -89,19 +89,29 @@ fn answer_ioctl(request: c_ulong, name: String, argument: &mut ifreq) -> c_int {
     0
 }
 
-/// The port whose made-up index is in `address`, or which takes the place of the device with that index.
+/// The address, if it is the program's own and names a device.
 ///
 /// # Safety
 /// `address` is NULL, or has `len` bytes.
-unsafe fn named_by(address: *const sockaddr, len: socklen_t) -> Option<String> {
+#[inline]
+unsafe fn link_address(address: *const sockaddr, len: socklen_t) -> Option<sockaddr_ll> {
     if address.is_null() || (len as usize) < size_of::<sockaddr_ll>() {
         return None;
     }
     // SAFETY: the caller upholds the contract above.
     let address = unsafe { address.cast::<sockaddr_ll>().read_unaligned() };
-    if c_int::from(address.sll_family) != libc::AF_PACKET {
-        return None;
-    }
+    let names_device =
+        c_int::from(address.sll_family) == libc::AF_PACKET && address.sll_ifindex != 0;
+    (names_device && !crate::port::is_in_call()).then_some(address)
+}
+
+/// The port whose made-up index is in `address`, or which takes the place of the device with that index.
+///
+/// # Safety
+/// `address` is NULL, or has `len` bytes.
+unsafe fn named_by(address: *const sockaddr, len: socklen_t) -> Option<String> {
+    // SAFETY: the caller upholds the contract above.
+    let address = unsafe { link_address(address, len) }?;
     if let Ok(index) = usize::try_from(address.sll_ifindex.saturating_sub(FIRST_INDEX)) {
         return lock(&NAMES).get(index).cloned();
     }
@@ -114,7 +124,7 @@ unsafe fn named_by(address: *const sockaddr, len: socklen_t) -> Option<String> {
     aliases::ALL.iter().filter(|it| !it.is_same_device).map(|it| &it.name).find(has_index).cloned()
 }
 
-/// The port of a socket that sends to `address`. An unbound socket is attached by its first packet.
+/// The port that `sendto` is for, if it is for one. The inner `None` is for a port that cannot be opened.
 ///
 /// # Safety
 /// As for [`named_by`].
@@ -124,11 +134,16 @@ unsafe fn destination(
     address: *const sockaddr,
     len: socklen_t,
 ) -> Option<Option<&'static OpenPort>> {
-    if bound(fd).is_none() {
-        // SAFETY: the caller upholds the contract above.
-        attach(fd, &unsafe { named_by(address, len) }?);
+    // SAFETY: the caller upholds the contract above.
+    if unsafe { link_address(address, len) }.is_none() {
+        return bound(fd).map(|(_, port)| Some(port));
     }
-    Some(bound(fd).map(|(_, port)| port))
+    // SAFETY: likewise.
+    let name = unsafe { named_by(address, len) }?;
+    let has_port = bound(fd)
+        .and_then(|(_, port)| port.name_and_earlier_misses())
+        .is_some_and(|it| it.0 == name);
+    Some((has_port || attach(fd, &name) == 0).then(|| Some(bound(fd)?.1)).flatten())
 }
 
 fn unbind(fd: c_int) {
@@ -139,8 +154,7 @@ fn unbind(fd: c_int) {
     }
 }
 
-fn attach(fd: c_int, name: &str) -> c_int {
-    unbind(fd);
+fn bind_to_port(fd: c_int, name: &str) -> c_int {
     // The real socket stays unbound, so without a drop-all filter it would receive from every device.
     let mut nothing = libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: 0 };
     let program = libc::sock_fprog { len: 1, filter: &mut nothing };
@@ -154,8 +168,23 @@ fn attach(fd: c_int, name: &str) -> c_int {
             size_of_val(&program) as _,
         )
     };
-    if code < 0 {
-        return -1;
+    if code < 0 { -1 } else { attach(fd, name) }
+}
+
+/// Has what `fd` sends go to the port `name`.
+fn attach(fd: c_int, name: &str) -> c_int {
+    unbind(fd);
+    let mut kind: c_int = 0;
+    let mut len = size_of::<c_int>() as socklen_t;
+    // SAFETY: the option is an `int`.
+    unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_TYPE, (&raw mut kind).cast(), &mut len)
+    };
+    if kind != libc::SOCK_RAW {
+        return refuse(
+            libc::EPROTOTYPE,
+            format!("{name}: only a socket of SOCK_RAW can send on it"),
+        );
     }
     match OpenPort::open(name, Purpose::Send) {
         Ok(index) => {
@@ -187,7 +216,7 @@ interpose! {
     if let (name, argument) = port_in_request(request, argument) => answer_ioctl(request, name, argument);
 
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int,
-    if let name = named_by(address, len) => attach(fd, &name);
+    if let name = named_by(address, len) => bind_to_port(fd, &name);
 
     fn send(fd: c_int, data: *const u8, len: usize, flags: c_int) -> isize,
     if let (_, port) = bound(fd) => transmit(port, data, len, flags);

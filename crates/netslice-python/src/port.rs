@@ -103,12 +103,17 @@ impl Open {
 }
 
 impl Port {
-    fn with<T>(&self, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {
+    fn check_process(&self) -> Result<()> {
         if self.process != std::process::id() {
             return Err(
                 Error::new(&self.name, "it is the parent process's").fix("open it after the fork")
             );
         }
+        Ok(())
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {
+        self.check_process()?;
         match &mut *lock(&self.state) {
             State::Open(open) => work(open),
             State::Closed(_) => Err(Error::new(&self.name, "it is closed")),
@@ -230,11 +235,14 @@ impl Port {
 
     /// The packet account, as JSON.
     fn account(&self, py: Python<'_>) -> PyResult<String> {
-        let account = py.detach(|| match &mut *lock(&self.state) {
-            State::Open(open) => open.slice.account(),
-            State::Closed(account) => (**account).clone(),
-        });
-        to_json(&account)
+        let read = || {
+            self.check_process()?;
+            Ok(match &mut *lock(&self.state) {
+                State::Open(open) => open.slice.account(),
+                State::Closed(account) => (**account).clone(),
+            })
+        };
+        to_json(&py.detach(read).map_err(raise)?)
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {

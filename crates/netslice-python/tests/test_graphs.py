@@ -4,7 +4,9 @@ import netslice
 import pytest
 
 COUNTED = """
-links = ["source -> end"]
+links = ["source -> both", "both.0 -> end", "both.1 -> out"]
+ports.out = "null:"
+stages.both = { type = "tee" }
 stages.source = { type = "gen", count = 1000 }
 stages.end = { type = "sink" }
 """
@@ -21,7 +23,7 @@ def test_a_graph_runs_to_its_count_and_reports_its_sink(tmp_path):
     path.write_text(COUNTED)
     with netslice.run(path, slices=1) as graph:
         assert graph.wait(60)
-        assert graph.stats()["created"] == 1000
+        assert graph.stats()["sent"] == 1000
     assert graph.stop()["sinks"]["end"]["test_packets"] == 1000
 
 

@@ -80,12 +80,14 @@ def test_a_child_of_fork_is_refused_and_leaves_the_port_alone():
     with netslice.open("pipe:a") as near, netslice.open("pipe:a") as far:
         child = os.fork()
         if child == 0:
-            try:
-                near.receive(0)
-            except netslice.Error:
-                near.close()
-                os._exit(0)
-            os._exit(1)
+            refused = 0
+            for use in (lambda: near.receive(0), lambda: near.account):
+                try:
+                    use()
+                except netslice.Error:
+                    refused += 1
+            near.close()
+            os._exit(2 - refused)
         assert os.waitpid(child, 0)[1] == 0
         near.send(bytes(60), timeout=60)
         assert list(far.receive(60)) == [bytes(60)]

@@ -10,6 +10,9 @@ use std::time::Duration;
 /// How often an end looks whether it may begin.
 const POLL: Duration = Duration::from_micros(500);
 
+/// How long a port may take to get its link, which attaching to a NIC can reset.
+pub const CARRIER_TIMEOUT: Duration = Duration::from_secs(15);
+
 /// What the two ends of a trial tell each other. The near end's run decides when both begin and end.
 #[derive(Debug, Default)]
 pub struct Progress {
@@ -42,6 +45,7 @@ pub struct Endpoint {
     /// When it began and ceased to send.
     began: Option<Time>,
     ceased: Option<Time>,
+    started: Time,
     last_arrival: Time,
 }
 
@@ -61,6 +65,7 @@ impl Endpoint {
             drain,
             began: None,
             ceased: None,
+            started: Time::default(),
             last_arrival: Time::default(),
         }
     }
@@ -75,6 +80,7 @@ impl Endpoint {
             drain: Duration::ZERO,
             began: None,
             ceased: None,
+            started: Time::default(),
             last_arrival: Time::default(),
         }
     }
@@ -107,6 +113,7 @@ impl Stage for Endpoint {
     }
 
     fn start(&mut self, cx: &mut Context) {
+        self.started = cx.now();
         if let Some(sink) = &mut self.sink {
             sink.start(cx);
         }
@@ -135,7 +142,11 @@ impl Stage for Endpoint {
             return self.cease(cx);
         }
         if !self.progress.has_begun.load(SeqCst) {
-            if self.is_far || !cx.has_carrier(0) {
+            // A port without a link has no room.
+            if !self.is_far && cx.now().since(self.started) > CARRIER_TIMEOUT {
+                return cx.done();
+            }
+            if self.is_far || cx.room(0) == 0 {
                 return cx.wake_at(cx.now() + POLL);
             }
             self.progress.has_begun.store(true, SeqCst);

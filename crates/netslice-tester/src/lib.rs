@@ -79,6 +79,9 @@ impl Args {
         plot::check_beside(self.test.plot.as_deref(), &files)?;
         if let Some(file) = &template {
             traffic.templates = templates::read(file, frontend)?;
+            if self.test.sink.as_ref().is_some_and(|sink| sink.device().is_some()) {
+                templates::check_not_for_host(file, &traffic.templates, self.test.both_ways)?;
+            }
         }
         let megabits = port.device().and_then(netslice::inspect::speed);
         traffic.line_rate = traffic.line_rate.or(megabits.map(|speed| 1e6 * f64::from(speed)));
@@ -145,8 +148,12 @@ impl Args {
                 break;
             }
         }
-        let Trial { finished, results } =
+        let Trial { finished, mut results } =
             shown.ok_or_else(|| Error::new("--sizes", "no trial was run"))?;
+        if all.len() < self.test.sizes.len() {
+            let reason = "the test was stopped before its last size";
+            results.failed.get_or_insert(Failure { exit_code: settings::INVALID, reason });
+        }
         Ok((finished, Outcome { shown: results, sizes: all }))
     }
 

@@ -1,6 +1,7 @@
 //! `--search`: trials at one rate after another.
 
-use crate::results::{SearchResult, SearchStep};
+use crate::results::{Failure, SearchResult, SearchStep};
+use crate::settings::TOO_MANY_FAULTS;
 use crate::trial::{Tester, Trial};
 use netslice::units::{Rate, si};
 use netslice::{Error, Result};
@@ -12,7 +13,16 @@ pub fn run(tester: &Tester, traffic: &mut Traffic) -> Result<Trial> {
     let Tester { args, frontend, .. } = *tester;
     let ceiling = match traffic.resolved_rate()? {
         Some(rate) => rate,
-        None => Rate::Packets(tester.trial(traffic)?.results.forward.offered_pps.max(1.0)),
+        None => match tester.trial(traffic)?.results.forward.offered_pps {
+            0.0 => {
+                return Err(Error::new(
+                    "--search",
+                    "too few packets were sent to tell the port's rate",
+                )
+                .fix("give --rate"));
+            }
+            rate => Rate::Packets(rate),
+        },
     };
     let (mut search, unit, in_unit): (_, _, fn(f64) -> Rate) = match ceiling {
         Rate::Packets(rate) => (Search::below(rate), "pps", Rate::Packets),
@@ -55,6 +65,12 @@ pub fn run(tester: &Tester, traffic: &mut Traffic) -> Result<Trial> {
     traffic.rate = None;
     found.rate = search.best();
     let mut trial = kept.ok_or_else(|| Error::new("--search", "no trial was run"))?;
+    if found.rate.is_none() {
+        trial
+            .results
+            .failed
+            .get_or_insert(Failure { exit_code: TOO_MANY_FAULTS, reason: "no rate passed" });
+    }
     trial.results.search = Some(found);
     Ok(trial)
 }

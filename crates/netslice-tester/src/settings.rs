@@ -9,9 +9,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 // Exit codes.
-const TOO_MANY_FAULTS: u8 = 3;
+pub const TOO_MANY_FAULTS: u8 = 3;
 const TOO_SLOW: u8 = 4;
-const INVALID: u8 = 5;
+pub const INVALID: u8 = 5;
 
 /// The flags that make `gen` a tester.
 #[derive(clap::Args)]

@@ -1,8 +1,10 @@
 //! `--template`: reading the packets to imitate.
 
 use crate::Frontend;
+use netslice::kernel::NetlinkMonitor;
 use netslice::{Batch, Error, Needs, Offloads, Options, PortSpec, Ports, Result};
 use netslice_apps::generator::Captured;
+use std::collections::HashSet;
 
 /// Each takes a frame's worth of memory in each slice.
 const MAX_TEMPLATES: usize = 10_000;
@@ -36,4 +38,21 @@ pub fn read(file: &PortSpec, frontend: &dyn Frontend) -> Result<Vec<Captured>> {
         frontend.progress(&format!("{file}: {others} of {packets} packets are fragments or neither UDP nor TCP, and are left out"));
     }
     Ok(templates)
+}
+
+/// Refuses flows to the host's own addresses. The host would get their packets, and the device be blamed.
+pub fn check_not_for_host(file: &PortSpec, templates: &[Captured], both_ways: bool) -> Result<()> {
+    let devices = NetlinkMonitor::open()?.0.devices()?;
+    let own: HashSet<_> =
+        devices.iter().flat_map(|device| &device.addresses).map(|it| it.0).collect();
+    let flows = templates.iter().map(Captured::flow);
+    let ends = flows.flat_map(|flow| [Some(flow.destination()), both_ways.then(|| flow.source())]);
+    match ends.flatten().find(|end| own.contains(&end.ip())) {
+        None => Ok(()),
+        Some(end) => Err(Error::new(
+            file,
+            format!("its packets would go to this host's own address {}", end.ip()),
+        )
+        .fix("give them others, with netslice replay FILE pcap:NEW,write --map")),
+    }
 }

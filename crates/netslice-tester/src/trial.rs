@@ -1,7 +1,7 @@
 //! One run of a generator and a sink, on the two sides of the device under test.
 
 use crate::cause::{self, Route};
-use crate::endpoint::{Endpoint, Progress};
+use crate::endpoint::{CARRIER_TIMEOUT, Endpoint, Progress};
 use crate::results::{Direction, Results};
 use crate::{Args, Frontend};
 use netslice::cli::Flags;
@@ -12,10 +12,10 @@ use netslice_apps::generator::{Generator, Pace, Traffic};
 use netslice_apps::sink::{Report, Sink};
 use netslice_apps::verdict::{TestEnd, Verdict};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
-const CARRIER_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(10);
 /// The packet rate to assume without a count or a rate. Untouched pages of the record cost no memory.
 const FASTEST: f64 = 200e6;
@@ -111,7 +111,9 @@ impl<'a> Tester<'a> {
 
     /// Runs one trial, and gives `traffic` a new number for it.
     pub fn trial(&self, traffic: &mut Traffic) -> Result<Trial> {
-        traffic.run = traffic.run.wrapping_add(1);
+        // Late packets of an earlier test in this process must not count.
+        static TRIALS: AtomicU8 = AtomicU8::new(0);
+        traffic.run = (std::process::id() as u8).wrapping_add(TRIALS.fetch_add(1, Relaxed));
         let reverse = self.reverse_of(traffic);
         let [mut near, mut far] = self.run(traffic, reverse.clone())?;
         let forward = Route { traffic, from: &near, to: &far, to_port: self.far_port };
@@ -158,8 +160,9 @@ fn measure(route: &Route) -> Result<Direction> {
     report.faults.reordered = late.saturating_sub(verdict.duplicates);
 
     let time = from.stages.iter().map(Endpoint::sending_time).max().unwrap_or_default();
-    let offered_pps =
-        if time.is_zero() { 0.0 } else { verdict.offered as f64 / time.as_secs_f64() };
+    // A run with a count ends at its last packet, so its time has one gap fewer than it has packets.
+    let gaps = verdict.offered.saturating_sub(traffic.count.is_some().into());
+    let offered_pps = if time.is_zero() { 0.0 } else { gaps as f64 / time.as_secs_f64() };
     let size = traffic.mean_size()?;
     Ok(Direction {
         offered_pps,

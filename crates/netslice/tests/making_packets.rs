@@ -196,3 +196,40 @@ fn a_damaged_or_short_datagram_is_not_unwrapped() {
         }
     }
 }
+
+#[test]
+fn unwrapping_follows_the_table_of_rfc_6040_and_needs_no_checksum() {
+    // For each inner field, what it becomes under each outer one. 9 is a drop.
+    const TABLE: [[u8; 4]; 4] = [[0, 0, 0, 9], [1, 1, 1, 3], [2, 1, 2, 3], [3, 3, 3, 3]];
+    let with_ecn = |mut frame: Vec<u8>, ecn: usize| {
+        Packet::parse(&mut frame[..]).unwrap().set_traffic_class(ecn as u8);
+        frame
+    };
+    for ([from, to], checksum_at) in ends().zip([40, 60]) {
+        for (inner, outer) in (0..16).map(|both| (both / 4, both % 4)) {
+            let carried = with_ecn(Builder::udp(from, to).build(), inner);
+            let mut datagram = with_ecn(Builder::udp(from, to).payload(&carried).build(), outer);
+            datagram[checksum_at..][..2].fill(0);
+            let out = apply((datagram, Offload::NONE), |frame, cx, out| {
+                cx.pop_udp(frame, out, |_| Ok(0))
+            });
+            let ecn = out.first().map_or(9, |it| Packet::parse(it).unwrap().traffic_class());
+            assert_eq!(ecn, TABLE[inner][outer]);
+        }
+    }
+}
+
+#[test]
+fn a_tunnel_s_payload_that_is_kept_has_its_checksum_finished() {
+    for [from, to] in ends() {
+        let inner = Builder::udp(from, to).payload(b"odd");
+        let sent = apply(inner.build_unfinished(), move |frame, cx, out| {
+            cx.push_udp(frame, (from, to), HEADER, out);
+            let len = out[0].packet().unwrap().payload().len();
+            out[0].set_payload(len, |payload| payload[0] = b'A').unwrap();
+        });
+        let datagram = Packet::parse(&sent[0]).unwrap();
+        assert!(datagram.checksums_are_valid());
+        assert_eq!(datagram.payload(), [b"A tunnel", &inner.build()[..]].concat());
+    }
+}

@@ -5,6 +5,7 @@ use super::ipfix::{Encoder, Record};
 use netslice::port::Backend;
 use netslice::wire::Builder;
 use netslice::{Context, Time};
+use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
@@ -16,8 +17,7 @@ const BATCHING_DELAY: Duration = Duration::from_millis(100);
 /// Sends records on the stage's last output.
 pub struct Exporter {
     output: usize,
-    /// The newest leave first, so that memory beyond what is needed stays untouched.
-    pending: Vec<Record>,
+    pending: VecDeque<Record>,
     encoder: Encoder,
     /// A datagram to the collector without a payload.
     headers: Vec<u8>,
@@ -42,7 +42,7 @@ impl Exporter {
         Exporter {
             output,
             // There is room for all flows to end at once, while as many records wait.
-            pending: Vec::with_capacity(2 * settings.max_flows + Self::RESERVE),
+            pending: VecDeque::with_capacity(2 * settings.max_flows + Self::RESERVE),
             encoder: Encoder::new(settings.domain.wrapping_add(cx.replica() as u32)),
             headers: Builder::udp((source, 0).into(), settings.collector).build(),
             gap: if is_file { Duration::ZERO } else { Duration::from_secs(1) / per_second },
@@ -66,7 +66,7 @@ impl Exporter {
 
     #[inline]
     pub fn add(&mut self, record: Record) {
-        self.pending.push(record);
+        self.pending.push_back(record);
     }
 
     /// Sends the messages that are due, and sets the stage's timer. `clock` is the time of the traffic.
@@ -106,6 +106,10 @@ impl Exporter {
             }
             self.last_sent = cx.now();
             sent += 1;
+        }
+        if self.pending.is_empty() {
+            // The ring starts again at its front, so that memory beyond what is needed stays untouched.
+            self.pending.clear();
         }
         cx.count("records_exported", (before - self.pending.len()) as u64);
         sent

@@ -3,6 +3,7 @@
 use super::meter::Counts;
 use netslice::Time;
 use netslice::wire::FlowKey;
+use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -93,27 +94,28 @@ impl Encoder {
         Encoder { domain, sequence: 0, templates_due: Time::default(), message }
     }
 
-    /// Takes as many records from the end of `records` as fit into one message, and returns that.
-    pub fn encode(&mut self, records: &mut Vec<Record>, now: Time) -> &[u8] {
+    /// Takes as many records from the front of `records` as fit into one message, and returns that.
+    pub fn encode(&mut self, records: &mut VecDeque<Record>, now: Time) -> &[u8] {
         let seconds = (now.as_nanos() / 1_000_000_000) as u32;
         self.message.clear();
         self.message.extend([VERSION, 0].map(u16::to_be_bytes).as_flattened());
         self.message
             .extend([seconds, self.sequence, self.domain].map(u32::to_be_bytes).as_flattened());
-        if now >= self.templates_due {
+        if now >= self.templates_due || self.templates_due.since(now) > TEMPLATE_INTERVAL {
             self.templates_due = now + TEMPLATE_INTERVAL;
             self.write_templates();
         }
-        while let Some(family) = records.last().map(Record::family) {
+        while let Some(family) = records.front().map(Record::family) {
             let len: usize = fields(family).map(|(_, len)| usize::from(len)).sum();
             if self.message.len() + SET_HEADER + len > MAX_MESSAGE {
                 break;
             }
             let set = self.begin_set(TEMPLATES[family]);
             while self.message.len() + len <= MAX_MESSAGE
-                && let Some(record) = records.pop_if(|record| record.family() == family)
+                && let Some(record) = records.front().filter(|record| record.family() == family)
             {
                 record.write(&mut self.message);
+                records.pop_front();
                 self.sequence = self.sequence.wrapping_add(1);
             }
             self.write_length(set);

@@ -60,14 +60,20 @@ pub fn measure(frame: &Frame, device: u32) -> Option<(FlowKey, Counts)> {
     };
     let network = packet.network_offset();
     counts.bytes = (packet.payload_offset() + packet.payload().len() - network) as u64;
-    if frame.offload().segment_size().is_some() {
-        let size = frame.on_wire();
-        counts.packets = size.packets as u64;
-        counts.bytes = (size.bytes - size.packets * network) as u64;
-    }
+    count_segments(frame, network, &mut counts);
     counts.tcp_flags = packet.tcp().map_or(0, |tcp| tcp.flags());
     counts.traffic_class = packet.traffic_class();
     Some((packet.flow(), counts))
+}
+
+/// Counts a super-frame as its segments, each of which has `link_len` bytes before its IP header.
+#[inline]
+fn count_segments(frame: &Frame, link_len: usize, counts: &mut Counts) {
+    if frame.offload().segment_size().is_some() {
+        let size = frame.on_wire();
+        counts.packets = size.packets as u64;
+        counts.bytes = size.bytes.saturating_sub(size.packets * link_len) as u64;
+    }
 }
 
 /// For packets without ports, behind other link headers, damaged, or cut short by a capture.
@@ -89,15 +95,17 @@ fn measure_unusual(frame: &Frame, mut counts: Counts) -> Option<(FlowKey, Counts
         6 => {
             let ip = Ipv6::view(packet)?;
             counts.traffic_class = (ip.version_class_label() >> 20) as u8;
-            let len = Ipv6::LEN + usize::from(ip.payload_len());
+            let is_unstated = ip.payload_len() == 0 && packet.len() > usize::from(u16::MAX);
+            let len = if is_unstated { 0 } else { Ipv6::LEN + usize::from(ip.payload_len()) };
             (ip.source().into(), ip.destination().into(), ip.next_header(), len)
         }
         _ => return None,
     };
-    // Segmentation offload leaves the length of IPv4 to the NIC.
+    // Segmentation offload may leave the length to the NIC.
     let len =
         if stated_len == 0 { packet.len() + frame.record().missing as usize } else { stated_len };
     counts.bytes = len as u64;
+    count_segments(frame, frame.len() - packet.len(), &mut counts);
 
     let network = Network::of_packet(packet);
     let protocol = network.as_ref().map_or(next, |network| network.protocol);

@@ -24,6 +24,8 @@ const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 const LAST_PACKETS_TIME: Duration = Duration::from_millis(200);
 /// The end of a run waits this long for an output that takes nothing.
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// Packets from several queues or devices are out of order by less than this.
+const MAX_DISORDER: Duration = Duration::from_secs(2);
 /// How long health stays degraded after a packet could not be metered.
 const DEGRADED_FOR: Duration = Duration::from_secs(30);
 
@@ -103,6 +105,13 @@ impl Replica {
         let found = batch.iter().filter_map(|frame| measure(frame, device));
         measured.extend(found.map(|(flow, counts)| (Bucket::of(hosts_hash(flow)), flow, counts)));
         cx.count("not_ip", (batch.len() - measured.len()) as u64);
+        // Time goes back after a wrong timestamp, in captures that were joined, and when a clock is set.
+        if batch.last().is_some_and(|last| {
+            self.latest.0.since(last.timestamp()) > settings.idle_timeout.max(MAX_DISORDER)
+        }) {
+            self.end_flows();
+            self.latest.0 = Time::default();
+        }
         if let Some(last) = batch.last() {
             self.latest = (last.timestamp().max(self.latest.0), cx.now());
         }
@@ -225,9 +234,14 @@ impl Stage for FlowExport {
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
         let Some(replica) = &mut self.replica else { return };
-        if !matches!(replica.phase, Phase::Flushing(_)) {
+        if matches!(replica.phase, Phase::Running | Phase::Stopping(_)) {
             replica.meter(batch, &self.settings, cx);
             replica.poll(cx);
+        } else {
+            cx.count(
+                "unmetered_packets",
+                batch.iter().map(|frame| frame.on_wire().packets as u64).sum(),
+            );
         }
         if self.is_inline { cx.send_all(cx.opposite(), batch) } else { cx.consume_all(batch) }
     }

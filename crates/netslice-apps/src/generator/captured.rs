@@ -41,6 +41,11 @@ impl Captured {
         Some(captured)
     }
 
+    /// Its addresses and ports.
+    pub fn flow(&self) -> FlowKey {
+        self.flow
+    }
+
     pub(super) fn is_tcp(&self) -> bool {
         self.tcp.is_some()
     }

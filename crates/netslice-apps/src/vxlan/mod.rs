@@ -11,7 +11,9 @@ use netslice::kernel::NetlinkMonitor;
 use netslice::port::{Claim, Intake};
 use netslice::wire::header::{Ipv4, Ipv6, Udp};
 use netslice::wire::{Packet, protocol};
-use netslice::{Batch, Context, Frame, Needs, Neighbour, Offloads, Result, Stage, Status};
+use netslice::{
+    Batch, Context, Error, Frame, Needs, Neighbour, Offloads, PortSpec, Result, Stage, Status,
+};
 use std::net::SocketAddr;
 
 const LAN: usize = 0;
@@ -136,7 +138,7 @@ impl Stage for Vxlan {
     fn needs(&self) -> Needs {
         let Settings { local, dst_port, .. } = self.settings;
         let claim = Claim::udp(dst_port..=dst_port).to(&[local.into()]);
-        let mut wan = Intake::only_claims().claim(claim).untagged();
+        let mut wan = Intake::only_claims().claim(claim).untagged().and_nothing_else();
         if self.answers {
             let icmp = if local.is_ipv6() { protocol::ICMPV6 } else { protocol::ICMP };
             wan = wan.answer_for(local).claim(Claim::protocol(icmp).to(&[local.into()]));
@@ -144,11 +146,23 @@ impl Stage for Vxlan {
         Needs::new()
             .offloads(Offloads::SuperFrames)
             .segments_super_frames()
+            // A port gives all fragments of a datagram to one slice.
+            .stays_in_slices()
             .holds(Neighbour::MAX_WAITING + Reassembler::MAX_WAITING)
             .holds_large(Neighbour::MAX_LARGE + Reassembler::MAX_LARGE)
             .intake_on(WAN, wan.with_neighbour_messages().sending_tunnels())
             .inputs(2..=2)
             .outputs(2..=2)
+    }
+
+    fn check(&self, outputs: &[Option<&PortSpec>]) -> Result<()> {
+        outputs.get(WAN).copied().flatten().map(drop).ok_or_else(no_wan_port)
+    }
+
+    fn start(&mut self, cx: &mut Context) {
+        if cx.port(WAN).is_none() {
+            cx.fail(no_wan_port());
+        }
     }
 
     fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
@@ -174,6 +188,11 @@ impl Stage for Vxlan {
         self.next_hop.finish(cx);
         self.reassembler.clear(cx);
     }
+}
+
+fn no_wan_port() -> Error {
+    Error::new("vxlan", "its side 1 leads to no port, whose MAC and MTU it needs")
+        .fix("link it to one")
 }
 
 impl Tool for Vxlan {

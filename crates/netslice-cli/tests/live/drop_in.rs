@@ -279,6 +279,7 @@ fn after_a_fork_the_port_is_of_the_process_that_uses_it() -> Test {
         has_said("read 500")?;
         has_said("\"received\":")?;
     }
+    exec(&site, &Namespace::new()?, "$program helper_closes null:")?.wait()?.success()?;
     Ok(())
 }
 
@@ -296,6 +297,8 @@ fn an_alias_takes_a_device_s_place_for_libpcap_and_for_packet_sockets() -> Test 
     tcpdump.wait()?.success()?;
     assert_eq!(packets(site.path("out.pcap")), frames);
     assert!(line.a.counters("eth0")?.sent < before + 20);
+    // netslice's own packet socket on that device is not the program's.
+    under("tcpdump -Z root -i packet:eth0")?.saying("listening")?.stop()?.success()?;
     assert_has(&refusal(site.run("exec --port xdp:eth0 -- true")?), "eth0=xdp:eth0");
     Ok(())
 }

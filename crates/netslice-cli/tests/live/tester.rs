@@ -87,6 +87,8 @@ fn total_loss_comes_with_its_likely_cause() -> Test {
     assert!(!cause(THROUGH_ROUTER)?.contains("nothing arrived"));
     bench.drop_in_router("udp dport 9")?;
     assert_has(&cause(THROUGH_ROUTER)?, "check that the device forwards 198.19.0.1");
+    bench.router.set_up("eth0", false)?;
+    assert_has(&cause("packet:eth0 --sink eth1")?, "nothing arrived: packet:eth0 has no carrier");
     Ok(())
 }
 
@@ -163,6 +165,10 @@ wrpcap(sys.argv[1], [link/ip/UDP(sport=5, dport=6)/(b'x' * 101), link/ip/ICMP(),
         bench.test(&format!("{THROUGH_ROUTER} --template {file} --count 40"))?;
     assert_eq!(json!([report["flows"], report["delivered"]]), json!([2, 40]), "{text}");
     assert_has(&text, "1 of 3 packets");
+    bench.tester.add_address("eth1", [198, 19, 0, 1].into(), 24)?;
+    let refused =
+        bench.test(&format!("eth0 --sink eth1 --template {file} --count 40")).unwrap_err();
+    assert_has(&refused.to_string(), "this host's own address 198.19.0.1");
 
     bench.site.run("gen pcap:$out.pcap,write --template $in.pcap --count 2")?.success()?;
     let fields = "ip.len ip.dsfield.dscp ip.ttl udp.dstport udp.checksum.status tcp.flags tcp.checksum.status";

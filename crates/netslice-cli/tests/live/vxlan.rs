@@ -14,7 +14,9 @@ fn line(family: usize) -> io::Result<Line> {
     let (local, remote, prefix) = OUTER[family];
     let line = Line::new()?;
     line.b.add_address("eth0", remote.parse().unwrap(), prefix)?;
-    line.b.output(&format!("ip link add vx0 up type vxlan id 42 remote {local} dstport 4789"))?;
+    line.b.output(&format!(
+        "ip link add vx0 up mtu 1430 type vxlan id 42 remote {local} dstport 4789"
+    ))?;
     for (ours, theirs, prefix) in [(Line::A[0], Line::B[0], 24), (Line::A[1], Line::B[1], 64)] {
         line.a.add_address("eth0", ours, prefix)?;
         line.b.add_address("vx0", theirs, prefix)?;

@@ -5,12 +5,13 @@
 //! yet it is closed before the fork, and opened again by the process that uses it.
 
 use super::claim::Claim;
-use super::{OpenPort, PORTS, PortUsers, USERS, lock, non_reentrant, open_port};
+use super::{MAX_OPEN, OpenPort, PORTS, PortUsers, USERS, lock, non_reentrant, open_port};
 use crate::inject::MAX_FRAMES;
 use netslice::port::Backend;
-use netslice::{Batch, Error, Result, Slice, guest};
-use std::sync::Once;
+use netslice::{Batch, Error, Slice, guest};
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{MutexGuard, Once};
 
 /// A peer that floods would otherwise hold up the fork for ever.
 const MAX_KEPT: usize = 16_384;
@@ -19,7 +20,8 @@ pub enum AfterFork {
     Own,
     /// Whichever process uses it first has it.
     Contested(Claim),
-    Suspended,
+    /// The same, but it is closed meanwhile.
+    Suspended(Claim),
     /// Another process has it, or it cannot be had. The text has yet to be shown.
     Lost(Option<&'static str>),
 }
@@ -32,30 +34,37 @@ pub fn watch() {
     });
 }
 
+thread_local! {
+    /// Held across the fork, so that no other thread can have it then.
+    static LOCKED: Cell<Option<MutexGuard<'static, [Option<PortUsers>; MAX_OPEN]>>> = const { Cell::new(None) };
+}
+
 extern "C" fn before() {
     non_reentrant(|| {
-        for (port, users) in PORTS.iter().zip(&*lock(&USERS)) {
-            if let Some(Err(error)) = users.as_ref().map(|users| port.prepare(users)) {
+        let mut all = lock(&USERS);
+        for (port, users) in PORTS.iter().zip(&mut *all) {
+            if let Some(Err(error)) = users.as_mut().map(|users| port.prepare(users)) {
                 crate::messages::warn(format_args!(
                     "a port cannot be passed on to a child: {error}"
                 ));
             }
         }
+        LOCKED.set(Some(all));
     });
 }
 
 extern "C" fn in_parent() {
-    non_reentrant(|| {
-        for port in PORTS.iter().filter(|port| port.has_forked.load(SeqCst)) {
-            if let AfterFork::Contested(claim) = &mut *lock(&port.after_fork) {
-                claim.after_fork();
-            }
+    let Ok(Some(_locked)) = LOCKED.try_with(Cell::take) else { return };
+    for port in PORTS.iter().filter(|port| port.has_forked.load(SeqCst)) {
+        if let AfterFork::Contested(claim) = &mut *lock(&port.after_fork) {
+            claim.after_fork();
         }
-    });
+    }
 }
 
 extern "C" fn in_child() {
     const CAUSE: &str = "a child of fork cannot go on with it; open it after the fork";
+    let _locked = LOCKED.try_with(Cell::take);
     for port in PORTS.iter().filter(|port| port.max_frame_len() > 0) {
         // A lock that another thread had at the fork would never be released.
         let Ok(mut state) = port.after_fork.try_lock() else {
@@ -70,17 +79,17 @@ extern "C" fn in_child() {
 }
 
 impl OpenPort {
-    fn prepare(&self, users: &PortUsers) -> std::io::Result<()> {
+    fn prepare(&self, users: &mut PortUsers) -> std::io::Result<()> {
         let mut state = lock(&self.after_fork);
-        if matches!(*state, AfterFork::Own) {
-            *state = match users.info.backend {
-                Backend::Pcap => return Ok(()),
-                Backend::Pipe | Backend::Memif | Backend::Channel if !self.suspend() => {
-                    return Ok(());
-                }
-                Backend::Pipe | Backend::Memif | Backend::Channel => AfterFork::Suspended,
-                _ => AfterFork::Contested(Claim::new()?),
-            };
+        if matches!(*state, AfterFork::Own) && users.info.backend != Backend::Pcap {
+            let claim = Claim::new()?;
+            let has_thread =
+                matches!(users.info.backend, Backend::Pipe | Backend::Memif | Backend::Channel);
+            if has_thread && !self.suspend(users) {
+                return Ok(());
+            }
+            *state =
+                if has_thread { AfterFork::Suspended(claim) } else { AfterFork::Contested(claim) };
             self.has_forked.store(true, SeqCst);
         }
         match &mut *state {
@@ -90,17 +99,17 @@ impl OpenPort {
     }
 
     /// Closes the port unless it has been used, and returns whether it has done so.
-    fn suspend(&self) -> bool {
+    fn suspend(&self, users: &mut PortUsers) -> bool {
         let unused = self.slice.try_lock().ok().filter(|_| !self.has_been_used.load(SeqCst));
         let Some(mut slice) = unused.and_then(|mut it| it.take()) else { return false };
         let mut kept = lock(&self.kept);
         let mut batch = Batch::default();
         while kept.len() < MAX_KEPT && slice.receive(0, &mut batch).is_ok_and(|count| count > 0) {
-            kept.extend(batch.iter().map(|frame| frame.to_vec()));
+            kept.extend(batch.iter().map(|frame| (frame.timestamp(), frame.to_vec())));
             slice.context().consume_all(&mut batch);
         }
         self.has_kept.store(!kept.is_empty(), Relaxed);
-        slice.close();
+        users.earlier += &slice.close();
         true
     }
 
@@ -108,8 +117,10 @@ impl OpenPort {
     pub(super) fn deliver_kept(&self, slice: &mut Slice, batch: &mut Batch) {
         let mut kept = lock(&self.kept);
         while batch.len() < MAX_FRAMES
-            && let Some(frame) = kept.front().and_then(|bytes| slice.context().create(bytes))
+            && let Some((time, bytes)) = kept.front()
+            && let Some(mut frame) = slice.context().create(bytes)
         {
+            frame.set_timestamp(*time);
             batch.push(frame);
             kept.pop_front();
         }
@@ -129,8 +140,15 @@ impl OpenPort {
         let mut state = lock(&self.after_fork);
         let taken = match &mut *state {
             AfterFork::Own => Ok(()),
-            AfterFork::Contested(claim) => self.take_over(claim, users),
-            AfterFork::Suspended => open_port(&users.name, &users.purpose).map(|(slice, _)| {
+            AfterFork::Contested(claim) | AfterFork::Suspended(claim) if !claim.take() => {
+                Err(Error::new(&users.name, "another process has used it since the fork"))
+            }
+            AfterFork::Contested(claim) if claim.is_parent() => Ok(()),
+            AfterFork::Contested(_) => self
+                .lock()
+                .as_mut()
+                .map_or(Ok(()), |slice| guest::without_signals(|| slice.continue_in_child())),
+            AfterFork::Suspended(_) => open_port(&users.name, &users.purpose).map(|(slice, _)| {
                 self.install(slice);
                 // The descriptor knows nothing of the frames that were kept.
                 self.wake();
@@ -147,23 +165,17 @@ impl OpenPort {
         is_ours
     }
 
-    fn take_over(&self, claim: &Claim, users: &PortUsers) -> Result<()> {
-        if !claim.take() {
-            return Err(Error::new(&users.name, "another process has used it since the fork"));
-        }
-        if claim.is_parent() {
-            return Ok(());
-        }
-        self.lock()
-            .as_mut()
-            .map_or(Ok(()), |slice| guest::without_signals(|| slice.continue_in_child()))
+    /// Whether another process may still want the port.
+    pub fn is_contested(&self) -> bool {
+        let is_contested = || matches!(&*lock(&self.after_fork), AfterFork::Contested(claim) if claim.is_contested());
+        self.has_forked.load(SeqCst) && non_reentrant(is_contested) != Some(false)
     }
 
     /// Whether closing the port would take it from no other process.
     pub(super) fn may_close(&self) -> bool {
         let mut state = lock(&self.after_fork);
         let may_close = match &*state {
-            AfterFork::Own | AfterFork::Suspended => true,
+            AfterFork::Own | AfterFork::Suspended(_) => true,
             AfterFork::Contested(claim) => !claim.is_contested() && claim.take(),
             AfterFork::Lost(_) => false,
         };

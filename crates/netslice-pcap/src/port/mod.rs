@@ -10,7 +10,7 @@ use netslice::port::Backend;
 use netslice::port::{Intake, PortInfo};
 use netslice::slice::Alarm;
 use netslice::{
-    Account, Batch, Error, Needs, Offloads, Options, PortSpec, Ports, Result, Slice, guest,
+    Account, Batch, Error, Needs, Offloads, Options, PortSpec, Ports, Result, Slice, Time, guest,
 };
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -37,6 +37,8 @@ struct PortUsers {
     purpose: Purpose,
     info: PortInfo,
     opened: Instant,
+    /// The account from before it was closed for a fork.
+    earlier: Account,
 }
 
 thread_local! {
@@ -56,6 +58,11 @@ fn non_reentrant<T>(work: impl FnOnce() -> T) -> Option<T> {
     result.ok()
 }
 
+/// Whether this thread is in one of our calls, so that what it asks of the C library is netslice's own doing.
+pub fn is_in_call() -> bool {
+    IS_IN_CALL.get()
+}
+
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -73,7 +80,7 @@ pub struct OpenPort {
     after_fork: Mutex<AfterFork>,
     has_been_used: AtomicBool,
     /// Frames that had arrived when the port was closed for a fork.
-    kept: Mutex<VecDeque<Vec<u8>>>,
+    kept: Mutex<VecDeque<(Time, Vec<u8>)>>,
     has_kept: AtomicBool,
     pub only_sends: AtomicBool,
     /// The address of the one handle that reads the port, or zero.
@@ -183,6 +190,7 @@ impl OpenPort {
                 purpose,
                 info,
                 opened: Instant::now(),
+                earlier: Account::default(),
             });
             Ok(index)
         };
@@ -193,6 +201,13 @@ impl OpenPort {
     pub fn open_ahead(name: &str) {
         let Ok(index) = Self::open(name, Purpose::Capture { promiscuous: false }) else { return };
         non_reentrant(|| lock(&USERS)[index].as_mut().map(|users| users.handles -= 1));
+    }
+
+    /// The name that it was opened by, and the packets that it had missed before a fork.
+    pub fn name_and_earlier_misses(&self) -> Option<(String, u64)> {
+        non_reentrant(|| {
+            lock(&USERS)[self.index()].as_ref().map(|it| (it.name.clone(), it.earlier.missed))
+        })?
     }
 
     pub fn close(&self) {
@@ -225,7 +240,9 @@ impl OpenPort {
             let slice = self.lock().take();
             self.max_frame_len.store(0, Relaxed);
             let seconds = known.opened.elapsed().as_secs_f64();
-            let (account, outcome) = slice?.close_checked();
+            let (mut account, outcome) =
+                slice.map_or((Account::default(), Ok(())), Slice::close_checked);
+            account += &known.earlier;
             // `pcap_close` cannot return an error.
             if let Err(error) = outcome {
                 crate::messages::warn(error);
@@ -328,11 +345,21 @@ impl OpenPort {
 }
 
 pub fn is_readable(fd: c_int, timeout: Option<Duration>) -> bool {
-    let milliseconds = timeout.map_or(-1, |time| time.as_micros().div_ceil(1000) as c_int);
-    // SAFETY: there is one entry.
+    let timeout = timeout.map(|time| libc::timespec {
+        tv_sec: time.as_secs() as _,
+        tv_nsec: time.subsec_nanos().into(),
+    });
+    let timeout = timeout.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+    let mut entry = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+    // SAFETY: there is one entry, and no signal mask. Unlike `poll`, this is no point at which a thread is cancelled.
     unsafe {
-        libc::poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, milliseconds) > 0
+        libc::syscall(libc::SYS_ppoll, &raw mut entry, 1_usize, timeout, 0_usize, 0_usize) > 0
     }
+}
+
+/// Wakes the readers of all ports.
+pub fn wake_all() {
+    PORTS.iter().for_each(OpenPort::wake);
 }
 
 /// Prints a closed port's account, for `netslice exec --summary`.

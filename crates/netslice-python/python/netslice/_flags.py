@@ -7,11 +7,18 @@ from datetime import timedelta
 from decimal import Decimal
 
 
-def _text(value: object) -> str:
+# The tools take these only in percent, while Python's are fractions like `Verdict.loss`.
+_SHARES = ("max_loss", "max_reordered", "max_duplicates")
+
+
+def _text(name: str, value: object) -> str:
     if isinstance(value, timedelta):
         return f"{value.total_seconds():f}s"
-    # Python would write a small share with an exponent.
-    return f"{Decimal(repr(value)):f}" if type(value) is float else str(value)
+    if not isinstance(value, (int, float)):
+        return str(value)
+    # Python would write a small number with an exponent.
+    number = Decimal(str(value))
+    return f"{100 * number:f}%" if name in _SHARES else f"{number:f}"
 
 
 def to_words(flags: Mapping[str, object]) -> list[str]:
@@ -22,7 +29,7 @@ def to_words(flags: Mapping[str, object]) -> list[str]:
         if value is True:
             words.append(flag)
         elif isinstance(value, (list, tuple, range)):
-            words.extend(f"{flag}={_text(each)}" for each in value)
+            words.extend(f"{flag}={_text(name, each)}" for each in value)
         elif value is not None and value is not False:
-            words.append(f"{flag}={_text(value)}")
+            words.append(f"{flag}={_text(name, value)}")
     return words

@@ -140,6 +140,7 @@ impl Frame {
             return Err(EditError::NotUnicast);
         }
 
+        self.finish_inner_checksum(at);
         self.resize_payload(at, len)?;
         write(&mut self[at.payload..]);
         let mut header = &mut self[at.transport..at.payload];
@@ -171,6 +172,7 @@ impl Frame {
         if self.offload().segment_size().is_some() {
             return Err(EditError::SuperFrame);
         }
+        self.finish_inner_checksum(at);
         self.resize_payload(at, len)?;
         write(&mut self[at.payload..]);
         self.set_offload(Offload::NONE);
@@ -209,6 +211,17 @@ impl Frame {
             end: packet.payload_offset() + packet.payload().len(),
             protocol: packet.protocol(),
         })
+    }
+
+    /// A payload that is kept may be a tunnel's, with a checksum that nobody would finish after the edit.
+    fn finish_inner_checksum(&mut self, at: Offsets) {
+        let offload = self.offload();
+        if offload.segment_size().is_none()
+            && offload.checksum().is_some_and(|(start, _)| start != at.transport)
+        {
+            let finished = offload.finish(self).unwrap_or_default();
+            self.set_offload(finished);
+        }
     }
 
     /// Ends the frame after `len` bytes of payload. Those that are new are zero.

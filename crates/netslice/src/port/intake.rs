@@ -42,6 +42,8 @@ pub struct Intake {
     pub(super) scope: Scope,
     pub(super) claims: Vec<Claim>,
     pub(super) only_claims: bool,
+    /// Whether the stages further on in a graph add nothing to it.
+    is_final: bool,
     /// Each is a protocol, and what its header and payload must hold.
     pub(super) patterns: Vec<(u8, Vec<TransportWord>)>,
     pub(super) wants_neighbour_messages: bool,
@@ -96,6 +98,12 @@ impl Intake {
     pub fn transit_with(mut self, protocol: u8, words: &[(u16, RangeInclusive<u16>)]) -> Self {
         self.patterns.push((protocol, words.into()));
         self
+    }
+
+    /// In a graph, a port also takes what the stages and ports behind the first one would. This keeps it to
+    /// the first one's traffic, as an endpoint needs, which passes nothing else on.
+    pub fn and_nothing_else(self) -> Self {
+        Intake { is_final: true, ..self }
     }
 
     /// Also gives a copy of ARP and of neighbour advertisements, which a [`Neighbour`](crate::Neighbour)
@@ -205,6 +213,9 @@ impl Intake {
 
     /// Adds what `other` takes, for a port that feeds several stages.
     pub(crate) fn with_claims_of(mut self, other: Intake) -> Self {
+        if self.is_final {
+            return self;
+        }
         let new: Vec<_> =
             other.claims.into_iter().filter(|claim| !self.claims.contains(claim)).collect();
         self.claims.extend(new);

@@ -232,7 +232,8 @@ impl<K: Hash + Eq, V> FlowTable<K, V> {
     /// `expired`. Returns when to call again, for [`Context::wake_at`](crate::Context::wake_at).
     #[inline]
     pub fn expire(&mut self, now: Time, expired: impl FnMut(K, V)) -> Time {
-        if now >= self.sweep_due {
+        // The second holds only if the clock has gone back.
+        if now >= self.sweep_due || self.sweep_due.since(now) > self.idle.max(Self::SHORTEST_STEP) {
             self.sweep(now, expired);
         }
         if self.len == 0 { Time::NEVER } else { self.sweep_due }

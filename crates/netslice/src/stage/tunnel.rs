@@ -7,9 +7,10 @@ use netslice_wire::header::{Ethernet, Ipv4, Ipv6, Tcp, Udp};
 use netslice_wire::{Offload, Packet, Segments, checksum, ether_type, protocol};
 use std::net::{IpAddr, SocketAddr};
 
-/// The ECN field of the traffic class, and two of its values (RFC 3168 §5).
+/// The ECN field of the traffic class, and three of its values (RFC 3168 §5).
 const ECN: u8 = 0b11;
 const NOT_ECN_CAPABLE: u8 = 0b00;
+const ECT_1: u8 = 0b01;
 const CONGESTION_EXPERIENCED: u8 = 0b11;
 
 impl Context {
@@ -178,7 +179,9 @@ fn decapsulate(
         return Err(EditError::Fragment.reason());
     }
     let udp = packet.udp().ok_or("not_udp")?;
-    if !packet.checksums_are_valid() {
+    // A tunnel may leave out the checksum also over IPv6 (RFC 6935).
+    let has_none = udp.checksum() == 0 && packet.ipv6().is_some();
+    if !has_none && !packet.checksums_are_valid() {
         return Err("bad_checksum");
     }
     let len = packet.payload().len();
@@ -190,17 +193,21 @@ fn decapsulate(
     if len.saturating_sub(header_len) < Ethernet::LEN {
         return Err("truncated");
     }
-    let has_met_congestion = packet.traffic_class() & ECN == CONGESTION_EXPERIENCED;
+    let outer_ecn = packet.traffic_class() & ECN;
     let payload = packet.payload_offset();
     frame.truncate(payload + len);
     frame.trim_front(payload + header_len);
     frame.forget_flow_hash();
-    if has_met_congestion && let Ok(mut inner) = frame.packet_mut() {
-        // Only a loss tells such a sender of congestion (RFC 6040 §4.2).
-        if inner.traffic_class() & ECN == NOT_ECN_CAPABLE {
-            return Err("congestion");
+    if matches!(outer_ecn, ECT_1 | CONGESTION_EXPERIENCED)
+        && let Ok(mut inner) = frame.packet_mut()
+    {
+        // The table of RFC 6040 §4.2. Only a loss tells a sender without ECN of congestion.
+        let class = inner.traffic_class();
+        match (class & ECN, outer_ecn) {
+            (NOT_ECN_CAPABLE, CONGESTION_EXPERIENCED) => return Err("congestion"),
+            (NOT_ECN_CAPABLE | CONGESTION_EXPERIENCED, _) => {}
+            _ => inner.set_traffic_class(class & !ECN | outer_ecn),
         }
-        inner.set_traffic_class(inner.traffic_class() | CONGESTION_EXPERIENCED);
     }
     Ok(())
 }

@@ -200,14 +200,23 @@ impl<'a> Network<'a> {
 
 /// Whether a frame is ARP, neighbour discovery or MLD, which belong to no connection.
 pub(super) fn is_link_control(frame: &[u8]) -> bool {
-    let is_arp = matches!(Ethernet::skip_tags(frame), Some((ether_type::ARP, _)));
-    is_arp
-        || Network::of_frame(frame).is_some_and(|network| {
-            network.source.is_ipv6()
-                && network.is_icmp()
-                && network.fragment.is_none()
-                && matches!(network.transport.first(), Some(130..=137 | 143))
-        })
+    const NEVER_FORWARDED: u8 = 255;
+    let hop_limit = match Ethernet::skip_tags(frame) {
+        Some((ether_type::ARP, _)) => return true,
+        Some((ether_type::IPV6, network)) => Ipv6::view(&frame[network..]).map(Ipv6::hop_limit),
+        _ => return false,
+    };
+    let Some(network) = Network::of_frame(frame).filter(|it| it.is_icmp() && it.fragment.is_none())
+    else {
+        return false;
+    };
+    let is_link_local = matches!(network.source, IpAddr::V6(it) if it.is_unicast_link_local() || it.is_unspecified());
+    // No other can have come from this link (RFC 4861 §6.1, RFC 3810 §5).
+    match network.transport.first() {
+        Some(133..=137) => hop_limit == Some(NEVER_FORWARDED),
+        Some(130..=132 | 143) => hop_limit == Some(1) && is_link_local,
+        _ => false,
+    }
 }
 
 impl Headers {

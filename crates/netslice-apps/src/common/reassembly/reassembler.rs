@@ -92,12 +92,24 @@ impl Reassembler {
     fn add(&mut self, mut frame: Frame, cx: &mut Context) -> Option<Frame> {
         let Some(header) = Fragment::of_frame(&frame) else { return Some(frame) };
         let link = (side(&frame, cx.input()), frame.bucket());
-        let (whole, _) = self.queue.add(header, link, frame, &mut self.fragments, cx)?;
+        let (mut whole, _) = self.queue.add(header, link, frame, &mut self.fragments, cx)?;
         // A second Fragment header would hide the ports from the stage.
         if Fragment::of_frame(&whole).is_some() {
             cx.consume(whole);
             cx.discard_all(&mut self.fragments, BAD_FRAGMENT);
             return None;
+        }
+        // A mark of congestion on any fragment is the datagram's (RFC 3168 §5.3).
+        const CONGESTION_EXPERIENCED: u8 = 0b11;
+        let is_marked = |it: &Frame| {
+            it.packet().is_ok_and(|it| {
+                it.traffic_class() & CONGESTION_EXPERIENCED == CONGESTION_EXPERIENCED
+            })
+        };
+        if self.fragments.iter().any(is_marked)
+            && let Ok(mut packet) = whole.packet_mut()
+        {
+            packet.set_traffic_class(packet.traffic_class() | CONGESTION_EXPERIENCED);
         }
         Some(whole)
     }

@@ -47,9 +47,11 @@ impl<Note: Copy> StrictQueue<Note> {
         released: &mut Batch,
         cx: &mut Context,
     ) -> Option<(Frame, Note)> {
-        while !self.has_room_for(&frame) {
-            cx.discard(self.0.remove(0).fragment.frame, INCOMPLETE);
+        while let Some(oldest) = self.in_the_way_of(&frame) {
+            cx.discard(self.0.remove(oldest).fragment.frame, INCOMPLETE);
         }
+        // An atomic fragment has nothing to do with others of its identification (RFC 6946 §4).
+        let side = if header.is_atomic() { u64::MAX } else { side };
         let is_own = |other: &Waiting<Note>| {
             other.side == side && is_sibling(&other.fragment.header, &header)
         };
@@ -96,10 +98,15 @@ impl<Note: Copy> StrictQueue<Note> {
         other.0.sort_by_key(|it| it.arrived);
     }
 
-    fn has_room_for(&self, frame: &Frame) -> bool {
-        let large = || self.0.iter().filter(|it| it.fragment.frame.len() > SMALL_FRAME).count();
-        self.0.len() < Self::MAX_FRAGMENTS
-            && (frame.len() <= SMALL_FRAME || large() + 1 < Self::MAX_LARGE)
+    /// The fragment that has to go before `frame` can wait, if any has to.
+    fn in_the_way_of(&self, frame: &Frame) -> Option<usize> {
+        let is_large = |it: &Waiting<Note>| it.fragment.frame.len() > SMALL_FRAME;
+        if frame.len() > SMALL_FRAME
+            && self.0.iter().filter(|it| is_large(it)).count() + 1 >= Self::MAX_LARGE
+        {
+            return self.0.iter().position(is_large);
+        }
+        (self.0.len() >= Self::MAX_FRAGMENTS).then_some(0)
     }
 
     /// Drops the fragments that have timed out at `now`, and sets the timer for the next.

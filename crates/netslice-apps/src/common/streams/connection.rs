@@ -18,6 +18,10 @@ pub struct Connection<State> {
     reader: Reader<State>,
     /// The sequence number of the client's SYN.
     initial_sequence: Option<u32>,
+    /// That of a later SYN, which may begin another connection on the same ports.
+    rival_sequence: Option<u32>,
+    /// Whether there has been more than a SYN and its answer.
+    pub is_open: bool,
     pub is_closed: bool,
     /// The bytes that it has taken from the memory limit.
     pub charged: usize,
@@ -42,7 +46,15 @@ impl<State: Default> Connection<State> {
             unanswered: VecDeque::new(),
         };
         let sequencers = Default::default();
-        Connection { sequencers, reader, initial_sequence: None, is_closed: false, charged: 0 }
+        Connection {
+            sequencers,
+            reader,
+            initial_sequence: None,
+            rival_sequence: None,
+            is_open: false,
+            is_closed: false,
+            charged: 0,
+        }
     }
 
     pub fn memory(&self) -> usize {
@@ -50,10 +62,19 @@ impl<State: Default> Connection<State> {
         parsers.chain(self.sequencers.iter().map(Sequencer::memory)).sum()
     }
 
-    /// Whether a segment begins another connection on the same ports.
+    /// Whether a segment belongs to another connection on the same ports. While this one lasts, a SYN alone
+    /// does not show that, since anyone could have sent it.
     pub fn is_replaced_by(&self, tcp: &Tcp) -> bool {
-        let is_syn = tcp.flags() & (Tcp::SYN | Tcp::ACK) == Tcp::SYN;
-        is_syn && self.is_closed && self.initial_sequence != Some(tcp.sequence())
+        let after_rival = self.rival_sequence.map(|sequence| sequence.wrapping_add(1));
+        match (tcp.flags() & Tcp::SYN != 0, tcp.flags() & Tcp::ACK != 0) {
+            (true, false) => self.is_closed && self.initial_sequence != Some(tcp.sequence()),
+            (true, true) => after_rival == Some(tcp.acknowledgment()),
+            // A tap may show only the client's direction.
+            (false, _) => {
+                after_rival == Some(tcp.sequence())
+                    && !self.sequencers[CLIENT].is_in_window(tcp.sequence())
+            }
+        }
     }
 
     pub fn add(
@@ -76,9 +97,16 @@ impl<State: Default> Connection<State> {
             }
             return;
         }
-        if has(Tcp::SYN) && from == CLIENT {
-            self.initial_sequence.get_or_insert(tcp.sequence());
+        if has(Tcp::SYN) && !has(Tcp::ACK) {
+            if !self.is_open && from == CLIENT {
+                self.initial_sequence.get_or_insert(tcp.sequence());
+            }
+            if self.initial_sequence != Some(tcp.sequence()) {
+                self.rival_sequence = Some(tcp.sequence());
+                return;
+            }
         }
+        self.is_open |= !has(Tcp::SYN);
         let reader = &mut self.reader;
         if has(Tcp::ACK) {
             let mut deliver = |piece: Piece<'_>| reader.take(from ^ 1, piece, wanted, on);

@@ -58,6 +58,9 @@ use std::time::Duration;
 /// A closed connection is kept this long, so that its retransmissions begin no other.
 const CLOSED_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A SYN without a sequel is kept only this long, so that a flood of them is soon forgotten.
+const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
+
 /// The limits of all replicas together. Start from the default and set fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -209,8 +212,11 @@ impl<State: Default> Streams<State> {
         let flow = packet.flow();
         let key = flow.min(flow.reversed());
         let data = packet.payload();
-        if self.connections.peek(bucket, &key).is_some_and(|known| known.is_replaced_by(tcp)) {
-            self.connections.remove(bucket, &key);
+        if self.connections.peek(bucket, &key).is_some_and(|known| known.is_replaced_by(tcp))
+            && let Some(mut replaced) = self.connections.remove(bucket, &key)
+        {
+            replaced.close(&self.wanted, on);
+            charge(&mut replaced, &self.memory_used);
         }
         let may_begin =
             tcp.flags() & Tcp::RST == 0 && (tcp.flags() & Tcp::SYN != 0 || !data.is_empty());
@@ -223,6 +229,7 @@ impl<State: Default> Streams<State> {
         let Some(connection) = connection else {
             return cx.count("streams_table_full", may_begin.into());
         };
+        let was_open = connection.is_open;
         connection.add(flow, (tcp, data), &self.wanted, on);
         let has_grown = connection.memory() > connection.charged;
         if charge(connection, &self.memory_used) > self.settings.max_memory && has_grown {
@@ -230,8 +237,13 @@ impl<State: Default> Streams<State> {
             charge(connection, &self.memory_used);
             cx.count("streams_out_of_memory", 1);
         }
-        if connection.is_closed {
-            self.connections.set_timeout(bucket, &key, CLOSED_TIMEOUT.min(self.settings.idle));
+        if connection.is_closed || !was_open {
+            let timeout = match (connection.is_closed, connection.is_open) {
+                (true, _) => CLOSED_TIMEOUT,
+                (false, false) => OPENING_TIMEOUT,
+                (false, true) => self.settings.idle,
+            };
+            self.connections.set_timeout(bucket, &key, timeout.min(self.settings.idle));
         }
         self.expire(cx, on);
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// The most bytes and segments that wait for a gap to be filled. With more, the gap is given up.
-const MAX_EARLY_BYTES: usize = 4 << 20;
+const MAX_EARLY_BYTES: usize = 8 << 20;
 const MAX_EARLY_SEGMENTS: usize = 4096;
 /// A sequence number that is further than this from the expected one is not part of the stream.
 const WINDOW: u32 = 1 << 26;
@@ -42,6 +42,10 @@ impl Sequencer {
         self.next.map_or(0, |next| sequence.wrapping_sub(next) as i32)
     }
 
+    pub fn is_in_window(&self, sequence: u32) -> bool {
+        self.ahead(sequence).unsigned_abs() <= WINDOW
+    }
+
     /// Takes a segment whose data begins at `sequence`. Bytes that have been delivered are never replaced.
     pub fn add(
         &mut self,
@@ -52,7 +56,7 @@ impl Sequencer {
     ) {
         self.next.get_or_insert(sequence);
         let ahead = self.ahead(sequence);
-        if self.has_ended || ahead.unsigned_abs() > WINDOW {
+        if self.has_ended || !self.is_in_window(sequence) {
             return;
         }
         if ahead <= 0 {
@@ -71,9 +75,29 @@ impl Sequencer {
         }
     }
 
+    /// Frees the bytes of the segments that have been delivered, once they are the greater part.
+    fn compact(&mut self) {
+        let waiting: usize = self.early.iter().map(|segment| segment.data.len()).sum();
+        if 2 * waiting > self.early_bytes.len() {
+            return;
+        }
+        let mut kept = Vec::with_capacity(waiting);
+        for Early { data, .. } in &mut self.early {
+            kept.extend_from_slice(&self.early_bytes[data.clone()]);
+            *data = kept.len() - data.len()..kept.len();
+        }
+        self.early_bytes = kept;
+        self.early.shrink_to(2 * self.early.len());
+    }
+
     /// Skips the gaps that the receiver has acknowledged, since those bytes will not be sent again.
     pub fn acknowledge(&mut self, sequence: u32, deliver: &mut impl FnMut(Piece<'_>)) {
-        if !self.early.is_empty() && (1..=WINDOW as i32).contains(&self.ahead(sequence)) {
+        if !self.is_in_window(sequence) && !self.has_ended {
+            // More than a window has been missed.
+            self.flush(deliver);
+            deliver(Piece::Gap);
+            self.next = Some(sequence);
+        } else if !self.early.is_empty() && self.ahead(sequence) > 0 {
             self.release(Some(sequence), deliver);
         }
     }
@@ -101,8 +125,8 @@ impl Sequencer {
         }
         self.early.drain(..released);
         self.early_bytes = bytes;
-        if self.early.is_empty() {
-            self.early_bytes.clear();
+        if released > 0 {
+            self.compact();
         }
     }
 

@@ -173,11 +173,24 @@ static void parent_first(const char *name)
     int go[2], status, total = 0;
     char byte;
     open_for_udp(name, 1);
-    CHECK(pipe(go) == 0 && pcap_dispatch(device, 1, count, (u_char *)&total) == 0);
+    CHECK(pipe(go) == 0);
     if (fork() == 0)
         exit(read(go[0], &byte, 1) != 1 || pcap_dispatch(device, 1, count, NULL) != PCAP_ERROR);
     CHECK(pcap_dispatch(device, 1, count, (u_char *)&total) == 0 && write(go[1], "x", 1) == 1);
     CHECK(wait(&status) > 0 && status == 0 && pcap_dispatch(device, 1, count, (u_char *)&total) == 0);
+}
+
+/* A helper that closes its inherited handle leaves the port with a parent that is in the middle of a batch. */
+static void helper_closes(const char *name)
+{
+    int status, total = 0;
+    open_for_udp(name, 100);
+    CHECK(pcap_loop(device, 1, count, (u_char *)&total) == 0);
+    if (fork() == 0) {
+        pcap_close(device);
+        exit(0);
+    }
+    CHECK(wait(&status) > 0 && status == 0 && pcap_loop(device, 1000, count, (u_char *)&total) == 0);
 }
 
 int main(int argc, char **argv)
@@ -193,6 +206,8 @@ int main(int argc, char **argv)
         as_daemon(argv[2], atoi(argv[3]));
     else if (!strcmp(argv[1], "parent_first"))
         parent_first(argv[2]);
+    else if (!strcmp(argv[1], "helper_closes"))
+        helper_closes(argv[2]);
     else if (!strcmp(argv[1], "overflow"))
         overflow(argv[2]);
     else
