@@ -50,6 +50,7 @@ fn an_error_in_a_site_file_names_its_cause_and_shows_no_key() {
         (latin1(&text.replace("office", "Büro")), "line 4 is not UTF-8"),
         (latin1(&text.replace(&format!("'{KEY}'"), &format!("{head}ü{tail}"))), "not UTF-8"),
         (utf16(&text), "not text"),
+        (text.replace("'state'", "''").into(), "it is empty"),
         (text.replace(&format!("'{KEY}'"), KEY).into(), ":9"),
         (text.replace("0x1001", &format!("'{KEY}'")).into(), "no SPI"),
         (text.replace("auth_key", KEY).into(), "unknown here"),

@@ -115,10 +115,7 @@ impl Replica {
         if let Some(last) = batch.last() {
             self.latest = (last.timestamp().max(self.latest.0), cx.now());
         }
-        // The lookups of this loop do not depend on each other, so their cache misses overlap.
-        for (bucket, flow, _) in &measured {
-            std::hint::black_box(self.flows.peek(*bucket, flow).map(|counts| counts.last));
-        }
+        measured.iter().for_each(|(bucket, flow, _)| self.flows.prefetch(*bucket, flow));
         for (bucket, flow, counts) in measured.drain(..) {
             self.add(bucket, flow, counts, settings, cx);
         }

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from datetime import timedelta
 from decimal import Decimal
 
-
 # The tools take these only in percent, while Python's are fractions like `Verdict.loss`.
 _SHARES = ("max_loss", "max_reordered", "max_duplicates")
 

@@ -198,6 +198,15 @@ impl Section {
         self.locate(self.span.clone(), error)
     }
 
+    /// Reads the value of a key that names a file.
+    pub fn file_name(text: &str) -> Result<PathBuf> {
+        if text.trim().is_empty() {
+            Err(Error::new("a file's name", "it is empty"))
+        } else {
+            Ok(text.into())
+        }
+    }
+
     /// A path that the file gives, which is relative to the file's folder.
     pub fn resolve_path(&self, path: impl AsRef<Path>) -> PathBuf {
         self.source.path.parent().unwrap_or(&self.source.path).join(path)

@@ -68,12 +68,17 @@ impl Settings {
 
     /// The value of `key` as a path, which is relative to the graph's file.
     pub fn path(&mut self, key: &str) -> Result<Option<PathBuf>> {
-        Ok(self.get::<PathBuf>(key)?.map(|path| self.section.resolve_path(path)))
+        Ok(self.get_with(key, Section::file_name)?.map(|path| self.section.resolve_path(path)))
     }
 
     /// Like [`path`](Self::path), for a [`list`](Self::list).
     pub fn paths(&mut self, key: &str) -> Result<Vec<PathBuf>> {
-        Ok(self.list::<PathBuf>(key)?.iter().map(|path| self.section.resolve_path(path)).collect())
+        Ok(self
+            .section
+            .list(key, Section::file_name)?
+            .iter()
+            .map(|path| self.section.resolve_path(path))
+            .collect())
     }
 
     /// The service of type `T` that the key `service` names, or without that key the only one.

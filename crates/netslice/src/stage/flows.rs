@@ -1,8 +1,9 @@
 //! Per-flow state that follows its flows from one replica to another.
 
+use crate::sys::{cache, memory};
 use crate::{Bucket, Time};
-use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
+use hashbrown::{Equivalent, HashMap};
 use std::any::Any;
 use std::hash::Hash;
 use std::sync::Arc;
@@ -131,6 +132,17 @@ impl<V> Timed<V> {
     }
 }
 
+/// Finds the first entry that the hash of a key leads to, without reading that entry.
+#[derive(Hash)]
+struct FirstCandidate<'key, K>(&'key K);
+
+impl<K> Equivalent<K> for FirstCandidate<'_, K> {
+    #[inline]
+    fn equivalent(&self, _: &K) -> bool {
+        true
+    }
+}
+
 fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
@@ -172,11 +184,25 @@ impl<K: Hash + Eq, V> FlowTable<K, V> {
         Some(&mut flow.value)
     }
 
-    /// Like [`get`](Self::get), but it does not count as a use. A short loop of these waits for memory
-    /// for many flows at once, and so brings those of a batch into the cache.
+    /// Like [`get`](Self::get), but it does not count as a use.
     #[inline]
     pub fn peek(&self, bucket: Bucket, key: &K) -> Option<&V> {
         self.buckets[bucket.index()].flows.get(key).map(|flow| &flow.value)
+    }
+
+    /// Starts to bring a flow's entry into the cache, and does not wait for it. With a large table, do that for all of
+    /// a batch before the first lookup, so that their cache misses overlap.
+    #[inline]
+    pub fn prefetch(&self, bucket: Bucket, key: &K) {
+        if let Some((key, flow)) =
+            self.buckets[bucket.index()].flows.get_key_value(&FirstCandidate(key))
+        {
+            cache::prefetch(key);
+            cache::prefetch(flow);
+            memory::prefetch(
+                std::ptr::from_ref(flow).cast::<u8>().wrapping_add(size_of_val(flow) - 1),
+            );
+        }
     }
 
     /// Like [`get`](Self::get), but a new flow gets its state from `first`. `None` if it is full.

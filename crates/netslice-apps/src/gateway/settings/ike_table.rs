@@ -4,7 +4,6 @@ use super::{Site, TunnelSettings, key_file, values};
 use crate::gateway::{DEFAULT_PORT, Ike, Proposals};
 use netslice::graph::Section;
 use netslice::{Error, Result};
-use std::path::PathBuf;
 
 /// Reads a list of proposals, or one text with commas.
 fn proposals(
@@ -21,7 +20,7 @@ fn proposals(
 
 /// `table` is `[tunnel.ike]`, and `tunnel` is the section that has it.
 pub fn read(mut table: Section, tunnel: &mut Section) -> Result<Ike> {
-    let psk_file: PathBuf = table.require("psk_file", values::parsed)?;
+    let psk_file = table.require("psk_file", Section::file_name)?;
     let mut ike = Ike::new(key_file::read_psk(&table.resolve_path(psk_file))?)?;
     ike.local_id = table.get("local_id", str::parse)?;
     ike.remote_id = table.get("remote_id", str::parse)?;

@@ -245,7 +245,7 @@ fn read_negotiated_keys(section: &mut Section) -> Result<Negotiated> {
             Ok(_) => {
                 Err(Error::new("the value", "it is a key").fix("put it in a file, and name that"))
             }
-            Err(_) => Ok(PathBuf::from(text)),
+            Err(_) => Section::file_name(text),
         })?;
     let peer_key = section.require("peer_public_key", str::parse)?;
     let private_key = key_file::read(&section.resolve_path(key_path))?;
@@ -260,7 +260,7 @@ fn read_negotiated_keys(section: &mut Section) -> Result<Negotiated> {
 /// Reads `[tunnel.manual]`. Returns the keys and the path of the state file.
 fn read_manual_keys(mut manual: Section) -> Result<(Keying, PathBuf)> {
     let cipher = manual.get("cipher", str::parse)?.unwrap_or(Cipher::Aes128CbcSha256);
-    let state_file: PathBuf = manual.require("state_file", parsed)?;
+    let state_file = manual.require("state_file", Section::file_name)?;
     let extended = manual.get("extended", values::switch)?.unwrap_or(false);
     let outbound = read_manual_sa(&mut manual, "out", cipher, extended)?;
     let inbound = read_manual_sa(&mut manual, "in", cipher, extended)?;
