@@ -282,3 +282,38 @@ fn neighbour_discovery_is_admitted_only_from_the_link() {
     };
     assert_eq!([admits(135, 255), admits(135, 254), admits(130, 1)], [true, false, false]);
 }
+
+#[test]
+fn damaged_frames_cause_no_panic_and_are_all_accounted_for() {
+    const GRAPH: &str = r#"
+        links = ["lan <-> whole <-> meter <-> tunnel <-> wan", "meter.2 -> records"]
+        ports = { lan = "eth0", wan = "eth1", records = "null:" }
+        stages.whole = { type = "defragment" }
+        stages.meter = { type = "flow_export", collector = "198.18.0.9", inline = true, max_flows = 100 }
+        stages.tunnel = { type = "vxlan", vni = 1, local = "198.19.0.1", remote = "198.19.0.2" }
+    "#;
+    let graph = netslice_apps::registry().parse("graph".as_ref(), GRAPH).unwrap();
+    let mut harness = Harness::for_graph(graph, &Options::default(), &[]).unwrap();
+    let (mut listener, _) = listen(&["http.uri", "dns.query"], &Settings::default());
+    let mut samples = vec![segment(80, 0, b"GET / HTTP/1.1\r\n\r\n")];
+    for (from, to) in [(CLIENT, "198.19.0.1:53"), ("[2001:db8::1]:1", "[2001:db8::2]:53")] {
+        let mut fragmenter = jumbo(Fragmenter);
+        fragmenter.push(0, &common::udp(from, to).payload(&[1; 1300]).build());
+        samples.extend(fragmenter.take(1));
+    }
+    let mut random = Random(3);
+    for _ in 0..20_000 {
+        let sample = samples[random.below(samples.len())].clone();
+        let frame = random.damage(sample);
+        let tunnel = common::udp("198.19.0.2:9", "198.19.0.1:4789");
+        let wrapped = tunnel.payload(&[&[8, 0, 0, 0, 0, 0, 1, 0], &frame[..]].concat()).build();
+        listener.push(0, &frame);
+        harness.push(harness.port("lan"), &frame);
+        harness.push(harness.port("wan"), &random.damage(wrapped));
+        harness.advance(Duration::from_millis(5));
+    }
+    assert!(harness.take(harness.port("lan")).len() > 1000);
+    harness.finish();
+    let account = harness.account();
+    assert!(account.balanced() && account.held == 0, "{account}");
+}

@@ -53,7 +53,7 @@ pub use netslice_apps::registry;
 enum Subcommand {
     /// Run traffic through a bridge in private namespaces, and show what happened
     Demo(demo::Args),
-    /// Send UDP test traffic
+    /// Send test traffic, or test a device with it
     Gen(Box<generate::Args>),
     /// Receive test traffic, and measure rate, loss, order and latency
     Sink(sink::Args),

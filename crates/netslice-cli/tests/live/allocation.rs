@@ -2,12 +2,16 @@
 #![allow(unsafe_code)]
 
 use crate::support::*;
+use netslice::cli::parse_flags;
 use netslice::{Batch, Context, Needs, Stage};
 use netslice_apps::router::{Router, Routing};
 use netslice_apps::{bridge::Bridge, nat::Nat, relay::Relay, switch::Switch};
+use netslice_apps::{flow_export::FlowExport, vxlan::Vxlan};
 use netslice_lab::{Line, transfer};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+
+const TUNNEL: [&str; 3] = ["--vni=1", "--local=198.19.0.9", "--remote=198.19.0.2"];
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
@@ -120,8 +124,28 @@ fn the_appliances_allocate_nothing() -> Test {
         allocations_of(|| Router::new(&Routing::new()))?,
         allocations_of(|| Nat::new(&Default::default(), &Routing::new()).unwrap())?,
         allocations_of(move || Relay::new(listen, None, &to, &Routing::new()).unwrap())?,
+        allocations_of(|| Vxlan::new(parse_flags(TUNNEL).unwrap(), false).unwrap())?,
     ];
-    assert_eq!(counts, [0; 4]);
+    assert_eq!(counts, [0; 5]);
+    Ok(())
+}
+
+#[test]
+fn metering_and_exporting_flows_allocates_nothing() -> Test {
+    needs_root!();
+    let line = Line::new()?.address_hosts()?;
+    line.middle.kernel_bridge("bridge", &["left", "right"])?;
+    let meter = FlowExport::new(parse_flags(["--collector=127.0.0.1", "--idle-timeout=1ms"])?)?;
+    let make = move |_| AllocationCounter::new(meter.clone());
+    let ports = specs(&["eth0", "udp:any"]);
+    line.b.set_up("lo", true)?;
+    let collector = line.b.run(|| std::net::UdpSocket::bind("127.0.0.1:4739"))?;
+    collector.set_read_timeout(Some(netslice_lab::WAIT_TIMEOUT))?;
+    let running =
+        line.b.run(|| netslice::start(&ports, &options(1), make).map_err(std::io::Error::other))?;
+    load(&line)?;
+    collector.recv(&mut [0; 1500])?;
+    assert_eq!(running.stop()?.stages[0].allocations, Some(0));
     Ok(())
 }
 
