@@ -33,12 +33,14 @@ async fn answer(slice: &mut Slice, answered: watch::Sender<u64>) -> Result<()> {
         while slice.receive(0, &mut batch)? > 0 {
             for mut frame in batch.drain() {
                 match turn_around(&mut frame) {
-                    Ok(()) => slice.context().send(0, frame),
+                    Ok(()) => {
+                        slice.context().send(0, frame);
+                        answered.send_modify(|count| *count += 1);
+                    }
                     Err(reason) => slice.context().discard(frame, reason),
                 }
             }
             slice.push();
-            answered.send_replace(slice.account().sent);
             // Under a flood, the other tasks still get their turn.
             tokio::task::yield_now().await;
         }

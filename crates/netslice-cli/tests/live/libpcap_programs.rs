@@ -3,9 +3,9 @@
 use crate::site::Site;
 use crate::support::*;
 use netslice_lab::{Ended, Line, Process, transfer, wait_until};
+use rustix::process::{Pid, Signal, kill_process};
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::process::Command;
 
 /// Host `a` runs the program, and talks to host `b`.
 struct Lab {
@@ -125,7 +125,7 @@ fn p0f_as_a_daemon_without_privilege_fingerprints_both_ends() -> Test {
         let logged = lab
             .fetch(10)
             .and_then(|()| wait_until("p0f's log", || read().contains("http request")));
-        Command::new("kill").arg(process).status()?;
+        kill_process(Pid::from_raw(process.parse().unwrap()).unwrap(), Signal::TERM)?;
         logged?;
         let log = lines_with(&read(), &["mod=syn", "mod=mtu", "mod=http request"]);
         Ok(log.lines().filter_map(|line| line.split_once("] ")).map(|(_, rest)| rest).collect())

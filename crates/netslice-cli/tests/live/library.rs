@@ -35,3 +35,28 @@ fn a_loop_of_ones_own_polls_a_single_descriptor() -> Test {
     }
     Ok(())
 }
+
+#[test]
+fn a_loop_of_the_user_s_own_answers_arp_within_the_call_that_receives_it() -> Test {
+    needs_root!();
+    let line = Line::new()?;
+    let mut asker = Probe::on(&line.a)?;
+    let Probe(mut slice) = Probe::open(
+        &line.middle,
+        "packet:left,addr=198.18.0.9",
+        netslice::port::Intake::transit(),
+    )?;
+    let mac = netslice::wire::Mac([2, 0, 0, 0, 0, 1]);
+    asker.send(&netslice::wire::neighbour::request(
+        mac,
+        Some(Line::A[0]),
+        [198, 18, 0, 9].into(),
+        None,
+    ));
+    netslice_lab::wait_until("the request", || {
+        assert_eq!(slice.receive(0, &mut netslice::Batch::default()).unwrap(), 0);
+        slice.account().received > 0
+    })?;
+    assert!(netslice::wire::neighbour::answer(&asker.receive(1)?[0]).is_some());
+    Ok(())
+}

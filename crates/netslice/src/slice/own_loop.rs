@@ -146,9 +146,13 @@ impl Slice {
     ) -> Result<usize> {
         let first = batch.len();
         let now = self.io.read_clock();
-        if let Some(port) = ports.find(|&port| self.io.receive(port, self.io.batch_size, batch) > 0)
-        {
+        let found = ports.find(|&port| self.io.receive(port, self.io.batch_size, batch) > 0);
+        if let Some(port) = found {
             self.adapt_received(port, first, batch);
+            // The port may have answered ARP, and the caller may sleep next.
+            if !self.io.cx.io.outputs[port].frames.is_empty() {
+                self.io.transmit();
+            }
             self.next_port = port + 1;
             self.idle.on_work(now);
         } else {
@@ -156,6 +160,13 @@ impl Slice {
             self.io.transmit();
         }
         self.before_return();
+        // More may wait behind frames that were filtered out, and an edge-triggered caller has to hear of that.
+        if found.is_some()
+            && batch.len() == first
+            && let Some(epoll) = &mut self.epoll
+        {
+            epoll.set_timer(Some(Duration::ZERO));
+        }
         Ok(batch.len() - first)
     }
 
