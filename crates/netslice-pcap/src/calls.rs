@@ -81,7 +81,7 @@ impl Handle {
     /// Fills in `struct pcap_stat`. As on Linux, missed packets also count as received.
     fn stats(&self, stats: &mut [c_uint; 3]) -> c_int {
         self.active(|port| {
-            let earlier = port.name_and_earlier_misses().map_or(0, |(_, missed)| missed);
+            let earlier = port.missed_before_fork();
             port.with(|slice| {
                 self.missed.store((earlier + slice.account().missed) as u32, Relaxed)
             });

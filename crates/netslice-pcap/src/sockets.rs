@@ -140,10 +140,11 @@ unsafe fn destination(
     }
     // SAFETY: likewise.
     let name = unsafe { named_by(address, len) }?;
-    let has_port = bound(fd)
-        .and_then(|(_, port)| port.name_and_earlier_misses())
-        .is_some_and(|it| it.0 == name);
-    Some((has_port || attach(fd, &name) == 0).then(|| Some(bound(fd)?.1)).flatten())
+    let has_port = bound(fd).is_some_and(|(_, port)| port.has_name(&name));
+    if !has_port && attach(fd, &name) != 0 {
+        return Some(None);
+    }
+    Some(bound(fd).map(|(_, port)| port))
 }
 
 fn unbind(fd: c_int) {

@@ -91,9 +91,10 @@ impl Endpoint {
     }
 
     fn cease(&mut self, cx: &mut Context) {
-        let Some(generator) = self.generator.as_mut().filter(|_| self.ceased.is_none()) else {
+        if self.ceased.is_some() {
             return;
-        };
+        }
+        let Some(generator) = &mut self.generator else { return };
         self.ceased = Some(cx.now());
         generator.finish(cx);
         if self.is_far {
@@ -135,9 +136,10 @@ impl Stage for Endpoint {
     }
 
     fn timer(&mut self, cx: &mut Context) {
-        let Some(generator) = self.generator.as_mut().filter(|_| self.ceased.is_none()) else {
+        if self.ceased.is_some() {
             return;
-        };
+        }
+        let Some(generator) = &mut self.generator else { return };
         if self.progress.is_over.load(SeqCst) {
             return self.cease(cx);
         }
@@ -166,9 +168,10 @@ impl Stage for Endpoint {
             self.progress.is_over.store(true, SeqCst);
         }
         self.cease(cx);
-        let Some(ceased) = self.ceased.filter(|_| !self.is_far && self.sink.is_some()) else {
+        if self.is_far || self.sink.is_none() {
             return true;
-        };
+        }
+        let Some(ceased) = self.ceased else { return true };
         let Progress { far_senders, far_sent, arrived, .. } = &*self.progress;
         let has_all =
             far_senders.load(SeqCst) == 0 && arrived[0].load(SeqCst) >= far_sent.load(SeqCst);

@@ -98,7 +98,7 @@ fn draw_sizes(area: &Area, sizes: &[Results]) -> Drawn {
         .build_cartesian_2d(-0.5..sizes.len() as f64 - 0.5, 0.0..1.1 * highest)?;
     let size = |at: &f64| {
         let is_at_bar = (at - at.round()).abs() < 0.01;
-        let results = sizes.get(at.round() as usize).filter(|_| is_at_bar);
+        let results = if is_at_bar { sizes.get(at.round() as usize) } else { None };
         results.map(|it| it.size.clone()).unwrap_or_default()
     };
     let rate = |rate: &f64| si(*rate, "pps");

@@ -53,9 +53,11 @@ pub fn measure(frame: &Frame, device: u32) -> Option<(FlowKey, Counts)> {
         traffic_class: 0,
     };
     let is_ethernet = frame.record().link_type == LinkType::ETHERNET;
-    let packet =
-        frame.packet().ok().filter(|it| is_ethernet && it.ports().is_some() && !it.is_fragment());
-    let Some(packet) = packet.filter(|_| frame.record().missing == 0) else {
+    if !is_ethernet || frame.record().missing != 0 {
+        return measure_unusual(frame, counts);
+    }
+    let packet = frame.packet().ok();
+    let Some(packet) = packet.filter(|it| it.ports().is_some() && !it.is_fragment()) else {
         return measure_unusual(frame, counts);
     };
     let network = packet.network_offset();

@@ -118,9 +118,11 @@ impl Vxlan {
 #[inline]
 fn read_header(settings: &Settings, packet: &Packet<&[u8]>) -> Result<usize, &'static str> {
     let flow = packet.flow();
+    if flow.destination() != (settings.local, settings.dst_port).into() {
+        return Err("not_vxlan");
+    }
     let header = packet.payload().first_chunk::<HEADER_LEN>();
-    let is_for_us = flow.destination() == (settings.local, settings.dst_port).into();
-    let Some(&[flags, _, _, _, high, middle, low, _]) = header.filter(|_| is_for_us) else {
+    let Some(&[flags, _, _, _, high, middle, low, _]) = header else {
         return Err("not_vxlan");
     };
     if flags & HAS_VNI == 0 {

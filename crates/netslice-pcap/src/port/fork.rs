@@ -100,8 +100,12 @@ impl OpenPort {
 
     /// Closes the port unless it has been used, and returns whether it has done so.
     fn suspend(&self, users: &mut PortUsers) -> bool {
-        let unused = self.slice.try_lock().ok().filter(|_| !self.has_been_used.load(SeqCst));
-        let Some(mut slice) = unused.and_then(|mut it| it.take()) else { return false };
+        let Ok(mut locked) = self.slice.try_lock() else { return false };
+        if self.has_been_used.load(SeqCst) {
+            return false;
+        }
+        let Some(mut slice) = locked.take() else { return false };
+        drop(locked);
         let mut kept = lock(&self.kept);
         let mut batch = Batch::default();
         while kept.len() < MAX_KEPT && slice.receive(0, &mut batch).is_ok_and(|count| count > 0) {

@@ -203,11 +203,16 @@ impl OpenPort {
         non_reentrant(|| lock(&USERS)[index].as_mut().map(|users| users.handles -= 1));
     }
 
-    /// The name that it was opened by, and the packets that it had missed before a fork.
-    pub fn name_and_earlier_misses(&self) -> Option<(String, u64)> {
-        non_reentrant(|| {
-            lock(&USERS)[self.index()].as_ref().map(|it| (it.name.clone(), it.earlier.missed))
-        })?
+    /// Whether it was opened by `name`.
+    pub fn has_name(&self, name: &str) -> bool {
+        non_reentrant(|| lock(&USERS)[self.index()].as_ref().is_some_and(|it| it.name == name))
+            .unwrap_or(false)
+    }
+
+    /// How many packets it had missed when a fork closed it.
+    pub fn missed_before_fork(&self) -> u64 {
+        non_reentrant(|| lock(&USERS)[self.index()].as_ref().map_or(0, |it| it.earlier.missed))
+            .unwrap_or(0)
     }
 
     pub fn close(&self) {

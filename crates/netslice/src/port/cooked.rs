@@ -149,8 +149,10 @@ impl Queue for CookedQueue {
         let mut large = 0;
         *starved = false;
         for _ in 0..reader.capacity() {
-            let has_room = out.len() < end && large < LARGE_BURST;
-            let Some(slot) = reader.peek(socket).filter(|_| has_room) else { break };
+            let Some(slot) = reader.peek(socket) else { break };
+            if out.len() >= end || large >= LARGE_BURST {
+                break;
+            }
             if port.wants(&slot) {
                 let header_len = port.header_len(&slot);
                 let len = (header_len + slot.bytes.len()).min(MAX_RECORD);

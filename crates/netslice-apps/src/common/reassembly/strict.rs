@@ -78,7 +78,8 @@ impl<Note: Copy> StrictQueue<Note> {
             return None;
         }
         let all = self.0.iter().filter(|it| is_own(it));
-        let first = all.clone().find(|it| it.fragment.header.offset == 0).filter(|_| is_sound);
+        let first =
+            if is_sound { all.clone().find(|it| it.fragment.header.offset == 0) } else { None };
         let whole = first.and_then(|first| {
             let fragments = all.map(|it| &it.fragment);
             Some((join_with_options(&first.fragment, fragments, received, cx)?, first.note))

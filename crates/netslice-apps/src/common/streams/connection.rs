@@ -188,7 +188,7 @@ impl<State> Reader<State> {
     ) {
         let Some(parser) = &mut self.parsers[from] else { return };
         let is_server = from == SERVER;
-        let request = self.unanswered.front().filter(|_| is_server);
+        let request = if is_server { self.unanswered.front() } else { None };
         let role = Role {
             is_server,
             is_inline: false,
