@@ -47,6 +47,10 @@ pub use common::reassembly::Reassembler;
 pub use common::{conntrack, rewrite, streams, tool};
 pub use reports::Reports;
 
+// The unit tests share a fixture with the integration tests, which know the crate by this name.
+#[cfg(test)]
+extern crate self as netslice_apps;
+
 use netslice::graph::Registry;
 use tool::ToolEntry;
 

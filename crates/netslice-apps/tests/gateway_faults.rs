@@ -434,3 +434,32 @@ fn no_key_of_a_handshake_is_left_in_freed_memory() {
         assert!(!freed.windows(key.len()).any(|bytes| bytes == key));
     }
 }
+
+#[test]
+fn no_key_of_ike_is_left_in_freed_memory() {
+    use aes::cipher::{BlockCipherDecrypt, KeyInit};
+    FREED.set(Some(Vec::with_capacity(64 << 20)));
+    let mut link = pair::ike::Link::new(|_, ike| {
+        ike.esp_proposals = Proposals::for_esp("aes128-sha256").unwrap();
+        ike.rekey_time = SECOND;
+    });
+    link.connect();
+    let inner = link.pair.cross(0, &datagram(0).build()).remove(0);
+    let sealed = link.pair.sides[0].seal(&datagram(0).build()).remove(0);
+    // By then the child has been replaced and forgotten, and so have the tunnels.
+    link.run(10);
+    link.pair.sides.iter_mut().for_each(|side| _ = side.control.configure(&[]).unwrap());
+    link.run(2);
+    let freed = FREED.take().unwrap();
+    assert!((1000..freed.capacity()).contains(&freed.len()));
+    assert!(!freed.windows(15).any(|bytes| bytes == b"only for a test"));
+    // The child's key is not known here, so each candidate has to decrypt the start of a packet.
+    let [iv, first_block] = [50, 66].map(|at| *sealed[at..].first_chunk::<16>().unwrap());
+    let decrypts = |key: &[u8]| {
+        let mut block = first_block.into();
+        aes::Aes128::new_from_slice(key).unwrap().decrypt_block(&mut block);
+        (0..8).all(|at| block[at] ^ iv[at] == inner[14 + at])
+    };
+    let looks_random = |key: &&[u8]| key.iter().filter(|&&byte| byte == 0).count() < 4;
+    assert!(!freed.windows(16).filter(looks_random).any(decrypts));
+}

@@ -189,6 +189,37 @@ fn a_removed_tunnel_is_deleted_at_the_peer() {
 }
 
 #[test]
+fn a_removed_tunnel_is_deleted_at_the_peer_after_an_open_request_and_a_lost_delete() {
+    let mut link = Link::new(|side, ike| ike.liveness_timeout = seconds([30, 3000][side]));
+    link.connect();
+    let check = link.log.len();
+    // The answer to a liveness check is late, and the first Delete is lost.
+    link.fault = Box::new(move |number, _| match number - check {
+        1 => vec![2],
+        2 => vec![],
+        _ => vec![0],
+    });
+    link.run_until("the check", |link| link.log.len() > check);
+    link.pair.sides[0].control.configure(&[]).unwrap();
+    link.run(2);
+    assert_eq!(link.status(1).state, "waiting");
+    assert_eq!(link.log.len(), check + 5);
+}
+
+#[test]
+fn a_removed_tunnel_whose_peer_is_silent_is_forgotten_after_five_seconds() {
+    let mut link = Link::new(|_, _| {});
+    link.connect();
+    link.fault = Box::new(|_, from| if from == 0 { vec![] } else { vec![0] });
+    link.pair.sides[0].control.configure(&[]).unwrap();
+    link.run(5);
+    link.log.clear();
+    link.run(10);
+    assert!(link.log.iter().all(|(from, _)| *from == 1));
+    assert!(link.pair.sides[0].protect.dropped("unexpected_ike") > 0);
+}
+
+#[test]
 fn selectors_are_narrowed_and_the_rest_is_not_carried() {
     let mut tunnels = [0, 1].map(|side| ike_tunnel(side, |_| {}));
     tunnels[1].remote_nets = nets(&["198.18.0.0/25"]);
@@ -481,43 +512,4 @@ fn replicas_share_one_sa_and_keep_its_numbers_and_each_flow_in_order() {
     }
     assert_eq!(*numbers.lock().unwrap(), (1..=sent).collect::<Vec<_>>());
     assert!(harness.account().counters["batches_shared"] > 0);
-}
-
-#[test]
-fn a_late_packet_does_not_move_the_peer_whichever_replica_gets_it() {
-    let mut near = Side::new(0, ike_tunnel(0, |_| {}), true);
-    let (gateway, mut control) = Gateway::new(DEFAULT_PORT, &ROUTING[1]);
-    control.configure(&[ike_tunnel(1, |_| {})]).unwrap();
-    let graph = Graph::new()
-        .port("lan", PortSpec::null([]))
-        .port("wan", PortSpec::null([]))
-        .stage("esp", move |_| Protect::new(&gateway))
-        .link("lan <-> esp.0")
-        .link("esp.1 <-> wan")
-        .map("esp", Mapping::new().replicas(2));
-    let mut far = Harness::for_graph(graph, &Options::default(), &[]).unwrap();
-    let mut now = Time::from_nanos(1 << 60);
-    let mut tick = |near: &mut Side, far: &mut Harness| {
-        now += TICK;
-        near.control.poll(now);
-        near.protect.advance(TICK);
-        far.push_batch(WAN, &near.protect.take(WAN));
-        control.poll(now);
-        far.advance(TICK);
-        far.take(WAN).iter().for_each(|frame| _ = near.open(frame));
-        control.paths().next().map(|(_, path)| path.remote.port())
-    };
-    (0..10).for_each(|_| _ = tick(&mut near, &mut far));
-    let sealed: Vec<_> = (0..18).flat_map(|_| near.seal(&datagram(0).build())).collect();
-    let from_port = |port: u16, frame: &[u8]| {
-        let udp = Builder::udp((path(0).local, port).into(), path(0).remote);
-        udp.payload(Packet::parse(frame).unwrap().payload()).build()
-    };
-    far.push(WAN, &sealed[16]);
-    for (port, late) in (6000..).zip(&sealed[..16]) {
-        far.push(WAN, &from_port(port, late));
-        assert_eq!(tick(&mut near, &mut far), Some(DEFAULT_PORT));
-    }
-    far.push(WAN, &from_port(7000, &sealed[17]));
-    assert_eq!(tick(&mut near, &mut far), Some(7000));
 }

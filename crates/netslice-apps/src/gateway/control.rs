@@ -56,8 +56,6 @@ pub struct Control {
     next_tick: Time,
     spis: SpiGenerator,
     ike: IkeService,
-    /// The connections of removed tunnels, whose peers are still to be told.
-    removed: Vec<Connection>,
 }
 
 /// Makes SPIs, which only need to be hard to guess from outside.
@@ -96,7 +94,6 @@ impl Control {
             next_tick: Time::default(),
             spis: Default::default(),
             ike: IkeService::default(),
-            removed: Vec::new(),
         }
     }
 
@@ -146,13 +143,18 @@ impl Control {
         // number is read.
         for peer in self.peers.extract_if(.., |peer| !tunnels.contains(&peer.tunnel)) {
             self.closed.extend(peer.close_manual_sa());
-            self.removed.extend(peer.ike);
+            self.ike.retire(peer.ike);
         }
         self.peers.extend(new);
         self.peers
             .sort_by_cached_key(|peer| tunnels.iter().position(|tunnel| *tunnel == *peer.tunnel));
         self.publish();
         Ok(self.peers.iter().map(|peer| TunnelId(peer.mark)).collect())
+    }
+
+    #[cfg(test)]
+    pub(super) fn skip_marks(&mut self, count: u32) {
+        self.last_mark += count;
     }
 
     fn peer(&mut self, mark: u32) -> Option<&mut Peer> {
@@ -259,7 +261,7 @@ impl Control {
             return;
         }
         let is_stopping = self.shared.is_stopping.load(SeqCst);
-        if self.removed.is_empty() && self.peers.iter().all(|peer| peer.ike.is_none()) {
+        if !self.ike.has_retired() && self.peers.iter().all(|peer| peer.ike.is_none()) {
             self.step(now, slices);
         } else {
             // Any step of IKE may leave keys on the stack.
@@ -297,7 +299,6 @@ impl Control {
                 Event::Wake => {}
             }
         }
-        self.removed.drain(..).for_each(|mut connection| connection.stop(&mut context));
         self.ike.poll(&self.shared, &mut self.peers, &mut context);
         if now >= self.next_tick || self.next_tick.since(now) > Self::TICK {
             self.next_tick = now + Self::TICK / 2;
@@ -326,7 +327,7 @@ impl Control {
 
     /// Builds a new view from the peers, and hands it to the slices.
     fn publish(&self) {
-        let mut view = GatewayView::default();
+        let mut view = GatewayView { has_ike: self.ike.has_retired(), ..GatewayView::default() };
         for peer in &self.peers {
             let tunnel = peer.view();
             if let Some(authenticator) = &tunnel.authenticator {
@@ -334,6 +335,7 @@ impl Control {
             }
             let is_ike = peer.ike.is_some();
             view.has_ike |= is_ike;
+            view.highest_mark = view.highest_mark.max(peer.mark);
             view.ike_spis.extend(peer.ike.iter().flat_map(Connection::ike_spis));
             view.takes_any_caller |= is_ike && peer.configured.is_none();
             if let Some(address) = peer.configured.map(|path| path.remote.ip())

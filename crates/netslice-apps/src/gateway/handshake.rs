@@ -319,6 +319,7 @@ fn derive_session(
         spreads_ports: agreed.spreads_ports,
         has_other_header: !trailer.starts_with(header_version(tunnel)),
         confirmed: noise.is_initiator().into(),
+        is_off_path: false.into(),
     })
 }
 

@@ -45,6 +45,8 @@ mod settings;
 mod shared;
 mod split;
 mod status;
+#[cfg(test)]
+mod tests;
 mod tunnel;
 
 pub use service::{SiteService, register};

@@ -9,6 +9,8 @@ use std::sync::{Arc, Mutex};
 
 /// Half of the sequence numbers of an SA without extended ones.
 pub const REKEY_PACKETS: u64 = 1 << 31;
+/// The last sequence number of a shared SA. It leaves room for all that other replicas may take at the same moment.
+pub const LAST_SHARED_NUMBER: u64 = u32::MAX as u64 - (1 << 24);
 
 /// One SA and its counters. A slice locks the SA for a whole run of packets, so the SA can follow
 /// its traffic from one slice to another. The control plane normally reads only the counters.
@@ -101,6 +103,8 @@ pub struct Session {
     pub has_other_header: bool,
     /// Whether the peer is known to have these keys.
     pub confirmed: AtomicBool,
+    /// Whether the last authentic packet came by another path than the one that we send by.
+    pub is_off_path: AtomicBool,
 }
 
 impl Session {
@@ -122,6 +126,7 @@ impl Session {
             spreads_ports: false,
             has_other_header: false,
             confirmed: true.into(),
+            is_off_path: false.into(),
         })
     }
 
@@ -143,6 +148,15 @@ impl Session {
             return 2 * MAX_REKEY_BYTES / self.outbound.len() as u64;
         }
         self.soft_byte_limit.saturating_mul(2)
+    }
+
+    /// Whether a shared SA is so near a hard limit that a slice may refuse its next frame.
+    pub fn is_used_up(&self) -> bool {
+        // No frame has more bytes than this, or more segments.
+        const MARGIN: u64 = 1 << 20;
+        let is_near = |count: &AtomicU64, limit: u64| count.load(Relaxed) + MARGIN > limit;
+        self.shared_number.as_ref().is_some_and(|last| is_near(last, LAST_SHARED_NUMBER))
+            || self.outbound.iter().any(|slot| is_near(&slot.bytes, self.hard_byte_limit()))
     }
 
     /// Whether one of these SAs has recently sent a packet with this SPI and sequence number.

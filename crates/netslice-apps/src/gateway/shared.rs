@@ -150,6 +150,7 @@ pub struct GatewayView {
     /// The mark of each route-based tunnel, by the MAC address of its next hop.
     pub next_hops: HashMap<[u8; 6], u32>,
     pub has_ike: bool,
+    pub highest_mark: u32,
     /// The initiator's SPI of each IKE SA that is not half-open.
     pub ike_spis: HashSet<u64>,
     /// Whether an IKE tunnel waits for a call from any address.

@@ -1,6 +1,7 @@
 //! IKEv2 against strongSwan, and between two gateways under load.
 
 use crate::captures::shell;
+use crate::gateway_guards::reload;
 use crate::strongswan::{Connection, PSK, StrongSwan};
 use crate::support::*;
 use crate::tunnels::*;
@@ -209,6 +210,58 @@ fn strongswans_disagreements_are_explained() -> Test {
         assert!(peer.control("--initiate --child it").is_err());
         lab.await_state(0, expected)?;
     }
+    Ok(())
+}
+
+#[test]
+fn a_reload_that_changes_a_tunnel_or_its_remote_deletes_its_sas_at_strongswan() -> Test {
+    needs_root!("charon", "swanctl", "unshare");
+    let lab = lab(Sites::cabled(1)?)?;
+    let tunnel = lab.sites.tunnel(0, 0);
+    configure(&lab, 0, PORTS, &tunnel, "")?;
+    let peer = StrongSwan::start(&lab, &Connection::of(&lab, 0, USUAL, "aes128gcm16"), "")?;
+    let mut gateway = lab.start(0, 1)?;
+    lab.await_tunnel()?;
+    for changed in [waiting(&lab) + "mtu = 1400", tunnel.replace("198.18.1.2", "198.18.1.3")] {
+        configure(&lab, 0, PORTS, &changed, "")?;
+        reload(&mut gateway)?;
+        let has_no_sa = || peer.control("--list-sas").is_ok_and(|it| !it.contains("IKEv2"));
+        wait_until("our delete", has_no_sa)?;
+        configure(&lab, 0, PORTS, &tunnel, "")?;
+        reload(&mut gateway)?;
+        lab.await_tunnel()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_first_tunnel_of_ike_on_a_socket_needs_a_restart() -> Test {
+    needs_root!("ip");
+    let lab = lab(Sites::cabled(1)?)?;
+    let ports = "lan = 'lan'\nwan = 'udp:wan'";
+    lab.configure(ports, 0, "")?;
+    let [mut near, _far] = lab.join([1, 1])?;
+    configure(&lab, 0, ports, &lab.sites.tunnel(0, 0), "")?;
+    near.signal(Signal::HUP)?;
+    wait_until("the refusal", || near.stderr().contains("without the port for IKE"))?;
+    Ok(lab.await_tunnel()?)
+}
+
+#[test]
+fn a_stranger_who_alternates_two_faults_gets_each_logged_once() -> Test {
+    needs_root!("ip");
+    let lab = lab(Sites::routed(1)?)?;
+    configure(&lab, 0, PORTS, &waiting(&lab), "")?;
+    let gateway = lab.start(0, 1)?;
+    let stranger = lab.sites.line.middle.run(|| std::net::UdpSocket::bind("198.18.1.254:0"))?;
+    let faults = [(0x10, "speaks IKEv1"), (0x20, "is malformed")];
+    for (version, trouble) in faults.repeat(4) {
+        let bare_header = [&[1; 8][..], &[0; 9], &[version, 34, 8], &[0; 7], &[28]].concat();
+        stranger.send_to(&bare_header, "198.18.1.1:500")?;
+        lab.await_state(0, trouble)?;
+        wait_until(trouble, || gateway.stderr().contains(trouble))?;
+    }
+    assert_eq!(faults.map(|(_, trouble)| gateway.stderr().matches(trouble).count()), [1, 1]);
     Ok(())
 }
 

@@ -3,13 +3,18 @@
 //! Each word has the bits of 32 consecutive sequence numbers, and says which numbers those are. A word only ever
 //! moves on to higher ones, so no number is accepted twice.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 const WORDS: u32 = 512;
 /// Consecutive numbers go to words that are this far apart, so that two cores rarely write to one cache line.
 const STRIDE: u32 = 17;
 
-pub struct SharedWindow([AtomicU64; WORDS as usize]);
+pub struct SharedWindow {
+    words: [AtomicU64; WORDS as usize],
+    /// The highest group of 32 numbers that has had a packet. Without it, a word that a run of lost packets has
+    /// skipped would take numbers from behind the window.
+    top_group: AtomicU32,
+}
 
 /// What `word` becomes by accepting `number`, unless that is a replay.
 #[inline]
@@ -25,7 +30,7 @@ fn with(word: u64, number: u32) -> Option<u64> {
 
 impl Default for SharedWindow {
     fn default() -> Self {
-        let window = SharedWindow(std::array::from_fn(|_| 0.into()));
+        let window = SharedWindow { words: std::array::from_fn(|_| 0.into()), top_group: 0.into() };
         // No packet has the number zero.
         window.record(0);
         window
@@ -35,17 +40,21 @@ impl Default for SharedWindow {
 impl SharedWindow {
     #[inline]
     fn word(&self, number: u32) -> &AtomicU64 {
-        &self.0[(number / 32 * STRIDE % WORDS) as usize]
+        &self.words[(number / 32 * STRIDE % WORDS) as usize]
     }
 
     #[inline]
     pub fn is_new(&self, number: u32) -> bool {
-        with(self.word(number).load(Relaxed), number).is_some()
+        let is_behind = number / 32 + WORDS <= self.top_group.load(Relaxed);
+        !is_behind && with(self.word(number).load(Relaxed), number).is_some()
     }
 
-    /// Records the number of an authentic packet, and returns whether it is new.
+    /// Records the number of an authentic packet, and returns whether it [is still new](Self::is_new).
     #[inline]
     pub fn record(&self, number: u32) -> bool {
+        if number / 32 > self.top_group.load(Relaxed) {
+            self.top_group.fetch_max(number / 32, Relaxed);
+        }
         self.word(number).fetch_update(Relaxed, Relaxed, |word| with(word, number)).is_ok()
     }
 }
@@ -72,5 +81,15 @@ mod tests {
         assert!((2..32 * WORDS).all(|number| window.record(number)));
         assert!(window.is_new(1));
         assert!(window.record(32 * WORDS) && !window.is_new(1));
+    }
+
+    #[test]
+    fn the_window_moves_over_numbers_that_were_lost() {
+        let window = SharedWindow::default();
+        let top = 1 << 20;
+        assert!(window.record(top));
+        let lowest = top - 32 * (WORDS - 1);
+        assert!(window.is_new(lowest));
+        assert!((1..lowest).all(|number| !window.is_new(number)));
     }
 }

@@ -29,6 +29,12 @@ pub mod payload {
     pub const EAP: u8 = 48;
     pub const ENCRYPTED_FRAGMENT: u8 = 53;
     pub const HEADER_LEN: usize = 4;
+    pub const CRITICAL: u8 = 0x80;
+
+    /// Whether a payload of this type and with these flags makes its message unacceptable (§2.5).
+    pub fn is_unknown_critical(kind: u8, flags: u8) -> bool {
+        flags & CRITICAL != 0 && !(SA..=EAP).contains(&kind)
+    }
 }
 
 pub mod notify {
@@ -60,7 +66,6 @@ pub mod protocol {
 const VERSION_2: u8 = 0x20;
 const FLAG_INITIATOR: u8 = 0x08;
 const FLAG_RESPONSE: u8 = 0x20;
-const CRITICAL: u8 = 0x80;
 const NONCE_LENGTHS: RangeInclusive<usize> = 16..=256;
 
 /// Why a message cannot be used.
@@ -273,8 +278,7 @@ impl Payloads {
         let mut reader = Reader(bytes);
         while kind != payload::NONE {
             let ([next, flags], body) = reader.structure()?;
-            let is_known = (payload::SA..=payload::EAP).contains(&kind);
-            if !is_known && flags & CRITICAL != 0 {
+            if payload::is_unknown_critical(kind, flags) {
                 return Err(Malformed::Critical(kind));
             }
             payloads.add(kind, body)?;

@@ -6,12 +6,13 @@
 //! | `message`, `proposal`, `selector`, `identity` | Read and write the payloads |
 //! | `keys`, `key_exchange` | Derive keys, and encrypt and authenticate messages |
 //! | `sa`, `fragments`, `nat` | Carry requests and responses reliably over one IKE SA |
-//! | `responder` | Answers callers until they have authenticated, within bounds |
+//! | `responder`, `half_open` | Answer callers until they have authenticated, within bounds |
 //! | `connection` | Keeps one tunnel's IKE SAs and child SAs, and runs their exchanges |
 
 mod connection;
 mod failure;
 mod fragments;
+mod half_open;
 mod identity;
 mod key_exchange;
 mod keys;
@@ -23,6 +24,8 @@ mod sa;
 mod selector;
 mod settings;
 mod spelling;
+#[cfg(test)]
+mod tests;
 
 pub use connection::Connection;
 pub use identity::Identity;

@@ -123,9 +123,10 @@ impl Proposal {
     }
 
     /// The first exchange has no key exchange for its child SA, so groups do not count there (§1.2).
+    /// The group `NONE` stays, since the answer needs a transform of each type that was offered (§2.7).
     pub fn without_groups(&self) -> Self {
         let mut proposal = self.clone();
-        proposal.transforms.retain(|transform| transform.kind != kind::GROUP);
+        proposal.transforms.retain(|it| it.kind != kind::GROUP || it.id == id::NONE);
         proposal
     }
 

@@ -1,52 +1,37 @@
 //! The responder's side of the first two exchanges (§1.2), until the caller has authenticated.
 //!
-//! Anybody can send these messages from any address. Beyond a few half-open SAs, a caller therefore has to return a
-//! cookie (§2.6) before it costs any state or a key exchange, and each source has a quota.
+//! Anybody can send these messages from any address. Beyond a few half-open SAs, or in a flood of requests that are
+//! refused, a caller therefore has to return a cookie (§2.6) before it costs any state or a key exchange.
 
 use super::connection::{Connection, NO_IKE_PROPOSAL};
 use super::failure::{Failure, Refusal};
+use super::half_open::{Caller, HalfOpen, HalfOpenSas};
 use super::key_exchange::KeyPair;
 use super::keys::{self, SaKeys, Transcript};
 use super::message::{Header, KeyExchange, Malformed, Notify, Payloads, exchange, notify};
 use super::nat::{self, Nat};
 use super::proposal::{Choice, Proposal};
 use super::sa::{IkeSa, Received, Transport};
-use super::{Endpoints, INITIATOR, RESPONDER};
+use super::{Endpoints, INITIATOR, PORT, Proposals, RESPONDER};
 use crate::common::esp::Secret;
 use crate::gateway::messages::PollContext;
 use netslice::Time;
-use netslice::wire::Prefix;
 use ring::hmac::HMAC_SHA256;
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::Duration;
 use subtle::ConstantTimeEq;
 
 /// With this many half-open SAs, cookies are required.
 const COOKIE_THRESHOLD: usize = 4;
-/// The most half-open SAs of one address, or one IPv6 /48, that has returned cookies.
-const MAX_PER_SOURCE: usize = 8;
-const MAX_HALF_OPEN: usize = 256;
-const HALF_OPEN_TIMEOUT: Duration = Duration::from_secs(15);
 /// A cookie is valid for one or two of these periods.
 const COOKIE_PERIOD: Duration = Duration::from_secs(60);
 /// The longest `IKE_SA_INIT` that is kept. §2 asks for 3,000 bytes.
 const LONGEST_INIT: usize = 4096;
-/// Errors are limited to one in this interval, with bursts of `ERROR_BURST`.
+/// Refusals are limited to one in this interval, with bursts of `ERROR_BURST`.
 const ERROR_INTERVAL: Duration = Duration::from_millis(10);
 const ERROR_BURST: u32 = 100;
-
-/// An IKE SA whose initiator has not authenticated yet.
-pub struct HalfOpen {
-    pub sa: IkeSa,
-    pub transcript: Transcript,
-    pub created: Time,
-    /// What we have chosen for the first connection that the caller could be.
-    proposal: Proposal,
-    source: IpAddr,
-    /// Whether a cookie has shown that `source` is not forged.
-    is_proven: bool,
-}
+/// How many different lists of proposals have a say in the choice for one caller.
+const MAX_COMPARED_LISTS: usize = 8;
 
 /// An `IKE_SA_INIT` request that has all its payloads.
 struct InitRequest<'a> {
@@ -61,7 +46,7 @@ struct InitRequest<'a> {
 
 #[derive(Default)]
 pub struct Responder {
-    half_open: Vec<HalfOpen>,
+    half_open: HalfOpenSas,
     cookie_key: Option<Secret>,
     next_error: Time,
 }
@@ -69,8 +54,7 @@ pub struct Responder {
 /// The indices of the connections that a caller may be. Those that name both addresses come first, then those that
 /// name the caller's, and last those that wait for anybody.
 fn candidates(connections: &[&mut Connection], source: IpAddr, called: IpAddr) -> Vec<usize> {
-    let may_be =
-        |&index: &usize| connections[index].configured_peer().is_none_or(|it| it == source);
+    let may_be = |&index: &usize| connections[index].takes_calls_from(source);
     let mut indices: Vec<_> = (0..connections.len()).filter(may_be).collect();
     indices.sort_by_key(|&index| match connections[index].configured_local() {
         Some(local) if local == called => 0,
@@ -82,15 +66,16 @@ fn candidates(connections: &[&mut Connection], source: IpAddr, called: IpAddr) -
 
 /// Shows a stranger's failure on the connections that name its address, or else on those that wait for anybody.
 fn blame(connections: &mut [&mut Connection], source: IpAddr, failure: Failure, now: Time) {
-    let is_named = connections.iter().any(|it| it.configured_peer() == Some(source));
-    let peer = is_named.then_some(source);
+    let is_named = |it: &Connection| it.takes_calls_from(source) && it.configured_peer().is_some();
+    let peer = connections.iter().any(|it| is_named(it)).then_some(source);
     for connection in connections.iter_mut().filter(|it| it.configured_peer() == peer) {
         connection.note_callers_failure(&failure, now);
     }
 }
 
-fn quota_of(source: IpAddr) -> Option<Prefix> {
-    Prefix::new(source, if source.is_ipv4() { 32 } else { 48 })
+/// Sends an error that nothing protects.
+fn send_error(error: Notify, request: Header, to: Endpoints, context: &mut PollContext<'_>) {
+    to.send(&request.response().in_clear(&error.into()), context);
 }
 
 impl<'a> InitRequest<'a> {
@@ -102,12 +87,34 @@ impl<'a> InitRequest<'a> {
         Ok(InitRequest { header, message, from, payloads, proposals, key_exchange, nonce })
     }
 
+    /// Which tunnel the caller wants shows only in `IKE_AUTH`. So the choice suits the first of `candidates` that
+    /// takes any proposal, and as many of the others as it can.
+    fn choose(&self, candidates: &[&Connection]) -> Option<Choice> {
+        let mut lists = Vec::<&Proposals>::new();
+        let mut choices = Vec::new();
+        for ours in candidates.iter().map(|it| &it.settings.proposals) {
+            if lists.len() == MAX_COMPARED_LISTS {
+                break;
+            }
+            if !lists.contains(&ours)
+                && let Some(choice) =
+                    Choice::among(&ours.0, &self.proposals, Some(self.key_exchange.group))
+            {
+                lists.push(ours);
+                choices.push(choice);
+            }
+        }
+        choices.retain(|choice| lists[0].allow(&choice.proposal));
+        let refusers = |it: &Choice| lists.iter().filter(|ours| !ours.allow(&it.proposal)).count();
+        choices.into_iter().min_by_key(refusers)
+    }
+
     /// Does the key exchange, and makes the response.
     fn accept(
         self,
         choice: Choice,
         forces_udp: bool,
-        is_proven: bool,
+        caller: Caller,
         now: Time,
     ) -> Option<HalfOpen> {
         let transport = Transport {
@@ -133,23 +140,43 @@ impl<'a> InitRequest<'a> {
         let response = Header { spis, ..self.header.response() }.in_clear(&response);
         let transcript =
             Transcript { messages: [self.message.into(), response], nonces: [self.nonce, nonce] };
-        // An invalid public value gets keys that nobody has, so that it still counts against the bounds.
-        let shared = pair.agree(&self.key_exchange).or_else(|| Secret::random(32).ok())?;
+        let shared = pair.agree(&self.key_exchange);
+        let is_valid = shared.is_some();
+        // An SA that is not valid gets keys that nobody has.
+        let shared = shared.or_else(|| Secret::random(32).ok())?;
         let keys = SaKeys::derive(choice.suite, spis, transcript.key_source(&shared), None);
         Some(HalfOpen {
             sa: IkeSa::new(spis, RESPONDER, keys, transport, now).after_init(),
             transcript,
             created: now,
             proposal: choice.proposal,
-            source: self.from.remote.ip(),
-            is_proven,
+            caller,
+            is_valid,
         })
     }
 }
 
 impl Responder {
     pub fn expire(&mut self, now: Time) {
-        self.half_open.retain(|it| now.since(it.created) < HALF_OPEN_TIMEOUT);
+        self.half_open.expire(now);
+    }
+
+    #[cfg(test)]
+    pub(super) fn half_open_count(&self) -> usize {
+        self.half_open.len()
+    }
+
+    fn has_refused_too_many(&self, now: Time) -> bool {
+        self.next_error.since(now) >= ERROR_INTERVAL * ERROR_BURST
+    }
+
+    /// Counts the refusal of a message that nothing protects, and returns whether we may act on it (§2.4, §2.21.4).
+    fn count_refusal(&mut self, now: Time) -> bool {
+        if self.has_refused_too_many(now) {
+            return false;
+        }
+        self.next_error = self.next_error.max(now) + ERROR_INTERVAL;
+        true
     }
 
     /// Answers a request of a later version (§2.5), and says so if the peer speaks IKEv1.
@@ -160,12 +187,15 @@ impl Responder {
         connections: &mut [&mut Connection],
         context: &mut PollContext<'_>,
     ) {
+        if !self.count_refusal(context.now) {
+            return;
+        }
         if header.is_older_version() {
             let failure = Failure::new("the peer speaks IKEv1, so set it to IKEv2");
             blame(connections, from.remote.ip(), failure, context.now);
         } else if !header.is_response {
             let error = Notify::new(notify::INVALID_MAJOR_VERSION, &[]);
-            self.send_error(error, header, from, context);
+            send_error(error, header, from, context);
         }
     }
 
@@ -202,62 +232,42 @@ impl Responder {
         if !is_first || message.len() > LONGEST_INIT {
             return;
         }
-        // A retransmission is known by all its bytes, since two callers may have one SPI (§2.1).
-        let is_repeated_by = |it: &&HalfOpen| {
-            it.source == from.remote.ip() && it.transcript.messages[INITIATOR] == message
-        };
-        if let Some(known) = self.half_open.iter().find(is_repeated_by) {
-            return from.send(&known.transcript.messages[RESPONDER], context);
+        if let Some(known) = self.half_open.made_by(message, from.remote.ip()) {
+            return known.answer(from, context);
         }
         let request = InitRequest::parse(header, message, from).map_err(Refusal::from);
         match request.and_then(|request| self.open(request, connections, context.now)) {
             Ok(Some(half_open)) => {
-                from.send(&half_open.transcript.messages[RESPONDER], context);
+                half_open.answer(from, context);
                 self.half_open.push(half_open);
             }
             Ok(None) => {}
-            Err(Refusal { error, failure }) => {
-                // This error may only be sent encrypted (§3.10.1).
-                if error.kind != notify::INVALID_SYNTAX {
-                    self.send_error(error, header, from, context);
-                }
-                if let Some(failure) = failure {
-                    blame(connections, from.remote.ip(), failure, context.now);
-                }
-            }
+            Err(refusal) => self.refuse(refusal, header, from, connections, context),
         }
     }
 
-    /// Whether a source that has `own` half-open SAs may have another. In a full table, it takes the oldest of a
-    /// source that would still have no fewer.
-    fn make_room(&mut self, own: usize) -> bool {
-        if self.half_open.len() < MAX_HALF_OPEN {
-            return true;
-        }
-        let mut counts = HashMap::<_, usize>::new();
-        for half_open in &self.half_open {
-            *counts.entry(quota_of(half_open.source)).or_default() += 1;
-        }
-        let has_more = |it: &HalfOpen| counts[&quota_of(it.source)] > own + 1;
-        self.half_open.iter().position(has_more).map(|index| self.half_open.remove(index)).is_some()
-    }
-
-    /// Sends an error that nothing protects, within a rate (§2.21.4).
-    fn send_error(
+    fn refuse(
         &mut self,
-        error: Notify,
+        Refusal { error, failure }: Refusal,
         request: Header,
-        to: Endpoints,
+        from: Endpoints,
+        connections: &mut [&mut Connection],
         context: &mut PollContext<'_>,
     ) {
-        // A real peer needs these two to go on, also in a flood.
-        if ![notify::COOKIE, notify::INVALID_KE_PAYLOAD].contains(&error.kind) {
-            if self.next_error.since(context.now) >= ERROR_INTERVAL * ERROR_BURST {
-                return;
-            }
-            self.next_error = self.next_error.max(context.now) + ERROR_INTERVAL;
+        let is_within_rate = error.kind != notify::COOKIE && self.count_refusal(context.now);
+        if is_within_rate && let Some(failure) = failure {
+            blame(connections, from.remote.ip(), failure, context.now);
         }
-        to.send(&request.response().in_clear(&error.into()), context);
+        let is_answered = match error.kind {
+            // A real peer needs these two to go on, also in a flood.
+            notify::COOKIE | notify::INVALID_KE_PAYLOAD => true,
+            // This error may only be sent encrypted (§3.10.1).
+            notify::INVALID_SYNTAX => false,
+            _ => is_within_rate,
+        };
+        if is_answered {
+            send_error(error, request, from, context);
+        }
     }
 
     /// Returns `Ok(None)` for a request that gets no answer.
@@ -267,43 +277,40 @@ impl Responder {
         connections: &[&mut Connection],
         now: Time,
     ) -> Result<Option<HalfOpen>, Refusal> {
-        let source = request.from.remote.ip();
-        let candidates = candidates(connections, source, request.from.local.ip());
+        let address = request.from.remote.ip();
+        let indices = candidates(connections, address, request.from.local.ip());
+        let mut candidates: Vec<_> = indices.into_iter().map(|it| &*connections[it]).collect();
         let Some(&first) = candidates.first() else { return Ok(None) };
+        if self.half_open.has_completed(&request.nonce) {
+            return Ok(None);
+        }
         let is_proven = self.has_valid_cookie(&request, now);
-        if !is_proven && self.half_open.len() >= COOKIE_THRESHOLD {
+        let is_busy = self.half_open.len() >= COOKIE_THRESHOLD || self.has_refused_too_many(now);
+        if is_busy && !is_proven {
             let Some(cookie) = self.cookie(&request, 0, now) else { return Ok(None) };
             return Err(Refusal {
                 error: Notify::new(notify::COOKIE, cookie.expose()),
                 failure: None,
             });
         }
-        let of_source = |it: &&HalfOpen| it.is_proven && quota_of(it.source) == quota_of(source);
-        let own = self.half_open.iter().filter(of_source).count();
-        // A configured peer has its quota, however many strangers call.
-        let is_stranger = connections[first].configured_peer().is_none();
-        if own >= MAX_PER_SOURCE || (is_stranger && !self.make_room(own)) {
-            return Ok(None);
-        }
-        let sent_group = request.key_exchange.group;
-        let chosen = candidates.iter().find_map(|&index| {
-            let connection = &*connections[index];
-            let choice = Choice::among(
-                &connection.settings.proposals.0,
-                &request.proposals,
-                Some(sent_group),
-            )?;
-            Some((choice, connection.forces_udp))
-        });
-        let Some((choice, forces_udp)) = chosen else {
-            let ours = &connections[first].settings.proposals.0;
+        candidates.sort_by_key(|it| it.misjudged_caller != Some(address));
+        let Some(choice) = request.choose(&candidates) else {
+            let ours = &first.settings.proposals.0;
             let failure = Failure::proposals(NO_IKE_PROPOSAL, ours, &request.proposals);
             return Err(Refusal::new(notify::NO_PROPOSAL_CHOSEN, failure));
         };
+        let sent_group = request.key_exchange.group;
         if let Some(group) = choice.suite.group.filter(|&group| group != sent_group) {
             return Err(Refusal::wants_group(group));
         }
-        Ok(request.accept(choice, forces_udp, is_proven, now))
+        let caller = Caller { address, is_stranger: first.configured_peer().is_none(), is_proven };
+        if !self.half_open.make_room(caller, now) {
+            return Ok(None);
+        }
+        // UDP passes wherever bare ESP does, so it is the safe guess among tunnels that look alike so far.
+        let is_like_first = |it: &&&Connection| it.configured_local() == first.configured_local();
+        let forces_udp = candidates.iter().filter(is_like_first).any(|it| it.forces_udp);
+        Ok(request.accept(choice, forces_udp, caller, now))
     }
 
     /// Takes a message that is for no established SA.
@@ -319,14 +326,17 @@ impl Responder {
         if header.exchange != exchange::IKE_AUTH || header.id != 1 {
             return;
         }
-        let Some(index) = self.half_open.iter().position(|it| it.sa.is_addressed_by(header)) else {
-            return;
-        };
-        let half_open = &mut self.half_open[index];
+        let Some(half_open) = self.half_open.addressed_by(header) else { return };
         let Some(request) = half_open.sa.receive(header, message, from, context) else { return };
+        // ESP in UDP must not use the first port (§2.23), so a caller that stays there gets bare ESP.
+        if half_open.sa.transport.ends.local.port() == PORT {
+            half_open.sa.transport.nat = Nat::default();
+        }
         match half_open.authenticate(&request, connections, context.now) {
             Ok(chosen) => {
-                connections[chosen].accept(self.half_open.remove(index), &request, context)
+                if let Some(half_open) = self.half_open.complete(header) {
+                    connections[chosen].accept(half_open, &request, context);
+                }
             }
             // The SA stays until it times out, to answer retransmissions and to count against its source.
             Err(error) => half_open.sa.respond(&request, &error.into(), context),
@@ -335,6 +345,12 @@ impl Responder {
 }
 
 impl HalfOpen {
+    fn answer(&self, to: Endpoints, context: &mut PollContext<'_>) {
+        if self.is_valid {
+            to.send(&self.transcript.messages[RESPONDER], context);
+        }
+    }
+
     /// The index of the connection whose peer the caller has proved to be.
     fn authenticate(
         &self,
@@ -348,7 +364,7 @@ impl HalfOpen {
             return Err(Malformed::Syntax.into());
         };
         let ends = request.from;
-        let candidates = candidates(connections, self.source, ends.local.ip());
+        let candidates = candidates(connections, self.caller.address, ends.local.ip());
         let is_caller = |&index: &usize| connections[index].remote_id(ends).matches(caller);
         let is_called = |index: usize| {
             called.as_ref().is_none_or(|it| connections[index].local_id(ends).matches(it))
@@ -358,20 +374,21 @@ impl HalfOpen {
         else {
             let first = candidates.first().ok_or_else(failed)?;
             let failure = connections[*first].unexpected_peer(caller, ends);
-            blame(connections, self.source, failure, now);
+            blame(connections, self.caller.address, failure, now);
             return Err(failed());
         };
         let connection = &mut *connections[index];
-        let ours = &connection.settings.proposals.0;
-        let chosen = std::slice::from_ref(&self.proposal);
         let own_id = connection.local_id(ends);
-        let outcome = if let Some(called) = called.as_ref().filter(|it| !own_id.matches(it)) {
-            Err(Failure::identity("the peer expects another local_id", &own_id, called))
-        } else if Choice::among(ours, chosen, None).is_none() {
-            Err(Failure::proposals(NO_IKE_PROPOSAL, ours, chosen))
-        } else {
-            connection.verify(&self.sa, payloads, &self.transcript)
+        let mut outcome = match called.as_ref().filter(|it| !own_id.matches(it)) {
+            Some(it) => Err(Failure::identity("the peer expects another local_id", &own_id, it)),
+            None => connection.verify(&self.sa, payloads, &self.transcript),
         };
+        let ours = &connection.settings.proposals;
+        if outcome.is_ok() && !ours.allow(&self.proposal) {
+            let chosen = std::slice::from_ref(&self.proposal);
+            outcome = Err(Failure::proposals(NO_IKE_PROPOSAL, &ours.0, chosen));
+            connection.misjudged_caller = Some(self.caller.address);
+        }
         outcome.map(|()| index).map_err(|failure| {
             connection.note_callers_failure(&failure, now);
             failed()

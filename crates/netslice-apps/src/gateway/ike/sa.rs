@@ -2,9 +2,9 @@
 //!
 //! Each end has at most one request open, which is the window that needs no negotiation (§2.3).
 
-use super::fragments::{Fragment, Fragments};
+use super::fragments::{Fragments, Place, Plaintext};
 use super::keys::SaKeys;
-use super::message::{Header, Parsed, Payloads, Reader, payload};
+use super::message::{Header, Malformed, Parsed, Payloads, Reader, payload};
 use super::nat::Nat;
 use super::{Endpoints, INITIATOR, PORT};
 use crate::gateway::DEFAULT_PORT;
@@ -66,9 +66,9 @@ pub struct IkeSa {
     pub transport: Transport,
     pub last_heard: Time,
     /// The ID of our open request, or else of our next one.
-    own_id: u32,
+    pub(super) own_id: u32,
     /// The ID of the peer's next request.
-    peer_id: u32,
+    pub(super) peer_id: u32,
     /// The open request, and its exchange.
     request: Option<(u8, Retransmission)>,
     last_response: Vec<Vec<u8>>,
@@ -139,21 +139,29 @@ impl IkeSa {
         plaintext.chunks(FRAGMENT_LEN).zip(1..).map(fragment).collect()
     }
 
-    fn decrypt(&self, header: Header, message: &[u8]) -> Option<Fragment> {
+    /// The place is `None` for a message that is not fragmented.
+    fn decrypt(&self, header: Header, message: &[u8]) -> Option<(Option<Place>, Plaintext)> {
         let mut reader = Reader(message.get(Header::LEN..)?);
         let mut kind = header.first_payload;
+        let mut unknown_critical = None;
         // Payloads in the clear may come first, and mean nothing to us.
         while ![payload::ENCRYPTED, payload::ENCRYPTED_FRAGMENT].contains(&kind) {
-            kind = reader.structure().ok()?.0[0];
+            let ([next, flags], _) = reader.structure().ok()?;
+            if payload::is_unknown_critical(kind, flags) {
+                unknown_critical = Some(kind);
+            }
+            kind = next;
         }
         let ([first_payload, _], mut body) = reader.structure().ok()?;
-        let is_whole = kind == payload::ENCRYPTED;
-        let [number, total] = if is_whole { [1, 1] } else { [body.u16().ok()?, body.u16().ok()?] };
+        let place = match kind {
+            payload::ENCRYPTED => None,
+            _ => Some(Place { number: body.u16().ok()?, total: body.u16().ok()? }),
+        };
         if !reader.is_empty() {
             return None;
         }
         let bytes = self.keys.open(1 - self.side, message, message.len() - body.0.len())?;
-        Some(Fragment { number, total, first_payload, bytes })
+        Some((place, Plaintext { first_payload, unknown_critical, bytes }))
     }
 
     /// Sends a request. No other may be open.
@@ -169,13 +177,15 @@ impl IkeSa {
         let messages = self.encrypt(header, payloads).unwrap_or_default();
         self.request =
             Some((exchange, Retransmission::new(messages, longest_interval, context.now)));
-        self.retransmit(context);
+        self.poll(context);
     }
 
-    pub fn retransmit(&mut self, context: &mut PollContext<'_>) {
+    /// Sends the open request again if that is due, and discards the fragments of a request that stays incomplete.
+    pub fn poll(&mut self, context: &mut PollContext<'_>) {
         if let Some((_, request)) = &mut self.request {
             request.send_if_due(self.transport.ends, context);
         }
+        self.request_fragments.expire(context.now);
     }
 
     pub fn abandon_request(&mut self) {
@@ -212,10 +222,10 @@ impl IkeSa {
         if !is_new && !is_repeat {
             return None;
         }
-        let fragment = self.decrypt(header, message)?;
+        let (place, part) = self.decrypt(header, message)?;
         if is_repeat {
             // Only the first fragment brings the response again (RFC 7383 §2.6.1).
-            if fragment.number == 1 {
+            if place.is_none_or(|place| place.number == 1) {
                 self.last_response.iter().for_each(|message| from.send(message, context));
             }
             return None;
@@ -225,14 +235,21 @@ impl IkeSa {
         } else {
             &mut self.request_fragments
         };
-        let (first, plaintext) = fragments.add(fragment)?;
+        let plaintext = fragments.add(place, part, context.now)?;
         if header.is_response {
             self.own_id = self.own_id.saturating_add(1);
             self.request = None;
         }
-        self.last_heard = context.now;
         self.follow(from, context);
-        Some(Received { header, from, payloads: Payloads::parse(first, &plaintext) })
+        // A request from elsewhere does not show that what we send still reaches the peer (§2.4).
+        if header.is_response || from == self.transport.ends {
+            self.last_heard = context.now;
+        }
+        let payloads = match plaintext.unknown_critical {
+            Some(kind) => Err(Malformed::Critical(kind)),
+            None => Payloads::parse(plaintext.first_payload, &plaintext.bytes),
+        };
+        Some(Received { header, from, payloads })
     }
 
     /// Moves to where a new and authentic packet came from, if §2.23 allows that.

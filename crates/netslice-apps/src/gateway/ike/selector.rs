@@ -1,8 +1,8 @@
 //! Traffic selectors (§3.13), and their narrowing (§2.9).
 
 use super::message::{Malformed, Parsed, Reader, write_structure};
-use crate::gateway::inner::quoted_destination;
-use netslice::wire::{Packet, Prefix, protocol};
+use crate::gateway::inner::{quoted, selector_ports};
+use netslice::wire::{Packet, Prefix};
 use std::fmt;
 use std::net::IpAddr;
 
@@ -212,26 +212,24 @@ impl SelectorPair {
         let Ok(packet) = Packet::parse(frame) else { return false };
         let [sources, destinations] =
             if is_outbound { [&self.local, &self.remote] } else { [&self.remote, &self.local] };
-        let protocol = packet.protocol();
-        let is_icmp = [protocol::ICMP, protocol::ICMPV6].contains(&protocol);
-        // The type and the code of ICMP stand in for both ports (§3.13.1).
-        let (source_port, destination_port) = if is_icmp && !packet.is_fragment() {
-            let code =
-                Reader(frame.get(packet.transport_offset()..).unwrap_or_default()).u16().ok();
-            (code, code)
-        } else {
-            packet.ports().unzip()
+        let matches = |source: IpAddr, protocol: u8, ports: Option<[u16; 2]>| {
+            let [from, to] = ports.map_or([None; 2], |ports| ports.map(Some));
+            sources.iter().any(|it| it.matches(source, protocol, from))
+                && destinations.iter().any(|it| it.matches(packet.destination(), protocol, to))
         };
-        let destination = packet.destination();
-        // A router's ICMP error belongs to the SA of the packet that it quotes (RFC 4301 §6.2).
-        if let Some(quoted) = quoted_destination(&packet, frame)
-            && sources.iter().any(|it| it.addresses.contains(quoted))
-            && destinations.iter().any(|it| it.addresses.contains(destination))
+        // An ICMP error also belongs to the SA of the answers to the packet that it quotes (RFC 4301 §6.2).
+        if let Some(quote) = quoted(&packet, frame)
+            && matches(quote.destination, quote.protocol, quote.ports.map(|[from, to]| [to, from]))
         {
             return true;
         }
-        sources.iter().any(|it| it.matches(packet.source(), protocol, source_port))
-            && destinations.iter().any(|it| it.matches(destination, protocol, destination_port))
+        let ports = if packet.is_fragment() {
+            packet.ports().map(Into::into)
+        } else {
+            let header = frame.get(packet.transport_offset()..).unwrap_or_default();
+            selector_ports(packet.protocol(), header)
+        };
+        matches(packet.source(), packet.protocol(), ports)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Proposals as text, in strongSwan's spelling, such as `aes256gcm16-prfsha384-ecp384`.
 
 use super::message::protocol;
-use super::proposal::{Proposal, Transform, id, kind};
+use super::proposal::{Choice, Proposal, Transform, id, kind};
 use netslice::{Error, Result};
 
 const MAX_PROPOSALS: usize = 16;
@@ -190,6 +190,30 @@ impl Proposals {
 
     pub(super) fn groups(&self) -> impl Iterator<Item = u16> {
         self.0.iter().flat_map(|proposal| proposal.of_kind(kind::GROUP)).map(|group| group.id)
+    }
+
+    /// Whether `chosen`, which has one transform of each type, is among these.
+    pub(super) fn allow(&self, chosen: &Proposal) -> bool {
+        Choice::among(&self.0, std::slice::from_ref(chosen), None).is_some()
+    }
+
+    /// Each group once, and then `None` if PFS is optional.
+    pub(super) fn key_exchanges(&self) -> Vec<Option<u16>> {
+        let mut all = Vec::new();
+        for group in self.groups().map(Some) {
+            if !all.contains(&group) {
+                all.push(group);
+            }
+        }
+        if !self.those_without_pfs().0.is_empty() {
+            all.push(None);
+        }
+        all
+    }
+
+    pub(super) fn those_without_pfs(&self) -> Self {
+        let has_no_group = |proposal: &&Proposal| proposal.of_kind(kind::GROUP).next().is_none();
+        Proposals(self.0.iter().filter(has_no_group).cloned().collect())
     }
 
     /// The integrity algorithm with the longest check value, if any proposal has AES-CBC.

@@ -212,6 +212,7 @@ impl Peer {
             spreads_ports: false,
             has_other_header: false,
             confirmed: true.into(),
+            is_off_path: false.into(),
         };
         self.sending = Some(session.spi);
         self.add_session(session, None, Time::default());

@@ -88,13 +88,13 @@ fn is_worth_sharing(batch: &Batch, view: &GatewayView) -> bool {
     let is_large = batch.len() >= BUSY_FRAMES
         || batch.iter().map(|frame| frame.len()).sum::<usize>() >= BUSY_BYTES;
     let Some(spi) = batch.first().and_then(|frame| spi_of(frame)) else { return false };
-    // The tunnel's mark has to fit in a tag, and a frame with a mark of its own would lose it.
-    let is_shared = view
-        .inbound
-        .get(&spi)
-        .is_some_and(|sa| sa.session.is_shared() && sa.mark <= u16::MAX.into());
+    let is_shared = view.inbound.get(&spi).is_some_and(|sa| sa.session.is_shared());
+    // Every tunnel's mark has to fit in a tag, since a super-frame may also have packets of other SAs.
+    let marks_fit = view.highest_mark <= u16::MAX.into();
+    // A frame with a mark of its own would lose that.
     is_large
         && is_shared
+        && marks_fit
         && batch.iter().all(|frame| spi_of(frame) == Some(spi) && frame.mark() == 0)
 }
 

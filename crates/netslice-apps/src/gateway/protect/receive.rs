@@ -290,10 +290,13 @@ impl EspReplica {
         if !session.in_udp || path.remote.port() == 0 {
             path.remote.set_port(tunnel.path.map_or(self.shared.port, |known| known.remote.port()));
         }
+        let is_off_path = tunnel.path != Some(path);
+        if session.is_shared() && session.is_off_path.load(Relaxed) != is_off_path {
+            session.is_off_path.store(is_off_path, Relaxed);
+        }
         // Only the first SA's source port is the port on which the peer listens.
-        let may_move = tunnel.path != Some(path)
-            && tunnel.roams
-            && (current.index == 0 || !session.spreads_ports);
+        let may_move =
+            is_off_path && tunnel.roams && (current.index == 0 || !session.spreads_ports);
         let moved = (may_move && is_newest && current.is_ahead_of_copies()).then_some(path);
         let is_news = moved.is_some() || !session.confirmed.load(Relaxed);
         if is_news && !current.is_reported {

@@ -9,7 +9,7 @@ use crate::gateway::accelerate::format;
 use crate::gateway::inner::LEAST_IPV6_MTU;
 use crate::gateway::messages::{Event, Notification, Outgoing};
 use crate::gateway::outer::{OuterHeaders, inner_protocol};
-use crate::gateway::sa::{SaCounters, Session};
+use crate::gateway::sa::{LAST_SHARED_NUMBER, SaCounters, Session};
 use crate::gateway::shared::{GatewayView, TunnelView, lock};
 use crate::gateway::{Path, SOURCE_PORTS, WAN, finish_offloads};
 use netslice::wire::Segments;
@@ -19,8 +19,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const LONGEST_PROBE: usize = 9000;
-/// The last sequence number of a shared SA. It leaves room for all that other replicas may take at the same moment.
-const LAST_SHARED_NUMBER: u64 = u32::MAX as u64 - (1 << 24);
 
 /// What an SA may still send, and what one run has taken of that.
 struct Allowance<'a> {

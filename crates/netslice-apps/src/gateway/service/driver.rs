@@ -83,7 +83,7 @@ impl Driver {
             reservations: Vec::new(),
             protections: None,
             readdresser: Readdresser::default(),
-            inside: InsideAddresses::default(),
+            inside: InsideAddresses::new(site),
             lacks_ike_port: site.uses_socket && !site.has_ike(),
             logged: BTreeMap::new(),
             warned: BTreeMap::new(),
@@ -196,6 +196,8 @@ impl ControlLoop {
             }
             self.control.wait();
         }
+        // This fails if the TAP is gone, and then so are its addresses.
+        let _ = self.inside.update(&self.site, &BTreeMap::new());
         let stored = self.for_each_reservation(Reservation::close);
         let protections = self.protections.take().or_else(|| new_protections.try_recv().ok());
         let stopped = protections.map_or(Ok(()), Protections::stop);
@@ -243,13 +245,18 @@ impl ControlLoop {
 
     fn log_changes(&mut self) {
         let previous = std::mem::take(&mut self.logged);
-        for status in self.control.statuses() {
+        for status in self.control.statuses().collect::<Vec<_>>() {
             let TunnelStatus { ref name, state, trouble, note, .. } = status;
             let last = previous.get(name);
-            if last.is_none_or(|last| last.state != state || last.trouble != trouble) {
+            let report = TunnelReport { name: name.clone(), state, trouble };
+            let has_new_state = last.is_none_or(|last| last.state != state);
+            let has_changed = has_new_state || last.is_some_and(|last| last.trouble != trouble);
+            // A stranger can change the trouble of a tunnel that is down as often as it likes.
+            let is_repeat = has_changed && trouble.is_some() && !self.is_news(report.to_string());
+            if has_new_state || (has_changed && !is_repeat) {
                 let went_down = last.is_some_and(TunnelStatus::is_up) && !status.is_up();
                 let level = if trouble.is_some() || went_down { Level::Warn } else { Level::Info };
-                log::log!(level, "{}", TunnelReport { name: name.clone(), state, trouble });
+                log::log!(level, "{report}");
                 if let Some(detail) = &status.detail {
                     log::log!(level, "{name}: {detail}");
                 }
@@ -263,13 +270,18 @@ impl ControlLoop {
         }
     }
 
-    /// Logs `error`, unless the same one was logged recently.
-    fn warn(&mut self, error: &Error) {
+    /// Notes that `warning` is due, and returns false if it was logged recently.
+    fn is_news(&mut self, warning: String) -> bool {
         self.warned.retain(|_, logged| logged.elapsed() < WARNING_INTERVAL);
-        self.warned.entry(error.to_string()).or_insert_with(|| {
+        let is_news = !self.warned.contains_key(&warning);
+        self.warned.entry(warning).or_insert_with(Instant::now);
+        is_news
+    }
+
+    fn warn(&mut self, error: &Error) {
+        if self.is_news(error.to_string()) {
             log::warn!("{error}");
-            Instant::now()
-        });
+        }
     }
 
     /// Calls `act` for every reservation, even after a failure, and returns the first error.

@@ -6,7 +6,7 @@ use super::{host, spawn};
 use crate::gateway::settings::{Site, TunnelSettings};
 use crate::gateway::{Path, TunnelId};
 use netslice::{Error, Result};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -44,7 +44,7 @@ impl Resolver {
         spawn("locator", move || {
             loop {
                 match reload_receiver.recv_timeout(pause) {
-                    Ok(Some(reloaded)) => lookups = reloaded,
+                    Ok(Some(reloaded)) => lookups = reloaded.following(&lookups),
                     Ok(None) | Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
@@ -68,6 +68,16 @@ impl Resolver {
 impl Lookups {
     fn new(site: Site, ids: Vec<TunnelId>) -> Self {
         Lookups { site, previous: vec![None; ids.len()], ids }
+    }
+
+    /// Keeps the address that each name had before a reload, since a name may have several.
+    fn following(mut self, old: &Lookups) -> Self {
+        let name = |it: &TunnelSettings| it.remote.as_ref().map(|it| (it.host.clone(), it.port));
+        let known = old.ids.iter().zip(&old.site.tunnels).zip(&old.previous);
+        let known: HashMap<_, _> = known.map(|((id, it), at)| ((id, name(it)), *at)).collect();
+        let tunnels = self.ids.iter().zip(&self.site.tunnels);
+        self.previous = tunnels.map(|(id, it)| *known.get(&(id, name(it)))?).collect();
+        self
     }
 
     /// Resolves every tunnel and sends the results. Returns the time until the next round.
@@ -157,4 +167,29 @@ pub fn source_for(remote: SocketAddr, sources: &BTreeMap<IpAddr, IpAddr>) -> io:
     let socket = UdpSocket::bind((any, 0))?;
     socket.connect(remote)?;
     Ok(socket.local_addr()?.ip())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gateway::tests::pair::{Side, tunnel};
+    use std::io::Write;
+
+    #[test]
+    fn a_reload_keeps_a_peers_address_unless_its_name_has_changed() {
+        let id = Side::new(0, tunnel(0, |_| {}), false).id;
+        let lookups = |name: &str| {
+            let mut file = tempfile::NamedTempFile::new().unwrap();
+            let text = format!(
+                "lan = 'null:'\nwan = 'null:'\n[[tunnel]]\nremote = '{name}'\nencryption = 'none'
+                 local_nets = '198.18.0.0/24'\nremote_nets = '198.19.0.0/24'"
+            );
+            file.write_all(text.as_bytes()).unwrap();
+            Lookups::new(Site::load(file.path()).unwrap(), vec![id])
+        };
+        let address = "198.18.1.2:4500".parse().ok();
+        let old = Lookups { previous: vec![address], ..lookups("one.example") };
+        assert_eq!(lookups("one.example").following(&old).previous, [address]);
+        assert_eq!(lookups("two.example").following(&old).previous, [None]);
+    }
 }

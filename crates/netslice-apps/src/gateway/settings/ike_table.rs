@@ -1,7 +1,7 @@
 //! Reads `[tunnel.ike]`.
 
 use super::{Site, TunnelSettings, key_file, values};
-use crate::gateway::{DEFAULT_PORT, Ike, Proposals};
+use crate::gateway::{DEFAULT_PORT, Identity, Ike, Proposals};
 use netslice::graph::Section;
 use netslice::{Error, Result};
 
@@ -21,7 +21,13 @@ fn proposals(
 /// `table` is `[tunnel.ike]`, and `tunnel` is the section that has it.
 pub fn read(mut table: Section, tunnel: &mut Section) -> Result<Ike> {
     let psk_file = table.require("psk_file", Section::file_name)?;
-    let mut ike = Ike::new(key_file::read_psk(&table.resolve_path(psk_file))?)?;
+    let psk_file = table.resolve_path(psk_file);
+    // This error leaves the value out, since that may be a key that was pasted here.
+    if let Err(error) = psk_file.metadata() {
+        let error = Error::io("psk_file", "find the file that it names", &error);
+        return Err(table.at_heading(error.fix("put the key in a file, and name that")));
+    }
+    let mut ike = Ike::new(key_file::read_psk(&psk_file)?)?;
     ike.local_id = table.get("local_id", str::parse)?;
     ike.remote_id = table.get("remote_id", str::parse)?;
     ike.proposals =
@@ -36,6 +42,13 @@ pub fn read(mut table: Section, tunnel: &mut Section) -> Result<Ike> {
     ike.rekey_time = tunnel.get("rekey_time", values::seconds)?.unwrap_or(ike.rekey_time);
     ike.rekey_bytes = tunnel.get("rekey_bytes", values::volume)?.unwrap_or(ike.rekey_bytes);
     Ok(ike)
+}
+
+fn is_same(one: &Option<Identity>, other: &Option<Identity>) -> bool {
+    match (one, other) {
+        (Some(one), Some(other)) => one.matches(other),
+        _ => one == other,
+    }
 }
 
 impl Site {
@@ -53,8 +66,9 @@ impl Site {
         let host =
             |settings: &TunnelSettings| settings.remote.as_ref().map(|it| it.host.to_lowercase());
         let is_twin = |old: &&TunnelSettings| {
-            let has_same_ids =
-                |other: &Ike| other.remote_id == ike.remote_id && other.local_id == ike.local_id;
+            let has_same_ids = |other: &Ike| {
+                is_same(&other.remote_id, &ike.remote_id) && is_same(&other.local_id, &ike.local_id)
+            };
             old.tunnel.ike().is_some_and(has_same_ids)
                 && host(old) == host(new)
                 && (old.local == new.local || new.remote.is_none())

@@ -21,6 +21,15 @@ pub struct RouteBased {
     pub protected_nets: Vec<Prefix>,
 }
 
+fn inside_address(text: &str) -> Result<(IpAddr, Prefix)> {
+    let (address, subnet) = values::address(text)?;
+    if matches!(address, IpAddr::V6(it) if it.is_unicast_link_local()) {
+        return Err(Error::new(address, "a tunnel does not carry link-local IPv6")
+            .fix("use a unique local or a global address"));
+    }
+    Ok((address, subnet))
+}
+
 fn protected_net(text: &str) -> Result<Prefix> {
     let net = values::network(text)?;
     if net.bits() == 0 {
@@ -33,7 +42,7 @@ fn protected_net(text: &str) -> Result<Prefix> {
 impl RouteBased {
     /// Returns `None` for a tunnel without `inside`.
     pub fn read(section: &mut Section) -> Result<Option<Self>> {
-        let addresses = section.list("inside", values::address)?;
+        let addresses = section.list("inside", inside_address)?;
         let peers = section.list("inside_peer", values::parsed::<IpAddr>)?;
         let protected_nets = section.list("protected_nets", protected_net)?;
         if addresses.is_empty() {

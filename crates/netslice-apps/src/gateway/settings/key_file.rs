@@ -68,6 +68,14 @@ fn private_text(path: &Path) -> Result<Zeroizing<String>> {
     Ok(text)
 }
 
+/// What has been decoded before an error is wiped too.
+fn base64_key(digits: &str) -> Option<Secret> {
+    let mut bytes = Vec::new();
+    let outcome = BASE64_STANDARD.decode_vec(digits, &mut bytes);
+    let key = Secret::from(bytes);
+    outcome.ok().map(|()| key)
+}
+
 /// Reads a pre-shared key. As in strongSwan, it is text, or hexadecimal after `0x`, or base64 after `0s`.
 pub(super) fn read_psk(path: &Path) -> Result<Secret> {
     let refuse = |cause: &str, fix: &str| Error::new(path.display(), cause).fix(fix);
@@ -84,7 +92,7 @@ pub(super) fn read_psk(path: &Path) -> Result<Secret> {
     }
     let key = match text.split_at_checked(2) {
         Some(("0x" | "0X", _)) => super::values::hex_key(text).ok(),
-        Some(("0s", digits)) => BASE64_STANDARD.decode(digits).ok().map(Secret::from),
+        Some(("0s", digits)) => base64_key(digits),
         _ => Some(text.as_bytes().to_vec().into()),
     };
     match key {
@@ -122,4 +130,20 @@ fn write_key(mut file: File, key: &PrivateKey) -> io::Result<()> {
     file.write_all(key.to_text().expose())?;
     file.write_all(b"\n")?;
     file.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pre_shared_key_is_the_same_in_each_form() {
+        let as_windows_saves_it = "\u{feff}12345678 \r\n\r\n".encode_utf16();
+        let utf16: Vec<_> = as_windows_saves_it.flat_map(u16::to_le_bytes).collect();
+        for bytes in [&b"12345678"[..], b"0x3132333435363738\n", b"0sMTIzNDU2Nzg=\r\n", &utf16] {
+            let mut file = tempfile::NamedTempFile::new().unwrap();
+            file.write_all(bytes).unwrap();
+            assert_eq!(read_psk(file.path()).unwrap().expose(), b"12345678");
+        }
+    }
 }

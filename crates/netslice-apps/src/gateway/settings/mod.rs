@@ -147,6 +147,16 @@ impl Site {
                 "write lan = \"tap:NAME\", and let the kernel forward to that",
             );
         }
+        let has = |nets: &[Prefix], address| nets.iter().any(|net| net.contains(address));
+        let is_carried = |it: &Inside| {
+            has(&new.tunnel.local_nets, it.address) && has(&new.tunnel.remote_nets, it.peer)
+        };
+        if !route_based.inside.iter().all(is_carried) {
+            return refuse(
+                "its selectors leave out the inside addresses",
+                "add the inside subnet to local_nets and remote_nets, or leave both out",
+            );
+        }
         let is_taken = |ours: &Inside| {
             self.inside()
                 .any(|old| old.subnet.contains(ours.peer) || ours.subnet.contains(old.peer))

@@ -4,7 +4,7 @@
 //! initiator uses the new one or deletes the old. A deleted SA still receives for a moment.
 
 use super::lifetime::{LONG_PAUSE, Lifetime, LowestNonce, SHORT_PAUSE, State};
-use super::setup::group_asked_by;
+use super::setup::{RETRY_PAUSE, group_asked_by};
 use super::{Connection, Entry, Task};
 use crate::common::esp::Secret;
 use crate::gateway::ike::failure::{Failure, Refusal};
@@ -22,9 +22,7 @@ use std::time::Duration;
 
 const NO_ESP_PROPOSAL: &str = "the proposals for ESP do not agree";
 /// The most child SAs in use. Twice as many again may be on their way out.
-const MAX_CHILDREN: usize = 64;
-/// How often we ask again for the networks that have no child SA.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(30);
+pub const MAX_CHILDREN: usize = 64;
 /// How long a child that is no rekey stands by for an older one. The peer may have restarted, and lost that.
 const STANDBY_TIME: Duration = Duration::from_secs(1);
 
@@ -59,6 +57,8 @@ pub struct ChildRequest {
     pub offer: ChildOffer,
     nonce: Vec<u8>,
     pair: Option<KeyPair>,
+    /// The groups to try if the peer refuses that of `pair`. `None` stands for no key exchange.
+    other_groups: Vec<Option<u16>>,
     /// The SPI of the child that it rekeys.
     old: Option<u32>,
     /// Set if the peer has meanwhile rekeyed the same child, with our SPI of what that made.
@@ -90,11 +90,11 @@ impl ChildOffer {
         }
     }
 
-    fn explain(&self, error: &Notify) -> Failure {
+    /// `ours` are all proposals that were tried.
+    fn explain(&self, error: &Notify, ours: &Proposals) -> Failure {
         let is_about_proposals =
             [notify::NO_PROPOSAL_CHOSEN, notify::INVALID_KE_PAYLOAD].contains(&error.kind);
-        let offered =
-            if is_about_proposals { show(&self.proposals.0) } else { self.selectors.to_string() };
+        let offered = if is_about_proposals { show(&ours.0) } else { self.selectors.to_string() };
         Failure::reported(error, offered)
     }
 
@@ -113,7 +113,32 @@ impl ChildOffer {
     }
 }
 
+impl ChildRequest {
+    /// The groups that are worth another request after `error`.
+    fn groups_after(&self, error: &Notify, response: &Payloads) -> &[Option<u16>] {
+        match error.kind {
+            notify::INVALID_KE_PAYLOAD => {
+                let asked = group_asked_by(response, &self.offer.proposals);
+                let untried = self.other_groups.iter().find(|&&it| it.is_some() && it == asked);
+                untried.map_or(&[], std::slice::from_ref)
+            }
+            // A peer may answer this to a key exchange that it does not want, and not say which it wants.
+            notify::NO_PROPOSAL_CHOSEN => &self.other_groups,
+            _ => &[],
+        }
+    }
+}
+
 impl Terms {
+    /// A rekey must not narrow the selectors (§2.9.2).
+    fn check_rekey_of(&self, old: &SelectorPair) -> Result<(), Failure> {
+        if self.selectors.covers(old) {
+            return Ok(());
+        }
+        let failure = Failure::selectors(old, &self.selectors);
+        Err(Failure { cause: "the peer narrows the traffic selectors in a rekey", ..failure })
+    }
+
     fn response(&self) -> Payloads {
         Payloads {
             proposals: Some(self.choice.answer(&self.spi.to_be_bytes())),
@@ -172,7 +197,9 @@ impl Connection {
         let predecessor = self.open_children().rfind(is_like_it);
         let until = Some(context.now + STANDBY_TIME);
         let predecessor = predecessor.map(|old| Predecessor { spi: old.session.spi, until });
-        self.fruitful_family = Some(*family);
+        self.survey.has_had_child = true;
+        self.calls.reset(context.now + RETRY_PAUSE);
+        self.child_group = terms.choice.suite.group.or(self.child_group);
         self.children.push(Child {
             family: *family,
             session: session.into(),
@@ -186,48 +213,10 @@ impl Connection {
         if self.unserved().next().is_none() {
             self.failure = None;
         } else {
-            self.next_survey.get_or_insert(context.now + SHORT_PAUSE);
+            self.survey.begin_unless_planned(context.now + SHORT_PAUSE);
         }
         context.changed = true;
         self.children.last_mut()
-    }
-
-    /// Whether a child SA on the path in use carries any part of `pair`.
-    fn is_served(&self, pair: &SelectorPair) -> bool {
-        self.open_children()
-            .any(|child| child.selectors.overlaps(pair) && self.is_on_path(child.family))
-    }
-
-    /// The pairs of a local and a remote network that are not served.
-    pub(super) fn unserved(&self) -> impl Iterator<Item = SelectorPair> {
-        let has_all = self.sending().any(|session| session.selectors.is_none());
-        let pairs = self.selectors.single_pairs().take(if has_all { 0 } else { usize::MAX });
-        pairs.filter(|pair| !self.is_served(pair))
-    }
-
-    /// Lists the child SAs that are missing. Some peers take only one pair of networks in each.
-    pub(super) fn survey(&mut self, now: Time) {
-        let is_due = self.next_survey.is_some_and(|at| now >= at) && self.wanted.is_empty();
-        if !is_due || !self.sas.iter().any(Entry::is_established) {
-            return;
-        }
-        let room = MAX_CHILDREN.saturating_sub(self.open_children().count());
-        self.wanted = self.unserved().take(room).collect();
-        if self.wanted.len() > 1 && self.open_children().next().is_none() {
-            self.wanted.push_front(self.selectors.clone());
-        }
-        self.next_survey = (!self.wanted.is_empty()).then(|| now + SURVEY_INTERVAL);
-    }
-
-    pub(super) fn create_child(&mut self, index: usize, context: &mut PollContext<'_>) {
-        if self.wanted.is_empty() || !self.is_on_path(self.sas[index].family) {
-            return;
-        }
-        while let Some(selectors) = self.wanted.pop_front() {
-            if !self.is_served(&selectors) {
-                return self.ask_for_child(index, selectors, None, context);
-            }
-        }
     }
 
     pub(super) fn rekey_child(&mut self, index: usize, context: &mut PollContext<'_>) {
@@ -242,17 +231,32 @@ impl Connection {
         }
     }
 
-    fn ask_for_child(
+    pub(super) fn ask_for_child(
         &mut self,
         index: usize,
         selectors: SelectorPair,
         old: Option<u32>,
         context: &mut PollContext<'_>,
     ) {
-        let proposals = self.settings.esp_proposals.clone();
         // A peer most likely takes the group of the IKE SA for its children too.
         let likely = self.child_group.or(self.sas[index].sa.keys.suite.group);
-        let group = proposals.groups().min_by_key(|&group| Some(group) != likely);
+        let mut groups = self.settings.esp_proposals.key_exchanges();
+        groups.sort_by_key(|&group| group != likely);
+        self.send_child_request(index, selectors, old, &groups, context);
+    }
+
+    /// The request has a key exchange in the first of `groups`.
+    fn send_child_request(
+        &mut self,
+        index: usize,
+        selectors: SelectorPair,
+        old: Option<u32>,
+        groups: &[Option<u16>],
+        context: &mut PollContext<'_>,
+    ) {
+        let Some((&group, other_groups)) = groups.split_first() else { return };
+        let ours = &self.settings.esp_proposals;
+        let proposals = if group.is_some() { ours.clone() } else { ours.those_without_pfs() };
         let pair = group.and_then(KeyPair::generate);
         let Some(nonce) = keys::random_nonce() else { return };
         let offer = ChildOffer::new(proposals, selectors, context);
@@ -262,7 +266,8 @@ impl Connection {
         if old.is_some() {
             payloads.notifies.push(Notify { spi: old, ..Notify::new(notify::REKEY_SA, &[]) });
         }
-        let request = ChildRequest { offer, nonce, pair, old, collision: None };
+        let other_groups = other_groups.into();
+        let request = ChildRequest { offer, nonce, pair, other_groups, old, collision: None };
         self.request(index, Task::CreateChild(request), &payloads, context);
     }
 
@@ -287,7 +292,10 @@ impl Connection {
         context: &mut PollContext<'_>,
     ) {
         if let Some(error) = response.error() {
-            return self.fail(offer.explain(error), context.now);
+            if error.kind == notify::TEMPORARY_FAILURE {
+                return self.survey.retry_later(offer.selectors, context.now);
+            }
+            return self.fail(offer.explain(error, &offer.proposals), context.now);
         }
         match offer.terms(response) {
             Ok(terms) => _ = self.install(index, INITIATOR, &terms, source, context),
@@ -295,50 +303,59 @@ impl Connection {
         }
     }
 
+    /// Installs the child that `response` grants, and returns the lower nonce of its exchange.
+    fn take_child(
+        &mut self,
+        index: usize,
+        ChildRequest { offer, nonce, pair, old, .. }: ChildRequest,
+        response: &Payloads,
+        context: &mut PollContext<'_>,
+    ) -> Result<LowestNonce, Failure> {
+        let terms = offer.terms(response)?;
+        if old.is_some() {
+            terms.check_rekey_of(&offer.selectors)?;
+        }
+        let shared = match (terms.choice.suite.group, pair, &response.key_exchange) {
+            (None, ..) => Some(Secret::default()),
+            (Some(group), Some(pair), Some(theirs)) if theirs.group == group => pair.agree(theirs),
+            _ => None,
+        };
+        let shared = shared.ok_or_else(Failure::malformed)?;
+        let peer_nonce = response.nonce.as_deref().ok_or_else(Failure::malformed)?;
+        let nonces = [&nonce, peer_nonce];
+        let source = KeySource { nonces, shared: &shared };
+        self.install(index, INITIATOR, &terms, source, context).ok_or_else(Failure::malformed)?;
+        Ok(LowestNonce::of(nonces))
+    }
+
     pub(super) fn on_child_response(
         &mut self,
         index: usize,
-        request: ChildRequest,
+        mut request: ChildRequest,
         response: &Payloads,
         context: &mut PollContext<'_>,
     ) {
         let now = context.now;
         if let Some(error) = response.error() {
-            return self.on_child_error(index, &request, error, response, context);
+            return self.on_child_error(index, request, error, response, context);
         }
-        let ChildRequest { offer, nonce, pair, old, collision } = request;
-        let outcome = offer.terms(response).and_then(|terms| {
-            let shared = match (terms.choice.suite.group, pair, &response.key_exchange) {
-                (None, ..) => Some(Secret::default()),
-                (Some(group), Some(pair), Some(theirs)) if theirs.group == group => {
-                    pair.agree(theirs)
-                }
-                _ => None,
-            };
-            let (shared, peer_nonce) =
-                shared.zip(response.nonce.as_deref()).ok_or_else(Failure::malformed)?;
-            let nonces = [&nonce, peer_nonce];
-            let installed = self.install(
-                index,
-                INITIATOR,
-                &terms,
-                KeySource { nonces, shared: &shared },
-                context,
-            );
-            installed.map(|_| LowestNonce::of(nonces)).ok_or_else(Failure::malformed)
-        });
-        let lowest = match outcome {
+        let old = request.old;
+        let spi = request.offer.spi;
+        let collision = request.collision.take();
+        let lowest = match self.take_child(index, request, response, context) {
             Ok(lowest) => lowest,
             Err(failure) => {
+                // The peer takes the old child for replaced, so a new one has to be made from scratch.
                 if let Some(old) = old.and_then(|spi| self.child(spi)) {
-                    old.lifetime.pause(LONG_PAUSE, now);
+                    old.lifetime.give_up();
+                    context.changed = true;
                 }
-                return self.reject_child(index, offer.spi, failure, context);
+                return self.reject_child(index, spi, failure, context);
             }
         };
         // The loser of a collision deletes what it has made, and the winner deletes the old child.
         let has_lost = collision.as_ref().is_some_and(|(theirs, _)| lowest < *theirs);
-        let unwanted = if has_lost { Some(offer.spi) } else { old };
+        let unwanted = if has_lost { Some(spi) } else { old };
         if let Some(child) = unwanted.and_then(|spi| self.child(spi)) {
             child.lifetime.give_up();
         }
@@ -350,42 +367,34 @@ impl Connection {
     fn on_child_error(
         &mut self,
         index: usize,
-        request: &ChildRequest,
+        request: ChildRequest,
         error: &Notify,
         response: &Payloads,
         context: &mut PollContext<'_>,
     ) {
         let now = context.now;
-        let sent_group = request.pair.as_ref().map(|pair| pair.public.group);
-        let group =
-            group_asked_by(response, &request.offer.proposals).filter(|&it| Some(it) != sent_group);
-        let pause = match error.kind {
-            notify::INVALID_KE_PAYLOAD if group.is_some() => {
-                self.child_group = group;
-                SHORT_PAUSE / 10
-            }
-            notify::TEMPORARY_FAILURE => SHORT_PAUSE,
-            notify::CHILD_SA_NOT_FOUND => {
-                return self.close_children(request.old.as_slice(), context);
-            }
-            _ => {
-                self.fail(request.offer.explain(error), now);
-                LONG_PAUSE
-            }
-        };
-        match request.old.and_then(|spi| self.child(spi)) {
-            Some(old) => old.lifetime.pause(pause, now),
-            None if pause < LONG_PAUSE => self.next_survey = Some(now + pause),
-            None => self.start_anew_if_childless(index),
+        let is_active = |spi| self.child(spi).is_some_and(|child| child.lifetime.is_active());
+        let is_still_wanted = request.old.is_none_or(is_active) && self.sas[index].is_established();
+        if !is_still_wanted {
+            return;
         }
-    }
-
-    /// A peer may grant a child only in `IKE_AUTH`. It then takes a new IKE SA to get another (§4).
-    fn start_anew_if_childless(&mut self, index: usize) {
-        let is_childless = self.open_children().next().is_none() && self.wanted.is_empty();
-        let entry = &mut self.sas[index];
-        if is_childless && self.fruitful_family == Some(entry.family) {
-            entry.lifetime.give_up();
+        let groups = request.groups_after(error, response);
+        if !groups.is_empty() {
+            let selectors = request.offer.selectors.clone();
+            return self.send_child_request(index, selectors, request.old, groups, context);
+        }
+        if error.kind == notify::CHILD_SA_NOT_FOUND {
+            return self.close_children(request.old.as_slice(), context);
+        }
+        let is_temporary = error.kind == notify::TEMPORARY_FAILURE;
+        if !is_temporary {
+            self.fail(request.offer.explain(error, &self.settings.esp_proposals), now);
+        }
+        match request.old.and_then(|spi| self.child(spi)) {
+            Some(old) if is_temporary => old.lifetime.pause(SHORT_PAUSE, now),
+            Some(old) => old.lifetime.pause(LONG_PAUSE, now),
+            None if is_temporary => self.survey.retry_later(request.offer.selectors, now),
+            None => self.on_new_child_refused(),
         }
     }
 
@@ -436,8 +445,8 @@ impl Connection {
         Ok(terms.response())
     }
 
-    /// Our SPI of the child that the peer wants to rekey, if it wants to and may (§2.25.1).
-    fn rekeyed_child(&self, family: u64, request: &Payloads) -> Result<Option<u32>, Refusal> {
+    /// The child that the peer wants to rekey, if it wants to and may (§2.25.1).
+    fn rekeyed_child(&self, family: u64, request: &Payloads) -> Result<Option<&Child>, Refusal> {
         let Some(rekey) = request.notify(notify::REKEY_SA) else {
             let active = self.children.iter().filter(|child| child.lifetime.is_active());
             if active.count() < MAX_CHILDREN {
@@ -452,7 +461,7 @@ impl Connection {
                 && child.lifetime.state != State::Closed
         };
         match self.children.iter().find(is_meant) {
-            Some(child) if child.lifetime.is_active() => Ok(Some(child.session.spi)),
+            Some(child) if child.lifetime.is_active() => Ok(Some(child)),
             Some(_) => Err(Refusal::for_now()),
             None => {
                 let error =
@@ -475,6 +484,11 @@ impl Connection {
         let peer_nonce = request.nonce.as_deref().ok_or(Malformed::Syntax)?;
         let old = self.rekeyed_child(entry.family, request)?;
         let terms = self.choose_terms(false, request, context)?;
+        if let Some(old) = old {
+            let checked = terms.check_rekey_of(&old.selectors);
+            checked.map_err(|failure| Refusal::new(notify::TS_UNACCEPTABLE, failure))?;
+        }
+        let old = old.map(|child| child.session.spi);
         let mut response = terms.response();
         let mut shared = Secret::default();
         if let Some((group, theirs)) = terms.choice.suite.group.zip(request.key_exchange.as_ref()) {

@@ -8,6 +8,10 @@ use crate::gateway::messages::{NAT_KEEPALIVE, Outgoing, PollContext};
 use netslice::Time;
 use std::time::Duration;
 
+/// These errors end an IKE SA without a Delete payload (§2.21.2).
+const FATAL_ERRORS: [u16; 3] =
+    [notify::AUTHENTICATION_FAILED, notify::INVALID_SYNTAX, notify::UNSUPPORTED_CRITICAL_PAYLOAD];
+
 impl Entry {
     /// Whether the peer has been unheard for `thirds` of the liveness timeout, and has left a request unanswered.
     ///
@@ -102,11 +106,16 @@ impl Connection {
     pub(super) fn close_children(&mut self, spis: &[u32], context: &mut PollContext<'_>) {
         // A peer that deletes a child often makes its successor at once, so it gets the first turn.
         const SURVEY_DELAY: Duration = Duration::from_secs(1);
+        let mut was_in_use = false;
         for child in self.children.iter_mut().filter(|child| spis.contains(&child.session.spi)) {
+            was_in_use |= child.lifetime.is_active();
             child.lifetime.close(context.now);
             context.changed = true;
-            let soon = context.now + SURVEY_DELAY;
-            self.next_survey = Some(self.next_survey.map_or(soon, |at| at.min(soon)));
+            self.survey.begin_by(context.now + SURVEY_DELAY);
+        }
+        // A peer that keeps only one child would otherwise have its children displace each other every second.
+        if was_in_use {
+            self.survey.pause(context.now);
         }
     }
 
@@ -116,7 +125,7 @@ impl Connection {
         request: &Payloads,
         context: &mut PollContext<'_>,
     ) -> Payloads {
-        let refusal = request.notify(notify::AUTHENTICATION_FAILED);
+        let refusal = FATAL_ERRORS.into_iter().find_map(|kind| request.notify(kind));
         if let Some(error) = refusal {
             let own_id = self.local_id(self.sas[index].sa.transport.ends);
             self.fail(Failure::reported(error, own_id.to_string()), context.now);
@@ -138,6 +147,11 @@ impl Connection {
         }
         self.close_children(&spis, context);
         response
+    }
+
+    /// Whether any IKE SA is not closed yet.
+    pub fn has_open_sa(&self) -> bool {
+        self.sas.iter().any(|entry| entry.lifetime.state != State::Closed)
     }
 
     /// Tells the peer that the tunnel ends, and makes no more SAs.

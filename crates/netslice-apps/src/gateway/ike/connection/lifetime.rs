@@ -1,6 +1,6 @@
 //! The states that an IKE SA and a child SA go through, and when (§2.8).
 
-use crate::gateway::ike::keys::random_number;
+use super::backoff::{Backoff, jitter};
 use netslice::Time;
 use std::time::Duration;
 
@@ -29,15 +29,9 @@ pub enum State {
 pub struct Lifetime {
     pub state: State,
     rekey_at: Time,
-    /// No rekey is tried before this.
-    paused_until: Time,
+    retries: Backoff,
     /// When the present state times out.
     deadline: Time,
-}
-
-/// A random part of `whole`, which keeps two ends from acting at the same time (§2.8.1).
-fn jitter(whole: Duration) -> Duration {
-    whole / 1000 * (random_number().unwrap_or(0) % 1000) as u32
 }
 
 impl Lifetime {
@@ -45,7 +39,7 @@ impl Lifetime {
         Lifetime {
             state: State::Active,
             rekey_at: now + (rekey_time - jitter(rekey_time / 10)),
-            paused_until: now,
+            retries: Backoff::up_to(LONG_PAUSE),
             deadline: now + rekey_time.saturating_add(rekey_time / 10 + GRACE_PERIOD),
         }
     }
@@ -61,12 +55,12 @@ impl Lifetime {
 
     /// `is_worn` says that the SA has reached a limit other than time.
     pub fn is_rekey_due(&self, is_worn: bool, now: Time) -> bool {
-        self.is_active() && now >= self.paused_until && (is_worn || now >= self.rekey_at)
+        self.is_active() && self.retries.is_over(now) && (is_worn || now >= self.rekey_at)
     }
 
-    /// Puts off the next rekey for at most `pause`.
+    /// Puts off the next rekey for `pause`, or longer if it keeps failing.
     pub fn pause(&mut self, pause: Duration, now: Time) {
-        self.paused_until = now + (pause - jitter(pause * 9 / 10));
+        self.retries.pause(pause, now);
     }
 
     pub fn replace(&mut self, now: Time) {

@@ -1,17 +1,20 @@
 //! The state machine of one tunnel.
 //!
-//! `setup` makes an IKE SA, `children` makes and rekeys child SAs, `rekey` replaces an IKE SA, and `informational`
-//! deletes SAs and checks that the peer is alive. `report` tells the gateway what has come of it.
+//! `setup` makes an IKE SA, `survey` finds the child SAs that are missing, and `children` makes and rekeys them.
+//! `rekey` replaces an IKE SA, and `informational` deletes SAs and checks that the peer is alive. `report` tells the
+//! gateway what has come of it.
 //!
 //! The IKE SAs that descend from one authentication form a *family*. Child SAs belong to the family, so they need
 //! not move when an IKE SA is rekeyed, and they end with its last SA.
 
+mod backoff;
 mod children;
 mod informational;
 mod lifetime;
 mod rekey;
 mod report;
 mod setup;
+mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -23,18 +26,21 @@ use super::{Endpoints, Identity, Ike, SelectorPair};
 use crate::gateway::messages::PollContext;
 use crate::gateway::sa::SaCounters;
 use crate::gateway::{Path, Tunnel};
+use backoff::Backoff;
 use children::{Child, ChildOffer, ChildRequest};
 use lifetime::{Lifetime, State};
 use netslice::Time;
 use rekey::RekeyRequest;
 use setup::Initiation;
-use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
+use survey::Survey;
 
 pub const NO_IKE_PROPOSAL: &str = "the proposals for IKE do not agree";
 /// The most IKE SAs of a tunnel, counting those that have just been replaced. Beyond it the oldest is forgotten.
 const MAX_IKE_SAS: usize = 16;
+/// The longest pause between two calls that the peer answers and that bring no child SA.
+const LONGEST_CALL_PAUSE: Duration = Duration::from_secs(60);
 /// While the tunnel carries traffic, a failure that does not recur is shown for this long.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(120);
 
@@ -85,21 +91,19 @@ pub struct Connection {
     selectors: SelectorPair,
     /// Where to call. Without it, we wait for the peer.
     configured: Option<Path>,
+    /// The address from which the peer has proved its key in an IKE SA that had another tunnel's algorithms.
+    /// The next call from there gets this tunnel's.
+    pub(super) misjudged_caller: Option<IpAddr>,
     is_stopped: bool,
     initiation: Option<Initiation>,
-    next_initiation: Time,
+    calls: Backoff,
     /// The oldest comes first, here and in `children`. Only `tidy` removes any, so indices hold during an exchange.
     sas: Vec<Entry>,
     children: Vec<Child>,
-    /// The child SAs that we are about to ask for.
-    wanted: VecDeque<SelectorPair>,
-    /// When to look for networks that have no child SA.
-    next_survey: Option<Time>,
-    /// The family that has last had a child.
-    fruitful_family: Option<u64>,
+    survey: Survey,
     /// Whether an IKE SA has been added, of which the slices do not know yet.
     has_new_sa: bool,
-    /// The groups that the peer has asked for.
+    /// The groups that the peer is known to take.
     ike_group: Option<u16>,
     child_group: Option<u16>,
     failure: Option<(Failure, Time)>,
@@ -120,14 +124,13 @@ impl Connection {
             next_keepalive: Time::default(),
             selectors: SelectorPair::of(&tunnel.local_nets, &tunnel.remote_nets),
             configured: None,
+            misjudged_caller: None,
             is_stopped: false,
             initiation: None,
-            next_initiation: Time::default(),
+            calls: Backoff::up_to(LONGEST_CALL_PAUSE),
             sas: Vec::new(),
             children: Vec::new(),
-            wanted: VecDeque::new(),
-            next_survey: None,
-            fruitful_family: None,
+            survey: Survey::new(),
             has_new_sa: false,
             ike_group: None,
             child_group: None,
@@ -141,6 +144,10 @@ impl Connection {
 
     pub(super) fn configured_peer(&self) -> Option<IpAddr> {
         self.configured.map(|path| path.remote.ip())
+    }
+
+    pub(super) fn takes_calls_from(&self, source: IpAddr) -> bool {
+        !self.is_stopped && self.configured_peer().is_none_or(|peer| peer == source)
     }
 
     pub(super) fn configured_local(&self) -> Option<IpAddr> {
@@ -167,20 +174,27 @@ impl Connection {
         }
     }
 
-    /// Sets where to call. An SA cannot move to another address of ours, so it ends with the one that it has.
+    /// Sets where to call. An SA cannot move to other addresses, so it ends if the new path has them.
     pub fn set_configured(&mut self, path: Option<Path>, now: Time) {
         if path == self.configured {
             return;
         }
-        if let Some((old, new)) = self.configured.zip(path)
-            && old.local != new.local
-        {
-            let is_stranded = |entry: &&mut Entry| entry.sa.transport.ends.local.ip() == old.local;
-            self.sas.iter_mut().filter(is_stranded).for_each(|entry| entry.close(now));
+        let old = self.configured;
+        for entry in &mut self.sas {
+            let Some(new) = path else { break };
+            let Endpoints { local, remote } = entry.sa.transport.ends;
+            let is_stranded =
+                old.is_some_and(|old| old.local != new.local && old.local == local.ip());
+            let has_new_peer = old.is_none_or(|old| old.remote.ip() != new.remote.ip());
+            if is_stranded {
+                entry.close(now);
+            } else if has_new_peer && remote.ip() != new.remote.ip() {
+                entry.lifetime.give_up();
+            }
         }
         self.configured = path;
         self.initiation = None;
-        self.next_initiation = now;
+        self.calls.reset(now);
     }
 
     fn add_sa(&mut self, sa: IkeSa, family: u64, authenticated: Option<Time>, now: Time) -> usize {
@@ -302,11 +316,12 @@ impl Connection {
         self.close_dead_sas(context.now);
         for entry in &mut self.sas {
             entry.lifetime.expire(context.now);
-            entry.sa.retransmit(context);
+            entry.sa.poll(context);
         }
         for child in &mut self.children {
             context.changed |= child.lifetime.expire(context.now);
         }
+        self.delete_childless_sas(context.now);
         self.advance(context);
         self.initiate_if_due(context);
         self.send_nat_keepalive(context);
@@ -318,7 +333,7 @@ impl Connection {
     /// Begins the next exchange on each IKE SA that has none open.
     fn advance(&mut self, context: &mut PollContext<'_>) {
         self.tidy(context);
-        self.survey(context.now);
+        self.survey_if_due(context.now);
         for index in 0..self.sas.len() {
             let entry = &self.sas[index];
             if entry.task.is_some() {
@@ -366,7 +381,7 @@ impl Connection {
         context.changed |= self.children.len() < before;
         context.changed |= std::mem::take(&mut self.has_new_sa);
         if self.open_children().count() < was_open {
-            self.next_survey = Some(now);
+            self.survey.begin_by(now);
         }
     }
 }

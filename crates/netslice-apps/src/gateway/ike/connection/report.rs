@@ -11,6 +11,7 @@ use crate::gateway::{DEFAULT_PORT, Path};
 use netslice::Time;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 impl Connection {
     /// A child that the peer has made waits until the peer is known to have it (§2.8).
@@ -124,19 +125,25 @@ impl Connection {
         self.sending().filter_map(|session| Some(session.selectors.as_ref()?.to_string())).collect()
     }
 
-    /// Adds up the traffic since the last tick. An authentic ESP packet shows that the peer is alive (§2.4).
+    /// Adds up the traffic since the last tick, and gives up the children that can send no more (§2.8).
     pub(super) fn read_counters(&mut self, context: &mut PollContext<'_>) {
         for child in &mut self.children {
             let sent = SaCounters::sum(&child.session.outbound);
             let received = SaCounters::sum(&child.session.inbound);
             self.sent.add_growth(child.sent, sent);
             self.received.add_growth(child.received, received);
-            if received.packets > child.received.packets {
-                // The first packet ends the wait of a child that stands by.
-                context.changed |= child.received.packets == 0;
+            let has_received = received.packets > child.received.packets;
+            // The first packet ends the wait of a child that stands by.
+            context.changed |= has_received && child.received.packets == 0;
+            // An authentic packet shows that the peer is alive (§2.4), but only at the address that it came from.
+            if has_received && !child.session.is_off_path.load(Relaxed) {
                 for entry in self.sas.iter_mut().filter(|entry| entry.family == child.family) {
                     entry.sa.last_heard = context.now;
                 }
+            }
+            if child.lifetime.is_usable() && child.session.is_used_up() {
+                child.lifetime.give_up();
+                context.changed = true;
             }
             context.changed |= child
                 .predecessor

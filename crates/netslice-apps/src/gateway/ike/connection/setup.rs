@@ -4,12 +4,12 @@ use super::children::ChildOffer;
 use super::{Connection, Entry, NO_IKE_PROPOSAL, Task};
 use crate::common::esp::Secret;
 use crate::gateway::ike::failure::Failure;
+use crate::gateway::ike::half_open::HalfOpen;
 use crate::gateway::ike::key_exchange::KeyPair;
 use crate::gateway::ike::keys::{self, SaKeys, Transcript};
 use crate::gateway::ike::message::{Header, Notify, Payloads, Reader, exchange, notify};
 use crate::gateway::ike::nat::{self, Nat};
 use crate::gateway::ike::proposal::Choice;
-use crate::gateway::ike::responder::HalfOpen;
 use crate::gateway::ike::sa::{IkeSa, Received, Retransmission, Transport};
 use crate::gateway::ike::spelling::show;
 use crate::gateway::ike::{Endpoints, INITIATOR, Identity, PORT, Proposals, RESPONDER};
@@ -23,8 +23,8 @@ use std::time::Duration;
 /// An attempt that has no usable answer by then makes way for a new one.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(4);
-/// The least time from the keys of one attempt to the next attempt.
-const RETRY_PAUSE: Duration = Duration::from_secs(5);
+/// The first pause from the keys of one attempt to the next attempt.
+pub const RETRY_PAUSE: Duration = Duration::from_secs(5);
 /// A peer is called silent after this long, unless it has given a reason within `REASON_LIFETIME`.
 const SILENCE: Duration = Duration::from_secs(3);
 const REASON_LIFETIME: Duration = Duration::from_secs(30);
@@ -114,7 +114,7 @@ impl Connection {
                 let detail = format!("called {}", initiation.ends.remote);
                 self.fail(Failure { cause: "the peer does not answer", detail }, now);
             }
-        } else if now >= self.next_initiation
+        } else if self.calls.is_over(now)
             && let Some(initiation) = self.new_initiation(now)
         {
             self.send_init(initiation, context);
@@ -181,7 +181,7 @@ impl Connection {
             (Some(error), _) => self.fail(Failure::reported(error, show(&ours.0)), now),
             (None, None) => self.fail(Failure::proposals(NO_IKE_PROPOSAL, &ours.0, answer), now),
             (None, Some(choice)) => {
-                self.next_initiation = now + RETRY_PAUSE;
+                self.calls.pause(RETRY_PAUSE, now);
                 let identities = [self.local_id(initiation.ends), self.remote_id(initiation.ends)];
                 let is_first_contact = !in_use
                     .iter()
@@ -310,7 +310,7 @@ impl Connection {
         self.sas[index].authenticated = Some(now);
         self.ike_sas_made += 1;
         self.failure = None;
-        self.next_survey = Some(now);
+        self.survey.restart(now);
         self.take_first_child(
             index,
             offer,
@@ -329,9 +329,6 @@ impl Connection {
     ) {
         let now = context.now;
         let Ok(theirs) = &request.payloads else { return };
-        if self.is_stopped {
-            return;
-        }
         self.obey_initial_contact(theirs, created, now);
         self.tidy(context);
         let own_id = self.local_id(request.from);
@@ -340,7 +337,7 @@ impl Connection {
         let index = self.add_sa(sa, family, Some(now), now);
         self.failure = None;
         // The initiator gets the first turn to ask for more child SAs.
-        self.next_survey = Some(now + RETRY_PAUSE);
+        self.survey.restart(now + RETRY_PAUSE);
         // The IKE SA stands even if its first child is refused (§2.21.2).
         let granted = self.grant_first_child(index, theirs, &transcript, context);
         let mut response = granted.unwrap_or_else(|refusal| self.refuse(index, refusal, now));

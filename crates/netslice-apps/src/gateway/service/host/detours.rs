@@ -3,7 +3,7 @@
 
 use super::ROUTE_PROTOCOL;
 use super::address_set::{halves, is_within};
-use super::plan::{Devices, ProtectionPlan};
+use super::plan::{Devices, ProtectionPlan, as_routes};
 use super::routes::{TAP_METRIC, hops};
 use netslice::kernel::{Editor, Route};
 use netslice::wire::Prefix;
@@ -87,6 +87,11 @@ pub fn override_all(
     let blocked = if detours.is_empty() { Vec::new() } else { plan.blocked.prefixes() };
     let mut wanted = BTreeSet::new();
     for detour in detours.iter_mut().take(MAX_OVERRIDDEN) {
+        // A route into the TAP has no next hop, so it cannot lead into a route-based tunnel.
+        let tunnelled = plan.tunnelled(detour.prefix).map(as_routes).unwrap_or_default();
+        if !tunnelled.iter().any(|net| remote.contains(net)) {
+            continue;
+        }
         detour.is_overridden = true;
         for net in overriding(detour.prefix, &blocked) {
             let winner = winners.get(&net);

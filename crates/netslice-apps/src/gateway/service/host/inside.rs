@@ -15,9 +15,8 @@ use std::time::{Duration, Instant};
 /// The kernel forgets a device's neighbours when that goes down, so they are put back this often.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
 pub struct InsideAddresses {
-    /// What we have added and not removed.
+    /// What the TAP may have from us.
     added: BTreeMap<Inside, Mac>,
     /// Those of them that the host has lost since.
     lost: BTreeSet<Inside>,
@@ -25,6 +24,15 @@ pub struct InsideAddresses {
 }
 
 impl InsideAddresses {
+    /// A TAP that outlives the gateway may still have the addresses from a run that was killed.
+    pub fn new(site: &Site) -> Self {
+        InsideAddresses {
+            added: site.inside().map(|&inside| (inside, Mac::default())).collect(),
+            lost: site.inside().copied().collect(),
+            refreshed: None,
+        }
+    }
+
     pub fn on_change(&mut self, host: &HostAddresses) {
         self.lost =
             self.added.keys().copied().filter(|it| !host.all.contains(&it.address)).collect();

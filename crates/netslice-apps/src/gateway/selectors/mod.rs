@@ -88,6 +88,11 @@ struct Mtus {
 }
 
 impl LanSide {
+    /// The longest packet that we deliver. On a LAN device, the router enforces the MTU itself.
+    fn mtu(&self, cx: &Context) -> usize {
+        if self.is_host { cx.mtu(LAN) } else { 1 << 16 }
+    }
+
     /// Queues an ICMP error about `frame` for `side`, subject to the rate limit.
     #[cold]
     fn queue_icmp_error(&mut self, frame: &Frame, problem: Problem, side: usize, cx: &mut Context) {
@@ -220,6 +225,7 @@ impl Selectors {
         let view = self.view.current();
         let Some(lan) = &mut self.lan else { return };
         let counts_hop = matches!(side, Some(LAN | WAN)) && !lan.is_host;
+        let is_own = side.is_none();
         let side = side.unwrap_or(LAN);
         let wan_mtu = cx.mtu(WAN);
         let mtus_of = |mark: u32, ends: AddressPair| {
@@ -231,8 +237,15 @@ impl Selectors {
             })
         };
         let has_routes = lan.is_host && !view.next_hops.is_empty();
-        let routed = |frame: &[u8]| {
-            if has_routes { view.next_hops.get(frame.first_chunk::<6>()?).copied() } else { None }
+        let routed = |frame: &Frame| {
+            if !has_routes {
+                None
+            } else if is_own {
+                // An ICMP error of ours has the mark of the packet that it is about, and goes back the same way.
+                view.tunnels.get(&frame.mark())?.tunnel.is_route_based.then_some(frame.mark())
+            } else {
+                view.next_hops.get(frame.first_chunk::<6>()?).copied()
+            }
         };
         let select = |ends: AddressPair, routed: Option<u32>| {
             let matched = match routed {
@@ -266,10 +279,10 @@ impl Selectors {
                 let to = packet.destination();
                 let hops = packet.ttl();
                 let is_syn = is_syn(&packet);
-                let selected = select(AddressPair::new(packet.source(), to), routed(&frame))
-                    .or_else(|| {
-                        select(AddressPair::new(quoted_destination(&packet, &frame)?, to), None)
-                    });
+                let route = routed(&frame);
+                let select_from = |source| select(AddressPair::new(source, to), route);
+                let selected = select_from(packet.source())
+                    .or_else(|| select_from(quoted_destination(&packet, &frame)?));
                 let Some((matched, mtus)) = selected else {
                     cx.discard(frame, "no_tunnel");
                     continue;
@@ -280,7 +293,8 @@ impl Selectors {
                     continue;
                 }
                 if is_syn {
-                    clamp_mss(&mut frame, mtus.path);
+                    // The TAP has the MTU of the narrowest tunnel, with the bulkiest cipher that it may get.
+                    clamp_mss(&mut frame, mtus.path.min(lan.mtu(cx)));
                 }
                 frame.set_mark(matched.mark);
                 lan.fit_to_mtu(frame, mtus, side, &mut self.passed, cx);
@@ -308,8 +322,7 @@ impl Selectors {
             let matched = PolicyMatch::within(mark, &tunnel.tunnel, ends)?;
             Some(if view.policy.is_empty() { matched } else { PolicyMatch::of_pair(mark, ends) })
         };
-        // On a LAN device, the router enforces the MTU itself.
-        let mtu = if lan.is_host { cx.mtu(LAN) } else { 1 << 16 };
+        let mtu = lan.mtu(cx);
         let mut last = None::<PolicyMatch>;
         let mut fast_path = |frame: &Frame| {
             let mut ends = fast_path_addresses(frame, false)?;
@@ -343,7 +356,7 @@ impl Selectors {
                 if is_syn(&packet)
                     && let Some(tunnel) = view.tunnels.get(&mark)
                 {
-                    clamp_mss(&mut frame, tunnel.inner_mtu(cx.mtu(WAN)));
+                    clamp_mss(&mut frame, tunnel.inner_mtu(cx.mtu(WAN)).min(mtu));
                 }
                 lan.fit_to_mtu(frame, Mtus { path: mtu, port: mtu }, WAN, &mut self.passed, cx);
             }
@@ -478,3 +491,6 @@ impl Stage for Selectors {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
