@@ -80,6 +80,8 @@ fn settings_that_ike_cannot_follow_are_refused() {
         (two(["far", "FAR"], ["", ""]), "the peer and the identities of"),
         (two(["far", "far"], [first, first]), "the peer and the identities of"),
         (two(["far", "other"], ["", ""]), ""),
+        (two(["far", "other"], ["", "encapsulation = 'esp'"]), "another encapsulation"),
+        (two(["far", "other"], [first, "encapsulation = 'esp'"]), ""),
         (two(["far", "far"], [first, second]), ""),
     ] {
         assert_outcome(&load_with(&format!("{TOP}{rest}"), KEY.as_bytes(), 0o600), cause);

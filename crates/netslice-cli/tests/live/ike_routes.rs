@@ -135,6 +135,10 @@ fn a_route_based_tunnel_keeps_its_route_and_its_guards_while_the_host_changes() 
     needs_root!("ip", "nft");
     let (lab, [near, _far]) = with_a_static_route()?;
     let host = &lab.sites.gateways[0];
+    // A second gateway for the same file cannot start, and must leave the first one's addresses alone.
+    lab.refusal(0)?;
+    lab.await_tunnel()?;
+
     host.output("ip route add 198.19.0.0/24 via 198.18.1.254 metric 50")?;
     await_health(&lab, "degraded", "a route leads around the tunnel")?;
     lab.await_tunnel()?;

@@ -293,7 +293,7 @@ impl Responder {
                 failure: None,
             });
         }
-        candidates.sort_by_key(|it| it.misjudged_caller != Some(address));
+        candidates.sort_by_key(|it| it.retry_source != Some(address));
         let Some(choice) = request.choose(&candidates) else {
             let ours = &first.settings.proposals.0;
             let failure = Failure::proposals(NO_IKE_PROPOSAL, ours, &request.proposals);
@@ -307,10 +307,7 @@ impl Responder {
         if !self.half_open.make_room(caller, now) {
             return Ok(None);
         }
-        // UDP passes wherever bare ESP does, so it is the safe guess among tunnels that look alike so far.
-        let is_like_first = |it: &&&Connection| it.configured_local() == first.configured_local();
-        let forces_udp = candidates.iter().filter(is_like_first).any(|it| it.forces_udp);
-        Ok(request.accept(choice, forces_udp, caller, now))
+        Ok(request.accept(choice, first.forces_udp, caller, now))
     }
 
     /// Takes a message that is for no established SA.
@@ -327,11 +324,12 @@ impl Responder {
             return;
         }
         let Some(half_open) = self.half_open.addressed_by(header) else { return };
-        let Some(request) = half_open.sa.receive(header, message, from, context) else { return };
-        // ESP in UDP must not use the first port (§2.23), so a caller that stays there gets bare ESP.
-        if half_open.sa.transport.ends.local.port() == PORT {
-            half_open.sa.transport.nat = Nat::default();
+        // The caller has to change ports (§2.23). Anybody could also bring a copy of its request here first.
+        if half_open.sa.transport.nat.in_udp && from.local.port() == PORT {
+            let failure = Failure::new("the peer announces NAT traversal, but stays on port 500");
+            return blame(connections, half_open.caller.address, failure, context.now);
         }
+        let Some(request) = half_open.sa.receive(header, message, from, context) else { return };
         match half_open.authenticate(&request, connections, context.now) {
             Ok(chosen) => {
                 if let Some(half_open) = self.half_open.complete(header) {
@@ -377,7 +375,7 @@ impl HalfOpen {
             blame(connections, self.caller.address, failure, now);
             return Err(failed());
         };
-        let connection = &mut *connections[index];
+        let connection = &*connections[index];
         let own_id = connection.local_id(ends);
         let mut outcome = match called.as_ref().filter(|it| !own_id.matches(it)) {
             Some(it) => Err(Failure::identity("the peer expects another local_id", &own_id, it)),
@@ -387,11 +385,19 @@ impl HalfOpen {
         if outcome.is_ok() && !ours.allow(&self.proposal) {
             let chosen = std::slice::from_ref(&self.proposal);
             outcome = Err(Failure::proposals(NO_IKE_PROPOSAL, &ours.0, chosen));
-            connection.misjudged_caller = Some(self.caller.address);
+            expect_retry(connections, index, self.caller.address);
         }
         outcome.map(|()| index).map_err(|failure| {
-            connection.note_callers_failure(&failure, now);
+            connections[index].note_callers_failure(&failure, now);
             failed()
         })
     }
+}
+
+/// Has the next call from `source` get the algorithms of the connection at `index`.
+fn expect_retry(connections: &mut [&mut Connection], index: usize, source: IpAddr) {
+    for connection in connections.iter_mut() {
+        connection.retry_source.take_if(|it| *it == source);
+    }
+    connections[index].retry_source = Some(source);
 }

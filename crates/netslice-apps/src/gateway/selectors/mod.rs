@@ -293,7 +293,7 @@ impl Selectors {
                     continue;
                 }
                 if is_syn {
-                    // The TAP has the MTU of the narrowest tunnel, with the bulkiest cipher that it may get.
+                    // A TAP may take less than this tunnel brings, since it has one MTU for all tunnels and ciphers.
                     clamp_mss(&mut frame, mtus.path.min(lan.mtu(cx)));
                 }
                 frame.set_mark(matched.mark);

@@ -196,10 +196,13 @@ impl ControlLoop {
             }
             self.control.wait();
         }
-        // This fails if the TAP is gone, and then so are its addresses.
-        let _ = self.inside.update(&self.site, &BTreeMap::new());
         let stored = self.for_each_reservation(Reservation::close);
         let protections = self.protections.take().or_else(|| new_protections.try_recv().ok());
+        // Without protections, the TAP may be that of another gateway, beside which this one could not start.
+        if protections.is_some() {
+            // This fails if the TAP is gone, and then so are its addresses.
+            let _ = self.inside.update(&self.site, &BTreeMap::new());
+        }
         let stopped = protections.map_or(Ok(()), Protections::stop);
         stored.and(stopped)?;
         Ok(self.control.report(now()))
@@ -252,8 +255,11 @@ impl ControlLoop {
             let has_new_state = last.is_none_or(|last| last.state != state);
             let has_changed = has_new_state || last.is_some_and(|last| last.trouble != trouble);
             // A stranger can change the trouble of a tunnel that is down as often as it likes.
-            let is_repeat = has_changed && trouble.is_some() && !self.is_news(report.to_string());
-            if has_new_state || (has_changed && !is_repeat) {
+            let mut is_due = has_changed;
+            if has_changed && trouble.is_some() {
+                is_due = self.note_warning(report.to_string()) || has_new_state;
+            }
+            if is_due {
                 let went_down = last.is_some_and(TunnelStatus::is_up) && !status.is_up();
                 let level = if trouble.is_some() || went_down { Level::Warn } else { Level::Info };
                 log::log!(level, "{report}");
@@ -271,7 +277,7 @@ impl ControlLoop {
     }
 
     /// Notes that `warning` is due, and returns false if it was logged recently.
-    fn is_news(&mut self, warning: String) -> bool {
+    fn note_warning(&mut self, warning: String) -> bool {
         self.warned.retain(|_, logged| logged.elapsed() < WARNING_INTERVAL);
         let is_news = !self.warned.contains_key(&warning);
         self.warned.entry(warning).or_insert_with(Instant::now);
@@ -279,7 +285,7 @@ impl ControlLoop {
     }
 
     fn warn(&mut self, error: &Error) {
-        if self.is_news(error.to_string()) {
+        if self.note_warning(error.to_string()) {
             log::warn!("{error}");
         }
     }

@@ -65,20 +65,28 @@ impl Site {
         }
         let host =
             |settings: &TunnelSettings| settings.remote.as_ref().map(|it| it.host.to_lowercase());
-        let is_twin = |old: &&TunnelSettings| {
-            let has_same_ids = |other: &Ike| {
-                is_same(&other.remote_id, &ike.remote_id) && is_same(&other.local_id, &ike.local_id)
-            };
-            old.tunnel.ike().is_some_and(has_same_ids)
-                && host(old) == host(new)
-                && (old.local == new.local || new.remote.is_none())
-        };
-        match self.tunnels.iter().find(is_twin) {
-            Some(twin) => refuse(
-                &format!("it has the peer and the identities of {}", twin.tunnel.name),
-                "give each its own remote or remote_id, or make one tunnel of them",
-            ),
-            None => Ok(()),
+        for old in &self.tunnels {
+            let Some(other) = old.tunnel.ike() else { continue };
+            let has_same_callers =
+                host(old) == host(new) && (old.local == new.local || new.remote.is_none());
+            if !has_same_callers {
+                continue;
+            }
+            let name = &old.tunnel.name;
+            if is_same(&other.remote_id, &ike.remote_id) && is_same(&other.local_id, &ike.local_id)
+            {
+                return refuse(
+                    &format!("it has the peer and the identities of {name}"),
+                    "give each its own remote or remote_id, or make one tunnel of them",
+                );
+            }
+            if old.tunnel.in_udp != new.tunnel.in_udp {
+                return refuse(
+                    &format!("it has the callers of {name}, and another encapsulation"),
+                    "IKE settles that before it knows the caller, so give both the same, or each its own remote",
+                );
+            }
         }
+        Ok(())
     }
 }

@@ -27,15 +27,18 @@ impl Backoff {
 
     /// Pauses for `first`, or for twice the last pause if that was recent. Jitter takes up to half off.
     pub fn pause(&mut self, first: Duration, now: Time) {
+        // Failures during a pause have the same cause as the one before it.
+        if !self.is_over(now) {
+            return;
+        }
         let is_repeat = now.since(self.until) < self.longest;
         let doubled = if is_repeat { self.longest.min(self.last * 2) } else { Duration::ZERO };
         self.last = first.max(doubled);
         self.until = now + (self.last - jitter(self.last / 2));
     }
 
-    /// Forgets the failures so far, and ends the present pause by `latest`.
-    pub fn reset(&mut self, latest: Time) {
-        self.last = Duration::ZERO;
-        self.until = self.until.min(latest);
+    /// Forgets the failures so far, and ends the present pause.
+    pub fn reset(&mut self) {
+        *self = Self::up_to(self.longest);
     }
 }

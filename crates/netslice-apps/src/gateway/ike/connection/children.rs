@@ -4,7 +4,7 @@
 //! initiator uses the new one or deletes the old. A deleted SA still receives for a moment.
 
 use super::lifetime::{LONG_PAUSE, Lifetime, LowestNonce, SHORT_PAUSE, State};
-use super::setup::{RETRY_PAUSE, group_asked_by};
+use super::setup::group_asked_by;
 use super::{Connection, Entry, Task};
 use crate::common::esp::Secret;
 use crate::gateway::ike::failure::{Failure, Refusal};
@@ -90,7 +90,7 @@ impl ChildOffer {
         }
     }
 
-    /// `ours` are all proposals that were tried.
+    /// Words the peer's refusal, with what we have offered. `ours` are the proposals of all attempts.
     fn explain(&self, error: &Notify, ours: &Proposals) -> Failure {
         let is_about_proposals =
             [notify::NO_PROPOSAL_CHOSEN, notify::INVALID_KE_PAYLOAD].contains(&error.kind);
@@ -188,7 +188,7 @@ impl Connection {
         spis.rotate_left(side);
         let keys = sa.keys.for_child(terms.choice.suite.cipher, spis, source);
         let mut session = Session::shared(&keys[side], &keys[1 - side], context.slices).ok()?;
-        // One slice may send everything, and must not reach its hard limit first (RFC 4301 §4.4.2.1).
+        // One slice may send everything, so the rekey begins with half of its hard limit left (RFC 4301 §4.4.2.1).
         session.soft_byte_limit = self.settings.rekey_bytes.min(session.hard_byte_limit() / 2);
         session.in_udp = sa.transport.nat.in_udp;
         session.selectors =
@@ -197,8 +197,7 @@ impl Connection {
         let predecessor = self.open_children().rfind(is_like_it);
         let until = Some(context.now + STANDBY_TIME);
         let predecessor = predecessor.map(|old| Predecessor { spi: old.session.spi, until });
-        self.survey.has_had_child = true;
-        self.calls.reset(context.now + RETRY_PAUSE);
+        self.missing.has_had_child = true;
         self.child_group = terms.choice.suite.group.or(self.child_group);
         self.children.push(Child {
             family: *family,
@@ -213,7 +212,7 @@ impl Connection {
         if self.unserved().next().is_none() {
             self.failure = None;
         } else {
-            self.survey.begin_unless_planned(context.now + SHORT_PAUSE);
+            self.missing.check_unless_planned(context.now + SHORT_PAUSE);
         }
         context.changed = true;
         self.children.last_mut()
@@ -293,7 +292,7 @@ impl Connection {
     ) {
         if let Some(error) = response.error() {
             if error.kind == notify::TEMPORARY_FAILURE {
-                return self.survey.retry_later(offer.selectors, context.now);
+                return self.ask_again_later(offer.selectors, context.now);
             }
             return self.fail(offer.explain(error, &offer.proposals), context.now);
         }
@@ -393,7 +392,7 @@ impl Connection {
         match request.old.and_then(|spi| self.child(spi)) {
             Some(old) if is_temporary => old.lifetime.pause(SHORT_PAUSE, now),
             Some(old) => old.lifetime.pause(LONG_PAUSE, now),
-            None if is_temporary => self.survey.retry_later(request.offer.selectors, now),
+            None if is_temporary => self.ask_again_later(request.offer.selectors, now),
             None => self.on_new_child_refused(),
         }
     }

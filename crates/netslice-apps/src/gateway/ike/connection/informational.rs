@@ -105,17 +105,17 @@ impl Connection {
 
     pub(super) fn close_children(&mut self, spis: &[u32], context: &mut PollContext<'_>) {
         // A peer that deletes a child often makes its successor at once, so it gets the first turn.
-        const SURVEY_DELAY: Duration = Duration::from_secs(1);
+        const CHECK_DELAY: Duration = Duration::from_secs(1);
         let mut was_in_use = false;
         for child in self.children.iter_mut().filter(|child| spis.contains(&child.session.spi)) {
             was_in_use |= child.lifetime.is_active();
             child.lifetime.close(context.now);
             context.changed = true;
-            self.survey.begin_by(context.now + SURVEY_DELAY);
+            self.missing.check_by(context.now + CHECK_DELAY);
         }
         // A peer that keeps only one child would otherwise have its children displace each other every second.
         if was_in_use {
-            self.survey.pause(context.now);
+            self.missing.pause(context.now);
         }
     }
 

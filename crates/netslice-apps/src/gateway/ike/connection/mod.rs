@@ -1,6 +1,6 @@
 //! The state machine of one tunnel.
 //!
-//! `setup` makes an IKE SA, `survey` finds the child SAs that are missing, and `children` makes and rekeys them.
+//! `setup` makes an IKE SA, `missing` finds the child SAs that are missing, and `children` makes and rekeys them.
 //! `rekey` replaces an IKE SA, and `informational` deletes SAs and checks that the peer is alive. `report` tells the
 //! gateway what has come of it.
 //!
@@ -11,10 +11,10 @@ mod backoff;
 mod children;
 mod informational;
 mod lifetime;
+mod missing;
 mod rekey;
 mod report;
 mod setup;
-mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -29,17 +29,17 @@ use crate::gateway::{Path, Tunnel};
 use backoff::Backoff;
 use children::{Child, ChildOffer, ChildRequest};
 use lifetime::{Lifetime, State};
+use missing::MissingChildren;
 use netslice::Time;
 use rekey::RekeyRequest;
 use setup::Initiation;
 use std::net::IpAddr;
 use std::time::Duration;
-use survey::Survey;
 
 pub const NO_IKE_PROPOSAL: &str = "the proposals for IKE do not agree";
 /// The most IKE SAs of a tunnel, counting those that have just been replaced. Beyond it the oldest is forgotten.
 const MAX_IKE_SAS: usize = 16;
-/// The longest pause between two calls that the peer answers and that bring no child SA.
+/// The longest pause between two calls whose authentication fails.
 const LONGEST_CALL_PAUSE: Duration = Duration::from_secs(60);
 /// While the tunnel carries traffic, a failure that does not recur is shown for this long.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(120);
@@ -93,14 +93,15 @@ pub struct Connection {
     configured: Option<Path>,
     /// The address from which the peer has proved its key in an IKE SA that had another tunnel's algorithms.
     /// The next call from there gets this tunnel's.
-    pub(super) misjudged_caller: Option<IpAddr>,
+    pub(super) retry_source: Option<IpAddr>,
     is_stopped: bool,
     initiation: Option<Initiation>,
-    calls: Backoff,
+    next_initiation: Time,
+    call_backoff: Backoff,
     /// The oldest comes first, here and in `children`. Only `tidy` removes any, so indices hold during an exchange.
     sas: Vec<Entry>,
     children: Vec<Child>,
-    survey: Survey,
+    missing: MissingChildren,
     /// Whether an IKE SA has been added, of which the slices do not know yet.
     has_new_sa: bool,
     /// The groups that the peer is known to take.
@@ -124,13 +125,14 @@ impl Connection {
             next_keepalive: Time::default(),
             selectors: SelectorPair::of(&tunnel.local_nets, &tunnel.remote_nets),
             configured: None,
-            misjudged_caller: None,
+            retry_source: None,
             is_stopped: false,
             initiation: None,
-            calls: Backoff::up_to(LONGEST_CALL_PAUSE),
+            next_initiation: Time::default(),
+            call_backoff: Backoff::up_to(LONGEST_CALL_PAUSE),
             sas: Vec::new(),
             children: Vec::new(),
-            survey: Survey::new(),
+            missing: MissingChildren::new(),
             has_new_sa: false,
             ike_group: None,
             child_group: None,
@@ -174,27 +176,32 @@ impl Connection {
         }
     }
 
-    /// Sets where to call. An SA cannot move to other addresses, so it ends if the new path has them.
+    /// Sets where to call.
     pub fn set_configured(&mut self, path: Option<Path>, now: Time) {
         if path == self.configured {
             return;
         }
-        let old = self.configured;
+        if let Some(path) = path {
+            self.end_sas_with_old_addresses(path, now);
+        }
+        self.configured = path;
+        self.initiation = None;
+        self.next_initiation = now;
+        self.call_backoff.reset();
+    }
+
+    /// An SA cannot move to the addresses of the `new` path. If our own has changed, no Delete can be sent.
+    fn end_sas_with_old_addresses(&mut self, new: Path, now: Time) {
+        let lost_address = self.configured_local().filter(|&old| old != new.local);
+        let has_new_peer = self.configured_peer() != Some(new.remote.ip());
         for entry in &mut self.sas {
-            let Some(new) = path else { break };
             let Endpoints { local, remote } = entry.sa.transport.ends;
-            let is_stranded =
-                old.is_some_and(|old| old.local != new.local && old.local == local.ip());
-            let has_new_peer = old.is_none_or(|old| old.remote.ip() != new.remote.ip());
-            if is_stranded {
+            if lost_address == Some(local.ip()) {
                 entry.close(now);
             } else if has_new_peer && remote.ip() != new.remote.ip() {
                 entry.lifetime.give_up();
             }
         }
-        self.configured = path;
-        self.initiation = None;
-        self.calls.reset(now);
     }
 
     fn add_sa(&mut self, sa: IkeSa, family: u64, authenticated: Option<Time>, now: Time) -> usize {
@@ -333,7 +340,7 @@ impl Connection {
     /// Begins the next exchange on each IKE SA that has none open.
     fn advance(&mut self, context: &mut PollContext<'_>) {
         self.tidy(context);
-        self.survey_if_due(context.now);
+        self.list_missing_if_due(context.now);
         for index in 0..self.sas.len() {
             let entry = &self.sas[index];
             if entry.task.is_some() {
@@ -381,7 +388,7 @@ impl Connection {
         context.changed |= self.children.len() < before;
         context.changed |= std::mem::take(&mut self.has_new_sa);
         if self.open_children().count() < was_open {
-            self.survey.begin_by(now);
+            self.missing.check_by(now);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Replaces an IKE SA (§1.3.2, §2.18), also when both ends do that at once (§2.8.2, §2.25.2).
 
-use super::lifetime::{LONG_PAUSE, LowestNonce, SHORT_PAUSE};
+use super::lifetime::{LONG_PAUSE, LowestNonce, SHORT_PAUSE, State};
 use super::setup::group_asked_by;
 use super::{Connection, NO_IKE_PROPOSAL, Task};
 use crate::gateway::ike::failure::{Failure, Refusal};
@@ -162,6 +162,10 @@ impl Connection {
             self.fail(Failure::malformed(), now);
             return self.sas[index].lifetime.give_up();
         };
+        // An SA that was given up during the exchange must not live on in its successor.
+        if self.sas[index].lifetime.state == State::Unwanted {
+            self.sas[new].lifetime.give_up();
+        }
         // The loser of a collision deletes what it has made, and the winner deletes the old SA.
         if collision.as_ref().is_some_and(|(theirs, _)| lowest < *theirs) {
             return self.sas[new].lifetime.give_up();

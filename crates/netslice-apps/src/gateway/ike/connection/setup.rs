@@ -23,8 +23,8 @@ use std::time::Duration;
 /// An attempt that has no usable answer by then makes way for a new one.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(4);
-/// The first pause from the keys of one attempt to the next attempt.
-pub const RETRY_PAUSE: Duration = Duration::from_secs(5);
+/// The least time from the keys of one attempt to the next attempt. Failed authentications double it.
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
 /// A peer is called silent after this long, unless it has given a reason within `REASON_LIFETIME`.
 const SILENCE: Duration = Duration::from_secs(3);
 const REASON_LIFETIME: Duration = Duration::from_secs(30);
@@ -114,7 +114,8 @@ impl Connection {
                 let detail = format!("called {}", initiation.ends.remote);
                 self.fail(Failure { cause: "the peer does not answer", detail }, now);
             }
-        } else if self.calls.is_over(now)
+        } else if now >= self.next_initiation
+            && self.call_backoff.is_over(now)
             && let Some(initiation) = self.new_initiation(now)
         {
             self.send_init(initiation, context);
@@ -181,7 +182,7 @@ impl Connection {
             (Some(error), _) => self.fail(Failure::reported(error, show(&ours.0)), now),
             (None, None) => self.fail(Failure::proposals(NO_IKE_PROPOSAL, &ours.0, answer), now),
             (None, Some(choice)) => {
-                self.calls.pause(RETRY_PAUSE, now);
+                self.next_initiation = now + RETRY_PAUSE;
                 let identities = [self.local_id(initiation.ends), self.remote_id(initiation.ends)];
                 let is_first_contact = !in_use
                     .iter()
@@ -298,6 +299,8 @@ impl Connection {
     ) {
         let now = context.now;
         let ends = self.sas[index].sa.transport.ends;
+        // A peer may lock out a caller that keeps failing. Success ends the pause.
+        self.call_backoff.pause(RETRY_PAUSE, now);
         if let (None, Some(error)) = (&response.auth, response.error()) {
             let offered = format!("{}, calling {}", self.local_id(ends), self.remote_id(ends));
             self.fail(Failure::reported(error, offered), now);
@@ -309,8 +312,9 @@ impl Connection {
         }
         self.sas[index].authenticated = Some(now);
         self.ike_sas_made += 1;
+        self.call_backoff.reset();
         self.failure = None;
-        self.survey.restart(now);
+        self.missing.restart(now);
         self.take_first_child(
             index,
             offer,
@@ -329,6 +333,8 @@ impl Connection {
     ) {
         let now = context.now;
         let Ok(theirs) = &request.payloads else { return };
+        self.retry_source = None;
+        self.call_backoff.reset();
         self.obey_initial_contact(theirs, created, now);
         self.tidy(context);
         let own_id = self.local_id(request.from);
@@ -337,7 +343,7 @@ impl Connection {
         let index = self.add_sa(sa, family, Some(now), now);
         self.failure = None;
         // The initiator gets the first turn to ask for more child SAs.
-        self.survey.restart(now + RETRY_PAUSE);
+        self.missing.restart(now + RETRY_PAUSE);
         // The IKE SA stands even if its first child is refused (§2.21.2).
         let granted = self.grant_first_child(index, theirs, &transcript, context);
         let mut response = granted.unwrap_or_else(|refusal| self.refuse(index, refusal, now));

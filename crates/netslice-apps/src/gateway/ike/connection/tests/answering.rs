@@ -333,11 +333,25 @@ fn a_configured_peer_gets_its_own_algorithms_and_encapsulation() {
 }
 
 #[test]
-fn a_stranger_gets_udp_if_any_waiting_tunnel_wants_that() {
-    let mut wire = calling_the_second_of(["aes128-sha256-ecp256"; 2]);
-    wire.ends[FAR][1].forces_udp = true;
-    wire.run(1);
-    assert!(wire.child(NEAR).in_udp);
+fn two_callers_at_one_address_each_get_their_algorithms_in_turn() {
+    let proposals = ["aes128-sha256-ecp256", "aes256-sha384-ecp256"];
+    let names = ["one", "two"];
+    let waiting = [0, 1].map(|index| {
+        connection(FAR, None, |ike| {
+            ike.proposals = Proposals::for_ike(proposals[index]).unwrap();
+            ike.remote_id = names[index].parse().ok();
+        })
+    });
+    let mut wire = Wire::of([], waiting);
+    let mut call = |index: usize, seconds: u32| {
+        let made = wire.ends[FAR][index].ike_sas_made;
+        let near = connection(NEAR, Some([1, 9]), |ike| ike.local_id = names[index].parse().ok());
+        wire.ends[NEAR] = vec![near];
+        wire.run(seconds);
+        wire.ends[FAR][index].ike_sas_made > made
+    };
+    // The first two are refused, and do not retry in time.
+    assert_eq!([call(1, 1), call(0, 1), call(1, 6), call(0, 1)], [false, false, true, true]);
 }
 
 #[test]

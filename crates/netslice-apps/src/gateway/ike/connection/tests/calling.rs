@@ -197,3 +197,34 @@ fn a_tunnel_to_another_identity_does_not_hold_back_initial_contact() {
     wire.ends[NEAR].push(connection(NEAR, Some([1, 8]), |_| {}));
     assert!(wire.catch_request(IKE_AUTH).payloads().notify(INITIAL_CONTACT).is_some());
 }
+
+#[test]
+fn forged_answers_do_not_lengthen_the_pause_between_calls() {
+    let mut wire = Wire::new(|_, _| {});
+    wire.run_with(60, |message| {
+        if message.header.is_response {
+            message.edit(|it| it.nonce = None);
+        }
+        Fate::Passed
+    });
+    let mut calls = wire.request_times(NEAR, IKE_SA_INIT);
+    calls.dedup();
+    assert_eq!(gaps(&calls), [seconds(5); 11]);
+}
+
+#[test]
+fn a_call_from_the_peer_ends_the_pause_after_our_failed_calls() {
+    let mut wire = Wire::calling_each_other();
+    let key = std::mem::replace(&mut wire.end(FAR).settings.psk, vec![1; 16].into());
+    wire.end(FAR).next_initiation = Time::from_nanos(u64::MAX);
+    wire.run(200);
+    let refusal = wire.catch_response(IKE_AUTH);
+    wire.pass(&refusal);
+    wire.end(FAR).settings.psk = key;
+    wire.end(FAR).next_initiation = Time::default();
+    let mut wire = wire.join();
+    wire.end(FAR).next_initiation = Time::from_nanos(u64::MAX);
+    wire.end(FAR).sas[0].lifetime.give_up();
+    wire.run(5);
+    assert_eq!(wire.children(), [1, 1]);
+}

@@ -252,3 +252,42 @@ fn an_ike_sa_that_never_had_a_child_makes_way_after_a_minute() {
     wire.run_with(2, refusing(NO_ADDITIONAL_SAS));
     assert_eq!(wire.children(), [1, 1]);
 }
+
+#[test]
+fn a_burst_of_deletes_makes_one_short_pause() {
+    let mut wire = with_networks(3);
+    wire.run_with(2, one_pair_each);
+    assert_eq!(wire.children(), [9, 9]);
+    let spis: Vec<_> = wire.end(FAR).receiving().skip(1).map(|it| it.spi).collect();
+    for spi in spis {
+        wire.end(FAR).children.retain(|it| it.session.spi != spi);
+        wire.ask(
+            FAR,
+            INFORMATIONAL,
+            &Payloads { deleted_children: vec![spi], ..Payloads::default() },
+        );
+    }
+    wire.run_with(3, one_pair_each);
+    assert_eq!(wire.children(), [9, 9]);
+}
+
+#[test]
+fn a_pair_that_is_always_refused_for_now_holds_up_neither_the_others_nor_a_new_ike_sa() {
+    let refused = SelectorPair::of(&nets(NEAR, 1), &nets(FAR, 2)[1..]).to_payloads(INITIATOR);
+    let fate = |message: &mut Message| {
+        let is_refused =
+            message.is_request(CREATE_CHILD_SA) && message.payloads().selectors == refused;
+        if is_refused { answered(error(TEMPORARY_FAILURE)) } else { one_pair_each(message) }
+    };
+    let mut wire = Wire::new(|_, _| {});
+    wire.run_with(100, fate);
+    assert_eq!(wire.children(), [3, 3]);
+    // The longest pause has just begun when the IKE SA ends.
+    let asked = wire.requests(NEAR, CREATE_CHILD_SA).count();
+    while wire.requests(NEAR, CREATE_CHILD_SA).count() == asked {
+        wire.run_with(1, fate);
+    }
+    wire.end(NEAR).sas[0].lifetime.give_up();
+    wire.run_with(3, fate);
+    assert_eq!(wire.children(), [3, 3]);
+}

@@ -63,7 +63,7 @@ fn connection(side: usize, hosts: Option<[u8; 2]>, adjust: impl FnOnce(&mut Ike)
 
 /// The connection, which knows its peer's address, but does not call it.
 fn without_calls(mut connection: Connection) -> Connection {
-    connection.calls.pause(seconds(1_000_000), Time::default());
+    connection.next_initiation = Time::from_nanos(u64::MAX);
     connection
 }
 

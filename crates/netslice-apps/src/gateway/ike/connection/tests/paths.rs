@@ -78,20 +78,26 @@ fn a_peer_on_another_port_is_called_there_from_the_start() {
 }
 
 #[test]
-fn a_caller_that_stays_on_the_first_port_gets_bare_esp_or_a_refusal() {
-    for requires_udp in [false, true] {
-        let mut wire = Wire::new(|_, ike| ike.requires_udp = requires_udp);
-        wire.end(FAR).forces_udp = true;
-        let mut request = wire.catch_request(IKE_AUTH);
-        request.ends.local.set_port(PORT);
-        request.ends.remote.set_port(PORT);
-        wire.deliver(&request);
-        if requires_udp {
-            assert!(wire.cause(FAR).contains("no NAT traversal"));
-            assert_eq!(wire.children()[FAR], 0);
-        } else {
-            assert!(!wire.child(FAR).in_udp);
-        }
+fn ike_auth_on_the_first_port_is_named_and_ignored_if_esp_goes_in_udp() {
+    let mut wire = Wire::new(|_, _| {});
+    wire.end(FAR).forces_udp = true;
+    let request = wire.catch_request(IKE_AUTH);
+    let mut copy = request.clone();
+    copy.ends.remote.set_port(PORT);
+    assert!(wire.deliver(&copy).is_empty());
+    assert!(wire.cause(FAR).contains("stays on port 500"));
+    wire.pass(&request);
+    assert!(wire.join().child(FAR).in_udp);
+}
+
+#[test]
+fn a_wan_that_is_a_socket_refuses_an_sa_without_udp() {
+    for in_udp in [false, true] {
+        let mut wire = Wire::new(|_, ike| ike.requires_udp = true);
+        wire.end(NEAR).forces_udp = in_udp;
+        wire.run(1);
+        assert_eq!(wire.children(), [usize::from(in_udp); 2]);
+        assert_eq!(wire.cause(FAR).contains("no NAT traversal"), !in_udp);
     }
 }
 
@@ -213,4 +219,15 @@ fn networks_that_only_another_path_serves_get_a_child_on_the_path_in_use() {
     wire.run(40);
     assert_eq!(wire.children()[FAR], 4);
     assert!(wire.requests(FAR, CREATE_CHILD_SA).all(|it| it.ends.remote.ip() == host(2)));
+}
+
+#[test]
+fn an_ike_rekey_under_way_does_not_keep_the_old_peer() {
+    let mut wire = Wire::joined(|side, ike| ike.ike_rekey_time = seconds([5, 5000][side]));
+    let answer = wire.catch_response(CREATE_CHILD_SA);
+    let now = wire.now;
+    wire.end(NEAR).set_configured(Some(path([1, 8])), now);
+    wire.pass(&answer);
+    assert_eq!(wire.children()[NEAR], 0);
+    assert_eq!(wire.catch_request(IKE_SA_INIT).ends.remote.ip(), host(8));
 }

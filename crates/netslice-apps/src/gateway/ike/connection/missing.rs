@@ -14,18 +14,18 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 /// How often we ask again for the networks that have no child SA.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(30);
+const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 /// The longest pause before a request for a child.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// IKE SAs that have had no child for this long are deleted (§2.8).
 const CHILDLESS_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Survey {
+pub struct MissingChildren {
     /// The child SAs that we are about to ask for.
     wanted: VecDeque<SelectorPair>,
-    requests: Backoff,
+    request_backoff: Backoff,
     /// When to look for networks that have no child SA.
-    next: Option<Time>,
+    next_check: Option<Time>,
     /// Where the next list begins, so that pairs which the peer refuses do not keep the others out.
     first_pair: usize,
     /// Since when there has been an IKE SA and no child.
@@ -34,46 +34,52 @@ pub struct Survey {
     pub has_had_child: bool,
 }
 
-impl Survey {
+impl MissingChildren {
     pub fn new() -> Self {
-        Survey {
+        MissingChildren {
             wanted: VecDeque::new(),
-            requests: Backoff::up_to(LONGEST_PAUSE),
-            next: None,
+            request_backoff: Backoff::up_to(LONGEST_PAUSE),
+            next_check: None,
             first_pair: 0,
             childless_since: None,
             has_had_child: false,
         }
     }
 
-    /// Has the next survey begin no later than `time`.
-    pub fn begin_by(&mut self, time: Time) {
-        self.next = Some(self.next.map_or(time, |planned| planned.min(time)));
+    /// Has the next check happen no later than `time`.
+    pub fn check_by(&mut self, time: Time) {
+        self.next_check = Some(self.next_check.map_or(time, |planned| planned.min(time)));
     }
 
-    pub fn begin_unless_planned(&mut self, time: Time) {
-        self.next.get_or_insert(time);
+    pub fn check_unless_planned(&mut self, time: Time) {
+        self.next_check.get_or_insert(time);
     }
 
-    /// Forgets what was planned for earlier IKE SAs, and has the first survey of a new one begin at `time`.
+    /// Forgets what was planned for earlier IKE SAs, and has the first check for a new one happen at `time`.
     pub fn restart(&mut self, time: Time) {
         self.wanted.clear();
-        self.next = Some(time);
+        self.request_backoff.reset();
+        self.next_check = Some(time);
     }
 
     /// Puts off the next request for a child.
     pub fn pause(&mut self, now: Time) {
-        self.requests.pause(SHORT_PAUSE, now);
-    }
-
-    /// Asks for the same child again after a pause (§2.25).
-    pub fn retry_later(&mut self, selectors: SelectorPair, now: Time) {
-        self.wanted.push_front(selectors);
-        self.pause(now);
+        self.request_backoff.pause(SHORT_PAUSE, now);
     }
 }
 
 impl Connection {
+    /// Asks for the same child again after a pause (§2.25).
+    pub(super) fn ask_again_later(&mut self, selectors: SelectorPair, now: Time) {
+        // The child for all networks would make the single pairs needless. One of those must not hold up the others.
+        if selectors == self.selectors {
+            self.missing.wanted.push_front(selectors);
+        } else {
+            self.missing.wanted.push_back(selectors);
+        }
+        self.missing.pause(now);
+    }
+
     /// Whether a child SA on the path in use carries any part of `pair`.
     fn is_served(&self, pair: &SelectorPair) -> bool {
         self.open_children()
@@ -83,8 +89,9 @@ impl Connection {
     /// The pairs of a local and a remote network that are not served.
     pub(super) fn unserved(&self) -> impl Iterator<Item = SelectorPair> {
         let has_all = self.sending().any(|session| session.selectors.is_none());
-        let pairs = self.selectors.single_pairs().take(if has_all { 0 } else { usize::MAX });
-        pairs.filter(|pair| !self.is_served(pair))
+        // This spares the usual tunnel a search through all its pairs.
+        let pairs = (!has_all).then(|| self.selectors.single_pairs());
+        pairs.into_iter().flatten().filter(|pair| !self.is_served(pair))
     }
 
     fn has_no_child(&self) -> bool {
@@ -92,41 +99,42 @@ impl Connection {
     }
 
     /// Lists the child SAs that are missing.
-    pub(super) fn survey_if_due(&mut self, now: Time) {
-        let is_due = self.survey.next.is_some_and(|at| now >= at) && self.survey.wanted.is_empty();
+    pub(super) fn list_missing_if_due(&mut self, now: Time) {
+        let is_due =
+            self.missing.next_check.is_some_and(|at| now >= at) && self.missing.wanted.is_empty();
         if !is_due || !self.sas.iter().any(Entry::is_established) {
             return;
         }
         let mut wanted: VecDeque<_> = self.unserved().collect();
         if wanted.is_empty() {
-            self.survey.next = None;
+            self.missing.next_check = None;
             return;
         }
-        self.survey.next = Some(now + SURVEY_INTERVAL);
+        self.missing.next_check = Some(now + CHECK_INTERVAL);
         let room = MAX_CHILDREN.saturating_sub(self.open_children().count());
         if room == 0 {
             return self.fail(Failure::new("the networks need more than 64 child SAs"), now);
         }
         if wanted.len() > room {
-            let first = self.survey.first_pair % wanted.len();
-            self.survey.first_pair = first + room;
+            let first = self.missing.first_pair % wanted.len();
+            self.missing.first_pair = first + room;
             wanted.rotate_left(first);
             wanted.truncate(room);
         }
         if wanted.len() > 1 && self.has_no_child() {
             wanted.push_front(self.selectors.clone());
         }
-        self.survey.wanted = wanted;
+        self.missing.wanted = wanted;
     }
 
     pub(super) fn create_child(&mut self, index: usize, context: &mut PollContext<'_>) {
-        if self.survey.wanted.is_empty()
-            || !self.survey.requests.is_over(context.now)
+        if self.missing.wanted.is_empty()
+            || !self.missing.request_backoff.is_over(context.now)
             || !self.is_on_path(self.sas[index].family)
         {
             return;
         }
-        while let Some(selectors) = self.survey.wanted.pop_front() {
+        while let Some(selectors) = self.missing.wanted.pop_front() {
             if !self.is_served(&selectors) {
                 return self.ask_for_child(index, selectors, None, context);
             }
@@ -134,24 +142,24 @@ impl Connection {
     }
 
     /// Deletes the IKE SAs, so that the next `IKE_AUTH` can bring a child (§4).
-    fn start_anew(&mut self) {
+    fn delete_ike_sas(&mut self) {
         self.sas.iter_mut().for_each(|entry| entry.lifetime.give_up());
     }
 
     /// A peer that has granted a child before, and now refuses every other, will probably grant a first one again.
     pub(super) fn on_new_child_refused(&mut self) {
-        if self.survey.has_had_child && self.has_no_child() && self.survey.wanted.is_empty() {
-            self.start_anew();
+        if self.missing.has_had_child && self.has_no_child() && self.missing.wanted.is_empty() {
+            self.delete_ike_sas();
         }
     }
 
     pub(super) fn delete_childless_sas(&mut self, now: Time) {
         let has_sa = self.sas.iter().any(Entry::is_established);
-        self.survey.has_had_child &= has_sa;
+        self.missing.has_had_child &= has_sa;
         if !has_sa || !self.has_no_child() {
-            self.survey.childless_since = None;
-        } else if now.since(*self.survey.childless_since.get_or_insert(now)) >= CHILDLESS_TIMEOUT {
-            self.start_anew();
+            self.missing.childless_since = None;
+        } else if now.since(*self.missing.childless_since.get_or_insert(now)) >= CHILDLESS_TIMEOUT {
+            self.delete_ike_sas();
         }
     }
 }
