@@ -3,7 +3,7 @@
 mod pair;
 
 use netslice::graph::Mapping;
-use netslice::wire::{Builder, Offload, Packet, Prefix};
+use netslice::wire::{Builder, Packet, Prefix};
 use netslice::{Batch, Context, Graph, Harness, Options, PortSpec, Stage, TestPort, Time};
 use netslice_apps::gateway::*;
 use pair::ike::*;
@@ -147,6 +147,7 @@ fn a_dead_peer_shows_within_the_liveness_timeout_and_a_restart_of_either_end_hea
     link.restart(0, ike_tunnel(0, |_| {}), true);
     assert!(link.connect() < seconds(1));
     // INITIAL_CONTACT has ended the old SA.
+    link.run(2);
     assert_eq!(link.status(1).outbound_sas, 1);
     link.restart(1, ike_tunnel(1, |_| {}), false);
     assert!(link.connect() < seconds(32));
@@ -466,20 +467,6 @@ fn gateways_in_a_graph(numbers: &Arc<Mutex<Vec<u32>>>) -> (Harness, [Control; 2]
         harness.advance(TICK);
     }
     (harness, controls)
-}
-
-#[test]
-fn a_block_that_is_larger_than_a_ring_arrives_whole() {
-    let numbers = Arc::default();
-    let (mut harness, _controls) = gateways_in_a_graph(&numbers);
-    harness.remap("esp0", Mapping::new().replicas(2)).unwrap();
-    let offload = Offload::unfinished(34, 6).with_segment_size(20);
-    for host in 2..10 {
-        let udp = Builder::udp(([198, 18, 0, host], 1000).into(), HOSTS[1].parse().unwrap());
-        harness.push_offloaded(0, &udp.payload(&[0; 30_000]).build(), offload);
-    }
-    harness.advance(Duration::from_millis(10));
-    assert_eq!(harness.take(1).len(), 8 * 1500, "{}", harness.account());
 }
 
 #[test]

@@ -202,3 +202,25 @@ impl Resequencer {
         self.blocks.iter_mut().for_each(|block| cx.discard_all(&mut block.frames, "backlog"));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_given_up_after_its_own_timeout_and_is_then_refused() {
+        let tickets = Tickets::default();
+        let mut resequencer = Resequencer::new();
+        let mut expire = |millis: u64| {
+            let now = Time::default() + Duration::from_millis(millis);
+            resequencer.expire(now, &tickets, &mut Batch::with_capacity(0));
+            tickets.outstanding()
+        };
+        let first = tickets.issue(|| {});
+        assert_eq!(expire(0), 1);
+        let second = tickets.issue(|| {});
+        assert_eq!([99, 100, 101].map(&mut expire), [2, 1, 1]);
+        assert!(resequencer.block(first, &tickets).is_none());
+        assert!(resequencer.block(second, &tickets).is_some());
+    }
+}

@@ -61,6 +61,14 @@ impl Parallel {
     }
 }
 
+#[cfg(test)]
+impl super::Protect {
+    /// The order of the batches that this replica has received.
+    pub(in crate::gateway) fn open_tickets(&self) -> &Tickets {
+        &self.replica.as_ref().unwrap().parallel.open_tickets
+    }
+}
+
 /// The replica that sends for the tunnel with `mark`.
 #[inline]
 pub fn sender_of(mark: u32, cx: &Context) -> usize {
@@ -244,10 +252,10 @@ impl EspReplica {
         let Parallel { to_wan, to_lan, open_tickets, jobs, .. } = &mut self.parallel;
         to_lan.expire(cx.now(), open_tickets, &mut self.opened);
         cx.send_all(LAN, &mut self.opened);
-        if open_tickets.outstanding() == 0 {
+        let mut is_waiting = open_tickets.outstanding() > 0;
+        if !is_waiting {
             *jobs = 0;
         }
-        let mut is_waiting = *jobs > 0;
         if cx.replica() < cx.replicas()
             && let Some(tickets) = self.shared.send_tickets.get(cx.replica())
         {

@@ -89,3 +89,20 @@ fn ike_from_the_peer_of_another_kind_of_tunnel_is_taken_if_a_tunnel_of_ike_may_b
         }
     }
 }
+
+#[test]
+fn the_control_plane_ends_half_open_sas() {
+    let mut link = connected();
+    let call = call();
+    let mut answer = |seconds: u32| {
+        link.run(seconds);
+        let far = &mut link.pair.sides[1];
+        far.open(&call);
+        far.control.poll(link.pair.now);
+        far.protect.advance(TICK);
+        payload_of(&far.protect.take(WAN)[0])
+    };
+    let first = answer(0);
+    assert_eq!(answer(14), first);
+    assert_ne!(answer(2), first);
+}

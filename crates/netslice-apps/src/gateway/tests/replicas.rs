@@ -2,7 +2,8 @@
 
 use super::*;
 use netslice::graph::Mapping;
-use netslice::{Graph, Harness, Options, Time};
+use netslice::wire::Offload;
+use netslice::{Graph, Harness, Options, TestPort, Time};
 use std::time::Duration;
 
 /// An ordinary gateway, and one whose ESP stage has two replicas.
@@ -30,7 +31,8 @@ impl Replicated {
             .link("esp.1 <-> wan");
         let mut options = Options::default();
         options.slices = Some(2);
-        let far = Harness::for_graph(graph, &options, &[]).unwrap();
+        let far = Harness::for_graph(graph, &options, &[("lan", TestPort::new().super_frames())])
+            .unwrap();
         let near = Side::new(0, ike_tunnel(0, |_| {}), true);
         let mut both =
             Replicated { near, far, gateway, control, id, now: Time::from_nanos(1 << 60) };
@@ -74,6 +76,13 @@ impl Replicated {
             self.far.push_with(LAN, &udp.build(), |frame| frame.set_mark(mark));
         }
         self.far.take(WAN).len()
+    }
+
+    /// Has each replica wait for batches that it has passed on to be decrypted, and that never come back.
+    fn lose_received_batches(&mut self, count: usize) {
+        for replica in self.far.replicas::<Protect>("esp") {
+            (0..count).for_each(|_| _ = replica.open_tickets().issue(|| {}));
+        }
     }
 
     fn tickets(&self) -> &protect::Tickets {
@@ -150,6 +159,29 @@ fn a_lost_block_holds_up_those_behind_it_for_at_most_200_ms() {
     both.far.advance(Duration::from_millis(102));
     assert_eq!(both.far.take(WAN).len(), 8);
     assert_eq!(both.send(8), 8);
+
+    let sealed = both.sealed(2);
+    both.lose_received_batches(1);
+    both.far.push_batch(WAN, &sealed);
+    both.far.advance(Duration::from_millis(99));
+    assert!(both.delivered().is_empty());
+    both.far.advance(Duration::from_millis(102));
+    assert_eq!(both.delivered(), [0, 1]);
+}
+
+#[test]
+fn a_block_that_is_larger_than_a_ring_arrives_whole() {
+    let mut both = Replicated::new();
+    let mark = both.id.mark();
+    for flow in 0..8 {
+        let udp = Builder::udp(([198, 19, 0, flow], 1000).into(), HOSTS[0].parse().unwrap());
+        both.far.push_with(LAN, &udp.payload(&[0; 30_000]).build(), |frame| {
+            frame.set_mark(mark);
+            frame.set_offload(Offload::unfinished(34, 6).with_segment_size(10));
+        });
+    }
+    both.far.advance(Duration::from_millis(10));
+    assert_eq!(both.far.take(WAN).len(), 8 * 3000, "{}", both.far.account());
 }
 
 #[test]
@@ -161,6 +193,7 @@ fn a_slice_that_is_far_ahead_stops_receiving_until_the_others_have_caught_up() {
         both.far.advance(Duration::from_millis(20));
     }
     assert_eq!(both.tickets().outstanding(), 12 + 1);
+    assert!(both.far.take(WAN).is_empty());
     both.far.advance(Duration::from_millis(150));
     assert_eq!(both.far.take(WAN).len(), 3);
 }
@@ -171,6 +204,12 @@ fn with_too_many_blocks_under_way_packets_are_dropped_as_backlog() {
     both.lose_blocks(256);
     assert_eq!(both.send(1), 0);
     assert_eq!(both.far.dropped("backlog"), 1);
+
+    let mut both = Replicated::new();
+    let sealed = both.sealed(1);
+    both.lose_received_batches(256);
+    both.far.push_batch(WAN, &sealed);
+    assert_eq!(both.far.dropped("backlog"), 1);
 }
 
 #[test]
@@ -179,6 +218,9 @@ fn what_waits_for_a_lost_block_is_counted_when_its_replica_leaves_or_the_run_end
         let mut both = Replicated::new();
         both.lose_blocks(1);
         both.send(4);
+        let sealed = both.sealed(2);
+        both.lose_received_batches(1);
+        both.far.push_batch(WAN, &sealed);
         if is_remap {
             both.far.remap("esp", Mapping::new().replicas(1)).unwrap();
             both.far.remap("esp", Mapping::new().replicas(2)).unwrap();
@@ -186,8 +228,8 @@ fn what_waits_for_a_lost_block_is_counted_when_its_replica_leaves_or_the_run_end
         } else {
             both.far.finish();
         }
-        let sent_late = both.far.take(WAN).len() as u64;
-        assert_eq!(both.far.dropped("backlog") + sent_late, 4, "{is_remap}");
+        let sent_late = both.far.take(WAN).len() + both.delivered().len();
+        assert_eq!(both.far.dropped("backlog") + sent_late as u64, 4 + 2, "{is_remap}");
     }
 }
 

@@ -130,3 +130,33 @@ fn a_child_knows_the_packets_that_it_has_sent() {
     );
     assert!(!child.has_sent(child.spi, 1));
 }
+
+#[test]
+fn the_status_has_the_childs_cipher_and_the_bytes_of_all_children_so_far() {
+    let mut link = Link::new(|_, ike| ike.rekey_time = Duration::from_secs(1));
+    link.connect();
+    for _ in 0..10 {
+        link.pair.carries();
+        link.pair.cross(0, &datagram(0).build());
+        link.run(1);
+    }
+    let status = link.status(0);
+    assert_eq!([status.sent_bytes, status.received_bytes], [20 * 28, 10 * 28]);
+    assert_eq!((&*status.cipher, status.encapsulation), ("aes128-gcm", Some("udp")));
+    assert!(status.heard_seconds_ago.is_some_and(|it| it <= 1));
+}
+
+#[test]
+fn a_packet_too_big_about_a_childs_packet_lowers_the_mtu() {
+    let mut link = Link::new(|_, _| {});
+    let remote = "[2001:db8::2]:4500".parse().unwrap();
+    let path = Path { local: "2001:db8::1".parse().unwrap(), remote };
+    let near = &mut link.pair.sides[0];
+    near.control.set_path(near.id, Some(path));
+    link.connect();
+    let quote = link.pair.sides[0].seal(&datagram(0).build()).remove(0).split_off(14);
+    let error = Builder::icmp("2001:db8::fe".parse().unwrap(), path.local, 2, 0, 1400);
+    link.pair.sides[0].open(&error.payload(&quote).build());
+    link.tick();
+    assert!(link.pair.sides[0].status().contains("mtu 1310"));
+}

@@ -102,8 +102,6 @@ pub struct Connection {
     sas: Vec<Entry>,
     children: Vec<Child>,
     missing: MissingChildren,
-    /// Whether an IKE SA has been added, of which the slices do not know yet.
-    has_new_sa: bool,
     /// The groups that the peer is known to take.
     ike_group: Option<u16>,
     child_group: Option<u16>,
@@ -133,7 +131,6 @@ impl Connection {
             sas: Vec::new(),
             children: Vec::new(),
             missing: MissingChildren::new(),
-            has_new_sa: false,
             ike_group: None,
             child_group: None,
             failure: None,
@@ -204,10 +201,17 @@ impl Connection {
         }
     }
 
-    fn add_sa(&mut self, sa: IkeSa, family: u64, authenticated: Option<Time>, now: Time) -> usize {
-        let lifetime = Lifetime::new(self.settings.ike_rekey_time, now);
+    fn add_sa(
+        &mut self,
+        sa: IkeSa,
+        family: u64,
+        authenticated: Option<Time>,
+        context: &mut PollContext<'_>,
+    ) -> usize {
+        let lifetime = Lifetime::new(self.settings.ike_rekey_time, context.now);
         self.sas.push(Entry { sa, family, authenticated, lifetime, task: None });
-        self.has_new_sa = true;
+        // In a flood, the slices keep room for the messages of the SAs that they know.
+        context.changed = true;
         self.ike_sas_made += u64::from(authenticated.is_some());
         self.sas.len() - 1
     }
@@ -386,7 +390,6 @@ impl Connection {
         self.children.retain(|child| lives(child.family) && !child.lifetime.can_be_forgotten(now));
         self.forget_excess_children();
         context.changed |= self.children.len() < before;
-        context.changed |= std::mem::take(&mut self.has_new_sa);
         if self.open_children().count() < was_open {
             self.missing.check_by(now);
         }

@@ -12,7 +12,6 @@ use crate::gateway::ike::sa::IkeSa;
 use crate::gateway::ike::spelling::show;
 use crate::gateway::ike::{INITIATOR, RESPONDER};
 use crate::gateway::messages::PollContext;
-use netslice::Time;
 
 /// Our side of an exchange that makes a new IKE SA.
 pub struct RekeyRequest {
@@ -72,7 +71,7 @@ impl Connection {
         ours: RekeyRequest,
         choice: &Choice,
         theirs: &Payloads,
-        now: Time,
+        context: &mut PollContext<'_>,
     ) -> Option<Successor> {
         let peer_spi = u64::from_be_bytes(choice.proposal.spi.as_slice().try_into().ok()?);
         if peer_spi == 0 || choice.suite.group != Some(ours.pair.public.group) {
@@ -90,8 +89,8 @@ impl Connection {
             KeySource { nonces, shared: &shared },
             Some(&old.sa.keys),
         );
-        let sa = IkeSa::new(spis, side, keys, old.sa.transport, now);
-        let index = self.add_sa(sa, old.family, old.authenticated, now);
+        let sa = IkeSa::new(spis, side, keys, old.sa.transport, context.now);
+        let index = self.add_sa(sa, old.family, old.authenticated, context);
         Some(Successor { index, lowest: LowestNonce::of(nonces) })
     }
 
@@ -121,7 +120,7 @@ impl Connection {
         let answer = RekeyRequest::new(group).ok_or_else(Refusal::for_now)?;
         let proposals = Some(choice.answer(&answer.spi.to_be_bytes()));
         let response = Payloads { proposals, ..answer.payloads() };
-        let successor = self.add_successor(index, RESPONDER, answer, &choice, request, context.now);
+        let successor = self.add_successor(index, RESPONDER, answer, &choice, request, context);
         let Successor { index: new, lowest } = successor.ok_or(Malformed::Syntax)?;
         let spis = self.sas[new].sa.spis;
         let old = &mut self.sas[index];
@@ -155,8 +154,8 @@ impl Connection {
         }
         let collision = request.collision.take();
         let choice = Choice::confirmed(&ours.0, response.proposals.as_deref().unwrap_or_default());
-        let successor =
-            choice.and_then(|it| self.add_successor(index, INITIATOR, request, &it, response, now));
+        let successor = choice
+            .and_then(|it| self.add_successor(index, INITIATOR, request, &it, response, context));
         let Some(Successor { index: new, lowest }) = successor else {
             // The peer has moved the children to an SA that we cannot use, so all has to start again.
             self.fail(Failure::malformed(), now);

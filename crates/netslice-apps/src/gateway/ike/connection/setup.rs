@@ -238,7 +238,7 @@ impl Connection {
             payloads.notifies.push(Notify::new(notify::INITIAL_CONTACT, &[]));
         }
         let sa = IkeSa::new(spis, INITIATOR, keys, transport, context.now).after_init();
-        let index = self.add_sa(sa, spis[INITIATOR], None, context.now);
+        let index = self.add_sa(sa, spis[INITIATOR], None, context);
         self.request(index, Task::Authenticate(transcript, offer), &payloads, context);
         Some(())
     }
@@ -340,7 +340,7 @@ impl Connection {
         let own_id = self.local_id(request.from);
         let auth = sa.keys.prove(&self.settings.psk, RESPONDER, &own_id, &transcript);
         let family = sa.spis[RESPONDER];
-        let index = self.add_sa(sa, family, Some(now), now);
+        let index = self.add_sa(sa, family, Some(now), context);
         self.failure = None;
         // The initiator gets the first turn to ask for more child SAs.
         self.missing.restart(now + RETRY_PAUSE);

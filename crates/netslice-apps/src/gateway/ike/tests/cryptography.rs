@@ -78,3 +78,27 @@ fn a_childs_keys_differ_by_direction_and_depend_on_its_key_exchange() {
     all.dedup();
     assert_eq!(all.len(), 4);
 }
+
+#[test]
+fn a_rekey_takes_its_seed_from_the_old_prf_and_its_keys_from_the_new_one() {
+    use ring::hmac::{self, HMAC_SHA256, HMAC_SHA512};
+    let sign = |algorithm, key: &[u8], parts: &[&[u8]]| {
+        hmac::sign(&hmac::Key::new(algorithm, key), &parts.concat()).as_ref().to_vec()
+    };
+    // §2.14 and §2.18 by hand, for the values in `keys`. SK_d is the first block of prf+.
+    let nonces = [[1; 16], [2; 16]].concat();
+    let spis = [1u64, 2].map(u64::to_be_bytes).concat();
+    let first_seed = sign(HMAC_SHA256, &nonces, &[&[3; 32]]);
+    let first_sk_d = sign(HMAC_SHA256, &first_seed, &[&nonces, &spis, &[1]]);
+    let seed = sign(HMAC_SHA256, &first_sk_d, &[&[3; 32], &nonces]);
+    let sk_d = sign(HMAC_SHA512, &seed, &[&nonces, &spis, &[1]]);
+    let child_keys = sign(HMAC_SHA512, &sk_d, &[&[3; 32], &nonces, &[1]]);
+
+    let shared = vec![3; 32].into();
+    let source = || KeySource { nonces: [&[1; 16], &[2; 16]], shared: &shared };
+    let suite = keys("aes128gcm16-prfsha512-ecp256").suite;
+    let new = SaKeys::derive(suite, [1, 2], source(), Some(&keys("aes128-sha256-ecp256")));
+    let [from_initiator, from_responder] = new.for_child(suite.cipher, [256, 512], source());
+    assert_eq!(from_initiator.key.expose(), &child_keys[..20]);
+    assert_eq!(from_responder.key.expose(), &child_keys[20..40]);
+}

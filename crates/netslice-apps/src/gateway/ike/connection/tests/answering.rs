@@ -368,3 +368,46 @@ fn a_tunnel_that_is_stopped_neither_calls_nor_answers() {
         assert!(wire.log.iter().all(|it| it.sender != side));
     }
 }
+
+#[test]
+fn a_caller_without_the_key_has_no_say_in_the_next_choice_of_algorithms() {
+    let mut wire = calling_the_second_of(["aes128-sha256-ecp256", "aes256-sha384-ecp256"]);
+    wire.end(NEAR).settings.psk = vec![1; 16].into();
+    wire.run(1);
+    assert_eq!(wire.ends[FAR][1].failure().unwrap().cause, "the peer has another pre-shared key");
+    assert_eq!(wire.ends[FAR][1].retry_source, None);
+}
+
+#[test]
+fn initial_contact_ends_the_sas_from_before_its_call_and_no_others() {
+    for (is_first_contact, remaining) in [(true, 1), (false, 2)] {
+        let mut wire = Wire::joined(|_, _| {});
+        wire.ends[NEAR] = vec![connection(NEAR, Some([1, 9]), |_| {})];
+        let request = wire.catch_request(IKE_AUTH);
+        wire.pass(&request.edited(|it| it.notifies.retain(|_| is_first_contact)));
+        assert_eq!(wire.ike_sas()[FAR], remaining);
+        assert_eq!(wire.end(FAR).receiving().count(), remaining);
+    }
+    // Both ends call, and each has its own SA when the other's IKE_AUTH comes.
+    let mut wire = Wire::calling_each_other();
+    let late = wire.catch(|it| it.sender == NEAR && it.is_request(IKE_AUTH));
+    wire.run_with(
+        1,
+        |it| if it.header.spis == late.header.spis { Fate::Lost } else { Fate::Passed },
+    );
+    assert!(late.payloads().notify(INITIAL_CONTACT).is_some());
+    wire.pass(&late);
+    assert_eq!(wire.ike_sas()[FAR], 2);
+}
+
+#[test]
+fn only_the_last_256_calls_are_remembered() {
+    let mut wire = Wire::new(|_, _| {});
+    let first = wire.catch_request(IKE_SA_INIT);
+    for number in 1..=257 {
+        wire.run(1);
+        assert!(number != 256 || wire.deliver(&first).is_empty());
+        wire.ends[NEAR] = vec![connection(NEAR, Some([1, 9]), |_| {})];
+    }
+    assert!(has_keys(&wire.deliver(&first)));
+}

@@ -228,3 +228,33 @@ fn a_call_from_the_peer_ends_the_pause_after_our_failed_calls() {
     wire.run(5);
     assert_eq!(wire.children(), [1, 1]);
 }
+
+#[test]
+fn both_ends_agree_on_fragments() {
+    let wire = Wire::joined(|_, _| {});
+    assert!(wire.ends.iter().all(|end| end[0].sas[0].sa.transport.has_fragments));
+}
+
+#[test]
+fn a_call_ends_when_the_peers_own_call_has_made_an_sa() {
+    let mut wire = Wire::calling_each_other();
+    let late = wire.catch(|it| it.sender == FAR && it.is_response(IKE_SA_INIT));
+    wire.run_with(
+        1,
+        |it| if it.header.spis == late.header.spis { Fate::Lost } else { Fate::Passed },
+    );
+    assert!(wire.deliver(&late).is_empty());
+}
+
+#[test]
+fn an_old_reason_gives_way_to_silence() {
+    let mut wire = Wire::new(|side, ike| ike.psk = vec![side as u8; 16].into());
+    wire.run(1);
+    wire.run_with(25, |_| Fate::Lost);
+    assert!(wire.cause(NEAR).contains("pre-shared key"));
+    wire.run_with(10, |_| Fate::Lost);
+    assert_eq!(wire.cause(NEAR), "the peer does not answer");
+    // A tunnel that is down keeps its reason.
+    wire.run_with(200, |_| Fate::Lost);
+    assert!(wire.cause(FAR).contains("pre-shared key"));
+}

@@ -291,3 +291,57 @@ fn a_pair_that_is_always_refused_for_now_holds_up_neither_the_others_nor_a_new_i
     wire.run_with(3, fate);
     assert_eq!(wire.children(), [3, 3]);
 }
+
+#[test]
+fn a_first_child_may_be_narrowed_and_a_refusal_shows_what_was_offered() {
+    let mut wire = Wire::new(|_, _| {});
+    wire.end(FAR).selectors = selectors(FAR, 1);
+    wire.run(2);
+    assert_eq!(wire.children(), [1, 1]);
+    assert!(
+        wire.end(NEAR).failure().unwrap().detail.ends_with("198.18.11.0/24 <-> 198.19.11.0/24")
+    );
+    // So may a later one. The pairs that are still refused keep the failure on show.
+    wire.end(FAR).selectors = SelectorPair::of(&nets(FAR, 1), &["198.18.11.0/25".parse().unwrap()]);
+    wire.catch(|it| it.is_response(CREATE_CHILD_SA) && it.payloads().proposals.is_some());
+    wire.run(1);
+    assert!(wire.children()[NEAR] >= 2);
+    assert_eq!(wire.cause(NEAR), "the peer refuses our traffic selectors");
+}
+
+#[test]
+fn a_pair_that_is_refused_for_now_is_asked_for_again_within_a_second() {
+    let mut wire = Wire::new(|_, _| {});
+    let request = wire.catch_request(IKE_AUTH).edited(|it| {
+        it.selectors = selectors(NEAR, 1).to_payloads(INITIATOR);
+    });
+    wire.pass(&request);
+    let request = wire.catch_request(CREATE_CHILD_SA);
+    let refusal = wire.respond(&request, &error(TEMPORARY_FAILURE));
+    wire.in_flight.extend(refusal);
+    wire.run(2);
+    assert_eq!(wire.children(), [4, 4]);
+}
+
+#[test]
+fn a_peer_that_refuses_the_child_for_all_networks_is_asked_for_the_pairs_on_the_same_ike_sa() {
+    let mut wire = Wire::joined(|_, _| {});
+    delete_first_child(&mut wire, NEAR);
+    wire.run_with(3, |message| {
+        let is_for_all = message.is_request(CREATE_CHILD_SA)
+            && message.payloads().selectors[0].as_ref().unwrap().len() > 1;
+        if is_for_all { answered(error(SINGLE_PAIR_REQUIRED)) } else { one_pair_each(message) }
+    });
+    assert_eq!(wire.children(), [4, 4]);
+    assert_eq!(wire.end(NEAR).ike_sas_made, 1);
+}
+
+#[test]
+fn an_ike_sa_outlives_short_times_without_a_child() {
+    let mut wire = Wire::joined(|_, _| {});
+    for _ in 0..2 {
+        wire.end(FAR).children.iter_mut().for_each(|child| child.lifetime.give_up());
+        wire.run(70);
+    }
+    assert_eq!(wire.end(NEAR).ike_sas_made, 1);
+}

@@ -213,3 +213,67 @@ fn a_failure_that_does_not_recur_is_forgotten_once_the_tunnel_carries_traffic() 
     wire.run(2);
     assert_eq!(wire.cause(FAR), "");
 }
+
+#[test]
+fn the_peers_own_checks_show_that_it_lives_and_so_does_a_response_from_any_port() {
+    let mut wire = Wire::joined(|side, ike| ike.liveness_timeout = seconds([30, 15][side]));
+    wire.run(60);
+    assert_eq!(wire.requests(NEAR, INFORMATIONAL).count(), 0);
+    wire.log.clear();
+    wire.run_with(20, |message| {
+        if message.header.is_response {
+            message.ends.local.set_port(7);
+        }
+        Fate::Passed
+    });
+    assert_eq!(gaps(&wire.request_times(FAR, INFORMATIONAL)), [seconds(5); 3]);
+}
+
+#[test]
+fn a_spare_sa_that_dies_is_no_failure_and_is_not_kept_alive_by_the_others_traffic() {
+    let mut wire = Wire::calling_each_other();
+    wire.run(2);
+    let family = wire.end(NEAR).children.last().unwrap().family;
+    let spare = wire.end(NEAR).sas.iter().find(|it| it.family != family).unwrap().sa.spis;
+    run_with_traffic(&mut wire, 32, |it| {
+        if it.header.spis == spare { Fate::Lost } else { Fate::Passed }
+    });
+    assert_eq!(wire.ike_sas(), [1, 1]);
+    assert_eq!(wire.cause(NEAR), "");
+    // Nothing more is sent on it.
+    wire.log.clear();
+    wire.run(10);
+    assert!(wire.log.iter().all(|it| it.header.spis != spare));
+}
+
+#[test]
+fn an_ordinary_delete_is_no_failure_at_the_peer() {
+    let mut wire = Wire::joined(|_, _| {});
+    let delete = wire.act(NEAR, |connections, _, context| connections[0].stop(context)).remove(0);
+    wire.pass(&delete);
+    assert_eq!((wire.children()[FAR], wire.cause(FAR)), (0, ""));
+}
+
+#[test]
+fn a_pause_doubles_only_while_failures_follow_each_other() {
+    let mut backoff = super::super::backoff::Backoff::up_to(seconds(8));
+    let mut now = Time::default();
+    for (delay, longest) in [(100, 1), (1, 2), (2, 4), (4, 8), (8, 8), (16, 1)] {
+        now += seconds(delay);
+        backoff.pause(seconds(1), now);
+        assert!(backoff.is_over(now + seconds(longest)));
+        assert!(!backoff.is_over(now + seconds(longest) / 2));
+    }
+}
+
+#[test]
+fn a_request_is_not_repeated_once_the_peer_has_deleted_its_sa() {
+    let mut wire = Wire::joined(|_, _| {});
+    wire.wear_child(FAR);
+    wire.catch_request(CREATE_CHILD_SA);
+    let delete = wire.act(NEAR, |connections, _, context| connections[0].stop(context)).remove(0);
+    wire.deliver(&delete);
+    assert_eq!(wire.children()[FAR], 0);
+    wire.run_with(4, |_| Fate::Lost);
+    assert_eq!(wire.requests(FAR, CREATE_CHILD_SA).count(), 1);
+}

@@ -319,10 +319,14 @@ impl Wire {
             changed: false,
         };
         let before = published(&self.ends[side]);
+        let known: Vec<_> = self.ends[side].iter().flat_map(Connection::ike_spis).collect();
         let mut connections: Vec<_> = self.ends[side].iter_mut().collect();
         action(&mut connections, &mut self.responders[side], &mut context);
         let PollContext { outgoing, changed, .. } = context;
         assert!(changed || published(&self.ends[side]) == before, "the slices are not told");
+        let mut spis = self.ends[side].iter().flat_map(Connection::ike_spis);
+        assert!(changed || spis.all(|it| known.contains(&it)), "the slices lack an IKE SA");
+        drop(spis);
         let mut sent = Vec::new();
         for message in outgoing {
             match message {

@@ -231,3 +231,33 @@ fn an_ike_rekey_under_way_does_not_keep_the_old_peer() {
     assert_eq!(wire.children()[NEAR], 0);
     assert_eq!(wire.catch_request(IKE_SA_INIT).ends.remote.ip(), host(8));
 }
+
+#[test]
+fn only_the_children_on_the_newest_path_are_sent_with() {
+    // The peer calls again, to another of our addresses or from another port of its NAT.
+    for (called, shift, children) in [(8, 0, 1), (9, 1000, 1), (9, 0, 2)] {
+        let mut wire = Wire::new(|_, _| {});
+        wire.end(FAR).forces_udp = true;
+        wire.end(FAR).settings.local_id = Some(host(9).into());
+        let mut wire = wire.join();
+        let again = connection(NEAR, Some([1, called]), |it| it.remote_id = Some(host(9).into()));
+        wire.ends[NEAR].push(again);
+        wire.run_with(2, |message| {
+            if message.sender == NEAR {
+                message.ends.local.set_port(message.ends.local.port() + shift);
+            }
+            Fate::Passed
+        });
+        assert_eq!(wire.ike_sas()[FAR], 2);
+        assert_eq!(wire.children()[FAR], children, "{called} {shift}");
+    }
+}
+
+#[test]
+fn an_end_behind_a_nat_does_not_follow_a_message_from_elsewhere() {
+    let mut wire = Nats::BOTH.join();
+    let before = peer_port(&wire, FAR);
+    let request = wire.request(NEAR, INFORMATIONAL, &Payloads::default());
+    wire.answer_to(&request.sent_from(host(66)));
+    assert_eq!(peer_port(&wire, FAR), before);
+}

@@ -389,6 +389,7 @@ fn an_ike_sa_has_no_say_over_the_children_of_another() {
     other.outbound[0].bytes.store(other.soft_byte_limit, Relaxed);
     wire.run(1);
     assert_eq!(wire.end(FAR).children_made, 3);
+    assert_eq!(wire.end(FAR).open_children().count(), 2);
     assert_eq!(wire.children(), [2, 2]);
     // The children of an SA end with it, and no others.
     wire.end(NEAR).sas[0].lifetime.give_up();
@@ -410,4 +411,39 @@ fn an_ike_sa_is_rekeyed_at_half_of_its_message_ids_and_never_takes_the_last() {
     let mut wire = at_id(u32::MAX);
     let last = wire.request(NEAR, INFORMATIONAL, &Payloads::default());
     assert!(wire.deliver(&last).is_empty());
+}
+
+#[test]
+fn rekeys_of_different_children_that_cross_are_no_collision() {
+    for _ in 0..8 {
+        let mut wire = Wire::joined(|_, _| {});
+        let request = wire.act(NEAR, |connections, _, context| {
+            connections[0].ask_for_child(0, selectors(NEAR, 1), None, context)
+        });
+        wire.in_flight.extend(request);
+        wire.run(2);
+        for side in [NEAR, FAR] {
+            let child = &wire.end(side).children[side].session;
+            child.outbound[0].bytes.store(child.soft_byte_limit, Relaxed);
+        }
+        let Collision { next, .. } = collide(&mut wire);
+        wire.in_flight.extend(next);
+        wire.run(1);
+        assert_eq!(wire.children(), [2, 2]);
+        assert_eq!(wire.end(NEAR).children_made, 4);
+    }
+}
+
+#[test]
+fn no_exchange_begins_on_the_peers_new_ike_sa_while_our_own_rekey_is_open() {
+    let mut wire = Wire::joined(|_, ike| ike.ike_rekey_time = seconds(100));
+    wire.now += seconds(100);
+    wire.tick();
+    wire.catch(|it| it.sender == NEAR);
+    let theirs = wire.catch(|it| it.sender == FAR);
+    wire.deliver(&theirs);
+    wire.wear_child(NEAR);
+    wire.log.clear();
+    wire.run_with(2, |_| Fate::Lost);
+    assert!(wire.log.iter().all(|it| it.header.spis == theirs.header.spis));
 }
