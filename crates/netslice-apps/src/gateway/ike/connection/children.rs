@@ -197,7 +197,7 @@ impl Connection {
         let predecessor = self.open_children().rfind(is_like_it);
         let until = Some(context.now + STANDBY_TIME);
         let predecessor = predecessor.map(|old| Predecessor { spi: old.session.spi, until });
-        self.missing.has_had_child = true;
+        self.missing.on_child_made();
         self.child_group = terms.choice.suite.group.or(self.child_group);
         self.children.push(Child {
             family: *family,
@@ -340,6 +340,7 @@ impl Connection {
         }
         let old = request.old;
         let spi = request.offer.spi;
+        let selectors = request.offer.selectors.clone();
         let collision = request.collision.take();
         let lowest = match self.take_child(index, request, response, context) {
             Ok(lowest) => lowest,
@@ -349,7 +350,11 @@ impl Connection {
                     old.lifetime.give_up();
                     context.changed = true;
                 }
-                return self.reject_child(index, spi, failure, context);
+                self.reject_child(index, spi, failure, context);
+                if old.is_none() {
+                    self.on_new_child_refused(&selectors);
+                }
+                return;
             }
         };
         // The loser of a collision deletes what it has made, and the winner deletes the old child.
@@ -382,8 +387,10 @@ impl Connection {
             let selectors = request.offer.selectors.clone();
             return self.send_child_request(index, selectors, request.old, groups, context);
         }
-        if error.kind == notify::CHILD_SA_NOT_FOUND {
-            return self.close_children(request.old.as_slice(), context);
+        if let Some(old) = request.old
+            && error.kind == notify::CHILD_SA_NOT_FOUND
+        {
+            return self.close_children(&[old], context);
         }
         let is_temporary = error.kind == notify::TEMPORARY_FAILURE;
         if !is_temporary {
@@ -393,7 +400,7 @@ impl Connection {
             Some(old) if is_temporary => old.lifetime.pause(SHORT_PAUSE, now),
             Some(old) => old.lifetime.pause(LONG_PAUSE, now),
             None if is_temporary => self.ask_again_later(request.offer.selectors, now),
-            None => self.on_new_child_refused(),
+            None => self.on_new_child_refused(&request.offer.selectors),
         }
     }
 

@@ -39,7 +39,7 @@ impl Lifetime {
         Lifetime {
             state: State::Active,
             rekey_at: now + (rekey_time - jitter(rekey_time / 10)),
-            retries: Backoff::up_to(LONG_PAUSE),
+            retries: Backoff::up_to(2 * SHORT_PAUSE),
             deadline: now + rekey_time.saturating_add(rekey_time / 10 + GRACE_PERIOD),
         }
     }
@@ -58,7 +58,8 @@ impl Lifetime {
         self.is_active() && self.retries.is_over(now) && (is_worn || now >= self.rekey_at)
     }
 
-    /// Puts off the next rekey for `pause`, or longer if it keeps failing.
+    /// Puts off the next rekey for `pause`. A short one hardly grows, since a busy peer may refuse many rekeys
+    /// for now before the SA ends.
     pub fn pause(&mut self, pause: Duration, now: Time) {
         self.retries.pause(pause, now);
     }

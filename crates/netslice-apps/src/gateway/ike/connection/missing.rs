@@ -21,8 +21,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const CHILDLESS_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct MissingChildren {
-    /// The child SAs that we are about to ask for.
+    /// The single pairs that we are about to ask for.
     wanted: VecDeque<SelectorPair>,
+    /// Whether the peer has refused one child for all networks since it last granted a child, or since the last check.
+    is_whole_refused: bool,
     request_backoff: Backoff,
     /// When to look for networks that have no child SA.
     next_check: Option<Time>,
@@ -31,13 +33,14 @@ pub struct MissingChildren {
     /// Since when there has been an IKE SA and no child.
     childless_since: Option<Time>,
     /// Whether the present IKE SAs have had a child.
-    pub has_had_child: bool,
+    has_had_child: bool,
 }
 
 impl MissingChildren {
     pub fn new() -> Self {
         MissingChildren {
             wanted: VecDeque::new(),
+            is_whole_refused: false,
             request_backoff: Backoff::up_to(LONGEST_PAUSE),
             next_check: None,
             first_pair: 0,
@@ -62,6 +65,11 @@ impl MissingChildren {
         self.next_check = Some(time);
     }
 
+    pub fn on_child_made(&mut self) {
+        self.has_had_child = true;
+        self.is_whole_refused = false;
+    }
+
     /// Puts off the next request for a child.
     pub fn pause(&mut self, now: Time) {
         self.request_backoff.pause(SHORT_PAUSE, now);
@@ -71,10 +79,8 @@ impl MissingChildren {
 impl Connection {
     /// Asks for the same child again after a pause (§2.25).
     pub(super) fn ask_again_later(&mut self, selectors: SelectorPair, now: Time) {
-        // The child for all networks would make the single pairs needless. One of those must not hold up the others.
-        if selectors == self.selectors {
-            self.missing.wanted.push_front(selectors);
-        } else {
+        // It goes last, so that it cannot hold up the others.
+        if !self.missing.wanted.contains(&selectors) {
             self.missing.wanted.push_back(selectors);
         }
         self.missing.pause(now);
@@ -121,9 +127,7 @@ impl Connection {
             wanted.rotate_left(first);
             wanted.truncate(room);
         }
-        if wanted.len() > 1 && self.has_no_child() {
-            wanted.push_front(self.selectors.clone());
-        }
+        self.missing.is_whole_refused = false;
         self.missing.wanted = wanted;
     }
 
@@ -133,6 +137,10 @@ impl Connection {
             || !self.is_on_path(self.sas[index].family)
         {
             return;
+        }
+        // One child for all networks comes first. Once a pair has its own, they may all need one.
+        if self.has_no_child() && !self.missing.is_whole_refused {
+            return self.ask_for_child(index, self.selectors.clone(), None, context);
         }
         while let Some(selectors) = self.missing.wanted.pop_front() {
             if !self.is_served(&selectors) {
@@ -147,7 +155,9 @@ impl Connection {
     }
 
     /// A peer that has granted a child before, and now refuses every other, will probably grant a first one again.
-    pub(super) fn on_new_child_refused(&mut self) {
+    pub(super) fn on_new_child_refused(&mut self, selectors: &SelectorPair) {
+        self.missing.is_whole_refused |= *selectors == self.selectors;
+        self.missing.wanted.retain(|pair| pair != selectors);
         if self.missing.has_had_child && self.has_no_child() && self.missing.wanted.is_empty() {
             self.delete_ike_sas();
         }

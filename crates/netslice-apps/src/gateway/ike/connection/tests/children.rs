@@ -345,3 +345,53 @@ fn an_ike_sa_outlives_short_times_without_a_child() {
     }
     assert_eq!(wire.end(NEAR).ike_sas_made, 1);
 }
+
+#[test]
+fn pairs_that_are_left_over_from_a_list_do_not_split_the_child_for_all_networks() {
+    let mut wire = with_networks(10).join();
+    delete_first_child(&mut wire, NEAR);
+    // The peer deletes the new child before we have seen that the single pairs are needless.
+    let answer = wire.catch(|it| it.sender == FAR && it.is_response(CREATE_CHILD_SA));
+    let now = wire.now;
+    wire.end(NEAR).missing.pause(now);
+    wire.pass(&answer);
+    wire.end(FAR).children.iter_mut().for_each(|child| child.lifetime.give_up());
+    wire.run(5);
+    assert!(wire.children()[NEAR] > 0);
+    assert!(wire.end(NEAR).sending().all(|it| it.selectors.is_none()));
+}
+
+#[test]
+fn a_peer_whose_new_children_are_all_unusable_is_not_asked_without_end() {
+    let mut wire = Wire::joined(|_, _| {});
+    wire.run(10);
+    delete_first_child(&mut wire, NEAR);
+    wire.run_with(3, |message| {
+        if message.is_response(CREATE_CHILD_SA) {
+            message.edit(|it| it.nonce = None);
+        }
+        Fate::Passed
+    });
+    assert!(wire.requests(NEAR, CREATE_CHILD_SA).count() <= 1 + 4);
+}
+
+#[test]
+fn no_error_has_us_ask_for_a_new_child_without_end() {
+    for kind in 1..=50 {
+        let mut wire = Wire::joined(|_, _| {});
+        delete_first_child(&mut wire, NEAR);
+        wire.run_with(2, refusing(kind));
+        // That is for all networks and for each pair, with each group and with none.
+        assert!(wire.requests(NEAR, CREATE_CHILD_SA).count() <= (1 + 4) * (4 + 1), "{kind}");
+    }
+}
+
+#[test]
+fn two_ike_sas_without_a_child_do_not_split_the_networks_between_them() {
+    let mut wire = Wire::calling_each_other();
+    wire.run(10);
+    wire.end(FAR).children.iter_mut().for_each(|child| child.lifetime.give_up());
+    wire.run(3);
+    assert!(wire.children()[NEAR] > 0);
+    assert!(wire.end(NEAR).open_children().all(|it| it.session.selectors.is_none()));
+}

@@ -218,7 +218,8 @@ fn refused_rekeys_back_off_until_their_sas_end() {
             let pauses = gaps(&wire.request_times(NEAR, CREATE_CHILD_SA));
             let first = seconds(first_pause);
             assert!((first / 2..=first).contains(&pauses[0]), "{pauses:?}");
-            assert!(pauses[4..].iter().all(|it| (seconds(5)..=seconds(10)).contains(it)));
+            let later = first.max(seconds(2));
+            assert!(pauses[1..].iter().all(|it| (later / 2..=later).contains(it)), "{pauses:?}");
             assert_eq!(wire.cause(NEAR).is_empty(), kind == TEMPORARY_FAILURE);
             // An SA ends a minute after 110% of its time.
             let old = wire.child(NEAR).spi;
