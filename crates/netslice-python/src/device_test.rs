@@ -1,8 +1,7 @@
 //! `netslice gen --sink`, as a function.
 
-use crate::graph::Report;
 use crate::{LONGEST_WAIT, parse_flags, raise, to_json};
-use netslice::cli::Flags;
+use netslice::cli::{Flags, Report};
 use netslice::{Finished, PortSpec, Result};
 use netslice_tester::{Args, Endpoint, Frontend, MakeEndpoint};
 use pyo3::prelude::*;

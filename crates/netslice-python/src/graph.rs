@@ -1,11 +1,10 @@
 //! A graph that runs on threads of its own.
 
 use crate::{keep_trying, lock, parse_flags, raise, to_json};
-use netslice::cli::Flags;
-use netslice::{Error, Result, Running, Summary, guest};
+use netslice::cli::{Flags, Report};
+use netslice::{Error, Result, Running, guest};
 use netslice_apps::Reports;
 use pyo3::prelude::*;
-use serde::Serialize;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -17,15 +16,6 @@ const POLL: Duration = Duration::from_millis(5);
 pub struct Graph {
     process: u32,
     running: Mutex<Option<Running>>,
-}
-
-/// A summary with the results of the stages or of a test, as `--json` prints it.
-#[derive(Serialize)]
-pub struct Report<'a, Results> {
-    #[serde(flatten)]
-    pub summary: &'a Summary,
-    #[serde(flatten)]
-    pub results: Results,
 }
 
 impl Graph {

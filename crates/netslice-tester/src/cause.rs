@@ -25,6 +25,7 @@ pub fn of_total_loss(Route { traffic, from, to, to_port }: &Route, report: &Repo
         return "the device damages the packets, or changes their payload".into();
     }
     let mut causes = Vec::new();
+    let destination = traffic.first_destination();
     if to_port.device().is_some() {
         if traffic.destination_mac.is_none() {
             let flag = if traffic.is_reverse { "--sink-via" } else { "--via" };
@@ -32,7 +33,6 @@ pub fn of_total_loss(Route { traffic, from, to, to_port }: &Route, report: &Repo
                 "a router ignores frames that are not to its MAC: name it with {flag} IP"
             ));
         }
-        let destination = traffic.first_destination();
         let is_the_host_s =
             to.summary.ports.iter().any(|it| it.info.addresses.contains(&destination));
         if !is_the_host_s && to_port.answers_for().is_empty() {
@@ -42,7 +42,6 @@ pub fn of_total_loss(Route { traffic, from, to, to_port }: &Route, report: &Repo
         }
     }
     if causes.is_empty() {
-        let destination = traffic.first_destination();
         causes.push(format!("check that the device forwards {destination} to {to_port}, and that it allows the traffic"));
     }
     causes.join("; and ")

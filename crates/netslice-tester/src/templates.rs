@@ -1,7 +1,6 @@
 //! `--template`: reading the packets to imitate.
 
 use crate::Frontend;
-use netslice::kernel::NetlinkMonitor;
 use netslice::{Batch, Error, Needs, Offloads, Options, PortSpec, Ports, Result};
 use netslice_apps::generator::Captured;
 use std::collections::HashSet;
@@ -42,7 +41,7 @@ pub fn read(file: &PortSpec, frontend: &dyn Frontend) -> Result<Vec<Captured>> {
 
 /// Refuses flows to the host's own addresses. The host would get their packets, and the device be blamed.
 pub fn check_not_for_host(file: &PortSpec, templates: &[Captured], both_ways: bool) -> Result<()> {
-    let devices = NetlinkMonitor::open()?.0.devices()?;
+    let devices = netslice::kernel::devices()?;
     let own: HashSet<_> =
         devices.iter().flat_map(|device| &device.addresses).map(|it| it.0).collect();
     let flows = templates.iter().map(Captured::flow);

@@ -7,7 +7,6 @@ pub use settings::Settings;
 use crate::common::mss::{clamp_mss, is_syn};
 use crate::common::reassembly::Reassembler;
 use crate::common::tool::Tool;
-use netslice::kernel::NetlinkMonitor;
 use netslice::port::{Claim, Intake};
 use netslice::wire::header::{Ipv4, Ipv6, Udp};
 use netslice::wire::{Packet, protocol};
@@ -204,7 +203,7 @@ impl Tool for Vxlan {
     type Settings = Settings;
 
     fn from_settings(settings: Settings) -> Result<Self> {
-        let devices = NetlinkMonitor::open()?.0.devices()?;
+        let devices = netslice::kernel::devices()?;
         let mut addresses = devices.iter().flat_map(|device| &device.addresses);
         let host_has_local = addresses.any(|(address, _)| *address == settings.local);
         Vxlan::new(settings, host_has_local)

@@ -77,6 +77,16 @@ pub fn parse_flags<'a, Parsed: clap::Args + clap::FromArgMatches>(
     })
 }
 
+/// A summary with the results of the stages or of a test, as `--json` prints it.
+#[derive(Debug, Serialize)]
+#[doc(hidden)]
+pub struct Report<'a, Results> {
+    #[serde(flatten)]
+    pub summary: &'a crate::Summary,
+    #[serde(flatten)]
+    pub results: Results,
+}
+
 /// The results for [`Flags::report`] of a tool that has none of its own.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Nothing {}
@@ -300,13 +310,6 @@ impl Flags {
         finished: &Finished<S>,
         results: &(impl Serialize + Display),
     ) -> Result<()> {
-        #[derive(Serialize)]
-        struct Report<'a, Results> {
-            #[serde(flatten)]
-            summary: &'a crate::Summary,
-            #[serde(flatten)]
-            results: &'a Results,
-        }
         for port in &finished.summary.ports {
             if let Some(text) = &port.warning {
                 print_line(format_args!("warning: {}: {text}", port.info.port));

@@ -190,6 +190,13 @@ pub enum Change {
     Lost,
 }
 
+/// All devices of the caller's network namespace, as they are now.
+#[doc(hidden)]
+pub fn devices() -> Result<Vec<Device>> {
+    let (mut monitor, _guard) = NetlinkMonitor::open()?;
+    monitor.devices()
+}
+
 /// Reads the devices, routes and neighbours of the network namespace that it was opened in, and
 /// reports their changes, like `ip monitor`.
 #[derive(Debug)]

@@ -21,7 +21,7 @@ pub use protections::{HostAddresses, PortFacts, Protections};
 pub use routes::sources_towards;
 
 use crate::gateway::settings::Site;
-use netslice::kernel::{Device, Editor, NetlinkMonitor, forwards};
+use netslice::kernel::{self, Device, Editor, forwards};
 use netslice::port::{Claim, Networks};
 use netslice::{Error, Result};
 use plan::{Devices, ProtectionPlan};
@@ -34,13 +34,9 @@ pub const ROUTE_PROTOCOL: u8 = 110;
 /// The most routes or rules that warnings and health reports name.
 const MAX_NAMED: usize = 8;
 
-fn all_devices() -> Result<Vec<Device>> {
-    NetlinkMonitor::open()?.0.devices()
-}
-
 impl Devices {
     fn read(site: &Site, editor: &mut Editor) -> Result<Self> {
-        let mut others = all_devices()?;
+        let mut others = kernel::devices()?;
         let mut take = |name: Option<&str>| {
             let index = editor.device(name?).ok()?;
             let place = others.iter().position(|device| device.index == index)?;

@@ -1,6 +1,6 @@
 //! Chooses the ports that a site file leaves open: the kind of WAN, and the host's own TAP.
 
-use super::{ROUTE_PROTOCOL, all_devices};
+use super::ROUTE_PROTOCOL;
 use crate::gateway::settings::Site;
 use crate::gateway::{SOURCE_PORTS, ike};
 use netslice::kernel::{Editor, Hooks, OwnDatagrams, available_hooks};
@@ -21,7 +21,8 @@ fn host_tap_name(lan: &str) -> String {
 fn reason_for_socket(wan: &str) -> Result<Option<&'static str>> {
     // Opening the port reports a device that does not exist.
     let Ok(index) = Editor::open(ROUTE_PROTOCOL)?.device(wan) else { return Ok(None) };
-    let is_ethernet = all_devices()?.iter().any(|it| it.index == index && it.is_ethernet);
+    let is_ethernet =
+        netslice::kernel::devices()?.iter().any(|it| it.index == index && it.is_ethernet);
     Ok(if !is_ethernet {
         Some("the device does not carry Ethernet frames")
     } else if available_hooks() == Hooks::None {

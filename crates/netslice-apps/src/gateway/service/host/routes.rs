@@ -267,7 +267,7 @@ pub fn sources_towards(site: &Site, peers: &[IpAddr]) -> Result<BTreeMap<IpAddr,
         return Ok(BTreeMap::new());
     }
     let routes = editor.routes(|route| hidden.iter().any(|&peer| route.prefix.contains(peer)))?;
-    let devices = super::all_devices()?;
+    let devices = netslice::kernel::devices()?;
     let mut sources = BTreeMap::new();
     for peer in hidden {
         if let Some(source) = usual_source(peer, &routes, &devices) {
