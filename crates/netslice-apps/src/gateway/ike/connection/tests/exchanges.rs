@@ -277,3 +277,29 @@ fn a_request_is_not_repeated_once_the_peer_has_deleted_its_sa() {
     wire.run_with(4, |_| Fate::Lost);
     assert_eq!(wire.requests(FAR, CREATE_CHILD_SA).count(), 1);
 }
+
+#[test]
+fn authentic_messages_with_any_byte_changed_cause_no_panic_no_loop_and_no_lasting_harm() {
+    for seed in 1..=20u64 {
+        let mut state = seed;
+        let mut below = |limit: usize| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 33) as usize % limit
+        };
+        let mut wire = Wire::new(|_, ike| {
+            ike.rekey_time = seconds(2);
+            ike.ike_rekey_time = seconds(3);
+        });
+        wire.run_with(100, |message| {
+            let (first, mut chain) = message.chain.clone();
+            if below(4) == 0 && !chain.is_empty() {
+                let at = below(chain.len());
+                chain[at] ^= 1 << below(8);
+                message.set_chain((first, chain));
+            }
+            Fate::Passed
+        });
+        wire.run(200);
+        assert!(wire.children().iter().all(|&count| count > 0), "{seed}");
+    }
+}

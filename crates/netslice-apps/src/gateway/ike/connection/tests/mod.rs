@@ -255,9 +255,11 @@ impl Wire {
         self.requests(side, exchange).map(|it| it.time).collect()
     }
 
-    /// Either end's copy of the IKE SA, since both have the same keys.
-    fn any_sa(&mut self, header: Header) -> Option<&mut IkeSa> {
-        let entries = self.ends.iter_mut().flatten().flat_map(|it| &mut it.sas);
+    /// The sender's copy of the IKE SA, or else the receiver's, which normally has the same keys.
+    fn any_sa(&mut self, sender: usize, header: Header) -> Option<&mut IkeSa> {
+        let mut ends = self.ends.each_mut();
+        ends.rotate_left(sender);
+        let entries = ends.into_iter().flatten().flat_map(|it| &mut it.sas);
         entries.map(|entry| &mut entry.sa).find(|sa| sa.spis == header.spis)
     }
 
@@ -267,8 +269,9 @@ impl Wire {
         let chain = if header.first_payload == payload::ENCRYPTED {
             let side = usize::from(!header.is_from_initiator);
             let start = Header::LEN + payload::HEADER_LEN;
-            let plaintext = self.any_sa(header).unwrap().keys.open(side, bytes, start);
-            (bytes[Header::LEN], plaintext.unwrap())
+            let plaintext =
+                self.any_sa(sender, header).and_then(|it| it.keys.open(side, bytes, start));
+            (bytes[Header::LEN], plaintext.unwrap_or_default())
         } else {
             (header.first_payload, bytes[Header::LEN..].into())
         };
@@ -278,7 +281,7 @@ impl Wire {
     /// Encrypts `message`, behind a payload in the clear if `clear` has the type and the flags of one.
     fn encrypt(&mut self, message: &Message, clear: Option<[u8; 2]>) -> Vec<u8> {
         let (first, chain) = &message.chain;
-        let keys = &mut self.any_sa(message.header).unwrap().keys;
+        let keys = &mut self.any_sa(message.sender, message.header).unwrap().keys;
         let len = payload::HEADER_LEN + keys.sealed_len(chain.len());
         let mut headers = message.header.write(payload::ENCRYPTED, len);
         if let Some([kind, flags]) = clear {
