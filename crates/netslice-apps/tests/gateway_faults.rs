@@ -3,6 +3,7 @@
 
 mod pair;
 
+use base64::prelude::*;
 use netslice::wire::Builder;
 use netslice::{Health, Time};
 use netslice_apps::esp::{Cipher, Inbound, Keys, Outbound, Plaintext};
@@ -12,6 +13,8 @@ use pair::reference::{ReferencePeer, to_second};
 use pair::*;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -462,4 +465,36 @@ fn no_key_of_ike_is_left_in_freed_memory() {
     };
     let looks_random = |key: &&[u8]| key.iter().filter(|&&byte| byte == 0).count() < 4;
     assert!(!freed.windows(16).filter(looks_random).any(decrypts));
+}
+
+#[test]
+fn reading_a_pre_shared_key_leaves_nothing_in_freed_memory_even_if_it_is_refused() {
+    const KEY: &str = "Tr0ub4dor.and.3.correct.horse.battery.staple";
+    const SITE: &str = "lan = 'null:'\nwan = 'null:'\n[[tunnel]]\nlocal_nets = '198.18.0.0/24'
+        remote_nets = '198.19.0.0/24'\n[tunnel.ike]\npsk_file = 'site.psk'";
+    let base64 = format!("0s{}", BASE64_STANDARD.encode(KEY));
+    let hex = KEY.bytes().fold("0x".to_owned(), |text, byte| format!("{text}{byte:02x}"));
+    let cases = [
+        (KEY.to_owned(), true),
+        (format!("'{KEY}'"), false),
+        (base64.clone(), true),
+        (base64.replace('=', "!"), false),
+        (hex.clone(), true),
+        (format!("{hex}!!"), false),
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let [site_path, key_path] = ["site.toml", "site.psk"].map(|name| folder.path().join(name));
+    fs::write(&site_path, SITE).unwrap();
+    for (text, is_valid) in cases {
+        fs::write(&key_path, &text).unwrap();
+        fs::set_permissions(&key_path, PermissionsExt::from_mode(0o600)).unwrap();
+        FREED.set(Some(Vec::with_capacity(16 << 20)));
+        let was_taken = Site::load(&site_path).is_ok();
+        let freed = FREED.take().unwrap();
+        assert_eq!(was_taken, is_valid, "{text}");
+        assert!((1000..freed.capacity()).contains(&freed.len()));
+        for secret in [KEY, &text] {
+            assert!(!freed.windows(12).any(|bytes| *bytes == secret.as_bytes()[..12]), "{text}");
+        }
+    }
 }

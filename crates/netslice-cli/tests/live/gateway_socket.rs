@@ -5,6 +5,8 @@ use crate::gateway_guards::{await_health, full_tunnel, ip, kill, leaks, run_near
 use crate::offloads::exchange_between;
 use crate::support::*;
 use crate::tunnels::*;
+use netslice::Batch;
+use netslice::port::Intake;
 use netslice_lab::{Line, Process, Sites, transfer, wait_until};
 use std::net::UdpSocket;
 use std::process::Command;
@@ -204,5 +206,28 @@ fn a_socket_reaches_a_peer_within_a_full_tunnel_and_leaves_no_rule_behind() -> T
         }
         assert!(!has_rule()?);
     }
+    Ok(())
+}
+
+#[test]
+fn neither_port_of_a_socket_starves_the_other() -> Test {
+    needs_root!("ip");
+    let line = Line::new()?.address_subnets()?;
+    let spec = "udp:eth0,port=4500,second-port=500";
+    let Probe(mut slice) = Probe::open(&line.a, spec, Intake::transit())?;
+    let witness = line.a.run(|| UdpSocket::bind((Line::B[0], 0)))?;
+    witness.set_nonblocking(true)?;
+    let sender = line.middle.run(|| UdpSocket::bind("0.0.0.0:0"))?;
+    // Each port gets more than one batch holds.
+    for port in [500, 4500].repeat(1000) {
+        sender.send_to(&[0], (Line::B[0], port))?;
+    }
+    sender.send_to(&[0], witness.local_addr()?)?;
+    wait_until("the last datagram", || witness.recv(&mut [0]).is_ok())?;
+    let mut batch = Batch::default();
+    let count = slice.receive(0, &mut batch)?;
+    let count_for = |port: u16| batch.iter().filter(|it| it[36..38] == port.to_be_bytes()).count();
+    assert!(count > 0);
+    assert_eq!([500, 4500].map(count_for), [count / 2; 2]);
     Ok(())
 }

@@ -96,21 +96,41 @@ fn route_into_tunnel(lab: &Lab) -> io::Result<()> {
 
 /// The first site has a route-based tunnel on a TAP that outlives it. The second has a LAN device, as a firewall has,
 /// and so sends the longest packets that the cipher allows.
-fn with_a_static_route() -> io::Result<(Lab, [Process; 2])> {
+fn start_with_inside(inside: &str) -> io::Result<(Lab, [Process; 2])> {
     let lab = crate::ike::lab(Sites::routed(1)?)?;
     let near = &lab.sites.gateways[0];
     near.sysctl("ipv4/ip_forward", "1")?;
     near.output("ip link set wan address 02:00:00:00:00:02")?;
     near.output("ip tuntap add dev vpn mode tap multi_queue")?;
     let ike = "[tunnel.ike]\npsk_file = 'site.psk'\n";
-    let inside = "inside = '198.18.10.2/30'\ninside_peer = '198.18.10.1'";
     let near_tunnel = format!("{inside}\nprotected_nets = '198.19.0.0/24'\nremote = '198.18.2.2'");
     lab.write(0, &format!("lan = 'tap:vpn'\nwan = 'wan'\n[[tunnel]]\n{near_tunnel}\n{ike}"))?;
     let far_tunnel = "local_nets = '198.19.0.0/24'\nremote_nets = '198.18.0.0/24'";
     lab.write(1, &format!("lan = 'lan'\nwan = 'wan'\n[[tunnel]]\n{far_tunnel}\n{ike}"))?;
     let far = lab.start(1, 1)?;
     let gateways = [lab.start(0, 1)?, far];
+    Ok((lab, gateways))
+}
+
+fn with_a_static_route() -> io::Result<(Lab, [Process; 2])> {
+    let (lab, gateways) =
+        start_with_inside("inside = '198.18.10.2/30'\ninside_peer = '198.18.10.1'")?;
     route_into_tunnel(&lab).map(|()| (lab, gateways))
+}
+
+/// The addresses only choose the tunnel here. No packet has them.
+#[test]
+fn the_link_local_inside_addresses_of_the_clouds_lead_into_a_tunnel() -> Test {
+    needs_root!("ip", "nft");
+    let (lab, _gateways) =
+        start_with_inside("inside = '169.254.10.2/30'\ninside_peer = '169.254.10.1'")?;
+    let host = &lab.sites.gateways[0];
+    wait_until("the route to the peer", || {
+        let route = host.output("ip route get 169.254.10.1").unwrap_or_default();
+        route.contains("dev vpn src 169.254.10.2")
+    })?;
+    host.output("ip route add 198.19.0.0/24 via 169.254.10.1")?;
+    Ok(lab.await_tunnel()?)
 }
 
 #[test]

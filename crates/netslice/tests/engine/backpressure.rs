@@ -97,6 +97,47 @@ fn a_full_ring_drops_what_a_wire_sends_and_keeps_what_a_file_does() -> Test {
     Ok(())
 }
 
+/// Hands `copies` of each frame to the next replica, and asks that they be kept for a full ring.
+struct Burst {
+    copies: usize,
+}
+
+impl Stage for Burst {
+    fn needs(&self) -> Needs {
+        Needs::new().handoff().holds(self.copies)
+    }
+
+    fn process(&mut self, batch: &mut Batch, cx: &mut Context) {
+        cx.keep_handoffs_until(cx.now() + Duration::from_secs(1));
+        let next = (cx.replica() + 1) % cx.replicas();
+        for frame in batch.iter() {
+            for _ in 0..self.copies {
+                let copy = cx.duplicate(frame).unwrap();
+                cx.hand_to(next, copy);
+            }
+        }
+        cx.consume_all(batch);
+    }
+
+    fn handed(&mut self, batch: &mut Batch, cx: &mut Context) {
+        cx.send_all(0, batch);
+    }
+}
+
+#[test]
+fn a_full_ring_keeps_16384_handed_frames_for_a_stage_that_asks() -> Test {
+    for (copies, is_lossy) in [(16_384, false), (24_000, true)] {
+        let graph = line("burst", move |_| Burst { copies });
+        let mut harness = Harness::for_graph(graph, &options(2), &[])?;
+        harness.push(IN, &numbered(0, 0));
+        let sent = harness.take(OUT).len();
+        assert!(sent >= 16_384, "{}", harness.account());
+        assert_eq!(sent < copies, is_lossy);
+        assert_eq!(harness.dropped("edge_full"), (copies - sent) as u64);
+    }
+    Ok(())
+}
+
 #[test]
 fn a_generator_gets_no_room_while_its_output_is_full() -> Test {
     let graph = Graph::new()

@@ -43,13 +43,16 @@ struct Host {
 impl Host {
     fn new() -> Self {
         let named = |name: &str| Tunnel { name: name.into(), ..ike_tunnel(0, |_| {}) };
-        let tunnels = [
+        Self::with(&[
             Tunnel { is_route_based: true, ..named("one") },
             Tunnel { is_route_based: true, ..named("two") },
             Tunnel { remote_nets: vec!["198.19.0.128/25".parse().unwrap()], ..named("three") },
-        ];
+        ])
+    }
+
+    fn with(tunnels: &[Tunnel]) -> Self {
         let (gateway, mut control) = Gateway::new(DEFAULT_PORT, &ROUTING[0]);
-        let marks = control.configure(&tunnels).unwrap().into_iter().map(|id| id.mark()).collect();
+        let marks = control.configure(tunnels).unwrap().into_iter().map(|id| id.mark()).collect();
         let ports = [TestPort::new().mtu(TAP_MTU), TestPort::new()];
         let stage = BehindTap { selectors: Selectors::new(&gateway), mark: 0 };
         let stage = Harness::with_ports(stage, ports);
@@ -88,6 +91,22 @@ fn a_route_based_tunnel_does_not_bring_the_networks_of_another() {
     host.receive(&[datagram(1).build(), foreign.build()], 0);
     assert_eq!(host.stage.take(LAN).len(), 1);
     assert_eq!(host.stage.dropped("outside_selectors"), 1);
+}
+
+#[test]
+fn link_local_inside_addresses_cross_in_both_directions() {
+    let everything = vec!["0.0.0.0/0".parse().unwrap()];
+    let mut host = Host::with(&[Tunnel {
+        is_route_based: true,
+        local_nets: everything.clone(),
+        remote_nets: everything,
+        ..ike_tunnel(0, |_| {})
+    }]);
+    let [ours, theirs] = ["169.254.10.2:179", "169.254.10.1:179"].map(|it| it.parse().unwrap());
+    host.stage.push(LAN, &host.routed(Builder::tcp(ours, theirs, Tcp::SYN), 0));
+    assert_eq!(host.marks_sent(), host.marks);
+    host.receive(&[Builder::tcp(theirs, ours, Tcp::SYN).build()], 0);
+    assert_eq!(host.stage.take(LAN).len(), 1);
 }
 
 #[test]
