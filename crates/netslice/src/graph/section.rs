@@ -94,7 +94,12 @@ impl Source {
                 let span = error.span().unwrap_or_default();
                 self.check_encoding(self.line_around(span.start))?;
                 let cause = self.redact(error.message().trim());
-                Err(self.locate(span, Error::new(self.path.display(), cause)))
+                let mut error = Error::new(self.path.display(), cause);
+                let line = self.text.get(self.line_around(span.start)).unwrap_or_default();
+                if let Some(fix) = fix_for_look_alike(line) {
+                    error = error.fix(fix);
+                }
+                Err(self.locate(span, error))
             }
         }
     }
@@ -339,5 +344,38 @@ impl Section {
         let error = Error::new(name, "it is unknown here")
             .fix(format!("use {}", self.known_keys.join(", ")));
         Err(self.locate(key.span(), error))
+    }
+}
+
+/// Text from a web page or a word processor can have characters that only look like TOML's own.
+fn fix_for_look_alike(line: &str) -> Option<&'static str> {
+    line.chars().find_map(|letter| match letter {
+        '\u{a0}' | '\u{2000}'..='\u{200d}' | '\u{202f}' | '\u{2060}' | '\u{3000}' | '\u{feff}' => {
+            Some("the line has a no-break or other special space, so type its spaces again")
+        }
+        '\u{2018}'..='\u{201f}' => Some("the line has typographic quotes, so type straight ones"),
+        _ => None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_syntax_error_names_characters_that_only_look_right() {
+        let message = |text: &str| {
+            let outcome = Section::parse(Path::new("site.toml"), text, Secrecy::HoldsKeys);
+            outcome.err().map(|error| error.to_string()).unwrap_or_default()
+        };
+        for text in ["lan =\u{a0}'eth0'", "\u{a0}lan = 'eth0'", "lan\u{200b} = 'eth0'"] {
+            assert!(message(text).contains("special space"), "{text}: {}", message(text));
+        }
+        for text in ["lan = \u{201c}eth0\u{201d}", "lan = \"eth0\u{201d}\nwan = 'eth1'"] {
+            assert!(message(text).contains("typographic quotes"), "{text}: {}", message(text));
+        }
+        assert_eq!(message("name = '\u{201c}a\u{a0}b\u{201d}'"), "");
+        let on_another_line = message("# a\u{a0}comment\nlan = eth0");
+        assert!(on_another_line.contains("site.toml:2") && !on_another_line.contains("special"));
     }
 }
