@@ -424,15 +424,25 @@ unsafe impl GlobalAlloc for Recording {
 #[global_allocator]
 static ALLOCATOR: Recording = Recording;
 
+fn start_recording(max_bytes: usize) {
+    FREED.set(Some(Vec::with_capacity(max_bytes)));
+}
+
+/// Returns what this thread has freed. An empty or a full recording would prove nothing.
+fn stop_recording() -> Vec<u8> {
+    let freed = FREED.take().unwrap();
+    assert!((1000..freed.capacity()).contains(&freed.len()));
+    freed
+}
+
 #[test]
 fn no_key_of_a_handshake_is_left_in_freed_memory() {
     let mut second = Side::new(1, tunnel(1, |_| {}), false);
     let mut reference = ReferencePeer::new(1);
     let noise = reference.noise(&ReferencePeer::offer());
-    FREED.set(Some(Vec::with_capacity(16 << 20)));
+    start_recording(16 << 20);
     let response = reference.call(&noise, &mut second, Time::from_nanos(1 << 60)).remove(0);
-    let freed = FREED.take().unwrap();
-    assert!((1000..freed.capacity()).contains(&freed.len()));
+    let freed = stop_recording();
     for key in reference.split(&response) {
         assert!(!freed.windows(key.len()).any(|bytes| bytes == key));
     }
@@ -441,7 +451,7 @@ fn no_key_of_a_handshake_is_left_in_freed_memory() {
 #[test]
 fn no_key_of_ike_is_left_in_freed_memory() {
     use aes::cipher::{BlockCipherDecrypt, KeyInit};
-    FREED.set(Some(Vec::with_capacity(64 << 20)));
+    start_recording(64 << 20);
     let mut link = pair::ike::Link::new(|_, ike| {
         ike.esp_proposals = Proposals::for_esp("aes128-sha256").unwrap();
         ike.rekey_time = SECOND;
@@ -453,8 +463,7 @@ fn no_key_of_ike_is_left_in_freed_memory() {
     link.run(10);
     link.pair.sides.iter_mut().for_each(|side| _ = side.control.configure(&[]).unwrap());
     link.run(2);
-    let freed = FREED.take().unwrap();
-    assert!((1000..freed.capacity()).contains(&freed.len()));
+    let freed = stop_recording();
     assert!(!freed.windows(15).any(|bytes| bytes == b"only for a test"));
     // The child's key is not known here, so each candidate has to decrypt the start of a packet.
     let [iv, first_block] = [50, 66].map(|at| *sealed[at..].first_chunk::<16>().unwrap());
@@ -488,11 +497,10 @@ fn reading_a_pre_shared_key_leaves_nothing_in_freed_memory_even_if_it_is_refused
     for (text, is_valid) in cases {
         fs::write(&key_path, &text).unwrap();
         fs::set_permissions(&key_path, PermissionsExt::from_mode(0o600)).unwrap();
-        FREED.set(Some(Vec::with_capacity(16 << 20)));
+        start_recording(16 << 20);
         let was_taken = Site::load(&site_path).is_ok();
-        let freed = FREED.take().unwrap();
+        let freed = stop_recording();
         assert_eq!(was_taken, is_valid, "{text}");
-        assert!((1000..freed.capacity()).contains(&freed.len()));
         for secret in [KEY, &text] {
             assert!(!freed.windows(12).any(|bytes| *bytes == secret.as_bytes()[..12]), "{text}");
         }

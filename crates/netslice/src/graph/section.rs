@@ -92,11 +92,11 @@ impl Source {
             Ok(table) => self.convert_table(table.into_inner()),
             Err(error) => {
                 let span = error.span().unwrap_or_default();
-                self.check_encoding(self.line_around(span.start))?;
+                let line = self.line_around(span.start);
+                self.check_encoding(line.clone())?;
                 let cause = self.redact(error.message().trim());
                 let mut error = Error::new(self.path.display(), cause);
-                let line = self.text.get(self.line_around(span.start)).unwrap_or_default();
-                if let Some(fix) = fix_for_look_alike(line) {
+                if let Some(fix) = self.text.get(line).and_then(fix_for_look_alike) {
                     error = error.fix(fix);
                 }
                 Err(self.locate(span, error))
